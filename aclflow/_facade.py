@@ -1,0 +1,109 @@
+"""The public `Graph`, and the functions beside it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from .compiler import registry
+from .compiler.registry import Implementation
+from .devices import catalog
+from .devices.pool import pinned_array
+from .graph.errors import GraphError, brief
+from .graph.operations import Sink
+from .graph.records import Array
+from .graph.stream import Node, Stream
+from .nodes import _checks as check
+from .runtime.blueprint import Blueprint
+from .runtime.frame import Frame
+from .runtime.options import Options
+from .runtime.run import Run
+
+
+class Graph:
+    """What to compute: sinks are positional, and results are named. It can be run any number of times."""
+
+    def __init__(self, /, *sinks: Node, **results: Stream) -> None:
+        for sink in sinks:
+            if not (isinstance(sink, Node) and isinstance(sink.operation, Sink)):
+                hint = "; name a result, as in Graph(result=s)" if isinstance(sink, Stream) else ""
+                raise GraphError(
+                    f"a positional argument must be a sink such as n.write_video, not {brief(sink)}{hint}"
+                )
+        for name, result in results.items():
+            if isinstance(result, Node):
+                raise GraphError(f"{name}= is the sink {result}; pass sinks without a name")
+            check.stream(result, f"the result {name!r}")
+        if not sinks and not results:
+            raise GraphError("a graph needs a sink or a named result, as in Graph(edges=s)")
+        self._blueprint = Blueprint(sinks, {name: result._presented() for name, result in results.items()})
+        self._blueprint.check_files()
+
+    def run(
+        self,
+        device: str = "auto",
+        *,
+        depth: int | None = None,
+        fuse: bool = True,
+        strict: bool = False,
+        memory_limit: int | None = None,
+        trace: check.PathLike | None = None,
+    ) -> Run:
+        """A run, to be entered with `with` or `async with`.
+
+        `depth` is the number of frames in flight. With `strict`, a node that its device cannot run is an
+        error. `memory_limit` is in bytes for each device, and `trace` names a Chrome trace to write.
+        """
+        path = None if trace is None else check.file_path(trace)
+        return Run(self._blueprint, Options(device, depth, fuse, strict, memory_limit, path))
+
+    def apply(
+        self,
+        /,
+        *,
+        device: str = "auto",
+        fuse: bool = True,
+        strict: bool = False,
+        memory_limit: int | None = None,
+        **inputs: Any,
+    ) -> Frame:
+        """The results for one set of inputs. Calls share compiled plans, and no state."""
+        if not self._blueprint.inputs:
+            raise GraphError(
+                f"this graph reads from {self._blueprint.origin}; build it on n.input(name) to apply it"
+            )
+        with self.run(device, depth=1, fuse=fuse, strict=strict, memory_limit=memory_limit) as run:
+            frame: Frame = run.submit(**inputs)
+        return frame
+
+
+def empty(shape: int | Sequence[int], dtype: npt.DTypeLike = np.uint8, *, device: str = "auto") -> Array:
+    """An array in memory that `device` uploads from, or reads in place, with no copy."""
+    sides = tuple(
+        check.fixed("shape", side, 0, 1 << 40) for side in (shape if isinstance(shape, Sequence) else [shape])
+    )
+    if (kind := np.dtype(dtype)).hasobject:
+        raise GraphError(f"pinned memory holds numbers, not {kind}")
+    return pinned_array(catalog.resolve(device).allocator(), sides, kind, math.prod(sides) * kind.itemsize)
+
+
+def register(operation: str | Callable[..., Any], device: str) -> Callable[[Implementation], Implementation]:
+    """A decorator that gives an operation a hand-written implementation for one kind of device.
+
+    The function gets a `Call`. It returns a `Launch` or a list of them (for `cpu`, a function from the
+    input arrays to the results), or None to leave this call to the next implementation.
+    """
+    name = operation if isinstance(operation, str) else operation.__name__
+    if catalog.check_name(device) == "auto" or ":" in device:
+        raise GraphError(f"an implementation is for a kind of device, such as 'cl', not {device!r}")
+
+    def add(implementation: Implementation) -> Implementation:
+        check.function("an implementation", implementation)
+        registry.add(name, device, implementation)
+        return implementation
+
+    return add

@@ -1,0 +1,29 @@
+"""Everything needed to add a device from outside aclflow. See docs/backends.md."""
+
+from .compiler.dialect import Dispatch
+from .compiler.kernel import Step
+from .compiler.memory import MemoryManager
+from .compiler.render import render
+from .compiler.render_numpy import HostCall, render_numpy
+from .devices.backend import Allocator, Backend, Completion, Context, Function, HostBlock, HostView, Job
+from .devices.catalog import add_backend
+from .graph.routine import Target
+
+__all__ = [
+    "Allocator",
+    "Backend",
+    "Completion",
+    "Context",
+    "Dispatch",
+    "Function",
+    "HostBlock",
+    "HostCall",
+    "HostView",
+    "Job",
+    "MemoryManager",
+    "Step",
+    "Target",
+    "add_backend",
+    "render",
+    "render_numpy",
+]

@@ -1,0 +1,1 @@
+"""From nodes to device source: placing, fusing, planning memory and rendering."""

@@ -1,0 +1,162 @@
+"""Turns kernel source in the shared dialect (see docs/kernels.md) into OpenCL C or GLSL ES."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from importlib.resources import files
+from typing import NamedTuple
+
+from ..graph.errors import GraphError
+from ..graph.expr import Expr
+from ..graph.records import DType
+from ..graph.tensor import Storage
+
+_TYPES = {"b1": "bool", "u1": "uchar", "i1": "char", "u2": "ushort", "i2": "short", "u4": "uint", "i4": "int"}
+_TYPES |= {"f4": "float"}
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_ITEM = re.compile(r"^#[^\n]*$|^(?:shared|const) [^;]*;|^\w[^{;]*\{.*?^\}", re.DOTALL | re.MULTILINE)
+_DECLARED = re.compile(r"#define (\w+)|(\w+)\s*[(\[=;]")
+_ACCESS = re.compile(r"\b(load|store|load_word|store_word)\((\w+),\s*")
+_SHARED = re.compile(r"shared (\w+) (\w+)(\[.*\]);")
+
+
+class Buffer(NamedTuple):
+    storage: Storage
+    dtype: DType
+    written: bool
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """A whole program for one device, and what to launch it with: `groups` groups of `group` items."""
+
+    source: str
+    entry: str
+    storages: tuple[Storage, ...]
+    scalars: tuple[Expr, ...]
+    groups: tuple[int, int, int]
+    group: tuple[int, int, int]
+
+
+@cache
+def kernel_source(name: str) -> str:
+    """The text of `kernels/<name>.kernel`."""
+    return files("aclflow.kernels").joinpath(f"{name}.kernel").read_text(encoding="utf-8")
+
+
+def type_text(dtype: DType) -> str:
+    return _TYPES[f"{dtype.kind}{dtype.itemsize}"]
+
+
+def has_type(dtype: DType) -> bool:
+    return f"{dtype.kind}{dtype.itemsize}" in _TYPES
+
+
+def translate(
+    language: str,
+    source: str,
+    entry: str,
+    group: Sequence[int],
+    buffers: Mapping[str, Buffer],
+    scalars: Mapping[str, Expr],
+    constants: Mapping[str, str],
+) -> tuple[str, list[str], list[str]]:
+    """The program that runs `entry`, and the names of the buffers and the scalars that it takes."""
+    items, words = _needed_items(source, entry)
+    buffers = {name: buffer for name, buffer in buffers.items() if name in words}
+    scalars = {name: scalar for name, scalar in scalars.items() if name in words}
+    sizes = {f"GROUP_{axis}": str(size) for axis, size in zip("XYZ", group, strict=True)}
+    defines = [f"#define {name} {value}" for name, value in {**constants, **sizes}.items()]
+    write = _opencl if language == "opencl" else _glsl
+    header, body = write(items, entry, buffers, scalars)
+    lines = [kernel_source(f"prelude_{language}"), *defines, *header, *body]
+    return _ACCESS.sub(r"\2_\1(", "\n".join(lines)) + "\n", list(buffers), list(scalars)
+
+
+@lru_cache(maxsize=256)
+def _needed_items(source: str, entry: str) -> tuple[dict[str, str], set[str]]:
+    """The top-level items that `entry` uses, by name and in order, and every word in them."""
+    items = {}
+    for text in _ITEM.findall(_COMMENT.sub("", kernel_source("common") + source)):
+        declared = _DECLARED.search(text)
+        items[declared[1] or declared[2] if declared else text] = text
+    if entry not in items:
+        raise GraphError(f"the kernel source has no function `void {entry}() {{` closed by `}}` in column 1")
+    words, pending = {entry}, [entry]
+    while pending:
+        found = set(re.findall(r"\w+", items[pending.pop()])) - words
+        words |= found
+        pending += found & items.keys()
+    return {name: text for name, text in items.items() if name in words}, words
+
+
+def _opencl(
+    items: Mapping[str, str], entry: str, buffers: Mapping[str, Buffer], scalars: Mapping[str, Expr]
+) -> tuple[list[str], list[str]]:
+    """OpenCL C has no global buffers, so every helper function is handed all of them."""
+    header, parameters = [], {}
+    for name, (_, dtype, written) in buffers.items():
+        stored = type_text(dtype)
+        parameters[name] = (
+            f"__global {stored}* {name}" if written else f"__global const {stored}* restrict {name}"
+        )
+        header += [
+            f"#define {name}_load(i) (({stored if dtype.itemsize == 4 else 'int'}){name}[i])",
+            f"#define {name}_store(i, v) ({name}[i] = ({stored})(v))",
+            f"#define {name}_load_word(i) read_word((__global const uchar*){name}, i)",
+            f"#define {name}_store_word(i, v, n) write_word((__global uchar*){name}, i, v, n)",
+        ]
+    parameters |= {name: f"const {type_text(scalar.dtype)} {name}" for name, scalar in scalars.items()}
+    signature = ", ".join(parameters.values())
+    shared = [match for text in items.values() if (match := _SHARED.match(text))]
+    parameters |= {match[2]: f"__local {match[1]}* {match[2]}" for match in shared}
+    functions = {name: text for name, text in items.items() if text.endswith("}")}
+
+    def thread(text: str, extra: str) -> str:
+        pattern = rf"\b({'|'.join(functions)})\((\)?)"
+        return re.sub(pattern, lambda call: f"{call[1]}({extra}{call[2] or ', '}", text)
+
+    body = []
+    for name, text in items.items():
+        if name not in functions:
+            body += [] if _SHARED.match(text) else [re.sub("^const ", "__constant ", text)]
+            continue
+        head, statements = text.split("{", 1)
+        if name == entry:
+            size = "__attribute__((reqd_work_group_size(GROUP_X, GROUP_Y, GROUP_Z)))"
+            local = "".join(f"\n    __local {match[1]} {match[2]}{match[3]};" for match in shared)
+            head = f"__kernel {size} void {entry}({signature}) {{{local}"
+        else:
+            head = f"__attribute__((always_inline)) {thread(head, ', '.join(parameters.values()))}{{"
+        body.append(head + thread(statements, ", ".join(parameters)))
+    return header, body
+
+
+def _glsl(
+    items: Mapping[str, str], entry: str, buffers: Mapping[str, Buffer], scalars: Mapping[str, Expr]
+) -> tuple[list[str], list[str]]:
+    header = ["layout(local_size_x = GROUP_X, local_size_y = GROUP_Y, local_size_z = GROUP_Z) in;"]
+    if scalars:
+        header.append(f"layout(location = 0) uniform int scalars[{len(scalars)}];")
+    for number, (name, scalar) in enumerate(scalars.items()):
+        read = "intBitsToFloat" if scalar.is_float else type_text(scalar.dtype)
+        header.append(f"#define {name} {read}(scalars[{number}])")
+    for number, (name, (_, dtype, written)) in enumerate(buffers.items()):
+        stored = type_text(dtype) if dtype.itemsize == 4 else "uint"
+        access = "" if written else "readonly "
+        header.append(
+            f"layout(std430, binding = {number}) {access}buffer Block{number} {{ {stored} {name}[]; }};"
+        )
+        if dtype.itemsize == 4:
+            header += [
+                f"#define {name}_load(i) {name}[i]",
+                f"#define {name}_store(i, v) {name}[i] = {stored}(v)",
+            ]
+            continue
+        template = kernel_source("narrow_read") + (kernel_source("narrow_write") if written else "")
+        fields = {"NAME": name, "BYTES": str(dtype.itemsize), "SIGN": "int" if dtype.kind == "i" else "uint"}
+        header.append(re.sub("NAME|BYTES|SIGN", lambda match: fields[match[0]], _COMMENT.sub("", template)))  # noqa: B023
+    return header, [*items.values(), f"void main() {{ {entry}(); }}"]

@@ -1,0 +1,72 @@
+"""A fused kernel: what is computed, with no word of how a device schedules it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from ..graph.borders import Border
+from ..graph.expr import Expr, walk
+from ..graph.routine import Routine
+from ..graph.tensor import Domain, Plane, Storage
+
+
+@dataclass(eq=False)
+class Level:
+    """A plane that a stencil reads, held only in part: some rows on a CPU, a tile on a GPU.
+
+    The halo is how far beyond an output pixel it is needed; `margin` is the farthest one read reaches
+    sideways.
+    """
+
+    plane: Plane
+    border: Border
+    halo_y: int = 0
+    halo_x: int = 0
+    margin: int = 0
+    exprs: tuple[Expr, ...] = ()
+
+    def cells(self, height: int, width: int) -> int:
+        """The values held for a tile of outputs."""
+        return self.plane.channels * (height + 2 * self.halo_y) * (width + 2 * self.halo_x)
+
+
+class Staged(NamedTuple):
+    """The payload of a `staged` expression: a read of a level."""
+
+    level: Level
+    channel: int
+    dy: int
+    dx: int
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Computes `levels` in order, then stores `outputs`. Its expressions read by `load` and `staged`."""
+
+    domain: Domain
+    levels: list[Level] = field(default_factory=list)
+    outputs: dict[Plane, tuple[Expr, ...]] = field(default_factory=dict)
+    planes: list[Plane] = field(default_factory=list)
+
+    @property
+    def values(self) -> list[Expr]:
+        return [expr for exprs in self.outputs.values() for expr in exprs]
+
+    @property
+    def exprs(self) -> list[Expr]:
+        """Every expression in the kernel."""
+        roots = [expr for level in self.levels for expr in (*level.exprs, *level.border.values)]
+        return list(walk([*roots, *self.values]))
+
+    @property
+    def loaded(self) -> list[Plane]:
+        return list(dict.fromkeys(expr.value.plane for expr in self.exprs if expr.op == "load"))
+
+
+Step: TypeAlias = Kernel | Routine
+
+
+def storage_of(plane: Plane) -> Storage:
+    assert plane.storage is not None
+    return plane.storage

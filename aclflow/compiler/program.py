@@ -1,0 +1,150 @@
+"""Runs the definitions of some nodes on symbolic tensors, and lowers the result to a list of steps."""
+
+from __future__ import annotations
+
+import bisect
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..graph.errors import GraphError, blame
+from ..graph.operations import Compute
+from ..graph.routine import Routine, Target
+from ..graph.settings import Table
+from ..graph.spec import Spec
+from ..graph.state import State
+from ..graph.stream import Node, Port, Stream
+from ..graph.tensor import Plane, Storage, Tensor, View, serials, stored
+from . import registry
+from .fuse import fuse
+from .kernel import Step
+from .reads import reads_of
+
+
+class Carried(NamedTuple):
+    """A state's two buffers. `key` is the same in every program of the node that owns it."""
+
+    key: Hashable
+    state: State
+    after: Storage
+
+
+@dataclass(eq=False)
+class Program:
+    """Steps in order, and the buffers through which they meet the rest of the run."""
+
+    inputs: dict[Port, Storage] = field(default_factory=dict)
+    outputs: dict[Port, View] = field(default_factory=dict)
+    states: list[Carried] = field(default_factory=list)
+    tables: dict[Storage, Table] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+    covers: dict[Step, list[Node]] = field(default_factory=dict)
+
+    @property
+    def ports(self) -> list[Storage]:
+        """The buffers that the runtime supplies; all others are scratch."""
+        return [
+            *self.inputs.values(),
+            *(view.storage for view in self.outputs.values()),
+            *(storage for carried in self.states for storage in (carried.state.storage, carried.after)),
+            *self.tables,
+        ]
+
+
+def define(node: Node, tensors: Mapping[Port, Tensor], kind: str, target: Target) -> list[Tensor]:
+    """The outputs of a device node, given the tensors of its streams."""
+    operation = node.operation
+    assert isinstance(operation, Compute)
+    try:
+        operands = [tensors[item._port] if isinstance(item, Stream) else item for item in node.operands]
+        arguments = operation.arguments(operands)
+        inputs = [argument for argument in arguments if isinstance(argument, Tensor)]
+        return registry.substitute(node, kind, target, inputs, operation.results(arguments))
+    except Exception as error:
+        failure = blame(node, error, GraphError)
+        raise failure from failure.__cause__
+
+
+def lower(
+    nodes: Sequence[Node], specs: Mapping[Port, Spec], exports: Sequence[Port], kind: str, target: Target
+) -> Program:
+    """The program that computes `exports` from values described by `specs`."""
+    inputs = {port: Storage(spec) for port, spec in specs.items()}
+    tensors = {port: stored(storage) for port, storage in inputs.items()}
+    starts = []
+    for node in nodes:
+        starts.append(next(serials))
+        for number, tensor in enumerate(define(node, tensors, kind, target)):
+            tensors[Port(node, number)] = tensor
+    end = next(serials)
+
+    def owner(serial: int) -> Node:
+        return nodes[bisect.bisect(starts, serial) - 1]
+
+    program = Program()
+    claimed = set(inputs.values())
+    for port in exports:
+        program.outputs[port] = View(_own_storage(tensors[port], claimed), tensors[port].spec)
+    reach = _Reach(claimed)
+    reach.visit([view.storage for view in program.outputs.values()])
+
+    counts: Counter[Node] = Counter()
+    for state, after in sorted(reach.states, key=lambda pair: pair[0].serial):
+        counts[node := owner(state.serial)] += 1
+        program.states.append(Carried((node, counts[node]), state, after))
+    program.inputs = {port: storage for port, storage in inputs.items() if storage in reach.storages}
+    program.tables = {each: each.origin for each in reach.storages if isinstance(each.origin, Table)}
+    required = {plane for storage in reach.storages for plane in storage.fill}
+    program.steps = fuse(reach.items, required, target)
+    for step in program.steps:
+        made = [step.serial] if isinstance(step, Routine) else [plane.serial for plane in step.planes]
+        covered = [owner(serial) for serial in sorted(made) if starts[0] < serial < end]
+        program.covers[step] = list(dict.fromkeys(covered))
+    return program
+
+
+def _own_storage(tensor: Tensor, claimed: set[Storage]) -> Storage:
+    """A buffer of `tensor` that is no other port of the program."""
+    storage = tensor.dense()
+    if storage in claimed or isinstance(storage.origin, Table | State):
+        storage = tensor.copy_to_storage()
+    claimed.add(storage)
+    return storage
+
+
+class _Reach:
+    """Finds what the outputs depend on. All else is never computed."""
+
+    def __init__(self, claimed: set[Storage]) -> None:
+        self.items: set[Plane | Routine] = set()
+        self.storages: dict[Storage, None] = {}
+        self.states: list[tuple[State, Storage]] = []
+        self._claimed = claimed
+
+    def visit(self, roots: Sequence[Storage]) -> None:
+        stack: list[Storage | Plane | Routine] = list(roots)
+        while stack:
+            thing = stack.pop()
+            if isinstance(thing, Storage):
+                if thing not in self.storages:
+                    self.storages[thing] = None
+                    stack += self._behind_storage(thing)
+            elif thing not in self.items:
+                self.items.add(thing)
+                if isinstance(thing, Routine):
+                    stack += [view.storage for view in (*thing.inputs.values(), *thing.outputs.values())]
+                elif thing.exprs:
+                    stack += reads_of(thing)
+                elif thing.storage is not None:
+                    stack.append(thing.storage)
+
+    def _behind_storage(self, storage: Storage) -> list[Storage | Plane | Routine]:
+        behind: list[Storage | Plane | Routine] = list(storage.fill)
+        if isinstance(storage.origin, Routine):
+            behind.append(storage.origin)
+        elif isinstance(storage.origin, State):
+            after = _own_storage(storage.origin.after, self._claimed)
+            self.states.append((storage.origin, after))
+            behind.append(after)
+        return behind

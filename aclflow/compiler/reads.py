@@ -1,0 +1,43 @@
+"""How one plane reads others, which is what fusion decides by."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..graph.borders import Border
+from ..graph.expr import Expr, walk
+from ..graph.tensor import Plane
+
+_COSTS = {"const": 0, "uniform": 0, "argument": 0, "div": 4, "mod": 4, "fdiv": 4, "sqrt": 4, "load": 2}
+_COSTS |= dict.fromkeys(("exp", "log", "sin", "cos", "tanh", "pow", "atan2", "half_bits", "half_value"), 16)
+
+
+@dataclass
+class Reads:
+    """At the same position, within so many rows and columns under each border, or at computed positions."""
+
+    point: bool = False
+    stencils: dict[Border, tuple[int, int]] = field(default_factory=dict)
+    samples: set[tuple[Expr, ...]] = field(default_factory=set)
+
+
+def reads_of(plane: Plane) -> dict[Plane, Reads]:
+    found: dict[Plane, Reads] = {}
+    for expr in walk(plane.exprs):
+        if expr.op not in ("tap", "load"):
+            continue
+        read = expr.value
+        reads = found.setdefault(read.plane, Reads())
+        if expr.op == "load":
+            reads.samples.add(expr.args)
+        elif read.dy or read.dx:
+            rows, columns = reads.stencils.get(read.border, (0, 0))
+            reads.stencils[read.border] = max(rows, abs(read.dy)), max(columns, abs(read.dx))
+        else:
+            reads.point = True
+    return found
+
+
+def cost_of(plane: Plane) -> int:
+    """Roughly the operations in one pixel of `plane`, apart from those of what it reads."""
+    return sum(_COSTS.get(expr.op, 1) for expr in walk(plane.exprs))

@@ -1,0 +1,95 @@
+"""Renders a step as launches for a device that compiles OpenCL C or GLSL ES."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..graph.arithmetic import HALF
+from ..graph.expr import wrap
+from ..graph.records import HEADER_WORDS, DType
+from ..graph.routine import Launch, Routine, Target, as_scalar
+from ..graph.spec import Spec
+from ..graph.tensor import Storage
+from .dialect import Buffer, Dispatch, has_type, translate, type_text
+from .kernel import Step, storage_of
+from .render_strips import render_strips
+from .render_tiles import render_tiles
+from .scalar_code import literal
+
+_NATIVE = re.compile(r"\A\s*#version\b|\b(__)?kernel\s+void\b")
+
+
+def obstacle(step: Step, target: Target) -> str | None:
+    """Why `target` cannot run `step`, or None if it can."""
+    if isinstance(step, Routine):
+        if (step.numpy if target.language == "numpy" else step.launches) is None:
+            return f"{step.name} has no {target.language} implementation"
+        views = [*step.inputs.values(), *step.outputs.values()]
+        storages, dtypes = {view.storage for view in views}, {_element(view.spec) for view in views}
+    else:
+        planes = [*step.loaded, *step.outputs]
+        storages = {storage_of(plane) for plane in planes}
+        dtypes = {expr.dtype for expr in step.exprs} | {plane.element for plane in planes}
+    if target.language == "numpy":
+        return None
+    if wide := sorted(str(dtype) for dtype in dtypes if not has_type(dtype)):
+        return f"it has no {' or '.join(wide)}; cast to a 32-bit type"
+    if (largest := max(storage.spec.nbytes for storage in storages)) > target.max_buffer_bytes:
+        return f"a buffer of {largest:,} bytes is over its limit of {target.max_buffer_bytes:,}"
+    if len(storages) > target.max_buffers:
+        return f"one kernel needs {len(storages)} buffers and it allows {target.max_buffers}"
+    return None
+
+
+def render(step: Step, target: Target) -> list[Dispatch]:
+    if not isinstance(step, Routine):
+        launch, buffers = (render_strips if target.schedule == "strips" else render_tiles)(step, target)
+        return [_dispatch(launch, buffers, target)]
+    assert step.launches is not None
+    buffers = {name: Buffer(view.storage, _element(view.spec), False) for name, view in step.inputs.items()}
+    buffers |= {name: Buffer(view.storage, _element(view.spec), True) for name, view in step.outputs.items()}
+    dispatches = []
+    for launch in step.launches(target):
+        for name, spec in launch.scratch.items():
+            buffers.setdefault(name, Buffer(Storage(spec), _element(spec), True))
+        dispatches.append(_dispatch(launch, buffers, target, step))
+    return dispatches
+
+
+def _element(spec: Spec) -> DType:
+    return np.dtype(np.uint16) if spec.element == HALF else spec.element
+
+
+def _constant(value: float | DType) -> str:
+    if isinstance(value, np.dtype):
+        return type_text(value)
+    number = wrap(int(value) if isinstance(value, bool) else value)
+    return literal(number.value, number.dtype)
+
+
+def _dispatch(
+    launch: Launch, buffers: Mapping[str, Buffer], target: Target, routine: Routine | None = None
+) -> Dispatch:
+    scalars = {**(routine.scalars if routine else {}), **{k: as_scalar(v) for k, v in launch.scalars.items()}}
+    gx, gy, gz = (*launch.group, 1, 1)[:3]
+    nx, ny, nz = (*launch.grid, 1, 1)[:3]
+    if _NATIVE.search(launch.source):
+        source, buffer_names, scalar_names = launch.source, list(buffers), list(scalars)
+    else:
+        constants = {
+            name: _constant(value) for name, value in {"HEADER": HEADER_WORDS, **launch.constants}.items()
+        }
+        source, buffer_names, scalar_names = translate(
+            target.language, launch.source, launch.entry, (gx, gy, gz), buffers, scalars, constants
+        )
+    return Dispatch(
+        source,
+        launch.entry,
+        tuple(buffers[name].storage for name in buffer_names),
+        tuple(scalars[name] for name in scalar_names),
+        (-(-nx // gx), -(-ny // gy), -(-nz // gz)),
+        (gx, gy, gz),
+    )

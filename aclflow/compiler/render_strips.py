@@ -1,0 +1,158 @@
+"""The CPU schedule: a work-item makes a strip of rows, with each level as a ring of padded lines.
+
+Every row is one loop of whole vectors. The last vector steps back to end with the row, so a few
+pixels are computed twice and none is read or written out of bounds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ..graph.arithmetic import maximum
+from ..graph.borders import inside
+from ..graph.expr import Expr, X, Y, uniform, walk, where
+from ..graph.routine import Launch, Target
+from ..graph.spec import plain_spec
+from ..graph.tensor import Storage
+from .dialect import Buffer, type_text
+from .kernel import Kernel, Level
+from .scalar_code import Signature, row_start
+from .vector_code import RowLoop, lane_count, vector_typedefs
+
+_STRIPS_PER_CORE = 4  # enough that a core which is busy elsewhere holds no frame back
+_MIN_STRIP_PIXELS = 1 << 16  # less than this is not worth waking another core
+_LINE = 64
+
+
+def render_strips(kernel: Kernel, target: Target) -> tuple[Launch, dict[str, Buffer]]:
+    depth, height, width = kernel.domain
+    halo = max((level.halo_y for level in kernel.levels), default=0)
+    rows = max(
+        -(-height * depth // (_STRIPS_PER_CORE * target.cores)), _MIN_STRIP_PIXELS // width, 8 * halo, 1
+    )
+    strips = -(-height // rows)
+    writer = _Strips(kernel, rows, strips)
+    source = writer.source()
+    lines = Storage(plain_spec((strips * depth, max(writer.scratch_bytes, 1)), np.uint8))
+    buffers = {**writer.signature.buffers, "lines": Buffer(lines, np.dtype(np.uint8), True)}
+    return Launch(source, "fused", (strips, depth), (1, 1), scalars=writer.signature.scalars), buffers
+
+
+def _indent(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def _round_up(size: int) -> int:
+    return -(-size // _LINE) * _LINE
+
+
+class _Ring:
+    """The lines of one level. Under a constant border, one more line holds the constant."""
+
+    def __init__(self, name: str, level: Level, length: int, width: int) -> None:
+        self.name, self.level, self.length = name, level, length
+        self.type = type_text(level.plane.element)
+        self.left = _round_up(level.margin)
+        self.pitch = self.left + _round_up(width + level.margin)
+        self.lines = length + bool(level.border.values)
+        self.nbytes = self.lines * level.plane.channels * self.pitch * level.plane.element.itemsize
+
+    def start(self, line: Expr, channel: int) -> Expr:
+        return (line * self.level.plane.channels + channel) * uniform(self.pitch) + self.left
+
+
+class _Strips:
+    def __init__(self, kernel: Kernel, rows: int, strips: int) -> None:
+        self.signature = Signature(kernel.outputs)
+        self._kernel, self._rows, self._strips = kernel, rows, strips
+        self._lanes = lane_count(kernel)
+        # A level runs `halo_y` rows ahead of the output, and keeps lines until its last reader is past.
+        oldest = {level: level.halo_y for level in kernel.levels}
+        for ahead, exprs in [*((level.halo_y, level.exprs) for level in kernel.levels), (0, kernel.values)]:
+            for read in (expr.value for expr in walk(exprs) if expr.op == "staged"):
+                oldest[read.level] = min(oldest[read.level], ahead - abs(read.dy))
+        self._rings = {
+            level: _Ring(f"level{number}", level, level.halo_y - oldest[level] + 1, kernel.domain.width)
+            for number, level in enumerate(kernel.levels)
+        }
+        self.scratch_bytes = sum(ring.nbytes for ring in self._rings.values())
+
+    def _size(self, value: int) -> str:
+        return self.signature.scalar(uniform(value))
+
+    def source(self) -> str:
+        height = self._size(self._kernel.domain.height)
+        body = [
+            *vector_typedefs(self._lanes),
+            "const int z = global_y;",
+            f"const int first = global_x * {self._size(self._rows)};",
+            f"const int end = first + {self._size(self._rows)} < {height} ? first + {self._size(self._rows)} : {height};",
+        ]
+        offset, steps = 0, []
+        for level, ring in self._rings.items():
+            own = f"lines + (long)(z * {self._size(self._strips)} + global_x) * {self._size(self.scratch_bytes)}"
+            body.append(
+                f"__global {ring.type}* {ring.name} = (__global {ring.type}*)({own} + {self._size(offset)});"
+            )
+            body += self._constant_edges(ring)
+            offset += ring.nbytes
+            needed = f"y >= 0 && y >= first - {level.halo_y} && y < {height}"
+            steps += [f"y = row + {level.halo_y};", f"if ({needed}) {{", *_indent(self._level_row(ring)), "}"]
+        steps += ["y = row;", "if (y >= first) {", *_indent(self._output_row()), "}"]
+        halo = max((level.halo_y for level in self._rings), default=0)
+        body += [f"for (int row = first - {2 * halo}, y; row < end; row++) {{", *_indent(steps), "}"]
+        return "\n".join(["void fused() {", *_indent(body), "}"])
+
+    def _loop(self) -> RowLoop:
+        return RowLoop(self.signature, self._lanes, self._kernel.domain.width, self._line_of)
+
+    def _line_of(self, level: Level, channel: int, dy: int) -> tuple[str, Expr]:
+        """The ring that holds the line `dy` rows from this one, and where that line starts."""
+        ring, height = self._rings[level], self._kernel.domain.height
+        line = _modulo(level.border.fold(Y + dy, height, abs(dy)), ring.length)
+        if level.border.values and dy:
+            line = where(inside(Y + dy, height), line, ring.length)
+        return ring.name, ring.start(line, channel)
+
+    def _constant_edges(self, ring: _Ring) -> list[str]:
+        """Writes the constant everywhere once; rows then overwrite all but the margins and the extra line."""
+        loop, pitch = self._loop(), self._size(ring.pitch)
+        values = loop.scalars.all(ring.level.border.values)
+        fills = [
+            f"for (int line = 0; line < {ring.lines}; line++) for (int x = 0; x < {pitch}; x++) "
+            f"{ring.name}[(line * {len(values)} + {channel}) * {pitch} + x] = {value};"
+            for channel, value in enumerate(values)
+        ]
+        return [*loop.before, *fills]
+
+    def _level_row(self, ring: _Ring) -> list[str]:
+        level, loop, width = ring.level, self._loop(), self._kernel.domain.width
+        lines = [loop.pointer(ring.type, *self._line_of(level, c, 0)) for c in range(level.plane.channels)]
+        for line, value in zip(lines, loop.vectors(level.exprs, level.plane.element), strict=True):
+            loop.store(line, [value], level.plane.element)
+        text = loop.text()
+        if level.margin and not level.border.values:
+            edge = self._loop()
+            outer = [-1 - X, X + uniform(width)]
+            inner = edge.scalars.all([*outer, *(level.border.fold(x, width, level.margin) for x in outer)])
+            copies = [f"{line}[{inner[i]}] = {line}[{inner[i + 2]}];" for line in lines for i in (0, 1)]
+            text += [
+                *edge.before,
+                f"for (int x = 0; x < {level.margin}; x++) {{",
+                *_indent([*edge.body, *copies]),
+                "}",
+            ]
+        return text
+
+    def _output_row(self) -> list[str]:
+        loop = self._loop()
+        for plane, exprs in self._kernel.outputs.items():
+            line = loop.pointer(type_text(plane.element), self.signature.buffer(plane), row_start(plane, Y))
+            loop.store(line, loop.vectors(exprs, plane.element), plane.element)
+        return loop.text()
+
+
+def _modulo(index: Expr, length: int) -> Expr:
+    return maximum(index, 0) % length

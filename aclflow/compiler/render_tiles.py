@@ -1,0 +1,161 @@
+"""The GPU schedule: a work-group makes a tile, and holds the kernel's levels in shared memory.
+
+Each work-item makes four pixels side by side, so that it writes whole words even of 8-bit planes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..graph.arithmetic import minimum
+from ..graph.borders import inside
+from ..graph.expr import Expr, X, Y, make, rewrite, uniform, where
+from ..graph.routine import Launch, Target
+from ..graph.tensor import Plane
+from .dialect import Buffer, type_text
+from .fuse import SMALLEST_TILE
+from .kernel import Kernel, Level
+from .scalar_code import Signature, Statements, element_index
+
+_RUN = 4
+_GROUP = 128
+_TILES = ((32, 64), (16, 64), (8, 64), SMALLEST_TILE)
+
+
+def render_tiles(kernel: Kernel, target: Target) -> tuple[Launch, dict[str, Buffer]]:
+    writer = _Tiles(kernel, target)
+    depth, height, width = kernel.domain
+    across, down = writer.group
+    grid = (-(-width // writer.width) * across, -(-height // writer.height) * down, depth)
+    source = writer.source()
+    return Launch(
+        source, "fused", grid, writer.group, scalars=writer.signature.scalars
+    ), writer.signature.buffers
+
+
+class _Tiles:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.signature = Signature(kernel.outputs)
+        self._kernel = kernel
+        self._names = {level: f"level{number}" for number, level in enumerate(kernel.levels)}
+
+        def shared_bytes(tile: tuple[int, int]) -> int:
+            narrow = target.language == "opencl"
+            return sum(
+                each.cells(*tile) * (each.plane.element.itemsize if narrow else 4) for each in kernel.levels
+            )
+
+        # More than 16 KiB would leave room for few groups on each compute unit.
+        fitting = (tile for tile in _TILES if shared_bytes(tile) <= min(target.shared_bytes, 16384))
+        self.height, self.width = next(fitting, SMALLEST_TILE) if kernel.levels else (4, 128)
+        across = self.width // _RUN
+        self.group = across, max(1, min(min(_GROUP, target.max_group) // across, self.height))
+
+    def source(self) -> str:
+        lines = [
+            f"shared {type_text(level.plane.element)} {name}[{level.cells(self.height, self.width)}];"
+            for level, name in self._names.items()
+        ]
+        body = [
+            f"int left = group_x * {self.width};",
+            f"int top = group_y * {self.height};",
+            "int z = group_z;",
+        ]
+        for level in self._kernel.levels:
+            body += self._fill(level)
+        body += self._outputs()
+        return "\n".join([*lines, "void fused() {", *(f"    {line}" for line in body), "}"])
+
+    def _statements(self, lines: list[str]) -> Statements:
+        return Statements(self.signature, lambda _, line: lines.append(line), self._read_level)
+
+    def _read_level(self, expr: Expr, _: Sequence[str]) -> str:
+        level, channel, dy, dx = expr.value
+        rows, pitch = self.height + 2 * level.halo_y, self.width + 2 * level.halo_x
+        offset = (channel * rows + level.halo_y + dy) * pitch + level.halo_x + dx
+        return f"{type_text(expr.dtype)}({self._names[level]}[(y - top) * {pitch} + x - left + {offset}])"
+
+    def _fill(self, level: Level) -> list[str]:
+        """A cell beyond the plane's edge is computed at the position that its border folds it to."""
+        _, height, width = self._kernel.domain
+        rows, pitch = self.height + 2 * level.halo_y, self.width + 2 * level.halo_x
+        folding: list[str] = []
+        within = inside(Y, height) & inside(X, width) if level.border.values else None
+        places = [
+            level.border.fold(minimum(axis, uniform(size - 1) + halo), size, halo)
+            for axis, size, halo in (
+                (Y + -level.halo_y, height, level.halo_y),
+                (X + -level.halo_x, width, level.halo_x),
+            )
+        ]
+        places += [] if within is None else [_shifted([within], -level.halo_y, -level.halo_x)[0]]
+        texts = self._statements(folding).all(places)
+        computing: list[str] = []
+        statements = self._statements(computing)
+        values = statements.all(level.exprs)
+        if within is not None:
+            outside = statements.all(level.border.values)
+            values = [f"{texts[2]} ? {value} : {other}" for value, other in zip(values, outside, strict=True)]
+        stored = type_text(level.plane.element)
+        body = [
+            f"int y = top + cell / {pitch};",
+            f"int x = left + cell % {pitch};",
+            *folding,
+            f"y = {texts[0]};",
+            f"x = {texts[1]};",
+            *computing,
+            *(
+                f"{self._names[level]}[cell + {c * rows * pitch}] = {stored}({v});"
+                for c, v in enumerate(values)
+            ),
+        ]
+        loop = f"for (int cell = local_y * GROUP_X + local_x; cell < {rows * pitch}; cell += GROUP_X * GROUP_Y) {{"
+        return [loop, *(f"    {line}" for line in body), "}", "group_barrier();"]
+
+    def _outputs(self) -> list[str]:
+        _, height, width = self._kernel.domain
+        body: list[str] = []
+        statements = self._statements(body)
+        ragged = width % _RUN != 0
+        for plane, exprs in self._kernel.outputs.items():
+            last = uniform(width - 1) if ragged else None
+            values = [text for dx in range(_RUN) for text in statements.all(_shifted(exprs, 0, dx, last))]
+            # Elements of the run that lie inside the row.
+            count = statements((uniform(width) - X) * plane.channels) if ragged else None
+            body += self._store(plane, statements(element_index(plane, 0, Y, X)), values, count)
+        bounds = self._statements([]).all([uniform(height), uniform(width)])
+        return [
+            f"int x = left + local_x * {_RUN};",
+            f"for (int y = top + local_y; y < top + {self.height} && y < {bounds[0]} && x < {bounds[1]}; y += GROUP_Y) {{",
+            *(f"    {line}" for line in body),
+            "}",
+        ]
+
+    def _store(self, plane: Plane, index: str, values: Sequence[str], count: str | None) -> list[str]:
+        buffer, size = self.signature.buffer(plane), plane.element.itemsize
+        lines = []
+        for first in range(0, len(values), 4 // size):
+            guard = f"if ({first} < {count}) " if count else ""
+            if size == 4:
+                lines.append(f"{guard}store({buffer}, {index} + {first}, {values[first]});")
+                continue
+            parts = enumerate(values[first : first + 4 // size])
+            word = " | ".join(
+                f"(uint({value}) & {(1 << 8 * size) - 1}u) << {8 * size * i}" for i, value in parts
+            )
+            length = f"min(({count} - {first}) * {size}, 4)" if count else "4"
+            lines.append(f"{guard}store_word({buffer}, ({index} + {first}) * {size}, {word}, {length});")
+        return lines
+
+
+def _shifted(exprs: Sequence[Expr], dy: int, dx: int, last_column: Expr | None = None) -> tuple[Expr, ...]:
+    """`exprs` at an offset from here. Past `last_column`, memory is read at that column."""
+    column = X + dx if last_column is None or dx == 0 else minimum(X + dx, last_column)
+
+    def shift(expr: Expr) -> Expr:
+        if expr.op == "staged":
+            read = expr.value._replace(dx=expr.value.dx + dx)
+            return make("staged", (), expr.dtype, expr.bounds, read, expr.varies)
+        return column if expr is X else Y + dy if expr is Y else expr
+
+    return rewrite(exprs, shift)

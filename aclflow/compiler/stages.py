@@ -1,0 +1,76 @@
+"""Cuts a graph into stages, the units that run as tasks."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from ..graph.operations import Compute, Input, Source
+from ..graph.stream import Node, Port
+
+
+@dataclass(eq=False)
+class Stage:
+    """Nodes that run as one. `device` is None on the host.
+
+    `exports` maps each value that leaves the stage to whether anything needs it on the host.
+    """
+
+    name: str
+    device: str | None
+    nodes: list[Node] = field(default_factory=list)
+    exports: dict[Port, bool] = field(default_factory=dict)
+    upstream: list[Stage] = field(default_factory=list)
+
+
+def imports(nodes: Sequence[Node]) -> list[Port]:
+    """The values that `nodes` read and do not make."""
+    own = set(nodes)
+    ports = (stream._port for node in nodes for stream in node.streams)
+    return list(dict.fromkeys(port for port in ports if port.node not in own))
+
+
+def partition(
+    nodes: Sequence[Node], results: Iterable[Port], device_of: Callable[[Node], str], *, fuse: bool
+) -> list[Stage]:
+    """The stages of `nodes`, each after those it waits for. Sources are the entrance, not stages.
+
+    Device nodes share a stage when their device, gates and level agree. The level counts the most
+    boundaries on any path from the entrance, so it rises along every channel and no cycle can form.
+    """
+    kinds: dict[Node, Hashable] = {}
+    levels: dict[Node, int] = {}
+    members: dict[tuple[int, Hashable], list[Node]] = defaultdict(list)
+    for node in nodes:
+        shares = fuse and isinstance(node.operation, Compute)
+        kinds[node] = (device_of(node), node.gates) if shares else node
+        steps = (levels[port.node] + (kinds[port.node] != kinds[node]) for port in node.needs)
+        levels[node] = max(steps, default=0)
+        if not isinstance(node.operation, Source | Input):
+            members[levels[node], kinds[node]].append(node)
+
+    stages: list[Stage] = []
+    home: dict[Node, Stage] = {}
+    for key in sorted(members, key=lambda key: key[0]):
+        group = members[key]
+        device = device_of(group[0]) if isinstance(group[0].operation, Compute) else None
+        stage = Stage(f"{len(stages) + 1}: {summarize(group)}", device, group)
+        needed = sorted({port.node for node in group for port in node.needs}, key=lambda node: node.serial)
+        stage.upstream = list(dict.fromkeys(home[node] for node in needed if node in home))
+        for port in imports(group):
+            if (producer := home.get(port.node)) is not None:
+                producer.exports[port] = producer.exports.get(port, False) or producer.device != device
+        home.update(dict.fromkeys(group, stage))
+        stages.append(stage)
+    for port in results:
+        if port.node in home:
+            home[port.node].exports[port] = True
+    return stages
+
+
+def summarize(nodes: Sequence[Node]) -> str:
+    names = [node.name for node in nodes]
+    return (
+        "+".join(names) if len(names) <= 6 else f"{'+'.join(names[:3])}+...+{names[-1]} ({len(names)} nodes)"
+    )

@@ -1,0 +1,85 @@
+"""Chooses how a vector of pixels is read: by shuffling whole loads, or by gathering words."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..graph.arithmetic import minimum, wrap_around
+from ..graph.bounds import Bounds
+from ..graph.expr import ALONG_X, INT, Expr, X, make, rewrite, uniform, walk
+from ..graph.tensor import Plane
+from .numpy_code import Evaluator
+from .scalar_code import row_start
+
+_WIDEST_STEP = 8  # pixels between lanes beyond which a gather reads less than whole loads would
+
+
+def lane_pattern(load: Expr, lanes: int, width: int) -> tuple[int, ...] | None:
+    """Each lane's column less the first lane's, if that is the same for every vector of a row."""
+    row, column = load.args
+    if row.varies & ALONG_X:
+        return None
+    if column is X or lanes == 1:
+        return tuple(range(lanes))
+    while column.op == "add" and (moving := [arg for arg in column.args if arg.varies & ALONG_X])[1:] == []:
+        column = moving[0]
+    if any(expr.op in ("y", "z", "load", "staged", "argument") for expr in walk([column])):
+        return None
+    starts = np.minimum(np.arange(0, width, lanes), width - lanes)
+    [columns] = Evaluator([column])(lambda _: (starts[:, None] + np.arange(lanes)).astype(np.int32))
+    offsets = columns.astype(np.int64) - columns[:, :1]
+    regular = (offsets == offsets[0]).all() and np.ptp(offsets[0]) < _WIDEST_STEP * lanes
+    return tuple(offsets[0].tolist()) if regular else None
+
+
+def _distance(a: Expr, b: Expr) -> Bounds | None:
+    """The range of `a - b`, where their form shows that they stay close."""
+    if a is b:
+        return 0, 0
+    if a.op == "add" and b in a.args:
+        return a.args[a.args[0] is b].bounds
+    if a.op == b.op and a.op in ("add", "shr") and a.args[1] is b.args[1]:
+        inner = _distance(a.args[0], b.args[0])
+        shift = a.args[1].bounds[0] if a.op == "shr" else 0
+        return inner and (min(inner[0], 0), -(-max(inner[1], 0) >> shift))
+    return None
+
+
+def with_gathers(exprs: Sequence[Expr], lanes: int, width: int) -> tuple[Expr, ...]:
+    """`exprs` with irregular loads as `gather`s, whose operands are a row's start and an index from there.
+
+    Narrow elements are gathered a word at a time, which serves neighbouring pixels and channels too.
+    """
+    anchors: dict[tuple[Plane, Expr], list[tuple[Expr, int]]] = defaultdict(list)
+
+    def gather(load: Expr) -> Expr:
+        if load.op != "load" or not load.varies & ALONG_X or lane_pattern(load, lanes, width):
+            return load
+        plane, channel = load.value[:2]
+        y, x = load.args
+        size, row_length = plane.element.itemsize, plane.domain.width * plane.channels
+        per_word = 4 // size
+        if per_word == 1 or row_length < per_word:
+            args = row_start(plane, y), x * plane.channels + channel
+            return make("gather", args, load.dtype, load.bounds, (plane, plane.element))
+        for anchor, first in anchors[plane, y]:
+            apart = _distance(x, anchor)
+            if (
+                apart
+                and apart[0] >= 0
+                and first <= channel
+                and apart[1] * plane.channels + channel < first + per_word
+            ):
+                break
+        else:
+            anchor, first = x, channel - channel % per_word
+            anchors[plane, y].append((anchor, first))
+        start = minimum(anchor * plane.channels + first, uniform(row_length - per_word))
+        word = make("gather", (row_start(plane, y), start), INT, None, (plane, INT))
+        shifted = word >> (x * plane.channels + first - start) * (8 * size)
+        return wrap_around(shifted >> (channel - first) * 8 * size, plane.element)
+
+    return rewrite(exprs, gather)

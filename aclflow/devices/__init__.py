@@ -1,0 +1,1 @@
+"""The backend interface, the three built-in backends, and host memory."""

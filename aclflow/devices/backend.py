@@ -1,0 +1,168 @@
+"""What a device must provide. docs/backends.md walks through it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from ..compiler.kernel import Step
+from ..compiler.memory import Affinity, MemoryManager
+from ..compiler.render import obstacle
+from ..graph.records import Array
+from ..graph.routine import Target
+from ..graph.settings import Argument
+from ..graph.tensor import Storage
+
+DeviceTensor: TypeAlias = Any  # whatever a backend calls a range of its memory; freed when dropped
+
+# `auto` takes the lowest rank that works.
+RANK_OPENCL_GPU, RANK_GLES_GPU, RANK_OPENCL_CPU, RANK_NUMPY, RANK_EMULATED = 10, 20, 30, 40, 50
+_PAGE = 4096
+
+
+@dataclass(eq=False)
+class HostBlock:
+    """Host memory from `owner`, and the device's own name for it."""
+
+    memory: Array
+    owner: Allocator
+    handle: DeviceTensor = None
+
+
+class HostView(NamedTuple):
+    """Contiguous bytes on the host, `offset` into `block` if they lie in one."""
+
+    memory: Array
+    block: HostBlock | None = None
+    offset: int = 0
+
+
+def page_aligned(nbytes: int) -> Array:
+    """Drivers adopt host memory without copying only if it is whole pages."""
+    size = -(-nbytes // _PAGE) * _PAGE
+    memory = np.empty(size + _PAGE, np.uint8)
+    start = -memory.ctypes.data % _PAGE
+    return memory[start : start + size]
+
+
+class Allocator(ABC):
+    """Host memory that suits a device."""
+
+    shares_memory = False
+
+    @abstractmethod
+    def allocate_host(self, nbytes: int) -> HostBlock:
+        """Memory that is pinned, mapped or shared. It must stay valid while `memory` is referenced."""
+
+    def owns(self, view: HostView) -> bool:
+        """Whether `view` can be transferred without the caller waiting."""
+        return view.block is not None and view.block.owner is self
+
+    def share(self, view: HostView) -> DeviceTensor | None:
+        """A tensor that is the very memory of `view`, or None if it has to be copied."""
+        if self.shares_memory and view.block is not None and view.block.owner is self and view.offset == 0:
+            return view.block.handle
+        return None
+
+
+class Function(ABC):
+    """A configured step: compiled, and bound to no memory. Runs and threads share it."""
+
+    storages: Sequence[Storage]
+    arguments: Sequence[Argument]
+    launches: int
+
+    def instantiate(self) -> Any:
+        """The copy that one slot uses, where arguments can stay set from frame to frame."""
+        return self
+
+
+class Completion(Protocol):
+    """The end of a job. A `concurrent.futures.Future` is one."""
+
+    def done(self) -> bool: ...
+
+    def add_done_callback(self, callback: Callable[[Any], object], /) -> None: ...
+
+    def result(self) -> Any: ...
+
+
+@dataclass(slots=True)
+class Job:
+    """One frame's work for one stage. `functions` are instances, and must not start before `after` ends.
+
+    Transfers are listed for shared memory too, where they need no more than to make it coherent.
+    """
+
+    uploads: Sequence[tuple[HostView, DeviceTensor]]
+    functions: Sequence[Any]
+    tensors: Mapping[Storage, DeviceTensor]
+    arguments: Mapping[Argument, float]
+    downloads: Sequence[tuple[HostView, DeviceTensor]]
+    after: Completion | None = None
+
+
+class Context(ABC):
+    """What one run holds of a device."""
+
+    @abstractmethod
+    def submit(self, slot: int, job: Job) -> Completion:
+        """Start `job` without waiting. It sees the uploads of the earlier jobs of its slot."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Wait until the device has let go of this run's memory, and end this run's threads."""
+
+
+class Backend(ABC):
+    """One device, shared by all the runs of a process. Any thread may call it, and wait for it.
+
+    `target` and `allocator` are read only after `initialize`.
+    """
+
+    name: str
+    description: str
+    rank: int
+    target: Target
+    affinity: Affinity = "offset"
+    problem: str | None = None  # why it is not supported, and what to install
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition(":")[0]
+
+    def is_supported(self) -> bool:
+        return self.problem is None
+
+    @abstractmethod
+    def initialize(self) -> None:
+        """Open the driver. It is called once, before any other use."""
+
+    @abstractmethod
+    def setup_context(self, slots: int) -> Context:
+        """Queues and threads for a run with `slots` frames in flight."""
+
+    @abstractmethod
+    def allocator(self) -> Allocator: ...
+
+    @abstractmethod
+    def create_tensor(self, nbytes: int) -> DeviceTensor: ...
+
+    @abstractmethod
+    def create_subtensor(self, parent: DeviceTensor, offset: int, nbytes: int) -> DeviceTensor:
+        """Part of a tensor, sharing its memory. `offset` keeps the memory manager's alignment."""
+
+    def validate(self, step: Step) -> str | None:
+        """Why this device cannot run `step`, or None if it can."""
+        return obstacle(step, self.target)
+
+    @abstractmethod
+    def configure(self, step: Step) -> Function:
+        """Render and compile a step that `validate` accepted."""
+
+    def create_memory_manager(self, affinity: Affinity) -> MemoryManager:
+        return MemoryManager(affinity, max_block=self.target.max_buffer_bytes)

@@ -1,0 +1,164 @@
+"""The devices of this process, by name."""
+
+from __future__ import annotations
+
+import logging
+import re
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ..graph.errors import DeviceError, GraphError, blame, brief, one_of
+from .backend import RANK_GLES_GPU, RANK_NUMPY, Backend
+from .cpu import NumpyBackend
+from .survey import survey
+
+Driver: TypeAlias = tuple[Callable[[], list[tuple[str, int]]], Callable[[int, str, int], Backend]]
+
+_log = logging.getLogger("aclflow")
+_ADVICE = {
+    "cl": "install your GPU's OpenCL driver, or PoCL for the CPU (Debian and Ubuntu: apt install pocl-opencl-icd)",
+    "gles": "install your GPU's EGL driver, or Mesa (Debian and Ubuntu: apt install libegl1 libgl1-mesa-dri)",
+}
+_LINKER_ADVICE = "PoCL links each kernel with ld: install binutils and the C library's development files"
+
+
+def load_driver(kind: str) -> Driver:
+    """Imported only when asked for, so that `cpu` needs no driver at all."""
+    if kind == "cl":
+        from . import opencl
+
+        return opencl.list_devices, opencl.OpenCLBackend
+    from . import gles
+
+    return gles.list_devices, gles.GlesBackend
+
+
+@dataclass
+class Entry:
+    """A device that may not have been opened yet. `broken` tells a failing driver from an absent one."""
+
+    name: str
+    description: str
+    rank: int
+    problem: str | None = None
+    broken: bool = False
+    backend: Backend | None = None
+    initialized: bool = False
+    reported: bool = False
+
+
+_lock = threading.RLock()
+_entries: dict[str, list[Entry]] = {}
+
+
+def add_backend(backend: Backend) -> None:
+    """Make a device from outside aclflow available under `backend.name`."""
+    if not re.fullmatch(r"[a-z]\w*(:\d+)?", backend.name) or backend.kind in (*_ADVICE, "auto"):
+        raise GraphError(
+            f"a new device needs a name of its own, such as 'npu' or 'npu:0', not {backend.name!r}"
+        )
+    problem = None if backend.is_supported() else backend.problem or "it is not supported here"
+    with _lock:
+        siblings = _entries.setdefault(backend.kind, [])
+        if any(entry.name == backend.name for entry in siblings):
+            raise GraphError(f"there is already a device named {backend.name!r}")
+        siblings.append(Entry(backend.name, backend.description, backend.rank, problem, backend=backend))
+
+
+add_backend(NumpyBackend())
+
+
+def _kinds() -> list[str]:
+    return list(dict.fromkeys([*_ADVICE, *_entries]))
+
+
+def check_name(device: object) -> str:
+    kind, colon, index = device.partition(":") if isinstance(device, str) else ("", "", "")
+    if device != "auto" and (kind not in _kinds() or (colon and not index.isdecimal())):
+        choices = one_of(map(repr, ["auto", *_kinds()]))
+        raise DeviceError(f"unknown device {brief(device)}; use {choices}, or one of several such as 'cl:1'")
+    return str(device)
+
+
+def _of_kind(kind: str, *, fresh: bool = False) -> list[Entry]:
+    with _lock:
+        if kind not in _entries:
+            _entries[kind] = []
+            for index, (description, rank, problem) in enumerate(survey(kind, fresh=fresh)):
+                if problem is not None:
+                    problem += f"; {_LINKER_ADVICE if re.search('link|ld', problem) else _ADVICE[kind]}"
+                broken = bool(problem and description)
+                _entries[kind].append(Entry(f"{kind}:{index}", description, rank, problem, broken))
+        return _entries[kind] or [Entry(kind, "", 1 << 10, f"no device was found; {_ADVICE[kind]}")]
+
+
+def inventory(*, fresh: bool = False) -> list[Entry]:
+    """Every device, working or not, the fastest first."""
+    return sorted((entry for kind in _kinds() for entry in _of_kind(kind, fresh=fresh)), key=lambda e: e.rank)
+
+
+def available_devices() -> list[str]:
+    """The names of the devices that work, in the order that `device="auto"` prefers them."""
+    return [entry.name for entry in inventory() if entry.problem is None]
+
+
+def _open(entry: Entry) -> Backend:
+    with _lock:
+        if entry.problem is None and not entry.initialized:
+            try:
+                kind, _, index = entry.name.partition(":")
+                entry.backend = entry.backend or load_driver(kind)[1](
+                    int(index), entry.description, entry.rank
+                )
+                entry.backend.initialize()
+                entry.initialized = True
+            except Exception as error:
+                entry.problem, entry.broken = str(blame("it failed to open", error, DeviceError)), True
+        if entry.problem is not None or entry.backend is None:
+            raise DeviceError(f"device {entry.name!r} cannot be used: {entry.problem}")
+        return entry.backend
+
+
+def _first_working(entries: list[Entry]) -> Backend:
+    for entry in entries:
+        try:
+            backend = _open(entry)
+        except DeviceError:
+            continue
+        passed = [other for other in entries if other.broken and not other.reported]
+        if passed:
+            reasons = "; ".join(f"{other.name}: {other.problem}" for other in passed)
+            _log.warning("aclflow is using %s, because of a broken driver. %s", backend.name, reasons)
+        for other in passed:
+            other.reported = True
+        return backend
+    return _open(entries[0])
+
+
+def resolve(device: str) -> Backend:
+    """The initialized backend that a name stands for."""
+    kind, _, index = check_name(device).partition(":")
+    if kind == "auto":
+        # Nothing in OpenGL ES beats a GPU's OpenCL, so its drivers need not be tried then.
+        has_gpu = any(entry.problem is None and entry.rank < RANK_GLES_GPU for entry in _of_kind("cl"))
+        entries = [entry for each in _kinds() if each != "gles" or not has_gpu for entry in _of_kind(each)]
+    else:
+        entries = _of_kind(kind)
+        named = [
+            entry for entry in entries if not index or entry.name in (device, kind if index == "0" else "")
+        ]
+        if not named:
+            problem = entries[0].problem or f"use {one_of(repr(entry.name) for entry in entries)}"
+            raise DeviceError(f"there is no device {device!r}; {problem}")
+        entries = named
+    return _first_working(sorted(entries, key=lambda entry: entry.rank))
+
+
+def next_after(backend: Backend) -> Backend | None:
+    """The device to which a node moves when `backend` cannot run it. NumPy is the last."""
+    if backend.name == "cpu":
+        return None
+    between = [entry for entry in _of_kind("cl") if backend.rank < entry.rank < RANK_NUMPY]
+    return _first_working([*between, *_of_kind("cpu")])

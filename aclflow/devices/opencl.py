@@ -1,0 +1,135 @@
+"""The OpenCL backend: opening a device, its memory and its compiler."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from ..compiler.kernel import Step
+from ..compiler.memory import Affinity, MemoryManager
+from ..compiler.render import render
+from ..graph.errors import DeviceError
+from ..graph.routine import Target
+from ..graph.spec import MAX_BYTES
+from .backend import (
+    RANK_OPENCL_CPU,
+    RANK_OPENCL_GPU,
+    Allocator,
+    Backend,
+    Context,
+    Function,
+    HostBlock,
+    HostView,
+    page_aligned,
+)
+from .caches import cache_folder
+from .dispatching import ProgramCache
+from .opencl_queues import KernelFunction, Queues
+from .signals import handlers_kept
+
+_FLAGS = cl.mem_flags
+
+
+def _devices() -> list[Any]:
+    with handlers_kept():
+        try:
+            platforms = cl.get_platforms()
+        except cl.LogicError:  # the loader's way of saying that there are none
+            return []
+        return [device for platform in platforms for device in platform.get_devices()]
+
+
+def _is_cpu(device: Any) -> bool:
+    return bool(device.type & cl.device_type.CPU)
+
+
+def list_devices() -> list[tuple[str, int]]:
+    """The description and rank of each device. This loads every installed driver."""
+    return [
+        (f"{each.name.strip()} ({each.platform.name})", RANK_OPENCL_CPU if _is_cpu(each) else RANK_OPENCL_GPU)
+        for each in _devices()
+    ]
+
+
+class OpenCLBackend(Backend):
+    """A tensor is a buffer or a sub-buffer. `shares_memory` overrides what the device says of itself."""
+
+    def __init__(self, index: int, description: str, rank: int, shares_memory: bool | None = None) -> None:
+        self.name, self.description, self.rank = f"cl:{index}", description, rank
+        self._index, self._shares_memory = index, shares_memory
+
+    def initialize(self) -> None:
+        device = self._device = _devices()[self._index]
+        with handlers_kept():
+            self._context = cl.Context([device])
+        self.target = Target(
+            "opencl",
+            "strips" if _is_cpu(device) else "tiles",
+            cores=device.max_compute_units,
+            max_group=min(device.max_work_group_size, 256),
+            shared_bytes=min(device.local_mem_size, 32768),
+            max_buffers=32,
+            max_buffer_bytes=min(device.max_mem_alloc_size, MAX_BYTES),
+        )
+        shares = bool(device.host_unified_memory) if self._shares_memory is None else self._shares_memory
+        self._allocator = _Allocator(self._context, shares, coherent=shares and _is_cpu(device))
+        self._programs: ProgramCache[Any] = ProgramCache(self._build)
+        self._idle_queues: list[Any] = []
+
+    def setup_context(self, slots: int) -> Context:
+        return Queues(self._context, self._idle_queues, slots, self._allocator.coherent)
+
+    def allocator(self) -> Allocator:
+        return self._allocator
+
+    def create_tensor(self, nbytes: int) -> Any:
+        return cl.Buffer(self._context, _FLAGS.READ_WRITE, nbytes)
+
+    def create_subtensor(self, parent: Any, offset: int, nbytes: int) -> Any:
+        return parent.get_sub_region(offset, nbytes)
+
+    def create_memory_manager(self, affinity: Affinity) -> MemoryManager:
+        alignment = max(256, self._device.mem_base_addr_align // 8)
+        return MemoryManager(affinity, alignment, self.target.max_buffer_bytes)
+
+    def configure(self, step: Step) -> Function:
+        return KernelFunction(render(step, self.target), self._programs)
+
+    def _build(self, source: str) -> Any:
+        options = ["-w"]
+        if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        try:
+            # pyopencl keeps binaries there, except for drivers that have a disk cache of their own.
+            return cl.Program(self._context, source).build(options, cache_dir=str(cache_folder() / "opencl"))
+        except cl.Error as error:
+            complaints = [line for line in str(error).splitlines() if "error" in line] or [str(error)]
+            raise DeviceError(f"{self.name} could not compile a kernel: {complaints[0]}") from error
+
+
+class _Allocator(Allocator):
+    """`coherent` says that kernels see host memory as it is, with no call in between."""
+
+    def __init__(self, context: Any, shares_memory: bool, coherent: bool) -> None:
+        self._context, self._queue = context, cl.CommandQueue(context)
+        self.shares_memory, self.coherent = shares_memory, coherent
+
+    def allocate_host(self, nbytes: int) -> HostBlock:
+        if self.shares_memory:
+            memory = page_aligned(nbytes)
+            return HostBlock(memory, self, cl.Buffer(self._context, _FLAGS.USE_HOST_PTR, hostbuf=memory))
+        pinned = cl.Buffer(self._context, _FLAGS.ALLOC_HOST_PTR, nbytes)
+        access = cl.map_flags.READ | cl.map_flags.WRITE
+        memory, _ = cl.enqueue_map_buffer(self._queue, pinned, access, 0, (nbytes,), np.uint8)
+        return HostBlock(memory, self)
+
+    def owns(self, view: HostView) -> bool:
+        return self.coherent or super().owns(view)
+
+    def share(self, view: HostView) -> Any:
+        tensor = super().share(view)
+        if tensor is None and self.coherent:
+            return cl.Buffer(self._context, _FLAGS.USE_HOST_PTR | _FLAGS.READ_ONLY, hostbuf=view.memory)
+        return tensor

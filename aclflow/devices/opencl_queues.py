@@ -1,0 +1,112 @@
+"""Replays jobs on OpenCL: a queue for each slot, so that frames overlap their transfers and kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pyopencl as cl
+
+from ..compiler.dialect import Dispatch
+from ..graph.settings import Argument
+from .backend import Completion, Context, Job
+from .dispatching import Dispatches, scalar_bytes
+from .workers import Workers
+
+_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+
+
+class KernelFunction(Dispatches[Any]):
+    def instantiate(self) -> list[_Launch]:
+        return [_Launch(dispatch, program) for dispatch, program in self.compiled]
+
+
+class _Launch:
+    """A kernel that remembers its arguments, so that a frame sets only those that changed."""
+
+    def __init__(self, dispatch: Dispatch, program: Any) -> None:
+        self._kernel = cl.Kernel(program, dispatch.entry)
+        self._group = dispatch.group
+        self._grid = tuple(count * size for count, size in zip(dispatch.groups, dispatch.group, strict=True))
+        self._storages = list(enumerate(dispatch.storages))
+        self._tensors: list[object] = [None] * len(dispatch.storages)
+        self._arguments: Mapping[Argument, float] | None = None
+        self._changing = []
+        for index, scalar in enumerate(dispatch.scalars, len(dispatch.storages)):
+            if scalar.op == "argument":
+                self._changing.append((index, scalar))
+            else:
+                self._kernel.set_arg(index, scalar_bytes(scalar, {}))
+
+    def enqueue(self, queue: Any, job: Job, wait_for: list[Any] | None) -> Any:
+        for index, storage in self._storages:
+            if (tensor := job.tensors[storage]) is not self._tensors[index]:
+                self._kernel.set_arg(index, tensor)
+                self._tensors[index] = tensor
+        if job.arguments is not self._arguments:
+            self._arguments = job.arguments
+            for index, scalar in self._changing:
+                self._kernel.set_arg(index, scalar_bytes(scalar, job.arguments))
+        return cl.enqueue_nd_range_kernel(queue, self._kernel, self._grid, self._group, None, wait_for)
+
+
+class _Flight:
+    """Keeps a job's events, since dropping that of a transfer waits for it."""
+
+    __slots__ = ("_waiter", "computed", "events")
+
+    def __init__(self, events: list[Any], computed: Any, waiter: Workers) -> None:
+        self.events, self.computed, self._waiter = events, computed, waiter
+
+    def done(self) -> bool:
+        return not self.events or self.events[-1].get_info(_STATUS) <= 0
+
+    def add_done_callback(self, callback: Callable[[Any], object], /) -> None:
+        self._waiter.submit(self.events[-1].wait).add_done_callback(callback)
+
+    def result(self) -> None:
+        if self.events and self.events[-1].get_info(_STATUS) != 0:
+            self.events[-1].wait()  # raises if a command failed
+
+
+class Queues(Context):
+    def __init__(self, context: Any, idle: list[Any], slots: int, coherent: bool) -> None:
+        self._idle, self._coherent = idle, coherent
+        self._queues = []
+        for _ in range(slots):
+            try:
+                self._queues.append(idle.pop())
+            except IndexError:
+                self._queues.append(cl.CommandQueue(context))
+        self._waiter = Workers("opencl", 2)
+
+    def submit(self, slot: int, job: Job) -> Completion:
+        queue, events, computed = self._queues[slot], [], None
+        for view, tensor in job.uploads:
+            if not self._is_same(tensor):
+                events.append(cl.enqueue_copy(queue, tensor, view.memory, is_blocking=False))
+        after = job.after
+        wait_for = [after.computed] if isinstance(after, _Flight) and after.computed is not None else None
+        for launches in job.functions:
+            for launch in launches:
+                computed = launch.enqueue(queue, job, wait_for)
+                wait_for = None
+        if computed is not None:
+            events.append(computed)
+        for view, tensor in job.downloads:
+            if not self._is_same(tensor):
+                events.append(cl.enqueue_copy(queue, view.memory, tensor, is_blocking=False))
+        queue.flush()
+        return _Flight(events, computed, self._waiter)
+
+    def _is_same(self, tensor: Any) -> bool:
+        # Elsewhere a shared buffer is copied onto itself, which is how OpenCL is told to flush its caches.
+        return self._coherent and tensor.hostbuf is not None
+
+    def close(self) -> None:
+        try:
+            for queue in self._queues:
+                queue.finish()
+            self._idle += self._queues
+        finally:
+            self._waiter.close()

@@ -1,0 +1,28 @@
+"""PoCL's compiler takes over the process's signal handlers; this gives them back."""
+
+from __future__ import annotations
+
+import ctypes
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_GUARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGTERM", "SIGXCPU", "SIGXFSZ")
+_ACTION_BYTES = 256  # room for any platform's struct sigaction
+
+
+@contextmanager
+def handlers_kept() -> Iterator[None]:
+    if sys.platform == "win32":
+        yield
+        return
+    sigaction = ctypes.CDLL(None).sigaction
+    saved = {int(getattr(signal, name)): ctypes.create_string_buffer(_ACTION_BYTES) for name in _GUARDED}
+    for number, action in saved.items():
+        sigaction(number, None, action)
+    try:
+        yield
+    finally:
+        for number, action in saved.items():
+            sigaction(number, action, None)

@@ -1,0 +1,104 @@
+"""Finds out which devices work. Drivers are tried in another process, since a broken one can abort it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from .caches import cache_folder
+
+_TIMEOUT_SECONDS = 120
+_DRIVER_VARIABLES = (
+    "OCL_",
+    "POCL_",
+    "PYOPENCL_",
+    "LD_",
+    "EGL_",
+    "__EGL",
+    "MESA_",
+    "LIBGL_",
+    "GALLIUM_",
+    "CUDA_",
+)
+_DRIVER_PLACES = ("/etc/ld.so.cache", "/etc/OpenCL/vendors", "/usr/share/glvnd/egl_vendor.d", "/dev/dri")
+
+
+class Finding(NamedTuple):
+    """One device. `problem` says how it failed, if it did."""
+
+    description: str
+    rank: int
+    problem: str | None
+
+
+def survey(kind: str, *, fresh: bool = False) -> list[Finding]:
+    """The devices of a kind. A survey without failures is remembered until the system changes."""
+    path = cache_folder() / "devices" / f"{kind}-{_fingerprint()}.json"
+    if not fresh:
+        with suppress(OSError, ValueError, TypeError):
+            return [Finding(*fields) for fields in json.loads(path.read_bytes())]
+    findings = _try_all(kind)
+    with suppress(OSError):  # a read-only home only costs time
+        path.unlink(missing_ok=True)
+        if not any(finding.problem and finding.description for finding in findings):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(findings))
+    return findings
+
+
+def _fingerprint() -> str:
+    modules = [find_spec(name) for name in ("pyopencl", "moderngl")]
+    folders = [Path(module.origin).parent for module in modules if module and module.origin]
+    places = [*_DRIVER_PLACES, __file__, shutil.which("ld") or "", *folders, *(f / ".libs" for f in folders)]
+    facts: list[object] = [
+        sys.executable,
+        sorted(v for v in os.environ.items() if v[0].startswith(_DRIVER_VARIABLES)),
+    ]
+    facts += [
+        (str(place), Path(place).stat().st_mtime_ns) for place in places if place and Path(place).exists()
+    ]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def _try_all(kind: str) -> list[Finding]:
+    """A trial prints the list of devices, then a verdict on each. If it dies, the next takes up the rest."""
+    findings: list[Finding] = []
+    while True:
+        reports, failure = _trial(kind, len(findings))
+        if not reports:
+            return [*findings, Finding("unknown device", 1 << 10, failure)]
+        devices, *verdicts = reports
+        verdicts.append(failure)
+        findings += [
+            Finding(*device, verdict)
+            for device, verdict in zip(devices[len(findings) :], verdicts, strict=False)
+        ]
+        if len(findings) >= len(devices):
+            return findings
+
+
+def _trial(kind: str, first: int) -> tuple[list, str]:  # type: ignore[type-arg]
+    # A warm kernel cache would hide a missing linker.
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "POCL_KERNEL_CACHE": "0"}
+    command = [sys.executable, "-P", "-m", "aclflow.devices.trial", kind, str(first)]
+    try:
+        ended = subprocess.run(
+            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_SECONDS
+        )
+        output = ended.stdout
+        said = " ".join(ended.stderr.decode(errors="replace").strip().splitlines()[-2:])
+        failure = f"its driver crashed ({said or f'exit status {ended.returncode}'})"
+    except subprocess.TimeoutExpired as expired:
+        output, failure = expired.stdout or b"", f"its driver hung for {_TIMEOUT_SECONDS} s"
+    prefix = b"aclflow "  # drivers print too
+    return [
+        json.loads(line[len(prefix) :]) for line in output.splitlines() if line.startswith(prefix)
+    ], failure

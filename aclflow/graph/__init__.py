@@ -1,0 +1,1 @@
+"""What to compute: streams, nodes, tensor descriptions and pixel expressions. Plain data."""

@@ -1,0 +1,58 @@
+"""One frame's values on the host, as sources, sinks and Python nodes see them."""
+
+from __future__ import annotations
+
+import math
+from concurrent.futures import Future
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from .errors import GraphError, brief
+from .spec import Spec
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """An array for `nodes.frames`, with its time in seconds and a tag that comes back on its `Frame`."""
+
+    array: Any
+    time: float | None = None
+    tag: Any = None
+
+    def __post_init__(self) -> None:
+        if self.time is not None:
+            if not isinstance(self.time, Real) or not math.isfinite(self.time):
+                raise GraphError(f"an Item's time is a number of seconds, not {brief(self.time)}")
+            object.__setattr__(self, "time", float(self.time))
+
+
+@dataclass(slots=True)
+class Datum:
+    """A value. `spec` is None where it has not been described; `total` counts records before any cut."""
+
+    data: Any
+    spec: Spec | None = None
+    total: int | None = None
+
+
+@dataclass(slots=True)
+class Capture:
+    """What a source yields: a value for each of its outputs, by name."""
+
+    values: dict[str, Datum]
+    time: float | None = None
+    tag: Any = None
+    reply: Future[Any] | None = None  # where the results go, for a frame that was submitted
+
+
+@dataclass(slots=True)
+class Moment:
+    """Which frame this is. `epoch` rises at each discontinuity of its source, and state starts afresh."""
+
+    source: str
+    index: int
+    time: float
+    tag: Any
+    epoch: int
+    discontinuity: bool

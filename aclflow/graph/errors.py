@@ -1,0 +1,86 @@
+"""The exceptions that aclflow raises, and how they name the place that caused them."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+from typing import Self
+
+_PASSWORD = re.compile(r"(://[^/\s:]*):\S*@")
+_PACKAGE = Path(__file__).parent.parent
+_BUILDERS = tuple(str(_PACKAGE / part) for part in ("graph", "nodes", "_facade.py"))
+
+
+def redact(text: str) -> str:
+    """Hide the password of every address in `text`."""
+    return _PASSWORD.sub(r"\1:***@", text)
+
+
+def one_of(choices: Iterable[object]) -> str:
+    """Spell out alternatives: `a, b or c`."""
+    *first, last = (str(choice) for choice in choices)
+    return f"{', '.join(first)} or {last}" if first else last
+
+
+def brief(value: object) -> str:
+    """A user's value, short enough for a one-line message."""
+    if getattr(value, "ndim", 0):
+        return f"an array of shape {getattr(value, 'shape', '?')}"
+    text = " ".join(redact(repr(value)).split())
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def call_site() -> str:
+    """`file:line` of the user's code that is building a node."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_BUILDERS):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+class Error(Exception):
+    """The base of every error that aclflow raises."""
+
+    _located = False
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+    def _at(self, place: object) -> Self:
+        """Lead the message with the node at fault. The innermost claim stands."""
+        if not self._located:
+            self._located = True
+            self.args = (redact(f"{place}: {self.args[0]}"),)
+        return self
+
+
+class GraphError(Error):
+    """A wrong graph or argument."""
+
+
+class SourceError(Error):
+    """A source could not be opened or read."""
+
+
+class SinkError(Error):
+    """A sink could not be opened or written."""
+
+
+class DeviceError(Error):
+    """A device is missing, cannot run a node, or failed."""
+
+
+class NodeError(Error):
+    """A user's function failed. Its exception is the `__cause__`."""
+
+
+def blame(place: object, error: BaseException, kind: type[Error]) -> Error:
+    """`error` as an aclflow error that names `place`; a foreign one becomes the cause of a `kind`."""
+    if isinstance(error, Error) and kind is not NodeError:
+        return error._at(place)
+    wrapped = kind(f"{type(error).__name__}: {error}")._at(place)
+    wrapped.__cause__ = error
+    return wrapped

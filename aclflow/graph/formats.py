@@ -1,0 +1,78 @@
+"""Pixel formats and how each lies in an array."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .errors import GraphError, brief, one_of
+
+
+@dataclass(frozen=True)
+class Format:
+    """`planes` holds, for each plane, its channel letters and the pixels across and down a sample."""
+
+    family: Literal["gray", "rgb", "yuv"]
+    planes: tuple[tuple[str, int, int], ...]
+    width_step: int = 1
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        """What the height and the width must be multiples of."""
+        return (
+            max(down for _, _, down in self.planes),
+            max(self.width_step, *(across for _, across, _ in self.planes)),
+        )
+
+    @property
+    def samples(self) -> float:
+        """Array elements for each pixel."""
+        return sum(len(letters) / (across * down) for letters, across, down in self.planes)
+
+    def shape(self, height: int, width: int) -> tuple[int, ...]:
+        """Planes are stacked as extra rows; the channels of a lone plane are the last axis."""
+        if len(self.planes) == 1 and self.samples > 1:
+            return height, width, int(self.samples)
+        return int(height * self.samples), width
+
+    def size(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        """The height and width of the picture in an array of `shape`."""
+        return (int(shape[0] / self.samples) if len(self.planes) > 1 else shape[0]), shape[1]
+
+
+# "c" is U in even columns and V in odd ones.
+FORMATS = {
+    "gray": Format("gray", (("y", 1, 1),)),
+    "rgb": Format("rgb", (("rgb", 1, 1),)),
+    "bgr": Format("rgb", (("bgr", 1, 1),)),
+    "rgba": Format("rgb", (("rgba", 1, 1),)),
+    "bgra": Format("rgb", (("bgra", 1, 1),)),
+    "nv12": Format("yuv", (("y", 1, 1), ("uv", 2, 2))),
+    "nv21": Format("yuv", (("y", 1, 1), ("vu", 2, 2))),
+    "i420": Format("yuv", (("y", 1, 1), ("u", 2, 2), ("v", 2, 2))),
+    "i422": Format("yuv", (("y", 1, 1), ("u", 2, 1), ("v", 2, 1))),
+    "i444": Format("yuv", (("y", 1, 1), ("u", 1, 1), ("v", 1, 1))),
+    "yuv444": Format("yuv", (("yuv", 1, 1),)),
+    "yuyv": Format("yuv", (("yc", 1, 1),), width_step=2),
+    "uyvy": Format("yuv", (("cy", 1, 1),), width_step=2),
+}
+
+# The share of red and of blue in luma.
+MATRICES = {
+    "bt601": (0.299, 0.114),
+    "bt709": (0.2126, 0.0722),
+    "bt2020": (0.2627, 0.0593),
+    "smpte240m": (0.212, 0.087),
+    "fcc": (0.30, 0.11),
+}
+
+
+def check_format(name: object) -> str:
+    if not isinstance(name, str) or name not in FORMATS:
+        raise GraphError(f"unknown format {brief(name)}; use {one_of(FORMATS)}")
+    return name
+
+
+def video_matrix(height: int) -> str:
+    """The matrix that players assume for a video which states none."""
+    return "bt709" if height >= 720 else "bt601"

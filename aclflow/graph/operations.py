@@ -1,0 +1,111 @@
+"""The kinds of work a node can be. The runtime knows these, and no particular operator."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterable, Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
+
+from .datum import Capture, Datum, Moment
+from .records import Array
+from .spec import Spec
+from .tensor import Tensor
+
+
+class SourceContext(Protocol):
+    """What a run offers a source, on the source's own thread."""
+
+    def allocate(self, spec: Spec) -> Array:
+        """Pooled memory that uploads with no further copy."""
+
+    def adopt(self, value: object, format: str | None, *, copy: bool = True) -> Datum:
+        """A user's value, described, and safe from whatever the user does next if `copy`."""
+
+    def iterate(self, items: AsyncIterable[Any]) -> Iterator[Any]:
+        """The items of an async iterable that runs on the caller's loop."""
+
+    def sleep(self, seconds: float) -> None:
+        """Wait, for less if the run ends."""
+
+    def expect(self, frames: int) -> None:
+        """Say how many frames there will be."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """`read` runs on a thread of its own and yields frames. `files` lists what it reads."""
+
+    read: Callable[[SourceContext], Generator[Capture, None, None]]
+    label: str
+    live: bool = False
+    max_age: float | None = None
+    fps: float = 30.0
+    pace: bool = False
+    files: Callable[[], Sequence[Path]] = tuple
+
+
+@dataclass(frozen=True)
+class Input:
+    """A value that `apply` and `submit` supply."""
+
+    name: str
+    format: str | None
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Device work. `define` gets the node's operands, with a tensor in place of each stream.
+
+    `prepare` checks or converts those tensors first, one function for each stream.
+    """
+
+    define: Callable[..., Tensor | Sequence[Tensor]]
+    prepare: tuple[Callable[[Tensor], Tensor], ...]
+
+    def arguments(self, operands: Sequence[object]) -> list[object]:
+        steps = iter(self.prepare)
+        return [next(steps)(operand) if isinstance(operand, Tensor) else operand for operand in operands]
+
+    def results(self, arguments: Sequence[object]) -> list[Tensor]:
+        results = self.define(*arguments)
+        return [results] if isinstance(results, Tensor) else list(results)
+
+
+@dataclass(frozen=True)
+class Control:
+    """A quick decision on the engine's loop. `start` makes one step for each source, and each restart.
+
+    The step gets the moment and its operands, and gives a datum, or None to skip. An operand that is
+    skipped, and is not among the node's gates, arrives as None.
+    """
+
+    start: Callable[[], Callable[..., Datum | None]]
+
+
+@dataclass(frozen=True)
+class Function:
+    """A user's function. `start` makes the callable for a source."""
+
+    start: Callable[[], Callable[..., Any]]
+    workers: int = 1
+    skips_errors: bool = False
+    restarts: bool = False
+    format: str | None = None
+
+
+class Writer(Protocol):
+    def write(self, moment: Moment, values: Sequence[Datum | None]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Sink:
+    """`open` makes a writer, whose methods run in order on one thread."""
+
+    open: Callable[[], Writer]
+    file: Path | None = None
+
+
+Operation: TypeAlias = Source | Input | Compute | Control | Function | Sink

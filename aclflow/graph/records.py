@@ -1,0 +1,72 @@
+"""Record types, and the layout of a bounded array of them on a device."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+KEYPOINT = np.dtype(
+    [
+        ("x", "<f4"),
+        ("y", "<f4"),
+        ("strength", "<f4"),
+        ("scale", "<f4"),
+        ("orientation", "<f4"),
+        ("tracking_status", "<i4"),
+        ("error", "<f4"),
+    ]
+)
+COORDINATES = np.dtype([("x", "<i4"), ("y", "<i4")])
+DETECTION = np.dtype(
+    [
+        ("x", "<f4"),
+        ("y", "<f4"),
+        ("width", "<f4"),
+        ("height", "<f4"),
+        ("idx_class", "<i4"),
+        ("score", "<f4"),
+        ("track_id", "<i4"),
+    ]
+)
+SIZE = np.dtype([("width", "<i4"), ("height", "<i4")])
+
+RECORD_NAMES: dict[DType, str] = {
+    KEYPOINT: "KEYPOINT",
+    COORDINATES: "COORDINATES",
+    DETECTION: "DETECTION",
+    SIZE: "SIZE",
+}
+
+# A packed array starts with four words: the true total, the number stored, and two spare.
+HEADER_WORDS = 4
+HEADER_BYTES = 4 * HEADER_WORDS
+
+
+def type_name(dtype: DType) -> str:
+    return RECORD_NAMES.get(dtype) or str(dtype)
+
+
+def packed_words(dtype: DType, capacity: int) -> int:
+    return HEADER_WORDS + -(-capacity * dtype.itemsize // 4)
+
+
+def pack_records(records: Array, total: int, packed: Array) -> None:
+    """Write `records` into the bytes `packed`."""
+    packed[:HEADER_BYTES].view(np.int32)[:] = total, len(records), 0, 0
+    packed[HEADER_BYTES : HEADER_BYTES + records.nbytes].view(records.dtype)[:] = records
+
+
+def unpack_records(packed: Array, dtype: DType) -> tuple[Array, int]:
+    """A copy of the records in the bytes `packed`, and their true total."""
+    total, stored = packed[:8].view(np.int32).tolist()
+    return packed[HEADER_BYTES : HEADER_BYTES + stored * dtype.itemsize].copy().view(dtype), total
+
+
+def keep_strongest(strengths: Array, capacity: int) -> Array:
+    """The positions, rising, of the `capacity` largest strengths. The earlier one wins a tie."""
+    return np.sort(np.argsort(-strengths.astype(np.float64), kind="stable")[:capacity])

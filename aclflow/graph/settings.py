@@ -1,0 +1,85 @@
+"""How a definition reads its arguments, each of which may be a plain value, a `Param` or a tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .arithmetic import as_float, clamp
+from .bounds import Bounds
+from .errors import GraphError
+from .expr import FLOAT, INT, Expr, const, convert, function, make
+from .params import Param
+from .records import Array, DType
+from .spec import Spec
+from .tensor import Storage, Tensor, stored
+
+
+@dataclass(frozen=True, eq=False)
+class Argument:
+    """A number handed to kernels with each frame: `derive` of the value of `source`."""
+
+    source: object
+    derive: Callable[[Any], float]
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """`derive` of the values of `params`: uploaded ahead of the frames, and again when one changes."""
+
+    params: tuple[Param, ...]
+    derive: Callable[..., Array]
+
+
+def current(setting: object) -> Any:
+    return setting.value if isinstance(setting, Param) else setting
+
+
+def derived(
+    setting: object, derive: Callable[[Any], float], dtype: DType, bounds: Bounds | None = None
+) -> Expr:
+    """`derive` of a value or a `Param`, worked out on the host."""
+    if isinstance(setting, Param):
+        return make("argument", (), dtype, bounds, Argument(setting, derive))
+    return const(derive(setting), dtype)
+
+
+def _one_value(tensor: Tensor) -> Expr:
+    if tensor.spec.records or math.prod(tensor.spec.shape) != 1:
+        raise GraphError(f"expected one number for each frame, not {tensor.spec}")
+    return tensor.channels[0].at(0, 0)
+
+
+def real(setting: object, dtype: DType = FLOAT) -> Expr:
+    """A number as a float."""
+    if isinstance(setting, Tensor):
+        return convert(as_float(_one_value(setting)), dtype)
+    return convert(derived(setting, float, FLOAT if isinstance(setting, Param) else dtype), dtype)
+
+
+def whole(setting: object, bounds: Bounds, rounding: str = "rint") -> Expr:
+    """A number rounded (`rint`, `floor` or `ceil`) and clamped to `bounds`, which fit 32 bits."""
+    if not isinstance(setting, Tensor):
+        return derived(setting, lambda v: int(getattr(np, rounding)(np.clip(float(v), *bounds))), INT, bounds)
+    value = _one_value(setting)
+    if value.is_float:
+        exact = float(max(bounds[0], -(1 << 30))), float(min(bounds[1], 1 << 30))
+        return convert(function(rounding, clamp(value, *exact)), INT, bounds)
+    return convert(clamp(value, *bounds), INT)
+
+
+def table(derive: Callable[..., Array], *settings: object) -> Tensor:
+    """The array that `derive` makes of some values or `Param`s. Its shape and type must not vary."""
+    params = tuple(setting for setting in settings if isinstance(setting, Param))
+    example = derive(*map(current, settings))
+
+    def update(*values: object) -> Array:
+        latest = dict(zip(params, values, strict=True))
+        return derive(*(latest[each] if isinstance(each, Param) else each for each in settings))
+
+    origin = Table(params, update if params else lambda: example)
+    return stored(Storage(Spec(example.shape, example.dtype), origin))

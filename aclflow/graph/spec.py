@@ -1,0 +1,169 @@
+"""The description of a tensor: everything about a value but its contents."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from .errors import GraphError
+from .formats import FORMATS
+from .records import DType, packed_words, type_name
+
+MAX_SIDE = 1 << 24
+MAX_BYTES = (1 << 31) - 1  # kernels index with 32-bit integers
+MAX_CHANNELS = 4
+_USUAL_FORMATS = {1: "gray", 3: "rgb", 4: "rgba"}
+
+
+class Layout(NamedTuple):
+    """Where one plane lies in a tensor: `offset` elements in, as dense (depth, height, width, channels)."""
+
+    offset: int
+    depth: int
+    height: int
+    width: int
+    channels: int
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Shape, type and meaning of a dense array.
+
+    `bits` is set where fewer than the type's are used. `decoded` marks video as its decoder left it.
+    With `records`, the shape is `(capacity,)` and the number of items varies from frame to frame.
+    """
+
+    shape: tuple[int, ...]
+    dtype: DType
+    format: str | None = None
+    bits: int | None = None
+    matrix: str = "bt601"
+    full_range: bool = False
+    decoded: bool = False
+    records: bool = False
+
+    def __post_init__(self) -> None:
+        if self.nbytes > MAX_BYTES or max(self.shape, default=0) >= MAX_SIDE:
+            raise GraphError(
+                f"{self.dtype} of shape {self.shape} is too large; a tensor must be under 2 GiB, "
+                f"with every side under {MAX_SIDE:,}"
+            )
+
+    @cached_property
+    def nbytes(self) -> int:
+        if self.records:
+            return 4 * packed_words(self.dtype, self.shape[0])
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def element(self) -> DType:
+        """The type that kernels load and store: records are words."""
+        if self.records:
+            return np.dtype(np.int32)
+        return np.dtype(np.uint8) if self.dtype.kind == "b" else self.dtype
+
+    @property
+    def family(self) -> str | None:
+        return FORMATS[self.format].family if self.format else None
+
+    @property
+    def is_image(self) -> bool:
+        return len(self.shape) == 2 or (len(self.shape) == 3 and self.shape[2] <= MAX_CHANNELS)
+
+    @property
+    def height(self) -> int:
+        return self.layouts[0].height
+
+    @property
+    def width(self) -> int:
+        return self.layouts[0].width
+
+    @property
+    def channels(self) -> int:
+        return self.layouts[0].channels
+
+    @property
+    def bit_depth(self) -> int:
+        return self.bits or 8 * self.dtype.itemsize
+
+    @cached_property
+    def layouts(self) -> tuple[Layout, ...]:
+        if self.records:
+            return (Layout(0, 1, 1, self.nbytes // 4, 1),)
+        if self.format is not None:
+            height, width = FORMATS[self.format].size(self.shape)
+            layouts, offset = [], 0
+            for letters, across, down in FORMATS[self.format].planes:
+                layouts.append(Layout(offset, 1, height // down, width // across, len(letters)))
+                offset += math.prod(layouts[-1][1:])
+            return tuple(layouts)
+        if self.is_image:
+            return (Layout(0, 1, self.shape[0], self.shape[1], math.prod(self.shape[2:])),)
+        *outer, height, width = (1, 1, *self.shape)
+        depth = math.prod(outer)
+        if depth > MAX_CHANNELS:
+            return (Layout(0, depth, height, width, 1),)
+        # A few planes are computed side by side, so that they share their coordinates and loads.
+        return tuple(Layout(z * height * width, 1, height, width, 1) for z in range(depth))
+
+    def resized(self, height: int, width: int) -> Spec:
+        """The same kind of image or tensor at another size."""
+        if self.format is not None and len(FORMATS[self.format].planes) > 1:
+            return replace(self, shape=FORMATS[self.format].shape(height, width))
+        if self.is_image:
+            return replace(self, shape=(height, width, *self.shape[2:]))
+        return replace(self, shape=(*self.shape[:-2], height, width))
+
+    def typed(self, dtype: npt.DTypeLike) -> Spec:
+        """The same shape and format, of another type."""
+        return self if np.dtype(dtype) == self.dtype else replace(self, dtype=np.dtype(dtype), bits=None)
+
+    def __str__(self) -> str:
+        if self.records:
+            return f"up to {self.shape[0]} {type_name(self.dtype)} records"
+        if self.format is not None:
+            return f"{self.width}x{self.height} {self.format} {self.dtype}"
+        return f"{self.dtype} of shape {self.shape}" if self.shape else f"one {self.dtype}"
+
+
+def plain_spec(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Spec:
+    """An array that is not a picture."""
+    return Spec(shape, np.dtype(dtype))
+
+
+def records_spec(dtype: npt.DTypeLike, capacity: int) -> Spec:
+    return Spec((capacity,), np.dtype(dtype), records=True)
+
+
+def image_spec(height: int, width: int, format: str, dtype: npt.DTypeLike = np.uint8) -> Spec:
+    down, across = FORMATS[format].steps
+    if height % down or width % across:
+        need = "an even width and height" if down > 1 else "an even width"
+        raise GraphError(f"{format} needs {need}, not {width}x{height}")
+    return Spec(FORMATS[format].shape(height, width), np.dtype(dtype), format)
+
+
+@lru_cache(maxsize=256)
+def describe(shape: tuple[int, ...], dtype: DType, format: str | None = None) -> Spec:
+    """The description of a user's array, which is gray, RGB or RGBA by its shape unless told."""
+    if dtype.names is not None and len(shape) == 1:
+        # Capacities are coarse, so that a varying number of records needs few plans.
+        return records_spec(dtype, max(256, 1 << (shape[0] - 1).bit_length()))
+    if dtype.kind not in "biuf" or dtype.itemsize > 8 or dtype == np.uint64:
+        raise GraphError(f"cannot compute on {dtype}; use bool, an integer up to int64, or a float")
+    if 0 in shape:
+        raise GraphError(f"the array is empty (shape {shape}); every side must be at least 1")
+    if format is None:
+        channels = math.prod(shape[2:]) if len(shape) in (2, 3) else 0
+        return Spec(shape, dtype, _USUAL_FORMATS.get(channels))
+    layout = FORMATS[format]
+    squeezed = shape[:2] if shape[2:] == (1,) else shape
+    if len(shape) < 2 or image_spec(*layout.size(shape), format).shape != squeezed:
+        example = layout.shape(1080, 1920)
+        raise GraphError(f"an array of shape {shape} is not {format}, whose shape at 1920x1080 is {example}")
+    return Spec(shape, dtype, format)

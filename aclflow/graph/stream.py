@@ -1,0 +1,126 @@
+"""Nodes and the streams that join them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, NoReturn
+
+from .errors import GraphError, call_site
+from .operations import Input, Operation
+from .params import Param
+from .records import DType
+from .spec import Spec
+
+_serials = itertools.count()
+
+
+class Port(NamedTuple):
+    """One output of a node: the name of a value within a frame."""
+
+    node: Node
+    output: int = 0
+
+
+class Known(NamedTuple):
+    """What is certain of a stream before any frame is seen."""
+
+    kind: Literal["array", "number", "records", "text"] | None = None
+    dtype: DType | None = None
+    spec: Spec | None = None
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """One step of a graph. It is skipped on frames where any of its `gates` is.
+
+    `operands` are streams, params and plain values. `options` are the other arguments that the user
+    gave, for the plan and for registered implementations.
+    """
+
+    name: str
+    operation: Operation
+    operands: tuple[object, ...] = ()
+    gates: frozenset[Port] = frozenset()
+    origin: Node | None = None
+    options: Mapping[str, object] = field(default_factory=dict)
+    device: str | None = None
+    site: str = field(default_factory=call_site)
+    serial: int = field(default_factory=_serials.__next__)
+
+    @property
+    def streams(self) -> list[Stream]:
+        return [operand for operand in self.operands if isinstance(operand, Stream)]
+
+    @property
+    def params(self) -> list[Param]:
+        return [each for each in (*self.operands, *self.options.values()) if isinstance(each, Param)]
+
+    @property
+    def needs(self) -> set[Port]:
+        """Every value that must be decided before this node runs."""
+        ports = set(self.gates)
+        for stream in self.streams:
+            ports |= {stream._port, *stream._gates}
+        return ports
+
+    def __repr__(self) -> str:
+        return f"{self.name} ({self.site})"
+
+
+@dataclass(eq=False, repr=False)
+class Stream:
+    """A value for each frame, yet to be computed. The functions in `aclflow.nodes` make and take streams."""
+
+    _port: Port
+    _gates: frozenset[Port] = frozenset()
+    _known: Known = field(default_factory=Known)
+    _present: Callable[[Stream], Stream] | None = None
+    _derived: dict[Hashable, Stream] = field(default_factory=dict)
+
+    @property
+    def _origin(self) -> Node:
+        return self._port.node.origin or self._port.node
+
+    def _presented(self) -> Stream:
+        """The stream as users see it: decoded video becomes RGB."""
+        if self._present is None:
+            return self
+        if "presented" not in self._derived:
+            self._derived["presented"] = self._present(self)
+        return self._derived["presented"]
+
+    def __bool__(self) -> NoReturn:
+        raise GraphError("a Stream has no value until the graph runs; skip work with n.when(condition, s)")
+
+    def __iter__(self) -> Iterator[NoReturn]:
+        raise GraphError(
+            f"{self._port.node!r} gives one Stream, which cannot be unpacked or iterated; "
+            "get its values with `with Graph(result=s).run() as run: for frame in run: ...`"
+        )
+
+    def __repr__(self) -> str:
+        return f"<Stream of {self._port.node!r}>"
+
+
+def common_origin(origins: Iterable[Node]) -> Node:
+    """The one source behind `origins`. All `input` nodes are one source."""
+    first, *others = origins
+    for other in others:
+        both_inputs = isinstance(first.operation, Input) and isinstance(other.operation, Input)
+        if other is not first and not both_inputs:
+            raise GraphError(f"two sources meet here, {first!r} and {other!r}; a graph takes one source")
+    return first
+
+
+def ancestry(roots: Iterable[Node]) -> list[Node]:
+    """`roots` and all that they need, each after its inputs."""
+    found = set(roots)
+    stack = list(found)
+    while stack:
+        node = stack.pop()
+        parents = {port.node for port in node.needs} | {node.origin or node}
+        stack.extend(parents - found)
+        found |= parents
+    return sorted(found, key=lambda node: node.serial)

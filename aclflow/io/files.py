@@ -1,0 +1,26 @@
+"""Opening users' files, with errors that name the cause."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import BinaryIO
+
+from ..graph.errors import SinkError, SourceError
+
+
+def check_readable(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            empty = not file.read(1)
+    except OSError as error:
+        raise SourceError(f"cannot read {str(path)!r}: {error.strerror}") from None
+    if empty:
+        raise SourceError(f"cannot read {str(path)!r}: the file is empty")
+
+
+def open_for_writing(path: Path) -> BinaryIO:
+    try:
+        return path.open("wb")
+    except OSError as error:
+        cause = error.strerror if path.parent.is_dir() else f"there is no folder {str(path.parent)!r}"
+        raise SinkError(f"cannot write {str(path)!r}: {cause}") from None

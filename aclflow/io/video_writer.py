@@ -1,0 +1,98 @@
+"""Encodes frames into a video file, at their own times."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
+
+import av
+
+from ..graph.datum import Datum, Moment
+from ..graph.errors import SinkError
+from .files import open_for_writing
+from .pictures import to_frame
+
+_TICK = Fraction(1, 90_000)
+_TAGS_RATE = 30  # only a hint to the encoder: each frame carries its time
+_WALL_CLOCK = 1e8  # times beyond this are dates, and the file starts from the first of them
+_DEFAULT_OPTIONS = {
+    "libx264": {"preset": "veryfast", "crf": "20"},
+    "libvpx-vp9": {"deadline": "realtime", "cpu-used": "6", "crf": "30", "b": "0"},
+}
+
+
+class VideoWriter:
+    """The first frame sets the size, and others are scaled to it.
+
+    Each frame is held until the next, since its duration is the gap between them.
+    """
+
+    def __init__(self, path: Path, container: str, codec: str, options: dict[str, str]) -> None:
+        self._path, self._container_name, self._codec = path, container, codec
+        self._options = _DEFAULT_OPTIONS.get(codec, {}) | options
+        self._container: av.container.OutputContainer | None = None
+        self._held: av.VideoFrame | None = None
+        self._origin = 0.0
+        self._duration = int(1 / (_TICK * _TAGS_RATE))
+        self._durations: dict[int | None, int] = {}
+
+    def write(self, moment: Moment, values: Sequence[Datum | None]) -> None:
+        [picture] = values
+        assert picture is not None and picture.spec is not None
+        frame, held = to_frame(picture.data, picture.spec), self._held
+        if held is None:
+            self._origin = moment.time if not 0 <= moment.time < _WALL_CLOCK else 0.0
+        frame.pts, frame.time_base = round((moment.time - self._origin) / _TICK), _TICK
+        if held is not None:
+            assert held.pts is not None
+            # Containers need rising times, to the millisecond.
+            frame.pts = max(frame.pts, held.pts + 90)
+            self._duration = frame.pts - held.pts
+            self._held = None
+            self._encode(held)
+        else:
+            open_for_writing(self._path).close()
+        self._held = frame
+
+    def _open(self, first: av.VideoFrame) -> av.container.OutputContainer:
+        container = self._container = av.open(f"file:{self._path}", "w", format=self._container_name)
+        rate = (1 / (self._duration * _TICK)).limit_denominator(1001) or 1
+        stream = container.add_stream(self._codec, rate, options=self._options)
+        if not isinstance(stream, av.VideoStream):
+            raise SinkError(f"{self._codec!r} is not a video codec")
+        formats = [each.name for each in stream.codec_context.codec.video_formats or [first.format]]
+        stream.width, stream.height = first.width, first.height
+        stream.pix_fmt = first.format.name if first.format.name in formats else formats[0]
+        codec = stream.codec_context
+        codec.time_base = (
+            _TICK if self._container_name != "avi" and self._codec != "mpeg4" else 1 / Fraction(rate)
+        )
+        codec.colorspace, codec.color_range = first.colorspace, first.color_range
+        codec.thread_type = "AUTO"
+        return container
+
+    def _encode(self, frame: av.VideoFrame | None) -> None:
+        container = self._container
+        if frame is not None:
+            container = container or self._open(frame)
+            codec, pts = container.streams.video[0].codec_context, frame.pts
+            if (frame.width, frame.height, frame.colorspace) != (codec.width, codec.height, codec.colorspace):
+                frame = frame.reformat(
+                    codec.width, codec.height, codec.pix_fmt, dst_colorspace=codec.colorspace
+                )
+            if codec.time_base == _TICK:
+                self._durations[pts] = self._duration
+        assert container is not None
+        for packet in container.streams.video[0].encode(frame):
+            packet.duration = self._durations.pop(packet.pts, packet.duration)
+            container.mux(packet)
+
+    def close(self) -> None:
+        try:
+            if self._held is not None:
+                self._encode(self._held)
+                self._encode(None)
+        finally:
+            if self._container is not None:
+                self._container.close()

@@ -1,0 +1,171 @@
+"""Operations on each pixel's neighbourhood."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ..graph.arithmetic import as_float, maximum, minimum, round_shift, sqrt, total
+from ..graph.errors import GraphError
+from ..graph.expr import INT, Expr, convert, function
+from ..graph.records import Array, DType
+from ..graph.stream import Stream
+from ..graph.tensor import Tensor, computed
+from . import _checks as check
+from ._build import array_of, compute, compute_many, like, node
+from ._checks import Numbers
+from ._edges import Edges
+from ._operands import FLOATS, NUMBERS, planes, types, values
+from ._pixels import matching
+from ._separable import Pass, separable, weighted
+
+MAX_SIZE = 255
+# OpenCV's kernels for small sizes with no sigma, in 256ths.
+_SMALL_GAUSSIANS = {
+    1: (256,),
+    3: (64, 128, 64),
+    5: (16, 64, 96, 64, 16),
+    7: (8, 28, 56, 72, 56, 28, 8),
+    9: (4, 13, 30, 51, 60, 51, 30, 13, 4),
+}
+
+
+def _gaussian_weights(size: int, sigma: float | None) -> Array:
+    if sigma is None and size in _SMALL_GAUSSIANS:
+        return np.array(_SMALL_GAUSSIANS[size]) / 256
+    bell = np.exp(-0.5 * ((np.arange(size) - size // 2) / (sigma or 0.15 * size + 0.35)) ** 2)
+    return np.asarray(bell / bell.sum())
+
+
+def _in_256ths(weights: Array) -> list[int]:
+    """Each rounding error is carried to the next weight, and the centre makes up the sum."""
+    side, error = [], 0.0
+    for weight in weights[: len(weights) // 2]:
+        side.append(round(weight * 256 + error))
+        error += weight * 256 - side[-1]
+    return [*side, 256 - 2 * sum(side), *reversed(side)]
+
+
+@node
+def gaussian(
+    s: Stream,
+    size: int = 5,
+    *,
+    sigma: float | None = None,
+    border: str = "reflect",
+    value: Numbers = 0,
+    device: str | None = None,
+) -> Stream:
+    """A Gaussian blur over `size` by `size` pixels. `sigma` follows from the size unless given."""
+    size, edges = check.fixed("size", size, 1, MAX_SIZE, odd=True), Edges(border, value)
+    weights = _gaussian_weights(size, None if sigma is None else check.positive("sigma", sigma))
+
+    def define(source: Tensor) -> Tensor:
+        whole = _in_256ths(weights)
+        common = math.gcd(*whole)
+        bits = 2 * (256 // common).bit_length() - 2
+        dtype = source.spec.dtype
+        exact = dtype == np.uint8 or (dtype == np.uint16 and bits < 16 and (weights * 256 == whole).all())
+        taps = weighted([weight // common for weight in whole] if exact else weights.tolist())
+        sums = separable(source, taps, taps, edges.of(source))
+        return computed(source.spec, [round_shift(each, bits) for each in sums] if exact else sums)
+
+    return compute(define, planes(s), gives=like(s), device=device)
+
+
+@node
+def box(
+    s: Stream, size: int = 3, *, border: str = "reflect", value: Numbers = 0, device: str | None = None
+) -> Stream:
+    """The mean of `size` by `size` pixels, rounded."""
+    size, edges = check.fixed("size", size, 1, MAX_SIZE), Edges(border, value)
+
+    def define(source: Tensor) -> Tensor:
+        area = size * size
+        exact = source.spec.dtype.kind != "f" and area << 8 * source.spec.dtype.itemsize < 1 << 31
+        across = Pass(size, total if exact else lambda columns: total(map(as_float, columns)))
+        sums = separable(source, Pass(size, total), across, edges.of(source))
+        return computed(
+            source.spec, [(each + area // 2) // area if exact else each * (1 / area) for each in sums]
+        )
+
+    return compute(define, planes(s), gives=like(s), device=device)
+
+
+def _extreme(pick: Callable[..., Expr], s: Stream, size: int, edges: Edges, device: str | None) -> Stream:
+    window = Pass(check.fixed("size", size, 1, MAX_SIZE), lambda neighbours: pick(*neighbours))
+
+    def define(source: Tensor) -> Tensor:
+        return computed(source.spec, separable(source, window, window, edges.of(source)))
+
+    return compute(define, planes(s, NUMBERS), gives=like(s), device=device)
+
+
+@node
+def erode(
+    s: Stream, size: int = 3, *, border: str = "replicate", value: Numbers = 0, device: str | None = None
+) -> Stream:
+    """The least of `size` by `size` pixels. By default, what lies beyond the edges plays no part."""
+    return _extreme(minimum, s, size, Edges(border, value), device)
+
+
+@node
+def dilate(
+    s: Stream, size: int = 3, *, border: str = "replicate", value: Numbers = 0, device: str | None = None
+) -> Stream:
+    """The greatest of `size` by `size` pixels. By default, what lies beyond the edges plays no part."""
+    return _extreme(maximum, s, size, Edges(border, value), device)
+
+
+def _gradient_type(dtype: DType, size: int) -> DType:
+    if dtype.kind == "f":
+        return np.promote_types(dtype, np.float32)
+    return np.dtype(np.int16 if dtype.itemsize == 1 and size <= 5 else np.int32)
+
+
+@node
+def sobel(
+    s: Stream, size: int = 3, *, border: str = "reflect", value: Numbers = 0, device: str | None = None
+) -> tuple[Stream, Stream]:
+    """The gradients `dx, dy`: int16 for 8-bit images, int32 where that could overflow, and floats for floats."""
+    size, edges = check.fixed("size", size, 3, 7, odd=True), Edges(border, value)
+    smooth = weighted([math.comb(size - 1, k) for k in range(size)])
+    slope = weighted(np.convolve([math.comb(size - 2, k) for k in range(size - 1)], [-1, 1]).tolist())
+
+    def define(source: Tensor) -> list[Tensor]:
+        spec, beyond = source.spec.typed(_gradient_type(source.spec.dtype, size)), edges.of(source)
+        return [
+            computed(spec, separable(source, *passes, beyond))
+            for passes in ((smooth, slope), (slope, smooth))
+        ]
+
+    operand = planes(s)
+    known = array_of(None if s._known.dtype is None else _gradient_type(s._known.dtype, size))
+    dx, dy = compute_many(define, operand, gives=[known, known], device=device)
+    return dx, dy
+
+
+def _length(dx: Expr, dy: Expr) -> Expr:
+    """For 16 bits, the nearest integer exactly, however a device's square root rounds."""
+    if dx.is_float or max(abs(dx).bounds[1], abs(dy).bounds[1]) > 1 << 15:
+        return sqrt(as_float(dx) ** 2 + as_float(dy) ** 2)
+    square = minimum(abs(dx), 32767) ** 2 + minimum(abs(dy), 32767) ** 2
+    guess = convert(function("floor", sqrt(square)), INT, (0, math.isqrt(square.bounds[1]) + 1))
+    return guess + (guess * guess + guess < square)
+
+
+@node
+def magnitude(dx: Stream, dy: Stream, norm: str = "l2", *, device: str | None = None) -> Stream:
+    """The length of a gradient, `l2` or `l1`, rounded and saturated to the type of `dx`."""
+    check.choice("norm", norm, ("l1", "l2"))
+    dtypes = (*types("int16", "int32"), *FLOATS)
+
+    def define(first: Tensor, second: Tensor) -> Tensor:
+        if first.spec.dtype != second.spec.dtype:
+            raise GraphError(f"dx and dy must have the same type, and are {first.spec} and {second.spec}")
+        pairs = zip((channel.here for channel in first.channels), matching(first, second), strict=True)
+        return computed(first.spec, [_length(a, b) if norm == "l2" else abs(a) + abs(b) for a, b in pairs])
+
+    return compute(define, values(dx, dtypes), values(dy, dtypes), gives=like(dx), device=device)

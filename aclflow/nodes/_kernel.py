@@ -1,0 +1,126 @@
+"""Nodes that users define by a function of one pixel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, overload
+
+import numpy as np
+import numpy.typing as npt
+
+from ..graph.errors import Error, GraphError, NodeError, call_site
+from ..graph.expr import BOOL, Expr, where
+from ..graph.params import Param
+from ..graph.records import DType
+from ..graph.settings import real
+from ..graph.spec import MAX_CHANNELS, Spec, describe
+from ..graph.stream import Known, Stream
+from ..graph.tensor import Tensor, computed
+from . import _checks as check
+from ._build import compute
+from ._edges import Edges
+from ._operands import ANY, each_channel, values
+from ._pixel import Pixel, Value, trace_branches
+
+NodeFunction = Callable[..., Stream]
+
+
+def _argument(operand: object, number: int, first: Tensor, edges: Edges) -> object:
+    """What the user's function gets for one operand while channel `number` is computed."""
+    if isinstance(operand, Param):
+        return Value(each_channel("a Param", operand, len(first.channels))[number])
+    if not isinstance(operand, Tensor):
+        return operand
+    if operand.spec.shape == () != first.spec.shape:
+        return Value(real(operand))
+    channels = operand.channels
+    if operand.planes[0].domain != first.planes[0].domain or len(channels) not in (1, len(first.channels)):
+        raise GraphError(f"its inputs must have the same size, and are {first.spec} and {operand.spec}")
+    return Pixel(channels[number % len(channels)], edges.of(operand))
+
+
+def _result_spec(spec: Spec, channels: int) -> Spec:
+    if channels == spec.channels or not spec.is_image:
+        return spec
+    if not 1 <= channels <= MAX_CHANNELS:
+        raise GraphError(f"it returned {channels} channels; return 1 to {MAX_CHANNELS}")
+    shape = (spec.height, spec.width, channels)[: 2 if channels == 1 else 3]
+    return replace(describe(shape, spec.dtype), bits=spec.bits)
+
+
+def _make_node(function: Callable[..., Any], dtype: DType | None, edges: Edges) -> NodeFunction:
+    def define(names: list[str], *operands: object) -> Tensor:
+        first = max((each for each in operands if isinstance(each, Tensor)), key=lambda t: len(t.spec.shape))
+        positional = len(operands) - len(names)
+
+        def trace(number: int) -> list[Expr]:
+            given = [_argument(operand, number, first, edges) for operand in operands]
+            try:
+                return trace_branches(
+                    lambda: function(*given[:positional], **dict(zip(names, given[positional:], strict=True)))
+                )
+            except Error:
+                raise
+            except Exception as error:
+                raise NodeError(f"{type(error).__name__}: {error}") from error
+
+        traced = [trace(number) for number in range(len(first.channels))]
+        # A function that reads `p.channels` gives the same for each channel, and so gives the whole pixel.
+        whole = first.spec.is_image and all(each == traced[0] for each in traced) and _reads_pixels(traced[0])
+        if not whole and any(len(each) > 1 for each in traced):
+            raise GraphError("to return several channels, read the input's with `r, g, b = p`")
+        results = traced[0] if whole else [each[0] for each in traced]
+        spec = _result_spec(first.spec, len(results))
+        if all(result.dtype == BOOL for result in results) and dtype is None:
+            return computed(spec.typed(np.uint8), [where(result, 255, 0) for result in results])
+        return computed(spec.typed(spec.dtype if dtype is None else dtype), results)
+
+    @functools.wraps(function)
+    def build(*args: object, device: str | None = None, **named: object) -> Stream:
+        name = getattr(function, "__name__", "kernel")
+        try:
+            operands = [
+                values(each, ANY) if isinstance(each, Stream) else each for each in (*args, *named.values())
+            ]
+            if not any(isinstance(each, Stream) for each in (*args, *named.values())):
+                check.stream(args[0] if args else None)
+            definition = functools.partial(define, list(named))
+            return compute(definition, *operands, gives=Known(None, dtype), device=device, name=name)
+        except Error as error:
+            raise error._at(f"{name} ({call_site()})") from error.__cause__
+
+    return build
+
+
+def _reads_pixels(results: list[Expr]) -> bool:
+    return len(results) > 1 or bool(results[0].varies)
+
+
+@overload
+def kernel(function: Callable[..., Any], /) -> NodeFunction: ...
+@overload
+def kernel(
+    *, dtype: npt.DTypeLike | None = None, border: str = "reflect", value: float = 0
+) -> Callable[[Callable[..., Any]], NodeFunction]: ...
+def kernel(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    dtype: npt.DTypeLike | None = None,
+    border: str = "reflect",
+    value: float = 0,
+) -> Any:
+    """Make a node from a function of one pixel. It runs on every device, and fuses with its neighbours.
+
+    The result is rounded and saturated to `dtype`: by default the first stream's, or a uint8 mask of 0
+    and 255 if the function returns a comparison.
+    """
+    make = functools.partial(
+        _make_node, dtype=None if dtype is None else check.data_type(dtype, ANY), edges=Edges(border, value)
+    )
+    if function is None:
+        return make
+    check.function("a kernel", function)
+    return make(function)

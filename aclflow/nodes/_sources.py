@@ -1,0 +1,186 @@
+"""Where frames come from."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import os
+from collections.abc import AsyncIterable, Callable, Generator, Iterable, Sized
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..graph.datum import Capture, Datum, Item
+from ..graph.errors import GraphError, SourceError, brief
+from ..graph.formats import check_format
+from ..graph.operations import Input, Source, SourceContext
+from ..graph.spec import image_spec
+from ..graph.stream import Known, Stream
+from ..graph.tensor import Tensor
+from ..io.listing import list_images
+from ..io.scene import Scene
+from . import _checks as check
+from ._build import add_node, array_of, compute, known_from, like, node, output
+from ._checks import PathLike
+from ._colour import to_format
+
+Captures = Generator[Capture, None, None]
+_RESERVED_INPUTS = ("device", "fuse", "strict", "memory_limit")
+
+
+def _source(source: Source, known: Known | None = None) -> Stream:
+    if source.max_age is not None:
+        check.positive("max_age", source.max_age)
+    check.positive("fps", source.fps)
+    return output(add_node(source), known)
+
+
+def _as_rgb(s: Stream) -> Stream:
+    def define(picture: Tensor) -> Tensor:
+        return to_format(picture, "rgb")
+
+    return compute(define, s, gives=like(s), device=None, name="convert")
+
+
+@node
+def video(uri: PathLike, *, live: bool = False, max_age: float | None = None, pace: bool = False) -> Stream:
+    """The frames of a video file, with its own times. With `pace` they come no faster than they would play."""
+    path = check.file_path(uri)
+
+    def read(context: SourceContext) -> Captures:
+        from ..io.reading import read_video
+
+        yield from read_video(path, context)
+
+    source = Source(read, path.name, live, max_age, pace=pace, files=lambda: [path])
+    return replace(_source(source, array_of(np.uint8)), _present=_as_rgb)
+
+
+@node
+def images(
+    paths_or_glob: PathLike | Iterable[PathLike],
+    *,
+    fps: float = 30,
+    live: bool = False,
+    max_age: float | None = None,
+    pace: bool = False,
+) -> Stream:
+    """Image files: a list, a folder or a pattern. Each is gray, RGB or RGBA as stored, and its path is the `tag`."""
+    single = isinstance(paths_or_glob, str | os.PathLike) or not isinstance(paths_or_glob, Iterable)
+    given = [check.file_path(each) for each in ([paths_or_glob] if single else paths_or_glob)]  # type: ignore[union-attr]
+
+    def read(context: SourceContext) -> Captures:
+        from ..io.reading import read_images
+
+        yield from read_images(list_images(given[0]) if single else given, context)
+
+    def files() -> list[Path]:
+        with suppress(SourceError):
+            return list_images(given[0]) if single else given
+        return []
+
+    return _source(Source(read, "images", live, max_age, fps, pace, files), array_of())
+
+
+def _check_iterable(items: object, format: str | None) -> None:
+    if isinstance(items, np.ndarray):
+        if items.ndim == 2 or (
+            items.ndim == 3 and items.shape[2] <= 4 and (format != "gray" or items.shape[2] == 1)
+        ):
+            raise GraphError(
+                f"it takes an iterable of images, and {brief(items)} is one image; use n.frames([image])"
+            )
+    elif isinstance(items, str | bytes | os.PathLike):
+        raise GraphError(
+            f"it takes an iterable of arrays, not {brief(items)}; for files use n.video or n.images"
+        )
+    elif isinstance(items, Stream) or not (isinstance(items, Iterable | AsyncIterable) or callable(items)):
+        raise GraphError(f"it takes an iterable or an async iterable of arrays, not {brief(items)}")
+
+
+def _capture(item: object, context: SourceContext, format: str | None, copy: bool) -> Capture:
+    if not isinstance(item, Item):
+        return Capture({"": context.adopt(item, format, copy=copy)})
+    return Capture({"": context.adopt(item.array, format, copy=copy)}, item.time, item.tag)
+
+
+@node
+def frames(
+    iterable_or_async: Iterable[Any] | AsyncIterable[Any] | Callable[[], Iterable[Any] | AsyncIterable[Any]],
+    format: str | None = None,
+    *,
+    copy: bool = True,
+    fps: float = 30,
+    live: bool = False,
+    max_age: float | None = None,
+    pace: bool = False,
+) -> Stream:
+    """Arrays or `Item`s from an iterable, or from a function that makes one for each run.
+
+    The producer may reuse an array once it is asked for the next; with `copy=False` it promises not to.
+    """
+    _check_iterable(iterable_or_async, format and check_format(format))
+    used = False
+
+    def read(context: SourceContext) -> Captures:
+        nonlocal used
+        given = iterable_or_async
+        items = given if isinstance(given, Iterable | AsyncIterable) else given()
+        if used and (inspect.isgenerator(given) or inspect.isasyncgen(given)):
+            raise SourceError(
+                "an earlier run used up its generator; pass the generator function itself, or a list"
+            )
+        used = True
+        if isinstance(items, Sized):
+            context.expect(len(items))
+        iterator = context.iterate(items) if isinstance(items, AsyncIterable) else iter(items)
+        try:
+            for item in iterator:
+                yield _capture(item, context, format, copy)
+        finally:
+            if inspect.isgenerator(iterator):
+                iterator.close()
+
+    return _source(Source(read, "frames", live, max_age, fps, pace), None if format is None else array_of())
+
+
+@node
+def input(name: str, format: str | None = None) -> Stream:
+    """A value that `graph.apply` and `run.submit` are given under `name`."""
+    if not isinstance(name, str) or not name or name in _RESERVED_INPUTS:
+        raise GraphError(
+            f"{brief(name)} cannot name an input; use any text but {', '.join(_RESERVED_INPUTS)}"
+        )
+    return output(
+        add_node(Input(name, format and check_format(format))), None if format is None else array_of()
+    )
+
+
+@node
+def pattern(
+    *,
+    width: int = 640,
+    height: int = 360,
+    count: int | None = None,
+    fps: float = 30,
+    live: bool = False,
+    max_age: float | None = None,
+    pace: bool = False,
+) -> Stream:
+    """A generated RGB street with traffic, the same on every run. With no `count` it never ends."""
+    spec = image_spec(check.fixed("height", height), check.fixed("width", width), "rgb")
+    if count is not None:
+        check.fixed("count", count, 0, 1 << 62)
+
+    def read(context: SourceContext) -> Captures:
+        scene = Scene(spec.height, spec.width)
+        if count is not None:
+            context.expect(count)
+        for index in itertools.islice(itertools.count(), count):
+            scene.draw(index, picture := context.allocate(spec))
+            yield Capture({"": Datum(picture, spec)})
+
+    return _source(Source(read, "pattern", live, max_age, fps, pace), known_from(spec))

@@ -1,0 +1,1 @@
+"""Tasks, channels, admission, the device scheduler, statistics and the three front ends."""

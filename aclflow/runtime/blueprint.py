@@ -1,0 +1,57 @@
+"""A checked graph, and the plans that its runs share."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ..compiler.stages import Stage, partition
+from ..devices.backend import Backend
+from ..graph.errors import GraphError
+from ..graph.operations import Input, Sink, Source
+from ..graph.stream import Node, Stream, ancestry, common_origin
+from .segments import Planner
+
+
+class Blueprint:
+    def __init__(self, sinks: Sequence[Node], results: Mapping[str, Stream]) -> None:
+        self.results = dict(results)
+        self.result_ports = [port for s in results.values() for port in (s._port, *s._gates)]
+        self.nodes = ancestry([*sinks, *(port.node for port in self.result_ports)])
+        self.origin = common_origin(dict.fromkeys(node.origin or node for node in self.nodes))
+        self.inputs = [node for node in self.nodes if isinstance(node.operation, Input)]
+        self.params = list(dict.fromkeys(param for node in self.nodes for param in node.params))
+        self.planner = Planner()
+        self._stages: dict[tuple[object, ...], list[Stage]] = {}
+
+    def stages(self, backends: Mapping[str | None, Backend], *, fuse: bool) -> list[Stage]:
+        """`backends` has the device for each name that a node is pinned to, and for None."""
+        key = fuse, *backends.items()
+        if key not in self._stages:
+            self._stages[key] = partition(
+                self.nodes, self.result_ports, lambda node: backends[node.device].name, fuse=fuse
+            )
+        return self._stages[key]
+
+    def check_files(self, trace: Path | None = None) -> None:
+        """Refuse to write a file that the graph reads, or writes already, under whatever name."""
+        outputs: list[tuple[object, Path]] = [("trace=", trace)] if trace else []
+        outputs += [
+            (n, n.operation.file) for n in self.nodes if isinstance(n.operation, Sink) and n.operation.file
+        ]
+        source = self.origin.operation
+        read = source.files() if outputs and isinstance(source, Source) else ()
+        uses = {_identity(path): f"the input of {self.origin}" for path in read}
+        for writer, path in outputs:
+            if use := uses.get(_identity(path)):
+                raise GraphError(f"{str(path)!r} is also {use}; write to another file")._at(writer)
+            uses[_identity(path)] = f"written by {writer}"
+
+
+def _identity(path: Path) -> object:
+    try:
+        status = path.stat()
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino

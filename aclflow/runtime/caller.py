@@ -1,0 +1,109 @@
+"""The event loop on which a user's async functions and iterables run."""
+
+from __future__ import annotations
+
+import contextvars
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+import sniffio
+import trio
+
+from .waking import completed
+
+
+class CallerLoop(ABC):
+    """Made on the loop's own thread; `spawn` and `cancel` work from any."""
+
+    def __init__(self, schedule: Callable[..., object]) -> None:
+        self._schedule = schedule
+        self._context = contextvars.copy_context()
+        self._cancels: dict[Future[Any], Callable[[], object]] = {}
+        self.cancelled = False
+
+    @staticmethod
+    def current() -> CallerLoop:
+        return _TrioLoop() if sniffio.current_async_library() == "trio" else _AsyncioLoop()
+
+    def spawn(self, work: Awaitable[Any]) -> Future[Any]:
+        future: Future[Any] = Future()
+        try:
+            self._schedule(self._begin, work, future)
+        except RuntimeError:  # the loop has ended
+            _discard(work, future)
+        return future
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        with suppress(RuntimeError):
+            self._schedule(lambda: [cancel() for cancel in list(self._cancels.values())])
+
+    async def unwound(self) -> None:
+        """Wait until all that was cancelled has ended."""
+        for future in list(self._cancels):
+            await completed(future)
+
+    def _begin(self, work: Awaitable[Any], future: Future[Any]) -> None:
+        if self.cancelled:
+            _discard(work, future)
+        else:
+            self._cancels[future] = self._start(work, future)
+
+    @abstractmethod
+    def _start(self, work: Awaitable[Any], future: Future[Any]) -> Callable[[], object]:
+        """Start a task that awaits `_settle`, then calls `_ended`. Gives the function that cancels it."""
+
+    @staticmethod
+    async def _settle(work: Awaitable[Any], future: Future[Any]) -> None:
+        try:
+            future.set_result(await work)
+        except Exception as error:
+            future.set_exception(error)
+
+    def _ended(self, work: Awaitable[Any], future: Future[Any]) -> None:
+        del self._cancels[future]
+        if not future.done():
+            _discard(work, future)
+
+
+def _discard(work: Awaitable[Any], future: Future[Any]) -> None:
+    getattr(work, "close", lambda: None)()  # or Python warns that it was never awaited
+    future.cancel()
+
+
+class _TrioLoop(CallerLoop):
+    def __init__(self) -> None:
+        super().__init__(trio.lowlevel.current_trio_token().run_sync_soon)
+
+    def _start(self, work: Awaitable[Any], future: Future[Any]) -> Callable[[], object]:
+        scope = trio.CancelScope()
+
+        async def task() -> None:
+            try:
+                with scope:
+                    await self._settle(work, future)
+            finally:
+                self._ended(work, future)
+
+        # A nursery round the user's block would turn their exceptions into groups.
+        try:
+            trio.lowlevel.spawn_system_task(task, context=self._context.copy())
+        except RuntimeError:  # the loop is ending
+            _discard(work, future)
+        return scope.cancel
+
+
+class _AsyncioLoop(CallerLoop):
+    def __init__(self) -> None:
+        import asyncio
+
+        self._loop = asyncio.get_running_loop()
+        super().__init__(self._loop.call_soon_threadsafe)
+
+    def _start(self, work: Awaitable[Any], future: Future[Any]) -> Callable[[], object]:
+        task = self._loop.create_task(self._settle(work, future), context=self._context.copy())
+        task.add_done_callback(lambda _: self._ended(work, future))
+        return task.cancel

@@ -1,0 +1,205 @@
+"""The stage that runs fused nodes on a device. Each frame replays a plan that was bound once."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ..compiler.program import Carried
+from ..compiler.stages import Stage, imports
+from ..devices.backend import Backend, Completion, DeviceTensor, HostView, Job
+from ..devices.pool import host_view
+from ..graph.errors import DeviceError, Error, GraphError, blame
+from ..graph.params import Param
+from ..graph.settings import Argument
+from ..graph.spec import Spec
+from ..graph.state import State
+from ..graph.stream import Port
+from .crossing import describe_value, receive_small, stage_inputs
+from .device_use import DeviceUse
+from .residence import Residence, Workspace, fill
+from .session import Session
+from .stage import StageTask
+from .ticket import ON_DEVICE, Ticket, Value
+from .waking import result_of
+
+_KEPT_PLANS = 256
+
+
+@dataclass(eq=False)
+class _Memory:
+    """The two buffers of one state for one source: a frame reads the first and writes the second."""
+
+    spec: Spec
+    device: DeviceUse
+    buffers: tuple[DeviceTensor, DeviceTensor]
+    epoch: int | None = None
+    last_write: Completion | None = None
+
+
+class DeviceStage(StageTask):
+    def __init__(self, stage: Stage, session: Session, backend: Backend) -> None:
+        super().__init__(stage, session)
+        self.plans: dict[tuple[Spec | None, ...], list[Residence]] = {}
+        self.latest: list[Residence] = []
+        self._backend, self._imports = backend, imports(stage.nodes)
+        self._latest_key: tuple[Spec | None, ...] | None = None
+        self._states: dict[tuple[Hashable, str], _Memory] = {}
+        self._arguments: dict[Residence, tuple[object, set[State], Mapping[Argument, float]]] = {}
+
+    def blame(self, error: BaseException) -> Error:
+        return blame(self.stage.nodes[-1], error, DeviceError)
+
+    def forget_latest(self) -> None:
+        self.latest, self._latest_key = [], None
+
+    def state_bytes(self, backend: Backend) -> int:
+        return sum(2 * m.spec.nbytes for m in self._states.values() if m.device.backend is backend)
+
+    async def start(self, ticket: Ticket) -> tuple[Completion, Any]:
+        key = tuple([ticket.values[port].spec or self._describe(ticket, port) for port in self._imports])
+        if key != self._latest_key:
+            self.latest, self._latest_key = self.plans.get(key) or await self._plan(key), key
+            for residence in self.latest:
+                residence.device.tenants[residence] = residence.device.tenants.pop(residence, None)
+        *earlier, last = self.latest
+        for residence in earlier:
+            completion, note = await self._launch(residence, ticket)
+            self.finish(ticket, await result_of(completion), note)
+        return await self._launch(last, ticket)
+
+    def _describe(self, ticket: Ticket, port: Port) -> Spec:
+        try:
+            return describe_value(ticket.values[port], port)
+        except GraphError as error:
+            raise error._at(next(node for node in self.stage.nodes if port in node.needs)) from None
+
+    async def _plan(self, key: tuple[Spec, ...]) -> list[Residence]:
+        session, specs = self.session, dict(zip(self._imports, key, strict=True))
+
+        def build() -> list[Residence]:
+            segments = session.blueprint.planner.plan(
+                self.stage, self._backend, specs, strict=session.options.strict
+            )
+            return [Residence(segment, session.use(segment.backend)) for segment in segments]
+
+        plan: list[Residence] = await result_of(session.builder.submit(build))
+        oldest = next(iter(self.plans), None)
+        if oldest is not None and len(self.plans) >= _KEPT_PLANS and self.plans[oldest][0].idle:
+            for residence in self.plans.pop(oldest):
+                residence.release()
+                self._arguments.pop(residence, None)
+        self.plans[key] = plan
+        return plan
+
+    async def _launch(self, residence: Residence, ticket: Ticket) -> tuple[Completion, Any]:
+        segment, device = residence.segment, residence.device
+        program, backend = segment.program, segment.backend
+        residence.ticket = ticket
+        workspace = residence.workspaces.get(ticket.slot) or await residence.open(ticket.slot)
+        states = [await self._memory(carried, residence, ticket) for carried in program.states]
+        for pool in residence.pools.values():
+            if pool.empty:  # the caller is keeping results, whose memory is theirs and not the run's
+                await device.allocate(0, 1, pool.grow)
+        arriving = await stage_inputs(residence, workspace, ticket, self.session)
+
+        # Nothing below waits, so no other stage can upload the same value in between.
+        tensors, uploads, fresh, after = workspace.tensors, [], set(), None
+        for value, view, tensor, copied in arriving:
+            if backend not in value.tensors:
+                value.tensors[backend] = tensor
+                uploads.append((view, tensor))
+                device.uploads += copied
+        for port, storage in program.inputs.items():
+            tensors[storage] = ticket.values[port].tensors[backend]
+        if workspace.params is not ticket.params:
+            uploads += self._changed_tables(residence, workspace, ticket)
+        for carried, memory in zip(program.states, states, strict=True):
+            tensors[carried.state.storage], tensors[carried.after] = memory.buffers
+            after = memory.last_write or after
+            if memory.epoch != ticket.moment.epoch:
+                fresh.add(carried.state)
+        outputs, downloads = self._outputs(residence, workspace)
+        job = Job(
+            uploads, workspace.functions, tensors, self._resolve(residence, ticket, fresh), downloads, after
+        )
+        completion = device.context.submit(ticket.slot, job)
+        for memory in states:
+            memory.buffers, memory.epoch, memory.last_write = (
+                memory.buffers[::-1],
+                ticket.moment.epoch,
+                completion,
+            )
+        device.launches += segment.launches
+        return completion, outputs
+
+    def finish(self, ticket: Ticket, result: Any, note: list[tuple[Port, Value, HostView | None]]) -> None:
+        for port, value, small in note:
+            if small is not None:
+                receive_small(value, small)
+            ticket.values[port] = value
+
+    @staticmethod
+    def _outputs(
+        residence: Residence, workspace: Workspace
+    ) -> tuple[list[tuple[Port, Value, HostView | None]], list[tuple[HostView, DeviceTensor]]]:
+        segment, device, tensors = residence.segment, residence.device, workspace.tensors
+        outputs, downloads = [], []
+        for port, (storage, spec) in segment.program.outputs.items():
+            data, small = ON_DEVICE, None
+            if port in segment.to_host:
+                if pool := residence.pools.get(port):
+                    view = host_view(data := pool.lease())
+                else:
+                    view = small = workspace.views[storage]
+                if device.allocator.shares_memory:
+                    tensors[storage] = device.allocator.share(view)
+                else:
+                    device.downloads += 1
+                downloads.append((view, tensors[storage]))
+            outputs.append((port, Value(data, spec, None, {segment.backend: tensors[storage]}), small))
+        return outputs, downloads
+
+    @staticmethod
+    def _changed_tables(
+        residence: Residence, workspace: Workspace, ticket: Ticket
+    ) -> list[tuple[HostView, Any]]:
+        uploads = []
+        for storage, table in residence.segment.program.tables.items():
+            if table.params:
+                fill(
+                    workspace.views[storage], table.derive(*(ticket.params[param] for param in table.params))
+                )
+                uploads.append((workspace.views[storage], workspace.tensors[storage]))
+        workspace.params = ticket.params
+        return uploads
+
+    def _resolve(self, residence: Residence, ticket: Ticket, fresh: set[State]) -> Mapping[Argument, float]:
+        """The frame's scalars: the very same mapping as before if nothing has changed."""
+        known = self._arguments.get(residence)
+        if known is None or known[0] is not ticket.params or known[1] != fresh:
+            arguments = {
+                each: each.derive(
+                    ticket.params[each.source] if isinstance(each.source, Param) else each.source in fresh
+                )
+                for function in residence.segment.functions
+                for each in function.arguments
+            }
+            known = self._arguments[residence] = ticket.params, fresh, arguments
+        return known[2]
+
+    async def _memory(self, carried: Carried, residence: Residence, ticket: Ticket) -> _Memory:
+        key, spec, device = (carried.key, ticket.moment.source), carried.state.storage.spec, residence.device
+        memory = self._states.get(key)
+        if memory is not None and memory.device is device and (memory.spec is spec or memory.spec == spec):
+            return memory
+        if memory is not None:
+            memory.device.refund(2 * self._states.pop(key).spec.nbytes)
+        create = partial(device.backend.create_tensor, spec.nbytes)
+        buffers = await device.allocate(2 * spec.nbytes, 2, lambda: (create(), create()))
+        return self._states.setdefault(key, _Memory(spec, device, buffers))
+
+    def release(self) -> None:
+        self._states.clear()

@@ -1,0 +1,85 @@
+"""One run's use of one device: its context, its counters and its budget of memory."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from ..devices.backend import Backend, Completion, HostView, Job
+from ..devices.workers import Workers
+from ..graph.errors import DeviceError
+from .stats import DeviceStats
+from .waking import result_of
+
+T = TypeVar("T")
+_CACHE_BYTES = 1 << 30  # with no memory_limit, idle plans are dropped beyond this
+_CACHE_PLANS = 4096
+
+
+class Tenant(Protocol):
+    """Holds memory that can be taken back while no frame in flight uses it."""
+
+    @property
+    def idle(self) -> bool: ...
+
+    @property
+    def extra_bytes(self) -> int: ...
+
+    def release(self) -> None: ...
+
+
+class DeviceUse:
+    def __init__(self, backend: Backend, slots: int, limit: int | None, builder: Workers) -> None:
+        self.backend, self.allocator, self.limit = backend, backend.allocator(), limit
+        self.context = backend.setup_context(slots)
+        self.launches = self.uploads = self.downloads = self.allocations = 0
+        self.tenants: OrderedDict[Tenant, None] = OrderedDict()  # the least recently used first
+        self._builder = builder
+        self._held = self._peak = 0
+
+    async def allocate(self, nbytes: int, count: int, make: Callable[[], T]) -> T:
+        """Charge `count` new buffers of `nbytes` in all, and `make` them where waiting does no harm."""
+        if self._held + nbytes > (self.limit or _CACHE_BYTES) or len(self.tenants) > _CACHE_PLANS:
+            self._evict(nbytes)
+        if self.limit is not None and self._held + nbytes > self.limit:
+            raise DeviceError(
+                f"one frame needs at least {self._held + nbytes:,} bytes on {self.backend.name}, over "
+                f"memory_limit={int(self.limit):,}; raise the limit or use smaller frames"
+            )
+        self._held += nbytes
+        try:
+            made: T = await result_of(self._builder.submit(make))
+        except BaseException:
+            self._held -= nbytes
+            raise
+        self.allocations += count
+        self._peak = max(self._peak, self._held)
+        return made
+
+    def refund(self, nbytes: int) -> None:
+        self._held -= nbytes
+
+    def _evict(self, nbytes: int) -> None:
+        for tenant in [tenant for tenant in self.tenants if tenant.idle]:
+            if self._held + nbytes <= (self.limit or _CACHE_BYTES) and len(self.tenants) <= _CACHE_PLANS:
+                return
+            tenant.release()
+
+    def host_view(self, nbytes: int) -> HostView:
+        block = self.allocator.allocate_host(nbytes)
+        return HostView(block.memory[:nbytes], block)
+
+    def transfer(self, slot: int, view: HostView, tensor: object, *, upload: bool) -> Completion:
+        moves = [(view, tensor)]
+        return self.context.submit(slot, Job(moves if upload else (), (), {}, {}, () if upload else moves))
+
+    def release(self) -> None:
+        for tenant in list(self.tenants):
+            tenant.release()
+        self._held = 0
+
+    def stats(self) -> DeviceStats:
+        held = self._held + sum(tenant.extra_bytes for tenant in list(self.tenants))
+        counts = self.launches, self.uploads, self.downloads, self.allocations
+        return DeviceStats(*counts, held, max(self._peak, held))

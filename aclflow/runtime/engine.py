@@ -1,0 +1,214 @@
+"""One run from start to end, on a trio thread of its own."""
+
+from __future__ import annotations
+
+import atexit
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from types import MappingProxyType
+
+import trio
+
+from ..compiler.stages import Stage
+from ..devices import catalog
+from ..devices.backend import RANK_OPENCL_CPU, Backend
+from ..devices.workers import Workers
+from ..graph.errors import DeviceError, Error, SinkError, blame
+from ..graph.operations import Control, Function, Sink, Source
+from .blueprint import Blueprint
+from .caller import CallerLoop
+from .device_stage import DeviceStage
+from .entrance import Entrance
+from .explain import explain
+from .host_stages import ControlStage, FunctionStage, SinkStage
+from .intake import Intake
+from .options import MAX_DEPTH, Options
+from .outbox import Outbox
+from .parameters import Parameters
+from .requests import Requests
+from .session import Session
+from .stage import StageTask
+from .stats import Latency, SourceStats, Stats
+from .waking import result_of
+
+_PATIENCE_SECONDS = 0.4  # for a source or a user's function to return, before its thread is left behind
+_DEPTH_LIVE, _DEPTH_CPU, _DEPTH_GPU = 2, 4, 8
+
+
+class Engine:
+    """`started` ends once the devices are open, and `finished` once files are closed and threads ended."""
+
+    session: Session
+    entrance: Entrance
+    outbox: Outbox
+
+    def __init__(
+        self, blueprint: Blueprint, options: Options, parameters: Parameters, caller: CallerLoop | None
+    ):
+        self.started: Future[None] = Future()
+        self.finished: Future[None] = Future()
+        self.error: Error | None = None  # what ended the stream
+        self.closing_error: Error | None = None  # what went wrong in finishing files
+        self.requests = Requests(blueprint.inputs) if blueprint.inputs else None
+        self._blueprint, self._options, self._parameters, self._caller = (
+            blueprint,
+            options,
+            parameters,
+            caller,
+        )
+        self._builder = Workers("builder")
+        self._tasks: list[StageTask] = []
+        self._cancel: Callable[[], object] | None = None
+        self._stopping = self._assembled = False
+        self._began = self._ended = 0.0
+        self._thread = threading.Thread(target=self._serve, name="aclflow engine", daemon=True)
+
+    def start(self) -> None:
+        atexit.register(self.close)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        if self._cancel is not None:
+            with suppress(trio.RunFinishedError):
+                self._cancel()
+
+    def close(self) -> None:
+        """Stop, wait for the end, and give back the run's memory."""
+        self.stop()
+        self._thread.join()
+        atexit.unregister(self.close)
+        if self._assembled:
+            self.outbox.drain(count=False)
+            for task in self._tasks:
+                if isinstance(task, DeviceStage):
+                    task.release()
+            for device in self.session.devices.values():
+                device.release()
+
+    def _serve(self) -> None:
+        try:
+            trio.run(self._main)
+        except BaseException as error:
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            self.error = blame("the run failed", error, Error) if not isinstance(error, Error) else error
+        self._ended = time.perf_counter()
+        try:
+            self._wind_down()
+        finally:
+            if not self.started.done():
+                self.started.set_result(None)
+            self.finished.set_result(None)
+            if self._assembled:
+                self.outbox.bell.ring()
+
+    async def _main(self) -> None:
+        async with trio.open_nursery() as nursery:
+            token = trio.lowlevel.current_trio_token()
+            self._cancel = partial(token.run_sync_soon, nursery.cancel_scope.cancel)
+            if self._stopping:
+                return
+            await result_of(self._builder.submit(self._assemble, self._caller or CallerLoop.current()))
+            self._assembled, self._began = True, time.perf_counter()
+            for task in (self.entrance, *self._tasks):
+                nursery.start_soon(task.run)
+            self.started.set_result(None)
+            self.error = await self.outbox.run() or self.entrance.reader.error
+            self.session.complete = self.error is None
+            nursery.cancel_scope.cancel()
+
+    def _assemble(self, caller: CallerLoop) -> None:
+        blueprint, options = self._blueprint, self._options
+        blueprint.check_files(options.trace)
+        backends: dict[str | None, Backend] = {None: catalog.resolve(options.device)}
+        for node in blueprint.nodes:
+            if node.device not in backends:
+                try:
+                    backends[node.device] = catalog.resolve(node.device or "auto")
+                except Error as error:
+                    raise error._at(node) from None
+        source = self.requests.source if self.requests else blueprint.origin.operation
+        assert isinstance(source, Source)
+        depth = options.depth or self._default_depth(source, backends[None])
+        session = self.session = Session(blueprint, options, depth, caller, self._builder)
+        by_name = {backend.name: backend for backend in backends.values()}
+        stages = blueprint.stages(backends, fuse=options.fuse)
+        # Frames are read into the memory of the first device that will want them.
+        first = next((by_name[stage.device] for stage in stages if stage.device), backends[None])
+        try:
+            intake_device = session.use(first)
+        except Exception as error:
+            raise blame(first.name, error, DeviceError) from error
+        tasks: dict[Stage, StageTask] = {}
+        for stage in stages:
+            match stage.nodes[0].operation:
+                case Control() as control:
+                    tasks[stage] = ControlStage(stage, session, control)
+                case Function() as function:
+                    tasks[stage] = FunctionStage(stage, session, function, intake_device)
+                case Sink() as sink:
+                    tasks[stage] = SinkStage(stage, session, sink)
+                case _:
+                    tasks[stage] = DeviceStage(stage, session, by_name[str(stage.device)])
+        self._tasks = list(tasks.values())
+        on_devices = [task for task in self._tasks if isinstance(task, DeviceStage)]
+        self.entrance = Entrance(
+            session, source, Intake(intake_device, depth + 3), self._parameters, on_devices
+        )
+        self.outbox = Outbox(blueprint.results, self.entrance.retire)
+        for stage, task in tasks.items():
+            task.links.follow([tasks[each].links for each in stage.upstream] or [self.entrance.links], depth)
+        last = [task.links for task in self._tasks if not task.links.outputs]
+        self.outbox.links.follow(last or [self.entrance.links], depth)
+
+    def _default_depth(self, source: Source, backend: Backend) -> int:
+        """Every frame in flight adds to a live result's age, so live sources get few."""
+        depth = _DEPTH_LIVE if source.live else _DEPTH_GPU if backend.rank < RANK_OPENCL_CPU else _DEPTH_CPU
+        workers = [n.operation.workers for n in self._blueprint.nodes if isinstance(n.operation, Function)]
+        return min(MAX_DEPTH, depth + max(workers, default=1) - 1)
+
+    def _wind_down(self) -> None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        if self.requests is not None:
+            self.requests.close(self.error)
+        # Opening devices touches no file and can take seconds, so it may be left behind.
+        self._builder.close(None if self._assembled else deadline)
+        if not self._assembled:
+            return
+        self.session.caller.cancel()
+        self.entrance.reader.stop()
+        for task in self._tasks:
+            self._attempt(task.stage.name, Error, task.close, deadline)
+        for backend, device in self.session.devices.items():
+            self._attempt(backend.name, DeviceError, device.context.close)
+        if self.session.trace is not None:
+            self._attempt("trace=", SinkError, self.session.trace.write)
+        self.entrance.reader.close(deadline)
+
+    def _attempt(self, place: str, kind: type[Error], step: Callable[..., None], *args: object) -> None:
+        try:
+            step(*args)
+        except Exception as error:
+            self.closing_error = self.closing_error or blame(place, error, kind)
+
+    def explain(self) -> str:
+        return explain(self.session, self.entrance.reader.source.label, self._tasks)
+
+    def stats(self) -> Stats:
+        elapsed = (self._ended or time.perf_counter()) - self._began
+        reader, frames = self.entrance.reader, self.outbox.frames
+        dropped = reader.mailbox.dropped
+        return Stats(
+            frames,
+            dropped,
+            elapsed,
+            Latency.of(list(self.outbox.latencies.copy())),
+            MappingProxyType({reader.source.label: SourceStats(frames, dropped, reader.expected)}),
+            MappingProxyType({task.stage.name: task.stats(elapsed) for task in self._tasks}),
+            MappingProxyType({each.name: use.stats() for each, use in list(self.session.devices.items())}),
+        )

@@ -1,0 +1,51 @@
+"""A run's plan as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ..compiler.stages import summarize
+from ..graph.routine import Routine
+from .device_stage import DeviceStage
+from .segments import Segment
+from .session import Session
+from .stage import StageTask
+
+
+def explain(session: Session, source: str, tasks: Sequence[StageTask]) -> str:
+    lines = [f"{source}: from {session.blueprint.origin}, up to {_count(session.depth, 'frame')} in flight"]
+    for task in tasks:
+        stage = task.stage
+        after = ", ".join(each.name.partition(":")[0] for each in stage.upstream)
+        gated = ", unless skipped" if stage.nodes[0].gates else ""
+        lines.append(
+            f"stage {stage.name}, on {stage.device or 'the host'}{after and ', after '}{after}{gated}"
+        )
+        if isinstance(task, DeviceStage):
+            if not task.plans:
+                lines.append("  compiled when its first frame arrives")
+            for specs, residences in list(task.plans.items()):
+                lines.append(f"  for {', '.join(map(str, specs))}:")
+                lines += [f"    {line}" for each in residences for line in _segment(each.segment)]
+    return "\n".join(lines)
+
+
+def _count(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number:,} {noun}{plural if number != 1 else ''}"
+
+
+def _segment(segment: Segment) -> Iterator[str]:
+    for node, reason in segment.moved.items():
+        yield f"{node} moved to {segment.backend.name}, as {reason}"
+    for step, function in zip(segment.program.steps, segment.functions, strict=True):
+        what = (
+            f"{step.name} kernel"
+            if isinstance(step, Routine)
+            else summarize(segment.program.covers[step]) or "copy"
+        )
+        yield f"{what}: {_count(function.launches, 'launch', 'es')} on {segment.backend.name}"
+    memory = segment.memory
+    if (unshared := sum(storage.spec.nbytes for storage in memory.places)) > 1024:
+        yield f"{_count(len(memory.places), 'scratch buffer')} of {unshared:,} bytes fit in {sum(memory.blocks):,}"
+    for port, view in segment.program.outputs.items():
+        yield f"gives {view.spec} from {port.node.name}{', to the host' if port in segment.to_host else ''}"

@@ -1,0 +1,36 @@
+"""What a run hands to its caller."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..graph.datum import Moment
+from ..graph.errors import brief
+
+
+class Frame(Mapping[str, Any]):
+    """The named results of one frame. A result that was skipped is None."""
+
+    __slots__ = ("_results", "discontinuity", "index", "source", "tag", "time")
+
+    def __init__(self, results: dict[str, Any], moment: Moment) -> None:
+        self._results = results
+        self.index, self.time, self.source = moment.index, moment.time, moment.source
+        self.tag, self.discontinuity = moment.tag, moment.discontinuity
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self._results[name]
+        except KeyError:
+            raise KeyError(f"no result is named {name!r}; this graph has {list(self._results)}") from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._results)
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    def __repr__(self) -> str:
+        results = "".join(f", {name}={brief(value)}" for name, value in self._results.items())
+        return f"Frame(index={self.index}, time={self.time:.3f}, source={self.source!r}{results})"

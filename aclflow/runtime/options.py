@@ -1,0 +1,30 @@
+"""The arguments of a run, checked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+
+from ..devices.catalog import check_name
+from ..graph.errors import GraphError, brief
+
+MAX_DEPTH = 256
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str = "auto"
+    depth: int | None = None
+    fuse: bool = True
+    strict: bool = False
+    memory_limit: int | None = None
+    trace: Path | None = None
+
+    def __post_init__(self) -> None:
+        check_name(self.device)
+        if self.depth is not None and not (isinstance(self.depth, Integral) and 1 <= self.depth <= MAX_DEPTH):
+            raise GraphError(f"depth={brief(self.depth)} is not valid; use 1 to {MAX_DEPTH} frames in flight")
+        limit = self.memory_limit
+        if limit is not None and not (isinstance(limit, Integral | float) and limit >= 1):
+            raise GraphError(f"memory_limit={brief(limit)} is not valid; use a positive number of bytes")

@@ -1,0 +1,120 @@
+"""Compiles a device stage for the descriptions of its inputs."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..compiler import registry
+from ..compiler.memory import MemoryPlan, lifetimes
+from ..compiler.program import Program, lower
+from ..compiler.stages import Stage, imports
+from ..devices import catalog
+from ..devices.backend import Backend, Function
+from ..graph.errors import DeviceError, blame
+from ..graph.spec import Spec
+from ..graph.stream import Node, Port
+
+_KEPT_PLANS = 2048
+
+
+@dataclass(eq=False)
+class Segment:
+    """Consecutive nodes of a stage on one device. A stage is one segment, unless some node had to move."""
+
+    backend: Backend
+    nodes: Sequence[Node]
+    program: Program
+    functions: list[Function]
+    memory: MemoryPlan
+    to_host: set[Port]
+    moved: Mapping[Node, str]
+
+    @cached_property
+    def launches(self) -> int:
+        return sum(function.launches for function in self.functions)
+
+
+class Planner:
+    """Remembers segments, which hold compiled code and no memory, for all the runs of a graph."""
+
+    def __init__(self) -> None:
+        self._plans: OrderedDict[tuple[object, ...], list[Segment]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def plan(
+        self, stage: Stage, backend: Backend, specs: Mapping[Port, Spec], *, strict: bool
+    ) -> list[Segment]:
+        registered = tuple(registry.candidates(node.name, backend.kind) for node in stage.nodes)
+        key = stage, tuple(specs.values()), strict, registered, backend.affinity
+        with self._lock:
+            if key not in self._plans:
+                self._plans[key] = _plan(stage, backend, dict(specs), strict)
+                if len(self._plans) > _KEPT_PLANS:
+                    self._plans.popitem(last=False)
+            self._plans.move_to_end(key)
+            return self._plans[key]
+
+
+def _lower(
+    nodes: Sequence[Node], specs: Mapping[Port, Spec], exports: Sequence[Port], backend: Backend
+) -> Program:
+    return lower(nodes, {port: specs[port] for port in imports(nodes)}, exports, backend.kind, backend.target)
+
+
+def _obstacle(program: Program, backend: Backend) -> str | None:
+    return next(filter(None, map(backend.validate, program.steps)), None)
+
+
+def _plan(stage: Stage, backend: Backend, specs: dict[Port, Spec], strict: bool) -> list[Segment]:
+    program = _lower(stage.nodes, specs, list(stage.exports), backend)
+    if _obstacle(program, backend) is None:
+        return [
+            _configure(backend, stage.nodes, program, {p for p, host in stage.exports.items() if host}, {})
+        ]
+
+    wanted = list(dict.fromkeys([*stage.exports, *(s._port for node in stage.nodes for s in node.streams)]))
+    homes: dict[Node, Backend] = {}
+    moved: dict[Node, str] = {}
+    for node in stage.nodes:
+        home = backend
+        while True:
+            alone = _lower([node], specs, [port for port in wanted if port.node is node], home)
+            if (reason := _obstacle(alone, home)) is None:
+                break
+            moved.setdefault(node, f"{home.name} cannot run it: {reason}")
+            if strict or (following := catalog.next_after(home)) is None:
+                advice = ". Drop strict=True to let it move to another device" if strict else ""
+                raise DeviceError(moved[node] + advice)._at(node)
+            home = following
+        homes[node] = home
+        specs.update({port: view.spec for port, view in alone.outputs.items()})
+
+    segments = []
+    for home, members in itertools.groupby(stage.nodes, homes.__getitem__):
+        nodes = list(members)
+        others = [node for node in stage.nodes if node not in nodes]
+        exports = [port for port in dict.fromkeys([*stage.exports, *imports(others)]) if port.node in nodes]
+        to_host = {port for port in exports if home is not backend or stage.exports.get(port, True)}
+        reasons = {node: moved[node] for node in nodes if node in moved}
+        segments.append(_configure(home, nodes, _lower(nodes, specs, exports, home), to_host, reasons))
+    return segments
+
+
+def _configure(
+    backend: Backend, nodes: Sequence[Node], program: Program, to_host: set[Port], moved: Mapping[Node, str]
+) -> Segment:
+    functions = []
+    for step in program.steps:
+        try:
+            functions.append(backend.configure(step))
+        except Exception as error:
+            failure = blame((program.covers[step] or nodes)[-1], error, DeviceError)
+            raise failure from failure.__cause__
+    spans = lifetimes((function.storages for function in functions), set(program.ports))
+    memory = backend.create_memory_manager(backend.affinity).plan(spans)
+    return Segment(backend, nodes, program, functions, memory, to_host, moved)

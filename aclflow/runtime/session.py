@@ -1,0 +1,44 @@
+"""What the tasks of one run share."""
+
+from __future__ import annotations
+
+import math
+
+from ..devices.backend import Backend
+from ..devices.workers import Workers
+from ..graph.errors import Error
+from .blueprint import Blueprint
+from .caller import CallerLoop
+from .device_use import DeviceUse
+from .options import Options
+from .ticket import Ticket
+from .trace import Trace
+
+
+class Session:
+    """`builder` is the thread on which the run waits for drivers and compilers."""
+
+    def __init__(
+        self, blueprint: Blueprint, options: Options, depth: int, caller: CallerLoop, builder: Workers
+    ):
+        self.blueprint, self.options, self.depth = blueprint, options, depth
+        self.caller, self.builder = caller, builder
+        self.devices: dict[Backend, DeviceUse] = {}
+        self.trace = Trace(options.trace) if options.trace else None
+        self.complete = False  # the source ended, and every frame got through
+        self._first_failure = math.inf
+
+    def use(self, backend: Backend) -> DeviceUse:
+        """Call it on the builder."""
+        if backend not in self.devices:
+            self.devices[backend] = DeviceUse(backend, self.depth, self.options.memory_limit, self.builder)
+        return self.devices[backend]
+
+    def fail(self, ticket: Ticket, error: Error) -> None:
+        """A submitted frame fails alone; in a stream, no later frame is worked on."""
+        ticket.error = ticket.error or error
+        if ticket.reply is None:
+            self._first_failure = min(self._first_failure, ticket.number)
+
+    def is_wanted(self, ticket: Ticket) -> bool:
+        return ticket.error is None and ticket.number < self._first_failure

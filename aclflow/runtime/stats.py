@@ -1,0 +1,66 @@
+"""The record that `run.stats()` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Seconds from a frame's admission (a live one's arrival) to its results, over the latest frames."""
+
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+    @classmethod
+    def of(cls, seconds: Sequence[float]) -> Latency:
+        return cls(*np.percentile(seconds or [0.0], [50, 90, 99, 100]).tolist())
+
+
+@dataclass(frozen=True)
+class SourceStats:
+    """`expected` is the number of frames in all, where the source knows it."""
+
+    frames: int
+    dropped: int
+    expected: int | None
+
+
+@dataclass(frozen=True)
+class StageStats:
+    """Seconds with a frame in hand (`busy`) and with none (`waiting`). `frames` leaves out skipped ones."""
+
+    device: str
+    frames: int
+    busy: float
+    waiting: float
+
+
+@dataclass(frozen=True)
+class DeviceStats:
+    """Transfers count copies of frames' values; memory that a device shares with the host needs none."""
+
+    launches: int
+    uploads: int
+    downloads: int
+    allocations: int
+    bytes_held: int
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    """`frames` counts those handed over or drained; `elapsed` is in seconds."""
+
+    frames: int
+    dropped: int
+    elapsed: float
+    latency: Latency
+    sources: Mapping[str, SourceStats]
+    stages: Mapping[str, StageStats]
+    devices: Mapping[str, DeviceStats]

@@ -1,0 +1,52 @@
+"""A frame in flight, and the values that it gathers on its way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..devices.backend import Backend, DeviceTensor
+from ..graph.datum import Datum, Moment
+from ..graph.errors import Error
+from ..graph.params import Param
+from ..graph.stream import Port, Stream
+
+ON_DEVICE: Any = object()  # the `data` of a value that has no copy on the host
+
+
+@dataclass(slots=True)
+class Value(Datum):
+    """A datum and its copies on devices. If `shared`, something outside the ticket may hold the data."""
+
+    tensors: dict[Backend, DeviceTensor] = field(default_factory=dict)
+    shared: bool = False
+
+    def deliver(self) -> Any:
+        """The data, as something that the caller alone holds."""
+        shared, self.shared = self.shared, True
+        return self.data.copy() if shared and isinstance(self.data, np.ndarray) else self.data
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    """The right to one slot in every stage. A value that is missing from `values` was skipped."""
+
+    number: int
+    slot: int
+    moment: Moment
+    params: Mapping[Param, Any]
+    values: dict[Port, Value]
+    started: float
+    reply: Future[Any] | None = None
+    error: Error | None = None
+    retired: bool = False
+
+    def has(self, ports: Iterable[Port]) -> bool:
+        return all(map(self.values.__contains__, ports))
+
+    def read(self, stream: Stream) -> Value | None:
+        return self.values.get(stream._port) if not stream._gates or self.has(stream._gates) else None

@@ -1,0 +1,1 @@
+"""Hand-written device source, in the dialect that docs/kernels.md describes."""
