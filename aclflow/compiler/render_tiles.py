@@ -80,20 +80,18 @@ class _Tiles:
         _, height, width = self._kernel.domain
         rows, pitch = self.height + 2 * level.halo_y, self.width + 2 * level.halo_x
         folding: list[str] = []
-        within = inside(Y, height) & inside(X, width) if level.border.values else None
+        y, x = Y - level.halo_y, X - level.halo_x
         places = [
-            level.border.fold(minimum(axis, uniform(size - 1) + halo), size, halo)
-            for axis, size, halo in (
-                (Y + -level.halo_y, height, level.halo_y),
-                (X + -level.halo_x, width, level.halo_x),
-            )
+            level.border.fold(minimum(index, uniform(size - 1) + halo), size, halo)
+            for index, size, halo in ((y, height, level.halo_y), (x, width, level.halo_x))
         ]
-        places += [] if within is None else [_shifted([within], -level.halo_y, -level.halo_x)[0]]
+        if level.border.values:
+            places.append(inside(y, height) & inside(x, width))
         texts = self._statements(folding).all(places)
         computing: list[str] = []
         statements = self._statements(computing)
         values = statements.all(level.exprs)
-        if within is not None:
+        if level.border.values:
             outside = statements.all(level.border.values)
             values = [f"{texts[2]} ? {value} : {other}" for value, other in zip(values, outside, strict=True)]
         stored = type_text(level.plane.element)
@@ -119,7 +117,7 @@ class _Tiles:
         ragged = width % _RUN != 0
         for plane, exprs in self._kernel.outputs.items():
             last = uniform(width - 1) if ragged else None
-            values = [text for dx in range(_RUN) for text in statements.all(_shifted(exprs, 0, dx, last))]
+            values = [text for dx in range(_RUN) for text in statements.all(_shifted(exprs, dx, last))]
             # Elements of the run that lie inside the row.
             count = statements((uniform(width) - X) * plane.channels) if ragged else None
             body += self._store(plane, statements(element_index(plane, 0, Y, X)), values, count)
@@ -148,14 +146,14 @@ class _Tiles:
         return lines
 
 
-def _shifted(exprs: Sequence[Expr], dy: int, dx: int, last_column: Expr | None = None) -> tuple[Expr, ...]:
-    """`exprs` at an offset from here. Past `last_column`, memory is read at that column."""
+def _shifted(exprs: Sequence[Expr], dx: int, last_column: Expr | None) -> tuple[Expr, ...]:
+    """`exprs` `dx` columns to the right. Past `last_column`, memory is read at that column."""
     column = X + dx if last_column is None or dx == 0 else minimum(X + dx, last_column)
 
     def shift(expr: Expr) -> Expr:
         if expr.op == "staged":
             read = expr.value._replace(dx=expr.value.dx + dx)
             return make("staged", (), expr.dtype, expr.bounds, read, expr.varies)
-        return column if expr is X else Y + dy if expr is Y else expr
+        return column if expr is X else expr
 
     return rewrite(exprs, shift)

@@ -4,6 +4,7 @@ from ._blobs import blobs
 from ._drawing import draw_boxes
 from ._filters import box, dilate, erode, gaussian, magnitude, sobel
 from ._flow import count, every, hold, map, otherwise, previous, records, source, stateful, time, when
+from ._foreground import foreground
 from ._geometry import crop, fill_border, resize
 from ._pixels import absdiff, add, cast, convert, subtract, threshold, to_tensor
 from ._sinks import write_jsonl, write_video
@@ -27,6 +28,7 @@ __all__ = [
     "erode",
     "every",
     "fill_border",
+    "foreground",
     "frames",
     "gaussian",
     "histogram",

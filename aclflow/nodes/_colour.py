@@ -74,8 +74,7 @@ def _gray(image: Tensor, read: Callable[[str], Expr]) -> Expr:
     if spec.family == "gray" or (spec.family == "yuv" and spec.full_range):
         return read("y")
     if spec.family == "yuv":
-        above = clamp(read("y"), 16, 235) - 16
-        return above + ((above * 168 + 508) >> 10)  # rounds above * 255 / 219, in 16 bits
+        return ((clamp(read("y"), 16, 235) - 16) * 255 + 219 // 2) // 219
     if spec.dtype.kind == "f":
         return total(
             read(letter) * weight for letter, weight in zip("rgb", (0.299, 0.587, 0.114), strict=True)

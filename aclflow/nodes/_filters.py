@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..graph.arithmetic import as_float, maximum, minimum, round_shift, sqrt, total
+from ..graph.arithmetic import as_float, equal, maximum, minimum, round_shift, sqrt, total
 from ..graph.errors import GraphError
 from ..graph.expr import INT, Expr, convert, function
 from ..graph.records import Array, DType
@@ -75,6 +75,16 @@ def gaussian(
     return compute(define, planes(s), gives=like(s), device=device)
 
 
+def _mean(summed: Expr, area: int, dtype: DType) -> Expr:
+    """Rounded as OpenCV does, which differs by type and area where an even area gives ties."""
+    if summed.is_float:
+        return summed * (1 / area)
+    if dtype == np.uint8 and 1 < area <= 256:
+        return (summed + area // 2 + (area.bit_count() == 1)) // area
+    mean = (summed + area // 2) // area
+    return mean if area % 2 else mean - (mean & equal(mean * area, summed + area // 2))
+
+
 @node
 def box(
     s: Stream, size: int = 3, *, border: str = "reflect", value: Numbers = 0, device: str | None = None
@@ -87,9 +97,7 @@ def box(
         exact = source.spec.dtype.kind != "f" and area << 8 * source.spec.dtype.itemsize < 1 << 31
         across = Pass(size, total if exact else lambda columns: total(map(as_float, columns)))
         sums = separable(source, Pass(size, total), across, edges.of(source))
-        return computed(
-            source.spec, [(each + area // 2) // area if exact else each * (1 / area) for each in sums]
-        )
+        return computed(source.spec, [_mean(each, area, source.spec.dtype) for each in sums])
 
     return compute(define, planes(s), gives=like(s), device=device)
 

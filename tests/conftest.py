@@ -1,0 +1,55 @@
+"""Devices and data. Outside CI, what is missing is skipped with a reason; in CI it is a failure."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import aclflow
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=20,
+    suppress_health_check=HealthCheck,
+)
+settings.load_profile("quick")
+
+ROOT = Path(__file__).parent.parent
+KINDS = ("cpu", "cl", "gles")
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def require(kind):
+    if not any(name.partition(":")[0] == kind for name in aclflow.available_devices()):
+        missing(f"there is no {kind} device; `aclflow devices` says what to install")
+    return kind
+
+
+@pytest.fixture(params=KINDS, scope="session")
+def device(request):
+    return require(request.param)
+
+
+@pytest.fixture(params=KINDS[1:], scope="session")
+def driver(request):
+    return require(request.param)
+
+
+@pytest.fixture(scope="session")
+def every_device():
+    return [require(kind) for kind in KINDS]
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = Path(os.environ.get("ACLFLOW_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        missing(f"there is no test data at {folder}; set ACLFLOW_TEST_DATA")
+    return folder
