@@ -16,7 +16,7 @@ _MODULAR = ("add", "sub", "mul", "shl", "and", "or", "xor", "select")
 def lane_type(expr: Expr) -> DType:
     """The type to which the operands of `expr` are converted; for all but a comparison, its result's too."""
     sample = expr.args[0] if expr.op in COMPARISONS else expr
-    if sample.is_float or sample.dtype == BOOL:
+    if sample.is_float or sample.dtype == BOOL or any(arg.is_float for arg in expr.args):
         return sample.dtype
     bounds = expr.bounds
     if expr.op not in _MODULAR:

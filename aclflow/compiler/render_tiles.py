@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from ..graph.arithmetic import minimum
 from ..graph.borders import inside
-from ..graph.expr import Expr, X, Y, make, rewrite, uniform, where
+from ..graph.expr import Expr, X, Y, make, rewrite, uniform
 from ..graph.routine import Launch, Target
 from ..graph.tensor import Plane
 from .dialect import Buffer, type_text

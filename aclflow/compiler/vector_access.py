@@ -35,6 +35,10 @@ def lane_pattern(load: Expr, lanes: int, width: int) -> tuple[int, ...] | None:
     return tuple(offsets[0].tolist()) if regular else None
 
 
+def is_gathered(expr: Expr, lanes: int, width: int) -> bool:
+    return expr.op == "load" and bool(expr.varies & ALONG_X) and lane_pattern(expr, lanes, width) is None
+
+
 def _distance(a: Expr, b: Expr) -> Bounds | None:
     """The range of `a - b`, where their form shows that they stay close."""
     if a is b:
@@ -56,7 +60,7 @@ def with_gathers(exprs: Sequence[Expr], lanes: int, width: int) -> tuple[Expr, .
     anchors: dict[tuple[Plane, Expr], list[tuple[Expr, int]]] = defaultdict(list)
 
     def gather(load: Expr) -> Expr:
-        if load.op != "load" or not load.varies & ALONG_X or lane_pattern(load, lanes, width):
+        if not is_gathered(load, lanes, width):
             return load
         plane, channel = load.value[:2]
         y, x = load.args
@@ -79,7 +83,8 @@ def with_gathers(exprs: Sequence[Expr], lanes: int, width: int) -> tuple[Expr, .
             anchors[plane, y].append((anchor, first))
         start = minimum(anchor * plane.channels + first, uniform(row_length - per_word))
         word = make("gather", (row_start(plane, y), start), INT, None, (plane, INT))
-        shifted = word >> (x * plane.channels + first - start) * (8 * size)
+        skipped = (x * plane.channels + first - start) * (8 * size)
+        shifted = make("shr", (word, make(skipped.op, skipped.args, INT, (0, 24))), INT)
         return wrap_around(shifted >> (channel - first) * 8 * size, plane.element)
 
     return rewrite(exprs, gather)

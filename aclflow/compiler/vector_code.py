@@ -6,6 +6,7 @@ language's vector built-ins, which end up as calls.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from .dialect import type_text
 from .kernel import Kernel, Level
 from .lanes import lane_type
 from .scalar_code import OPERATORS, Signature, Statements, row_start
-from .vector_access import lane_pattern, with_gathers
+from .vector_access import is_gathered, lane_pattern, with_gathers
 
 _BUILTINS = {"sqrt": "__builtin_sqrtf", "floor": "__builtin_floorf", "rint": "__builtin_rintf"}
 _MASKS = {size: np.dtype(f"i{size}") for size in (1, 2, 4)}
@@ -31,13 +32,15 @@ class Vector(NamedTuple):
 
 
 def lane_count(kernel: Kernel) -> int:
-    """32 where every lane is narrow and contiguous, else 16; 1 for rows shorter than that."""
+    """32 where every lane is narrow and contiguous, 8 where gathers crowd the registers, 1 for short rows."""
     moving = [expr for expr in kernel.exprs if expr.varies & ALONG_X and expr is not X]
     interleaved = any(plane.channels > 1 for plane in kernel.outputs) or any(
         expr.op == "load" and (expr.value.plane.channels > 1 or expr.args[1] is not X) for expr in moving
     )
     wide = any(expr.is_float or expr.bounds[1] - expr.bounds[0] > 0xFFFF for expr in moving)
     lanes = 16 if interleaved or wide or kernel.domain.width < 32 else 32
+    if kernel.domain.width >= lanes and any(is_gathered(expr, lanes, kernel.domain.width) for expr in moving):
+        return 8
     return lanes if kernel.domain.width >= lanes else 1
 
 
@@ -70,6 +73,7 @@ class RowLoop:
         self._signature, self._lanes, self._width, self._line_of = signature, lanes, width, line_of
         self._vectors: dict[Expr, Vector] = {}
         self._declared: dict[str, str] = {}
+        self._widest_use: dict[Expr, int] = defaultdict(int)
 
     def text(self) -> list[str]:
         last = f"{self.scalars(uniform(self._width))} - {self._lanes}"
@@ -104,7 +108,14 @@ class RowLoop:
     def vectors(self, exprs: Sequence[Expr], dtype: DType) -> list[Vector]:
         roots = with_gathers(exprs, self._lanes, self._width)
         # The coordinates of a regular load are needed for one lane only, and clang drops the unused rest.
-        for expr in walk(roots):
+        ordered = list(walk(roots))
+        for root in roots:
+            self._widest_use[root] = max(self._widest_use[root], dtype.itemsize)
+        for expr in reversed(ordered):
+            need = max(self._widest_use[expr], 4 if expr.op == "gather" else lane_type(expr).itemsize)
+            for arg in expr.args:
+                self._widest_use[arg] = max(self._widest_use[arg], need)
+        for expr in ordered:
             if expr.varies & ALONG_X and expr not in self._vectors:
                 self._vectors[expr] = self._compute(expr)
         return [Vector(self._as(root, dtype), dtype) for root in roots]
@@ -173,7 +184,7 @@ class RowLoop:
             return self._vector(
                 FLOAT, f"__builtin_astype(__builtin_astype({args[0]}, v_int) & 0x7fffffff, v_float)"
             )
-        if self._lanes == 16 and expr.op not in (*_BUILTINS, "half_value", "half_bits"):
+        if self._lanes in (8, 16) and expr.op not in (*_BUILTINS, "half_value", "half_bits"):
             return self._vector(FLOAT, f"{expr.op}({', '.join(args)})")
         name = _BUILTINS.get(expr.op, expr.op)
         return self._each_lane(expr.dtype, lambda i: f"{name}({', '.join(f'{arg}[{i}]' for arg in args)})")
@@ -182,6 +193,10 @@ class RowLoop:
         dtype = lane_type(expr)
         if dtype == BOOL:
             dtype = min((self._vectors[arg].dtype for arg in expr.args if arg in self._vectors), key=str)
+        # Narrowing a value only to widen it again further on would cost more than it saves.
+        held = max(self._vectors[arg].dtype.itemsize for arg in expr.args if arg in self._vectors)
+        if (size := min(held, self._widest_use[expr])) > dtype.itemsize:
+            dtype = _MASKS[size]
         mask = _MASKS[dtype.itemsize]
         if expr.op == "select":
             test, a, b = expr.args

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import PurePath, Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np

@@ -18,6 +18,8 @@ from ._checks import Number
 from ._operands import ANY, gray
 from ._strongest import MAX_CAPACITY, selection
 
+__all__ = ["blobs"]
+
 
 def _roots(count: int, first: Array, second: Array) -> Array:
     """For each of `count` things, the lowest that the links from `first` to `second` join it to."""

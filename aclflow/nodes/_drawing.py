@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..compiler.dialect import kernel_source
+from ..graph.errors import GraphError, brief
 from ..graph.formats import FORMATS
 from ..graph.params import Param
 from ..graph.records import DETECTION, Array, unpack_records
@@ -12,12 +13,13 @@ from ..graph.routine import Launch, routine
 from ..graph.settings import table, whole
 from ..graph.spec import MAX_SIDE, Spec
 from ..graph.stream import Stream
-from ..graph.errors import GraphError, brief
 from ..graph.tensor import Tensor
 from . import _checks as check
 from ._build import compute, like, node
 from ._checks import Numbers
 from ._operands import image, records
+
+__all__ = ["draw_boxes"]
 
 _GROUPS = 64
 _FAR = 1e8

@@ -21,6 +21,8 @@ from ._operands import FLOATS, NUMBERS, planes, types, values
 from ._pixels import matching
 from ._separable import Pass, separable, weighted
 
+__all__ = ["box", "dilate", "erode", "gaussian", "magnitude", "sobel"]
+
 MAX_SIZE = 255
 # OpenCV's kernels for small sizes with no sigma, in 256ths.
 _SMALL_GAUSSIANS = {

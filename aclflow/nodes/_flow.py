@@ -22,6 +22,20 @@ from . import _checks as check
 from ._build import add_node, compute, like, node, number_of, output, regated
 from ._strongest import MAX_CAPACITY
 
+__all__ = [
+    "count",
+    "every",
+    "hold",
+    "map",
+    "otherwise",
+    "previous",
+    "records",
+    "source",
+    "stateful",
+    "time",
+    "when",
+]
+
 Step = Callable[..., Datum | None]
 _MAX_WORKERS = 256
 _OPEN = Datum(True)

@@ -19,6 +19,8 @@ from ._checks import Numbers
 from ._edges import Edges
 from ._operands import ANY, PIXELS, planes
 
+__all__ = ["crop", "fill_border", "resize"]
+
 _WEIGHT_ONE = 1 << 11  # OpenCV's fixed point for resizing bytes
 
 

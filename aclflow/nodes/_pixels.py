@@ -23,6 +23,8 @@ from ._checks import Number, Numbers
 from ._colour import to_format
 from ._operands import ANY, NUMBERS, each_channel, image, raw_image, values
 
+__all__ = ["absdiff", "add", "cast", "convert", "subtract", "threshold", "to_tensor"]
+
 _SUMMABLE = tuple(dtype for dtype in NUMBERS if dtype != np.uint32)
 _WIDEST_STEP = 1 << 16  # adding more than this to 16 bits saturates all the same
 

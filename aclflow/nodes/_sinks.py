@@ -20,6 +20,8 @@ from ._checks import PathLike
 from ._colour import recoded
 from ._operands import BYTES, raw_image
 
+__all__ = ["write_jsonl", "write_video"]
+
 _CONTAINERS = {
     ".mp4": "mp4",
     ".m4v": "mp4",

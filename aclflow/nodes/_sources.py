@@ -27,6 +27,8 @@ from ._build import add_node, array_of, compute, known_from, like, node, output
 from ._checks import PathLike
 from ._colour import to_format
 
+__all__ = ["frames", "images", "input", "pattern", "video"]
+
 Captures = Generator[Capture, None, None]
 _RESERVED_INPUTS = ("device", "fuse", "strict", "memory_limit")
 

@@ -22,6 +22,8 @@ from ._build import array_of, compute, compute_many, node, number_of
 from ._operands import ANY, BYTES, NUMBERS, gray, image, types
 from ._reduce import sums
 
+__all__ = ["count_nonzero", "equalize", "histogram", "mean_stddev"]
+
 _MAX_BINS = 1 << 16
 _MAX_RANGE = 1 << 30
 _MAX_LOCAL_BINS = 4096  # 16 KiB, all the shared memory that some devices have

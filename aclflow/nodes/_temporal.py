@@ -14,6 +14,8 @@ from ._build import compute, node
 from ._checks import Number
 from ._operands import values
 
+__all__ = ["running_average"]
+
 
 @node
 def running_average(s: Stream, alpha: Number = 0.05, *, device: str | None = None) -> Stream:

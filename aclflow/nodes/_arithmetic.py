@@ -1,0 +1,3 @@
+"""Arithmetic and logic between images."""
+
+__all__: list[str] = []

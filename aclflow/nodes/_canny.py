@@ -1,0 +1,3 @@
+"""Edge detection."""
+
+__all__: list[str] = []

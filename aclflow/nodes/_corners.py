@@ -1,0 +1,3 @@
+"""Corner detectors."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Derivatives, and what is made from them."""
+
+__all__: list[str] = []

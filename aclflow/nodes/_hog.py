@@ -1,0 +1,3 @@
+"""Histograms of oriented gradients."""
+
+__all__: list[str] = []

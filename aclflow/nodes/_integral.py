@@ -1,0 +1,3 @@
+"""Summed-area tables."""
+
+__all__: list[str] = []

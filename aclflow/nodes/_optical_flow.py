@@ -1,0 +1,3 @@
+"""Sparse optical flow."""
+
+__all__: list[str] = []

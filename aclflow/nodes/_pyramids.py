@@ -1,0 +1,3 @@
+"""Image pyramids."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Filters that sort a neighbourhood."""
+
+__all__: list[str] = []

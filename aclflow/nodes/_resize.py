@@ -1,0 +1,3 @@
+"""Changes of size."""
+
+__all__: list[str] = []

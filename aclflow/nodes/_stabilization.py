@@ -1,0 +1,3 @@
+"""Estimating and cancelling a camera's shake."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Following boxes from frame to frame."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Sampling at computed positions."""
+
+__all__: list[str] = []

@@ -1,0 +1,1 @@
+"""The operator benchmarks: each module lists its `CASES`."""
