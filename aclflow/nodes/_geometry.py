@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from ..graph.arithmetic import as_float, clamp
+from ..graph.arithmetic import clamp
 from ..graph.errors import GraphError
-from ..graph.expr import INT, Expr, X, Y, convert, uniform
+from ..graph.expr import Expr, X, Y, uniform
 from ..graph.params import Param
-from ..graph.records import Array
-from ..graph.settings import table, whole
+from ..graph.settings import whole
 from ..graph.spec import MAX_SIDE
 from ..graph.stream import Stream
-from ..graph.tensor import Channel, Tensor, per_channel
+from ..graph.tensor import Tensor, per_channel
 from . import _checks as check
 from ._build import compute, like, node
 from ._checks import Numbers
 from ._edges import Edges
-from ._operands import ANY, PIXELS, planes
+from ._operands import ANY, planes
 
-__all__ = ["crop", "fill_border", "resize"]
-
-_WEIGHT_ONE = 1 << 11  # OpenCV's fixed point for resizing bytes
+__all__ = ["crop", "fill_border"]
 
 
 @node
@@ -62,75 +57,3 @@ def fill_border(
         return per_channel(source, lambda channel: channel.sample(y, x, beyond, (width, width)), larger)
 
     return compute(define, planes(s, ANY), gives=like(s), device=device)
-
-
-def _lookup(values: Array, position: Expr) -> list[Expr]:
-    """Each row of `values` at a position. Worked out on the host, they are the same on every device."""
-    [channel] = table(np.asarray, values).channels
-    return [channel.at(row, position) for row in range(len(values))]
-
-
-def _nearest(source: Tensor, height: int, width: int) -> Tensor:
-    def index(size: int, count: int, position: Expr) -> Expr:
-        places = np.minimum(np.floor(np.arange(count) * (1 / (count / size))), size - 1)
-        return _lookup(places[None].astype(np.int32), position)[0]
-
-    y, x = index(source.spec.height, height, Y), index(source.spec.width, width, X)
-    return per_channel(source, lambda channel: channel.at(y, x), source.spec.resized(height, width))
-
-
-def _between(size: int, count: int) -> tuple[Array, Array]:
-    """For each output, the pixel before it, which may be -1, and how far past that pixel it lies."""
-    place = ((np.arange(count) + 0.5) * (1 / (count / size)) - 0.5).astype(np.float32)
-    return np.floor(place).astype(np.int32), place - np.floor(place)
-
-
-def _bilinear(source: Tensor, height: int, width: int) -> Tensor:
-    spec, exact = source.spec, source.spec.dtype == np.uint8
-    rows, down = _between(spec.height, height)
-    columns, across = _between(spec.width, width)
-    across[(columns < 0) | (columns >= spec.width - 1)] = 0
-    top, bottom = _lookup(np.stack([rows, rows + 1]).clip(0, spec.height - 1), Y)
-    [left] = _lookup(columns.clip(0, spec.width - 1)[None], X)
-    right = left + convert(left < uniform(spec.width - 1), INT)
-
-    def weights(fraction: Array, position: Expr) -> list[Expr]:
-        pair = np.stack([1 - fraction, fraction])
-        if not exact:
-            return _lookup(pair, position)
-        return [
-            each & (2 * _WEIGHT_ONE - 1)
-            for each in _lookup(np.rint(pair * _WEIGHT_ONE).astype(np.int32), position)
-        ]
-
-    (of_left, of_right), (of_top, of_bottom) = weights(across, X), weights(down, Y)
-
-    def blend(channel: Channel) -> Expr:
-        def row(y: Expr) -> Expr:
-            first, second = channel.at(y, left), channel.at(y, right)
-            return (
-                first * of_left + second * of_right
-                if exact
-                else as_float(first) * of_left + second * of_right
-            )
-
-        if exact:
-            return ((((row(top) >> 4) * of_top) >> 16) + (((row(bottom) >> 4) * of_bottom) >> 16) + 2) >> 2
-        return row(top) * of_top + row(bottom) * of_bottom
-
-    return per_channel(source, blend, spec.resized(height, width))
-
-
-_METHODS = {"nearest": (_nearest, ANY), "bilinear": (_bilinear, PIXELS)}
-
-
-@node
-def resize(
-    s: Stream, *, width: int, height: int, method: str = "bilinear", device: str | None = None
-) -> Stream:
-    """The image at another size, by `bilinear` or `nearest` sampling."""
-    width, height = check.fixed("width", width), check.fixed("height", height)
-    sample, dtypes = _METHODS[check.choice("method", method, _METHODS)]
-    return compute(
-        lambda source: sample(source, height, width), planes(s, dtypes), gives=like(s), device=device
-    )
