@@ -128,9 +128,8 @@ def main():
         print(f"| {case.name} | {ours * 1e3:.3f} | {' | '.join(cells)} |", flush=True)
         ratios += [peers[0] / ours] if peers[0] else []
     if ratios:
-        print(
-            f"\nAgainst OpenCV on the CPU: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}"
-        )
+        mean = statistics.geometric_mean(ratios)
+        print(f"\nAgainst OpenCV on the CPU: geometric mean {mean:.2f}, least {min(ratios):.2f}")
     if failed:
         raise SystemExit("\n".join(["Failed:", *failed]))
 

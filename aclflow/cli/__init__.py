@@ -1,0 +1,82 @@
+"""The `aclflow` command."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from .. import pipelines
+from .._facade import Graph
+from ..devices import catalog
+from ..graph.errors import Error
+from .assembly import assemble
+from .progress import drive
+
+_INTERRUPTED = 130
+
+app = typer.Typer(
+    help="Stream video through vision pipelines on OpenCL, OpenGL ES and the CPU.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+def run(
+    pipeline: Annotated[str, typer.Argument(help=f"{', '.join(pipelines.__all__)}, or file.py:function.")],
+    sources: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[SOURCE]",
+            help="A video, an image, a folder of images or a quoted pattern. Without one, a generated scene.",
+        ),
+    ] = None,
+    device: Annotated[
+        str, typer.Option(help="auto, cpu, cl, gles, or one of several such as cl:1.")
+    ] = "auto",
+    output: Annotated[
+        Path | None, typer.Option(metavar="VIDEO", help="Write the pipeline's picture.")
+    ] = None,
+    results: Annotated[
+        Path | None, typer.Option(metavar="FILE.jsonl", help="Write the other results, a line a frame.")
+    ] = None,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="An argument of the pipeline.")
+    ] = None,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Write a Chrome trace.")] = None,
+) -> None:
+    """Run a pipeline over a source."""
+    sinks, streams = assemble(pipeline, sources or [], settings or [], output, results)
+    graph = Graph(*sinks, **({} if sinks else streams))
+    try:
+        drive(graph.run(device, trace=trace), [path for path in (output, results, trace) if path])
+    except KeyboardInterrupt:
+        raise typer.Exit(_INTERRUPTED) from None
+
+
+@app.command()
+def devices() -> None:
+    """Try every device, and say what is wrong with those that do not work."""
+    entries = catalog.inventory(fresh=True)
+    working = [entry for entry in entries if entry.problem is None]
+    table = Table("Device", "Description", "", box=None, pad_edge=False)
+    for entry in working:
+        table.add_row(entry.name, entry.description, "used by auto" if entry is working[0] else "")
+    console = Console(markup=False, highlight=False)
+    console.print(table)
+    for entry in entries:
+        if entry.problem is not None:
+            console.print(f"{entry.name} is not available: {entry.problem}", soft_wrap=True)
+
+
+def main() -> None:
+    try:
+        app()
+    except Error as error:
+        sys.exit(f"aclflow: error: {' '.join(str(error).splitlines())}")

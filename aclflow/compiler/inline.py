@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ..graph.borders import Border
 from ..graph.expr import Expr, X, Y, make, rewrite
-from ..graph.tensor import Domain, Plane, load_with_border
+from ..graph.tensor import Domain, Plane, Read, load_with_border
 from .kernel import Kernel, Level, Staged
 
 
@@ -49,7 +49,8 @@ def build_kernel(group: Group) -> Kernel:
     def read_here(expr: Expr) -> Expr:
         if expr.op != "tap":
             return read_anywhere(expr)
-        plane, channel, dy, dx, border = expr.value
+        read: Read = expr.value
+        plane, channel, dy, dx, border = read
         level = group.levels.get((plane, border)) if dy or dx else group.point_levels.get(plane)
         if level is not None:
             return make("staged", (), expr.dtype, expr.bounds, Staged(level, channel, dy, dx), expr.varies)

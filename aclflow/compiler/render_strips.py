@@ -83,12 +83,12 @@ class _Strips:
         return self.signature.scalar(uniform(value))
 
     def source(self) -> str:
-        height = self._size(self._kernel.domain.height)
+        height, rows = self._size(self._kernel.domain.height), self._size(self._rows)
         body = [
             *vector_typedefs(self._lanes),
             "const int z = global_y;",
-            f"const int first = global_x * {self._size(self._rows)};",
-            f"const int end = first + {self._size(self._rows)} < {height} ? first + {self._size(self._rows)} : {height};",
+            f"const int first = global_x * {rows};",
+            f"const int end = first + {rows} < {height} ? first + {rows} : {height};",
         ]
         offset, steps = 0, []
         for level, ring in self._rings.items():

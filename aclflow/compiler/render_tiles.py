@@ -121,10 +121,10 @@ class _Tiles:
             # Elements of the run that lie inside the row.
             count = statements((uniform(width) - X) * plane.channels) if ragged else None
             body += self._store(plane, statements(element_index(plane, 0, Y, X)), values, count)
-        bounds = self._statements([]).all([uniform(height), uniform(width)])
+        bottom, right = self._statements([]).all([uniform(height), uniform(width)])
         return [
             f"int x = left + local_x * {_RUN};",
-            f"for (int y = top + local_y; y < top + {self.height} && y < {bounds[0]} && x < {bounds[1]}; y += GROUP_Y) {{",
+            f"for (int y = top + local_y; y < top + {self.height} && y < {bottom} && x < {right}; y += GROUP_Y) {{",
             *(f"    {line}" for line in body),
             "}",
         ]

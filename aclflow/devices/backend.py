@@ -129,11 +129,16 @@ class Backend(ABC):
     rank: int
     target: Target
     affinity: Affinity = "offset"
+    poll_seconds = 0.0  # how long to keep asking whether a job is done, where that beats waking a thread
     problem: str | None = None  # why it is not supported, and what to install
 
     @property
     def kind(self) -> str:
         return self.name.partition(":")[0]
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.rank < RANK_OPENCL_CPU
 
     def is_supported(self) -> bool:
         return self.problem is None

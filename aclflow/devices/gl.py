@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_ssize_t, c_uint, c_uint64, c_void_p
+from typing import Any
 
 from ..graph.errors import DeviceError
 from .egl import Egl
@@ -22,10 +24,10 @@ class Gl:
     """Calls that may take long release the GIL. Quick ones keep it, as winning it back costs more."""
 
     def __init__(self, egl: Egl) -> None:
-        def slow(name: str, result: type | None, *args: type) -> ctypes._CFuncPtr:
+        def slow(name: str, result: type | None, *args: type) -> Callable[..., Any]:
             return ctypes.CFUNCTYPE(result, *args)(egl.load_opengl_function(f"gl{name}"))
 
-        def quick(name: str, result: type | None, *args: type) -> ctypes._CFuncPtr:
+        def quick(name: str, result: type | None, *args: type) -> Callable[..., Any]:
             return ctypes.PYFUNCTYPE(result, *args)(egl.load_opengl_function(f"gl{name}"))
 
         self.bind_buffer = quick("BindBuffer", None, c_uint, c_uint)

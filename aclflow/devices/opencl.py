@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from ..compiler.kernel import Step
 from ..compiler.memory import Affinity, MemoryManager
 from ..compiler.render import render
 from ..graph.errors import DeviceError
+from ..graph.records import Array
 from ..graph.routine import Target
 from ..graph.spec import MAX_BYTES
 from .backend import (
@@ -26,10 +28,11 @@ from .backend import (
 )
 from .caches import cache_folder
 from .dispatching import ProgramCache
-from .opencl_queues import KernelFunction, Queues
+from .opencl_queues import KernelFunction, Memory, Queues
 from .signals import handlers_kept
 
 _FLAGS = cl.mem_flags
+_GPU_POLL_SECONDS = 300e-6
 
 
 def _devices() -> list[Any]:
@@ -54,7 +57,7 @@ def list_devices() -> list[tuple[str, int]]:
 
 
 class OpenCLBackend(Backend):
-    """A tensor is a buffer or a sub-buffer. `shares_memory` overrides what the device says of itself."""
+    """`shares_memory` overrides what the device says of itself."""
 
     def __init__(self, index: int, description: str, rank: int, shares_memory: bool | None = None) -> None:
         self.name, self.description, self.rank = f"cl:{index}", description, rank
@@ -77,18 +80,19 @@ class OpenCLBackend(Backend):
         self._allocator = _Allocator(self._context, shares, coherent=shares and _is_cpu(device))
         self._programs: ProgramCache[Any] = ProgramCache(self._build)
         self._idle_queues: list[Any] = []
+        self.poll_seconds = 0 if _is_cpu(device) else _GPU_POLL_SECONDS
 
     def setup_context(self, slots: int) -> Context:
-        return Queues(self._context, self._idle_queues, slots, self._allocator.coherent)
+        return Queues(self._context, self._idle_queues, slots)
 
     def allocator(self) -> Allocator:
         return self._allocator
 
-    def create_tensor(self, nbytes: int) -> Any:
-        return cl.Buffer(self._context, _FLAGS.READ_WRITE, nbytes)
+    def create_tensor(self, nbytes: int) -> Memory:
+        return Memory(None, cl.Buffer(self._context, _FLAGS.READ_WRITE, nbytes))
 
-    def create_subtensor(self, parent: Any, offset: int, nbytes: int) -> Any:
-        return parent.get_sub_region(offset, nbytes)
+    def create_subtensor(self, parent: Memory, offset: int, nbytes: int) -> Memory:
+        return Memory(parent, parent.buffer.get_sub_region(offset, nbytes))
 
     def create_memory_manager(self, affinity: Affinity) -> MemoryManager:
         alignment = max(256, self._device.mem_base_addr_align // 8)
@@ -98,6 +102,8 @@ class OpenCLBackend(Backend):
         return KernelFunction(render(step, self.target), self._programs)
 
     def _build(self, source: str) -> Any:
+        # NVIDIA's compiler has something to say of every kernel, even with -w.
+        warnings.filterwarnings("ignore", category=cl.CompilerWarning)
         options = ["-w"]
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
@@ -119,7 +125,7 @@ class _Allocator(Allocator):
     def allocate_host(self, nbytes: int) -> HostBlock:
         if self.shares_memory:
             memory = page_aligned(nbytes)
-            return HostBlock(memory, self, cl.Buffer(self._context, _FLAGS.USE_HOST_PTR, hostbuf=memory))
+            return HostBlock(memory, self, self._adopt(memory, _FLAGS.READ_WRITE))
         pinned = cl.Buffer(self._context, _FLAGS.ALLOC_HOST_PTR, nbytes)
         access = cl.map_flags.READ | cl.map_flags.WRITE
         memory, _ = cl.enqueue_map_buffer(self._queue, pinned, access, 0, (nbytes,), np.uint8)
@@ -131,5 +137,10 @@ class _Allocator(Allocator):
     def share(self, view: HostView) -> Any:
         tensor = super().share(view)
         if tensor is None and self.coherent:
-            return cl.Buffer(self._context, _FLAGS.USE_HOST_PTR | _FLAGS.READ_ONLY, hostbuf=view.memory)
+            return self._adopt(view.memory, _FLAGS.READ_ONLY)
         return tensor
+
+    def _adopt(self, memory: Array, access: int) -> Memory:
+        return Memory(
+            None, cl.Buffer(self._context, _FLAGS.USE_HOST_PTR | access, hostbuf=memory), self.coherent
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyopencl as cl
 
@@ -14,6 +14,17 @@ from .dispatching import Dispatches, scalar_bytes
 from .workers import Workers
 
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+
+
+class Memory(NamedTuple):
+    """A buffer. NVIDIA's driver can crash if a sub-buffer outlives its parent; a tuple frees its last item first.
+
+    Host memory that is shared but not `coherent` is copied onto itself, which has OpenCL flush its caches.
+    """
+
+    parent: Memory | None
+    buffer: Any
+    coherent: bool = False
 
 
 class KernelFunction(Dispatches[Any]):
@@ -41,7 +52,7 @@ class _Launch:
     def enqueue(self, queue: Any, job: Job, wait_for: list[Any] | None) -> Any:
         for index, storage in self._storages:
             if (tensor := job.tensors[storage]) is not self._tensors[index]:
-                self._kernel.set_arg(index, tensor)
+                self._kernel.set_arg(index, tensor.buffer)
                 self._tensors[index] = tensor
         if job.arguments is not self._arguments:
             self._arguments = job.arguments
@@ -70,8 +81,8 @@ class _Flight:
 
 
 class Queues(Context):
-    def __init__(self, context: Any, idle: list[Any], slots: int, coherent: bool) -> None:
-        self._idle, self._coherent = idle, coherent
+    def __init__(self, context: Any, idle: list[Any], slots: int) -> None:
+        self._idle = idle
         self._queues = []
         for _ in range(slots):
             try:
@@ -83,8 +94,8 @@ class Queues(Context):
     def submit(self, slot: int, job: Job) -> Completion:
         queue, events, computed = self._queues[slot], [], None
         for view, tensor in job.uploads:
-            if not self._is_same(tensor):
-                events.append(cl.enqueue_copy(queue, tensor, view.memory, is_blocking=False))
+            if not tensor.coherent:
+                events.append(cl.enqueue_copy(queue, tensor.buffer, view.memory, is_blocking=False))
         after = job.after
         wait_for = [after.computed] if isinstance(after, _Flight) and after.computed is not None else None
         for launches in job.functions:
@@ -94,14 +105,10 @@ class Queues(Context):
         if computed is not None:
             events.append(computed)
         for view, tensor in job.downloads:
-            if not self._is_same(tensor):
-                events.append(cl.enqueue_copy(queue, view.memory, tensor, is_blocking=False))
+            if not tensor.coherent:
+                events.append(cl.enqueue_copy(queue, view.memory, tensor.buffer, is_blocking=False))
         queue.flush()
         return _Flight(events, computed, self._waiter)
-
-    def _is_same(self, tensor: Any) -> bool:
-        # Elsewhere a shared buffer is copied onto itself, which is how OpenCL is told to flush its caches.
-        return self._coherent and tensor.hostbuf is not None
 
     def close(self) -> None:
         try:

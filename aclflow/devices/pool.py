@@ -43,7 +43,7 @@ def host_view(array: Array) -> HostView:
     if not isinstance(owner, _Lease):
         return HostView(array.reshape(-1).view(np.uint8))
     offset = 0
-    if array.base is not owner:
+    if not isinstance(array.base, _Lease):
         offset = array.__array_interface__["data"][0] - owner.__array_interface__["data"][0]
     return HostView(owner.block.memory[offset : offset + array.nbytes], owner.block, offset)
 

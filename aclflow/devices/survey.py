@@ -11,7 +11,7 @@ import sys
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .caches import cache_folder
 
@@ -57,7 +57,13 @@ def survey(kind: str, *, fresh: bool = False) -> list[Finding]:
 def _fingerprint() -> str:
     modules = [find_spec(name) for name in ("pyopencl", "moderngl")]
     folders = [Path(module.origin).parent for module in modules if module and module.origin]
-    places = [*_DRIVER_PLACES, __file__, shutil.which("ld") or "", *folders, *(f / ".libs" for f in folders)]
+    places: list[str | Path] = [
+        *_DRIVER_PLACES,
+        __file__,
+        shutil.which("ld") or "",
+        *folders,
+        *(f / ".libs" for f in folders),
+    ]
     facts: list[object] = [
         sys.executable,
         sorted(v for v in os.environ.items() if v[0].startswith(_DRIVER_VARIABLES)),
@@ -78,14 +84,14 @@ def _try_all(kind: str) -> list[Finding]:
         devices, *verdicts = reports
         verdicts.append(failure)
         findings += [
-            Finding(*device, verdict)
+            Finding(device[0], device[1], verdict)
             for device, verdict in zip(devices[len(findings) :], verdicts, strict=False)
         ]
         if len(findings) >= len(devices):
             return findings
 
 
-def _trial(kind: str, first: int) -> tuple[list, str]:  # type: ignore[type-arg]
+def _trial(kind: str, first: int) -> tuple[list[Any], str]:
     # A warm kernel cache would hide a missing linker.
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "POCL_KERNEL_CACHE": "0"}
     command = [sys.executable, "-P", "-m", "aclflow.devices.trial", kind, str(first)]

@@ -38,7 +38,8 @@ def call_site() -> str:
     frame: FrameType = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_BUILDERS):
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    file = frame.f_code.co_filename
+    return "built in" if Path(file).is_relative_to(_PACKAGE) else f"{file}:{frame.f_lineno}"
 
 
 class Error(Exception):

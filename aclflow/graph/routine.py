@@ -30,8 +30,8 @@ class Target:
 class Launch:
     """One run of the function `entry` in `source`, over at least `grid` items in groups of `group`.
 
-    `constants` are numbers or types that are compiled in, so keep sizes out of them. `scratch` names buffers that the launches
-    of one routine share, and which hold rubbish at first.
+    `constants` are numbers or types that are compiled in, so keep sizes out of them.
+    `scratch` names buffers that the launches of one routine share, and which hold rubbish at first.
     """
 
     source: str

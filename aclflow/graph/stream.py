@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, NoReturn
 
-from .errors import GraphError, call_site
+from .errors import GraphError
 from .operations import Input, Operation
 from .params import Param
 from .records import DType
@@ -46,7 +46,7 @@ class Node:
     origin: Node | None = None
     options: Mapping[str, object] = field(default_factory=dict)
     device: str | None = None
-    site: str = field(default_factory=call_site)
+    site: str = ""
     serial: int = field(default_factory=_serials.__next__)
 
     @property

@@ -18,10 +18,11 @@ from .files import open_for_writing
 def _plain(value: Any) -> Any:
     """Records become objects. JSON has no NaN or infinity, so those become null."""
     if isinstance(value, np.ndarray | np.generic):
-        if value.dtype.names is not None:
-            if value.ndim:
-                return [_plain(record) for record in value]
-            return {name: _plain(value[name]) for name in value.dtype.names}
+        if (names := value.dtype.names) is not None:
+            records = np.asarray(value)
+            return (
+                list(map(_plain, records)) if value.ndim else {name: _plain(records[name]) for name in names}
+            )
         if value.dtype.kind in "biu":
             return value.tolist()
         value = value.tolist()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import av
 import numpy as np
@@ -40,7 +41,7 @@ def _planes(array: Array, spec: Spec) -> list[Array]:
     return [flat[start : start + rows * length].reshape(rows, length) for start, rows, length in shapes]
 
 
-def _rows(plane: av.video.plane.VideoPlane, like: Array) -> Array:
+def _rows(plane: Any, like: Array) -> Array:
     """A plane of a frame without its padding. Decoders keep using these, so they are never handed out."""
     rows = np.frombuffer(plane, np.uint8)[: len(like) * abs(plane.line_size)].reshape(len(like), -1)
     return rows[:: 1 if plane.line_size > 0 else -1, : like[0].nbytes].view(like.dtype)

@@ -78,6 +78,7 @@ def add_node(
         common_origin(origins) if origins else None,
         options,
         None if device is None else check_name(device),
+        call_site(),
     )
 
 

@@ -72,8 +72,8 @@ def write_jsonl(path: PathLike, streams: Mapping[str, Stream], *, images: bool =
     if not isinstance(streams, Mapping) or not streams:
         raise GraphError(f"it takes a path and a dict from names to streams, not {brief(streams)}")
     for name, each in streams.items():
-        if not isinstance(name, str) or name in _LINE_FIELDS:
+        own_field = check.stream(each, repr(name))._port.node.name == name  # n.time(s) is the line's `time`
+        if not isinstance(name, str) or (name in _LINE_FIELDS and not own_field):
             raise GraphError(f"{brief(name)} cannot name a value; use any text but {one_of(_LINE_FIELDS)}")
-        check.stream(each, repr(name))
     names, operands = list(streams), [each._presented() for each in streams.values()]
     return add_node(Sink(lambda: JsonlWriter(file, names, images=images), file), operands, follows=[])

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+
+import trio
 
 from ..compiler.program import Carried
 from ..compiler.stages import Stage, imports
@@ -23,7 +26,7 @@ from .residence import Residence, Workspace, fill
 from .session import Session
 from .stage import StageTask
 from .ticket import ON_DEVICE, Ticket, Value
-from .waking import result_of
+from .waking import completed, result_of
 
 _KEPT_PLANS = 256
 
@@ -134,6 +137,14 @@ class DeviceStage(StageTask):
             )
         device.launches += segment.launches
         return completion, outputs
+
+    async def wait_for(self, work: Completion) -> None:
+        give_up = time.perf_counter() + self._backend.poll_seconds
+        while not work.done():
+            if time.perf_counter() >= give_up:
+                return await completed(work)
+            await trio.lowlevel.checkpoint()
+        return None
 
     def finish(self, ticket: Ticket, result: Any, note: list[tuple[Port, Value, HostView | None]]) -> None:
         for port, value, small in note:

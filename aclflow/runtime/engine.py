@@ -15,7 +15,7 @@ import trio
 
 from ..compiler.stages import Stage
 from ..devices import catalog
-from ..devices.backend import RANK_OPENCL_CPU, Backend
+from ..devices.backend import Backend
 from ..devices.workers import Workers
 from ..graph.errors import DeviceError, Error, SinkError, blame
 from ..graph.operations import Control, Function, Sink, Source
@@ -25,7 +25,6 @@ from .device_stage import DeviceStage
 from .entrance import Entrance
 from .explain import explain
 from .host_stages import ControlStage, FunctionStage, SinkStage
-from .intake import Intake
 from .options import MAX_DEPTH, Options
 from .outbox import Outbox
 from .parameters import Parameters
@@ -36,7 +35,7 @@ from .stats import Latency, SourceStats, Stats
 from .waking import result_of
 
 _PATIENCE_SECONDS = 0.4  # for a source or a user's function to return, before its thread is left behind
-_DEPTH_LIVE, _DEPTH_CPU, _DEPTH_GPU = 2, 4, 8
+_DEPTH_LIVE, _DEPTH_CPU, _DEPTH_GPU = 2, 4, 12
 
 
 class Engine:
@@ -115,7 +114,8 @@ class Engine:
                 return
             await result_of(self._builder.submit(self._assemble, self._caller or CallerLoop.current()))
             self._assembled, self._began = True, time.perf_counter()
-            for task in (self.entrance, *self._tasks):
+            nursery.start_soon(self.entrance.run)
+            for task in self._tasks:
                 nursery.start_soon(task.run)
             self.started.set_result(None)
             self.error = await self.outbox.run() or self.entrance.reader.error
@@ -157,9 +157,7 @@ class Engine:
                     tasks[stage] = DeviceStage(stage, session, by_name[str(stage.device)])
         self._tasks = list(tasks.values())
         on_devices = [task for task in self._tasks if isinstance(task, DeviceStage)]
-        self.entrance = Entrance(
-            session, source, Intake(intake_device, depth + 3), self._parameters, on_devices
-        )
+        self.entrance = Entrance(session, source, intake_device, self._parameters, on_devices)
         self.outbox = Outbox(blueprint.results, self.entrance.retire)
         for stage, task in tasks.items():
             task.links.follow([tasks[each].links for each in stage.upstream] or [self.entrance.links], depth)
@@ -168,7 +166,7 @@ class Engine:
 
     def _default_depth(self, source: Source, backend: Backend) -> int:
         """Every frame in flight adds to a live result's age, so live sources get few."""
-        depth = _DEPTH_LIVE if source.live else _DEPTH_GPU if backend.rank < RANK_OPENCL_CPU else _DEPTH_CPU
+        depth = _DEPTH_LIVE if source.live else _DEPTH_GPU if backend.is_gpu else _DEPTH_CPU
         workers = [n.operation.workers for n in self._blueprint.nodes if isinstance(n.operation, Function)]
         return min(MAX_DEPTH, depth + max(workers, default=1) - 1)
 

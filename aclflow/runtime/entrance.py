@@ -10,6 +10,7 @@ from ..graph.operations import Input, Source
 from ..graph.spec import Spec
 from ..graph.stream import Port
 from .device_stage import DeviceStage
+from .device_use import DeviceUse
 from .intake import Intake
 from .mailbox import Arrival
 from .parameters import Parameters
@@ -25,13 +26,16 @@ class Entrance:
         self,
         session: Session,
         source: Source,
-        intake: Intake,
+        device: DeviceUse,
         parameters: Parameters,
         stages: Sequence[DeviceStage],
     ) -> None:
         blueprint = session.blueprint
         self.links, self._bell = Links(), Bell()
-        self.reader = Reader(blueprint.origin, source, intake, session.caller, session.depth, self._bell)
+        # A GPU is through a frame sooner than a thread wakes, so frames must be waiting when tickets return.
+        lead = session.depth + (session.depth if device.backend.is_gpu else 1)
+        intake = Intake(device, lead + 2)
+        self.reader = Reader(blueprint.origin, source, intake, session.caller, lead, self._bell)
         self._session, self._parameters, self._stages = session, parameters, stages
         self._ports = [
             (node.operation.name if isinstance(node.operation, Input) else "", Port(node))
@@ -98,7 +102,7 @@ class Entrance:
         )
 
     async def _fit_window(self, changed: bool) -> None:
-        """Frames go one at a time until every stage has shown what it needs; then as many as fit the limit."""
+        """One frame at a time until every stage has shown what it needs; then as many as fit the limit."""
         await self._bell.until(self._in_flight_under(1))
         if changed:
             for stage in self._stages:

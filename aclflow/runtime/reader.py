@@ -26,11 +26,9 @@ _CLOCK_OFFSET = time.time() - time.perf_counter()
 
 
 class Reader:
-    """Also the source's `SourceContext`. It reads at most one frame more than there are tickets."""
+    """Also the source's `SourceContext`. It stays within `lead` frames of the caller, unless it is live."""
 
-    def __init__(
-        self, node: Node, source: Source, intake: Intake, caller: CallerLoop, depth: int, bell: Bell
-    ):
+    def __init__(self, node: Node, source: Source, intake: Intake, caller: CallerLoop, lead: int, bell: Bell):
         self.source = source
         self.mailbox = Mailbox(live=source.live, max_age=source.max_age)
         self.retired = 0
@@ -39,7 +37,7 @@ class Reader:
         self.error: Error | None = None
         self.room = Bell()
         self.allocate, self.adopt = intake.allocate, intake.adopt
-        self._node, self._intake, self._caller, self._depth, self._bell = node, intake, caller, depth, bell
+        self._node, self._intake, self._caller, self._lead, self._bell = node, intake, caller, lead, bell
         self._read = 0
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._serve, name=f"aclflow {node.name}", daemon=True)
@@ -66,7 +64,7 @@ class Reader:
 
     def _may_read(self) -> bool:
         ahead = self._read - self.retired - self.mailbox.dropped
-        return ahead <= self._depth or self.source.live or self._stopping.is_set()
+        return ahead < self._lead or self.source.live or self._stopping.is_set()
 
     def _serve(self) -> None:
         try:

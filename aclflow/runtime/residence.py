@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -90,9 +91,10 @@ class Residence:
         for storage, table in self.segment.program.tables.items():
             if not table.params:
                 size = storage.spec.nbytes
-                constants[storage], view = await device.allocate(
-                    size, 1, lambda size=size: (device.backend.create_tensor(size), device.host_view(size))
+                constants[storage] = await device.allocate(
+                    size, 1, partial(device.backend.create_tensor, size)
                 )
+                view = await device.allocate(0, 1, partial(device.host_view, size))
                 self.shared_bytes += size
                 fill(view, table.derive())
                 await result_of(device.transfer(slot, view, constants[storage], upload=True))

@@ -69,6 +69,9 @@ class StageTask(ABC):
     async def start(self, ticket: Ticket) -> tuple[Completion, Any] | None:
         """Begin the work; give its completion and a note for `finish`, or None if it is done already."""
 
+    async def wait_for(self, work: Completion) -> None:
+        await completed(work)
+
     def finish(self, ticket: Ticket, result: Any, note: Any) -> None:  # noqa: B027
         """Put the outcome into the ticket."""
 
@@ -101,7 +104,7 @@ class StageTask(ABC):
             except trio.EndOfChannel:
                 return self.links.close()
             if work is not None:
-                await completed(work[0])
+                await self.wait_for(work[0])
                 try:
                     self.finish(ticket, work[0].result(), work[1])
                 except BaseException as error:  # a user's function may raise anything
