@@ -1,3 +1,178 @@
 """Histograms of oriented gradients."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..graph.errors import GraphError, brief
+from ..graph.expr import where
+from ..graph.records import DETECTION
+from ..graph.settings import real
+from ..graph.spec import records_spec
+from ..graph.stream import Stream
+from ..graph.tensor import Tensor, constant_tensor, per_channel
+from . import _checks as check
+from ._build import array_of, compute, compute_many, node, records_of
+from ._checks import Number, Numbers
+from ._edges import Edges
+from ._hog_blocks import BlockGrid, gradients
+from ._hog_model import HogModel, Weights
+from ._hog_scales import shrunk, sizes
+from ._hog_windows import Detector, Scan, passing
+from ._operands import BYTES, image
+from ._strongest import MAX_CAPACITY
+from ._suppression import MAX_CONTENDERS, suppressed
+
+__all__ = ["HogModel", "hog_descriptor", "hog_detect", "hog_gradient"]
+
+
+@node
+def hog_gradient(
+    s: Stream,
+    *,
+    signed: bool = False,
+    gamma: bool = True,
+    border: str = "reflect",
+    value: Numbers = 0,
+    device: str | None = None,
+) -> tuple[Stream, Stream]:
+    """The float32 `magnitude, phase` of a uint8 image's gradient, as HOG bins it.
+
+    The gradient is the difference of a pixel's two neighbours, after square roots if `gamma`, in the
+    colour where it is steepest; blue wins a tie, then green, and alpha is ignored. The phase is in
+    degrees from the x axis towards the y axis: under 360 if `signed`, else under 180.
+
+    Accuracy: the magnitude is within 0.0001 and the phase within 0.01 degrees of the formula.
+    """
+    edges = Edges(border, value)
+    check.choice("signed", signed, (False, True))
+    check.choice("gamma", gamma, (False, True))
+
+    def define(pixels: Tensor) -> list[Tensor]:
+        magnitude, phase = gradients(pixels, edges, gamma=gamma)
+        if not signed:
+            phase = per_channel(phase, lambda angle: where(angle.here < 180, angle.here, angle.here - 180))
+        return [magnitude, phase]
+
+    magnitude, phase = compute_many(define, image(s, BYTES), gives=[array_of(np.float32)] * 2, device=device)
+    return magnitude, phase
+
+
+@node
+def hog_descriptor(
+    s: Stream,
+    model: HogModel | None = None,
+    *,
+    border: str = "reflect",
+    value: Numbers = 0,
+    device: str | None = None,
+) -> Stream:
+    """The normalised HOG blocks of a whole uint8 image, as float32 `(rows, columns, values)`.
+
+    `model` is a `HogModel`, by default OpenCV's; its window and weights play no part. Blocks lie a
+    block stride apart, and the image must hold at least one. The descriptor of a window, in the order of
+    OpenCV's and of a model's weights, is its blocks by column: by default,
+    `blocks[r : r + 15, c : c + 7].swapaxes(0, 1).ravel()`.
+
+    Accuracy: within 0.001 of `cv2.HOGDescriptor.compute`, except that OpenCV gives red the ties in the
+    last `width % 4` columns of a colour image, and goes on using the first `clip` that its process saw.
+    """
+    edges = Edges(border, value)
+    if not isinstance(model, HogModel | None):
+        raise GraphError(f"model must be an n.HogModel, not {brief(model)}")
+    settings = model or HogModel()
+
+    def define(pixels: Tensor) -> Tensor:
+        grid = BlockGrid.of(settings, [axis.block_stride for axis in settings._axes])
+        if pixels.spec.width < grid.across.block or pixels.spec.height < grid.down.block:
+            raise GraphError(
+                f"{pixels.spec} is too small; it must hold a block of {grid.across.block}x{grid.down.block}"
+            )
+        return grid.blocks(gradients(pixels, edges, gamma=grid.gamma))
+
+    return compute(define, image(s, BYTES), gives=array_of(np.float32), device=device)
+
+
+def _models(given: Any) -> list[HogModel]:
+    several = isinstance(given, list | tuple) and not any(map(np.isscalar, given))
+    listed = given if several else [given]
+    models = [each if isinstance(each, HogModel) else HogModel(each) for each in listed]
+    if not models or any(model.weights is None for model in models):
+        raise GraphError(
+            f"model={brief(given)} has no weights; give an array, an n.HogModel with some, or a list of those"
+        )
+    return models
+
+
+def _level_scores(pixels: Tensor, edges: Edges, scans: Sequence[Scan], later: Tensor | None) -> Tensor | None:
+    """The scores of `scans` in one image, before those in `later`. Nothing that they share is made twice."""
+    grids = dict.fromkeys(scan.detector.grid for scan in scans)
+    slopes = {gamma: gradients(pixels, edges, gamma=gamma) for gamma in {grid.gamma for grid in grids}}
+    slack = max(scan.detector.overrun for scan in scans)
+    blocks = {grid: grid.blocks(slopes[grid.gamma], planar=True, slack=slack) for grid in grids}
+    for scan in reversed(scans):
+        later = scan.scores(blocks[scan.detector.grid], later)
+    return later
+
+
+@node
+def hog_detect(
+    s: Stream,
+    model: HogModel | Weights | Sequence[HogModel | Weights],
+    *,
+    threshold: Number = 0,
+    scale_step: float = 1.05,
+    levels: int = 64,
+    max_overlap: Number = 0.3,
+    min_distance: Number = 0,
+    capacity: int = 1024,
+    border: str = "reflect",
+    value: Numbers = 0,
+    device: str | None = None,
+) -> Stream:
+    """A `DETECTION` for each window of a uint8 image, at any scale, that a linear HOG detector accepts.
+
+    `model` is a `HogModel`, or plain weights for the default one, such as the 3,781 of
+    `cv2.HOGDescriptor.getDefaultPeopleDetector()`. In a list, each one's position is its `idx_class`, and
+    they share gradients and, where their settings agree, blocks. A window is accepted if its `score` is
+    at least `threshold`. The image is scanned at up to `levels` sizes, each `scale_step` times smaller
+    than the last, for as long as the window fits; one smaller than the window gives no detections.
+    Boxes are whole pixels of the source, in order of scale, class, row and column.
+
+    Then, strongest first, each box left removes those of its class whose intersection over union with it
+    is above `max_overlap`, or whose centre is less than `min_distance` from its own. Only the 4,096
+    strongest take part, and `n.count` counts their survivors. `max_overlap=1` alone keeps every window.
+
+    Accuracy: before suppression, which replaces OpenCV's grouping, the boxes are those of
+    `cv2.HOGDescriptor.detectMultiScale` and the people detector's scores within 0.005, with the
+    exceptions that `hog_descriptor` states.
+    """
+    models, edges = _models(model), Edges(border, value)
+    check.number("threshold", threshold)
+    check.number("scale_step", check.positive("scale_step", scale_step), 1)
+    check.number("max_overlap", max_overlap, 0, 1)
+    check.number("min_distance", min_distance, 0)
+    levels, capacity = (
+        check.fixed("levels", levels, 1, 256),
+        check.fixed("capacity", capacity, 1, MAX_CAPACITY),
+    )
+
+    def define(pixels: Tensor) -> Tensor:
+        detectors = [Detector(each, number) for number, each in enumerate(models)]
+        scales = list(sizes(pixels.spec, detectors, float(scale_step), levels))
+        scores = None
+        for height, width, scans in reversed(scales):  # smallest first, so that few scores are copied often
+            scores = _level_scores(shrunk(pixels, height, width), edges, scans, scores)
+        if scores is None:
+            return constant_tensor(records_spec(DETECTION, capacity))
+        every_scan = [scan for _, _, scans in scales for scan in scans]
+        strongest = partial(passing, scores, every_scan, pixels.spec, real(threshold))
+        if (max_overlap, min_distance) == (1, 0):
+            return strongest(capacity)
+        return suppressed(strongest(MAX_CONTENDERS), real(max_overlap), real(min_distance), capacity)
+
+    return compute(define, image(s, BYTES), gives=records_of(DETECTION), device=device)
