@@ -130,8 +130,8 @@ class _Strips:
     def _level_row(self, ring: _Ring) -> list[str]:
         level, loop, width = ring.level, self._loop(), self._kernel.domain.width
         lines = [loop.pointer(ring.type, *self._line_of(level, c, 0)) for c in range(level.plane.channels)]
-        for line, value in zip(lines, loop.vectors(level.exprs, level.plane.element), strict=True):
-            loop.store(line, [value], level.plane.element)
+        for line, value in zip(lines, level.exprs, strict=True):
+            loop.write(line, [value], level.plane.element)
         text = loop.text()
         if level.margin and not level.border.values:
             edge = self._loop()
@@ -150,7 +150,7 @@ class _Strips:
         loop = self._loop()
         for plane, exprs in self._kernel.outputs.items():
             line = loop.pointer(type_text(plane.element), self.signature.buffer(plane), row_start(plane, Y))
-            loop.store(line, loop.vectors(exprs, plane.element), plane.element)
+            loop.write(line, exprs, plane.element)
         return loop.text()
 
 

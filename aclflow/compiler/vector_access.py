@@ -22,7 +22,7 @@ def lane_pattern(load: Expr, lanes: int, width: int) -> tuple[int, ...] | None:
     row, column = load.args
     if row.varies & ALONG_X:
         return None
-    if column is X or lanes == 1:
+    if column is X:
         return tuple(range(lanes))
     while column.op == "add" and (moving := [arg for arg in column.args if arg.varies & ALONG_X])[1:] == []:
         column = moving[0]

@@ -105,7 +105,15 @@ class RowLoop:
         cast = f"__global {element}*"
         return self._declare(self.before, cast, f"({cast}){base} + {self.scalars(start)}")
 
-    def vectors(self, exprs: Sequence[Expr], dtype: DType) -> list[Vector]:
+    def write(self, line: str, exprs: Sequence[Expr], dtype: DType) -> None:
+        """Store `exprs` as interleaved channels of a row."""
+        if self._lanes > 1:
+            self._store(line, self._evaluate(exprs, dtype), dtype)
+        else:  # vectors of one lane can crash LLVM
+            values = enumerate(self.scalars.all(exprs))
+            self.body += [f"{line}[x * {len(exprs)} + {channel}] = {value};" for channel, value in values]
+
+    def _evaluate(self, exprs: Sequence[Expr], dtype: DType) -> list[Vector]:
         roots = with_gathers(exprs, self._lanes, self._width)
         # The coordinates of a regular load are needed for one lane only, and clang drops the unused rest.
         ordered = list(walk(roots))
@@ -120,7 +128,7 @@ class RowLoop:
                 self._vectors[expr] = self._compute(expr)
         return [Vector(self._as(root, dtype), dtype) for root in roots]
 
-    def store(self, line: str, channels: Sequence[Vector], dtype: DType) -> None:
+    def _store(self, line: str, channels: Sequence[Vector], dtype: DType) -> None:
         count, lanes = len(channels), self._lanes
         for part in range(count):
             picks = [divmod(part * lanes + lane, count)[::-1] for lane in range(lanes)]
@@ -255,7 +263,7 @@ class RowLoop:
         start, index = expr.args
         if start.varies & ALONG_X:
             start, index = uniform(0), start + index
-            self.vectors([index], INT)
+            self._evaluate([index], INT)
         line = self.pointer(type_text(plane.element), self._signature.buffer(plane), start)
         indices = self._as(index, INT)
         read = "{}[{}[{}]]" if dtype == plane.element else "*(__global const loose_int*)({} + {}[{}])"

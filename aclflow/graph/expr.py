@@ -283,16 +283,17 @@ def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
 
 
 def rewrite(roots: Iterable[Expr], change: Callable[[Expr], Expr]) -> tuple[Expr, ...]:
-    """`roots` with `change` applied to every expression, operands first."""
+    """`roots` with `change` applied to every expression but sums, operands first."""
     roots = tuple(roots)
     new: dict[Expr, Expr] = {}
     for expr in walk(roots):
         args = tuple(new[arg] for arg in expr.args)
-        new[expr] = change(expr if args == expr.args else _rebuild(expr, args))
+        if args != expr.args and expr.op == "add":
+            new[expr] = args[0] + args[1]  # offsets combine, so that neighbouring pixels share their loads
+        else:
+            new[expr] = change(
+                make(expr.op, args, expr.dtype, expr.bounds, expr.value, expr.varies & ALONG_Z)
+                if args != expr.args
+                else expr
+            )
     return tuple(new[root] for root in roots)
-
-
-def _rebuild(expr: Expr, args: tuple[Expr, ...]) -> Expr:
-    if expr.op == "add":  # offsets combine, so that neighbouring pixels share their loads
-        return args[0] + args[1]
-    return make(expr.op, args, expr.dtype, expr.bounds, expr.value, expr.varies & ALONG_Z)
