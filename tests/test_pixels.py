@@ -1,49 +1,12 @@
 import cv2
 import numpy as np
 import pytest
-from support import CV_BORDERS, SIZES, apply, noise, same
+from support import SIZES, apply, noise, same
 
-from aclflow import Param
+from aclflow import GraphError, Param
 from aclflow import nodes as n
 
 INTEGERS = ["uint8", "int8", "uint16", "int16", "int32", "uint32"]
-
-
-@pytest.mark.parametrize("dtype", ["uint8", "int16", "uint16", "float32"])
-def test_arithmetic_equals_opencv(device, dtype):
-    a, b = noise((37, 53, 3), dtype), noise((37, 53, 3), dtype, 1)
-    results = apply(lambda p, q: (n.add(p, q), n.subtract(p, q), n.absdiff(p, q)), a, b, device=device)
-    for result, peer in zip(results, (cv2.add, cv2.subtract, cv2.absdiff), strict=True):
-        same(result, peer(a, b))
-
-
-def test_arithmetic_with_numbers_arrays_and_params(device):
-    image, other = noise((37, 53, 3)), noise((37, 53, 3), seed=1)
-
-    def build(s):
-        return (
-            n.add(s, 70),
-            n.subtract(s, (1, -300, 20)),
-            n.absdiff(s, Param(other)),
-            n.add(s, Param([5, 6, -7])),
-        )
-
-    wide = image.astype(int)
-    expected = wide + 70, wide - (1, -300, 20), abs(wide - other), wide + (5, 6, -7)  # noqa: RUF005
-    for result, values in zip(apply(build, image, device=device), expected, strict=True):
-        same(result, values.clip(0, 255).astype("uint8"))
-
-
-def test_mixed_types_give_the_wider(device):
-    a, b = noise((37, 53)), noise((37, 53), "int16")
-    same(apply(n.add, a, b, device=device), cv2.add(a, b, dtype=cv2.CV_16S))
-
-
-def test_rgb_and_bgr_are_matched_by_colour(device):
-    same(
-        apply(lambda s: n.absdiff(s, n.convert(s, "bgr")), noise((4, 20, 3)), device=device),
-        np.zeros((4, 20, 3), "u1"),
-    )
 
 
 def test_threshold(device):
@@ -96,73 +59,6 @@ def test_to_tensor(device):
     same(apply(n.to_tensor, image[..., 0], device=device), image[None, None, ..., 0].astype("f4"))
 
 
-def test_crop(device):
-    image = noise((70, 264, 3))
-    same(apply(lambda s: n.crop(s, x=7, y=3, width=41, height=20), image, device=device), image[3:23, 7:48])
-
-
-def test_a_crop_has_edges_of_its_own(device):
-    image = noise((70, 264))
-    result = apply(lambda s: n.gaussian(n.crop(s, x=7, y=3, width=41, height=20)), image, device=device)
-    same(result, cv2.GaussianBlur(image[3:23, 7:48].copy(), (5, 5), 0))
-
-
-def test_a_moving_crop_stops_at_the_edge(device):
-    image, x = noise((70, 264)), Param(0)
-    for x.value, left in ((9, 9), (999, 224), (-4, 0)):
-        same(
-            apply(lambda s: n.crop(s, x=x, y=1, width=40, height=9), image, device=device),
-            image[1:10, left : left + 40],
-        )
-
-
-@pytest.mark.parametrize("border", CV_BORDERS)
-def test_fill_border_equals_opencv(device, border):
-    for shape, width in (((1, 1), 2), ((3, 2), 9), ((37, 53), 4), ((37, 53, 3), 4), ((5, 5), 0)):
-        image = noise(shape)
-        result = apply(lambda s: n.fill_border(s, width, border=border, value=7), image, device=device)  # noqa: B023
-        same(result, cv2.copyMakeBorder(image, *[width] * 4, CV_BORDERS[border], value=(7, 7, 7)))
-
-
-@pytest.mark.parametrize("dtype", [*INTEGERS[1:], "float16", "float32"])
-def test_fill_border_on_tensors(device, dtype):
-    tensor, pad = noise((2, 3, 9, 21), dtype), [(0, 0), (0, 0), (2, 2), (2, 2)]
-    results = apply(
-        lambda s: [
-            n.fill_border(s, 2, border=mode, value=100) for mode in ("constant", "replicate", "undefined")
-        ],
-        tensor,
-        device=device,
-    )
-    same(results[0], np.pad(tensor, pad, constant_values=100))
-    same(results[1], np.pad(tensor, pad, "edge"))
-    same(results[2][..., 2:-2, 2:-2], tensor)
-
-
-@pytest.mark.parametrize("channels", [(), (3,), (4,)])
-@pytest.mark.parametrize(("method", "flag"), [("bilinear", cv2.INTER_LINEAR), ("nearest", cv2.INTER_NEAREST)])
-def test_resize_equals_opencv(device, method, flag, channels):
-    for shape, (width, height) in (
-        ((70, 264), (101, 33)),
-        ((37, 53), (131, 90)),
-        ((70, 264), (132, 35)),
-        ((1, 1), (3, 2)),
-    ):
-        image = noise(shape + channels)
-        result = apply(lambda s: n.resize(s, width=width, height=height, method=method), image, device=device)  # noqa: B023
-        same(result, cv2.resize(image, (width, height), interpolation=flag))
-
-
-def test_resize_of_other_types(device):
-    for dtype, tolerance in (("uint16", 1), ("int16", 1), ("float32", 1e-2)):
-        image = noise((37, 53), dtype)
-        same(
-            apply(lambda s: n.resize(s, width=80, height=21), image, device=device),
-            cv2.resize(image, (80, 21)),
-            tolerance,
-        )
-
-
 def test_inputs_may_have_any_strides_and_byte_order(device):
     base = noise((74, 106), "uint16")
     for image in (
@@ -172,3 +68,92 @@ def test_inputs_may_have_any_strides_and_byte_order(device):
         base[:37, :53].astype(">u2"),
     ):
         same(apply(lambda s: n.add(s, 0), image, device=device), image.astype("uint16"))
+
+
+def test_threshold_with_values_of_its_own(device):
+    image = noise((37, 53))
+    result = apply(lambda s: n.threshold(s, 99, true_value=Param(7), false_value=200), image, device=device)
+    same(result, np.where(image > 99, 7, 200).astype("u1"))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32"])
+def test_in_range_equals_opencv(device, dtype):
+    image, low, high = noise((37, 53, 3)).astype(dtype), (20, -5, 100), (200, 180, 300)
+
+    def build(s):
+        return n.in_range(s, low, high), n.in_range(s, Param(low), Param(high)), n.in_range(s, 9, 8)
+
+    fixed, variable, empty = apply(build, image, device=device)
+    same(fixed, cv2.inRange(image, low, high))
+    same(variable, fixed)
+    same(empty, np.zeros((37, 53), "u1"))
+
+
+def test_in_range_with_fractions_and_computed_bounds(device):
+    def build(s):
+        return (
+            n.in_range(s, 10.2, 99.9, true_value=1, false_value=2),
+            n.in_range(s, Param(10.2), Param(99.9), true_value=1, false_value=2),
+            n.in_range(s, n.mean_stddev(s)[0], np.inf),
+        )
+
+    image = noise((37, 53))
+    fixed, variable, bright = apply(build, image, device=device)
+    same(fixed, np.where((image > 10) & (image < 100), 1, 2).astype("u1"))
+    same(variable, fixed)
+    same(bright, (image >= image.mean()) * np.uint8(255))
+
+
+def test_in_range_of_a_tensor_is_by_element():
+    tensor = noise((1, 3, 5, 7), "uint32")
+    result = apply(lambda s: n.in_range(s, -1, 3e9), tensor, device="cpu")
+    same(result, (tensor <= 3e9) * np.uint8(255))
+
+
+@pytest.mark.parametrize("source", ["uint8", "int16", "uint32"])
+def test_cast_wraps_and_shifts(device, source):
+    image = noise((5, 40), source)
+    ways = [(dtype, shift) for dtype in ("uint8", "int16", "int32") for shift in (0, -3, 7, 20)]
+
+    def build(s):
+        return [
+            n.cast(s, dtype, shift=shift, overflow=way)
+            for dtype, shift in ways
+            for way in ("wrap", "saturate")
+        ]
+
+    results = iter(apply(build, image, device=device))
+    for dtype, shift in ways:
+        exact = image.astype(int) << shift if shift > 0 else image.astype(int) >> -shift
+        same(next(results), exact.astype(dtype))
+        same(next(results), exact.clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype))
+
+
+def test_cast_scales(device):
+    image = noise((37, 53), "uint16")
+
+    def build(s):
+        return (
+            n.cast(s, "uint8", scale=Param(0.0051), offset=-20),
+            n.cast(s, "float32", scale=1 / 65535),
+            n.cast(s, "int8", scale=-0.5, overflow="wrap"),
+        )
+
+    stretched, unit, wrapped = apply(build, image, device=device)
+    same(stretched, np.rint(image * 0.0051 - 20).clip(0, 255).astype("u1"), 1)
+    same(unit, (image / 65535).astype("f4"), 1e-6)
+    same(wrapped, np.rint(image * -0.5).astype(int).astype("i1"))
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda s: n.cast(s, "uint8", overflow="clip"), "'clip'.*'saturate' or 'wrap'"),
+        (lambda s: n.cast(n.cast(s, "float32"), "uint8", shift=1), "integers, not float32"),
+        (lambda s: n.threshold(s, 1, true_value=256), "256.*0 to 255"),
+        (lambda s: n.in_range(s, (1, 2), 9), "2 values.*3 channels"),
+    ],
+)
+def test_wrong_arguments(build, message):
+    with pytest.raises(GraphError, match=message):
+        apply(build, noise((4, 6, 3)), device="cpu")

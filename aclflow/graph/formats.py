@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .errors import GraphError, brief, one_of
 
 
 @dataclass(frozen=True)
 class Format:
-    """`planes` holds, for each plane, its channel letters and the pixels across and down a sample."""
+    """`planes` holds, for each plane, its channel letters and the pixels across and down a sample.
 
-    family: Literal["gray", "rgb", "yuv"]
+    A format with `high_bits` keeps samples of that depth at the top of 16-bit words.
+    """
+
+    family: Literal["gray", "rgb", "yuv", "hsv", "bayer"]
     planes: tuple[tuple[str, int, int], ...]
     width_step: int = 1
+    high_bits: int | None = None
 
     @property
     def steps(self) -> tuple[int, int]:
@@ -40,21 +44,24 @@ class Format:
         return (int(shape[0] / self.samples) if len(self.planes) > 1 else shape[0]), shape[1]
 
 
-# "c" is U in even columns and V in odd ones.
+# "c" is U in even columns and V in odd ones; "m" is whichever colour the mosaic has there.
 FORMATS = {
     "gray": Format("gray", (("y", 1, 1),)),
     "rgb": Format("rgb", (("rgb", 1, 1),)),
     "bgr": Format("rgb", (("bgr", 1, 1),)),
     "rgba": Format("rgb", (("rgba", 1, 1),)),
     "bgra": Format("rgb", (("bgra", 1, 1),)),
+    "hsv": Format("hsv", (("hsv", 1, 1),)),
     "nv12": Format("yuv", (("y", 1, 1), ("uv", 2, 2))),
     "nv21": Format("yuv", (("y", 1, 1), ("vu", 2, 2))),
+    "p010": Format("yuv", (("y", 1, 1), ("uv", 2, 2)), high_bits=10),
     "i420": Format("yuv", (("y", 1, 1), ("u", 2, 2), ("v", 2, 2))),
     "i422": Format("yuv", (("y", 1, 1), ("u", 2, 1), ("v", 2, 1))),
     "i444": Format("yuv", (("y", 1, 1), ("u", 1, 1), ("v", 1, 1))),
     "yuv444": Format("yuv", (("yuv", 1, 1),)),
     "yuyv": Format("yuv", (("yc", 1, 1),), width_step=2),
     "uyvy": Format("yuv", (("cy", 1, 1),), width_step=2),
+    **{f"bayer_{cell}": Format("bayer", (("m", 1, 1),)) for cell in ("rggb", "bggr", "grbg", "gbrg")},
 }
 
 # The share of red and of blue in luma.
@@ -65,12 +72,43 @@ MATRICES = {
     "smpte240m": (0.212, 0.087),
     "fcc": (0.30, 0.11),
 }
+MIN_BITS, MAX_BITS = 8, 16
+_DEPTHS = {f"{bits}-bit": bits for bits in range(MIN_BITS, MAX_BITS + 1)}
+_RANGES = "limited-range", "full-range"
 
 
 def check_format(name: object) -> str:
     if not isinstance(name, str) or name not in FORMATS:
         raise GraphError(f"unknown format {brief(name)}; use {one_of(FORMATS)}")
     return name
+
+
+class Coding(NamedTuple):
+    """What has been stated of an image; None leaves a part open. It travels as text: "i420 10-bit bt709"."""
+
+    format: str | None = None
+    bits: int | None = None
+    matrix: str | None = None
+    full_range: bool | None = None
+
+    def text(self) -> str | None:
+        span = None if self.full_range is None else _RANGES[self.full_range]
+        words = self.format, self.bits and f"{self.bits}-bit", self.matrix, span
+        return " ".join(word for word in words if word) or None
+
+    @classmethod
+    def parse(cls, text: str) -> Coding:
+        coding = cls()
+        for word in text.split():
+            if word in _DEPTHS:
+                coding = coding._replace(bits=_DEPTHS[word])
+            elif word in MATRICES:
+                coding = coding._replace(matrix=word)
+            elif word in _RANGES:
+                coding = coding._replace(full_range=bool(_RANGES.index(word)))
+            else:
+                coding = coding._replace(format=check_format(word))
+        return coding
 
 
 def video_matrix(height: int) -> str:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from .bounds import Bounds, type_bounds
 from .errors import GraphError
-from .formats import FORMATS
+from .formats import FORMATS, Coding
 from .records import DType, packed_words, type_name
 
 MAX_SIDE = 1 << 24
@@ -91,6 +92,18 @@ class Spec:
     def bit_depth(self) -> int:
         return self.bits or 8 * self.dtype.itemsize
 
+    @property
+    def limits(self) -> Bounds:
+        """The least and the greatest value of an integer sample."""
+        return (0, (1 << self.bits) - 1) if self.bits else type_bounds(self.dtype)
+
+    @property
+    def coding(self) -> Coding:
+        """What `describe` must be told of an array to give this description."""
+        if self.family != "yuv":
+            return Coding(self.format, self.bits)
+        return Coding(self.format, self.bits, self.matrix, self.full_range)
+
     @cached_property
     def layouts(self) -> tuple[Layout, ...]:
         if self.records:
@@ -123,11 +136,17 @@ class Spec:
         """The same shape and format, of another type."""
         return self if np.dtype(dtype) == self.dtype else replace(self, dtype=np.dtype(dtype), bits=None)
 
+    def at_depth(self, bits: int) -> Spec:
+        """The same shape and format, with unsigned samples of 8 to 16 bits."""
+        return replace(
+            self, dtype=np.dtype(np.uint8 if bits == 8 else np.uint16), bits=bits if bits % 8 else None
+        )
+
     def __str__(self) -> str:
         if self.records:
             return f"up to {self.shape[0]} {type_name(self.dtype)} records"
         if self.format is not None:
-            return f"{self.width}x{self.height} {self.format} {self.dtype}"
+            return f"{self.width}x{self.height} {Coding(self.format, self.bits).text()} {self.dtype}"
         return f"{self.dtype} of shape {self.shape}" if self.shape else f"one {self.dtype}"
 
 
@@ -150,7 +169,10 @@ def image_spec(height: int, width: int, format: str, dtype: npt.DTypeLike = np.u
 
 @lru_cache(maxsize=256)
 def describe(shape: tuple[int, ...], dtype: DType, format: str | None = None) -> Spec:
-    """The description of a user's array, which is gray, RGB or RGBA by its shape unless told."""
+    """The description of a user's array, which is gray, RGB or RGBA by its shape unless told.
+
+    `format` is a format's name, or the text of a `Coding`.
+    """
     if dtype.names is not None and len(shape) == 1:
         # Capacities are coarse, so that a varying number of records needs few plans.
         return records_spec(dtype, max(256, 1 << (shape[0] - 1).bit_length()))
@@ -158,12 +180,26 @@ def describe(shape: tuple[int, ...], dtype: DType, format: str | None = None) ->
         raise GraphError(f"cannot compute on {dtype}; use bool, an integer up to int64, or a float")
     if 0 in shape:
         raise GraphError(f"the array is empty (shape {shape}); every side must be at least 1")
-    if format is None:
+    coding = Coding.parse(format or "")
+    if coding.format is None:
         channels = math.prod(shape[2:]) if len(shape) in (2, 3) else 0
-        return Spec(shape, dtype, _USUAL_FORMATS.get(channels))
+        return stated(Spec(shape, dtype, _USUAL_FORMATS.get(channels)), coding)
+    _check_shape(shape, coding.format)
+    return stated(Spec(shape, dtype, coding.format), coding)
+
+
+def stated(spec: Spec, coding: Coding) -> Spec:
+    """`spec` with the depth, matrix and range that its samples are said to have already."""
+    if bits := coding.bits or (FORMATS[spec.format].high_bits if spec.format else None):
+        if (needed := spec.at_depth(bits).dtype) != spec.dtype:
+            raise GraphError(f"{bits}-bit samples are held in {needed}, not {spec.dtype}")
+        spec = spec.at_depth(bits)
+    return replace(spec, matrix=coding.matrix or spec.matrix, full_range=bool(coding.full_range))
+
+
+def _check_shape(shape: tuple[int, ...], format: str) -> None:
     layout = FORMATS[format]
     squeezed = shape[:2] if shape[2:] == (1,) else shape
     if len(shape) < 2 or image_spec(*layout.size(shape), format).shape != squeezed:
         example = layout.shape(1080, 1920)
         raise GraphError(f"an array of shape {shape} is not {format}, whose shape at 1920x1080 is {example}")
-    return Spec(shape, dtype, format)

@@ -1,3 +1,175 @@
-"""Arithmetic and logic between images."""
+"""Arithmetic, logic and tables."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import partial
+
+from ..graph.arithmetic import as_float, maximum, minimum
+from ..graph.expr import Expr, const
+from ..graph.settings import real
+from ..graph.stream import Stream
+from ..graph.tensor import Tensor, per_channel
+from . import _checks as check
+from ._build import compute, like, node
+from ._checks import Number, Numbers
+from ._elementwise import Elementwise
+from ._lookup import lookup
+from ._operands import ANY, values
+from ._overflow import exactly, is_fixed_at
+
+__all__ = [
+    "absdiff",
+    "add",
+    "add_weighted",
+    "bitwise_and",
+    "bitwise_not",
+    "bitwise_or",
+    "bitwise_xor",
+    "lookup",
+    "multiply",
+    "subtract",
+]
+
+_INTEGERS = tuple(dtype for dtype in ANY if dtype.kind != "f")
+
+
+@node
+def add(a: Stream, b: Stream | Numbers, *, overflow: str = "saturate", device: str | None = None) -> Stream:
+    """`a + b`, saturated to the type and bit depth, or with `overflow="wrap"` its low bits.
+
+    `b` is a stream of the same shape or of one number a frame, a number, a number for each channel, or an
+    array. Two images give the wider of their types; otherwise the result has the image's type, and a
+    constant `b` is rounded first for an integer image.
+
+    Accuracy: exact, and equals `cv2.add` for 8 and 16-bit integers and float32.
+    """
+    return Elementwise(partial(exactly, operator.add, overflow=overflow), overflow).of(a, b, device)
+
+
+@node
+def subtract(
+    a: Stream, b: Stream | Numbers, *, overflow: str = "saturate", device: str | None = None
+) -> Stream:
+    """`a - b`, with the operands, types and `overflow` of `add`.
+
+    Accuracy: exact, and equals `cv2.subtract` for 8 and 16-bit integers and float32.
+    """
+    return Elementwise(partial(exactly, operator.sub, overflow=overflow), overflow).of(a, b, device)
+
+
+def _distance(p: Expr, q: Expr) -> Expr:
+    return abs(p - q) if p.is_float or q.is_float else maximum(p, q) - minimum(p, q)
+
+
+@node
+def absdiff(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Stream:
+    """`|a - b|`, saturated, with the operands and types of `add`.
+
+    Accuracy: exact, and equals `cv2.absdiff` for 8 and 16-bit integers and float32.
+    """
+    return Elementwise(partial(exactly, _distance)).of(a, b, device)
+
+
+@node
+def multiply(
+    a: Stream,
+    b: Stream | Numbers,
+    *,
+    scale: Number = 1,
+    overflow: str = "saturate",
+    device: str | None = None,
+) -> Stream:
+    """`a * b * scale`, rounded half to even, with the operands, types and `overflow` of `add`.
+
+    A constant `b` keeps its fraction. An image of one channel multiplies every channel of the other, so
+    `multiply(picture, mask, scale=1 / 255)` fades a picture by a mask.
+
+    Accuracy: exact for whole numbers with no `scale`; otherwise computed in float32, and within 1 of
+    `cv2.multiply` for 8 and 16-bit integers.
+    """
+    check.number("scale", scale)
+
+    def product(p: Expr, q: Expr) -> Expr:
+        if is_fixed_at(scale, 1):
+            return exactly(operator.mul, p, q, overflow)
+        unscaled = as_float(p) * q
+        return unscaled * real(scale, unscaled.dtype)
+
+    return Elementwise(product, overflow, fractions=True, masks=True).of(a, b, device)
+
+
+@node
+def add_weighted(
+    a: Stream,
+    b: Stream | Numbers,
+    *,
+    alpha: Number = 0.5,
+    beta: Number | None = None,
+    offset: Number = 0,
+    device: str | None = None,
+) -> Stream:
+    """`a * alpha + b * beta + offset`, rounded and saturated, with the operands and types of `add`.
+
+    `beta` is `1 - alpha` unless given, which makes a cross-fade.
+
+    Accuracy: within 1 of `cv2.addWeighted` for 8 and 16-bit integers, and within rounding error for float32.
+    """
+    for name, value in (("alpha", alpha), ("beta", 0 if beta is None else beta), ("offset", offset)):
+        check.number(name, value)
+
+    def blend(p: Expr, q: Expr) -> Expr:
+        wide = max(as_float(p).dtype, as_float(q).dtype)
+        of_b = 1 - real(alpha, wide) if beta is None else real(beta, wide)
+        return p * real(alpha, wide) + (q * of_b + real(offset, wide))
+
+    return Elementwise(blend, fractions=True).of(a, b, device)
+
+
+def _bitwise(combine: Callable[[Expr, Expr], Expr], a: Stream, b: object, device: str | None) -> Stream:
+    return Elementwise(combine, "wrap", _INTEGERS, masks=True).of(a, b, device)
+
+
+@node
+def bitwise_and(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Stream:
+    """`a & b` for integers and bool, with the operands and types of `add`.
+
+    An image of one channel applies to every channel of the other, so a uint8 mask cuts out part of a uint8
+    picture.
+
+    Accuracy: equals `cv2.bitwise_and`.
+    """
+    return _bitwise(operator.and_, a, b, device)
+
+
+@node
+def bitwise_or(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Stream:
+    """`a | b`, with the operands of `bitwise_and`.
+
+    Accuracy: equals `cv2.bitwise_or`.
+    """
+    return _bitwise(operator.or_, a, b, device)
+
+
+@node
+def bitwise_xor(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Stream:
+    """`a ^ b`, with the operands of `bitwise_and`.
+
+    Accuracy: equals `cv2.bitwise_xor`.
+    """
+    return _bitwise(operator.xor, a, b, device)
+
+
+@node
+def bitwise_not(s: Stream, *, device: str | None = None) -> Stream:
+    """Every bit inverted, for integers and bool: the negative of a picture, within its bit depth.
+
+    Accuracy: equals `cv2.bitwise_not` for images that use their whole type.
+    """
+
+    def define(source: Tensor) -> Tensor:
+        low, high = source.spec.limits
+        return per_channel(source, lambda c: const(low + high, c.here.dtype) - c.here)
+
+    return compute(define, values(s, _INTEGERS), gives=like(s), device=device)

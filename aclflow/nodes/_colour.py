@@ -2,55 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
-from ..graph.arithmetic import clamp, maximum, round_shift, total
-from ..graph.bounds import type_bounds
-from ..graph.errors import GraphError
+from ..graph.arithmetic import round_shift, total
+from ..graph.errors import GraphError, one_of
 from ..graph.expr import Expr, Operand, X, Y, where, wrap
-from ..graph.formats import FORMATS, MATRICES
+from ..graph.formats import FORMATS, Coding
 from ..graph.spec import Spec, image_spec
 from ..graph.tensor import Channel, Tensor, computed
+from . import _yuv
+from ._bayer import demosaiced, mosaicked
+from ._depth import lowered, raised, rescaled, spare_bits, stretched
+from ._hsv import from_hsv, to_hsv
 
-_SHIFT = 20
-_HALF = 1 << (_SHIFT - 1)
-_LUMA_RANGE, _CHROMA_RANGE = 219 / 255, 224 / 255
 _GRAY_WEIGHTS, _GRAY_SHIFT = (9798, 19235, 3735), 15
-# OpenCV rounds limited-range BT.601 to three decimals, and so must anything that is to equal it.
-_OPENCV_DECODING = 1220542, 1673527, -409993, -852492, 2116026
-_OPENCV_ENCODING = (269484, 528482, 102760), (-155188, -305135, 460324), (460324, -385875, -74448)
-
-
-def _decoding(spec: Spec) -> Sequence[int]:
-    """The weights of Y in all, of V in red, of U and V in green, and of U in blue."""
-    if spec.matrix == "bt601" and not spec.full_range:
-        return _OPENCV_DECODING
-    red, blue = MATRICES[spec.matrix]
-    luma, chroma = (1, 1) if spec.full_range else (_LUMA_RANGE, _CHROMA_RANGE)
-    v, u, green = 2 * (1 - red) / chroma, 2 * (1 - blue) / chroma, 1 - red - blue
-    return [round(each * (1 << _SHIFT)) for each in (1 / luma, v, -u * blue / green, -v * red / green, u)]
-
-
-def _encoding(spec: Spec) -> Sequence[Sequence[int]]:
-    """The weights of red, green and blue in each of Y, U and V."""
-    if spec.matrix == "bt601" and not spec.full_range:
-        return _OPENCV_ENCODING
-    red, blue = MATRICES[spec.matrix]
-    luma, chroma = (1, 1) if spec.full_range else (_LUMA_RANGE, _CHROMA_RANGE)
-    y = np.array([red, 1 - red - blue, blue])
-    rows = y * luma, ((0, 0, 1) - y) * chroma / (2 - 2 * blue), ((1, 0, 0) - y) * chroma / (2 - 2 * red)
-    return [[round(weight * (1 << _SHIFT)) for weight in row] for row in rows]
+_UNSIGNED, _FLOATS = ("uint8", "uint16"), ("float16", "float32", "float64")
+_TYPES = {"yuv": _UNSIGNED, "hsv": ("uint8", *_FLOATS), "bayer": (*_UNSIGNED, *_FLOATS)}
 
 
 def _read(channel: Channel, y: Expr, x: Expr, size: tuple[int, int]) -> Expr:
     return channel.here if y is Y and x is X and channel.plane.domain[1:] == size else channel.at(y, x)
 
 
-def _stored(image: Tensor, letter: str, y: Expr, x: Expr, size: tuple[int, int]) -> Expr:
-    """A letter that the image's format holds, read from a plane of `size`. Chroma is enlarged by repetition."""
+def sample_at(image: Tensor, letter: str, y: Expr, x: Expr, size: tuple[int, int]) -> Expr:
+    """A letter of the image's format, read from a plane of `size`. Chroma is enlarged by repetition."""
     assert image.spec.format is not None
     for (letters, across, down), plane in zip(FORMATS[image.spec.format].planes, image.planes, strict=True):
         if letter in letters:
@@ -58,60 +34,40 @@ def _stored(image: Tensor, letter: str, y: Expr, x: Expr, size: tuple[int, int])
     return Channel(image.planes[0], letters.index("c")).at(y, x // 2 * 2 + "uv".index(letter))
 
 
-def _rgb(image: Tensor, read: Callable[[str], Expr]) -> list[Expr]:
-    if image.spec.family != "yuv":
-        return [read(letter) for letter in ("rgb" if image.spec.family == "rgb" else "yyy")]
-    luma, v_red, u_green, v_green, u_blue = _decoding(image.spec)
-    y = (read("y") if image.spec.full_range else maximum(read("y") - 16, 0)) * luma + _HALF
-    u, v = read("u") - 128, read("v") - 128
-    return [
-        clamp((y + part) >> _SHIFT, 0, 255) for part in (v * v_red, u * u_green + v * v_green, u * u_blue)
-    ]
-
-
-def _gray(image: Tensor, read: Callable[[str], Expr]) -> Expr:
-    spec = image.spec
-    if spec.family == "gray" or (spec.family == "yuv" and spec.full_range):
-        return read("y")
+def _rgb(spec: Spec, read: Callable[[str], Expr]) -> list[Expr]:
     if spec.family == "yuv":
-        return ((clamp(read("y"), 16, 235) - 16) * 255 + 219 // 2) // 219
-    if spec.dtype.kind == "f":
-        return total(
-            read(letter) * weight for letter, weight in zip("rgb", (0.299, 0.587, 0.114), strict=True)
-        )
-    return round_shift(
-        total(read(c) * weight for c, weight in zip("rgb", _GRAY_WEIGHTS, strict=True)), _GRAY_SHIFT
-    )
+        return _yuv.decode(read("y"), read("u"), read("v"), spec)
+    return [read(letter) for letter in ("rgb" if spec.family == "rgb" else "yyy")]
 
 
-def _yuv(image: Tensor, letter: str, read: Callable[[str], Expr], target: Spec) -> Expr:
-    spec = image.spec
-    if spec.family == "yuv" and (spec.matrix, spec.full_range) == (target.matrix, target.full_range):
-        return read(letter)
-    if spec.family == "gray" and letter != "y":
-        return wrap(128)
-    weights = _encoding(target)["yuv".index(letter)]
-    offset = 128 if letter != "y" else 0 if target.full_range else 16
-    weighted = total(value * weight for value, weight in zip(_rgb(image, read), weights, strict=True))
-    return clamp((weighted + (offset << _SHIFT) + _HALF) >> _SHIFT, 0, 255)
-
-
-def _opaque(spec: Spec) -> Operand:
-    return 1.0 if spec.dtype.kind == "f" else min(type_bounds(spec.dtype)[1], (1 << spec.bit_depth) - 1)
+def _gray(spec: Spec, read: Callable[[str], Expr]) -> Expr:
+    if spec.family == "yuv":
+        return stretched(read("y"), _yuv.luma_span(spec), spec.limits[1])
+    weights = (0.299, 0.587, 0.114) if spec.dtype.kind == "f" else _GRAY_WEIGHTS
+    weighted = total(read(letter) * weight for letter, weight in zip("rgb", weights, strict=True))
+    return weighted if weighted.is_float else round_shift(weighted, _GRAY_SHIFT)
 
 
 def _value(image: Tensor, letter: str, target: Spec, y: Expr, x: Expr, size: tuple[int, int]) -> Operand:
     """One letter of `target` at a pixel of `image`."""
-    assert image.spec.format is not None
+    spec = image.spec
+    assert spec.format is not None
 
     def read(stored: str) -> Expr:
-        return _stored(image, stored, y, x, size)
+        return sample_at(image, stored, y, x, size)
 
     if letter == "a":
-        return read("a") if "a" in FORMATS[image.spec.format].planes[0][0] else _opaque(target)
+        opaque = 1.0 if target.dtype.kind == "f" else target.limits[1]
+        return read("a") if "a" in FORMATS[spec.format].planes[0][0] else opaque
     if target.family == "rgb":
-        return _rgb(image, read)["rgb".index(letter)]
-    return _gray(image, read) if target.family == "gray" else _yuv(image, letter, read, target)
+        return _rgb(spec, read)["rgb".index(letter)]
+    if target.family == "gray":
+        return _gray(spec, read)
+    if spec.family == "yuv" and (spec.matrix, spec.full_range) == (target.matrix, target.full_range):
+        return read(letter)
+    if spec.family == "gray" and letter != "y":
+        return wrap(_yuv.neutral(target))
+    return _yuv.encode(_rgb(spec, read), letter, target)
 
 
 def _chroma(
@@ -127,16 +83,9 @@ def _chroma(
     return round_shift(total(values), len(values) // 2)
 
 
-def recoded(image: Tensor, target: Spec, *, average_chroma: bool = False) -> Tensor:
-    """`image` in the format, matrix and range of `target`."""
-    spec = image.spec
-    if spec.format is None:
-        raise GraphError(f"{spec} has no pixel format; give one with format= where it enters the graph")
-    if "yuv" in (spec.family, target.family) and spec.dtype != np.uint8:
-        raise GraphError(f"YUV is converted as uint8, not {spec.dtype}; change it with n.cast")
-    if (spec.format, spec.matrix, spec.full_range) == (target.format, target.matrix, target.full_range):
-        return Tensor(replace(spec, decoded=False), image.planes, image.storage)
-    if target.family == "gray" and spec.full_range and len(image.planes) > 1:
+def _rearranged(image: Tensor, target: Spec, average_chroma: bool) -> Tensor:
+    """Among gray, RGB and YUV of one depth."""
+    if target.family == "gray" and image.spec.full_range and len(image.planes) > 1:
         return image.viewed(target)  # the luma plane as it lies
     assert target.format is not None
     values: list[Operand] = []
@@ -153,12 +102,70 @@ def recoded(image: Tensor, target: Spec, *, average_chroma: bool = False) -> Ten
     return computed(target, values)
 
 
-def to_format(image: Tensor, format: str) -> Tensor:
-    """YUV keeps its matrix and range, and is limited-range BT.601 when it comes from anything else."""
-    if format not in image.derived:
+def _as(spec: Spec, format: str) -> Spec:
+    """An image of the same size and depth in another format."""
+    return replace(image_spec(spec.height, spec.width, format, spec.dtype), bits=spec.bits)
+
+
+def _check_types(spec: Spec, target: Spec) -> None:
+    if (spec.dtype, spec.bits) != (target.dtype, target.bits) and spec.dtype.name not in _UNSIGNED:
+        raise GraphError(f"a change of depth takes uint8 or uint16, not {spec.dtype}; use n.cast with scale=")
+    for each in (spec, target):
+        valid = _TYPES.get(str(each.family))
+        if valid and each.dtype.name not in valid:
+            remedy = (
+                "ask for bits=8" if each is target and each.dtype == "uint16" else "change it with n.cast"
+            )
+            raise GraphError(f"{each.format} is converted as {one_of(valid)}, not {each.dtype}; {remedy}")
+
+
+def recoded(image: Tensor, target: Spec, *, average_chroma: bool = False) -> Tensor:
+    """`image` in the format, depth, matrix and range of `target`."""
+    spec = image.spec
+    if spec.format is None:
+        raise GraphError(f"{spec} has no pixel format; give one with format= where it enters the graph")
+    if (spec.coding, spec.dtype) == (target.coding, target.dtype):
+        return Tensor(replace(spec, decoded=False), image.planes, image.storage)
+    _check_types(spec, target)
+
+    def step(source: Tensor, goal: Spec = target) -> Tensor:
+        return recoded(source, goal, average_chroma=average_chroma)
+
+    if spare_bits(spec):
+        return step(lowered(image))
+    if spare_bits(target):
+        return raised(step(image, replace(target, format="nv12")), target)
+    if spec.format != target.format:
+        if spec.family == "hsv":
+            return step(from_hsv(image, _as(spec, "rgb")))
+        if spec.family == "bayer":
+            return step(demosaiced(image, _as(spec, "gray" if target.family == "gray" else "rgb")))
+        if target.family in ("hsv", "bayer"):
+            return (to_hsv if target.family == "hsv" else mosaicked)(step(image, _as(target, "rgb")), target)
+    # Colours are mixed at the greater of the two depths.
+    if spec.bit_depth < target.bit_depth:
+        return step(rescaled(image, target.bit_depth))
+    if spec.bit_depth > target.bit_depth:
+        return rescaled(step(image, target.at_depth(spec.bit_depth)), target.bit_depth)
+    return _rearranged(image, target, average_chroma)
+
+
+def to_coding(image: Tensor, coding: Coding) -> Tensor:
+    """What `coding` leaves open stays as it is. YUV made from anything else is limited-range BT.601."""
+    if coding not in image.derived:
         spec = image.spec
-        target = replace(image_spec(spec.height, spec.width, format, spec.dtype), bits=spec.bits)
+        own = "rgb" if spec.decoded else "nv12" if spare_bits(spec) else spec.format or "gray"
+        format = coding.format or own
+        target = _as(spec, format)
+        if bits := coding.bits or FORMATS[format].high_bits:
+            target = target.at_depth(bits)
         if spec.family == target.family == "yuv":
             target = replace(target, matrix=spec.matrix, full_range=spec.full_range)
-        image.derived[format] = recoded(image, target)
-    return image.derived[format]
+        full_range = target.full_range if coding.full_range is None else coding.full_range
+        target = replace(target, matrix=coding.matrix or target.matrix, full_range=full_range)
+        image.derived[coding] = recoded(image, target)
+    return image.derived[coding]
+
+
+def to_format(image: Tensor, format: str) -> Tensor:
+    return to_coding(image, Coding(format))

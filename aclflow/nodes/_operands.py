@@ -30,6 +30,7 @@ FLOATS = types("float16", "float32", "float64")
 PIXELS = (*types("uint8", "int8", "uint16", "int16"), *FLOATS)
 NUMBERS = (*types("uint8", "int8", "uint16", "int16", "int32", "uint32", "int64"), *FLOATS)
 ANY = (*NUMBERS, np.dtype(bool))
+_ENCODED = "yuv", "bayer"  # families whose arrays do not hold one colour at each position
 _KINDS = {"array": "an array", "number": "one number", "records": "records", "text": "text"}
 
 
@@ -56,7 +57,7 @@ def _operand(
 
 
 def _colours(tensor: Tensor) -> Tensor:
-    return to_format(tensor, "rgb") if tensor.spec.family == "yuv" else tensor
+    return to_format(tensor, "rgb") if tensor.spec.family in _ENCODED else tensor
 
 
 def _spatial(tensor: Tensor, *, tensors: bool) -> Tensor:
@@ -69,7 +70,7 @@ def _spatial(tensor: Tensor, *, tensors: bool) -> Tensor:
 
 
 def _single(tensor: Tensor) -> Tensor:
-    if tensor.spec.family == "yuv" or tensor.spec.decoded:
+    if tensor.spec.family in _ENCODED or tensor.spec.decoded:
         return to_format(tensor, "gray")
     if _spatial(tensor, tensors=False).spec.channels != 1:
         raise GraphError(f'it takes one channel, not {tensor.spec}; use n.convert(s, "gray") first')
@@ -77,17 +78,17 @@ def _single(tensor: Tensor) -> Tensor:
 
 
 def values(s: object, dtypes: Collection[DType] = NUMBERS) -> Operand:
-    """An array of any shape, or one number. YUV becomes RGB."""
+    """An array of any shape, or one number. YUV and Bayer become RGB."""
     return _operand(s, "an array or a number", ("array", "number"), dtypes, _colours)
 
 
 def planes(s: object, dtypes: Collection[DType] = PIXELS) -> Operand:
-    """An image, or a tensor whose last two axes are treated as one. YUV becomes RGB."""
+    """An image, or a tensor whose last two axes are treated as one. YUV and Bayer become RGB."""
     return _operand(s, "an image", ("array",), dtypes, lambda t: _spatial(_colours(t), tensors=True))
 
 
 def image(s: object, dtypes: Collection[DType] = PIXELS) -> Operand:
-    """An image. YUV becomes RGB."""
+    """An image. YUV and Bayer become RGB."""
     return _operand(s, "an image", ("array",), dtypes, lambda t: _spatial(_colours(t), tensors=False))
 
 
@@ -97,7 +98,7 @@ def raw_image(s: object, dtypes: Collection[DType] = PIXELS) -> Operand:
 
 
 def gray(s: object, dtypes: Collection[DType] = PIXELS) -> Operand:
-    """An image of one channel. Video and YUV become gray."""
+    """An image of one channel. Video, YUV and Bayer become gray."""
     return _operand(s, "an image", ("array",), dtypes, _single)
 
 
@@ -107,13 +108,19 @@ def records(s: object, *dtypes: DType) -> Operand:
     )
 
 
-def each_channel(name: str, setting: object, count: int, dtype: DType = FLOAT) -> list[Expr]:
-    """A setting of one number, or of one for each channel, as `count` expressions that suit `dtype`."""
+def check_count(name: str, setting: object, count: int) -> int:
+    """How many values a setting has, which is one or `count`."""
     given = np.size(current(setting))
     if given not in (1, count):
         raise GraphError(
             f"{name}={brief(setting)} has {given} values; give one, or one for each of {count} channels"
         )
+    return given
+
+
+def each_channel(name: str, setting: object, count: int, dtype: DType = FLOAT) -> list[Expr]:
+    """A setting of one number, or of one for each channel, as `count` expressions that suit `dtype`."""
+    given = check_count(name, setting, count)
     wide = working_type(dtype)
     if isinstance(setting, Param) and wide.itemsize > 4:
         wide = FLOAT if wide.kind == "f" else INT  # what changes with each frame travels in 32 bits

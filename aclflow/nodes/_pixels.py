@@ -2,47 +2,108 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import numpy.typing as npt
 
-from ..graph.arithmetic import as_float, clamp, maximum, minimum
-from ..graph.errors import GraphError, brief
-from ..graph.expr import DOUBLE, INT, Expr, Operand, where
-from ..graph.formats import check_format
-from ..graph.params import Param
-from ..graph.records import DType
-from ..graph.settings import current, real, table, whole
-from ..graph.spec import plain_spec
+from ..graph.arithmetic import as_float
+from ..graph.errors import GraphError
+from ..graph.expr import Expr, where, wrap
+from ..graph.formats import FORMATS
+from ..graph.settings import real, whole
+from ..graph.spec import describe, plain_spec
 from ..graph.stream import Known, Stream
-from ..graph.tensor import Tensor, computed, per_channel
+from ..graph.tensor import Channel, Tensor, computed, per_channel
 from . import _checks as check
 from ._build import array_of, compute, like, node
 from ._checks import Number, Numbers
-from ._colour import to_format
-from ._operands import ANY, NUMBERS, each_channel, image, raw_image, values
+from ._coding import check_coding
+from ._colour import to_coding, to_format
+from ._levels import compared
+from ._operands import ANY, NUMBERS, check_count, each_channel, image, raw_image, values
+from ._overflow import OVERFLOWS, exactly, fitted, is_fixed_at, precision
 
-__all__ = ["absdiff", "add", "cast", "convert", "subtract", "threshold", "to_tensor"]
+__all__ = ["cast", "convert", "in_range", "threshold", "to_tensor"]
 
-_SUMMABLE = tuple(dtype for dtype in NUMBERS if dtype != np.uint32)
-_WIDEST_STEP = 1 << 16  # adding more than this to 16 bits saturates all the same
-
-
-@node
-def convert(s: Stream, format: str, *, device: str | None = None) -> Stream:
-    """The image in another pixel format."""
-    check_format(format)
-    return compute(lambda picture: to_format(picture, format), raw_image(s), gives=like(s), device=device)
+_MASK = np.dtype(np.uint8)
 
 
 @node
-def cast(s: Stream, dtype: npt.DTypeLike, *, device: str | None = None) -> Stream:
-    """The same values in another type: rounded half to even, and saturated. Nothing is scaled."""
-    target = check.data_type(dtype, ANY)
+def convert(
+    s: Stream,
+    format: str | None = None,
+    *,
+    bits: int | None = None,
+    matrix: str | None = None,
+    full_range: bool | None = None,
+    device: str | None = None,
+) -> Stream:
+    """The same picture in another pixel format, bit depth, colour matrix or range.
+
+    The formats are `gray`, `rgb`, `bgr`, `rgba`, `bgra`; `hsv`; planar `i420`, `i422`, `i444`; `nv12`,
+    `nv21`, `p010` (10-bit NV12 in the high bits of uint16); packed `yuv444`, `yuyv`, `uyvy`; and
+    `bayer_rggb`, `bayer_bggr`, `bayer_grbg`, `bayer_gbrg`, named by their top-left cell. Any becomes any
+    other. Hue is 0 to 179 in uint8; in floats it is in degrees, and saturation is 0 to 1.
+
+    `bits` (8 to 16) rescales so that white stays white, and gives uint8 for 8, else uint16. `matrix`
+    (`bt601`, `bt709`, `bt2020`, `smpte240m` or `fcc`) and `full_range` are for a YUV `format`. What is
+    not asked for stays as it is, and YUV made from anything else is limited-range BT.601.
+
+    Accuracy: equals `cv2.cvtColor` for integers, except that it is within 1 from HSV (where OpenCV's
+    vector code truncates) and to 4:2:2, stretches gray from limited-range YUV to full range, and
+    interpolates mosaics under 3 pixels a side; other matrices, ranges and depths are within 1 of their
+    standards' formulas.
+    """
+    coding = check_coding(format, bits, matrix, full_range)
+    if format is None and bits is None:
+        raise GraphError('it needs a format or a depth, as in n.convert(s, "gray") or n.convert(s, bits=8)')
+    depth = coding.bits or FORMATS[str(format)].high_bits
+    gives = like(check.stream(s)) if depth is None else array_of(np.uint8 if depth == 8 else np.uint16)
+    return compute(lambda picture: to_coding(picture, coding), raw_image(s), gives=gives, device=device)
+
+
+@node
+def cast(
+    s: Stream,
+    dtype: npt.DTypeLike,
+    *,
+    scale: Number = 1,
+    offset: Number = 0,
+    shift: int = 0,
+    overflow: str = "saturate",
+    device: str | None = None,
+) -> Stream:
+    """The values in another type: `(s << shift) * scale + offset`, rounded half to even.
+
+    `shift` is for integers; a negative one shifts right, which rounds down. With `overflow="wrap"` an
+    integer that does not fit keeps its low bits. The result has the whole range of `dtype`, whatever the
+    bit depth of `s`; `convert(s, bits=)` rescales a picture from one depth to another.
+
+    Accuracy: exact, except that `scale` and `offset` are applied in float32 to all but 64-bit types, which is
+    within 1 of exact for results of up to 16 bits.
+    """
+    target, shift = check.data_type(dtype, ANY), check.fixed("shift", shift, -30, 30)
+    check.number("scale", scale)
+    check.number("offset", offset)
+    check.choice("overflow", overflow, OVERFLOWS)
 
     def define(source: Tensor) -> Tensor:
-        return per_channel(source, lambda channel: channel.here, source.spec.typed(target))
+        spec = replace(source.spec.typed(target), bits=None)
+        if shift and source.spec.dtype.kind == "f":
+            raise GraphError(f"shift={shift} takes integers, not {source.spec.dtype}; use scale= instead")
+
+        def converted(channel: Channel) -> Expr:
+            value, factor = channel.here >> -shift if shift < 0 else channel.here, 1 << max(shift, 0)
+            if is_fixed_at(scale, 1) and is_fixed_at(offset, 0) and (target.kind != "f" or factor == 1):
+                return value if factor == 1 else exactly(operator.mul, value, wrap(factor), overflow)
+            wide = precision(source.spec.dtype, target)
+            return as_float(value) * factor * real(scale, wide) + real(offset, wide)
+
+        return per_channel(source, lambda channel: fitted(converted(channel), spec, overflow), spec)
 
     return compute(define, values(s, ANY), gives=Known(s._known.kind, target), device=device)
 
@@ -59,103 +120,89 @@ def matching(first: Tensor, second: Tensor) -> list[Expr]:
     return [channel.here for channel in second.channels]
 
 
-def _common_type(first: DType, second: DType) -> DType:
-    """NumPy's promotion, without going to 64 bits unless an input has."""
-    common = np.result_type(first, second)
-    return (
-        np.dtype(f"{common.kind}4") if common.itemsize > max(first.itemsize, second.itemsize, 4) else common
-    )
-
-
-def _constant_operand(first: Tensor, setting: object) -> list[Expr]:
-    dtype = first.spec.dtype
-    if np.ndim(current(setting)) > 1 or len(first.spec.shape) == 1 < np.size(current(setting)):
-        return matching(first, table(_narrowed, setting, dtype))
-    small = dtype.kind != "f" and dtype.itemsize < 4
-    numbers = each_channel("b", setting, len(first.channels), INT if small else dtype)
-    return [clamp(each, -_WIDEST_STEP, _WIDEST_STEP) for each in numbers] if small else numbers
-
-
-def _narrowed(array: npt.NDArray[np.generic], dtype: DType) -> npt.NDArray[np.generic]:
-    if dtype.kind == "f":
-        return array.astype(DOUBLE if dtype == DOUBLE else np.float32)
-    return np.rint(array.astype(np.float64)).clip(-(1 << 30), 1 << 30).astype(np.int32)
-
-
-def elementwise(combine: Callable[[Expr, Expr], Operand], a: Stream, b: object, device: str | None) -> Stream:
-    """`combine` of `a` and a stream, a number, a number for each channel or an array; the result saturates."""
-    if not isinstance(b, Stream | Param):
-        b = np.array(b)  # a copy, which the user cannot change under a run
-        if b.dtype.kind not in "biuf":
-            raise GraphError(f"b must be a Stream, a number, an array or a Param, not {brief(b.tolist())}")
-
-    def define(first: Tensor, second: object) -> Tensor:
-        spec = first.spec
-        if not isinstance(second, Tensor):
-            others = _constant_operand(first, second)
-        else:
-            others = matching(first, second)
-            if second.spec.shape or not spec.shape:
-                spec = spec.typed(_common_type(spec.dtype, second.spec.dtype))
-        return computed(
-            spec, [combine(own.here, other) for own, other in zip(first.channels, others, strict=True)]
-        )
-
-    first = values(a, _SUMMABLE)
-    if isinstance(b, Stream):
-        return compute(define, first, values(b, _SUMMABLE), gives=Known(a._known.kind), device=device)
-    return compute(define, first, b, gives=like(a), device=device)
-
-
-@node
-def add(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Stream:
-    """`a + b`, saturated. `b` may be a stream, a number, a number for each channel, or an array."""
-    return elementwise(lambda p, q: p + q, a, b, device)
-
-
-@node
-def subtract(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Stream:
-    """`a - b`, saturated."""
-    return elementwise(lambda p, q: p - q, a, b, device)
-
-
-@node
-def absdiff(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Stream:
-    """`|a - b|`, saturated."""
-    return elementwise(
-        lambda p, q: abs(p - q) if p.is_float or q.is_float else maximum(p, q) - minimum(p, q), a, b, device
-    )
-
-
 def above(value: Expr, level: object) -> Expr:
     """Whether `value` is above a level that may have a fraction."""
-    if value.is_float:
-        return value > real(level, value.dtype)
-    low, high = value.bounds
-    if high >= 1 << 31 and not isinstance(level, Tensor | Param):
-        return (value > int(np.clip(np.floor(current(level)), low, min(high, 1 << 62)))) | (
-            current(level) < low
-        )
-    if high >= 1 << 31:
-        return as_float(value) > real(level)
-    return value > whole(level, (max(low - 1, -(1 << 31)), high), "floor")
+    return compared(operator.gt, value, level)
+
+
+def _marker(true_value: Number, false_value: Number) -> Callable[[Expr], Expr]:
+    check.number("true_value", true_value, 0, 255)
+    check.number("false_value", false_value, 0, 255)
+    return lambda passed: where(passed, whole(true_value, (0, 255)), whole(false_value, (0, 255)))
 
 
 @node
-def threshold(s: Stream, level: Stream | Number, *, device: str | None = None) -> Stream:
-    """uint8: 255 where `s` is above `level`, else 0."""
+def threshold(
+    s: Stream,
+    level: Stream | Number,
+    *,
+    true_value: Number = 255,
+    false_value: Number = 0,
+    device: str | None = None,
+) -> Stream:
+    """uint8: `true_value` where `s` is above `level`, else `false_value`, in each channel.
+
+    `level` may have a fraction, and may be a stream of one number a frame.
+
+    Accuracy: equals `cv2.threshold` with `THRESH_BINARY`, but gives uint8 for every type.
+    """
     if not isinstance(level, Stream):
         check.number("level", level)
+    mark = _marker(true_value, false_value)
 
     def define(source: Tensor, level: object) -> Tensor:
-        return per_channel(source, lambda c: where(above(c.here, level), 255, 0), source.spec.typed(np.uint8))
+        return per_channel(source, lambda channel: mark(above(channel.here, level)), source.spec.typed(_MASK))
 
-    return compute(define, values(s), level, gives=Known(s._known.kind, np.dtype(np.uint8)), device=device)
+    return compute(define, values(s), level, gives=Known(s._known.kind, _MASK), device=device)
+
+
+@node
+def in_range(
+    s: Stream,
+    low: Stream | Numbers,
+    high: Stream | Numbers,
+    *,
+    true_value: Number = 255,
+    false_value: Number = 0,
+    device: str | None = None,
+) -> Stream:
+    """A uint8 mask of one channel: `true_value` where every channel is from `low` to `high` inclusive.
+
+    Each bound is a number, a number for each channel, or a stream of one number a frame. An array that is no
+    image is tested element by element.
+
+    Accuracy: equals `cv2.inRange`, except that a bound with a fraction is compared as it is, not rounded.
+    """
+    for name, bound in (("low", low), ("high", high)):
+        if not isinstance(bound, Stream):
+            check.numbers(name, bound)
+    mark = _marker(true_value, false_value)
+
+    def define(source: Tensor, low: object, high: object) -> Tensor:
+        spec = source.spec
+        for name, bound in (("low", low), ("high", high)):
+            if not isinstance(bound, Tensor):
+                check_count(name, bound, spec.channels)
+        tests = [
+            compared(operator.ge, channel.here, low, number)
+            & compared(operator.le, channel.here, high, number)
+            for number, channel in enumerate(source.channels)
+        ]
+        if not spec.is_image:
+            return computed(spec.typed(_MASK), [mark(test) for test in tests])
+        return computed(describe(spec.shape[:2], _MASK), [mark(reduce(operator.and_, tests))])
+
+    return compute(define, values(s), low, high, gives=Known(s._known.kind, _MASK), device=device)
 
 
 @node
 def to_tensor(s: Stream, mean: Numbers = 0, std: Numbers = 1, *, device: str | None = None) -> Stream:
-    """float32 `(1, C, H, W)` holding `(pixel - mean) / std`, with the channels in the image's own order."""
+    """float32 `(1, C, H, W)` holding `(pixel - mean) / std`, with the channels in the image's own order.
+
+    `mean` and `std` are each one number, or one for each channel. Video, YUV and Bayer become RGB.
+
+    Accuracy: within 1e-6 of NumPy's float32 result for a usual normalisation.
+    """
     check.numbers("mean", mean)
     check.numbers("std", std, nonzero=True)
 

@@ -15,7 +15,6 @@ import numpy as np
 
 from ..graph.datum import Capture, Datum, Item
 from ..graph.errors import GraphError, SourceError, brief
-from ..graph.formats import check_format
 from ..graph.operations import Input, Source, SourceContext
 from ..graph.spec import image_spec
 from ..graph.stream import Known, Stream
@@ -25,6 +24,7 @@ from ..io.scene import Scene
 from . import _checks as check
 from ._build import add_node, array_of, compute, known_from, like, node, output
 from ._checks import PathLike
+from ._coding import check_coding
 from ._colour import to_format
 
 __all__ = ["frames", "images", "input", "pattern", "video"]
@@ -49,7 +49,7 @@ def _as_rgb(s: Stream) -> Stream:
 
 @node
 def video(uri: PathLike, *, live: bool = False, max_age: float | None = None, pace: bool = False) -> Stream:
-    """The frames of a video file, with its own times. With `pace` they come no faster than they would play."""
+    """The frames of a video file, with its own times. `pace` holds them to the speed of playback."""
     path = check.file_path(uri)
 
     def read(context: SourceContext) -> Captures:
@@ -70,7 +70,10 @@ def images(
     max_age: float | None = None,
     pace: bool = False,
 ) -> Stream:
-    """Image files: a list, a folder or a pattern. Each is gray, RGB or RGBA as stored, and its path is the `tag`."""
+    """Image files: a list, a folder or a pattern.
+
+    Each is gray, RGB or RGBA as stored, and its path is the `tag`.
+    """
     single = isinstance(paths_or_glob, str | os.PathLike) or not isinstance(paths_or_glob, Iterable)
     given = [check.file_path(each) for each in ([paths_or_glob] if single else paths_or_glob)]  # type: ignore[union-attr]
 
@@ -103,10 +106,10 @@ def _check_iterable(items: object, format: str | None) -> None:
         raise GraphError(f"it takes an iterable or an async iterable of arrays, not {brief(items)}")
 
 
-def _capture(item: object, context: SourceContext, format: str | None, copy: bool) -> Capture:
+def _capture(item: object, context: SourceContext, coding: str | None, copy: bool) -> Capture:
     if not isinstance(item, Item):
-        return Capture({"": context.adopt(item, format, copy=copy)})
-    return Capture({"": context.adopt(item.array, format, copy=copy)}, item.time, item.tag)
+        return Capture({"": context.adopt(item, coding, copy=copy)})
+    return Capture({"": context.adopt(item.array, coding, copy=copy)}, item.time, item.tag)
 
 
 @node
@@ -114,6 +117,9 @@ def frames(
     iterable_or_async: Iterable[Any] | AsyncIterable[Any] | Callable[[], Iterable[Any] | AsyncIterable[Any]],
     format: str | None = None,
     *,
+    bits: int | None = None,
+    matrix: str | None = None,
+    full_range: bool | None = None,
     copy: bool = True,
     fps: float = 30,
     live: bool = False,
@@ -123,8 +129,12 @@ def frames(
     """Arrays or `Item`s from an iterable, or from a function that makes one for each run.
 
     The producer may reuse an array once it is asked for the next; with `copy=False` it promises not to.
+    Arrays are gray, RGB or RGBA by their shape unless `format` says otherwise. `bits` is the depth of
+    samples that fill only the low bits of uint16. YUV is limited-range BT.601 unless `matrix` and
+    `full_range` say otherwise; `convert` lists the formats and matrices.
     """
-    _check_iterable(iterable_or_async, format and check_format(format))
+    coding = check_coding(format, bits, matrix, full_range).text()
+    _check_iterable(iterable_or_async, format)
     used = False
 
     def read(context: SourceContext) -> Captures:
@@ -141,24 +151,33 @@ def frames(
         iterator = context.iterate(items) if isinstance(items, AsyncIterable) else iter(items)
         try:
             for item in iterator:
-                yield _capture(item, context, format, copy)
+                yield _capture(item, context, coding, copy)
         finally:
             if inspect.isgenerator(iterator):
                 iterator.close()
 
-    return _source(Source(read, "frames", live, max_age, fps, pace), None if format is None else array_of())
+    return _source(Source(read, "frames", live, max_age, fps, pace), None if coding is None else array_of())
 
 
 @node
-def input(name: str, format: str | None = None) -> Stream:
-    """A value that `graph.apply` and `run.submit` are given under `name`."""
+def input(
+    name: str,
+    format: str | None = None,
+    *,
+    bits: int | None = None,
+    matrix: str | None = None,
+    full_range: bool | None = None,
+) -> Stream:
+    """A value that `graph.apply` and `run.submit` are given under `name`.
+
+    `format`, `bits`, `matrix` and `full_range` describe an image, as they do for `frames`.
+    """
     if not isinstance(name, str) or not name or name in _RESERVED_INPUTS:
         raise GraphError(
             f"{brief(name)} cannot name an input; use any text but {', '.join(_RESERVED_INPUTS)}"
         )
-    return output(
-        add_node(Input(name, format and check_format(format))), None if format is None else array_of()
-    )
+    coding = check_coding(format, bits, matrix, full_range).text()
+    return output(add_node(Input(name, coding)), None if coding is None else array_of())
 
 
 @node
