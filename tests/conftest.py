@@ -1,12 +1,15 @@
 """Devices and data. Outside CI, what is missing is skipped with a reason; in CI it is a failure."""
 
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 import aclflow
+from aclflow.backend import add_backend
+from aclflow.devices import catalog
 
 settings.register_profile(
     "quick",
@@ -15,6 +18,7 @@ settings.register_profile(
     deadline=None,
     max_examples=20,
     suppress_health_check=HealthCheck,
+    phases=[Phase.generate],
 )
 settings.load_profile("quick")
 
@@ -53,3 +57,18 @@ def data():
     if not folder.is_dir():
         missing(f"there is no test data at {folder}; set ACLFLOW_TEST_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def copying():
+    """Gives the name of a twin of a driver's device that copies, as a discrete GPU does, instead of sharing."""
+
+    @cache
+    def twin(kind):
+        real = catalog.resolve(kind)
+        backend = type(real)(int(real.name.partition(":")[2]), real.description, 100, shares_memory=False)
+        backend.name = f"copying_{kind}"
+        add_backend(backend)
+        return backend.name
+
+    return twin

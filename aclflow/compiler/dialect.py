@@ -130,7 +130,8 @@ def _opencl(
             local = "".join(f"\n    __local {match[1]} {match[2]}{match[3]};" for match in shared)
             head = f"__kernel {size} void {entry}({signature}) {{{local}"
         else:
-            head = f"__attribute__((always_inline)) {thread(head, ', '.join(parameters.values()))}{{"
+            inline = "" if head.startswith("outlined") else "__attribute__((always_inline)) "
+            head = f"{inline}{thread(head, ', '.join(parameters.values()))}{{"
         body.append(head + thread(statements, ", ".join(parameters)))
     return header, body
 

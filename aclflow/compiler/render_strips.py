@@ -86,13 +86,12 @@ class _Strips:
         height, rows = self._size(self._kernel.domain.height), self._size(self._rows)
         body = [
             *vector_typedefs(self._lanes),
-            "const int z = global_y;",
-            f"const int first = global_x * {rows};",
+            f"const int first = strip * {rows};",
             f"const int end = first + {rows} < {height} ? first + {rows} : {height};",
         ]
         offset, steps = 0, []
         for level, ring in self._rings.items():
-            own = f"lines + (long)(z * {self._size(self._strips)} + global_x) * {self._size(self.scratch_bytes)}"
+            own = f"lines + (long)(z * {self._size(self._strips)} + strip) * {self._size(self.scratch_bytes)}"
             body.append(
                 f"__global {ring.type}* {ring.name} = (__global {ring.type}*)({own} + {self._size(offset)});"
             )
@@ -103,7 +102,9 @@ class _Strips:
         steps += ["y = row;", "if (y >= first) {", *_indent(self._output_row()), "}"]
         halo = max((level.halo_y for level in self._rings), default=0)
         body += [f"for (int row = first - {2 * halo}, y; row < end; row++) {{", *_indent(steps), "}"]
-        return "\n".join(["void fused() {", *_indent(body), "}"])
+        # PoCL compiles three copies of a kernel, but only one of a function that it calls.
+        entry = ["void fused() {", "    make_strip(global_x, global_y);", "}"]
+        return "\n".join(["outlined void make_strip(int strip, int z) {", *_indent(body), "}", *entry])
 
     def _loop(self) -> RowLoop:
         return RowLoop(self.signature, self._lanes, self._kernel.domain.width, self._line_of)

@@ -1,0 +1,45 @@
+# `make demo` and `make test` set up everything they need in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+SOURCE ?= demo/scene.mp4
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench reference
+
+demo: $(VENV)/ready $(if $(filter demo/scene.mp4,$(SOURCE)),demo/scene.mp4)
+	mkdir -p demo
+	$(BIN)/aclflow run motion "$(SOURCE)" --output demo/boxes.mp4 --results demo/boxes.jsonl
+
+demo/scene.mp4: | $(VENV)/ready
+	mkdir -p demo
+	$(BIN)/python examples/make_scene.py $@
+
+test: $(VENV)/ready-dev
+	$(BIN)/pytest --numprocesses auto
+
+lint: $(VENV)/ready-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/ready-dev
+	$(BIN)/python benchmarks/streams.py
+	$(BIN)/python benchmarks/each_operator.py
+
+reference: $(VENV)/ready-dev
+	$(BIN)/python docs/reference.py > docs/nodes.md
+
+# PoCL's wheel is installed only where no OpenCL works, and removed again if it does not work either.
+HAS_OPENCL = $(BIN)/python -c 'import aclflow, sys; sys.exit(not any(d.startswith("cl:") for d in aclflow.available_devices()))'
+
+$(VENV)/ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	$(HAS_OPENCL) || $(BIN)/pip install --quiet --editable '.[pocl]' || true
+	$(HAS_OPENCL) || { $(BIN)/aclflow devices; $(BIN)/pip uninstall --quiet --yes pocl-binary-distribution; }
+	touch $@
+
+$(VENV)/ready-dev: $(VENV)/ready
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,165 @@
+"""Each error names the node, the user's line, the value and what would be valid."""
+
+import inspect
+import itertools
+
+import numpy as np
+import pytest
+import trio
+from support import finish, noise
+
+import aclflow
+from aclflow import DeviceError, Graph, GraphError, NodeError, Param, SinkError, SourceError
+from aclflow import nodes as n
+
+IMAGE = noise((8, 8))
+
+
+def this_line():
+    return f"test_errors.py:{inspect.stack()[1].lineno}"
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda s: n.gaussian(s, size=4), r"gaussian .*size=4 .*odd number"),
+        (lambda s: n.gaussian(s, size=Param(5)), "size decides a shape"),
+        (lambda s: n.gaussian(s, border="wrap"), "'wrap'.*'reflect', 'replicate'"),
+        (lambda s: n.gaussian(IMAGE), "must be a Stream.*n.frames"),
+        (lambda s: n.gaussian(n.sobel(s)), "unpack these 2 streams"),
+        (lambda s: n.gaussian(n.blobs(s)), "takes an image, not records"),
+        (lambda s: n.convert(s, "rbg"), "unknown format 'rbg'.*rgb"),
+        (lambda s: n.cast(s, "complex64"), "complex64.*uint8"),
+        (lambda s: n.resize(s, width=0, height=4), "width=0"),
+        (lambda s: n.resize(s, width=Param(4), height=4), "width decides a shape"),
+        (lambda s: n.equalize(n.cast(s, "float32")), "takes uint8, not float32"),
+        (lambda s: n.threshold(s, "high"), "level='high'"),
+        (lambda s: n.to_tensor(s, std=0), "std=0.*non-zero"),
+        (lambda s: n.map(s, len), "function comes first"),
+        (lambda s: n.add(s, n.frames([IMAGE])), "two sources meet"),
+        (lambda s: n.frames(IMAGE), r"one image; use n.frames\(\[image\]\)"),
+        (lambda s: n.frames(noise((8, 8, 3))), "one image"),
+        (lambda s: n.frames("clip.mp4"), "n.video"),
+        (lambda s: n.write_video(s, "out.gif"), r"out.gif.*\.mp4"),
+        (lambda s: n.write_jsonl("out.jsonl", {"index": s}), "'index' cannot name"),
+        (lambda s: n.crop(n.pattern(width=8, height=8), x=4, width=5, height=1), "5x1.*does not fit in 8x8"),
+    ],
+)
+def test_a_wrong_node_fails_where_it_is_built(build, message):
+    with pytest.raises(GraphError, match=message) as caught:
+        build(n.frames([IMAGE]))
+    assert f"test_errors.py:{build.__code__.co_firstlineno}" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda s: Graph(), "needs a sink or a named result"),
+        (lambda s: Graph(s), "must be a sink.*name a result"),
+        (lambda s: Graph(a=s, b=n.pattern()), "two sources meet"),
+        (lambda s: Graph(a=s).run(depth=0), "depth=0"),
+        (lambda s: Graph(a=s).run(memory_limit="1G"), "memory_limit='1G'"),
+        (lambda s: list(Graph(a=s).run()), "has not started"),
+        (lambda s: Graph(a=s).apply(image=IMAGE), "n.input"),
+        (lambda s: Graph(a=n.input("image")).apply(img=IMAGE, device="cpu"), r"\['image'\].*\['img'\]"),
+        (lambda s: finish(Graph(a=n.input("image"))), "submit"),
+        (lambda s: bool(s), "n.when"),
+    ],
+)
+def test_a_wrong_graph_or_call(use, message):
+    with pytest.raises(GraphError, match=message):
+        use(n.frames([IMAGE]))
+
+
+@pytest.mark.parametrize(
+    ("image", "format", "message"),
+    [
+        (noise((8, 8), "float32"), None, "takes uint8, not float32"),
+        (noise((8, 8, 3)), None, r"one channel, not 8x8 rgb.*n.convert"),
+        (noise((2, 8, 8, 3)), None, "takes an .* image"),
+        (np.zeros((0, 8), "uint8"), None, "empty"),
+        (np.array([["a"]]), None, "cannot compute on <U1"),
+        (None, None, "needs an array.*gave None"),
+    ],
+)
+def test_what_only_a_frame_shows_fails_after_the_frames_before_it(device, image, format, message):
+    equalized, line = n.equalize(n.frames([IMAGE, IMAGE, image, IMAGE], format)), this_line()
+    indices = []
+    with (
+        pytest.raises(GraphError, match=rf"^equalize \(.*{line}\): .*{message}"),
+        Graph(out=equalized).run(device) as run,
+    ):
+        indices.extend(frame.index for frame in run)
+    assert indices == [0, 1]
+
+
+def test_an_array_that_is_not_its_stated_format():
+    with pytest.raises(GraphError, match=r"frames .*\(8, 8\) is not nv12|even"):
+        finish(Graph(out=n.frames([IMAGE], "nv12")))
+
+
+@pytest.mark.parametrize("raised", [ValueError("bad"), StopIteration(), GraphError("inner"), SystemExit(3)])
+async def test_a_users_failure_is_one_exception_with_its_cause(raised):
+    def fail_on_three(number):
+        if number >= 3:
+            raise raised
+        return number
+
+    mapped, line = n.map(fail_on_three, n.frames(itertools.count()), workers=4), this_line()
+    seen = []
+    with pytest.raises(NodeError, match=rf"map \(.*{line}\), on frame 3") as caught:
+        async with Graph(number=mapped).run("cpu") as run:
+            async for frame in run:
+                seen.append(frame["number"])
+    assert (seen, caught.value.__cause__) == ([0, 1, 2], raised)
+
+
+def test_a_failing_source_gives_its_frames_first():
+    def camera():
+        yield IMAGE
+        raise OSError("cannot reach rtsp://admin:p@ss@camera/1")
+
+    with Graph(out=n.frames(camera())).run("cpu") as run:
+        assert next(run).index == 0
+        with pytest.raises(SourceError, match=r"rtsp://admin:\*\*\*@camera") as caught:
+            next(run)
+    assert isinstance(caught.value.__cause__, OSError)
+
+
+def test_a_password_is_never_shown():
+    with pytest.raises(aclflow.Error) as caught:
+        n.video("rtsp://admin:secret@127.0.0.1/stream")
+    assert "secret" not in str(caught.value)
+
+
+def test_an_exception_in_the_block_leaves_it_unchanged():
+    async def main():
+        async with Graph(out=n.pattern(width=8, height=8)).run("cpu") as run:
+            async for _ in run:
+                raise KeyError("mine")
+
+    with pytest.raises(KeyError, match="mine"):
+        trio.run(main)
+
+
+def test_sinks_name_the_cause(tmp_path):
+    source = n.frames([IMAGE])
+    for sink, message in (
+        (n.write_video(source, tmp_path / "no" / "a.mp4"), "there is no folder"),
+        (n.write_video(source, tmp_path / "a.mp4", codec="nonesuch"), "nonesuch"),
+        (n.write_jsonl(tmp_path, {"a": source}), "Is a directory"),
+        (n.write_jsonl("/dev/full", {"a": source}), "No space left"),
+        (n.write_jsonl(tmp_path / "a", {"a": n.map(lambda _: object(), source)}), "as JSON"),
+    ):
+        with pytest.raises(SinkError, match=message):
+            finish(Graph(sink))
+
+
+def test_unknown_and_missing_devices():
+    graph = Graph(out=n.frames([IMAGE]))
+    with pytest.raises(DeviceError, match=r"unknown device 'cuda'.*'cl'"):
+        graph.run("cuda")
+    with pytest.raises(DeviceError, match="no device 'cl:99'"):
+        finish(graph, "cl:99")
+    with pytest.raises(DeviceError, match=r"add \(.*no device 'gles:99'"):
+        finish(Graph(out=n.add(n.frames([IMAGE]), 1, device="gles:99")))

@@ -1,0 +1,105 @@
+"""Planning by lifetime, pools and `memory_limit`."""
+
+import itertools
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import device_stats, finish, noise
+
+import aclflow
+from aclflow import Graph
+from aclflow import nodes as n
+from aclflow.compiler.memory import Lifetime, MemoryManager
+from aclflow.graph.spec import plain_spec
+from aclflow.graph.tensor import Storage
+
+IMAGE = noise((200, 300))
+BUFFERS = st.lists(
+    st.tuples(st.integers(1, 5000), st.integers(0, 9), st.integers(0, 4)), min_size=8, max_size=40
+)
+
+
+@pytest.mark.parametrize(
+    "manager", [MemoryManager("offset"), MemoryManager("buffer"), MemoryManager("offset", 256, 8192)]
+)
+@given(BUFFERS)
+def test_buffers_that_are_alive_together_never_overlap(manager, buffers):
+    spans = {
+        Storage(plain_spec((size,), "uint8")): Lifetime(first, first + steps)
+        for size, first, steps in buffers
+    }
+    plan = manager.plan(spans)
+    for storage, (block, offset) in plan.places.items():
+        assert offset % 256 == 0
+        assert offset + storage.spec.nbytes <= plan.blocks[block] <= manager.max_block
+    for a, b in itertools.combinations(spans, 2):
+        (block, start), (other_block, other_start) = plan.places[a], plan.places[b]
+        if block == other_block and spans[a].first <= spans[b].last and spans[b].first <= spans[a].last:
+            assert start + a.spec.nbytes <= other_start or other_start + b.spec.nbytes <= start
+
+
+def chain(source, length):
+    for _ in range(length):
+        source = n.equalize(source)
+    return Graph(out=source)
+
+
+def test_a_long_chain_holds_no_more_than_a_short_one(device):
+    short, long = (
+        device_stats(finish(chain(n.frames([IMAGE]), k), device)[1], device).bytes_held for k in (3, 12)
+    )
+    assert long == short
+
+
+def test_a_steady_stream_allocates_nothing(device):
+    source = n.frames(itertools.repeat(IMAGE, 300))
+    graph = Graph(
+        out=n.add(n.map(np.copy, n.gaussian(source)), n.previous(source)), counts=n.histogram(source)
+    )
+    with graph.run(device, depth=4) as run:
+        seen = [device_stats(run.stats(), device) for frame in run if frame.index in (8, 299)]
+    assert seen[0].allocations == seen[1].allocations > 0
+    assert seen[0].bytes_held == seen[1].bytes_held > 0
+    assert device_stats(run.stats(), device).bytes_held == 0
+
+
+def test_the_runtime_keeps_nothing_for_each_frame():
+    with Graph(out=n.add(n.frames(itertools.repeat(IMAGE[:4, :4])), 1)).run("cpu") as run:
+        list(itertools.islice(run, 4200))  # until the latency samples are full
+        tracemalloc.start()
+        sizes = [
+            tracemalloc.get_traced_memory()[0]
+            for frame in itertools.islice(run, 8400)
+            if frame.index % 4200 == 4199
+        ]
+        tracemalloc.stop()
+    assert sizes[1] - sizes[0] < 20_000
+
+
+def test_kept_results_grow_the_pool_and_return_to_it(device):
+    with Graph(out=n.add(n.frames(itertools.repeat(IMAGE)), 1)).run(device, depth=2) as run:
+        counts = []
+        for batch in (1, 40, 30, 30):
+            kept = [frame["out"][0] for frame in itertools.islice(run, batch)]
+            counts.append(device_stats(run.stats(), device).allocations)
+            del kept
+    assert counts[0] + 30 < counts[1] <= counts[2] == counts[3] <= counts[1] + 2
+
+
+def test_memory_limit_lowers_the_number_in_flight(device):
+    images = [IMAGE] * 20 + [noise((300, 300))] * 20 + [IMAGE] * 20
+    graph = chain(n.frames(images), 3)
+    expected, free, _ = finish(graph, device, depth=8)
+    frames, limited, _ = finish(graph, device, depth=8, memory_limit=700_000)
+    assert all(np.array_equal(a["out"], b["out"]) for a, b in zip(frames, expected, strict=True))
+    assert (
+        350_000 < device_stats(limited, device).peak_bytes <= 700_000 < device_stats(free, device).peak_bytes
+    )
+
+
+def test_a_limit_under_one_frame_is_an_error(device):
+    with pytest.raises(aclflow.DeviceError, match=r"needs at least [\d,]+ bytes.*memory_limit=50,000"):
+        finish(chain(n.frames([IMAGE]), 3), device, memory_limit=50_000)
