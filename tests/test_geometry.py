@@ -1,9 +1,9 @@
 import cv2
 import numpy as np
 import pytest
-from support import CV_BORDERS, apply, noise, same
+from support import CV_BORDERS, SIZES, apply, noise, same
 
-from aclflow import Param
+from aclflow import GraphError, Param
 from aclflow import nodes as n
 
 INTEGERS = ["uint8", "int8", "uint16", "int16", "int32", "uint32"]
@@ -74,3 +74,102 @@ def test_resize_of_other_types(device):
             cv2.resize(image, (80, 21)),
             tolerance,
         )
+
+
+def resizes(image, sizes, method, device):
+    return apply(
+        lambda s: [n.resize(s, width=w, height=h, method=method) for w, h in sizes], image, device=device
+    )
+
+
+@pytest.mark.parametrize("channels", [(), (3,)])
+def test_area_equals_opencv_for_whole_factors_and_enlargements(device, channels):
+    image, sizes = (
+        noise((48, 264, *channels)),
+        [(132, 24), (66, 16), (33, 8), (301, 77), (101, 96), (264, 48)],
+    )
+    for result, size in zip(resizes(image, sizes, "area", device), sizes, strict=True):
+        same(result, cv2.resize(image, size, interpolation=cv2.INTER_AREA))
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [("uint8", (3,)), ("int16", ()), ("float32", ())])
+def test_area_at_any_ratio(device, dtype, channels):
+    image, sizes = noise((71, 301, *channels), dtype), [(201, 70), (17, 3)]
+    for result, size in zip(resizes(image, sizes, "area", device), sizes, strict=True):
+        same(result, cv2.resize(image, size, interpolation=cv2.INTER_AREA), 0.03 if dtype == "float32" else 1)
+
+
+def test_area_keeps_a_flat_image_flat():
+    for shape, size in (((1, 1), (3, 2)), ((1, 4099), (2, 1)), ((601, 70), (1, 1)), ((37, 53), (36, 7))):
+        [result] = resizes(np.full(shape, 65535, "uint16"), [size], "area", "cpu")
+        same(result, np.full(size[::-1], 65535, "uint16"))
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_exactly_half_the_size_rounds_as_opencv(channels):
+    image = noise((20, 66, channels))
+    for method, flag in (("bilinear", cv2.INTER_LINEAR), ("area", cv2.INTER_AREA)):
+        [result] = resizes(image, [(33, 10)], method, "cpu")
+        same(result, cv2.resize(image, (33, 10), interpolation=flag).reshape(10, 33, channels))
+
+
+def symmetries(s):
+    flips = [n.flip(s, direction) for direction in ("horizontal", "vertical", "both")]
+    return [*flips, n.transpose(s), *(n.rotate(s, degrees) for degrees in (90, 180, -90.0, 360))]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        *((shape, "uint8") for shape in SIZES),
+        ((37, 53, 3), "uint8"),
+        ((37, 53), "int16"),
+        ((37, 53), "float32"),
+    ],
+)
+def test_flips_and_quarter_turns_equal_opencv(device, shape, dtype):
+    image = noise(shape, dtype)
+    turns = cv2.ROTATE_90_COUNTERCLOCKWISE, cv2.ROTATE_180, cv2.ROTATE_90_CLOCKWISE
+    expected = [
+        *(cv2.flip(image, code) for code in (1, 0, -1)),
+        cv2.transpose(image),
+        *(cv2.rotate(image, code) for code in turns),
+        image,
+    ]
+    for result, peer in zip(apply(symmetries, image, device=device), expected, strict=True):
+        same(result, peer)
+
+
+@pytest.mark.parametrize("depth", [3, 7])
+def test_each_plane_of_a_tensor_moves_alone(device, depth):
+    tensor = noise((1, depth, 21, 35))
+    turned, small = apply(
+        lambda s: (n.rotate(s, 90), n.resize(s, width=13, height=9, method="area")), tensor, device=device
+    )
+    same(turned, np.rot90(tensor, axes=(2, 3)))
+    same(small[0], [cv2.resize(plane, (13, 9), interpolation=cv2.INTER_AREA) for plane in tensor[0]], 1)
+
+
+def test_rotation_by_any_angle(device):
+    image, angle = noise((37, 53)), Param(0)
+    for angle.value in (30, -101.5, 180):
+        matrix = cv2.getRotationMatrix2D((26, 18), angle.value, 1)
+        result = apply(lambda s: n.rotate(s, angle, expand=False), image, device=device)
+        same(result, cv2.warpAffine(image, matrix, (53, 37)), 1)
+    matrix = cv2.getRotationMatrix2D((26, 18), 30, 1) + np.array([[0, 0, 6], [0, 0, 11]])
+    same(apply(lambda s: n.rotate(s, 30), image, device=device), cv2.warpAffine(image, matrix, (65, 59)), 1)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda s: n.flip(s, 1), "'horizontal'"),
+        (lambda s: n.rotate(s, Param(10)), "expand=False"),
+        (lambda s: n.rotate(s, np.inf), "degrees=inf"),
+        (lambda s: n.resize(s, width=3, height=3, method="cubic"), "'area'"),
+        (lambda s: n.resize(n.cast(s, "int32"), width=3, height=3, method="area"), "uint8.*not int32"),
+    ],
+)
+def test_wrong_arguments_say_what_is_valid(build, message):
+    with pytest.raises(GraphError, match=message):
+        apply(build, noise((4, 4)), device="cpu")

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ..graph.arithmetic import as_float
 from ..graph.expr import INT, Expr, X, Y, convert, uniform
 from ..graph.records import Array
-from ..graph.settings import table
 from ..graph.stream import Stream
 from ..graph.tensor import Channel, Tensor, per_channel
 from . import _checks as check
+from ._averaging import averaged, lookup
 from ._build import compute, like, node
 from ._operands import ANY, PIXELS, planes
 
@@ -19,16 +21,10 @@ __all__ = ["resize"]
 _WEIGHT_ONE = 1 << 11  # OpenCV's fixed point for resizing bytes
 
 
-def _lookup(values: Array, position: Expr) -> list[Expr]:
-    """Each row of `values` at a position. Worked out on the host, they are the same on every device."""
-    [channel] = table(np.asarray, values).channels
-    return [channel.at(row, position) for row in range(len(values))]
-
-
 def _nearest(source: Tensor, height: int, width: int) -> Tensor:
     def index(size: int, count: int, position: Expr) -> Expr:
         places = np.minimum(np.floor(np.arange(count) * (1 / (count / size))), size - 1)
-        return _lookup(places[None].astype(np.int32), position)[0]
+        return lookup(places[None].astype(np.int32), position)[0]
 
     y, x = index(source.spec.height, height, Y), index(source.spec.width, width, X)
     return per_channel(source, lambda channel: channel.at(y, x), source.spec.resized(height, width))
@@ -40,22 +36,31 @@ def _between(size: int, count: int) -> tuple[Array, Array]:
     return np.floor(place).astype(np.int32), place - np.floor(place)
 
 
-def _bilinear(source: Tensor, height: int, width: int) -> Tensor:
+def _overlap(size: int, count: int) -> tuple[Array, Array]:
+    """For each output, the pixel it starts in, and how much of it lies beyond that pixel."""
+    first = np.floor(np.arange(count) * (1 / (count / size)))
+    beyond = (np.arange(count) + 1 - (first + 1) * (count / size)).astype(np.float32)
+    return first.astype(np.int32), beyond.clip(0) % 1
+
+
+def _interpolated(
+    source: Tensor, height: int, width: int, places: Callable[[int, int], tuple[Array, Array]]
+) -> Tensor:
     spec, exact = source.spec, source.spec.dtype == np.uint8
-    rows, down = _between(spec.height, height)
-    columns, across = _between(spec.width, width)
+    rows, down = places(spec.height, height)
+    columns, across = places(spec.width, width)
     across[(columns < 0) | (columns >= spec.width - 1)] = 0
-    top, bottom = _lookup(np.stack([rows, rows + 1]).clip(0, spec.height - 1), Y)
-    [left] = _lookup(columns.clip(0, spec.width - 1)[None], X)
+    top, bottom = lookup(np.stack([rows, rows + 1]).clip(0, spec.height - 1), Y)
+    [left] = lookup(columns.clip(0, spec.width - 1)[None], X)
     right = left + convert(left < uniform(spec.width - 1), INT)
 
     def weights(fraction: Array, position: Expr) -> list[Expr]:
         pair = np.stack([1 - fraction, fraction])
         if not exact:
-            return _lookup(pair, position)
+            return lookup(pair, position)
         return [
             each & (2 * _WEIGHT_ONE - 1)
-            for each in _lookup(np.rint(pair * _WEIGHT_ONE).astype(np.int32), position)
+            for each in lookup(np.rint(pair * _WEIGHT_ONE).astype(np.int32), position)
         ]
 
     (of_left, of_right), (of_top, of_bottom) = weights(across, X), weights(down, Y)
@@ -76,7 +81,19 @@ def _bilinear(source: Tensor, height: int, width: int) -> Tensor:
     return per_channel(source, blend, spec.resized(height, width))
 
 
-_METHODS = {"nearest": (_nearest, ANY), "bilinear": (_bilinear, PIXELS)}
+def _bilinear(source: Tensor, height: int, width: int) -> Tensor:
+    if (source.spec.height, source.spec.width) == (2 * height, 2 * width):
+        return averaged(source, height, width)  # the same pixels, with no tables to look up
+    return _interpolated(source, height, width, _between)
+
+
+def _area(source: Tensor, height: int, width: int) -> Tensor:
+    if height > source.spec.height or width > source.spec.width:
+        return _interpolated(source, height, width, _overlap)
+    return averaged(source, height, width)
+
+
+_METHODS = {"nearest": (_nearest, ANY), "bilinear": (_bilinear, PIXELS), "area": (_area, PIXELS)}
 
 
 def resized(source: Tensor, height: int, width: int, method: str = "bilinear") -> Tensor:
@@ -90,7 +107,14 @@ def resized(source: Tensor, height: int, width: int, method: str = "bilinear") -
 def resize(
     s: Stream, *, width: int, height: int, method: str = "bilinear", device: str | None = None
 ) -> Stream:
-    """The image at another size, by `bilinear` or `nearest` sampling."""
+    """The image, or each plane of an NCHW tensor, at another size.
+
+    `method` is `bilinear`, `nearest` or `area`. `area` averages all that a pixel covers, so it shrinks
+    without aliasing; as in OpenCV, it reads only two pixels a side if either side grows.
+
+    Accuracy: equals `cv2.resize` for `nearest`, for `bilinear` on uint8, and for `area` on uint8 that is
+    enlarged or shrunk by whole factors up to 8; otherwise within 1 for integers and 0.01% for floats.
+    """
     width, height = check.fixed("width", width), check.fixed("height", height)
     _, dtypes = _METHODS[check.choice("method", method, _METHODS)]
     return compute(resized, planes(s, dtypes), height, width, method, gives=like(s), device=device)

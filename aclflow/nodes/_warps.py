@@ -14,6 +14,7 @@ from . import _checks as check
 from ._build import compute, like, node
 from ._checks import Numbers
 from ._edges import Edges
+from ._lens import Lens
 from ._operands import FLOATS, values
 from ._sampling import Sampling
 from ._transforms import (
@@ -28,7 +29,7 @@ from ._transforms import (
     transformed,
 )
 
-__all__ = ["remap", "warp_affine", "warp_perspective"]
+__all__ = ["remap", "undistort", "warp_affine", "warp_perspective"]
 
 
 @node
@@ -157,3 +158,34 @@ def warp_perspective(
     `nearest` equals it except within 1/500 pixel of a tie.
     """
     return _warp(s, matrix, 3, inverse, (height, width), Sampling(method, Edges(border, value)), device)
+
+
+@node
+def undistort(
+    s: Stream,
+    camera_matrix: Values,
+    distortion: Values,
+    *,
+    new_camera_matrix: Values | None = None,
+    method: str = "bilinear",
+    border: str = "constant",
+    value: Numbers = 0,
+    device: str | None = None,
+) -> Stream:
+    """The image as a lens with no distortion would have seen it.
+
+    `camera_matrix` (3x3) and `distortion` (4, 5, 8, 12 or 14 coefficients) are what `cv2.calibrateCamera`
+    gives. `new_camera_matrix` is that of the result, if it differs. Each may be a `Param`. Places are
+    computed as they are needed, so there are no maps to store. `method` is `bilinear` or `nearest`.
+
+    Accuracy: for uint8, within 1 of `cv2.remap` with the float32 maps of `cv2.initUndistortRectifyMap`;
+    `cv2.undistort` itself rounds places to 1/32 pixel.
+    """
+    sampling = Sampling(method, Edges(border, value))
+    lens = Lens(camera_matrix, distortion, new_camera_matrix)
+    return compute(
+        lambda source: sampling.read(source, *lens.places(), source.spec),
+        sampling.operand(s),
+        gives=like(s),
+        device=device,
+    )
