@@ -233,5 +233,5 @@ def test_a_kernel_may_call_numpys_functions(device):
     ],
 )
 def test_a_kernel_that_cannot_be_traced_says_why(function, error, message):
-    with pytest.raises(error, match=f"test_compiler.py.*{message}"):
+    with pytest.raises(error, match=rf"^<lambda> \(.*support.py.*{message}"):
         apply(aclflow.kernel(function), noise((4, 4)), device="cpu")

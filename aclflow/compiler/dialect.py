@@ -31,7 +31,10 @@ class Buffer(NamedTuple):
 
 @dataclass(frozen=True)
 class Dispatch:
-    """A whole program for one device, and what to launch it with: `groups` groups of `group` items."""
+    """A whole program for one device, and what to launch it with: `groups` groups of `group` items.
+
+    Its arguments are `storages`, then `scalars`, then with `offsets` each storage's first byte in its buffer.
+    """
 
     source: str
     entry: str
@@ -39,6 +42,7 @@ class Dispatch:
     scalars: tuple[Expr, ...]
     groups: tuple[int, int, int]
     group: tuple[int, int, int]
+    offsets: bool
 
 
 @cache
@@ -110,7 +114,12 @@ def _opencl(
             f"#define {name}_store_word(i, v, n) write_word((__global uchar*){name}, i, v, n)",
         ]
     parameters |= {name: f"const {type_text(scalar.dtype)} {name}" for name, scalar in scalars.items()}
-    signature = ", ".join(parameters.values())
+    wholes = [f"{text}_buffer" if name in buffers else text for name, text in parameters.items()]
+    signature = ", ".join([*wholes, *(f"const int {name}_offset" for name in buffers)])
+    declarations = [
+        f"{parameters[name]} = {name}_buffer + {name}_offset / {buffer.dtype.itemsize};"
+        for name, buffer in buffers.items()
+    ]
     shared = [match for text in items.values() if (match := _SHARED.match(text))]
     parameters |= {match[2]: f"__local {match[1]}* {match[2]}" for match in shared}
     functions = {name: text for name, text in items.items() if text.endswith("}")}
@@ -127,8 +136,8 @@ def _opencl(
         head, statements = text.split("{", 1)
         if name == entry:
             size = "__attribute__((reqd_work_group_size(GROUP_X, GROUP_Y, GROUP_Z)))"
-            local = "".join(f"\n    __local {match[1]} {match[2]}{match[3]};" for match in shared)
-            head = f"__kernel {size} void {entry}({signature}) {{{local}"
+            declarations += [f"__local {match[1]} {match[2]}{match[3]};" for match in shared]
+            head = "\n    ".join([f"__kernel {size} void {entry}({signature}) {{", *declarations])
         else:
             inline = "" if head.startswith("outlined") else "__attribute__((always_inline)) "
             head = f"{inline}{thread(head, ', '.join(parameters.values()))}{{"

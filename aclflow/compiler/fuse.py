@@ -6,6 +6,7 @@ new step runs before all that exist.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -24,6 +25,7 @@ _STORE_COST = 12  # operations that cost as much as writing a pixel and reading 
 _CHEAP_SCALAR = 64  # a lone number is recomputed by its readers up to this cost, which saves a launch
 _MAX_KERNEL_COST = 2000  # beyond this, compile time grows faster than fusion pays
 _MAX_HALO = {"strips": 24, "tiles": 8}  # rows that neighbouring strips or tiles compute twice
+_MAX_BASES = 4
 SMALLEST_TILE = 8, 32
 
 
@@ -65,7 +67,11 @@ class _Fusion:
         self._reads = {plane: reads_of(plane) for plane in planes}
         self._cost = {plane: cost_of(plane) for plane in planes}
         self._full_cost: dict[Plane, int] = {}
+        self._bases: dict[Plane, list[Plane]] = {}  # some of the stored planes that each is computed from
+        self._built_on: dict[Plane, list[Group]] = defaultdict(list)
         for plane in planes:
+            bases = ([s] if s in required or not s.exprs else self._bases[s] for s in self._reads[plane])
+            self._bases[plane] = list(dict.fromkeys(itertools.chain(*bases)))[:_MAX_BASES]
             behind = (self._full_cost[source] for source in self._reads[plane] if source not in required)
             self._full_cost[plane] = min(self._cost[plane] + sum(behind), _MAX_KERNEL_COST)
         self._demands: dict[Plane, dict[Group, _Demand]] = defaultdict(dict)
@@ -150,6 +156,8 @@ class _Fusion:
             group = Group(plane.domain, len(self.steps))
             self.steps.append(group)
         self._absorb(plane, group)
+        for base in self._bases[plane]:
+            self._built_on[base].append(group)
         group.outputs.append(plane)
         group.inlined.add(plane)
         self._read_from_memory(plane)
@@ -160,7 +168,8 @@ class _Fusion:
         demands = self._demands[plane]
         deadline = max((group.position for group in demands), default=-1)
         siblings = (group for source in self._reads[plane] for group in self._demands[source])
-        for group in (*demands, *siblings):
+        cousins = (group for base in self._bases[plane] for group in self._built_on[base][-1:])
+        for group in (*demands, *siblings, *cousins):
             demand = demands.get(group, _Demand())
             if (
                 group.domain == plane.domain

@@ -69,10 +69,11 @@ class MemoryManager:
     def _first_gap(self, size: int, taken: Sequence[tuple[int, int, int]]) -> tuple[int, int]:
         block = offset = 0
         for other_block, start, length in taken:
+            if other_block < block:
+                continue
             if other_block > block or offset + size <= start:
                 break
-            if other_block == block:
-                offset = max(offset, start + length)
-                if self.affinity == "buffer" or offset + size > self.max_block:
-                    block, offset = block + 1, 0
+            offset = max(offset, start + length)
+            if self.affinity == "buffer" or offset + size > self.max_block:
+                block, offset = block + 1, 0
         return block, offset

@@ -76,7 +76,7 @@ def _dispatch(
     scalars = {**(routine.scalars if routine else {}), **{k: as_scalar(v) for k, v in launch.scalars.items()}}
     gx, gy, gz = (*launch.group, 1, 1)[:3]
     nx, ny, nz = (*launch.grid, 1, 1)[:3]
-    if _NATIVE.search(launch.source):
+    if native := bool(_NATIVE.search(launch.source)):
         source, buffer_names, scalar_names = launch.source, list(buffers), list(scalars)
     else:
         constants = {
@@ -92,4 +92,5 @@ def _dispatch(
         tuple(scalars[name] for name in scalar_names),
         (-(-nx // gx), -(-ny // gy), -(-nz // gz)),
         (gx, gy, gz),
+        offsets=target.language == "opencl" and not native,
     )

@@ -76,6 +76,11 @@ class Function(ABC):
     arguments: Sequence[Argument]
     launches: int
 
+    @property
+    def takes_offsets(self) -> bool:
+        """Whether its tensors may start part of the way into a buffer. If not, scratch is planned as blobs."""
+        return True
+
     def instantiate(self) -> Any:
         """The copy that one slot uses, where arguments can stay set from frame to frame."""
         return self

@@ -9,7 +9,6 @@ import numpy as np
 import pyopencl as cl
 
 from ..compiler.kernel import Step
-from ..compiler.memory import Affinity, MemoryManager
 from ..compiler.render import render
 from ..graph.errors import DeviceError
 from ..graph.records import Array
@@ -89,14 +88,10 @@ class OpenCLBackend(Backend):
         return self._allocator
 
     def create_tensor(self, nbytes: int) -> Memory:
-        return Memory(None, cl.Buffer(self._context, _FLAGS.READ_WRITE, nbytes))
+        return Memory(cl.Buffer(self._context, _FLAGS.READ_WRITE, nbytes))
 
     def create_subtensor(self, parent: Memory, offset: int, nbytes: int) -> Memory:
-        return Memory(parent, parent.buffer.get_sub_region(offset, nbytes))
-
-    def create_memory_manager(self, affinity: Affinity) -> MemoryManager:
-        alignment = max(256, self._device.mem_base_addr_align // 8)
-        return MemoryManager(affinity, alignment, self.target.max_buffer_bytes)
+        return Memory(parent.buffer, parent.offset + offset)
 
     def configure(self, step: Step) -> Function:
         return KernelFunction(render(step, self.target), self._programs)
@@ -142,5 +137,5 @@ class _Allocator(Allocator):
 
     def _adopt(self, memory: Array, access: int) -> Memory:
         return Memory(
-            None, cl.Buffer(self._context, _FLAGS.USE_HOST_PTR | access, hostbuf=memory), self.coherent
+            cl.Buffer(self._context, _FLAGS.USE_HOST_PTR | access, hostbuf=memory), 0, self.coherent
         )

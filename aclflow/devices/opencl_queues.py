@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -17,17 +18,21 @@ _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 
 
 class Memory(NamedTuple):
-    """A buffer. NVIDIA's driver can crash if a sub-buffer outlives its parent; a tuple frees its last item first.
+    """A buffer from `offset` on. Kernels add the offset: NVIDIA's driver crashes on overlapping sub-buffers.
 
     Host memory that is shared but not `coherent` is copied onto itself, which has OpenCL flush its caches.
     """
 
-    parent: Memory | None
     buffer: Any
+    offset: int = 0
     coherent: bool = False
 
 
 class KernelFunction(Dispatches[Any]):
+    @property
+    def takes_offsets(self) -> bool:
+        return all(dispatch.offsets for dispatch, _ in self.compiled)
+
     def instantiate(self) -> list[_Launch]:
         return [_Launch(dispatch, program) for dispatch, program in self.compiled]
 
@@ -40,8 +45,9 @@ class _Launch:
         self._group = dispatch.group
         self._grid = tuple(count * size for count, size in zip(dispatch.groups, dispatch.group, strict=True))
         self._storages = list(enumerate(dispatch.storages))
-        self._tensors: list[object] = [None] * len(dispatch.storages)
+        self._tensors: list[Memory | None] = [None] * len(dispatch.storages)
         self._arguments: Mapping[Argument, float] | None = None
+        self._offsets_at = len(dispatch.storages) + len(dispatch.scalars) if dispatch.offsets else None
         self._changing = []
         for index, scalar in enumerate(dispatch.scalars, len(dispatch.storages)):
             if scalar.op == "argument":
@@ -49,11 +55,16 @@ class _Launch:
             else:
                 self._kernel.set_arg(index, scalar_bytes(scalar, {}))
 
+    def _bind(self, index: int, tensor: Memory) -> None:
+        before, self._tensors[index] = self._tensors[index], tensor
+        self._kernel.set_arg(index, tensor.buffer)
+        if self._offsets_at is not None and (before is None or before.offset != tensor.offset):
+            self._kernel.set_arg(self._offsets_at + index, struct.pack("i", tensor.offset))
+
     def enqueue(self, queue: Any, job: Job, wait_for: list[Any] | None) -> Any:
         for index, storage in self._storages:
             if (tensor := job.tensors[storage]) is not self._tensors[index]:
-                self._kernel.set_arg(index, tensor.buffer)
-                self._tensors[index] = tensor
+                self._bind(index, tensor)
         if job.arguments is not self._arguments:
             self._arguments = job.arguments
             for index, scalar in self._changing:
@@ -95,7 +106,11 @@ class Queues(Context):
         queue, events, computed = self._queues[slot], [], None
         for view, tensor in job.uploads:
             if not tensor.coherent:
-                events.append(cl.enqueue_copy(queue, tensor.buffer, view.memory, is_blocking=False))
+                events.append(
+                    cl.enqueue_copy(
+                        queue, tensor.buffer, view.memory, dst_offset=tensor.offset, is_blocking=False
+                    )
+                )
         after = job.after
         wait_for = [after.computed] if isinstance(after, _Flight) and after.computed is not None else None
         for launches in job.functions:
@@ -106,7 +121,11 @@ class Queues(Context):
             events.append(computed)
         for view, tensor in job.downloads:
             if not tensor.coherent:
-                events.append(cl.enqueue_copy(queue, view.memory, tensor.buffer, is_blocking=False))
+                events.append(
+                    cl.enqueue_copy(
+                        queue, view.memory, tensor.buffer, src_offset=tensor.offset, is_blocking=False
+                    )
+                )
         queue.flush()
         return _Flight(events, computed, self._waiter)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,8 +22,8 @@ _USUAL_RATE = 25
 def _opened(path: Path, what: str) -> Iterator[tuple[av.container.InputContainer, av.VideoStream]]:
     check_readable(path)
     try:
-        # Without these, FFmpeg would read `a:b.mp4` as an address and `100%d.png` as a pattern.
-        with av.open(f"file:{path}", container_options={"pattern_type": "none"}) as container:
+        # By its name alone, FFmpeg would read `a:b.mp4` as an address and `100%d.png` as a pattern.
+        with av.open(io.BytesIO(path.read_bytes()) if what == "image" else f"file:{path}", "r") as container:
             cover = av.stream.Disposition.attached_pic
             streams = [stream for stream in container.streams.video if not stream.disposition & cover]
             if not streams or streams[0].codec_context is None:
@@ -36,7 +37,7 @@ def _opened(path: Path, what: str) -> Iterator[tuple[av.container.InputContainer
 
 def read_video(path: Path, context: SourceContext) -> Generator[Capture, None, None]:
     with _opened(path, "video") as (container, stream):
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         period = 1 / float(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
         if expected := stream.frames or round((container.duration or 0) / av.time_base / period):
             context.expect(expected)

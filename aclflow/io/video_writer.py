@@ -11,10 +11,10 @@ import av
 from ..graph.datum import Datum, Moment
 from ..graph.errors import SinkError
 from .files import open_for_writing
-from .pictures import to_frame
+from .pictures import MATRIX_CODES, to_frame
 
 _TICK = Fraction(1, 90_000)
-_TAGS_RATE = 30  # only a hint to the encoder: each frame carries its time
+_LONE_FRAME_TICKS = 3000
 _WALL_CLOCK = 1e8  # times beyond this are dates, and the file starts from the first of them
 _DEFAULT_OPTIONS = {
     "libx264": {"preset": "veryfast", "crf": "20"},
@@ -34,7 +34,7 @@ class VideoWriter:
         self._container: av.container.OutputContainer | None = None
         self._held: av.VideoFrame | None = None
         self._origin = 0.0
-        self._duration = int(1 / (_TICK * _TAGS_RATE))
+        self._duration = _LONE_FRAME_TICKS
         self._durations: dict[int | None, int] = {}
 
     def write(self, moment: Moment, values: Sequence[Datum | None]) -> None:
@@ -47,7 +47,7 @@ class VideoWriter:
         if held is not None:
             assert held.pts is not None
             # Containers need rising times, to the millisecond.
-            frame.pts = max(frame.pts, held.pts + 90)
+            frame.pts = max(frame.pts, held.pts + round(0.001 / _TICK))
             self._duration = frame.pts - held.pts
             self._held = None
             self._encode(held)
@@ -61,10 +61,10 @@ class VideoWriter:
         stream = container.add_stream(self._codec, rate, options=self._options)
         if not isinstance(stream, av.VideoStream):
             raise SinkError(f"{self._codec!r} is not a video codec")
-        formats = [each.name for each in stream.codec_context.codec.video_formats or [first.format]]
-        stream.width, stream.height = first.width, first.height
-        stream.pix_fmt = first.format.name if first.format.name in formats else formats[0]
         codec = stream.codec_context
+        formats = [each.name for each in codec.codec.video_formats or [first.format]]
+        codec.width, codec.height = first.width, first.height
+        codec.pix_fmt = first.format.name if first.format.name in formats else formats[0]
         codec.time_base = (
             _TICK if self._container_name != "avi" and self._codec != "mpeg4" else 1 / Fraction(rate)
         )
@@ -78,8 +78,10 @@ class VideoWriter:
             container = container or self._open(frame)
             codec, pts = container.streams.video[0].codec_context, frame.pts
             if (frame.width, frame.height, frame.colorspace) != (codec.width, codec.height, codec.colorspace):
-                frame = frame.reformat(
-                    codec.width, codec.height, codec.pix_fmt, dst_colorspace=codec.colorspace
+                rgb = frame.reformat(codec.width, codec.height, "rgb24")
+                matrix = "ITU709" if codec.colorspace == MATRIX_CODES["bt709"] else "ITU601"
+                frame = rgb.reformat(
+                    format=codec.pix_fmt, dst_colorspace=matrix, dst_color_range=codec.color_range
                 )
             if codec.time_base == _TICK:
                 self._durations[pts] = self._duration

@@ -116,5 +116,6 @@ def _configure(
             failure = blame((program.covers[step] or nodes)[-1], error, DeviceError)
             raise failure from failure.__cause__
     spans = lifetimes((function.storages for function in functions), set(program.ports))
-    memory = backend.create_memory_manager(backend.affinity).plan(spans)
+    affinity = backend.affinity if all(function.takes_offsets for function in functions) else "buffer"
+    memory = backend.create_memory_manager(affinity).plan(spans)
     return Segment(backend, nodes, program, functions, memory, to_host, moved)
