@@ -31,7 +31,10 @@ _UFUNCS: dict[str, Any] = {
     "ne": np.not_equal,
     "pow": np.power,
     "atan2": np.arctan2,
-} | {name: getattr(np, name) for name in ("abs", "sqrt", "floor", "rint", "exp", "log", "sin", "cos", "tanh")}
+} | {
+    name: getattr(np, name)
+    for name in ("abs", "sqrt", "floor", "ceil", "rint", "exp", "log", "sin", "cos", "tanh")
+}
 
 
 def _operation(expr: Expr) -> Callable[..., Any] | None:

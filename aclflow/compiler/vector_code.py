@@ -20,7 +20,7 @@ from .lanes import lane_type
 from .scalar_code import OPERATORS, Signature, Statements, row_start
 from .vector_access import is_gathered, lane_pattern, with_gathers
 
-_BUILTINS = {"sqrt": "__builtin_sqrtf", "floor": "__builtin_floorf", "rint": "__builtin_rintf"}
+_BUILTINS = {name: f"__builtin_{name}f" for name in ("sqrt", "floor", "ceil", "rint")}
 _MASKS = {size: np.dtype(f"i{size}") for size in (1, 2, 4)}
 
 

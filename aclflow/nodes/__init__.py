@@ -19,7 +19,9 @@ from ._integral import *
 from ._optical_flow import *
 from ._pixels import *
 from ._pyramids import *
+from ._python import *
 from ._rank import *
+from ._records import *
 from ._resize import *
 from ._sinks import *
 from ._sources import *

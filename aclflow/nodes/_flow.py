@@ -1,8 +1,8 @@
-"""Python functions, skipping, and values that carry over between frames."""
+"""Skipping work, and values that carry over between frames."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,79 +10,18 @@ import numpy as np
 
 from ..graph.datum import Datum, Moment
 from ..graph.errors import GraphError, brief
-from ..graph.formats import check_format
-from ..graph.operations import Compute, Control, Function
+from ..graph.operations import Control, Function
 from ..graph.params import Param
-from ..graph.records import keep_strongest
-from ..graph.spec import plain_spec, records_spec
 from ..graph.state import State
 from ..graph.stream import Known, Stream
-from ..graph.tensor import Tensor, computed
+from ..graph.tensor import Tensor
 from . import _checks as check
-from ._build import add_node, compute, like, node, number_of, output, regated
-from ._strongest import MAX_CAPACITY
+from ._build import add_node, compute, like, node, output, regated
 
-__all__ = [
-    "count",
-    "every",
-    "hold",
-    "map",
-    "otherwise",
-    "previous",
-    "records",
-    "source",
-    "stateful",
-    "time",
-    "when",
-]
+__all__ = ["every", "hold", "otherwise", "previous", "source", "time", "when"]
 
 Step = Callable[..., Datum | None]
-_MAX_WORKERS = 256
 _OPEN = Datum(True)
-
-
-def _python(operation: Function, inputs: tuple[Stream | Param, ...]) -> Stream:
-    operands = [each if isinstance(each, Param) else check.stream(each)._presented() for each in inputs]
-    if not any(isinstance(each, Stream) for each in operands):
-        raise GraphError("it needs at least one stream after the function")
-    return output(add_node(operation, operands), may_skip=operation.skips_errors)
-
-
-def _skips(on_error: str) -> bool:
-    return check.choice("on_error", on_error, ("raise", "skip")) == "skip"
-
-
-@node
-def map(
-    fn: Callable[..., Any],
-    *streams: Stream | Param,
-    workers: int = 1,
-    on_error: str = "raise",
-    format: str | None = None,
-) -> Stream:
-    """`fn` of each frame's values, which are read-only: on `workers` threads, or if async on the caller's loop.
-
-    With `on_error="skip"`, a failure is logged and skips the frame. An image that it returns has the
-    format of its first input if the channels agree; `format` says otherwise.
-    """
-    check.function("fn", fn)
-    workers = check.fixed("workers", workers, 1, _MAX_WORKERS)
-    return _python(
-        Function(lambda: fn, workers, _skips(on_error), False, format and check_format(format)), streams
-    )
-
-
-@node
-def stateful(
-    factory: Callable[[], Callable[..., Any]],
-    *streams: Stream | Param,
-    restart: bool = False,
-    on_error: str = "raise",
-    format: str | None = None,
-) -> Stream:
-    """Like `map` with a callable that `factory` makes for each source, and with `restart` at each discontinuity."""
-    check.function("factory", factory)
-    return _python(Function(factory, 1, _skips(on_error), restart, format and check_format(format)), streams)
 
 
 def _is_true(_: Moment, condition: Datum) -> Datum | None:
@@ -186,43 +125,6 @@ def previous(s: Stream, *, device: str | None = None) -> Stream:
     if _on_device(check.stream(s)) or device is not None:
         return replace(compute(define, s, gives=like(s), device=device), _present=s._present)
     return output(add_node(Control(start), [s]), s._known)
-
-
-@node
-def count(s: Stream) -> Stream:
-    """How many records there were, before any were cut to fit `capacity`. For other values, their length."""
-
-    def define(found: Tensor) -> Tensor:
-        if not found.spec.shape:
-            raise GraphError(f"it takes records or an array, not {found.spec}")
-        number = found.channels[0].at(0, 0) if found.spec.records else found.spec.shape[0]
-        return computed(plain_spec((), np.int32), [number])
-
-    def step(_: Moment, value: Datum) -> Datum:
-        if not isinstance(value.data, Sized):
-            raise GraphError(f"it takes records or anything else with a length, not {brief(value.data)}")
-        return Datum(len(value.data) if value.total is None else value.total)
-
-    producer = check.stream(s)._port.node
-    if isinstance(producer.operation, Compute):
-        return compute(define, s._presented(), gives=number_of(np.int32), device=producer.device)
-    return output(add_node(Control(lambda: step), [s._presented()]), number_of(np.int32))
-
-
-@node
-def records(s: Stream, capacity: int) -> Stream:
-    """A 1-D array made in Python, as a bounded one. The greatest `strength` or `score` is kept, or else the first."""
-    capacity = check.fixed("capacity", capacity, 1, MAX_CAPACITY)
-
-    def step(_: Moment, value: Datum) -> Datum:
-        found = value.data
-        if not isinstance(found, np.ndarray) or found.ndim != 1 or found.dtype.hasobject:
-            raise GraphError(f"it takes a 1-D array of numbers or of records, not {brief(found)}")
-        field = next((name for name in ("strength", "score") if name in (found.dtype.names or ())), None)
-        kept = found[:capacity] if field is None else found[keep_strongest(found[field], capacity)]
-        return Datum(kept, records_spec(found.dtype, capacity), value.total or len(found))
-
-    return output(add_node(Control(lambda: step), [check.stream(s)]), Known("records", s._known.dtype))
 
 
 @node

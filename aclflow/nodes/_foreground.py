@@ -130,6 +130,8 @@ def foreground(
 
     The model allows for exposure, learns at `rate` a frame, and takes in what has been still for
     `patience` frames. The mask is cleared of specks and gaps, and is about 400 cells fine.
+
+    Accuracy: OpenCV has no counterpart; float rounding can move single cells between devices.
     """
     check.number("threshold", threshold, 0)
     check.number("rate", rate, 0, 1)

@@ -35,7 +35,7 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "negative": operator.neg,
     "absolute": abs,
     "square": lambda a: a * a,
-    "ceil": lambda a: -function("floor", -a),
+    "ceil": partial(function, "ceil"),
     "hypot": lambda a, b: arithmetic.sqrt(arithmetic.as_float(a) ** 2 + arithmetic.as_float(b) ** 2),
     "arctan2": partial(binary, "atan2"),
     "minimum": arithmetic.minimum,

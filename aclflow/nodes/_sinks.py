@@ -18,7 +18,7 @@ from . import _checks as check
 from ._build import add_node, array_of, compute, node
 from ._checks import PathLike
 from ._colour import recoded
-from ._operands import BYTES, raw_image
+from ._operands import raw_image, types
 
 __all__ = ["write_jsonl", "write_video"]
 
@@ -45,7 +45,11 @@ def _for_encoder(picture: Tensor) -> Tensor:
 def write_video(
     s: Stream, path: PathLike, *, codec: str | None = None, options: Mapping[str, object] | None = None
 ) -> Node:
-    """A sink that encodes images at their own times: H.264, or VP9 in `.webm`. `options` go to FFmpeg's encoder."""
+    """A sink that encodes images at their own times, in 8 bits: as H.264, or as VP9 in `.webm`.
+
+    The first frame sets the size, and others are scaled to it. An odd size is stored as 4:4:4, which not
+    all players show. `codec` and `options` go to FFmpeg.
+    """
     file = check.file_path(path)
     container = _CONTAINERS.get(file.suffix.lower())
     if container is None:
@@ -58,7 +62,7 @@ def write_video(
 
         return VideoWriter(file, container, encoder, settings)
 
-    planes = compute(_for_encoder, raw_image(s, BYTES), gives=array_of(np.uint8), device=None)
+    planes = compute(_for_encoder, raw_image(s, types("uint8", "uint16")), gives=array_of(np.uint8), device=None)
     return add_node(Sink(open_writer, file), [planes])
 
 

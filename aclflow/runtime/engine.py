@@ -62,7 +62,7 @@ class Engine:
         self._builder = Workers("builder")
         self._tasks: list[StageTask] = []
         self._cancel: Callable[[], object] | None = None
-        self._stopping = self._assembled = False
+        self._stopping = self.assembled = False
         self._began = self._ended = 0.0
         self._thread = threading.Thread(target=self._serve, name="aclflow engine", daemon=True)
 
@@ -81,7 +81,7 @@ class Engine:
         self.stop()
         self._thread.join()
         atexit.unregister(self.close)
-        if self._assembled:
+        if self.assembled:
             self.outbox.drain(count=False)
             for task in self._tasks:
                 if isinstance(task, DeviceStage):
@@ -103,7 +103,7 @@ class Engine:
             if not self.started.done():
                 self.started.set_result(None)
             self.finished.set_result(None)
-            if self._assembled:
+            if self.assembled:
                 self.outbox.bell.ring()
 
     async def _main(self) -> None:
@@ -113,7 +113,7 @@ class Engine:
             if self._stopping:
                 return
             await result_of(self._builder.submit(self._assemble, self._caller or CallerLoop.current()))
-            self._assembled, self._began = True, time.perf_counter()
+            self.assembled, self._began = True, time.perf_counter()
             nursery.start_soon(self.entrance.run)
             for task in self._tasks:
                 nursery.start_soon(task.run)
@@ -175,8 +175,8 @@ class Engine:
         if self.requests is not None:
             self.requests.close(self.error)
         # Opening devices touches no file and can take seconds, so it may be left behind.
-        self._builder.close(None if self._assembled else deadline)
-        if not self._assembled:
+        self._builder.close(None if self.assembled else deadline)
+        if not self.assembled:
             return
         self.session.caller.cancel()
         self.entrance.reader.stop()

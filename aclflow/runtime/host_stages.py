@@ -111,6 +111,8 @@ class FunctionStage(_HostStage[Function]):
 
 def _is_like(result: Spec, source: Spec) -> bool:
     """Whether a function's result is taken to have the format of its first input."""
+    if source.family == "bayer":  # a mosaic and a gray mask made from it have one shape
+        return False
     if source.family == "yuv":
         return (result.shape, result.dtype) == (source.shape, source.dtype)
     return result.format is not None and result.shape[2:] == source.shape[2:]

@@ -33,7 +33,7 @@ class Run:
 
     @property
     def _engine(self) -> Engine:
-        if self._started is None or not hasattr(self._started, "outbox"):
+        if self._started is None or not self._started.assembled:
             raise GraphError("the run has not started; use `with graph.run() as run:` or `async with`")
         return self._started
 
@@ -94,7 +94,7 @@ class Run:
 
     @staticmethod
     def _raise_failure_to_start(engine: Engine) -> None:
-        if engine.error is not None and not hasattr(engine, "outbox"):
+        if engine.error is not None and not engine.assembled:
             raise engine.error
 
     def _streaming(self) -> Engine:
