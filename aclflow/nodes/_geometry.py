@@ -19,6 +19,7 @@ from . import _checks as check
 from ._build import compute, like, node
 from ._checks import Number, Numbers
 from ._edges import Edges
+from ._moving import bordered, transposed
 from ._operands import ANY, planes
 from ._sampling import Sampling
 from ._transforms import from_host, transformed
@@ -67,14 +68,9 @@ def fill_border(
     Accuracy: equals `cv2.copyMakeBorder`.
     """
     width, edges = check.fixed("width", width, 0), Edges(border, value)
-
-    def define(source: Tensor) -> Tensor:
-        spec, beyond = source.spec, edges.of(source)
-        y, x = Y - uniform(width), X - uniform(width)
-        larger = spec.resized(spec.height + 2 * width, spec.width + 2 * width)
-        return per_channel(source, lambda channel: channel.sample(y, x, beyond, (width, width)), larger)
-
-    return compute(define, planes(s, ANY), gives=like(s), device=device)
+    return compute(
+        lambda source: bordered(source, width, edges.of(source)), planes(s, ANY), gives=like(s), device=device
+    )
 
 
 def _flipped(source: Tensor, rows: bool, columns: bool) -> Tensor:
@@ -93,26 +89,18 @@ def flip(s: Stream, direction: str = "horizontal", *, device: str | None = None)
     return compute(_flipped, planes(s, ANY), *sides, gives=like(s), device=device)
 
 
-def _transposed(source: Tensor, rows: bool = False, columns: bool = False) -> Tensor:
-    """The transpose of `source` with its rows or columns reversed."""
-    spec = source.spec
-    y = uniform(spec.height - 1) - X if rows else X
-    x = uniform(spec.width - 1) - Y if columns else Y
-    return per_channel(source, lambda channel: channel.at(y, x), spec.resized(spec.width, spec.height))
-
-
 @node
 def transpose(s: Stream, *, device: str | None = None) -> Stream:
     """The image, or each plane of an NCHW tensor, with its rows as columns.
 
     Accuracy: equals `cv2.transpose`.
     """
-    return compute(_transposed, planes(s, ANY), gives=like(s), device=device)
+    return compute(transposed, planes(s, ANY), gives=like(s), device=device)
 
 
 def _turned(source: Tensor, quarters: int) -> Tensor:
     if quarters % 2:
-        return _transposed(source, rows=quarters == 3, columns=quarters == 1)
+        return transposed(source, rows=quarters == 3, columns=quarters == 1)
     return _flipped(source, True, True) if quarters else source
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..graph.arithmetic import HALF, as_float, clamp, half_value, maximum, minimum, total
 from ..graph.borders import Border
 from ..graph.expr import FLOAT, INT, Expr, convert, function, uniform, where, wrap
-from ..graph.spec import Spec
+from ..graph.spec import MAX_SIDE, Spec
 from ..graph.tensor import Channel, Tensor, per_channel
 from . import _checks as check
 from ._build import Operand
@@ -36,23 +36,19 @@ class Sampling:
         border = self.edges.of(source)
         if self.method == "bilinear":
             return _bilinear(source, y, x, border, spec)
-        y, x = (function("floor", each + 0.5) if ties_up else function("rint", each) for each in (y, x))
+        if not ties_up:
+            y, x = function("rint", y), function("rint", x)
         return _nearest(source, y, x, border, spec)
 
 
-def _bounded(place: Expr, size: int, border: Border) -> Expr:
-    """A place that reads the same: inside the image, or under a constant border at most one pixel outside."""
-    if border.mode == "constant":
-        return clamp(place, -1.0, uniform(float(size)))
-    if border.mode == "reflect" and size > 1:
-        period = 2.0 * (size - 1)
-        place = abs(place - function("rint", place * uniform(1 / period)) * uniform(period))
-    return clamp(place, 0.0, uniform(size - 1.0))
+def _reflected(place: Expr, size: int) -> Expr:
+    period = 2.0 * max(size - 1, 1)
+    return abs(place - function("rint", place * uniform(1 / period)) * uniform(period))
 
 
 def _index(place: Expr, last: int) -> Expr:
-    """Clamped as an integer too, so that memory is safe whatever a device makes of NaN."""
-    return clamp(convert(place, INT), 0, uniform(last))
+    """The pixel at or before a place, from 0 to `last`. NaN gives 0."""
+    return convert(clamp(place, 0.0, uniform(float(last))), INT, (0, MAX_SIDE))
 
 
 def _outside(border: Border, channel: Channel) -> Expr:
@@ -63,8 +59,9 @@ def _outside(border: Border, channel: Channel) -> Expr:
 def _nearest(source: Tensor, y: Expr, x: Expr, border: Border, spec: Spec) -> Tensor:
     indices, within = [], wrap(True)
     for place, size in ((y, source.spec.height), (x, source.spec.width)):
-        indices.append(_index(_bounded(place, size, border), size - 1))
-        within &= (place >= 0) & (place < uniform(float(size)))
+        shifted = (_reflected(place, size) if border.mode == "reflect" else place) + 0.5
+        indices.append(_index(shifted, size - 1))
+        within &= (shifted >= 0) & (shifted < uniform(float(size)))
 
     def pick(channel: Channel) -> Expr:
         value = channel.at(*indices)
@@ -82,12 +79,15 @@ class _Axis(NamedTuple):
 
 def _axis(place: Expr, size: int, border: Border) -> _Axis:
     """The two pixels are always neighbours inside the image, so that one read can fetch both."""
-    place = _bounded(place, size, border)
+    if border.mode == "reflect":
+        place = _reflected(place, size)
+    if not border.values:
+        place = clamp(place, 0.0, uniform(size - 1.0))
     first = _index(place, max(size - 2, 0))
     past = place - convert(first, FLOAT)
     if border.values:
         weights = [maximum(1 - abs(past), 0.0), maximum(minimum(past, 2 - past), 0.0)]
-        cover = minimum(place + 1, uniform(float(size)) - place, 1.0)
+        cover = clamp(minimum(place + 1, uniform(float(size)) - place), 0.0, 1.0)
     else:
         weights, cover = [1 - past, past], wrap(1.0)
     return _Axis([(first + step, weights[step]) for step in range(min(size, 2))], cover)
