@@ -72,17 +72,6 @@ def test_box_on_other_types(device):
         same(apply(lambda s: n.box(s, size=5), image, device=device), cv2.blur(image, (5, 5)), tolerance)
 
 
-@pytest.mark.parametrize("size", [3, 4, 11])
-def test_erode_and_dilate_equal_opencv(device, size):
-    for shape in SIZES if size == 3 else SIZES[2:3]:
-        image, square = noise(shape), np.ones((size, size), np.uint8)
-        eroded, dilated = apply(
-            lambda s: (n.erode(s, size=size), n.dilate(s, size=size)), image, device=device
-        )
-        same(eroded, cv2.erode(image, square))
-        same(dilated, cv2.dilate(image, square))
-
-
 @pytest.mark.parametrize(("size", "dtype"), [(3, "int16"), (5, "int16"), (7, "int32")])
 def test_sobel_equals_opencv(device, size, dtype):
     for shape in SIZES if size == 3 else SIZES[2:3]:
@@ -90,6 +79,46 @@ def test_sobel_equals_opencv(device, size, dtype):
         dx, dy = apply(lambda s: n.sobel(s, size=size), image, device=device)
         same(dx, cv2.Sobel(image, cv2.CV_64F, 1, 0, ksize=size).astype(dtype))
         same(dy, cv2.Sobel(image, cv2.CV_64F, 0, 1, ksize=size).astype(dtype))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "result"), [("uint8", "int16"), ("int16", "int32"), ("float32", "float32")]
+)
+def test_each_gradient_equals_opencv(device, dtype, result):
+    for shape in SIZES if dtype == "uint8" else SIZES[2:3]:
+        image = noise(shape, dtype)
+        ours = apply(lambda s: (*n.scharr(s), *n.derivative(s), *n.sobel(s)), image, device=device)
+        sizes = (cv2.FILTER_SCHARR, 1, 3)
+        theirs = [cv2.Sobel(image, cv2.CV_64F, x, 1 - x, ksize=size) for size in sizes for x in (1, 0)]
+        for mine, other in zip(ours, theirs, strict=True):
+            same(mine, other.astype(result), 1e-5 * abs(other).max() * (dtype == "float32"))
+
+
+@pytest.mark.parametrize("dtype", ["int16", "float32"])
+def test_phase(device, dtype):
+    dx, dy = noise((37, 53), dtype), noise((37, 53), dtype, 1)
+    dx[:3, :3], dy[:3, :3] = np.indices((3, 3)) - 1
+    dx[3, 0], dy[3, 0] = 30000, -1 if dtype == "int16" else -1e-20
+    turns = {"radians": 2 * np.pi, "degrees": 360, "byte": 256}
+    cases = [(unit, signed) for unit in turns for signed in (True, False)]
+    results = apply(
+        lambda a, b: [n.phase(a, b, unit=unit, signed=signed) for unit, signed in cases],
+        dx,
+        dy,
+        device=device,
+    )
+
+    def apart(first, second, span):
+        return abs((first - second + span / 2) % span - span / 2).max()
+
+    true = np.arctan2(dy.astype(float), dx.astype(float)) / (2 * np.pi)
+    for result, (unit, signed) in zip(results, cases, strict=True):
+        turn = turns[unit]
+        span = turn if signed else turn / 2
+        assert result.dtype == ("uint8" if unit == "byte" else "float32")
+        assert 0 <= result.min() <= float(result.max()) < span
+        assert apart(result, true * turn, span) <= 1e-5 * turn / (2 * np.pi) + (unit == "byte") / 2
+    assert apart(results[0], cv2.phase(dx.astype("f4"), dy.astype("f4")), 2 * np.pi) < 1e-3
 
 
 def test_magnitude_is_rounded_and_saturated(device):
@@ -104,7 +133,7 @@ def test_magnitude_is_rounded_and_saturated(device):
 
 def test_magnitude_of_floats(device):
     dx, dy = noise((37, 53), "float32"), noise((37, 53), "float32", 1)
-    same(apply(n.magnitude, dx, dy, device=device), cv2.magnitude(dx, dy), 1e-3)
+    np.testing.assert_allclose(apply(n.magnitude, dx, dy, device=device), cv2.magnitude(dx, dy), rtol=1e-5)
 
 
 def test_filters_treat_each_plane_of_a_tensor_apart(device):

@@ -1,13 +1,12 @@
-"""Operations on each pixel's neighbourhood."""
+"""Linear filters."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
-from ..graph.arithmetic import as_float, equal, maximum, minimum, round_shift, total
+from ..graph.arithmetic import as_float, equal, round_shift, total
 from ..graph.expr import Expr
 from ..graph.records import Array, DType
 from ..graph.stream import Stream
@@ -15,13 +14,14 @@ from ..graph.tensor import Tensor, computed
 from . import _checks as check
 from ._build import compute, like, node
 from ._checks import Numbers
+from ._convolution import convolve
 from ._edges import Edges
-from ._operands import NUMBERS, planes
+from ._operands import planes
 from ._separable import Pass, separable, weighted
+from ._windows import MAX_SIZE
 
-__all__ = ["box", "dilate", "erode", "gaussian"]
+__all__ = ["box", "convolve", "gaussian"]
 
-MAX_SIZE = 255
 # OpenCV's kernels for small sizes with no sigma, in 256ths.
 _SMALL_GAUSSIANS = {
     1: (256,),
@@ -34,7 +34,7 @@ _SMALL_GAUSSIANS = {
 
 def _gaussian_weights(size: int, sigma: float | None) -> Array:
     if sigma is None and size in _SMALL_GAUSSIANS:
-        return np.array(_SMALL_GAUSSIANS[size]) / 256
+        return np.asarray(np.divide(_SMALL_GAUSSIANS[size], 256))
     bell = np.exp(-0.5 * ((np.arange(size) - size // 2) / (sigma or 0.15 * size + 0.35)) ** 2)
     return np.asarray(bell / bell.sum())
 
@@ -58,7 +58,12 @@ def gaussian(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """A Gaussian blur over `size` by `size` pixels. `sigma` follows from the size unless given."""
+    """A Gaussian blur over `size` by `size` pixels.
+
+    `size` is odd, and `sigma` follows from it unless given.
+
+    Accuracy: equals `cv2.GaussianBlur` for uint8; within 1 for 16-bit integers, and 1e-3 for float32 pixels.
+    """
     size, edges = check.fixed("size", size, 1, MAX_SIZE, odd=True), Edges(border, value)
     weights = _gaussian_weights(size, None if sigma is None else check.positive("sigma", sigma))
 
@@ -89,7 +94,12 @@ def _mean(summed: Expr, area: int, dtype: DType) -> Expr:
 def box(
     s: Stream, size: int = 3, *, border: str = "reflect", value: Numbers = 0, device: str | None = None
 ) -> Stream:
-    """The mean of `size` by `size` pixels, rounded."""
+    """The mean of `size` by `size` pixels, rounded.
+
+    Of an even `size`, the extra row and column lie above and to the left.
+
+    Accuracy: equals `cv2.blur` for uint8 and int16; within 1e-3 for float32 pixels.
+    """
     size, edges = check.fixed("size", size, 1, MAX_SIZE), Edges(border, value)
 
     def define(source: Tensor) -> Tensor:
@@ -100,28 +110,3 @@ def box(
         return computed(source.spec, [_mean(each, area, source.spec.dtype) for each in sums])
 
     return compute(define, planes(s), gives=like(s), device=device)
-
-
-def _extreme(pick: Callable[..., Expr], s: Stream, size: int, edges: Edges, device: str | None) -> Stream:
-    window = Pass(check.fixed("size", size, 1, MAX_SIZE), lambda neighbours: pick(*neighbours))
-
-    def define(source: Tensor) -> Tensor:
-        return computed(source.spec, separable(source, window, window, edges.of(source)))
-
-    return compute(define, planes(s, NUMBERS), gives=like(s), device=device)
-
-
-@node
-def erode(
-    s: Stream, size: int = 3, *, border: str = "replicate", value: Numbers = 0, device: str | None = None
-) -> Stream:
-    """The least of `size` by `size` pixels. By default, what lies beyond the edges plays no part."""
-    return _extreme(minimum, s, size, Edges(border, value), device)
-
-
-@node
-def dilate(
-    s: Stream, size: int = 3, *, border: str = "replicate", value: Numbers = 0, device: str | None = None
-) -> Stream:
-    """The greatest of `size` by `size` pixels. By default, what lies beyond the edges plays no part."""
-    return _extreme(maximum, s, size, Edges(border, value), device)

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
-from ..graph.arithmetic import as_float, minimum, sqrt
+from ..graph.arithmetic import as_float, maximum, minimum, sqrt
+from ..graph.borders import Border
 from ..graph.errors import GraphError
-from ..graph.expr import INT, Expr, convert, function
+from ..graph.expr import INT, Expr, convert, function, where, wrap
 from ..graph.records import DType
-from ..graph.stream import Stream
+from ..graph.stream import Known, Stream
 from ..graph.tensor import Tensor, computed
 from . import _checks as check
 from ._build import array_of, compute, compute_many, like, node
@@ -20,35 +24,97 @@ from ._operands import FLOATS, planes, types, values
 from ._pixels import matching
 from ._separable import separable, weighted
 
-__all__ = ["magnitude", "sobel"]
+__all__ = ["derivative", "magnitude", "phase", "scharr", "sobel"]
+
+_GRADIENTS = (*types("int16", "int32"), *FLOATS)
+# An odd polynomial for the arctangent from 0 to 1, in radians, highest power first.
+_ARCTANGENT = (-0.01146545, 0.05194963, -0.11572863, 0.19323498, -0.33256827, 0.99997449)
+_TURNS = {"radians": math.tau, "degrees": 360.0, "byte": 256.0}
 
 
-def _gradient_type(dtype: DType, size: int) -> DType:
-    if dtype.kind == "f":
-        return np.promote_types(dtype, np.float32)
-    return np.dtype(np.int16 if dtype.itemsize == 1 and size <= 5 else np.int32)
+class Taps(NamedTuple):
+    """The weights of a gradient filter: across the direction of change, and along it."""
+
+    smooth: Sequence[int]
+    slope: Sequence[int]
+
+    def result_type(self, dtype: DType) -> DType:
+        if dtype.kind == "f":
+            return np.promote_types(dtype, np.float32)
+        gain = sum(self.smooth) * sum(weight for weight in self.slope if weight > 0)
+        return np.dtype(np.int16 if gain << 8 * dtype.itemsize <= 1 << 15 else np.int32)
+
+
+SCHARR = Taps((3, 10, 3), (-1, 0, 1))
+
+
+def sobel_taps(size: int) -> Taps:
+    slope = np.convolve([math.comb(size - 2, k) for k in range(size - 1)], [-1, 1])
+    return Taps([math.comb(size - 1, k) for k in range(size)], slope.tolist())
+
+
+def gradients(source: Tensor, taps: Taps, border: Border) -> tuple[list[Expr], list[Expr]]:
+    """`dx` and `dy` of each channel."""
+    smooth, slope = map(weighted, taps)
+    return separable(source, smooth, slope, border), separable(source, slope, smooth, border)
+
+
+def _gradient_node(s: Stream, taps: Taps, edges: Edges, device: str | None) -> tuple[Stream, Stream]:
+    def define(source: Tensor) -> list[Tensor]:
+        spec = source.spec.typed(taps.result_type(source.spec.dtype))
+        return [computed(spec, each) for each in gradients(source, taps, edges.of(source))]
+
+    operand = planes(s)
+    known = array_of(None if s._known.dtype is None else taps.result_type(s._known.dtype))
+    dx, dy = compute_many(define, operand, gives=[known, known], device=device)
+    return dx, dy
 
 
 @node
 def sobel(
     s: Stream, size: int = 3, *, border: str = "reflect", value: Numbers = 0, device: str | None = None
 ) -> tuple[Stream, Stream]:
-    """The gradients `dx, dy`: int16 for 8-bit images, int32 where that could overflow, and floats for floats."""
-    size, edges = check.fixed("size", size, 3, 7, odd=True), Edges(border, value)
-    smooth = weighted([math.comb(size - 1, k) for k in range(size)])
-    slope = weighted(np.convolve([math.comb(size - 2, k) for k in range(size - 1)], [-1, 1]).tolist())
+    """The gradients `dx, dy` by Sobel's filter, positive where the image brightens rightward and downward.
 
-    def define(source: Tensor) -> list[Tensor]:
-        spec, beyond = source.spec.typed(_gradient_type(source.spec.dtype, size)), edges.of(source)
-        return [
-            computed(spec, separable(source, *passes, beyond))
-            for passes in ((smooth, slope), (slope, smooth))
-        ]
+    `size` is 3, 5 or 7. They are int16 for 8-bit images, int32 at size 7 and for 16-bit images, and
+    floats for floats. Nothing is scaled.
 
-    operand = planes(s)
-    known = array_of(None if s._known.dtype is None else _gradient_type(s._known.dtype, size))
-    dx, dy = compute_many(define, operand, gives=[known, known], device=device)
-    return dx, dy
+    Accuracy: equals `cv2.Sobel` for integers; for floats, within 1e-5 of the largest result.
+    """
+    taps = sobel_taps(check.fixed("size", size, 3, 7, odd=True))
+    return _gradient_node(s, taps, Edges(border, value), device)
+
+
+@node
+def scharr(
+    s: Stream, *, border: str = "reflect", value: Numbers = 0, device: str | None = None
+) -> tuple[Stream, Stream]:
+    """The gradients `dx, dy` by Scharr's 3 by 3 filter, whose directions are truer than Sobel's.
+
+    Signs and types are those of `sobel`.
+
+    Accuracy: equals `cv2.Scharr` for integers; for floats, within 1e-5 of the largest result.
+    """
+    return _gradient_node(s, SCHARR, Edges(border, value), device)
+
+
+@node
+def derivative(
+    s: Stream, *, border: str = "reflect", value: Numbers = 0, device: str | None = None
+) -> tuple[Stream, Stream]:
+    """The gradients `dx, dy` with no smoothing: the next pixel less the one before.
+
+    Types are those of `sobel`.
+
+    Accuracy: equals `cv2.Sobel` with `ksize=1`.
+    """
+    return _gradient_node(s, Taps((1,), (-1, 0, 1)), Edges(border, value), device)
+
+
+def _pairs(dx: Tensor, dy: Tensor) -> Iterator[tuple[Expr, Expr]]:
+    if dx.spec.dtype != dy.spec.dtype:
+        raise GraphError(f"dx and dy must have the same type, and are {dx.spec} and {dy.spec}")
+    return zip((channel.here for channel in dx.channels), matching(dx, dy), strict=True)
 
 
 def _length(dx: Expr, dy: Expr) -> Expr:
@@ -62,14 +128,57 @@ def _length(dx: Expr, dy: Expr) -> Expr:
 
 @node
 def magnitude(dx: Stream, dy: Stream, norm: str = "l2", *, device: str | None = None) -> Stream:
-    """The length of a gradient, `l2` or `l1`, rounded and saturated to the type of `dx`."""
+    """The length of a gradient, rounded and saturated to the type of `dx`.
+
+    `norm` is `"l2"`, or `"l1"` for `|dx| + |dy|`. `dx` and `dy` are both int16, int32 or floats.
+
+    Accuracy: the nearest integer for int16; within 1 part in 100,000 of `cv2.magnitude` for float32.
+    """
     check.choice("norm", norm, ("l1", "l2"))
-    dtypes = (*types("int16", "int32"), *FLOATS)
 
     def define(first: Tensor, second: Tensor) -> Tensor:
-        if first.spec.dtype != second.spec.dtype:
-            raise GraphError(f"dx and dy must have the same type, and are {first.spec} and {second.spec}")
-        pairs = zip((channel.here for channel in first.channels), matching(first, second), strict=True)
-        return computed(first.spec, [_length(a, b) if norm == "l2" else abs(a) + abs(b) for a, b in pairs])
+        lengths = [_length(a, b) if norm == "l2" else abs(a) + abs(b) for a, b in _pairs(first, second)]
+        return computed(first.spec, lengths)
 
-    return compute(define, values(dx, dtypes), values(dy, dtypes), gives=like(dx), device=device)
+    return compute(define, values(dx, _GRADIENTS), values(dy, _GRADIENTS), gives=like(dx), device=device)
+
+
+def direction(dx: Expr, dy: Expr, turn: float, *, signed: bool = True) -> Expr:
+    """The angle of a gradient, from 0 to below `turn`; or to below half of that, if opposites are alike."""
+    dx, dy = as_float(dx), as_float(dy)
+    across, down = abs(dx), abs(dy)
+    ratio = minimum(across, down) / maximum(across, down, 1e-37)
+    terms = (wrap(coefficient * turn / math.tau) for coefficient in _ARCTANGENT)
+    series = reduce(lambda higher, term: higher * (ratio * ratio) + term, terms)
+    angle = where(down > across, turn / 4 - series * ratio, series * ratio)
+    if signed:
+        angle = where(dx < 0, turn / 2 - angle, angle)
+    span = turn if signed else turn / 2
+    angle = where(dy < 0 if signed else (dx < 0) ^ (dy < 0), span - angle, angle)
+    return where(angle < span, angle, 0)
+
+
+@node
+def phase(
+    dx: Stream, dy: Stream, *, unit: str = "radians", signed: bool = True, device: str | None = None
+) -> Stream:
+    """The direction of a gradient: 0 where it points right or is zero, a quarter turn where it points down.
+
+    `unit` is `"radians"` or `"degrees"`, which give float32, or `"byte"`, which gives uint8 in 256ths of a
+    turn. Angles are less than a whole turn. With `signed=False` opposite directions are alike, and angles
+    are less than half a turn. `dx` and `dy` are both int16, int32 or floats.
+
+    Accuracy: within 1e-5 radians of the true angle before any rounding, and 1e-3 of `cv2.phase`.
+    """
+    turn = _TURNS[check.choice("unit", unit, _TURNS)]
+    check.choice("signed", signed, (True, False))
+    dtype = np.dtype(np.uint8 if unit == "byte" else np.float32)
+
+    def define(first: Tensor, second: Tensor) -> Tensor:
+        angles = [direction(a, b, turn, signed=signed) for a, b in _pairs(first, second)]
+        if unit == "byte":
+            angles = [convert(angle + 0.5, INT, (0, 256)) & (255 if signed else 127) for angle in angles]
+        return computed(first.spec.typed(dtype), angles)
+
+    operands = values(dx, _GRADIENTS), values(dy, _GRADIENTS)
+    return compute(define, *operands, gives=Known(dx._known.kind, dtype), device=device)

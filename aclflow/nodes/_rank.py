@@ -1,3 +1,213 @@
-"""Filters that sort a neighbourhood."""
+"""Filters that put a window's pixels in order."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+from ..graph.arithmetic import maximum, minimum
+from ..graph.borders import REPLICATE, Border
+from ..graph.bounds import type_bounds
+from ..graph.errors import GraphError, brief
+from ..graph.expr import Expr, where
+from ..graph.records import Array
+from ..graph.stream import Stream
+from ..graph.tensor import Channel, Tensor, computed, per_channel
+from . import _checks as check
+from ._build import compute, like, node
+from ._checks import Numbers
+from ._edges import Edges
+from ._large_median import large_median
+from ._networks import in_order, ranked
+from ._operands import NUMBERS, planes
+from ._separable import Pass, separable
+from ._windows import MAX_SIZE, by_columns, check_window
+
+__all__ = ["dilate", "erode", "median", "suppress_non_maxima"]
+
+_LARGEST_NETWORK = 150  # cells, over all channels; larger ones take too long to compile
+_Pick = Callable[..., Expr]
+
+
+def _cells(size: int | None, mask: str | npt.ArrayLike, *, odd: bool = False) -> Array:
+    """The window as an array of truth values."""
+    if isinstance(mask, str):
+        check.choice("mask", mask, ("box", "cross", "disk"))
+        size = check.fixed("size", 3 if size is None else size, 1, MAX_SIZE, odd=odd or mask != "box")
+        y, x = np.indices((size, size)) - size // 2
+        inside = {"box": y < size, "cross": x * y == 0, "disk": 4 * (x * x + y * y) <= size * size}
+        return np.asarray(inside[mask])
+    if size is not None:
+        raise GraphError(f"size={brief(size)} is not valid beside an array as mask, which has its own size")
+    cells = check_window("mask", mask) != 0
+    if not cells.any():
+        raise GraphError("mask is all zeros; at least one cell must be set")
+    return np.asarray(cells)
+
+
+def _edges(border: str | None, value: Numbers) -> Edges | None:
+    return None if border is None else Edges(border, value)
+
+
+def _never_picked(source: Tensor, pick: _Pick) -> Border:
+    dtype = source.spec.dtype
+    lowest, highest = (-math.inf, math.inf) if dtype.kind == "f" else type_bounds(dtype)
+    return Edges("constant", lowest if pick is maximum else highest).of(source)
+
+
+def _column_summaries(
+    channel: Channel, cells: Array, summarize: Callable[[list[Expr]], list[Expr]], border: Border
+) -> list[list[Expr]]:
+    """`summarize` of the cells in each column of the window. Columns that are alike are worked out once."""
+    height, width = cells.shape
+    # From the centre outward, so that a longer column builds on a shorter one.
+    outward = sorted(range(height), key=lambda row: abs(row - height // 2))
+    columns = {
+        x - width // 2: tuple(y for y in outward if cells[y, x]) for x in range(width) if cells[:, x].any()
+    }
+    places: dict[tuple[int, ...], slice] = {}
+
+    def every_kind(values: Sequence[Expr]) -> list[Expr]:
+        summaries: list[Expr] = []
+        for rows in dict.fromkeys(columns.values()):
+            first = len(summaries)
+            summaries += summarize([values[row] for row in rows])
+            places[rows] = slice(first, len(summaries))
+        return summaries
+
+    beside = by_columns(channel, height, every_kind, border)
+    return [beside(dx)[places[rows]] for dx, rows in columns.items()]
+
+
+def _extreme(
+    pick: _Pick,
+    s: Stream,
+    size: int | None,
+    mask: str | npt.ArrayLike,
+    edges: Edges | None,
+    device: str | None,
+) -> Stream:
+    cells = _cells(size, mask)
+
+    def define(source: Tensor) -> Tensor:
+        if edges is not None:
+            border = edges.of(source)
+        else:  # under the named masks, a replicated pixel is in the window already
+            border = REPLICATE if isinstance(mask, str) else _never_picked(source, pick)
+        if cells.all():
+            down, across = (Pass(side, lambda values: pick(*values)) for side in cells.shape)
+            return computed(source.spec, separable(source, down, across, border))
+
+        def extreme(channel: Channel) -> Expr:
+            columns = _column_summaries(channel, cells, lambda values: [pick(*values)], border)
+            return pick(*(value for [value] in columns))
+
+        return per_channel(source, extreme)
+
+    return compute(define, planes(s, NUMBERS), gives=like(s), device=device)
+
+
+@node
+def erode(
+    s: Stream,
+    size: int | None = None,
+    *,
+    mask: str | npt.ArrayLike = "box",
+    border: str | None = None,
+    value: Numbers = 0,
+    device: str | None = None,
+) -> Stream:
+    """The least pixel of a window, `size` by `size` (3 unless given).
+
+    `mask` picks the window's cells, as for `median`; a box may have an even size. Unless `border` is given,
+    what lies beyond the edges plays no part.
+
+    Accuracy: equals `cv2.erode`.
+    """
+    return _extreme(minimum, s, size, mask, _edges(border, value), device)
+
+
+@node
+def dilate(
+    s: Stream,
+    size: int | None = None,
+    *,
+    mask: str | npt.ArrayLike = "box",
+    border: str | None = None,
+    value: Numbers = 0,
+    device: str | None = None,
+) -> Stream:
+    """The greatest pixel of a window, `size` by `size` (3 unless given).
+
+    The arguments are those of `erode`. As in OpenCV, the mask is not flipped.
+
+    Accuracy: equals `cv2.dilate`.
+    """
+    return _extreme(maximum, s, size, mask, _edges(border, value), device)
+
+
+@node
+def median(
+    s: Stream,
+    size: int | None = None,
+    *,
+    mask: str | npt.ArrayLike = "box",
+    border: str = "replicate",
+    value: Numbers = 0,
+    device: str | None = None,
+) -> Stream:
+    """The median of a window, `size` by `size` (odd, and 3 unless given), in each channel.
+
+    `mask` picks the window's cells: `"box"` (all), `"cross"` (the middle row and column), `"disk"` (those
+    within `size / 2` of the middle), or in place of `size` a 2-D array, such as `cv2.getStructuringElement`
+    gives, whose non-zero cells count. Of an even number of cells, the upper middle value is taken. Large
+    windows are far quicker for uint8 than for other types. A NaN leaves the windows that hold it undefined.
+
+    Accuracy: exact, and so equal to `cv2.medianBlur` for a box.
+    """
+    cells, edges = _cells(size, mask, odd=True), Edges(border, value)
+    count = int(cells.sum())
+
+    def define(source: Tensor) -> Tensor:
+        beyond = edges.of(source)
+        if count * len(source.channels) > _LARGEST_NETWORK:
+            return large_median(source, cells, beyond)
+        return per_channel(
+            source, lambda c: ranked(_column_summaries(c, cells, in_order, beyond), count // 2)
+        )
+
+    return compute(define, planes(s, NUMBERS), gives=like(s), device=device)
+
+
+@node
+def suppress_non_maxima(
+    s: Stream, size: int = 3, *, border: str | None = None, value: Numbers = 0, device: str | None = None
+) -> Stream:
+    """The pixels that are the greatest of the `size` by `size` around them, and 0 in place of the rest.
+
+    Of equal neighbours, the last in raster order is kept. Unless `border` is given, what lies beyond the
+    edges counts as the lowest value of the type.
+
+    Accuracy: exact.
+    """
+    size, edges = check.fixed("size", size, 3, MAX_SIZE, odd=True), _edges(border, value)
+    reach = size // 2
+
+    def halves(column: Sequence[Expr]) -> list[Expr]:
+        return [maximum(*column[:reach]), column[reach], maximum(*column[reach + 1 :])]
+
+    def define(source: Tensor) -> Tensor:
+        beyond = _never_picked(source, maximum) if edges is None else edges.of(source)
+
+        def peak(channel: Channel) -> Expr:
+            beside = by_columns(channel, size, halves, beyond)
+            above, row, below = zip(*map(beside, range(-reach, reach + 1)), strict=True)
+            before, here, after = halves(row)
+            return where((here >= maximum(before, *above)) & (here > maximum(after, *below)), here, 0)
+
+        return per_channel(source, peak)
+
+    return compute(define, planes(s, NUMBERS), gives=like(s), device=device)

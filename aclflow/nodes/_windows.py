@@ -1,0 +1,90 @@
+"""Two ways to reach a window that is not separable: by its columns if small, and in a loop if large."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..graph.arithmetic import HALF, half_value
+from ..graph.borders import Border
+from ..graph.errors import GraphError, brief
+from ..graph.expr import Expr, X, Y, uniform
+from ..graph.records import Array, DType
+from ..graph.settings import table
+from ..graph.tensor import Channel, Tensor, computed_plane, encode, per_channel
+
+MAX_SIZE = 255
+
+
+def check_window(name: str, value: object) -> Array:
+    """A copy of a user's mask or weights."""
+    try:
+        array = np.array(value)
+    except ValueError:
+        array = np.array(None)
+    fits = array.ndim == 2 and array.size > 0 and max(array.shape) <= MAX_SIZE
+    if not fits or array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+        raise GraphError(
+            f"{name}={brief(value)} is not valid; use a 2-D array of finite numbers, "
+            f"with sides from 1 to {MAX_SIZE}"
+        )
+    return array.astype(np.float64)
+
+
+def by_columns(
+    channel: Channel, height: int, summarize: Callable[[Sequence[Expr]], Sequence[Expr]], border: Border
+) -> Callable[[int], list[Expr]]:
+    """A function from `dx` to the summary of the `height` values in that column, which windows share."""
+    rows = range(-(height // 2), height - height // 2)
+    summary = computed_plane(channel.plane.domain, summarize([channel.near(dy, 0, border) for dy in rows]))
+    beyond = border
+    if border.values:
+        stored = border.values[channel.number]
+        outside = summarize([half_value(stored) if channel.plane.dtype == HALF else stored] * height)
+        beyond = Border("constant", tuple(encode(each, summary.dtype) for each in outside))
+    return lambda dx: [each.near(0, dx, beyond) for each in summary]
+
+
+class Padded(NamedTuple):
+    """An image with its border, as `depth` planes of rows in which the channels lie side by side.
+
+    The window of element i of a row starts at element i of the padded row, `pitch` long.
+    """
+
+    pixels: Tensor
+    depth: int
+    height: int
+    length: int
+    pitch: int
+    step: int
+
+    @property
+    def scalars(self) -> dict[str, int]:
+        area = self.pixels.spec.height * self.pitch
+        return {"height": self.height, "row_length": self.length, "pitch": self.pitch, "padded_area": area}
+
+    def offsets(self, *masks: Array) -> Tensor:
+        """Where the cells of each mask lie, in elements from the window's start."""
+        rows, columns = np.concatenate([np.nonzero(mask) for mask in masks], axis=1)
+        return table(lambda: (rows * self.pitch + columns * self.step).astype(np.int32))
+
+    def windows(self, pixels: Array, shape: tuple[int, ...]) -> Array:
+        """A view of the padded `pixels` as (depth, height, length, window's rows, window's columns)."""
+        span = shape[0], (shape[1] - 1) * self.step + 1
+        planes = pixels.reshape(self.depth, -1, self.pitch)
+        view = np.lib.stride_tricks.sliding_window_view(planes, span, axis=(1, 2))
+        return np.asarray(view[:, :, : self.length, :, :: self.step])
+
+
+def padded(source: Tensor, shape: tuple[int, ...], border: Border, dtype: DType, spare: int = 0) -> Padded:
+    """`spare` more columns on the right let a kernel work in whole vectors."""
+    spec, reach = source.spec, (shape[0] // 2, shape[1] // 2 + spare)
+    y, x = Y - uniform(shape[0] // 2), X - uniform(shape[1] // 2)
+    larger = spec.resized(spec.height + shape[0] - 1, spec.width + shape[1] - 1 + spare).typed(dtype)
+    pixels = per_channel(source, lambda channel: channel.sample(y, x, border, reach), larger)
+    length = spec.width * spec.channels
+    depth = math.prod(spec.shape) // (spec.height * length)
+    return Padded(pixels, depth, spec.height, length, larger.width * spec.channels, spec.channels)
