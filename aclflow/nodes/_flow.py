@@ -104,7 +104,12 @@ def _on_device(s: Stream) -> bool:
 
 @node
 def previous(s: Stream, *, device: str | None = None) -> Stream:
-    """The value of `s` on the last frame that had one; on a first frame, `s` itself."""
+    """The value of `s` on the last frame that had one; on a first frame, `s` itself.
+
+    What a Python node gave stays on the host unless `device` is given, so it may be any object.
+
+    Accuracy: an exact copy.
+    """
 
     def define(now: Tensor) -> Tensor:
         state = State(now)

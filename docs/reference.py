@@ -1,0 +1,80 @@
+"""Prints docs/nodes.md from the code: make reference"""
+
+import inspect
+import re
+
+from aclflow import nodes, pipelines
+from aclflow.graph.formats import FORMATS
+
+# A node is filed under the first heading that names the start of its module.
+FAMILIES = {
+    "Sources": ["sources"],
+    "Sinks": ["sinks"],
+    "Flow": ["python", "flow", "records"],
+    "Pixels and colour": ["pixels", "arithmetic", "lookup", "channels"],
+    "Filters": ["filters", "rank", "convolution", "gradients", "canny"],
+    "Geometry": ["geometry", "resize", "warps", "pyramids"],
+    "Statistics": ["statistics", "histograms", "integral"],
+    "Over time": ["temporal", "foreground", "tracking", "stabilization"],
+    "Features": ["blobs", "corners", "optical_flow", "hog"],
+    "Drawing": ["draw"],
+}
+INTRODUCTION = """\
+# Node reference
+
+Generated from the code by `make reference`. Everything here is in `aclflow.nodes`. A node whose devices are given as
+`cpu cl gles` runs on each of them with `strict=True`, and takes `device=` to pin it to one."""
+
+
+def public(module):
+    return {name: thing for name, thing in vars(module).items() if name[0] != "_" and callable(thing)}
+
+
+def family(thing):
+    module = thing.__module__.rpartition("._")[2]
+    [heading] = [heading for heading, starts in FAMILIES.items() if module.startswith(tuple(starts))]
+    return heading
+
+
+def call(name, thing):
+    signature = inspect.signature(thing)
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "device"]
+    text = str(signature.replace(parameters=bare, return_annotation=signature.empty))
+    return name + re.sub(r"<class 'numpy\.(\w+)'>", r"'\1'", text)
+
+
+def parts(thing):
+    """A docstring's description, and its last paragraph on accuracy."""
+    description, _, accuracy = inspect.getdoc(thing).partition("\n\nAccuracy: ")
+    accuracy = " ".join(accuracy.split()).replace("|", "\\|")
+    return description, accuracy[:1].upper() + accuracy[1:]
+
+
+def entry(name, thing):
+    return f"### {name}\n\n`{call(name, thing)}`\n\n{parts(thing)[0]}"
+
+
+def sections():
+    yield INTRODUCTION
+    for heading in FAMILIES:
+        members = {name: thing for name, thing in sorted(public(nodes).items()) if family(thing) == heading}
+        table = ["| Node | Devices | Accuracy |", "|---|---|---|"]
+        for name, thing in members.items():
+            if inspect.isfunction(thing):
+                devices = "cpu cl gles" if "device" in inspect.signature(thing).parameters else "host"
+                table.append(f"| [`{name}`](#{name}) | {devices} | {parts(thing)[1]} |")
+        yield f"## {heading}"
+        if any("cpu" in row for row in table):
+            yield "\n".join(table)
+        yield from (entry(name, thing) for name, thing in members.items())
+    yield "## Pipelines\n\nThese are in `aclflow.pipelines`, and are what `aclflow run` knows by name."
+    yield from (entry(name, getattr(pipelines, name)) for name in pipelines.__all__)
+    shapes = {}
+    for name, format in FORMATS.items():
+        shapes.setdefault(format.shape(1080, 1920), []).append(f"`{name}`")
+    rows = [f"| {', '.join(names)} | `{shape}` |" for shape, names in shapes.items()]
+    yield "\n".join(["## Formats\n\n| Format | Shape at 1920x1080 |\n|---|---|", *rows])
+
+
+if __name__ == "__main__":
+    print("\n\n".join(sections()))
