@@ -11,6 +11,11 @@ from ..graph.spec import plain_spec
 MAX_CAPACITY = 1 << 20
 
 
+def lone_group(target: Target) -> tuple[int]:
+    """The size of a group that does a whole launch's work."""
+    return (1 if target.schedule == "strips" else min(target.max_group, 1024),)
+
+
 def selection(source: str, rows: int, most_per_row: int, target: Target) -> list[Launch]:
     """`source` defines the hooks. The routine must have the output `records`, and `height` and `capacity`."""
     source += kernel_source("strongest")
@@ -18,7 +23,7 @@ def selection(source: str, rows: int, most_per_row: int, target: Target) -> list
         "row_counts": plain_spec((rows + 1,), np.int32),
         "candidates": plain_spec((rows, most_per_row), np.int32),
     }
-    group = (1,) if target.schedule == "strips" else (min(target.max_group, 256),)
+    group = lone_group(target)
     return [
         Launch(source, "count_rows", (rows,), (32,), scratch=scratch),
         Launch(source, "list_rows", (rows + 1,), (32,)),
