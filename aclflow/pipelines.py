@@ -15,7 +15,9 @@ def motion(frames: Stream, threshold: float | Param = 25, min_area: float | Para
     return {"video": n.draw_boxes(frames, boxes, thickness=3), "boxes": boxes}
 
 
-def edges(frames: Stream, low: float | Param = 50, high: float | Param = 150, size: int = 5) -> dict[str, Stream]:
+def edges(
+    frames: Stream, low: float | Param = 50, high: float | Param = 150, size: int = 5
+) -> dict[str, Stream]:
     """Canny's edges, after a Gaussian blur over `size` pixels."""
     return {"video": n.canny(n.gaussian(n.convert(frames, "gray"), size=size), low=low, high=high)}
 

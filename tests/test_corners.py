@@ -7,7 +7,9 @@ from aclflow import KEYPOINT, Graph, GraphError, Param
 from aclflow import nodes as n
 
 ALL = 1 << 18
-BLOTCHES = cv2.resize(noise((40, 50)), (409, 307), interpolation=cv2.INTER_CUBIC) // 2 + noise((307, 409)) // 8
+BLOTCHES = (
+    cv2.resize(noise((40, 50)), (409, 307), interpolation=cv2.INTER_CUBIC) // 2 + noise((307, 409)) // 8
+)
 
 
 def listed(points):

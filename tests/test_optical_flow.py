@@ -18,7 +18,9 @@ def places_of(points):
 
 
 def moved_pair(height, width, dx, dy):
-    before = cv2.resize(noise((height // 16 + 2, width // 16 + 2)), (width, height), interpolation=cv2.INTER_CUBIC)
+    before = cv2.resize(
+        noise((height // 16 + 2, width // 16 + 2)), (width, height), interpolation=cv2.INTER_CUBIC
+    )
     before = before // 4 * 3 + cv2.GaussianBlur(noise((height, width)), (5, 5), 0) // 4
     shift = np.array([[1, 0, dx], [0, 1, dy]], float)
     return before, cv2.warpAffine(before, shift, (width, height), borderMode=cv2.BORDER_REFLECT)
@@ -31,10 +33,18 @@ def scattered(count, height, width, margin):
 def assert_like_opencv(tracked, before, after, points, window=21, levels=4, iterations=30, epsilon=0.01):
     criteria = cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, iterations, epsilon
     ends, status, errors = cv2.calcOpticalFlowPyrLK(
-        before, after, places_of(points), None, winSize=(window, window), maxLevel=levels - 1, criteria=criteria
+        before,
+        after,
+        places_of(points),
+        None,
+        winSize=(window, window),
+        maxLevel=levels - 1,
+        criteria=criteria,
     )
     found = status.ravel() == 1
-    close = (abs(places_of(tracked) - ends).max(axis=1) <= 0.02) & (abs(tracked["error"] - errors.ravel()) < 0.1)
+    close = (abs(places_of(tracked) - ends).max(axis=1) <= 0.02) & (
+        abs(tracked["error"] - errors.ravel()) < 0.1
+    )
     assert ((tracked["tracking_status"] == found) & (close | ~found)).mean() >= 0.99
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..graph.arithmetic import as_float, maximum, minimum, total
-from ..graph.borders import REFLECT, REPLICATE
-from ..graph.expr import Expr, X, Y, uniform, where
+from ..graph.borders import REFLECT, REPLICATE, inside
+from ..graph.expr import Expr, X, Y, where
 from ..graph.records import KEYPOINT
 from ..graph.settings import real, whole
 from ..graph.spec import image_spec
@@ -35,7 +35,9 @@ def _best_arc(circle: Sequence[Expr], worst: Callable[..., Expr], best: Callable
     runs = [worst(circle[start], circle[start + 1]) for start in range(0, 16, 2)]
     for step in (1, 2):
         runs = [worst(run, runs[(k + step) % 8]) for k, run in enumerate(runs)]
-    return best(*(worst(run, best(circle[2 * k - 1], circle[(2 * k + 8) % 16])) for k, run in enumerate(runs)))
+    return best(
+        *(worst(run, best(circle[2 * k - 1], circle[(2 * k + 8) % 16])) for k, run in enumerate(runs))
+    )
 
 
 def _contrast(channel: Channel) -> Expr:
@@ -74,8 +76,10 @@ def fast_corners(
     def define(picture: Tensor) -> Tensor:
         height, width = picture.spec.height, picture.spec.width
         spec, contrast = image_spec(height, width, "gray"), _contrast(picture.channels[0])
-        within = (Y >= 3) & (Y < uniform(height - 3)) & (X >= 3) & (X < uniform(width - 3))
-        peaks = computed(spec, [where(within & (contrast > whole(threshold, (0, 255), "floor")), contrast, 0)])
+        within = inside(Y - 3, height - 6) & inside(X - 3, width - 6)
+        peaks = computed(
+            spec, [where(within & (contrast > whole(threshold, (0, 255), "floor")), contrast, 0)]
+        )
         if suppress:
             [score] = peaks.channels
             rival = maximum(_greatest_neighbour(score), 1)
@@ -130,6 +134,8 @@ def harris_corners(
         spec = image_spec(picture.spec.height, picture.spec.width, "gray", np.float32)
         [response] = computed(spec, [_harris_response(picture, block_size, gradient_size, real(k))]).channels
         is_peak = (response.here >= _greatest_neighbour(response)) & (response.here > 0)
-        return harris_points(computed(spec, [where(is_peak, response.here, 0)]), quality, min_distance, capacity)
+        return harris_points(
+            computed(spec, [where(is_peak, response.here, 0)]), quality, min_distance, capacity
+        )
 
     return compute(define, gray(s, types("uint8", "float32")), gives=records_of(KEYPOINT), device=device)

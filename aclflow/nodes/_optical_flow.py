@@ -37,7 +37,9 @@ def _pyramid(picture: Tensor, levels: int, window: int) -> list[Tensor]:
 def _launches(capacity: int, window: int, target: Target) -> list[Launch]:
     group = 1 if target.schedule == "strips" else 32 if window < 8 else 128
     grid = min(capacity, _GROUPS_ACROSS) * group, -(-capacity // _GROUPS_ACROSS)
-    return [Launch(kernel_source("lucas_kanade"), "track_level", grid, (group, 1), {"WINDOW": window, **LIMITS})]
+    return [
+        Launch(kernel_source("lucas_kanade"), "track_level", grid, (group, 1), {"WINDOW": window, **LIMITS})
+    ]
 
 
 @node
@@ -70,7 +72,9 @@ def optical_flow(
 
     def define(first: Tensor, second: Tensor, starts: Tensor) -> Tensor:
         if first.spec.shape[:2] != second.spec.shape[:2]:
-            raise GraphError(f"before and after must have the same size, and are {first.spec} and {second.spec}")
+            raise GraphError(
+                f"before and after must have the same size, and are {first.spec} and {second.spec}"
+            )
         pairs = list(zip(_pyramid(first, levels, window), _pyramid(second, levels, window), strict=True))
         capacity, tracked = starts.spec.shape[0], starts
         for level, (earlier, later) in reversed(list(enumerate(pairs))):

@@ -80,11 +80,10 @@ def _spaced(pixels: Array, responses: Array, spacing: int, reach: int) -> Array:
 def _list_harris(
     peaks: Array, records: Array, quality: float, spacing: int, reach: int, capacity: int, **_: object
 ) -> None:
-    responses = peaks.reshape(peaks.shape[:2])
-    strong = np.zeros(responses.shape, bool)
-    strong[1:-1, 1:-1] = responses[1:-1, 1:-1] > responses.max() * np.float32(quality)
-    pixels = _spaced(np.flatnonzero(strong), responses, int(spacing), int(reach))
-    _pack(pixels, responses.ravel()[pixels], responses.shape[1], capacity, records)
+    strong = np.zeros(peaks.shape, bool)
+    strong[1:-1, 1:-1] = peaks[1:-1, 1:-1] > peaks.max() * np.float32(quality)
+    pixels = _spaced(np.flatnonzero(strong), peaks, int(spacing), int(reach))
+    _pack(pixels, peaks.ravel()[pixels], peaks.shape[1], capacity, records)
 
 
 def harris_points(peaks: Tensor, quality: Number, min_distance: Number, capacity: int) -> Tensor:

@@ -64,13 +64,16 @@ def _fit(starts: Array, ends: Array, tracked: Array, tolerance: float) -> tuple[
 
 
 def _fit_motion(before: Array, after: Array, motion: Array, whole_points: int, tolerance: float) -> None:
-    sides = unpack_records(before, COORDINATES if whole_points else KEYPOINT)[0], unpack_records(after, KEYPOINT)[0]
+    sides = (
+        unpack_records(before, COORDINATES if whole_points else KEYPOINT)[0],
+        unpack_records(after, KEYPOINT)[0],
+    )
     pairs = min(map(len, sides))
     with np.errstate(all="ignore"):  # lost points may hold anything
         starts, ends = (side["x"][:pairs].astype(float) + 1j * side["y"][:pairs] for side in sides)
         tracked = sides[1]["tracking_status"][:pairs] != 0
         turn, shift = _fit(starts, ends, tracked, tolerance) if pairs else (1 + 0j, 0j)
-    motion.flat = turn.real, -turn.imag, shift.real, turn.imag, turn.real, shift.imag
+    motion[:] = (turn.real, -turn.imag, shift.real), (turn.imag, turn.real, shift.imag)
 
 
 def _launches(target: Target) -> list[Launch]:
@@ -87,7 +90,9 @@ def _launches(target: Target) -> list[Launch]:
 
 
 @node
-def estimate_motion(before: Stream, after: Stream, *, tolerance: Number = 2, device: str | None = None) -> Stream:
+def estimate_motion(
+    before: Stream, after: Stream, *, tolerance: Number = 2, device: str | None = None
+) -> Stream:
     """The float32 2x3 matrix of the turn, scale and shift that takes most points of `before` to those of `after`.
 
     These are the points given to `optical_flow`, and its result. Points whose `tracking_status` in `after` is
@@ -162,4 +167,6 @@ def steady_motion(
         offset.after = computed(_MATRIX, [wanted.here * kept])
         return computed(_MATRIX, [offset.after.channels[0].here + equal(X, Y)])
 
-    return compute(define, raw_image(s, ANY), values(motion, FLOATS), gives=known_from(_MATRIX), device=device)
+    return compute(
+        define, raw_image(s, ANY), values(motion, FLOATS), gives=known_from(_MATRIX), device=device
+    )
