@@ -22,21 +22,14 @@ def edges(
     return {"video": n.canny(n.gaussian(n.convert(frames, "gray"), size=size), low=low, high=high)}
 
 
-def _tracks(
-    frames: Stream, quality: float | Param, min_distance: float | Param, capacity: int
-) -> tuple[Stream, Stream]:
-    """The corners of the frame before, and where they are now."""
-    now = n.convert(frames, "gray")
-    before = n.previous(now)
-    corners = n.harris_corners(before, quality=quality, min_distance=min_distance, capacity=capacity)
-    return corners, n.optical_flow(before, now, corners)
-
-
 def flow(
     frames: Stream, quality: float | Param = 0.001, min_distance: float | Param = 10, capacity: int = 500
 ) -> dict[str, Stream]:
     """Corners tracked from each frame to the next: each of `points` is where that one of `origins` went."""
-    origins, points = _tracks(frames, quality, min_distance, capacity)
+    now = n.convert(frames, "gray")
+    before = n.previous(now)
+    origins = n.harris_corners(before, quality=quality, min_distance=min_distance, capacity=capacity)
+    points = n.optical_flow(before, now, origins)
     return {"video": n.draw_tracks(frames, origins, points), "origins": origins, "points": points}
 
 
@@ -44,7 +37,12 @@ def stabilize(
     frames: Stream, smoothing: float | Param = 0.95, limit: float | Param = 0.1
 ) -> dict[str, Stream]:
     """The video with the camera's shake taken out. `motion` is the 2x3 matrix from the frame before."""
-    # Many weak corners, far apart, so that the background outvotes whatever moves in front of it.
-    shake = n.estimate_motion(*_tracks(frames, quality=1e-5, min_distance=20, capacity=400))
+    gray = n.convert(frames, "gray")
+    # Tracking only the detail keeps a change of exposure from passing for motion.
+    now = n.add_weighted(gray, n.box(gray, 31), alpha=4, beta=-4, offset=128)
+    before = n.previous(now)
+    # Weak corners count too, so that a plain background outvotes whatever moves in front of it.
+    corners = n.harris_corners(before, quality=0, min_distance=20, capacity=400)
+    shake = n.estimate_motion(corners, n.optical_flow(before, now, corners, levels=6), tolerance=1)
     correction = n.steady_motion(frames, shake, smoothing=smoothing, limit=limit)
     return {"video": n.warp_affine(frames, correction, border="replicate"), "motion": shake}

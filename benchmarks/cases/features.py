@@ -38,6 +38,16 @@ def same_tracks(ours, theirs):
     assert np.quantile(np.abs(places(ours) - theirs), 0.99) < 0.02
 
 
+def matches(width, height):
+    """Tracks of which a third are wrong."""
+    before, after, starts = shifted_pair(width, height)
+    ends = starts.copy()
+    ends["x"], ends["y"] = lucas_kanade(before, after, starts, None).T
+    ends["x"][::3] += np.random.default_rng(0).uniform(5, 50, len(ends[::3]))
+    ends["tracking_status"] = 1
+    return [starts, ends]
+
+
 CASES = [
     Case(
         "fast_corners",
@@ -48,4 +58,15 @@ CASES = [
     ),
     Case("harris_corners", gray, lambda s: n.harris_corners(s, capacity=POINTS), harris, agree=same_places),
     Case("optical_flow", shifted_pair, n.optical_flow, lucas_kanade, agree=same_tracks, umat=False),
+    Case(
+        "estimate_motion",
+        matches,
+        n.estimate_motion,
+        lambda starts, ends, out: cv2.estimateAffinePartial2D(places(starts), places(ends))[0],
+        tolerance=0.1,
+        umat=False,
+    ),
+    Case(
+        "steady_motion", lambda *size: [picture(*size), np.eye(2, 3, dtype=np.float32)], n.steady_motion, None
+    ),
 ]
