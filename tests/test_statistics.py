@@ -3,71 +3,12 @@ import numpy as np
 import pytest
 from support import SIZES, apply, noise, same, stream
 
-from aclflow import Param
 from aclflow import nodes as n
-
-
-def by_the_rule(image, bins, offset, span):
-    values = image.astype(np.int64).ravel() - offset
-    return np.bincount(values[(values >= 0) & (values < span)] * bins // span, minlength=bins).astype(
-        "uint32"
-    )
-
-
-def test_histogram_of_bytes_at_any_width(device):
-    for shape in [*SIZES, (1, 15), (3, 17), (1081, 1923)]:
-        image = noise(shape)
-        same(
-            apply(n.histogram, image, device=device),
-            cv2.calcHist([image], [0], None, [256], [0, 256]).ravel().astype("u4"),
-        )
-
-
-def test_a_flat_image_fills_one_bin(device):
-    counts = apply(n.histogram, np.full((1080, 1920), 7, "uint8"), device=device)
-    assert (counts[7], counts.sum()) == (1080 * 1920, 1080 * 1920)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "bins", "offset", "span"),
-    [
-        ("uint8", 64, 0, None),
-        ("uint8", 7, 13, 100),
-        ("uint8", 300, -20, 290),
-        ("uint16", 256, 0, None),
-        ("uint16", 65536, 0, None),
-        ("int16", 10, -1000, 5001),
-    ],
-)
-def test_histogram_bins_offset_and_range(device, dtype, bins, offset, span):
-    image = noise((137, 253), dtype)
-    result = apply(lambda s: n.histogram(s, bins=bins, offset=offset, range=span), image, device=device)
-    same(result, by_the_rule(image, bins, offset, span or 1 << 8 * image.itemsize))
-
-
-def test_histogram_window_may_be_params(device):
-    image, offset, span = noise((37, 53)), Param(0), Param(256)
-    for offset.value, span.value in ((0, 256), (30, 77)):
-        result = apply(lambda s: n.histogram(s, bins=9, offset=offset, range=span), image, device=device)
-        same(result, by_the_rule(image, 9, offset.value, span.value))
-
-
-def test_counters_start_at_zero_on_every_frame(device):
-    images = [noise((37, 53), seed=seed) for seed in range(12)]
-    for result, image in zip(stream(n.histogram, images, device=device, depth=3), images, strict=True):
-        same(result, by_the_rule(image, 256, 0, 256))
-
-
-def test_equalize_equals_opencv(device):
-    images = [noise(shape, seed=seed) // (seed + 1) for seed in range(6) for shape in SIZES[2:]]
-    images += [noise((1, 1)), np.full((37, 53), 9, "uint8"), np.arange(7, dtype="uint8")[None]]
-    for result, image in zip(stream(n.equalize, images, device=device), images, strict=True):
-        same(result, cv2.equalizeHist(image))
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32"])
 def test_mean_stddev_agrees_with_opencv(device, dtype):
-    for shape in [(1, 1), (37, 53), (1081, 643), (37, 53, 3)]:
+    for shape in [(1, 1), (37, 53), (2160, 3840), (37, 53, 3)]:
         image = noise(shape, dtype)
         results = apply(n.mean_stddev, image, device=device)
         for result, expected in zip(results, cv2.meanStdDev(image), strict=True):
@@ -86,6 +27,93 @@ def test_count_nonzero(device):
         image = noise(shape) // 200
         result = apply(n.count_nonzero, image, device=device)
         assert (type(result), result) == (int, np.count_nonzero(image))
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [("uint8", ()), ("float32", (3,))], ids=["gray", "colour"])
+def test_masked_sums(device, dtype, channels):
+    for shape, least in zip([*SIZES, (1081, 643)], (0, 255, 250, 100, 100), strict=True):
+        image, mask = noise(shape + channels, dtype) // 9, noise(shape, seed=1) > least
+        *results, count = apply(
+            lambda s, m: (*n.mean_stddev(s, mask=m), n.count_nonzero(s, mask=m)), image, mask, device=device
+        )
+        assert count == np.count_nonzero(image[mask])
+        for result, expected in zip(results, cv2.meanStdDev(image, mask=mask.astype("uint8")), strict=True):
+            np.testing.assert_allclose(result, expected.ravel(), rtol=1e-5, atol=1e-4)
+
+
+def test_a_full_4k_image_overflows_no_sum(device):
+    image = np.full((2160, 3840), 255, "uint8")
+    assert apply(lambda s: (*n.mean_stddev(s), n.count_nonzero(s)), image, device=device) == [
+        255,
+        0,
+        image.size,
+    ]
+
+
+def located(s, mask=None):
+    low, high, *places = n.min_max_locations(s, mask=mask, capacity=50)
+    return low, high, *places, *map(n.count, places)
+
+
+def check_locations(results, image, mask):
+    for value, places, total in zip(results[:2], results[2:4], results[4:], strict=True):
+        expected = np.argwhere((image == value) & mask)[:, ::-1]
+        assert (total, places.tolist()) == (len(expected), list(map(tuple, expected[:50])))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32"])
+def test_min_max_and_locations_equal_opencv(device, dtype):
+    images = [noise(shape, dtype) for shape in [*SIZES, (2160, 3840)]] + [np.full((300, 401), 7, dtype)]
+    for image in images:
+        results = apply(located, image, device=device)
+        assert (*results[:2], results[2][0].tolist(), results[3][0].tolist()) == cv2.minMaxLoc(image)
+        check_locations(results, image, True)
+
+
+def test_masked_min_max(device):
+    for shape, least in zip([*SIZES, (1081, 643)], (0, 255, 250, 100, 100), strict=True):
+        image, mask = noise(shape), noise(shape, seed=1) > least
+        results = apply(located, image, mask, device=device)
+        assert tuple(results[:2]) == cv2.minMaxLoc(image, mask.astype("uint8"))[:2]
+        check_locations(results, image, mask)
+
+
+def test_min_max_passes_over_nan_and_has_one_zero(device):
+    for values, extremes in (
+        ([np.nan, -np.inf, 3, -np.nan], [-np.inf, 3]),
+        ([0.0, -0.0, np.inf, np.nan], [0, np.inf]),
+        ([np.nan], [0, 0]),
+    ):
+        image = np.float32([values])
+        results = apply(located, image, device=device)
+        assert results[:2] == extremes
+        check_locations(results, image, True)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32", "uint32", "float16"])
+def test_min_max_of_other_types(device, dtype):
+    image = noise((37, 53), dtype)
+    assert apply(n.min_max, image, device=device) == [image.min(), image.max()]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels", "result"),
+    [("uint8", (), "uint32"), ("uint8", (3,), "uint32"), ("int16", (), "int32"), ("float32", (), "float32")],
+    ids=["gray", "colour", "int16", "float32"],
+)
+def test_integral_equals_opencv(device, dtype, channels, result):
+    for shape in [*SIZES, (70001, 3), (2160, 3840) if (dtype, channels) == ("uint8", ()) else (1081, 643)]:
+        image = noise(shape + channels, dtype)
+        expected = cv2.integral(image, sdepth=cv2.CV_64F)[1:, 1:]
+        tolerance = 1e-5 * abs(expected).max() if dtype == "float32" else 0
+        same(apply(n.integral, image, device=device), expected.astype(result), tolerance)
+
+
+def test_integral_wraps_round(device):
+    counts = np.outer(np.arange(1, 301), np.arange(1, 402))
+    same(
+        apply(n.integral, np.full((300, 401), 65535, "uint16"), device=device), (counts * 65535).astype("u4")
+    )
 
 
 def test_running_average_agrees_with_opencv(device):

@@ -42,21 +42,26 @@ def ink(color: object, spec: Spec) -> Array:
     return np.asarray(pixel, spec.dtype)
 
 
-def pixels_at(*positions: Array) -> Array:
-    """A row of the nearest pixels for each record. What is not a number lands far outside."""
-    within = np.fmin(np.fmax(np.stack(positions, 1), -_FAR), _FAR)
-    return np.asarray(np.rint(within), np.int64)
+def _bounded(*positions: Array) -> Array:
+    """A row for each record. What is not a number lands far outside any image."""
+    return np.asarray(np.fmin(np.fmax(np.stack(positions, 1), -_FAR), _FAR), np.float32)
 
 
-def drawing_source(name: str) -> str:
-    return kernel_source("canvas") + kernel_source(name)
+def nearest_pixels(points: Array) -> Array:
+    return np.rint(_bounded(points["x"], points["y"])).astype(np.int64)
+
+
+def box_corners(boxes: Array) -> Array:
+    """Left, top, right and bottom."""
+    with np.errstate(all="ignore"):
+        return _bounded(boxes["x"], boxes["y"], boxes["x"] + boxes["width"], boxes["y"] + boxes["height"])
 
 
 def record_launch(
-    name: str, entry: str, capacity: int, target: Target, constants: Mapping[str, int]
+    source: str, entry: str, capacity: int, target: Target, constants: Mapping[str, int]
 ) -> Launch:
     """A launch whose groups take turns at the records."""
     strips = target.schedule == "strips"
     group = (1, 1) if strips else (16, 8)
     groups = min(capacity, target.cores if strips else _MAX_GROUPS)
-    return Launch(drawing_source(name), entry, (groups * group[0], group[1]), group, constants)
+    return Launch(kernel_source("canvas") + source, entry, (groups * group[0], group[1]), group, constants)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..compiler.dialect import kernel_source
 from ..graph.errors import GraphError, brief
 from ..graph.params import Param
 from ..graph.records import DETECTION, Array, unpack_records
@@ -18,7 +19,7 @@ from ..graph.stream import Stream
 from ..graph.tensor import Tensor
 from . import _checks as check
 from ._build import compute, like, node
-from ._canvas import LUMA, check_color, drawing_source, ink, pixels_at, record_launch, rgb
+from ._canvas import LUMA, box_corners, check_color, ink, record_launch, rgb
 from ._checks import Numbers
 from ._font import CELL_HEIGHT, CELL_WIDTH, glyphs, spelled
 from ._operands import image, records
@@ -98,8 +99,7 @@ def _draw(
     canvas: Array, found: Array, inks: Array, thickness: int, wording: _Wording, text_scale: int
 ) -> None:
     """`inks` has a pair for each box."""
-    with np.errstate(all="ignore"):
-        corners = pixels_at(found["x"], found["y"], found["x"] + found["width"], found["y"] + found["height"])
+    corners = np.rint(box_corners(found)).astype(np.int64)
     seen = np.flatnonzero((corners[:, :2].clip(0) < np.minimum(corners[:, 2:], canvas.shape[1::-1])).all(1))
     for box in seen:
         left, top, right, bottom = corners[box].tolist()
@@ -118,6 +118,7 @@ def _draw(
 def _launches(
     spec: Spec, capacity: int, field: str | None, wording: _Wording, target: Target
 ) -> list[Launch]:
+    source = kernel_source("boxes") + kernel_source("draw_boxes")
     labelled = wording.labels or wording.scores
     constants = {"CHANNELS": spec.channels, "COLOURS": _COLOURS, "LABELLED": labelled, **_PASSES}
     constants |= {"CELL_WIDTH": CELL_WIDTH, "CELL_HEIGHT": CELL_HEIGHT}
@@ -127,11 +128,11 @@ def _launches(
     scalars = {"with_labels": int(wording.labels), "with_scores": int(wording.scores), **sizes}
     passes = ("CLEAR", "CLAIM", "PAINT_WON") if labelled or field else ("PAINT",)
     launches = [
-        record_launch("draw_boxes", "draw_boxes", capacity, target, {**constants, "PASS": _PASSES[each]})
+        record_launch(source, "draw_boxes", capacity, target, {**constants, "PASS": _PASSES[each]})
         for each in passes
     ]
     if labelled:
-        launches.insert(0, Launch(drawing_source("draw_boxes"), "write_labels", (capacity,)))
+        launches.insert(0, Launch(source, "write_labels", (capacity,)))
     scratch = {
         "texts": plain_spec((capacity, room), np.int32) if labelled else plain_spec((), np.int32),
         "owners": plain_spec((spec.height, spec.width) if len(passes) > 1 else (), np.int32),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from ..compiler.dialect import kernel_source
 from ..graph.arithmetic import as_float, round_shift
 from ..graph.expr import INT, Expr, where
 from ..graph.params import Param
@@ -16,10 +17,10 @@ from ..graph.stream import Stream
 from ..graph.tensor import Channel, Tensor, per_channel
 from . import _checks as check
 from ._build import compute, like, node
-from ._canvas import check_color, ink, pixels_at, record_launch
+from ._canvas import check_color, ink, nearest_pixels, record_launch
 from ._checks import Number, Numbers
 from ._draw_boxes import draw_boxes
-from ._masks import mask_operand, selected
+from ._masks import check_fit, mask_operand
 from ._operands import image, records
 
 __all__ = ["draw_boxes", "draw_mask", "draw_points", "draw_tracks"]
@@ -72,7 +73,9 @@ def _marked(
         {"canvas": picture},
         scalars={**sizes, "height": spec.height, "width": spec.width},
         numpy=numpy,
-        launches=lambda target: [record_launch("draw_points", entry, points.shape[0], target, constants)],
+        launches=lambda target: [
+            record_launch(kernel_source("draw_points"), entry, points.shape[0], target, constants)
+        ],
     )[0]
 
 
@@ -98,7 +101,7 @@ def draw_points(
     def define(picture: Tensor, marks: Tensor) -> Tensor:
         def draw(points: Array, inks: Array, canvas: Array, radius: int, **_: object) -> None:
             found = unpack_records(points, marks.spec.dtype)[0]
-            _discs(canvas, pixels_at(found["x"], found["y"]), int(radius), inks)
+            _discs(canvas, nearest_pixels(found), int(radius), inks)
 
         sizes = {"radius": whole(radius, (0, _MAX_RADIUS))}
         return _marked("draw_points", picture, {"points": marks}, color, sizes, draw)
@@ -111,7 +114,7 @@ def _draw_tracks(
 ) -> None:
     before, after = (unpack_records(each, KEYPOINT)[0] for each in (origins, points))
     followed = np.flatnonzero(after["tracking_status"][: len(before)])
-    starts, ends = (pixels_at(each["x"], each["y"])[followed] for each in (before, after))
+    starts, ends = (nearest_pixels(each[followed]) for each in (before, after))
     _segments(canvas, starts, ends, int(thickness), inks)
     _discs(canvas, ends, int(radius), inks)
 
@@ -171,7 +174,8 @@ def draw_mask(
     check.stream(mask, "mask")
 
     def define(picture: Tensor, marks: Tensor) -> Tensor:
-        covered, [inks] = selected(marks, picture), table(ink, color, picture.spec).channels
+        check_fit(marks, picture)
+        covered, [inks] = marks.channels[0].here, table(ink, color, picture.spec).channels
 
         def tinted(channel: Channel) -> Expr:
             step = inks.at(0, channel.number) - channel.here

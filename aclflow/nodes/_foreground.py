@@ -20,9 +20,9 @@ from ..graph.tensor import Channel, Tensor, computed, constant_tensor, per_chann
 from . import _checks as check
 from ._build import array_of, compute, node
 from ._checks import Number
+from ._histograms import count_values
 from ._operands import BYTES, image
 from ._separable import Pass, separable
-from ._statistics import count_values
 
 __all__ = ["foreground"]
 

@@ -1,160 +1,200 @@
-"""Operations that look at a whole image."""
+"""Numbers that sum up a whole image."""
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
-from ..compiler.dialect import kernel_source
-from ..graph.arithmetic import as_float, equal, sqrt, total, unequal
+from ..graph.arithmetic import HALF, working_type
 from ..graph.bounds import type_bounds
-from ..graph.expr import Expr, X, uniform, where
-from ..graph.params import Param
-from ..graph.records import Array
+from ..graph.expr import DOUBLE, FLOAT, INT
+from ..graph.records import COORDINATES, Array, DType, pack_records
 from ..graph.routine import Launch, Target, routine
-from ..graph.settings import table
-from ..graph.spec import plain_spec
+from ..graph.spec import plain_spec, records_spec
 from ..graph.stream import Known, Stream
-from ..graph.tensor import Tensor, computed, constant_tensor, per_channel
+from ..graph.tensor import Tensor, per_channel
 from . import _checks as check
-from ._build import array_of, compute, compute_many, node, number_of
-from ._operands import ANY, BYTES, NUMBERS, gray, image, types
-from ._reduce import sums
+from ._build import compute, compute_many, node, number_of, records_of
+from ._masks import mask_operand, masked_inputs, nonzero_bytes, picked
+from ._operands import ANY, NUMBERS, gray, image
+from ._reduce import Chunks
+from ._strongest import MAX_CAPACITY
 
-__all__ = ["count_nonzero", "equalize", "histogram", "mean_stddev"]
+__all__ = ["count_nonzero", "mean_stddev", "min_max", "min_max_locations"]
 
-_MAX_BINS = 1 << 16
-_MAX_RANGE = 1 << 30
-_MAX_LOCAL_BINS = 4096  # 16 KiB, all the shared memory that some devices have
-
-
-def count_values(pixels: Tensor, bins: int, bin_of: Tensor | None) -> Tensor:
-    """`bin_of` has the bin of each value of the type, or -1. Without it, a byte is its own bin."""
-    size, dtype = math.prod(pixels.spec.shape), pixels.spec.dtype
-    lowest = type_bounds(dtype)[0]
-
-    def count(pixels: Array, counts: Array, bin_of: Array | None = None) -> None:
-        values = pixels.ravel() if lowest == 0 else pixels.ravel().astype(np.int32) - lowest
-        by_value = np.bincount(values, minlength=1 << 8 * dtype.itemsize)
-        counts[:] = by_value if bin_of is None else np.bincount(bin_of + 1, by_value, bins + 1)[1:]
-
-    def launches(target: Target) -> list[Launch]:
-        strips = target.schedule == "strips"
-        group = 1 if strips else min(target.max_group, 256)
-        groups = 4 * target.cores if strips else 512
-        chunk = max(-(-size // groups // 1024) * 1024, 1 << 16 if strips else 8192)
-        entry = (
-            "count_wide"
-            if dtype != np.uint8
-            else "count_bytes_in_strips"
-            if strips
-            else "count_bytes_in_groups"
-        )
-        local_bins = 256 if dtype == np.uint8 else min(bins, _MAX_LOCAL_BINS)
-        constants = {"DIRECT": bin_of is None, "LOCAL_BINS": local_bins, "LOWEST": lowest}
-        grid, scalars = (-(-size // chunk) * group,), {"size": size, "chunk": chunk}
-        return [Launch(kernel_source("histogram"), entry, grid, (group,), constants, scalars)]
-
-    inputs = {"pixels": pixels} | ({} if bin_of is None else {"bin_of": bin_of})
-    zeros = constant_tensor(plain_spec((bins,), np.uint32))
-    return routine("histogram", inputs, {"counts": zeros}, numpy=count, launches=launches)[0]
+_MOST_SHORT = (1 << 16) - 1024  # what 16 bits can count, in whole vectors for up to four channels
+_MOST_SQUARES = 1 << 16  # squared bytes that 32 bits can sum
+_MOST_FLOATS = 1 << 12  # longer float32 sums lose digits
 
 
-def _bin_table(lowest: int, values: int, bins: int, offset: object, span: object) -> Tensor:
-    def bins_of(start: float, length: float) -> Array:
-        past = np.arange(lowest, lowest + values, dtype=np.int64) - round(start)
-        return np.where((past >= 0) & (past < round(length)), past * bins // round(length), -1).astype(
-            np.int32
-        )
+def _without_halves(picture: Tensor) -> Tensor:
+    if picture.spec.dtype != HALF:
+        return picture
+    return per_channel(picture, lambda channel: channel.here, picture.spec.typed(FLOAT))
 
-    return table(bins_of, offset, span)
+
+def _mean_stddev(pixels: Array, mean: Array, stddev: Array, mask: Array | None = None) -> None:
+    rows = picked(pixels, mask)
+    with np.errstate(all="ignore"):
+        for result, measure in ((mean, np.mean), (stddev, np.std)):
+            result.reshape(-1)[:] = [
+                measure(values, dtype=np.float64) if len(rows) else 0 for values in rows.T
+            ]
 
 
 @node
-def histogram(
-    s: Stream,
-    bins: int = 256,
-    offset: int | Param = 0,
-    range: int | Param | None = None,
-    *,
-    device: str | None = None,
-) -> Stream:
-    """uint32 counts. A value `p` in `offset <= p < offset + range` goes to bin `(p - offset) * bins // range`."""
-    bins = check.fixed("bins", bins, 1, _MAX_BINS)
-    for name, setting, low in (("offset", offset, -_MAX_RANGE), ("range", 1 if range is None else range, 1)):
-        (check.number if isinstance(setting, Param) else check.fixed)(name, setting, low, _MAX_RANGE)
+def mean_stddev(s: Stream, *, mask: Stream | None = None, device: str | None = None) -> tuple[Stream, Stream]:
+    """The `mean, stddev` of an image's pixels, taken as a population.
 
-    def define(pixels: Tensor) -> Tensor:
-        spec = pixels.spec
-        span = 1 << spec.bit_depth if range is None else range
-        if spec.dtype == np.uint8 and (bins, offset, span) == (256, 0, 256):
-            return count_values(pixels, bins, None)
-        lowest, values = type_bounds(spec.dtype)[0], 1 << 8 * spec.dtype.itemsize
-        return count_values(pixels, bins, _bin_table(lowest, values, bins, offset, span))
+    They are floats for gray, and float32 arrays of one a channel for colour. With a `mask` of the image's
+    size, only the pixels where that is not zero count; if there are none, both are 0.
 
-    operand = gray(s, types("uint8", "int8", "uint16", "int16"))
-    return compute(define, operand, gives=array_of(np.uint32), device=device)
+    Accuracy: within 1e-5 of `cv2.meanStdDev` relatively, or 1e-4 absolutely.
+    """
 
+    def define(picture: Tensor, mask: Tensor | None) -> list[Tensor]:
+        spec, small = picture.spec, picture.spec.dtype == np.uint8
 
-def _spread(counts: Array, levels: Array, size: int) -> None:
-    first = np.flatnonzero(counts)[0]
-    rest = np.float32(size - int(counts[first]))
-    below = (np.cumsum(counts, dtype=np.int64) - int(counts[first])).clip(0).astype(np.float32)
-    levels[:] = np.rint(below * (np.float32(255) / rest)).clip(0, 255) if rest else np.arange(256)
+        def launches(target: Target) -> list[Launch]:
+            constants = {"CHANNELS": spec.channels, "MASKED": mask is not None, "BYTES": small}
+            strip = _MOST_SQUARES if small else _MOST_FLOATS
+            chunks = Chunks("mean_stddev", target, spec.height * spec.width, strip, constants)
+            partials = plain_spec((spec.channels, chunks.count, 3), FLOAT)
+            return [
+                chunks.each("measure_chunks", spec.channels, partials=partials),
+                chunks.once("merge_chunks", spec.channels),
+            ]
 
-
-@node
-def equalize(s: Stream, *, device: str | None = None) -> Stream:
-    """A gray image with its levels spread so that its histogram is as flat as it can be."""
-
-    def define(pixels: Tensor) -> Tensor:
-        [levels] = routine(
-            "equalize",
-            {"counts": count_values(pixels, 256, None)},
-            {"levels": plain_spec((256,), np.int32)},
-            scalars={"size": math.prod(pixels.spec.shape)},
-            numpy=_spread,
-            launches=lambda _: [Launch(kernel_source("equalize"), "spread", (256,))],
+        result = plain_spec(
+            (spec.channels,) if spec.channels > 1 else (), DOUBLE if spec.dtype == DOUBLE else FLOAT
         )
-        return per_channel(pixels, lambda channel: levels.channels[0].at(0, channel.here) & 255)
+        inputs, outputs = masked_inputs(_without_halves(picture), mask), {"mean": result, "stddev": result}
+        return routine("mean_stddev", inputs, outputs, numpy=_mean_stddev, launches=launches)
 
-    return compute(define, gray(s, BYTES), gives=array_of(np.uint8), device=device)
-
-
-def per_channel_numbers(numbers: list[Expr]) -> Tensor:
-    """One number for a gray image, and an array of them for any other."""
-    value = numbers[0]
-    for number, other in list(enumerate(numbers))[1:]:
-        value = where(equal(X, number), other, value)
-    return computed(plain_spec(() if len(numbers) == 1 else (len(numbers),), value.dtype), [value])
-
-
-@node
-def mean_stddev(s: Stream, *, device: str | None = None) -> tuple[Stream, Stream]:
-    """The `mean, stddev` of the population: floats for gray, and float32 arrays of one a channel for colour."""
-
-    def define(picture: Tensor) -> list[Tensor]:
-        size = uniform(float(picture.spec.height * picture.spec.width))
-        pixels = [channel.here for channel in picture.channels]
-        means = [
-            each / size
-            for each in sums(picture, [p if p.bounds[1] < 1 << 16 else as_float(p) for p in pixels])
-        ]
-        # A second pass, since squares summed in float32 would drown a small spread.
-        squares = sums(picture, [(pixel - mean) ** 2 for pixel, mean in zip(pixels, means, strict=True)])
-        return [per_channel_numbers(means), per_channel_numbers([sqrt(each / size) for each in squares])]
-
-    mean, stddev = compute_many(define, image(s, NUMBERS), gives=[Known(), Known()], device=device)
+    operands = image(s, NUMBERS), mask_operand(mask)
+    mean, stddev = compute_many(define, *operands, gives=[Known(), Known()], device=device)
     return mean, stddev
 
 
+def _count_nonzero(pixels: Array, nonzero: Array, mask: Array | None = None) -> None:
+    nonzero[...] = np.count_nonzero(picked(pixels, mask))
+
+
 @node
-def count_nonzero(s: Stream, *, device: str | None = None) -> Stream:
-    """How many elements are not zero, over all channels."""
+def count_nonzero(s: Stream, *, mask: Stream | None = None, device: str | None = None) -> Stream:
+    """How many elements of an image are not zero, over all channels.
 
-    def define(picture: Tensor) -> Tensor:
-        marks = total([0, *(unequal(channel.here, 0) for channel in picture.channels)])
-        return per_channel_numbers(sums(picture, [marks], floats=False))
+    With a `mask` of the image's size, only the pixels where that is not zero count.
 
-    return compute(define, image(s, ANY), gives=number_of(np.int32), device=device)
+    Accuracy: exact.
+    """
+
+    def define(picture: Tensor, mask: Tensor | None) -> Tensor:
+        spec = picture.spec
+        channels = 1 if mask is None else spec.channels  # without a mask, an element is as good as a pixel
+
+        def launches(target: Target) -> list[Launch]:
+            tally = np.dtype(np.uint16) if target.schedule == "strips" else INT
+            constants: dict[str, float | DType] = {
+                "CHANNELS": channels,
+                "MASKED": mask is not None,
+                "tally": tally,
+            }
+            size = spec.height * spec.width * spec.channels // channels
+            chunks = Chunks("count_nonzero", target, size, _MOST_SHORT // channels, constants)
+            partials = plain_spec((chunks.count,), INT)
+            return [chunks.each("count_chunks", partials=partials), chunks.once("add_chunks")]
+
+        inputs, outputs = masked_inputs(nonzero_bytes(picture), mask), {"nonzero": plain_spec((), INT)}
+        return routine("count_nonzero", inputs, outputs, numpy=_count_nonzero, launches=launches)[0]
+
+    return compute(define, image(s, ANY), mask_operand(mask), gives=number_of(INT), device=device)
+
+
+def _locate(matches: Array, capacity: int, records: Array) -> None:
+    places = np.flatnonzero(matches)
+    found = np.zeros(min(len(places), capacity), COORDINATES)
+    found["y"], found["x"] = np.divmod(places[:capacity], matches.shape[1])
+    pack_records(found, len(places), records)
+
+
+def _min_max(
+    pixels: Array,
+    minimum: Array,
+    maximum: Array,
+    capacity: int,
+    width: int,
+    mask: Array | None = None,
+    **records: Array,
+) -> None:
+    values = picked(pixels, mask)
+    for result, pick, name in ((minimum, np.fmin, "at_minimum"), (maximum, np.fmax, "at_maximum")):
+        extreme = pick.reduce(values, axis=None) if len(values) else 0
+        result[...] = 0 if np.isnan(extreme) else extreme
+        if name in records:
+            matches = pixels.reshape(-1, width) == extreme
+            _locate(
+                matches if mask is None else matches & (mask.reshape(-1, width) != 0), capacity, records[name]
+            )
+
+
+def _extremes(picture: Tensor, mask: Tensor | None, capacity: int) -> list[Tensor]:
+    """The minimum and the maximum and, given any `capacity`, their locations."""
+    picture = _without_halves(picture)
+    spec = picture.spec
+
+    def launches(target: Target) -> list[Launch]:
+        ordinal = INT if spec.dtype.kind == "f" else spec.dtype
+        low, high = type_bounds(ordinal)
+        constants: dict[str, float | DType] = {
+            "MASKED": mask is not None,
+            "FLOATS": spec.dtype.kind == "f",
+            "LOWEST": low,
+            "HIGHEST": high,
+        }
+        chunks = Chunks(
+            "min_max", target, spec.height * spec.width, _MOST_SHORT, {**constants, "ordinal": ordinal}
+        )
+        pairs = plain_spec((chunks.count + 1, 2), INT)
+        values = [chunks.each("measure_chunks", partials=pairs), chunks.once("merge_chunks")]
+        return values + (
+            [chunks.each("count_hits", 2, tallies=pairs), chunks.each("list_hits", 2)] if capacity else []
+        )
+
+    outputs = dict.fromkeys(("minimum", "maximum"), plain_spec((), working_type(spec.dtype)))
+    if capacity:
+        outputs |= dict.fromkeys(("at_minimum", "at_maximum"), records_spec(COORDINATES, capacity))
+    scalars = {"capacity": capacity, "width": spec.width}
+    return routine(
+        "min_max", masked_inputs(picture, mask), outputs, scalars=scalars, numpy=_min_max, launches=launches
+    )
+
+
+@node
+def min_max(s: Stream, *, mask: Stream | None = None, device: str | None = None) -> tuple[Stream, Stream]:
+    """The `minimum, maximum` of a gray image.
+
+    NaNs are passed over. With a `mask` of the image's size, only the pixels where that is not zero count. If
+    no pixel counts, both are 0.
+
+    Accuracy: equals `cv2.minMaxLoc`.
+    """
+    operands = gray(s, NUMBERS), mask_operand(mask), 0
+    minimum, maximum = compute_many(_extremes, *operands, gives=[Known("number")] * 2, device=device)
+    return minimum, maximum
+
+
+@node
+def min_max_locations(
+    s: Stream, *, mask: Stream | None = None, capacity: int = 1024, device: str | None = None
+) -> tuple[Stream, Stream, Stream, Stream]:
+    """The `minimum, maximum, at_minimum, at_maximum` of a gray image: its extremes, and where they lie.
+
+    The values and `mask` are those of `min_max`. The locations are `COORDINATES` of the first `capacity`
+    such pixels in raster order, and `count` of them gives the true total.
+
+    Accuracy: exact; the values and the first location of each equal `cv2.minMaxLoc`.
+    """
+    operands = gray(s, NUMBERS), mask_operand(mask), check.fixed("capacity", capacity, 1, MAX_CAPACITY)
+    gives = [Known("number")] * 2 + [records_of(COORDINATES)] * 2
+    minimum, maximum, at_minimum, at_maximum = compute_many(_extremes, *operands, gives=gives, device=device)
+    return minimum, maximum, at_minimum, at_maximum

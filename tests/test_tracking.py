@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+from conftest import require
+from support import finish, stream
+
+from aclflow import DETECTION, Graph, GraphError, Param
+from aclflow import nodes as n
+
+
+def frame(*boxes):
+    """Boxes of 20 by 20, each given as (x, y) or (x, y, class)."""
+    return np.array([(x, y, 20, 20, sum(kind), 0.5, 77) for x, y, *kind in boxes], DETECTION)
+
+
+def tracked(frames, device, **options):
+    def build(s):
+        return n.track(n.map(lambda number: frames[int(number[0, 0])], s), **options)
+
+    return stream(build, [np.full((1, 1), i, "int32") for i in range(len(frames))], device=device)
+
+
+def ids(frames, device, **options):
+    return [boxes["track_id"].tolist() for boxes in tracked(frames, device, **options)]
+
+
+def test_ids_follow_boxes_in_any_order_and_all_else_is_unchanged(device):
+    frames = [frame(), frame((0, 0), (50, 0)), frame((53, 2), (90, 90), (2, 1))]
+    results = tracked(frames, device)
+    assert [each["track_id"].tolist() for each in results] == [[], [1, 2], [2, 3, 1]]
+    results[2]["track_id"] = 77
+    assert results[2].tolist() == frames[2].tolist()
+
+
+def test_boxes_that_cross_keep_their_ids(device):
+    frames = [frame((10 * t, 0), (110 - 10 * t, 3)) for t in range(12)]
+    assert ids(frames, device) == [[1, 2]] * 12
+
+
+@pytest.mark.parametrize(("gap", "expected"), [(4, 1), (5, 2)])
+def test_a_moving_box_is_found_again_within_patience(device, gap, expected):
+    frames = [frame() if 3 <= t < 3 + gap else frame((12 * t, 5 * t)) for t in range(4 + gap)]
+    assert ids(frames, device, patience=Param(4))[-1] == [expected]
+
+
+def test_the_greatest_overlap_wins_and_the_loser_takes_its_next_best(device):
+    assert ids([frame((0, 0), (14, 0)), frame((5, 0), (1, 0))], device) == [[1, 2], [2, 1]]
+
+
+def test_classes_and_slight_overlaps_are_not_matched(device):
+    frames = [frame((0, 0), (100, 0), (200, 0)), frame((0, 0, 1), (110, 0), (211, 0))]
+    assert ids(frames, device, min_overlap=1 / 3) == [[1, 2, 3], [4, 2, 5]]
+
+
+def test_past_capacity_the_longest_unseen_end_first(device):
+    places = [(0, 0), (50, 0), (100, 0)]
+    frames = [*map(frame, places), frame(*places[:2]), frame(*places)]
+    assert ids(frames, device, capacity=2) == [[1], [2], [3], [4, 2], [4, 2, -1]]
+
+
+def test_senseless_boxes_match_nothing(device):
+    odd = frame((np.nan, 0), (np.inf, 0), (0, 0), (0, 0), (0, 0))
+    odd["width"][2:4], odd["height"][2:4] = (0, -9), (5, -9)
+    assert ids([odd, odd], device) == [[1, 2, 3, 4, 5], [6, 7, 8, 9, 5]]
+
+
+def test_a_crowd_gets_the_same_ids_on_every_device(driver):
+    random, frames = np.random.default_rng(0), []
+    starts, steps = random.uniform(0, 300, (900, 2)), random.uniform(-5, 5, (900, 2))
+    for t, count in enumerate((200, 220, 900, 800, 0, 850, 30, 500, 700, 700)):
+        places = starts + t * steps + random.normal(0, 1.5, starts.shape)
+        frames.append(frame(*random.permutation(places)[:count], *[(5, 5)] * 20))
+    expected = ids(frames, "cpu")
+    assert ids(frames, driver) == expected
+    assert all(len(set(each)) == len(each) for each in expected)
+
+
+def test_four_passing_cars_get_four_lasting_ids(data):
+    video = n.video(data / "video" / "car-detection.mp4")
+    frames, _, _ = finish(Graph(cars=n.track(n.blobs(n.foreground(video), min_area=200))), require("cl"))
+    sightings = np.bincount(np.concatenate([each["cars"]["track_id"] for each in frames]))
+    assert np.count_nonzero(sightings > 15) == 4
+
+
+def test_it_takes_only_detections():
+    with pytest.raises(GraphError, match="DETECTION records"):
+        n.track(n.histogram(n.input("image")))
