@@ -42,11 +42,11 @@ def test_gray_of_deeper_types(device):
         same(converted(image, "rgb", "gray", device), cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), tolerance)
 
 
-@pytest.mark.parametrize(("target", "tolerance"), [("i420", 0), ("yuyv", 1), ("uyvy", 1)])
-def test_rgb_to_yuv_agrees_with_opencv(device, target, tolerance):
+@pytest.mark.parametrize("target", ["i420", "yuyv", "uyvy"])
+def test_rgb_to_yuv_equals_opencv(device, target):
     image = noise((38, 54, 3))
     expected = cv2.cvtColor(image, getattr(cv2, f"COLOR_RGB2YUV_{target.upper()}"))
-    same(converted(image, "rgb", target, device), expected, tolerance)
+    same(converted(image, "rgb", target, device), expected)
 
 
 def test_gray_is_full_range(device):

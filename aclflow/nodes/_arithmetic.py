@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ..graph.arithmetic import as_float, maximum, minimum
-from ..graph.expr import Expr, const
+from ..graph.expr import Expr, const, make
 from ..graph.settings import real
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor, per_channel
@@ -60,7 +60,11 @@ def subtract(
 
 
 def _distance(p: Expr, q: Expr) -> Expr:
-    return abs(p - q) if p.is_float or q.is_float else maximum(p, q) - minimum(p, q)
+    if p.is_float or q.is_float:
+        return abs(p - q)
+    larger, smaller = maximum(p, q), minimum(p, q)
+    # Intervals alone cannot show that this is never negative, and would widen its lanes.
+    return make("sub", (larger, smaller), larger.dtype, (0, larger.bounds[1] - smaller.bounds[0]))
 
 
 @node

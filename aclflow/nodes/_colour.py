@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from ..graph.arithmetic import round_shift, total
 from ..graph.errors import GraphError, one_of
-from ..graph.expr import Expr, Operand, X, Y, where, wrap
+from ..graph.expr import Expr, Operand, X, Y, where
 from ..graph.formats import FORMATS, Coding
 from ..graph.spec import Spec, image_spec
 from ..graph.tensor import Channel, Tensor, computed
@@ -15,6 +16,8 @@ from . import _yuv
 from ._bayer import demosaiced, mosaicked
 from ._depth import lowered, raised, rescaled, spare_bits, stretched
 from ._hsv import from_hsv, to_hsv
+
+Reader = Callable[[str], Expr]  # gives each letter of one pixel
 
 _GRAY_WEIGHTS, _GRAY_SHIFT = (9798, 19235, 3735), 15
 _UNSIGNED, _FLOATS = ("uint8", "uint16"), ("float16", "float32", "float64")
@@ -34,13 +37,13 @@ def sample_at(image: Tensor, letter: str, y: Expr, x: Expr, size: tuple[int, int
     return Channel(image.planes[0], letters.index("c")).at(y, x // 2 * 2 + "uv".index(letter))
 
 
-def _rgb(spec: Spec, read: Callable[[str], Expr]) -> list[Expr]:
+def _rgb(spec: Spec, read: Reader) -> list[Expr]:
     if spec.family == "yuv":
         return _yuv.decode(read("y"), read("u"), read("v"), spec)
     return [read(letter) for letter in ("rgb" if spec.family == "rgb" else "yyy")]
 
 
-def _gray(spec: Spec, read: Callable[[str], Expr]) -> Expr:
+def _gray(spec: Spec, read: Reader) -> Expr:
     if spec.family == "yuv":
         return stretched(read("y"), _yuv.luma_span(spec), spec.limits[1])
     weights = (0.299, 0.587, 0.114) if spec.dtype.kind == "f" else _GRAY_WEIGHTS
@@ -48,57 +51,50 @@ def _gray(spec: Spec, read: Callable[[str], Expr]) -> Expr:
     return weighted if weighted.is_float else round_shift(weighted, _GRAY_SHIFT)
 
 
-def _value(image: Tensor, letter: str, target: Spec, y: Expr, x: Expr, size: tuple[int, int]) -> Operand:
-    """One letter of `target` at a pixel of `image`."""
-    spec = image.spec
-    assert spec.format is not None
-
-    def read(stored: str) -> Expr:
-        return sample_at(image, stored, y, x, size)
-
+def _value(spec: Spec, letter: str, target: Spec, pixels: Sequence[Reader]) -> Operand:
+    """One letter of `target`: for chroma, the mean over the `pixels` of `spec` that share it."""
+    read = pixels[0]
     if letter == "a":
         opaque = 1.0 if target.dtype.kind == "f" else target.limits[1]
-        return read("a") if "a" in FORMATS[spec.format].planes[0][0] else opaque
+        return read("a") if "a" in FORMATS[str(spec.format)].planes[0][0] else opaque
     if target.family == "rgb":
         return _rgb(spec, read)["rgb".index(letter)]
     if target.family == "gray":
         return _gray(spec, read)
-    if spec.family == "yuv" and (spec.matrix, spec.full_range) == (target.matrix, target.full_range):
-        return read(letter)
     if spec.family == "gray" and letter != "y":
-        return wrap(_yuv.neutral(target))
-    return _yuv.encode(_rgb(spec, read), letter, target)
+        return _yuv.neutral(target)
+    if spec.family != "yuv" or (spec.matrix, spec.full_range) != (target.matrix, target.full_range):
+        return _yuv.encode([_rgb(spec, each) for each in pixels], letter, target)
+    samples = [where(X & 1, each("v"), each("u")) if letter == "c" else each(letter) for each in pixels]
+    return round_shift(total(samples), len(samples) // 2)
 
 
-def _chroma(
-    image: Tensor, letter: str, target: Spec, y: Expr, x: Expr, size: tuple[int, int], average: bool
-) -> Expr:
-    """The mean over the pixels that share a chroma sample; for RGB to 4:2:0, OpenCV takes the first alone."""
-    assert image.spec.format is not None and target.format is not None
-    (down, across), (own_down, own_across) = FORMATS[target.format].steps, FORMATS[image.spec.format].steps
-    if image.spec.family != "yuv" and down > 1 and not average:
-        down = across = 1
-    places = [(dy, dx) for dy in range(0, down, own_down) for dx in range(0, across, own_across)]
-    values = [_value(image, letter, target, y + dy, x + dx, size) for dy, dx in places]
-    return round_shift(total(values), len(values) // 2)
+def _places(spec: Spec, letter: str, target: Spec, average_chroma: bool) -> list[tuple[Expr, Expr]]:
+    """The pixels that make a sample of `target`. For RGB to 4:2:0, OpenCV takes the first alone."""
+    (down, across), (own_down, own_across) = (FORMATS[str(each.format)].steps for each in (target, spec))
+    if letter not in "uvc":
+        return [(Y, X)]
+    if letter == "c":
+        return [(Y, X), (Y, X ^ 1)][: across // own_across]
+    places = [
+        (Y * down + dy, X * across + dx)
+        for dy in range(0, down, own_down)
+        for dx in range(0, across, own_across)
+    ]
+    return places[:1] if spec.family != "yuv" and down > 1 and not average_chroma else places
 
 
 def _rearranged(image: Tensor, target: Spec, average_chroma: bool) -> Tensor:
     """Among gray, RGB and YUV of one depth."""
-    if target.family == "gray" and image.spec.full_range and len(image.planes) > 1:
+    spec = image.spec
+    if target.family == "gray" and spec.full_range and len(image.planes) > 1:
         return image.viewed(target)  # the luma plane as it lies
-    assert target.format is not None
-    values: list[Operand] = []
-    for (letters, across, down), layout in zip(FORMATS[target.format].planes, target.layouts, strict=True):
-        size = layout.height, layout.width
+    values = []
+    for (letters, _, _), layout in zip(FORMATS[str(target.format)].planes, target.layouts, strict=True):
         for letter in letters:
-            if letter == "c":
-                u, v = (_chroma(image, each, target, Y, X // 2 * 2, size, True) for each in "uv")
-                values.append(where(X & 1, v, u))
-            elif letter in "uv":
-                values.append(_chroma(image, letter, target, Y * down, X * across, size, average_chroma))
-            else:
-                values.append(_value(image, letter, target, Y, X, size))
+            places, size = _places(spec, letter, target, average_chroma), (layout.height, layout.width)
+            pixels = [partial(sample_at, image, y=y, x=x, size=size) for y, x in places]
+            values.append(_value(spec, letter, target, pixels))
     return computed(target, values)
 
 

@@ -54,7 +54,7 @@ def convert(
     not asked for stays as it is, and YUV made from anything else is limited-range BT.601.
 
     Accuracy: equals `cv2.cvtColor` for integers, except that it is within 1 from HSV (where OpenCV's
-    vector code truncates) and to 4:2:2, stretches gray from limited-range YUV to full range, and
+    vector code truncates), stretches gray from limited-range YUV to full range, and
     interpolates mosaics under 3 pixels a side; other matrices, ranges and depths are within 1 of their
     standards' formulas.
     """

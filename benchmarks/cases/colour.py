@@ -37,7 +37,7 @@ CASES = [
     conversion("rgb", "rgba", cv2.COLOR_RGB2RGBA),
     conversion("rgb", "hsv", cv2.COLOR_RGB2HSV),
     conversion("rgb", "i420", cv2.COLOR_RGB2YUV_I420),
-    conversion("rgb", "yuyv", cv2.COLOR_RGB2YUV_YUYV, tolerance=1),
+    conversion("rgb", "yuyv", cv2.COLOR_RGB2YUV_YUYV),
     conversion("gray", "rgb", cv2.COLOR_GRAY2RGB),
     conversion("hsv", "rgb", cv2.COLOR_HSV2RGB, tolerance=1),
     conversion("nv12", "rgb", cv2.COLOR_YUV2RGB_NV12),
