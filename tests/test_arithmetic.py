@@ -127,6 +127,17 @@ def test_bitwise(device, dtype):
             same(result, values)
 
 
+def test_bit_patterns_may_exceed_the_type(device):
+    image = noise((9, 53), "int32")
+    result = apply(lambda s: n.bitwise_xor(s, 0xFF00_0000), image, device=device)
+    same(result, (image.view("u4") ^ 0xFF00_0000).view("i4"))
+
+
+def test_an_array_may_have_the_image_type(device):
+    image, other = noise((37, 53)), noise((37, 53), seed=1)
+    same(apply(lambda s: n.subtract(s, other), image, device=device), cv2.subtract(image, other))
+
+
 def test_a_mask_applies_to_every_channel(device):
     image, mask = noise((37, 53, 3)), (noise((37, 53)) > 99) * np.uint8(255)
 
@@ -196,6 +207,12 @@ def test_lookup_of_16_bits(device):
     )
     for result, values in zip(apply(build, unsigned, signed, device=device), expected, strict=True):
         same(result, values)
+
+
+def test_a_table_can_state_its_bit_depth():
+    image, table = noise((9, 53)), np.arange(256, dtype="u2") * 5
+    result = apply(lambda s: n.bitwise_not(n.lookup(s, table, bits=10)), image, device="cpu")
+    same(result, 1023 - np.minimum(table, 1023)[image])
 
 
 def test_a_table_can_change(device):

@@ -68,6 +68,14 @@ def test_a_colour_of_yuv_is_converted(device):
     same(result, cv2.cvtColor(image, cv2.COLOR_YUV2RGB_NV12)[..., 2])
 
 
+def test_the_channels_of_video_are_counted_as_rgb(data):
+    s = n.video(data / "video" / "book.mkv")
+    with Graph(rgb=s, last=n.extract_channel(s, 2), u=n.extract_channel(s, "u")).run("cpu") as run:
+        frame = next(iter(run))
+    same(frame["last"], frame["rgb"][..., 2])
+    assert frame["u"].shape[1] == frame["rgb"].shape[1] // 2
+
+
 def test_a_plane_is_read_in_place_and_has_edges_of_its_own(driver):
     image = noise((105, 264))
     graph = Graph(result=n.gaussian(n.extract_channel(n.frames([image], "i420"), "v")))

@@ -222,6 +222,21 @@ def test_tiny_mosaics_are_interpolated(device):
     same(converted(np.array([[7]], "u1"), "bayer_rggb", "rgb", device), np.full((1, 1, 3), 7, "u1"))
 
 
+def test_mosaics_of_floats_and_from_rgb(device):
+    image = noise((37, 53, 3))
+
+    def build(s):
+        mosaic = n.convert(s, "bayer_gbrg")
+        floats = n.combine_channels(n.cast(n.extract_channel(s, "g"), "float32"), format="bayer_gbrg")
+        return mosaic, n.convert(floats, "rgb")
+
+    mosaic, floats = apply(build, image, device=device)
+    expected = image[..., 1].copy()
+    expected[::2, 1::2], expected[1::2, ::2] = image[::2, 1::2, 2], image[1::2, ::2, 0]
+    same(mosaic, expected)
+    same(floats, cv2.cvtColor(image[..., 1].copy(), cv2.COLOR_BayerGBRG2RGB).astype("f4"), 0.5)
+
+
 def test_bayer_becomes_rgb_or_gray_when_a_node_needs_it(device):
     image = noise((37, 53), "uint16")
     blurred, channel = apply(

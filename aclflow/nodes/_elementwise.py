@@ -91,21 +91,21 @@ class Elementwise:
             spec = _common_spec(spec, other.spec)
         return self._result(spec, self._beside(larger, first), self._beside(larger, second))
 
+    def _constant_type(self, dtype: DType, setting: object) -> DType:
+        """The type in which a constant meets pixels of `dtype`."""
+        given = np.asarray(current(setting))
+        may_have_fraction = isinstance(setting, Param) or (given != np.rint(given)).any()
+        if dtype.kind == "f" or (self.fractions and may_have_fraction):
+            return precision(dtype)
+        if given.dtype == dtype and not isinstance(setting, Param):
+            return dtype
+        return INT if dtype.itemsize < 4 else dtype
+
     def _constants(self, first: Tensor, setting: object) -> Tensor:
-        spec, given = first.spec, np.asarray(current(setting))
-        fractional = self.fractions and (isinstance(setting, Param) or bool((given % 1).any()))
-        if fractional or spec.dtype.kind == "f":
-            dtype = precision(spec.dtype)
-        else:
-            dtype = INT if spec.dtype.itemsize < 4 else spec.dtype
-        if given.ndim > 1 or len(spec.shape) == 1 < given.size:
-            if (
-                not isinstance(setting, Param)
-                and dtype == INT
-                and given.dtype.kind in "iu"
-                and given.itemsize < 4
-            ):
-                dtype = given.dtype.newbyteorder("=")
+        spec, dtype = first.spec, self._constant_type(first.spec.dtype, setting)
+        if self.overflow == "wrap" and isinstance(setting, np.ndarray) and setting.dtype.kind in "iu":
+            setting = setting.astype(dtype)  # only its low bits matter
+        if np.ndim(current(setting)) > 1 or len(spec.shape) == 1 < np.size(current(setting)):
             others = self._beside(first, table(lambda v: saturated_array(np.asarray(v), dtype), setting))
         else:
             others = each_channel("b", setting, len(first.channels), dtype)
