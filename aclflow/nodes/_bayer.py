@@ -6,7 +6,7 @@ import numpy as np
 
 from ..graph.arithmetic import clamp, equal, round_shift, total
 from ..graph.borders import REFLECT
-from ..graph.expr import UINT, Expr, X, Y, convert, uniform, where
+from ..graph.expr import UINT, Expr, X, Y, convert, uniform, where, wrap
 from ..graph.settings import table
 from ..graph.spec import Spec
 from ..graph.tensor import Tensor, computed, computed_plane
@@ -53,7 +53,7 @@ def demosaiced(mosaic: Tensor, target: Spec) -> Tensor:
     sites = _Sites(spec, row)
     colours, red_row = _fourfold(mosaic, row, sites.is_green), sites.in_red_row
     if target.family == "gray":
-        weights = where(red_row, _RED, _BLUE), _GREEN, where(red_row, _BLUE, _RED)
+        weights = where(red_row, _RED, _BLUE), wrap(_GREEN), where(red_row, _BLUE, _RED)
         wide = [convert(colour, UINT) if spec.dtype == np.uint16 else colour for colour in colours]
         means = [_divided(total(c * w for c, w in zip(wide, weights, strict=True)), 2 + _GRAY_SHIFT)]
     else:
