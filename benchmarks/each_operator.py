@@ -112,6 +112,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--umat", action="store_true", help="also time OpenCV's OpenCL path")
     options = parser.parse_args()
+    backend = catalog.resolve(options.device)  # first, as OpenCV's loader can hide drivers from later ones
+    print(f"{backend.description}, OpenCV {cv2.__version__} on {cv2.getNumberOfCPUs()} cores\n")
     if options.umat and not cv2.ocl.useOpenCL():
         parser.error("OpenCV found no OpenCL GPU")
     print("| Operator | aclflow, ms | OpenCV, ms | Ratio | `UMat`, ms | Ratio |\n|---|--:|--:|--:|--:|--:|")

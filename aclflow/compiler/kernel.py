@@ -25,6 +25,7 @@ class Level:
     halo_x: int = 0
     margin: int = 0
     exprs: tuple[Expr, ...] = ()
+    pixel: int = 1  # columns to a pixel, in a flattened kernel
 
     def cells(self, height: int, width: int) -> int:
         """The values held for a tile of outputs."""

@@ -17,6 +17,7 @@ from ..graph.routine import Launch, Target
 from ..graph.spec import plain_spec
 from ..graph.tensor import Storage
 from .dialect import Buffer, type_text
+from .flatten import flattened
 from .kernel import Kernel, Level
 from .scalar_code import Signature, row_start
 from .vector_code import RowLoop, lane_count, vector_typedefs
@@ -27,6 +28,7 @@ _LINE = 64
 
 
 def render_strips(kernel: Kernel, target: Target) -> tuple[Launch, dict[str, Buffer]]:
+    kernel = flattened(kernel)
     depth, height, width = kernel.domain
     halo = max((level.halo_y for level in kernel.levels), default=0)
     rows = max(
@@ -54,8 +56,8 @@ class _Ring:
     def __init__(self, name: str, level: Level, length: int, width: int) -> None:
         self.name, self.level, self.length = name, level, length
         self.type = type_text(level.plane.element)
-        self.left = _round_up(level.margin)
-        self.pitch = self.left + _round_up(width + level.margin)
+        self.left = _round_up(level.margin * level.pixel)
+        self.pitch = self.left + _round_up(width + level.margin * level.pixel)
         self.lines = length + bool(level.border.values)
         self.nbytes = self.lines * level.plane.channels * self.pitch * level.plane.element.itemsize
 
@@ -129,23 +131,23 @@ class _Strips:
         return [*loop.before, *fills]
 
     def _level_row(self, ring: _Ring) -> list[str]:
-        level, loop, width = ring.level, self._loop(), self._kernel.domain.width
+        level, loop = ring.level, self._loop()
         lines = [loop.pointer(ring.type, *self._line_of(level, c, 0)) for c in range(level.plane.channels)]
         for line, value in zip(lines, level.exprs, strict=True):
             loop.write(line, [value], level.plane.element)
-        text = loop.text()
-        if level.margin and not level.border.values:
-            edge = self._loop()
-            outer = [-1 - X, X + uniform(width)]
-            inner = edge.scalars.all([*outer, *(level.border.fold(x, width, level.margin) for x in outer)])
-            copies = [f"{line}[{inner[i]}] = {line}[{inner[i + 2]}];" for line in lines for i in (0, 1)]
-            text += [
-                *edge.before,
-                f"for (int x = 0; x < {level.margin}; x++) {{",
-                *_indent([*edge.body, *copies]),
-                "}",
+        return loop.text() + (self._margins(level, lines) if level.margin and not level.border.values else [])
+
+    def _margins(self, level: Level, lines: list[str]) -> list[str]:
+        loop, width = self._loop(), self._kernel.domain.width // level.pixel
+        for outer in (-1 - X, X + uniform(width)):
+            inner = level.border.fold(outer, width, level.margin)
+            to, source = loop.scalars.all([outer * level.pixel, inner * level.pixel])
+            loop.body += [
+                f"{line}[{to} + {k}] = {line}[{source} + {k}];" for line in lines for k in range(level.pixel)
             ]
-        return text
+        # Unrolled or vectorised, this short loop would take longer to compile than the row.
+        head = f'_Pragma("clang loop vectorize(disable) unroll(disable)") for (int x = 0; x < {level.margin}; x++) {{'
+        return [*loop.before, head, *_indent(loop.body), "}"]
 
     def _output_row(self) -> list[str]:
         loop = self._loop()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph.expr import ALONG_X, BOOL, COMPARISONS, FLOAT, INT, UINT, Expr, X, uniform, walk
+from ..graph.expr import ALONG_X, BOOL, COMPARISONS, FLOAT, INT, UINT, Expr, uniform, walk
 from ..graph.records import DType
 from .dialect import type_text
 from .kernel import Kernel, Level
@@ -32,16 +32,22 @@ class Vector(NamedTuple):
 
 
 def lane_count(kernel: Kernel) -> int:
-    """32 where every lane is narrow and contiguous, 8 where gathers crowd the registers, 1 for short rows."""
-    moving = [expr for expr in kernel.exprs if expr.varies & ALONG_X and expr is not X]
-    interleaved = any(plane.channels > 1 for plane in kernel.outputs) or any(
-        expr.op == "load" and (expr.value.plane.channels > 1 or expr.args[1] is not X) for expr in moving
-    )
-    wide = any(expr.is_float or expr.bounds[1] - expr.bounds[0] > 0xFFFF for expr in moving)
-    lanes = 16 if interleaved or wide or kernel.domain.width < 32 else 32
-    if kernel.domain.width >= lanes and any(is_gathered(expr, lanes, kernel.domain.width) for expr in moving):
+    """32 where pixels are narrow, 8 where gathers crowd the registers, and 1 for rows too short for vectors."""
+    width = kernel.domain.width
+    if width < 16:
+        return 1
+    moving = [expr for expr in kernel.exprs if expr.varies & ALONG_X]
+    if any(is_gathered(expr, 16, width) for expr in moving):
         return 8
-    return lanes if kernel.domain.width >= lanes else 1
+    positions = {arg for expr in moving if expr.op == "load" for arg in walk(expr.args)}
+    wide = any(e.is_float or e.bounds[1] - e.bounds[0] > 0xFFFF for e in moving if e not in positions)
+    # Processors shuffle bytes well only within 16 of them.
+    interleaved = any(plane.channels > 1 for plane in (*kernel.loaded, *kernel.outputs))
+    return (
+        16
+        if wide or interleaved or width < 32 or any(is_gathered(expr, 32, width) for expr in moving)
+        else 32
+    )
 
 
 def vector_typedefs(lanes: int) -> list[str]:
@@ -73,6 +79,7 @@ class RowLoop:
         self._signature, self._lanes, self._width, self._line_of = signature, lanes, width, line_of
         self._vectors: dict[Expr, Vector] = {}
         self._declared: dict[str, str] = {}
+        self._shuffled: dict[tuple[str, int], tuple[str, int]] = {}
         self._widest_use: dict[Expr, int] = defaultdict(int)
 
     def text(self) -> list[str]:
@@ -138,18 +145,23 @@ class RowLoop:
             )
 
     def _shuffle(self, sources: Sequence[str], picks: Sequence[tuple[int, int]], dtype: DType) -> str:
-        """The vector whose lane i is lane `picks[i][1]` of source `picks[i][0]`."""
-        if list(picks) == [(0, lane) for lane in range(self._lanes)]:
-            return sources[0]
-        result, held = sources[0], [lane if source == 0 else -1 for source, lane in picks]
-        for number, other in list(enumerate(sources))[1:] or [(1, result)]:
+        """The vector whose lane i is lane `picks[i][1]` of source `picks[i][0]`. Shuffles of shuffles combine."""
+        wanted = [
+            self._shuffled.get((sources[source], lane), (sources[source], lane)) for source, lane in picks
+        ]
+        result, *others = dict.fromkeys(name for name, _ in wanted)
+        held = [lane if name == result else -1 for name, lane in wanted]
+        if held == list(range(self._lanes)):
+            return result
+        for other in others or [result]:
             order = [
-                self._lanes + lane if source == number else held[i] for i, (source, lane) in enumerate(picks)
+                self._lanes + lane if name == other else held[i] for i, (name, lane) in enumerate(wanted)
             ]
             result = self._vector(
                 dtype, f"__builtin_shufflevector({result}, {other}, {str(order)[1:-1]})"
             ).name
             held = [i if index >= 0 else -1 for i, index in enumerate(order)]
+        self._shuffled.update({(result, lane): origin for lane, origin in enumerate(wanted)})
         return result
 
     def _as(self, expr: Expr, dtype: DType) -> str:

@@ -47,12 +47,23 @@ def _is_cpu(device: Any) -> bool:
     return bool(device.type & cl.device_type.CPU)
 
 
+def _describe(device: Any) -> str:
+    return f"{device.name.strip()} ({device.platform.name})"
+
+
 def list_devices() -> list[tuple[str, int]]:
     """The description and rank of each device. This loads every installed driver."""
-    return [
-        (f"{each.name.strip()} ({each.platform.name})", RANK_OPENCL_CPU if _is_cpu(each) else RANK_OPENCL_GPU)
-        for each in _devices()
-    ]
+    return [(_describe(each), RANK_OPENCL_CPU if _is_cpu(each) else RANK_OPENCL_GPU) for each in _devices()]
+
+
+def _find(index: int, description: str) -> Any:
+    """Another library's use of OpenCL can change the list from what the trial's process saw."""
+    alike = {number: each for number, each in enumerate(_devices()) if _describe(each) == description}
+    if not alike:
+        raise DeviceError(
+            f"{description} is hidden from this process; open it before other libraries use OpenCL"
+        )
+    return alike[min(alike, key=lambda number: abs(number - index))]
 
 
 class OpenCLBackend(Backend):
@@ -63,7 +74,7 @@ class OpenCLBackend(Backend):
         self._index, self._shares_memory = index, shares_memory
 
     def initialize(self) -> None:
-        device = self._device = _devices()[self._index]
+        device = self._device = _find(self._index, self.description)
         with handlers_kept():
             self._context = cl.Context([device])
         self.target = Target(
