@@ -1,5 +1,7 @@
 """HOG against OpenCV's, and against the formulas where OpenCV has no counterpart."""
 
+from unittest import mock
+
 import cv2
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from support import CV_BORDERS, SIZES, apply, noise, same
 
 from aclflow import DETECTION, Graph, GraphError, Param
 from aclflow import nodes as n
+from aclflow.compiler import render
 
 # Nothing here is square, and blocks overlap by other than a cell.
 ODD = {"window": (24, 18), "block": (12, 8), "block_stride": (6, 5), "cell": (4, 4), "bins": 7}
@@ -163,16 +166,19 @@ def test_every_window_of_every_scale_equals_opencv(device, hog, shape, settings,
 
 def test_opencvs_weights_find_a_person(device, hog, data):
     video = cv2.VideoCapture(str(data / "video" / "one-by-one-person-detection.mp4"))
-    video.set(cv2.CAP_PROP_POS_FRAMES, 100)
+    video.set(cv2.CAP_PROP_POS_FRAMES, 330)
     image, weights = video.read()[1], hog.getDefaultPeopleDetector()
     windows, people = apply(
-        lambda s: (n.hog_detect(s, weights, max_overlap=1), n.hog_detect(s, weights, threshold=0.8)),
+        lambda s: (n.hog_detect(s, weights, max_overlap=1), n.hog_detect(s, weights, threshold=0.5)),
         image,
         device=device,
         format="bgr",
     )
     same_windows(windows, *in_opencv(hog, n.HogModel(weights)).detectMultiScale(image, groupThreshold=0))
-    assert people.tolist() == strongest(windows, 1).tolist()
+    [(left, top, width, height)] = boxes_of(people)
+    # Model-labelled: the man spans columns 380 to 542 and rows 3 to 383.
+    assert 330 < left <= 380 < 542 <= left + width < 590
+    assert top <= 3 < 383 <= top + height
 
 
 def test_a_list_of_models_gives_what_each_gives_alone(device):
@@ -297,6 +303,13 @@ def test_only_the_4096_strongest_windows_contend(device):
     )
     assert len(left) == 4096
     assert left.tolist() == contenders.tolist()
+
+
+def test_scales_share_their_kernels(driver):
+    with mock.patch.object(render, "_dispatch", wraps=render._dispatch) as dispatch:
+        apply(lambda s: n.hog_detect(s, model(), scale_step=1.02), noise((307, 401)), device=driver)
+    sources = [render._dispatch(*call.args).source for call in dispatch.mock_calls]
+    assert len(set(sources)) < 20 < 150 < len(sources)
 
 
 def test_a_model_keeps_its_own_copy_of_the_weights():

@@ -108,15 +108,13 @@ def _models(given: Any) -> list[HogModel]:
     return models
 
 
-def _level_scores(pixels: Tensor, edges: Edges, scans: Sequence[Scan], later: Tensor | None) -> Tensor | None:
-    """The scores of `scans` in one image, before those in `later`. Nothing that they share is made twice."""
+def _level_scores(pixels: Tensor, edges: Edges, scans: Sequence[Scan]) -> dict[Scan, Tensor]:
+    """The scores of `scans` in one image. Nothing that they share is made twice."""
     grids = dict.fromkeys(scan.detector.grid for scan in scans)
     slopes = {gamma: gradients(pixels, edges, gamma=gamma) for gamma in {grid.gamma for grid in grids}}
     slack = max(scan.detector.overrun for scan in scans)
     blocks = {grid: grid.blocks(slopes[grid.gamma], planar=True, slack=slack) for grid in grids}
-    for scan in reversed(scans):
-        later = scan.scores(blocks[scan.detector.grid], later)
-    return later
+    return {scan: scan.scores(blocks[scan.detector.grid]) for scan in scans}
 
 
 @node
@@ -141,7 +139,8 @@ def hog_detect(
     they share gradients and, where their settings agree, blocks. A window is accepted if its `score` is
     at least `threshold`. The image is scanned at up to `levels` sizes, each `scale_step` times smaller
     than the last, for as long as the window fits; one smaller than the window gives no detections.
-    Boxes are whole pixels of the source, in order of scale, class, row and column.
+    Boxes are whole pixels of the source, in order of scale, class, row and column. No window reaches
+    outside the image, so use `fill_border` to find things that nearly fill it.
 
     Then, strongest first, each box left removes those of its class whose intersection over union with it
     is above `max_overlap`, or whose centre is less than `min_distance` from its own. Only the 4,096
@@ -163,14 +162,12 @@ def hog_detect(
 
     def define(pixels: Tensor) -> Tensor:
         detectors = [Detector(each, number) for number, each in enumerate(models)]
-        scales = list(sizes(pixels.spec, detectors, float(scale_step), levels))
-        scores = None
-        for height, width, scans in reversed(scales):  # smallest first, so that few scores are copied often
-            scores = _level_scores(shrunk(pixels, height, width), edges, scans, scores)
-        if scores is None:
+        scores: dict[Scan, Tensor] = {}
+        for height, width, scans in sizes(pixels.spec, detectors, float(scale_step), levels):
+            scores |= _level_scores(shrunk(pixels, height, width), edges, scans)
+        if not scores:
             return constant_tensor(records_spec(DETECTION, capacity))
-        every_scan = [scan for _, _, scans in scales for scan in scans]
-        strongest = partial(passing, scores, every_scan, pixels.spec, real(threshold))
+        strongest = partial(passing, scores, pixels.spec, real(threshold))
         if (max_overlap, min_distance) == (1, 0):
             return strongest(capacity)
         return suppressed(strongest(MAX_CONTENDERS), real(max_overlap), real(min_distance), capacity)

@@ -12,30 +12,18 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..compiler.dialect import kernel_source
-from ..graph.arithmetic import as_float, maximum, minimum, sqrt
-from ..graph.expr import Expr, where
+from ..graph.arithmetic import as_float, sqrt
+from ..graph.expr import where
 from ..graph.records import Array
 from ..graph.routine import Launch, Target, routine
 from ..graph.settings import table
 from ..graph.spec import plain_spec
 from ..graph.tensor import Tensor, computed, per_channel
 from ._edges import Edges
+from ._gradients import direction
 from ._hog_model import NORMS, SHARED_SUMS, HogModel
 
 _BLOCKS_PER_GROUP = 15  # at the usual sizes, 128 columns of pixels
-# An odd polynomial for the arc tangent on 0..1, in degrees; it vectorises where drivers' own does not.
-_ARC_TANGENT = (57.28883, -18.93082, 10.33676, -4.89333, 1.1992)
-
-
-def _direction(dx: Expr, dy: Expr) -> Expr:
-    """Degrees from the x axis towards the y axis, 0 to 360."""
-    ratio = minimum(abs(dx), abs(dy)) / maximum(abs(dx), abs(dy), 1e-10)
-    angle = as_float(0)
-    for coefficient in reversed(_ARC_TANGENT):
-        angle = angle * (ratio * ratio) + coefficient
-    angle = where(abs(dx) < abs(dy), 90 - angle * ratio, angle * ratio)
-    angle = where(dx < 0, 180 - angle, angle)
-    return where(dy < 0, 360 - angle, angle)
 
 
 def gradients(image: Tensor, edges: Edges, *, gamma: bool) -> list[Tensor]:
@@ -59,7 +47,7 @@ def gradients(image: Tensor, edges: Edges, *, gamma: bool) -> list[Tensor]:
             where(steeper, other_dy, dy),
         )
     plane = plain_spec((spec.height, spec.width), np.float32)
-    return [computed(plane, [sqrt(square)]), computed(plane, [_direction(dx, dy)])]
+    return [computed(plane, [sqrt(square)]), computed(plane, [direction(dx, dy, 360)])]
 
 
 class Side(NamedTuple):

@@ -16,8 +16,8 @@ from . import _checks as check
 
 NORMS = ("l1", "l2", "l2hys")
 SHARED_SUMS = 4096  # the floats in the least shared memory that a device may have
-_MAX_CELLS = 8
-_MAX_WEIGHTS = 40_000  # one invocation adds them all, and Mesa's CPU driver cuts longer loops short
+# One invocation loops over each of these, and Mesa's CPU driver cuts long loops short.
+_MAX_CELLS, _MAX_BLOCK, _MAX_WEIGHTS = 8, 256, 40_000
 
 Extent: TypeAlias = int | tuple[int, int]
 Weights: TypeAlias = Array | Sequence[float] | Param
@@ -119,10 +119,10 @@ class HogModel:
     def _check_sizes(self) -> None:
         across, down = self._axes
         for axis in (across, down):
-            if axis.block % axis.cell or axis.cells > _MAX_CELLS:
+            if axis.block % axis.cell or axis.cells > _MAX_CELLS or axis.block > _MAX_BLOCK:
                 raise GraphError(
                     f"block={self.block} is not valid with cell={self.cell}; "
-                    f"each side must be 1 to {_MAX_CELLS} whole cells"
+                    f"each side must be 1 to {_MAX_CELLS} whole cells, and at most {_MAX_BLOCK} pixels"
                 )
             if axis.window < axis.block or (axis.window - axis.block) % axis.block_stride:
                 raise GraphError(

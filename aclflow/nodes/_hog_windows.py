@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -49,44 +49,55 @@ class Scan(NamedTuple):
     rows: int
     columns: int
 
-    def scores(self, blocks: Tensor, later: Tensor | None) -> Tensor:
-        """The score of each window in raster order, followed by those in `later`."""
+    def scores(self, blocks: Tensor) -> Tensor:
+        """The score of each window in raster order."""
         detector, rows, columns = self.detector, self.rows, self.columns
-        later_count = 0 if later is None else later.spec.shape[0]
         sizes = {"FEATURES": detector.grid.features}
         for letter, axis in (("X", detector.across), ("Y", detector.down)):
             sizes[f"BLOCKS_{letter}"] = axis.blocks
             sizes[f"BLOCK_STEP_{letter}"] = axis.block_stride // axis.grid_step
             sizes[f"WINDOW_STEP_{letter}"] = axis.window_stride // axis.grid_step
 
-        def on_host(blocks: Array, weights: Array, scores: Array, later: Array | None = None) -> None:
+        def on_host(blocks: Array, weights: Array, scores: Array) -> None:
             sums = np.full((rows, columns), weights[-1])
             by_block = weights[:-1].reshape(sizes["BLOCKS_X"], sizes["BLOCKS_Y"], -1)
             for x, y in np.ndindex(by_block.shape[:2]):
                 lines = blocks[y * sizes["BLOCK_STEP_Y"] :: sizes["WINDOW_STEP_Y"]][:rows]
                 chosen = lines[..., x * sizes["BLOCK_STEP_X"] :: sizes["WINDOW_STEP_X"]][..., :columns]
                 sums += np.einsum("f,yfx->yx", by_block[x, y], chosen)
-            scores[:] = sums.ravel() if later is None else np.append(sums, later)
+            scores[:] = sums.ravel()
 
         def launches(target: Target) -> list[Launch]:
             source = kernel_source("hog_windows")
             run, group = (_CPU_RUN, (1, 1)) if target.schedule == "strips" else (1, (32, 4))
             scalars = {"rows": rows, "columns": columns, "block_columns": blocks.spec.shape[2]}
             grid = math.ceil(columns / run), rows
-            steps = [Launch(source, "score_windows", grid, group, {**sizes, "RUN": run}, scalars)]
-            if later_count:
-                items = 1 if target.schedule == "strips" else math.ceil(later_count / 8)
-                scalars = {**scalars, "later_count": later_count}
-                steps.append(Launch(source, "append_later", (items,), (math.prod(group),), scalars=scalars))
-            return steps
+            return [Launch(source, "score_windows", grid, group, {**sizes, "RUN": run}, scalars)]
 
         return routine(
             "hog_scores",
-            {"blocks": blocks, "weights": detector.weights, **({} if later is None else {"later": later})},
-            {"scores": plain_spec((rows * columns + later_count,), np.float32)},
+            {"blocks": blocks, "weights": detector.weights},
+            {"scores": plain_spec((rows * columns,), np.float32)},
             numpy=on_host,
             launches=launches,
         )[0]
+
+
+def _joined(tail: Tensor, head: Tensor) -> Tensor:
+    [head_count], [tail_count] = head.spec.shape, tail.spec.shape
+
+    def launches(target: Target) -> list[Launch]:
+        items, group = (1, 1) if target.schedule == "strips" else (math.ceil(tail_count / 8), 128)
+        scalars = {"head_count": head_count, "tail_count": tail_count}
+        return [Launch(kernel_source("hog_windows"), "join_scores", (items,), (group,), scalars=scalars)]
+
+    return routine(
+        "hog_join",
+        {"head": head, "tail": tail},
+        {"scores": plain_spec((head_count + tail_count,), np.float32)},
+        numpy=lambda head, tail, scores: np.concatenate([head, tail], out=scores),
+        launches=launches,
+    )[0]
 
 
 def _described(scans: Sequence[Scan]) -> Array:
@@ -124,8 +135,10 @@ def _select(
     pack_records(boxes, len(passed), records)
 
 
-def passing(scores: Tensor, scans: Sequence[Scan], image: Spec, threshold: Expr, capacity: int) -> Tensor:
+def passing(scored: Mapping[Scan, Tensor], image: Spec, threshold: Expr, capacity: int) -> Tensor:
     """Records, in the coordinates of `image`, of the strongest windows that reach `threshold`."""
+    # Later scans are smaller, so joining from the end copies least.
+    scans, scores = list(scored), reduce(_joined, reversed(list(scored.values())))
     [count] = scores.spec.shape
     row_length = math.isqrt(count)
     height = math.ceil(count / row_length)
