@@ -145,6 +145,7 @@ def test_colours_follow_the_format(format, channels, expected):
         (lambda s: n.draw_boxes(s, n.blobs(s), color=(1, 2)), "red, green and blue"),
         (lambda s: n.draw_boxes(s, n.blobs(s), labels="car"), "list of class names"),
         (lambda s: n.draw_points(s, n.blobs(s)), "KEYPOINT or COORDINATES"),
+        (lambda s: n.draw_mask(n.convert(n.convert(s, "rgb"), "hsv"), s), "gray or RGB"),
         (lambda s: n.draw_mask(s, s, opacity=2), "from 0 to 1"),
         (lambda s: n.draw_mask(s, n.crop(s, x=0, y=0, width=2, height=2)), "one size"),
     ],

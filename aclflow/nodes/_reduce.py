@@ -6,13 +6,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..compiler.dialect import kernel_source
+from ..graph.arithmetic import HALF
+from ..graph.expr import FLOAT
 from ..graph.records import DType
 from ..graph.routine import Launch, Target
 from ..graph.spec import Spec
+from ..graph.tensor import Tensor, per_channel
 
 _GROUP = 128
 _LEAST_CHUNK = 32 * _GROUP
 _MOST_CHUNKS = 1024
+
+
+def without_halves(picture: Tensor) -> Tensor:
+    if picture.spec.dtype != HALF:
+        return picture
+    return per_channel(picture, lambda channel: channel.here, picture.spec.typed(FLOAT))
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,8 @@ class Chunks:
         return self._launch(entry, across, 1, {})
 
     def _launch(self, entry: str, across: int, down: int, scratch: Mapping[str, Spec]) -> Launch:
-        group = 1 if self.target.schedule == "strips" else _GROUP
+        strips = self.target.schedule == "strips"
+        group, constants = 1 if strips else _GROUP, {**self.constants, "ON_CPU": strips}
         source = kernel_source("mask") + kernel_source("chunks") + kernel_source(self.name)
         scalars = {"size": self.size, "chunk": self.length, "chunks": self.count}
-        return Launch(source, entry, (across * group, down), (group, 1), self.constants, scalars, scratch)
+        return Launch(source, entry, (across * group, down), (group, 1), constants, scalars, scratch)
