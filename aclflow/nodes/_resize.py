@@ -10,7 +10,7 @@ from ..graph.arithmetic import as_float
 from ..graph.expr import INT, Expr, X, Y, convert, uniform
 from ..graph.records import Array
 from ..graph.stream import Stream
-from ..graph.tensor import Channel, Tensor, per_channel
+from ..graph.tensor import Channel, Tensor, computed, computed_plane, per_channel
 from . import _checks as check
 from ._averaging import averaged, lookup
 from ._build import compute, like, node
@@ -65,20 +65,21 @@ def _interpolated(
 
     (of_left, of_right), (of_top, of_bottom) = weights(across, X), weights(down, Y)
 
-    def blend(channel: Channel) -> Expr:
-        def row(y: Expr) -> Expr:
-            first, second = channel.at(y, left), channel.at(y, right)
-            return (
-                first * of_left + second * of_right
-                if exact
-                else as_float(first) * of_left + second * of_right
-            )
-
+    def along_row(channel: Channel) -> Expr:
+        first, second = channel.at(Y, left), channel.at(Y, right)
         if exact:
-            return ((((row(top) >> 4) * of_top) >> 16) + (((row(bottom) >> 4) * of_bottom) >> 16) + 2) >> 2
-        return row(top) * of_top + row(bottom) * of_bottom
+            return ((first * of_left + second * of_right) >> 4) & 0x7FFF
+        return as_float(first) * of_left + second * of_right
 
-    return per_channel(source, blend, spec.resized(height, width))
+    def between_rows(channel: Channel) -> Expr:
+        upper, lower = channel.at(top, X) * of_top, channel.at(bottom, X) * of_bottom
+        return ((upper >> 16) + (lower >> 16) + 2) >> 2 if exact else upper + lower
+
+    # As planes of their own, the blended rows are stored when several rows of the result share each.
+    blended = [
+        computed_plane(plane.domain._replace(width=width), map(along_row, plane)) for plane in source.planes
+    ]
+    return computed(spec.resized(height, width), [between_rows(each) for plane in blended for each in plane])
 
 
 def _bilinear(source: Tensor, height: int, width: int) -> Tensor:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..graph.arithmetic import HALF, as_float, clamp, half_value, maximum, minimum, total
+import numpy as np
+
+from ..graph.arithmetic import HALF, as_float, clamp, equal, half_value, maximum, minimum, total
 from ..graph.borders import Border
 from ..graph.expr import FLOAT, INT, Expr, convert, function, uniform, where, wrap
 from ..graph.spec import MAX_SIDE, Spec
@@ -46,9 +48,13 @@ def _reflected(place: Expr, size: int) -> Expr:
     return abs(place - function("rint", place * uniform(1 / period)) * uniform(period))
 
 
-def _index(place: Expr, last: int) -> Expr:
-    """The pixel at or before a place, from 0 to `last`. NaN gives 0."""
-    return convert(clamp(place, 0.0, uniform(float(last))), INT, (0, MAX_SIDE))
+def _limited(place: Expr, last: float) -> Expr:
+    """A place from 0 to `last`. NaN gives 0."""
+    return clamp(place, 0.0, uniform(float(last)))
+
+
+def _floor(place: Expr) -> Expr:
+    return convert(place, INT, (0, MAX_SIDE))
 
 
 def _outside(border: Border, channel: Channel) -> Expr:
@@ -60,8 +66,9 @@ def _nearest(source: Tensor, y: Expr, x: Expr, border: Border, spec: Spec) -> Te
     indices, within = [], wrap(True)
     for place, size in ((y, source.spec.height), (x, source.spec.width)):
         shifted = (_reflected(place, size) if border.mode == "reflect" else place) + 0.5
-        indices.append(_index(shifted, size - 1))
-        within &= (shifted >= 0) & (shifted < uniform(float(size)))
+        inside = _limited(shifted, np.nextafter(np.float32(size), 0, dtype=FLOAT))
+        indices.append(_floor(inside))
+        within &= equal(inside, shifted)
 
     def pick(channel: Channel) -> Expr:
         value = channel.at(*indices)
@@ -82,8 +89,8 @@ def _axis(place: Expr, size: int, border: Border) -> _Axis:
     if border.mode == "reflect":
         place = _reflected(place, size)
     if not border.values:
-        place = clamp(place, 0.0, uniform(size - 1.0))
-    first = _index(place, max(size - 2, 0))
+        place = _limited(place, size - 1)
+    first = _floor(_limited(place, max(size - 2, 0)))
     past = place - convert(first, FLOAT)
     if border.values:
         weights = [maximum(1 - abs(past), 0.0), maximum(minimum(past, 2 - past), 0.0)]
