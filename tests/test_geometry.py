@@ -140,6 +140,23 @@ def test_flips_and_quarter_turns_equal_opencv(device, shape, dtype):
         same(result, peer)
 
 
+def test_turns_and_borders_at_4k(device):
+    image = noise((2160, 3840))
+    turned, larger = apply(lambda s: (n.rotate(s, 270), n.fill_border(s, 5)), image, device=device)
+    assert np.array_equal(turned, np.rot90(image, 3))
+    assert np.array_equal(larger, np.pad(image, 5, "reflect"))
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [(3, "float32"), (1, "int64")])
+def test_wide_pixels_turn_and_take_a_border(device, channels, dtype):
+    image = noise((19, 70, channels), dtype)
+    turned, larger = apply(
+        lambda s: (n.rotate(s, 90), n.fill_border(s, 1, "replicate")), image, device=device
+    )
+    assert np.array_equal(turned, np.rot90(image))
+    assert np.array_equal(larger, np.pad(image, [(1, 1), (1, 1), (0, 0)], "edge"))
+
+
 @pytest.mark.parametrize("depth", [3, 7])
 def test_each_plane_of_a_tensor_moves_alone(device, depth):
     tensor = noise((1, depth, 21, 35))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -76,9 +76,12 @@ def _interpolated(
         return ((upper >> 16) + (lower >> 16) + 2) >> 2 if exact else upper + lower
 
     # As planes of their own, the blended rows are stored when several rows of the result share each.
-    blended = [
-        computed_plane(plane.domain._replace(width=width), map(along_row, plane)) for plane in source.planes
-    ]
+    # An enlargement stores its channels apart, which spares interleaving them twice.
+    groups: Iterable[Iterable[Channel]] = (
+        [[each] for each in source.channels] if height > spec.height else source.planes
+    )
+    domain = source.planes[0].domain._replace(width=width)
+    blended = [computed_plane(domain, map(along_row, group)) for group in groups]
     return computed(spec.resized(height, width), [between_rows(each) for plane in blended for each in plane])
 
 
@@ -114,7 +117,7 @@ def resize(
     without aliasing; as in OpenCV, it reads only two pixels a side if either side grows.
 
     Accuracy: equals `cv2.resize` for `nearest`, for `bilinear` on uint8, and for `area` on uint8 that is
-    enlarged or shrunk by whole factors up to 8; otherwise within 1 for integers and 0.01% for floats.
+    enlarged or shrunk by whole factors up to 8; otherwise within 1 for integers and 0.01% of the range for float32.
     """
     width, height = check.fixed("width", width), check.fixed("height", height)
     _, dtypes = _METHODS[check.choice("method", method, _METHODS)]
