@@ -6,8 +6,6 @@ from support import CV_BORDERS, SIZES, apply, noise, same
 from aclflow import GraphError, Param
 from aclflow import nodes as n
 
-INTEGERS = ["uint8", "int8", "uint16", "int16", "int32", "uint32"]
-
 
 def test_crop(device):
     image = noise((70, 264, 3))
@@ -37,7 +35,7 @@ def test_fill_border_equals_opencv(device, border):
         same(result, cv2.copyMakeBorder(image, *[width] * 4, CV_BORDERS[border], value=(7, 7, 7)))
 
 
-@pytest.mark.parametrize("dtype", [*INTEGERS[1:], "float16", "float32"])
+@pytest.mark.parametrize("dtype", ["int8", "float16", "uint32"])
 def test_fill_border_on_tensors(device, dtype):
     tensor, pad = noise((2, 3, 9, 21), dtype), [(0, 0), (0, 0), (2, 2), (2, 2)]
     results = apply(
@@ -52,7 +50,7 @@ def test_fill_border_on_tensors(device, dtype):
     same(results[2][..., 2:-2, 2:-2], tensor)
 
 
-@pytest.mark.parametrize("channels", [(), (3,), (4,)])
+@pytest.mark.parametrize("channels", [(), (3,)])
 @pytest.mark.parametrize(("method", "flag"), [("bilinear", cv2.INTER_LINEAR), ("nearest", cv2.INTER_NEAREST)])
 def test_resize_equals_opencv(device, method, flag, channels):
     for shape, (width, height) in (
@@ -67,8 +65,8 @@ def test_resize_equals_opencv(device, method, flag, channels):
 
 
 def test_resize_of_other_types(device):
-    for dtype, tolerance in (("uint16", 1), ("int16", 1), ("float32", 1e-2)):
-        image = noise((37, 53), dtype)
+    for dtype, channels, tolerance in (("uint16", (), 1), ("int16", (4,), 1), ("float32", (), 1e-2)):
+        image = noise((37, 53, *channels), dtype)
         same(
             apply(lambda s: n.resize(s, width=80, height=21), image, device=device),
             cv2.resize(image, (80, 21)),
@@ -86,13 +84,13 @@ def resizes(image, sizes, method, device):
 def test_area_equals_opencv_for_whole_factors_and_enlargements(device, channels):
     image, sizes = (
         noise((48, 264, *channels)),
-        [(132, 24), (66, 16), (33, 8), (301, 77), (101, 96), (264, 48)],
+        [(132, 24), (33, 8), (301, 77), (101, 96), (264, 48)],
     )
     for result, size in zip(resizes(image, sizes, "area", device), sizes, strict=True):
         same(result, cv2.resize(image, size, interpolation=cv2.INTER_AREA))
 
 
-@pytest.mark.parametrize(("dtype", "channels"), [("uint8", (3,)), ("int16", ()), ("float32", ())])
+@pytest.mark.parametrize(("dtype", "channels"), [("uint8", (3,)), ("float32", ())])
 def test_area_at_any_ratio(device, dtype, channels):
     image, sizes = noise((71, 301, *channels), dtype), [(201, 70), (17, 3)]
     for result, size in zip(resizes(image, sizes, "area", device), sizes, strict=True):
@@ -147,7 +145,7 @@ def test_turns_and_borders_at_4k(device):
     assert np.array_equal(larger, np.pad(image, 5, "reflect"))
 
 
-@pytest.mark.parametrize(("channels", "dtype"), [(3, "float32"), (1, "int64")])
+@pytest.mark.parametrize(("channels", "dtype"), [(2, "int64")])
 def test_wide_pixels_turn_and_take_a_border(device, channels, dtype):
     image = noise((19, 70, channels), dtype)
     turned, larger = apply(

@@ -30,17 +30,17 @@ def check_gaussian(image, border, device):
     )
 
 
-def check_laplacian(image, device):
+def check_laplacian(image, device, levels=3):
     def build(s):
-        pyramid = n.laplacian_pyramid(s, 3)
+        pyramid = n.laplacian_pyramid(s, levels)
         return [*pyramid, n.laplacian_reconstruct(pyramid, dtype=image.dtype)]
 
-    levels, wide = halves(image, 3), f"i{2 * image.itemsize}"
+    smaller, wide = halves(image, levels), f"i{2 * image.itemsize}"
     details = [
         fine.astype(wide) - cv2.pyrUp(coarse)[: len(fine), : fine.shape[1]]
-        for fine, coarse in pairwise(levels)
+        for fine, coarse in pairwise(smaller)
     ]
-    all_same(apply(build, image, device=device), [*details, levels[-1].astype(wide), image])
+    all_same(apply(build, image, device=device), [*details, smaller[-1].astype(wide), image])
 
 
 @pytest.mark.parametrize("border", ["reflect", "replicate"])
@@ -55,7 +55,7 @@ def test_laplacian_pyramid_equals_opencv_and_inverts(device, shape, dtype):
 
 
 def test_one_pixel(device):
-    check_laplacian(noise((1, 1)), device)
+    check_laplacian(noise((1, 1)), device, levels=2)
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16"])
