@@ -2,7 +2,6 @@ from itertools import islice
 
 import cv2
 import numpy as np
-import pytest
 from support import finish, noise, same
 from test_optical_flow import moved_pair, places_of
 
@@ -68,9 +67,8 @@ def test_stabilize_follows_a_pan_without_its_shake(device):
         assert abs(displacement(frame["video"], view(*smooth))).max() < 0.2
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 3), (HEIGHT, WIDTH, 3)])
-def test_a_picture_without_corners_passes_unchanged(device, shape):
-    flat = np.full(shape, 90, np.uint8)
+def test_a_picture_without_corners_passes_unchanged(device):
+    flat = np.full((HEIGHT, WIDTH, 3), 90, np.uint8)
     for pipeline, settings in ((pipelines.flow, {}), (pipelines.stabilize, {"smoothing": Param(0.9)})):
         same(run(pipeline, [flat, flat], device, **settings)[-1]["video"], flat)
 

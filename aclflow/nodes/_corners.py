@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -18,9 +17,10 @@ from ..graph.tensor import Channel, Tensor, computed
 from . import _checks as check
 from ._build import compute, node, records_of
 from ._checks import Number
+from ._gradients import gradients, sobel_taps
 from ._operands import BYTES, gray, types
 from ._peaks import fast_points, harris_points
-from ._separable import Pass, separable, weighted
+from ._separable import Pass, separable
 from ._strongest import MAX_CAPACITY
 
 __all__ = ["fast_corners", "harris_corners"]
@@ -90,9 +90,7 @@ def fast_corners(
 
 
 def _harris_response(picture: Tensor, block_size: int, gradient_size: int, k: Expr) -> Expr:
-    smooth = weighted([math.comb(gradient_size - 1, i) for i in range(gradient_size)])
-    slope = weighted(np.convolve(np.poly([-1] * (gradient_size - 2)), [-1, 1]).astype(int).tolist())
-    dx, dy = (as_float(separable(picture, *way, REFLECT)[0]) for way in ((smooth, slope), (slope, smooth)))
+    dx, dy = (as_float(each) for [each] in gradients(picture, sobel_taps(gradient_size), REFLECT))
     spec = image_spec(picture.spec.height, picture.spec.width, "rgb", np.float32)
     block = Pass(block_size, total)
     sums = separable(computed(spec, [dx * dx, dx * dy, dy * dy]), block, block, REFLECT)
@@ -118,7 +116,8 @@ def harris_corners(
     `strength` is the response `det - k * trace**2` of Sobel gradients of `gradient_size` (3, 5 or 7), summed
     over `block_size` by `block_size` pixels. A corner is a local maximum above `quality` times the image's
     greatest response, with no stronger corner nearer than `min_distance`. Past `capacity`, the strongest
-    are kept.
+    are kept. llvmpipe, the software OpenGL driver, cuts long loops short: at 1080p it leaves corners too
+    near each other if `min_distance` is well over 100, or in a frame-wide pattern of equals under 16 pixels apart.
 
     Accuracy: the corners of `cv2.goodFeaturesToTrack` with `useHarrisDetector`, which lists them strongest
     first, except where rounding decides between responses; these agree within 1e-5 of the greatest.

@@ -16,7 +16,9 @@ from ..graph.tensor import Tensor, constant_tensor
 from ._checks import Number
 from ._strongest import lone_group, selection
 
-_SPACING_ROUNDS = 4  # these decide nearly every corner of a photograph
+# Four rounds decide nearly every corner of a photograph. GLSL has more, to leave less for the last
+# group, whose loops llvmpipe cuts short.
+_SPACING_ROUNDS = {"opencl": 4, "glsl": 10}
 
 
 class _Marks:
@@ -91,7 +93,7 @@ def harris_points(peaks: Tensor, quality: Number, min_distance: Number, capacity
     marks = _Marks("harris", peaks.spec, capacity)
 
     def launches(target: Target) -> list[Launch]:
-        rounds = range(1, _SPACING_ROUNDS + 1)
+        rounds = range(1, _SPACING_ROUNDS[target.language] + 1)
         return [
             marks.each_word("find_peaks", target),
             marks.each_word("drop_weak", target),
