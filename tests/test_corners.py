@@ -79,7 +79,7 @@ def test_fast_keeps_the_strongest_and_counts_all(device, size):
     ("dtype", "sizes"),
     [
         (np.uint8, {}),
-        (np.float32, {"block_size": 4, "gradient_size": 7}),
+        (np.float32, {"block_size": 5, "gradient_size": 7}),
     ],
 )
 def test_harris_equals_opencv(device, dtype, sizes):

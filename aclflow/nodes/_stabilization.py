@@ -24,7 +24,7 @@ __all__ = ["estimate_motion", "steady_motion"]
 
 _MATRIX = plain_spec((2, 3), np.float32)
 _GUESSES = 256  # enough to draw two good pairs when only one in five is good
-_JUDGES = 256  # pairs that score each guess
+_JUDGES = 128  # pairs that score each guess
 _GRADES = 64.0  # scores are whole numbers, so that the order of a sum cannot change the winner
 _SEARCH = 16
 _REFITS = 2
