@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from . import nodes
 from .compiler import registry
 from .compiler.registry import Implementation
 from .devices import catalog
@@ -97,6 +99,10 @@ def register(operation: str | Callable[..., Any], device: str) -> Callable[[Impl
     The function gets a `Call`. It returns a `Launch` or a list of them (for `cpu`, a function from the
     input arrays to the results), or None to leave this call to the next implementation.
     """
+    if isinstance(operation, str) and not inspect.isfunction(getattr(nodes, operation, None)):
+        raise GraphError(
+            f"there is no operation {operation!r}; name one in aclflow.nodes, or pass your kernel"
+        )
     name = operation if isinstance(operation, str) else operation.__name__
     if catalog.check_name(device) == "auto" or ":" in device:
         raise GraphError(f"an implementation is for a kind of device, such as 'cl', not {device!r}")

@@ -64,6 +64,8 @@ def test_a_wrong_node_fails_where_it_is_built(build, message):
         (lambda s: Graph(a=n.input("image")).apply(img=IMAGE, device="cpu"), r"\['image'\].*\['img'\]"),
         (lambda s: finish(Graph(a=n.input("image"))), "submit"),
         (lambda s: bool(s), "n.when"),
+        (lambda s: aclflow.register("gausian", "cl"), "no operation 'gausian'"),
+        (lambda s: finish(Graph(a=n.gaussian(n.frames([noise((4, 4, 6))])))), "up to 4 channels or an NCHW"),
     ],
 )
 def test_a_wrong_graph_or_call(use, message):

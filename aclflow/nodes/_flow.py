@@ -35,7 +35,10 @@ def _is_true(_: Moment, condition: Datum) -> Datum | None:
 
 @node
 def when(condition: Stream | Param, s: Stream) -> Stream:
-    """`s` on frames where `condition` is true, non-zero or non-empty. On the others, what reads it is skipped."""
+    """`s` on frames where `condition` is true, non-zero or non-empty. On others, what reads it is skipped.
+
+    To compare a number with a level, use `threshold(number, level)` as the condition.
+    """
     s = check.stream(s, "s")
     if isinstance(condition, Param):
         return regated(s, output(add_node(Control(lambda: _is_true), [condition], origin=s), may_skip=True))

@@ -61,7 +61,7 @@ def _colours(tensor: Tensor) -> Tensor:
 
 
 def _spatial(tensor: Tensor, *, tensors: bool) -> Tensor:
-    if not (tensor.spec.is_image or (tensors and len(tensor.spec.shape) > 2)):
+    if not (tensor.spec.is_image or (tensors and len(tensor.spec.shape) > 3)):
         also = " or an NCHW tensor" if tensors else ""
         raise GraphError(
             f"it takes an (H, W) or (H, W, C) image of up to 4 channels{also}, not {tensor.spec}"

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from types import MappingProxyType
 
 import trio
 
@@ -206,7 +205,7 @@ class Engine:
             dropped,
             elapsed,
             Latency.of(list(self.outbox.latencies.copy())),
-            MappingProxyType({reader.source.label: SourceStats(frames, dropped, reader.expected)}),
-            MappingProxyType({task.stage.name: task.stats(elapsed) for task in self._tasks}),
-            MappingProxyType({each.name: use.stats() for each, use in list(self.session.devices.items())}),
+            {reader.source.label: SourceStats(frames, dropped, reader.expected)},
+            {task.stage.name: task.stats(elapsed) for task in self._tasks},
+            {each.name: use.stats() for each, use in list(self.session.devices.items())},
         )
