@@ -167,6 +167,18 @@ print(seen)
     assert python("-c", script).stdout.endswith("[1]\n")
 
 
+def test_frames_that_keep_growing_do_not_abort_pocl():
+    script = """
+import numpy as np
+from aclflow import Graph, nodes as n
+masks = n.frames(np.ones((16 * k, 700), "uint8") for k in range(1, 150))
+with Graph(boxes=n.blobs(masks)).run("cl", depth=8) as run:
+    print(sum(len(frame["boxes"]) for frame in run))
+"""
+    require("cl")
+    assert python("-c", script).stdout == "149\n"
+
+
 def test_importing_loads_no_driver_or_codec():
     script = "import sys, aclflow; print({'av', 'moderngl', 'pyopencl', 'rich'} & set(sys.modules))"
     assert python("-c", script).stdout == "set()\n"

@@ -27,7 +27,8 @@ from .backend import (
 )
 from .caches import cache_folder
 from .dispatching import ProgramCache
-from .opencl_queues import KernelFunction, Memory, Queues
+from .opencl_queues import KernelFunction, Memory, Program, Queues
+from .pocl import Turnstile
 from .signals import handlers_kept
 
 _FLAGS = cl.mem_flags
@@ -88,7 +89,7 @@ class OpenCLBackend(Backend):
         )
         shares = bool(device.host_unified_memory) if self._shares_memory is None else self._shares_memory
         self._allocator = _Allocator(self._context, shares, coherent=shares and _is_cpu(device))
-        self._programs: ProgramCache[Any] = ProgramCache(self._build)
+        self._programs = ProgramCache(self._build)
         self._idle_queues: list[Any] = []
         self.poll_seconds = 0 if _is_cpu(device) else _GPU_POLL_SECONDS
 
@@ -107,7 +108,7 @@ class OpenCLBackend(Backend):
     def configure(self, step: Step) -> Function:
         return KernelFunction(render(step, self.target), self._programs)
 
-    def _build(self, source: str) -> Any:
+    def _build(self, source: str) -> Program:
         # NVIDIA's compiler has something to say of every kernel, even with -w.
         warnings.filterwarnings("ignore", category=cl.CompilerWarning)
         options = ["-w"]
@@ -115,10 +116,12 @@ class OpenCLBackend(Backend):
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         try:
             # pyopencl keeps binaries there, except for drivers that have a disk cache of their own.
-            return cl.Program(self._context, source).build(options, cache_dir=str(cache_folder() / "opencl"))
+            built = cl.Program(self._context, source).build(options, cache_dir=str(cache_folder() / "opencl"))
         except cl.Error as error:
             complaints = [line for line in str(error).splitlines() if "error" in line] or [str(error)]
             raise DeviceError(f"{self.name} could not compile a kernel: {complaints[0]}") from error
+        is_pocl = self._device.platform.name == "Portable Computing Language"
+        return Program(built, Turnstile() if is_pocl else cl.enqueue_nd_range_kernel)
 
 
 class _Allocator(Allocator):

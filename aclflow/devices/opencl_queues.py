@@ -28,7 +28,12 @@ class Memory(NamedTuple):
     coherent: bool = False
 
 
-class KernelFunction(Dispatches[Any]):
+class Program(NamedTuple):
+    built: Any
+    enqueue: Callable[..., Any]
+
+
+class KernelFunction(Dispatches[Program]):
     @property
     def takes_offsets(self) -> bool:
         return all(dispatch.offsets for dispatch, _ in self.compiled)
@@ -40,8 +45,8 @@ class KernelFunction(Dispatches[Any]):
 class _Launch:
     """A kernel that remembers its arguments, so that a frame sets only those that changed."""
 
-    def __init__(self, dispatch: Dispatch, program: Any) -> None:
-        self._kernel = cl.Kernel(program, dispatch.entry)
+    def __init__(self, dispatch: Dispatch, program: Program) -> None:
+        self._kernel, self._enqueue = cl.Kernel(program.built, dispatch.entry), program.enqueue
         self._group = dispatch.group
         self._grid = tuple(count * size for count, size in zip(dispatch.groups, dispatch.group, strict=True))
         self._storages = list(enumerate(dispatch.storages))
@@ -69,7 +74,7 @@ class _Launch:
             self._arguments = job.arguments
             for index, scalar in self._changing:
                 self._kernel.set_arg(index, scalar_bytes(scalar, job.arguments))
-        return cl.enqueue_nd_range_kernel(queue, self._kernel, self._grid, self._group, None, wait_for)
+        return self._enqueue(queue, self._kernel, self._grid, self._group, None, wait_for)
 
 
 class _Flight:
