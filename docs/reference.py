@@ -14,7 +14,7 @@ FAMILIES = {
     "Pixels and colour": ["pixels", "arithmetic", "lookup", "channels"],
     "Filters": ["filters", "rank", "convolution", "gradients", "canny"],
     "Geometry": ["geometry", "resize", "warps", "pyramids"],
-    "Statistics": ["statistics", "histograms", "integral"],
+    "Statistics": ["statistics", "histograms", "clahe", "integral", "min_max"],
     "Over time": ["temporal", "foreground", "tracking", "stabilization"],
     "Features": ["blobs", "corners", "optical_flow", "hog"],
     "Drawing": ["draw"],

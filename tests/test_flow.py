@@ -119,6 +119,17 @@ def test_state_passes_over_skipped_frames(device, depth):
     assert corners(results) == [1, None, 1, None, 3, None, 5]
 
 
+@pytest.mark.parametrize("shape", [(9, 64), (9, 53), (9, 64, 3)])
+def test_state_is_right_whether_or_not_it_is_updated_in_place(device, shape):
+    images = [noise(shape, seed=seed) for seed in range(9)]
+    source = n.frames(images)
+    graph = Graph(before=n.previous(source), sum=n.accumulate(source), wide=n.dilate(n.previous(source)))
+    for frame in finish(graph, device)[0]:
+        same(frame["before"], images[max(frame.index - 1, 0)])
+        same(frame["sum"], np.sum(images[: frame.index + 1], axis=0, dtype="float32"))
+        same(frame["wide"], cv2.dilate(frame["before"], None))
+
+
 def test_previous_takes_any_python_value():
     assert stream(lambda s: n.previous(n.map(lambda image: f"#{image[0, 0]}", s)), flat(1, 2, 3)) == [
         "#1",

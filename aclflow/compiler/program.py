@@ -18,6 +18,7 @@ from ..graph.stream import Node, Port, Stream
 from ..graph.tensor import Plane, Storage, Tensor, View, serials, stored
 from . import registry
 from .fuse import fuse
+from .in_place import update_in_place
 from .kernel import Step
 from .reads import reads_of
 
@@ -28,6 +29,7 @@ class Carried(NamedTuple):
     key: Hashable
     state: State
     after: Storage
+    in_place: bool
 
 
 @dataclass(eq=False)
@@ -89,14 +91,15 @@ def lower(
     reach = _Reach(claimed)
     reach.visit([view.storage for view in program.outputs.values()])
 
-    counts: Counter[Node] = Counter()
-    for state, after in sorted(reach.states, key=lambda pair: pair[0].serial):
-        counts[node := owner(state.serial)] += 1
-        program.states.append(Carried((node, counts[node]), state, after))
     program.inputs = {port: storage for port, storage in inputs.items() if storage in reach.storages}
     program.tables = {each: each.origin for each in reach.storages if isinstance(each.origin, Table)}
     required = {plane for storage in reach.storages for plane in storage.fill}
     program.steps = fuse(reach.items, required, target)
+    counts: Counter[Node] = Counter()
+    for state, after in sorted(reach.states, key=lambda pair: pair[0].serial):
+        counts[node := owner(state.serial)] += 1
+        in_place = update_in_place(program.steps, state.storage, after, target)
+        program.states.append(Carried((node, counts[node]), state, after, in_place))
     for step in program.steps:
         made = [step.serial] if isinstance(step, Routine) else [plane.serial for plane in step.planes]
         covered = [owner(serial) for serial in sorted(made) if starts[0] < serial < end]

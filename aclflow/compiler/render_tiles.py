@@ -113,6 +113,7 @@ class _Tiles:
     def _outputs(self) -> list[str]:
         _, height, width = self._kernel.domain
         body: list[str] = []
+        stores: list[str] = []  # after every load, since state may be updated in place
         statements = self._statements(body)
         ragged = width % _RUN != 0
         for plane, exprs in self._kernel.outputs.items():
@@ -120,12 +121,12 @@ class _Tiles:
             values = [text for dx in range(_RUN) for text in statements.all(_shifted(exprs, dx, last))]
             # Elements of the run that lie inside the row.
             count = statements((uniform(width) - X) * plane.channels) if ragged else None
-            body += self._store(plane, statements(element_index(plane, 0, Y, X)), values, count)
+            stores += self._store(plane, statements(element_index(plane, 0, Y, X)), values, count)
         bottom, right = self._statements([]).all([uniform(height), uniform(width)])
         return [
             f"int x = left + local_x * {_RUN};",
             f"for (int y = top + local_y; y < top + {self.height} && y < {bottom} && x < {right}; y += GROUP_Y) {{",
-            *(f"    {line}" for line in body),
+            *(f"    {line}" for line in (*body, *stores)),
             "}",
         ]
 

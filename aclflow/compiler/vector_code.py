@@ -75,6 +75,7 @@ class RowLoop:
     ) -> None:
         self.before: list[str] = []
         self.body: list[str] = []
+        self._stores: list[str] = []  # after every load, since state may be updated in place
         self.scalars = Statements(signature, self._place, self._first_lane)
         self._signature, self._lanes, self._width, self._line_of = signature, lanes, width, line_of
         self._vectors: dict[Expr, Vector] = {}
@@ -88,7 +89,7 @@ class RowLoop:
             *self.before,
             f"for (int next = 0; next < {last} + {self._lanes}; next += {self._lanes}) {{",
             f"    const int x = next < {last} ? next : {last};",
-            *(f"    {line}" for line in self.body),
+            *(f"    {line}" for line in (*self.body, *self._stores)),
             "}",
         ]
 
@@ -118,7 +119,7 @@ class RowLoop:
             self._store(line, self._evaluate(exprs, dtype), dtype)
         else:  # vectors of one lane can crash LLVM
             values = enumerate(self.scalars.all(exprs))
-            self.body += [f"{line}[x * {len(exprs)} + {channel}] = {value};" for channel, value in values]
+            self._stores += [f"{line}[x * {len(exprs)} + {channel}] = {value};" for channel, value in values]
 
     def _evaluate(self, exprs: Sequence[Expr], dtype: DType) -> list[Vector]:
         roots = with_gathers(exprs, self._lanes, self._width)
@@ -140,7 +141,7 @@ class RowLoop:
         for part in range(count):
             picks = [divmod(part * lanes + lane, count)[::-1] for lane in range(lanes)]
             value = self._shuffle([channel.name for channel in channels], picks, dtype)
-            self.body.append(
+            self._stores.append(
                 f"*(__global m_{type_text(dtype)}*)({line} + x * {count} + {part * lanes}) = {value};"
             )
 

@@ -19,7 +19,7 @@ def _plain(value: Any) -> Any:
     """Records become objects. JSON has no NaN or infinity, so those become null."""
     if isinstance(value, np.ndarray | np.generic):
         if (names := value.dtype.names) is not None:
-            records = np.asarray(value)
+            records: Any = value
             return (
                 list(map(_plain, records)) if value.ndim else {name: _plain(records[name]) for name in names}
             )

@@ -120,7 +120,8 @@ class DeviceStage(StageTask):
         if workspace.params is not ticket.params:
             uploads += self._changed_tables(residence, workspace, ticket)
         for carried, memory in zip(program.states, states, strict=True):
-            tensors[carried.state.storage], tensors[carried.after] = memory.buffers
+            tensors[carried.state.storage] = memory.buffers[0]
+            tensors[carried.after] = memory.buffers[not carried.in_place]
             after = memory.last_write or after
             if memory.epoch != ticket.moment.epoch:
                 fresh.add(carried.state)
@@ -129,12 +130,10 @@ class DeviceStage(StageTask):
             uploads, workspace.functions, tensors, self._resolve(residence, ticket, fresh), downloads, after
         )
         completion = device.context.submit(ticket.slot, job)
-        for memory in states:
-            memory.buffers, memory.epoch, memory.last_write = (
-                memory.buffers[::-1],
-                ticket.moment.epoch,
-                completion,
-            )
+        for carried, memory in zip(program.states, states, strict=True):
+            memory.epoch, memory.last_write = ticket.moment.epoch, completion
+            if not carried.in_place:
+                memory.buffers = memory.buffers[::-1]
         device.launches += segment.launches
         return completion, outputs
 

@@ -17,15 +17,21 @@ def between_two(node, peer):
     return Case(node.__name__, two_grays, node, lambda a, b, out: peer(a, b, dst=out))
 
 
-def accumulating(peer, *arguments):
-    """The first call makes the total, from zero or, for an average, from the image."""
+def accumulating(node, peer, *arguments):
+    """OpenCV only updates its total. A whole result would be a copy besides, so ours hands over a corner.
+
+    OpenCV's first call makes the total, from zero or, for an average, from the image.
+    """
 
     def step(image, out):
         if out is None:
             return cv2.multiply(image, image if peer is cv2.accumulateSquare else 1, dtype=cv2.CV_32F)
         return peer(image, out, *arguments)
 
-    return step
+    def agree(ours, theirs):
+        np.testing.assert_array_equal(ours, theirs[:1, :256])
+
+    return Case(node.__name__, gray, lambda s: n.crop(node(s), width=256, height=1), step, agree=agree)
 
 
 CASES = [
@@ -91,7 +97,7 @@ CASES = [
         tolerance=1e-6,
         umat=False,
     ),
-    Case("accumulate", gray, n.accumulate, accumulating(cv2.accumulate)),
-    Case("accumulate_squared", gray, n.accumulate_squared, accumulating(cv2.accumulateSquare)),
-    Case("running_average", gray, n.running_average, accumulating(cv2.accumulateWeighted, 0.05)),
+    accumulating(n.accumulate, cv2.accumulate),
+    accumulating(n.accumulate_squared, cv2.accumulateSquare),
+    accumulating(n.running_average, cv2.accumulateWeighted, 0.05),
 ]
