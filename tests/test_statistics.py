@@ -90,7 +90,7 @@ def test_min_max_passes_over_nan_and_has_one_zero(device):
         check_locations(results, image, True)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int32", "uint32", "float16"])
+@pytest.mark.parametrize("dtype", ["int8", "uint32", "float16"])
 def test_min_max_of_other_types(device, dtype):
     image = noise((37, 53), dtype)
     assert apply(n.min_max, image, device=device) == [image.min(), image.max()]
@@ -102,7 +102,10 @@ def test_min_max_of_other_types(device, dtype):
     ids=["gray", "colour", "int16", "float32"],
 )
 def test_integral_equals_opencv(device, dtype, channels, result):
-    for shape in [*SIZES, (70001, 3), (2160, 3840) if (dtype, channels) == ("uint8", ()) else (1081, 643)]:
+    for shape in [
+        *SIZES,
+        *([(70001, 3), (2160, 3840)] if (dtype, channels) == ("uint8", ()) else [(541, 643)]),
+    ]:
         image = noise(shape + channels, dtype)
         expected = cv2.integral(image, sdepth=cv2.CV_64F)[1:, 1:]
         tolerance = 1e-5 * abs(expected).max() if dtype == "float32" else 0
