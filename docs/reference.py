@@ -22,8 +22,9 @@ FAMILIES = {
 INTRODUCTION = """\
 # Node reference
 
-Generated from the code by `make reference`. Everything here is in `aclflow.nodes`. A node whose devices are given as
-`cpu cl gles` runs on each of them with `strict=True`, and takes `device=` to pin it to one."""
+Generated from the code by `make reference`. Everything here is in `aclflow.nodes`. A node in a table runs on each of
+its devices with `strict=True`, and takes `device=` to pin it to one. The others run on the host. Accuracy is stated
+against OpenCV 5.1."""
 
 
 def public(module):
@@ -58,14 +59,14 @@ def sections():
     yield INTRODUCTION
     for heading in FAMILIES:
         members = {name: thing for name, thing in sorted(public(nodes).items()) if family(thing) == heading}
-        table = ["| Node | Devices | Accuracy |", "|---|---|---|"]
-        for name, thing in members.items():
-            if inspect.isfunction(thing):
-                devices = "cpu cl gles" if "device" in inspect.signature(thing).parameters else "host"
-                table.append(f"| [`{name}`](#{name}) | {devices} | {parts(thing)[1]} |")
+        rows = [
+            f"| [`{name}`](#{name}) | cpu, cl, gles | {parts(thing)[1]} |"
+            for name, thing in members.items()
+            if "device" in inspect.signature(thing).parameters
+        ]
         yield f"## {heading}"
-        if any("cpu" in row for row in table):
-            yield "\n".join(table)
+        if rows:
+            yield "\n".join(["| Node | Devices | Accuracy |", "|---|---|---|", *rows])
         yield from (entry(name, thing) for name, thing in members.items())
     yield "## Pipelines\n\nThese are in `aclflow.pipelines`, and are what `aclflow run` knows by name."
     yield from (entry(name, getattr(pipelines, name)) for name in pipelines.__all__)

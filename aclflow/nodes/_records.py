@@ -22,7 +22,10 @@ __all__ = ["count", "records"]
 
 @node
 def count(s: Stream) -> Stream:
-    """How many records there were, before any were cut to fit `capacity`. For other values, their length."""
+    """How many records there were, before any were cut to fit `capacity`. For other values, their length.
+
+    It runs wherever `s` was made, so counting does not bring records to the host.
+    """
 
     def define(found: Tensor) -> Tensor:
         if not found.spec.shape:
