@@ -9,8 +9,8 @@ import numpy as np
 from ..graph.arithmetic import as_float, maximum, minimum, total
 from ..graph.borders import REFLECT, REPLICATE, inside
 from ..graph.expr import Expr, X, Y, where
-from ..graph.records import KEYPOINT
-from ..graph.settings import real, whole
+from ..graph.records import KEYPOINT, Array
+from ..graph.settings import real, table, whole
 from ..graph.spec import image_spec
 from ..graph.stream import Stream
 from ..graph.tensor import Channel, Tensor, computed
@@ -48,6 +48,13 @@ def _contrast(channel: Channel) -> Expr:
     return maximum((maximum(bright, centre) - centre) & 255, (centre - minimum(dark, centre)) & 255)
 
 
+def _inner_columns(width: int) -> Array:
+    """Which columns have room for the circle. Comparing positions instead would halve the vectors' lanes."""
+    columns = np.zeros(width, np.uint8)
+    columns[3:-3] = 1
+    return columns
+
+
 def _greatest_neighbour(channel: Channel) -> Expr:
     return maximum(*(channel.near(dy, dx) for dy in (-1, 0, 1) for dx in (-1, 0, 1) if dy or dx))
 
@@ -76,7 +83,7 @@ def fast_corners(
     def define(picture: Tensor) -> Tensor:
         height, width = picture.spec.height, picture.spec.width
         spec, contrast = image_spec(height, width, "gray"), _contrast(picture.channels[0])
-        within = inside(Y - 3, height - 6) & inside(X - 3, width - 6)
+        within = inside(Y - 3, height - 6) & (table(_inner_columns, width).channels[0].at(0, X) > 0)
         peaks = computed(
             spec, [where(within & (contrast > whole(threshold, (0, 255), "floor")), contrast, 0)]
         )

@@ -32,7 +32,7 @@ class _Marks:
     def each_word(self, entry: str, target: Target, **scalars: int) -> Launch:
         words = plain_spec((self.height, self.pitch), np.uint32)
         scratch = {"corner_bits": words, "undecided": words, "waiting_words": words.typed(np.int32)}
-        group = (4, 32) if target.schedule == "strips" else (16, 8)
+        group = (64, 2) if target.schedule == "strips" else (16, 8)
         return Launch(self.source, entry, (self.pitch, self.height), group, scalars=scalars, scratch=scratch)
 
     def selection(self, target: Target) -> list[Launch]:
