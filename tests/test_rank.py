@@ -69,7 +69,7 @@ def test_a_large_median_at_4k():
 def test_median_under_masks(device, border):
     image, ragged = noise((70, 53)), noise((18, 21)) > 100
     masks = [({"size": 5, "mask": "cross"}, CROSS), ({"size": 5, "mask": "disk"}, DISK)]
-    masks += [({"mask": mask}, mask) for mask in (LOPSIDED, ragged, np.ones((4, 50)))]
+    masks += [({"mask": mask}, mask) for mask in (LOPSIDED, ragged, np.ones((40, 2)))]
     results = apply(
         lambda s: [n.median(s, **options, border=border, value=99) for options, _ in masks],
         image,

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 import numpy as np
 import numpy.typing as npt
 
-from ..compiler.dialect import kernel_source
 from ..graph.arithmetic import HALF, as_float, clamp, half_value, total, weighted_sum
 from ..graph.borders import Border
 from ..graph.bounds import type_bounds
@@ -16,7 +15,6 @@ from ..graph.errors import GraphError, brief
 from ..graph.expr import DOUBLE, FLOAT, INT, Expr
 from ..graph.params import Param
 from ..graph.records import Array, DType
-from ..graph.routine import Launch, Target, routine
 from ..graph.settings import current, derived, table
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor, computed, per_channel
@@ -24,13 +22,13 @@ from . import _checks as check
 from ._build import array_of, compute, like, node
 from ._checks import Number, Numbers
 from ._edges import Edges
+from ._large_convolution import large_sums
 from ._operands import PIXELS, planes, types
 from ._rounding import nearest_quotient
 from ._separable import separable, weighted
-from ._windows import check_window, padded
+from ._windows import check_window
 
 _MOST_TAPS = 250  # over all channels; more take too long to compile as one expression
-_RUN = 64  # elements of a row to a work-group
 _LARGEST_SUM = 1 << 29  # leaves room for rounding
 _FINEST_STEP = 1 << 16
 
@@ -68,30 +66,10 @@ def _factors(weights: Array, precision: DType) -> tuple[Array, Array] | None:
     return (column, row) if np.allclose(np.outer(column, row), weights, slack, 0) else None
 
 
-def _looped_sums(source: Tensor, cells: Array, weights: Tensor, border: Border) -> list[Expr]:
-    image = padded(source, cells.shape, border, weights.spec.dtype, _RUN)
-
-    def numpy(pixels: Array, weights: Array, sums: Array, **_: object) -> None:
-        windows = image.windows(pixels, cells.shape)
-        results = sums.reshape(windows.shape[:3])
-        results[:] = 0
-        for weight, (y, x) in zip(weights, np.argwhere(cells), strict=True):
-            results += weight * windows[..., y, x]
-
-    def launches(target: Target) -> list[Launch]:
-        group = (1, 1) if target.schedule == "strips" else (16, 8)
-        grid = -(-image.length // _RUN) * group[0], image.height, image.depth
-        constants: dict[str, float | DType] = {"RUN": _RUN // group[0], "SUM": weights.spec.dtype}
-        return [Launch(kernel_source("convolve"), "sum_windows", grid, group, constants)]
-
-    [sums] = routine(
-        "convolve",
-        {"pixels": image.pixels, "offsets": image.offsets(cells), "weights": weights},
-        {"sums": source.spec.typed(weights.spec.dtype)},
-        scalars={**image.scalars, "cells": int(cells.sum())},
-        numpy=numpy,
-        launches=launches,
-    )
+def _looped_sums(
+    source: Tensor, cells: Array, weights: object, precision: DType, border: Border
+) -> list[Expr]:
+    sums = large_sums(source, cells, weights, precision, border)
     values = [channel.here for channel in sums.channels]
     return [each if each.is_float else clamp(each, -_LARGEST_SUM, _LARGEST_SUM) for each in values]
 
@@ -112,15 +90,15 @@ def _fixed_sums(source: Tensor, weights: Array, precision: DType, border: Border
         return separable(source, weighted(column), weighted(row), border)
     cells = weights != 0
     if cells.sum() * len(source.channels) > _MOST_TAPS:
-        return _looped_sums(source, cells, table(lambda: weights[cells].astype(precision)), border)
+        return _looped_sums(source, cells, weights, precision, border)
     return [weighted_sum(weights[cells].tolist(), taps) for taps in _taps(source, cells, precision, border)]
 
 
 def _changing_sums(source: Tensor, weights: Param, precision: DType, border: Border) -> list[Expr]:
     cells = np.ones(weights.value.shape, bool)
-    listed = table(lambda latest: latest.astype(precision).ravel(), weights)
     if cells.size * len(source.channels) > _MOST_TAPS:
-        return _looped_sums(source, cells, listed, border)
+        return _looped_sums(source, cells, weights, precision, border)
+    listed = table(lambda latest: latest.astype(precision).ravel(), weights)
     return [
         total(listed.channels[0].at(0, k) * tap for k, tap in enumerate(taps))
         for taps in _taps(source, cells, precision, border)
@@ -146,7 +124,7 @@ def convolve(
 
     Integer results are exact, with halves rounded to even, where the image is of integers, the weights and
     divisor are fixed multiples of 1/65,536, and in lowest terms no sum can reach 2**29. All else is done in
-    floats.
+    floats. A NaN or infinite pixel may also spoil a few rows above and below its windows.
 
     Accuracy: exact as above; otherwise within 1 of `cv2.filter2D`, or for floats 1e-5 of the largest result.
     """

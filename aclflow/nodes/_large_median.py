@@ -101,7 +101,7 @@ def _flipped(bits: Tensor, kind: str, *, back: bool) -> Tensor:
 
 def large_median(source: Tensor, mask: Array, border: Border) -> Tensor:
     spec = source.spec
-    image = padded(source, mask.shape, border, spec.dtype, _RUN)
+    image = padded(source, mask.shape, border, spec.dtype, (0, _RUN))
     if spec.dtype.kind == "u" or spec.dtype.itemsize > 4:
         return _select(image, mask, spec)
     key = np.dtype(f"u{spec.dtype.itemsize}")

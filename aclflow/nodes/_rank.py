@@ -29,6 +29,7 @@ from ._windows import MAX_SIZE, by_columns, check_window
 __all__ = ["dilate", "erode", "median", "suppress_non_maxima"]
 
 _LARGEST_NETWORK = 150  # cells, over all channels; larger ones take too long to compile
+_TALLEST_COLUMN = 15
 _Pick = Callable[..., Expr]
 
 
@@ -173,7 +174,7 @@ def median(
 
     def define(source: Tensor) -> Tensor:
         beyond = edges.of(source)
-        if count * len(source.channels) > _LARGEST_NETWORK:
+        if count * len(source.channels) > _LARGEST_NETWORK or cells.sum(axis=0).max() > _TALLEST_COLUMN:
             return large_median(source, cells, beyond)
         return per_channel(
             source, lambda c: ranked(_column_summaries(c, cells, in_order, beyond), count // 2)

@@ -76,14 +76,18 @@ class Padded(NamedTuple):
         span = shape[0], (shape[1] - 1) * self.step + 1
         planes = pixels.reshape(self.depth, -1, self.pitch)
         view = np.lib.stride_tricks.sliding_window_view(planes, span, axis=(1, 2))
-        return np.asarray(view[:, :, : self.length, :, :: self.step])
+        return np.asarray(view[:, : self.height, : self.length, :, :: self.step])
 
 
-def padded(source: Tensor, shape: tuple[int, ...], border: Border, dtype: DType, spare: int = 0) -> Padded:
-    """`spare` more columns on the right let a kernel work in whole vectors."""
-    spec, reach = source.spec, (shape[0] // 2, shape[1] // 2 + spare)
+def padded(
+    source: Tensor, shape: tuple[int, ...], border: Border, dtype: DType, spare: tuple[int, int]
+) -> Padded:
+    """`spare` more rows below and columns on the right let a kernel work in whole vectors."""
+    spec, reach = source.spec, (shape[0] // 2 + spare[0], shape[1] // 2 + spare[1])
     y, x = Y - uniform(shape[0] // 2), X - uniform(shape[1] // 2)
-    larger = spec.resized(spec.height + shape[0] - 1, spec.width + shape[1] - 1 + spare).typed(dtype)
+    larger = spec.resized(spec.height + shape[0] - 1 + spare[0], spec.width + shape[1] - 1 + spare[1]).typed(
+        dtype
+    )
     pixels = per_channel(source, lambda channel: channel.sample(y, x, border, reach), larger)
     length = spec.width * spec.channels
     depth = math.prod(spec.shape) // (spec.height * length)
