@@ -48,6 +48,15 @@ def test_colour_takes_the_strongest_channel(device):
     same(apply(lambda s: n.canny(s, 40, 130), image, device=device), cv2.Canny(image, 40, 130))
 
 
+@pytest.mark.parametrize("format", ["nv12", "bayer_rggb"])
+def test_encoded_colour_becomes_gray(format):
+    def build(s):
+        return n.canny(s, 40, 130), n.convert(s, "gray")
+
+    edges, gray = apply(build, noise((36, 52)), device="cpu", format=format)
+    same(edges, cv2.Canny(gray, 40, 130))
+
+
 def test_a_constant_border_makes_an_edge(device):
     image = texture((37, 53))
     dx, dy = (cv2.Sobel(image, cv2.CV_16S, k, 1 - k, borderType=cv2.BORDER_CONSTANT) for k in (1, 0))

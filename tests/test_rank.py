@@ -43,6 +43,17 @@ def test_median_of_colour(device, size):
     same(apply(lambda s: n.median(s, size), image, device=device), cv2.medianBlur(image, size))
 
 
+@pytest.mark.parametrize("size", [3, 7])
+def test_each_channel_has_its_own_border_value(size):
+    image, values = noise((9, 11, 3)), (0, 100, 255)
+    result = apply(lambda s: n.median(s, size, border="constant", value=values), image, device="cpu")
+    for channel, value in enumerate(values):
+        same(
+            result[..., channel],
+            sorted_windows(image[..., channel], np.ones((size, size)), "constant", value),
+        )
+
+
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "float16", "float32"])
 def test_median_of_other_types(device, dtype):
     image = noise((23, 53), dtype)

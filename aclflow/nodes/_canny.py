@@ -86,8 +86,8 @@ def canny(
 
     An edge is a ridge of the Sobel gradient (`size` 3, 5 or 7; `norm` `"l1"` or `"l2"`) that is above `high`,
     or above `low` and joined to such a ridge by a chain of any length. The levels may be `Param`s, and the
-    smaller serves as `low`. Nothing is blurred first. `s` is uint8; video and YUV become gray, and in other
-    colour images each pixel takes its strongest channel.
+    smaller serves as `low`. Nothing is blurred first. `s` is uint8; video, YUV and Bayer become gray, and in
+    other colour images each pixel takes its strongest channel.
 
     Accuracy: equals `cv2.Canny`.
     """
@@ -97,7 +97,7 @@ def canny(
     check.choice("norm", norm, ("l1", "l2"))
 
     def define(source: Tensor) -> Tensor:
-        if source.spec.family == "yuv" or source.spec.decoded:
+        if source.spec.family in ("yuv", "bayer") or source.spec.decoded:
             source = to_format(source, "gray")
         spec, domain = image_spec(source.spec.height, source.spec.width, "gray"), source.planes[0].domain
         steepness, dx, dy = _strongest_gradient(source, size, norm, edges.of(source))

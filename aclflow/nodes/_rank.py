@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -15,7 +15,7 @@ from ..graph.errors import GraphError, brief
 from ..graph.expr import Expr, where
 from ..graph.records import Array
 from ..graph.stream import Stream
-from ..graph.tensor import Channel, Tensor, computed, per_channel
+from ..graph.tensor import Tensor, computed
 from . import _checks as check
 from ._build import compute, like, node
 from ._checks import Numbers
@@ -60,9 +60,9 @@ def _never_picked(source: Tensor, pick: _Pick) -> Border:
 
 
 def _column_summaries(
-    channel: Channel, cells: Array, summarize: Callable[[list[Expr]], list[Expr]], border: Border
-) -> list[list[Expr]]:
-    """`summarize` of the cells in each column of the window. Columns that are alike are worked out once."""
+    source: Tensor, cells: Array, summarize: Callable[[list[Expr]], list[Expr]], border: Border
+) -> Iterator[list[list[Expr]]]:
+    """For each channel, `summarize` of the cells in each column. Columns that are alike share the work."""
     height, width = cells.shape
     # From the centre outward, so that a longer column builds on a shorter one.
     outward = sorted(range(height), key=lambda row: abs(row - height // 2))
@@ -79,8 +79,8 @@ def _column_summaries(
             places[rows] = slice(first, len(summaries))
         return summaries
 
-    beside = by_columns(channel, height, every_kind, border)
-    return [beside(dx)[places[rows]] for dx, rows in columns.items()]
+    for parts in by_columns(source, height, every_kind, border):
+        yield [[part(dx) for part in parts[places[rows]]] for dx, rows in columns.items()]
 
 
 def _extreme(
@@ -101,12 +101,8 @@ def _extreme(
         if cells.all():
             down, across = (Pass(side, lambda values: pick(*values)) for side in cells.shape)
             return computed(source.spec, separable(source, down, across, border))
-
-        def extreme(channel: Channel) -> Expr:
-            columns = _column_summaries(channel, cells, lambda values: [pick(*values)], border)
-            return pick(*(value for [value] in columns))
-
-        return per_channel(source, extreme)
+        windows = _column_summaries(source, cells, lambda values: [pick(*values)], border)
+        return computed(source.spec, [pick(*(value for [value] in columns)) for columns in windows])
 
     return compute(define, planes(s, NUMBERS), gives=like(s), device=device)
 
@@ -176,9 +172,8 @@ def median(
         beyond = edges.of(source)
         if count * len(source.channels) > _LARGEST_NETWORK or cells.sum(axis=0).max() > _TALLEST_COLUMN:
             return large_median(source, cells, beyond)
-        return per_channel(
-            source, lambda c: ranked(_column_summaries(c, cells, in_order, beyond), count // 2)
-        )
+        windows = _column_summaries(source, cells, in_order, beyond)
+        return computed(source.spec, [ranked(columns, count // 2) for columns in windows])
 
     return compute(define, planes(s, NUMBERS), gives=like(s), device=device)
 
@@ -202,13 +197,11 @@ def suppress_non_maxima(
 
     def define(source: Tensor) -> Tensor:
         beyond = _never_picked(source, maximum) if edges is None else edges.of(source)
-
-        def peak(channel: Channel) -> Expr:
-            beside = by_columns(channel, size, halves, beyond)
-            above, row, below = zip(*map(beside, range(-reach, reach + 1)), strict=True)
+        peaks = []
+        for parts in by_columns(source, size, halves, beyond):
+            above, row, below = ([part(dx) for dx in range(-reach, reach + 1)] for part in parts)
             before, here, after = halves(row)
-            return where((here >= maximum(before, *above)) & (here > maximum(after, *below)), here, 0)
-
-        return per_channel(source, peak)
+            peaks.append(where((here >= maximum(before, *above)) & (here > maximum(after, *below)), here, 0))
+        return computed(source.spec, peaks)
 
     return compute(define, planes(s, NUMBERS), gives=like(s), device=device)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +15,11 @@ from ..graph.errors import GraphError, brief
 from ..graph.expr import Expr, X, Y, uniform
 from ..graph.records import Array, DType
 from ..graph.settings import table
-from ..graph.tensor import Channel, Tensor, computed_plane, encode, per_channel
+from ..graph.tensor import Plane, Tensor, computed_plane, encode, per_channel
 
 MAX_SIZE = 255
+_FEW_PARTS = 5
+_Tap = Callable[[int], Expr]
 
 
 def check_window(name: str, value: object) -> Array:
@@ -34,18 +37,33 @@ def check_window(name: str, value: object) -> Array:
     return array.astype(np.float64)
 
 
+def _summary_plane(plane: Plane, inner: Sequence[Expr], outer: Sequence[Expr], border: Border) -> list[_Tap]:
+    summary = computed_plane(plane.domain, inner)
+    beyond = Border(border.mode, tuple(encode(each, summary.dtype) for each in outer))
+    return [partial(channel.near, 0, border=beyond) for channel in summary]
+
+
 def by_columns(
-    channel: Channel, height: int, summarize: Callable[[Sequence[Expr]], Sequence[Expr]], border: Border
-) -> Callable[[int], list[Expr]]:
-    """A function from `dx` to the summary of the `height` values in that column, which windows share."""
+    source: Tensor, height: int, summarize: Callable[[Sequence[Expr]], Sequence[Expr]], border: Border
+) -> Iterator[Sequence[_Tap]]:
+    """For each channel, the parts of a summary of `height` values in a column, as functions of `dx`.
+
+    Neighbouring windows share these.
+    """
     rows = range(-(height // 2), height - height // 2)
-    summary = computed_plane(channel.plane.domain, summarize([channel.near(dy, 0, border) for dy in rows]))
-    beyond = border
-    if border.values:
-        stored = border.values[channel.number]
-        outside = summarize([half_value(stored) if channel.plane.dtype == HALF else stored] * height)
-        beyond = Border("constant", tuple(encode(each, summary.dtype) for each in outside))
-    return lambda dx: [each.near(0, dx, beyond) for each in summary]
+    for plane in source.planes:
+        inner = [summarize([channel.near(dy, 0, border) for dy in rows]) for channel in plane]
+        outer = [summarize([half_value(v) if plane.dtype == HALF else v] * height) for v in border.values]
+        if plane.channels > 1 and len(inner[0]) <= _FEW_PARTS:
+            # A plane for each part repeats some work, but a CPU need not take the channels apart.
+            parts = (
+                _summary_plane(plane, [each[k] for each in inner], [each[k] for each in outer], border)
+                for k in range(len(inner[0]))
+            )
+            yield from zip(*parts, strict=True)
+        else:
+            for number, own in enumerate(inner):
+                yield _summary_plane(plane, own, outer[number] if outer else (), border)
 
 
 class Padded(NamedTuple):
