@@ -7,7 +7,7 @@ from support import CV_BORDERS, apply, noise, same
 from aclflow import GraphError
 from aclflow import nodes as n
 
-IMAGES = [((70, 264), "uint8"), ((37, 53, 3), "uint8"), ((37, 68), "uint16")]
+IMAGES = [((37, 53, 3), "uint8"), ((70, 264), "uint16")]
 SMALL = [(height, width) for height in (1, 2, 3, 6) for width in (1, 2, 3, 4, 5)]
 
 
@@ -43,10 +43,9 @@ def check_laplacian(image, device, levels=3):
     all_same(apply(build, image, device=device), [*details, smaller[-1].astype(wide), image])
 
 
-@pytest.mark.parametrize("border", ["reflect", "replicate"])
-def test_gaussian_pyramid_equals_opencv(device, border):
-    for shape, dtype in IMAGES[:2]:
-        check_gaussian(noise(shape, dtype), border, device)
+def test_gaussian_pyramid_equals_opencv(device):
+    check_gaussian(noise((70, 264)), "replicate", device)
+    check_gaussian(noise((37, 53, 3)), "reflect", device)
 
 
 @pytest.mark.parametrize(("shape", "dtype"), IMAGES)

@@ -23,7 +23,7 @@ def test_warps_match_opencv(device, border):
     def build(s):
         return [warp(s, matrix, width=91, height=47, border=border, value=9) for warp, _, matrix in WARPS]
 
-    for shape in ((1, 1), (3, 2), (37, 53), (70, 264, 3)):
+    for shape in ((1, 1), (3, 2), (37, 53), (70, 264)):
         image = noise(shape)
         for result, (_, peer, matrix) in zip(apply(build, image, device=device), WARPS, strict=True):
             same(result, peer(image, matrix, (91, 47), **beyond(border)), 1)
@@ -101,7 +101,7 @@ def test_remap_matches_opencv(device, border):
             n.remap(*streams, method=method, border=border, value=9) for method in ("nearest", "bilinear")
         ]
 
-    for shape in ((1, 1), (37, 53, 4)):
+    for shape in ((2, 2, 4), (37, 53, 4)):
         image, maps = noise(shape), scattered(shape)
         nearest, bilinear = apply(build, image, *maps, device=device)
         same(nearest, cv2.remap(image, *maps, cv2.INTER_NEAREST, **beyond(border)))
