@@ -276,3 +276,13 @@ def test_a_kernel_that_does_not_compile_names_its_node(driver):
     )
     with pytest.raises(aclflow.DeviceError, match=r"threshold \(.*could not compile.*nonsense"):
         apply(lambda s: n.threshold(s, 1), noise((5, 7)), device=driver)
+
+
+@pytest.mark.usefixtures("clean_registry")
+def test_a_step_that_fails_once_spoils_no_later_request():
+    aclflow.register("box", "cpu")(lambda _: lambda image: image + 0 // int(image[0, 0]))
+    with Graph(before=n.previous(n.box(n.input("image")))).run("cpu") as run:
+        run.submit(image=np.uint8([[1]]))
+        with pytest.raises(aclflow.DeviceError, match="ZeroDivisionError"):
+            run.submit(image=np.uint8([[0]]))
+        assert [run.submit(image=np.uint8([[value]]))["before"].item() for value in (2, 3)] == [2, 2]

@@ -1,5 +1,6 @@
 """Each error names the node, the user's line, the value and what would be valid."""
 
+import asyncio
 import inspect
 import itertools
 
@@ -64,6 +65,7 @@ def test_a_wrong_node_fails_where_it_is_built(build, message):
         (lambda s: Graph(a=n.input("image")).apply(img=IMAGE, device="cpu"), r"\['image'\].*\['img'\]"),
         (lambda s: finish(Graph(a=n.input("image"))), "submit"),
         (lambda s: bool(s), "n.when"),
+        (lambda s: Graph(a=n.input("image", "bgr"), b=n.input("image")), "another format"),
         (lambda s: aclflow.register("gausian", "cl"), "no operation 'gausian'"),
         (lambda s: finish(Graph(a=n.gaussian(n.frames([noise((4, 4, 6))])))), "up to 4 channels or an NCHW"),
     ],
@@ -165,3 +167,31 @@ def test_unknown_and_missing_devices():
         finish(graph, "cl:99")
     with pytest.raises(DeviceError, match=r"add \(.*no device 'gles:99'"):
         finish(Graph(out=n.add(n.frames([IMAGE]), 1, device="gles:99")))
+
+
+async def test_a_plain_loop_after_async_with_is_refused():
+    async with Graph(out=n.frames([IMAGE])).run("cpu") as run:
+        with pytest.raises(GraphError, match="async for"):
+            next(run)
+
+
+async def test_an_async_function_that_exits_is_a_node_error():
+    async def leave(_):
+        raise SystemExit
+
+    with pytest.raises(NodeError, match="SystemExit"):
+        async with Graph(out=n.map(leave, n.frames([IMAGE]))).run("cpu") as run:
+            await run.wait()
+
+
+def test_a_source_that_is_cancelled_from_within_is_no_clean_end():
+    async def source():
+        yield IMAGE
+        raise asyncio.CancelledError
+
+    async def main():
+        async with Graph(out=n.frames(source())).run("cpu") as run:
+            await run.wait()
+
+    with pytest.raises(SourceError, match="cancelled before it ended"):
+        asyncio.run(main())

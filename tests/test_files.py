@@ -110,8 +110,25 @@ def test_write_video_keeps_times_and_colours(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["out.avi", "out.ts"])
 def test_other_containers_get_every_frame(tmp_path, name):
-    finish(Graph(n.write_video(n.frames([bars()] * 7, fps=25), tmp_path / name)))
-    assert len(read(tmp_path / name)) == 7
+    for times in (np.arange(9) / 25, np.array([0, 11, 12, 13, 14]) / 30):
+        finish(Graph(n.write_video(n.frames([Item(bars(), time=t) for t in times]), tmp_path / name)))
+        assert np.diff([frame.time for frame in read(tmp_path / name)]) == pytest.approx(
+            np.diff(times), abs=1e-3
+        )
+
+
+def test_a_video_that_is_cut_short_or_never_written_is_reported(tmp_path, caplog):
+    clip = tmp_path / "clip.mkv"
+    finish(Graph(n.write_video(n.frames(noise((120, 16, 16))), clip)))
+    assert (len(read(clip)), caplog.text) == (120, "")
+    clip.write_bytes(half := clip.read_bytes()[: clip.stat().st_size // 2])
+    assert 0 < len(read(clip)) < 120
+    finish(Graph(n.write_video(n.frames([]), clip)))
+    with pytest.raises(aclflow.SinkError, match="no video encoder 'h265'"):
+        finish(Graph(n.write_video(n.frames([bars()]), clip, codec="h265")))
+    assert "seems to be cut short" in caplog.text
+    assert "was not written" in caplog.text
+    assert clip.read_bytes() == half
 
 
 def test_write_video_states_its_rate_and_matrix(tmp_path, device):

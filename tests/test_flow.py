@@ -254,3 +254,32 @@ def test_a_value_crosses_to_a_device_once(driver, copying):
     assert [corners(frame.values()) for frame in frames] == [[v + 1, v + 2, v + 3] for v in range(6)]
     counts = device_stats(stats, copying(driver))
     assert (counts.uploads, counts.launches, counts.downloads) == (6, 18, 18)
+
+
+def test_a_default_takes_the_format_of_what_it_stands_for():
+    blue = np.full((2, 2, 3), (255, 0, 0), "uint8")
+    results = stream(lambda s: n.convert(n.otherwise(n.every(s, 2), blue), "gray"), [blue] * 4, format="bgr")
+    assert corners(results) == [29] * 4
+
+
+def test_dates_keep_their_precision():
+    items = [Item(0, time=1.8e9 + step / 2) for step in range(3)]
+    assert stream(lambda s: n.subtract(n.time(s), n.previous(n.time(s))), items) == [0, 0.5, 0.5]
+
+
+def test_containers_that_their_maker_reuses_are_copied():
+    def source():
+        buffer, seen = np.zeros(1), []
+        for buffer[0] in range(3):
+            seen.append(0)
+            yield buffer, {"seen": seen}
+
+    assert [(a[0], len(b["seen"])) for a, b in stream(lambda s: s, source())] == [(0, 1), (1, 2), (2, 3)]
+
+
+def test_a_refused_request_leaves_state_alone():
+    with Graph(before=n.previous(n.input("image"))).run("cpu") as run:
+        run.submit(image=flat(1)[0])
+        with pytest.raises(aclflow.GraphError):
+            run.submit(image=None)
+        assert run.submit(image=flat(2)[0])["before"][0, 0] == 1

@@ -103,3 +103,18 @@ def test_memory_limit_lowers_the_number_in_flight(device):
 def test_a_limit_under_one_frame_is_an_error(device):
     with pytest.raises(aclflow.DeviceError, match=r"needs at least [\d,]+ bytes.*memory_limit=50,000"):
         finish(chain(n.frames([IMAGE]), 3), device, memory_limit=50_000)
+
+
+def test_memory_limit_holds_when_a_python_node_or_a_tensor_grows(device):
+    grown = n.map(lambda index: noise((64, 64) if index < 10 else (300, 300)), n.frames(range(30)))
+    tensors = n.frames([noise((1, 3, side, side), "float32") for side in [16] * 10 + [80] * 20])
+    for source in (grown, tensors):
+        frames, stats, _ = finish(Graph(out=n.add(source, 1)), device, memory_limit=300_000)
+        assert len(frames) == 30
+        assert device_stats(stats, device).peak_bytes <= 300_000
+
+
+def test_a_steady_stream_under_a_limit_allocates_nothing():
+    with Graph(out=n.add(n.frames([IMAGE] * 600), 1)).run("cpu", memory_limit=200_000) as run:
+        early, late = (run.stats().devices["cpu"].allocations for frame in run if frame.index in (20, 599))
+    assert early == late

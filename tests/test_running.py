@@ -78,7 +78,7 @@ async def test_a_graph_runs_again_and_several_times_at_once(device):
 def test_a_used_generator_is_an_error_and_not_an_empty_run():
     graph = plus_one(n.frames(numbered(2)))
     finish(graph)
-    with pytest.raises(aclflow.SourceError, match="used up its generator"):
+    with pytest.raises(aclflow.SourceError, match="used up its iterator"):
         finish(graph)
 
 

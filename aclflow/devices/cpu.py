@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from concurrent.futures import Future
 
 import numpy as np
 
@@ -88,8 +89,8 @@ def _run(job: Job) -> None:
     for view, tensor in job.uploads:
         if tensor is not view.memory:
             tensor[: len(view.memory)] = view.memory
-    if job.after is not None:
-        job.after.result()  # it was submitted earlier, so a thread already has it
+    if isinstance(job.after, Future):
+        job.after.exception()  # it was submitted earlier, so a thread already has it
     for function in job.functions:
         function.run(job.tensors, job.arguments)
     for view, tensor in job.downloads:

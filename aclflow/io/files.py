@@ -10,6 +10,8 @@ from ..graph.errors import SinkError, SourceError
 
 def check_readable(path: Path) -> None:
     try:
+        if path.is_fifo() or path.is_char_device():  # a look at these would take bytes from the decoder
+            return
         with path.open("rb") as file:
             empty = not file.read(1)
     except OSError as error:

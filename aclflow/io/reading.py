@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+import logging
+from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +17,9 @@ from ..graph.operations import SourceContext
 from .files import check_readable
 from .pictures import still_picture, video_picture
 
+_log = logging.getLogger("aclflow")
 _USUAL_RATE = 25
+_SLACK_SECONDS = 1
 
 
 @contextmanager
@@ -35,6 +39,18 @@ def _opened(path: Path, what: str) -> Iterator[tuple[av.container.InputContainer
         ) from None
 
 
+def _stamped(
+    container: av.container.InputContainer, stream: av.VideoStream
+) -> Iterator[tuple[av.VideoFrame, float | None]]:
+    """AVI stamps frames in the order of decoding, so there each frame takes the earliest stamp not yet used."""
+    stamps: deque[float] = deque()
+    for packet in container.demux(stream):
+        if container.format.name == "avi" and packet.dts is not None and packet.size:
+            stamps.append(float(packet.dts * packet.time_base))
+        for frame in packet.decode():
+            yield frame, stamps.popleft() if stamps else None if frame.pts is None else frame.time
+
+
 def read_video(path: Path, context: SourceContext) -> Generator[Capture, None, None]:
     with _opened(path, "video") as (container, stream):
         stream.codec_context.thread_type = "AUTO"
@@ -42,11 +58,14 @@ def read_video(path: Path, context: SourceContext) -> Generator[Capture, None, N
         if expected := stream.frames or round((container.duration or 0) / av.time_base / period):
             context.expect(expected)
         time = None
-        for frame in container.decode(stream):
-            time = frame.time if frame.pts is not None else 0.0 if time is None else time + period
+        for frame, stamp in _stamped(container, stream):
+            time = stamp if stamp is not None else 0.0 if time is None else time + period
             yield Capture({"": video_picture(frame, context)}, time)
         if time is None:
             raise SourceError(f"cannot read {str(path)!r}: no frame of it could be decoded")
+        promised = (container.duration or 0) / av.time_base
+        if time + period + _SLACK_SECONDS < promised and not container.streams.audio:
+            _log.warning("%r seems to be cut short: it ends at %.1f s of %.1f s", str(path), time, promised)
 
 
 def read_images(paths: Sequence[Path], context: SourceContext) -> Generator[Capture, None, None]:

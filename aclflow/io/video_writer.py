@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
@@ -13,6 +14,7 @@ from ..graph.errors import SinkError
 from .files import open_for_writing
 from .pictures import MATRIX_CODES, to_frame
 
+_log = logging.getLogger("aclflow")
 _TICK = Fraction(1, 90_000)
 _LONE_FRAME_TICKS = 3000
 _WALL_CLOCK = 1e8  # times beyond this are dates, and the file starts from the first of them
@@ -29,8 +31,13 @@ class VideoWriter:
     """
 
     def __init__(self, path: Path, container: str, codec: str, options: dict[str, str]) -> None:
+        if codec not in av.codecs_available or av.Codec(codec, "w").type != "video":
+            raise SinkError(f"FFmpeg has no video encoder {codec!r}; try 'libx264', 'libx265' or 'mpeg4'")
         self._path, self._container_name, self._codec = path, container, codec
+        self._last_tick = -1
         self._options = _DEFAULT_OPTIONS.get(codec, {}) | options
+        if container == "avi":  # it has no way to time frames that are stored out of order
+            self._options.setdefault("bf", "0")
         self._container: av.container.OutputContainer | None = None
         self._held: av.VideoFrame | None = None
         self._origin = 0.0
@@ -59,15 +66,14 @@ class VideoWriter:
         container = self._container = av.open(f"file:{self._path}", "w", format=self._container_name)
         rate = (1 / (self._duration * _TICK)).limit_denominator(1001) or 1
         stream = container.add_stream(self._codec, rate, options=self._options)
-        if not isinstance(stream, av.VideoStream):
-            raise SinkError(f"{self._codec!r} is not a video codec")
+        assert isinstance(stream, av.VideoStream)
         codec = stream.codec_context
         formats = [each.name for each in codec.codec.video_formats or [first.format]]
         codec.width, codec.height = first.width, first.height
         codec.pix_fmt = first.format.name if first.format.name in formats else formats[0]
-        codec.time_base = (
-            _TICK if self._container_name != "avi" and self._codec != "mpeg4" else 1 / Fraction(rate)
-        )
+        # These two count time in frames, and a first gap of many frames must not set too coarse a count.
+        counts_frames = self._container_name == "avi" or self._codec == "mpeg4"
+        codec.time_base = 1 / Fraction(rate if rate >= 10 else 30) if counts_frames else _TICK
         codec.colorspace, codec.color_range = first.colorspace, first.color_range
         codec.thread_type = "AUTO"
         return container
@@ -85,6 +91,10 @@ class VideoWriter:
                 )
             if codec.time_base == _TICK:
                 self._durations[pts] = self._duration
+            else:
+                assert codec.time_base is not None and pts is not None
+                self._last_tick = max(self._last_tick + 1, round(pts * _TICK / codec.time_base))
+                frame.pts, frame.time_base = self._last_tick, codec.time_base
         assert container is not None
         for packet in container.streams.video[0].encode(frame):
             packet.duration = self._durations.pop(packet.pts, packet.duration)
@@ -95,6 +105,8 @@ class VideoWriter:
             if self._held is not None:
                 self._encode(self._held)
                 self._encode(None)
+            elif self._container is None:
+                _log.warning("no frame reached %r, so it was not written", str(self._path))
         finally:
             if self._container is not None:
                 self._container.close()

@@ -12,6 +12,7 @@ from ..graph.datum import Datum, Moment
 from ..graph.errors import GraphError, brief
 from ..graph.operations import Control, Function
 from ..graph.params import Param
+from ..graph.spec import plain_spec
 from ..graph.state import State
 from ..graph.stream import Known, Stream
 from ..graph.tensor import Tensor
@@ -68,18 +69,33 @@ def every(s: Stream, k: int | Param) -> Stream:
 
 @node
 def otherwise(s: Stream, default: Any) -> Stream:
-    """`s`, or `default` where `s` is skipped. The default may be a value, a `Param` or another stream."""
+    """`s`, or `default` where `s` is skipped. The default may be a value, a `Param` or another stream.
+
+    An array of the shape and type that `s` last had is taken to have its format too.
+    """
     s = check.stream(s)._presented()
     if isinstance(default, Stream):
         default = default._presented()
     elif isinstance(default, np.ndarray):
         default = np.array(default, order="C")
 
-    def step(_: Moment, value: Datum | None, fallback: Datum | None) -> Datum | None:
-        return value or fallback
+    def start() -> Step:
+        spec = s._known.spec
+
+        def step(_: Moment, value: Datum | None, fallback: Datum | None) -> Datum | None:
+            nonlocal spec
+            if value is not None:
+                spec = value.spec
+            elif (
+                fallback and spec and fallback.spec is None and isinstance(array := fallback.data, np.ndarray)
+            ):
+                return Datum(array, spec if (array.shape, array.dtype) == (spec.shape, spec.dtype) else None)
+            return value or fallback
+
+        return step
 
     may_skip = isinstance(default, Stream) and bool(default._gates)
-    return output(add_node(Control(lambda: step), [s, default], follows=[]), may_skip=may_skip)
+    return output(add_node(Control(start), [s, default], follows=[]), may_skip=may_skip)
 
 
 @node
@@ -137,10 +153,10 @@ def previous(s: Stream, *, device: str | None = None) -> Stream:
 
 @node
 def time(s: Stream) -> Stream:
-    """The time in seconds of each frame of `s`."""
-    return output(
-        add_node(Control(lambda: lambda now: Datum(now.time)), follows=[check.stream(s)]), Known("number")
-    )
+    """The time in seconds of each frame of `s`, as float64."""
+    precise = plain_spec((), np.float64)  # float32 would round a date to two minutes
+    clock = Control(lambda: lambda now: Datum(now.time, precise))
+    return output(add_node(clock, follows=[check.stream(s)]), Known("number"))
 
 
 @node

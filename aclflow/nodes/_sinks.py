@@ -62,7 +62,9 @@ def write_video(
 
         return VideoWriter(file, container, encoder, settings)
 
-    planes = compute(_for_encoder, raw_image(s, types("uint8", "uint16")), gives=array_of(np.uint8), device=None)
+    planes = compute(
+        _for_encoder, raw_image(s, types("uint8", "uint16")), gives=array_of(np.uint8), device=None
+    )
     return add_node(Sink(open_writer, file), [planes])
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import os
-from collections.abc import AsyncIterable, Callable, Generator, Iterable, Sized
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable, Iterator, Sized
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -141,17 +141,18 @@ def frames(
         nonlocal used
         given = iterable_or_async
         items = given if isinstance(given, Iterable | AsyncIterable) else given()
-        if used and (inspect.isgenerator(given) or inspect.isasyncgen(given)):
-            raise SourceError(
-                "an earlier run used up its generator; pass the generator function itself, or a list"
-            )
-        used = True
+        spent, used = used and isinstance(given, Iterator | AsyncIterator), True
         if isinstance(items, Sized):
             context.expect(len(items))
         iterator = context.iterate(items) if isinstance(items, AsyncIterable) else iter(items)
         try:
             for item in iterator:
+                spent = False
                 yield _capture(item, context, coding, copy)
+            if spent:
+                raise SourceError(
+                    "an earlier run used up its iterator; pass a function that makes one, or a list"
+                )
         finally:
             if inspect.isgenerator(iterator):
                 iterator.close()

@@ -21,6 +21,13 @@ class Blueprint:
         self.nodes = ancestry([*sinks, *(port.node for port in self.result_ports)])
         self.origin = common_origin(dict.fromkeys(node.origin or node for node in self.nodes))
         self.inputs = [node for node in self.nodes if isinstance(node.operation, Input)]
+        named: dict[str, Node] = {}
+        for node in self.inputs:
+            assert isinstance(node.operation, Input)
+            if (first := named.setdefault(node.operation.name, node)).operation != node.operation:
+                raise GraphError(
+                    f"{first} gives {node.operation.name!r} another format; make them agree"
+                )._at(node)
         self.params = list(dict.fromkeys(param for node in self.nodes for param in node.params))
         self.planner = Planner()
         self._stages: dict[tuple[object, ...], list[Stage]] = {}

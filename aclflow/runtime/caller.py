@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
@@ -19,6 +20,7 @@ class CallerLoop(ABC):
     """Made on the loop's own thread; `spawn` and `cancel` work from any."""
 
     def __init__(self, schedule: Callable[..., object]) -> None:
+        self.thread = threading.current_thread()
         self._schedule = schedule
         self._context = contextvars.copy_context()
         self._cancels: dict[Future[Any], Callable[[], object]] = {}
@@ -60,7 +62,7 @@ class CallerLoop(ABC):
     async def _settle(work: Awaitable[Any], future: Future[Any]) -> None:
         try:
             future.set_result(await work)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             future.set_exception(error)
 
     def _ended(self, work: Awaitable[Any], future: Future[Any]) -> None:

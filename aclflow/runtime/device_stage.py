@@ -40,6 +40,7 @@ class _Memory:
     buffers: tuple[DeviceTensor, DeviceTensor]
     epoch: int | None = None
     last_write: Completion | None = None
+    writer: int = 0  # the ticket of that write
 
 
 class DeviceStage(StageTask):
@@ -55,6 +56,12 @@ class DeviceStage(StageTask):
     def blame(self, error: BaseException) -> Error:
         return blame(self.stage.nodes[-1], error, DeviceError)
 
+    def fail(self, ticket: Ticket, error: BaseException) -> None:
+        super().fail(ticket, error)
+        for memory in self._states.values():
+            if memory.writer == ticket.number:  # what it left is not to be trusted
+                memory.epoch = None
+
     def forget_latest(self) -> None:
         self.latest, self._latest_key = [], None
 
@@ -63,10 +70,15 @@ class DeviceStage(StageTask):
 
     async def start(self, ticket: Ticket) -> tuple[Completion, Any]:
         key = tuple([ticket.values[port].spec or self._describe(ticket, port) for port in self._imports])
+        session = self.session
         if key != self._latest_key:
+            if session.options.memory_limit is not None and self.latest:
+                session.crowded_until = session.admitted
             self.latest, self._latest_key = self.plans.get(key) or await self._plan(key), key
             for residence in self.latest:
                 residence.device.tenants[residence] = residence.device.tenants.pop(residence, None)
+        if ticket.number <= session.crowded_until:
+            await session.retirement.until(lambda: session.retired == ticket.number - 1)
         *earlier, last = self.latest
         for residence in earlier:
             completion, note = await self._launch(residence, ticket)
@@ -101,7 +113,8 @@ class DeviceStage(StageTask):
         segment, device = residence.segment, residence.device
         program, backend = segment.program, segment.backend
         residence.ticket = ticket
-        workspace = residence.workspaces.get(ticket.slot) or await residence.open(ticket.slot)
+        slot = ticket.slot if ticket.number > self.session.crowded_until else 0
+        workspace = residence.workspaces.get(slot) or await residence.open(slot)
         states = [await self._memory(carried, residence, ticket) for carried in program.states]
         for pool in residence.pools.values():
             if pool.empty:  # the caller is keeping results, whose memory is theirs and not the run's
@@ -131,7 +144,7 @@ class DeviceStage(StageTask):
         )
         completion = device.context.submit(ticket.slot, job)
         for carried, memory in zip(program.states, states, strict=True):
-            memory.epoch, memory.last_write = ticket.moment.epoch, completion
+            memory.epoch, memory.last_write, memory.writer = ticket.moment.epoch, completion, ticket.number
             if not carried.in_place:
                 memory.buffers = memory.buffers[::-1]
         device.launches += segment.launches

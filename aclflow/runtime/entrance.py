@@ -41,25 +41,29 @@ class Entrance:
             (node.operation.name if isinstance(node.operation, Input) else "", Port(node))
             for node in blueprint.inputs or [blueprint.origin]
         ]
-        self._admitted = self._epoch = 0
-        self._specs: list[Spec | None] | None = None
+        self._epoch = self._fitted_at = 0
+        self._specs: dict[Port, Spec] = {}
         self._window = session.depth
-        self._measuring = False
+        self._measuring = True
 
     def retire(self, ticket: Ticket) -> None:
         """Hand a ticket back, from any one thread at a time. Tickets return in the order they left."""
         ticket.values.clear()
         ticket.retired = True
         self.reader.retired += 1
+        self._session.retired += 1
+        self._session.retirement.ring()
         self._bell.ring()
         self.reader.room.ring()
 
     def _in_flight_under(self, count: int) -> Callable[[], bool]:
-        return lambda: self._admitted - self.reader.retired < count
+        return lambda: self._session.admitted - self.reader.retired < count
 
     def _is_ready(self) -> bool:
         reader = self.reader
-        return self._admitted - reader.retired < self._window if reader.mailbox.waiting else reader.ended
+        return (
+            self._session.admitted - reader.retired < self._window if reader.mailbox.waiting else reader.ended
+        )
 
     async def run(self) -> None:
         reader, mailbox = self.reader, self.reader.mailbox
@@ -83,27 +87,28 @@ class Entrance:
         for name, port in self._ports:
             datum = capture.values[name]
             values[port] = datum if isinstance(datum, Value) else Value(datum.data, datum.spec)
-        specs = [value.spec if value.spec and value.spec.is_image else None for value in values.values()]
-        first, changed = self._specs is None, specs != self._specs
-        self._specs = specs
-        self._epoch += changed
-        if self._session.options.memory_limit is not None and (changed or self._measuring):
-            await self._fit_window(changed)
-        moment = Moment(
-            source.label, arrival.number, arrival.time, capture.tag, self._epoch, changed and not first
+        images = {port: value.spec for port, value in values.items() if value.spec and value.spec.is_image}
+        changed = any(
+            (old := self._specs.get(port, spec)) is not spec and old != spec for port, spec in images.items()
         )
+        self._specs.update(images)
+        self._epoch += changed
+        session = self._session
+        stale = changed or self._measuring or session.crowded_until > self._fitted_at
+        if stale and session.options.memory_limit is not None:
+            await self._fit_window(changed)
+        moment = Moment(source.label, arrival.number, arrival.time, capture.tag, self._epoch, changed)
         started = arrival.arrived if source.live else time.perf_counter()
         params = self._parameters.snapshot(source.label)
-        self._admitted += 1
+        number = session.admitted = session.admitted + 1
         self.links.forward(
-            Ticket(
-                self._admitted, self._admitted % self._window, moment, params, values, started, capture.reply
-            )
+            Ticket(number, number % self._window, moment, params, values, started, capture.reply)
         )
 
     async def _fit_window(self, changed: bool) -> None:
         """One frame at a time until every stage has shown what it needs; then as many as fit the limit."""
         await self._bell.until(self._in_flight_under(1))
+        self._fitted_at = self._session.admitted
         if changed:
             for stage in self._stages:
                 stage.forget_latest()

@@ -92,7 +92,7 @@ class FunctionStage(_HostStage[Function]):
                 _log.warning("%s", blame(f"{self._node} skipped frame {moment.index}", error, NodeError))
             return None
         value = self._intake.adopt(result, operation.format)
-        like = operands[0].spec
+        like = operands[self._node.operands.index(self._node.streams[0])].spec
         if operation.format is None and like and value.spec and like.format and _is_like(value.spec, like):
             value.spec = replace(like.typed(value.spec.dtype), shape=value.spec.shape)
         return value

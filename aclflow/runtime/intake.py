@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
+from typing import Any
 
 import numpy as np
 
@@ -53,7 +54,7 @@ class Intake:
         if not isinstance(value, np.ndarray):
             if format is not None:
                 raise GraphError(f"expected a {format} array, not {brief(value)}")
-            return Value(value)
+            return Value(_detached(value))
         if value.ndim == 0:
             return Value(value.item())
         dtype = value.dtype if value.dtype.isnative else value.dtype.newbyteorder("=")
@@ -76,3 +77,12 @@ class Intake:
         with self._lock:
             while self._pools:
                 self._pools.popitem()[1][0].close()
+
+
+def _detached(value: Any) -> Any:
+    """Plain containers and the arrays in them are copied, since their maker may go on changing them."""
+    if type(value) in (list, tuple, set):
+        return type(value)(map(_detached, value))
+    if type(value) is dict:
+        return {key: _detached(item) for key, item in value.items()}
+    return value.copy() if isinstance(value, np.ndarray) else value

@@ -113,3 +113,5 @@ class Reader:
             offer[1].set_result(None)
         if not task.cancelled():
             task.result()
+        elif not self._caller.cancelled:
+            raise SourceError("its async iterable was cancelled before it ended")

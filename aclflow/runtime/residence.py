@@ -137,11 +137,13 @@ class Residence:
 
     async def _reserve(self, workspace: Workspace, port: Port, spec: Spec) -> None:
         """Each slot brings its share of the pool, so that a steady stream never has to grow it."""
-        unlimited = self.device.limit is None
-        count = 1 + _HELD_BY_CALLER * (unlimited and len(self.workspaces) == 1)
-        spare = SPARE_BYTES if unlimited else 0
-        pool = self.pools.setdefault(port, Pool(self.device.allocator, spec.shape, spec.dtype, spare))
-        await self.extend(workspace, count * spec.nbytes, lambda: pool.grow(count, reserve=True), count)
+        if port not in self.pools:
+            spare = SPARE_BYTES if self.device.limit is None else 0
+            self.pools[port] = Pool(self.device.allocator, spec.shape, spec.dtype, spare)
+        grow = partial(self.pools[port].grow, reserve=True)
+        await self.extend(workspace, spec.nbytes, grow)
+        if not self.workspaces:  # these count as the caller's memory
+            await self.device.allocate(0, _HELD_BY_CALLER, partial(grow, _HELD_BY_CALLER))
 
 
 def fill(view: HostView, array: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any, Self
@@ -119,6 +120,8 @@ class Run:
 
     def __next__(self) -> Frame:
         engine = self._streaming()
+        if self._caller is not None and self._caller.thread is threading.current_thread():
+            raise GraphError("a plain `for` would block the event loop; after `async with`, use `async for`")
         while (frame := engine.outbox.take()) is None:
             if engine.finished.done() and not engine.outbox:
                 self._raise_failure()

@@ -13,6 +13,7 @@ from .device_use import DeviceUse
 from .options import Options
 from .ticket import Ticket
 from .trace import Trace
+from .waking import Bell
 
 
 class Session:
@@ -26,6 +27,10 @@ class Session:
         self.devices: dict[Backend, DeviceUse] = {}
         self.trace = Trace(options.trace) if options.trace else None
         self.complete = False  # the source ended, and every frame got through
+        self.admitted = self.retired = 0
+        self.retirement = Bell()
+        # Under a memory limit, tickets up to this one entered before a stage's needs changed, so go singly.
+        self.crowded_until = 0
         self._first_failure = math.inf
 
     def use(self, backend: Backend) -> DeviceUse:

@@ -78,6 +78,9 @@ class StageTask(ABC):
     @abstractmethod
     def blame(self, error: BaseException) -> Error: ...
 
+    def fail(self, ticket: Ticket, error: BaseException) -> None:
+        self.session.fail(ticket, self.blame(error))
+
     def close(self, deadline: float) -> None:  # noqa: B027
         """End the stage's threads, after its task has ended."""
 
@@ -94,7 +97,7 @@ class StageTask(ABC):
                         try:
                             work = await self.start(ticket)
                         except Exception as error:
-                            self.session.fail(ticket, self.blame(error))
+                            self.fail(ticket, error)
                     sender.send_nowait((ticket, began, work))
 
     async def _finish_all(self, started: trio.MemoryReceiveChannel[tuple[Ticket, float, Any]]) -> None:
@@ -108,7 +111,7 @@ class StageTask(ABC):
                 try:
                     self.finish(ticket, work[0].result(), work[1])
                 except BaseException as error:  # a user's function may raise anything
-                    self.session.fail(ticket, self.blame(error))
+                    self.fail(ticket, error)
             if began:
                 self._account(ticket, began, time.perf_counter())
             self.links.forward(ticket)
