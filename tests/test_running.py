@@ -111,9 +111,13 @@ def test_writing_to_a_result_disturbs_nothing(device):
     with graph.run(device, depth=1) as run:
         for frame in run:
             index = frame.index
-            for name, value in dict(
-                a=index + 1, b=index + 1, before=max(index, 1), held=index // 3 * 3 + 1, raw=index
-            ).items():
+            for name, value in {
+                "a": index + 1,
+                "b": index + 1,
+                "before": max(index, 1),
+                "held": index // 3 * 3 + 1,
+                "raw": index,
+            }.items():
                 assert (frame[name] == value).all(), name
                 frame[name][:] = 255
 

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from conftest import require
 from support import finish, stream
 
 from aclflow import DETECTION, Graph, GraphError, Param
@@ -74,9 +73,9 @@ def test_a_crowd_gets_the_same_ids_on_every_device(driver):
     assert all(len(set(each)) == len(each) for each in expected)
 
 
-def test_four_passing_cars_get_four_lasting_ids(data):
+def test_four_passing_cars_get_four_lasting_ids(data, device):
     video = n.video(data / "video" / "car-detection.mp4")
-    frames, _, _ = finish(Graph(cars=n.track(n.blobs(n.foreground(video), min_area=200))), require("cl"))
+    frames, _, _ = finish(Graph(cars=n.track(n.blobs(n.foreground(video), min_area=200))), device)
     sightings = np.bincount(np.concatenate([each["cars"]["track_id"] for each in frames]))
     assert np.count_nonzero(sightings > 15) == 4
 

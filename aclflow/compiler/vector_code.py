@@ -21,6 +21,7 @@ from .scalar_code import OPERATORS, Signature, Statements, row_start
 from .vector_access import is_gathered, lane_pattern, with_gathers
 
 _BUILTINS = {name: f"__builtin_{name}f" for name in ("sqrt", "floor", "ceil", "rint")}
+_CROWDED = 160  # values in a gathering loop, beyond which 16 lanes of each spill out of the registers
 _MASKS = {size: np.dtype(f"i{size}") for size in (1, 2, 4)}
 
 
@@ -38,7 +39,7 @@ def lane_count(kernel: Kernel) -> int:
         return 1
     moving = [expr for expr in kernel.exprs if expr.varies & ALONG_X]
     if any(is_gathered(expr, 16, width) for expr in moving):
-        return 8
+        return 8 if len(moving) > _CROWDED else 16
     positions = {arg for expr in moving if expr.op == "load" for arg in walk(expr.args)}
     wide = any(e.is_float or e.bounds[1] - e.bounds[0] > 0xFFFF for e in moving if e not in positions)
     # Processors shuffle bytes well only within 16 of them.
@@ -278,6 +279,11 @@ class RowLoop:
             start, index = uniform(0), start + index
             self._evaluate([index], INT)
         line = self.pointer(type_text(plane.element), self._signature.buffer(plane), start)
-        indices = self._as(index, INT)
-        read = "{}[{}[{}]]" if dtype == plane.element else "*(__global const loose_int*)({} + {}[{}])"
-        return self._each_lane(dtype, lambda lane: read.format(line, indices, lane))
+        # Moving an index out of a vector is what a gather costs, so they go two at a time.
+        wide = f"ulong{self._lanes // 2}"
+        pairs = self._declare(self.body, wide, f"as_{wide}({self._as(index, INT)})")
+        read = "{}[{}]" if dtype == plane.element else "*(__global const loose_int*)({} + {})"
+        halves = "(uint){}[{}]", "({}[{}] >> 32)"
+        return self._each_lane(
+            dtype, lambda lane: read.format(line, halves[lane % 2].format(pairs, lane // 2))
+        )
