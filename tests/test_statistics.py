@@ -83,8 +83,10 @@ def test_min_max_passes_over_nan_and_has_one_zero(device):
         ([np.nan, -np.inf, 3, -np.nan], [-np.inf, 3]),
         ([0.0, -0.0, np.inf, np.nan], [0, np.inf]),
         ([np.nan], [0, 0]),
+        ([-5, -2, -9], [-9, -2]),
+        ([5, 2, 9], [2, 9]),
     ):
-        image = np.float32([values])
+        image = np.float32([values * 33])
         results = apply(located, image, device=device)
         assert results[:2] == extremes
         check_locations(results, image, True)
