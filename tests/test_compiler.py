@@ -38,7 +38,7 @@ def test_sampling_fuses_where_that_costs_less(device):
         return lambda s: n.to_tensor(n.resize(n.convert(s, "rgb"), width=width, height=width // 4))
 
     assert launches(prepare(80), noise((105, 264)), device, "nv12") == 1
-    assert launches(prepare(800), noise((105, 264)), device, "nv12") == 2
+    assert launches(prepare(800), noise((105, 264)), device, "nv12") == 3  # convert, across, down
     assert (
         launches(lambda s: n.threshold(n.crop(s, x=3, y=1, width=40, height=9), 9), noise((70, 264)), device)
         == 1
