@@ -36,8 +36,8 @@ HAS_OPENCL = $(BIN)/python -c 'import aclflow, sys; sys.exit(not any(d.startswit
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable .
-	$(HAS_OPENCL) || $(BIN)/pip install --quiet --editable '.[pocl]' || true
-	$(HAS_OPENCL) || { $(BIN)/aclflow devices; $(BIN)/pip uninstall --quiet --yes pocl-binary-distribution; }
+	@$(HAS_OPENCL) || $(BIN)/pip install --quiet --editable '.[pocl]' || true
+	@$(HAS_OPENCL) || { $(BIN)/aclflow devices; $(BIN)/pip uninstall --quiet --yes pocl-binary-distribution; }
 	touch $@
 
 $(VENV)/ready-dev: $(VENV)/ready
