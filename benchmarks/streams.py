@@ -20,7 +20,9 @@ def rate(results, expected, tolerance, seconds):
 
     def check(start):
         for index in range(start, start + WARM_UP):
-            np.testing.assert_allclose(next(results), expected[index % len(expected)], rtol=0, atol=tolerance)
+            result, wanted = next(results), expected[index % len(expected)]
+            if not np.array_equal(result, wanted):
+                np.testing.assert_allclose(result, wanted, rtol=0, atol=tolerance)
 
     check(0)
     for _ in range(WARM_UP):  # those that were computed while we checked

@@ -4,6 +4,7 @@ import os
 from functools import cache
 from pathlib import Path
 
+import cv2
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
@@ -21,6 +22,9 @@ settings.register_profile(
     phases=[Phase.generate],
 )
 settings.load_profile("quick")
+
+# With more threads, OpenCV's HOG detector can pair its boxes with the wrong scores.
+cv2.setNumThreads(1)
 
 ROOT = Path(__file__).parent.parent
 KINDS = ("cpu", "cl", "gles")
