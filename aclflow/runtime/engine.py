@@ -23,12 +23,13 @@ from .caller import CallerLoop
 from .device_stage import DeviceStage
 from .entrance import Entrance
 from .explain import explain
-from .host_stages import ControlStage, FunctionStage, SinkStage
+from .host_stages import ControlStage, FunctionStage
 from .options import MAX_DEPTH, Options
 from .outbox import Outbox
 from .parameters import Parameters
 from .requests import Requests
 from .session import Session
+from .sink_stage import SinkStage
 from .stage import StageTask
 from .stats import Latency, SourceStats, Stats
 from .waking import result_of

@@ -1,4 +1,4 @@
-"""The stages that run on the host: decisions, users' functions and sinks."""
+"""The stages that run on the host: decisions and users' functions."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from ..compiler.stages import Stage
 from ..devices.backend import Completion
 from ..devices.workers import Workers
 from ..graph.datum import Datum, Moment
-from ..graph.errors import Error, GraphError, NodeError, SinkError, blame
-from ..graph.operations import Control, Function, Sink, Writer
+from ..graph.errors import Error, GraphError, NodeError, blame
+from ..graph.operations import Control, Function
 from ..graph.params import Param
 from ..graph.spec import Spec
 from ..graph.stream import Port, Stream
@@ -29,7 +29,7 @@ _log = logging.getLogger("aclflow")
 Kind = TypeVar("Kind")
 
 
-class _HostStage(StageTask, Generic[Kind]):
+class HostStage(StageTask, Generic[Kind]):
     def __init__(self, stage: Stage, session: Session, operation: Kind) -> None:
         super().__init__(stage, session)
         self._node, self._operation = stage.nodes[0], operation
@@ -57,7 +57,7 @@ class _HostStage(StageTask, Generic[Kind]):
         return self._steps[moment.source][1]
 
 
-class ControlStage(_HostStage[Control]):
+class ControlStage(HostStage[Control]):
     async def start(self, ticket: Ticket) -> None:
         datum = self._step(ticket.moment, self._operation.start, True)(ticket.moment, *self._operands(ticket))
         if datum is not None:
@@ -67,7 +67,7 @@ class ControlStage(_HostStage[Control]):
         return blame(self._node, error, GraphError)
 
 
-class FunctionStage(_HostStage[Function]):
+class FunctionStage(HostStage[Function]):
     def __init__(self, stage: Stage, session: Session, operation: Function, device: DeviceUse) -> None:
         super().__init__(stage, session, operation)
         self._workers = Workers(self._node.name, min(operation.workers, session.depth))
@@ -123,32 +123,3 @@ def _read_only(data: Any) -> Any:
         data = data.view()
         data.flags.writeable = False
     return data
-
-
-class SinkStage(_HostStage[Sink]):
-    def __init__(self, stage: Stage, session: Session, operation: Sink) -> None:
-        super().__init__(stage, session, operation)
-        self._workers = Workers(self._node.name)
-        self._writer: Writer | None = None
-
-    async def start(self, ticket: Ticket) -> tuple[Completion, None] | None:
-        values = self._operands(ticket, may_keep=False)
-        return (self._workers.submit(self._write, ticket, values), None) if any(values) else None
-
-    def _write(self, ticket: Ticket, values: list[Datum | None]) -> None:
-        if self.session.is_wanted(ticket):
-            self._writer = self._writer or self._operation.open()
-            self._writer.write(ticket.moment, values)
-
-    def blame(self, error: BaseException) -> Error:
-        return blame(self._node, error, SinkError)
-
-    def close(self, deadline: float) -> None:
-        """A run that fails before its first frame leaves an existing file as it was."""
-        self._workers.close()
-        try:
-            if self._writer is not None or self.session.complete:
-                (self._writer or self._operation.open()).close()
-        except Exception as error:
-            failure = self.blame(error)
-            raise failure from failure.__cause__
