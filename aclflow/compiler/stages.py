@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ..graph.operations import Compute, Input, Source
+from ..graph.operations import Input, Network, Source
 from ..graph.stream import Node, Port
 
 
@@ -32,19 +32,19 @@ def imports(nodes: Sequence[Node]) -> list[Port]:
 
 
 def partition(
-    nodes: Sequence[Node], results: Iterable[Port], device_of: Callable[[Node], str], *, fuse: bool
+    nodes: Sequence[Node], results: Iterable[Port], device_of: Callable[[Node], str | None], *, fuse: bool
 ) -> list[Stage]:
     """The stages of `nodes`, each after those it waits for. Sources are the entrance, not stages.
 
-    Device nodes share a stage when their device, gates and level agree. The level counts the most
+    Device nodes share a stage when their kind, device, gates and level agree. The level counts the most
     boundaries on any path from the entrance, so it rises along every channel and no cycle can form.
     """
     kinds: dict[Node, Hashable] = {}
     levels: dict[Node, int] = {}
     members: dict[tuple[int, Hashable], list[Node]] = defaultdict(list)
     for node in nodes:
-        shares = fuse and isinstance(node.operation, Compute)
-        kinds[node] = (device_of(node), node.gates) if shares else node
+        shares = fuse and device_of(node) is not None
+        kinds[node] = (isinstance(node.operation, Network), device_of(node), node.gates) if shares else node
         steps = (levels[port.node] + (kinds[port.node] != kinds[node]) for port in node.needs)
         levels[node] = max(steps, default=0)
         if not isinstance(node.operation, Source | Input):
@@ -54,7 +54,7 @@ def partition(
     home: dict[Node, Stage] = {}
     for key in sorted(members, key=lambda key: key[0]):
         group = members[key]
-        device = device_of(group[0]) if isinstance(group[0].operation, Compute) else None
+        device = device_of(group[0])
         stage = Stage(f"{len(stages) + 1}: {summarize(group)}", device, group)
         needed = sorted({port.node for node in group for port in node.needs}, key=lambda node: node.serial)
         stage.upstream = list(dict.fromkeys(home[node] for node in needed if node in home))

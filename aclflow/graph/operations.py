@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 from .datum import Capture, Datum, Moment
+from .network import Symbol
 from .records import Array
 from .spec import Spec
 from .tensor import Tensor
@@ -73,6 +74,31 @@ class Compute:
 
 
 @dataclass(frozen=True)
+class Fallback:
+    """Another library's way to run a network, and what aclflow lacks to run it itself.
+
+    `start` is told how many threads, of at most `workers`, will call the function that it makes.
+    """
+
+    name: str
+    start: Callable[[int], Callable[..., Sequence[Array]]]
+    workers: int = 1
+    missing: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Network:
+    """Device work that frames may share as a batch. `define` gets a symbol in place of each stream."""
+
+    define: Callable[..., Symbol | Sequence[Symbol]]
+    fallback: Fallback | None = None
+
+    def results(self, arguments: Sequence[object]) -> list[Symbol]:
+        results = self.define(*arguments)
+        return [results] if isinstance(results, Symbol) else list(results)
+
+
+@dataclass(frozen=True)
 class Control:
     """A quick decision on the engine's loop. `start` makes one step for each source, and each restart.
 
@@ -108,4 +134,4 @@ class Sink:
     file: Path | None = None
 
 
-Operation: TypeAlias = Source | Input | Compute | Control | Function | Sink
+Operation: TypeAlias = Source | Input | Compute | Network | Control | Function | Sink

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F403 (each family lists its own nodes, so that a new one touches one file)
 
+from . import nn as nn
 from ._arithmetic import *
 from ._blobs import *
 from ._canny import *

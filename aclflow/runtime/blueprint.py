@@ -32,13 +32,12 @@ class Blueprint:
         self.planner = Planner()
         self._stages: dict[tuple[object, ...], list[Stage]] = {}
 
-    def stages(self, backends: Mapping[str | None, Backend], *, fuse: bool) -> list[Stage]:
-        """`backends` has the device for each name that a node is pinned to, and for None."""
-        key = fuse, *backends.items()
+    def stages(self, homes: Mapping[Node, Backend], *, fuse: bool) -> list[Stage]:
+        """`homes` has the device of each node that runs on one."""
+        key = fuse, *homes.items()
         if key not in self._stages:
-            self._stages[key] = partition(
-                self.nodes, self.result_ports, lambda node: backends[node.device].name, fuse=fuse
-            )
+            names = {node: backend.name for node, backend in homes.items()}
+            self._stages[key] = partition(self.nodes, self.result_ports, names.get, fuse=fuse)
         return self._stages[key]
 
     def check_files(self, trace: Path | None = None) -> None:

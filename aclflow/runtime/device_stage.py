@@ -69,7 +69,16 @@ class DeviceStage(StageTask):
         return sum(2 * m.spec.nbytes for m in self._states.values() if m.device.backend is backend)
 
     async def start(self, ticket: Ticket) -> tuple[Completion, Any]:
-        key = tuple([ticket.values[port].spec or self._describe(ticket, port) for port in self._imports])
+        *earlier, last = await self._prepare(ticket, self._key(ticket))
+        for residence in earlier:
+            completion, note = await self._launch(residence, ticket)
+            self.finish(ticket, await result_of(completion), note)
+        return await self._launch(last, ticket)
+
+    def _key(self, ticket: Ticket) -> tuple[Spec, ...]:
+        return tuple([ticket.values[port].spec or self._describe(ticket, port) for port in self._imports])
+
+    async def _prepare(self, ticket: Ticket, key: tuple[Spec, ...]) -> list[Residence]:
         session = self.session
         if key != self._latest_key:
             if session.options.memory_limit is not None and self.latest:
@@ -79,11 +88,7 @@ class DeviceStage(StageTask):
                 residence.device.tenants[residence] = residence.device.tenants.pop(residence, None)
         if ticket.number <= session.crowded_until:
             await session.retirement.until(lambda: session.retired == ticket.number - 1)
-        *earlier, last = self.latest
-        for residence in earlier:
-            completion, note = await self._launch(residence, ticket)
-            self.finish(ticket, await result_of(completion), note)
-        return await self._launch(last, ticket)
+        return self.latest
 
     def _describe(self, ticket: Ticket, port: Port) -> Spec:
         try:
@@ -92,33 +97,41 @@ class DeviceStage(StageTask):
             raise error._at(next(node for node in self.stage.nodes if port in node.needs)) from None
 
     async def _plan(self, key: tuple[Spec, ...]) -> list[Residence]:
-        session, specs = self.session, dict(zip(self._imports, key, strict=True))
-
-        def build() -> list[Residence]:
-            segments = session.blueprint.planner.plan(
-                self.stage, self._backend, specs, strict=session.options.strict
-            )
-            return [Residence(segment, session.use(segment.backend)) for segment in segments]
-
-        plan: list[Residence] = await result_of(session.builder.submit(build))
+        specs = dict(zip(self._imports, key, strict=True))
+        plan: list[Residence] = await result_of(self.session.builder.submit(self._residences, specs))
         oldest = next(iter(self.plans), None)
         if oldest is not None and len(self.plans) >= _KEPT_PLANS and self.plans[oldest][0].idle:
             for residence in self.plans.pop(oldest):
-                residence.release()
-                self._arguments.pop(residence, None)
+                self._discard(residence)
         self.plans[key] = plan
         return plan
+
+    def _residences(self, specs: dict[Port, Spec]) -> list[Residence]:
+        session = self.session
+        segments = session.blueprint.planner.plan(
+            self.stage, self._backend, specs, strict=session.options.strict
+        )
+        return [Residence(segment, session.use(segment.backend)) for segment in segments]
+
+    def _discard(self, residence: Residence) -> None:
+        residence.release()
+        self._arguments.pop(residence, None)
+
+    async def _workspace(self, residence: Residence, ticket: Ticket) -> Workspace:
+        """The ticket's own, with an array to spare for each result."""
+        slot = ticket.slot if ticket.number > self.session.crowded_until else 0
+        workspace = residence.workspaces.get(slot) or await residence.open(slot)
+        for pool in residence.pools.values():
+            if pool.empty:  # the caller is keeping results, whose memory is theirs and not the run's
+                await residence.device.allocate(0, 1, pool.grow)
+        return workspace
 
     async def _launch(self, residence: Residence, ticket: Ticket) -> tuple[Completion, Any]:
         segment, device = residence.segment, residence.device
         program, backend = segment.program, segment.backend
         residence.ticket = ticket
-        slot = ticket.slot if ticket.number > self.session.crowded_until else 0
-        workspace = residence.workspaces.get(slot) or await residence.open(slot)
+        workspace = await self._workspace(residence, ticket)
         states = [await self._memory(carried, residence, ticket) for carried in program.states]
-        for pool in residence.pools.values():
-            if pool.empty:  # the caller is keeping results, whose memory is theirs and not the run's
-                await device.allocate(0, 1, pool.grow)
         arriving = await stage_inputs(residence, workspace, ticket, self.session)
 
         # Nothing below waits, so no other stage can upload the same value in between.
@@ -143,6 +156,9 @@ class DeviceStage(StageTask):
             uploads, workspace.functions, tensors, self._resolve(residence, ticket, fresh), downloads, after
         )
         completion = device.context.submit(ticket.slot, job)
+        for value, _, tensor, _ in arriving:
+            if value.tensors[backend] is tensor:
+                value.uploads += (completion,)
         for carried, memory in zip(program.states, states, strict=True):
             memory.epoch, memory.last_write, memory.writer = ticket.moment.epoch, completion, ticket.number
             if not carried.in_place:

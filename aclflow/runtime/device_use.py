@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Protocol, TypeVar
+from weakref import WeakSet
 
 from ..devices.backend import Backend, Completion, HostView, Job
 from ..devices.workers import Workers
 from ..graph.errors import DeviceError
+from ..graph.tensor import Storage
 from .stats import DeviceStats
 from .waking import result_of
 
@@ -35,6 +37,7 @@ class DeviceUse:
         self.context = backend.setup_context(slots)
         self.launches = self.uploads = self.downloads = self.allocations = 0
         self.tenants: OrderedDict[Tenant, None] = OrderedDict()  # the least recently used first
+        self.weights: WeakSet[Storage] = WeakSet()  # those that have been charged
         self._builder = builder
         self._held = self._peak = 0
 
@@ -56,6 +59,10 @@ class DeviceUse:
         self.allocations += count
         self._peak = max(self._peak, self._held)
         return made
+
+    @property
+    def spare(self) -> int:
+        return int(self.limit or _CACHE_BYTES) - self._held
 
     def refund(self, nbytes: int) -> None:
         self._held -= nbytes

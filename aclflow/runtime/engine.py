@@ -17,13 +17,15 @@ from ..devices import catalog
 from ..devices.backend import Backend
 from ..devices.workers import Workers
 from ..graph.errors import DeviceError, Error, SinkError, blame
-from ..graph.operations import Control, Function, Sink, Source
+from ..graph.operations import Compute, Control, Function, Network, Sink, Source
 from .blueprint import Blueprint
 from .caller import CallerLoop
 from .device_stage import DeviceStage
 from .entrance import Entrance
 from .explain import explain
+from .fallback_stage import FallbackStage, fallback_of, reason_to_fall_back
 from .host_stages import ControlStage, FunctionStage
+from .network_stage import NetworkStage
 from .options import MAX_DEPTH, Options
 from .outbox import Outbox
 from .parameters import Parameters
@@ -36,6 +38,7 @@ from .waking import result_of
 
 _PATIENCE_SECONDS = 0.4  # for a source or a user's function to return, before its thread is left behind
 _DEPTH_LIVE, _DEPTH_CPU, _DEPTH_GPU = 2, 4, 12
+_DEPTH_BATCHED = 64  # two batches on the device, and the next one gathering
 
 
 class Engine:
@@ -137,7 +140,11 @@ class Engine:
         depth = options.depth or self._default_depth(source, backends[None])
         session = self.session = Session(blueprint, options, depth, caller, self._builder)
         by_name = {backend.name: backend for backend in backends.values()}
-        stages = blueprint.stages(backends, fuse=options.fuse)
+        homes = {n: backends[n.device] for n in blueprint.nodes if isinstance(n.operation, Compute | Network)}
+        reasons = {
+            node: why for node, home in homes.items() if (why := reason_to_fall_back(node, home, options))
+        }
+        stages = blueprint.stages({n: homes[n] for n in homes if n not in reasons}, fuse=options.fuse)
         # Frames are read into the memory of the first device that will want them.
         first = next((by_name[stage.device] for stage in stages if stage.device), backends[None])
         try:
@@ -153,6 +160,10 @@ class Engine:
                     tasks[stage] = FunctionStage(stage, session, function, intake_device)
                 case Sink() as sink:
                     tasks[stage] = SinkStage(stage, session, sink)
+                case Network() if stage.device is None:
+                    tasks[stage] = FallbackStage(stage, session, reasons[stage.nodes[0]])
+                case Network():
+                    tasks[stage] = NetworkStage(stage, session, by_name[str(stage.device)])
                 case _:
                     tasks[stage] = DeviceStage(stage, session, by_name[str(stage.device)])
         self._tasks = list(tasks.values())
@@ -167,7 +178,11 @@ class Engine:
     def _default_depth(self, source: Source, backend: Backend) -> int:
         """Every frame in flight adds to a live result's age, so live sources get few."""
         depth = _DEPTH_LIVE if source.live else _DEPTH_GPU if backend.is_gpu else _DEPTH_CPU
+        nodes = self._blueprint.nodes
+        if backend.is_gpu and not source.live and any(isinstance(n.operation, Network) for n in nodes):
+            depth = _DEPTH_BATCHED
         workers = [n.operation.workers for n in self._blueprint.nodes if isinstance(n.operation, Function)]
+        workers += [each.workers for each in map(fallback_of, nodes) if each and not backend.is_gpu]
         return min(MAX_DEPTH, depth + max(workers, default=1) - 1)
 
     def _wind_down(self) -> None:

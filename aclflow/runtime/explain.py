@@ -7,6 +7,9 @@ from collections.abc import Iterator, Sequence
 from ..compiler.stages import summarize
 from ..graph.routine import Routine
 from .device_stage import DeviceStage
+from .fallback_stage import FallbackStage
+from .network_plans import NetworkPlan
+from .network_stage import NetworkStage
 from .segments import Segment
 from .session import Session
 from .stage import StageTask
@@ -26,7 +29,11 @@ def explain(session: Session, source: str, tasks: Sequence[StageTask]) -> str:
                 lines.append("  compiled when its first frame arrives")
             for specs, residences in list(task.plans.items()):
                 lines.append(f"  for {', '.join(map(str, specs))}:")
-                lines += [f"    {line}" for each in residences for line in _segment(each.segment)]
+                for each in residences:
+                    network = task.networks.get(each) if isinstance(task, NetworkStage) else None
+                    lines += [f"    {line}" for line in _segment(each.segment, network)]
+        elif isinstance(task, FallbackStage):
+            lines.append(f"  {task.explanation}")
     return "\n".join(lines)
 
 
@@ -34,9 +41,22 @@ def _count(number: int, noun: str, plural: str = "s") -> str:
     return f"{number:,} {noun}{plural if number != 1 else ''}"
 
 
-def _segment(segment: Segment) -> Iterator[str]:
+def _network(network: NetworkPlan, device: str) -> Iterator[str]:
+    single, net = network.batches[1], network.net
+    for step, function in zip(single.batch.steps, single.functions, strict=True):
+        yield f"{step.name}: {_count(function.launches, 'launch', 'es')} on {device}"
+    weights = sum(storage.spec.nbytes for storage in single.weights)
+    launches = _count(single.launches, "launch", "es")
+    yield f"{_count(net.layers, 'layer')} in {launches}, with {weights:,} bytes of weights"
+    yield f"activations of {net.activation_bytes:,} bytes fit in {network.planned_bytes:,} for each frame"
+    yield f"planned for batches of {', '.join(map(str, sorted(network.batches)))}"
+
+
+def _segment(segment: Segment, network: NetworkPlan | None) -> Iterator[str]:
     for node, reason in segment.moved.items():
         yield f"{node} moved to {segment.backend.name}, as {reason}"
+    if network is not None:
+        yield from _network(network, segment.backend.name)
     for step, function in zip(segment.program.steps, segment.functions, strict=True):
         what = (
             f"{step.name} kernel"

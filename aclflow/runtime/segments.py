@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar, cast
 
 from ..compiler import registry
 from ..compiler.memory import MemoryPlan, lifetimes
@@ -19,6 +20,7 @@ from ..graph.errors import DeviceError, blame
 from ..graph.spec import Spec
 from ..graph.stream import Node, Port
 
+T = TypeVar("T")
 _KEPT_PLANS = 2048
 
 
@@ -43,7 +45,7 @@ class Planner:
     """Remembers segments, which hold compiled code and no memory, for all the runs of a graph."""
 
     def __init__(self) -> None:
-        self._plans: OrderedDict[tuple[object, ...], list[Segment]] = OrderedDict()
+        self._plans: OrderedDict[tuple[object, ...], object] = OrderedDict()
         self._lock = threading.Lock()
 
     def plan(
@@ -51,13 +53,16 @@ class Planner:
     ) -> list[Segment]:
         registered = tuple(registry.candidates(node.name, backend.kind) for node in stage.nodes)
         key = stage, tuple(specs.values()), strict, registered, backend.affinity
+        return self.remembered(key, lambda: _plan(stage, backend, dict(specs), strict))
+
+    def remembered(self, key: tuple[object, ...], make: Callable[[], T]) -> T:
         with self._lock:
             if key not in self._plans:
-                self._plans[key] = _plan(stage, backend, dict(specs), strict)
+                self._plans[key] = make()
                 if len(self._plans) > _KEPT_PLANS:
                     self._plans.popitem(last=False)
             self._plans.move_to_end(key)
-            return self._plans[key]
+            return cast(T, self._plans[key])
 
 
 def _lower(

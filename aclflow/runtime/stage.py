@@ -41,6 +41,10 @@ class Links:
             links.outputs.append(sender)
             self.inputs.append(receiver)
 
+    @property
+    def ready(self) -> bool:
+        return all(channel.statistics().current_buffer_used for channel in self.inputs)
+
     async def next(self) -> Ticket | None:
         """The next ticket, once every input has it; None at the end."""
         try:
@@ -90,15 +94,18 @@ class StageTask(ABC):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._finish_all, receiver)
             with sender:
-                while (ticket := await self.links.next()) is not None:
-                    began, work = 0.0, None
-                    if self.session.is_wanted(ticket) and ticket.has(self._gates):
-                        began = time.perf_counter()
-                        try:
-                            work = await self.start(ticket)
-                        except Exception as error:
-                            self.fail(ticket, error)
-                    sender.send_nowait((ticket, began, work))
+                await self._start_all(sender)
+
+    async def _start_all(self, started: trio.MemorySendChannel[tuple[Ticket, float, Any]]) -> None:
+        while (ticket := await self.links.next()) is not None:
+            began, work = 0.0, None
+            if self.session.is_wanted(ticket) and ticket.has(self._gates):
+                began = time.perf_counter()
+                try:
+                    work = await self.start(ticket)
+                except Exception as error:
+                    self.fail(ticket, error)
+            started.send_nowait((ticket, began, work))
 
     async def _finish_all(self, started: trio.MemoryReceiveChannel[tuple[Ticket, float, Any]]) -> None:
         while True:

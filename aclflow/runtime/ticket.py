@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.backend import Backend, DeviceTensor
+from ..devices.backend import Backend, Completion, DeviceTensor
 from ..graph.datum import Datum, Moment
 from ..graph.errors import Error
 from ..graph.params import Param
@@ -24,6 +24,7 @@ class Value(Datum):
 
     tensors: dict[Backend, DeviceTensor] = field(default_factory=dict)
     shared: bool = False
+    uploads: tuple[Completion, ...] = ()  # for a reader on the queue of another slot to wait for
 
     def deliver(self) -> Any:
         """The data, as something that the caller alone holds."""

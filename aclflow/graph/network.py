@@ -1,0 +1,179 @@
+"""Networks as plain data: layers applied to symbols. Shapes are those of one frame, whatever is batched."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from .errors import GraphError
+from .records import Array, DType
+from .routine import Launch, Target
+from .spec import MAX_BYTES
+
+Shape: TypeAlias = tuple[int, ...]
+_serials = itertools.count()
+
+
+@dataclass(eq=False, repr=False)
+class Symbol:
+    """A tensor of a network: a constant if it has a `value`, an input if no `step` makes it."""
+
+    shape: Shape
+    dtype: DType
+    value: Array | None = None
+    step: Application | None = None
+    derived: dict[Hashable, object] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def derive(self, key: Hashable, transform: Callable[[Array], Array]) -> Symbol:
+        """A constant made from this one, once for each `key`, so that all plans share its upload."""
+        assert self.value is not None
+        if not isinstance(made := self.derived.get(key), Symbol):
+            made = self.derived[key] = constant(transform(self.value))
+        return made
+
+    def __repr__(self) -> str:
+        return f"{self.dtype} of shape {self.shape}"
+
+
+def constant(value: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> Symbol:
+    array = np.asarray(value, dtype)
+    return Symbol(array.shape, array.dtype, array)
+
+
+@dataclass(eq=False)
+class Application:
+    """One use of a layer."""
+
+    layer: Layer
+    inputs: tuple[Symbol, ...]
+    outputs: tuple[Symbol, ...] = ()
+    serial: int = field(default_factory=_serials.__next__)
+
+
+def next_serial() -> int:
+    return next(_serials)
+
+
+class Placed(NamedTuple):
+    """A symbol in a buffer: element `i` of frame `f` is at `start + f * step + i`. A constant's step is 0."""
+
+    symbol: Symbol
+    start: int
+    step: int
+
+    @property
+    def shape(self) -> Shape:
+        return self.symbol.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.symbol.dtype
+
+
+class Work(Protocol):
+    """What a layer is to compute on a device: its outputs, for each of `frames` frames.
+
+    Kernels know the operands as `in0`, `in1`, ..., `out0`, .... For each there is `NAME_type` (`float` or
+    `int`), `NAME_get(frame, i)`, `NAME_set(frame, i, value)`, and `NAME_at(frame, i)`, the index into the
+    buffer `NAME`. The scalar `frames` is always there.
+    """
+
+    target: Target
+    frames: int
+    inputs: Sequence[Placed]
+    outputs: Sequence[Placed]
+
+    def bind(self, name: str, weights: Symbol) -> Placed:
+        """Make one more constant known to the kernels. Operands that no kernel names are not uploaded."""
+
+    def scratch(self, name: str, shape: Shape, dtype: npt.DTypeLike) -> Placed:
+        """Make room for one more tensor for each frame, which this layer's launches share."""
+
+
+class Layer(ABC):
+    """An operator and its attributes. Subclasses are frozen dataclasses, so that equal layers fold once."""
+
+    @property
+    def name(self) -> str:
+        """For the plan."""
+        return "".join(f" {c.lower()}" if c.isupper() else c for c in type(self).__name__).strip(" _")
+
+    @abstractmethod
+    def describe(self, *inputs: Symbol) -> Sequence[tuple[Shape, DType]]:
+        """The outputs for these inputs, or a `GraphError` that says what is wrong with them."""
+
+    @abstractmethod
+    def numpy(self, *inputs: Array) -> Array | Sequence[Array]:
+        """The outputs for one frame. It also folds constants, which may be empty or of 64 bits."""
+
+    @abstractmethod
+    def launches(self, work: Work) -> Sequence[Launch]: ...
+
+    def absorb(self, own: Application, reader: Application) -> tuple[Layer, Sequence[Symbol]] | None:
+        """A layer, and its inputs, that gives the outputs of `reader`, the only reader of this one's."""
+        return None
+
+    def views(self, *inputs: Symbol) -> Sequence[int] | None:
+        """Where each output begins within the first input, if all are runs of its elements."""
+        return None
+
+    def joins(self, *inputs: Symbol) -> bool:
+        """Whether the output is the inputs' elements back to back."""
+        return False
+
+    def overwrites(self, *inputs: Symbol) -> Sequence[int]:
+        """The inputs of which each element is read only to give the same element of the output."""
+        return ()
+
+    def __call__(self, *inputs: Symbol) -> Symbol:
+        [output] = self.apply(*inputs)
+        return output
+
+    def apply(self, *inputs: Symbol) -> tuple[Symbol, ...]:
+        """The outputs. They are constants if the inputs are."""
+        described = [(tuple(map(int, shape)), np.dtype(dtype)) for shape, dtype in self.describe(*inputs)]
+        for shape, dtype in described:
+            if math.prod(shape) * dtype.itemsize > MAX_BYTES:
+                raise GraphError(f"{dtype} of shape {shape} is too large; a tensor must be under 2 GiB")
+        if all(0 in shape for shape, _ in described):
+            return tuple(constant(np.empty(shape, dtype)) for shape, dtype in described)
+        if inputs and all(each.value is not None for each in inputs):
+            return self._fold(inputs, described)
+        step = Application(self, inputs)
+        step.outputs = tuple(Symbol(shape, dtype, step=step) for shape, dtype in described)
+        return step.outputs
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        with np.errstate(all="ignore"):
+            results = self.numpy(*inputs)
+        return [np.asarray(each) for each in (results if isinstance(results, list | tuple) else [results])]
+
+    def _fold(self, inputs: Sequence[Symbol], described: list[tuple[Shape, DType]]) -> tuple[Symbol, ...]:
+        values = [each.value for each in inputs if each.value is not None]
+        # Small constants are made anew for each size of input, so they are told apart by their contents.
+        names = [
+            each if each.size > 16 else (each.shape, each.dtype, v.tobytes())
+            for each, v in zip(inputs, values, strict=True)
+        ]
+        memory, key = max(inputs, key=lambda each: each.size).derived, (self, *names)
+        if not isinstance(folded := memory.get(key), tuple):
+            results = zip(self.evaluate(values), described, strict=True)
+            with np.errstate(all="ignore"):
+                folded = tuple(constant(array.reshape(shape), dtype) for array, (shape, dtype) in results)
+            memory[key] = folded
+        return folded

@@ -1,0 +1,183 @@
+"""Element-wise layers with NumPy's broadcasting. A chain of them is one kernel, or the end of another."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from ..compiler.dialect import kernel_source
+from ..compiler.network_work import each_element
+from ..graph.errors import GraphError
+from ..graph.network import Application, Layer, Shape, Symbol, Work
+from ..graph.records import Array, DType
+from ..graph.routine import Launch
+
+MAX_BUFFERS = 3  # with the output, as many as OpenGL ES 3.1 promises
+_MAX_TERMS = 32
+_INT32 = np.iinfo(np.int32)
+
+
+@dataclass(frozen=True)
+class Formula:
+    """`code` is a kernel expression in `{0}`, `{1}`, ..., which are each a `float` or an `int`.
+
+    As a function it gets the types of the result and of the operands. It may call `kernels/nn_math.kernel`.
+    """
+
+    name: str
+    code: str | Callable[..., str]
+    numpy: Callable[..., Any]
+
+    def __call__(self, *inputs: Symbol, dtype: npt.DTypeLike | None = None) -> Symbol:
+        """The result has the type of the first input unless told."""
+        result = inputs[0].dtype if dtype is None else np.dtype(dtype)
+        return Pointwise((Term(self, tuple(range(len(inputs))), result),))(*inputs)
+
+
+class Term(NamedTuple):
+    """An operand `k` is input `k`, and `~k` is the value of term `k`."""
+
+    formula: Formula
+    operands: tuple[int, ...]
+    dtype: DType
+
+
+def is_scalar(symbol: Symbol) -> bool:
+    """Such a constant is an argument of the kernel, and takes no buffer."""
+    return symbol.value is not None and symbol.size == 1
+
+
+def working_type(dtype: DType) -> str:
+    return "float" if dtype.kind == "f" else "int"
+
+
+@dataclass(frozen=True)
+class Pointwise(Layer):
+    """The value of the last of `terms`."""
+
+    terms: tuple[Term, ...]
+
+    @property
+    def name(self) -> str:
+        return "+".join(term.formula.name for term in self.terms)
+
+    def describe(self, *inputs: Symbol) -> Sequence[tuple[Shape, DType]]:
+        shapes = [each.shape for each in inputs]
+        try:
+            return [(np.broadcast_shapes(*shapes), self.terms[-1].dtype)]
+        except ValueError:
+            raise GraphError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast") from None
+
+    def numpy(self, *inputs: Array) -> Array:
+        values: list[Array] = []
+        for formula, operands, dtype in self.terms:
+            given = [inputs[k] if k >= 0 else values[~k] for k in operands]
+            result = formula.numpy(*(a.astype(np.float32) if a.dtype == np.float16 else a for a in given))
+            values.append(np.asarray(result).astype(dtype, copy=False))
+        return np.broadcast_to(values[-1], np.broadcast_shapes(*(each.shape for each in inputs)))
+
+    def launches(self, work: Work) -> Sequence[Launch]:
+        inputs = [each.symbol for each in work.inputs]
+        names = [f"in{number}" for number in range(len(inputs))]
+        source, scalars = self.function("combined", inputs, names, work.outputs[0].shape)
+        source += "void pointwise() {\n"
+        source += "    if (element < size) out0_set(global_z, element, combined(global_z, element));\n}\n"
+        return [each_element(source, "pointwise", work, scalars=scalars)]
+
+    def function(
+        self, name: str, inputs: Sequence[Symbol], buffers: Sequence[str | None], shape: Shape
+    ) -> tuple[str, dict[str, float]]:
+        """The source of `name(frame, i)`, which gives element `i` of `shape`, and the scalars that it needs.
+
+        `buffers` names each input's operand. If one is None, its value is a third argument of the function.
+        """
+        scalars: dict[str, float] = {}
+        lines, parameters = [], "int frame, int i"
+        for number, (symbol, buffer) in enumerate(zip(inputs, buffers, strict=True)):
+            declared = f"{working_type(symbol.dtype)} given{number}"
+            if buffer is None:
+                parameters += f", {declared}"
+            elif is_scalar(symbol):
+                scalars[f"{name}_number{number}"] = _number(symbol)
+                lines.append(f"{declared} = {name}_number{number};")
+            else:
+                index = _broadcast_index(f"{name}_{number}", symbol.shape, shape, scalars)
+                lines.append(f"{declared} = {buffer}_get(frame, {index});")
+        for number, (formula, operands, dtype) in enumerate(self.terms):
+            types = [inputs[k].dtype if k >= 0 else self.terms[~k].dtype for k in operands]
+            code = formula.code if isinstance(formula.code, str) else formula.code(dtype, *types)
+            code = code.format(*(f"given{k}" if k >= 0 else f"term{~k}" for k in operands))
+            lines.append(f"{working_type(dtype)} term{number} = {_as(dtype, code)};")
+        lines.append(f"return term{len(self.terms) - 1};")
+        body = "".join(f"    {line}\n" for line in lines)
+        head = f"{working_type(self.terms[-1].dtype)} {name}({parameters})"
+        return f"{kernel_source('nn_math')}{head} {{\n{body}}}\n", scalars
+
+    def then(
+        self, inputs: Sequence[Symbol], result: Symbol, reader: Pointwise, reads: Sequence[Symbol]
+    ) -> tuple[Pointwise, list[Symbol]]:
+        """This layer, which makes `result` of `inputs`, and then `reader` of `reads`. `inputs` stay first."""
+        merged = [
+            *inputs,
+            *dict.fromkeys(each for each in reads if each is not result and each not in inputs),
+        ]
+        count = len(self.terms)
+
+        def renumbered(k: int) -> int:
+            return k - count if k < 0 else ~(count - 1) if reads[k] is result else merged.index(reads[k])
+
+        later = [term._replace(operands=tuple(map(renumbered, term.operands))) for term in reader.terms]
+        return Pointwise((*self.terms, *later)), merged
+
+    def absorb(self, own: Application, reader: Application) -> tuple[Layer, Sequence[Symbol]] | None:
+        [result] = own.outputs
+        if not isinstance(reader.layer, Pointwise) or result.size != reader.outputs[0].size:
+            return None
+        layer, inputs = self.then(own.inputs, result, reader.layer, reader.inputs)
+        fits = sum(not is_scalar(each) for each in inputs) <= MAX_BUFFERS and len(layer.terms) <= _MAX_TERMS
+        return (layer, inputs) if fits else None
+
+    def overwrites(self, *inputs: Symbol) -> Sequence[int]:
+        size = math.prod(np.broadcast_shapes(*(each.shape for each in inputs)))
+        return [number for number, each in enumerate(inputs) if each.size == size]
+
+
+def _number(symbol: Symbol) -> float:
+    assert symbol.value is not None
+    if symbol.dtype.kind == "f":
+        return float(symbol.value.item())
+    return max(_INT32.min, min(int(symbol.value.item()), _INT32.max))
+
+
+def _as(dtype: DType, code: str) -> str:
+    """Narrow integers wrap round, as NumPy's do. float16 is rounded only where it is stored."""
+    if dtype.kind == "b":
+        return f"int(bool({code}))"
+    if dtype.kind == "f" or dtype.itemsize >= 4:
+        return f"{working_type(dtype)}({code})"
+    mask, sign = (1 << 8 * dtype.itemsize) - 1, (dtype.kind == "i") << 8 * dtype.itemsize - 1
+    return f"((int({code}) & {mask}) ^ {sign}) - {sign}" if sign else f"int({code}) & {mask}"
+
+
+def _broadcast_index(name: str, own: Shape, shape: Shape, scalars: dict[str, float]) -> str:
+    """The element of a tensor of shape `own` that lines up with element `i` of `shape`."""
+    if math.prod(own) == math.prod(shape):
+        return "i"
+    sides = [pair for pair in itertools.zip_longest(own[::-1], shape[::-1], fillvalue=1) if pair[1] > 1]
+    parts: list[str] = []
+    inner = stride = 1
+    for varies, run in itertools.groupby(sides, lambda pair: pair[0] > 1):
+        length = math.prod(side for _, side in run)
+        if varies:
+            key = f"{name}_{len(parts)}"
+            scalars |= {f"{key}_inner": inner, f"{key}_length": length, f"{key}_stride": stride}
+            parts.append(f"i / {key}_inner % {key}_length * {key}_stride")
+            stride *= length
+        inner *= length
+    return " + ".join(parts) or "0"

@@ -1,0 +1,88 @@
+"""Compiles a network stage for the descriptions of its inputs, and for each size of batch as it is needed."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..compiler.memory import MemoryPlan, lifetimes
+from ..compiler.network_program import Batch, Net
+from ..compiler.program import Program
+from ..compiler.stages import Stage
+from ..devices import catalog
+from ..devices.backend import Backend, Function
+from ..graph.errors import DeviceError, blame
+from ..graph.settings import Table
+from ..graph.spec import Spec
+from ..graph.stream import Node, Port
+from ..graph.tensor import Storage, View
+from .segments import Segment
+
+
+@dataclass(eq=False)
+class BatchPlan:
+    batch: Batch
+    functions: list[Function]
+    memory: MemoryPlan
+    weights: list[Storage]
+    launches: int
+
+
+class NetworkPlan:
+    """Compiled code and no memory, for all the runs of a graph. `edges` is a frame's way in and out."""
+
+    def __init__(self, stage: Stage, backend: Backend, specs: Mapping[Port, Spec], strict: bool) -> None:
+        self.net = Net(stage.nodes, specs, list(stage.exports))
+        home = backend
+        moved: dict[Node, str] = {}
+        while True:
+            batch = self.net.lower(home.target, 1)
+            obstacles = ((batch.owners[step], home.validate(step)) for step in batch.steps)
+            node, reason = next((pair for pair in obstacles if pair[1]), (None, None))
+            if node is None:
+                break
+            moved.setdefault(node, f"{home.name} cannot run it: {reason}")
+            if strict or (following := catalog.next_after(home)) is None:
+                advice = ". Drop strict=True to let it move to another device" if strict else ""
+                raise DeviceError(moved[node] + advice)._at(node)
+            home = following
+        self._backend, self._lock = home, threading.Lock()
+        self.batches = {1: self._configure(batch)}
+        [single] = batch.members
+        program = Program(
+            {port: single[port] for port in self.net.inputs},
+            {port: View(single[port], spec) for port, spec in self.net.outputs.items()},
+        )
+        to_host = {port for port in program.outputs if home is not backend or stage.exports[port]}
+        self.edges = Segment(home, stage.nodes, program, [], MemoryPlan(), to_host, moved)
+
+    @property
+    def planned_bytes(self) -> int:
+        """The scratch and the outputs of one frame."""
+        return sum(self.batches[1].memory.blocks) + sum(spec.nbytes for spec in self.net.outputs.values())
+
+    def for_frames(self, frames: int) -> BatchPlan | None:
+        """None if the device cannot take so many at once."""
+        with self._lock:
+            if frames not in self.batches:
+                batch = self.net.lower(self._backend.target, frames)
+                if any(map(self._backend.validate, batch.steps)):
+                    return None
+                self.batches[frames] = self._configure(batch)
+            return self.batches[frames]
+
+    def _configure(self, batch: Batch) -> BatchPlan:
+        backend, functions = self._backend, []
+        for step in batch.steps:
+            try:
+                functions.append(backend.configure(step))
+            except Exception as error:
+                failure = blame(batch.owners.get(step, self.net.nodes[-1]), error, DeviceError)
+                raise failure from failure.__cause__
+        used = dict.fromkeys(storage for function in functions for storage in function.storages)
+        weights = [storage for storage in used if isinstance(storage.origin, Table)]
+        supplied = {*weights, *(storage for member in batch.members for storage in member.values())}
+        spans = lifetimes((function.storages for function in functions), supplied)
+        memory = backend.create_memory_manager(backend.affinity).plan(spans)
+        return BatchPlan(batch, functions, memory, weights, sum(each.launches for each in functions))
