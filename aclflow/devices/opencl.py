@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
+from ..compiler.dialect import kernel_source
 from ..compiler.kernel import Step
 from ..compiler.render import render
 from ..graph.errors import DeviceError
 from ..graph.records import Array
 from ..graph.routine import Target
 from ..graph.spec import MAX_BYTES
+from . import pocl_header
 from .backend import (
     RANK_OPENCL_CPU,
     RANK_OPENCL_GPU,
@@ -115,13 +118,22 @@ class OpenCLBackend(Backend):
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         try:
-            # pyopencl keeps binaries there, except for drivers that have a disk cache of their own.
-            built = cl.Program(self._context, source).build(options, cache_dir=str(cache_folder() / "opencl"))
+            built = self._build_quickly(source, options) or self._compile(source, options)
         except cl.Error as error:
             complaints = [line for line in str(error).splitlines() if "error" in line] or [str(error)]
             raise DeviceError(f"{self.name} could not compile a kernel: {complaints[0]}") from error
         is_pocl = self._device.platform.name == "Portable Computing Language"
         return Program(built, Turnstile() if is_pocl else cl.enqueue_nd_range_kernel)
+
+    def _compile(self, source: str, options: list[str]) -> Any:
+        # pyopencl keeps binaries there, except for drivers that have a disk cache of their own.
+        return cl.Program(self._context, source).build(options, cache_dir=str(cache_folder() / "opencl"))
+
+    def _build_quickly(self, source: str, options: list[str]) -> Any:
+        if " PoCL 3." in self._device.platform.version and source.startswith(kernel_source("prelude_opencl")):
+            with suppress(cl.Error):
+                return self._compile(pocl_header.declared(source), [*options, pocl_header.OPTION])
+        return None
 
 
 class _Allocator(Allocator):
