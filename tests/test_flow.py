@@ -13,7 +13,11 @@ import aclflow
 from aclflow import Graph, Item, Param
 from aclflow import nodes as n
 from aclflow.graph.datum import Capture
+from aclflow.runtime.account import Member, Status
+from aclflow.runtime.lobby import Lobby
 from aclflow.runtime.mailbox import Arrival, Mailbox
+from aclflow.runtime.parameters import Parameters
+from aclflow.runtime.waking import Bell
 
 
 def flat(*values, shape=(4, 40)):
@@ -235,11 +239,12 @@ def test_a_live_source_keeps_the_newest_frame_and_counts_the_rest(device):
 
 
 def test_frames_older_than_max_age_are_dropped():
-    mailbox = Mailbox(live=False, max_age=1)
+    lobby, mailbox = Lobby(8, Parameters([]), Bell(), 1), Mailbox(live=False, max_age=1)
+    account = lobby.open("camera", Member(None, []), Status(), mailbox)
     for number in range(4):
-        mailbox.put(Arrival(Capture({}), number, 0, arrived=number))
-    assert (mailbox.take(now=2.5).number, mailbox.dropped) == (2, 2)
-    assert (mailbox.take(now=9), mailbox.dropped) == (None, 3)
+        lobby.put(Arrival(Capture({}), account, number, 0, arrived=number, breaks=0))
+    taken = [lobby.take(now) for now in (2.5, 2.5, 2.5, 9)]
+    assert ([each and each[0].number for each in taken], lobby.dropped) == ([None, None, 2, None], 3)
 
 
 def test_dropping_every_frame_does_not_stall_a_file():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from numbers import Real
@@ -38,12 +39,20 @@ class Datum:
 
 @dataclass(slots=True)
 class Capture:
-    """What a source yields: a value for each of its outputs, by name."""
+    """What a source yields: a value for each of its outputs, by name. A name that is missing is a skip.
+
+    `envelope` travels to the sinks untouched. `source` and `index` replace the frame's own, where one
+    source carries several cameras; state, discontinuities and statistics then follow that name.
+    """
 
     values: dict[str, Datum]
     time: float | None = None
     tag: Any = None
     reply: Future[Any] | None = None  # where the results go, for a frame that was submitted
+    discontinuity: bool = False  # if this frame is dropped, the next one carries the mark
+    envelope: Any = None
+    source: str | None = None
+    index: int | None = None
 
 
 @dataclass(slots=True)
@@ -56,3 +65,5 @@ class Moment:
     tag: Any
     epoch: int
     discontinuity: bool
+    envelope: Any = None
+    envelopes: Sequence[Any] = ()  # under `sync`, that of each stream in order; None where it is skipped

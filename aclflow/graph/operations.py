@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterable, Callable, Collection, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from .datum import Capture, Datum, Moment
 from .network import Symbol
@@ -13,9 +14,14 @@ from .records import Array
 from .spec import Spec
 from .tensor import Tensor
 
+SourceState: TypeAlias = Literal["connecting", "running", "reconnecting"]
+
 
 class SourceContext(Protocol):
     """What a run offers a source, on the source's own thread."""
+
+    opened: Any  # the value of the source's `open`
+    wanted: Collection[str]  # the outputs that the graph reads
 
     def allocate(self, spec: Spec) -> Array:
         """Pooled memory that uploads with no further copy."""
@@ -32,10 +38,42 @@ class SourceContext(Protocol):
     def expect(self, frames: int) -> None:
         """Say how many frames there will be."""
 
+    def report(self, state: SourceState, reason: object = None) -> None:
+        """Say how the source is doing, for its statistics. Yielding a frame reports "running"."""
 
-@dataclass(frozen=True)
+    def set_live(self, live: bool) -> None:
+        """Correct `Source.live` before the first frame, where it shows only once the source is open."""
+
+    def now(self) -> float:
+        """The one clock of live sources."""
+
+    def wait_for_delivery(self) -> None:
+        """Wait until each frame so far has been dropped or has passed every sink, or until `stopping`."""
+
+    def count_damaged(self) -> None:
+        """Count a packet or a message that was passed over."""
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the run is ending or the source has been removed."""
+
+    def on_stop(self, callback: Callable[[], object]) -> None:
+        """Have another thread call this on stopping, to wake a blocked read. It must not block."""
+
+    def spawn(self, source: Source) -> None:
+        """Add a source to the run, with its own thread and name. Its failure is logged and ends it alone.
+
+        So does a frame of it that the graph cannot take. This waits while many that have ended still have frames to deliver.
+        """
+
+
+@dataclass(frozen=True, eq=False)
 class Source:
-    """`read` runs on a thread of its own and yields frames. `files` lists what it reads."""
+    """`read` runs on a thread of its own and yields frames. `files` lists what it reads.
+
+    `outputs` has the name in `Capture.values` of each of the node's ports. One that only `spawns` others
+    is left out of the statistics. `open` is entered before the run's block is, and left after `read`.
+    """
 
     read: Callable[[SourceContext], Generator[Capture, None, None]]
     label: str
@@ -44,6 +82,9 @@ class Source:
     fps: float = 30.0
     pace: bool = False
     files: Callable[[], Sequence[Path]] = tuple
+    spawns: bool = False
+    open: Callable[[], AbstractContextManager[Any]] = nullcontext
+    outputs: list[str] = field(default_factory=lambda: [""])
 
 
 @dataclass(frozen=True)
@@ -103,10 +144,12 @@ class Control:
     """A quick decision on the engine's loop. `start` makes one step for each source, and each restart.
 
     The step gets the moment and its operands, and gives a datum, or None to skip. An operand that is
-    skipped, and is not among the node's gates, arrives as None.
+    skipped, and is not among the node's gates, arrives as None. One that `chooses` gives one of
+    its operands and keeps none, so the value needs no copy.
     """
 
     start: Callable[[], Callable[..., Datum | None]]
+    chooses: bool = False
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,10 @@ def common_origin(origins: Iterable[Node]) -> Node:
     for other in others:
         both_inputs = isinstance(first.operation, Input) and isinstance(other.operation, Input)
         if other is not first and not both_inputs:
-            raise GraphError(f"two sources meet here, {first!r} and {other!r}; a graph takes one source")
+            raise GraphError(
+                f"two sources meet here, {first!r} and {other!r}; "
+                "join them with n.merge or n.sync, and use only the streams that it gives"
+            )
     return first
 
 

@@ -14,6 +14,7 @@ import numpy.typing as npt
 
 from ..devices.catalog import check_name
 from ..graph.errors import Error, call_site
+from ..graph.joins import source_of
 from ..graph.operations import Compute, Operation
 from ..graph.spec import Spec
 from ..graph.stream import Known, Node, Port, Stream, common_origin
@@ -85,6 +86,14 @@ def add_node(
 def output(source: Node, known: Known | None = None, number: int = 0, *, may_skip: bool = False) -> Stream:
     port = Port(source, number)
     return Stream(port, source.gates | {port} if may_skip else source.gates, known or Known())
+
+
+def named_output(source: Node, name: str, known: Known | None = None) -> Stream:
+    """The values that a source's captures hold under `name`. Frames that lack it are skipped."""
+    outputs = source_of(source).outputs
+    if name not in outputs:
+        outputs.append(name)
+    return output(source, known, outputs.index(name), may_skip=True)
 
 
 def compute_many(

@@ -9,6 +9,7 @@ from pathlib import Path
 from ..compiler.stages import Stage, partition
 from ..devices.backend import Backend
 from ..graph.errors import GraphError
+from ..graph.joins import Merge
 from ..graph.operations import Input, Sink, Source
 from ..graph.stream import Node, Stream, ancestry, common_origin
 from .segments import Planner
@@ -29,8 +30,17 @@ class Blueprint:
                     f"{first} gives {node.operation.name!r} another format; make them agree"
                 )._at(node)
         self.params = list(dict.fromkeys(param for node in self.nodes for param in node.params))
+        self.used_ports = {port for node in self.nodes for port in node.needs} | set(self.result_ports)
         self.planner = Planner()
         self._stages: dict[tuple[object, ...], list[Stage]] = {}
+
+    @property
+    def source_names(self) -> list[str]:
+        """Those that are known before a run."""
+        source = self.origin.operation
+        if isinstance(source, Merge):
+            return list(source.members)
+        return [source.label if isinstance(source, Source) else "input"]
 
     def stages(self, homes: Mapping[Node, Backend], *, fuse: bool) -> list[Stage]:
         """`homes` has the device of each node that runs on one."""
@@ -40,15 +50,18 @@ class Blueprint:
             self._stages[key] = partition(self.nodes, self.result_ports, names.get, fuse=fuse)
         return self._stages[key]
 
-    def check_files(self, trace: Path | None = None) -> None:
-        """Refuse to write a file that the graph reads, or writes already, under whatever name."""
+    def check_files(self, trace: Path | None = None, added: Mapping[str, Node] | None = None) -> None:
+        """Refuse to write a file that the graph or an `added` source reads, or that it writes already."""
         outputs: list[tuple[object, Path]] = [("trace=", trace)] if trace else []
         outputs += [
             (n, n.operation.file) for n in self.nodes if isinstance(n.operation, Sink) and n.operation.file
         ]
-        source = self.origin.operation
-        read = source.files() if outputs and isinstance(source, Source) else ()
-        uses = {_identity(path): f"the input of {self.origin}" for path in read}
+        uses = {
+            _identity(path): f"the input of {node}"
+            for node in (self.origin, *(added or {}).values())
+            if outputs and isinstance(node.operation, Source)
+            for path in node.operation.files()
+        }
         for writer, path in outputs:
             if use := uses.get(_identity(path)):
                 raise GraphError(f"{str(path)!r} is also {use}; write to another file")._at(writer)

@@ -43,6 +43,12 @@ class CallerLoop(ABC):
         with suppress(RuntimeError):
             self._schedule(lambda: [cancel() for cancel in list(self._cancels.values())])
 
+    def abandon(self, future: Future[Any]) -> None:
+        """Cancel one thing that was spawned."""
+        if not self.cancelled:  # a second cancellation would cut its clean-up short
+            with suppress(RuntimeError):
+                self._schedule(lambda: self._cancels.get(future, lambda: None)())
+
     async def unwound(self) -> None:
         """Wait until all that was cancelled has ended."""
         for future in list(self._cancels):

@@ -62,6 +62,11 @@ class DeviceStage(StageTask):
             if memory.writer == ticket.number:  # what it left is not to be trusted
                 memory.epoch = None
 
+    def forget(self, source: str) -> None:
+        for key in [key for key in self._states if key[1] == source]:
+            memory = self._states.pop(key)
+            memory.device.refund(2 * memory.spec.nbytes)
+
     def forget_latest(self) -> None:
         self.latest, self._latest_key = [], None
 

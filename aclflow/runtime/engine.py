@@ -17,6 +17,7 @@ from ..devices import catalog
 from ..devices.backend import Backend
 from ..devices.workers import Workers
 from ..graph.errors import DeviceError, Error, SinkError, blame
+from ..graph.joins import Merge
 from ..graph.operations import Compute, Control, Function, Network, Sink, Source
 from .blueprint import Blueprint
 from .caller import CallerLoop
@@ -30,10 +31,11 @@ from .options import MAX_DEPTH, Options
 from .outbox import Outbox
 from .parameters import Parameters
 from .requests import Requests
+from .roster import Roster
 from .session import Session
 from .sink_stage import SinkStage
 from .stage import StageTask
-from .stats import Latency, SourceStats, Stats
+from .stats import Latency, Stats
 from .waking import result_of
 
 _PATIENCE_SECONDS = 0.4  # for a source or a user's function to return, before its thread is left behind
@@ -45,6 +47,7 @@ class Engine:
     """`started` ends once the devices are open, and `finished` once files are closed and threads ended."""
 
     session: Session
+    roster: Roster
     entrance: Entrance
     outbox: Outbox
 
@@ -120,8 +123,9 @@ class Engine:
             nursery.start_soon(self.entrance.run)
             for task in self._tasks:
                 nursery.start_soon(task.run)
+            await result_of(self._builder.submit(self.roster.start))
             self.started.set_result(None)
-            self.error = await self.outbox.run() or self.entrance.reader.error
+            self.error = await self.outbox.run() or self.roster.error()
             self.session.complete = self.error is None
             nursery.cancel_scope.cancel()
 
@@ -166,18 +170,22 @@ class Engine:
                     tasks[stage] = NetworkStage(stage, session, by_name[str(stage.device)])
                 case _:
                     tasks[stage] = DeviceStage(stage, session, by_name[str(stage.device)])
-        self._tasks = list(tasks.values())
+            self._tasks.append(tasks[stage])
         on_devices = [task for task in self._tasks if isinstance(task, DeviceStage)]
-        self.entrance = Entrance(session, source, intake_device, self._parameters, on_devices)
-        self.outbox = Outbox(blueprint.results, self.entrance.retire)
+        self.roster = Roster(session, source, intake_device, self._parameters)
+        self.entrance = Entrance(session, self.roster, on_devices)
+        self.outbox = Outbox(blueprint.results, self.entrance.retire, self.entrance.on_demand)
         for stage, task in tasks.items():
             task.links.follow([tasks[each].links for each in stage.upstream] or [self.entrance.links], depth)
         last = [task.links for task in self._tasks if not task.links.outputs]
         self.outbox.links.follow(last or [self.entrance.links], depth)
 
     def _default_depth(self, source: Source, backend: Backend) -> int:
-        """Every frame in flight adds to a live result's age, so live sources get few."""
-        depth = _DEPTH_LIVE if source.live else _DEPTH_GPU if backend.is_gpu else _DEPTH_CPU
+        """Every frame in flight adds to a live result's age, so live sources get few: about one each."""
+        depth = _DEPTH_GPU if backend.is_gpu else _DEPTH_CPU
+        if source.live:
+            many = (len(source.members) or _DEPTH_CPU) if isinstance(source, Merge) else 1
+            depth = min(depth, max(_DEPTH_LIVE, many))
         nodes = self._blueprint.nodes
         if backend.is_gpu and not source.live and any(isinstance(n.operation, Network) for n in nodes):
             depth = _DEPTH_BATCHED
@@ -191,17 +199,18 @@ class Engine:
             self.requests.close(self.error)
         # Opening devices touches no file and can take seconds, so it may be left behind.
         self._builder.close(None if self.assembled else deadline)
-        if not self.assembled:
-            return
-        self.session.caller.cancel()
-        self.entrance.reader.stop()
+        if self.assembled:
+            self.session.caller.cancel()
+            self.roster.stop()
         for task in self._tasks:
             self._attempt(task.stage.name, Error, task.close, deadline)
+        if not self.assembled:
+            return
         for backend, device in self.session.devices.items():
             self._attempt(backend.name, DeviceError, device.context.close)
         if self.session.trace is not None:
             self._attempt("trace=", SinkError, self.session.trace.write)
-        self.entrance.reader.close(deadline)
+        self.roster.close(deadline)
 
     def _attempt(self, place: str, kind: type[Error], step: Callable[..., None], *args: object) -> None:
         try:
@@ -210,18 +219,17 @@ class Engine:
             self.closing_error = self.closing_error or blame(place, error, kind)
 
     def explain(self) -> str:
-        return explain(self.session, self.entrance.reader.source.label, self._tasks)
+        return explain(self.session, self.roster.label, self._tasks)
 
     def stats(self) -> Stats:
-        elapsed = (self._ended or time.perf_counter()) - self._began
-        reader, frames = self.entrance.reader, self.outbox.frames
-        dropped = reader.mailbox.dropped
+        now = self._ended or time.perf_counter()
+        elapsed, (dropped, sources) = now - self._began, self.roster.lobby.stats(now)
         return Stats(
-            frames,
+            self.outbox.frames,
             dropped,
             elapsed,
             Latency.of(list(self.outbox.latencies.copy())),
-            {reader.source.label: SourceStats(frames, dropped, reader.expected)},
+            sources,
             {task.stage.name: task.stats(elapsed) for task in self._tasks},
             {each.name: use.stats() for each, use in list(self.session.devices.items())},
         )

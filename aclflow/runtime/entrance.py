@@ -6,103 +6,102 @@ import time
 from collections.abc import Callable, Sequence
 
 from ..graph.datum import Moment
-from ..graph.operations import Input, Source
 from ..graph.spec import Spec
 from ..graph.stream import Port
 from .device_stage import DeviceStage
-from .device_use import DeviceUse
-from .intake import Intake
 from .mailbox import Arrival
-from .parameters import Parameters
-from .reader import Reader
+from .parameters import Snapshot
+from .roster import Roster
 from .session import Session
 from .stage import Links
 from .ticket import Ticket, Value
-from .waking import Bell
 
 
 class Entrance:
-    def __init__(
-        self,
-        session: Session,
-        source: Source,
-        device: DeviceUse,
-        parameters: Parameters,
-        stages: Sequence[DeviceStage],
-    ) -> None:
-        blueprint = session.blueprint
-        self.links, self._bell = Links(), Bell()
-        # A GPU is through a frame sooner than a thread wakes, so frames must be waiting when tickets return.
-        lead = session.depth + (session.depth if device.backend.is_gpu else 1)
-        intake = Intake(device, lead + 2)
-        self.reader = Reader(blueprint.origin, source, intake, session.caller, lead, self._bell)
-        self._session, self._parameters, self._stages = session, parameters, stages
-        self._ports = [
-            (node.operation.name if isinstance(node.operation, Input) else "", Port(node))
-            for node in blueprint.inputs or [blueprint.origin]
-        ]
-        self._epoch = self._fitted_at = 0
-        self._specs: dict[Port, Spec] = {}
+    def __init__(self, session: Session, roster: Roster, stages: Sequence[DeviceStage]) -> None:
+        self.links = Links()
+        self._session, self._roster, self._stages = session, roster, stages
+        self._lobby, self._bell = roster.lobby, roster.bell
+        self._fitted_at = 0
+        self._specs: dict[Port, Spec] = {}  # the latest from any source
         self._window = session.depth
         self._measuring = True
+        self._demanded = False
 
     def retire(self, ticket: Ticket) -> None:
         """Hand a ticket back, from any one thread at a time. Tickets return in the order they left."""
         ticket.values.clear()
+        ticket.moment.envelope, ticket.moment.envelopes = None, ()
         ticket.retired = True
-        self.reader.retired += 1
         self._session.retired += 1
         self._session.retirement.ring()
         self._bell.ring()
-        self.reader.room.ring()
+        if ticket.account is not None:
+            if ticket.error and ticket.account.expel:
+                self._lobby.count_dropped(ticket.account)
+            ticket.account.mailbox.retired += 1
+            self._lobby.offer_room(ticket.account.mailbox)
+
+    def on_demand(self, demanded: bool) -> None:
+        self._demanded = demanded
+        if demanded and self._roster.is_spent:
+            self._bell.ring()
 
     def _in_flight_under(self, count: int) -> Callable[[], bool]:
-        return lambda: self._session.admitted - self.reader.retired < count
+        return lambda: self._session.admitted - self._session.retired < count
 
-    def _is_ready(self) -> bool:
-        reader = self.reader
-        return (
-            self._session.admitted - reader.retired < self._window if reader.mailbox.waiting else reader.ended
-        )
+    def _is_over(self) -> bool:
+        """A merge lasts until the caller asks for more, since a source may be added after any frame."""
+        roster, lobby = self._roster, self._lobby
+        if not roster.is_spent or lobby.ready:
+            return False
+        return roster.merge is None or (not lobby.departed and self._in_flight_under(1)() and self._demanded)
+
+    def _may_admit(self) -> bool:
+        session, lobby = self._session, self._lobby
+        return bool(lobby.ready or lobby.departed) and session.admitted - session.retired < self._window
+
+    def _has_news(self) -> bool:
+        return self._may_admit() or self._is_over()
 
     async def run(self) -> None:
-        reader, mailbox = self.reader, self.reader.mailbox
-        reader.start()
         while True:
-            await self._bell.until(self._is_ready)
-            if reader.ended and not mailbox.waiting:
+            await self._bell.until(self._has_news)
+            if self._is_over() and self._roster.seal():
                 return self.links.close()
-            if not self._in_flight_under(self._window)():
-                continue
-            dropped = mailbox.dropped
-            if (arrival := mailbox.take(time.perf_counter())) is not None:
-                await self._admit(arrival)
-                del arrival
-            if mailbox.dropped != dropped:
-                reader.room.ring()
+            taken = self._lobby.take(time.perf_counter()) if self._may_admit() else None
+            if isinstance(taken, str):
+                number = self._session.admitted = self._session.admitted + 1
+                self.links.forward(Ticket(number, 0, Moment(taken, 0, 0, None, 0, False), {}, {}, 0, None))
+            elif taken is not None:
+                await self._admit(*taken)
+            del taken
 
-    async def _admit(self, arrival: Arrival) -> None:
-        capture, source = arrival.capture, self.reader.source
-        values = {}
-        for name, port in self._ports:
-            datum = capture.values[name]
-            values[port] = datum if isinstance(datum, Value) else Value(datum.data, datum.spec)
-        images = {port: value.spec for port, value in values.items() if value.spec and value.spec.is_image}
-        changed = any(
-            (old := self._specs.get(port, spec)) is not spec and old != spec for port, spec in images.items()
-        )
-        self._specs.update(images)
-        self._epoch += changed
-        session = self._session
-        stale = changed or self._measuring or session.crowded_until > self._fitted_at
-        if stale and session.options.memory_limit is not None:
-            await self._fit_window(changed)
-        moment = Moment(source.label, arrival.number, arrival.time, capture.tag, self._epoch, changed)
-        started = arrival.arrived if source.live else time.perf_counter()
-        params = self._parameters.snapshot(source.label)
+    async def _admit(self, arrival: Arrival, params: Snapshot) -> None:
+        capture, account, session = arrival.capture, arrival.account, self._session
+        values, images = {}, {}
+        for name, port in account.member.ports:
+            if (datum := capture.values.get(name)) is not None:
+                values[port] = (
+                    datum if isinstance(datum, Value) else Value(datum.data, datum.spec, datum.total)
+                )
+                if datum.spec and datum.spec.is_image:
+                    images[port] = datum.spec
+        for port in account.member.marks:
+            values[port] = Value(True)
+        broken = _update(account.specs, images) or arrival.breaks != account.breaks_seen
+        account.breaks_seen = arrival.breaks
+        account.epoch += broken
+        if session.options.memory_limit is not None:
+            changed = _update(self._specs, images)
+            if changed or self._measuring or session.crowded_until > self._fitted_at:
+                await self._fit_window(changed)
+        identity = account.name, arrival.number, arrival.time, capture.tag
+        moment = Moment(*identity, account.epoch, broken, capture.envelope, arrival.envelopes)
+        started = arrival.arrived if account.mailbox.live else time.perf_counter()
         number = session.admitted = session.admitted + 1
         self.links.forward(
-            Ticket(number, number % self._window, moment, params, values, started, capture.reply)
+            Ticket(number, number % self._window, moment, params, values, started, account, capture.reply)
         )
 
     async def _fit_window(self, changed: bool) -> None:
@@ -121,3 +120,12 @@ class Entrance:
             )
             if device.limit is not None and (per_slot := sum(each.slot_bytes for each in held)):
                 self._window = max(1, min(self._window, int(device.limit - fixed) // per_slot))
+
+
+def _update(known: dict[Port, Spec], specs: dict[Port, Spec]) -> bool:
+    """Whether any of `specs` differs from the one that it replaces."""
+    if specs == known:
+        return False
+    changed = any(known.get(port, spec) != spec for port, spec in specs.items())
+    known.update(specs)
+    return changed

@@ -20,7 +20,7 @@ from ..graph.params import Param
 from ..graph.spec import Spec
 from ..graph.stream import Port, Stream
 from .device_use import DeviceUse
-from .intake import Intake
+from .intake import Intake, Shelf
 from .session import Session
 from .stage import StageTask
 from .ticket import Ticket, Value
@@ -52,16 +52,22 @@ class HostStage(StageTask, Generic[Kind]):
     ) -> Callable[..., Any]:
         """The callable that holds this node's state for the frame's source."""
         epoch = moment.epoch if restarts else 0
-        if self._steps.get(moment.source, (None,))[0] != epoch:
-            self._steps[moment.source] = epoch, start()
-        return self._steps[moment.source][1]
+        if (known := self._steps.get(moment.source)) is None or known[0] != epoch:
+            known = self._steps[moment.source] = epoch, start()
+        return known[1]
 
 
 class ControlStage(HostStage[Control]):
     async def start(self, ticket: Ticket) -> None:
-        datum = self._step(ticket.moment, self._operation.start, True)(ticket.moment, *self._operands(ticket))
-        if datum is not None:
+        step = self._step(ticket.moment, self._operation.start, True)
+        if self._operation.chooses:
+            if (chosen := step(ticket.moment, *map(ticket.read, self._node.streams))) is not None:
+                ticket.values[Port(self._node)] = chosen
+        elif (datum := step(ticket.moment, *self._operands(ticket))) is not None:
             ticket.values[Port(self._node)] = Value(datum.data, datum.spec, datum.total, shared=True)
+
+    def forget(self, source: str) -> None:
+        self._steps.pop(source, None)
 
     def blame(self, error: BaseException) -> Error:
         return blame(self._node, error, GraphError)
@@ -71,10 +77,17 @@ class FunctionStage(HostStage[Function]):
     def __init__(self, stage: Stage, session: Session, operation: Function, device: DeviceUse) -> None:
         super().__init__(stage, session, operation)
         self._workers = Workers(self._node.name, min(operation.workers, session.depth))
-        self._intake = Intake(device, session.depth + 1)
+        self._intake = Intake(Shelf(device, session.depth + 1))
 
     async def start(self, ticket: Ticket) -> tuple[Completion, None]:
         return self._workers.submit(self._call, ticket, self._operands(ticket)), None
+
+    def forget(self, source: str) -> Completion:
+        return self._workers.submit(self._drop_step, source)
+
+    def _drop_step(self, source: str) -> None:
+        """On the worker, after the calls that still need it, and where a finalizer may take its time."""
+        self._steps.pop(source, None)
 
     def _call(self, ticket: Ticket, operands: list[Datum]) -> Value | None:
         operation, moment = self._operation, ticket.moment

@@ -4,45 +4,75 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..devices.pool import SPARE_BYTES, Pool, host_view
 from ..graph.errors import GraphError, brief
-from ..graph.records import Array
+from ..graph.records import Array, DType
 from ..graph.spec import Spec, describe
 from .device_use import DeviceUse
 from .residence import is_small
 from .ticket import Value
 
 _KEPT_SIZES = 8
+_Size: TypeAlias = tuple[tuple[int, ...], DType]
+
+
+@dataclass(eq=False)
+class _Stock:
+    pool: Pool
+    users: int = 0
+    leases: int = 0
+
+
+class Shelf:
+    """A pool for each size that some intake uses. Sources of one size share it, and it goes with the last.
+
+    `reserve` arrays of a size are made as soon as that size repeats, so a steady stream makes no more.
+    """
+
+    def __init__(self, device: DeviceUse, reserve: int) -> None:
+        self.device, self.lock, self._reserve = device, threading.Lock(), reserve
+        self._stocks: dict[_Size, _Stock] = {}
+
+    def join(self, size: _Size) -> _Stock:
+        if size not in self._stocks:
+            self._stocks[size] = _Stock(Pool(self.device.allocator, *size, SPARE_BYTES))
+        self._stocks[size].users += 1
+        return self._stocks[size]
+
+    def leave(self, size: _Size) -> None:
+        self._stocks[size].users -= 1
+        if not self._stocks[size].users:
+            self._stocks.pop(size).pool.close()
+
+    def lease(self, stock: _Stock) -> Array:
+        stock.leases += 1
+        if count := self._reserve if stock.leases == 2 else stock.pool.empty:
+            stock.pool.grow(count, reserve=stock.leases <= 2)
+            self.device.allocations += count
+        return stock.pool.lease()
 
 
 class Intake:
-    """`reserve` arrays of a size are made as soon as that size repeats, so a steady stream makes no more."""
+    """One source's or one stage's use of a shelf."""
 
-    def __init__(self, device: DeviceUse, reserve: int) -> None:
-        self._device, self._reserve = device, reserve
-        self._pools: OrderedDict[tuple[object, ...], tuple[Pool, bool]] = OrderedDict()
-        self._lock = threading.Lock()
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf, self._device = shelf, shelf.device
+        self._stocks: OrderedDict[_Size, _Stock] = OrderedDict()
 
     def allocate(self, spec: Spec) -> Array:
         if is_small(spec):
             return np.empty(spec.shape, spec.dtype)
-        key = spec.shape, spec.dtype
-        with self._lock:
-            pool, reserved = self._pools.pop(key, (None, False))
-            repeated = pool is not None
-            pool = pool or Pool(self._device.allocator, spec.shape, spec.dtype, SPARE_BYTES)
-            self._pools[key] = pool, repeated
-            if len(self._pools) > _KEPT_SIZES:
-                self._pools.popitem(last=False)[1][0].close()
-            count = self._reserve if repeated and not reserved else pool.empty
-            if count:
-                pool.grow(count, reserve=not reserved)
-                self._device.allocations += count
-            return pool.lease()
+        size, shelf = (spec.shape, spec.dtype), self._shelf
+        with shelf.lock:
+            stock = self._stocks[size] = self._stocks.pop(size, None) or shelf.join(size)
+            if len(self._stocks) > _KEPT_SIZES:
+                shelf.leave(self._stocks.popitem(last=False)[0])
+            return shelf.lease(stock)
 
     def adopt(self, value: object, format: str | None, *, copy: bool = True) -> Value:
         if (
@@ -74,15 +104,17 @@ class Intake:
         return Value(array, spec)
 
     def close(self) -> None:
-        with self._lock:
-            while self._pools:
-                self._pools.popitem()[1][0].close()
+        with self._shelf.lock:
+            while self._stocks:
+                self._shelf.leave(self._stocks.popitem()[0])
 
 
 def _detached(value: Any) -> Any:
     """Plain containers and the arrays in them are copied, since their maker may go on changing them."""
     if type(value) in (list, tuple, set):
         return type(value)(map(_detached, value))
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
     if type(value) is dict:
         return {key: _detached(item) for key, item in value.items()}
     return value.copy() if isinstance(value, np.ndarray) else value

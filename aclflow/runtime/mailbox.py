@@ -1,42 +1,42 @@
-"""Where a source's frames wait for admission. This is the only place where frames are dropped."""
+"""Where one source's frames wait for admission."""
 
 from __future__ import annotations
 
-import threading
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from ..graph.datum import Capture
+from .account import Account
+from .waking import Bell
 
 
 class Arrival(NamedTuple):
     capture: Capture
+    account: Account
     number: int
     time: float  # of the frame, as `Frame.time`
     arrived: float  # on the performance counter
+    breaks: int  # the discontinuities that its source has reported so far
+    envelopes: Sequence[Any] = ()
 
 
 class Mailbox:
-    """A live source overwrites the frame that is waiting. Any other is held back by its reader."""
+    """A live source overwrites the frame that is waiting. Any other waits for `room`.
 
-    def __init__(self, *, live: bool, max_age: float | None) -> None:
+    Each counter has one writer at a time: `read` the reader, `retired` whoever hands tickets back.
+    """
+
+    def __init__(self, *, live: bool, max_age: float | None, room: Bell | None = None) -> None:
+        self.live, self.max_age = live, max_age
         self.waiting: deque[Arrival] = deque()
-        self.dropped = 0
-        self._live, self._max_age = live, max_age
-        self._lock = threading.Lock()
+        self.read = self.retired = self.dropped = 0
+        self.queued = False  # it has a place among those that are ready
+        self.room = room or Bell()
 
-    def put(self, arrival: Arrival) -> None:
-        with self._lock:
-            if self._live and self.waiting:
-                self.waiting.pop()
-                self.dropped += 1
-            self.waiting.append(arrival)
+    @property
+    def ahead(self) -> int:
+        return self.read - self.retired - self.dropped
 
-    def take(self, now: float) -> Arrival | None:
-        with self._lock:
-            while self.waiting:
-                arrival = self.waiting.popleft()
-                if self._max_age is None or now - arrival.arrived <= self._max_age:
-                    return arrival
-                self.dropped += 1
-        return None
+    def is_stale(self, arrival: Arrival, now: float) -> bool:
+        return self.max_age is not None and now - arrival.arrived > self.max_age

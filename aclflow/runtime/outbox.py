@@ -19,11 +19,18 @@ _LATENCY_SAMPLES = 4096
 
 
 class Outbox:
-    def __init__(self, results: Mapping[str, Stream], retire: Callable[[Ticket], None]) -> None:
+    """`on_demand` is told whether the caller has asked for a frame since it last got one."""
+
+    def __init__(
+        self,
+        results: Mapping[str, Stream],
+        retire: Callable[[Ticket], None],
+        on_demand: Callable[[bool], None],
+    ) -> None:
         self.links, self.bell = Links(), Bell()
         self.frames = 0
         self.latencies: deque[float] = deque(maxlen=_LATENCY_SAMPLES)
-        self._results, self._retire = list(results.items()), retire
+        self._results, self._retire, self._on_demand = list(results.items()), retire, on_demand
         self._ready: deque[Ticket] = deque()
         self._lock = threading.Lock()
         self._draining = False
@@ -34,40 +41,63 @@ class Outbox:
     async def run(self) -> Error | None:
         """Until the stream ends, or fails with the error returned."""
         while (ticket := await self.links.next()) is not None:
-            if ticket.error is None:
-                self.latencies.append(time.perf_counter() - ticket.started)
-            elif ticket.reply is None:
+            if ticket.error is not None and not ticket.fails_alone:
                 return ticket.error
+            if _has_frame(ticket):
+                self.latencies.append(time.perf_counter() - ticket.started)
             if ticket.reply is not None:
-                self.frames += ticket.error is None
+                self._count(ticket)
                 answer(ticket.reply, ticket.error or self._frame(ticket))
                 ticket.reply = None
                 self._retire(ticket)
-                continue
-            self._ready.append(ticket)
-            if self._draining:
-                self.drain()
+            elif not _has_frame(ticket):
+                self._pass_over(ticket)
             else:
-                self.bell.ring()
+                self._ready.append(ticket)
+                self.drain() if self._draining else self.bell.ring()
         return None
+
+    def _pass_over(self, ticket: Ticket) -> None:
+        if ticket.error and ticket.account and ticket.account.expel:
+            ticket.account.expel(ticket.error)
+        with self._lock:
+            self._ready.append(ticket)
+            self._retire_frameless()
+
+    def _retire_frameless(self) -> None:
+        while self._ready and not _has_frame(self._ready[0]):
+            self._retire(self._ready.popleft())
 
     def _frame(self, ticket: Ticket) -> Frame:
         values = {name: value.deliver() if (value := ticket.read(s)) else None for name, s in self._results}
         return Frame(values, ticket.moment)
 
+    def _count(self, ticket: Ticket) -> None:
+        if ticket.account is not None and ticket.error is None:
+            self.frames += 1
+            ticket.account.frames += 1
+
     def take(self) -> Frame | None:
         with self._lock:
+            self._on_demand(not self._ready)
             if not self._ready:
                 return None
             frame = self._frame(self._ready[0])
-            self.frames += 1
+            self._count(self._ready[0])
             self._retire(self._ready.popleft())
+            self._retire_frameless()
         return frame
 
     def drain(self, *, count: bool = True) -> None:
         """Throw away what is waiting, and all that follows."""
         self._draining = True
         with self._lock:
+            self._on_demand(True)
             while self._ready:
-                self.frames += count
+                if count:
+                    self._count(self._ready[0])
                 self._retire(self._ready.popleft())
+
+
+def _has_frame(ticket: Ticket) -> bool:
+    return ticket.account is not None and ticket.error is None

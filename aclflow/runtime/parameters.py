@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..graph.errors import GraphError, brief
 from ..graph.params import Assignment, Param
+
+Snapshot: TypeAlias = Mapping[Param, Any]
 
 
 class Parameters:
@@ -15,8 +17,8 @@ class Parameters:
 
     def __init__(self, params: Sequence[Param]) -> None:
         self._params = params
-        self._assigned: dict[tuple[str | None, Param], Assignment] = {}
-        self._snapshots: dict[str, tuple[list[int], Mapping[Param, Any]]] = {}
+        self._assigned: dict[str | None, dict[Param, Assignment]] = {None: {}}
+        self._snapshots: dict[str | None, tuple[list[int], Snapshot]] = {}
         self._lock = threading.Lock()
 
     def set(self, values: Mapping[Param, Any], source: str | None) -> None:
@@ -25,27 +27,34 @@ class Parameters:
                 raise GraphError(
                     f"{brief(param)} is not a Param of this graph, which has {list(self._params)}"
                 )
-        checked = {(source, param): param._assignment(value) for param, value in values.items()}
+        checked = {param: param._assignment(value) for param, value in values.items()}
         with self._lock:
-            self._assigned.update(checked)
+            self._assigned.setdefault(source, {}).update(checked)
 
-    def snapshot(self, source: str) -> Mapping[Param, Any]:
-        """The same object until something changes, so that stages can tell by identity."""
+    def forget(self, source: str) -> None:
         with self._lock:
-            latest = [self._latest(param, source) for param in self._params]
-        stamps = [assignment.stamp for assignment in latest]
-        if source not in self._snapshots or self._snapshots[source][0] != stamps:
-            self._snapshots[source] = (
-                stamps,
-                {p: each.value for p, each in zip(self._params, latest, strict=True)},
-            )
-        return self._snapshots[source][1]
+            self._assigned.pop(source, None)
+            self._snapshots.pop(source, None)
 
-    def _latest(self, param: Param, source: str) -> Assignment:
-        own = param._current
-        return max(
-            own, self._assigned.get((None, param), own), self._assigned.get((source, param), own), key=_stamp
-        )
+    def snapshot(self, source: str) -> Snapshot:
+        """The same object until something changes, so that stages can tell by identity.
+
+        Sources with no values of their own share one.
+        """
+        with self._lock:
+            key = source if source in self._assigned else None
+            layers = self._assigned[None], self._assigned[key]
+            latest = [_latest(param, *layers) for param in self._params]
+            stamps = [assignment.stamp for assignment in latest]
+            if key not in self._snapshots or self._snapshots[key][0] != stamps:
+                values = {param: each.value for param, each in zip(self._params, latest, strict=True)}
+                self._snapshots[key] = stamps, values
+            return self._snapshots[key][1]
+
+
+def _latest(param: Param, run: Mapping[Param, Assignment], source: Mapping[Param, Assignment]) -> Assignment:
+    own = param._current
+    return max(own, run.get(param, own), source.get(param, own), key=_stamp)
 
 
 def _stamp(assignment: Assignment) -> int:

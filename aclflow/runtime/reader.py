@@ -2,116 +2,203 @@
 
 from __future__ import annotations
 
-import inspect
-import itertools
+import logging
 import threading
 import time
-from collections.abc import AsyncIterable, Iterator
-from concurrent.futures import Future
-from contextlib import closing
-from queue import SimpleQueue
-from typing import Any
+import weakref
+from collections import OrderedDict
+from collections.abc import AsyncIterable, Callable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from ..graph.datum import Capture
 from ..graph.errors import Error, SourceError, blame
-from ..graph.operations import Source
-from ..graph.stream import Node
-from .caller import CallerLoop
+from ..graph.operations import Source, SourceState
+from .account import Account, Status
+from .bridge import iterate
 from .intake import Intake
 from .mailbox import Arrival, Mailbox
-from .waking import Bell, completed
 
+if TYPE_CHECKING:
+    from .crew import Crew
+
+_log = logging.getLogger("aclflow")
 # One clock for all live sources: it reads as Unix time, and never steps.
 _CLOCK_OFFSET = time.time() - time.perf_counter()
+_KEPT_NAMES = 256
+_LATE_SECONDS = 1.0  # a paced frame this late sets the pace anew, so that a stall is not followed by a rush
 
 
 class Reader:
-    """Also the source's `SourceContext`. It stays within `lead` frames of the caller, unless it is live."""
+    """Also the source's `SourceContext`. With `keeps_name`, the first camera that it carries has its name."""
 
-    def __init__(self, node: Node, source: Source, intake: Intake, caller: CallerLoop, lead: int, bell: Bell):
-        self.source = source
-        self.mailbox = Mailbox(live=source.live, max_age=source.max_age)
-        self.retired = 0
-        self.expected: int | None = None
-        self.ended = False
-        self.error: Error | None = None
-        self.room = Bell()
-        self.allocate, self.adopt = intake.allocate, intake.adopt
-        self._node, self._intake, self._caller, self._lead, self._bell = node, intake, caller, lead, bell
-        self._read = 0
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name=f"aclflow {node.name}", daemon=True)
+    def __init__(
+        self, crew: Crew, source: Source, name: str, *, keeps_name: bool = False, spawned: bool = False
+    ) -> None:
+        self.source, self.name, self.wanted = source, name, crew.wanted
+        self.opened: Any = None
+        self._spawned, self._resources = spawned, ExitStack()
+        self._failure: Error | None = None
+        self._crew, self._lobby, self._keeps_name = crew, crew.site.lobby, keeps_name
+        self._intake, self._status = Intake(crew.site.shelf), Status()
+        self.allocate, self.adopt = self._intake.allocate, self._intake.adopt
+        self._mailbox = Mailbox(live=source.live, max_age=source.max_age)
+        self._accounts: OrderedDict[str | None, Account] = OrderedDict()
+        self._accounts[None] = self._open(name, listed=not source.spawns)
+        self._origins: dict[Account, float] = {}  # when time zero was due, for pacing
+        self._stopping, self._lock = threading.Event(), threading.Lock()
+        self._callbacks: list[Callable[[], object]] = []
 
-    def start(self) -> None:
-        self._thread.start()
+    @property
+    def live(self) -> bool:
+        return self._mailbox.live
+
+    def start(self, kind: str) -> None:
+        try:
+            self.opened = self._resources.enter_context(self.source.open())
+        except Exception as error:
+            self._failure = blame(self._crew.place, error, SourceError)
+        self._crew.site.launch(self._serve, kind)
 
     def stop(self) -> None:
-        self._stopping.set()
-        self.room.ring()
+        with self._lock:
+            self._stopping.set()
+            callbacks, self._callbacks = self._callbacks, []
+        self._mailbox.room.ring()
+        for callback in callbacks:
+            try:
+                callback()
+            except Exception:
+                _log.exception("could not wake the source %r", self.name)
 
-    def close(self, deadline: float) -> None:
-        """A source that is stuck in a read is left behind; it cleans up when the read returns."""
-        if self._thread.is_alive():
-            self._thread.join(max(0, deadline - time.monotonic()))
-        self.mailbox.waiting.clear()
-        self._intake.close()
+    @property
+    def stopping(self) -> bool:
+        return self._stopping.is_set()
+
+    def on_stop(self, callback: Callable[[], object]) -> None:
+        with self._lock:
+            self._callbacks.append(callback)
+        if self.stopping:
+            self.stop()
 
     def expect(self, frames: int) -> None:
-        self.expected = frames
+        self._status.expected = frames
+
+    def report(self, state: SourceState, reason: object = None) -> None:
+        self._status.report(state, reason)
+
+    def set_live(self, live: bool) -> None:
+        self._mailbox.live = live
+
+    def now(self) -> float:
+        return time.perf_counter() + _CLOCK_OFFSET
+
+    def wait_for_delivery(self) -> None:
+        for mailbox in {self._mailbox, *(account.mailbox for account in self._accounts.values())}:
+            mailbox.room.block_until(lambda box=mailbox: not box.ahead or self.stopping)  # type: ignore[misc]
+
+    def count_damaged(self) -> None:
+        self._status.damaged += 1
 
     def sleep(self, seconds: float) -> None:
-        self._stopping.wait(seconds)
+        self._stopping.wait(min(seconds, threading.TIMEOUT_MAX))
 
-    def _may_read(self) -> bool:
-        ahead = self._read - self.retired - self.mailbox.dropped
-        return ahead < self._lead or self.source.live or self._stopping.is_set()
+    def spawn(self, source: Source) -> None:
+        self._crew.spawn(source)
+
+    def iterate(self, items: AsyncIterable[Any]) -> Iterator[Any]:
+        return iterate(items, self._crew.site.caller, self)
 
     def _serve(self) -> None:
         try:
-            with closing(self.source.read(self)) as captures:
-                self._pump(captures)
+            with self._resources, closing(self.source.read(self)) as captures:
+                if self._failure is None:
+                    self._pump(captures)
         except BaseException as error:
-            self.error = blame(self._node, error, SourceError)
-        self.ended = True
-        self._bell.ring()
+            if not self.stopping:
+                self._failure = blame(self._crew.place, error, SourceError)
+        failure = self._failure
+        self._status.report("failed" if failure else "ended", failure)
+        self._callbacks, self.opened = [], None
+        self._intake.close()
+        for account in self._accounts.values():
+            if failure:
+                self._lobby.show(account)
+            self._crew.outlet.close(account)
+        self._crew.on_end(self, failure)
+
+    def _may_read(self) -> bool:
+        return self.live or self._lobby.has_room(self._mailbox) or self._stopping.is_set()
 
     def _pump(self, captures: Iterator[Capture]) -> None:
-        source, began = self.source, None
-        for number in itertools.count():
-            self.room.block_until(self._may_read)
+        while True:
+            self._mailbox.room.block_until(self._may_read)
             if self._stopping.is_set() or (capture := next(captures, None)) is None:
                 return
-            own_time = number / source.fps if capture.time is None else capture.time
-            if source.pace:
-                began = time.perf_counter() - own_time if began is None else began
-                self.sleep(began + own_time - time.perf_counter())
-            now = time.perf_counter()
-            clocked = capture.time is None and (source.live or capture.reply is not None)
-            self._read += 1
-            self.mailbox.put(Arrival(capture, number, now + _CLOCK_OFFSET if clocked else own_time, now))
-            self._bell.ring()
+            if self._status.state != "running":
+                self._status.report("running")
+            self._crew.outlet.put(self._stamp(capture, self._account(capture.source)))
             del capture
 
-    def iterate(self, items: AsyncIterable[Any]) -> Iterator[Any]:
-        """One task does all the iterating, as generators that hold cancel scopes require."""
-        offers: SimpleQueue[tuple[Any, Future[None]] | None] = SimpleQueue()
+    def _stamp(self, capture: Capture, account: Account) -> Arrival:
+        source = self.source
+        number = account.next_index if capture.index is None else capture.index
+        own_time = number / source.fps if capture.time is None else capture.time
+        if source.pace:
+            self._pace(account, own_time, capture.discontinuity)
+        now = time.perf_counter()
+        clocked = capture.time is None and (self.live or capture.reply is not None)
+        account.next_index = number + 1
+        account.breaks += capture.discontinuity
+        account.arrivals.append(now)
+        account.mailbox.read += 1
+        return Arrival(
+            capture, account, number, now + _CLOCK_OFFSET if clocked else own_time, now, account.breaks
+        )
 
-        async def pump() -> None:
-            iterator = aiter(items)
-            try:
-                async for item in iterator:
-                    offers.put((item, taken := Future[None]()))
-                    await completed(taken)
-            finally:
-                if inspect.isasyncgen(iterator):
-                    await iterator.aclose()
+    def _pace(self, account: Account, own_time: float, afresh: bool) -> None:
+        now, origin = time.perf_counter(), self._origins.get(account)
+        if origin is None or afresh or origin + own_time < now - _LATE_SECONDS:
+            self._origins[account] = now - own_time
+        else:
+            self.sleep(origin + own_time - now)
 
-        task = self._caller.spawn(pump())
-        task.add_done_callback(lambda _: offers.put(None))
-        while (offer := offers.get()) is not None:
-            yield offer[0]
-            offer[1].set_result(None)
-        if not task.cancelled():
-            task.result()
-        elif not self._caller.cancelled:
-            raise SourceError("its async iterable was cancelled before it ended")
+    def _account(self, camera: str | None) -> Account:
+        accounts = self._accounts
+        if camera in accounts:
+            accounts.move_to_end(camera)
+            return accounts[camera]
+        if None in accounts and not accounts[None].arrivals:
+            if self._keeps_name:
+                return accounts.setdefault(camera, accounts.pop(None))
+            self._lobby.withdraw(accounts.pop(None))
+        if len(accounts) >= _KEPT_NAMES:
+            _, oldest = accounts.popitem(last=False)
+            self._origins.pop(oldest, None)
+            if self.live:
+                self._lobby.empty(oldest.mailbox)
+            self._crew.outlet.close(oldest)
+        name = self.name if camera is None else self._crew.prefix + camera
+        return accounts.setdefault(camera, self._open(name, listed=True))
+
+    def _open(self, name: str, *, listed: bool) -> Account:
+        """Live cameras each keep their newest frame. Others share a mailbox, which keeps their order."""
+        mailbox = self._mailbox
+        if self.live and self._accounts:
+            mailbox = Mailbox(live=True, max_age=self.source.max_age, room=mailbox.room)
+        account = self._lobby.open(name, self._crew.member, self._status, mailbox)
+        if self._spawned:
+            account.expel = partial(_expel, weakref.ref(self), self._status)
+        if listed:
+            self._lobby.show(account)
+        return account
+
+
+def _expel(reference: weakref.ref[Reader], status: Status, error: Error) -> None:
+    """Statistics outlive a reader, and must not keep it and its source alive."""
+    if status.state != "failed":
+        _log.warning("a source was ended, since the graph cannot take its frame: %s", error)
+        status.report("failed", error)
+    if reader := reference():
+        reader.stop()

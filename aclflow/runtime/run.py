@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Awaitable, Generator, Mapping
 from concurrent.futures import Future
 from typing import Any, Self
 
 import sniffio
 import trio
 
-from ..graph.errors import Error, GraphError, brief
+from ..graph.errors import Error, GraphError
 from ..graph.params import Param
+from ..graph.stream import Stream
 from .blueprint import Blueprint
 from .caller import CallerLoop
 from .engine import Engine
 from .frame import Frame
 from .options import Options
 from .parameters import Parameters
+from .roster import unknown_source
 from .stats import Stats
 from .waking import checkpoint, completed, result_of
+
+
+class _Done:
+    """Unlike a coroutine, it may be left unawaited."""
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return checkpoint().__await__()
 
 
 class Run:
@@ -180,9 +189,24 @@ class Run:
 
     def set(self, values: Mapping[Param, Any], source: str | None = None) -> None:
         """Change params together, from the next frame admitted, for this run or for one of its sources."""
-        if source is not None and source not in (names := list(self.stats().sources)):
-            raise GraphError(f"no source is named {brief(source)}; this run has {names}")
-        self._parameters.set(values, source)
+        if source is not None and self._started is not None:
+            return self._engine.roster.set(values, source)
+        if source is not None and source not in (names := self._blueprint.source_names):
+            raise unknown_source(source, names)
+        return self._parameters.set(values, source)
+
+    def add_source(self, name: str, source: Stream | tuple[Stream, ...]) -> Awaitable[None]:
+        """Start one more source of the graph's `merge`. It acts at once, so awaiting it is optional."""
+        self._engine.roster.add(name, source)
+        return _Done()
+
+    def remove_source(self, name: str) -> Awaitable[None]:
+        """Stop a source of the graph's `merge`, and forget its state, params and statistics.
+
+        Its frames that are in flight still arrive. It acts at once, so awaiting it is optional.
+        """
+        self._engine.roster.remove(name)
+        return _Done()
 
     def stats(self) -> Stats:
         return self._engine.stats()

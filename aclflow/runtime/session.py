@@ -40,10 +40,10 @@ class Session:
         return self.devices[backend]
 
     def fail(self, ticket: Ticket, error: Error) -> None:
-        """A submitted frame fails alone; in a stream, no later frame is worked on."""
+        """A submitted frame or a client's fails alone; otherwise no later frame is worked on."""
         ticket.error = ticket.error or error
-        if ticket.reply is None:
+        if not ticket.fails_alone:
             self._first_failure = min(self._first_failure, ticket.number)
 
     def is_wanted(self, ticket: Ticket) -> bool:
-        return ticket.error is None and ticket.number < self._first_failure
+        return ticket.error is None and ticket.account is not None and ticket.number < self._first_failure

@@ -85,6 +85,10 @@ class StageTask(ABC):
     def fail(self, ticket: Ticket, error: BaseException) -> None:
         self.session.fail(ticket, self.blame(error))
 
+    def forget(self, source: str) -> Completion | None:
+        """Let go of what is kept for a source that has gone. A later frame of that name is another's."""
+        return None
+
     def close(self, deadline: float) -> None:  # noqa: B027
         """End the stage's threads, after its task has ended."""
 
@@ -99,7 +103,10 @@ class StageTask(ABC):
     async def _start_all(self, started: trio.MemorySendChannel[tuple[Ticket, float, Any]]) -> None:
         while (ticket := await self.links.next()) is not None:
             began, work = 0.0, None
-            if self.session.is_wanted(ticket) and ticket.has(self._gates):
+            if ticket.account is None:
+                forgetting = self.forget(ticket.moment.source)
+                work = None if forgetting is None else (forgetting, None)
+            elif self.session.is_wanted(ticket) and ticket.has(self._gates):
                 began = time.perf_counter()
                 try:
                     work = await self.start(ticket)

@@ -24,11 +24,20 @@ class Latency:
 
 @dataclass(frozen=True)
 class SourceStats:
-    """`expected` is the number of frames in all, where the source knows it."""
+    """`expected` is the number of frames in all, where the source knows it.
+
+    `state` is "connecting", "running", "reconnecting", "ended" or "failed", and `error` says why.
+    `damaged` counts packets passed over, and `rate` is the frames a second that it has given of late.
+    """
 
     frames: int
     dropped: int
     expected: int | None
+    state: str
+    error: str | None
+    damaged: int
+    reconnects: int
+    rate: float
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ import numpy as np
 
 from ..devices.backend import Backend, Completion, DeviceTensor
 from ..graph.datum import Datum, Moment
-from ..graph.errors import Error
+from ..graph.errors import Error, GraphError
 from ..graph.params import Param
 from ..graph.stream import Port, Stream
+from .account import Account
 
 ON_DEVICE: Any = object()  # the `data` of a value that has no copy on the host
 
@@ -34,7 +35,10 @@ class Value(Datum):
 
 @dataclass(slots=True, eq=False)
 class Ticket:
-    """The right to one slot in every stage. A value that is missing from `values` was skipped."""
+    """The right to one slot in every stage. A value that is missing from `values` was skipped.
+
+    One with no `account` is a farewell: it carries no frame, and has each stage forget its source.
+    """
 
     number: int
     slot: int
@@ -42,9 +46,16 @@ class Ticket:
     params: Mapping[Param, Any]
     values: dict[Port, Value]
     started: float
+    account: Account | None
     reply: Future[Any] | None = None
     error: Error | None = None
     retired: bool = False
+
+    @property
+    def fails_alone(self) -> bool:
+        """Whether its error spares the run: it was submitted, or a client sent what the graph cannot take."""
+        expels = self.account is not None and self.account.expel is not None
+        return self.reply is not None or (expels and isinstance(self.error, GraphError))
 
     def has(self, ports: Iterable[Port]) -> bool:
         return all(map(self.values.__contains__, ports))

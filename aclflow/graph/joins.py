@@ -1,0 +1,92 @@
+"""Sources that are made of other sources."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .datum import Capture
+from .errors import GraphError, brief
+from .operations import Input, Source, SourceContext
+from .stream import Node, Port, Stream
+
+MAX_NAME = 200
+
+
+def _through_parts(_: SourceContext) -> Generator[Capture, None, None]:
+    raise AssertionError("a run reads the parts of a join, not the join")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Merge(Source):
+    """Each member gives `width` values. Output `width + i` is there when value `i` is decoded video."""
+
+    members: Mapping[str, Sequence[Stream]]
+    width: int
+
+    @classmethod
+    def of(cls, members: Mapping[str, Sequence[Stream]], width: int) -> Merge:
+        parts = [source_of(streams[0]._origin) for streams in members.values()]
+        live = all(part.live for part in parts)
+        return cls(_through_parts, "merge", live, files=lambda: _files(parts), members=members, width=width)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Sync(Source):
+    """Output `i` is the value of `taps[i]` that is nearest in time to the frame of the first."""
+
+    taps: Sequence[Port]
+    tolerance: float
+
+    @classmethod
+    def of(cls, taps: Sequence[Port], tolerance: float) -> Sync:
+        parts = [source_of(tap.node) for tap in taps]
+        return cls(
+            _through_parts,
+            parts[0].label,
+            parts[0].live,
+            files=lambda: _files(parts),
+            outputs=[str(number) for number in range(len(taps))],
+            taps=taps,
+            tolerance=tolerance,
+        )
+
+
+def _files(parts: Sequence[Source]) -> list[Path]:
+    return [path for part in parts for path in part.files()]
+
+
+def source_of(node: Node) -> Source:
+    assert isinstance(node.operation, Source)
+    return node.operation
+
+
+def check_source(value: object, what: str) -> Stream:
+    """A stream that comes straight from a source which a join can read."""
+    if not isinstance(value, Stream):
+        hint = ", or one of a feed's streams such as feed['image']"
+        raise GraphError(f"{what} must be a source such as n.video(uri){hint}, not {brief(value)}")
+    node = value._port.node
+    if isinstance(node.operation, Merge | Input):
+        raise GraphError(f"{what} is {node}, which cannot be joined; give a source such as n.video(uri)")
+    if not isinstance(node.operation, Source) or value._gates - {value._port}:
+        raise GraphError(
+            f"{what} has been through other nodes; join the sources first, then apply nodes to what that gives"
+        )
+    return value
+
+
+def check_member(name: object, value: object, width: int | None) -> tuple[Stream, ...]:
+    """The streams that one source gives to a merge."""
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME:
+        raise GraphError(f"{brief(name)} cannot name a source; use text of 1 to {MAX_NAME} characters")
+    given = value if isinstance(value, tuple) and value else (value,)
+    streams = tuple(check_source(each, brief(name)) for each in given)
+    if len({each._origin for each in streams}) > 1:
+        raise GraphError(f"the streams of {brief(name)} come from several sources; pass them through n.sync")
+    if width not in (None, len(streams)):
+        raise GraphError(
+            f"{brief(name)} gives {len(streams)} streams, and this merge takes {width} from each"
+        )
+    return streams

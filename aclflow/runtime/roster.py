@@ -1,0 +1,178 @@
+"""The sources of a run: starting them, adding and removing them, and what their failures mean."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from ..graph.errors import Error, GraphError, brief
+from ..graph.joins import Merge, Sync, check_member, source_of
+from ..graph.operations import Input, Source
+from ..graph.params import Param
+from ..graph.stream import Node, Port, Stream
+from .account import Member
+from .crew import Crew, Site
+from .device_use import DeviceUse
+from .intake import Shelf
+from .lobby import Lobby
+from .matching import Matcher
+from .parameters import Parameters
+from .session import Session
+from .waking import Bell
+
+_log = logging.getLogger("aclflow")
+_NAMES_SHOWN = 20
+_KEPT_FAILURES = 256
+
+
+def unknown_source(name: object, names: Iterable[str]) -> GraphError:
+    known = list(names)
+    more = f" and {len(known) - _NAMES_SHOWN} more" if len(known) > _NAMES_SHOWN else ""
+    return GraphError(f"no source is named {brief(name)}; this run has {known[:_NAMES_SHOWN]}{more}")
+
+
+class Roster:
+    """`is_spent` once no source is left to read. The lobby's lock guards it too."""
+
+    def __init__(self, session: Session, source: Source, device: DeviceUse, parameters: Parameters) -> None:
+        self.label, self.bell = source.label, Bell()
+        self.merge = source if isinstance(source, Merge) else None
+        self.is_spent = False
+        members = self.merge.members if self.merge else {}
+        # A GPU is through a frame sooner than a thread wakes, so frames must be waiting when tickets return.
+        lead = session.depth + (session.depth if device.backend.is_gpu else 1)
+        self.lobby = Lobby(lead, parameters, self.bell, len(members))
+        shelf = Shelf(device, (session.depth if self.merge else lead) + 2)
+        self._site = Site(self.lobby, shelf, session.caller)
+        self._blueprint, self._trace, self._parameters = session.blueprint, session.options.trace, parameters
+        self._running: dict[str | None, tuple[Member, Crew | Matcher]] = {}
+        self._failures: dict[str | None, tuple[Error, bool]] = {}  # and whether the source was live
+        self._started = self._sealed = self._any_succeeded = False
+        if self.merge is None:
+            self._enrol(Member(None, self._own_ports(source)), self._blueprint.origin, source)
+        for name, streams in members.items():
+            self._enrol_member(name, streams)
+
+    def _own_ports(self, source: Source) -> list[tuple[str, Port]]:
+        blueprint = self._blueprint
+        if blueprint.inputs:
+            return [(n.operation.name, Port(n)) for n in blueprint.inputs if isinstance(n.operation, Input)]
+        ports = [(name, Port(blueprint.origin, number)) for number, name in enumerate(source.outputs)]
+        return [(name, port) for name, port in ports if port in blueprint.used_ports or not name]
+
+    def _enrol_member(self, name: str, streams: Sequence[Stream]) -> None:
+        origin, node = self._blueprint.origin, streams[0]._origin
+        source = source_of(node)
+        ports = [(source.outputs[s._port.output], Port(origin, place)) for place, s in enumerate(streams)]
+        marks = [Port(origin, len(streams) + place) for place, s in enumerate(streams) if s._present]
+        self._enrol(Member(name, ports, marks), node, source)
+
+    def _enrol(self, member: Member, node: Node, source: Source) -> None:
+        site, on_done = self._site, partial(self._on_done, member)
+        crew: Crew | Matcher
+        if isinstance(source, Sync):
+            crew = Matcher(site, member, source, on_done)
+        else:
+            crew = Crew(site, member, node, source, self.lobby, on_done, {name for name, _ in member.ports})
+        self._running[member.name] = member, crew
+        self.is_spent = False
+        if self._started:
+            crew.start()
+
+    def _on_done(self, member: Member, error: Error | None) -> None:
+        if error is not None and self.merge and not member.removed:
+            _log.warning("%s", error)
+        with self.lobby.lock:
+            if member.removed:
+                return
+            _, crew = self._running.pop(member.name)
+            self.is_spent = not self._running
+            self._any_succeeded |= error is None
+            if error is not None and len(self._failures) < _KEPT_FAILURES:
+                self._failures[member.name] = error, crew.live
+        self.bell.ring()
+
+    def error(self) -> Error | None:
+        """What the caller hears at the end. A camera that died is no error while some source did not."""
+        errors = (error for error, live in self._failures.values() if not (live and self._any_succeeded))
+        return next(errors, None)
+
+    def start(self) -> None:
+        with self.lobby.lock:
+            self._started = True
+            crews = [crew for _, crew in self._running.values()]
+        for crew in crews:
+            crew.start()
+
+    def seal(self) -> bool:
+        """Take no more sources, unless one has just been added."""
+        with self.lobby.lock:
+            self._sealed = self.is_spent and not self.lobby.ready
+            return self._sealed
+
+    def _merge(self, action: str) -> Merge:
+        if self.merge is None:
+            raise GraphError(
+                f"this graph reads from {self._blueprint.origin}; build it on n.merge({{name: source}}) to {action}"
+            )
+        return self.merge
+
+    def add(self, name: str, source: object) -> None:
+        try:
+            streams = check_member(name, source, self._merge("add sources").width)
+            self._blueprint.check_files(self._trace, {name: streams[0]._origin})
+            with self.lobby.lock:
+                if self._sealed:
+                    raise GraphError(
+                        "the run has ended; add sources while it still has one, or before reading"
+                    )
+                if name in self._running or name in self.lobby.in_use:
+                    raise GraphError(
+                        f"a source is already named {brief(name)}; remove it, or use another name"
+                    )
+                self._failures.pop(name, None)
+                self._enrol_member(name, streams)
+        except Error as error:
+            raise error._at("add_source") from None
+
+    def remove(self, name: str) -> None:
+        merge, lobby = self._merge("remove sources"), self.lobby
+        with lobby.lock:
+            accounts = *lobby.listed.values(), *lobby.in_use.values()
+            members = {each.member for each in accounts if each.member.name == name}
+            if not members and name not in self._failures:
+                raise unknown_source(name, {str(each.member.name): None for each in accounts})
+            _, crew = self._running.pop(name, (None, None))
+            self._failures.pop(name, None)
+            for member in members:
+                lobby.dismiss(member)
+            if crew is not None:
+                self.is_spent = not self._running and bool(merge.members)
+        if crew is not None:
+            crew.stop()
+        self.bell.ring()
+
+    def set(self, values: Mapping[Param, Any], name: str) -> None:
+        with self.lobby.lock:
+            if not isinstance(name, str) or name not in self.lobby.listed:
+                raise unknown_source(name, self.lobby.listed)
+            self._parameters.set(values, name)
+            if name not in self.lobby.in_use:  # it has ended
+                self._parameters.forget(name)
+
+    def stop(self) -> None:
+        with self.lobby.lock:
+            self._sealed = True
+            crews = [crew for _, crew in self._running.values()]
+        for crew in crews:
+            crew.stop()
+
+    def close(self, deadline: float) -> None:
+        self._site.join(deadline)
+        with self.lobby.lock:
+            while self.lobby.ready:
+                mailbox = self.lobby.ready.pop()
+                mailbox.queued = False
+                mailbox.waiting.clear()
