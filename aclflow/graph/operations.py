@@ -63,7 +63,8 @@ class SourceContext(Protocol):
     def spawn(self, source: Source) -> None:
         """Add a source to the run, with its own thread and name. Its failure is logged and ends it alone.
 
-        So does a frame of it that the graph cannot take. This waits while many that have ended still have frames to deliver.
+        So does a frame of it that the graph cannot take. This waits while many that have ended
+        still have frames to deliver.
         """
 
 

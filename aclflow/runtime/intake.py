@@ -69,7 +69,8 @@ class Intake:
             return np.empty(spec.shape, spec.dtype)
         size, shelf = (spec.shape, spec.dtype), self._shelf
         with shelf.lock:
-            stock = self._stocks[size] = self._stocks.pop(size, None) or shelf.join(size)
+            stock = self._stocks.pop(size) if size in self._stocks else shelf.join(size)
+            self._stocks[size] = stock
             if len(self._stocks) > _KEPT_SIZES:
                 shelf.leave(self._stocks.popitem(last=False)[0])
             return shelf.lease(stock)
