@@ -28,6 +28,14 @@ class SinkStage(HostStage[Sink]):
             self._writer = self._writer or self._operation.open()
             self._writer.write(ticket.moment, values)
 
+    def forget(self, source: str) -> Completion:
+        return self._workers.submit(self._forget, source)
+
+    def _forget(self, source: str) -> None:
+        """A writer that keeps something for each source has a `forget` method."""
+        if forget := getattr(self._writer, "forget", None):
+            forget(source)
+
     def blame(self, error: BaseException) -> Error:
         return blame(self._node, error, SinkError)
 
