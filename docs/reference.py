@@ -18,6 +18,7 @@ FAMILIES = {
     "Over time": ["temporal", "foreground", "tracking", "stabilization"],
     "Features": ["blobs", "corners", "optical_flow", "hog"],
     "Drawing": ["draw"],
+    "Networks": ["onnx"],
 }
 INTRODUCTION = """\
 # Node reference

@@ -31,4 +31,5 @@ def test_the_reference_is_current():
 def test_every_device_node_states_its_accuracy_and_has_a_benchmark():
     cases = "".join(path.read_text() for path in (ROOT / "benchmarks" / "cases").glob("*.py"))
     assert [name for name in ON_DEVICES if "Accuracy: " not in PUBLIC[name].__doc__] == []
-    assert [name for name in ON_DEVICES if not re.search(rf"\bn\.{name}\b", cases)] == []
+    operators = set(ON_DEVICES) - {"onnx"}  # whole networks have a benchmark of their own
+    assert [name for name in operators if not re.search(rf"\bn\.{name}\b", cases)] == []

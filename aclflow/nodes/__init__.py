@@ -18,6 +18,7 @@ from ._histograms import *
 from ._hog import *
 from ._integral import *
 from ._merging import *
+from ._onnx import *
 from ._optical_flow import *
 from ._pixels import *
 from ._pyramids import *

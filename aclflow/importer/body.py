@@ -1,0 +1,100 @@
+"""An ONNX graph as plain data, with its tensors as constant symbols."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, numpy_helper
+
+from ..graph.network import Symbol, constant
+from .table import OnnxNode
+
+Opsets = Mapping[str, int]
+
+
+@dataclass(eq=False)
+class Body:
+    """`nodes` are those that `outputs` need. `reads` are the names that it takes from outside."""
+
+    nodes: Sequence[OnnxNode]
+    constants: Mapping[str, Symbol]
+    outputs: Sequence[str]
+    reads: set[str]
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(each.domain): each.version for each in imports}
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def schema_of(node: onnx.NodeProto, opset: int) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(node.op_type, opset, _domain(node.domain))
+    except onnx.defs.SchemaError:
+        return None
+
+
+def read_graph(graph: onnx.GraphProto, opsets: Opsets) -> Body:
+    constants = {each.name: _tensor(each) for each in graph.initializer}
+    constants |= {each.values.name: _dense(each) for each in graph.sparse_initializer}
+    return read_nodes(graph.node, constants, [each.name for each in graph.output], opsets)
+
+
+def read_nodes(
+    protos: Sequence[onnx.NodeProto], constants: Mapping[str, Symbol], outputs: Sequence[str], opsets: Opsets
+) -> Body:
+    nodes, needed = [], set(outputs) - {""}
+    for proto in reversed(protos):
+        if needed.isdisjoint(proto.output):
+            continue
+        domain = _domain(proto.domain)
+        schema = schema_of(proto, opsets[domain])
+        defaults = {name: each.default_value for name, each in schema.attributes.items()} if schema else {}
+        given = defaults | {each.name: each for each in proto.attribute}
+        attributes = {name: _attribute(each, opsets) for name, each in given.items() if each.type}
+        wanted = [name if name in needed else "" for name in proto.output]
+        operator = f"{domain}.{proto.op_type}" if domain else proto.op_type
+        nodes.append(OnnxNode(operator, opsets[domain], attributes, list(proto.input), wanted, proto))
+        needed.difference_update(wanted)
+        needed.update(filter(None, proto.input), *(each.reads for each in bodies_of(nodes[-1])))
+    return Body(nodes[::-1], constants, outputs, needed - constants.keys())
+
+
+def bodies_of(node: OnnxNode) -> list[Body]:
+    return [each for each in node.attributes.values() if isinstance(each, Body)]
+
+
+def _attribute(attribute: AttributeProto, opsets: Opsets) -> Any:
+    def plain(value: object) -> object:
+        match value:
+            case bytes():
+                return value.decode(errors="replace")
+            case list():
+                return tuple(map(plain, value))
+            case onnx.TensorProto():
+                return _tensor(value)
+            case onnx.SparseTensorProto():
+                return _dense(value)
+            case onnx.GraphProto():
+                return read_graph(value, opsets)
+        return value
+
+    return plain(onnx.helper.get_attribute_value(attribute))
+
+
+def _tensor(tensor: onnx.TensorProto) -> Symbol:
+    return constant(numpy_helper.to_array(tensor))
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> Symbol:
+    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    dense.put(indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape), values)
+    return constant(dense)

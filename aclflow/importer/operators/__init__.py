@@ -1,0 +1,5 @@
+"""The translations of ONNX's operators, a file to a family. Importing one enters it in the table."""
+
+# ruff: noqa: F401
+
+from . import constants, reshaping

@@ -1,0 +1,91 @@
+"""What a model says of its inputs, and whether some tensors fit that."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from ..graph.errors import GraphError, brief
+from ..graph.network import Shape
+from ..graph.records import Array, DType
+from .table import data_type
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A side is a number, or a name if it may vary. `sides` is None if even the rank may."""
+
+    name: str
+    dtype: DType
+    sides: tuple[int | str, ...] | None
+
+    def __str__(self) -> str:
+        if self.sides is None:
+            return f"{self.dtype} of any shape"
+        return f"{self.dtype} of shape ({', '.join(map(str, self.sides))}{',' * (len(self.sides) == 1)})"
+
+    def takes_number(self, shape: Shape, dtype: DType) -> bool:
+        """A single number has no type of its own in a stream, so it takes the model's."""
+        return not shape and _converts(dtype, self.dtype)
+
+    def converted(self, value: object) -> Array:
+        """A copy of a user's constant, in the model's type."""
+        try:
+            array = np.array(value)
+        except ValueError:
+            array = np.array(None)
+        if array.dtype.kind in "OUS":
+            raise GraphError(
+                f"the model's input {brief(self.name)} must be a Stream or an array of numbers, not {brief(value)}"
+            )
+        if _converts(array.dtype, self.dtype):
+            array = array.astype(self.dtype)
+        self.check(array.shape, array.dtype)
+        return array
+
+    def check(self, shape: Shape, dtype: DType) -> None:
+        fits = self.sides is None or (
+            len(shape) == len(self.sides)
+            and all(
+                isinstance(want, str) or want == have for want, have in zip(self.sides, shape, strict=True)
+            )
+        )
+        if not fits or dtype != self.dtype:
+            is_image = len(shape) in (2, 3) and len(self.sides or ()) == 4
+            advice = "; make a tensor of an image with n.to_tensor or n.letterbox" if is_image else ""
+            raise GraphError(
+                f"the model's input {brief(self.name)} must be {self}, not {dtype} of shape {shape}{advice}"
+            )
+
+
+def _converts(given: DType, wanted: DType) -> bool:
+    return given.kind in {"f": "fiu", "i": "iu", "u": "iu"}.get(wanted.kind, "")
+
+
+def declared(value: onnx.ValueInfoProto) -> Declared | None:
+    """None for what is not a tensor."""
+    tensor = value.type.tensor_type
+    if not tensor.elem_type:
+        return None
+    sides = tuple(
+        side.dim_value if side.HasField("dim_value") and side.dim_value >= 0 else side.dim_param or "any"
+        for side in tensor.shape.dim
+    )
+    return Declared(value.name, data_type(tensor.elem_type), sides if tensor.HasField("shape") else None)
+
+
+def inputs_of(graph: onnx.GraphProto) -> Sequence[Declared]:
+    """Old models list their weights as inputs too."""
+    weights = {each.name for each in graph.initializer} | {e.values.name for e in graph.sparse_initializer}
+    found = []
+    for value in graph.input:
+        if value.name not in weights:
+            if (each := declared(value)) is None:
+                raise GraphError(
+                    f"the model's input {brief(value.name)} is not a tensor, as a stream must be"
+                )
+            found.append(each)
+    return found

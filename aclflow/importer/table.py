@@ -1,0 +1,89 @@
+"""The table of ONNX operators, and what a translation is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+import onnx
+
+from ..graph.errors import GraphError, brief
+from ..graph.network import Symbol
+from ..graph.records import DType
+
+Translation: TypeAlias = Callable[..., Symbol | Sequence[Symbol | None]]
+T = TypeVar("T", bound=Translation)
+
+
+class Missing(Exception):
+    """Valid ONNX that aclflow cannot run. The text completes "aclflow lacks Resize ...": "with cubic mode"."""
+
+
+@dataclass(eq=False)
+class OnnxNode:
+    """An attribute is an int, a float, a str, a constant symbol, or a tuple of those.
+
+    Those that the model leaves out have the default that ONNX states for `opset`, if it states one.
+    """
+
+    operator: str
+    opset: int
+    attributes: Mapping[str, Any]
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    proto: onnx.NodeProto
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.attributes:
+            raise GraphError(f"it lacks the attribute {name}")
+        return self.attributes[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.attributes.get(name, default)
+
+    def wants(self, output: int) -> bool:
+        """Whether anything reads this output."""
+        return output < len(self.outputs) and bool(self.outputs[output])
+
+    def __str__(self) -> str:
+        return f"the {self.operator} node {brief(self.proto.name or next(iter(self.proto.output), ''))}"
+
+
+class Entry(NamedTuple):
+    translate: Translation
+    constants: Collection[int]
+
+
+TABLE: dict[str, Entry] = {}
+
+
+def operator(*names: str, constants: Collection[int] = ()) -> Callable[[T], T]:
+    """Enters `translate(node, *inputs)`. A name outside ONNX's own domain is like `com.microsoft.QGemm`.
+
+    An input that is left out is None, or is not passed if none follows. Those at the positions `constants`
+    are sure to have a `value`. Outputs that are not wanted may be None, or be left off the end.
+    """
+
+    def enter(translate: T) -> T:
+        for name in names:
+            assert name not in TABLE, name
+            TABLE[name] = Entry(translate, constants)
+        return translate
+
+    return enter
+
+
+def integers(symbol: Symbol) -> tuple[int, ...]:
+    """The elements of a constant."""
+    assert symbol.value is not None
+    return tuple(map(int, symbol.value.reshape(-1)))
+
+
+def data_type(code: int) -> DType:
+    """The type that a `TensorProto.DataType` names."""
+    try:
+        return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+    except KeyError:
+        raise GraphError(f"{code} is not one of ONNX's data types") from None

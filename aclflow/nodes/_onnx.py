@@ -1,0 +1,78 @@
+"""Imports ONNX models."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
+
+import numpy.typing as npt
+
+from ..compiler.network_program import input_symbol
+from ..graph.errors import GraphError, brief, one_of
+from ..graph.stream import Stream
+from . import _checks as check
+from ._build import node
+from ._network import network_many
+
+__all__ = ["onnx"]
+
+
+class Outputs(Mapping[str, Stream]):
+    """A model's outputs, by name or by position."""
+
+    def __init__(self, names: Sequence[str], streams: Sequence[Stream]) -> None:
+        self._ordered, self._named = streams, dict(zip(names, streams, strict=True))
+
+    def __getitem__(self, key: str | int) -> Stream:
+        if isinstance(key, Integral) and -len(self._ordered) <= int(key) < len(self._ordered):
+            return self._ordered[int(key)]
+        if isinstance(key, str) and key in self._named:
+            return self._named[key]
+        names = one_of(map(repr, self._named))
+        raise _NoOutput(f"the model has no output {brief(key)}; ask for {names}")._at(
+            self._ordered[0]._port.node
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._named)
+
+    def __len__(self) -> int:
+        return len(self._named)
+
+    def __repr__(self) -> str:
+        return f"<outputs {', '.join(map(repr, self._named))} of a model>"
+
+
+class _NoOutput(GraphError, KeyError):
+    """Also a `KeyError`, as `in` and `get` expect."""
+
+    __str__ = GraphError.__str__
+
+
+@node
+def onnx(
+    path: check.PathLike, *inputs: Stream | npt.ArrayLike, float16: bool = False, device: str | None = None
+) -> Outputs:
+    """The outputs of an ONNX model: a mapping of streams, by name or by position.
+
+    `inputs` are in the model's order. Each is a stream of tensors, or an array that is the same for all frames.
+    `float16` stores a float32 model's weights and activations in half the memory; its inputs and outputs
+    stay float32. With `auto` and no GPU, or for an operator that aclflow lacks, the model runs on ONNX Runtime.
+    It needs the extra `onnx`. See [Networks](networks.md).
+
+    Accuracy: ONNX's backend cases pass for the operators that it runs, and networks agree with ONNX Runtime.
+    """
+    try:
+        from ..importer.model import Model
+    except ModuleNotFoundError as error:
+        raise GraphError(f'it needs {error.name}; in a clone of aclflow, run pip install ".[onnx]"') from None
+    model = Model(check.file_path(path), float16=bool(float16))
+    model.check_count(len(inputs))
+    model.fix({k: each for k, each in enumerate(inputs) if not isinstance(each, Stream)})
+    streams = [each._presented() for each in inputs if isinstance(each, Stream)]
+    known = [None if each._known.spec is None else input_symbol(each._known.spec) for each in streams]
+    names = model.body.outputs
+    made = network_many(
+        model.define, *streams, count=len(names), device=device, fallback=model.fallback(known)
+    )
+    return Outputs(names, made)
