@@ -3,3 +3,4 @@
 # ruff: noqa: F403 (each family lists its own layers)
 
 from ._elementwise import *
+from ._weighted import *

@@ -1,0 +1,110 @@
+"""Convolutions of NCHW tensors, with one to three spatial axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..graph.errors import GraphError
+from ..graph.network import Shape, Symbol, Work
+from ..graph.records import Array
+from ..graph.routine import Launch
+from . import formulas
+from .convolution_methods import candidates, objection
+from .convolution_shape import Geometry, geometry
+from .shapes import Reshape
+from .weighted_sum import WeightedSum
+
+METHODS = ("auto", "direct", "gemm", "winograd")
+Numbers = Sequence[int] | None
+
+
+@dataclass(frozen=True)
+class Convolution(WeightedSum):
+    geometry: Geometry
+    method: str = "auto"
+
+    @property
+    def name(self) -> str:
+        return self._named("transposed convolution" if self.geometry.transposed else "convolution")
+
+    def shape(self, first: Symbol, second: Symbol) -> Shape:
+        if self.method != "auto" and (reason := objection(self.method, self.geometry, second)):
+            raise GraphError(f"method={self.method!r} needs {reason}; use 'auto'")
+        return self.geometry.shape
+
+    def sums(self, first: Array, second: Array) -> Array:
+        return self.geometry.convolve(first, second)
+
+    def channel_axis(self) -> int:
+        return 1
+
+    def scaled(self, weights: Symbol, factors: Symbol) -> Symbol:
+        g = self.geometry
+        if factors.size == 1:
+            return formulas.multiply(weights, factors)
+        split, each = (
+            ((g.groups, g.channels, g.filters, g.taps), (g.groups, 1, g.filters, 1))
+            if g.transposed
+            else ((factors.size, g.channels * g.taps), (factors.size, 1))
+        )
+        return Reshape(weights.shape)(formulas.multiply(Reshape(split)(weights), Reshape(each)(factors)))
+
+    def launches(self, work: Work) -> Sequence[Launch]:
+        found = [each for each in candidates(self.geometry, work) if self.method in ("auto", each.method)]
+        return min(found, key=lambda each: each.cycles).launches(self.geometry, work, self.ending(work))
+
+
+def convolution(
+    x: Symbol,
+    weights: Symbol,
+    bias: Symbol | None = None,
+    *,
+    strides: Numbers = None,
+    pads: Numbers = None,
+    dilations: Numbers = None,
+    groups: int = 1,
+    method: str = "auto",
+) -> Symbol:
+    """`weights` are (filters, channels / groups, ...). `pads` has the starts of all axes, then their ends."""
+    found = geometry(x.shape, weights.shape, *_filled(x, strides, pads, dilations), groups, transposed=False)
+    return _convolve(Convolution(found, method), x, weights, bias)
+
+
+def transposed_convolution(
+    x: Symbol,
+    weights: Symbol,
+    bias: Symbol | None = None,
+    *,
+    strides: Numbers = None,
+    pads: Numbers = None,
+    dilations: Numbers = None,
+    groups: int = 1,
+    output_padding: Numbers = None,
+    method: str = "auto",
+) -> Symbol:
+    """`weights` are (channels, filters / groups, ...). `pads` are cut from the output, and may be negative."""
+    strides, pads, dilations = _filled(x, strides, pads, dilations)
+    if output_padding and len(pads) == 2 * (rank := x.ndim - 2):
+        if len(output_padding) != rank:
+            raise GraphError(f"output_padding={output_padding} is not valid for {x}; use {rank} numbers")
+        pads = (
+            *pads[:rank],
+            *(end - int(more) for end, more in zip(pads[rank:], output_padding, strict=True)),
+        )
+    found = geometry(x.shape, weights.shape, strides, pads, dilations, groups, transposed=True)
+    return _convolve(Convolution(found, method), x, weights, bias)
+
+
+def _filled(x: Symbol, strides: Numbers, pads: Numbers, dilations: Numbers) -> tuple[Shape, Shape, Shape]:
+    def filled(values: Numbers, default: Shape) -> Shape:
+        return tuple(map(int, values or default * (x.ndim - 2)))
+
+    return filled(strides, (1,)), filled(pads, (0, 0)), filled(dilations, (1,))
+
+
+def _convolve(layer: Convolution, x: Symbol, weights: Symbol, bias: Symbol | None) -> Symbol:
+    filters = layer.geometry.shape[1]
+    if bias is not None and bias.shape != (filters,):
+        raise GraphError(f"the bias must have shape ({filters},), a value for each filter, not {bias.shape}")
+    return layer.biased(x, weights, bias and Reshape((filters, *(1,) * (x.ndim - 2)))(bias))

@@ -1,0 +1,157 @@
+"""The ways in which a device can run a convolution, and what each should cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ..compiler.dialect import kernel_source
+from ..compiler.network_work import each_element
+from ..graph.network import Symbol, Work, constant
+from ..graph.records import Array
+from ..graph.routine import Launch
+from . import winograd
+from .convolution_shape import Axis, Geometry
+from .gemm import LAUNCH_CYCLES, Sizes, Tile, cores, gemm_launch, gemm_sizes, strides, tiles
+from .weighted_sum import Ending
+
+_ROOM_BITS = 31
+_MOST_RUN_TAPS = 7
+
+
+class Candidate(NamedTuple):
+    method: str
+    setting: Tile | int | None
+    cycles: float
+    launches: Callable[[Geometry, Work, Ending], list[Launch]]
+
+
+def objection(method: str, g: Geometry, weights: Symbol) -> str | None:
+    """What `method` needs that this convolution lacks."""
+    if method == "gemm" and sum(axis.taps for axis in g.three_axes) > _ROOM_BITS:
+        return f"a window whose sides add up to at most {_ROOM_BITS - 3 + len(g.axes)}"
+    if method == "winograd" and not winograd.suits(g, weights):
+        return "constant float weights of 3x3 in one group, with no stride, dilation or transposition"
+    return None
+
+
+def candidates(g: Geometry, work: Work) -> Iterator[Candidate]:
+    """Every way to run `g`, with a rough estimate of its time."""
+    target, weights = work.target, work.inputs[1]
+    on_cpu = target.schedule == "strips"
+    outputs, depth = work.frames * math.prod(g.shape), g.channels * g.taps
+
+    def spread(items: float, cycles: float) -> float:
+        """A kernel whose items each take `cycles` if they have a core's lane to themselves."""
+        if on_cpu:
+            return items * cycles / target.cores
+        return LAUNCH_CYCLES + cycles * (8 + items / (64 * cores(target)))
+
+    yield Candidate("direct", 1, spread(outputs, 100 + 6 * depth + 30 * g.taps), _direct)
+    deep, high, wide = g.three_axes
+    small = max(high.taps, wide.taps) <= _MOST_RUN_TAPS and high.stride <= 2
+    if small and deep == Axis() and high.dilation == 1 and not g.transposed:
+        for run in (4, 7):
+            items = outputs / high.made * math.ceil(high.made / run)
+            loads = g.channels * wide.taps * ((run - 1) * high.stride + 2 * high.taps)
+            cycles = spread(items, 60 + 3 * loads + run * depth)
+            yield Candidate("direct", run, cycles, partial(_runs, run))
+    if not objection("gemm", g, weights.symbol):
+        for cycles, tile in tiles(gemm_sizes(weights, work.frames, _sizes(g)), target):
+            yield Candidate("gemm", tile, cycles, partial(_gemm, tile))
+    if not objection("winograd", g, weights.symbol):
+        sizes = winograd.sizes(g, work.frames)
+        transforms = sum(spread(sizes.columns * each, 800) for each in (g.channels, g.filters))
+        if 4 * sizes.matrices * max(sizes.columns * max(g.channels, g.filters), g.channels * g.filters) > (
+            target.max_buffer_bytes
+        ):
+            transforms = math.inf
+        for cycles, tile in tiles(sizes, target):
+            yield Candidate("winograd", tile, cycles + transforms, partial(winograd.launches, tile))
+
+
+def _sizes(g: Geometry) -> Sizes:
+    return Sizes(g.groups, g.filters, g.images * g.made_volume, g.channels * g.taps)
+
+
+def _scalars(g: Geometry) -> dict[str, int]:
+    """For kernels/nn_window.kernel, with the weights as they were given."""
+    row, channel = (g.taps, g.filters * g.taps) if g.transposed else (g.channels * g.taps, g.taps)
+    named = zip("dhw", g.three_axes, strict=True)
+    return {
+        **{f"{field}_{name}": value for name, axis in named for field, value in axis._asdict().items()},
+        **strides("left", batch=g.filters * g.channels * g.taps, row=row, channel=channel, depth=1),
+        "batches": g.groups,
+        "rows": g.filters,
+        "group_channels": g.channels,
+        "taps": g.taps,
+        "volume": g.volume,
+        "made_volume": g.made_volume,
+    }
+
+
+def _each(entry: str, g: Geometry, work: Work, ending: Ending, size: int, **constants: int) -> Launch:
+    work.bind("left", work.inputs[1].symbol)
+    work.bind("right", work.inputs[0].symbol)
+    scalars = {
+        **_scalars(g),
+        **ending.scalars,
+        "runs": math.ceil(g.three_axes[1].made / constants.get("RUN", 1)),
+    }
+    source = ending.source + kernel_source("nn_window")
+    return each_element(source, entry, work, size, scalars=scalars, constants=constants)
+
+
+def _direct(g: Geometry, work: Work, ending: Ending) -> list[Launch]:
+    return [_each("convolve_directly", g, work, ending, math.prod(g.shape), TRANSPOSED=int(g.transposed))]
+
+
+def _runs(run: int, g: Geometry, work: Work, ending: Ending) -> list[Launch]:
+    _, high, wide = g.three_axes
+    size = math.prod(g.shape) // high.made * math.ceil(high.made / run)
+    window = {"RUN": run, "TAPS_H": high.taps, "TAPS_W": wide.taps, "STRIDE_H": high.stride}
+    return [_each("convolve_runs", g, work, ending, size, **window)]
+
+
+def _gemm(tile: Tile | None, g: Geometry, work: Work, ending: Ending) -> list[Launch]:
+    weights, each, scalars = work.inputs[1].symbol, _sizes(g), _scalars(g)
+    left, key = weights, (g.groups, g.transposed)
+    if weights.value is not None and tile is not None:
+        left = weights.derive(("by tap", key), lambda array: np.moveaxis(g.matrices(array), 1, -1).copy())
+        scalars |= strides("left", row=1, depth=g.filters)
+    elif weights.value is not None and g.transposed:
+        left = weights.derive(("by filter", key), lambda array: g.matrices(array).copy())
+        scalars |= strides("left", row=each.depth, depth=1)
+    whole = gemm_sizes(work.bind("left", left), work.frames, each)
+    right = work.bind("right", work.inputs[0].symbol)
+    scalars["result_row"] = g.made_volume
+    if all(axis == Axis(axis.side, axis.side) for axis in g.axes) and (
+        weights.value is not None or not g.transposed
+    ):
+        inputs, results = g.channels * g.volume, g.filters * g.volume
+        scalars |= {
+            **strides("right", batch=inputs, run=g.groups * inputs, column=1, depth=g.volume),
+            **strides("result", batch=results, run=g.groups * results, column=1),
+            **strides("channel", batch=g.filters, row=1, column=0),
+            "run_length": g.volume,
+        }
+        return [gemm_launch("nn_strided", ending, each, whole, tile, right, scalars)]
+    table = constant(_taps(g)) if weights.value is None else weights.derive(g, lambda _: _taps(g))
+    work.bind("tap_table", table)
+    constants = {"TRANSPOSED": int(g.transposed), "SCATTERED": int(g.transposed and weights.value is None)}
+    return [gemm_launch("nn_window", ending, each, whole, tile, right, scalars, constants)]
+
+
+def _taps(g: Geometry) -> Array:
+    """For each channel and tap: how far it is from the window's origin, and the bits that its room must have."""
+    offsets, needs = np.arange(g.channels), np.zeros(g.channels, int)
+    for axis in g.three_axes:
+        taps = np.arange(axis.taps)
+        shifts = -(taps * axis.dilation // axis.stride) if g.transposed else taps * axis.dilation
+        offsets = np.add.outer(offsets * axis.side, shifts)
+        needs = np.add.outer(needs << axis.taps, 1 << taps[::-1])
+    return np.stack([offsets, needs], axis=-1).astype(np.int32)

@@ -1,0 +1,150 @@
+"""Which inputs each output of a convolution reads, and its definition in NumPy."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..graph.errors import GraphError
+from ..graph.network import Shape
+from ..graph.records import Array
+
+_COLUMN_BYTES = 1 << 25
+
+
+class Axis(NamedTuple):
+    """One spatial axis: `side` inputs give `made` outputs. `pad` is that at the start."""
+
+    side: int = 1
+    made: int = 1
+    taps: int = 1
+    stride: int = 1
+    pad: int = 0
+    dilation: int = 1
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A convolution of `images` images, with `channels` inputs and `filters` outputs in each of its `groups`."""
+
+    images: int
+    groups: int
+    channels: int
+    filters: int
+    axes: tuple[Axis, ...]
+    transposed: bool
+
+    @property
+    def shape(self) -> Shape:
+        return (self.images, self.groups * self.filters, *(axis.made for axis in self.axes))
+
+    @property
+    def three_axes(self) -> tuple[Axis, ...]:
+        return (Axis(),) * (3 - len(self.axes)) + self.axes
+
+    @property
+    def taps(self) -> int:
+        return math.prod(axis.taps for axis in self.axes)
+
+    @property
+    def volume(self) -> int:
+        return math.prod(axis.side for axis in self.axes)
+
+    @property
+    def made_volume(self) -> int:
+        return math.prod(axis.made for axis in self.axes)
+
+    def matrices(self, weights: Array) -> Array:
+        """The weights by group, filter, channel and tap."""
+        if self.transposed:
+            return weights.reshape(self.groups, self.channels, self.filters, self.taps).swapaxes(1, 2)
+        return weights.reshape(self.groups, self.filters, self.channels, self.taps)
+
+    def convolve(self, x: Array, weights: Array) -> Array:
+        padded, matrices = self._padded(x), self.matrices(weights)
+        if self.transposed:
+            matrices = matrices[..., ::-1]
+        steps = [1 if self.transposed else axis.stride for axis in self.axes]
+        windows = [
+            padded[:, :, *map(_reads, self.axes, tap, steps)]
+            for tap in np.ndindex(*(axis.taps for axis in self.axes))
+        ]
+        at_once = max(1, _COLUMN_BYTES // windows[0].nbytes)
+        total = None
+        for first in range(0, self.taps, at_once):
+            some = windows[first : first + at_once]
+            columns = np.stack(some, axis=2) if len(some) > 1 else some[0]
+            part = matrices[..., first : first + at_once].reshape(self.groups, self.filters, -1) @ (
+                columns.reshape(self.images, self.groups, -1, self.made_volume)
+            )
+            total = part if total is None else np.add(total, part, out=total)
+        return np.reshape(np.asarray(total), self.shape)
+
+    def _padded(self, x: Array) -> Array:
+        """All that the windows cover. If transposed, the inputs lie a stride apart with zeros between."""
+        sides, targets, sources = [], [], []
+        for axis in self.axes:
+            gap, step = (axis.stride, 1) if self.transposed else (1, axis.stride)
+            start = axis.reach - 1 - axis.pad if self.transposed else axis.pad
+            sides.append((axis.made - 1) * step + axis.reach)
+            first = max(0, -(start // gap))
+            end = max(first, min(axis.side, -((start - sides[-1]) // gap)))
+            sources.append(slice(first, end))
+            targets.append(slice(start + first * gap, start + end * gap, gap))
+        if all(each == slice(0, side, 1) for each, side in zip(targets, sides, strict=True)):
+            return x[:, :, *sources]
+        padded = np.zeros((*x.shape[:2], *sides), x.dtype)
+        padded[:, :, *targets] = x[:, :, *sources]
+        return padded
+
+
+def _reads(axis: Axis, tap: int, step: int) -> slice:
+    return slice(tap * axis.dilation, tap * axis.dilation + (axis.made - 1) * step + 1, step)
+
+
+def geometry(
+    x: Shape, weights: Shape, strides: Shape, pads: Shape, dilations: Shape, groups: int, transposed: bool
+) -> Geometry:
+    """`pads` has the starts of all axes, then their ends."""
+    rank = len(x) - 2
+    if not 1 <= rank <= 3 or len(weights) != len(x):
+        raise GraphError(
+            f"it takes an input (N, C, ...) and weights that both have 3, 4 or 5 axes, not shapes {x} and {weights}"
+        )
+    for name, values, count in (
+        ("strides", strides, rank),
+        ("dilations", dilations, rank),
+        ("pads", pads, 2 * rank),
+    ):
+        if len(values) != count or (name != "pads" and min(values) < 1):
+            least = "" if name == "pads" else " of at least 1"
+            raise GraphError(f"{name}={values} is not valid for shape {x}; use {count} numbers{least}")
+    if groups < 1 or weights[0] % groups or 0 in weights[2:]:
+        raise GraphError(f"weights of shape {weights} cannot be split into {groups} groups of filters")
+    channels, filters = (
+        (weights[0] // groups, weights[1]) if transposed else (weights[1], weights[0] // groups)
+    )
+    if x[1] != groups * channels:
+        raise GraphError(
+            f"weights of shape {weights} with groups={groups} take {groups * channels} channels, "
+            f"but the input of shape {x} has {x[1]}"
+        )
+    axes = []
+    for number, side in enumerate(x[2:]):
+        axis = Axis(side, 0, weights[2 + number], strides[number], pads[number], dilations[number])
+        spare = pads[number] + pads[rank + number] - axis.reach
+        made = (side - 1) * axis.stride - spare if transposed else (side + spare) // axis.stride + 1
+        if made < 1:
+            raise GraphError(
+                f"the input of shape {x} is too small for a window of {weights[2:]} "
+                f"with dilations {dilations} and padding {pads}"
+            )
+        axes.append(axis._replace(made=made))
+    return Geometry(x[0], groups, channels, filters, tuple(axes), transposed)

@@ -1,0 +1,145 @@
+"""Launches of the one matrix-multiplying kernel, and the tiles that it may work in."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..compiler.dialect import kernel_source
+from ..graph.network import Placed
+from ..graph.routine import Launch, Target
+from .weighted_sum import Ending
+
+_MAX_GROUPS = 65_535
+_QUAD_BYTES = 16
+_LANES, _STRIP_ROWS, _STRIP_STAGE = 16, 192, 128
+_USUAL_CORES = 32  # OpenGL ES does not tell
+LAUNCH_CYCLES = 8000.0
+
+
+class Sizes(NamedTuple):
+    """`matrices` products of (rows, depth) by (depth, columns)."""
+
+    matrices: int
+    rows: int
+    columns: int
+    depth: int
+
+
+class Tile(NamedTuple):
+    """How a GPU's group works: see kernels/nn_gemm.kernel. It holds `stage` elements of the depth at a time."""
+
+    items_y: int
+    items_x: int
+    row_quads: int
+    column_quads: int
+    slices: int
+    stage: int
+
+    @property
+    def rows(self) -> int:
+        return 4 * self.items_y * self.row_quads
+
+    @property
+    def columns(self) -> int:
+        return 4 * self.items_x * self.column_quads
+
+    @property
+    def group(self) -> int:
+        return self.items_y * self.items_x * self.slices
+
+    @property
+    def shared_quads(self) -> int:
+        return max(self.stage * (self.rows + self.columns) // 2, 4 * self.group * (self.slices > 1))
+
+
+_TILES = (
+    Tile(16, 16, 2, 2, 1, 8),
+    Tile(8, 16, 2, 2, 1, 8),
+    Tile(8, 16, 2, 1, 1, 16),
+    Tile(8, 16, 1, 1, 1, 16),
+    Tile(8, 8, 1, 1, 4, 32),
+    Tile(4, 4, 1, 1, 16, 64),
+    Tile(4, 4, 1, 1, 8, 32),
+)
+
+
+def cores(target: Target) -> int:
+    return _USUAL_CORES if target.language == "glsl" else target.cores
+
+
+def tiles(sizes: Sizes, target: Target) -> list[tuple[float, Tile | None]]:
+    """The tiles that `target` can run, each with an estimate of the cycles that it takes. A CPU has only None."""
+    count, rows, columns, depth = sizes
+    if target.schedule == "strips":
+        strips = count * math.ceil(columns / _LANES)
+        return [(strips * (depth * (rows + 16) + 40 * rows) / target.cores, None)]
+    return [
+        (_cycles(sizes, tile, cores(target)), tile)
+        for tile in _TILES
+        if tile.group <= target.max_group and tile.shared_quads * _QUAD_BYTES <= target.shared_bytes
+    ]
+
+
+def _cycles(sizes: Sizes, tile: Tile, cores: int) -> float:
+    groups = sizes.matrices * math.ceil(sizes.rows / tile.rows) * math.ceil(sizes.columns / tile.columns)
+    turns = math.ceil(sizes.depth / tile.stage) + 1
+    turn = tile.stage * (tile.rows * tile.columns / 128 + (tile.rows + tile.columns) / 4)
+    return LAUNCH_CYCLES + turns * (600 + math.ceil(groups / cores) * turn)
+
+
+def gemm_sizes(left: Placed, frames: int, each: Sizes) -> Sizes:
+    """The products for all `frames`, which become more columns if they share `left`."""
+    if left.step:
+        return each._replace(matrices=each.matrices * frames)
+    return each._replace(columns=each.columns * frames)
+
+
+def gemm_launch(
+    layout: str,
+    ending: Ending,
+    each: Sizes,
+    whole: Sizes,
+    tile: Tile | None,
+    right: Placed,
+    scalars: Mapping[str, float],
+    constants: Mapping[str, float] | None = None,
+) -> Launch:
+    """Multiplies the operands bound as `left` and `right`. The kernel file `layout` says where elements are."""
+    if tile is None:
+        entry, group, rows, columns = "multiply_strips", 1, _STRIP_ROWS, _LANES
+        plain = right.dtype.itemsize == 4 and right.dtype.kind != "u"
+        shape = {"LANES": _LANES, "TILE_ROWS": rows, "STAGE": _STRIP_STAGE, "RIGHT_IS_SUM": int(plain)}
+    else:
+        entry, group, rows, columns = "multiply_tiles", tile.group, tile.rows, tile.columns
+        shape = {name.upper(): value for name, value in tile._asdict().items()}
+        shape["SHARED_QUADS"] = tile.shared_quads
+    row_tiles, column_tiles = math.ceil(whole.rows / rows), math.ceil(whole.columns / columns)
+    count = whole.matrices * row_tiles * column_tiles
+    lines = math.ceil(count / _MAX_GROUPS)
+    frames = whole.matrices * whole.columns // (each.matrices * each.columns)
+    counts = {
+        "batches": each.matrices,
+        "span": each.columns,
+        "rows": whole.rows,
+        "columns": whole.columns,
+        "depth": whole.depth,
+        "tiles": count,
+        "row_tiles": row_tiles,
+        "column_tiles": column_tiles,
+        "right_end": (frames - 1) * right.step + right.symbol.size,
+    }
+    return Launch(
+        ending.source + kernel_source(layout) + kernel_source("nn_gemm"),
+        entry,
+        (math.ceil(count / lines) * group, lines),
+        (group,),
+        {**shape, **(constants or {})},
+        {**counts, **ending.scalars, **scalars},
+    )
+
+
+def strides(name: str, **steps: int) -> dict[str, int]:
+    """Scalars that say how far apart the elements of `name` are along each axis."""
+    return {f"{name}_{axis}": step for axis, step in steps.items()}

@@ -1,0 +1,102 @@
+"""Convolutions and matrix products of 8-bit tensors, summed exactly in 32 bits."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..graph.errors import GraphError
+from ..graph.network import Symbol, constant
+from . import formulas
+from .convolution import convolution
+from .matmul import matmul
+from .pointwise import Formula
+from .shapes import Reshape
+
+_factor = Formula("factor", "{0} * {1} / {2}", lambda first, second, result: first * second / result)
+_requantize = Formula(
+    "requantize",
+    "int(clamp(rint(float({0}) * {1}) + float({2}), {3}, {4}))",
+    lambda sums, scale, zero, low, high: np.clip(np.rint(sums.astype(np.float32) * scale) + zero, low, high),
+)
+
+
+def _along(name: str, values: Symbol, operand: Symbol, axis: int) -> Symbol:
+    """One value, or one for each index of the operand's `axis` (from its end), shaped to broadcast so."""
+    if values.size == 1 or values.ndim > 1:
+        return values if values.size != 1 else Reshape(())(values)
+    if operand.ndim < -axis or values.size != operand.shape[axis]:
+        raise GraphError(f"{name} of shape {values.shape} does not suit a tensor of shape {operand.shape}")
+    return Reshape((values.size, *(1,) * (-axis - 1)))(values)
+
+
+def _centred(operand: Symbol, zero: Symbol | None, axis: int) -> Symbol:
+    if operand.dtype not in (np.uint8, np.int8):
+        raise GraphError(f"it takes uint8 or int8 tensors, not {operand.dtype}")
+    wide = formulas.cast(operand, dtype=np.int16)
+    return wide if zero is None else formulas.subtract(wide, _along("a zero point", zero, operand, axis))
+
+
+def _requantized(sums: Symbol, first: Symbol, second: Symbol, scale: Symbol, zero: Symbol) -> Symbol:
+    if zero.dtype not in (np.uint8, np.int8) or (scale.size, zero.size) != (1, 1):
+        raise GraphError(f"the result takes one scale and one 8-bit zero point, not {scale} and {zero}")
+    first, second, scale = (formulas.cast(each, dtype=np.float32) for each in (first, second, scale))
+    factor = _factor(first, second, Reshape(())(scale))
+    limits = np.iinfo(zero.dtype)
+    low, high = constant(limits.min, np.float32), constant(limits.max, np.float32)
+    return _requantize(sums, factor, Reshape(())(zero), low, high, dtype=zero.dtype)
+
+
+def integer_convolution(
+    x: Symbol,
+    weights: Symbol,
+    x_zero: Symbol | None = None,
+    weights_zero: Symbol | None = None,
+    bias: Symbol | None = None,
+    **window: Any,
+) -> Symbol:
+    """The int32 convolution of the operands less their zero points. `window` goes to `convolution`."""
+    centred = _centred(x, x_zero, 1 - x.ndim), _centred(weights, weights_zero, -weights.ndim)
+    return convolution(*centred, bias, **window)
+
+
+def integer_matmul(
+    a: Symbol, b: Symbol, a_zero: Symbol | None = None, b_zero: Symbol | None = None
+) -> Symbol:
+    """The int32 product of the operands less their zero points, which may be by row of `a` and column of `b`."""
+    return matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
+
+
+def quantized_convolution(
+    x: Symbol,
+    x_scale: Symbol,
+    x_zero: Symbol,
+    weights: Symbol,
+    weights_scale: Symbol,
+    weights_zero: Symbol,
+    y_scale: Symbol,
+    y_zero: Symbol,
+    bias: Symbol | None = None,
+    **window: Any,
+) -> Symbol:
+    """The weights may have a scale and a zero point for each filter. `bias` is int32."""
+    if x_scale.size != 1:
+        raise GraphError(f"the input takes one scale, not {x_scale}")
+    sums = integer_convolution(x, weights, x_zero, weights_zero, bias, **window)
+    by_filter = _along("the weights' scale", weights_scale, sums, 1 - sums.ndim)
+    return _requantized(sums, Reshape(())(x_scale), by_filter, y_scale, y_zero)
+
+
+def quantized_matmul(
+    a: Symbol,
+    a_scale: Symbol,
+    a_zero: Symbol,
+    b: Symbol,
+    b_scale: Symbol,
+    b_zero: Symbol,
+    y_scale: Symbol,
+    y_zero: Symbol,
+) -> Symbol:
+    scales = _along("a scale", a_scale, a, -2), _along("a scale", b_scale, b, -1)
+    return _requantized(integer_matmul(a, b, a_zero, b_zero), *scales, y_scale, y_zero)

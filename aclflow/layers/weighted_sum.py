@@ -1,0 +1,182 @@
+"""What convolutions and matrix products share: the element-wise layers after them run in their kernels."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..compiler.dialect import kernel_source
+from ..graph.errors import GraphError
+from ..graph.network import Application, Layer, Shape, Symbol, Work, constant
+from ..graph.records import Array, DType
+from . import formulas
+from .pointwise import Formula, Pointwise, Term, is_scalar
+from .shapes import Reshape
+
+_MAX_EXTRAS = 3  # buffers, which leaves five of eight for operands and scratch
+_MAX_TERMS = 16
+
+
+class Ending(NamedTuple):
+    """The source of `finish(frame, i, channel, sum)`, which stores an output, and the scalars that it needs."""
+
+    source: str
+    scalars: dict[str, float]
+
+
+def sum_type(dtype: DType) -> DType:
+    """Narrow integers are summed in 32 bits, and other types give their own."""
+    return np.dtype(np.int32) if dtype.kind in "iu" and dtype.itemsize < 4 else dtype
+
+
+def sum_source(dtype: DType) -> str:
+    floating = dtype.kind == "f"
+    scalar, quad = ("float", "vec4") if floating else ("int", "ivec4")
+    return (
+        f"#define SUM {scalar}\n#define QUAD {quad}\n#define FLOATING {floating:d}\n{kernel_source('nn_sum')}"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightedSum(Layer):
+    """Sums of products of the first two inputs. `epilogue` takes the sums and then the other inputs."""
+
+    epilogue: Pointwise | None = None
+
+    @abstractmethod
+    def shape(self, first: Symbol, second: Symbol) -> Shape: ...
+
+    @abstractmethod
+    def sums(self, first: Array, second: Array) -> Array: ...
+
+    @abstractmethod
+    def channel_axis(self) -> int:
+        """The axis of the output that a bias runs along."""
+
+    @abstractmethod
+    def scaled(self, weights: Symbol, factors: Symbol) -> Symbol:
+        """The weights that give each channel times its factor."""
+
+    def _named(self, name: str) -> str:
+        return name if self.epilogue is None else f"{name}+{self.epilogue.name}"
+
+    def describe(self, *inputs: Symbol) -> Sequence[tuple[Shape, DType]]:
+        first, second = inputs[:2]
+        if first.dtype != second.dtype or first.dtype.kind == "b":
+            raise GraphError(
+                f"its operands must be numbers of one type, not {first.dtype} and {second.dtype}"
+            )
+        dtype = sum_type(first.dtype) if self.epilogue is None else self.epilogue.terms[-1].dtype
+        return [(self.shape(first, second), dtype)]
+
+    def numpy(self, *inputs: Array) -> Array:
+        dtype = inputs[0].dtype
+        if narrow := sum_type(dtype) != dtype:
+            working: DType = np.dtype(np.float64)  # exact for these, and BLAS has no integers
+        else:
+            working = np.dtype(np.float32) if dtype == np.float16 else dtype
+        sums = np.asarray(self.sums(*(each.astype(working, copy=False) for each in inputs[:2])))
+        sums = sums.astype(np.int64).astype(np.int32) if narrow else sums
+        return sums if self.epilogue is None else self.epilogue.numpy(sums, *inputs[2:])
+
+    def biased(self, first: Symbol, second: Symbol, bias: Symbol | None) -> Symbol:
+        """The output, with a `bias` that broadcasts to it."""
+        [(shape, dtype)] = self.describe(first, second)
+        if bias is not None and bias.dtype != dtype:
+            raise GraphError(f"the bias must be {dtype}, not {bias.dtype}")
+        if bias is not None and not _broadcasts(bias.shape, shape):
+            raise GraphError(f"a bias of shape {bias.shape} does not broadcast to the result's {shape}")
+        if not first.size or not second.size:
+            zeros = constant(np.zeros(shape, dtype))
+            return zeros if bias is None else formulas.add(zeros, bias)
+        return (
+            self(first, second) if bias is None else replace(self, epilogue=_bias(dtype))(first, second, bias)
+        )
+
+    def ending(self, work: Work) -> Ending:
+        output, scalars = work.outputs[0], dict[str, float]()
+        source, value = sum_source(work.inputs[0].dtype), "total"
+        if self.epilogue is not None:
+            extras = {f"in{number}": each.symbol for number, each in enumerate(work.inputs) if number > 1}
+            # The kernel knows the channel, which spares it the divisions that would find it.
+            direct = [
+                name for name, e in extras.items() if not is_scalar(e) and self._by_channel(e, output.shape)
+            ]
+            function, scalars = self.epilogue.function(
+                "epilogue",
+                [Symbol(output.shape, sum_type(work.inputs[0].dtype)), *extras.values()],
+                [None, *(None if name in direct else name for name in extras)],
+                output.shape,
+            )
+            reads = "".join(f", {n}_get(frame, {'channel' if extras[n].size > 1 else 0})" for n in direct)
+            source, value = source + function, f"epilogue(frame, i, total{reads})"
+        source += f"void finish(int frame, int i, int channel, SUM total) {{\n    out0_set(frame, i, {value});\n}}\n"
+        return Ending(source, scalars)
+
+    def _by_channel(self, operand: Symbol, shape: Shape) -> bool:
+        sides = (1,) * (len(shape) - operand.ndim) + operand.shape
+        return operand.size == 1 or (len(shape) > 1 and operand.size == sides[self.channel_axis()])
+
+    def absorb(self, own: Application, reader: Application) -> tuple[Layer, Sequence[Symbol]] | None:
+        [result] = own.outputs
+        if not isinstance(reader.layer, Pointwise) or result.shape != reader.outputs[0].shape:
+            return None
+        if (folded := self._into_weights(own, reader.layer, reader.inputs)) is not None:
+            return folded
+        epilogue, (_, *extras) = (self.epilogue or Pointwise(())).then(
+            [Symbol(result.shape, result.dtype), *own.inputs[2:]], result, reader.layer, reader.inputs
+        )
+        fits = (
+            sum(not is_scalar(each) for each in extras) <= _MAX_EXTRAS and len(epilogue.terms) <= _MAX_TERMS
+        )
+        return (replace(self, epilogue=epilogue), [*own.inputs[:2], *extras]) if fits else None
+
+    def _into_weights(
+        self, own: Application, reader: Pointwise, reads: Sequence[Symbol]
+    ) -> tuple[Layer, Sequence[Symbol]] | None:
+        """Arithmetic with a constant for each channel, as in batch norm, costs nothing at run time."""
+        [result], (first, weights, *extras) = own.outputs, own.inputs
+        dtype, others = weights.dtype, [each for each in reads if each is not result]
+        if dtype.kind != "f" or weights.value is None or self.epilogue not in (None, _bias(dtype)):
+            return None
+        if not all(e.value is not None and self._by_channel(e, result.shape) for e in [*extras, *others]):
+            return None
+        if (line := _linear(reader, reads, result)) is None:
+            return None
+        bias = extras[0] if extras else constant(0, dtype)
+        for formula, operand in line:
+            bias = formula(bias, operand)
+            if formula.name in ("multiply", "divide"):
+                factors = formula(constant(1, dtype), operand)
+                weights = self.scaled(weights, Reshape((factors.size,))(factors))
+        if not all(each.value is not None and np.isfinite(each.value).all() for each in (weights, bias)):
+            return None
+        return replace(self, epilogue=_bias(dtype)), [first, weights, bias]
+
+
+def _bias(dtype: DType) -> Pointwise:
+    return Pointwise((Term(formulas.add, (0, 1), dtype),))
+
+
+def _broadcasts(own: Shape, shape: Shape) -> bool:
+    return len(own) <= len(shape) and all(a in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False))
+
+
+def _linear(layer: Pointwise, reads: Sequence[Symbol], result: Symbol) -> list[tuple[Formula, Symbol]] | None:
+    """The layer as operations on `result` in turn, if each is arithmetic with one of the other `reads`."""
+    line = []
+    for number, (formula, operands, dtype) in enumerate(layer.terms):
+        if formula.name not in ("add", "subtract", "multiply", "divide") or dtype != result.dtype:
+            return None
+        running = ~(number - 1) if number else reads.index(result)
+        left, right = (
+            operands[::-1] if formula.name in ("add", "multiply") and operands[1] == running else operands
+        )
+        if left != running or right < 0 or reads[right] is result:
+            return None
+        line.append((formula, reads[right]))
+    return line

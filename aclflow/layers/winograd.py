@@ -1,0 +1,95 @@
+"""Winograd's F(4x4, 3x3), which needs a quarter of the multiplications of a plain 3x3 convolution."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from ..compiler.dialect import kernel_source
+from ..compiler.network_work import each_element
+from ..graph.network import Symbol, Work
+from ..graph.records import Array
+from ..graph.routine import Launch
+from .convolution_shape import Geometry
+from .gemm import Sizes, Tile, gemm_launch, strides
+from .weighted_sum import Ending, sum_source
+
+_NEAR, _FAR = 0.625, 1.5  # these points lose less to rounding than 1 and 2
+_STORE = "void finish(int frame, int i, int channel, float total) {\n    products_set(0, i, total);\n}\n"
+
+
+def suits(g: Geometry, weights: Symbol) -> bool:
+    window = [(axis.taps, axis.stride, axis.dilation) for axis in g.axes] == [(3, 1, 1)] * 2
+    return (
+        window
+        and g.groups == 1
+        and not g.transposed
+        and weights.value is not None
+        and weights.dtype.kind == "f"
+    )
+
+
+def sizes(g: Geometry, frames: int) -> Sizes:
+    return Sizes(
+        36, g.filters, frames * g.images * math.prod(math.ceil(a.made / 4) for a in g.axes), g.channels
+    )
+
+
+def _transformed(weights: Array) -> Array:
+    """By the two points, the channel and the filter."""
+    points = [0, _NEAR, -_NEAR, _FAR, -_FAR]
+    rows = [np.array([1, p, p * p]) / math.prod(p - q for q in points if q != p) for p in points]
+    each = np.array([*rows, [0, 0, 1]])
+    return (np.kron(each, each) @ weights.T.swapaxes(0, 1).reshape(9, -1)).astype(np.float32)
+
+
+def launches(tile: Tile | None, g: Geometry, work: Work, ending: Ending) -> list[Launch]:
+    whole, (high, wide) = sizes(g, work.frames), g.axes
+    patches, weights = whole.columns, work.inputs[1].symbol
+    if tile is None:
+        by_filter = (36, g.channels, g.filters)
+        left = weights.derive(
+            "winograd by filter", lambda w: _transformed(w).reshape(by_filter).swapaxes(1, 2).copy()
+        )
+    else:
+        left = weights.derive("winograd", _transformed)
+    work.bind("left", left)
+    # The scratch of all frames is used as one tensor, so that their patches lie side by side.
+    right = work.scratch("right", (36, g.channels, patches // work.frames), np.float32)
+    work.scratch("products", (36, g.filters, patches // work.frames), np.float32)
+    scalars = {
+        **{
+            f"{f}_{name}": getattr(a, f)
+            for name, a in (("h", high), ("w", wide))
+            for f in ("side", "made", "pad")
+        },
+        **strides("patches", h=math.ceil(high.made / 4), w=math.ceil(wide.made / 4)),
+        "patches": patches,
+        "images": g.images,
+        "channels_in": g.channels,
+        "channels_out": g.filters,
+        **ending.scalars,
+    }
+
+    def transform(entry: str, channels: int) -> Launch:
+        source, points = ending.source + kernel_source("nn_winograd"), {"NEAR": _NEAR, "FAR": _FAR}
+        launch = each_element(source, entry, work, channels * patches, scalars=scalars, constants=points)
+        return replace(launch, grid=launch.grid[:2])
+
+    row, depth = (g.channels, 1) if tile is None else (1, g.filters)
+    layout = {
+        **strides("left", batch=g.channels * g.filters, row=row, depth=depth),
+        **strides("right", batch=g.channels * patches, run=0, column=1, depth=patches),
+        **strides("result", batch=g.filters * patches, run=0, column=1, row=patches),
+        **strides("channel", batch=0, row=0, column=0),
+        "run_length": patches,
+        "right_end": 36 * g.channels * patches,
+    }
+    store = Ending(sum_source(right.dtype) + _STORE, {})
+    return [
+        transform("spread_patches", g.channels),
+        gemm_launch("nn_strided", store, whole, whole, tile, right, layout),
+        transform("gather_patches", g.filters),
+    ]

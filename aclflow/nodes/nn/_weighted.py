@@ -1,0 +1,227 @@
+"""Layers with weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from ...graph.errors import GraphError, brief
+from ...graph.network import Symbol
+from ...graph.stream import Stream
+from ...layers import convolution as convolutions
+from ...layers import formulas, integer_products
+from ...layers import matmul as products
+from ...layers.shapes import Reshape
+from .. import _checks as check
+from .._build import node
+from .._network import network, tensor
+
+__all__ = ["convolution", "fully_connected", "matmul", "quantized_convolution", "transposed_convolution"]
+
+Weights: TypeAlias = Stream | npt.ArrayLike
+Sides: TypeAlias = int | Sequence[int]
+
+
+def _sides(name: str, value: object, low: int) -> tuple[int, ...]:
+    items = value if isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1 else [value]
+    return tuple(check.fixed(name, each, low) for each in items)  # type: ignore[attr-defined]
+
+
+class _Window:
+    """The checked arguments of a convolution."""
+
+    def __init__(
+        self, stride: Sides, padding: Sides | str, dilation: Sides, groups: int, method: str
+    ) -> None:
+        self.stride, self.dilation = _sides("stride", stride, 1), _sides("dilation", dilation, 1)
+        self.same = isinstance(padding, str) and check.choice("padding", padding, ("same", "valid")) == "same"
+        self.padding = (0,) if isinstance(padding, str) else _sides("padding", padding, 0)
+        self.groups = check.fixed("groups", groups)
+        self.method = check.choice("method", method, convolutions.METHODS)
+
+    def settings(self, x: Symbol, weights: Symbol, *, transposed: bool = False) -> dict[str, Any]:
+        strides, dilations = _each_axis("stride", self.stride, x), _each_axis("dilation", self.dilation, x)
+        if self.same:
+            spare = [
+                (taps - 1) * dilation + 1 - (stride if transposed else (side - 1) % stride + 1)
+                for side, taps, stride, dilation in zip(
+                    x.shape[2:], weights.shape[2:], strides, dilations, strict=False
+                )
+            ]
+            spare = spare if transposed else [max(0, each) for each in spare]
+            pads = (*(max(0, each) // 2 for each in spare), *(each - max(0, each) // 2 for each in spare))
+        elif len(self.padding) == 2 * (x.ndim - 2):
+            pads = self.padding
+        else:
+            pads = 2 * _each_axis("padding", self.padding, x)
+        return {
+            "strides": strides,
+            "pads": pads,
+            "dilations": dilations,
+            "groups": self.groups,
+            "method": self.method,
+        }
+
+
+def _each_axis(name: str, values: tuple[int, ...], x: Symbol) -> tuple[int, ...]:
+    rank = x.ndim - 2
+    if rank > 0 and len(values) not in (1, rank):
+        raise GraphError(f"{name}={brief(values)} is not valid for shape {x.shape}; use one number or {rank}")
+    return values * rank if len(values) == 1 else values
+
+
+def _like(x: Symbol, other: Symbol) -> Symbol:
+    """A constant takes the type of the float tensor that it meets."""
+    convert = other.value is not None and x.value is None and x.dtype.kind == "f" and other.dtype != x.dtype
+    return formulas.cast(other, dtype=x.dtype) if convert else other
+
+
+def _operands(s: Stream, weights: Weights, bias: Weights | None) -> list[Stream | Symbol]:
+    return [check.stream(s), tensor("weights", weights), *([] if bias is None else [tensor("bias", bias)])]
+
+
+@node
+def convolution(
+    s: Stream,
+    weights: Weights,
+    bias: Weights | None = None,
+    *,
+    stride: Sides = 1,
+    padding: Sides | str = 0,
+    dilation: Sides = 1,
+    groups: int = 1,
+    method: str = "auto",
+    device: str | None = None,
+) -> Stream:
+    """`s`, of shape (N, C, H, W), correlated with `weights` of shape (filters, C / groups, height, width).
+
+    One or three spatial axes work too, and `groups=C` is a depthwise convolution. `padding` is zeros: one
+    number, one for each axis, the starts of all axes and then their ends, or `"same"`. Arithmetic and
+    activations that follow run in the same kernel. 8-bit operands give exact int32 sums.
+
+    `method` is `"direct"`, `"gemm"`, `"winograd"` (for 3x3), or `"auto"`, which chooses by the shape and the
+    size of the batch. The methods round differently, by up to 1e-5 of the largest output, and Winograd
+    spreads a NaN or an infinity over blocks of 4x4 outputs.
+    """
+    window = _Window(stride, padding, dilation, groups, method)
+
+    def define(x: Symbol, *rest: Symbol) -> Symbol:
+        return convolutions.convolution(x, *(_like(x, each) for each in rest), **window.settings(x, rest[0]))
+
+    return network(define, *_operands(s, weights, bias), device=device)
+
+
+@node
+def transposed_convolution(
+    s: Stream,
+    weights: Weights,
+    bias: Weights | None = None,
+    *,
+    stride: Sides = 1,
+    padding: Sides | str = 0,
+    output_padding: Sides = 0,
+    dilation: Sides = 1,
+    groups: int = 1,
+    method: str = "auto",
+    device: str | None = None,
+) -> Stream:
+    """`s` enlarged by `stride` with `weights` of shape (C, filters / groups, height, width): a deconvolution.
+
+    `padding` is cut from the result, and `output_padding` is added to its ends. With `"same"`, each side is
+    multiplied by its stride. The rest is as in `convolution`.
+    """
+    window = _Window(stride, padding, dilation, groups, method)
+    extra = _sides("output_padding", output_padding, 0)
+
+    def define(x: Symbol, *rest: Symbol) -> Symbol:
+        return convolutions.transposed_convolution(
+            x,
+            *(_like(x, each) for each in rest),
+            output_padding=_each_axis("output_padding", extra, x),
+            **window.settings(x, rest[0], transposed=True),
+        )
+
+    return network(define, *_operands(s, weights, bias), device=device)
+
+
+@node
+def quantized_convolution(
+    s: Stream,
+    weights: Weights,
+    bias: Weights | None = None,
+    *,
+    scales: tuple[float, npt.ArrayLike, float],
+    zero_points: tuple[int, npt.ArrayLike, int] = (0, 0, 0),
+    stride: Sides = 1,
+    padding: Sides | str = 0,
+    dilation: Sides = 1,
+    groups: int = 1,
+    device: str | None = None,
+) -> Stream:
+    """A `convolution` of 8-bit tensors, quantised again to the type of `s`.
+
+    `scales` and `zero_points` are those of `s`, of `weights` (one, or one for each filter) and of the result.
+    `bias` is whole numbers, in units of the first two scales multiplied.
+    """
+    window = _Window(stride, padding, dilation, groups, "auto")
+    steps, zeros = _three("scales", scales), _three("zero_points", zero_points)
+
+    def define(x: Symbol, w: Symbol, b: Symbol | None = None) -> Symbol:
+        x_zero, w_zero, y_zero = map(_whole, ["zero_points"] * 3, zeros, (x.dtype, w.dtype, x.dtype))
+        operands = x, steps[0], x_zero, w, steps[1], w_zero, steps[2], y_zero
+        b = _whole("bias", b, np.dtype(np.int32)) if b is not None and b.value is not None else b
+        return integer_products.quantized_convolution(*operands, b, **window.settings(x, w))
+
+    if not all(each.value is not None and (each.value > 0).all() for each in steps):
+        raise GraphError(f"scales={brief(scales)} is not valid; use numbers above 0")
+    return network(define, *_operands(s, weights, bias), device=device)
+
+
+def _three(name: str, values: object) -> list[Symbol]:
+    found = [tensor(name, each) for each in values] if isinstance(values, list | tuple) else []
+    if len(found) != 3 or len(constants := [each for each in found if isinstance(each, Symbol)]) != 3:
+        raise GraphError(
+            f"{name}={brief(values)} is not valid; give those of the input, the weights and the result"
+        )
+    return constants
+
+
+def _whole(name: str, values: Symbol, dtype: np.dtype[Any]) -> Symbol:
+    converted = formulas.cast(values, dtype=dtype)
+    if not np.array_equal(np.asarray(converted.value), np.asarray(values.value)):
+        raise GraphError(f"{name} must be whole numbers that fit {dtype}, not {brief(values.value)}")
+    return converted
+
+
+@node
+def fully_connected(
+    s: Stream, weights: Weights, bias: Weights | None = None, *, device: str | None = None
+) -> Stream:
+    """`s @ weights.T + bias`, for `weights` of shape (outputs, inputs).
+
+    If the last axis of `s` is not as long as `inputs`, all its axes but the first are flattened.
+    """
+
+    def define(x: Symbol, w: Symbol, *rest: Symbol) -> Symbol:
+        if w.ndim != 2:
+            raise GraphError(f"weights must have shape (outputs, inputs), not {w.shape}")
+        if x.shape[-1:] != w.shape[1:]:
+            if x.ndim < 2 or x.size != x.shape[0] * w.shape[1]:
+                raise GraphError(f"weights of shape {w.shape} take {w.shape[1]} inputs, not shape {x.shape}")
+            x = Reshape((x.shape[0], w.shape[1]))(x)
+        return products.matmul(x, *(_like(x, each) for each in (w, *rest)), transpose_b=True)
+
+    return network(define, *_operands(s, weights, bias), device=device)
+
+
+@node
+def matmul(a: Weights, b: Weights, *, device: str | None = None) -> Stream:
+    """`a @ b`, as in NumPy. Either may be an array. 8-bit operands give exact int32 sums."""
+
+    def define(x: Symbol, y: Symbol) -> Symbol:
+        return products.matmul(_like(y, x), _like(x, y))
+
+    return network(define, tensor("a", a), tensor("b", b), device=device)
