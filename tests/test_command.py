@@ -59,6 +59,23 @@ def test_motion_writes_a_video_and_results(clip, tmp_path):
         assert len(list(container.decode(video=0))) == 30
 
 
+def test_several_sources_are_told_apart_and_a_missing_one_spoils_no_other(clip, tmp_path):
+    for name in ("left/cam.mp4", "right/cam.mp4"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_bytes(clip.read_bytes())
+    sources = clip, "left/cam.mp4", "right/cam.mp4", "none.mp4", "right/cam.mp4"
+    ended = aclflow("run", "motion", *sources, "--device", "cpu", "--results", "r.jsonl", cwd=tmp_path)
+    assert ended.returncode == 1
+    assert "'none.mp4': No such file" in ended.stderr.splitlines()[-1]
+    assert "none.mp4: 0 frames, failed" in ended.stdout
+    lines = lines_of(tmp_path / "r.jsonl")
+    first, *others = (
+        [(line["index"], line["boxes"]) for line in lines if line["source"] == name]
+        for name in ("scene.mp4", "left/cam.mp4", "right/cam.mp4", "right/cam.mp4#2")
+    )
+    assert (len(first), others) == (30, [first] * 3)
+
+
 def test_a_pipeline_from_a_file(clip, tmp_path):
     (tmp_path / "mine.py").write_text(
         "from aclflow import nodes as n\n"

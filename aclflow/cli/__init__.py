@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -27,21 +28,30 @@ app = typer.Typer(
 )
 
 
+def _terminate(number: int, _: object) -> None:
+    """A service manager's stop finishes the files, as Ctrl-C does."""
+    raise SystemExit(128 + number)
+
+
 @app.command()
 def run(
     pipeline: Annotated[str, typer.Argument(help=f"{', '.join(pipelines.__all__)}, or file.py:function.")],
     sources: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[SOURCE]",
-            help="A video, an image, a folder of images or a quoted pattern. Without one, a generated scene.",
+            metavar="[SOURCE]...",
+            help="Videos, cameras' addresses, - for standard input, images, folders of images or quoted "
+            "patterns. Without one, a generated scene.",
         ),
     ] = None,
     device: Annotated[
         str, typer.Option(help="auto, cpu, cl, gles, or one of several such as cl:1.")
     ] = "auto",
     output: Annotated[
-        Path | None, typer.Option(metavar="VIDEO", help="Write the pipeline's picture.")
+        Path | None,
+        typer.Option(
+            metavar="VIDEO", help="Write the pipeline's picture. Several sources need {source} in it."
+        ),
     ] = None,
     results: Annotated[
         Path | None, typer.Option(metavar="FILE.jsonl", help="Write the other results, a line a frame.")
@@ -51,9 +61,10 @@ def run(
     ] = None,
     trace: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Write a Chrome trace.")] = None,
 ) -> None:
-    """Run a pipeline over a source."""
+    """Run a pipeline over one source or several."""
     sinks, streams = assemble(pipeline, sources or [], settings or [], output, results)
     graph = Graph(*sinks, **({} if sinks else streams))
+    signal.signal(signal.SIGTERM, _terminate)
     try:
         drive(graph.run(device, trace=trace), [path for path in (output, results, trace) if path])
     except KeyboardInterrupt:

@@ -14,9 +14,7 @@ from .. import nodes as n
 from .. import pipelines
 from ..graph.errors import Error, GraphError, NodeError, blame, brief, one_of
 from ..graph.stream import Node, Stream
-from ..io.listing import is_image_source
-
-_SCENE_FRAMES = 300
+from .sources import open_sources
 
 
 def _call(what: str, function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
@@ -64,16 +62,6 @@ def _arguments(pipeline: Callable[..., Any], settings: Sequence[str]) -> dict[st
     return arguments
 
 
-def _source(names: Sequence[str]) -> Stream:
-    if not names:
-        return n.pattern(count=_SCENE_FRAMES)
-    if all(map(is_image_source, names)):
-        return n.images(names if len(names) > 1 else names[0])
-    if len(names) > 1:
-        raise GraphError(f"{len(names)} sources were given; give one video, or any number of images")
-    return n.video(names[0])
-
-
 def _picture(streams: Mapping[str, Stream]) -> Stream:
     """The stream named `video`, or else the first that is not known to be something else."""
     pictures = (s for s in streams.values() if s._known.kind == "array" and s._known.dtype in (None, "uint8"))
@@ -87,7 +75,7 @@ def _picture(streams: Mapping[str, Stream]) -> Stream:
 def assemble(
     name: str, sources: Sequence[str], settings: Sequence[str], output: Path | None, results: Path | None
 ) -> tuple[list[Node], dict[str, Stream]]:
-    pipeline, frames = _load(name), _source(sources)
+    pipeline, frames = _load(name), open_sources(sources)
     given = _call(name, pipeline, frames, **_arguments(pipeline, settings))
     streams = {"video": given} if isinstance(given, Stream) else given
     if not (

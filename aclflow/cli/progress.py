@@ -4,40 +4,81 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
 
 from ..runtime.run import Run
-from ..runtime.stats import Stats
+from ..runtime.stats import SourceStats, Stats
 
-_REFRESH_SECONDS = 0.1
+_ROWS = 20
 
 
 def drive(run: Run, files: Sequence[Path]) -> None:
-    errors = Console(stderr=True)
-    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
-    first = shown = 0.0
-    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar, run:
-        task = bar.add_task("compiling", total=None)
-        for count, _ in enumerate(run):
-            now = time.perf_counter()
-            first = first or now
-            if count and now - shown > _REFRESH_SECONDS:
-                shown, [source] = now, run.stats().sources.values()
-                rate = f"{count / (now - first):,.0f} frames/s"
-                bar.update(task, completed=count + 1, total=source.expected, description=rate)
-        streaming = time.perf_counter() - first if first else 0
-    print(_summary(run.stats(), streaming, files))
+    """A run that is interrupted, or loses one of several sources, has a summary too."""
+    errors = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    first = last = 0.0
+    try:
+        with run:
+            shown = (
+                Live(console=errors, transient=True, get_renderable=lambda: _table(run.stats()))
+                if errors.is_terminal
+                else nullcontext()
+            )
+            with shown:
+                for _ in run:
+                    last = time.perf_counter()
+                    first = first or last
+    except BaseException as error:
+        if first and (not isinstance(error, Exception) or len(run.stats().sources) > 1):
+            print(_summary(run.stats(), last - first, []))
+        raise
+    print(_summary(run.stats(), last - first, files))
+
+
+def _table(stats: Stats) -> Table:
+    """It is drawn from another thread, so a camera that gives no frames still shows why."""
+    table = Table.grid(padding=(0, 2))
+    troubled_first = sorted(stats.sources.items(), key=lambda item: item[1].error is None)
+    for name, source in troubled_first[:_ROWS]:
+        bar = ProgressBar(total=source.expected, completed=source.frames + source.dropped, width=20)
+        rate = f"{source.rate:,.0f} frames/s" if stats.frames else ""
+        table.add_row(_printable(name), bar, rate, _printable(_health(source)))
+    if len(stats.sources) > _ROWS:
+        table.add_row(f"and {len(stats.sources) - _ROWS} more")
+    return table
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
+def _frames(count: int) -> str:
+    return f"{count:,} frame{'s' * (count != 1)}"
+
+
+def _health(source: SourceStats) -> str:
+    counts = {"dropped": source.dropped, "damaged": source.damaged, "reconnects": source.reconnects}
+    words = [_frames(source.frames), *(f"{count:,} {what}" for what, count in counts.items() if count)]
+    if source.state not in ("running", "ended"):
+        words.append(
+            source.state + (f" ({source.error})" if source.error and source.state != "failed" else "")
+        )
+    return ", ".join(words)
 
 
 def _summary(stats: Stats, streaming: float, files: Sequence[Path]) -> str:
     """The rate leaves out the first frame, which waits for the compiler."""
-    rate = f", {(stats.frames - 1) / streaming:,.0f} frames/s" if stats.frames > 1 else ""
+    rate = f", {(stats.frames - 1) / streaming:,.0f} frames/s" if streaming else ""
     dropped = f", {stats.dropped:,} dropped" if stats.dropped else ""
-    return (
-        f"{stats.frames:,} frame{'s' * (stats.frames != 1)} in {stats.elapsed:.1f} s on {', '.join(stats.devices)}"
+    lines = [
+        f"{_frames(stats.frames)} in {stats.elapsed:.1f} s on {', '.join(stats.devices)}"
         f"{rate}{dropped}, median latency {stats.latency.p50 * 1e3:.1f} ms"
-        + "".join(f"\nwrote {path}" for path in files)
-    )
+    ]
+    if len(stats.sources) > 1 or any(each.damaged or each.reconnects for each in stats.sources.values()):
+        lines += [_printable(f"  {name}: {_health(each)}") for name, each in stats.sources.items()]
+    return "\n".join([*lines, *(f"wrote {path}" for path in files)])

@@ -33,7 +33,7 @@ class Lobby:
         self.listed: dict[str, Account] = {}
         self._ended: dict[str, Account] = {}
         self._kept = max(_KEPT_ENDED, sources)
-        self._lead = self._share = lead
+        self.lead = self._share = lead
         self._parameters, self._bell = parameters, bell
 
     def open(self, name: str, member: Member, status: Status, mailbox: Mailbox) -> Account:
@@ -45,7 +45,7 @@ class Lobby:
             if not account.closed:
                 self.unlist(name)
                 self.in_use[name] = account
-                self._share = max(_LEAST_SHARE, self._lead // len(self.in_use))
+                self._share = max(_LEAST_SHARE, self.lead // len(self.in_use))
             return account
 
     def show(self, account: Account) -> None:
@@ -97,7 +97,7 @@ class Lobby:
         name = account.name
         del self.in_use[name]
         self.lingering -= 1
-        self._share = max(_LEAST_SHARE, self._lead // max(1, len(self.in_use)))
+        self._share = max(_LEAST_SHARE, self.lead // max(1, len(self.in_use)))
         self._parameters.forget(name)
         if account.entered:
             self.departed.append(name)
@@ -107,7 +107,7 @@ class Lobby:
                 self.unlist(next(iter(self._ended)))
 
     def has_room(self, mailbox: Mailbox) -> bool:
-        return mailbox.ahead < self._lead and len(mailbox.waiting) < self._share
+        return mailbox.ahead < self.lead and len(mailbox.waiting) < self._share
 
     def offer_room(self, mailbox: Mailbox) -> None:
         if self.has_room(mailbox):

@@ -88,7 +88,9 @@ class _Follower:
         return nearest[0]
 
     def has_reached(self, moment: float) -> bool:
-        return bool(self._frames) and self._frames[-1].time >= moment - _ROUNDING
+        """Or its clock has gone back, so that it has no room left and will get no nearer."""
+        is_full = not self.crew.live and len(self._frames) >= self._lobby.lead
+        return is_full or (bool(self._frames) and self._frames[-1].time >= moment - _ROUNDING)
 
     @property
     def grace(self) -> float:

@@ -57,9 +57,10 @@ class Reader:
     def start(self, kind: str) -> None:
         try:
             self.opened = self._resources.enter_context(self.source.open())
+            self._crew.site.launch(self._serve, kind)
         except Exception as error:
             self._failure = blame(self._crew.place, error, SourceError)
-        self._crew.site.launch(self._serve, kind)
+            self._serve()
 
     def stop(self) -> None:
         with self._lock:

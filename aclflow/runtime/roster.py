@@ -62,14 +62,14 @@ class Roster:
         ports = [(name, Port(blueprint.origin, number)) for number, name in enumerate(source.outputs)]
         return [(name, port) for name, port in ports if port in blueprint.used_ports or not name]
 
-    def _enrol_member(self, name: str, streams: Sequence[Stream]) -> None:
+    def _enrol_member(self, name: str, streams: Sequence[Stream]) -> Crew | Matcher:
         origin, node = self._blueprint.origin, streams[0]._origin
         source = source_of(node)
         ports = [(source.outputs[s._port.output], Port(origin, place)) for place, s in enumerate(streams)]
         marks = [Port(origin, len(streams) + place) for place, s in enumerate(streams) if s._present]
-        self._enrol(Member(name, ports, marks), node, source)
+        return self._enrol(Member(name, ports, marks), node, source)
 
-    def _enrol(self, member: Member, node: Node, source: Source) -> None:
+    def _enrol(self, member: Member, node: Node, source: Source) -> Crew | Matcher:
         site, on_done = self._site, partial(self._on_done, member)
         crew: Crew | Matcher
         if isinstance(source, Sync):
@@ -78,8 +78,7 @@ class Roster:
             crew = Crew(site, member, node, source, self.lobby, on_done, {name for name, _ in member.ports})
         self._running[member.name] = member, crew
         self.is_spent = False
-        if self._started:
-            crew.start()
+        return crew
 
     def _on_done(self, member: Member, error: Error | None) -> None:
         if error is not None and self.merge and not member.removed:
@@ -133,9 +132,11 @@ class Roster:
                         f"a source is already named {brief(name)}; remove it, or use another name"
                     )
                 self._failures.pop(name, None)
-                self._enrol_member(name, streams)
+                crew, started = self._enrol_member(name, streams), self._started
         except Error as error:
             raise error._at("add_source") from None
+        if started:
+            crew.start()
 
     def remove(self, name: str) -> None:
         merge, lobby = self._merge("remove sources"), self.lobby

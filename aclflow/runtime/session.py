@@ -6,7 +6,7 @@ import math
 
 from ..devices.backend import Backend
 from ..devices.workers import Workers
-from ..graph.errors import Error
+from ..graph.errors import Error, redact
 from .blueprint import Blueprint
 from .caller import CallerLoop
 from .device_use import DeviceUse
@@ -41,6 +41,8 @@ class Session:
 
     def fail(self, ticket: Ticket, error: Error) -> None:
         """A submitted frame or a client's fails alone; otherwise no later frame is worked on."""
+        if ticket.error is None and ticket.account and (ticket.account.member.name or ticket.account.expel):
+            error.args = (redact(f"{error} (for the source {ticket.account.name!r})"),)
         ticket.error = ticket.error or error
         if not ticket.fails_alone:
             self._first_failure = min(self._first_failure, ticket.number)

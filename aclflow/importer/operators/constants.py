@@ -30,7 +30,9 @@ def _constant(node: OnnxNode) -> Symbol:
 def _constant_of_shape(node: OnnxNode, shape: Symbol) -> Symbol:
     filler, sides = node.get("value") or constant(0, np.float32), integers(shape)
     _check_size(sides, filler.dtype)
-    return shape.derive((node, "filled"), lambda _: np.full(sides, np.asarray(filler.value).item(), filler.dtype))
+    return shape.derive(
+        (node, "filled"), lambda _: np.full(sides, np.asarray(filler.value).item(), filler.dtype)
+    )
 
 
 @operator("Shape")

@@ -1,0 +1,51 @@
+"""From the sources on a command line to one stream."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from .. import nodes as n
+from ..graph.errors import GraphError
+from ..graph.joins import MAX_NAME, source_of
+from ..graph.stream import Stream
+from ..io.listing import is_image_source
+
+_SCENE_FRAMES = 300
+_LONGEST = MAX_NAME - 10  # leaves room for a number
+
+
+def _is_one_image(word: str) -> bool:
+    path = Path(word)
+    return is_image_source(word) and not path.is_dir() and (path.exists() or not set(word) & set("*?["))
+
+
+def _opened(word: str) -> tuple[Stream, str, str]:
+    """The source, its name, and a longer name for when another has the same."""
+    if is_image_source(word):
+        return n.images(word), Path(word).resolve().name if Path(word).is_dir() else word, word
+    stream = n.video(word)
+    label = source_of(stream._origin).label
+    return stream, label, label if "://" in word else word
+
+
+def open_sources(words: Sequence[str]) -> Stream:
+    """Single images make one source between them. Every other word is a source of its own."""
+    if words.count("-") > 1:
+        raise GraphError("standard input can be read only once; give `-` once")
+    stills = [word for word in words if _is_one_image(word)]
+    found = [_opened(word) for word in words if not _is_one_image(word)]
+    if stills:
+        found.append((n.images(stills), "images", "images"))
+    if len(found) <= 1:
+        return found[0][0] if found else n.pattern(count=_SCENE_FRAMES)
+    uses = Counter(name for _, name, _ in found)
+    named: dict[str, Stream] = {}
+    for stream, short, long in found:
+        name = wanted = (short if uses[short] == 1 else long)[-_LONGEST:]
+        number = 1
+        while name in named:
+            name = f"{wanted}#{(number := number + 1)}"
+        named[name] = stream
+    return n.merge(named)

@@ -1,0 +1,135 @@
+"""`motion` on many H.264 streams, beside decoding them and nothing else: python benchmarks/many_cameras.py --help"""
+
+import argparse
+import itertools
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import av
+import numpy as np
+
+from aclflow import Graph, pipelines
+from aclflow import nodes as n
+
+FPS, GROUP = 30, 60
+
+
+def make_clip(path, options):
+    """A street with sensor noise, coded as a camera would: one group of pictures, repeated to length."""
+    random = np.random.default_rng(0)
+    grain = [random.normal(0, 3, (options.height, options.width, 1)).astype("int16") for _ in range(7)]
+    grains = itertools.cycle(grain)
+    scene = n.pattern(width=options.width, height=options.height, count=GROUP)
+    noisy = n.map(lambda image: np.clip(image + next(grains), 0, 255).astype("uint8"), scene)
+    rate = options.megabits * 1_000_000
+    coding = {"crf": -1, "b": rate, "maxrate": rate, "bufsize": rate, "bf": 0, "g": GROUP}
+    with Graph(n.write_video(noisy, group := path.with_stem("group"), options=coding)).run("cpu") as run:
+        run.wait()
+    with av.open(path, "w") as clip:
+        for repeat in range(-(-options.frames // GROUP)):
+            with av.open(group) as source:
+                if not repeat:
+                    stream = clip.add_stream_from_template(source.streams.video[0])
+                for packet in source.demux(video=0):
+                    if packet.size:
+                        shift = round(repeat * GROUP / FPS / packet.time_base)
+                        packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
+                        clip.mux(packet)
+
+
+def decode_alone(path, streams, threads):
+    """Frames in all, and frames a second. The pictures are never copied out of the decoder."""
+
+    def decode(_):
+        with av.open(path) as container:
+            stream = container.streams.video[0]
+            stream.thread_type, stream.thread_count = "AUTO", threads
+            return sum(1 for _ in container.decode(stream))
+
+    began = time.perf_counter()
+    with ThreadPoolExecutor(streams) as pool:
+        frames = sum(pool.map(decode, range(streams)))
+    return frames, frames / (time.perf_counter() - began)
+
+
+def described(path):
+    with av.open(path) as container:
+        codec = container.streams.video[0].codec_context
+        return f"{codec.width}x{codec.height} {codec.name}"
+
+
+def motion(sources):
+    return Graph(boxes=pipelines.motion(n.merge(sources))["boxes"])
+
+
+def timed(graph, options, keep=None):
+    """The results of each source, and frames a second from the opening of the run to its last frame."""
+    results, began = defaultdict(list), time.perf_counter()
+    with graph.run(options.device, depth=options.depth, strict=True) as run:
+        for frame in itertools.islice(run, keep):
+            results[frame.source].append(frame["boxes"])
+        seconds = time.perf_counter() - began
+    return results, sum(map(len, results.values())) / seconds
+
+
+def against_decoding(path, options):
+    expected = timed(motion({"one": n.video(path)}), options)[0]["one"]
+    assert any(map(len, expected)), "the clip shows no motion"
+    graph = motion({f"camera {k}": n.video(path) for k in range(options.streams)})
+    timed(graph, options, keep=4 * options.streams)  # compiles
+    ours, theirs = [], defaultdict(list)
+    for _ in range(options.rounds):
+        for threads in (1, 2, 0):
+            frames, rate = decode_alone(path, options.streams, threads)
+            theirs[threads].append(rate)
+        results, rate = timed(graph, options)
+        ours.append(rate)
+        assert sum(map(len, results.values())) == frames
+        for boxes in results.values():
+            assert all(map(np.array_equal, boxes, expected)), "a stream's boxes differ from a lone run's"
+    rates = {threads: statistics.median(each) for threads, each in theirs.items()}
+    best, rate = max(rates, key=rates.get), statistics.median(ours)
+    megabits = path.stat().st_size * 8 * FPS / len(expected) / 1e6
+    print(f"{options.streams} streams of {described(path)} at {megabits:.1f} Mbit/s")
+    print(f"  decoding alone  {rates[best]:8,.0f} frames/s (threads for each decoder: {best or 'auto'})")
+    print(f"  motion          {rate:8,.0f} frames/s, {rate / rates[best]:.0%} of decoding alone")
+
+
+def against_fewer(options):
+    """Small frames, so that the cost of admission is what shows."""
+    image, rates = np.zeros((48, 64), "uint8"), defaultdict(list)
+    for _, count in itertools.product(range(options.rounds), (4, 64)):
+        merged = n.merge({str(k): n.frames(lambda: itertools.repeat(image)) for k in range(count)})
+        with Graph(change=n.absdiff(merged, n.previous(merged))).run(options.device, strict=True) as run:
+            sum(1 for _ in itertools.islice(run, 500))
+            began = time.perf_counter()
+            rates[count].append(sum(1 for _ in itertools.islice(run, 4000)) / (time.perf_counter() - began))
+    few, many = map(statistics.median, rates.values())
+    print(f"small frames: {few:,.0f} frames/s from 4 sources, {many:,.0f} from 64 ({many / few:.0%})")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--depth", type=int)
+    parser.add_argument("--streams", type=int, default=16)
+    parser.add_argument("--frames", type=int, default=900, help="of each stream")
+    parser.add_argument("--width", type=int, default=1920)
+    parser.add_argument("--height", type=int, default=1080)
+    parser.add_argument("--megabits", type=int, default=8, help="a second")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--clip", type=Path, help="a video of your own, in place of the generated one")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if (path := options.clip) is None:
+            make_clip(path := Path(folder, "clip.mp4"), options)
+        against_decoding(path, options)
+    against_fewer(options)
+
+
+if __name__ == "__main__":
+    main()
