@@ -8,7 +8,7 @@ from aclflow.graph.formats import FORMATS
 
 # A node is filed under the first heading that names the start of its module.
 FAMILIES = {
-    "Sources": ["sources", "merging"],
+    "Sources": ["media", "sources", "merging"],
     "Sinks": ["sinks"],
     "Flow": ["python", "flow", "records"],
     "Pixels and colour": ["pixels", "arithmetic", "lookup", "channels"],

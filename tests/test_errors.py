@@ -132,7 +132,7 @@ def test_a_failing_source_gives_its_frames_first():
 
 def test_a_password_is_never_shown():
     with pytest.raises(aclflow.Error) as caught:
-        n.video("rtsp://admin:secret@127.0.0.1/stream")
+        n.images("rtsp://admin:secret@127.0.0.1/stream")
     assert "secret" not in str(caught.value)
 
 

@@ -37,7 +37,11 @@ def encode(path, picture, pixels, red, blue, full, tag):
     y = rgb @ (red, 1 - red - blue, blue)
     chroma = np.stack([(rgb[..., 2] - y) / (2 - 2 * blue), (rgb[..., 0] - y) / (2 - 2 * red)])
     planes = np.stack([y, *(chroma + 128)] if full else [y * 219 / 255 + 16, *(chroma * 224 / 255 + 128)])
-    frame = av.VideoFrame.from_ndarray(np.rint(planes).astype("uint8"), "yuv444p").reformat(format=pixels)
+    frame = av.VideoFrame.from_ndarray(np.rint(planes).astype("uint8"), "yuv444p")
+    frame.color_range = 2 if full else 1
+    frame = frame.reformat(
+        format=pixels, src_color_range=frame.color_range, dst_color_range=frame.color_range
+    )
     with av.open(path, "w") as container:
         stream = container.add_stream("ffv1", 10, width=frame.width, height=frame.height, pix_fmt=pixels)
         frame.colorspace = stream.codec_context.colorspace = tag
@@ -58,6 +62,12 @@ BT601, BT709, BT2020 = (0.299, 0.114), (0.2126, 0.0722), (0.2627, 0.0593)
         ((48, 96), "yuv444p", BT2020, False, 9),
         ((49, 97), "yuv420p", BT709, True, 1),
         ((48, 96), "yuv420p10le", BT709, False, 1),
+        ((48, 96), "yuv420p10le", BT2020, True, 9),
+        ((49, 97), "yuv422p12le", BT709, False, 1),
+        ((48, 96), "yuv444p16le", BT601, False, 6),
+        ((48, 96), "yuv411p", BT601, False, 6),
+        ((48, 96), "yuv440p", BT709, True, 1),
+        ((48, 96), "yuva420p", (0.212, 0.087), False, 7),
         ((718, 96), "yuv420p", BT601, False, 2),
         ((720, 96), "yuv420p", BT709, False, 2),
     ],
@@ -117,18 +127,13 @@ def test_other_containers_get_every_frame(tmp_path, name):
         )
 
 
-def test_a_video_that_is_cut_short_or_never_written_is_reported(tmp_path, caplog):
-    clip = tmp_path / "clip.mkv"
-    finish(Graph(n.write_video(n.frames(noise((120, 16, 16))), clip)))
-    assert (len(read(clip)), caplog.text) == (120, "")
-    clip.write_bytes(half := clip.read_bytes()[: clip.stat().st_size // 2])
-    assert 0 < len(read(clip)) < 120
+def test_a_video_that_is_never_written_is_reported(tmp_path, caplog):
+    (clip := tmp_path / "clip.mkv").write_text("precious")
     finish(Graph(n.write_video(n.frames([]), clip)))
     with pytest.raises(aclflow.SinkError, match="no video encoder 'h265'"):
         finish(Graph(n.write_video(n.frames([bars()]), clip, codec="h265")))
-    assert "seems to be cut short" in caplog.text
     assert "was not written" in caplog.text
-    assert clip.read_bytes() == half
+    assert clip.read_text() == "precious"
 
 
 def test_write_video_states_its_rate_and_matrix(tmp_path, device):

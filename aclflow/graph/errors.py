@@ -10,13 +10,17 @@ from types import FrameType
 from typing import Self
 
 _PASSWORD = re.compile(r"(://[^/\s:]*):\S*@")
+_ADDRESS = re.compile(r"://\S+")
+_SECRET_FIELD = re.compile(r"(?i)((?:pass|password|passwd|pwd|token|key|secret|auth|sig|signature)=)[^&'\"]+")
 _PACKAGE = Path(__file__).parent.parent
 _BUILDERS = tuple(str(_PACKAGE / part) for part in ("graph", "nodes", "_facade.py"))
 
 
 def redact(text: str) -> str:
-    """Hide the password of every address in `text`."""
-    return _PASSWORD.sub(r"\1:***@", text)
+    """Hide the password of every address in `text`, also where it is a field such as `?token=`."""
+    return _ADDRESS.sub(
+        lambda address: _SECRET_FIELD.sub(r"\1***", address[0]), _PASSWORD.sub(r"\1:***@", text)
+    )
 
 
 def one_of(choices: Iterable[object]) -> str:

@@ -20,9 +20,13 @@ def check_readable(path: Path) -> None:
         raise SourceError(f"cannot read {str(path)!r}: the file is empty")
 
 
+def cannot_write(path: Path, error: OSError) -> SinkError:
+    cause = error.strerror if path.parent.is_dir() else f"there is no folder {str(path.parent)!r}"
+    return SinkError(f"cannot write {str(path)!r}: {cause}")
+
+
 def open_for_writing(path: Path) -> BinaryIO:
     try:
         return path.open("wb")
     except OSError as error:
-        cause = error.strerror if path.parent.is_dir() else f"there is no folder {str(path.parent)!r}"
-        raise SinkError(f"cannot write {str(path)!r}: {cause}") from None
+        raise cannot_write(path, error) from None

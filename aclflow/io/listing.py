@@ -18,8 +18,19 @@ def _natural(path: Path) -> list[object]:
 
 
 def is_image_source(name: str) -> bool:
+    if "://" in name:
+        return False
     path = Path(name)
     return path.is_dir() or path.suffix.lower() in _IMAGE_SUFFIXES or ("*" in name and not path.exists())
+
+
+def _widened(pattern: Path) -> str:
+    """A folder that exists is no pattern, whatever its name holds, and `*.jpg` also finds `A.JPG`."""
+    folder = next((each for each in pattern.parents if each.is_dir()), Path())
+    rest, suffix = pattern.relative_to(folder), pattern.suffix.lower()
+    if suffix in _IMAGE_SUFFIXES:
+        rest = rest.with_suffix("." + "".join(f"[{letter}{letter.upper()}]" for letter in suffix[1:]))
+    return str(glob.escape(str(folder)) / rest)
 
 
 def list_images(pattern: Path) -> list[Path]:
@@ -29,7 +40,7 @@ def list_images(pattern: Path) -> list[Path]:
     elif pattern.exists():
         found = [pattern]
     else:
-        matches = map(Path, glob.glob(str(pattern), recursive=True))  # noqa: PTH207 (it may be absolute)
+        matches = map(Path, glob.glob(_widened(pattern), recursive=True))  # noqa: PTH207 (it may be absolute)
         found = [path for path in matches if not path.is_dir()]
     if not found:
         raise SourceError(f"no image file was found at {str(pattern)!r}")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from fractions import Fraction
 from pathlib import Path
 
@@ -11,16 +12,18 @@ import av
 
 from ..graph.datum import Datum, Moment
 from ..graph.errors import SinkError
+from .containers import MILLISECOND, TICK, open_container
 from .files import open_for_writing
+from .naming import WALL_CLOCK, PathPattern
 from .pictures import MATRIX_CODES, to_frame
 
 _log = logging.getLogger("aclflow")
-_TICK = Fraction(1, 90_000)
 _LONE_FRAME_TICKS = 3000
-_WALL_CLOCK = 1e8  # times beyond this are dates, and the file starts from the first of them
+# An encoder that looks ahead holds frames back, and a crash would lose them.
 _DEFAULT_OPTIONS = {
-    "libx264": {"preset": "veryfast", "crf": "20"},
-    "libvpx-vp9": {"deadline": "realtime", "cpu-used": "6", "crf": "30", "b": "0"},
+    "libx264": {"preset": "veryfast", "crf": "20", "tune": "zerolatency"},
+    "libx265": {"tune": "zerolatency", "x265-params": "log-level=error"},
+    "libvpx-vp9": {"deadline": "realtime", "cpu-used": "6", "crf": "30", "b": "0", "lag-in-frames": "0"},
 }
 
 
@@ -35,6 +38,7 @@ class VideoWriter:
             raise SinkError(f"FFmpeg has no video encoder {codec!r}; try 'libx264', 'libx265' or 'mpeg4'")
         self._path, self._container_name, self._codec = path, container, codec
         self._last_tick = -1
+        self._source: str | None = None
         self._options = _DEFAULT_OPTIONS.get(codec, {}) | options
         if container == "avi":  # it has no way to time frames that are stored out of order
             self._options.setdefault("bf", "0")
@@ -46,15 +50,20 @@ class VideoWriter:
 
     def write(self, moment: Moment, values: Sequence[Datum | None]) -> None:
         [picture] = values
+        self._source = self._source or moment.source
+        if moment.source != self._source:
+            raise SinkError(
+                f"{self._source!r} and {moment.source!r} cannot share {str(self._path)!r}; "
+                "put {source} in the path for a file each"
+            )
         assert picture is not None and picture.spec is not None
         frame, held = to_frame(picture.data, picture.spec), self._held
         if held is None:
-            self._origin = moment.time if not 0 <= moment.time < _WALL_CLOCK else 0.0
-        frame.pts, frame.time_base = round((moment.time - self._origin) / _TICK), _TICK
+            self._origin = moment.time if not 0 <= moment.time < WALL_CLOCK else 0.0  # dates start from 0
+        frame.pts, frame.time_base = round((moment.time - self._origin) / TICK), TICK
         if held is not None:
             assert held.pts is not None
-            # Containers need rising times, to the millisecond.
-            frame.pts = max(frame.pts, held.pts + round(0.001 / _TICK))
+            frame.pts = max(frame.pts, held.pts + MILLISECOND)
             self._duration = frame.pts - held.pts
             self._held = None
             self._encode(held)
@@ -63,8 +72,8 @@ class VideoWriter:
         self._held = frame
 
     def _open(self, first: av.VideoFrame) -> av.container.OutputContainer:
-        container = self._container = av.open(f"file:{self._path}", "w", format=self._container_name)
-        rate = (1 / (self._duration * _TICK)).limit_denominator(1001) or 1
+        container = self._container = open_container(self._path, self._container_name)
+        rate = (1 / (self._duration * TICK)).limit_denominator(1001) or 1
         stream = container.add_stream(self._codec, rate, options=self._options)
         assert isinstance(stream, av.VideoStream)
         codec = stream.codec_context
@@ -73,9 +82,9 @@ class VideoWriter:
         codec.pix_fmt = first.format.name if first.format.name in formats else formats[0]
         # These two count time in frames, and a first gap of many frames must not set too coarse a count.
         counts_frames = self._container_name == "avi" or self._codec == "mpeg4"
-        codec.time_base = 1 / Fraction(rate if rate >= 10 else 30) if counts_frames else _TICK
+        codec.time_base = 1 / Fraction(rate if rate >= 10 else 30) if counts_frames else TICK
         codec.colorspace, codec.color_range = first.colorspace, first.color_range
-        codec.thread_type = "AUTO"
+        codec.thread_type = "SLICE"
         return container
 
     def _encode(self, frame: av.VideoFrame | None) -> None:
@@ -89,11 +98,11 @@ class VideoWriter:
                 frame = rgb.reformat(
                     format=codec.pix_fmt, dst_colorspace=matrix, dst_color_range=codec.color_range
                 )
-            if codec.time_base == _TICK:
+            if codec.time_base == TICK:
                 self._durations[pts] = self._duration
             else:
                 assert codec.time_base is not None and pts is not None
-                self._last_tick = max(self._last_tick + 1, round(pts * _TICK / codec.time_base))
+                self._last_tick = max(self._last_tick + 1, round(pts * TICK / codec.time_base))
                 frame.pts, frame.time_base = self._last_tick, codec.time_base
         assert container is not None
         for packet in container.streams.video[0].encode(frame):
@@ -110,3 +119,25 @@ class VideoWriter:
         finally:
             if self._container is not None:
                 self._container.close()
+
+
+class VideoWriters:
+    """A new file for each source."""
+
+    def __init__(self, path: PathPattern, start: Callable[[Path], VideoWriter]) -> None:
+        self._path, self._start = path, start
+        self._writers: dict[str, VideoWriter] = {}
+
+    def write(self, moment: Moment, values: Sequence[Datum | None]) -> None:
+        if moment.source not in self._writers:
+            self._writers[moment.source] = self._start(self._path.create(moment))
+        self._writers[moment.source].write(moment, values)
+
+    def forget(self, source: str) -> None:
+        if (writer := self._writers.pop(source, None)) is not None:
+            writer.close()
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for writer in self._writers.values():
+                stack.callback(writer.close)

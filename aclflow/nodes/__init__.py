@@ -17,6 +17,7 @@ from ._gradients import *
 from ._histograms import *
 from ._hog import *
 from ._integral import *
+from ._media import *
 from ._merging import *
 from ._onnx import *
 from ._optical_flow import *

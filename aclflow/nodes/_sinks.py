@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
+from numbers import Real
+from pathlib import Path
 
 import numpy as np
 
+from ..graph.datum import Datum
 from ..graph.errors import GraphError, brief, one_of
 from ..graph.formats import video_matrix
-from ..graph.operations import Sink, Writer
+from ..graph.joins import Merge, Sync
+from ..graph.operations import Control, Sink, Source, Writer
+from ..graph.params import Param
 from ..graph.spec import image_spec
-from ..graph.stream import Node, Stream
+from ..graph.stream import Node, Port, Stream
 from ..graph.tensor import Tensor
 from ..io.jsonl import JsonlWriter
+from ..io.naming import PathPattern
 from . import _checks as check
-from ._build import add_node, array_of, compute, node
+from ._build import add_node, array_of, compute, node, output
 from ._checks import PathLike
 from ._colour import recoded
+from ._flow import when
 from ._operands import raw_image, types
 
-__all__ = ["write_jsonl", "write_video"]
+__all__ = ["write_clips", "write_jsonl", "write_video"]
 
 _CONTAINERS = {
     ".mp4": "mp4",
@@ -32,6 +41,28 @@ _CONTAINERS = {
 }
 _CONTAINERS |= {".avi": "avi"}
 _LINE_FIELDS = ("index", "time", "source")
+
+
+def _container(file: Path) -> str:
+    if (container := _CONTAINERS.get(file.suffix.lower())) is None:
+        raise GraphError(f"cannot tell the kind of video from {str(file)!r}; end it in {one_of(_CONTAINERS)}")
+    return container
+
+
+def _has_packets(port: Port) -> bool:
+    """A merge may gain a video later, so one member is enough. Of a merged `sync`, only the leader keeps them."""
+    source = port.node.operation
+    if isinstance(source, Sync):
+        return _has_packets(source.taps[port.output])
+    if isinstance(source, Merge):
+        members = [streams[port.output]._port for streams in source.members.values()]
+        return port.output == 0 and (not members or any(map(_has_packets, members)))
+    return port.node.name == "video" and isinstance(source, Source)
+
+
+def _is_gated(s: Stream) -> bool:
+    """Whether `when` may have picked one source out of several."""
+    return any(gate.node is not s._origin for gate in s._gates)
 
 
 def _for_encoder(picture: Tensor) -> Tensor:
@@ -48,24 +79,61 @@ def write_video(
     """A sink that encodes images at their own times, in 8 bits: as H.264, or as VP9 in `.webm`.
 
     The first frame sets the size, and others are scaled to it. An odd size is stored as 4:4:4, which not
-    all players show. `codec` and `options` go to FFmpeg.
+    all players show. `codec` and `options` go to FFmpeg. Several sources need `{source}` in the path; with
+    such a field, as in `write_clips`, no file is ever overwritten.
     """
     file = check.file_path(path)
-    container = _CONTAINERS.get(file.suffix.lower())
-    if container is None:
-        raise GraphError(f"cannot tell the kind of video from {str(file)!r}; end it in {one_of(_CONTAINERS)}")
+    container, pattern = _container(file), PathPattern(file)
+    source = check.stream(s)._origin.operation
+    if isinstance(source, Merge) and len(source.members) > 1 and not pattern.fields and not _is_gated(s):
+        raise GraphError(
+            f"{len(source.members)} sources cannot share {str(file)!r}; put {{source}} in the path"
+        )
     encoder = codec or ("libvpx-vp9" if container == "webm" else "libx264")
     settings = {key: str(value) for key, value in (options or {}).items()}
 
     def open_writer() -> Writer:
-        from ..io.video_writer import VideoWriter
+        from ..io.video_writer import VideoWriter, VideoWriters
 
-        return VideoWriter(file, container, encoder, settings)
+        start = partial(VideoWriter, container=container, codec=encoder, options=settings)
+        return VideoWriters(pattern, start) if pattern.fields else start(file)
 
     planes = compute(
         _for_encoder, raw_image(s, types("uint8", "uint16")), gives=array_of(np.uint8), device=None
     )
-    return add_node(Sink(open_writer, file), [planes])
+    return add_node(Sink(open_writer, None if pattern.fields else file), [planes])
+
+
+@node
+def write_clips(
+    video: Stream, trigger: Stream | Param, path: PathLike, *, before: float = 5, after: float = 5
+) -> Node:
+    """A sink that saves the video from `before` seconds ahead of each event to `after` seconds past it.
+
+    `video` is `n.video` or a `merge` of them, whose packets are copied, not encoded again. So a clip begins at
+    a key frame, and holds dropped frames too. An event is a frame whose `trigger` is true, non-zero or
+    non-empty, and not skipped. Events whose spans overlap share a clip. `path` may hold `{source}`, `{time}`
+    and `{index}`; a name that is taken gets a number.
+    """
+    port = check.stream(video, "video")._port
+    if not _has_packets(port):
+        raise GraphError(
+            f"{port.node} has no packets to copy; give n.video or a merge of them, or use write_video"
+        )
+    for name, seconds in (("before", before), ("after", after)):
+        if not isinstance(seconds, Real) or not 0 <= seconds < math.inf:
+            raise GraphError(f"{name}={brief(seconds)} is not valid; use a number of seconds, 0 or more")
+    file = check.file_path(path)
+    container, pattern = _container(file), PathPattern(file)
+
+    def open_writer() -> Writer:
+        from ..io.clips import ClipRule, ClipWriter
+
+        return ClipWriter(ClipRule(pattern, container, float(before), float(after)), port.output)
+
+    each_frame = output(add_node(Control(lambda: lambda _: Datum(True)), origin=video))
+    event = when(trigger if isinstance(trigger, Param) else check.stream(trigger, "trigger"), each_frame)
+    return add_node(Sink(open_writer), [each_frame, event], follows=[])
 
 
 @node

@@ -6,9 +6,6 @@ import inspect
 import itertools
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable, Iterator, Sized
-from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,15 +16,13 @@ from ..graph.operations import Input, Source, SourceContext
 from ..graph.spec import image_spec
 from ..graph.stream import Known, Stream
 from ..graph.tensor import Tensor
-from ..io.listing import list_images
 from ..io.scene import Scene
 from . import _checks as check
 from ._build import add_node, array_of, compute, known_from, like, node, output
-from ._checks import PathLike
 from ._coding import check_coding
 from ._colour import to_format
 
-__all__ = ["frames", "images", "input", "pattern", "video"]
+__all__ = ["frames", "input", "pattern"]
 
 Captures = Generator[Capture, None, None]
 _RESERVED_INPUTS = ("device", "fuse", "strict", "memory_limit")
@@ -45,49 +40,6 @@ def _as_rgb(s: Stream) -> Stream:
         return to_format(picture, "rgb")
 
     return compute(define, s, gives=like(s), device=None, name="convert")
-
-
-@node
-def video(uri: PathLike, *, live: bool = False, max_age: float | None = None, pace: bool = False) -> Stream:
-    """The frames of a video file, with its own times. `pace` holds them to the speed of playback."""
-    path = check.file_path(uri)
-
-    def read(context: SourceContext) -> Captures:
-        from ..io.reading import read_video
-
-        yield from read_video(path, context)
-
-    source = Source(read, path.name, live, max_age, pace=pace, files=lambda: [path])
-    return replace(_source(source, array_of(np.uint8)), _present=_as_rgb)
-
-
-@node
-def images(
-    paths_or_glob: PathLike | Iterable[PathLike],
-    *,
-    fps: float = 30,
-    live: bool = False,
-    max_age: float | None = None,
-    pace: bool = False,
-) -> Stream:
-    """Image files: a list, a folder or a pattern.
-
-    Each is gray, RGB or RGBA as stored, and its path is the `tag`.
-    """
-    single = isinstance(paths_or_glob, str | os.PathLike) or not isinstance(paths_or_glob, Iterable)
-    given = [check.file_path(each) for each in ([paths_or_glob] if single else paths_or_glob)]  # type: ignore[union-attr]
-
-    def read(context: SourceContext) -> Captures:
-        from ..io.reading import read_images
-
-        yield from read_images(list_images(given[0]) if single else given, context)
-
-    def files() -> list[Path]:
-        with suppress(SourceError):
-            return list_images(given[0]) if single else given
-        return []
-
-    return _source(Source(read, "images", live, max_age, fps, pace, files), array_of())
 
 
 def _check_iterable(items: object, format: str | None) -> None:

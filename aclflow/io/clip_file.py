@@ -1,0 +1,74 @@
+"""Writes packets into a file as they are."""
+
+from __future__ import annotations
+
+import heapq
+from pathlib import Path
+
+import av
+
+from ..graph.errors import SinkError
+from .containers import MILLISECOND, TICK, open_container
+from .tape import Coded, Tape
+
+_IN_BAND_HEADERS = "h264", "hevc", "mpeg4"
+
+
+def _headers(tape: Tape, key_frame: Coded) -> bytes | None:
+    """The parameter sets in a key frame. After a change of size, the stream's first ones are wrong."""
+    if tape.template.codec_context.name not in _IN_BAND_HEADERS:
+        return None
+    if (tape.template.codec_context.extradata or b"\0")[0]:  # as in MP4, where they cannot be looked for
+        return None
+    try:
+        packets = av.BitStreamFilterContext("extract_extradata", tape.template).filter(key_frame.packet())
+    except av.FFmpegError:
+        return None
+    return next((bytes(each.get_sidedata("new_extradata")) for each in packets), None) or None
+
+
+def check_fits(tape: Tape, path: Path, format: str) -> None:
+    codec = tape.template.codec_context.codec
+    if codec.name == "rawvideo":
+        raise SinkError(
+            "this video is not compressed, so it has no packets to copy; "
+            'ask a webcam for options={"input_format": "mjpeg"}, or use write_video'
+        )
+    try:
+        with open_container(path, format) as trial:  # no file is made before the first packet
+            trial.add_stream_from_template(tape.template, opaque=True)
+    except ValueError:
+        raise SinkError(f"a {path.suffix} file cannot hold {codec.canonical_name}; use .mkv") from None
+
+
+class ClipFile:
+    """It starts at time 0 with the key frame `first`."""
+
+    def __init__(self, path: Path, format: str, tape: Tape, first: Coded, size: tuple[int, int]) -> None:
+        self._container = open_container(path, format)
+        self._stream = self._container.add_stream_from_template(tape.template, opaque=True)
+        codec = self._stream.codec_context
+        codec.height, codec.width = size
+        codec.extradata = _headers(tape, first) or codec.extradata
+        self._stream.time_base = TICK
+        self._start, self._step = first.time, max(MILLISECOND, round(tape.period / TICK))
+        # Cameras and Matroska give no decoding times. They are the showing times, sorted and delayed.
+        self._times = [(number - tape.reorder_depth) * self._step for number in range(tape.reorder_depth)]
+        self._decoded_at: int | None = None
+
+    def write(self, coded: Coded) -> None:
+        if coded.time < self._start:  # it refers to a picture from before the key frame
+            return
+        shown = round((coded.time - self._start) / TICK)
+        decoded = heapq.heappushpop(self._times, shown)
+        if self._decoded_at is not None:
+            decoded = max(decoded, self._decoded_at + MILLISECOND)
+            self._step = decoded - self._decoded_at
+        self._decoded_at = decoded
+        packet = coded.packet()
+        packet.stream, packet.time_base = self._stream, TICK
+        packet.pts, packet.dts, packet.duration = max(shown, decoded), decoded, self._step
+        self._container.mux(packet)
+
+    def close(self) -> None:
+        self._container.close()

@@ -1,0 +1,160 @@
+"""Saves the packets round each event, source by source."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from ..graph.datum import Datum, Moment
+from ..graph.errors import SinkError
+from . import tape
+from .clip_file import ClipFile, check_fits
+from .naming import PathPattern
+from .tape import Coded, Place
+
+_log = logging.getLogger("aclflow")
+_ROUNDING = 1e-6
+_IDLE_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class ClipRule:
+    path: PathPattern
+    format: str
+    before: float
+    after: float
+
+
+class _Recorder:
+    """Follows one tape at one size. `_backlog` reaches back to the lead-in's key frame; its tail is `_unwritten`."""
+
+    def __init__(self, rule: ClipRule, place: Place, start: int) -> None:
+        self.place, self.next, self.seen_at = place, start, time.monotonic()
+        self._rule = rule
+        self._backlog: deque[Coded] = deque()
+        self._keys: deque[float] = deque()
+        self._bytes = self._unwritten = 0
+        self._file: ClipFile | None = None
+        self._due: Moment | None = None  # an event that has no file yet, for want of a key frame
+        self._until = -math.inf
+
+    def advance(self, place: Place, event: Moment | None) -> None:
+        self.seen_at = time.monotonic()
+        self.read(self.place, place.number + 1)
+        self.read(place, place.number + 1)  # where the tape was cut, the old place does not lead to the new
+        self.place, now = place, place.time
+        # The file stays open for as long as the lead-in of another event would overlap it.
+        if now - self._rule.before > self._until + _ROUNDING:
+            self.close()
+        self._write()
+        while len(self._keys) > 1 and self._keys[1] <= now - self._rule.before + _ROUNDING:
+            self._drop_oldest()
+        if event is not None:
+            self._until = max(self._until, now + self._rule.after)
+            self._due = None if self._file else self._due or event
+        if self._due is not None and self._keys:
+            if not self._backlog[0].key:
+                self._drop_oldest()
+            rule, self._unwritten = self._rule, len(self._backlog)
+            path, self._due = rule.path.create(self._due), None
+            self._file = ClipFile(path, rule.format, place.tape, self._backlog[0], place.size)
+        self._write()
+
+    def read(self, place: Place, end: float) -> None:
+        """Takes the packets before number `end`, those of dropped frames included."""
+        for number, coded in itertools.takewhile(lambda each: each[0] < end, place.onward(self.next)):
+            if number > self.next:
+                _log.warning("clips miss some seconds of video: the run fell too far behind its camera")
+                self.close()
+                while self._backlog:
+                    self._drop_oldest()
+            self.next = number + 1
+            if coded.key:
+                self._keys.append(coded.time)
+            if self._keys or self._file:
+                self._backlog.append(coded)
+                self._bytes += coded.size
+                self._unwritten += 1
+            if self._bytes > tape.MAX_BYTES:
+                self._write()
+                self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        """Up to the next key frame. A clip cannot go on without packets that it has not had."""
+        if self._backlog[0].key:
+            self._keys.popleft()
+        self._bytes -= self._backlog.popleft().size
+        while self._backlog and not self._backlog[0].key:
+            self._bytes -= self._backlog.popleft().size
+        if self._unwritten > len(self._backlog):
+            self._unwritten = 0
+            self.close()
+
+    def _write(self) -> None:
+        if self._file is None:
+            return
+        waiting = list(itertools.islice(reversed(self._backlog), self._unwritten))
+        wanted = list(itertools.dropwhile(lambda coded: coded.time > self._until + _ROUNDING, waiting))
+        self._unwritten -= len(wanted)
+        for coded in reversed(wanted):
+            self._file.write(coded)
+
+    def close(self) -> None:
+        try:
+            self._write()
+        finally:
+            file, self._file, self._due = self._file, None, None
+            if file is not None:
+                file.close()
+
+
+class ClipWriter:
+    """Its second value is the trigger, which is None on frames that are no event."""
+
+    def __init__(self, rule: ClipRule, position: int) -> None:
+        """`position` is that of the video among the streams of a `sync`."""
+        self._position = position
+        rule.path.check_folder()
+        self._rule, self._swept_at = rule, time.monotonic()
+        self._recorders: dict[str, _Recorder] = {}
+
+    def write(self, moment: Moment, values: Sequence[Datum | None]) -> None:
+        place, old = moment.envelope, self._recorders.get(moment.source)
+        if moment.envelopes and (place := moment.envelopes[self._position]) is None:
+            if old is None:
+                return
+            place = old.place  # the video has no frame near this one
+        if not isinstance(place, Place):
+            raise SinkError(f"{moment.source!r} has no packets to copy; it takes n.video, or a merge of them")
+        if old is None or old.place.tape is not place.tape or old.place.size != place.size:
+            resized = old is not None and old.place.tape is place.tape
+            if old is not None:
+                old.read(old.place, place.segment.first if resized else math.inf)
+                old.close()
+            check_fits(place.tape, self._rule.path.path, self._rule.format)
+            self._recorders[moment.source] = _Recorder(self._rule, place, place.segment.first)
+        self._recorders[moment.source].advance(place, moment if values[1] else None)
+        self._sweep()
+
+    def _sweep(self) -> None:
+        """Finishes the clips of cameras that have gone, without waiting for their return."""
+        if (now := time.monotonic()) - self._swept_at > 1:
+            self._swept_at = now
+            for source, recorder in list(self._recorders.items()):
+                if recorder.place.tape.ended and now - recorder.seen_at > _IDLE_SECONDS:
+                    self.forget(source)
+
+    def forget(self, source: str) -> None:
+        if (recorder := self._recorders.pop(source, None)) is not None:
+            recorder.close()
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for recorder in self._recorders.values():
+                stack.callback(recorder.close)

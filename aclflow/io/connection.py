@@ -1,0 +1,147 @@
+"""One opening of a file, pipe, device or address, and the packets of its video."""
+
+from __future__ import annotations
+
+import errno
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import av
+import av.logging
+
+from ..graph.errors import SourceError
+from .files import check_readable
+from .hardware import accelerator
+from .locations import Location, Reading
+from .truncation import ends_early
+from .waiting import Pipe, interruptible
+
+_NETWORK_TIMEOUT = 10.0
+_SLACK_SECONDS = 1
+# By default FFmpeg studies seconds of a stream before it gives the first frame.
+_QUICK_START = {"analyzeduration": "100000", "fpsprobesize": "0"}
+_RTSP = {"probesize": "32", "allowed_media_types": "video"}  # the server has described the stream already
+_CUT = "it is cut short"
+
+
+class Broken(Exception):
+    """A source could not be opened, or did not end as a whole file does. The text says why."""
+
+
+class Connection:
+    """FFmpeg's exceptions quote the address with its password, so none leaves here, even as a context."""
+
+    def __init__(self, location: Location, reading: Reading, is_stopping: Callable[[], bool]) -> None:
+        self._location, self._reading, self._is_stopping = location, reading, is_stopping
+        local = location.kind in ("file", "pipe")
+        self._timeout = reading.timeout or (None if local else _NETWORK_TIMEOUT)
+        self._pipe: Pipe | None = None
+        self._resources = ExitStack()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def open(self) -> None:
+        began, failure = time.monotonic(), None
+        self._resources.enter_context(interruptible(self._is_stopping))
+        try:
+            with av.logging.Capture():  # where a user has turned FFmpeg's log on, it would show the address
+                self.container = self._resources.enter_context(self._open_container())
+        except (av.FFmpegError, OSError) as error:
+            failure = self._silence(began) or error.strerror
+            if failure == error.strerror and isinstance(error, av.InvalidDataError | EOFError):
+                failure = "it is cut short, damaged or is no video"
+        if failure is not None:
+            raise Broken(failure)
+        cover = av.stream.Disposition.attached_pic
+        streams = [each for each in self.container.streams.video if not each.disposition & cover]
+        if not streams or streams[0].codec_context is None:
+            raise Broken(self._silence(began) or "it holds no video that can be decoded")
+        self.stream = streams[0]
+
+    def _open_container(self) -> av.container.InputContainer:
+        kind, reading = self._location.kind, self._reading
+        target: str | Pipe = self._location.target
+        options = dict(_QUICK_START) if self._location.is_camera or (reading.live and kind != "file") else {}
+        if kind == "file":
+            try:
+                check_readable(Path(self._location.target))
+            except SourceError as error:
+                raise Broken(str(error).rpartition(": ")[2]) from None
+            target = f"file:{target}"  # or FFmpeg would read `a:b.mp4` as an address
+            options["pattern_type"] = "none"  # and `100%d.png` as a pattern
+        elif kind == "pipe":
+            target = self._pipe = Pipe(self._location.target, self._timeout, self._is_stopping)
+            self._resources.callback(self._pipe.release)
+        elif kind == "rtsp":
+            options |= _RTSP | {"rtsp_transport": reading.transport}
+        return av.open(
+            target,
+            "r",
+            format="v4l2" if kind == "device" else None,
+            container_options=options | dict(reading.options),
+            timeout=None if kind in ("file", "pipe") else self._timeout,
+            metadata_errors="replace",
+            hwaccel=accelerator() if reading.hardware else None,
+        )
+
+    def _silence(self, since: float) -> str | None:
+        if self._timeout is None or self._location.kind == "file":
+            return None
+        silent = self._pipe.timed_out if self._pipe else time.monotonic() - since >= self._timeout
+        return f"it sent nothing for {self._timeout:g} s" if silent else None
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether it is a file, wherever it is. Some cameras state a huge length, but none a duration."""
+        if self._location.kind == "http":
+            return bool(self.container.duration) or not (
+                self._location.is_camera or self.container.size is None
+            )
+        return not self._location.is_camera
+
+    def packets(self) -> Iterator[av.Packet[av.VideoStream]]:
+        """Raises `Broken` after the last whole packet, unless the end is a proper one."""
+        count, short, last, failure = 0, False, None, None
+        # In MPEG-TS the mark means a skip in a counter, as where two files were joined: the decoder can judge.
+        trusts_marks = self.container.format.name != "mpegts"
+        since = time.monotonic()
+        try:
+            for packet in self.container.demux(self.stream):
+                if packet.size:
+                    short = trusts_marks and packet.is_corrupt
+                    count, last = count + 1, packet
+                    if not short or self._location.kind == "rtsp":
+                        yield packet
+                    since = time.monotonic()
+        except av.FFmpegError as error:
+            # This is also how FFmpeg takes the end of an HTTP answer that stated no length.
+            if not (
+                error.errno == errno.EIO and self._location.kind == "http" and self.container.size is None
+            ):
+                failure = f"{_CUT} or damaged ({error.strerror})" if self.is_finite else error.strerror
+        failure = self._silence(since) or failure
+        if failure is None and self.is_finite and (short or self._lacks_its_end(count, last)):
+            failure = _CUT
+        if failure is not None:
+            raise Broken(failure)
+
+    def _lacks_its_end(self, count: int, last: av.Packet[av.VideoStream] | None) -> bool:
+        format = self.container.format.name
+        if self._location.kind == "file":
+            with Path(self._location.target).open("rb") as file:
+                number = file.fileno()
+                return ends_early(
+                    format, lambda at, count: os.pread(number, count, at), os.fstat(number).st_size
+                )
+        if self._pipe and ends_early(format, self._pipe.peek, self._pipe.size):
+            return True
+        if format.startswith("mov"):
+            return count < sum(entry.size > 0 for entry in self.stream.index_entries)
+        if format.startswith("matroska") and not self._pipe and last and len(self.container.streams) == 1:
+            reached = ((last.pts or 0) + 4 * (last.duration or 0)) * last.time_base
+            return reached + _SLACK_SECONDS < (self.container.duration or 0) / av.time_base
+        return False

@@ -1,0 +1,69 @@
+"""Paths with fields such as `{source}`, which give a new file each time."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from datetime import UTC, datetime
+from pathlib import Path
+
+from ..graph.datum import Moment
+from ..graph.errors import GraphError, SinkError
+from .files import cannot_write
+
+WALL_CLOCK = 1e8  # times beyond this are dates
+_LAST_DATE = 1e11
+_FIELD = re.compile(r"\{(source|time|index)(?::([^{}/]*))?\}")
+_UNSAFE = re.compile(r"^[.-]|[^\w .+=-]")
+_NAME_BYTES = 120
+
+
+def _text(name: str, style: str | None, moment: Moment) -> str:
+    """Whatever a source is called, this is one plain part of a file's name."""
+    value = getattr(moment, name)
+    if name != "time" or style:
+        text = format(value, style or "")
+    elif WALL_CLOCK < value < _LAST_DATE:
+        text = datetime.fromtimestamp(value, UTC).strftime("%Y%m%dT%H%M%S.%f")[:-3] + "Z"
+    else:
+        text = f"{value:.3f}"
+    return _UNSAFE.sub("_", text).encode()[:_NAME_BYTES].decode(errors="ignore") or "_"
+
+
+class PathPattern:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.fields = {field[1] for field in _FIELD.finditer(str(path))}
+        self._folder = next(each for each in path.parents if not _FIELD.search(str(each)))
+        try:
+            self._filled(Moment("", 0, 0.0, None, 0, False))
+        except ValueError as error:
+            raise GraphError(
+                f"cannot fill in {str(path)!r} ({error}); write a field as {{time:.1f}}"
+            ) from None
+
+    def _filled(self, moment: Moment) -> Path:
+        return Path(_FIELD.sub(lambda field: _text(field[1], field[2], moment), str(self.path)))
+
+    def check_folder(self) -> None:
+        if not self._folder.is_dir():
+            raise SinkError(f"cannot write {str(self.path)!r}: there is no folder {str(self._folder)!r}")
+        if not os.access(self._folder, os.W_OK):
+            raise SinkError(f"cannot write {str(self.path)!r}: the folder is read-only")
+
+    def create(self, moment: Moment) -> Path:
+        """Makes an empty file. If the name is taken, it gets `-2`, `-3` and so on."""
+        self.check_folder()
+        path = wanted = self._filled(moment)
+        try:
+            wanted.parent.mkdir(parents=True, exist_ok=True)
+            for number in itertools.count(2):
+                try:
+                    path.touch(exist_ok=False)
+                    break
+                except FileExistsError:
+                    path = wanted.with_stem(f"{wanted.stem}-{number}")
+        except OSError as error:
+            raise cannot_write(path, error) from None
+        return path

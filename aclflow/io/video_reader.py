@@ -1,0 +1,113 @@
+"""Reads a video file to its end, or a camera for ever."""
+
+from __future__ import annotations
+
+import logging
+import random
+import time
+from collections.abc import Generator, Iterator
+from contextlib import closing
+
+import av
+
+from ..graph.datum import Capture
+from ..graph.errors import SourceError
+from ..graph.operations import SourceContext
+from .connection import Broken, Connection
+from .decoding import Decoder
+from .locations import Location, Reading
+from .pictures import VideoPictures
+from .timing import FrameClock
+
+_log = logging.getLogger("aclflow")
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
+_running: set[VideoReader] = set()
+
+
+class VideoReader:
+    def __init__(self, location: Location, reading: Reading, context: SourceContext) -> None:
+        self._location, self._reading, self._context = location, reading, context
+        self._pictures, self._clock = VideoPictures(context), FrameClock()
+        self._finite = not location.is_camera
+        self._frames = 0
+        self._failure: str | None = None
+
+    @property
+    def _live(self) -> bool:
+        return not self._finite if self._reading.live is None else self._reading.live
+
+    @property
+    def _reconnects(self) -> bool:
+        """A live file still ends, unless it is told to reconnect."""
+        usual = self._live and (not self._finite or self._location.kind == "pipe")
+        wanted = usual if self._reading.reconnect is None else self._reading.reconnect
+        return wanted and self._location.can_reopen
+
+    def read(self) -> Generator[Capture, None, None]:
+        _running.add(self)
+        try:
+            yield from self._keep_reading()
+        finally:
+            _running.discard(self)
+
+    def _keep_reading(self) -> Iterator[Capture]:
+        pause = _FIRST_PAUSE
+        while True:
+            began, before, failure = time.monotonic(), self._frames, None
+            try:
+                yield from self._read_once()
+            except Broken as error:
+                failure = str(error)
+            if self._context.stopping:
+                return
+            if not self._reconnects:
+                if failure is None:
+                    return
+                after = f", after {self._frames:,} frames" if self._frames else ""
+                raise SourceError(f"cannot read {self._location.shown!r}: {failure}{after}")
+            if self._frames > before and (failure is None or time.monotonic() - began > pause):
+                pause = _FIRST_PAUSE
+            if failure is not None:
+                self._note(failure)
+                # Cameras that went down together should not all come back at once.
+                self._context.sleep(pause * random.uniform(0.8, 1))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            if self._context.stopping:
+                return
+
+    def _note(self, failure: str) -> None:
+        self._context.report("reconnecting", failure)
+        if failure != self._failure:
+            _log.warning("cannot read %r: %s; trying again", self._location.shown, failure)
+        self._failure = failure
+
+    def _read_once(self) -> Iterator[Capture]:
+        context, before = self._context, self._frames
+        with closing(Connection(self._location, self._reading, lambda: context.stopping)) as connection:
+            connection.open()
+            if not self._frames and self._finite != connection.is_finite:
+                self._finite = connection.is_finite
+                context.set_live(self._live)
+            # A file that is only played as if live keeps its own times.
+            arriving = self._live and not (self._finite and self._location.kind != "pipe")
+            decoder = Decoder(
+                connection, live=arriving, videos=len(_running), on_damage=context.count_damaged
+            )
+            if self._finite and not self._reconnects:
+                seconds = (connection.container.duration or 0) / av.time_base
+                if expected := connection.stream.frames or round(seconds / decoder.period):
+                    context.expect(expected)
+            self._clock.restart()
+            for frame, stamp, place in decoder.frames():
+                first = self._frames == before
+                self._frames, self._failure = self._frames + 1, None
+                yield Capture(
+                    {"": self._pictures.take(frame)},
+                    None if arriving else self._clock.time(stamp, decoder.period),
+                    discontinuity=first and before > 0,
+                    envelope=place,
+                )
+        if arriving and (not self._finite or self._reconnects):
+            raise Broken("the stream ended")
+        if self._frames == before:
+            raise Broken("no frame of it could be decoded")

@@ -1,0 +1,137 @@
+"""Sources that decode: cameras, video files and images."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import numpy as np
+
+from ..graph.errors import GraphError, SourceError, brief
+from ..graph.operations import Source, SourceContext
+from ..graph.records import Array
+from ..graph.stream import Stream
+from ..io import locations
+from ..io.listing import list_images
+from . import _checks as check
+from ._build import array_of, node
+from ._checks import PathLike
+from ._python import map as map_node
+from ._sources import Captures, _as_rgb, _source
+
+__all__ = ["decode", "images", "video"]
+
+
+def _locate(uri: object) -> locations.Location:
+    if isinstance(uri, int) and not isinstance(uri, bool) and uri >= 0:
+        uri = f"/dev/video{uri}"
+    if isinstance(
+        uri, Path
+    ):  # a Path takes a slash out of an address, and the password must not pass for a name
+        uri = re.sub(r"^([a-z]{3,5}):/", r"\1://", str(uri))
+    if isinstance(uri, str):
+        if uri == locations.STANDARD_INPUT:
+            return locations.locate_standard_input()
+        if uri.startswith("file://"):
+            uri = unquote(urlsplit(uri).path)
+        elif "://" in uri:
+            return locations.locate_address(uri.strip())
+    return locations.locate_path(check.file_path(uri))
+
+
+@node
+def video(
+    uri: PathLike | int,
+    *,
+    live: bool | None = None,
+    reconnect: bool | None = None,
+    timeout: float | None = None,
+    transport: str = "tcp",
+    hardware: bool = False,
+    options: Mapping[str, object] | None = None,
+    max_age: float | None = None,
+    pace: bool = False,
+) -> Stream:
+    """The frames of a file, an RTSP or HTTP address, a V4L2 camera, a pipe, or standard input (`"-"`).
+
+    Cameras are live, and `reconnect` for ever; files and pipes lose nothing and keep their own times. A source
+    that is silent for `timeout` seconds has disconnected: by default 10 for an address, and never for a pipe.
+    RTSP's `transport` is "tcp" or "udp". `hardware` decodes on a GPU where one can. `options` go to FFmpeg's
+    demuxer. `pace` holds a file to the speed of playback. [Cameras and files](cameras.md) has the details.
+    """
+    location = _locate(uri)
+    if not isinstance(options, Mapping | None):
+        raise GraphError(f"options={brief(options)} is not valid; use a dict of FFmpeg's options")
+    reading = locations.Reading(
+        None if live is None else bool(live),
+        None if reconnect is None else bool(reconnect),
+        None if timeout is None else check.positive("timeout", timeout),
+        check.choice("transport", transport, ("tcp", "udp")),
+        bool(check.choice("hardware", hardware, (True, False))),
+        {key: str(value) for key, value in (options or {}).items()},
+    )
+
+    def read(context: SourceContext) -> Captures:
+        from ..io.video_reader import VideoReader
+
+        yield from VideoReader(location, reading, context).read()
+
+    files = [Path(location.target)] if location.kind == "file" else []
+    is_live = location.is_camera if live is None else bool(live)
+    source = Source(read, location.label, is_live, max_age, pace=pace, files=lambda: files)
+    return replace(_source(source, array_of(np.uint8)), _present=_as_rgb)
+
+
+@node
+def images(
+    paths_or_glob: PathLike | Iterable[PathLike],
+    *,
+    fps: float = 30,
+    live: bool = False,
+    max_age: float | None = None,
+    pace: bool = False,
+) -> Stream:
+    """Image files: a list, a folder or a pattern.
+
+    Each is gray, RGB or RGBA of 8 or 16 bits as stored, turned as its EXIF says. Its path is the `tag`.
+    """
+    single = isinstance(paths_or_glob, str | os.PathLike) or not isinstance(paths_or_glob, Iterable)
+    given = [check.file_path(each) for each in ([paths_or_glob] if single else paths_or_glob)]  # type: ignore[union-attr]
+
+    def read(context: SourceContext) -> Captures:
+        from ..io.stills import read_images
+
+        yield from read_images(list_images(given[0]) if single else given, context)
+
+    def files() -> list[Path]:
+        with suppress(SourceError):
+            return list_images(given[0]) if single else given
+        return []
+
+    return _source(Source(read, "images", live, max_age, fps, pace, files), array_of())
+
+
+@node
+def decode(s: Stream, *, max_pixels: int = 1 << 26, workers: int = 1, on_error: str = "raise") -> Stream:
+    """The pictures in a stream of JPEG or PNG bytes, as `images` gives them.
+
+    One of more than `max_pixels` is refused before memory is taken for it. Bad bytes are a `NodeError`, which
+    under `submit` fails that call alone. `workers` and `on_error` are as for `map`.
+    """
+    limit = check.fixed("max_pixels", max_pixels, 1, (1 << 31) - 1)
+
+    def decode_one(data: object) -> Array:
+        from ..io.stills import decode_image
+
+        return decode_image(data, limit)
+
+    pictures: Stream = inspect.unwrap(map_node)(
+        decode_one, check.stream(s), workers=workers, on_error=on_error
+    )
+    return replace(pictures, _known=array_of())

@@ -1,0 +1,214 @@
+"""Live sources: RTSP, HTTP, pipes and devices."""
+
+import itertools
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from contextlib import nullcontext
+from pathlib import Path
+
+import av
+import av.logging
+import cv2
+import numpy as np
+import pytest
+from cameras import PASSWORD, PATIENCE, RATE, RtspCamera, free_port, http_server, wait_until
+from footage import make, number_of, numbered, played
+from test_odd_files import numbers, read
+
+from aclflow import Graph, GraphError, SourceError
+from aclflow import nodes as n
+from aclflow.runtime.reader import Reader
+
+
+@pytest.fixture
+def camera(tmp_path):
+    camera = RtspCamera(tmp_path)
+    yield camera
+    camera.kill()
+
+
+def status(run):
+    [only] = run.stats().sources.values()
+    return only
+
+
+def readers():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("aclflow video")]
+
+
+def mjpeg(count, *, then_silent=False):
+    def answer(request, closing):
+        request.send_response(200)
+        request.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
+        request.end_headers()
+        for number in range(count):
+            jpeg = cv2.imencode(".jpg", numbered(number))[1].tobytes()
+            head = f"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: {len(jpeg)}\r\n\r\n"
+            request.wfile.write(head.encode() + jpeg + b"\r\n")
+            closing.wait(0.01)
+        closing.wait(PATIENCE if then_silent else 0)
+
+    return answer
+
+
+def test_a_camera_that_is_late_is_killed_comes_back_larger_and_freezes(camera, tmp_path, caplog):
+    video = n.video(camera.address, timeout=1.5)
+    graph = Graph(n.write_clips(video, n.time(video), tmp_path / "{time}.mp4"), picture=video)
+    with graph.run("cpu") as run:
+        wait_until(lambda: status(run).state == "reconnecting")
+        camera.start()
+        frames = list(itertools.islice(run, 12))
+        camera.kill()
+        camera.start((96, 128), bf="2", b_strategy="0")
+        frames += [next(frame for frame in run if frame.discontinuity), *itertools.islice(run, 12)]
+        camera.server.send_signal(signal.SIGSTOP)
+        wait_until(lambda: "it sent nothing for 1.5 s" in caplog.text)
+        camera.server.send_signal(signal.SIGCONT)
+        frames += [next(frame for frame in run if frame.discontinuity), next(iter(run))]
+        shown = f"{run.stats()} {run.explain()} {frames[0].source} {caplog.text}"
+    assert [frame["picture"].shape[0] for frame in frames] == [48] * 12 + [96] * 15
+    assert all(a.index < b.index and a.time < b.time for a, b in itertools.pairwise(frames))
+    assert frames[-1].time == pytest.approx(time.time(), abs=PATIENCE)
+    assert PASSWORD not in shown and "admin:***@" in frames[0].source
+    clips = [played(path) for path in sorted(tmp_path.glob("2*Z.mp4"))]
+    assert [clip[0][2] for clip in clips][:3] == [(48, 64), (96, 128), (96, 128)]
+    for clip in clips[:2]:
+        shown, times, _ = zip(*clip[:10], strict=True)
+        assert shown == tuple(range(shown[0], shown[0] + 10))
+        assert np.diff(times) == pytest.approx(1 / RATE, abs=2e-3)
+
+
+def test_rtsp_over_udp_and_without_reconnecting(camera):
+    camera.start()
+    with Graph(picture=n.video(camera.address, transport="udp")).run("cpu") as run:
+        assert np.all(np.diff(numbers(itertools.islice(run, 5))) > 0)
+    read(camera.address.replace(PASSWORD, "wrong"), "401", reconnect=False)
+    with Graph(picture=n.video(camera.address, reconnect=False)).run("cpu") as run:
+        next(iter(run))
+        camera.kill()
+        with pytest.raises(SourceError, match=r"cannot read 'rtsp://admin:\*\*\*@.*after \d+ frames"):
+            run.wait()
+
+
+def test_an_mjpeg_camera_that_ends_has_disconnected():
+    with http_server(mjpeg(8)) as host:
+        with Graph(picture=n.video(f"http://{host}/live.mp4")).run("cpu") as run:
+            breaks = (frame for frame in run if frame.discontinuity)
+            assert next(breaks).time < next(breaks).time == pytest.approx(time.time(), abs=PATIENCE)
+        assert numbers(read(f"http://{host}/", "the stream ended", reconnect=False)[0])[-1] == 7
+        assert numbers(read(f"http://{host}/", live=False)[0]) == list(range(8))
+
+
+@pytest.mark.parametrize("kind", ["mp4", "mkv"])
+def test_a_file_on_a_web_server_is_a_file(tmp_path, kind):
+    whole = make(tmp_path / f"a.{kind}", range(60), muxing={"movflags": "faststart"}).read_bytes()
+
+    def answer(request, _):
+        body = whole[: len(whole) // 2] if "half" in request.path else whole
+        request.send_response(200)
+        request.send_header("Content-Length", str(len(body)))
+        request.end_headers()
+        request.wfile.write(body)
+
+    with http_server(answer) as host:
+        frames, _ = read(f"http://{host}/download?id=1")
+        assert (numbers(frames), frames[-1].time) == (list(range(60)), pytest.approx(5.9))
+        assert len(read(f"http://{host}/half.{kind}", "cut short")[0]) > 20
+
+
+@pytest.mark.parametrize("kind", ["rtsp", "http", "tcp", "stalled", "pipe"])
+def test_a_silent_source_times_out_and_does_not_outlive_its_run(tmp_path, kind):
+    os.mkfifo(tmp_path / "pipe")
+    serving = http_server(mjpeg(20, then_silent=True)) if kind == "stalled" else nullcontext()
+    with socket.create_server(("127.0.0.1", 0)) as mute, serving as host:
+        uri = {"pipe": tmp_path / "pipe", "stalled": f"http://{host}/"}.get(
+            kind, f"{kind}://127.0.0.1:{mute.getsockname()[1]}/"
+        )
+        read(uri, "it sent nothing for 0.3 s", timeout=0.3, reconnect=False)
+        with Graph(picture=n.video(uri, timeout=10 * PATIENCE)).run("cpu") as run:
+            if kind == "stalled":
+                next(frame for frame in run if number_of(frame["picture"]) >= 18)
+            wait_until(readers)
+            time.sleep(0.1)
+        wait_until(lambda: not readers())
+
+
+def test_attempts_grow_further_apart(monkeypatch):
+    pauses = []
+    monkeypatch.setattr(Reader, "sleep", lambda _, seconds: pauses.append(seconds) or time.sleep(0.001))
+    with Graph(picture=n.video(f"rtsp://127.0.0.1:{free_port()}/")).run("cpu"):
+        wait_until(lambda: len(pauses) > 9)
+    assert pauses[:9] == pytest.approx([0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 5, 5, 5], rel=0.21)
+
+
+def test_pipes_lose_nothing_and_know_a_cut(tmp_path):
+    whole = make(tmp_path / "a.mkv", range(60)).read_bytes()
+    os.mkfifo(pipe := tmp_path / "pipe")
+    for data, error in ((whole, None), (whole[: len(whole) // 2], "cut short")):
+        (writer := threading.Thread(target=pipe.write_bytes, args=(data,))).start()
+        found = numbers(read(pipe, error)[0])
+        writer.join()
+        assert found == list(range(max(20, len(found)) if error else 60))
+    program = "import aclflow as a\nwith a.Graph(v=a.nodes.video('-')).run('cpu') as r: print(len(list(r)))"
+    ended = subprocess.run(
+        [sys.executable, "-c", program], input=whole, capture_output=True, timeout=PATIENCE
+    )
+    assert (ended.stdout, ended.stderr) == (b"60\n", b"")
+
+
+def test_a_live_pipe_waits_for_its_next_writer(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with Graph(picture=n.video(pipe, live=True)).run("cpu") as run:
+        for first in (0, 50):
+            pipe.write_bytes(make(tmp_path / "a.ts", range(first, first + 10)).read_bytes())
+            assert next(f for f in run if number_of(f["picture"]) == first + 9).time > 1e9
+            wait_until(lambda: status(run).state == "reconnecting")
+
+
+def test_a_missing_webcam_is_named_or_waited_for():
+    read(987, "'/dev/video987': No such file", reconnect=False)
+    with Graph(picture=n.video("/dev/video987")).run("cpu") as run:
+        wait_until(lambda: status(run).state == "reconnecting")
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "rtsp://admin:hunter2@{}/a",
+        "http://admin:p@ss hunter2@{}/a",
+        "http://{}/a.cgi?user=admin&pwd=hunter2&token=hunter2",
+        "rtsp://admin:hunter2#/@{}/a",
+        Path("rtsp://admin:hunter2@{}/a"),
+        "ftp://admin:hunter2@{}/a",
+    ],
+)
+def test_a_password_is_never_shown(address, caplog):
+    caplog.set_level(logging.DEBUG)
+    av.logging.set_level(av.logging.DEBUG)
+    try:
+        with pytest.raises((SourceError, GraphError)) as caught:
+            address = type(address)(str(address).format(f"127.0.0.1:{free_port()}"))
+            with Graph(picture=n.video(address, reconnect=False)).run("cpu") as run:
+                run.wait()
+    finally:
+        av.logging.set_level(None)
+    error, shown = caught.value, caplog.text
+    while error is not None:
+        shown += "".join(traceback.format_exception_only(error))
+        error = error.__cause__ or error.__context__
+    assert "***" in shown and PASSWORD not in shown
+
+
+@pytest.mark.parametrize(
+    "argument", [{"timeout": 0}, {"transport": "sctp"}, {"hardware": "yes"}, {"options": 1}]
+)
+def test_bad_arguments(argument):
+    with pytest.raises(GraphError, match=f"video .*{next(iter(argument))}=.* is not valid"):
+        n.video("a.mp4", **argument)
