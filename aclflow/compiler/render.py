@@ -14,7 +14,8 @@ from ..graph.routine import Launch, Routine, Target, as_scalar
 from ..graph.spec import Spec
 from ..graph.tensor import Storage
 from .dialect import Buffer, Dispatch, has_type, translate, type_text
-from .kernel import Step, storage_of
+from .kernel import Kernel, Step, storage_of
+from .render_blocks import block_shapes, render_blocks
 from .render_strips import render_strips
 from .render_tiles import render_tiles
 from .scalar_code import literal
@@ -46,7 +47,7 @@ def obstacle(step: Step, target: Target) -> str | None:
 
 def render(step: Step, target: Target) -> list[Dispatch]:
     if not isinstance(step, Routine):
-        launch, buffers = (render_strips if target.schedule == "strips" else render_tiles)(step, target)
+        launch, buffers = _scheduled(step, target)
         return [_dispatch(launch, buffers, target)]
     assert step.launches is not None
     buffers = {name: Buffer(view.storage, _element(view.spec), False) for name, view in step.inputs.items()}
@@ -57,6 +58,13 @@ def render(step: Step, target: Target) -> list[Dispatch]:
             buffers.setdefault(name, Buffer(Storage(spec), _element(spec), True))
         dispatches.append(_dispatch(launch, buffers, target, step))
     return dispatches
+
+
+def _scheduled(kernel: Kernel, target: Target) -> tuple[Launch, dict[str, Buffer]]:
+    if target.schedule == "strips":
+        return render_strips(kernel, target)
+    blocks = (render_blocks(kernel, target, block) for block in block_shapes(kernel, target))
+    return next(filter(None, blocks), None) or render_tiles(kernel, target)
 
 
 def _element(spec: Spec) -> DType:

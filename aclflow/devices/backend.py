@@ -21,6 +21,7 @@ DeviceTensor: TypeAlias = Any  # whatever a backend calls a range of its memory;
 
 # `auto` takes the lowest rank that works.
 RANK_OPENCL_GPU, RANK_GLES_GPU, RANK_OPENCL_CPU, RANK_NUMPY, RANK_EMULATED = 10, 20, 30, 40, 50
+DISCRETE_OPERATIONS = 6000  # a graphics card has several times the registers of an integrated GPU
 _PAGE = 4096
 
 

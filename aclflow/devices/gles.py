@@ -18,6 +18,7 @@ from ..graph.routine import Target
 from ..graph.spec import MAX_BYTES
 from . import gl as constants
 from .backend import (
+    DISCRETE_OPERATIONS,
     RANK_EMULATED,
     RANK_GLES_GPU,
     Allocator,
@@ -123,7 +124,13 @@ class GlesBackend(Backend):
             shared_bytes=min(limit(constants.MAX_SHARED_SIZE), 32768),
             max_buffers=min(limit(constants.MAX_STORAGE_BLOCKS), limit(constants.MAX_STORAGE_BINDINGS)),
             max_buffer_bytes=min(limit(constants.MAX_BLOCK_SIZE), MAX_BYTES),
+            item_operations=self._item_operations(),
         )
+
+    def _item_operations(self) -> int:
+        if _EMULATED.search(self.description):
+            return 0  # it takes seconds to compile what is unrolled
+        return Target.item_operations if _INTEGRATED.search(self.description) else DISCRETE_OPERATIONS
 
     def setup_context(self, slots: int) -> Context:
         return _Context(self._gl, self._thread)

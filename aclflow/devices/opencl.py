@@ -18,6 +18,7 @@ from ..graph.routine import Target
 from ..graph.spec import MAX_BYTES
 from . import pocl_header
 from .backend import (
+    DISCRETE_OPERATIONS,
     RANK_OPENCL_CPU,
     RANK_OPENCL_GPU,
     Allocator,
@@ -89,6 +90,7 @@ class OpenCLBackend(Backend):
             shared_bytes=min(device.local_mem_size, 32768),
             max_buffers=32,
             max_buffer_bytes=min(device.max_mem_alloc_size, MAX_BYTES),
+            item_operations=Target.item_operations if device.host_unified_memory else DISCRETE_OPERATIONS,
         )
         shares = bool(device.host_unified_memory) if self._shares_memory is None else self._shares_memory
         self._allocator = _Allocator(self._context, shares, coherent=shares and _is_cpu(device))

@@ -24,6 +24,7 @@ class Target:
     shared_bytes: int = 16384
     max_buffers: int = 4
     max_buffer_bytes: int = 1 << 27
+    item_operations: int = 1500  # unrolled in one work-item, before registers run out or compiling drags
 
 
 @dataclass(frozen=True)
