@@ -10,6 +10,7 @@ from aclflow.graph.formats import FORMATS
 FAMILIES = {
     "Sources": ["media", "sources", "merging"],
     "Sinks": ["sinks"],
+    "Feeds": ["feeds"],
     "Flow": ["python", "flow", "records"],
     "Pixels and colour": ["pixels", "arithmetic", "lookup", "channels"],
     "Filters": ["filters", "rank", "convolution", "gradients", "canny"],

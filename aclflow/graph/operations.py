@@ -170,12 +170,26 @@ class Writer(Protocol):
     def close(self) -> None: ...
 
 
+class QueueingWriter(Writer, Protocol):
+    """It opens as the run starts, is also given frames that are wholly skipped, and may keep their values."""
+
+    @property
+    def dropped(self) -> int: ...
+
+    def flush(self, seconds: float | None) -> None:
+        """No more frames will come; wait for the backlog to go out. Any thread may call it, and again."""
+
+    def interrupt(self) -> None:
+        """From another thread: give up the backlog, and wake a `write` or a `flush` that waits."""
+
+
 @dataclass(frozen=True)
 class Sink:
-    """`open` makes a writer, whose methods run in order on one thread."""
+    """`open` makes a writer, whose methods run in order on one thread: a `QueueingWriter` if it `queues`."""
 
     open: Callable[[], Writer]
     file: Path | None = None
+    queues: bool = False
 
 
 Operation: TypeAlias = Source | Input | Compute | Network | Control | Function | Sink

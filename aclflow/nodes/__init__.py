@@ -9,6 +9,7 @@ from ._canny import *
 from ._channels import *
 from ._corners import *
 from ._drawing import *
+from ._feeds import *
 from ._filters import *
 from ._flow import *
 from ._foreground import *

@@ -30,6 +30,7 @@ from .network_stage import NetworkStage
 from .options import MAX_DEPTH, Options
 from .outbox import Outbox
 from .parameters import Parameters
+from .queueing_stage import QueueingStage
 from .requests import Requests
 from .roster import Roster
 from .session import Session
@@ -163,7 +164,7 @@ class Engine:
                 case Function() as function:
                     tasks[stage] = FunctionStage(stage, session, function, intake_device)
                 case Sink() as sink:
-                    tasks[stage] = SinkStage(stage, session, sink)
+                    tasks[stage] = (QueueingStage if sink.queues else SinkStage)(stage, session, sink)
                 case Network() if stage.device is None:
                     tasks[stage] = FallbackStage(stage, session, reasons[stage.nodes[0]])
                 case Network():

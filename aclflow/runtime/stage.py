@@ -46,12 +46,13 @@ class Links:
         return all(channel.statistics().current_buffer_used for channel in self.inputs)
 
     async def next(self) -> Ticket | None:
-        """The next ticket, once every input has it; None at the end."""
-        try:
-            for channel in self.inputs:
+        """The next ticket, once every input has it; None once every input has ended."""
+        ticket: Ticket | None = None
+        for channel in self.inputs:
+            try:
                 ticket = await receive(channel)
-        except trio.EndOfChannel:
-            return None
+            except trio.EndOfChannel:
+                ticket = None
         return ticket
 
     def forward(self, ticket: Ticket) -> None:
@@ -89,6 +90,9 @@ class StageTask(ABC):
         """Let go of what is kept for a source that has gone. A later frame of that name is another's."""
         return None
 
+    async def drain(self) -> None:  # noqa: B027
+        """Finish what outlasts the tickets. The run goes on until then, unless it is cancelled."""
+
     def close(self, deadline: float) -> None:  # noqa: B027
         """End the stage's threads, after its task has ended."""
 
@@ -119,6 +123,7 @@ class StageTask(ABC):
             try:
                 ticket, began, work = await receive(started)
             except trio.EndOfChannel:
+                await self.drain()
                 return self.links.close()
             if work is not None:
                 await self.wait_for(work[0])

@@ -48,6 +48,7 @@ class StageStats:
     frames: int
     busy: float
     waiting: float
+    dropped: int = 0  # by `send`, for peers that were slow or left
 
 
 @dataclass(frozen=True)

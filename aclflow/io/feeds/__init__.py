@@ -1,0 +1,1 @@
+"""The msgpack format, and the sockets and files that carry it."""

@@ -1,0 +1,132 @@
+"""Arrays in msgpack-numpy's layout, and as nested lists.
+
+msgpack-numpy itself is not used: it unpickles what a peer calls an object array.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from ...graph.errors import brief
+from ...graph.records import Array, DType
+
+_TYPE = re.compile(r"[<>|=]?[A-Za-z?]{1,10}\d{0,9}(\[\w{1,12}\])?")
+_MAX_AXES = 32
+_MAX_EMPTY_ROWS = 1 << 16  # rows of nothing cost their sender no bytes, and whoever lists them memory
+
+
+class BadMessage(Exception):
+    """Its text is the reason, as in "the message is cut short"."""
+
+
+def text_of(value: object) -> object:
+    """Some encoders write text as bin."""
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def text_keys(pairs: dict[Any, Any]) -> dict[Any, Any]:
+    return {text_of(key): value for key, value in pairs.items()}
+
+
+def array_fields(array: Array) -> tuple[dict[bytes, Any], memoryview]:
+    """The array's map without its last key, `data`, and the bytes for that key."""
+    if array.dtype.names is not None:
+        from numpy.lib.recfunctions import repack_fields
+
+        array = repack_fields(array, recurse=True)  # padding would come back as a field
+    void = array.dtype.kind == "V"
+    fields = {
+        b"nd": True,
+        b"type": array.dtype.descr if void else array.dtype.str,
+        b"kind": b"V" if void else b"",
+        b"shape": array.shape,
+    }
+    return fields, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def _sides(given: object, least: int) -> tuple[int, ...]:
+    if (
+        not isinstance(given, list)
+        or len(given) > _MAX_AXES
+        or not all(type(side) is int and side >= least for side in given)
+    ):
+        raise BadMessage(f"{brief(given)} is no shape; use up to {_MAX_AXES} whole numbers from {least} up")
+    return tuple(given)
+
+
+def _dtype(given: object) -> DType:
+    given, dtype = text_of(given), None
+    try:
+        if isinstance(given, str) and _TYPE.fullmatch(given):
+            dtype = np.dtype(given)
+        elif isinstance(given, list):
+            dtype = np.dtype(
+                [(text_of(name), _dtype(kind), *(_sides(s, 1) for s in rest)) for name, kind, *rest in given]
+            )
+    except (TypeError, ValueError, OverflowError):
+        pass
+    if dtype is not None and dtype.hasobject:
+        raise BadMessage("it holds an array of object dtype, which is never unpickled; send numbers")
+    if dtype is None or dtype.itemsize <= 0:
+        raise BadMessage(f"{brief(given)} is no array type; use one such as '|u1' or '<f4'")
+    return dtype
+
+
+def is_array(pairs: dict[Any, Any]) -> bool:
+    return b"nd" in pairs or ("nd" in pairs and "type" in pairs and "data" in pairs)
+
+
+def is_complex(pairs: dict[Any, Any]) -> bool:
+    return pairs.get(b"complex") is True and isinstance(pairs.get(b"data"), str)
+
+
+def array_from(pairs: dict[Any, Any]) -> Any:
+    """The array or the number that a map stands for. Its data is bytes, or the array that they were read into."""
+    fields = text_keys(pairs)
+    dtype = _dtype("O" if text_of(fields.get("kind")) == "O" else fields.get("type"))
+    shape, data = _sides(fields.get("shape"), 0) if fields["nd"] else (), fields.get("data")
+    if not isinstance(data, bytes | np.ndarray):
+        raise BadMessage(f"an array's data must be bin, not {type(data).__name__}")
+    size, needed = len(data) if isinstance(data, bytes) else data.nbytes, math.prod(shape) * dtype.itemsize
+    if size != needed:
+        raise BadMessage(
+            f"shape and bytes disagree: {brief(shape)} of {dtype} is {needed:,} bytes, not {size:,}"
+        )
+    if not size and math.prod(shape[: shape.index(0)]) > _MAX_EMPTY_ROWS:
+        raise BadMessage(f"an empty array of shape {brief(shape)} has over {_MAX_EMPTY_ROWS:,} rows")
+    if isinstance(data, np.ndarray) and (data.shape, data.dtype) == (shape, dtype):
+        return data
+    try:
+        array = np.ndarray(shape, dtype, data)
+    except ValueError:
+        raise BadMessage(f"no array can have the shape {brief(shape)}") from None
+    return array if shape else array.item()
+
+
+def leaves(rows: list[Any]) -> tuple[int, list[Any], set[type]]:
+    """How many levels of nothing but lists there are, the items below them, and the types of those."""
+    levels = 1
+    while (kinds := set(map(type, rows))) == {list}:
+        rows, levels = list(itertools.chain.from_iterable(rows)), levels + 1
+    return levels, rows, kinds
+
+
+def array_from_lists(rows: list[Any], bits: int | None = None) -> Array | None:
+    """Lists state no type, so it is the first of bool, uint8, uint16, int32 and float32 that fits."""
+    _, numbers, kinds = leaves(rows)
+    if not kinds or not kinds <= {bool, int, float}:
+        return None
+    dtype: Any = np.bool_ if kinds == {bool} else np.float32
+    if kinds == {int}:
+        low, high = min(numbers), max(numbers)
+        whole = (np.uint8, np.uint16, np.int32)[(bits or 8) > 8 :]
+        dtype = next((t for t in whole if np.iinfo(t).min <= low and high <= np.iinfo(t).max), dtype)
+    try:
+        return np.array(rows, dtype)
+    except ValueError:  # the rows differ in length
+        return None

@@ -1,0 +1,92 @@
+"""The messages that wait for one peer."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from dataclasses import dataclass
+
+from .connection import Connection
+from .encoder import Parts
+
+_MAX_MESSAGES = 256
+
+
+@dataclass
+class Terms:
+    """What a sink allows each of its peers, in bytes; and the messages that it has dropped for all of them."""
+
+    limit: int
+    drops: bool
+    dropped: int = 0
+
+    def __post_init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def count(self, messages: int) -> None:
+        with self._lock:
+            self.dropped += messages
+
+
+class Backlog:
+    """It is full at the limit, so it holds less than the limit and one message."""
+
+    def __init__(self, terms: Terms) -> None:
+        self._terms = terms
+        self._waiting: deque[Parts] = deque()
+        self._bytes = 0
+        self._ended = self.closed = False
+        self._changed = threading.Condition()
+
+    def _has_room(self) -> bool:
+        return self._bytes < self._terms.limit and len(self._waiting) < _MAX_MESSAGES
+
+    def wait_for_room(self) -> None:
+        if not self._terms.drops:
+            with self._changed:
+                self._changed.wait_for(self._has_room)
+
+    def put(self, message: Parts) -> None:
+        """It never waits. If its terms are to drop, the oldest messages make way."""
+        with self._changed:
+            if self.closed:
+                return
+            while self._terms.drops and not self._has_room():
+                self._bytes -= sum(map(len, self._waiting.popleft()))
+                self._terms.count(1)
+            self._waiting.append(message)
+            self._bytes += sum(map(len, message))
+            self._changed.notify_all()
+
+    def wait_for_message(self) -> bool:
+        """False if there will be no more."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._ended)
+            return bool(self._waiting)
+
+    def write_next(self, connection: Connection, patience: float | None) -> None:
+        """A message that fails is not tried again: it may be why the peer hung up."""
+        with self._changed:
+            if not self._waiting:
+                return
+            message = self._waiting.popleft()
+            self._bytes -= sum(map(len, message))
+            self._changed.notify_all()
+        try:
+            connection.write(message, patience)
+        except OSError:
+            self._terms.count(1)
+            raise
+
+    def end(self) -> None:
+        """No more will be put, and what waits is still to be written."""
+        with self._changed:
+            self._ended = True
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._terms.count(len(self._waiting))
+            self._waiting.clear()
+            self._bytes, self._ended, self.closed = 0, True, True
+            self._changed.notify_all()

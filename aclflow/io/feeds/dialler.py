@@ -1,0 +1,112 @@
+"""Connects to a listener, and again when the connection is lost."""
+
+from __future__ import annotations
+
+import logging
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ...graph.errors import brief
+from ...graph.operations import SourceState
+from .arrays import BadMessage
+from .connection import Connection, reason
+from .encoder import notice
+from .endpoint import Endpoint
+from .frames import Meta
+from .listener import GREETING_BYTES, GREETING_SECONDS
+from .parser import Parser
+
+_log = logging.getLogger("aclflow")
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_TLS_HANGUPS = ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError
+
+
+class Refused(Exception):
+    """Trying again would not help, or is not wanted."""
+
+
+class Dialler:
+    """One thread calls `dial` and `lost`; any may call `close`."""
+
+    def __init__(self, endpoint: Endpoint, report: Callable[[SourceState, str], None] | None = None) -> None:
+        self._endpoint, self._report = endpoint, report
+        self._connection: Connection | None = None
+        self._closed, self._lock = threading.Event(), threading.Lock()
+        self._pause = self._tried = 0.0
+        self._warned: str | None = None
+
+    def dial(self) -> tuple[Connection, Parser] | None:
+        """A connection that is past its greeting, or None once the dialler is closed."""
+        while not self._closed.wait(self._pause):
+            self._tried = time.monotonic()
+            try:
+                connection = self._connect()
+                parser = Parser(connection.read_into)
+                self._greet(connection, parser)
+            except (OSError, UnicodeError, BadMessage) as error:
+                self.lost(error)
+            else:
+                return connection, parser
+        return None
+
+    def _targets(self) -> Iterator[tuple[int, Any]]:
+        scheme, host, port, _ = self._endpoint.address
+        if scheme == "unix":
+            yield socket.AF_UNIX, host
+        else:
+            yield from ((f, to) for f, *_, to in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+
+    def _connect(self) -> Connection:
+        for family, target in self._targets():
+            with self._lock:
+                connection = self._connection = Connection(socket.socket(family))
+                if self._closed.is_set():
+                    connection.close()
+            try:
+                connection.connect(target, GREETING_SECONDS)
+                return connection
+            except OSError as error:
+                connection.close()
+                failure = error
+        raise failure
+
+    def _greet(self, connection: Connection, parser: Parser) -> None:
+        endpoint = self._endpoint
+        if endpoint.tls is not None or endpoint.address.scheme == "tls":
+            context = endpoint.tls or ssl.create_default_context()
+            connection.secure(context, GREETING_SECONDS, endpoint.address.host)
+        if endpoint.token is not None:
+            connection.write(notice(token=endpoint.token), GREETING_SECONDS)
+            connection.deadline = time.monotonic() + GREETING_SECONDS
+            if (error := Meta.taken_from(parser.message(GREETING_BYTES)).error) is not None:
+                raise Refused(f"{endpoint.address} refused the connection: {brief(error)}")
+            connection.deadline = None
+
+    def lost(self, error: BaseException | None) -> None:
+        """The connection has failed, or with no error, ended. The next `dial` waits longer if it was brief."""
+        if self._connection is not None:
+            self._connection.close()
+        if self._closed.is_set():
+            return
+        why = "it closed the connection" if error is None else reason(error)
+        hopeless = isinstance(error, ssl.SSLError) and not isinstance(error, _TLS_HANGUPS)
+        if hopeless or not self._endpoint.reconnect:
+            raise Refused(f"no connection to {self._endpoint.address}: {why}")
+        if time.monotonic() - self._tried > _LONGEST_PAUSE:
+            self._pause, self._warned = 0.0, None
+        self._pause = min(_LONGEST_PAUSE, 2 * self._pause or _FIRST_PAUSE)
+        if self._report is not None:
+            self._report("reconnecting", why)
+        if why != self._warned:
+            _log.warning("no connection to %s: %s; trying again", self._endpoint.address, why)
+        self._warned = why
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            if self._connection is not None:
+                self._connection.close()

@@ -1,0 +1,99 @@
+"""Turns a frame's values into a message, without copying its arrays."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Mapping, Sequence
+from pathlib import PurePath
+from typing import Any, TypeAlias
+
+import msgpack
+import numpy as np
+
+from ...graph.datum import Datum, Moment
+from ...graph.errors import SinkError, brief
+from .arrays import array_fields
+from .parser import MAX_NESTING
+
+Parts: TypeAlias = list[bytes | memoryview]  # one message, to be written in order
+
+VERSION = 1
+META = "meta"
+_COPIED_BYTES = 1 << 16  # below this a copy costs less than another write
+_SCALARS = {bool, int, float, str, bytes, type(None), msgpack.ExtType, msgpack.Timestamp}
+
+
+def notice(**meta: object) -> Parts:
+    """A message that is no frame."""
+    return [msgpack.packb({META: {"version": VERSION, **meta}})]
+
+
+class Encoder:
+    def __init__(self, names: Sequence[str], *, lists: bool) -> None:
+        self._names, self._lists = names, lists
+
+    def encode(self, moment: Moment, values: Sequence[Datum | None]) -> Parts:
+        named = list(zip(self._names, values, strict=True))
+        formats = {name: v.spec.coding.text() for name, v in named if v and v.spec and v.spec.format}
+        meta = {"version": VERSION, "index": moment.index, "time": moment.time, "source": moment.source}
+        if moment.discontinuity:
+            meta["discontinuity"] = True
+        packer = msgpack.Packer(autoreset=False, unicode_errors="replace", buf_size=1 << 12)
+        packer.pack_map_header(1 + len(named))
+        packer.pack(META)
+        packer.pack(self._plain({**meta, "formats": formats}, 1))
+        parts: Parts = []
+        for name, value in named:
+            packer.pack(name)
+            data: Any = value and value.data
+            if self._is_packed_array(data) and _COPIED_BYTES <= data.nbytes < 1 << 32:
+                fields, payload = array_fields(data)
+                packer.pack_map_header(len(fields) + 1)
+                for item in (*(each for pair in fields.items() for each in pair), b"data"):
+                    packer.pack(item)
+                parts += [packer.bytes() + b"\xc6" + len(payload).to_bytes(4), payload]
+                packer.reset()
+                continue
+            try:
+                packer.pack(self._plain(data, 1))
+            except (TypeError, ValueError, OverflowError) as error:
+                raise SinkError(f"cannot write {name!r}, {brief(data)}, as msgpack: {error}") from None
+        return [*parts, rest] if (rest := packer.bytes()) else parts
+
+    def _is_packed_array(self, value: object) -> bool:
+        return isinstance(value, np.ndarray) and value.ndim > 0 and not (self._lists or value.dtype.hasobject)
+
+    def _plain(self, value: Any, depth: int) -> Any:
+        """`value`, which lies within `depth` containers, in the types that msgpack has."""
+        if type(value) in _SCALARS:
+            return value
+        if depth >= MAX_NESTING and isinstance(value, Mapping | list | tuple | np.ndarray):
+            raise ValueError(f"it is nested more than {MAX_NESTING} deep")
+        if self._is_packed_array(value):
+            fields, payload = array_fields(value)
+            return self._plain({**fields, b"data": payload}, depth)
+        if isinstance(value, np.ndarray | np.generic):
+            return self._listed(value, depth)
+        if isinstance(value, Mapping):  # an Unpacker takes only text and bytes as keys
+            return {
+                k if isinstance(k, bytes) else str(k): self._plain(v, depth + 1) for k, v in value.items()
+            }
+        if isinstance(value, list | tuple | set | frozenset):
+            return [self._plain(item, depth + 1) for item in value]
+        if isinstance(value, complex):
+            return [value.real, value.imag] if self._lists else {b"complex": True, b"data": repr(value)}
+        if isinstance(value, PurePath | datetime.date | datetime.timedelta):
+            return str(value)
+        if isinstance(value, int | float | str | bytes | bytearray | memoryview):
+            return value
+        raise TypeError(
+            f"it holds a {type(value).__name__}; give numbers, text, bytes, arrays, lists or dicts"
+        )
+
+    def _listed(self, value: Any, depth: int) -> Any:
+        """Records become maps."""
+        if value.dtype.names is not None:
+            return self._plain(list(value) if value.ndim else {k: value[k] for k in value.dtype.names}, depth)
+        if value.dtype.kind in "fc":
+            value = value.astype(float if value.dtype.kind == "f" else complex)
+        return value.tolist() if value.dtype.kind in "biuf" else self._plain(value.tolist(), depth)

@@ -1,0 +1,92 @@
+"""Where a feed listens or connects, and on what terms."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import re
+import socket
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import urlsplit
+
+from ...graph.errors import GraphError, brief
+
+if TYPE_CHECKING:
+    import ssl
+
+_SECRETS = re.compile(r"(?<=://).*@|\?.*")
+
+
+class Address(NamedTuple):
+    """`host` is the path of a Unix socket. `given` is a socket that the user has bound."""
+
+    scheme: str
+    host: str
+    port: int = 0
+    given: socket.socket | None = None
+
+    @classmethod
+    def parse(cls, text: object) -> Address:
+        if isinstance(text, socket.socket):
+            return cls._of(text)
+        if isinstance(text, str) and "\0" not in text:
+            scheme, _, rest = text.partition("://")
+            if scheme == "unix" and rest:
+                return cls(scheme, os.path.expanduser(rest))  # noqa: PTH111 (the path stays as it was spelt)
+            try:
+                parts = urlsplit(text)
+                plain = not (parts.path.strip("/") or parts.query or parts.fragment or "@" in rest)
+                if parts.scheme in ("tcp", "tls") and parts.hostname and parts.port is not None and plain:
+                    return cls(parts.scheme, parts.hostname, parts.port)
+            except ValueError:
+                pass
+        shown = brief(_SECRETS.sub("***", text) if isinstance(text, str) else text)
+        raise GraphError(f"{shown} is no address; use tcp://host:port, tls://host:port or unix://path")
+
+    @classmethod
+    def _of(cls, given: socket.socket) -> Address:
+        if given.fileno() < 0 or not given.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            raise GraphError("a socket in place of an address must be listening; see socket.create_server")
+        name = given.getsockname()
+        if given.family == socket.AF_UNIX:
+            return cls("unix", os.fsdecode(name), 0, given)
+        return cls("tcp", name[0], name[1], given)
+
+    def __str__(self) -> str:
+        if self.scheme == "unix":
+            return f"unix://{self.host}"
+        return f"{self.scheme}://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """`timeout` is how long a peer may be idle, in seconds."""
+
+    address: Address
+    listen: bool
+    token: str | None = field(repr=False)
+    tls: ssl.SSLContext | None
+    insecure: bool
+    reconnect: bool
+    timeout: float | None
+    max_clients: int
+
+    def check_exposure(self, host: str) -> None:
+        """Refuse to let strangers in at `host`, which is a number, or a name that has yet to be looked up."""
+        if self.address.scheme == "unix" or self.token is not None or self.insecure:
+            return
+        if self.tls is not None and self.tls.verify_mode.name == "CERT_REQUIRED":
+            return
+        if host != "localhost" and not _is_loopback(host):
+            raise GraphError(
+                f"other machines can reach {self.address}, so it needs token=, or tls= with client "
+                "certificates; or listen on 127.0.0.1, or let anyone in with insecure=True"
+            )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,129 @@
+"""Turns messages into frames."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...graph.datum import Capture, Datum
+from ...graph.errors import GraphError, brief
+from ...graph.formats import Coding
+from ...graph.operations import SourceContext
+from ...graph.records import Array
+from ...graph.spec import Spec, describe
+from .arrays import BadMessage, array_from_lists, text_keys, text_of
+from .encoder import META, VERSION
+from .parser import Parser
+
+_MAX_TEXT = 256
+
+
+class Mismatch(BadMessage):
+    """The message is sound, but is not for this reader."""
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and 0 < len(value) <= _MAX_TEXT
+
+
+_VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "version": (lambda v: type(v) is int and v >= 1, "a whole number from 1 up"),
+    "index": (lambda v: type(v) is int and v >= 0, "a whole number from 0 up"),
+    "time": (lambda v: type(v) in (int, float) and math.isfinite(v), "a number of seconds"),
+    "source": (_is_text, f"text of 1 to {_MAX_TEXT} characters"),
+    "formats": (
+        lambda v: type(v) is dict and all(each is None or _is_text(text_of(each)) for each in v.values()),
+        "a map from names to text such as 'bgr'",
+    ),
+    "discontinuity": (lambda v: type(v) is bool, "true or false"),
+    "error": (_is_text, "text"),
+}
+
+
+class Meta(NamedTuple):
+    version: int | None = None
+    number: int | None = None  # the index
+    time: float | None = None
+    source: str | None = None
+    formats: dict[Any, Any] | None = None
+    discontinuity: bool | None = None
+    error: str | None = None
+    token: bytes | None = None
+
+    @classmethod
+    def taken_from(cls, message: dict[Any, Any]) -> Meta:
+        given = message.pop(META, message.pop(META.encode(), None))
+        if given is None:
+            return cls()
+        if not isinstance(given, dict):
+            raise BadMessage(f"its meta must be a map, not {type(given).__name__}")
+        given = text_keys(given)
+        if type(version := given.get("version")) is int and version > VERSION:
+            raise Mismatch(
+                f"it is of version {version}, and this aclflow reads version {VERSION}; upgrade it"
+            )
+        fields: dict[str, Any] = {key: text_of(given.get(key)) for key in _VALID}
+        for key, (is_valid, valid) in _VALID.items():
+            if fields[key] is not None and not is_valid(fields[key]):
+                raise BadMessage(f"its {key} is {brief(fields[key])}; use {valid}")
+        token = token.encode() if isinstance(token := given.get("token"), str) else token
+        return cls(number=fields.pop("index"), token=token if isinstance(token, bytes) else None, **fields)
+
+
+class FrameReader:
+    """An array of a size that the last frame had is read straight into pooled memory.
+
+    Any other is copied there once it has come whole, so that a peer cannot fill a pool by declaring lengths.
+    """
+
+    def __init__(self, parser: Parser, context: SourceContext, limit: int) -> None:
+        self._parser, self._context, self._limit = parser, context, limit
+        self._expected: list[Spec] = []
+        self._placed: list[Array] = []
+        parser.place = self._place
+
+    def _place(self, size: int) -> Array | None:
+        spec = next((each for each in self._expected if each.nbytes == size), None)
+        if spec is None:
+            return None
+        self._expected.remove(spec)
+        self._placed.append(self._context.allocate(spec))
+        return self._placed[-1]
+
+    def read(self) -> tuple[Meta, Capture | None]:
+        """The next message. One with nothing but `meta` is no frame."""
+        try:
+            message = self._parser.message(self._limit)
+            meta = Meta.taken_from(message)
+            return meta, self._capture(text_keys(message), meta) if message else None
+        except MemoryError:
+            raise BadMessage("there is no memory for it") from None
+        finally:
+            self._placed.clear()
+
+    def _capture(self, message: dict[str, Any], meta: Meta) -> Capture:
+        formats, values = text_keys(meta.formats or {}), {}
+        for name in filter(None, self._context.wanted):
+            if name not in message:
+                raise Mismatch(f"it has no {name!r}, only {brief(list(message))}")
+            if (value := message[name]) is not None:
+                try:
+                    values[name] = self._datum(value, text_of(formats.get(name)), meta.formats is None)
+                except GraphError as error:
+                    raise BadMessage(f"in {name!r}, {error}") from None
+        self._expected = [each.spec for each in values.values() if each.spec and not each.spec.records]
+        time = None if meta.time is None else float(meta.time)
+        return Capture(
+            values, time, source=meta.source, index=meta.number, discontinuity=bool(meta.discontinuity)
+        )
+
+    def _datum(self, value: Any, format: Any, guess: bool) -> Datum:
+        if type(value) is list and value and type(value[0]) is list and (format or guess):
+            array = array_from_lists(value, Coding.parse(format or "").bits)
+            value = value if array is None else array
+        if isinstance(value, np.ndarray) and any(value is each for each in self._placed):
+            return Datum(value, describe(value.shape, value.dtype, format))
+        return self._context.adopt(value, format) if format or isinstance(value, np.ndarray) else Datum(value)

@@ -1,0 +1,130 @@
+"""Listens at an address, and lets in the clients that may come."""
+
+from __future__ import annotations
+
+import errno
+import hmac
+import itertools
+import logging
+import select
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ...graph.errors import Error
+from .arrays import BadMessage
+from .connection import Connection, reason
+from .encoder import notice
+from .endpoint import Endpoint
+from .frames import Meta
+from .parser import Parser
+
+_log = logging.getLogger("aclflow")
+GREETING_SECONDS = 10
+GREETING_BYTES = 4096
+_POLL_MILLISECONDS = 100
+
+
+class Listener:
+    """It is listening once it is made. A failure to is raised as `failure`."""
+
+    def __init__(self, endpoint: Endpoint, failure: type[Error]) -> None:
+        self.endpoint, self.address = endpoint, endpoint.address
+        self.closed = False
+        self._clients: list[Connection] = []
+        self._serials, self._lock = itertools.count(1), threading.Lock()
+        self._file: tuple[Path, int] | None = None
+        try:
+            self._socket = self._bind()
+        except (OSError, UnicodeError) as error:
+            raise failure(f"cannot listen on {self.address}: {reason(error)}") from None
+        self._socket.setblocking(False)
+        self._poller = select.poll()
+        self._poller.register(self._socket, select.POLLIN)
+        if self.address.scheme != "unix":
+            self.address = self.address._replace(port=self._socket.getsockname()[1])
+        _log.info("listening on %s", self.address)
+
+    def _bind(self) -> socket.socket:
+        scheme, host, port, given = self.address
+        if given is not None:
+            return given.dup()
+        if scheme != "unix":
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            family, *_, target = min(found, key=lambda each: each[0] != socket.AF_INET)
+            self.endpoint.check_exposure(str(target[0]))
+            return socket.create_server(target, family=family)
+        path = Path(host).absolute()
+        if path.is_socket() and not path.is_symlink():
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.setblocking(False)
+                if probe.connect_ex(host) == errno.ECONNREFUSED:  # its owner has died
+                    path.unlink(missing_ok=True)
+        elif path.exists():
+            raise OSError("a file that is no socket is there; remove it, or choose another path")
+        server = socket.create_server(host, family=socket.AF_UNIX)
+        self._file = path, path.stat().st_ino
+        return server
+
+    def wait(self) -> None:
+        """Until a client knocks, or for a moment."""
+        self._poller.poll(_POLL_MILLISECONDS)
+
+    def accept(self) -> tuple[Connection, str] | None:
+        """A client that is waiting, and a name for it."""
+        with self._lock:
+            while not self.closed:
+                try:
+                    raw, peer = self._socket.accept()
+                except BlockingIOError:
+                    break
+                except OSError as error:  # out of descriptors, or the client has left
+                    _log.warning("%s could not take a client: %s", self.address, reason(error))
+                    time.sleep(_POLL_MILLISECONDS / 1000)
+                    break
+                name = f"{peer[0]}:{peer[1]}" if isinstance(peer, tuple) else f"client-{next(self._serials)}"
+                self._clients = [each for each in self._clients if not each.closed.is_set()]
+                if len(self._clients) < self.endpoint.max_clients:
+                    self._clients.append(Connection(raw))
+                    return self._clients[-1], name
+                self.complain(name, f"it has max_clients={self.endpoint.max_clients} already")
+                raw.close()
+        return None
+
+    def greet(self, connection: Connection, parser: Parser) -> None:
+        """The handshake and the token, where they are due. A stranger gets little time and memory."""
+        token, seconds = self.endpoint.token, min(GREETING_SECONDS, self.endpoint.timeout or GREETING_SECONDS)
+        if self.endpoint.tls is not None:
+            connection.secure(self.endpoint.tls, seconds)
+        if token is None:
+            return
+        connection.deadline = time.monotonic() + seconds
+        try:
+            given = Meta.taken_from(parser.message(GREETING_BYTES)).token
+        except (BadMessage, TimeoutError):
+            given = None
+        connection.deadline = None
+        if given is None:
+            raise PermissionError("it did not begin with a token")
+        if not hmac.compare_digest(given, token.encode()):
+            connection.write(notice(error="the token is wrong"), seconds)
+            raise PermissionError("its token is wrong")
+
+    def complain(self, client: str, why: str) -> None:
+        if not self.closed:
+            _log.warning("%s closed the connection of %s: %s", self.address, client, why)
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            if self._file is not None:
+                path, inode = self._file
+                self._file = None
+                with suppress(OSError):
+                    if path.stat().st_ino == inode:
+                        path.unlink()
+            self._socket.close()
+            for client in self._clients:
+                client.close()

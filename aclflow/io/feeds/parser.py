@@ -1,0 +1,205 @@
+"""Takes msgpack values from a stream of bytes, within limits.
+
+The msgpack library parses whatever lies whole in the buffer. It would gather a longer value in memory of
+its own, whatever its declared length, so the headers of those are read here: their length is checked first,
+and an array's bytes go from the socket straight to where they will be used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgpack
+import numpy as np
+
+from ...graph.records import Array
+from .arrays import BadMessage, array_from, is_array, is_complex, leaves
+
+T = TypeVar("T", list[Any], dict[Any, Any])
+
+MAX_NESTING = 32
+_BUFFER_BYTES = 1 << 16
+_FIRST_READ = 1 << 12  # of a message: what is read with an array's header has to be copied
+_STEP_BYTES = 1 << 22
+_ITEM_BYTES, _CONTAINER_BYTES = 8, 64  # about what they take as Python objects
+# By a value's first byte: its kind, and the width of the length that follows.
+_HEADERS = {
+    first + step: (kind, width)
+    for kind, first, widths in [
+        ("bin", 0xC4, (1, 2, 4)),
+        ("ext", 0xC7, (1, 2, 4)),
+        ("str", 0xD9, (1, 2, 4)),
+        ("list", 0xDC, (2, 4)),
+        ("map", 0xDE, (2, 4)),
+    ]
+    for step, width in enumerate(widths)
+}
+_TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
+
+
+class CutShort(BadMessage):
+    def __init__(self) -> None:
+        super().__init__("it is cut short")
+
+
+def _blank(size: int) -> Array:
+    """Its pages cost nothing until they are written, so a length that is only declared takes no memory."""
+    return np.empty(size, np.uint8)
+
+
+class Parser:
+    """`read_into` fills the start of a buffer, and gives the number of bytes, which is 0 at the end.
+
+    `place` may offer an array to read so many bytes into. `grown` hears of the memory that a message takes.
+    """
+
+    def __init__(self, read_into: Callable[[memoryview], int]) -> None:
+        self.place: Callable[[int], Array | None] = _blank
+        self.grown: Callable[[int], None] = lambda size: None
+        self._read_into = read_into
+        self._buffer = memoryview(bytearray(_BUFFER_BYTES))
+        self._start = self._end = self._size = self._limit = 0
+
+    def has_more(self) -> bool:
+        """Waits for a message to begin, or for the stream to end."""
+        if self._start == self._end:
+            self._start, self._end = 0, self._read_into(self._buffer[:_FIRST_READ])
+        return self._start < self._end
+
+    def message(self, limit: int) -> dict[Any, Any]:
+        self._size, self._limit = 0, limit
+        self._fill(1)
+        if (first := self._buffer[self._start]) >> 4 != 8 and first not in (0xDE, 0xDF):
+            raise BadMessage(
+                f"it is malformed: a message is a msgpack map, and none starts with {first:#04x}"
+            )
+        try:
+            [message] = self._items(1, 0)
+            return {key: _restored(value, 1) for key, value in message.items()}
+        except msgpack.StackError:
+            raise BadMessage(_TOO_DEEP) from None
+        except (ValueError, TypeError, msgpack.UnpackException) as error:
+            raise BadMessage(f"it is malformed: {str(error) or 'it is not msgpack'}") from None
+
+    def _check(self, size: int) -> None:
+        if self._size + size > self._limit:
+            raise BadMessage(
+                f"it is too large: {self._size + size:,} bytes or more, where the limit is {self._limit:,}"
+            )
+
+    def _count(self, size: int) -> None:
+        self._check(size)
+        self._size += size
+        self.grown(self._size)
+
+    def _counted(self, container: T) -> T:
+        self._size += _CONTAINER_BYTES + _ITEM_BYTES * len(container)
+        return container
+
+    def _fill(self, size: int) -> None:
+        """Wait until the buffer holds `size` bytes."""
+        while (held := self._end - self._start) < size:
+            self._buffer[:held] = self._buffer[self._start : self._end]
+            if not (count := self._read_into(self._buffer[held:])):
+                raise CutShort
+            self._start, self._end = 0, held + count
+
+    def _take(self, size: int) -> memoryview:
+        self._fill(size)
+        self._count(size)
+        self._start += size
+        return self._buffer[self._start - size : self._start]
+
+    def _items(self, count: int, depth: int) -> list[Any]:
+        items: list[Any] = []
+        while len(items) < count:
+            self._fill(1)
+            items += self._whole(count - len(items)) or self._partial(depth)
+        return items
+
+    def _whole(self, most: int) -> list[Any]:
+        """The next values, as far as they lie whole in the buffer. Skipping builds nothing, so it is safe."""
+        scout = msgpack.Unpacker(max_buffer_size=_BUFFER_BYTES)
+        scout.feed(self._buffer[self._start : self._end])
+        count = size = 0
+        try:
+            while count < most:
+                scout.skip()
+                count, size = count + 1, scout.tell()
+        except msgpack.OutOfData:
+            if not count:
+                return []
+        packed = b"\xdd" + count.to_bytes(4) + self._take(size)
+        items: list[Any] = msgpack.unpackb(packed, list_hook=self._counted, object_hook=self._counted)
+        self._count(-_CONTAINER_BYTES - _ITEM_BYTES * count)  # the list that gathered them is no part of it
+        return items
+
+    def _partial(self, depth: int) -> list[Any]:
+        """The value of which only a part has come; or, for a short one, nothing but more bytes in the buffer."""
+        first = self._buffer[self._start]
+        kind, width = _HEADERS.get(first) or ({8: "map", 9: "list"}.get(first >> 4), 0)
+        if kind is None:
+            self._fill(self._end - self._start + 1)
+            return []
+        header = bytes(self._take(1 + width))
+        length = int.from_bytes(header[1:]) if width else first & 15
+        if kind == "bin":
+            return [self._payload(length, self.place)]
+        if kind in ("str", "ext"):
+            return [msgpack.unpackb(header + self._payload(length + (kind == "ext")).tobytes())]
+        if depth >= MAX_NESTING:
+            raise BadMessage(_TOO_DEEP)
+        self._check(length * (1 + _ITEM_BYTES))
+        if kind == "list":
+            container: Any = self._items(length, depth + 1)
+        else:
+            items = self._items(2 * length, depth + 1)
+            container = dict(zip(map(_key, items[::2]), items[1::2], strict=True))
+        self._count(_CONTAINER_BYTES + _ITEM_BYTES * length)
+        return [container]
+
+    def _payload(self, size: int, place: Callable[[int], Array | None] = _blank) -> Array:
+        self._check(size)
+        if (array := place(size)) is None:
+            array = _blank(size)
+        target = array.reshape(-1).view(np.uint8).data
+        done = min(size, self._end - self._start)
+        target[:done] = self._take(done)
+        while done < size:
+            if not (count := self._read_into(target[done : done + _STEP_BYTES])):
+                raise CutShort
+            done += count
+            self._count(count)
+        return array
+
+
+def _key(key: object) -> str | bytes:
+    if isinstance(key, np.ndarray):
+        return key.tobytes()
+    if not isinstance(key, str | bytes):
+        raise ValueError(f"{type(key).__name__} is not allowed for map key")
+    return key
+
+
+def _restored(value: Any, depth: int) -> Any:
+    """`value`, which lies within `depth` containers, with arrays in place of their maps."""
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    if type(value) is list:
+        levels, _, kinds = leaves(value)
+        if depth + levels > MAX_NESTING:
+            raise BadMessage(_TOO_DEEP)
+        return [_restored(item, depth + 1) for item in value] if kinds & {list, dict, np.ndarray} else value
+    if type(value) is not dict:
+        return value
+    if depth >= MAX_NESTING:
+        raise BadMessage(_TOO_DEEP)
+    if is_complex(value):
+        return complex(value[b"data"])
+    holds_array = is_array(value)
+    value = {
+        key: item if holds_array and isinstance(item, np.ndarray) else _restored(item, depth + 1)
+        for key, item in value.items()
+    }
+    return array_from(value) if holds_array else value

@@ -1,0 +1,79 @@
+"""A listener's client, and the threads of a feed."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from .backlog import Backlog, Terms
+from .connection import Connection, reason
+from .encoder import Parts
+from .listener import Listener
+
+
+class Threads:
+    def __init__(self, name: str) -> None:
+        self._name, self._lock = f"aclflow {name}", threading.Lock()
+        self._running: list[threading.Thread] = []
+
+    def start(self, function: Callable[..., object], *args: object) -> threading.Thread:
+        thread = threading.Thread(target=function, args=args, name=self._name, daemon=True)
+        with self._lock:
+            thread.start()
+            self._running = [thread, *(each for each in self._running if each.is_alive())]
+        return thread
+
+    def join(self, seconds: float | None, only: Iterable[threading.Thread | None] | None = None) -> None:
+        began = time.monotonic()
+        for thread in filter(None, self._running if only is None else only):
+            thread.join(None if seconds is None else max(0, began + seconds - time.monotonic()))
+
+
+class Peer:
+    """It has a backlog, and a thread to write that, from when a sink opens one."""
+
+    def __init__(self, listener: Listener, connection: Connection, name: str, threads: Threads) -> None:
+        self.listener, self.connection, self.name, self._threads = listener, connection, name, threads
+        self._backlog: Backlog | None = None
+        self._writing: threading.Thread | None = None
+        self._lock = threading.Lock()
+
+    def open_backlog(self, terms: Terms) -> None:
+        with self._lock:
+            if self._backlog is None and not self.connection.closed.is_set():
+                self._backlog = Backlog(terms)
+                self._writing = self._threads.start(self._write_all, self._backlog)
+
+    def _write_all(self, backlog: Backlog) -> None:
+        try:
+            while backlog.wait_for_message():
+                backlog.write_next(self.connection, self.listener.endpoint.timeout)
+        except TimeoutError as error:
+            self.listener.complain(self.name, reason(error))
+        except OSError:  # it has left, but what it sent before that is still to be read
+            return backlog.close()
+        return self.close()
+
+    def wait_for_room(self) -> None:
+        if self._backlog is not None:
+            self._backlog.wait_for_room()
+
+    def put(self, message: Parts) -> None:
+        if self._backlog is not None:
+            self._backlog.put(message)
+
+    def end(self) -> threading.Thread | None:
+        """Close once the backlog is written, which is when the thread returned ends."""
+        with self._lock:
+            if self._backlog is None or self._backlog.closed:
+                self.connection.close()
+            else:
+                self._backlog.end()
+            return self._writing
+
+    def close(self) -> None:
+        with self._lock:
+            self.connection.close()
+            if self._backlog is not None:
+                self._backlog.close()

@@ -1,0 +1,155 @@
+"""The sources behind `receive`."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+from ...graph.datum import Capture
+from ...graph.errors import SourceError
+from ...graph.operations import Source, SourceContext
+from .arrays import BadMessage
+from .connection import reason
+from .dialler import Dialler, Refused
+from .encoder import notice
+from .endpoint import Endpoint
+from .frames import FrameReader, Mismatch
+from .listener import Listener
+from .parser import Parser
+from .peer import Peer, Threads
+
+Captures = Generator[Capture, None, None]
+
+_LARGE_BYTES, _LARGE_PLACES = 16 << 20, 4  # so many messages at a time may grow past this size
+_KEPT_NAMES = 1024
+_POLL_SECONDS, _LINGER_SECONDS = 0.1, 0.25
+
+
+class _Stamper:
+    """For one connection: gives frames a time, and marks the first of a source that an earlier one carried."""
+
+    def __init__(self, context: SourceContext, earlier: deque[str | None], *, unnamed_return: bool) -> None:
+        self._context, self._earlier, self._unnamed_return = context, earlier, unnamed_return
+        self._own: set[str | None] = set()
+
+    def stamp(self, capture: Capture) -> Capture:
+        name = capture.source
+        if name not in self._own and len(self._own) < _KEPT_NAMES and (name or self._unnamed_return):
+            self._own.add(name)
+            if name in self._earlier.copy():
+                capture.discontinuity = True
+            else:
+                self._earlier.append(name)
+        if capture.time is None:
+            capture.time = self._context.now()
+        return capture
+
+
+def subscribe(endpoint: Endpoint, limit: int, context: SourceContext) -> Captures:
+    """The frames of one listener, for as long as it comes back."""
+    earlier: deque[str | None] = deque(maxlen=_KEPT_NAMES)
+    with closing(Dialler(endpoint, context.report)) as dialler:
+        context.on_stop(dialler.close)
+        try:
+            while dialled := dialler.dial():
+                connection, parser = dialled
+                reader = FrameReader(parser, context, limit)
+                stamper = _Stamper(context, earlier, unnamed_return=True)
+                try:
+                    while parser.has_more():
+                        connection.patience = endpoint.timeout  # only within a message: results may be rare
+                        capture = reader.read()[1]
+                        connection.patience = None
+                        if capture is not None:
+                            yield stamper.stamp(capture)
+                        del capture
+                except Mismatch as error:
+                    raise SourceError(f"cannot read a message from {endpoint.address}: {error}") from None
+                except (OSError, BadMessage) as error:
+                    dialler.lost(error)
+                    continue
+                if not endpoint.reconnect:
+                    return
+                dialler.lost(None)
+        except Refused as refusal:
+            raise SourceError(str(refusal)) from None
+
+
+class Reception:
+    """Makes a source of each client of a listener. `client` has the options that they share."""
+
+    def __init__(self, endpoint: Endpoint, limit: int, client: Source) -> None:
+        self._listener, self._limit, self._client = Listener(endpoint, SourceError), limit, client
+        self._threads, self._places = Threads("answer"), threading.Semaphore(_LARGE_PLACES)
+        self._peers: list[Peer] = []
+        self._names: deque[str | None] = deque(maxlen=_KEPT_NAMES)
+        self._served = False
+
+    def serve(self, context: SourceContext) -> Captures:
+        listener = self._listener
+        while not context.stopping:
+            while client := listener.accept():
+                self._peers.append(peer := Peer(listener, *client, self._threads))
+                context.spawn(replace(self._client, read=partial(self._read, peer), label=peer.name))
+            self._peers = [each for each in self._peers if not each.connection.closed.is_set()]
+            if self._served and not self._peers and not listener.endpoint.reconnect:
+                break
+            listener.wait()
+        yield from ()
+
+    def _read(self, peer: Peer, context: SourceContext) -> Captures:
+        context.on_stop(peer.end)
+        try:
+            yield from self._frames(peer, context)
+            context.wait_for_delivery()  # a client that has said all may still be reading its answers
+        except (OSError, BadMessage) as error:
+            if not context.stopping and not peer.connection.closed.is_set():
+                self._listener.complain(peer.name, reason(error))
+        finally:
+            peer.end()
+
+    def _frames(self, peer: Peer, context: SourceContext) -> Captures:
+        connection, endpoint = peer.connection, self._listener.endpoint
+        parser, large = Parser(connection.read_into), False
+        self._listener.greet(connection, parser)
+        if endpoint.token is not None:
+            connection.write(notice(), endpoint.timeout)
+
+        def grown(size: int) -> None:
+            nonlocal large
+            while size > _LARGE_BYTES and not large:
+                large = self._places.acquire(timeout=_POLL_SECONDS)
+                if connection.closed.is_set():
+                    raise ConnectionAbortedError
+                if large and endpoint.timeout is not None:  # or a trickle would keep the place for ever
+                    connection.deadline = time.monotonic() + endpoint.timeout
+
+        parser.grown, connection.patience = grown, endpoint.timeout
+        reader = FrameReader(parser, context, self._limit)
+        stamper, first = _Stamper(context, self._names, unnamed_return=False), endpoint.token is None
+        while parser.has_more():
+            try:
+                meta, capture = reader.read()
+            finally:
+                if large:
+                    large, connection.deadline = False, None
+                    self._places.release()
+            if capture is not None:
+                capture.envelope, self._served = peer, True
+                yield stamper.stamp(capture)
+            elif first and meta.token is not None:  # none is needed here, but it waits to be told so
+                connection.write(notice(), endpoint.timeout)
+            first = False
+            del capture
+            peer.wait_for_room()
+
+    def close(self) -> None:
+        """Answers that are on their way get a moment."""
+        self._threads.join(_LINGER_SECONDS, [peer.end() for peer in self._peers])
+        self._listener.close()
+        self._threads.join(_POLL_SECONDS)

@@ -1,0 +1,204 @@
+"""The writers behind `send`. Each peer has a backlog, a thread that writes it and one that hears it leave."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from ...graph.datum import Datum, Moment
+from ...graph.errors import SinkError
+from .backlog import Backlog, Terms
+from .connection import Connection, reason
+from .dialler import Dialler, Refused
+from .encoder import Encoder, notice
+from .endpoint import Endpoint
+from .listener import Listener
+from .parser import Parser
+from .peer import Peer, Threads
+
+_LINGER_SECONDS = 1.0  # at the end of a stream, for a peer that the graph does not wait for
+
+
+def _discard(connection: Connection, heard: Callable[[], object] = tuple) -> None:
+    """Read to the end. Bytes left unread would make a close reset the connection, and lose what is on its way."""
+    scrap = memoryview(bytearray(1 << 16))
+    while connection.read_into(scrap):
+        heard()
+
+
+class _Feed:
+    def __init__(self, encoder: Encoder, terms: Terms) -> None:
+        self._encoder, self._terms, self._threads = encoder, terms, Threads("send")
+
+    @property
+    def dropped(self) -> int:
+        return self._terms.dropped
+
+    def _patience(self, seconds: float | None) -> float | None:
+        return _LINGER_SECONDS if seconds is None and self._terms.drops else seconds
+
+    def close(self) -> None:
+        self._threads.join(_LINGER_SECONDS / 10)
+
+
+class Pusher(_Feed):
+    """Sends to one listener. Frames wait for it while it is away."""
+
+    def __init__(self, endpoint: Endpoint, encoder: Encoder, terms: Terms) -> None:
+        super().__init__(encoder, terms)
+        self._dialler, self._backlog = Dialler(endpoint), Backlog(terms)
+        self._refusal: Refused | None = None
+        self._heard = 0.0
+        self._hangup: OSError | None = None
+        self._writing = self._threads.start(self._serve)
+
+    def _serve(self) -> None:
+        try:
+            while (dialled := self._dialler.dial()) and not self._write_all(dialled[0]):
+                if not self._backlog.wait_for_message():
+                    return
+        except Refused as refusal:
+            self._refusal = refusal
+        finally:
+            self._backlog.close()
+
+    def _write_all(self, connection: Connection) -> bool:
+        """Whether the connection lasted to the end of the stream."""
+        self._hangup = None
+        hearing = self._threads.start(self._hear, connection)
+        try:
+            while self._backlog.wait_for_message():
+                if connection.closed.is_set():
+                    self._dialler.lost(self._hangup)
+                    return False
+                self._backlog.write_next(connection, None)
+        except OSError as error:
+            hearing.join(_LINGER_SECONDS / 10)  # it may know better why
+            self._dialler.lost(self._hangup or error)
+            return False
+        connection.end_writing()
+        self._heard = time.monotonic()
+        while hearing.is_alive() and (left := self._heard + _LINGER_SECONDS - time.monotonic()) > 0:
+            hearing.join(left)
+        # OpenSSL answers the end of our bytes with this alert.
+        if self._hangup and getattr(self._hangup, "reason", None) != "TLSV1_ALERT_DECODE_ERROR":
+            self._dialler.lost(self._hangup)
+        return True
+
+    def _hear(self, connection: Connection) -> None:
+        try:
+            _discard(connection, lambda: setattr(self, "_heard", time.monotonic()))
+        except OSError as error:
+            if not connection.closed.is_set():
+                self._hangup = error
+        connection.close()
+
+    def _check(self) -> None:
+        if self._refusal is not None:
+            refusal, self._refusal = self._refusal, None
+            raise SinkError(str(refusal))
+
+    def write(self, moment: Moment, values: Sequence[Datum | None]) -> None:
+        if any(values):
+            self._backlog.wait_for_room()
+            self._check()
+            self._backlog.put(self._encoder.encode(moment, values))
+
+    def flush(self, seconds: float | None) -> None:
+        self._backlog.end()
+        self._writing.join(self._patience(seconds))
+        self._check()
+
+    def interrupt(self) -> None:
+        self._dialler.close()
+        self._backlog.close()
+
+
+class Publisher(_Feed):
+    """Sends each frame to all who are connected."""
+
+    def __init__(self, endpoint: Endpoint, encoder: Encoder, terms: Terms, min_clients: int) -> None:
+        super().__init__(encoder, terms)
+        self._listener, self._min_clients = Listener(endpoint, SinkError), min_clients
+        self._peers: list[Peer] = []
+        self._changed = threading.Condition()
+        self._threads.start(self._serve)
+
+    def _serve(self) -> None:
+        while not self._listener.closed:
+            self._listener.wait()
+            self._admit()
+
+    def _admit(self) -> None:
+        endpoint = self._listener.endpoint
+        with self._changed:
+            while client := self._listener.accept():
+                peer = Peer(self._listener, *client, self._threads)
+                if endpoint.token is None and endpoint.tls is None:
+                    self._join(peer)
+                self._threads.start(self._hear, peer)
+
+    def _join(self, peer: Peer) -> None:
+        with self._changed:
+            peer.open_backlog(self._terms)
+            if self._listener.endpoint.token is not None:
+                peer.put(notice())
+            self._peers.append(peer)
+            self._changed.notify_all()
+
+    def _hear(self, peer: Peer) -> None:
+        try:
+            if peer not in self._peers:
+                self._listener.greet(peer.connection, Parser(peer.connection.read_into))
+                self._join(peer)
+            with suppress(OSError):
+                _discard(peer.connection)
+        except OSError as error:
+            self._listener.complain(peer.name, reason(error))
+        with self._changed:
+            self._peers = [each for each in self._peers if each is not peer]
+        peer.close()
+
+    def write(self, moment: Moment, values: Sequence[Datum | None]) -> None:
+        self._admit()  # whoever has connected by now gets this frame
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._peers) >= self._min_clients or self._listener.closed)
+            peers = list(self._peers)
+        if peers and any(values):
+            message = self._encoder.encode(moment, values)
+            for peer in peers:
+                peer.wait_for_room()
+                peer.put(message)
+
+    def flush(self, seconds: float | None) -> None:
+        self._threads.join(self._patience(seconds), [peer.end() for peer in list(self._peers)])
+
+    def interrupt(self) -> None:
+        self._listener.close()
+        with self._changed:
+            self._changed.notify_all()
+
+
+class Answerer(_Feed):
+    """Sends each frame back to the client that it came from.
+
+    It never waits: a client that is slow to read is not read from, which slows no other.
+    """
+
+    def __init__(self, endpoint: Endpoint, encoder: Encoder, terms: Terms) -> None:
+        super().__init__(encoder, terms)
+        self._address = endpoint.address
+
+    def write(self, moment: Moment, values: Sequence[Datum | None]) -> None:
+        peer = moment.envelope
+        if isinstance(peer, Peer) and peer.listener.endpoint.address == self._address:
+            peer.open_backlog(self._terms)
+            peer.put(self._encoder.encode(moment, values))
+
+    def flush(self, seconds: float | None) -> None:
+        """The connections are the source's, and it finishes them."""
+
+    def interrupt(self) -> None:
+        pass

@@ -1,0 +1,32 @@
+"""Answer each client with the boxes round what is bright in its frames: python feed_server.py PORT
+
+With no port, it takes a free one, serves plain_client.py and stops.
+"""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from aclflow import Graph
+from aclflow import nodes as n
+
+
+def server(address, **options):
+    image = n.receive(address, listen=True, **options)["image"]
+    boxes = n.blobs(n.threshold(n.convert(image, "gray"), 128))
+    return Graph(n.send(address, {"boxes": boxes}, listen=True))
+
+
+if sys.argv[1:]:
+    with server(f"tcp://127.0.0.1:{sys.argv[1]}").run() as run:
+        run.wait()
+else:
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        client = [
+            sys.executable,
+            Path(__file__).with_name("plain_client.py"),
+            *map(str, listening.getsockname()),
+        ]
+        with server(listening, reconnect=False).run() as run, subprocess.Popen(client):
+            run.wait()

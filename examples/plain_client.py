@@ -1,0 +1,33 @@
+"""Feed a graph and read its results with only socket, msgpack and msgpack-numpy.
+
+    python plain_client.py HOST PORT
+
+With no address, it has feed_server.py start a server and call it back with one.
+"""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import msgpack
+import msgpack_numpy
+import numpy as np
+
+
+def talk(host, port):
+    with socket.create_connection((host, port)) as connection:
+        answers = msgpack.Unpacker(connection.makefile("rb", buffering=0), object_hook=msgpack_numpy.decode)
+        for left in (20, 60, 100):
+            image = np.zeros((240, 320, 3), np.uint8)
+            image[50:90, left : left + 30] = 255
+            message = {"image": image, "meta": {"formats": {"image": "bgr"}}}
+            connection.sendall(msgpack.packb(message, default=msgpack_numpy.encode))
+            answer = next(answers)
+            print(f"frame {answer['meta']['index']}: bright from x = {answer['boxes']['x']}")
+
+
+if len(sys.argv) > 1:
+    talk(sys.argv[1], int(sys.argv[2]))
+else:
+    subprocess.run([sys.executable, Path(__file__).with_name("feed_server.py")], check=True)
