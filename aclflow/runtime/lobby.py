@@ -110,7 +110,8 @@ class Lobby:
         return mailbox.ahead < self.lead and len(mailbox.waiting) < self._share
 
     def offer_room(self, mailbox: Mailbox) -> None:
-        if self.has_room(mailbox):
+        """Waking a thread costs more than a small frame does, so wait until it can read several."""
+        if mailbox.ahead < self.lead and 2 * len(mailbox.waiting) < self._share:
             mailbox.room.ring()
 
     def put(self, arrival: Arrival) -> None:
