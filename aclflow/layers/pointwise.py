@@ -25,7 +25,7 @@ _INT32 = np.iinfo(np.int32)
 
 @dataclass(frozen=True)
 class Formula:
-    """`code` is a kernel expression in `{0}`, `{1}`, ..., which are each a `float` or an `int`.
+    """`code` is a kernel expression in `{0}`, `{1}`, ..., which are each a `float`, `int` or `uint`.
 
     As a function it gets the types of the result and of the operands. It may call `kernels/nn_math.kernel`.
     """
@@ -33,10 +33,13 @@ class Formula:
     name: str
     code: str | Callable[..., str]
     numpy: Callable[..., Any]
+    gives: DType | None = None
 
     def __call__(self, *inputs: Symbol, dtype: npt.DTypeLike | None = None) -> Symbol:
-        """The result has the type of the first input unless told."""
-        result = inputs[0].dtype if dtype is None else np.dtype(dtype)
+        """The result has the type of the first input unless told, or that is a float constant."""
+        result = np.dtype(
+            next(each for each in (dtype, self.gives, leading_type(inputs)) if each is not None)
+        )
         return Pointwise((Term(self, tuple(range(len(inputs))), result),))(*inputs)
 
 
@@ -51,6 +54,12 @@ class Term(NamedTuple):
 def is_scalar(symbol: Symbol) -> bool:
     """Such a constant is an argument of the kernel, and takes no buffer."""
     return symbol.value is not None and symbol.size == 1
+
+
+def leading_type(symbols: Sequence[Symbol]) -> DType:
+    """The type of the first, except that a float constant yields to the width of floats that are computed."""
+    floats = [each.dtype for each in symbols if each.dtype.kind == "f" and each.value is None]
+    return floats[0] if floats and symbols[0].dtype.kind == "f" else symbols[0].dtype
 
 
 def working_type(dtype: DType) -> str:
@@ -112,7 +121,10 @@ class Pointwise(Layer):
         for number, (formula, operands, dtype) in enumerate(self.terms):
             types = [inputs[k].dtype if k >= 0 else self.terms[~k].dtype for k in operands]
             code = formula.code if isinstance(formula.code, str) else formula.code(dtype, *types)
-            code = code.format(*(f"given{k}" if k >= 0 else f"term{~k}" for k in operands))
+            names = [f"given{k}" if k >= 0 else f"term{~k}" for k in operands]
+            code = code.format(
+                *(f"uint({n})" if t == np.uint32 else n for n, t in zip(names, types, strict=True))
+            )
             lines.append(f"{working_type(dtype)} term{number} = {_as(dtype, code)};")
         lines.append(f"return term{len(self.terms) - 1};")
         body = "".join(f"    {line}\n" for line in lines)
@@ -152,6 +164,8 @@ def _number(symbol: Symbol) -> float:
     assert symbol.value is not None
     if symbol.dtype.kind == "f":
         return float(symbol.value.item())
+    if symbol.dtype == np.uint32:
+        return int(symbol.value.astype(np.int32).item())
     return max(_INT32.min, min(int(symbol.value.item()), _INT32.max))
 
 

@@ -2,4 +2,4 @@
 
 # ruff: noqa: F401
 
-from . import constants, reshaping
+from . import constants, elementwise, moving, normalizing, reducing, reshaping, resizing

@@ -1,0 +1,83 @@
+"""Concatenation."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..compiler.network_work import each_element
+from ..graph.errors import GraphError
+from ..graph.network import Layer, Shape, Symbol, Work
+from ..graph.records import Array, DType
+from ..graph.routine import Launch
+from .formulas import as_type
+from .pointwise import leading_type
+from .shapes import around, axis_of, reshape
+
+_MOST_BUFFERS = 8
+
+
+@dataclass(frozen=True)
+class Concatenate(Layer):
+    axis: int
+
+    def describe(self, *inputs: Symbol) -> Sequence[tuple[Shape, DType]]:
+        first, axis = inputs[0], self.axis
+        for other in inputs:
+            kept = [
+                (each.ndim, each.dtype, each.shape[:axis], each.shape[axis + 1 :]) for each in (first, other)
+            ]
+            if kept[0] != kept[1]:
+                raise GraphError(f"{first} and {other} must have one type, and differ only on axis {axis}")
+        side = sum(each.shape[axis] for each in inputs)
+        return [((*first.shape[:axis], side, *first.shape[axis + 1 :]), first.dtype)]
+
+    def numpy(self, *inputs: Array) -> Array:
+        return np.concatenate(inputs, self.axis)
+
+    def joins(self, *inputs: Symbol) -> bool:
+        return around(inputs[0].shape, self.axis)[0] == 1
+
+    def launches(self, work: Work) -> Sequence[Launch]:
+        rows = around(work.outputs[0].shape, self.axis)[0]
+        edges = [0, *itertools.accumulate(each.symbol.size // rows for each in work.inputs)]
+        count, launches = min(_MOST_BUFFERS, work.target.max_buffers) - 1, []
+        for first in range(0, len(work.inputs), count):
+            end = min(first + count, len(work.inputs))
+            choices = "".join(
+                f"    if (column >= edge{k} && column < edge{k + 1})\n"
+                f"        value = in{k}_get(global_z, row * (edge{k + 1} - edge{k}) + column - edge{k});\n"
+                for k in range(first, end)
+            )
+            source = (
+                "void concatenate() {\n    if (element >= size) return;\n"
+                f"    int row = element / width, column = edge{first} + element % width;\n"
+                f"    out0_type value = out0_type(0);\n{choices}"
+                "    out0_set(global_z, row * pitch + column, value);\n}\n"
+            )
+            width = edges[end] - edges[first]
+            scalars = {
+                "width": width,
+                "pitch": edges[-1],
+                **{f"edge{k}": edges[k] for k in range(first, end + 1)},
+            }
+            launches.append(each_element(source, "concatenate", work, rows * width, scalars=scalars))
+        return launches
+
+
+def concatenate(parts: Sequence[Symbol], axis: int) -> Symbol:
+    parts = [each for each in parts if each.size] or parts
+    axis, dtype = axis_of(parts[0], axis), leading_type(parts)
+    parts = [as_type(each, dtype) if each.dtype.kind == dtype.kind == "f" else each for each in parts]
+    return parts[0] if len(parts) == 1 else Concatenate(axis)(*parts)
+
+
+def stack(parts: Sequence[Symbol], axis: int) -> Symbol:
+    axis, shape = axis_of(parts[0], axis, extra=1), parts[0].shape
+    for other in parts:
+        if other.shape != shape:
+            raise GraphError(f"{parts[0]} and {other} must have one shape")
+    return concatenate([reshape(each, (*shape[:axis], 1, *shape[axis:])) for each in parts], axis)

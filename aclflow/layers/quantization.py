@@ -1,0 +1,52 @@
+"""Between floats and the integers that stand for them: `real = scale * (whole - zero_point)`."""
+
+from __future__ import annotations
+
+import numpy as np
+import numpy.typing as npt
+
+from ..graph.errors import GraphError
+from ..graph.network import Symbol, constant
+from . import formulas as f
+from .gathering import gather
+from .pointwise import Formula
+from .shapes import along, axis_of
+
+
+def _lined_up(values: Symbol, x: Symbol, axis: int, block: int, name: str) -> Symbol:
+    if not block or values.size == 1:
+        return along(values, x, axis, name)
+    axis = axis_of(x, axis)
+    shape = (*x.shape[:axis], -(-x.shape[axis] // block), *x.shape[axis + 1 :])
+    if values.shape != shape:
+        raise GraphError(f"{name} has shape {values.shape}, but blocks of {block} in {x} need {shape}")
+    return gather(values, constant(np.arange(x.shape[axis]) // block, np.int32), axis)
+
+
+def saturated(x: Symbol, dtype: npt.DTypeLike, offset: Symbol | None = None) -> Symbol:
+    """Floats rounded, ties to even, moved by `offset`, and held to the range of an integer type."""
+    limits = np.iinfo(np.dtype(dtype).name)
+    whole = f.rint(x) if offset is None else f.add(f.rint(x), f.as_type(offset, np.float32))
+    highest = np.nextafter(np.float32(limits.max + 1), np.float32(0))
+    return _held(whole, f.number(limits.min), f.number(float(highest)), dtype=dtype)
+
+
+_held = Formula(
+    "saturate",
+    "is_nan({0}) ? {1} : clamp({0}, {1}, {2})",
+    lambda x, low, high: np.fmin(np.fmax(x, low), high),
+)
+
+
+def quantize(x: Symbol, scale: Symbol, zero_point: Symbol, axis: int = 1, block: int = 0) -> Symbol:
+    """The result has the type of `zero_point`. Both are for all of `x`, along `axis`, or for blocks along it."""
+    scale = f.as_type(_lined_up(scale, x, axis, block, "scale"), np.float32)
+    offset = _lined_up(zero_point, x, axis, block, "zero_point")
+    return saturated(f.divide(f.as_type(x, np.float32), scale), zero_point.dtype, offset)
+
+
+def dequantize(x: Symbol, scale: Symbol, zero_point: Symbol, axis: int = 1, block: int = 0) -> Symbol:
+    """The result has the type of `scale`."""
+    offset = f.as_type(_lined_up(zero_point, x, axis, block, "zero_point"), np.float32)
+    steps = f.subtract(f.as_type(x, np.float32), offset)
+    return f.multiply(steps, _lined_up(scale, x, axis, block, "scale"), dtype=scale.dtype)

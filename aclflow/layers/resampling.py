@@ -1,0 +1,104 @@
+"""Reads axes through tables of places and weights, which is all that padding and resizing do."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..compiler.dialect import kernel_source
+from ..compiler.network_work import each_element
+from ..graph.errors import GraphError
+from ..graph.network import Layer, Shape, Symbol, Work, constant
+from ..graph.records import Array, DType
+from ..graph.routine import Launch
+from ..graph.spec import MAX_SIDE
+from .formulas import as_type
+from .shapes import around, axes_of, expand, reshape, sliced
+
+_MOST_TAPS_AT_ONCE = 64  # past this, one axis after the other is less work
+PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+
+
+class Taps(NamedTuple):
+    """Both are (outputs, taps). An output whose places are negative is filled."""
+
+    places: Array
+    weights: Array
+
+    @classmethod
+    def picking(cls, places: Array) -> Taps:
+        return cls(places[:, None], np.ones((len(places), 1)))
+
+    def packed(self) -> Array:
+        return np.stack([self.places.astype(np.int32), self.weights.astype(np.float32).view(np.int32)], -1)
+
+
+@dataclass(frozen=True)
+class Resample(Layer):
+    """Of the middle axes of (outer, height, width, inner). `rows` and `columns` are the shapes of their taps."""
+
+    rows: Shape
+    columns: Shape
+
+    def describe(self, *inputs: Symbol) -> Sequence[tuple[Shape, DType]]:
+        x = inputs[0]
+        return [((x.shape[0], self.rows[0], self.columns[0], x.shape[3]), x.dtype)]
+
+    def numpy(self, *inputs: Array) -> Array:
+        x, table, fill = inputs
+        rows, columns = np.split(table, [2 * self.rows[0] * self.rows[1]])
+        rows, columns = rows.reshape(*self.rows, 2), columns.reshape(*self.columns, 2)
+        for axis, taps in ((1, rows), (2, columns)):
+            parts = (np.take(x, places, axis) for places in taps[..., 0].T)
+            weights = taps[..., 1].view(np.float32).T.reshape(taps.shape[1], -1, *[1] * (3 - axis))
+            x = next(parts) if len(weights) == 1 else np.asarray(sum(map(np.multiply, parts, weights)))
+        x[:, rows[:, 0, 0] < 0] = x[:, :, columns[:, 0, 0] < 0] = fill
+        return x
+
+    def launches(self, work: Work) -> Sequence[Launch]:
+        names = "in_height", "in_width", "inner", "height", "row_taps", "width", "column_taps"
+        scalars = dict(zip(names, (*work.inputs[0].shape[1:], *self.rows, *self.columns), strict=True))
+        entry = "pick" if self.rows[1] == self.columns[1] == 1 else "blend"
+        return [each_element(kernel_source("nn_resample"), entry, work, scalars=scalars)]
+
+
+def resample(x: Symbol, taps: Mapping[int, Taps], fill: Symbol) -> Symbol:
+    """`x` read through the taps of some of its axes, two neighbouring axes at a time."""
+    pending, fill = dict(sorted(taps.items())), as_type(reshape(fill, ()), x.dtype)
+    while pending:
+        last, columns = pending.popitem()
+        first, rows = last, Taps.picking(np.zeros(1))
+        before = pending.get(last - 1)
+        if before and before.places.shape[1] * columns.places.shape[1] <= _MOST_TAPS_AT_ONCE:
+            first, rows = pending.popitem()
+        outer, area, inner = around(x.shape, first, last)
+        table = constant(np.concatenate([rows.packed().ravel(), columns.packed().ravel()]))
+        planes = reshape(x, (outer, area // x.shape[last], x.shape[last], inner))
+        result = Resample(rows.places.shape, columns.places.shape)(planes, table, fill)
+        x = reshape(result, (*x.shape[:first], *result.shape[2 - last + first : 3], *x.shape[last + 1 :]))
+    return x
+
+
+def pad(x: Symbol, widths: Mapping[int, Sequence[int]], mode: str, fill: Symbol) -> Symbol:
+    """`widths` has the amounts before and after for some of the axes. Negative amounts crop."""
+    widths = dict(zip(axes_of(x, widths), widths.values(), strict=True))
+    shape = [side + sum(widths.get(axis, ())) for axis, side in enumerate(x.shape)]
+    if mode not in PAD_MODES or fill.size != 1 or not all(0 <= side < MAX_SIDE for side in shape):
+        raise GraphError(f"{x} cannot be padded to {tuple(shape)} in mode {mode!r} with {fill}")
+    cuts = {
+        k: slice(max(-a, 0), max(x.shape[k] + min(b, 0), 0)) for k, (a, b) in widths.items() if min(a, b) < 0
+    }
+    x = sliced(x, cuts) if cuts else x
+    if not x.size:
+        return expand(as_type(reshape(fill, ()), x.dtype), shape)
+    taps = {}
+    for axis, (before, after) in widths.items():
+        if max(before, after) > 0:
+            options = {"constant_values": -1} if mode == "constant" else {}
+            amounts = max(before, 0), max(after, 0)
+            places = np.pad(np.arange(x.shape[axis]), amounts, mode, **options)  # type: ignore[call-overload]
+            taps[axis] = Taps.picking(places)
+    return resample(x, taps, fill)
