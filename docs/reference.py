@@ -19,7 +19,7 @@ FAMILIES = {
     "Over time": ["temporal", "foreground", "tracking", "stabilization"],
     "Features": ["blobs", "corners", "optical_flow", "hog"],
     "Drawing": ["draw"],
-    "Networks": ["onnx"],
+    "Networks": ["onnx", "letterbox", "detections", "crops", "labels"],
 }
 INTRODUCTION = """\
 # Node reference

@@ -78,6 +78,7 @@ class Stream:
     _known: Known = field(default_factory=Known)
     _present: Callable[[Stream], Stream] | None = None
     _derived: dict[Hashable, Stream] = field(default_factory=dict)
+    _padded: bool = False  # it has spare rows, which only networks see and `_present` removes
 
     @property
     def _origin(self) -> Node:
@@ -90,6 +91,9 @@ class Stream:
         if "presented" not in self._derived:
             self._derived["presented"] = self._present(self)
         return self._derived["presented"]
+
+    def _unpadded(self) -> Stream:
+        return self._presented() if self._padded else self
 
     def __bool__(self) -> NoReturn:
         raise GraphError("a Stream has no value until the graph runs; skip work with n.when(condition, s)")

@@ -8,6 +8,8 @@ from ._blobs import *
 from ._canny import *
 from ._channels import *
 from ._corners import *
+from ._crops import *
+from ._detections import *
 from ._drawing import *
 from ._feeds import *
 from ._filters import *
@@ -18,6 +20,7 @@ from ._gradients import *
 from ._histograms import *
 from ._hog import *
 from ._integral import *
+from ._letterbox import *
 from ._media import *
 from ._merging import *
 from ._onnx import *

@@ -102,7 +102,7 @@ def compute_many(
     """A device node with several outputs. Where its inputs are fully known, it is checked at once."""
     typed = [Operand(each, _unchanged) if isinstance(each, Stream) else each for each in operands]
     operation = Compute(define, tuple(each.prepare for each in typed if isinstance(each, Operand)))
-    plain = [each.stream if isinstance(each, Operand) else each for each in typed]
+    plain = [each.stream._unpadded() if isinstance(each, Operand) else each for each in typed]
     made = add_node(operation, plain, device=device, name=name)
     if all(each._known.spec is not None for each in made.streams):
         tensors = [_blank(each._known.spec) if isinstance(each, Stream) else each for each in plain]

@@ -8,8 +8,9 @@ from functools import partial
 
 from ..graph.arithmetic import round_shift, total
 from ..graph.errors import GraphError, one_of
-from ..graph.expr import Expr, Operand, X, Y, where
+from ..graph.expr import Expr, Operand, X, Y, where, wrap
 from ..graph.formats import FORMATS, Coding
+from ..graph.records import DType
 from ..graph.spec import Spec, image_spec
 from ..graph.tensor import Channel, Tensor, computed
 from . import _yuv
@@ -165,3 +166,25 @@ def to_coding(image: Tensor, coding: Coding) -> Tensor:
 
 def to_format(image: Tensor, format: str) -> Tensor:
     return to_coding(image, Coding(format))
+
+
+def network_colours(image: Tensor, format: str) -> Tensor:
+    """`image` in `format`, with deep video brought to the 8 bits that networks are trained on."""
+    deep = image.spec.bit_depth > 8 and (image.spec.decoded or image.spec.family == "yuv")
+    return to_coding(image, Coding(format, 8 if deep else None))
+
+
+def colour_reader(image: Tensor, format: str) -> tuple[Callable[[Expr, Expr], list[Expr]], DType]:
+    """A function that gives `network_colours` at (y, x) and converts no other pixel, and the colours' type."""
+    if image.spec.family not in ("gray", "rgb", "yuv") or image.spec.dtype != "uint8":
+        image = network_colours(image, format)
+        return lambda y, x: [channel.at(y, x) for channel in image.channels], image.spec.dtype
+    target, [(letters, _, _)] = _as(image.spec, format), FORMATS[format].planes
+
+    def read(y: Expr, x: Expr) -> list[Expr]:
+        pixel = partial(sample_at, image, y=y, x=x, size=(0, 0))
+        if image.spec.format == format:
+            return [pixel(letter) for letter in letters]
+        return [wrap(_value(image.spec, letter, target, [pixel])) for letter in letters]
+
+    return read, image.spec.dtype

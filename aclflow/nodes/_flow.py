@@ -147,7 +147,7 @@ def previous(s: Stream, *, device: str | None = None) -> Stream:
         return step
 
     if _on_device(check.stream(s)) or device is not None:
-        return replace(compute(define, s, gives=like(s), device=device), _present=s._present)
+        return replace(compute(define, s, gives=like(s), device=device), _present=s._unpadded()._present)
     return output(add_node(Control(start), [s]), s._known)
 
 

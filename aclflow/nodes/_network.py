@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import numpy.typing as npt
@@ -37,15 +38,17 @@ def network_many(
     if not any(isinstance(each, Stream) for each in operands):
         raise GraphError("at least one of its inputs must be a Stream")
     operation = Network(define, fallback)
-    made = add_node(
-        operation, [e._presented() if isinstance(e, Stream) else e for e in operands], device=device
-    )
+    given = [e._presented() if isinstance(e, Stream) and not e._padded else e for e in operands]
+    made = add_node(operation, given, device=device)
     gives = [Known()] * count
     if fallback is None and all(each._known.spec is not None for each in made.streams):
         symbols = {e: input_symbol(e._known.spec) for e in made.streams if e._known.spec is not None}
         results = operation.results([symbols[e] if isinstance(e, Stream) else e for e in made.operands])
         gives = [known_from(output_spec(result)) for result in results]
-    return tuple(output(made, known, number) for number, known in enumerate(gives))
+    outputs = tuple(output(made, known, number) for number, known in enumerate(gives))
+    if (padded := next((each for each in made.streams if each._padded), None)) is None:
+        return outputs
+    return tuple(replace(each, _present=padded._present, _padded=True) for each in outputs)
 
 
 def network(define: Definition, *operands: object, device: str | None) -> Stream:

@@ -69,7 +69,7 @@ def onnx(
     model = Model(check.file_path(path), float16=bool(float16))
     model.check_count(len(inputs))
     model.fix({k: each for k, each in enumerate(inputs) if not isinstance(each, Stream)})
-    streams = [each._presented() for each in inputs if isinstance(each, Stream)]
+    streams = [each if each._padded else each._presented() for each in inputs if isinstance(each, Stream)]
     known = [None if each._known.spec is None else input_symbol(each._known.spec) for each in streams]
     names = model.body.outputs
     made = network_many(

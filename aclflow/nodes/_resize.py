@@ -18,7 +18,7 @@ from ._operands import ANY, PIXELS, planes
 
 __all__ = ["resize"]
 
-_WEIGHT_ONE = 1 << 11  # OpenCV's fixed point for resizing bytes
+WEIGHT_ONE = 1 << 11  # OpenCV's fixed point for resizing bytes
 
 
 def _nearest(source: Tensor, height: int, width: int) -> Tensor:
@@ -30,7 +30,7 @@ def _nearest(source: Tensor, height: int, width: int) -> Tensor:
     return per_channel(source, lambda channel: channel.at(y, x), source.spec.resized(height, width))
 
 
-def _between(size: int, count: int) -> tuple[Array, Array]:
+def between(size: int, count: int) -> tuple[Array, Array]:
     """For each output, the pixel before it, which may be -1, and how far past that pixel it lies."""
     place = ((np.arange(count) + 0.5) * (1 / (count / size)) - 0.5).astype(np.float32)
     return np.floor(place).astype(np.int32), place - np.floor(place)
@@ -59,8 +59,8 @@ def _interpolated(
         if not exact:
             return lookup(pair, position)
         return [
-            each & (2 * _WEIGHT_ONE - 1)
-            for each in lookup(np.rint(pair * _WEIGHT_ONE).astype(np.int32), position)
+            each & (2 * WEIGHT_ONE - 1)
+            for each in lookup(np.rint(pair * WEIGHT_ONE).astype(np.int32), position)
         ]
 
     (of_left, of_right), (of_top, of_bottom) = weights(across, X), weights(down, Y)
@@ -88,7 +88,7 @@ def _interpolated(
 def _bilinear(source: Tensor, height: int, width: int) -> Tensor:
     if (source.spec.height, source.spec.width) == (2 * height, 2 * width):
         return averaged(source, height, width)  # the same pixels, with no tables to look up
-    return _interpolated(source, height, width, _between)
+    return _interpolated(source, height, width, between)
 
 
 def _area(source: Tensor, height: int, width: int) -> Tensor:

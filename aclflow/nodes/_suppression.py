@@ -10,29 +10,23 @@ from ..graph.records import DETECTION, Array, keep_strongest, pack_records, unpa
 from ..graph.routine import Launch, Target, routine
 from ..graph.spec import plain_spec, records_spec
 from ..graph.tensor import Tensor
-from ._strongest import selection
+from ..layers.suppression import winners
+from ._strongest import lone_group, selection
 
-MAX_CONTENDERS = 4096  # every pair is compared
+MAX_CONTENDERS = 4096  # each survivor is compared with all that are left
+
+
+def _contest(room: int, target: Target, *, ranked: bool) -> Launch:
+    source, group = kernel_source("suppress_records") + kernel_source("suppress"), lone_group(target)
+    scratch = dict.fromkeys(["waiting"] if ranked else ["waiting", "alive"], plain_spec((room,), np.int32))
+    return Launch(source, "suppress", group, group, {"RANKED": int(ranked)}, scratch=scratch)
 
 
 def _suppress(
     boxes: Array, records: Array, max_overlap: float, min_distance: float, capacity: int, **_: int
 ) -> None:
     found, _total = unpack_records(boxes, DETECTION)
-    starts, sizes = np.stack([found["x"], found["y"]]), np.stack([found["width"], found["height"]])
-    ends, areas = starts + sizes, sizes.prod(0)
-    alive = np.zeros(len(found), bool)
-    waiting = np.argsort(-found["score"], kind="stable")
-    while len(waiting):
-        best, rest = waiting[:1], waiting[1:]
-        alive[best] = True
-        sides = np.minimum(ends[:, best], ends[:, rest]) - np.maximum(starts[:, best], starts[:, rest])
-        common = sides.clip(0).prod(0)
-        offsets = 0.5 * (starts[:, best] + ends[:, best] - (starts[:, rest] + ends[:, rest]))
-        near = common > np.float32(max_overlap) * (areas[best] + areas[rest] - common)
-        near |= (offsets**2).sum(0) < np.float32(min_distance) ** 2
-        waiting = rest[~near | (found["idx_class"][rest] != found["idx_class"][best])]
-    left = found[alive]
+    left = found[np.sort(winners(found, max_overlap, min_distance))]
     pack_records(left[keep_strongest(left["score"], capacity)], len(left), records)
 
 
@@ -43,21 +37,7 @@ def suppressed(boxes: Tensor, max_overlap: Expr, min_distance: Expr, capacity: i
     less than `min_distance` apart. `boxes` has room for at most `MAX_CONTENDERS`.
     """
     [room] = boxes.spec.shape
-    words = -(-room // 32)
-
-    def launches(target: Target) -> list[Launch]:
-        source, constants = kernel_source("suppress"), {"WORDS": MAX_CONTENDERS // 32}
-        each_box = plain_spec((room,), np.int32)
-        scratch = {"order": each_box, "alive": each_box}
-        scratch["rivals"] = plain_spec((room, constants["WORDS"]), np.uint32)
-        lanes, sweepers = (1, 1) if target.schedule == "strips" else (16, 128)
-        return [
-            Launch(source, "rank_boxes", (room,), scratch=scratch),
-            Launch(source, "find_rivals", (lanes, room), (lanes, 8), constants),
-            Launch(source, "sweep", (sweepers,), (sweepers,), constants),
-            *selection(source, words, 32, target),
-        ]
-
+    rows = -(-room // 32)
     return routine(
         "suppress",
         {"boxes": boxes},
@@ -66,8 +46,36 @@ def suppressed(boxes: Tensor, max_overlap: Expr, min_distance: Expr, capacity: i
             "max_overlap": max_overlap,
             "min_distance": min_distance,
             "capacity": capacity,
-            "height": words,
+            "height": rows,
         },
         numpy=_suppress,
-        launches=launches,
+        launches=lambda target: [
+            _contest(room, target, ranked=False),
+            *selection(kernel_source("suppress_records"), rows, 32, target),
+        ],
+    )[0]
+
+
+def _rank(
+    boxes: Array, geometry: Array, records: Array, max_overlap: float, capacity: int, **_: float
+) -> None:
+    found, _total = unpack_records(boxes, DETECTION)
+    left = found[winners(found, max_overlap)]
+    for start, size, limit in zip("xy", ("width", "height"), geometry[4:6], strict=True):
+        if limit > 0:
+            end = np.minimum(left[start] + left[size], limit)
+            left[start] = left[start].clip(0)
+            left[size] = end - left[start]
+    pack_records(left[:capacity], len(left), records)
+
+
+def ranked_survivors(boxes: Tensor, geometry: Tensor, max_overlap: Expr, capacity: int) -> Tensor:
+    """As `suppressed`, but strongest first, and then cut to the source that `geometry` describes, if any."""
+    return routine(
+        "suppress",
+        {"boxes": boxes, "geometry": geometry},
+        {"records": records_spec(DETECTION, capacity)},
+        scalars={"max_overlap": max_overlap, "min_distance": 0.0, "capacity": capacity},
+        numpy=_rank,
+        launches=lambda target: [_contest(boxes.spec.shape[0], target, ranked=True)],
     )[0]
