@@ -62,12 +62,6 @@ BT601, BT709, BT2020 = (0.299, 0.114), (0.2126, 0.0722), (0.2627, 0.0593)
         ((48, 96), "yuv444p", BT2020, False, 9),
         ((49, 97), "yuv420p", BT709, True, 1),
         ((48, 96), "yuv420p10le", BT709, False, 1),
-        ((48, 96), "yuv420p10le", BT2020, True, 9),
-        ((49, 97), "yuv422p12le", BT709, False, 1),
-        ((48, 96), "yuv444p16le", BT601, False, 6),
-        ((48, 96), "yuv411p", BT601, False, 6),
-        ((48, 96), "yuv440p", BT709, True, 1),
-        ((48, 96), "yuva420p", (0.212, 0.087), False, 7),
         ((718, 96), "yuv420p", BT601, False, 2),
         ((720, 96), "yuv420p", BT709, False, 2),
     ],
@@ -81,6 +75,21 @@ def test_video_has_the_right_matrix_and_range(tmp_path, device, size, pixels, ma
     same(bar_colours(frame["rgb"]), COLOURS, 2)
     same(bar_colours(frame["gray"])[[0, 1, 5]], np.uint8([0, 255, 128]), 1)
     assert frame["seen"] == (*size, 3)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ((48, 96), "yuv420p10le", BT2020, True, 9),
+        ((49, 97), "yuv422p12le", BT709, False, 1),
+        ((48, 96), "yuv444p16le", BT601, False, 6),
+        ((48, 96), "yuv411p", BT601, False, 6),
+        ((48, 96), "yuv440p", BT709, True, 1),
+        ((48, 96), "yuva420p", (0.212, 0.087), False, 7),
+    ],
+)
+def test_rarer_layouts_and_depths(tmp_path, case):
+    test_video_has_the_right_matrix_and_range(tmp_path, "cpu", *case)
 
 
 @pytest.mark.parametrize("name", ["book.mkv", "car-detection.mp4"])
@@ -260,3 +269,10 @@ def test_trace_has_a_span_for_each_frame_of_each_stage(tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert [event["args"]["name"] for event in events if event["ph"] == "M"] == ["1: gaussian", "2: map"]
     assert sum(event["ph"] == "X" and event["dur"] > 0 for event in events) == 8
+
+
+def test_write_video_survives_a_long_pause_and_a_clock_that_jumps_back(tmp_path):
+    times = [500, 500.1, 90_000, 90_000.1, 3, 3.2]
+    finish(Graph(n.write_video(n.frames([Item(bars(), time=t) for t in times]), tmp_path / "out.mp4")))
+    written = [frame.time for frame in read(tmp_path / "out.mp4")]
+    assert written == pytest.approx(500 + np.cumsum([0, 0.1, 3600, 0.1, 0.1, 0.2]), abs=1e-3)

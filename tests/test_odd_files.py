@@ -167,7 +167,7 @@ def test_joined_files_change_size_and_format_and_restart_their_clock(tmp_path):
     assert np.diff([frame.time for frame in frames]) == pytest.approx(0.1)
 
 
-def test_cover_art_and_sound_are_passed_over(tmp_path):
+def test_cover_art_is_passed_over(tmp_path):
     for name, count in (("film.mp4", 5), ("song.mp4", 0)):
         with av.open(tmp_path / name, "w") as container:
             cover = add_video(container, (32, 32), "mjpeg", pixels="yuvj420p")
@@ -217,6 +217,13 @@ def test_an_mp4_that_lost_its_index_says_so_and_one_with_a_trailer_is_whole(tmp_
     assert numbers(read(path)[0]) == numbers_in(path) == list(range(30))
     path.write_bytes(whole[: len(whole) // 2])
     assert read(path, "cut short")[0] == []
+
+
+def test_a_file_may_be_deleted_while_it_is_read(tmp_path):
+    with Graph(picture=n.video(path := make(tmp_path / "a.mp4"))).run("cpu") as run:
+        next(run)
+        path.unlink()
+        assert numbers(run) == list(range(1, 30))
 
 
 def test_hardware_decoding_gives_the_same_pictures_with_or_without_hardware(tmp_path):

@@ -11,6 +11,7 @@ from ..graph.errors import SinkError
 from .containers import MILLISECOND, TICK, open_container
 from .tape import Coded, Tape
 
+_LEAST_STEP = 2 * MILLISECOND  # AVI counts in 600ths of a second
 _IN_BAND_HEADERS = "h264", "hevc", "mpeg4"
 
 
@@ -51,7 +52,7 @@ class ClipFile:
         codec.height, codec.width = size
         codec.extradata = _headers(tape, first) or codec.extradata
         self._stream.time_base = TICK
-        self._start, self._step = first.time, max(MILLISECOND, round(tape.period / TICK))
+        self._start, self._step = first.time, max(_LEAST_STEP, round(tape.period / TICK))
         # Cameras and Matroska give no decoding times. They are the showing times, sorted and delayed.
         self._times = [(number - tape.reorder_depth) * self._step for number in range(tape.reorder_depth)]
         self._decoded_at: int | None = None
@@ -62,7 +63,7 @@ class ClipFile:
         shown = round((coded.time - self._start) / TICK)
         decoded = heapq.heappushpop(self._times, shown)
         if self._decoded_at is not None:
-            decoded = max(decoded, self._decoded_at + MILLISECOND)
+            decoded = max(decoded, self._decoded_at + _LEAST_STEP)
             self._step = decoded - self._decoded_at
         self._decoded_at = decoded
         packet = coded.packet()

@@ -12,8 +12,6 @@ from pathlib import Path
 import av
 import av.logging
 
-from ..graph.errors import SourceError
-from .files import check_readable
 from .hardware import accelerator
 from .locations import Location, Reading
 from .truncation import ends_early
@@ -24,7 +22,7 @@ _SLACK_SECONDS = 1
 # By default FFmpeg studies seconds of a stream before it gives the first frame.
 _QUICK_START = {"analyzeduration": "100000", "fpsprobesize": "0"}
 _RTSP = {"probesize": "32", "allowed_media_types": "video"}  # the server has described the stream already
-_CUT = "it is cut short"
+_CUT, _UNREADABLE = "it is cut short", "it is cut short, damaged or is no video"
 
 
 class Broken(Exception):
@@ -39,6 +37,7 @@ class Connection:
         local = location.kind in ("file", "pipe")
         self._timeout = reading.timeout or (None if local else _NETWORK_TIMEOUT)
         self._pipe: Pipe | None = None
+        self._file: int | None = None
         self._resources = ExitStack()
 
     def close(self) -> None:
@@ -51,9 +50,8 @@ class Connection:
             with av.logging.Capture():  # where a user has turned FFmpeg's log on, it would show the address
                 self.container = self._resources.enter_context(self._open_container())
         except (av.FFmpegError, OSError) as error:
-            failure = self._silence(began) or error.strerror
-            if failure == error.strerror and isinstance(error, av.InvalidDataError | EOFError):
-                failure = "it is cut short, damaged or is no video"
+            unreadable = isinstance(error, av.InvalidDataError | EOFError)
+            failure = self._silence(began) or (_UNREADABLE if unreadable else error.strerror or _UNREADABLE)
         if failure is not None:
             raise Broken(failure)
         cover = av.stream.Disposition.attached_pic
@@ -67,10 +65,11 @@ class Connection:
         target: str | Pipe = self._location.target
         options = dict(_QUICK_START) if self._location.is_camera or (reading.live and kind != "file") else {}
         if kind == "file":
-            try:
-                check_readable(Path(self._location.target))
-            except SourceError as error:
-                raise Broken(str(error).rpartition(": ")[2]) from None
+            # It stays open for a look at its end, by when it may have been moved.
+            file = self._resources.enter_context(Path(self._location.target).open("rb"))  # noqa: SIM115
+            if not file.read(1):
+                raise Broken("the file is empty")
+            self._file = file.fileno()
             target = f"file:{target}"  # or FFmpeg would read `a:b.mp4` as an address
             options["pattern_type"] = "none"  # and `100%d.png` as a pattern
         elif kind == "pipe":
@@ -96,32 +95,33 @@ class Connection:
 
     @property
     def is_finite(self) -> bool:
-        """Whether it is a file, wherever it is. Some cameras state a huge length, but none a duration."""
-        if self._location.kind == "http":
-            return bool(self.container.duration) or not (
-                self._location.is_camera or self.container.size is None
-            )
-        return not self._location.is_camera
+        """Whether it is a file, wherever it is."""
+        if self._location.kind != "http":
+            return not self._location.is_camera
+        container = self.container
+        if container.size is not None:  # some cameras state a huge length, but they have no duration
+            return bool(container.duration) or not self._location.is_camera
+        # A live MP4 has the duration of its first fragment, and no count of frames.
+        return bool(self.stream.frames if container.format.name.startswith("mov") else container.duration)
 
-    def packets(self) -> Iterator[av.Packet[av.VideoStream]]:
+    def packets(self, on_damage: Callable[[], None]) -> Iterator[av.Packet[av.VideoStream]]:
         """Raises `Broken` after the last whole packet, unless the end is a proper one."""
         count, short, last, failure = 0, False, None, None
-        # In MPEG-TS the mark means a skip in a counter, as where two files were joined: the decoder can judge.
-        trusts_marks = self.container.format.name != "mpegts"
+        # These also mark whole packets, as where two files were joined, so there the decoder judges.
+        trusts_marks = self.container.format.name not in ("mpeg", "mpegts", "hls", "rtsp")
         since = time.monotonic()
         try:
             for packet in self.container.demux(self.stream):
                 if packet.size:
-                    short = trusts_marks and packet.is_corrupt
-                    count, last = count + 1, packet
-                    if not short or self._location.kind == "rtsp":
+                    if short:  # so that one was not the cut end
+                        on_damage()
+                    count, last, short = count + 1, packet, trusts_marks and packet.is_corrupt
+                    if not short:
                         yield packet
                     since = time.monotonic()
         except av.FFmpegError as error:
-            # This is also how FFmpeg takes the end of an HTTP answer that stated no length.
-            if not (
-                error.errno == errno.EIO and self._location.kind == "http" and self.container.size is None
-            ):
+            unmeasured = self._location.kind == "http" and self.container.size is None
+            if not (unmeasured and error.errno == errno.EIO):  # as FFmpeg takes the end of such an answer
                 failure = f"{_CUT} or damaged ({error.strerror})" if self.is_finite else error.strerror
         failure = self._silence(since) or failure
         if failure is None and self.is_finite and (short or self._lacks_its_end(count, last)):
@@ -131,12 +131,8 @@ class Connection:
 
     def _lacks_its_end(self, count: int, last: av.Packet[av.VideoStream] | None) -> bool:
         format = self.container.format.name
-        if self._location.kind == "file":
-            with Path(self._location.target).open("rb") as file:
-                number = file.fileno()
-                return ends_early(
-                    format, lambda at, count: os.pread(number, count, at), os.fstat(number).st_size
-                )
+        if (file := self._file) is not None:
+            return ends_early(format, lambda at, count: os.pread(file, count, at), os.fstat(file).st_size)
         if self._pipe and ends_early(format, self._pipe.peek, self._pipe.size):
             return True
         if format.startswith("mov"):

@@ -69,7 +69,7 @@ class Decoder:
         broken = None
         try:
             try:
-                for packet in self._connection.packets():
+                for packet in self._connection.packets(self._count_damage):
                     self._record(packet)
                     yield from self._decode(self._codec, packet)
             except Broken as error:
@@ -144,6 +144,7 @@ class Decoder:
         if self._live or not self._keeps_data or not any(place is self._last for place in lost.values()):
             return
         spare = self._tape.template.codec_context
+        spare.thread_count = 1
         for _, coded in [*next(iter(lost.values())).onward(0), (0, None)]:
             try:
                 frames = spare.decode(coded and coded.packet())

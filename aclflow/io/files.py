@@ -8,16 +8,14 @@ from typing import BinaryIO
 from ..graph.errors import SinkError, SourceError
 
 
-def check_readable(path: Path) -> None:
+def read_whole(path: Path) -> bytes:
     try:
-        if path.is_fifo() or path.is_char_device():  # a look at these would take bytes from the decoder
-            return
-        with path.open("rb") as file:
-            empty = not file.read(1)
+        data = path.read_bytes()
     except OSError as error:
         raise SourceError(f"cannot read {str(path)!r}: {error.strerror}") from None
-    if empty:
+    if not data:
         raise SourceError(f"cannot read {str(path)!r}: the file is empty")
+    return data
 
 
 def cannot_write(path: Path, error: OSError) -> SinkError:

@@ -78,7 +78,7 @@ def locate_path(path: Path) -> Location:
     name = str(path)
     is_camera = _CAMERA_DEVICE.fullmatch(name) or _CAMERA_DEVICE.fullmatch(os.path.realpath(path))
     try:
-        is_pipe = path.is_fifo()
+        is_pipe = path.is_fifo() or path.is_char_device()
     except OSError:  # reading it will name the cause
         is_pipe = False
     return Location("device" if is_camera else "pipe" if is_pipe else "file", name, name, path.name)

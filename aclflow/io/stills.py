@@ -14,7 +14,7 @@ from ..graph.errors import SourceError, brief
 from ..graph.operations import SourceContext
 from ..graph.records import Array
 from ..graph.spec import Spec
-from .files import check_readable
+from .files import read_whole
 from .pictures import still_picture
 
 _SIGNATURES = {b"\xff\xd8\xff": "mjpeg", b"\x89PNG\r\n\x1a\n": "png"}
@@ -51,9 +51,9 @@ def _picture(frame: av.VideoFrame, data: bytes, allocate: Callable[[Spec], Array
 def read_images(paths: Sequence[Path], context: SourceContext) -> Generator[Capture, None, None]:
     context.expect(len(paths))
     for path in paths:
-        check_readable(path)
+        data = read_whole(path)
         try:
-            frame = _decode_file(data := path.read_bytes())
+            frame = _decode_file(data)
         except av.FFmpegError:
             frame = None
         if frame is None:

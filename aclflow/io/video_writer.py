@@ -19,6 +19,9 @@ from .pictures import MATRIX_CODES, to_frame
 
 _log = logging.getLogger("aclflow")
 _LONE_FRAME_TICKS = 3000
+_SECOND = 1000 * MILLISECOND
+_LONGEST_GAP = 3600 * _SECOND  # MP4 cannot hold one of seven hours
+_FASTEST_RATE = 500
 # An encoder that looks ahead holds frames back, and a crash would lose them.
 _DEFAULT_OPTIONS = {
     "libx264": {"preset": "veryfast", "crf": "20", "tune": "zerolatency"},
@@ -63,6 +66,9 @@ class VideoWriter:
         frame.pts, frame.time_base = round((moment.time - self._origin) / TICK), TICK
         if held is not None:
             assert held.pts is not None
+            if not -_SECOND < frame.pts - held.pts < _LONGEST_GAP:
+                frame.pts = held.pts + (self._duration if frame.pts < held.pts else _LONGEST_GAP)
+                self._origin = moment.time - float(frame.pts * TICK)
             frame.pts = max(frame.pts, held.pts + MILLISECOND)
             self._duration = frame.pts - held.pts
             self._held = None
@@ -74,6 +80,7 @@ class VideoWriter:
     def _open(self, first: av.VideoFrame) -> av.container.OutputContainer:
         container = self._container = open_container(self._path, self._container_name)
         rate = (1 / (self._duration * TICK)).limit_denominator(1001) or 1
+        rate = rate if rate <= _FASTEST_RATE else 30  # a camera's first frames come in a burst
         stream = container.add_stream(self._codec, rate, options=self._options)
         assert isinstance(stream, av.VideoStream)
         codec = stream.codec_context
