@@ -8,12 +8,14 @@ import sys
 import av
 import numpy as np
 import pytest
+from cameras import wait_until
 from footage import add_video, encoded, make, number_of, numbers_in, packets_in, played
 from support import finish
 
 from aclflow import DETECTION, Graph, GraphError, SinkError
 from aclflow import nodes as n
 from aclflow.io import tape
+from aclflow.io.video_reader import VideoReader
 
 
 @pytest.fixture
@@ -84,14 +86,22 @@ def run_behind(path, out, count):
     """Its consumer takes nothing until the live source has ended."""
     video = n.video(path, live=True)
     with Graph(n.write_clips(video, n.map(lambda _: True, video), out / "a.mp4")).run("cpu", depth=1) as run:
-        while run.stats().dropped < count - 5:
-            pass
+        wait_until(lambda: run.stats().dropped >= count - 5)
         run.wait()
 
 
 def test_a_clip_has_the_frames_that_were_dropped(tmp_path, out):
     run_behind(make(tmp_path / "a.mp4", range(100)), out, 100)
     assert clips(out) == {"a.mp4": span(0, 99)}
+
+
+def test_a_clip_has_the_frames_before_the_first_that_was_admitted(tmp_path, out, monkeypatch):
+    read = VideoReader.read
+    monkeypatch.setattr(
+        VideoReader, "read", lambda self: (each for each in itertools.islice(read(self), 25, None))
+    )
+    run_behind(make(tmp_path / "a.mp4", range(40)), out, 0)
+    assert clips(out) == {"a.mp4": span(0, 39)}
 
 
 def test_packets_are_kept_within_a_limit(tmp_path, out, monkeypatch, caplog):

@@ -1,6 +1,7 @@
 """Files as people have them: turned, damaged, cut, joined and oddly timed."""
 
 import io
+import os
 import struct
 import zlib
 from contextlib import nullcontext
@@ -179,7 +180,8 @@ def test_cover_art_is_passed_over(tmp_path):
 
 
 @pytest.mark.parametrize("victim", [14, 27, 28, 29])
-def test_a_damaged_packet_is_counted_and_passed_over(tmp_path, victim):
+def test_a_damaged_packet_is_counted_and_passed_over(tmp_path, victim, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))  # threads hold the last frames back
     packet = packets_in(path := make(tmp_path / "a.mp4", g="1"))[victim]
     path.write_bytes(path.read_bytes().replace(packet, b"\xff" * len(packet)))
     frames, stats = read(path)

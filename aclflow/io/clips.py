@@ -34,8 +34,8 @@ class ClipRule:
 class _Recorder:
     """Follows one tape at one size. `_backlog` reaches back to the lead-in's key frame; its tail is `_unwritten`."""
 
-    def __init__(self, rule: ClipRule, place: Place, start: int) -> None:
-        self.place, self.next, self.seen_at = place, start, time.monotonic()
+    def __init__(self, rule: ClipRule, place: Place) -> None:
+        self.place, self.next, self.seen_at = place, place.segment.first, time.monotonic()
         self._rule = rule
         self._backlog: deque[Coded] = deque()
         self._keys: deque[float] = deque()
@@ -138,7 +138,9 @@ class ClipWriter:
                 old.read(old.place, place.segment.first if resized else math.inf)
                 old.close()
             check_fits(place.tape, self._rule.path.path, self._rule.format)
-            self._recorders[moment.source] = _Recorder(self._rule, place, place.segment.first)
+            self._recorders[moment.source] = _Recorder(
+                self._rule, place if resized else place.tape.rewound(place)
+            )
         self._recorders[moment.source].advance(place, moment if values[1] else None)
         self._sweep()
 

@@ -44,16 +44,16 @@ def _choose_threads(codec: av.VideoCodecContext, live: bool, videos: int) -> Non
 
 
 class Decoder:
-    """`videos` is how many are being read in this process."""
+    """`live` frames arrive as they are made. `videos` is how many are being read in this process."""
 
     def __init__(
-        self, connection: Connection, *, live: bool, videos: int, on_damage: Callable[[], None]
+        self, connection: Connection, *, live: bool, drops: bool, videos: int, on_damage: Callable[[], None]
     ) -> None:
         stream, format = connection.stream, connection.container.format.name
         self._connection, self._codec, self._on_damage = connection, stream.codec_context, on_damage
         _choose_threads(self._codec, live, videos)
         self.period = _period(stream)
-        self._tape, self._clock = Tape(stream, self.period), PacketClock(self.period)
+        self._tape, self._clock = Tape(stream, self.period, drops=drops), PacketClock(self.period)
         self._tick, self._live = (stream.time_base or Fraction(0)).as_integer_ratio(), live
         self._stamped = not (live and format in _COUNTED_FORMATS)
         self._keeps_data = self._codec.name != "rawvideo"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import time
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ import av
 MAX_BYTES = 128 << 20
 _PACKET_OVERHEAD = 256
 _SEGMENT_BYTES = 8 << 20
+_START_SECONDS = 10
 
 
 class Coded(NamedTuple):
@@ -65,17 +67,22 @@ class Place(NamedTuple):
 
 
 class Tape:
-    """The packets of one connection. `template` describes their stream, and outlives the connection."""
+    """The packets of one connection. `template` describes their stream, and outlives the connection.
 
-    def __init__(self, stream: av.VideoStream, period: float) -> None:
+    If the source `drops` frames, its start is kept for a while, since the first frames may all be dropped.
+    """
+
+    def __init__(self, stream: av.VideoStream, period: float, *, drops: bool) -> None:
         self.template = av.open(io.BytesIO(), "w", "null").add_stream_from_template(stream, opaque=True)
         self.period, self.reorder_depth, self.ended = period, 0, False
         self._count = self._older_bytes = 0
+        self._start: _Segment | None = _Segment(0) if drops else None
+        self._forget_start_at = time.monotonic() + _START_SECONDS
         self._older: deque[tuple[weakref.ref[_Segment], int]] = deque()
 
     def add(self, coded: Coded, last: Place | None) -> Place:
-        """`last` is what the call before gave. The tape holds no segment itself, as places hold the tape."""
-        segment = last.segment if last else _Segment(0)
+        """`last` is what the call before gave. Places keep segments alive, and the tape does not."""
+        segment = last.segment if last else self._start or _Segment(0)
         if segment.packets and (coded.key or segment.size > _SEGMENT_BYTES):
             finished, segment = segment, _Segment(self._count)
             finished.following = segment
@@ -85,8 +92,14 @@ class Tape:
         self._count += 1
         return Place(self, segment, self._count - 1, coded.time)
 
+    def rewound(self, place: Place) -> Place:
+        """`place`, but leading on from the start of the tape if that is still there."""
+        return place._replace(segment=self._start or place.segment)
+
     def _retire(self, finished: _Segment) -> None:
         """A stalled run holds old frames while a camera goes on, so the oldest packets may have to go."""
+        if time.monotonic() > self._forget_start_at:
+            self._start = None
         self._older.append((weakref.ref(finished), finished.size))
         self._older_bytes += finished.size
         while self._older and ((oldest := self._older[0][0]()) is None or self._older_bytes > MAX_BYTES):

@@ -91,7 +91,11 @@ class VideoReader:
             # A file that is only played as if live keeps its own times.
             arriving = self._live and not (self._finite and self._location.kind != "pipe")
             decoder = Decoder(
-                connection, live=arriving, videos=len(_running), on_damage=context.count_damaged
+                connection,
+                live=arriving,
+                drops=self._live,
+                videos=len(_running),
+                on_damage=context.count_damaged,
             )
             if self._finite and not self._reconnects:
                 seconds = (connection.container.duration or 0) / av.time_base
