@@ -118,3 +118,24 @@ def test_a_steady_stream_under_a_limit_allocates_nothing():
     with Graph(out=n.add(n.frames([IMAGE] * 600), 1)).run("cpu", memory_limit=200_000) as run:
         early, late = (run.stats().devices["cpu"].allocations for frame in run if frame.index in (20, 599))
     assert early == late
+
+
+def test_large_arrays_are_copied_whole_by_several_threads(monkeypatch):
+    monkeypatch.setattr("aclflow.runtime.copying._THREADS", 3)
+    arrays = [noise((1801, 5003), seed=seed)[::-1] for seed in range(3)]
+    with Graph(result=n.frames(arrays)).run("cpu") as run:
+        for frame, array in zip(run, arrays, strict=True):
+            assert np.array_equal(frame["result"], array)
+
+
+def test_fewer_large_frames_are_in_flight_than_small_ones(monkeypatch):
+    monkeypatch.setattr("aclflow.runtime.depth._CPU", 2)
+    monkeypatch.setattr("aclflow.runtime.depth._GPU", 8)
+    monkeypatch.setattr("aclflow.devices.cpu.NumpyBackend.is_gpu", True)
+
+    def held(side):
+        with Graph(result=n.threshold(n.frames([noise((side, side))] * 12), 9)).run("cpu") as run:
+            assert len([frame.index for frame in run]) == 12
+            return run.stats().devices["cpu"].peak_bytes // side**2
+
+    assert (held(256), held(4096)) == (8, 2)

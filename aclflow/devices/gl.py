@@ -23,13 +23,14 @@ _COMPUTE_SHADER, _LINK_STATUS, _LOG_BYTES = 0x91B9, 0x8B82, 4096
 class Gl:
     """Calls that may take long release the GIL. Quick ones keep it, as winning it back costs more."""
 
-    def __init__(self, egl: Egl) -> None:
+    def __init__(self, egl: Egl, *, emulated: bool) -> None:
         def slow(name: str, result: type | None, *args: type) -> Callable[..., Any]:
             return ctypes.CFUNCTYPE(result, *args)(egl.load_opengl_function(f"gl{name}"))
 
         def quick(name: str, result: type | None, *args: type) -> Callable[..., Any]:
             return ctypes.PYFUNCTYPE(result, *args)(egl.load_opengl_function(f"gl{name}"))
 
+        command = slow if emulated else quick  # a GPU's driver only queues it
         self.bind_buffer = quick("BindBuffer", None, c_uint, c_uint)
         self.bind_range = quick("BindBufferRange", None, c_uint, c_uint, c_uint, c_ssize_t, c_ssize_t)
         self.use_program = quick("UseProgram", None, c_uint)
@@ -38,11 +39,12 @@ class Gl:
         self.delete_sync = quick("DeleteSync", None, c_void_p)
         self.get_error = quick("GetError", c_uint)
         self.uniform_location = quick("GetUniformLocation", c_int, c_uint, c_char_p)
-        self.dispatch = slow("DispatchCompute", None, c_uint, c_uint, c_uint)
-        self.copy = slow("CopyBufferSubData", None, c_uint, c_uint, c_ssize_t, c_ssize_t, c_ssize_t)
-        self.fence = slow("FenceSync", c_void_p, c_uint, c_uint)
-        self.flush = slow("Flush", None)
+        self.dispatch = command("DispatchCompute", None, c_uint, c_uint, c_uint)
+        self.copy = command("CopyBufferSubData", None, c_uint, c_uint, c_ssize_t, c_ssize_t, c_ssize_t)
+        self.fence = command("FenceSync", c_void_p, c_uint, c_uint)
+        self.flush = command("Flush", None)
         self.client_wait = slow("ClientWaitSync", c_uint, c_void_p, c_uint, c_uint64)
+        self.client_ask = command("ClientWaitSync", c_uint, c_void_p, c_uint, c_uint64)
         self.buffer_storage = slow("BufferStorageEXT", None, c_uint, c_ssize_t, c_void_p, c_uint)
         self.map_range = slow("MapBufferRange", c_void_p, c_uint, c_ssize_t, c_ssize_t, c_uint)
         self.delete_program = slow("DeleteProgram", None, c_uint)

@@ -106,7 +106,7 @@ class GlesBackend(Backend):
 
     def initialize(self) -> None:
         egl = Egl()
-        self._gl = Gl(egl)
+        self._gl = Gl(egl, emulated=bool(_EMULATED.search(self.description)))
         self._thread = GlThread(self._gl, self.name)
         self._thread.call(self._open, egl)
         self._allocator = _Allocator(self, self._shares_memory)

@@ -62,7 +62,9 @@ class GlThread:
                 pass
 
     def _retire_oldest(self, nanoseconds: int) -> bool:
-        status = self._gl.client_wait(self._fences[0][0], 0, nanoseconds)
+        status = self._gl.client_ask(self._fences[0][0], 0, 0)
+        if status == constants.TIMEOUT_EXPIRED and nanoseconds:
+            status = self._gl.client_wait(self._fences[0][0], 0, nanoseconds)
         if status == constants.TIMEOUT_EXPIRED:
             return False
         fence, future, _ = self._fences.popleft()

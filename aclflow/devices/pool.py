@@ -2,50 +2,56 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..graph.records import Array, DType
-from .backend import Allocator, HostBlock, HostView
+from .backend import Allocator, HostView
 
 SPARE_BYTES = 256 << 20  # idle memory kept beyond a pool's reserve, for users who hold results in batches
+_Described: TypeAlias = tuple[HostView, dict[str, Any]]  # memory, and its NumPy array interface
 
 
 class _Lease:
     """NumPy makes this the base of every view, so it dies last. A finalizer on an array would not."""
 
-    __slots__ = ("__array_interface__", "block", "pool")
+    __slots__ = ("__array_interface__", "pool", "view")
 
-    def __init__(self, block: HostBlock, pool: Pool | None, interface: dict[str, Any]) -> None:
-        self.block, self.pool, self.__array_interface__ = block, pool, interface
+    def __init__(self, view: HostView, interface: dict[str, Any], pool: Pool | None) -> None:
+        self.view, self.__array_interface__, self.pool = view, interface, pool
 
     def __del__(self) -> None:
         if self.pool is not None:
-            self.pool.give_back(self.block)
+            self.pool.give_back((self.view, self.__array_interface__))
 
 
-def _interface(block: HostBlock, shape: tuple[int, ...], dtype: DType) -> dict[str, Any]:
-    data = block.memory.ctypes.data, False
-    return {"version": 3, "shape": shape, "typestr": dtype.str, "descr": dtype.descr, "data": data}
+def _allocate(allocator: Allocator, shape: tuple[int, ...], dtype: DType, nbytes: int) -> _Described:
+    block = allocator.allocate_host(max(nbytes, 1))
+    interface = {
+        "version": 3,
+        "shape": shape,
+        "typestr": dtype.str,
+        "data": (block.memory.ctypes.data, False),
+    }
+    return HostView(block.memory[:nbytes], block), interface | ({"descr": dtype.descr} if dtype.names else {})
 
 
 def pinned_array(allocator: Allocator, shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
-    block = allocator.allocate_host(max(nbytes, 1))
-    return np.asarray(_Lease(block, None, _interface(block, shape, dtype)))
+    return np.asarray(_Lease(*_allocate(allocator, shape, dtype, nbytes), None))
 
 
 def host_view(array: Array) -> HostView:
     """The bytes of a contiguous array, and the block that they lie in, if any."""
-    owner: object = array
+    owner: object = array.base
+    if type(owner) is _Lease:
+        return owner.view
     while isinstance(owner, np.ndarray):
         owner = owner.base
     if not isinstance(owner, _Lease):
         return HostView(array.reshape(-1).view(np.uint8))
-    offset = 0
-    if not isinstance(array.base, _Lease):
-        offset = array.__array_interface__["data"][0] - owner.__array_interface__["data"][0]
-    return HostView(owner.block.memory[offset : offset + array.nbytes], owner.block, offset)
+    offset = array.__array_interface__["data"][0] - owner.__array_interface__["data"][0]
+    return HostView(owner.view.memory[offset : offset + array.nbytes], owner.view.block, offset)
 
 
 class Pool:
@@ -57,8 +63,7 @@ class Pool:
     def __init__(self, allocator: Allocator, shape: tuple[int, ...], dtype: DType, spare_bytes: int) -> None:
         self.nbytes = int(np.prod(shape)) * dtype.itemsize
         self._allocator, self._shape, self._dtype = allocator, shape, dtype
-        self._idle: list[HostBlock] = []
-        self._interfaces: dict[int, dict[str, Any]] = {}
+        self._idle: list[_Described] = []
         self._reserved = 0
         self._spare = spare_bytes // self.nbytes
 
@@ -75,19 +80,15 @@ class Pool:
         """Allocate `count` more blocks; reserved ones are kept for good."""
         self._reserved += count * reserve
         for _ in range(count):
-            block = self._allocator.allocate_host(self.nbytes)
-            self._interfaces[id(block)] = _interface(block, self._shape, self._dtype)
-            self._idle.append(block)
+            self._idle.append(_allocate(self._allocator, self._shape, self._dtype, self.nbytes))
 
     def lease(self) -> Array:
-        block = self._idle.pop()  # the latest back is the likeliest to be in the cache
-        return np.asarray(_Lease(block, self, self._interfaces[id(block)]))
+        view, interface = self._idle.pop()  # the latest back is the likeliest to be in the cache
+        return np.asarray(_Lease(view, interface, self))
 
-    def give_back(self, block: HostBlock) -> None:
+    def give_back(self, block: _Described) -> None:
         if len(self._idle) < self._reserved + self._spare:
             self._idle.append(block)
-        else:
-            del self._interfaces[id(block)]
 
     def close(self) -> None:
         """Free the idle blocks, and the others as they return."""

@@ -33,6 +33,9 @@ class Workers:
 
     def submit(self, function: Callable[..., T], *args: object) -> Future[T]:
         future: Future[T] = Future()
+        if self._closed:
+            future.cancel()
+            return future
         self._calls.put((future, function, *args))
         if len(self._threads) < self._count:
             self._threads.append(threading.Thread(target=self._serve, name=self._name, daemon=True))

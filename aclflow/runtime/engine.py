@@ -17,17 +17,17 @@ from ..devices import catalog
 from ..devices.backend import Backend
 from ..devices.workers import Workers
 from ..graph.errors import DeviceError, Error, SinkError, blame
-from ..graph.joins import Merge
 from ..graph.operations import Compute, Control, Function, Network, Sink, Source
 from .blueprint import Blueprint
 from .caller import CallerLoop
+from .depth import default_depth
 from .device_stage import DeviceStage
 from .entrance import Entrance
 from .explain import explain
-from .fallback_stage import FallbackStage, fallback_of, reason_to_fall_back
+from .fallback_stage import FallbackStage, reason_to_fall_back
 from .host_stages import ControlStage, FunctionStage
 from .network_stage import NetworkStage
-from .options import MAX_DEPTH, Options
+from .options import Options
 from .outbox import Outbox
 from .parameters import Parameters
 from .queueing_stage import QueueingStage
@@ -40,8 +40,6 @@ from .stats import Latency, Stats
 from .waking import result_of
 
 _PATIENCE_SECONDS = 0.4  # for a source or a user's function to return, before its thread is left behind
-_DEPTH_LIVE, _DEPTH_CPU, _DEPTH_GPU = 2, 4, 12
-_DEPTH_BATCHED = 64  # two batches on the device, and the next one gathering
 
 
 class Engine:
@@ -142,7 +140,7 @@ class Engine:
                     raise error._at(node) from None
         source = self.requests.source if self.requests else blueprint.origin.operation
         assert isinstance(source, Source)
-        depth = options.depth or self._default_depth(source, backends[None])
+        depth = options.depth or default_depth(blueprint, source, backends[None])
         session = self.session = Session(blueprint, options, depth, caller, self._builder)
         by_name = {backend.name: backend for backend in backends.values()}
         homes = {n: backends[n.device] for n in blueprint.nodes if isinstance(n.operation, Compute | Network)}
@@ -180,19 +178,6 @@ class Engine:
             task.links.follow([tasks[each].links for each in stage.upstream] or [self.entrance.links], depth)
         last = [task.links for task in self._tasks if not task.links.outputs]
         self.outbox.links.follow(last or [self.entrance.links], depth)
-
-    def _default_depth(self, source: Source, backend: Backend) -> int:
-        """Every frame in flight adds to a live result's age, so live sources get few: about one each."""
-        depth = _DEPTH_GPU if backend.is_gpu else _DEPTH_CPU
-        if source.live:
-            many = (len(source.members) or _DEPTH_CPU) if isinstance(source, Merge) else 1
-            depth = min(depth, max(_DEPTH_LIVE, many))
-        nodes = self._blueprint.nodes
-        if backend.is_gpu and not source.live and any(isinstance(n.operation, Network) for n in nodes):
-            depth = _DEPTH_BATCHED
-        workers = [n.operation.workers for n in self._blueprint.nodes if isinstance(n.operation, Function)]
-        workers += [each.workers for each in map(fallback_of, nodes) if each and not backend.is_gpu]
-        return min(MAX_DEPTH, depth + max(workers, default=1) - 1)
 
     def _wind_down(self) -> None:
         deadline = time.monotonic() + _PATIENCE_SECONDS

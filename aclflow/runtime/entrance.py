@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from ..graph.datum import Moment
 from ..graph.spec import Spec
 from ..graph.stream import Port
+from .depth import depth_for_size, lead_for
 from .device_stage import DeviceStage
 from .mailbox import Arrival
 from .parameters import Snapshot
@@ -24,7 +25,7 @@ class Entrance:
         self._lobby, self._bell = roster.lobby, roster.bell
         self._fitted_at = 0
         self._specs: dict[Port, Spec] = {}  # the latest from any source
-        self._window = session.depth
+        self._window = self._depth = session.depth
         self._measuring = True
         self._demanded = False
 
@@ -89,6 +90,8 @@ class Entrance:
                     images[port] = datum.spec
         for port in account.member.marks:
             values[port] = Value(True)
+        if account.specs != images or not session.admitted:
+            await self._fit_depth(sum(each.spec.nbytes for each in values.values() if each.spec))
         broken = _update(account.specs, images) or arrival.breaks != account.breaks_seen
         account.breaks_seen = arrival.breaks
         account.epoch += broken
@@ -104,6 +107,13 @@ class Entrance:
             Ticket(number, number % self._window, moment, params, values, started, account, capture.reply)
         )
 
+    async def _fit_depth(self, nbytes: int) -> None:
+        backend = self._roster.backend
+        if (depth := depth_for_size(self._session, backend, nbytes)) < self._depth:
+            await self._bell.until(self._in_flight_under(1))
+            self._depth, self._window = depth, min(depth, self._window)
+            self._lobby.shorten(lead_for(depth, backend))
+
     async def _fit_window(self, changed: bool) -> None:
         """One frame at a time until every stage has shown what it needs; then as many as fit the limit."""
         await self._bell.until(self._in_flight_under(1))
@@ -112,7 +122,7 @@ class Entrance:
             for stage in self._stages:
                 stage.forget_latest()
         self._measuring = not all(stage.latest for stage in self._stages)
-        self._window = 1 if self._measuring else self._session.depth
+        self._window = 1 if self._measuring else self._depth
         for backend, device in list(self._session.devices.items()):
             held = [each for stage in self._stages for each in stage.latest if each.device is device]
             fixed = sum(each.shared_bytes for each in held) + sum(

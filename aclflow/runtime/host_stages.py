@@ -19,6 +19,7 @@ from ..graph.operations import Control, Function
 from ..graph.params import Param
 from ..graph.spec import Spec
 from ..graph.stream import Port, Stream
+from .depth import depth_for_size
 from .device_use import DeviceUse
 from .intake import Intake, Shelf
 from .session import Session
@@ -77,7 +78,7 @@ class FunctionStage(HostStage[Function]):
     def __init__(self, stage: Stage, session: Session, operation: Function, device: DeviceUse) -> None:
         super().__init__(stage, session, operation)
         self._workers = Workers(self._node.name, min(operation.workers, session.depth))
-        self._intake = Intake(Shelf(device, session.depth + 1))
+        self._intake = Intake(Shelf(device, lambda size: depth_for_size(session, device.backend, size) + 1))
 
     async def start(self, ticket: Ticket) -> tuple[Completion, None]:
         return self._workers.submit(self._call, ticket, self._operands(ticket)), None

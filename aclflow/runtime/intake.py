@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -13,6 +14,7 @@ from ..devices.pool import SPARE_BYTES, Pool, host_view
 from ..graph.errors import GraphError, brief
 from ..graph.records import Array, DType
 from ..graph.spec import Spec, describe
+from .copying import Copier
 from .device_use import DeviceUse
 from .residence import is_small
 from .ticket import Value
@@ -31,10 +33,10 @@ class _Stock:
 class Shelf:
     """A pool for each size that some intake uses. Sources of one size share it, and it goes with the last.
 
-    `reserve` arrays of a size are made as soon as that size repeats, so a steady stream makes no more.
+    `reserve(nbytes)` arrays of a size are made as soon as that size repeats, so a steady stream makes no more.
     """
 
-    def __init__(self, device: DeviceUse, reserve: int) -> None:
+    def __init__(self, device: DeviceUse, reserve: Callable[[int], int]) -> None:
         self.device, self.lock, self._reserve = device, threading.Lock(), reserve
         self._stocks: dict[_Size, _Stock] = {}
 
@@ -51,7 +53,7 @@ class Shelf:
 
     def lease(self, stock: _Stock) -> Array:
         stock.leases += 1
-        if count := self._reserve if stock.leases == 2 else stock.pool.empty:
+        if count := self._reserve(stock.pool.nbytes) if stock.leases == 2 else stock.pool.empty:
             stock.pool.grow(count, reserve=stock.leases <= 2)
             self.device.allocations += count
         return stock.pool.lease()
@@ -61,7 +63,7 @@ class Intake:
     """One source's or one stage's use of a shelf."""
 
     def __init__(self, shelf: Shelf) -> None:
-        self._shelf, self._device = shelf, shelf.device
+        self._shelf, self._device, self._copier = shelf, shelf.device, Copier()
         self._stocks: OrderedDict[_Size, _Stock] = OrderedDict()
 
     def allocate(self, spec: Spec) -> Array:
@@ -101,10 +103,11 @@ class Intake:
         if usable and self._device.allocator.owns(host_view(value)):
             return Value(np.asarray(value), spec, shared=True)
         array = self.allocate(spec)
-        np.copyto(array, value)
+        self._copier.copy(array, value)
         return Value(array, spec)
 
     def close(self) -> None:
+        self._copier.close()
         with self._shelf.lock:
             while self._stocks:
                 self._shelf.leave(self._stocks.popitem()[0])

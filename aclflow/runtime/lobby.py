@@ -106,6 +106,11 @@ class Lobby:
             if len(self._ended) > self._kept:
                 self.unlist(next(iter(self._ended)))
 
+    def shorten(self, lead: int) -> None:
+        with self.lock:
+            self.lead = lead
+            self._share = max(_LEAST_SHARE, lead // max(1, len(self.in_use)))
+
     def has_room(self, mailbox: Mailbox) -> bool:
         return mailbox.ahead < self.lead and len(mailbox.waiting) < self._share
 

@@ -10,6 +10,7 @@ from ..graph.errors import GraphError, brief
 from ..graph.params import Assignment, Param
 
 Snapshot: TypeAlias = Mapping[Param, Any]
+_NONE: Snapshot = {}
 
 
 class Parameters:
@@ -41,6 +42,8 @@ class Parameters:
 
         Sources with no values of their own share one.
         """
+        if not self._params:
+            return _NONE
         with self._lock:
             key = source if source in self._assigned else None
             layers = self._assigned[None], self._assigned[key]

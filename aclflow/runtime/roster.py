@@ -14,6 +14,7 @@ from ..graph.params import Param
 from ..graph.stream import Node, Port, Stream
 from .account import Member
 from .crew import Crew, Site
+from .depth import depth_for_size, lead_for
 from .device_use import DeviceUse
 from .intake import Shelf
 from .lobby import Lobby
@@ -41,10 +42,14 @@ class Roster:
         self.merge = source if isinstance(source, Merge) else None
         self.is_spent = False
         members = self.merge.members if self.merge else {}
-        # A GPU is through a frame sooner than a thread wakes, so frames must be waiting when tickets return.
-        lead = session.depth + (session.depth if device.backend.is_gpu else 1)
-        self.lobby = Lobby(lead, parameters, self.bell, len(members))
-        shelf = Shelf(device, (session.depth if self.merge else lead) + 2)
+        self.backend = backend = device.backend
+        self.lobby = Lobby(lead_for(session.depth, backend), parameters, self.bell, len(members))
+
+        def reserve(nbytes: int) -> int:
+            depth = depth_for_size(session, backend, nbytes)
+            return (depth if self.merge else lead_for(depth, backend)) + 2
+
+        shelf = Shelf(device, reserve)
         self._site = Site(self.lobby, shelf, session.caller)
         self._blueprint, self._trace, self._parameters = session.blueprint, session.options.trace, parameters
         self._running: dict[str | None, tuple[Member, Crew | Matcher]] = {}
