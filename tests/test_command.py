@@ -64,7 +64,8 @@ def test_several_sources_are_told_apart_and_a_missing_one_spoils_no_other(clip, 
         (tmp_path / name).parent.mkdir()
         (tmp_path / name).write_bytes(clip.read_bytes())
     sources = clip, "left/cam.mp4", "right/cam.mp4", "none.mp4", "right/cam.mp4"
-    ended = aclflow("run", "motion", *sources, "--device", "cpu", "--results", "r.jsonl", cwd=tmp_path)
+    outputs = "--results", "r.jsonl", "--output", "{source}.mkv"
+    ended = aclflow("run", "motion", *sources, "--device", "cpu", *outputs, cwd=tmp_path)
     assert ended.returncode == 1
     assert "'none.mp4': No such file" in ended.stderr.splitlines()[-1]
     assert "none.mp4: 0 frames, failed" in ended.stdout
@@ -74,6 +75,7 @@ def test_several_sources_are_told_apart_and_a_missing_one_spoils_no_other(clip, 
         for name in ("scene.mp4", "left/cam.mp4", "right/cam.mp4", "right/cam.mp4#2")
     )
     assert (len(first), others) == (30, [first] * 3)
+    assert len(list(tmp_path.glob("*.mkv"))) == 4
 
 
 def test_a_pipeline_from_a_file(clip, tmp_path):

@@ -1,6 +1,7 @@
 """Many sources in one graph: merge, adding and removing sources, and what a source may tell its run."""
 
 import asyncio
+import gc
 import itertools
 import logging
 import threading
@@ -110,9 +111,9 @@ def test_video_is_rgb_beside_sources_of_other_kinds(tmp_path):
 def test_busy_sources_take_turns():
     merged = n.merge({str(k): endless(shape=(4 + 60 * k, 40)) for k in range(4)})
     with Graph(name=n.source(merged)).run("cpu") as run:
-        lobby, order = run._engine.roster.lobby, []
+        session, lobby, order = run._engine.session, run._engine.roster.lobby, []
         for _ in range(44):
-            until(lambda: len(lobby.ready) == 4)
+            until(lambda: session.admitted - session.retired == session.depth and len(lobby.ready) == 4)
             order.append(next(run).source)
     assert Counter(order[12:]) == dict.fromkeys("0123", 8)
 
@@ -249,6 +250,21 @@ def test_sources_that_come_and_go_leave_nothing_behind(device):
     same_name = [event[1] for event in log.events if event[0] == "same"]
     assert all((now == 0) == (last == "gone") for last, now in itertools.pairwise(same_name))
     assert same_name.count("gone") == 8
+
+
+def test_a_source_that_has_gone_lets_go_of_its_frames():
+    images = flat(1, 2, 3)
+    watched = weakref.ref(images[0])
+    with Graph(image=n.merge({"stays": endless()})).run("cpu") as run:
+        run.add_source("goes", n.frames(images))
+        del images
+        next(frame for frame in run if frame.source == "goes")
+        run.remove_source("goes")
+        gc.disable()
+        try:
+            until(lambda: watched() is None)
+        finally:
+            gc.enable()
 
 
 def test_a_source_may_follow_the_last_frame_and_an_empty_merge_waits():

@@ -65,9 +65,9 @@ def _health(source: SourceStats) -> str:
     counts = {"dropped": source.dropped, "damaged": source.damaged, "reconnects": source.reconnects}
     words = [_frames(source.frames), *(f"{count:,} {what}" for what, count in counts.items() if count)]
     if source.state not in ("running", "ended"):
-        words.append(
-            source.state + (f" ({source.error})" if source.error and source.state != "failed" else "")
-        )
+        words.append(source.state)
+    if source.error and source.state != "failed":  # a failure has had a line of its own
+        words.append(source.error)
     return ", ".join(words)
 
 
@@ -79,6 +79,8 @@ def _summary(stats: Stats, streaming: float, files: Sequence[Path]) -> str:
         f"{_frames(stats.frames)} in {stats.elapsed:.1f} s on {', '.join(stats.devices)}"
         f"{rate}{dropped}, median latency {stats.latency.p50 * 1e3:.1f} ms"
     ]
-    if len(stats.sources) > 1 or any(each.damaged or each.reconnects for each in stats.sources.values()):
+    if len(stats.sources) > 1 or any(
+        each.damaged or each.reconnects or each.error for each in stats.sources.values()
+    ):
         lines += [_printable(f"  {name}: {_health(each)}") for name, each in stats.sources.items()]
     return "\n".join([*lines, *(f"wrote {path}" for path in files)])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import threading
 import time
@@ -13,102 +12,13 @@ from dataclasses import replace
 from ..graph.datum import Datum
 from ..graph.errors import Error
 from ..graph.joins import Sync, source_of
-from ..graph.stream import Node
 from .account import Account, Member
-from .crew import Crew, Outlet, Site
+from .crew import Site
+from .follower import KEPT_LIVE, Follower, crew_for
 from .mailbox import Arrival
 from .ticket import Value
 
-_log = logging.getLogger("aclflow")
-_KEPT_LIVE = 64  # frames of a live source that wait to be matched
 _LONGEST_WAIT = 0.5  # seconds that a live match waits for a nearer frame, whatever the tolerance
-_GRACE = 0.1  # and for one that brings its own time, and so may be late
-_ROUNDING = 1e-9
-
-
-def _crew(
-    site: Site,
-    member: Member,
-    sync: Sync,
-    node: Node,
-    outlet: Outlet,
-    on_done: Callable[[Error | None], None],
-) -> Crew:
-    source = source_of(node)
-    wanted = {source.outputs[tap.output] for tap in sync.taps if tap.node is node}
-    return Crew(site, member, node, source, outlet, on_done, wanted, leads=node is sync.taps[0].node)
-
-
-class _Follower:
-    """Its recent frames. Those that were matched count as its `frames`, and the others as `dropped`."""
-
-    def __init__(
-        self, site: Site, member: Member, sync: Sync, node: Node, changed: threading.Condition
-    ) -> None:
-        self.crew, self.ended = _crew(site, member, sync, node, self, self.end), False
-        self.error: Error | None = None
-        self.breaks = 0
-        self._frames: deque[Arrival] = deque()
-        self._matched: Arrival | None = None
-        self._changed, self._lobby = changed, site.lobby
-
-    def put(self, arrival: Arrival) -> None:
-        with self._changed:
-            self._frames.append(arrival)
-            self.keep(0 if self.ended else _KEPT_LIVE if self.crew.live else len(self._frames))
-            self._changed.notify()
-
-    def close(self, account: Account) -> None:
-        self._lobby.close(account)
-
-    def end(self, error: Error | None) -> None:
-        if error and self.crew.live:
-            _log.warning("%s; its frames are skipped from now on", error)
-        with self._changed:
-            self.ended, self.error = True, None if self.crew.live else error
-            self._changed.notify()
-
-    def keep(self, count: int) -> None:
-        while len(self._frames) > count:
-            account = (gone := self._frames.popleft()).account
-            account.dropped += gone is not self._matched
-            account.mailbox.retired += 1
-            account.mailbox.room.ring()
-
-    def distance(self, moment: float) -> float:
-        """Put the nearest frame first, the earlier of two as near. Gives how far off it is."""
-        ranks = [
-            (round(abs(each.time - moment), 9), each.time, -place if each.time < moment else place)
-            for place, each in enumerate(self._frames)
-        ]
-        if not ranks:
-            return math.inf
-        nearest = min(ranks)
-        self.keep(len(ranks) - abs(nearest[2]))
-        return nearest[0]
-
-    def has_reached(self, moment: float) -> bool:
-        """Or its clock has gone back, so that it has no room left and will get no nearer."""
-        is_full = not self.crew.live and len(self._frames) >= self._lobby.lead
-        return is_full or (bool(self._frames) and self._frames[-1].time >= moment - _ROUNDING)
-
-    @property
-    def grace(self) -> float:
-        return 0.0 if self.crew.live and self._frames and self._frames[-1].capture.time is None else _GRACE
-
-    def match(self, moment: float, tolerance: float) -> Arrival | None:
-        if self.distance(moment) > tolerance + _ROUNDING:
-            return None
-        nearest = self._frames[0]
-        if nearest.account.mailbox.is_stale(nearest, time.perf_counter()):
-            return None
-        if nearest is not self._matched:
-            nearest.account.frames += 1
-            if (last := self._matched) is not None:
-                same = last.account is nearest.account
-                self.breaks += same and last.breaks != nearest.breaks
-        self._matched = nearest
-        return nearest
 
 
 class Matcher:
@@ -124,8 +34,8 @@ class Matcher:
         self._ended = self._stopping = False
         self._error: Error | None = None
         self._leader, *others = dict.fromkeys(tap.node for tap in sync.taps)
-        self._crews = [_crew(site, member, sync, self._leader, self, self._end)]
-        self._followers = {node: _Follower(site, member, sync, node, self._changed) for node in others}
+        self._crews = [crew_for(site, member, sync, self._leader, self, self._end)]
+        self._followers = {node: Follower(site, member, sync, node, self._changed) for node in others}
         self._crews += [each.crew for each in self._followers.values()]
 
     @property
@@ -147,7 +57,7 @@ class Matcher:
     def put(self, arrival: Arrival) -> None:
         with self._changed:
             self._pending.append(arrival)
-            if self._stopping or (arrival.account.mailbox.live and len(self._pending) > _KEPT_LIVE):
+            if self._stopping or (arrival.account.mailbox.live and len(self._pending) > KEPT_LIVE):
                 self._site.lobby.drop(self._pending.popleft())
             self._changed.notify()
 
@@ -173,8 +83,7 @@ class Matcher:
                 self._site.lobby.drop(self._pending.popleft())
             self._close_accounts()
             for follower in self._followers.values():
-                follower.ended = True
-                follower.keep(0)
+                follower.release()
         self.stop()
         self._on_done(error)
 
@@ -196,7 +105,7 @@ class Matcher:
                 self._close_accounts()
         return None
 
-    def _patience(self, follower: _Follower) -> float:
+    def _patience(self, follower: Follower) -> float:
         """Seconds that the oldest leading frame should still wait for a nearer one from `follower`."""
         leading = self._pending[0]
         distance = follower.distance(leading.time)

@@ -120,7 +120,7 @@ class Reader:
             if not self.stopping:
                 self._failure = blame(self._crew.place, error, SourceError)
         failure = self._failure
-        self._status.report("failed" if failure else "ended", failure)
+        self._status.report("failed" if failure else "ended", failure or self._status.error)
         self._callbacks, self.opened = [], None
         self._intake.close()
         for account in self._accounts.values():
@@ -128,6 +128,7 @@ class Reader:
                 self._lobby.show(account)
             self._crew.outlet.close(account)
         self._crew.on_end(self, failure)
+        del self._crew  # a cycle would keep the source, and all that it holds, until a collection
 
     def _may_read(self) -> bool:
         return self.live or self._lobby.has_room(self._mailbox) or self._stopping.is_set()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -88,6 +89,10 @@ class Roster:
     def _on_done(self, member: Member, error: Error | None) -> None:
         if error is not None and self.merge and not member.removed:
             _log.warning("%s", error)
+            for each in filter(None, (error, error.__cause__, error.__context__)):
+                traceback.clear_frames(
+                    each.__traceback__
+                )  # it may be kept for months, and they hold pictures
         with self.lobby.lock:
             if member.removed:
                 return
