@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from ..graph.settings import Table, current
 from ..graph.tensor import Storage
 from .backend import Backend, DeviceTensor, Function, HostView, Job
 
-_MOST_REPEATS = 200
+_MOST_REPEATS, _MOST_JOBS = 200, 32
 
 
 class Stopwatch:
@@ -31,6 +31,30 @@ class Stopwatch:
 
     def seconds(self, functions: Sequence[Function], *, at_least: float = 0.01, rounds: int = 3) -> float:
         """The shortest time of one run of `functions`, in rounds that each last `at_least` seconds."""
+        job = self._job(functions)
+
+        def timed(repeats: int) -> float:
+            return self._run(replace(job, functions=[*job.functions] * repeats)) / repeats
+
+        timed(1)  # some drivers compile at the first launch
+        repeats = max(1, min(_MOST_REPEATS, round(at_least / timed(1))))
+        return min(timed(repeats) for _ in range(rounds))
+
+    def frame_seconds(
+        self, functions: Sequence[Function], inputs: Sequence[Storage], outputs: Sequence[Storage]
+    ) -> tuple[float, float]:
+        """What a frame of a stream costs in kernels, and in the slower of its two transfers. They overlap."""
+        computing = self._job(functions)
+        transfers = []
+        if not self._backend.allocator().shares_memory:
+            up, down = (
+                [(self._view(s), self._tensors[s]) for s in each if s in self._tensors]
+                for each in (inputs, outputs)
+            )
+            transfers = [Job(up, (), {}, {}, ()), Job((), (), {}, {}, down)]
+        return self._in_turn(computing), max(map(self._in_turn, transfers), default=0.0)
+
+    def _job(self, functions: Sequence[Function]) -> Job:
         for storage in {storage for function in functions for storage in function.storages}:
             if storage not in self._tensors:
                 self._tensors[storage] = self._filled(storage)
@@ -41,28 +65,29 @@ class Stopwatch:
             for function in functions
             for each in function.arguments
         }
+        return Job((), instances, self._tensors, arguments, ())
 
-        def timed(repeats: int) -> float:
-            return self._run(Job((), instances * repeats, self._tensors, arguments, ())) / repeats
+    def _in_turn(self, job: Job) -> float:
+        self._run(job)
+        count = max(1, min(_MOST_JOBS, round(0.005 / self._run(job))))
+        return min(self._run(job, count) for _ in range(3)) / count
 
-        timed(1)  # some drivers compile at the first launch
-        repeats = max(1, min(_MOST_REPEATS, round(at_least / timed(1))))
-        return min(timed(repeats) for _ in range(rounds))
+    def _view(self, storage: Storage) -> HostView:
+        block = self._backend.allocator().allocate_host(storage.spec.nbytes)
+        block.memory[:] = 0
+        return HostView(block.memory[: storage.spec.nbytes], block)
 
     def _filled(self, storage: Storage) -> DeviceTensor:
-        size = storage.spec.nbytes
-        block = self._backend.allocator().allocate_host(size)
-        view, tensor = HostView(block.memory[:size], block), self._backend.create_tensor(size)
-        view.memory[:] = 0
+        view, tensor = self._view(storage), self._backend.create_tensor(storage.spec.nbytes)
         if isinstance(table := storage.origin, Table):
             values = np.ascontiguousarray(table.derive(*map(current, table.params)))
             view.memory[: values.nbytes] = values.reshape(-1).view(np.uint8)
         self._run(Job([(view, tensor)], (), {}, {}, ()))
         return tensor
 
-    def _run(self, job: Job) -> float:
+    def _run(self, job: Job, count: int = 1) -> float:
         ended, began = threading.Event(), time.perf_counter()
-        completion: Any = self._context.submit(0, job)
+        *_earlier, completion = (self._context.submit(0, job) for _ in range(count))
         completion.add_done_callback(lambda _: ended.set())
         ended.wait()
         completion.result()

@@ -22,6 +22,7 @@ from ..graph.state import State
 from ..graph.stream import Port
 from .crossing import describe_value, receive_small, stage_inputs
 from .device_use import DeviceUse
+from .placement import cheapest
 from .residence import Residence, Workspace, fill
 from .session import Session
 from .stage import StageTask
@@ -48,6 +49,7 @@ class DeviceStage(StageTask):
         super().__init__(stage, session)
         self.plans: dict[tuple[Spec | None, ...], list[Residence]] = {}
         self.latest: list[Residence] = []
+        self.is_movable = False  # to a device where it costs less
         self._backend, self._imports = backend, imports(stage.nodes)
         self._latest_key: tuple[Spec | None, ...] | None = None
         self._states: dict[tuple[Hashable, str], _Memory] = {}
@@ -116,6 +118,10 @@ class DeviceStage(StageTask):
         segments = session.blueprint.planner.plan(
             self.stage, self._backend, specs, strict=session.options.strict
         )
+        if self.is_movable:
+            segments = session.blueprint.planner.remembered(
+                (self.stage, *segments), partial(cheapest, self.stage, specs, segments)
+            )
         return [Residence(segment, session.use(segment.backend)) for segment in segments]
 
     def _discard(self, residence: Residence) -> None:

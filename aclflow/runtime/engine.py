@@ -30,6 +30,7 @@ from .network_stage import NetworkStage
 from .options import Options
 from .outbox import Outbox
 from .parameters import Parameters
+from .placement import is_movable
 from .queueing_stage import QueueingStage
 from .requests import Requests
 from .roster import Roster
@@ -168,7 +169,8 @@ class Engine:
                 case Network():
                     tasks[stage] = NetworkStage(stage, session, by_name[str(stage.device)])
                 case _:
-                    tasks[stage] = DeviceStage(stage, session, by_name[str(stage.device)])
+                    tasks[stage] = fused = DeviceStage(stage, session, by_name[str(stage.device)])
+                    fused.is_movable = is_movable(stage, options)
             self._tasks.append(tasks[stage])
         on_devices = [task for task in self._tasks if isinstance(task, DeviceStage)]
         self.roster = Roster(session, source, intake_device, self._parameters)

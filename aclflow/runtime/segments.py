@@ -75,12 +75,17 @@ def _obstacle(program: Program, backend: Backend) -> str | None:
     return next(filter(None, map(backend.validate, program.steps)), None)
 
 
-def _plan(stage: Stage, backend: Backend, specs: dict[Port, Spec], strict: bool) -> list[Segment]:
+def plan_whole(stage: Stage, backend: Backend, specs: Mapping[Port, Spec]) -> Segment | None:
+    """The stage as one segment, if `backend` can run all of it."""
     program = _lower(stage.nodes, specs, list(stage.exports), backend)
-    if _obstacle(program, backend) is None:
-        return [
-            _configure(backend, stage.nodes, program, {p for p, host in stage.exports.items() if host}, {})
-        ]
+    if _obstacle(program, backend) is not None:
+        return None
+    return _configure(backend, stage.nodes, program, {p for p, host in stage.exports.items() if host}, {})
+
+
+def _plan(stage: Stage, backend: Backend, specs: dict[Port, Spec], strict: bool) -> list[Segment]:
+    if (whole := plan_whole(stage, backend, specs)) is not None:
+        return [whole]
 
     wanted = list(dict.fromkeys([*stage.exports, *(s._port for node in stage.nodes for s in node.streams)]))
     homes: dict[Node, Backend] = {}

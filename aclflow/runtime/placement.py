@@ -1,0 +1,118 @@
+"""Under `auto`, moves a stage that is small or bound by transfers to where a frame is measured to cost least."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import timeit
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from numbers import Number
+
+import numpy as np
+
+from ..compiler import registry
+from ..compiler.stages import Stage, imports
+from ..devices import catalog
+from ..devices.backend import Backend
+from ..devices.caches import cache_folder
+from ..devices.stopwatch import Stopwatch
+from ..graph.errors import DeviceError
+from ..graph.spec import Spec
+from ..graph.stream import Port
+from .options import Options
+from .segments import Segment, plan_whole
+
+_SMALL_BYTES = 1 << 18  # beyond this, NumPy's passes over memory cost more than any launch
+_RUNTIME_SECONDS = 50e-6  # about what a frame costs the runtime on any device
+_CLEAR_GAIN = 0.9
+
+
+def is_movable(stage: Stage, options: Options) -> bool:
+    """Only a stage that reads from the host and gives to it can move without a cost to the others."""
+    kind = str(stage.device).partition(":")[0]
+    neighbours = {node for each in stage.upstream if each.device == stage.device for node in each.nodes}
+    return (
+        options.device == "auto"
+        and options.memory_limit is None
+        and all(
+            node.device in (None, "auto") and not registry.candidates(node.name, kind) for node in stage.nodes
+        )
+        and all(stage.exports.values())
+        and not any(port.node in neighbours for port in imports(stage.nodes))
+    )
+
+
+def cheapest(stage: Stage, specs: Mapping[Port, Spec], segments: list[Segment]) -> list[Segment]:
+    """`segments`, or the whole stage on a cheaper device. Verdicts are kept, so a later run measures nothing."""
+    first = segments[0]
+    if first.moved or len(segments) > 1 or first.backend.name == "cpu":
+        return segments
+    if not first.backend.is_gpu and not _is_small(first):
+        return segments
+    path = cache_folder() / "placement" / f"{_fingerprint(stage, specs, first.backend)}.json"
+    with suppress(OSError, ValueError, TypeError, DeviceError):
+        name, reason = json.loads(path.read_bytes())
+        if name == first.backend.name:
+            return segments
+        if (segment := plan_whole(stage, catalog.resolve(name), specs)) is not None:
+            return [replace(segment, moved={stage.nodes[0]: reason})]
+    best, reason = _measure(stage, specs, first)
+    with suppress(OSError):  # a read-only home only costs time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps([best.backend.name, reason]))
+    return segments if best is first else [replace(best, moved={stage.nodes[0]: reason})]
+
+
+def _measure(stage: Stage, specs: Mapping[Port, Spec], first: Segment) -> tuple[Segment, str]:
+    kernels, transfers = _frame_seconds(first)
+    own = max(kernels, transfers)
+    best, least = first, _CLEAR_GAIN * (own + _RUNTIME_SECONDS) - _RUNTIME_SECONDS
+    # Opening and compiling for the CPU's OpenCL takes seconds, so it is tried only if it could win.
+    transfer_bound = transfers > kernels and _copy_seconds(_port_bytes(first) // 2) / 2 < least
+    for backend in _alternatives(first, transfer_bound):
+        with suppress(DeviceError):
+            segment = plan_whole(stage, backend, specs)
+            if segment is not None and (seconds := max(_frame_seconds(segment))) < least:
+                best, least = segment, seconds
+    return (
+        best,
+        f"a frame of its stage costs {least * 1e6:,.0f} us there and {own * 1e6:,.0f} us on {first.backend.name}",
+    )
+
+
+def _alternatives(first: Segment, transfer_bound: bool) -> Iterator[Backend]:
+    if _is_small(first):
+        yield catalog.resolve("cpu")
+    if transfer_bound and (following := catalog.next_after(first.backend)) is not None:
+        yield following
+
+
+def _port_bytes(segment: Segment) -> int:
+    return sum(storage.spec.nbytes for storage in segment.program.ports)
+
+
+def _is_small(segment: Segment) -> bool:
+    return _port_bytes(segment) <= _SMALL_BYTES
+
+
+def _frame_seconds(segment: Segment) -> tuple[float, float]:
+    program = segment.program
+    with Stopwatch(segment.backend) as stopwatch:
+        outputs = [view.storage for view in program.outputs.values()]
+        return stopwatch.frame_seconds(segment.functions, list(program.inputs.values()), outputs)
+
+
+def _copy_seconds(nbytes: int) -> float:
+    source, target = np.ones(nbytes, np.uint8), np.ones(nbytes, np.uint8)
+    return min(timeit.repeat(lambda: np.copyto(target, source), number=1, repeat=3))
+
+
+def _fingerprint(stage: Stage, specs: Mapping[Port, Spec], backend: Backend) -> str:
+    nodes = [
+        (node.name, [value for value in node.options.values() if isinstance(value, Number | str)])
+        for node in stage.nodes
+    ]
+    facts = nodes, list(specs.values()), len(stage.exports), backend.name, backend.description
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
