@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 import trustme
@@ -170,6 +171,15 @@ def test_a_bad_message_closes_that_connection_alone(message, reason, server, cap
         answers_well(good)
 
 
+def test_a_client_can_send_pictures_as_bytes(server, caplog):
+    sink = n.send(server, {"out": n.decode(n.receive(server, listen=True)["png"])}, listen=True)
+    with serving(Graph(sink)), Client(server) as good, Client(server) as bad:
+        bad.send(png=b"no picture")
+        assert bad.is_closed()
+        same(good.ask(png=cv2.imencode(".png", LARGE)[1].tobytes())["out"], LARGE)
+    assert "no image" in caplog.text or "JPEG" in caplog.text
+
+
 def test_a_4k_float_frame_is_within_the_limit(server):
     header = pack({"v": {b"nd": True, b"type": "<f4", b"shape": [2160, 3840, 4], b"data": b""}})[:-2]
     with Graph(v=n.receive(server, listen=True)["v"]).run("cpu") as run, Client(server) as client:
@@ -254,7 +264,7 @@ def test_a_slow_subscriber_loses_its_oldest_frames(path):
         until(lambda: run.stats().frames == 60)
         numbers = [next(slow.messages)["number"] for _ in range(60 - dropped(run))]
         gate.set()
-    assert len(numbers) <= 4
+    assert len(numbers) <= 10
     assert numbers[-2:] == [58, 59]
 
 
@@ -263,7 +273,7 @@ def test_a_slow_subscriber_slows_the_graph_and_loses_nothing(path):
     with serving(Graph(sink)) as run, Client(path) as one, Client(path) as other:
         for number in range(30):
             assert [next(client.messages)["number"] for client in (one, other)] == [number] * 2
-            assert run.stats().frames <= number + 4
+            assert run.stats().frames <= number + 10
         assert one.is_closed()
 
 

@@ -47,7 +47,7 @@ def recorded(path, streams, **options):
 def parsed(data, step, limit=1 << 28):
     """The first message of bytes that arrive `step` at a time."""
     file = io.BytesIO(data)
-    return Parser(lambda target: file.readinto(target[:step])).message(limit)
+    return Parser(lambda target, _: file.readinto(target[:step])).message(limit)
 
 
 def array_map(**changes):

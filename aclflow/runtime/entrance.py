@@ -36,7 +36,8 @@ class Entrance:
         ticket.retired = True
         self._session.retired += 1
         self._session.retirement.ring()
-        self._bell.ring()
+        if self._has_news() or self._session.options.memory_limit is not None:
+            self._bell.ring()
         if ticket.account is not None:
             if ticket.error and ticket.account.expel:
                 self._lobby.count_dropped(ticket.account)

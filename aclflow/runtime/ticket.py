@@ -11,7 +11,7 @@ import numpy as np
 
 from ..devices.backend import Backend, Completion, DeviceTensor
 from ..graph.datum import Datum, Moment
-from ..graph.errors import Error, GraphError
+from ..graph.errors import Error, GraphError, SourceError
 from ..graph.params import Param
 from ..graph.stream import Port, Stream
 from .account import Account
@@ -55,7 +55,8 @@ class Ticket:
     def fails_alone(self) -> bool:
         """Whether its error spares the run: it was submitted, or a client sent what the graph cannot take."""
         expels = self.account is not None and self.account.expel is not None
-        return self.reply is not None or (expels and isinstance(self.error, GraphError))
+        undecodable = isinstance(self.error and self.error.__cause__, SourceError)
+        return self.reply is not None or (expels and (undecodable or isinstance(self.error, GraphError)))
 
     def has(self, ports: Iterable[Port]) -> bool:
         return all(map(self.values.__contains__, ports))

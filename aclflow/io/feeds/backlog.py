@@ -41,10 +41,14 @@ class Backlog:
     def _has_room(self) -> bool:
         return self._bytes < self._terms.limit and len(self._waiting) < _MAX_MESSAGES
 
+    def _is_low(self) -> bool:
+        return 4 * self._bytes <= self._terms.limit and 4 * len(self._waiting) <= _MAX_MESSAGES
+
     def wait_for_room(self) -> None:
-        if not self._terms.drops:
+        """Once full, it waits for room for several, so that all before it wake once for those."""
+        if not self._terms.drops and not self._has_room():
             with self._changed:
-                self._changed.wait_for(self._has_room)
+                self._changed.wait_for(self._is_low)
 
     def put(self, message: Parts) -> None:
         """It never waits. If its terms are to drop, the oldest messages make way."""
@@ -71,7 +75,8 @@ class Backlog:
                 return
             message = self._waiting.popleft()
             self._bytes -= sum(map(len, message))
-            self._changed.notify_all()
+            if self._is_low():
+                self._changed.notify_all()
         try:
             connection.write(message, patience)
         except OSError:

@@ -7,6 +7,7 @@ import os
 import select
 import socket
 import ssl
+import struct
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -14,11 +15,15 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from .arrays import BadMessage
+from .endpoint import is_loopback
 
 T = TypeVar("T")
 
-_POLL_MILLISECONDS = 200  # a close that falls between a try and its poll is noticed after this
-_KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}  # finds a peer that lost its power
+_POLL_MILLISECONDS = 200
+_LOCAL_BUFFER_BYTES = 1 << 20  # with more on their way, bytes leave the cache before they are read
+# Keeping alive finds a peer that has lost its power. BBR would pace a link that has no wire.
+_TCP_OPTIONS: dict[str, Any] = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
+_LOOPBACK_OPTIONS = {"TCP_CONGESTION": b"reno"}
 
 
 def reason(error: BaseException) -> str:
@@ -27,10 +32,25 @@ def reason(error: BaseException) -> str:
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
+def _tune(raw: socket.socket) -> None:
+    with suppress(OSError):  # it is not connected yet, or no longer; or the system forbids the last option
+        unix = raw.family == socket.AF_UNIX
+        if local := unix or is_loopback(raw.getpeername()[0]):
+            for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+                raw.setsockopt(socket.SOL_SOCKET, option, _LOCAL_BUFFER_BYTES)
+        if unix:
+            return
+        raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in (_TCP_OPTIONS | (_LOOPBACK_OPTIONS if local else {})).items():
+            if hasattr(socket, name):
+                raw.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
 class Connection:
     """`patience` is the longest wait for bytes to read. Past the monotonic `deadline`, no read waits.
 
-    The socket never blocks, and is used under a lock, since TLS cannot read and write at the same moment.
+    A plain socket blocks, for a moment at a time, so that a frame takes few calls. TLS cannot read and write
+    at once, so there the two share a lock, and wait outside it.
     """
 
     def __init__(self, raw: socket.socket) -> None:
@@ -38,35 +58,39 @@ class Connection:
         self.deadline: float | None = None
         self.closed = threading.Event()
         self._socket, self._lock = raw, threading.Lock()
-        raw.setblocking(False)
-        if raw.family != socket.AF_UNIX:
-            with suppress(OSError):  # the peer has left already, which the first read will show
-                raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-                for option, value in _KEEPALIVE.items():
-                    if hasattr(socket, option):
-                        raw.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+        self._reading, self._writing = threading.RLock(), threading.RLock()
+        self._all = socket.MSG_WAITALL.value
+        raw.setblocking(True)
+        for limit in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            raw.setsockopt(socket.SOL_SOCKET, limit, struct.pack("ll", 0, 1000 * _POLL_MILLISECONDS))
+        _tune(raw)
 
     def connect(self, target: Any, seconds: float) -> None:
         def step() -> None:
             if (code := self._socket.connect_ex(target)) not in (0, errno.EISCONN):
                 raise OSError(code, os.strerror(code))  # a BlockingIOError while it is under way
 
+        self._socket.setblocking(False)
         self._attempt(step, select.POLLOUT, seconds, "it did not answer")
+        self._socket.setblocking(True)
+        _tune(self._socket)
 
     def secure(self, context: ssl.SSLContext, seconds: float, hostname: str | None = None) -> None:
         """The TLS handshake: as the client if there is a `hostname`."""
         with self._lock:
+            self._socket.setblocking(False)
+            self._writing, self._all = self._reading, 0
             secured = self._socket = context.wrap_socket(
                 self._socket, hostname is None, do_handshake_on_connect=False, server_hostname=hostname
             )
         self._attempt(secured.do_handshake, select.POLLIN, seconds, "it did not finish the TLS handshake")
 
-    def read_into(self, target: memoryview) -> int:
-        seconds, lapse = self.patience, "it was idle"
-        if self.deadline is not None:
-            seconds, lapse = self.deadline - time.monotonic(), ""
-        return self._attempt(lambda: self._socket.recv_into(target), select.POLLIN, seconds, lapse)
+    def read_into(self, target: memoryview, promised: bool = False) -> int:
+        """If enough bytes to fill `target` are `promised`, it may wait for more than the first."""
+        flags = self._all if promised else 0
+        return self._attempt(
+            lambda: self._socket.recv_into(target, 0, flags), select.POLLIN, self.patience, "it was idle"
+        )
 
     def write(self, parts: Iterable[bytes | memoryview], patience: float | None = None) -> None:
         rest = memoryview(b"")
@@ -80,9 +104,11 @@ class Connection:
                 rest = rest[self._attempt(step, select.POLLOUT, patience, "it read nothing") :]
 
     def _attempt(self, step: Callable[[], T], event: int, seconds: float | None, lapse: str) -> T:
-        began = time.monotonic()
+        began, reads = time.monotonic(), event == select.POLLIN
         while True:
-            with self._lock:
+            if reads and self.deadline is not None and time.monotonic() > self.deadline:
+                raise TimeoutError("its message took too long")
+            with self._reading if reads else self._writing:
                 if self.closed.is_set():
                     raise ConnectionAbortedError("the connection is closed")
                 try:
@@ -96,7 +122,7 @@ class Connection:
                 poller = select.poll()
                 poller.register(self._socket, awaited)
             if seconds is not None and time.monotonic() - began >= seconds:
-                raise TimeoutError(f"{lapse} for {seconds:g} s" if lapse else "its message took too long")
+                raise TimeoutError(f"{lapse} for {seconds:g} s")
             poller.poll(_POLL_MILLISECONDS)
 
     def _shut(self, how: int) -> None:
@@ -110,5 +136,6 @@ class Connection:
     def close(self) -> None:
         with self._lock:
             self.closed.set()
-            self._shut(socket.SHUT_RDWR)
-            self._socket.close()
+            self._shut(socket.SHUT_RDWR)  # wakes those who hold the other locks
+            with self._reading, self._writing:
+                self._socket.close()

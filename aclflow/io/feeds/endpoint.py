@@ -78,14 +78,14 @@ class Endpoint:
             return
         if self.tls is not None and self.tls.verify_mode.name == "CERT_REQUIRED":
             return
-        if host != "localhost" and not _is_loopback(host):
+        if host != "localhost" and not is_loopback(host):
             raise GraphError(
                 f"other machines can reach {self.address}, so it needs token=, or tls= with client "
                 "certificates; or listen on 127.0.0.1, or let anyone in with insecure=True"
             )
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

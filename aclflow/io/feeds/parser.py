@@ -21,7 +21,7 @@ T = TypeVar("T", list[Any], dict[Any, Any])
 MAX_NESTING = 32
 _BUFFER_BYTES = 1 << 16
 _FIRST_READ = 1 << 12  # of a message: what is read with an array's header has to be copied
-_STEP_BYTES = 1 << 22
+_STEP_BYTES = 1 << 23
 _ITEM_BYTES, _CONTAINER_BYTES = 8, 64  # about what they take as Python objects
 # By a value's first byte: its kind, and the width of the length that follows.
 _HEADERS = {
@@ -50,11 +50,12 @@ def _blank(size: int) -> Array:
 
 class Parser:
     """`read_into` fills the start of a buffer, and gives the number of bytes, which is 0 at the end.
+    It is told whether the message promises enough to fill it.
 
     `place` may offer an array to read so many bytes into. `grown` hears of the memory that a message takes.
     """
 
-    def __init__(self, read_into: Callable[[memoryview], int]) -> None:
+    def __init__(self, read_into: Callable[[memoryview, bool], int]) -> None:
         self.place: Callable[[int], Array | None] = _blank
         self.grown: Callable[[int], None] = lambda size: None
         self._read_into = read_into
@@ -64,7 +65,7 @@ class Parser:
     def has_more(self) -> bool:
         """Waits for a message to begin, or for the stream to end."""
         if self._start == self._end:
-            self._start, self._end = 0, self._read_into(self._buffer[:_FIRST_READ])
+            self._start, self._end = 0, self._read_into(self._buffer[:_FIRST_READ], False)
         return self._start < self._end
 
     def message(self, limit: int) -> dict[Any, Any]:
@@ -101,7 +102,7 @@ class Parser:
         """Wait until the buffer holds `size` bytes."""
         while (held := self._end - self._start) < size:
             self._buffer[:held] = self._buffer[self._start : self._end]
-            if not (count := self._read_into(self._buffer[held:])):
+            if not (count := self._read_into(self._buffer[held:], False)):
                 raise CutShort
             self._start, self._end = 0, held + count
 
@@ -167,7 +168,7 @@ class Parser:
         done = min(size, self._end - self._start)
         target[:done] = self._take(done)
         while done < size:
-            if not (count := self._read_into(target[done : done + _STEP_BYTES])):
+            if not (count := self._read_into(target[done : done + _STEP_BYTES], True)):
                 raise CutShort
             done += count
             self._count(count)

@@ -31,7 +31,7 @@ def read_recording(path: Path, context: SourceContext, limit: int) -> Generator[
     frames = 0
     try:
         with path.open("rb", buffering=0) as file:
-            parser = Parser(file.readinto)
+            parser = Parser(lambda target, _: file.readinto(target))
             reader = FrameReader(parser, context, limit)
             while parser.has_more():
                 if (capture := reader.read()[1]) is not None:
