@@ -177,7 +177,7 @@ def test_a_client_can_send_pictures_as_bytes(server, caplog):
         bad.send(png=b"no picture")
         assert bad.is_closed()
         same(good.ask(png=cv2.imencode(".png", LARGE)[1].tobytes())["out"], LARGE)
-    assert "no image" in caplog.text or "JPEG" in caplog.text
+    assert "it takes a JPEG or a PNG" in caplog.text
 
 
 def test_a_4k_float_frame_is_within_the_limit(server):
@@ -242,7 +242,7 @@ def test_an_idle_client_is_closed(server, caplog):
 
 
 def test_a_client_that_reads_no_answers_is_slowed_alone(path):
-    with serving(inverter(f"unix://{path}", {"backlog": 1})), Client(path) as greedy, Client(path) as good:
+    with serving(inverter(path, {"backlog": 1})), Client(path) as greedy, Client(path) as good:
         greedy.socket.settimeout(0.3)
         with pytest.raises(TimeoutError):
             for _ in range(100):

@@ -302,6 +302,8 @@ BAD = [
     ("rows", pack({"v": array_map(shape=[1 << 40, 0], data=b"")})),
     ("version 2, and this aclflow reads version 1", pack({"v": 1, "meta": {"version": 2}})),
     ("its time is nan", pack({"v": 1, "meta": {"time": float("nan")}})),
+    ("its source is", pack({"v": 1, "meta": {"source": "://:" * 200_000}})),
+    ("record type", pack({"v": array_map(type=[["://:" * 200_000, "|u1"]])})),
     ("meta must be a map", pack({"v": 1, "meta": 3})),
     ("is not nv12", pack({"v": IMAGE, "meta": {"formats": {"v": "nv12"}}})),
     (r"no 'v', only \['w'\]", pack({"w": 1})),

@@ -12,6 +12,7 @@ from typing import Self
 _PASSWORD = re.compile(r"(://[^/\s:]*):\S*@")
 _ADDRESS = re.compile(r"://\S+")
 _SECRET_FIELD = re.compile(r"(?i)((?:pass|password|passwd|pwd|token|key|secret|auth|sig|signature)=)[^&'\"]+")
+_REDACTED_LENGTH = 4096  # the time to redact grows with its square
 _PACKAGE = Path(__file__).parent.parent
 _BUILDERS = tuple(str(_PACKAGE / part) for part in ("graph", "nodes", "_facade.py"))
 
@@ -33,7 +34,9 @@ def brief(value: object) -> str:
     """A user's value, short enough for a one-line message."""
     if getattr(value, "ndim", 0):
         return f"an array of shape {getattr(value, 'shape', '?')}"
-    text = " ".join(redact(repr(value)).split())
+    if isinstance(value, str | bytes | list):  # it may be a client's, and huge
+        value = value[:_REDACTED_LENGTH]
+    text = " ".join(redact(repr(value)[:_REDACTED_LENGTH]).split())
     return text if len(text) <= 60 else text[:57] + "..."
 
 

@@ -116,7 +116,7 @@ def _without_token(made: Node) -> Node:
 
 @node
 def receive(
-    address: str | socket.socket,
+    address: PathLike | socket.socket,
     listen: bool = False,
     *,
     token: str | None = None,
@@ -159,7 +159,7 @@ def receive(
 
 @node
 def send(
-    address: str | socket.socket,
+    address: PathLike | socket.socket,
     streams: Mapping[str, Stream],
     listen: bool = False,
     *,

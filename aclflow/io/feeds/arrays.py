@@ -16,7 +16,7 @@ from ...graph.errors import brief
 from ...graph.records import Array, DType
 
 _TYPE = re.compile(r"[<>|=]?[A-Za-z?]{1,10}\d{0,9}(\[\w{1,12}\])?")
-_MAX_AXES = 32
+_MAX_AXES, _MAX_TYPE_TEXT = 32, 8192
 _MAX_EMPTY_ROWS = 1 << 16  # rows of nothing cost their sender no bytes, and whoever lists them memory
 
 
@@ -65,6 +65,8 @@ def _dtype(given: object) -> DType:
         if isinstance(given, str) and _TYPE.fullmatch(given):
             dtype = np.dtype(given)
         elif isinstance(given, list):
+            if len(repr(given)) > _MAX_TYPE_TEXT:
+                raise BadMessage(f"its record type takes over {_MAX_TYPE_TEXT:,} characters to describe")
             dtype = np.dtype(
                 [(text_of(name), _dtype(kind), *(_sides(s, 1) for s in rest)) for name, kind, *rest in given]
             )

@@ -30,6 +30,8 @@ class Address(NamedTuple):
     def parse(cls, text: object) -> Address:
         if isinstance(text, socket.socket):
             return cls._of(text)
+        if isinstance(text, os.PathLike):
+            text = f"unix://{os.fsdecode(text).removeprefix('unix:')}"
         if isinstance(text, str) and "\0" not in text:
             scheme, _, rest = text.partition("://")
             if scheme == "unix" and rest:
