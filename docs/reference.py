@@ -57,6 +57,16 @@ def entry(name, thing):
     return f"### {name}\n\n`{call(name, thing)}`\n\n{parts(thing)[0]}"
 
 
+def layer_rows():
+    """Layers that share a signature and a description share a row."""
+    rows = {}
+    for name, thing in sorted(public(nodes.nn).items()):
+        description = " ".join(parts(thing)[0].split()).replace("|", "\\|")
+        rows.setdefault((call("", thing), description), []).append(name)
+    for (arguments, description), (*others, last) in rows.items():
+        yield f"| {''.join(f'`{name}`, ' for name in others)}`{last}{arguments}` | {description} |"
+
+
 def sections():
     yield INTRODUCTION
     for heading in FAMILIES:
@@ -70,6 +80,8 @@ def sections():
         if rows:
             yield "\n".join(["| Node | Devices | Accuracy |", "|---|---|---|", *rows])
         yield from (entry(name, thing) for name, thing in members.items())
+    yield f"## Layers\n\n{inspect.getdoc(nodes.nn)}"
+    yield "\n".join(["| Layer | Gives |", "|---|---|", *layer_rows()])
     yield "## Pipelines\n\nThese are in `aclflow.pipelines`, and are what `aclflow run` knows by name."
     yield from (entry(name, getattr(pipelines, name)) for name in pipelines.__all__)
     shapes = {}

@@ -17,7 +17,7 @@ from .formulas import as_type
 from .pointwise import leading_type
 from .shapes import around, axis_of, reshape
 
-_MOST_BUFFERS = 8
+_MOST_PARTS = 7  # that one kernel reads, since a device may allow it only eight buffers
 
 
 @dataclass(frozen=True)
@@ -44,35 +44,28 @@ class Concatenate(Layer):
     def launches(self, work: Work) -> Sequence[Launch]:
         rows = around(work.outputs[0].shape, self.axis)[0]
         edges = [0, *itertools.accumulate(each.symbol.size // rows for each in work.inputs)]
-        count, launches = min(_MOST_BUFFERS, work.target.max_buffers) - 1, []
-        for first in range(0, len(work.inputs), count):
-            end = min(first + count, len(work.inputs))
-            choices = "".join(
-                f"    if (column >= edge{k} && column < edge{k + 1})\n"
-                f"        value = in{k}_get(global_z, row * (edge{k + 1} - edge{k}) + column - edge{k});\n"
-                for k in range(first, end)
-            )
-            source = (
-                "void concatenate() {\n    if (element >= size) return;\n"
-                f"    int row = element / width, column = edge{first} + element % width;\n"
-                f"    out0_type value = out0_type(0);\n{choices}"
-                "    out0_set(global_z, row * pitch + column, value);\n}\n"
-            )
-            width = edges[end] - edges[first]
-            scalars = {
-                "width": width,
-                "pitch": edges[-1],
-                **{f"edge{k}": edges[k] for k in range(first, end + 1)},
-            }
-            launches.append(each_element(source, "concatenate", work, rows * width, scalars=scalars))
-        return launches
+        choices = "".join(
+            f"    if (column >= edge{k} && column < edge{k + 1})\n"
+            f"        value = in{k}_get(global_z, row * (edge{k + 1} - edge{k}) + column - edge{k});\n"
+            for k in range(len(work.inputs))
+        )
+        source = (
+            "void concatenate() {\n    if (element >= size) return;\n"
+            "    int row = element / width, column = element % width;\n"
+            f"    out0_type value = out0_type(0);\n{choices}    out0_set(global_z, element, value);\n}}\n"
+        )
+        scalars = {"width": edges[-1], **{f"edge{k}": edge for k, edge in enumerate(edges)}}
+        return [each_element(source, "concatenate", work, scalars=scalars)]
 
 
 def concatenate(parts: Sequence[Symbol], axis: int) -> Symbol:
     parts = [each for each in parts if each.size] or parts
     axis, dtype = axis_of(parts[0], axis), leading_type(parts)
     parts = [as_type(each, dtype) if each.dtype.kind == dtype.kind == "f" else each for each in parts]
-    return parts[0] if len(parts) == 1 else Concatenate(axis)(*parts)
+    layer = Concatenate(axis)
+    while len(parts) > _MOST_PARTS and not layer.joins(*parts):
+        parts = [concatenate(parts[k : k + _MOST_PARTS], axis) for k in range(0, len(parts), _MOST_PARTS)]
+    return parts[0] if len(parts) == 1 else layer(*parts)
 
 
 def stack(parts: Sequence[Symbol], axis: int) -> Symbol:

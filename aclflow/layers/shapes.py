@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -138,6 +139,19 @@ def sliced(x: Symbol, cuts: Mapping[int, slice]) -> Symbol:
     ]
     start = sum(run.start * stride for run, stride in runs)
     return _walk(x, [(len(run), run.step * stride) for run, stride in runs], start)
+
+
+def indexed(x: Symbol, index: tuple[Any, ...]) -> Symbol:
+    """`x[index]`, for NumPy's basic indices."""
+    try:
+        shape = np.broadcast_to(0, x.shape)[index].shape
+    except (IndexError, ValueError) as error:
+        raise GraphError(f"{x} cannot be indexed so: {error}") from None
+    items = [each for each in index if each is not None]
+    gap = items.index(...) if ... in items else len(items)
+    cuts = {k if k < gap else k - len(items): each for k, each in enumerate(items) if k != gap}
+    runs = {k: each if isinstance(each, slice) else slice(each, each + 1 or None) for k, each in cuts.items()}
+    return reshape(sliced(x, runs), shape)
 
 
 def shares(side: int, count: int) -> list[int]:

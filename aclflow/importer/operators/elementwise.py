@@ -42,7 +42,7 @@ _PLAIN: dict[str, Callable[..., Symbol]] = {
     "Where": f.select,
     "Xor": f.bitwise_xor,
 }
-_WITH_ATTRIBUTES = {
+_WITH_ATTRIBUTES: dict[str, tuple[Callable[..., Symbol], str]] = {
     "Celu": (activations.celu, "alpha"),
     "Elu": (activations.elu, "alpha"),
     "HardSigmoid": (activations.hard_sigmoid, "alpha beta"),

@@ -1,17 +1,139 @@
-"""Layers that work on each element alone."""
+"""Arithmetic, comparison and logic on each element."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+import numpy.typing as npt
+
+from ...graph.network import Symbol
 from ...graph.stream import Stream
-from ...layers import formulas
+from ...layers import formulas as f
 from .. import _checks as check
 from .._build import node
-from .._network import network
+from .._network import network, tensor
+from ._arguments import Weights, alike, holding, layer
 
-__all__ = ["relu"]
+__all__ = [
+    "abs", "add", "cast", "ceil", "clip", "cos", "divide", "equal", "erf", "exp", "floor", "greater",
+    "greater_equal", "less", "less_equal", "log", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "maximum", "minimum", "mod", "multiply", "negative", "not_equal", "power", "reciprocal", "round", "rsqrt",
+    "select", "sign", "sin", "sqrt", "square", "squared_difference", "subtract",
+]  # fmt: skip
+
+_TYPES = "bool uint8 int8 uint16 int16 uint32 int32 int64 float16 float32"
+_OF_FLOATS = "That function of each element, which must be a float."
+_OF_NUMBERS = "That function of each element. `round` takes ties to the even number."
+_ARITHMETIC = """Arithmetic with NumPy's broadcasting. Either operand may be an array or a number.
+
+Integers wrap round. Their quotients are rounded toward zero, and are 0 where `b` is. `mod` has the sign of `b`.
+"""
+_COMPARISON = "A comparison with NumPy's broadcasting, as booleans."
+_LOGIC = "Logic on booleans, with NumPy's broadcasting."
+
+
+class Unary(Protocol):
+    def __call__(self, s: Stream, *, device: str | None = None) -> Stream: ...
+
+
+class Binary(Protocol):
+    def __call__(self, a: Weights, b: Weights, *, device: str | None = None) -> Stream: ...
+
+
+def _named(build: Any, name: str, doc: str) -> Any:
+    build.__name__, build.__qualname__, build.__doc__ = name, name, doc
+    return node(build)
+
+
+def unary(name: str, formula: Callable[[Symbol], Symbol], kinds: str, doc: str) -> Unary:
+    def build(s: Stream, *, device: str | None = None) -> Stream:
+        return layer(formula, s, kinds, device)
+
+    named: Unary = _named(build, name, doc)
+    return named
+
+
+def _binary(name: str, formula: Callable[[Symbol, Symbol], Symbol], kinds: str, doc: str) -> Binary:
+    def define(*operands: Symbol) -> Symbol:
+        return formula(*(holding(each, kinds) for each in alike(operands)))
+
+    def build(a: Weights, b: Weights, *, device: str | None = None) -> Stream:
+        return network(define, tensor("a", a), tensor("b", b), device=device)
+
+    named: Binary = _named(build, name, doc)
+    return named
+
+
+abs = unary("abs", f.absolute, "numbers", _OF_NUMBERS)
+ceil = unary("ceil", f.ceil, "numbers", _OF_NUMBERS)
+floor = unary("floor", f.floor, "numbers", _OF_NUMBERS)
+negative = unary("negative", f.negative, "numbers", _OF_NUMBERS)
+round = unary("round", f.rint, "numbers", _OF_NUMBERS)
+sign = unary("sign", f.sign, "numbers", _OF_NUMBERS)
+square = unary("square", f.square, "numbers", _OF_NUMBERS)
+
+cos = unary("cos", f.cos, "floats", _OF_FLOATS)
+erf = unary("erf", f.erf, "floats", _OF_FLOATS)
+exp = unary("exp", f.exp, "floats", _OF_FLOATS)
+log = unary("log", f.log, "floats", _OF_FLOATS)
+reciprocal = unary("reciprocal", f.reciprocal, "floats", _OF_FLOATS)
+rsqrt = unary("rsqrt", f.rsqrt, "floats", _OF_FLOATS)
+sin = unary("sin", f.sin, "floats", _OF_FLOATS)
+sqrt = unary("sqrt", f.sqrt, "floats", _OF_FLOATS)
+
+add = _binary("add", f.add, "numbers", _ARITHMETIC)
+subtract = _binary("subtract", f.subtract, "numbers", _ARITHMETIC)
+multiply = _binary("multiply", f.multiply, "numbers", _ARITHMETIC)
+divide = _binary("divide", f.divide, "numbers", _ARITHMETIC)
+mod = _binary("mod", f.modulo, "numbers", _ARITHMETIC)
+power = _binary("power", f.power, "numbers", _ARITHMETIC)
+maximum = _binary("maximum", f.maximum, "numbers", _ARITHMETIC)
+minimum = _binary("minimum", f.minimum, "numbers", _ARITHMETIC)
+squared_difference = _binary(
+    "squared_difference", lambda a, b: f.square(f.subtract(a, b)), "numbers", _ARITHMETIC
+)
+
+equal = _binary("equal", f.equal, "anything", _COMPARISON)
+not_equal = _binary("not_equal", lambda a, b: f.logical_not(f.equal(a, b)), "anything", _COMPARISON)
+less = _binary("less", f.less, "anything", _COMPARISON)
+less_equal = _binary("less_equal", f.less_equal, "anything", _COMPARISON)
+greater = _binary("greater", f.greater, "anything", _COMPARISON)
+greater_equal = _binary("greater_equal", f.greater_equal, "anything", _COMPARISON)
+
+logical_and = _binary("logical_and", f.bitwise_and, "booleans", _LOGIC)
+logical_or = _binary("logical_or", f.bitwise_or, "booleans", _LOGIC)
+logical_xor = _binary("logical_xor", f.bitwise_xor, "booleans", _LOGIC)
+logical_not = unary("logical_not", f.logical_not, "booleans", "The opposite of each boolean.")
 
 
 @node
-def relu(s: Stream, *, device: str | None = None) -> Stream:
-    """`max(s, 0)`."""
-    return network(formulas.relu, check.stream(s), device=device)
+def select(condition: Weights, a: Weights, b: Weights, *, device: str | None = None) -> Stream:
+    """`a` where the boolean `condition` is true and `b` elsewhere, with NumPy's broadcasting."""
+
+    def define(where: Symbol, *choices: Symbol) -> Symbol:
+        return f.select(holding(where, "booleans"), *alike(choices))
+
+    return network(define, tensor("condition", condition), tensor("a", a), tensor("b", b), device=device)
+
+
+@node
+def clip(
+    s: Stream, low: Weights | None = None, high: Weights | None = None, *, device: str | None = None
+) -> Stream:
+    """`s` held between `low` and `high`: a bounded ReLU. ReLU6 is `clip(s, 0, 6)`."""
+
+    def define(x: Symbol, **bounds: Symbol) -> Symbol:
+        x, *ends = alike([x, *bounds.values()])
+        given = dict(zip(bounds, ends, strict=True))
+        return f.clipped(x, given.get("low"), given.get("high"))
+
+    return layer(define, s, "numbers", device, ("low", "high"), low=low, high=high)
+
+
+@node
+def cast(s: Stream, dtype: npt.DTypeLike, *, device: str | None = None) -> Stream:
+    """`s` in another type. Fractions are cut off and integers wrap round; `quantize` rounds and saturates."""
+    chosen = check.data_type(dtype, list(map(np.dtype, _TYPES.split())))
+    return layer(lambda x: f.as_type(x, chosen), s, "anything", device)

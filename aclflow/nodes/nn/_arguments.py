@@ -1,0 +1,95 @@
+"""Checks that the layers share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from ...graph.errors import GraphError, brief
+from ...graph.network import Symbol
+from ...graph.records import DType
+from ...graph.spec import MAX_SIDE
+from ...graph.stream import Stream
+from ...layers.formulas import as_type
+from .. import _checks as check
+from .._network import network, tensor
+
+Weights: TypeAlias = Stream | npt.ArrayLike
+Sides: TypeAlias = int | Sequence[int]
+KINDS = {"floats": "f", "numbers": "fiu", "integers": "iu", "booleans": "b", "anything": "fiub"}
+
+
+def sides(name: str, value: object, low: int) -> tuple[int, ...]:
+    items = value if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) == 1 else [value]
+    return tuple(check.fixed(name, each, low) for each in items)  # type: ignore[attr-defined]
+
+
+def each_axis(name: str, values: tuple[int, ...], x: Symbol) -> tuple[int, ...]:
+    rank = x.ndim - 2
+    if rank > 0 and len(values) not in (1, rank):
+        raise GraphError(f"{name}={brief(values)} is not valid for shape {x.shape}; use one number or {rank}")
+    return values * rank if len(values) == 1 else values
+
+
+def signed(name: str, value: object) -> int:
+    return check.fixed(name, value, 1 - MAX_SIDE)
+
+
+def real(name: str, value: object, low: float = -math.inf) -> float:
+    if not isinstance(value, Real) or not float(value) >= low:
+        span = f" of at least {low}" * (low > -math.inf)
+        raise GraphError(f"{name}={brief(value)} is not valid; use a fixed number{span}")
+    return float(value)
+
+
+def holding(x: Symbol, kinds: str) -> Symbol:
+    """`x`, if it holds one of `KINDS`."""
+    if x.dtype.kind not in KINDS[kinds]:
+        raise GraphError(f"it takes {kinds}, not {x}; convert that with nn.cast")
+    return x
+
+
+def converted(x: Symbol, dtype: DType, name: str = "a constant") -> Symbol:
+    """A constant in another type, which must hold it exactly unless it is a float."""
+    result = as_type(x, dtype)
+    if dtype.kind != "f" and not np.array_equal(np.asarray(result.value), np.asarray(x.value)):
+        shown = brief(x.value if x.ndim else np.asarray(x.value).item())
+        raise GraphError(f"{name} ({shown}) does not fit {dtype}, the type of the stream that it meets")
+    return result
+
+
+def alike(symbols: Sequence[Symbol]) -> list[Symbol]:
+    """Constants take the type of the streams, which must agree unless they are all floats."""
+    first, *others = [each for each in symbols if each.value is None] or [
+        max(symbols, key=lambda each: "buif".index(each.dtype.kind))
+    ]
+    for other in others:
+        if other.dtype != first.dtype and not other.dtype.kind == first.dtype.kind == "f":
+            raise GraphError(f"{first} and {other} must have one type; convert one with nn.cast")
+    dtype = np.result_type(first.dtype, *(each.dtype for each in others))
+    return [as_type(each, dtype) if each.value is None else converted(each, dtype) for each in symbols]
+
+
+def layer(
+    define: Callable[..., Symbol],
+    s: Stream,
+    kinds: str,
+    device: str | None,
+    optional: Sequence[str] = (),
+    /,
+    **weights: Weights | None,
+) -> Stream:
+    """A node of `define(x, **weights)`, where `s` holds `kinds`. `optional` weights may be None."""
+    given = {
+        name: tensor(name, each) for name, each in weights.items() if each is not None or name not in optional
+    }
+
+    def checked(x: Symbol, *rest: Symbol) -> Symbol:
+        return define(holding(x, kinds), **dict(zip(given, rest, strict=True)))
+
+    return network(checked, check.stream(s), *given.values(), device=device)

@@ -1,0 +1,153 @@
+"""Pooling and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from ...graph.errors import GraphError
+from ...graph.network import Symbol
+from ...graph.spec import MAX_SIDE
+from ...graph.stream import Stream
+from ...layers import reductions
+from ...layers.pooling import Window, norm_pool, pool
+from .. import _checks as check
+from .._build import node
+from ._arguments import Sides, each_axis, layer, sides, signed
+
+__all__ = [
+    "argmax", "argmin", "average_pool", "global_average_pool", "global_max_pool", "lp_pool", "max_pool", "reduce",
+]  # fmt: skip
+
+
+def _spatial(x: Symbol) -> range:
+    if x.ndim < 3:
+        raise GraphError(f"it takes a tensor of shape (N, C, H, W), not {x}")
+    return range(2, x.ndim)
+
+
+def _pooling(
+    apply: Callable[..., Symbol], size: Sides, stride: Sides | None, padding: Sides | str, dilation: Sides
+) -> Callable[[Symbol], Symbol]:
+    given = {"size": size, "stride": size if stride is None else stride, "dilation": dilation}
+    checked = {name: sides(name, value, 1) for name, value in given.items()}
+    same = isinstance(padding, str) and check.choice("padding", padding, ("same", "valid")) == "same"
+    amounts = (0,) if isinstance(padding, str) else sides("padding", padding, 0)
+
+    def define(x: Symbol) -> Symbol:
+        rank = len(_spatial(x))
+        pads = amounts if len(amounts) == 2 * rank else 2 * each_axis("padding", amounts, x)
+        columns = [each_axis(name, values, x) for name, values in checked.items()]
+        windows = list(map(Window, *columns, pads[:rank], pads[rank:]))
+        if any(max(window.before, window.after) >= window.extent for window in windows):
+            raise GraphError(f"padding={padding} is not valid; it must be less than the window's size")
+        return apply(x, windows=list(map(Window.keeping, windows, x.shape[2:])) if same else windows)
+
+    return define
+
+
+@node
+def max_pool(
+    s: Stream,
+    size: Sides,
+    *,
+    stride: Sides | None = None,
+    padding: Sides | str = 0,
+    dilation: Sides = 1,
+    ceil: bool = False,
+    device: str | None = None,
+) -> Stream:
+    """The largest value in each window over the one to three axes after N and C.
+
+    `stride` is `size` unless given, and `padding` is as in `convolution`. With `ceil`, a last window may overhang.
+    A window has at most 16,384 elements, unless it is the whole picture.
+    """
+    apply = partial(pool, kind="max", ceil=bool(ceil))
+    return layer(_pooling(apply, size, stride, padding, dilation), s, "numbers", device)
+
+
+@node
+def average_pool(
+    s: Stream,
+    size: Sides,
+    *,
+    stride: Sides | None = None,
+    padding: Sides | str = 0,
+    dilation: Sides = 1,
+    ceil: bool = False,
+    count_padding: bool = False,
+    device: str | None = None,
+) -> Stream:
+    """The mean of each window, as in `max_pool`. With `count_padding`, the padding counts as zeros."""
+    apply = partial(pool, kind="average", ceil=bool(ceil), counts_padding=bool(count_padding))
+    return layer(_pooling(apply, size, stride, padding, dilation), s, "numbers", device)
+
+
+@node
+def lp_pool(
+    s: Stream,
+    size: Sides,
+    *,
+    p: float = 2,
+    stride: Sides | None = None,
+    padding: Sides | str = 0,
+    dilation: Sides = 1,
+    ceil: bool = False,
+    device: str | None = None,
+) -> Stream:
+    """`sum(abs(s) ** p) ** (1 / p)` of each window, as in `max_pool`: by default, L2 pooling."""
+    apply = partial(norm_pool, power=check.positive("p", p), ceil=bool(ceil))
+    return layer(_pooling(apply, size, stride, padding, dilation), s, "floats", device)
+
+
+def _global(kind: str, s: Stream, device: str | None) -> Stream:
+    return layer(
+        lambda x: pool(x, kind, [Window(x.shape[axis]) for axis in _spatial(x)]), s, "numbers", device
+    )
+
+
+@node
+def global_average_pool(s: Stream, *, device: str | None = None) -> Stream:
+    """The mean of each channel, of shape (N, C, 1, 1)."""
+    return _global("average", s, device)
+
+
+@node
+def global_max_pool(s: Stream, *, device: str | None = None) -> Stream:
+    """The largest value of each channel, of shape (N, C, 1, 1)."""
+    return _global("max", s, device)
+
+
+@node
+def reduce(
+    s: Stream, kind: str, *, axis: Sides | None = None, keepdims: bool = False, device: str | None = None
+) -> Stream:
+    """One value, in the type of `s`, for the elements along an axis, several, or by default all.
+
+    `kind` is `"sum"`, `"mean"`, `"product"`, `"max"`, `"min"`, `"sum_square"`, `"l1"`, `"l2"`, `"log_sum"` or
+    `"log_sum_exp"`.
+    """
+    check.choice("kind", kind, reductions.KINDS)
+    axes = None if axis is None else sides("axis", axis, 1 - MAX_SIDE)
+
+    def define(x: Symbol) -> Symbol:
+        return reductions.reduce(x, kind, range(x.ndim) if axes is None else axes, keepdims=bool(keepdims))
+
+    return layer(define, s, "anything" if kind in ("max", "min") else "numbers", device)
+
+
+def _place(kind: str, s: Stream, axis: int, keepdims: bool, device: str | None) -> Stream:
+    find = partial(reductions.place_of, kind=kind, axis=signed("axis", axis), keepdims=bool(keepdims))
+    return layer(find, s, "anything", device)
+
+
+@node
+def argmax(s: Stream, *, axis: int = -1, keepdims: bool = False, device: str | None = None) -> Stream:
+    """Where along `axis` the first of the largest values is, as int64."""
+    return _place("max", s, axis, keepdims, device)
+
+
+@node
+def argmin(s: Stream, *, axis: int = -1, keepdims: bool = False, device: str | None = None) -> Stream:
+    """Where along `axis` the first of the smallest values is, as int64."""
+    return _place("min", s, axis, keepdims, device)

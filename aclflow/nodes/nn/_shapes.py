@@ -1,0 +1,145 @@
+"""Layers that cut, join and reorder tensors."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Callable, Sequence
+from numbers import Integral
+
+from ...graph.errors import GraphError, brief
+from ...graph.network import Symbol
+from ...graph.spec import MAX_SIDE
+from ...graph.stream import Stream
+from ...layers import gathering, joining, shapes
+from .. import _checks as check
+from .._build import node
+from .._network import network, network_many, tensor
+from ._arguments import Sides, Weights, alike, layer, sides, signed
+
+__all__ = [
+    "concatenate",
+    "expand",
+    "flatten",
+    "gather",
+    "permute",
+    "reshape",
+    "slice",
+    "split",
+    "stack",
+    "tile",
+]
+
+_MOST_PARTS = 4096
+
+
+@node
+def reshape(s: Stream, shape: Sides, *, device: str | None = None) -> Stream:
+    """The same elements in another shape. One side may be -1, for whatever is left."""
+    asked = sides("shape", shape, -1)
+    if asked.count(-1) > 1 or 0 in asked:
+        raise GraphError(f"shape={asked} is not valid; use sides above 0, and at most one -1")
+
+    def define(x: Symbol) -> Symbol:
+        if x.size % math.prod(asked):
+            raise GraphError(f"{x} cannot be reshaped to {asked}")
+        return shapes.reshape(x, (x.size // -math.prod(asked) if side < 0 else side for side in asked))
+
+    return layer(define, s, "anything", device)
+
+
+@node
+def flatten(s: Stream, *, axis: int = 1, device: str | None = None) -> Stream:
+    """`s` with its axes from `axis` on made one."""
+    axis = signed("axis", axis)
+
+    def define(x: Symbol) -> Symbol:
+        first = shapes.axis_of(x, axis)
+        return shapes.reshape(x, (*x.shape[:first], math.prod(x.shape[first:])))
+
+    return layer(define, s, "anything", device)
+
+
+@node
+def permute(s: Stream, order: Sequence[int], *, device: str | None = None) -> Stream:
+    """`s` with its axes in this order: `(0, 2, 3, 1)` turns NCHW into NHWC."""
+    axes = sides("order", order, 1 - MAX_SIDE)
+    return layer(lambda x: shapes.transpose(x, axes), s, "anything", device)
+
+
+@node
+def expand(s: Stream, shape: Sides, *, device: str | None = None) -> Stream:
+    """`s` broadcast with `shape`."""
+    whole = sides("shape", shape, 1)
+    return layer(lambda x: shapes.expand(x, whole), s, "anything", device)
+
+
+@node
+def tile(s: Stream, repeats: Sides, *, device: str | None = None) -> Stream:
+    """`s` repeated along its last axes, with a count for each."""
+    counts = sides("repeats", repeats, 1)
+    return layer(lambda x: shapes.tile(x, (1,) * (x.ndim - len(counts)) + counts), s, "anything", device)
+
+
+def _is_index(item: object) -> bool:
+    if isinstance(item, builtins.slice):
+        return all(each is None or isinstance(each, Integral) for each in (item.start, item.stop, item.step))
+    return item is None or item is ... or (isinstance(item, Integral) and not isinstance(item, bool))
+
+
+@node
+def slice(s: Stream, index: object, *, device: str | None = None) -> Stream:
+    """`s[index]`, for NumPy's basic indices: `slice(s, np.s_[:, 1:3, ..., ::-2])`."""
+    items = index if isinstance(index, tuple) else (index,)
+    if not all(map(_is_index, items)) or items.count(...) > 1:
+        raise GraphError(
+            f"index={brief(index)} is not valid; use slices, whole numbers, None and one ..., as in "
+            "np.s_[:, 1:3]. nn.gather takes arrays of indices"
+        )
+    return layer(lambda x: shapes.indexed(x, items), s, "anything", device)
+
+
+@node
+def split(s: Stream, parts: Sides, *, axis: int = 1, device: str | None = None) -> tuple[Stream, ...]:
+    """`s` cut along `axis` into a number of equal parts, or into parts of the sizes listed."""
+    axis, sizes, equal = signed("axis", axis), sides("parts", parts, 1), isinstance(parts, Integral)
+    count = check.fixed("the number of parts", sizes[0] if equal else len(sizes), 1, _MOST_PARTS)
+
+    def define(x: Symbol) -> list[Symbol]:
+        side = x.shape[shapes.axis_of(x, axis)]
+        if equal and side % count:
+            raise GraphError(f"axis {axis} of {x} does not make {count} equal parts; list their sizes")
+        return shapes.split(x, [side // count] * count if equal else sizes, axis)
+
+    return network_many(define, check.stream(s), count=count, device=device)
+
+
+def _joined(
+    join: Callable[[Sequence[Symbol], int], Symbol], parts: Sequence[Weights], axis: int, device: str | None
+) -> Stream:
+    if not isinstance(parts, list | tuple):
+        raise GraphError(f"parts must be a list of streams and arrays, not {brief(parts)}")
+    axis, operands = signed("axis", axis), [tensor("each part", each) for each in parts]
+    return network(lambda *symbols: join(alike(symbols), axis), *operands, device=device)
+
+
+@node
+def concatenate(parts: Sequence[Weights], *, axis: int = 1, device: str | None = None) -> Stream:
+    """The tensors in the list `parts`, joined along `axis`."""
+    return _joined(joining.concatenate, parts, axis, device)
+
+
+@node
+def stack(parts: Sequence[Weights], *, axis: int = 0, device: str | None = None) -> Stream:
+    """The tensors in the list `parts`, side by side along a new axis."""
+    return _joined(joining.stack, parts, axis, device)
+
+
+@node
+def gather(s: Weights, indices: Weights, *, axis: int = 0, device: str | None = None) -> Stream:
+    """The slices of `s` at `indices` along `axis`, as `np.take` gives them. `s` may be a table.
+
+    An index outside the axis is an error in an array. In a stream it reads the nearest end.
+    """
+    axis, operands = signed("axis", axis), (tensor("s", s), tensor("indices", indices))
+    return network(lambda x, places: gathering.gather(x, places, axis), *operands, device=device)

@@ -1,0 +1,167 @@
+"""Layers that pad, resize and move the pictures of NCHW tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...graph.errors import GraphError, brief
+from ...graph.network import Symbol
+from ...graph.spec import MAX_SIDE
+from ...graph.stream import Stream
+from ...layers import blocks, resampling
+from ...layers.resizing import COORDINATES, MODES, ROUNDINGS, Resizer, Stretch, scaled_by
+from .. import _checks as check
+from .._build import node
+from ._arguments import Sides, Weights, alike, each_axis, layer, sides
+
+__all__ = [
+    "batch_to_space", "channel_shuffle", "depth_to_space", "pad", "reorg", "resize", "space_to_batch",
+    "space_to_depth", "upsample",
+]  # fmt: skip
+
+
+def _last_axes(x: Symbol, count: int) -> range:
+    if count > x.ndim:
+        raise GraphError(f"{x} does not have {count} axes")
+    return range(x.ndim - count, x.ndim)
+
+
+@node
+def pad(
+    s: Stream,
+    widths: int | Sequence[Sides],
+    *,
+    mode: str = "constant",
+    value: Weights = 0,
+    device: str | None = None,
+) -> Stream:
+    """`s` with margins on its last axes: a number or a pair (before, after) for each, or one number for H and W.
+
+    `mode` is NumPy's `"constant"`, `"edge"`, `"reflect"`, `"symmetric"` or `"wrap"`. Negative margins crop.
+    """
+    check.choice("mode", mode, resampling.PAD_MODES)
+    listed: Any = widths if isinstance(widths, list | tuple | np.ndarray) else [widths] * 2
+    margins = [sides("widths", each, 1 - MAX_SIDE) for each in listed]
+    if any(len(each) not in (1, 2) for each in margins):
+        raise GraphError(f"widths={brief(widths)} is not valid; use a number or a pair for each axis")
+
+    def define(x: Symbol, value: Symbol) -> Symbol:
+        pairs = {
+            axis: (each[0], each[-1]) for axis, each in zip(_last_axes(x, len(margins)), margins, strict=True)
+        }
+        return resampling.pad(x, pairs, mode, alike([x, value])[1])
+
+    return layer(define, s, "anything", device, value=value)
+
+
+def _resizer(mode: str, coordinates: str, rounding: str, antialias: bool = False) -> Resizer:
+    return Resizer(
+        check.choice("mode", mode, MODES),
+        check.choice("coordinates", coordinates, COORDINATES),
+        check.choice("rounding", rounding, ROUNDINGS),
+        antialias=bool(antialias),
+    )
+
+
+@node
+def resize(
+    s: Stream,
+    shape: Sides,
+    *,
+    mode: str = "linear",
+    coordinates: str = "half_pixel",
+    rounding: str = "round_prefer_floor",
+    antialias: bool = False,
+    device: str | None = None,
+) -> Stream:
+    """`s` with its last axes resized to `shape`, such as (height, width), as ONNX's Resize does it.
+
+    `mode` is `"nearest"`, `"linear"` or `"cubic"`. `coordinates` is `"half_pixel"`, `"half_pixel_symmetric"`,
+    `"pytorch_half_pixel"`, `"align_corners"` or `"asymmetric"`. The `rounding` of `"nearest"` is
+    `"round_prefer_floor"`, `"round_prefer_ceil"`, `"floor"` or `"ceil"`.
+    """
+    resizer, sizes = _resizer(mode, coordinates, rounding, antialias), sides("shape", shape, 1)
+
+    def define(x: Symbol) -> Symbol:
+        each = zip(_last_axes(x, len(sizes)), sizes, strict=True)
+        return resizer(x, {axis: Stretch(size, size / x.shape[axis]) for axis, size in each})
+
+    return layer(define, s, "anything" if mode == "nearest" else "numbers", device)
+
+
+@node
+def upsample(s: Stream, factor: Sides, *, mode: str = "nearest", device: str | None = None) -> Stream:
+    """`s` with the axes after N and C enlarged by a whole factor, or one for each. `mode` is as in `resize`."""
+    resizer, factors = _resizer(mode, "half_pixel", "round_prefer_floor"), sides("factor", factor, 1)
+
+    def define(x: Symbol) -> Symbol:
+        if x.ndim < 3:
+            raise GraphError(f"it takes a tensor of shape (N, C, H, W), not {x}")
+        each = enumerate(each_axis("factor", factors, x), 2)
+        return resizer(x, {axis: scaled_by(x.shape[axis], scale) for axis, scale in each})
+
+    return layer(define, s, "anything" if mode == "nearest" else "numbers", device)
+
+
+@node
+def channel_shuffle(s: Stream, groups: int, *, device: str | None = None) -> Stream:
+    """`s` with `groups` runs of channels interleaved, as in ShuffleNet."""
+    groups = check.fixed("groups", groups)
+    return layer(lambda x: blocks.shuffle_channels(x, groups), s, "anything", device)
+
+
+def _depth_move(
+    move: Callable[..., Symbol], s: Stream, block: int, channel_first: bool, device: str | None
+) -> Stream:
+    block = check.fixed("block", block)
+    return layer(lambda x: move(x, block, channel_first=bool(channel_first)), s, "anything", device)
+
+
+@node
+def space_to_depth(
+    s: Stream, block: int, *, channel_first: bool = False, device: str | None = None
+) -> Stream:
+    """Each square of `block` by `block` pixels made one pixel, with that many times the channels.
+
+    The new channels are in the order (row, column, channel). With `channel_first` they are in the order
+    (channel, row, column), as in PyTorch's `pixel_unshuffle`.
+    """
+    return _depth_move(blocks.space_to_depth, s, block, channel_first, device)
+
+
+@node
+def depth_to_space(
+    s: Stream, block: int, *, channel_first: bool = False, device: str | None = None
+) -> Stream:
+    """The reverse of `space_to_depth`."""
+    return _depth_move(blocks.depth_to_space, s, block, channel_first, device)
+
+
+@node
+def reorg(s: Stream, block: int, *, device: str | None = None) -> Stream:
+    """`space_to_depth`, by the name that it has in YOLOv2."""
+    return _depth_move(blocks.space_to_depth, s, block, False, device)
+
+
+def _batch_move(
+    move: Callable[[Symbol, int, int], Symbol], s: Stream, block: Sides, device: str | None
+) -> Stream:
+    given = sides("block", block, 1)
+    if len(given) not in (1, 2):
+        raise GraphError(f"block={given} is not valid; use one number, or (rows, columns)")
+    return layer(lambda x: move(x, given[0], given[-1]), s, "anything", device)
+
+
+@node
+def space_to_batch(s: Stream, block: Sides, *, device: str | None = None) -> Stream:
+    """Each block of pixels, a square or (rows, columns), spread over the batch in the order (row, column, item)."""
+    return _batch_move(blocks.space_to_batch, s, block, device)
+
+
+@node
+def batch_to_space(s: Stream, block: Sides, *, device: str | None = None) -> Stream:
+    """The reverse of `space_to_batch`."""
+    return _batch_move(blocks.batch_to_space, s, block, device)
