@@ -26,7 +26,7 @@ def make_clip(path, options):
     scene = n.pattern(width=options.width, height=options.height, count=GROUP)
     noisy = n.map(lambda image: np.clip(image + next(grains), 0, 255).astype("uint8"), scene)
     rate = options.megabits * 1_000_000
-    coding = {"crf": -1, "b": rate, "maxrate": rate, "bufsize": rate, "bf": 0, "g": GROUP}
+    coding = {"crf": -1, "b": rate, "maxrate": rate, "bufsize": rate, "bf": 0, "g": GROUP, "tune": "film"}
     with Graph(n.write_video(noisy, group := path.with_stem("group"), options=coding)).run("cpu") as run:
         run.wait()
     with av.open(path, "w") as clip:

@@ -134,7 +134,7 @@ def test_every_frame_of_a_live_source_is_delivered_or_counted():
 
 def dying(count):
     yield from range(count)
-    raise OSError("unplugged")
+    raise OSError("unplugged\nforged")
 
 
 def test_cameras_that_die_stall_or_jump_leave_the_others_alone(caplog):
@@ -157,7 +157,9 @@ def test_cameras_that_die_stall_or_jump_leave_the_others_alone(caplog):
     assert (times["good"], times["jumps"]) == ([k / 30 for k in range(60)], [5, 1e9, -7, 5])
     assert not any(frame.discontinuity for frame in frames)
     assert "unplugged" in run.stats().sources["dies"].error
-    assert "'dies'" in caplog.text
+    [message] = caplog.messages
+    assert "'dies'" in message
+    assert message.isprintable()
 
 
 @pytest.mark.parametrize(

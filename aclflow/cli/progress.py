@@ -12,6 +12,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
+from ..graph.errors import printable
 from ..runtime.run import Run
 from ..runtime.stats import SourceStats, Stats
 
@@ -47,14 +48,10 @@ def _table(stats: Stats) -> Table:
     for name, source in troubled_first[:_ROWS]:
         bar = ProgressBar(total=source.expected, completed=source.frames + source.dropped, width=20)
         rate = f"{source.rate:,.0f} frames/s" if stats.frames else ""
-        table.add_row(_printable(name), bar, rate, _printable(_health(source)))
+        table.add_row(printable(name), bar, rate, printable(_health(source)))
     if len(stats.sources) > _ROWS:
         table.add_row(f"and {len(stats.sources) - _ROWS} more")
     return table
-
-
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
 def _frames(count: int) -> str:
@@ -82,5 +79,5 @@ def _summary(stats: Stats, streaming: float, files: Sequence[Path]) -> str:
     if len(stats.sources) > 1 or any(
         each.damaged or each.reconnects or each.error for each in stats.sources.values()
     ):
-        lines += [_printable(f"  {name}: {_health(each)}") for name, each in stats.sources.items()]
+        lines += [printable(f"  {name}: {_health(each)}") for name, each in stats.sources.items()]
     return "\n".join([*lines, *(f"wrote {path}" for path in files)])

@@ -24,6 +24,11 @@ def redact(text: str) -> str:
     )
 
 
+def printable(value: object) -> str:
+    """Text that stays on its line, in a log or on a terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(value))
+
+
 def one_of(choices: Iterable[object]) -> str:
     """Spell out alternatives: `a, b or c`."""
     *first, last = (str(choice) for choice in choices)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import Protocol
 
-from ..graph.errors import Error
+from ..graph.errors import Error, printable
 from ..graph.operations import Source
 from ..graph.stream import Node
 from .account import Account, Member
@@ -109,6 +109,6 @@ class Crew:
         if fatal:
             self.stop()
         elif error:
-            _log.warning("the source %r failed: %s", reader.name, error)
+            _log.warning("the source %r failed: %s", reader.name, printable(error))
         if on_done:
             on_done(fatal)

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from ..graph.errors import Error
+from ..graph.errors import Error, printable
 from ..graph.joins import Sync, source_of
 from ..graph.stream import Node
 from .account import Account, Member
@@ -59,7 +59,7 @@ class Follower:
 
     def end(self, error: Error | None) -> None:
         if error and self.crew.live:
-            _log.warning("%s; its frames are skipped from now on", error)
+            _log.warning("%s; its frames are skipped from now on", printable(error))
         with self._changed:
             self.ended, self.error = True, None if self.crew.live else error
             self._changed.notify()

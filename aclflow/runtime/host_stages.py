@@ -14,7 +14,7 @@ from ..compiler.stages import Stage
 from ..devices.backend import Completion
 from ..devices.workers import Workers
 from ..graph.datum import Datum, Moment
-from ..graph.errors import Error, GraphError, NodeError, blame
+from ..graph.errors import Error, GraphError, NodeError, blame, printable
 from ..graph.operations import Control, Function
 from ..graph.params import Param
 from ..graph.spec import Spec
@@ -103,7 +103,8 @@ class FunctionStage(HostStage[Function]):
             if not (operation.skips_errors and isinstance(error, Exception)):
                 self.session.fail(ticket, blame(f"{self._node}, on frame {moment.index}", error, NodeError))
             elif not self.session.caller.cancelled:
-                _log.warning("%s", blame(f"{self._node} skipped frame {moment.index}", error, NodeError))
+                skip = blame(f"{self._node} skipped frame {moment.index}", error, NodeError)
+                _log.warning("%s", printable(skip))
             return None
         value = self._intake.adopt(result, operation.format)
         like = operands[self._node.operands.index(self._node.streams[0])].spec

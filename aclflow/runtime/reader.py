@@ -13,7 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..graph.datum import Capture
-from ..graph.errors import Error, SourceError, blame
+from ..graph.errors import Error, SourceError, blame, printable
 from ..graph.operations import Source, SourceState
 from .account import Account, Status
 from .bridge import iterate
@@ -200,7 +200,7 @@ class Reader:
 def _expel(reference: weakref.ref[Reader], status: Status, error: Error) -> None:
     """Statistics outlive a reader, and must not keep it and its source alive."""
     if status.state != "failed":
-        _log.warning("a source was ended, since the graph cannot take its frame: %s", error)
+        _log.warning("a source was ended, since the graph cannot take its frame: %s", printable(error))
         status.report("failed", error)
     if reader := reference():
         reader.stop()

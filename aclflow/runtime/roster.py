@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ..graph.errors import Error, GraphError, brief
+from ..graph.errors import Error, GraphError, brief, printable
 from ..graph.joins import Merge, Sync, check_member, source_of
 from ..graph.operations import Input, Source
 from ..graph.params import Param
@@ -88,7 +88,7 @@ class Roster:
 
     def _on_done(self, member: Member, error: Error | None) -> None:
         if error is not None and self.merge and not member.removed:
-            _log.warning("%s", error)
+            _log.warning("%s", printable(error))
             for each in filter(None, (error, error.__cause__, error.__context__)):
                 traceback.clear_frames(
                     each.__traceback__
