@@ -131,7 +131,7 @@ def _opencl(
     body = []
     for name, text in items.items():
         if name not in functions:
-            body += [] if _SHARED.match(text) else [re.sub("^const ", "__constant ", text)]
+            header += [] if _SHARED.match(text) else [re.sub("^const ", "__constant ", text)]
             continue
         head, statements = text.split("{", 1)
         if name == entry:
