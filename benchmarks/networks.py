@@ -78,7 +78,8 @@ def opencv(path, inputs, expected, tolerance, options):
     """For a process of its own, since OpenCV's use of OpenCL can hide devices from other libraries."""
     if not cv2.ocl.haveOpenCL() or not cv2.ocl.useOpenCL():
         return []
-    net = cv2.dnn.readNetFromONNX(str(path), engine=cv2.dnn.ENGINE_CLASSIC)
+    # OpenCV 5.0 reaches OpenCL only through its classic engine.
+    net = cv2.dnn.readNetFromONNX(str(path), engine=getattr(cv2.dnn, "ENGINE_CLASSIC", cv2.dnn.ENGINE_AUTO))
     net.setPreferableTarget(cv2.dnn.DNN_TARGET_OPENCL)
 
     def forward(array):
@@ -95,7 +96,7 @@ def compare(name, folder, options):
     largest, plans = np.abs(expected).max(), []
 
     def ours(arrays, copy, depth):
-        graph = Graph(scores=n.onnx(path, n.frames(Endless(arrays), copy=copy))[0])
+        graph = Graph(scores=n.onnx(path, n.frames(lambda: itertools.cycle(arrays), copy=copy))[0])
 
         def trial():
             with graph.run(options.device, depth=depth, strict=True) as run:
@@ -132,16 +133,6 @@ def compare(name, folder, options):
     report(name, rates, plans[0])
 
 
-class Endless:
-    """Starts again for each run."""
-
-    def __init__(self, arrays):
-        self.arrays = arrays
-
-    def __iter__(self):
-        return itertools.cycle(self.arrays)
-
-
 def report(name, rates, plan):
     for label, each in rates.items():
         if not each:
@@ -152,7 +143,9 @@ def report(name, rates, plan):
         print(f"{name:13} {label:28} {median:7,.0f} images/s {spread:20} {ratio:5.2f}x")
     sizes = re.search(r"activations of ([\d,]+) bytes fit in ([\d,]+)", plan).groups()
     total, planned = (int(each.replace(",", "")) for each in sizes)
-    print(f"{name:13} planned memory is {planned:,} bytes, {planned / total:.0%} of the activations", flush=True)
+    print(
+        f"{name:13} planned memory is {planned:,} bytes, {planned / total:.0%} of the activations", flush=True
+    )
 
 
 def main():
@@ -164,7 +157,9 @@ def main():
     parser.add_argument("--seconds", type=float, default=1)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    print(f"{torch.cuda.get_device_name()}, {options.device}, PyTorch {torch.__version__}, OpenCV {cv2.__version__}")
+    print(
+        f"{torch.cuda.get_device_name()}, {options.device}, PyTorch {torch.__version__}, OpenCV {cv2.__version__}"
+    )
     with tempfile.TemporaryDirectory() as folder:
         for name in options.models:
             compare(name, Path(folder), options)

@@ -52,7 +52,7 @@ class Convolution(WeightedSum):
 
     def launches(self, work: Work) -> Sequence[Launch]:
         found = [each for each in candidates(self.geometry, work) if self.method in ("auto", each.method)]
-        return min(found, key=lambda each: each.cycles).launches(self.geometry, work, self.ending(work))
+        return min(found, key=lambda each: each.nanoseconds).launches(self.geometry, work, self.ending(work))
 
 
 def convolution(

@@ -11,22 +11,22 @@ import numpy as np
 
 from ..compiler.dialect import kernel_source
 from ..compiler.network_work import each_element
-from ..graph.network import Symbol, Work, constant
-from ..graph.records import Array
+from ..graph.network import Symbol, Work
 from ..graph.routine import Launch
 from . import winograd
 from .convolution_shape import Axis, Geometry
-from .gemm import LAUNCH_CYCLES, Sizes, Tile, cores, gemm_launch, gemm_sizes, strides, tiles
+from .gemm import LAUNCH_NS, Sizes, Tile, cores, gemm_launch, gemm_sizes, loads_vectors, strides, tiles
 from .weighted_sum import Ending
 
 _ROOM_BITS = 31
 _MOST_RUN_TAPS = 7
+_SHARED_OUTPUTS = 1024  # layers with no more than these are not worth compiling a kernel for
 
 
 class Candidate(NamedTuple):
     method: str
     setting: Tile | int | None
-    cycles: float
+    nanoseconds: float
     launches: Callable[[Geometry, Work, Ending], list[Launch]]
 
 
@@ -42,36 +42,38 @@ def objection(method: str, g: Geometry, weights: Symbol) -> str | None:
 def candidates(g: Geometry, work: Work) -> Iterator[Candidate]:
     """Every way to run `g`, with a rough estimate of its time."""
     target, weights = work.target, work.inputs[1]
-    on_cpu = target.schedule == "strips"
     outputs, depth = work.frames * math.prod(g.shape), g.channels * g.taps
 
-    def spread(items: float, cycles: float) -> float:
-        """A kernel whose items each take `cycles` if they have a core's lane to themselves."""
-        if on_cpu:
-            return items * cycles / target.cores
-        return LAUNCH_CYCLES + cycles * (8 + items / (64 * cores(target)))
+    def each_item(items: float, on_gpu: float, on_cpu: float = 0, least: int = 500) -> float:
+        """An item's share of a busy core's time. A GPU's core is not busy with fewer than `least`."""
+        if target.schedule == "strips":
+            return items * on_cpu / target.cores
+        return LAUNCH_NS + on_gpu * math.hypot(least, items / cores(target))
 
-    yield Candidate("direct", 1, spread(outputs, 100 + 6 * depth + 30 * g.taps), _direct)
+    direct = each_item(outputs, 1 + 0.06 * depth + 0.6 * g.taps, 10 + depth + 5 * g.taps, least=1200)
+    yield Candidate("direct", 1, 0 if outputs <= _SHARED_OUTPUTS and depth <= 64 else direct, _direct)
     deep, high, wide = g.three_axes
     small = max(high.taps, wide.taps) <= _MOST_RUN_TAPS and high.stride <= 2
-    if small and deep == Axis() and high.dilation == 1 and not g.transposed:
+    if target.schedule == "strips" and not g.transposed:
+        items = outputs / wide.made * math.ceil(wide.made / 8)
+        yield Candidate("direct", 8, items * (20 + 2 * depth) / target.cores, _rows)
+    elif small and deep == Axis() and high.dilation == 1 and not g.transposed:
         for run in (4, 7):
             items = outputs / high.made * math.ceil(high.made / run)
             loads = g.channels * wide.taps * ((run - 1) * high.stride + 2 * high.taps)
-            cycles = spread(items, 60 + 3 * loads + run * depth)
-            yield Candidate("direct", run, cycles, partial(_runs, run))
+            time = each_item(items, 0.045 * loads + run * (0.36 + 0.006 * depth))
+            yield Candidate("direct", run, time, partial(_runs, run))
     if not objection("gemm", g, weights.symbol):
-        for cycles, tile in tiles(gemm_sizes(weights, work.frames, _sizes(g)), target):
-            yield Candidate("gemm", tile, cycles, partial(_gemm, tile))
+        for time, tile in tiles(gemm_sizes(weights, work.frames, _sizes(g)), target):
+            yield Candidate("gemm", tile, time, partial(_gemm, tile))
     if not objection("winograd", g, weights.symbol):
         sizes = winograd.sizes(g, work.frames)
-        transforms = sum(spread(sizes.columns * each, 800) for each in (g.channels, g.filters))
-        if 4 * sizes.matrices * max(sizes.columns * max(g.channels, g.filters), g.channels * g.filters) > (
-            target.max_buffer_bytes
-        ):
+        transforms = sum(each_item(sizes.columns * each, 9, 300) for each in (g.channels, g.filters))
+        largest = max(sizes.columns * g.channels, sizes.columns * g.filters, g.channels * g.filters)
+        if 4 * sizes.matrices * largest > target.max_buffer_bytes:
             transforms = math.inf
-        for cycles, tile in tiles(sizes, target):
-            yield Candidate("winograd", tile, cycles + transforms, partial(winograd.launches, tile))
+        for time, tile in tiles(sizes, target):
+            yield Candidate("winograd", tile, time + transforms, partial(winograd.launches, tile))
 
 
 def _sizes(g: Geometry) -> Sizes:
@@ -96,14 +98,19 @@ def _scalars(g: Geometry) -> dict[str, int]:
 
 def _each(entry: str, g: Geometry, work: Work, ending: Ending, size: int, **constants: int) -> Launch:
     work.bind("left", work.inputs[1].symbol)
-    work.bind("right", work.inputs[0].symbol)
     scalars = {
         **_scalars(g),
         **ending.scalars,
+        "right_end": work.bind("right", work.inputs[0].symbol).symbol.size,
         "runs": math.ceil(g.three_axes[1].made / constants.get("RUN", 1)),
     }
     source = ending.source + kernel_source("nn_window")
     return each_element(source, entry, work, size, scalars=scalars, constants=constants)
+
+
+def _rows(g: Geometry, work: Work, ending: Ending) -> list[Launch]:
+    size = math.prod(g.shape[:-1])
+    return [_each("convolve_rows", g, work, ending, size, RIGHT_IS_SUM=loads_vectors(work.inputs[0]))]
 
 
 def _direct(g: Geometry, work: Work, ending: Ending) -> list[Launch]:
@@ -140,18 +147,6 @@ def _gemm(tile: Tile | None, g: Geometry, work: Work, ending: Ending) -> list[La
             "run_length": g.volume,
         }
         return [gemm_launch("nn_strided", ending, each, whole, tile, right, scalars)]
-    table = constant(_taps(g)) if weights.value is None else weights.derive(g, lambda _: _taps(g))
-    work.bind("tap_table", table)
+    work.bind("tap_table", g.tap_table)
     constants = {"TRANSPOSED": int(g.transposed), "SCATTERED": int(g.transposed and weights.value is None)}
     return [gemm_launch("nn_window", ending, each, whole, tile, right, scalars, constants)]
-
-
-def _taps(g: Geometry) -> Array:
-    """For each channel and tap: how far it is from the window's origin, and the bits that its room must have."""
-    offsets, needs = np.arange(g.channels), np.zeros(g.channels, int)
-    for axis in g.three_axes:
-        taps = np.arange(axis.taps)
-        shifts = -(taps * axis.dilation // axis.stride) if g.transposed else taps * axis.dilation
-        offsets = np.add.outer(offsets * axis.side, shifts)
-        needs = np.add.outer(needs << axis.taps, 1 << taps[::-1])
-    return np.stack([offsets, needs], axis=-1).astype(np.int32)

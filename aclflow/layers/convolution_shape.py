@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from ..graph.errors import GraphError
-from ..graph.network import Shape
+from ..graph.network import Shape, Symbol, constant
 from ..graph.records import Array
 
 _COLUMN_BYTES = 1 << 25
@@ -60,6 +61,17 @@ class Geometry:
     @property
     def made_volume(self) -> int:
         return math.prod(axis.made for axis in self.axes)
+
+    @cached_property
+    def tap_table(self) -> Symbol:
+        """For each channel and tap: its distance from the window's origin, and a bit for its place on each axis."""
+        shifts, needs = np.arange(self.channels), np.zeros(self.channels, int)
+        for axis in self.three_axes:
+            taps = np.arange(axis.taps)
+            steps = -(taps * axis.dilation // axis.stride) if self.transposed else taps * axis.dilation
+            shifts = np.add.outer(shifts * axis.side, steps)
+            needs = np.add.outer(needs << axis.taps, 1 << taps[::-1])
+        return constant(np.stack([shifts, needs], axis=-1), np.int32)
 
     def matrices(self, weights: Array) -> Array:
         """The weights by group, filter, channel and tap."""

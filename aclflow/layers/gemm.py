@@ -15,7 +15,7 @@ _MAX_GROUPS = 65_535
 _QUAD_BYTES = 16
 _LANES, _STRIP_ROWS, _STRIP_STAGE = 16, 192, 128
 _USUAL_CORES = 32  # OpenGL ES does not tell
-LAUNCH_CYCLES = 8000.0
+LAUNCH_NS = 8000
 
 
 class Sizes(NamedTuple):
@@ -55,12 +55,13 @@ class Tile(NamedTuple):
 
 
 _TILES = (
-    Tile(16, 16, 2, 2, 1, 8),
     Tile(8, 16, 2, 2, 1, 8),
-    Tile(8, 16, 2, 1, 1, 16),
+    Tile(8, 16, 2, 1, 1, 8),
     Tile(8, 16, 1, 1, 1, 16),
-    Tile(8, 8, 1, 1, 4, 32),
-    Tile(4, 4, 1, 1, 16, 64),
+    Tile(4, 16, 1, 1, 1, 16),
+    Tile(8, 8, 1, 1, 4, 64),
+    Tile(4, 8, 1, 1, 8, 64),
+    Tile(4, 4, 1, 1, 16, 128),
     Tile(4, 4, 1, 1, 8, 32),
 )
 
@@ -70,23 +71,30 @@ def cores(target: Target) -> int:
 
 
 def tiles(sizes: Sizes, target: Target) -> list[tuple[float, Tile | None]]:
-    """The tiles that `target` can run, each with an estimate of the cycles that it takes. A CPU has only None."""
-    count, rows, columns, depth = sizes
+    """The tiles that `target` can run, each with an estimate in nanoseconds. A CPU has only None."""
     if target.schedule == "strips":
-        strips = count * math.ceil(columns / _LANES)
-        return [(strips * (depth * (rows + 16) + 40 * rows) / target.cores, None)]
+        strips = sizes.matrices * math.ceil(sizes.columns / _LANES)
+        return [(strips * (sizes.depth * (0.4 * sizes.rows + 8) + 15 * sizes.rows) / target.cores, None)]
     return [
-        (_cycles(sizes, tile, cores(target)), tile)
+        (_estimate(sizes, tile, cores(target)), tile)
         for tile in _TILES
         if tile.group <= target.max_group and tile.shared_quads * _QUAD_BYTES <= target.shared_bytes
     ]
 
 
-def _cycles(sizes: Sizes, tile: Tile, cores: int) -> float:
+def _estimate(sizes: Sizes, tile: Tile, cores: int) -> float:
+    """The factors are fitted to timings on an NVIDIA H200. Few groups wait on memory, and many on each other."""
     groups = sizes.matrices * math.ceil(sizes.rows / tile.rows) * math.ceil(sizes.columns / tile.columns)
-    turns = math.ceil(sizes.depth / tile.stage) + 1
-    turn = tile.stage * (tile.rows * tile.columns / 128 + (tile.rows + tile.columns) / 4)
-    return LAUNCH_CYCLES + turns * (600 + math.ceil(groups / cores) * turn)
+    turns, area = math.ceil(sizes.depth / tile.stage), tile.rows * tile.columns
+    turn = tile.stage * (0.0041 * area + 0.1 * tile.rows + 0.12 * tile.columns)
+    alone = turns * (275 + 128 * turn / tile.group)
+    busy = math.ceil(groups / cores) * (turns * turn + 0.11 * area + 4 * tile.group)
+    return LAUNCH_NS + math.hypot(alone, busy)
+
+
+def loads_vectors(operand: Placed) -> int:
+    """Whether a CPU's kernel can sum the elements as they are stored."""
+    return int(operand.dtype in ("float32", "int32"))
 
 
 def gemm_sizes(left: Placed, frames: int, each: Sizes) -> Sizes:
@@ -109,8 +117,12 @@ def gemm_launch(
     """Multiplies the operands bound as `left` and `right`. The kernel file `layout` says where elements are."""
     if tile is None:
         entry, group, rows, columns = "multiply_strips", 1, _STRIP_ROWS, _LANES
-        plain = right.dtype.itemsize == 4 and right.dtype.kind != "u"
-        shape = {"LANES": _LANES, "TILE_ROWS": rows, "STAGE": _STRIP_STAGE, "RIGHT_IS_SUM": int(plain)}
+        shape = {
+            "LANES": _LANES,
+            "TILE_ROWS": rows,
+            "STAGE": _STRIP_STAGE,
+            "RIGHT_IS_SUM": loads_vectors(right),
+        }
     else:
         entry, group, rows, columns = "multiply_tiles", tile.group, tile.rows, tile.columns
         shape = {name.upper(): value for name, value in tile._asdict().items()}

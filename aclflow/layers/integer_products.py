@@ -7,28 +7,17 @@ from typing import Any
 import numpy as np
 
 from ..graph.errors import GraphError
-from ..graph.network import Symbol, constant
+from ..graph.network import Symbol
 from . import formulas
 from .convolution import convolution
 from .matmul import matmul
-from .pointwise import Formula
-from .shapes import Reshape
-
-_factor = Formula("factor", "{0} * {1} / {2}", lambda first, second, result: first * second / result)
-_requantize = Formula(
-    "requantize",
-    "int(clamp(rint(float({0}) * {1}) + float({2}), {3}, {4}))",
-    lambda sums, scale, zero, low, high: np.clip(np.rint(sums.astype(np.float32) * scale) + zero, low, high),
-)
+from .quantization import saturated
+from .shapes import along, reshape
 
 
 def _along(name: str, values: Symbol, operand: Symbol, axis: int) -> Symbol:
-    """One value, or one for each index of the operand's `axis` (from its end), shaped to broadcast so."""
-    if values.size == 1 or values.ndim > 1:
-        return values if values.size != 1 else Reshape(())(values)
-    if operand.ndim < -axis or values.size != operand.shape[axis]:
-        raise GraphError(f"{name} of shape {values.shape} does not suit a tensor of shape {operand.shape}")
-    return Reshape((values.size, *(1,) * (-axis - 1)))(values)
+    """Values with several axes already broadcast to the operand."""
+    return values if values.ndim > 1 and values.size > 1 else along(values, operand, axis, name)
 
 
 def _centred(operand: Symbol, zero: Symbol | None, axis: int) -> Symbol:
@@ -41,11 +30,11 @@ def _centred(operand: Symbol, zero: Symbol | None, axis: int) -> Symbol:
 def _requantized(sums: Symbol, first: Symbol, second: Symbol, scale: Symbol, zero: Symbol) -> Symbol:
     if zero.dtype not in (np.uint8, np.int8) or (scale.size, zero.size) != (1, 1):
         raise GraphError(f"the result takes one scale and one 8-bit zero point, not {scale} and {zero}")
-    first, second, scale = (formulas.cast(each, dtype=np.float32) for each in (first, second, scale))
-    factor = _factor(first, second, Reshape(())(scale))
-    limits = np.iinfo(zero.dtype)
-    low, high = constant(limits.min, np.float32), constant(limits.max, np.float32)
-    return _requantize(sums, factor, Reshape(())(zero), low, high, dtype=zero.dtype)
+    first, second, scale = (formulas.as_type(each, np.float32) for each in (first, second, scale))
+    factor = formulas.divide(formulas.multiply(first, second), reshape(scale, ()))
+    return saturated(
+        formulas.multiply(formulas.cast(sums, dtype=np.float32), factor), zero.dtype, reshape(zero, ())
+    )
 
 
 def integer_convolution(
@@ -85,7 +74,7 @@ def quantized_convolution(
         raise GraphError(f"the input takes one scale, not {x_scale}")
     sums = integer_convolution(x, weights, x_zero, weights_zero, bias, **window)
     by_filter = _along("the weights' scale", weights_scale, sums, 1 - sums.ndim)
-    return _requantized(sums, Reshape(())(x_scale), by_filter, y_scale, y_zero)
+    return _requantized(sums, reshape(x_scale, ()), by_filter, y_scale, y_zero)
 
 
 def quantized_matmul(

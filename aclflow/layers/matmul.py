@@ -14,7 +14,7 @@ from ..graph.records import Array
 from ..graph.routine import Launch
 from . import formulas
 from .gemm import Sizes, gemm_launch, gemm_sizes, strides, tiles
-from .shapes import Reshape
+from .shapes import Reshape, expand
 from .weighted_sum import WeightedSum
 
 _FEW_ROWS = 32
@@ -102,10 +102,7 @@ def matmul(a: Symbol, b: Symbol, bias: Symbol | None = None, *, transpose_b: boo
     right = Reshape((b.size, 1))(b) if b.ndim == 1 else b
     batch = _batch_shape(left, right)
     left, right = (
-        each
-        if math.prod(each.shape[:-2]) in (1, math.prod(batch))
-        else formulas.add(each, constant(np.zeros((*batch, 1, 1), each.dtype)))
-        for each in (left, right)
+        each if math.prod(each.shape[:-2]) == 1 else expand(each, (*batch, 1, 1)) for each in (left, right)
     )
     result = Matmul(transpose_b=transpose_b).biased(left, right, bias)
     shape = (*batch, *result.shape[-2:-1] * (a.ndim > 1), *result.shape[-1:] * (b.ndim > 1))

@@ -151,7 +151,7 @@ class WeightedSum(Layer):
         for formula, operand in line:
             bias = formula(bias, operand)
             if formula.name in ("multiply", "divide"):
-                factors = formula(constant(1, dtype), operand)
+                factors = formula(formulas.widened(constant(1, dtype)), operand)
                 weights = self.scaled(weights, Reshape((factors.size,))(factors))
         if not all(each.value is not None and np.isfinite(each.value).all() for each in (weights, bias)):
             return None
