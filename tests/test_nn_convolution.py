@@ -228,7 +228,7 @@ def test_scales_fold_into_every_kind_of_weights():
     close(frame["product"], x @ matrix * by_column)
     close(frame["dense"], (x @ matrix + by_column) * by_column)
     close(frame["unfolded"], (by_column - x @ matrix) * across)
-    assert (plan.count("multiply"), plan.count("divide")) == (1, 0)
+    assert (plan.count("+add: 1 launch"), plan.count("matmul+subtract+multiply: 1 launch")) == (3, 1)
 
 
 def test_float16_is_summed_in_float32(device):
@@ -238,7 +238,7 @@ def test_float16_is_summed_in_float32(device):
 
 
 def test_8_bit_sums_are_exact(device):
-    a, b = noise((3, 3000)) | 128, noise((3000, 5), seed=1) | 128
+    a, b = noise((3, 3000)) | 128, noise((3000, 5), np.int8) | -128
     same(apply(lambda s: nn.matmul(s, b), a, device=device), a.astype(np.int32) @ b)
 
 

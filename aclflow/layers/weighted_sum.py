@@ -28,9 +28,12 @@ class Ending(NamedTuple):
     scalars: dict[str, float]
 
 
+def is_narrow(dtype: DType) -> bool:
+    return dtype.kind in "iu" and dtype.itemsize < 4
+
+
 def sum_type(dtype: DType) -> DType:
-    """Narrow integers are summed in 32 bits, and other types give their own."""
-    return np.dtype(np.int32) if dtype.kind in "iu" and dtype.itemsize < 4 else dtype
+    return np.dtype(np.int32) if is_narrow(dtype) else dtype
 
 
 def sum_source(dtype: DType) -> str:
@@ -66,7 +69,8 @@ class WeightedSum(Layer):
 
     def describe(self, *inputs: Symbol) -> Sequence[tuple[Shape, DType]]:
         first, second = inputs[:2]
-        if first.dtype != second.dtype or first.dtype.kind == "b":
+        alike = first.dtype == second.dtype or (is_narrow(first.dtype) and is_narrow(second.dtype))
+        if not alike or first.dtype.kind == "b":
             raise GraphError(
                 f"its operands must be numbers of one type, not {first.dtype} and {second.dtype}"
             )
@@ -75,7 +79,7 @@ class WeightedSum(Layer):
 
     def numpy(self, *inputs: Array) -> Array:
         dtype = inputs[0].dtype
-        if narrow := sum_type(dtype) != dtype:
+        if narrow := is_narrow(dtype):
             working: DType = np.dtype(np.float64)  # exact for these, and BLAS has no integers
         else:
             working = np.dtype(np.float32) if dtype == np.float16 else dtype

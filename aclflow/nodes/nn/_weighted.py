@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -12,22 +11,16 @@ from ...graph.errors import GraphError, brief
 from ...graph.network import Symbol
 from ...graph.stream import Stream
 from ...layers import convolution as convolutions
-from ...layers import formulas, integer_products
+from ...layers import integer_products
 from ...layers import matmul as products
 from ...layers.shapes import Reshape
+from ...layers.weighted_sum import is_narrow, sum_type
 from .. import _checks as check
 from .._build import node
 from .._network import network, tensor
+from ._arguments import Sides, Weights, converted, each_axis, sides
 
 __all__ = ["convolution", "fully_connected", "matmul", "quantized_convolution", "transposed_convolution"]
-
-Weights: TypeAlias = Stream | npt.ArrayLike
-Sides: TypeAlias = int | Sequence[int]
-
-
-def _sides(name: str, value: object, low: int) -> tuple[int, ...]:
-    items = value if isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1 else [value]
-    return tuple(check.fixed(name, each, low) for each in items)  # type: ignore[attr-defined]
 
 
 class _Window:
@@ -36,14 +29,14 @@ class _Window:
     def __init__(
         self, stride: Sides, padding: Sides | str, dilation: Sides, groups: int, method: str
     ) -> None:
-        self.stride, self.dilation = _sides("stride", stride, 1), _sides("dilation", dilation, 1)
+        self.stride, self.dilation = sides("stride", stride, 1), sides("dilation", dilation, 1)
         self.same = isinstance(padding, str) and check.choice("padding", padding, ("same", "valid")) == "same"
-        self.padding = (0,) if isinstance(padding, str) else _sides("padding", padding, 0)
+        self.padding = (0,) if isinstance(padding, str) else sides("padding", padding, 0)
         self.groups = check.fixed("groups", groups)
         self.method = check.choice("method", method, convolutions.METHODS)
 
     def settings(self, x: Symbol, weights: Symbol, *, transposed: bool = False) -> dict[str, Any]:
-        strides, dilations = _each_axis("stride", self.stride, x), _each_axis("dilation", self.dilation, x)
+        strides, dilations = each_axis("stride", self.stride, x), each_axis("dilation", self.dilation, x)
         if self.same:
             spare = [
                 (taps - 1) * dilation + 1 - (stride if transposed else (side - 1) % stride + 1)
@@ -56,7 +49,7 @@ class _Window:
         elif len(self.padding) == 2 * (x.ndim - 2):
             pads = self.padding
         else:
-            pads = 2 * _each_axis("padding", self.padding, x)
+            pads = 2 * each_axis("padding", self.padding, x)
         return {
             "strides": strides,
             "pads": pads,
@@ -66,17 +59,19 @@ class _Window:
         }
 
 
-def _each_axis(name: str, values: tuple[int, ...], x: Symbol) -> tuple[int, ...]:
-    rank = x.ndim - 2
-    if rank > 0 and len(values) not in (1, rank):
-        raise GraphError(f"{name}={brief(values)} is not valid for shape {x.shape}; use one number or {rank}")
-    return values * rank if len(values) == 1 else values
+def _like(x: Symbol, other: Symbol, *, bias: bool = False) -> Symbol:
+    """A constant takes the type of the stream that it meets, but int8 and uint8 may be mixed."""
+    if (
+        other.value is None
+        or x.value is not None
+        or (not bias and is_narrow(x.dtype) and is_narrow(other.dtype))
+    ):
+        return other
+    return converted(other, sum_type(x.dtype), "bias") if bias else converted(other, x.dtype, "weights")
 
 
-def _like(x: Symbol, other: Symbol) -> Symbol:
-    """A constant takes the type of the float tensor that it meets."""
-    convert = other.value is not None and x.value is None and x.dtype.kind == "f" and other.dtype != x.dtype
-    return formulas.cast(other, dtype=x.dtype) if convert else other
+def _typed(x: Symbol, weights: Symbol, bias: Symbol | None = None) -> tuple[Symbol, Symbol, Symbol | None]:
+    return x, _like(x, weights), bias and _like(x, bias, bias=True)
 
 
 def _operands(s: Stream, weights: Weights, bias: Weights | None) -> list[Stream | Symbol]:
@@ -109,7 +104,7 @@ def convolution(
     window = _Window(stride, padding, dilation, groups, method)
 
     def define(x: Symbol, *rest: Symbol) -> Symbol:
-        return convolutions.convolution(x, *(_like(x, each) for each in rest), **window.settings(x, rest[0]))
+        return convolutions.convolution(*_typed(x, *rest), **window.settings(x, rest[0]))
 
     return network(define, *_operands(s, weights, bias), device=device)
 
@@ -134,13 +129,12 @@ def transposed_convolution(
     multiplied by its stride. The rest is as in `convolution`.
     """
     window = _Window(stride, padding, dilation, groups, method)
-    extra = _sides("output_padding", output_padding, 0)
+    extra = sides("output_padding", output_padding, 0)
 
     def define(x: Symbol, *rest: Symbol) -> Symbol:
         return convolutions.transposed_convolution(
-            x,
-            *(_like(x, each) for each in rest),
-            output_padding=_each_axis("output_padding", extra, x),
+            *_typed(x, *rest),
+            output_padding=each_axis("output_padding", extra, x),
             **window.settings(x, rest[0], transposed=True),
         )
 
@@ -170,9 +164,9 @@ def quantized_convolution(
     steps, zeros = _three("scales", scales), _three("zero_points", zero_points)
 
     def define(x: Symbol, w: Symbol, b: Symbol | None = None) -> Symbol:
-        x_zero, w_zero, y_zero = map(_whole, ["zero_points"] * 3, zeros, (x.dtype, w.dtype, x.dtype))
+        x_zero, w_zero, y_zero = map(converted, zeros, (x.dtype, w.dtype, x.dtype), ["zero_points"] * 3)
         operands = x, steps[0], x_zero, w, steps[1], w_zero, steps[2], y_zero
-        b = _whole("bias", b, np.dtype(np.int32)) if b is not None and b.value is not None else b
+        b = converted(b, np.dtype(np.int32), "bias") if b is not None and b.value is not None else b
         return integer_products.quantized_convolution(*operands, b, **window.settings(x, w))
 
     if not all(each.value is not None and (each.value > 0).all() for each in steps):
@@ -187,13 +181,6 @@ def _three(name: str, values: object) -> list[Symbol]:
             f"{name}={brief(values)} is not valid; give those of the input, the weights and the result"
         )
     return constants
-
-
-def _whole(name: str, values: Symbol, dtype: np.dtype[Any]) -> Symbol:
-    converted = formulas.cast(values, dtype=dtype)
-    if not np.array_equal(np.asarray(converted.value), np.asarray(values.value)):
-        raise GraphError(f"{name} must be whole numbers that fit {dtype}, not {brief(values.value)}")
-    return converted
 
 
 @node
@@ -212,7 +199,7 @@ def fully_connected(
             if x.ndim < 2 or x.size != x.shape[0] * w.shape[1]:
                 raise GraphError(f"weights of shape {w.shape} take {w.shape[1]} inputs, not shape {x.shape}")
             x = Reshape((x.shape[0], w.shape[1]))(x)
-        return products.matmul(x, *(_like(x, each) for each in (w, *rest)), transpose_b=True)
+        return products.matmul(*_typed(x, w, *rest), transpose_b=True)
 
     return network(define, *_operands(s, weights, bias), device=device)
 
