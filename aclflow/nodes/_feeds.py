@@ -7,17 +7,18 @@ from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Literal, NoReturn
+from typing import TYPE_CHECKING, Literal
 
 from ..graph.datum import Capture
-from ..graph.errors import GraphError, brief
+from ..graph.errors import GraphError
 from ..graph.joins import Merge, Sync
 from ..graph.operations import QueueingWriter, Sink, Source, SourceContext, Writer
 from ..graph.stream import Node, Stream
 from ..io.feeds.endpoint import Address, Endpoint
 from . import _checks as check
-from ._build import add_node, named_output, node
+from ._build import add_node, node
 from ._checks import PathLike
+from ._feed_parts import Arrays, Feed, checked_endpoint, named_streams
 
 if TYPE_CHECKING:
     import ssl
@@ -26,76 +27,12 @@ if TYPE_CHECKING:
 
 __all__ = ["receive", "record", "replay", "send"]
 
-Arrays = Literal["numpy", "lists"]
 _MOST_BYTES = 1 << 40
-
-
-class Feed:
-    """A source of named values: `feed[name]` is the stream of one."""
-
-    def __init__(self, source: Source) -> None:
-        if source.max_age is not None:
-            check.positive("max_age", source.max_age)
-        self._node = add_node(source)
-        self._streams: dict[str, Stream] = {}
-
-    def __getitem__(self, name: str) -> Stream:
-        try:
-            _check_name(name)
-        except GraphError as error:
-            raise error._at(self._node) from None
-        return self._streams.setdefault(name, named_output(self._node, name))
-
-    def __iter__(self) -> NoReturn:
-        raise GraphError("a feed's names are not known until it runs; pick one, as in feed['image']")
-
-    def __repr__(self) -> str:
-        return f"<{self._node.name}(...): pick a stream, as in feed['image']>"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Receiver(Source):
     endpoint: Endpoint
-
-
-def _check_name(name: object) -> None:
-    if not isinstance(name, str) or name in ("", "meta"):
-        raise GraphError(f"{brief(name)} cannot name a value; use any text but 'meta'")
-
-
-def _named(streams: Mapping[str, Stream], arrays: Arrays) -> tuple[list[str], list[Stream]]:
-    check.choice("arrays", arrays, ("numpy", "lists"))
-    if not isinstance(streams, Mapping) or not streams:
-        raise GraphError(f"it takes a dict from names to streams, not {brief(streams)}")
-    for name in streams:
-        _check_name(name)
-    return list(streams), [check.stream(each, repr(name))._presented() for name, each in streams.items()]
-
-
-def _checked(endpoint: Endpoint) -> Endpoint:
-    import ssl
-
-    address, tls, token = endpoint.address, endpoint.tls, endpoint.token
-    if token is not None and not (isinstance(token, str) and token.isprintable() and 0 < len(token) <= 512):
-        raise GraphError("token= must be printable text of 1 to 512 characters")
-    if tls is not None and not isinstance(tls, ssl.SSLContext):
-        raise GraphError(f"tls={brief(tls)} is not valid; use an ssl.SSLContext")
-    if tls is not None and address.scheme != "tls" and address.given is None:
-        raise GraphError(f"tls= is for a tls:// address, and {address} would not be encrypted")
-    if endpoint.timeout is not None:
-        check.positive("timeout", endpoint.timeout)
-    check.fixed("max_clients", endpoint.max_clients)
-    if endpoint.listen:
-        if address.scheme == "tls" and tls is None:
-            raise GraphError(f"listening on {address} needs tls=, an ssl.SSLContext with your certificate")
-        if tls is not None and tls.protocol == ssl.PROTOCOL_TLS_CLIENT:
-            raise GraphError(
-                "tls= is a client's context; use ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)"
-            )
-        endpoint.check_exposure(address.host)
-    elif address.given is not None or (address.scheme != "unix" and not address.port):
-        raise GraphError(f"cannot connect to {'a socket' if address.given else 'port 0'}; add listen=True")
-    return endpoint
 
 
 def _receivers(origin: Node) -> Iterator[Endpoint]:
@@ -138,7 +75,9 @@ def receive(
     or sends a message of over `max_bytes`, or one that is malformed or that the graph cannot take.
     """
     where = Address.parse(address)
-    endpoint = _checked(Endpoint(where, listen, token, tls, insecure, reconnect, timeout, max_clients))
+    endpoint = checked_endpoint(
+        Endpoint(where, listen, token, tls, insecure, reconnect, timeout, max_clients)
+    )
     limit = check.fixed("max_bytes", max_bytes, 1, _MOST_BYTES)
 
     def read(context: SourceContext) -> Generator[Capture, None, None]:
@@ -181,7 +120,7 @@ def send(
     `receive`. When `backlog` bytes wait for a peer, `on_full` either blocks the graph or drops that peer's
     oldest frames. `arrays="lists"` serves readers without NumPy. The other arguments are as for `receive`.
     """
-    names, operands = _named(streams, arrays)
+    names, operands = named_streams(streams, arrays)
     drops = check.choice("on_full", on_full, ("block", "drop")) == "drop"
     check.fixed("backlog", backlog, 1, _MOST_BYTES)
     where = Address.parse(address)
@@ -193,7 +132,7 @@ def send(
         )
     if shared is not None and (token not in (None, shared.token) or tls not in (None, shared.tls)):
         raise GraphError(f"it answers the clients of {where}, so give token= and tls= to that receive")
-    endpoint = shared or _checked(endpoint)
+    endpoint = shared or checked_endpoint(endpoint)
     check.fixed("min_clients", min_clients, 0, max_clients if listen and shared is None else 0)
 
     def open_writer() -> QueueingWriter:
@@ -214,7 +153,7 @@ def record(path: PathLike, streams: Mapping[str, Stream], *, arrays: Arrays = "n
     Nothing is compressed, and each frame is flushed. A frame whose values are all skipped is left out.
     """
     file = check.file_path(path)
-    names, operands = _named(streams, arrays)
+    names, operands = named_streams(streams, arrays)
 
     def open_writer() -> Writer:
         from ..io.feeds.encoder import Encoder

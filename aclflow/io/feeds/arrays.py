@@ -30,7 +30,7 @@ def text_of(value: object) -> object:
 
 
 def text_keys(pairs: dict[Any, Any]) -> dict[Any, Any]:
-    return {text_of(key): value for key, value in pairs.items()}
+    return {(k if type(k) is str else text_of(k)): value for k, value in pairs.items()}
 
 
 def array_fields(array: Array) -> tuple[dict[bytes, Any], memoryview]:

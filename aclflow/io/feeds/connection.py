@@ -20,7 +20,7 @@ from .endpoint import is_loopback
 T = TypeVar("T")
 
 _POLL_MILLISECONDS = 200
-_LOCAL_BUFFER_BYTES = 1 << 20  # with more on their way, bytes leave the cache before they are read
+_UNIX_BUFFER_BYTES = 1 << 20  # unlike TCP's, it does not grow by itself
 # Keeping alive finds a peer that has lost its power. BBR would pace a link that has no wire.
 _TCP_OPTIONS: dict[str, Any] = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 _LOOPBACK_OPTIONS = {"TCP_CONGESTION": b"reno"}
@@ -34,12 +34,10 @@ def reason(error: BaseException) -> str:
 
 def _tune(raw: socket.socket) -> None:
     with suppress(OSError):  # it is not connected yet, or no longer; or the system forbids the last option
-        unix = raw.family == socket.AF_UNIX
-        if local := unix or is_loopback(raw.getpeername()[0]):
-            for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
-                raw.setsockopt(socket.SOL_SOCKET, option, _LOCAL_BUFFER_BYTES)
-        if unix:
+        if raw.family == socket.AF_UNIX:
+            raw.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER_BYTES)
             return
+        local = is_loopback(raw.getpeername()[0])
         raw.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in (_TCP_OPTIONS | (_LOOPBACK_OPTIONS if local else {})).items():
             if hasattr(socket, name):

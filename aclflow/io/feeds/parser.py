@@ -116,12 +116,14 @@ class Parser:
         items: list[Any] = []
         while len(items) < count:
             self._fill(1)
-            items += self._whole(count - len(items)) or self._partial(depth)
+            items += self._whole(count - len(items))
+            if len(items) < count and self._start < self._end:
+                items += self._partial(depth)
         return items
 
     def _whole(self, most: int) -> list[Any]:
         """The next values, as far as they lie whole in the buffer. Skipping builds nothing, so it is safe."""
-        scout = msgpack.Unpacker(max_buffer_size=_BUFFER_BYTES)
+        scout = msgpack.Unpacker(max_buffer_size=self._end - self._start)
         scout.feed(self._buffer[self._start : self._end])
         count = size = 0
         try:
@@ -199,8 +201,7 @@ def _restored(value: Any, depth: int) -> Any:
     if is_complex(value):
         return complex(value[b"data"])
     holds_array = is_array(value)
-    value = {
-        key: item if holds_array and isinstance(item, np.ndarray) else _restored(item, depth + 1)
-        for key, item in value.items()
-    }
+    for key, item in value.items():
+        if type(item) in (list, dict) or (type(item) is np.ndarray and not holds_array):
+            value[key] = _restored(item, depth + 1)
     return array_from(value) if holds_array else value
