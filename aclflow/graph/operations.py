@@ -119,7 +119,8 @@ class Compute:
 class Fallback:
     """Another library's way to run a network, and what aclflow lacks to run it itself.
 
-    `start` is told how many threads, of at most `workers`, will call the function that it makes.
+    `start` is told how many threads, of at most `workers`, will call the function that it makes. It is
+    quick the second time, and raises `DeviceError` if the library is absent or refuses the network.
     """
 
     name: str

@@ -11,7 +11,7 @@ import onnx
 from onnx import AttributeProto, numpy_helper
 
 from ..graph.network import Symbol, constant
-from .table import OnnxNode
+from .table import TABLE, OnnxNode
 
 Opsets = Mapping[str, int]
 
@@ -34,7 +34,8 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def schema_of(node: onnx.NodeProto, opset: int) -> onnx.defs.OpSchema | None:
+def schema_of(node: onnx.NodeProto, opset: int) -> Any:
+    """Its `OpSchema`, whose type stubs are incomplete, or None."""
     try:
         return onnx.defs.get_schema(node.op_type, opset, _domain(node.domain))
     except onnx.defs.SchemaError:
@@ -54,17 +55,36 @@ def read_nodes(
     for proto in reversed(protos):
         if needed.isdisjoint(proto.output):
             continue
-        domain = _domain(proto.domain)
-        schema = schema_of(proto, opsets[domain])
-        defaults = {name: each.default_value for name, each in schema.attributes.items()} if schema else {}
-        given = defaults | {each.name: each for each in proto.attribute}
-        attributes = {name: _attribute(each, opsets) for name, each in given.items() if each.type}
         wanted = [name if name in needed else "" for name in proto.output]
-        operator = f"{domain}.{proto.op_type}" if domain else proto.op_type
-        nodes.append(OnnxNode(operator, opsets[domain], attributes, list(proto.input), wanted, proto))
+        nodes.append(read_node(proto, wanted, opsets))
         needed.difference_update(wanted)
         needed.update(filter(None, proto.input), *(each.reads for each in bodies_of(nodes[-1])))
     return Body(nodes[::-1], constants, outputs, needed - constants.keys())
+
+
+def read_node(proto: onnx.NodeProto, wanted: Sequence[str], opsets: Opsets) -> OnnxNode:
+    domain = _domain(proto.domain)
+    attributes = {
+        name: _attribute(each, opsets) for name, each in attributes_of(proto, opsets[domain]).items()
+    }
+    operator = f"{domain}.{proto.op_type}" if domain else proto.op_type
+    return OnnxNode(operator, opsets[domain], attributes, list(proto.input), wanted, proto)
+
+
+def attributes_of(node: onnx.NodeProto, opset: int) -> dict[str, AttributeProto]:
+    """Those that it has, and the defaults of the others."""
+    schema = schema_of(node, opset)
+    defaults = {name: each.default_value for name, each in schema.attributes.items()} if schema else {}
+    return {name: each for name, each in defaults.items() if each.type} | {a.name: a for a in node.attribute}
+
+
+def standard(name: str, *inputs: Symbol | None, **attributes: Any) -> Symbol:
+    """What one of ONNX's own operators gives, for a translation that is made of others."""
+    node = read_node(onnx.helper.make_node(name, [], ["y"], **attributes), ["y"], {"": 21})
+    made = TABLE[name].translate(node, *inputs)
+    result = made if isinstance(made, Symbol) else made[0]
+    assert result is not None
+    return result
 
 
 def bodies_of(node: OnnxNode) -> list[Body]:

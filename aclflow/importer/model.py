@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..graph.errors import GraphError, brief
@@ -12,18 +13,25 @@ from ..layers import formulas
 from .body import opsets_of, read_graph
 from .loading import damaged, load
 from .onnx_runtime import OnnxRuntime
+from .rows import trace_rows
 from .signature import inputs_of
-from .survey import survey
+from .survey import Survey
 from .tracing import Tracer
+
+_TRIAL_LENGTHS = (224, 640, 32, 256)
 
 
 class Model:
-    """`inputs` are those that streams supply, and `fixed` are the others."""
+    """`inputs` are those that streams supply, and `fixed` are the others.
+
+    The inputs in `stacked` are declared with a batch of 1, and take any number of rows all the same.
+    """
 
     def __init__(self, path: Path, *, float16: bool = False) -> None:
         self.proto, self.float16 = load(path), float16
         self.inputs = inputs_of(self.proto.graph)
         self.fixed: dict[str, Symbol] = {}
+        self.stacked: set[str] = set()
         try:
             self.body = read_graph(self.proto.graph, opsets_of(self.proto.opset_import))
         except Exception as error:
@@ -41,6 +49,13 @@ class Model:
             self.fixed[self.inputs[position].name] = constant(self.inputs[position].converted(value))
         self.inputs = [each for each in self.inputs if each.name not in self.fixed]
 
+    def stack(self, positions: Collection[int]) -> None:
+        """Let the streams at some positions have any number of rows."""
+        for position, declared in enumerate(self.inputs):
+            if position in positions and declared.sides and declared.sides[0] == 1:
+                self.stacked.add(declared.name)
+                self.inputs[position] = replace(declared, sides=("rows", *declared.sides[1:]))
+
     def _scope(self, inputs: Sequence[Symbol]) -> dict[str, Symbol]:
         scope = dict(self.fixed)
         for declared, symbol in zip(self.inputs, inputs, strict=True):
@@ -51,13 +66,27 @@ class Model:
         return scope
 
     def define(self, *inputs: Symbol) -> list[Symbol]:
-        return [each for each in Tracer().run(self.body, self._scope(inputs)) if each is not None]
+        scope = self._scope(inputs)
+        if self.stacked:
+            return trace_rows(self.body, scope, self.stacked, float16=self.float16)
+        return Tracer(float16=self.float16).results(self.body, scope)
 
     def fallback(self, known: Sequence[Symbol | None]) -> Fallback:
-        """`known` has those of the inputs whose shapes are certain already."""
-        trial = [
-            s or Symbol(tuple(1 if isinstance(e, str) else e for e in d.sides or ()), d.dtype)
-            for d, s in zip(self.inputs, known, strict=True)
-        ]
-        missing = survey(self.body, self._scope(trial))
-        return OnnxRuntime(self.proto, self.inputs, self.fixed).fallback(missing)
+        """`known` has those of the inputs whose shapes are certain already. The others are guessed."""
+        pairs = [(d, None if d.name in self.stacked else s) for d, s in zip(self.inputs, known, strict=True)]
+        certain = all(symbol is not None or declared.is_fixed for declared, symbol in pairs)
+        runtime = OnnxRuntime(self.proto, self.inputs, self.fixed, self.stacked)
+        surveys = []
+        for length in _TRIAL_LENGTHS:
+            trial = [symbol or declared.example(length) for declared, symbol in pairs]
+            surveys.append(Survey(self.body, self._scope(trial), float16=self.float16))
+            if certain or not surveys[-1].failures:
+                break
+        best = min(surveys, key=lambda each: len(each.failures))
+        if best.failures and not best.missing:
+            node, failure = surveys[-1].failures[0]
+            if runtime.runs(trial):  # so the model is sound
+                return runtime.fallback([f"{node.operator} as it is here ({failure})"])
+            if certain:
+                raise failure
+        return runtime.fallback(list(best.missing))

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 
-from ..graph.errors import DeviceError, GraphError
+from ..graph.errors import DeviceError, Error, GraphError
 from ..graph.network import Symbol
 from ..graph.operations import Fallback
 from ..graph.records import Array
 from .loading import one_line
+from .rows import row_shape
 from .signature import Declared
 
-_MOST_WORKERS = 4
+_MOST_WORKERS = 8
 _FATAL_ONLY = 4  # its errors reach the caller as exceptions
 
 
@@ -27,9 +28,13 @@ def _cores() -> int:
 
 class OnnxRuntime:
     def __init__(
-        self, proto: onnx.ModelProto, inputs: Sequence[Declared], fixed: Mapping[str, Symbol]
+        self,
+        proto: onnx.ModelProto,
+        inputs: Sequence[Declared],
+        fixed: Mapping[str, Symbol],
+        stacked: Collection[str],
     ) -> None:
-        self._proto, self._inputs = proto, inputs
+        self._proto, self._inputs, self._stacked = proto, inputs, stacked
         self._fixed = {name: each.value for name, each in fixed.items()}
         self._sessions: dict[int, Any] = {}
         self._lock = threading.Lock()
@@ -37,28 +42,46 @@ class OnnxRuntime:
     def fallback(self, missing: Sequence[str]) -> Fallback:
         return Fallback("ONNX Runtime", self._start, min(_cores(), _MOST_WORKERS), missing)
 
+    def runs(self, inputs: Sequence[Symbol]) -> bool:
+        """Whether it takes the model, and inputs like these."""
+        try:
+            self._start(1)(*(np.ones(each.shape, each.dtype) for each in inputs))
+        except Error:
+            return False
+        return True
+
     def _start(self, callers: int) -> Callable[..., Sequence[Array]]:
         # Frames side by side use the cores better than threads within a frame, which wait at every layer.
-        threads = max(1, _cores() // callers)
+        # The callers share the session's threads, and it counts one of them among its own.
+        threads = max(1, _cores() - callers + 1)
         with self._lock:
             if threads not in self._sessions:
                 self._sessions[threads] = self._session(threads)
         session = self._sessions[threads]
 
         def run(*values: object) -> Sequence[Array]:
-            feed = dict(self._fixed)
+            feed: dict[str, Any] = dict(self._fixed)
             for declared, array in zip(self._inputs, map(np.asarray, values), strict=True):
                 if declared.takes_number(array.shape, array.dtype):
                     array = array.astype(declared.dtype)
                 declared.check(array.shape, array.dtype)
                 feed[declared.name] = array
             try:
-                results: Sequence[Array] = session.run(None, feed)
+                results: Sequence[Array] = (
+                    self._by_rows(session, feed) if self._stacked else session.run(None, feed)
+                )
             except Exception as error:
                 raise GraphError(f"ONNX Runtime cannot run it on these inputs: {one_line(error)}") from error
             return results
 
         return run
+
+    def _by_rows(self, session: Any, feed: dict[str, Any]) -> list[Array]:
+        rows = zip(*(feed[name][:, None] for name in self._stacked), strict=True)
+        singles = [session.run(None, feed | dict(zip(self._stacked, row, strict=True))) for row in rows]
+        return [
+            np.stack(parts).reshape(-1, *row_shape(parts[0].shape)) for parts in zip(*singles, strict=True)
+        ]
 
     def _session(self, threads: int) -> Any:
         try:

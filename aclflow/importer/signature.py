@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 
 from ..graph.errors import GraphError, brief
-from ..graph.network import Shape
+from ..graph.network import Shape, Symbol
 from ..graph.records import Array, DType
-from .table import data_type
+from .table import data_type, printable
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,19 @@ class Declared:
         if self.sides is None:
             return f"{self.dtype} of any shape"
         return f"{self.dtype} of shape ({', '.join(map(str, self.sides))}{',' * (len(self.sides) == 1)})"
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.sides is not None and not any(isinstance(side, str) for side in self.sides)
+
+    def example(self, length: int) -> Symbol:
+        """A likely input: one picture of three channels, as far as the model allows."""
+        sides = self.sides if self.sides is not None else ("any",) * 4
+        usual = (1, 3, length, length) if len(sides) == 4 else (1, *[length] * len(sides))
+        if len(sides) == 4 and isinstance(sides[1], str) and sides[3] in (1, 3):
+            usual = (1, length, length, 3)
+        shape = tuple(u if isinstance(side, str) else side for side, u in zip(sides, usual, strict=False))
+        return Symbol(shape, self.dtype)
 
     def takes_number(self, shape: Shape, dtype: DType) -> bool:
         """A single number has no type of its own in a stream, so it takes the model's."""
@@ -71,13 +83,15 @@ def declared(value: onnx.ValueInfoProto) -> Declared | None:
     if not tensor.elem_type:
         return None
     sides = tuple(
-        side.dim_value if side.HasField("dim_value") and side.dim_value >= 0 else side.dim_param or "any"
+        side.dim_value
+        if side.HasField("dim_value") and side.dim_value >= 0
+        else printable(side.dim_param or "any")
         for side in tensor.shape.dim
     )
     return Declared(value.name, data_type(tensor.elem_type), sides if tensor.HasField("shape") else None)
 
 
-def inputs_of(graph: onnx.GraphProto) -> Sequence[Declared]:
+def inputs_of(graph: onnx.GraphProto) -> list[Declared]:
     """Old models list their weights as inputs too."""
     weights = {each.name for each in graph.initializer} | {e.values.name for e in graph.sparse_initializer}
     found = []

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -34,6 +35,7 @@ class OnnxNode:
     inputs: Sequence[str]
     outputs: Sequence[str]
     proto: onnx.NodeProto
+    expansions: dict[Hashable, Any] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.attributes:
@@ -48,7 +50,7 @@ class OnnxNode:
         return output < len(self.outputs) and bool(self.outputs[output])
 
     def __str__(self) -> str:
-        return f"the {self.operator} node {brief(self.proto.name or next(iter(self.proto.output), ''))}"
+        return f"the {printable(self.operator)} node {brief(self.proto.name or next(iter(self.proto.output), ''))}"
 
 
 class Entry(NamedTuple):
@@ -73,6 +75,11 @@ def operator(*names: str, constants: Collection[int] = ()) -> Callable[[T], T]:
         return translate
 
     return enter
+
+
+def printable(name: str) -> str:
+    """A name from a model, fit for a message."""
+    return name if re.fullmatch(r"[\w.]{1,60}", name) else brief(name)
 
 
 def integers(symbol: Symbol) -> tuple[int, ...]:

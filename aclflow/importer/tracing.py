@@ -2,54 +2,83 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..graph.errors import GraphError, blame, brief
+from ..graph.errors import GraphError, brief
 from ..graph.network import Symbol
-from ..graph.records import DType
+from ..layers import formulas
 from . import operators as operators
 from .body import Body, schema_of
-from .table import TABLE, Missing, OnnxNode, integers
+from .definitions import folded, function_of
+from .table import TABLE, Entry, Missing, OnnxNode, integers, printable
 
-Scope = ChainMap[str, Symbol]
-Inputs = Sequence[Symbol | None]
+Scope = Mapping[str, Symbol]
+Symbols = Sequence[Symbol | None]
 _ON_DEVICES = set(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "f2", "f4"]))
 _IN_CONSTANTS = _ON_DEVICES | {np.dtype(np.float64), np.dtype(np.uint64)}
 _OLDEST_OPSET = 7  # before it, broadcasting had other rules
 
 
-def check_type(dtype: DType, *, is_constant: bool = False) -> None:
-    if dtype not in (_IN_CONSTANTS if is_constant else _ON_DEVICES):
-        raise Missing(f"on {'strings' if dtype.kind in 'OUS' else dtype}")
+class Lack(GraphError):
+    """A node is valid, and aclflow cannot run it. `what` is the operator, and the feature if it is only that."""
+
+    def __init__(self, node: OnnxNode, missing: Missing) -> None:
+        self.what = f"{printable(node.operator)} {missing}".rstrip()
+        super().__init__(f"{node}: aclflow lacks {self.what}")
 
 
-def variable_input(node: OnnxNode, position: int) -> Missing:
+def check_type(symbol: Symbol, *, on_device: bool = False) -> None:
+    if symbol.dtype not in (_ON_DEVICES if on_device or symbol.value is None else _IN_CONSTANTS):
+        raise Missing(f"on {'strings' if symbol.dtype.kind in 'OUS' else symbol.dtype}")
+
+
+def _variable_input(node: OnnxNode, position: int) -> Missing:
     schema = schema_of(node.proto, node.opset)
     name = schema.inputs[position].name if schema and position < len(schema.inputs) else position
     return Missing(f"whose input {name} depends on the data")
 
 
 class Tracer:
-    def run(self, body: Body, outer: Mapping[str, Symbol]) -> list[Symbol | None]:
-        scope: Scope = ChainMap({}, dict(body.constants), outer)  # type: ignore[arg-type]
+    """With `float16`, what would be stored as float32 between the nodes is stored as float16."""
+
+    def __init__(self, *, float16: bool = False) -> None:
+        self._float16 = float16
+
+    def results(self, body: Body, inputs: Scope) -> list[Symbol]:
+        """The outputs of a whole model."""
+        stored = {name: self._stored(each) for name, each in inputs.items()}
+        results = [each for each in self.run(body, stored) if each is not None]
+        widen = self._float16
+        return [formulas.cast(s, dtype=np.float32) if widen and s.dtype == np.float16 else s for s in results]
+
+    def _stored(self, symbol: Symbol) -> Symbol:
+        narrows = self._float16 and symbol.value is None and symbol.dtype == np.float32
+        return formulas.cast(symbol, dtype=np.float16) if narrows else symbol
+
+    def run(self, body: Body, outer: Scope) -> Symbols:
+        scope = {**outer, **body.constants}
         for node in body.nodes:
-            results = self.visit(node, scope)
-            scope.update({n: s for n, s in zip(node.outputs, results, strict=False) if n and s is not None})
+            for name, symbol in zip(node.outputs, self.visit(node, scope), strict=False):
+                if name and symbol is not None:
+                    scope[name] = self._stored(symbol)
         return [scope.get(name) for name in body.outputs]
 
-    def visit(self, node: OnnxNode, scope: Scope) -> Inputs:
+    def visit(self, node: OnnxNode, scope: Scope) -> Symbols:
         try:
-            return self.outputs(node, scope)
+            return self._outputs(node, scope)
         except Missing as missing:
-            raise GraphError(f"{node}: aclflow lacks {node.operator} {missing}".rstrip()) from None
+            raise Lack(node, missing) from None
+        except Lack:
+            raise
+        except GraphError as error:
+            raise GraphError(f"{node}: {error}") from error.__cause__
         except Exception as error:
-            failure = blame(node, error, GraphError)
-            raise GraphError(str(failure)) from failure.__cause__
+            given = " and ".join(str(scope[name]) for name in node.inputs if name in scope)
+            raise GraphError(f"{node} cannot take {given}: {error}") from error
 
-    def outputs(self, node: OnnxNode, scope: Scope) -> Inputs:
+    def _outputs(self, node: OnnxNode, scope: Scope) -> Symbols:
         if unmade := [name for name in node.inputs if name and name not in scope]:
             raise GraphError(f"nothing before it makes its input {brief(unmade[0])}")
         inputs = [scope[name] if name else None for name in node.inputs]
@@ -58,24 +87,38 @@ class Tracer:
         if node.operator == "If":
             [condition] = inputs
             if condition is None or condition.value is None:
-                raise variable_input(node, 0)
+                raise _variable_input(node, 0)
             return self.run(node["then_branch" if any(integers(condition)) else "else_branch"], scope)
-        return self.translate(node, inputs)
+        try:
+            entry = TABLE.get(node.operator)
+            return _expanded(node, inputs) if entry is None else _translated(node, entry, inputs)
+        except Missing:
+            if (results := folded(node, inputs)) is None:
+                raise
+            return results
 
-    def translate(self, node: OnnxNode, inputs: Inputs) -> Inputs:
-        if (entry := TABLE.get(node.operator)) is None:
-            raise Missing
-        if node.opset < _OLDEST_OPSET and node.get("broadcast") and "axis" in node.attributes:
-            raise Missing(f"with the broadcasting of opset {node.opset}")
-        for position, symbol in enumerate(inputs):
-            if symbol is not None:
-                if position in entry.constants and symbol.value is None:
-                    raise variable_input(node, position)
-                check_type(symbol.dtype, is_constant=symbol.value is not None)
-        made = entry.translate(node, *inputs)
-        results = [made] if isinstance(made, Symbol) else list(made)
-        for number in filter(node.wants, range(len(node.outputs))):
-            if number >= len(results) or (symbol := results[number]) is None:
-                raise Missing(f"with {number + 1} outputs")
-            check_type(symbol.dtype, is_constant=symbol.value is not None)
-        return results
+
+def _translated(node: OnnxNode, entry: Entry, inputs: Symbols) -> Symbols:
+    if node.opset < _OLDEST_OPSET and node.get("broadcast") and "axis" in node.attributes:
+        raise Missing(f"with the broadcasting of opset {node.opset}")
+    for position, symbol in enumerate(inputs):
+        if symbol is not None:
+            if position in entry.constants and symbol.value is None:
+                raise _variable_input(node, position)
+            check_type(symbol)
+    made = entry.translate(node, *inputs)
+    results = [made] if isinstance(made, Symbol) else list(made)
+    for number in filter(node.wants, range(len(node.outputs))):
+        if number >= len(results) or (symbol := results[number]) is None:
+            raise Missing(f"with {number + 1} outputs")
+        check_type(symbol)
+    return results
+
+
+def _expanded(node: OnnxNode, inputs: Symbols) -> Symbols:
+    function = function_of(node, inputs)
+    scope = {name: each for name, each in zip(function.inputs, inputs, strict=False) if each is not None}
+    try:
+        return Tracer().run(function.body, scope)
+    except Lack as lack:
+        raise Missing(f"(for want of {lack.what})") from None

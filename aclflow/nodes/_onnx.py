@@ -70,6 +70,7 @@ def onnx(
     model.check_count(len(inputs))
     model.fix({k: each for k, each in enumerate(inputs) if not isinstance(each, Stream)})
     streams = [each if each._padded else each._presented() for each in inputs if isinstance(each, Stream)]
+    model.stack([position for position, each in enumerate(streams) if each._padded])
     known = [None if each._known.spec is None else input_symbol(each._known.spec) for each in streams]
     names = model.body.outputs
     made = network_many(

@@ -146,7 +146,7 @@ class Engine:
         by_name = {backend.name: backend for backend in backends.values()}
         homes = {n: backends[n.device] for n in blueprint.nodes if isinstance(n.operation, Compute | Network)}
         reasons = {
-            node: why for node, home in homes.items() if (why := reason_to_fall_back(node, home, options))
+            node: why for node, home in homes.items() if (why := reason_to_fall_back(node, home, session))
         }
         stages = blueprint.stages({n: homes[n] for n in homes if n not in reasons}, fuse=options.fuse)
         # Frames are read into the memory of the first device that will want them.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,27 +14,37 @@ from ..graph.errors import DeviceError, Error, GraphError, blame
 from ..graph.operations import Fallback, Network
 from ..graph.records import Array
 from ..graph.stream import Node, Port
-from .options import Options
 from .session import Session
 from .stage import StageTask
 from .ticket import Ticket, Value
-from .waking import result_of
+
+_log = logging.getLogger("aclflow")
 
 
 def fallback_of(node: Node) -> Fallback | None:
     return node.operation.fallback if isinstance(node.operation, Network) else None
 
 
-def reason_to_fall_back(node: Node, backend: Backend, options: Options) -> str | None:
+def reason_to_fall_back(node: Node, backend: Backend, session: Session) -> str | None:
+    """None if `backend` is to run the node, as it is wherever it can and the other library cannot."""
     if (fallback := fallback_of(node)) is None:
         return None
     if fallback.missing:
         reason = f"aclflow lacks {'; '.join(fallback.missing)}"
-        if options.strict:
+        if session.options.strict:
             raise DeviceError(f"{reason}. Drop strict=True to run it on {fallback.name}")._at(node)
-        return reason
-    automatic = (node.device or options.device) == "auto"
-    return "there is no GPU" if automatic and not backend.is_gpu else None
+    elif (node.device or session.options.device) == "auto" and not backend.is_gpu:
+        reason = "there is no GPU"
+    else:
+        return None
+    try:
+        fallback.start(min(fallback.workers, session.depth))
+    except DeviceError as error:
+        if fallback.missing:
+            raise DeviceError(f"{reason}, and {error}")._at(node) from error.__cause__
+        _log.info("%s stays on %s, as %s", node, backend.name, error)
+        return None
+    return reason
 
 
 class FallbackStage(StageTask):
@@ -43,16 +54,16 @@ class FallbackStage(StageTask):
         fallback = fallback_of(self._node)
         assert fallback is not None
         self.explanation = f"runs on {fallback.name}, as {reason}"
-        self._fallback = fallback
-        self._workers = Workers(self._node.name, min(fallback.workers, session.depth))
-        self._call: Callable[..., Sequence[Array]] | None = None
+        threads = min(fallback.workers, session.depth)
+        self._call = fallback.start(threads)
+        self._workers = Workers(self._node.name, threads)
 
     async def start(self, ticket: Ticket) -> tuple[Completion, None]:
-        if self._call is None:
-            threads = min(self._fallback.workers, self.session.depth)
-            self._call = await result_of(self._workers.submit(self._fallback.start, threads))
         inputs = [ticket.values[stream._port].data for stream in self._node.streams]
-        return self._workers.submit(self._call, *inputs), None
+        return self._workers.submit(self._run, ticket, inputs), None
+
+    def _run(self, ticket: Ticket, inputs: Sequence[object]) -> Sequence[Array]:
+        return self._call(*inputs) if self.session.is_wanted(ticket) else ()
 
     def finish(self, ticket: Ticket, result: Sequence[Array], note: None) -> None:
         for number, array in enumerate(result):

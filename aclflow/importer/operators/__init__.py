@@ -2,4 +2,4 @@
 
 # ruff: noqa: F401
 
-from . import constants, elementwise, moving, normalizing, reducing, reshaping, resizing
+from . import constants, elementwise, microsoft, moving, normalizing, products, reducing, reshaping, resizing

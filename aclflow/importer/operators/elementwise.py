@@ -110,7 +110,7 @@ def _is_inf(node: OnnxNode, x: Symbol) -> Symbol:
 @operator("Cast", "CastLike")
 def _cast(node: OnnxNode, x: Symbol, model: Symbol | None = None) -> Symbol:
     dtype = data_type(node["to"]) if model is None else model.dtype
-    if dtype.kind not in "biuf" or dtype.isbuiltin != 1:
+    if dtype.kind not in "biuf" or np.dtype(dtype.type).isbuiltin != 1:
         raise Missing(f"to {'strings' if dtype.kind == 'O' else dtype}")
     return f.as_type(x, dtype)
 

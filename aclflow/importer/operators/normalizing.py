@@ -71,7 +71,7 @@ def _local_response_norm(node: OnnxNode, x: Symbol) -> Symbol:
 def _quantize(node: OnnxNode, x: Symbol, scale: Symbol, zero_point: Symbol | None = None) -> Symbol:
     if zero_point is None:
         dtype = data_type(node["output_dtype"]) if node.get("output_dtype") else np.dtype(np.uint8)
-        if dtype.kind not in "iu" or dtype.isbuiltin != 1:
+        if dtype.kind not in "iu" or np.dtype(dtype.type).isbuiltin != 1:
             raise Missing(f"to {dtype}")
         zero_point = constant(0, dtype)
     return quantize(x, scale, zero_point, node.get("axis", 1), node.get("block_size", 0))

@@ -1,0 +1,58 @@
+"""Applies a model that was exported for a batch of 1 to each row of a larger one, as `crops` gives."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection
+
+from ..graph.errors import GraphError
+from ..graph.network import Shape, Symbol, constant
+from ..layers.joining import concatenate
+from ..layers.shapes import Reshape, sliced
+from .body import Body
+from .table import OnnxNode, integers
+from .tracing import Scope, Symbols, Tracer
+
+
+def row_shape(shape: Shape) -> Shape:
+    """What one row gives, less its batch axis if the model kept that."""
+    return shape[1:] if shape[:1] == (1,) else shape
+
+
+class _Batched(Tracer):
+    """Takes a reshape to a batch of 1 to mean `rows`, and notes the shape of each tensor."""
+
+    def __init__(self, rows: int, *, float16: bool) -> None:
+        super().__init__(float16=float16)
+        self._rows = rows
+        self.shapes: list[Shape] = []
+
+    def visit(self, node: OnnxNode, scope: Scope) -> Symbols:
+        if node.operator == "Reshape" and len(node.inputs) == 2:
+            x, target = (scope[name] for name in node.inputs)
+            if x.value is None and target.value is not None and integers(target)[:1] == (1,):
+                scope = {**scope, node.inputs[1]: constant((self._rows, *integers(target)[1:]), target.dtype)}
+        made = super().visit(node, scope)
+        self.shapes += [each.shape for each in made if each is not None and each.value is None]
+        return made
+
+
+def trace_rows(body: Body, inputs: Scope, stacked: Collection[str], *, float16: bool) -> list[Symbol]:
+    """All rows go through together if every tensor keeps them as its first axis, and else one by one."""
+    rows = max(inputs[name].shape[0] for name in stacked)
+
+    def alone(row: int, tracer: Tracer) -> list[Symbol]:
+        cut = {name: sliced(inputs[name], {0: slice(row, row + 1)}) for name in stacked}
+        return [
+            Reshape((1, *row_shape(each.shape)))(each) for each in tracer.results(body, {**inputs, **cut})
+        ]
+
+    one, many = _Batched(1, float16=float16), _Batched(rows, float16=float16)
+    first = alone(0, one)
+    if all(shape[:1] == (1,) for shape in one.shapes) and all(each.value is None for each in first):
+        with contextlib.suppress(GraphError):
+            together = many.results(body, inputs)
+            if many.shapes == [(rows, *shape[1:]) for shape in one.shapes]:
+                return together
+    others = [alone(row, Tracer(float16=float16)) for row in range(1, rows)]
+    return [concatenate(parts, 0) for parts in zip(first, *others, strict=True)]

@@ -1,0 +1,54 @@
+"""Helpers that the tests of ONNX models share."""
+
+import cv2
+import numpy as np
+import onnx
+import onnxruntime
+import skimage.data
+
+from aclflow import Graph
+from aclflow import nodes as n
+
+MEAN, STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+
+
+def saved(model, folder, name="model.onnx", **options):
+    """`model` is a `ModelProto`, or a graph in ONNX's text form."""
+    if isinstance(model, str):
+        header = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1, "local": 1]>'
+        model = onnx.parser.parse_model(model if model.startswith("<") else f"{header} {model}")
+    onnx.save(model, folder / name, **options)
+    return folder / name
+
+
+def photo(name="chelsea", height=224, width=224):
+    """A photograph as a classifier wants it."""
+    pixels = cv2.resize(getattr(skimage.data, name)(), (width, height), interpolation=cv2.INTER_AREA)
+    return ((pixels - MEAN) / STD).astype(np.float32).transpose(2, 0, 1)[None].copy()
+
+
+def by_onnx_runtime(path, *arrays, optimize=True):
+    """The outputs, by name, for each of `arrays`."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(path, options)
+    names = [each.name for each in session.get_outputs()]
+    feeds = ({session.get_inputs()[0].name: array} for array in arrays)
+    return [dict(zip(names, session.run(None, feed), strict=True)) for feed in feeds]
+
+
+def by_aclflow(path, *arrays, device, strict=True, **options):
+    """The same, and the plan."""
+    with Graph(**n.onnx(path, n.frames(arrays), **options)).run(device, strict=strict) as run:
+        return [dict(frame) for frame in run], run.explain()
+
+
+def agree(ours, theirs, tolerance=1e-4):
+    """`tolerance` is a share of each output's largest magnitude."""
+    for mine, other in zip(ours, theirs, strict=True):
+        assert list(mine) == list(other)
+        for name, expected in other.items():
+            assert (mine[name].shape, mine[name].dtype) == (expected.shape, expected.dtype)
+            np.testing.assert_allclose(mine[name], expected, rtol=0, atol=tolerance * np.abs(expected).max())
