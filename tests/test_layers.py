@@ -4,6 +4,7 @@ ONNX's backend cases prove the kernels on small tensors; here are batches, long 
 """
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
@@ -19,8 +20,7 @@ def floats(*shape, seed=0):
     return np.random.default_rng(seed).normal(0, 2, shape).astype(np.float32)
 
 
-def runtime(operator, x, *constants, opset=21, **attributes):
-    """What ONNX Runtime makes of one operator."""
+def model_of(operator, x, *constants, opset=21, **attributes):
     names = ["" if each is None else f"c{k}" for k, each in enumerate(constants)]
     weights = [
         numpy_helper.from_array(np.asarray(c), name) for c, name in zip(constants, names, strict=True) if name
@@ -29,7 +29,15 @@ def runtime(operator, x, *constants, opset=21, **attributes):
     node = helper.make_node(operator, ["x", *names], ["y"], **attributes)
     graph = helper.make_graph([node], "g", [declared], [helper.make_empty_tensor_value_info("y")], weights)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
-    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})[0]
+    model = onnx.shape_inference.infer_shapes(model)
+    return model.SerializeToString()
+
+
+def runtime(operator, x, *constants, **attributes):
+    """What ONNX Runtime makes of one operator."""
+    return onnxruntime.InferenceSession(model_of(operator, x, *constants, **attributes)).run(None, {"x": x})[
+        0
+    ]
 
 
 def close(actual, expected, tolerance=1e-5):
@@ -318,7 +326,7 @@ def test_functions_at_the_extremes(device):
 
 def test_pairs_at_the_extremes(device):
     a, b = np.meshgrid(EXTREMES, np.append(EXTREMES, np.float32([3, -3, 33, 0.5])))
-    names = "power", "mod", "maximum", "less_equal"
+    names = "power", "divide", "mod", "maximum", "less_equal"
     results = apply(lambda a, b: [getattr(nn, name)(a, b) for name in names], a, b, device=device)
     for actual, name in zip(results, names, strict=True):
         agree(actual, lambda name=name: getattr(np, name)(a.astype(float), b))
@@ -333,6 +341,11 @@ def test_integer_division_of_any_signs(device):
     same(rest, (a % divisor).astype(np.int32))
 
 
+def test_whole_quotients_of_floats_are_whole(device):
+    whole, divisors = np.meshgrid(*[np.arange(1, 300, dtype=np.float32)] * 2)
+    same(apply(nn.divide, whole * divisors, divisors, device=device), whole)
+
+
 def test_quantizing_rounds_ties_to_even_and_saturates(device):
     scale = np.float32(0.0372)
     x = np.append(np.arange(-300, 300, 0.5, np.float32) * scale, np.float32([1e30, -np.inf]))
@@ -345,6 +358,29 @@ def test_quantizing_rounds_ties_to_even_and_saturates(device):
 def test_indices_in_a_stream_stay_within_the_axis(device):
     indices = np.array([0, -1, 7, 8, -9, 2**40, -(2**40), 2**32 + 1])
     same(apply(lambda s: nn.gather(ROW, s), indices, device=device), ROW[[0, 7, 7, 7, 0, 7, 0, 7]])
+
+
+OLD_FORMS = [
+    ("Clip", 7, [], {"min": -1.0}),
+    ("Pad", 7, [], {"pads": [0, 1, -1, 2, 0, 0, 3, -2], "value": 1.5}),
+    ("Slice", 9, [], {"starts": [1, -3], "ends": [1000, -1], "axes": [1, 3]}),
+    ("Slice", 13, [[-99, -1], [-99, 2**63 - 1], [2, 3], [-1, -2]], {}),
+    ("Softmax", 11, [], {}),
+    ("Hardmax", 11, [], {"axis": 2}),
+    ("ReduceSum", 11, [], {"axes": [3, 1]}),
+    ("Upsample", 7, [], {"scales": [1.0, 1.0, 2.0, 1.5], "mode": "linear"}),
+    ("Upsample", 9, [np.float32([1, 1, 3, 2.3])], {}),
+    ("Resize", 10, [np.float32([1, 1, 0.7, 2])], {}),
+]
+
+
+@pytest.mark.parametrize(("operator", "opset", "constants", "attributes"), OLD_FORMS)
+def test_forms_of_operators_that_the_backend_cases_lack(operator, opset, constants, attributes, tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(
+        model_of(operator, X, *constants, opset=opset, **attributes)
+    )
+    actual = apply(lambda s: n.onnx(path, s)[0], X, device="cpu")
+    close(actual, runtime(operator, X, *constants, opset=opset, **attributes))
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,9 @@ def _comparison(name: str, sign: str, numpy: Callable[..., Array]) -> Formula:
 add = Formula("add", "{0} + {1}", np.add)
 subtract = Formula("subtract", "{0} - {1}", np.subtract)
 multiply = Formula("multiply", "{0} * {1}", np.multiply)
-divide = Formula("divide", by_type("{0} / {1}", "quotient({0}, {1})", "{1} == 0u ? 0u : {0} / {1}"), _divide)
+divide = Formula(
+    "divide", by_type("divided({0}, {1})", "quotient({0}, {1})", "{1} == 0u ? 0u : {0} / {1}"), _divide
+)
 _UNSIGNED_REST = "{1} == 0u ? 0u : {0} % {1}"
 fmod = Formula("fmod", by_type("left_over({0}, {1})", "left_over_whole({0}, {1})", _UNSIGNED_REST), np.fmod)
 modulo = Formula("modulo", by_type("modulo({0}, {1})", "modulo_whole({0}, {1})", _UNSIGNED_REST), np.mod)

@@ -37,6 +37,8 @@ def _slice(node: OnnxNode, x: Symbol, *operands: Symbol | None) -> Symbol:
     starts, ends = given["starts"], given["ends"]
     axes = shapes.axes_of(x, given.get("axes", range(len(starts))))
     steps = given.get("steps", [1] * len(starts))
+    # To ONNX Runtime the largest end means "all the way", in either direction.
+    ends = [None if end in (2**31 - 1, 2**63 - 1) else end for end in ends]
     # Unlike Python, ONNX moves a start that is before the axis onto it, also when it steps backward.
     runs = zip(axes, starts, ends, steps, strict=True)
     return shapes.sliced(x, {k: slice(max(start, -x.shape[k]), end, step) for k, start, end, step in runs})

@@ -57,6 +57,13 @@ def _layer_norm(node: OnnxNode, x: Symbol, scale: Symbol, bias: Symbol | None = 
     return [result, mean, f.rsqrt(f.add(variance, f.number(epsilon)))]
 
 
+@operator("MeanVarianceNormalization")
+def _mean_variance_norm(node: OnnxNode, x: Symbol) -> Symbol:
+    centred = f.subtract(wide := f.widened(x), reduce(wide, "mean", node["axes"]))
+    deviation = f.sqrt(reduce(f.square(centred), "mean", node["axes"]))
+    return f.divide(centred, f.add(deviation, f.number(1e-9)), dtype=x.dtype)
+
+
 @operator("LpNormalization")
 def _lp_norm(node: OnnxNode, x: Symbol) -> Symbol:
     return norm.unit_length(x, "l1" if node["p"] == 1 else "l2", node["axis"])

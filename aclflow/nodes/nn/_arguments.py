@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -82,7 +82,7 @@ def layer(
     device: str | None,
     optional: Sequence[str] = (),
     /,
-    **weights: Weights | None,
+    **weights: Any,
 ) -> Stream:
     """A node of `define(x, **weights)`, where `s` holds `kinds`. `optional` weights may be None."""
     given = {
