@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
-from . import nodes as n
-from .graph.params import Param
-from .graph.stream import Stream
+import os
+from collections.abc import Sequence
 
-__all__ = ["edges", "flow", "motion", "stabilize"]
+import numpy as np
+import numpy.typing as npt
+
+from . import nodes as n
+from ._image_model import ImageModel, load_priors
+from .graph.params import Param
+from .graph.records import DETECTION, Array
+from .graph.stream import Stream
+from .nodes._build import node
+from .nodes._checks import Numbers, PathLike
+from .nodes._labels import ranked_classes
+
+__all__ = ["classify", "detect", "edges", "flow", "motion", "stabilize"]
+
+_IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}
 
 
 def motion(frames: Stream, threshold: float | Param = 25, min_area: float | Param = 200) -> dict[str, Stream]:
@@ -46,3 +59,69 @@ def stabilize(
     shake = n.estimate_motion(corners, n.optical_flow(before, now, corners, levels=6), tolerance=1)
     correction = n.steady_motion(frames, shake, smoothing=smoothing, limit=limit)
     return {"video": n.warp_affine(frames, correction, border="replicate"), "motion": shake}
+
+
+def detect(
+    frames: Stream,
+    model: PathLike | None = None,
+    *,
+    threshold: float | Param = 0.5,
+    max_overlap: float | Param = 0.45,
+    labels: PathLike | Sequence[str] | None = None,
+    layout: str | None = None,
+    priors: PathLike | npt.ArrayLike | None = None,
+    width: int | None = None,
+    height: int | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    fit: str | None = None,
+    format: str | None = None,
+) -> dict[str, Stream]:
+    """Boxes round what an SSD or YOLO model in ONNX finds. [Networks](networks.md) gives the defaults."""
+    net = ImageModel(model, width, height, 640)
+    wanted, names = net.detector_outputs(layout), net.names(labels)
+    usual = {"mean": 127, "std": 128, "fit": "stretch"} if len(wanted) == 2 else {"mean": 0, "std": 255}
+    outputs, geometry = net.run(frames, {"mean": mean, "std": std, "fit": fit, "format": format}, **usual)
+    heads = [outputs[name] for name in wanted]
+    anchors = load_priors(priors) if isinstance(priors, str | os.PathLike) else priors
+    if len(wanted) == 2:
+        heads[0] = net.probabilities(wanted[0], heads[0])
+        anchors = net.priors(wanted[1]) if anchors is None else anchors
+    boxes = n.detections(
+        *heads, geometry=geometry, layout=layout, threshold=threshold, max_overlap=max_overlap, priors=anchors
+    )
+    return {
+        "video": n.draw_boxes(frames, boxes, color="class", labels=names or True, scores=True),
+        "boxes": boxes,
+    }
+
+
+def classify(
+    frames: Stream,
+    model: PathLike | None = None,
+    *,
+    top: int = 5,
+    labels: PathLike | Sequence[str] | None = None,
+    softmax: bool | None = None,
+    width: int | None = None,
+    height: int | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    fit: str = "crop",
+    format: str | None = None,
+) -> dict[str, Stream]:
+    """The `top` classes of an ONNX classifier, best first, with their `scores` and, if they have names, `labels`."""
+    net = ImageModel(model, width, height, 224)
+    names, first = net.names(labels), net.outputs[0]
+    outputs, geometry = net.run(frames, {"mean": mean, "std": std, "fit": fit, "format": format}, **_IMAGENET)
+    flat = n.nn.reshape(outputs[first], (-1,))
+    logits = not net.gives_probabilities(first) if softmax is None else softmax
+    named, classes, scores = node(ranked_classes)(flat, top, names, softmax=logits)
+    caption = n.map(_best_over_all, classes, scores, geometry)
+    streams = {"video": n.draw_boxes(frames, caption, labels=names or True, scores=True)}
+    streams |= {"classes": classes, "scores": scores}
+    return streams if names is None else streams | {"labels": named}
+
+
+def _best_over_all(classes: Array, scores: Array, geometry: Array) -> Array:
+    return np.array([(0, 0, *geometry[4:6], classes[0], scores[0], -1)], DETECTION)

@@ -87,3 +87,8 @@ def routine(
     for storage in results.values():
         storage.origin = step
     return [stored(storage) for storage in results.values()]
+
+
+def lone_group(target: Target) -> tuple[int]:
+    """The size of a group that does a whole launch's work."""
+    return (1 if target.schedule == "strips" else min(target.max_group, 1024),)

@@ -1,10 +1,22 @@
-"""Greedy non-maximum suppression: the NumPy twin of `kernels/suppress.kernel`."""
+"""Greedy non-maximum suppression."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import numpy as np
 
-from ..graph.records import Array
+from ..compiler.dialect import kernel_source
+from ..compiler.network_work import each_element
+from ..graph.errors import GraphError
+from ..graph.network import Layer, Shape, Symbol, Work
+from ..graph.records import DETECTION, Array, DType
+from ..graph.routine import Launch, lone_group
+from .ranking import top_k
+
+_INDEX = np.dtype(np.int32)
+_MOST_COMPARISONS = 50_000_000  # in a group of 1,024 this stays within llvmpipe's limit on loops
 
 
 def winners(boxes: Array, max_overlap: float, min_distance: float = 0, most: int | None = None) -> Array:
@@ -23,3 +35,90 @@ def winners(boxes: Array, max_overlap: float, min_distance: float = 0, most: int
         near |= (offsets**2).sum(0) < np.float32(min_distance) ** 2
         waiting = rest[~near | (classes[rest] != classes[best])]
     return np.array(kept, np.intp)
+
+
+@dataclass(frozen=True)
+class Suppress(Layer):
+    """The boxes, scores, classes and indices of the winners, strongest first, and how many they are.
+
+    The inputs are corners `(B, N, 4)`, the scores `(B, classes, K)` of the contenders, their boxes' indices, and
+    perhaps the class `(B, N)` to report for each box. Spare places hold zeros, and the class and index -1.
+    """
+
+    threshold: float
+    max_overlap: float
+    capacity: int
+    background: int = -1
+    min_size: float = 0
+    inclusive: bool = False
+
+    def describe(self, *inputs: Symbol) -> Sequence[tuple[Shape, DType]]:
+        boxes, scores = inputs[:2]
+        items, classes, each = scores.shape
+        if classes * each * self.capacity > _MOST_COMPARISONS:
+            raise GraphError(
+                f"{classes * each:,} contenders for {self.capacity:,} places are too many; lower contenders= or "
+                f"capacity= until their product, over all classes, is at most {_MOST_COMPARISONS:,}"
+            )
+        shape = items, self.capacity
+        return [
+            ((*shape, 4), boxes.dtype),
+            (shape, scores.dtype),
+            (shape, _INDEX),
+            (shape, _INDEX),
+            ((items,), _INDEX),
+        ]
+
+    def numpy(self, *inputs: Array) -> Sequence[Array]:
+        boxes, scores, places, *labels = inputs
+        shape = len(boxes), self.capacity
+        corners, strengths, counts = np.zeros((*shape, 4)), np.zeros(shape), np.zeros(len(boxes), _INDEX)
+        classes, indices = np.full(shape, -1), np.full(shape, -1)
+        for item in range(len(boxes)):
+            own, found = places[item].ravel(), np.zeros(scores[item].size, DETECTION)
+            starts, ends = np.split(boxes[item, own].astype(np.float32).T, 2)
+            (found["x"], found["y"]), sizes = starts, ends - starts + self.inclusive
+            (found["width"], found["height"]), found["score"] = sizes, scores[item].ravel()
+            found["idx_class"] = np.arange(len(found)) // scores.shape[2]
+            passing = (found["score"] > self.threshold) & (found["idx_class"] != self.background)
+            kept = np.flatnonzero(passing & (sizes >= self.min_size).all(0))
+            kept = kept[winners(found[kept], self.max_overlap, most=self.capacity)]
+            counts[item], filled = len(kept), (item, slice(len(kept)))
+            corners[filled], strengths[filled] = boxes[item, own[kept]], found["score"][kept]
+            classes[filled] = labels[0][item].ravel()[own[kept]] if labels else found["idx_class"][kept]
+            indices[filled] = own[kept]
+        return corners, strengths, classes, indices, counts
+
+    def launches(self, work: Work) -> Sequence[Launch]:
+        (items, classes, each), target = work.inputs[1].shape, work.target
+        work.scratch("waiting", (items, classes * each), _INDEX)
+        work.scratch("chosen", (items, self.capacity), _INDEX)
+        scalars: dict[str, float] = {"box_total": work.inputs[0].shape[1], "contenders": classes * each}
+        scalars |= {"per_class": each, "capacity": self.capacity, "background": self.background}
+        scalars |= {"threshold": float(self.threshold), "max_overlap": float(self.max_overlap)}
+        scalars |= {"min_size": float(self.min_size), "extra": float(self.inclusive), "min_distance": 0.0}
+        source, constants = kernel_source("nn_suppress"), {"LABELLED": int(len(work.inputs) > 3)}
+        group = lone_group(target)
+        return [
+            Launch(
+                source + kernel_source("suppress"),
+                "suppress",
+                (*group, items, work.frames),
+                group,
+                scalars=scalars,
+            ),
+            each_element(source, "collect_boxes", work, items * self.capacity, scalars=scalars),
+            each_element(
+                source, "collect_scores", work, items * self.capacity, scalars=scalars, constants=constants
+            ),
+        ]
+
+    def among(self, boxes: Symbol, scores: Symbol, contenders: int, *labels: Symbol) -> tuple[Symbol, ...]:
+        """The outputs for the `contenders` highest of each class of `scores`, which are `(B, classes, N)`."""
+        items, _, count = scores.shape
+        if boxes.shape != (items, count, 4) or {boxes.dtype.kind, scores.dtype.kind} != {"f"}:
+            raise GraphError(
+                f"there are {items} x {count} {scores.dtype} scores, and the boxes are {boxes}; "
+                "both must be floats, with four corners for each score"
+            )
+        return self.apply(boxes, *top_k(scores, min(contenders, count)), *labels)

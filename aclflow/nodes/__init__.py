@@ -20,6 +20,7 @@ from ._gradients import *
 from ._histograms import *
 from ._hog import *
 from ._integral import *
+from ._labels import *
 from ._letterbox import *
 from ._media import *
 from ._merging import *

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
+from typing import TYPE_CHECKING
 
 import numpy.typing as npt
 
@@ -13,6 +14,9 @@ from ..graph.stream import Stream
 from . import _checks as check
 from ._build import node
 from ._network import network_many
+
+if TYPE_CHECKING:
+    from ..importer.model import Model
 
 __all__ = ["onnx"]
 
@@ -49,6 +53,14 @@ class _NoOutput(GraphError, KeyError):
     __str__ = GraphError.__str__
 
 
+def open_model(path: check.PathLike, *, float16: bool = False) -> Model:
+    try:
+        from ..importer.model import Model
+    except ModuleNotFoundError as error:
+        raise GraphError(f'it needs {error.name}; in a clone of aclflow, run pip install ".[onnx]"') from None
+    return Model(check.file_path(path), float16=float16)
+
+
 @node
 def onnx(
     path: check.PathLike, *inputs: Stream | npt.ArrayLike, float16: bool = False, device: str | None = None
@@ -62,11 +74,7 @@ def onnx(
 
     Accuracy: ONNX's backend cases pass for the operators that it runs, and networks agree with ONNX Runtime.
     """
-    try:
-        from ..importer.model import Model
-    except ModuleNotFoundError as error:
-        raise GraphError(f'it needs {error.name}; in a clone of aclflow, run pip install ".[onnx]"') from None
-    model = Model(check.file_path(path), float16=bool(float16))
+    model = open_model(path, float16=bool(float16))
     model.check_count(len(inputs))
     model.fix({k: each for k, each in enumerate(inputs) if not isinstance(each, Stream)})
     streams = [each if each._padded else each._presented() for each in inputs if isinstance(each, Stream)]

@@ -9,12 +9,12 @@ import numpy as np
 from ..compiler.dialect import kernel_source
 from ..graph.expr import INT
 from ..graph.records import KEYPOINT, Array, keep_strongest, pack_records
-from ..graph.routine import Launch, Target, routine
+from ..graph.routine import Launch, Target, lone_group, routine
 from ..graph.settings import derived, real
 from ..graph.spec import Spec, plain_spec, records_spec
 from ..graph.tensor import Tensor, constant_tensor
 from ._checks import Number
-from ._strongest import lone_group, selection
+from ._strongest import selection
 
 # Four rounds decide nearly every corner of a photograph. GLSL has more, to leave less for the last
 # group, whose loops llvmpipe cuts short.

@@ -5,15 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from ..compiler.dialect import kernel_source
-from ..graph.routine import Launch, Target
+from ..graph.routine import Launch, Target, lone_group
 from ..graph.spec import plain_spec
 
 MAX_CAPACITY = 1 << 20
-
-
-def lone_group(target: Target) -> tuple[int]:
-    """The size of a group that does a whole launch's work."""
-    return (1 if target.schedule == "strips" else min(target.max_group, 1024),)
 
 
 def selection(source: str, rows: int, most_per_row: int, target: Target) -> list[Launch]:

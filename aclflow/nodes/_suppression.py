@@ -7,11 +7,11 @@ import numpy as np
 from ..compiler.dialect import kernel_source
 from ..graph.expr import Expr
 from ..graph.records import DETECTION, Array, keep_strongest, pack_records, unpack_records
-from ..graph.routine import Launch, Target, routine
+from ..graph.routine import Launch, Target, lone_group, routine
 from ..graph.spec import plain_spec, records_spec
 from ..graph.tensor import Tensor
 from ..layers.suppression import winners
-from ._strongest import lone_group, selection
+from ._strongest import selection
 
 MAX_CONTENDERS = 4096  # each survivor is compared with all that are left
 

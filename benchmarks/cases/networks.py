@@ -53,7 +53,12 @@ def crops(image, boxes, out):
     )
 
 
+def logits(width, height):
+    return [np.random.default_rng(0).normal(size=(8, 1000)).astype(np.float32)]
+
+
 CASES = [
+    Case("top_labels", logits, lambda s: n.top_labels(s)[0], None),
     Case(
         "letterbox",
         nv12,

@@ -2,4 +2,15 @@
 
 # ruff: noqa: F401
 
-from . import constants, elementwise, microsoft, moving, normalizing, products, reducing, reshaping, resizing
+from . import (
+    constants,
+    detecting,
+    elementwise,
+    microsoft,
+    moving,
+    normalizing,
+    products,
+    reducing,
+    reshaping,
+    resizing,
+)

@@ -16,6 +16,8 @@ from ._activations import *
 from ._elementwise import *
 from ._normalization import *
 from ._pooling import *
+from ._regions import *
+from ._selecting import *
 from ._shapes import *
 from ._spatial import *
 from ._weighted import *

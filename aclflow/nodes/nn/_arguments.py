@@ -40,9 +40,9 @@ def signed(name: str, value: object) -> int:
     return check.fixed(name, value, 1 - MAX_SIDE)
 
 
-def real(name: str, value: object, low: float = -math.inf) -> float:
-    if not isinstance(value, Real) or not float(value) >= low:
-        span = f" of at least {low}" * (low > -math.inf)
+def real(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
+    if not isinstance(value, Real) or not low <= float(value) <= high:
+        span = f" from {low} to {high}" if high < math.inf else f" of at least {low}" * (low > -math.inf)
         raise GraphError(f"{name}={brief(value)} is not valid; use a fixed number{span}")
     return float(value)
 

@@ -1,0 +1,81 @@
+"""Features pooled over regions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..compiler.dialect import kernel_source
+from ..compiler.network_work import each_element
+from ..graph.errors import GraphError
+from ..graph.network import Layer, Shape, Symbol, Work
+from ..graph.records import Array, DType
+from ..graph.routine import Launch
+
+MOST_SAMPLES = 128  # along each side of a bin, so that a wild region takes bounded time
+
+
+@dataclass(frozen=True)
+class RoiAlign(Layer):
+    """ONNX's operator, on features, corners and the item of each region. `samples=0` takes one for each pixel."""
+
+    width: int
+    height: int
+    scale: float
+    samples: int
+    aligned: bool
+    takes_max: bool
+
+    def describe(self, *inputs: Symbol) -> Sequence[tuple[Shape, DType]]:
+        x, boxes, items = inputs
+        if x.ndim != 4 or x.dtype.kind != "f" or not x.size:
+            raise GraphError(f"the features must be floats of shape (N, C, H, W), not {x}")
+        if boxes.dtype.kind != "f" or boxes.shape != (items.size, 4) or items.dtype.kind not in "iu":
+            raise GraphError(
+                f"the regions must be floats of shape (R, 4) with R indices, not {boxes} with {items}"
+            )
+        if min(self.width, self.height) < 1 or not 0 <= self.samples <= MOST_SAMPLES:
+            raise GraphError(
+                f"it takes at least 1x1 bins of 0 to {MOST_SAMPLES} samples a side, "
+                f"not {self.width}x{self.height} of {self.samples}"
+            )
+        return [((items.size, x.shape[1], self.height, self.width), x.dtype)]
+
+    def _taps(self, start: Array, end: Array, bins: int, size: int) -> list[tuple[Array, Array]]:
+        """The pixel before each sample of each bin and the one after, with their weights."""
+        step = (end - start if self.aligned else np.maximum(end - start, 1)) / np.float32(bins)
+        count = self.samples or (int(np.ceil(min(step, MOST_SAMPLES))) if step > 0 else 0)
+        edges = start + np.arange(bins, dtype=np.float32)[:, None] * step
+        places = edges + (np.arange(count, dtype=np.float32) + 0.5) * step / np.float32(count)
+        inside = (places >= -1) & (places <= size)
+        past, before = np.modf(np.where(inside, places, 0).clip(0, size - 1))
+        first = before.astype(np.intp)
+        return [(first, (1 - past) * inside), (np.minimum(first + 1, size - 1), past * inside)]
+
+    def numpy(self, *inputs: Array) -> Array:
+        x, boxes, items = inputs
+        corners = boxes.astype(np.float32) * np.float32(self.scale) - np.float32(0.5 * self.aligned)
+        pooled = np.zeros((len(boxes), x.shape[1], self.height, self.width), np.float32)
+        for region, (left, top, right, bottom), item in zip(pooled, corners, items.ravel(), strict=True):
+            planes = x[min(max(item, 0), len(x) - 1)]
+            terms = np.array(
+                [
+                    planes[:, rows[:, :, None, None], columns] * (down[:, :, None, None] * across)
+                    for rows, down in self._taps(top, bottom, self.height, x.shape[2])
+                    for columns, across in self._taps(left, right, self.width, x.shape[3])
+                ]
+            )
+            if terms.size:
+                region[:] = terms.max((0, 3, 5)) if self.takes_max else terms.sum(0).mean((2, 4))
+        return pooled
+
+    def launches(self, work: Work) -> Sequence[Launch]:
+        scalars: dict[str, float] = dict(
+            zip(("items", "channels", "rows", "columns"), work.inputs[0].shape, strict=True)
+        )
+        scalars |= {"bins_across": self.width, "bins_down": self.height, "box_scale": float(self.scale)}
+        scalars |= {"samples": self.samples, "aligned": int(self.aligned), "takes_max": int(self.takes_max)}
+        source, constants = kernel_source("nn_roi_align"), {"MOST_SAMPLES": MOST_SAMPLES}
+        return [each_element(source, "roi_align", work, scalars=scalars, constants=constants)]

@@ -1,0 +1,202 @@
+"""Layers that keep the strongest values or boxes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+from ...graph.errors import GraphError
+from ...graph.network import Symbol, constant
+from ...graph.stream import Stream
+from ...layers import ranking
+from ...layers.boxes import DecodeBoxes, tiled
+from ...layers.shapes import reshape, sliced, transpose
+from ...layers.suppression import Suppress
+from .. import _checks as check
+from .._build import node
+from .._network import network_many, tensor
+from ._arguments import Weights, real, signed
+from ._regions import check_features, four_variances
+
+__all__ = ["detection_output", "detection_post_process", "nms", "proposals", "top_k"]
+
+_MAX_CAPACITY = 4096
+
+
+def _limits(threshold: float, max_overlap: float, capacity: int) -> tuple[float, float, int]:
+    least, overlap = real("threshold", threshold), real("max_overlap", max_overlap, 0, 1)
+    return least, overlap, check.fixed("capacity", capacity, 1, _MAX_CAPACITY)
+
+
+def _check_scores(scores: Symbol, least_classes: int) -> None:
+    if scores.ndim != 3 or scores.shape[2] < least_classes:
+        raise GraphError(
+            f"the scores must have shape (N, boxes, {least_classes} or more classes), not {scores.shape}"
+        )
+
+
+@node
+def top_k(
+    s: Stream, k: int, *, axis: int = -1, largest: bool = True, device: str | None = None
+) -> tuple[Stream, ...]:
+    """`values, indices`: the `k` largest or smallest along `axis`, in order. The earlier one wins a tie."""
+    k, axis = check.fixed("k", k), signed("axis", axis)
+    return network_many(
+        lambda x: ranking.top_k(x, k, axis, largest=bool(largest)), check.stream(s), count=2, device=device
+    )
+
+
+@node
+def nms(
+    boxes: Stream,
+    scores: Stream,
+    *,
+    threshold: float = -math.inf,
+    max_overlap: float = 0.5,
+    contenders: int = 4096,
+    capacity: int = 100,
+    device: str | None = None,
+) -> tuple[Stream, ...]:
+    """`indices, count`: the boxes that survive non-maximum suppression, strongest first, and then -1.
+
+    `boxes` are corners `(..., N, 4)` and `scores` are `(..., N)`. Of the `contenders` strongest that score above
+    `threshold`, one removes any weaker one if their intersection over union is above `max_overlap`.
+    """
+    layer, most = Suppress(*_limits(threshold, max_overlap, capacity)), check.fixed("contenders", contenders)
+
+    def define(corners: Symbol, strengths: Symbol) -> Sequence[Symbol]:
+        if corners.shape != (*strengths.shape, 4) or not strengths.ndim:
+            raise GraphError(
+                f"it takes boxes (..., N, 4) and scores (..., N), not {corners.shape} and {strengths.shape}"
+            )
+        *outer, total = strengths.shape
+        items = math.prod(outer)
+        *_, indices, count = layer.among(
+            reshape(corners, (items, total, 4)), reshape(strengths, (items, 1, total)), most
+        )
+        return reshape(indices, (*outer, layer.capacity)), reshape(count, outer)
+
+    return network_many(define, check.stream(boxes), check.stream(scores, "scores"), count=2, device=device)
+
+
+@node
+def proposals(
+    scores: Stream,
+    offsets: Stream,
+    anchors: npt.ArrayLike,
+    *,
+    width: int,
+    height: int,
+    step: float = 16,
+    min_size: float = 16,
+    max_overlap: float = 0.7,
+    contenders: int = 6000,
+    capacity: int = 300,
+    inclusive: bool = False,
+    device: str | None = None,
+) -> tuple[Stream, ...]:
+    """`boxes, scores, count`: the regions that Faster R-CNN proposes in a `width` x `height` image (GenerateProposals).
+
+    `scores` are `(N, A, H, W)` and `offsets` `(N, 4 * A, H, W)`. `anchors` are the `(A, 4)` corners at the first cell,
+    and cells are `step` pixels apart. The `contenders` strongest are decoded as by `decode_boxes`; those with a side
+    under `min_size` are dropped, and the rest go through `nms`. `boxes` is `(N, capacity, 4)`, filled up with zeros.
+    """
+    image, spacing = (
+        (check.fixed("width", width), check.fixed("height", height)),
+        check.positive("step", step),
+    )
+    least, most = real("min_size", min_size, 0), check.fixed("contenders", contenders)
+    layer = Suppress(*_limits(-math.inf, max_overlap, capacity), min_size=least, inclusive=bool(inclusive))
+    decode = DecodeBoxes((1, 1, 1, 1), centred=False, inclusive=layer.inclusive, limits=image)
+    if not isinstance(shapes := tensor("anchors", anchors), Symbol) or shapes.shape[1:] != (4,):
+        raise GraphError(f"anchors must be an array of shape (A, 4), not {shapes}")
+    corners = np.asarray(shapes.value)
+
+    def define(strengths: Symbol, moves: Symbol) -> Sequence[Symbol]:
+        check_features(strengths, "scores")
+        items, count, rows, columns = strengths.shape
+        if count != len(corners) or moves.shape != (items, 4 * count, rows, columns):
+            raise GraphError(
+                f"{len(corners)} anchors need as many channels of scores, and four times as many of offsets, "
+                f"not shapes {strengths.shape} and {moves.shape}"
+            )
+        priors = constant(tiled(corners, columns, rows, (spacing, spacing), sides=4))
+        boxes = decode(reshape(transpose(moves, (0, 2, 3, 1)), (items, *priors.shape)), priors)
+        flat = reshape(transpose(strengths, (0, 2, 3, 1)), (items, 1, priors.shape[0]))
+        results = layer.among(boxes, flat, most)
+        return results[0], results[1], results[4]
+
+    return network_many(
+        define, check.stream(scores), check.stream(offsets, "offsets"), count=3, device=device
+    )
+
+
+@node
+def detection_output(
+    scores: Stream,
+    offsets: Stream,
+    priors: Weights,
+    *,
+    variances: Sequence[float] = (0.1, 0.2),
+    threshold: float = 0.01,
+    max_overlap: float = 0.45,
+    background: int | None = 0,
+    contenders: int = 400,
+    capacity: int = 200,
+    device: str | None = None,
+) -> tuple[Stream, ...]:
+    """`boxes, scores, classes, count`: the last layer of SSD, strongest first, filled up with zeros and the class -1.
+
+    `scores` are `(N, boxes, classes)`, `offsets` `(N, boxes, 4)`, and `priors` as `prior_boxes` gives them. Each class
+    but `background` has an `nms` of its own. `boxes` is `(N, capacity, 4)` corners. For records, see `n.detections`.
+    """
+    ignored = -1 if background is None else check.fixed("background", background, 0)
+    layer, most = (
+        Suppress(*_limits(threshold, max_overlap, capacity), ignored),
+        check.fixed("contenders", contenders),
+    )
+    decode = DecodeBoxes(four_variances(variances), centred=True)
+
+    def define(strengths: Symbol, moves: Symbol, anchors: Symbol) -> Sequence[Symbol]:
+        _check_scores(strengths, ignored + 1)
+        results = layer.among(decode(moves, anchors), transpose(strengths, (0, 2, 1)), most)
+        return *results[:3], results[4]
+
+    operands = check.stream(scores), check.stream(offsets, "offsets"), tensor("priors", priors)
+    return network_many(define, *operands, count=4, device=device)
+
+
+@node
+def detection_post_process(
+    scores: Stream,
+    offsets: Stream,
+    priors: Weights,
+    *,
+    variances: Sequence[float] = (0.1, 0.2),
+    threshold: float = 0.01,
+    max_overlap: float = 0.6,
+    per_class: bool = False,
+    contenders: int = 4096,
+    capacity: int = 100,
+    device: str | None = None,
+) -> tuple[Stream, ...]:
+    """`boxes, scores, classes, count`: TensorFlow Lite's form of `detection_output`.
+
+    The first column of `scores` is the background, and classes count from the next. A box has only its best class,
+    and may remove a box of any class, unless `per_class`. Offsets and priors with y first give corners with y first.
+    """
+    layer, most = Suppress(*_limits(threshold, max_overlap, capacity)), check.fixed("contenders", contenders)
+    decode = DecodeBoxes(four_variances(variances), centred=True)
+
+    def define(strengths: Symbol, moves: Symbol, anchors: Symbol) -> Sequence[Symbol]:
+        _check_scores(strengths, 2)
+        by_class = transpose(sliced(strengths, {2: slice(1, None)}), (0, 2, 1))
+        best, *labels = (by_class,) if per_class else ranking.top_k(by_class, 1, 1)
+        results = layer.among(decode(moves, anchors), best, most, *labels)
+        return *results[:3], results[4]
+
+    operands = check.stream(scores), check.stream(offsets, "offsets"), tensor("priors", priors)
+    return network_many(define, *operands, count=4, device=device)
