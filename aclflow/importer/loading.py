@@ -27,6 +27,7 @@ def load(path: Path) -> onnx.ModelProto:
         for tensor in _external_tensors(model):
             size += _read_weights(tensor, path, MAX_MODEL_BYTES - size)
         _check(model)
+        _settle_weights(model)
         return onnx.inliner.inline_local_functions(model) if model.functions else model
     except GraphError:
         raise
@@ -34,6 +35,15 @@ def load(path: Path) -> onnx.ModelProto:
         raise GraphError(f"cannot read {str(error.filename or path)!r}: {error.strerror}") from error
     except Exception as error:
         raise damaged(path, error) from error
+
+
+def _settle_weights(model: onnx.ModelProto) -> None:
+    """ONNX Runtime neither folds nor rearranges weights that are also inputs, which can triple its time."""
+    if model.ir_version > 3:  # earlier ones must list them, and are known not to mean it
+        weights = {each.name for each in model.graph.initializer}
+        inputs = [each for each in model.graph.input if each.name not in weights]
+        del model.graph.input[:]
+        model.graph.input.extend(inputs)
 
 
 def damaged(path: Path, error: Exception) -> GraphError:
