@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from functools import partial
 from numbers import Real
+from typing import TypeAlias
 
 import numpy as np
 
-from ..devices.backend import DeviceTensor, HostView
+from ..devices.backend import Completion, DeviceTensor, HostView, Job
 from ..devices.pool import host_view
 from ..graph.errors import GraphError, brief
 from ..graph.records import pack_records, unpack_records
 from ..graph.spec import Spec, describe, plain_spec
 from ..graph.stream import Port
+from .device_use import DeviceUse
 from .residence import SMALL_BYTES, Residence, Workspace, fill
 from .session import Session
 from .ticket import ON_DEVICE, Ticket, Value
 from .waking import result_of
+
+Arriving: TypeAlias = tuple[Value, HostView, DeviceTensor, bool]
 
 
 def describe_value(value: Value, port: Port) -> Spec:
@@ -64,7 +69,7 @@ async def _fetch(value: Value, ticket: Ticket, session: Session) -> None:
 
 async def stage_inputs(
     residence: Residence, workspace: Workspace, ticket: Ticket, session: Session
-) -> list[tuple[Value, HostView, DeviceTensor, bool]]:
+) -> list[Arriving]:
     """For each input not yet on the device: host memory that it can take, its tensor, and if that is a copy."""
     device, arriving = residence.device, []
     for port, storage in residence.segment.program.inputs.items():
@@ -90,3 +95,33 @@ async def stage_inputs(
             (value, view, workspace.inlets[storage] if tensor is None else tensor, tensor is None)
         )
     return arriving
+
+
+def upload_elsewhere(values: Iterable[Value], slot: int) -> Completion | None:
+    """An unfinished upload that a job in `slot` would not wait for by itself, as a batch's may be."""
+    for value in values:
+        for work, other in value.uploads:
+            if other != slot and not work.done():
+                return work
+    return None
+
+
+def submit_with_uploads(device: DeviceUse, slot: int, job: Job, uploaded: Sequence[Value]) -> Completion:
+    work = device.context.submit(slot, job)
+    for value in uploaded:
+        value.uploads += ((work, slot),)
+    return work
+
+
+def claim(
+    arriving: Sequence[Arriving], device: DeviceUse
+) -> tuple[list[tuple[HostView, DeviceTensor]], list[Value]]:
+    """The uploads that no other stage has begun, and their values. Submit them with no wait in between."""
+    uploads, values = [], []
+    for value, view, tensor, copied in arriving:
+        if device.backend not in value.tensors:
+            value.tensors[device.backend] = tensor
+            uploads.append((view, tensor))
+            values.append(value)
+            device.uploads += copied
+    return uploads, values

@@ -20,7 +20,14 @@ from ..graph.settings import Argument
 from ..graph.spec import Spec
 from ..graph.state import State
 from ..graph.stream import Port
-from .crossing import describe_value, receive_small, stage_inputs
+from .crossing import (
+    claim,
+    describe_value,
+    receive_small,
+    stage_inputs,
+    submit_with_uploads,
+    upload_elsewhere,
+)
 from .device_use import DeviceUse
 from .placement import cheapest
 from .residence import Residence, Workspace, fill
@@ -144,16 +151,14 @@ class DeviceStage(StageTask):
         workspace = await self._workspace(residence, ticket)
         states = [await self._memory(carried, residence, ticket) for carried in program.states]
         arriving = await stage_inputs(residence, workspace, ticket, self.session)
+        inputs = [ticket.values[port] for port in program.inputs]
+        while work := upload_elsewhere(inputs, ticket.slot):
+            await self.wait_for(work)
 
-        # Nothing below waits, so no other stage can upload the same value in between.
-        tensors, uploads, fresh, after = workspace.tensors, [], set(), None
-        for value, view, tensor, copied in arriving:
-            if backend not in value.tensors:
-                value.tensors[backend] = tensor
-                uploads.append((view, tensor))
-                device.uploads += copied
-        for port, storage in program.inputs.items():
-            tensors[storage] = ticket.values[port].tensors[backend]
+        tensors, fresh, after = workspace.tensors, set(), None
+        uploads, uploaded = claim(arriving, device)
+        for value, storage in zip(inputs, program.inputs.values(), strict=True):
+            tensors[storage] = value.tensors[backend]
         if workspace.params is not ticket.params:
             uploads += self._changed_tables(residence, workspace, ticket)
         for carried, memory in zip(program.states, states, strict=True):
@@ -166,10 +171,7 @@ class DeviceStage(StageTask):
         job = Job(
             uploads, workspace.functions, tensors, self._resolve(residence, ticket, fresh), downloads, after
         )
-        completion = device.context.submit(ticket.slot, job)
-        for value, _, tensor, _ in arriving:
-            if value.tensors[backend] is tensor:
-                value.uploads += (completion,)
+        completion = submit_with_uploads(device, ticket.slot, job, uploaded)
         for carried, memory in zip(program.states, states, strict=True):
             memory.epoch, memory.last_write, memory.writer = ticket.moment.epoch, completion, ticket.number
             if not carried.in_place:

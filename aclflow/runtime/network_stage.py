@@ -14,7 +14,7 @@ from ..compiler.stages import Stage
 from ..devices.backend import Backend, Job
 from ..graph.spec import Spec
 from ..graph.stream import Port
-from .crossing import stage_inputs
+from .crossing import claim, stage_inputs, submit_with_uploads, upload_elsewhere
 from .device_stage import DeviceStage
 from .lanes import Lane, room_for
 from .network_plans import BatchPlan, NetworkPlan
@@ -46,7 +46,6 @@ class NetworkStage(DeviceStage):
     def __init__(self, stage: Stage, session: Session, backend: Backend) -> None:
         super().__init__(stage, session, backend)
         self.networks: dict[Residence, NetworkPlan] = {}
-        self.batches = 0
         self._most: dict[Residence, int] = {}
         self._lanes: dict[Backend, deque[Lane]] = {}
 
@@ -139,43 +138,30 @@ class NetworkStage(DeviceStage):
         device, program, slot = residence.device, residence.segment.program, members[0].ticket.slot
         residence.ticket = max(members[-1].ticket, residence.ticket or members[-1].ticket, key=_number)
         functions, tensors = lane.bound.get(plan) or await lane.bind(plan, slot)
-        uploads, downloads, notes, published = [], [], [], []
-        for member, buffers in zip(members, plan.batch.members, strict=False):
-            ticket = member.ticket
-            workspace = await self._workspace(residence, ticket)
-            arrived = {
-                id(value): (view, tensor, copied)
-                for value, view, tensor, copied in await stage_inputs(
-                    residence, workspace, ticket, self.session
-                )
-            }
-            for port in program.inputs:
-                if (arrival := arrived.get(id(value := ticket.values[port]))) is not None:
-                    uploads.append(arrival[:2])
-                    device.uploads += arrival[2]
-                    if len(members) == 1:  # otherwise it arrives on another queue than other stages use
-                        published.append((value, arrival[1]))
-                elif ticket.slot != slot:
-                    for upload in value.uploads:
-                        await self.wait_for(upload)
-                tensors[buffers[port]] = arrival[1] if arrival else value.tensors[device.backend]
+        arriving, downloads, notes = [], [], []
+        for member in members:
+            workspace = await self._workspace(residence, member.ticket)
+            arriving += await stage_inputs(residence, workspace, member.ticket, self.session)
             outputs, leaving = self._outputs(residence, workspace)
-            for port, value, _ in outputs:
-                tensors[buffers[port]] = value.tensors[device.backend]
             downloads += leaving
             notes.append(outputs)
+        inputs = [member.ticket.values[port] for member in members for port in program.inputs]
+        while work := upload_elsewhere(inputs, slot):
+            await self.wait_for(work)
+
+        uploads, uploaded = claim(arriving, device)
+        for member, buffers, outputs in zip(members, plan.batch.members, notes, strict=False):
+            values = {port: member.ticket.values[port] for port in program.inputs}
+            values.update((port, value) for port, value, _ in outputs)
+            tensors.update((buffers[port], value.tensors[device.backend]) for port, value in values.items())
         last = plan.batch.members[len(members) - 1]
         for buffers in plan.batch.members[len(members) :]:
             tensors.update({storage: tensors[last[port]] for port, storage in buffers.items()})
         job = Job(uploads, functions, tensors, _ARGUMENTS[len(members)], downloads)
-        lane.work = device.context.submit(slot, job)
-        for value, tensor in published:
-            if value.tensors.setdefault(device.backend, tensor) is tensor:
-                value.uploads += (lane.work,)
+        lane.work = submit_with_uploads(device, slot, job, uploaded)
         for member, outputs in zip(members, notes, strict=True):
             member.work = lane.work, outputs
         device.launches += plan.launches
-        self.batches += 1
 
     def _discard(self, residence: Residence) -> None:
         super()._discard(residence)

@@ -25,7 +25,7 @@ class Value(Datum):
 
     tensors: dict[Backend, DeviceTensor] = field(default_factory=dict)
     shared: bool = False
-    uploads: tuple[Completion, ...] = ()  # for a reader on the queue of another slot to wait for
+    uploads: tuple[tuple[Completion, int], ...] = ()  # the jobs that copy it to devices, and their slots
 
     def deliver(self) -> Any:
         """The data, as something that the caller alone holds."""
