@@ -38,6 +38,10 @@ def reads_of(plane: Plane) -> dict[Plane, Reads]:
     return found
 
 
+def cost_of_each(expr: Expr) -> int:
+    return _COSTS.get(expr.op, 1)
+
+
 def cost_of(plane: Plane) -> int:
     """Roughly the operations in one pixel of `plane`, apart from those of what it reads."""
-    return sum(_COSTS.get(expr.op, 1) for expr in walk(plane.exprs))
+    return sum(map(cost_of_each, walk(plane.exprs)))

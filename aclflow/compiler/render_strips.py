@@ -12,7 +12,7 @@ import numpy as np
 
 from ..graph.arithmetic import maximum
 from ..graph.borders import inside
-from ..graph.expr import Expr, X, Y, uniform, walk, where
+from ..graph.expr import ALONG_X, Expr, X, Y, uniform, walk, where
 from ..graph.routine import Launch, Target
 from ..graph.spec import plain_spec
 from ..graph.tensor import Storage
@@ -20,22 +20,47 @@ from .dialect import Buffer, type_text
 from .flatten import flattened
 from .kernel import Kernel, Level
 from .scalar_code import Signature, row_start
-from .vector_code import RowLoop, lane_count, vector_typedefs
+from .vector_access import is_gathered
+from .vector_code import Columns, Line, RowLoop
+from .vector_text import vector_definitions
 
 _STRIPS_PER_CORE = 4  # enough that a core which is busy elsewhere holds no frame back
 _MIN_STRIP_PIXELS = 1 << 16  # less than this is not worth waking another core
+_CROWDED = 160  # values in a gathering loop, beyond which 16 lanes of each spill out of the registers
+_ROOMY = 48  # values of which even 32 wide lanes seldom spill
 _LINE = 64
+
+
+def strip_height(kernel: Kernel, target: Target) -> int:
+    depth, height, width = kernel.domain
+    halo = max((level.halo_y for level in kernel.levels), default=0)
+    return max(
+        -(-height * depth // (_STRIPS_PER_CORE * target.cores)), _MIN_STRIP_PIXELS // width, 8 * halo, 1
+    )
+
+
+def lane_count(kernel: Kernel) -> int:
+    """32 where pixels are narrow, 8 where gathers crowd the registers, and 1 for rows too short for vectors."""
+    width = kernel.domain.width
+    if width < 16:
+        return 1
+    moving = [expr for expr in kernel.exprs if expr.varies & ALONG_X]
+    if any(is_gathered(expr, 16, width) for expr in moving):
+        return 8 if len(moving) > _CROWDED else 16
+    positions = set(walk(arg for expr in moving if expr.op == "load" for arg in expr.args))
+    wide = any(e.is_float or e.bounds[1] - e.bounds[0] > 0xFFFF for e in moving if e not in positions)
+    # Interleaving bytes takes as many shuffles for 32 lanes as for 16, which outweighs a few wide values.
+    shuffled = any(plane.channels > 1 and plane.element.itemsize == 1 for plane in kernel.outputs)
+    narrow = not wide or (shuffled and len(moving) - len(positions) <= _ROOMY)
+    return 32 if narrow and width >= 32 and not any(is_gathered(expr, 32, width) for expr in moving) else 16
 
 
 def render_strips(kernel: Kernel, target: Target) -> tuple[Launch, dict[str, Buffer]]:
     kernel = flattened(kernel)
-    depth, height, width = kernel.domain
-    halo = max((level.halo_y for level in kernel.levels), default=0)
-    rows = max(
-        -(-height * depth // (_STRIPS_PER_CORE * target.cores)), _MIN_STRIP_PIXELS // width, 8 * halo, 1
-    )
+    depth, height, _ = kernel.domain
+    rows = strip_height(kernel, target)
     strips = -(-height // rows)
-    writer = _Strips(kernel, rows, strips)
+    writer = _Strips(kernel, rows, strips, lane_count(kernel))
     source = writer.source()
     lines = Storage(plain_spec((strips * depth, max(writer.scratch_bytes, 1)), np.uint8))
     buffers = {**writer.signature.buffers, "lines": Buffer(lines, np.dtype(np.uint8), True)}
@@ -66,10 +91,10 @@ class _Ring:
 
 
 class _Strips:
-    def __init__(self, kernel: Kernel, rows: int, strips: int) -> None:
+    def __init__(self, kernel: Kernel, rows: int, strips: int, lanes: int) -> None:
         self.signature = Signature(kernel.outputs)
-        self._kernel, self._rows, self._strips = kernel, rows, strips
-        self._lanes = lane_count(kernel)
+        self._kernel, self._rows, self._strips, self._lanes = kernel, rows, strips, lanes
+        self._columns = Columns(self.signature, lanes, kernel.domain.width, self._line_of)
         # A level runs `halo_y` rows ahead of the output, and keeps lines until its last reader is past.
         oldest = {level: level.halo_y for level in kernel.levels}
         for ahead, exprs in [*((level.halo_y, level.exprs) for level in kernel.levels), (0, kernel.values)]:
@@ -79,37 +104,49 @@ class _Strips:
             level: _Ring(f"level{number}", level, level.halo_y - oldest[level] + 1, kernel.domain.width)
             for number, level in enumerate(kernel.levels)
         }
-        self.scratch_bytes = sum(ring.nbytes for ring in self._rings.values())
+
+    @property
+    def scratch_bytes(self) -> int:
+        """Of one strip, once the source is written."""
+        kept = self._columns.column_bytes * _round_up(self._kernel.domain.width)
+        return sum(ring.nbytes for ring in self._rings.values()) + kept
 
     def _size(self, value: int) -> str:
         return self.signature.scalar(uniform(value))
 
     def source(self) -> str:
         height, rows = self._size(self._kernel.domain.height), self._size(self._rows)
-        body = [
-            *vector_typedefs(self._lanes),
-            f"const int first = strip * {rows};",
-            f"const int end = first + {rows} < {height} ? first + {rows} : {height};",
-        ]
-        offset, steps = 0, []
+        body, offset, steps = [], 0, []
         for level, ring in self._rings.items():
-            own = f"lines + (long)(z * {self._size(self._strips)} + strip) * {self._size(self.scratch_bytes)}"
             body.append(
-                f"__global {ring.type}* {ring.name} = (__global {ring.type}*)({own} + {self._size(offset)});"
+                f"__global {ring.type}* {ring.name} = (__global {ring.type}*)(own + {self._size(offset)});"
             )
             body += self._constant_edges(ring)
             offset += ring.nbytes
             needed = f"y >= 0 && y >= first - {level.halo_y} && y < {height}"
             steps += [f"y = row + {level.halo_y};", f"if ({needed}) {{", *_indent(self._level_row(ring)), "}"]
         steps += ["y = row;", "if (y >= first) {", *_indent(self._output_row()), "}"]
+        if self._columns.column_bytes:
+            body += [
+                f"__global uchar* columns = own + {self._size(offset)};",
+                f"const int column_bytes = {self._columns.column_bytes};",
+                *self._columns.text(),
+            ]
         halo = max((level.halo_y for level in self._rings), default=0)
         body += [f"for (int row = first - {2 * halo}, y; row < end; row++) {{", *_indent(steps), "}"]
+        number = f"(long)(z * {self._size(self._strips)} + strip)"
+        body[:0] = [
+            *vector_definitions(self._lanes),
+            f"const int first = strip * {rows};",
+            f"const int end = first + {rows} < {height} ? first + {rows} : {height};",
+            f"__global uchar* own = lines + {number} * {self._size(self.scratch_bytes)};",
+        ]
         # PoCL compiles three copies of a kernel, but only one of a function that it calls.
         entry = ["void fused() {", "    make_strip(global_x, global_y);", "}"]
         return "\n".join(["outlined void make_strip(int strip, int z) {", *_indent(body), "}", *entry])
 
     def _loop(self) -> RowLoop:
-        return RowLoop(self.signature, self._lanes, self._kernel.domain.width, self._line_of)
+        return RowLoop(self.signature, self._lanes, self._kernel.domain.width, self._line_of, self._columns)
 
     def _line_of(self, level: Level, channel: int, dy: int) -> tuple[str, Expr]:
         """The ring that holds the line `dy` rows from this one, and where that line starts."""
@@ -133,8 +170,9 @@ class _Strips:
     def _level_row(self, ring: _Ring) -> list[str]:
         level, loop = ring.level, self._loop()
         lines = [loop.pointer(ring.type, *self._line_of(level, c, 0)) for c in range(level.plane.channels)]
-        for line, value in zip(lines, level.exprs, strict=True):
-            loop.write(line, [value], level.plane.element)
+        loop.write(
+            [Line(line, [value], level.plane.element) for line, value in zip(lines, level.exprs, strict=True)]
+        )
         return loop.text() + (self._margins(level, lines) if level.margin and not level.border.values else [])
 
     def _margins(self, level: Level, lines: list[str]) -> list[str]:
@@ -150,10 +188,10 @@ class _Strips:
         return [*loop.before, head, *_indent(loop.body), "}"]
 
     def _output_row(self) -> list[str]:
-        loop = self._loop()
-        for plane, exprs in self._kernel.outputs.items():
-            line = loop.pointer(type_text(plane.element), self.signature.buffer(plane), row_start(plane, Y))
-            loop.write(line, exprs, plane.element)
+        loop, outputs = self._loop(), self._kernel.outputs
+        loop.write(
+            [Line(loop.row(plane, row_start(plane, Y)), outputs[plane], plane.element) for plane in outputs]
+        )
         return loop.text()
 
 

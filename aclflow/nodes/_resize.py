@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from ..graph.arithmetic import as_float
-from ..graph.expr import INT, Expr, X, Y, convert, uniform
+from ..graph.expr import INT, Expr, X, Y, convert, make, uniform
 from ..graph.records import Array
 from ..graph.stream import Stream
 from ..graph.tensor import Channel, Tensor, computed, computed_plane, per_channel
@@ -43,6 +43,11 @@ def _overlap(size: int, count: int) -> tuple[Array, Array]:
     return first.astype(np.int32), beyond.clip(0) % 1
 
 
+def _at_most(value: Expr, limit: int) -> Expr:
+    """Says what ranges alone cannot show, since they do not know that two weights add up to one."""
+    return make(value.op, value.args, value.dtype, (0, min(limit, value.bounds[1])), value.value)
+
+
 def _interpolated(
     source: Tensor, height: int, width: int, places: Callable[[int, int], tuple[Array, Array]]
 ) -> Tensor:
@@ -68,12 +73,12 @@ def _interpolated(
     def along_row(channel: Channel) -> Expr:
         first, second = channel.at(Y, left), channel.at(Y, right)
         if exact:
-            return ((first * of_left + second * of_right) >> 4) & 0x7FFF
+            return _at_most((first * of_left + second * of_right) >> 4, 0x7FFF)
         return as_float(first) * of_left + second * of_right
 
     def between_rows(channel: Channel) -> Expr:
         upper, lower = channel.at(top, X) * of_top, channel.at(bottom, X) * of_bottom
-        return ((upper >> 16) + (lower >> 16) + 2) >> 2 if exact else upper + lower
+        return _at_most(((upper >> 16) + (lower >> 16) + 2) >> 2, 255) if exact else upper + lower
 
     # As planes of their own, the blended rows are stored when several rows of the result share each.
     # An enlargement stores its channels apart, which spares interleaving them twice.

@@ -67,8 +67,12 @@ def _fraction_bits(spec: Spec) -> int:
 
 def decode(y: Expr, u: Expr, v: Expr, spec: Spec) -> list[Expr]:
     """Red, green and blue from the samples of `spec`."""
-    luma = y - _levels(spec)[0]
-    centred = maximum(luma, 0) if _follows_opencv(spec) else luma, u - neutral(spec), v - neutral(spec)
+    black = _levels(spec)[0]
+    centred = (
+        (maximum(y, black) if _follows_opencv(spec) else y) - black,
+        u - neutral(spec),
+        v - neutral(spec),
+    )
     return [_mixed(centred, row, 0, spec, _fraction_bits(spec)) for row in _weights(spec, decoding=True)]
 
 
