@@ -2,8 +2,11 @@
 
 import argparse
 import itertools
+import math
 import statistics
 import time
+from functools import partial
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -12,7 +15,27 @@ from workloads import WORKLOADS, pictures, pinned
 from aclflow import Graph
 from aclflow import nodes as n
 
-WARM_UP = 32
+WARM_UP = 16
+SIZES = {"720p": (1280, 720), "1080p": (1920, 1080), "4k": (3840, 2160), "8k": (7680, 4320)}
+
+
+class Row(NamedTuple):
+    """Frames a second in the median round, the slowest and the fastest. Ratios to OpenCV are taken within a round."""
+
+    workload: str
+    size: str
+    runner: str
+    rate: float
+    slowest: float
+    fastest: float
+    ratio: float
+
+    def __str__(self):
+        spread, pixels = f"({self.slowest:,.0f} to {self.fastest:,.0f})", math.prod(SIZES[self.size])
+        return (
+            f"{self.workload:10} {self.size:5} {self.runner:17} {self.rate:8,.0f} frames/s {spread:20} "
+            f"{1e9 / self.rate / pixels:6.3f} ns a pixel {self.ratio:5.2f}x"
+        )
 
 
 def rate(results, expected, tolerance, seconds):
@@ -35,55 +58,63 @@ def rate(results, expected, tolerance, seconds):
     return count / elapsed
 
 
-def compare(name, options):
+def compare(name, size="1080p", *, device="cl", depths=(), halide=False, seconds=1.0, rounds=5):
+    """A `Row` for each way of running one workload."""
     workload = WORKLOADS[name]
-    inputs = pictures(workload.format, options.width, options.height)
+    inputs = pictures(workload.format, *SIZES[size])
     peer = workload.opencv(inputs[0])
     expected = [peer(each).copy() for each in inputs]
 
+    def loop(step, seconds=seconds):
+        return rate(map(step, itertools.cycle(inputs)), expected, workload.tolerance, seconds)
+
     def opencv(threads):
         cv2.setNumThreads(threads)
-        return rate(map(peer, itertools.cycle(inputs)), expected, 0, options.seconds)
+        return loop(peer)
 
-    def ours(arrays, copy, depth):
+    def ours(arrays, copy, depth=None):
         frames = n.frames(itertools.cycle(arrays), workload.format, copy=copy)
-        with Graph(result=workload.graph(frames)).run(options.device, depth=depth, strict=True) as run:
-            return rate((frame["result"] for frame in run), expected, workload.tolerance, options.seconds)
+        with Graph(result=workload.graph(frames)).run(device, depth=depth, strict=True) as run:
+            return rate((frame["result"] for frame in run), expected, workload.tolerance, seconds)
 
-    cores, in_place = cv2.getNumberOfCPUs(), pinned(inputs, options.device)
+    cores, in_place = cv2.getNumberOfCPUs(), pinned(inputs, device)
     trials = {
         "OpenCV": lambda: max(opencv(threads) for threads in {1, cores}),
-        "ordinary arrays": lambda: ours(inputs, True, None),
-        "pinned": lambda: ours(in_place, False, None),
-        **{
-            f"pinned, depth {depth}": lambda depth=depth: ours(in_place, False, depth)
-            for depth in options.depth
-        },
+        "ordinary arrays": partial(ours, inputs, True),
+        "pinned": partial(ours, in_place, False),
+        **{f"pinned, depth {depth}": partial(ours, in_place, False, depth) for depth in depths},
     }
-    rounds = [{label: trial() for label, trial in trials.items()} for _ in range(options.rounds)]
+    if halide:
+        from halide_peers import candidates
+
+        for label, steps in candidates(name, inputs[0]).items():
+            trials[label] = partial(loop, max(steps, key=lambda step: loop(step, seconds / 2)))
+    results = [{label: trial() for label, trial in trials.items()} for _ in range(rounds)]
+    rows = []
     for label in trials:
-        rates = [each[label] for each in rounds]
-        ratio = statistics.median(each[label] / each["OpenCV"] for each in rounds)
-        spread = f"({min(rates):,.0f} to {max(rates):,.0f})"
-        print(
-            f"{name:10} {label:17} {statistics.median(rates):8,.0f} frames/s {spread:20} {ratio:5.2f}x",
-            flush=True,
-        )
+        rates = [each[label] for each in results]
+        ratio = statistics.median(each[label] / each["OpenCV"] for each in results)
+        rows.append(Row(name, size, label, statistics.median(rates), min(rates), max(rates), ratio))
+    return rows
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--device", default="cl")
-    parser.add_argument("--width", type=int, default=1920)
-    parser.add_argument("--height", type=int, default=1080)
-    parser.add_argument("--depth", type=int, nargs="*", default=[], help="also time these depths")
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=["1080p"])
+    parser.add_argument(
+        "--depth", dest="depths", type=int, nargs="*", default=[], help="also time these depths"
+    )
+    parser.add_argument(
+        "--halide", action="store_true", help="also time Halide, which takes minutes to schedule"
+    )
     parser.add_argument("--seconds", type=float, default=1)
     parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-    print(f"{options.width}x{options.height} on {options.device}, OpenCV {cv2.__version__}")
-    for name in options.workloads:
-        compare(name, options)
+    options = vars(parser.parse_args())
+    print(f"On {options['device']}, beside OpenCV {cv2.__version__}")
+    for name, size in itertools.product(options.pop("workloads"), options.pop("sizes")):
+        print(*compare(name, size, **options), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

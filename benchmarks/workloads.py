@@ -11,6 +11,8 @@ from aclflow import nodes as n
 
 LEVEL = 100
 TENSOR_WIDTH, TENSOR_HEIGHT = 640, 384
+KEY = (0, 60, 40), (110, 255, 255)  # hue, saturation and value
+INK = 8  # how much darker than the paper round it
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,55 @@ def opencv_histogram(example):
     return lambda image: cv2.calcHist([image], [0], None, [256], [0, 256], counts).ravel()
 
 
+def sharpen(frames):
+    return n.add_weighted(frames, n.gaussian(frames, size=5), alpha=1.5, beta=-0.5)
+
+
+def opencv_sharpen(example):
+    blurred, sharp = np.empty_like(example), np.empty_like(example)
+    return lambda image: cv2.addWeighted(
+        image, 1.5, cv2.GaussianBlur(image, (5, 5), 0, blurred), -0.5, 0, sharp
+    )
+
+
+def colour_key(frames):
+    return n.dilate(n.erode(n.in_range(n.convert(frames, "hsv"), *KEY), size=3), size=7)
+
+
+def opencv_colour_key(example):
+    hsv, small, large = np.empty_like(example), np.ones((3, 3), np.uint8), np.ones((7, 7), np.uint8)
+    keyed, thinned, mask = (np.empty(example.shape[:2], np.uint8) for _ in range(3))
+
+    def step(image):
+        cv2.inRange(cv2.cvtColor(image, cv2.COLOR_RGB2HSV, hsv), *KEY, keyed)
+        return cv2.dilate(cv2.erode(keyed, small, thinned), large, mask)
+
+    return step
+
+
+def document(frames):
+    clean = n.median(n.convert(frames, "gray"), size=3)
+    return n.threshold(n.subtract(n.box(clean, size=15), clean), INK)
+
+
+def opencv_document(example):
+    gray, clean, paper, ink = (np.empty(example.shape[:2], np.uint8) for _ in range(4))
+
+    def step(image):
+        cv2.medianBlur(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY, gray), 3, clean)
+        cv2.subtract(cv2.blur(clean, (15, 15), paper), clean, paper)
+        return cv2.threshold(paper, INK, 255, cv2.THRESH_BINARY, ink)[1]
+
+    return step
+
+
 WORKLOADS = {
     "edges": Workload("gray", edges, opencv_edges),
     "prepare": Workload("nv12", prepare, opencv_prepare, 1e-6),
     "histogram": Workload("gray", n.histogram, opencv_histogram),
+    "sharpen": Workload("rgb", sharpen, opencv_sharpen),
+    "colour_key": Workload("rgb", colour_key, opencv_colour_key),
+    "document": Workload("rgb", document, opencv_document),
 }
 
 
