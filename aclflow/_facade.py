@@ -54,14 +54,19 @@ class Graph:
         strict: bool = False,
         memory_limit: int | None = None,
         trace: check.PathLike | None = None,
+        tune: str | bool | None = None,
+        tuning_file: check.PathLike | None = None,
     ) -> Run:
         """A run, to be entered with `with` or `async with`.
 
         `depth` is the number of frames in flight. With `strict`, a node that its device cannot run is an
         error. `memory_limit` is in bytes for each device, and `trace` names a Chrome trace to write.
+        `tune` is "rapid", "normal" (or True) or "exhaustive": kernels are tuned before their first frame, and
+        later runs find the results in `tuning_file`, by default one in the user's cache folder.
         """
-        path = None if trace is None else check.file_path(trace)
-        return Run(self._blueprint, Options(device, depth, fuse, strict, memory_limit, path))
+        traced, tuned = (None if path is None else check.file_path(path) for path in (trace, tuning_file))
+        mode = ("normal" if tune else None) if isinstance(tune, bool) else tune
+        return Run(self._blueprint, Options(device, depth, fuse, strict, memory_limit, traced, mode, tuned))
 
     def apply(
         self,
@@ -71,6 +76,8 @@ class Graph:
         fuse: bool = True,
         strict: bool = False,
         memory_limit: int | None = None,
+        tune: str | bool | None = None,
+        tuning_file: check.PathLike | None = None,
         **inputs: Any,
     ) -> Frame:
         """The results for one set of inputs. Calls share compiled plans, and no state."""
@@ -78,7 +85,15 @@ class Graph:
             raise GraphError(
                 f"this graph reads from {self._blueprint.origin}; build it on n.input(name) to apply it"
             )
-        with self.run(device, depth=1, fuse=fuse, strict=strict, memory_limit=memory_limit) as run:
+        with self.run(
+            device,
+            depth=1,
+            fuse=fuse,
+            strict=strict,
+            memory_limit=memory_limit,
+            tune=tune,
+            tuning_file=tuning_file,
+        ) as run:
             frame: Frame = run.submit(**inputs)
         return frame
 

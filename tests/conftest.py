@@ -27,6 +27,7 @@ settings.load_profile("quick")
 cv2.setNumThreads(1)
 
 ROOT = Path(__file__).parent.parent
+os.environ["ACLFLOW_TUNING_FILE"] = str(ROOT / "tests" / "absent.json")  # not the developer's own results
 KINDS = ("cpu", "cl", "gles")
 
 

@@ -10,6 +10,7 @@ from support import apply, finish, noise, same
 
 from aclflow import Graph, GraphError
 from aclflow import nodes as n
+from aclflow.compiler.choices import Chooser
 from aclflow.compiler.network_work import StepWork, flat_spec
 from aclflow.devices import catalog
 from aclflow.graph.network import Placed, Symbol, constant
@@ -161,7 +162,14 @@ def test_tiles_are_valid_opencl():
     backend, x = catalog.resolve(require("cl")), Symbol((1, 5, 9, 7), np.dtype(np.float32))
     y = convolution.convolution(x, constant(normal(18, 5, 3, 3)), method="gemm")
     target = replace(backend.target, schedule="tiles")
-    work = StepWork(y.step, lambda each: (Storage(flat_spec(1, each.dtype)), Placed(each, 0, 0)), target, 1)
+    work = StepWork(
+        y.step,
+        lambda each: (Storage(flat_spec(1, each.dtype)), Placed(each, 0, 0)),
+        target,
+        1,
+        Chooser(),
+        False,
+    )
     [(dispatch, program)] = backend.configure(work.routine()).compiled
     assert dispatch.entry == program.built.kernel_names == "multiply_tiles"
 

@@ -17,6 +17,7 @@ from ..devices import catalog
 from ..graph.errors import Error
 from .assembly import assemble
 from .progress import drive
+from .tune import tune
 
 _INTERRUPTED = 130
 
@@ -84,6 +85,9 @@ def devices() -> None:
     for entry in entries:
         if entry.problem is not None:
             console.print(f"{entry.name} is not available: {entry.problem}", soft_wrap=True)
+
+
+app.command()(tune)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""A fused kernel: what is computed, with no word of how a device schedules it."""
+"""A fused kernel: what is computed, apart from how a device schedules it."""
 
 from __future__ import annotations
 
@@ -7,8 +7,11 @@ from typing import NamedTuple, TypeAlias
 
 from ..graph.borders import Border
 from ..graph.expr import Expr, walk
-from ..graph.routine import Routine
+from ..graph.routine import Launch, Routine
 from ..graph.tensor import Domain, Plane, Storage
+from .dialect import Buffer
+
+Scheduled: TypeAlias = tuple[Launch, dict[str, Buffer]]
 
 
 @dataclass(eq=False)
@@ -49,6 +52,7 @@ class Kernel:
     levels: list[Level] = field(default_factory=list)
     outputs: dict[Plane, tuple[Expr, ...]] = field(default_factory=dict)
     planes: list[Plane] = field(default_factory=list)
+    tuned: Scheduled | None = None  # in place of the default schedule
 
     @property
     def values(self) -> list[Expr]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -17,10 +17,11 @@ from ..graph.settings import Table
 from ..graph.spec import Spec, describe
 from ..graph.stream import Node, Port, Stream
 from ..graph.tensor import Storage
+from .choices import Tunable
 from .network_batch import moves
 from .network_layout import Layout
 from .network_passes import fused, ordered
-from .network_work import StepWork, flat_spec, frame_step
+from .network_work import flat_spec, frame_step, tunable
 
 
 def input_symbol(spec: Spec) -> Symbol:
@@ -43,6 +44,7 @@ class Batch:
     members: list[dict[Port, Storage]]
     steps: list[Routine] = field(default_factory=list)
     owners: dict[Routine, Node] = field(default_factory=dict)
+    tunables: dict[Routine, Tunable[Routine]] = field(default_factory=dict)
 
 
 class Net:
@@ -64,6 +66,8 @@ class Net:
         written = ordered(results)
         self.layers = len(written)
         self.activation_bytes = sum(s.size * s.dtype.itemsize for step in written for s in step.outputs)
+        integers = [s for step in written for s in step.outputs if s.dtype.kind != "f"]
+        self._exact = {symbol for step in ordered(integers) for symbol in step.outputs}
         self._layout = Layout(fused(results), results)
 
     def _define(self, node: Node, exports: Sequence[Port]) -> None:
@@ -77,7 +81,7 @@ class Net:
             if port in exports:
                 self.outputs[port] = output_spec(symbol)
 
-    def lower(self, target: Target, frames: int) -> Batch:
+    def lower(self, target: Target, frames: int, make: Callable[[Tunable[Routine]], Routine]) -> Batch:
         """One frame is read and written where it lies; several are gathered first, and scattered last."""
         layout, specs = self._layout, {**self.inputs, **self.outputs}
         batch = Batch([{port: Storage(spec) for port, spec in specs.items()} for _ in range(frames)])
@@ -107,12 +111,13 @@ class Net:
         batch.steps += transfers(self.inputs, inward=True)
         for step in layout.steps:
             owner = self.nodes[bisect.bisect(self._starts, step.serial) - 1]
+            ways = tunable(step, locate, target, frames, exact=not self._exact.isdisjoint(step.outputs))
             try:
-                batch.steps.append(StepWork(step, locate, target, frames).routine())
+                batch.steps.append(make(ways))
             except Exception as error:
                 failure = blame(owner, error, GraphError)
                 raise failure from failure.__cause__
-            batch.owners[batch.steps[-1]] = owner
+            batch.owners[batch.steps[-1]], batch.tunables[batch.steps[-1]] = owner, ways
         batch.steps += transfers(self.outputs, inward=False)
         return batch
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -15,7 +16,9 @@ from ..graph.records import Array, DType
 from ..graph.routine import Launch, Routine, Target
 from ..graph.spec import Spec, plain_spec
 from ..graph.tensor import Storage, View
+from .choices import Chooser, Tunable
 
+T = TypeVar("T")
 _MAX_GROUPS = 65_535
 _ROW_BYTES = 16  # every frame of a tensor starts on this, so that kernels may load vectors
 Locate = Callable[[Symbol], tuple[Storage, Placed]]
@@ -32,7 +35,7 @@ def each_element(
 ) -> Launch:
     """A launch in which `element` runs to at least `size` (by default the output's), and `global_z` is the frame."""
     size = work.outputs[0].symbol.size if size is None else size
-    group = min(256, work.target.max_group)
+    group = work.choose("group", [min(each, work.target.max_group) for each in (256, 128, 64)])
     groups = max(1, -(-size // group))
     rows = -(-groups // _MAX_GROUPS)
     return Launch(
@@ -79,11 +82,28 @@ def _accessors(name: str, dtype: DType) -> str:
     )
 
 
-class StepWork:
-    """The `Work` of one step."""
+def tunable(
+    step: Application, locate: Locate, target: Target, frames: int, *, exact: bool
+) -> Tunable[Routine]:
+    def facts() -> object:
+        layer = re.sub(r"<[^=]*? at 0x\w+>", "", repr(step.layer))  # functions are told by their addresses
+        return layer, [(repr(each), each.value is None) for each in step.inputs], frames, exact
 
-    def __init__(self, step: Application, locate: Locate, target: Target, frames: int) -> None:
+    return Tunable(
+        f"{step.layer.name}, {'x'.join(map(str, step.outputs[0].shape))}, batch of {frames}",
+        facts,
+        lambda choose: StepWork(step, locate, target, frames, choose, exact).routine(),
+    )
+
+
+class StepWork:
+    """The `Work` of one step. It is `exact` if integers are computed from its results."""
+
+    def __init__(
+        self, step: Application, locate: Locate, target: Target, frames: int, choose: Chooser, exact: bool
+    ) -> None:
         self.target, self.frames = target, frames
+        self._choose, self._exact = choose, exact
         self._layer, self._locate = step.layer, locate
         self._operands: dict[str, tuple[Storage, Placed]] = {}
         self._read: set[str] = set()
@@ -100,6 +120,9 @@ class StepWork:
 
     def scratch(self, name: str, shape: Shape, dtype: npt.DTypeLike) -> Placed:
         return self._add(name, Symbol(shape, np.dtype(dtype)))
+
+    def choose(self, knob: str, options: Iterable[T], *, rounds: bool = False) -> T:
+        return next(iter(options)) if rounds and self._exact else self._choose(knob, options)
 
     def routine(self) -> Routine:
         on_host = self.target.language == "numpy"

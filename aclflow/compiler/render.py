@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,8 +15,9 @@ from ..graph.records import HEADER_WORDS, DType
 from ..graph.routine import Launch, Routine, Target, as_scalar
 from ..graph.spec import Spec
 from ..graph.tensor import Storage
+from .choices import Chooser, Tunable
 from .dialect import Buffer, Dispatch, has_type, translate, type_text
-from .kernel import Kernel, Step, storage_of
+from .kernel import Kernel, Scheduled, Step, storage_of
 from .render_blocks import block_shapes, render_blocks
 from .render_strips import render_strips
 from .render_tiles import render_tiles
@@ -47,7 +50,7 @@ def obstacle(step: Step, target: Target) -> str | None:
 
 def render(step: Step, target: Target) -> list[Dispatch]:
     if not isinstance(step, Routine):
-        launch, buffers = _scheduled(step, target)
+        launch, buffers = step.tuned or _scheduled(step, target, Chooser())
         return [_dispatch(launch, buffers, target)]
     assert step.launches is not None
     buffers = {name: Buffer(view.storage, _element(view.spec), False) for name, view in step.inputs.items()}
@@ -60,11 +63,38 @@ def render(step: Step, target: Target) -> list[Dispatch]:
     return dispatches
 
 
-def _scheduled(kernel: Kernel, target: Target) -> tuple[Launch, dict[str, Buffer]]:
+def tunable(kernel: Kernel, name: str, target: Target) -> Tunable[Kernel]:
+    def facts() -> object:
+        """The values of numbers are left out, so that another threshold shares the result."""
+        return (
+            [
+                (*plane.domain, plane.channels, str(plane.dtype))
+                for plane in (*kernel.outputs, *kernel.loaded)
+            ],
+            [(level.halo_y, level.halo_x, level.border.mode) for level in kernel.levels],
+            sorted(Counter((each.op, each.dtype.char) for each in kernel.exprs if each.varies).items()),
+        )
+
+    return Tunable(
+        f"{name}, {kernel.domain.width}x{kernel.domain.height}",
+        facts,
+        lambda choose: replace(kernel, tuned=_scheduled(kernel, target, choose)),
+    )
+
+
+def _scheduled(kernel: Kernel, target: Target, choose: Chooser) -> Scheduled:
     if target.schedule == "strips":
-        return render_strips(kernel, target)
-    blocks = (render_blocks(kernel, target, block) for block in block_shapes(kernel, target))
-    return next(filter(None, blocks), None) or render_tiles(kernel, target)
+        return render_strips(kernel, target, choose)
+
+    def gpu_schedule(name: str) -> Scheduled | None:
+        if name == "tiles":
+            return render_tiles(kernel, target, choose)
+        shapes = block_shapes(kernel, target)
+        return choose.attempt("block", shapes, lambda block: render_blocks(kernel, target, block, choose))
+
+    scheduled = choose.attempt("schedule", ("blocks", "tiles"), gpu_schedule)
+    assert scheduled is not None
+    return scheduled
 
 
 def _element(spec: Spec) -> DType:

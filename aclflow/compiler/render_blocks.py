@@ -17,13 +17,15 @@ from ..graph.expr import ALONG_X, ALONG_Y, INT, UINT, Expr, X, Y, binary, conver
 from ..graph.routine import Launch, Target
 from ..graph.tensor import Plane
 from .block_access import WIDEST, Course, access_bytes, course, pixel_bytes
-from .dialect import Buffer, type_text
-from .kernel import Kernel, Level
+from .choices import Chooser
+from .dialect import type_text
+from .kernel import Kernel, Level, Scheduled
 from .scalar_code import Signature, Statements, row_start
 
 _FEWEST_PIXELS = 1 << 18  # smaller images need more work-items than blocks would give
 _LOOKUP_SIZE = 1 << 16
-_GROUP = 32, 4
+_GROUPS = (32, 4), (16, 4), (32, 8), (64, 2), (16, 8), (32, 2), (8, 8), (128, 1), (64, 4), (32, 1), (16, 16)
+_MAX_GROUPS = 65_535
 
 
 class Block(NamedTuple):
@@ -67,7 +69,7 @@ def block_shapes(kernel: Kernel, target: Target) -> Iterator[Block]:
             yield Block(rows, columns)
 
 
-def render_blocks(kernel: Kernel, target: Target, block: Block) -> tuple[Launch, dict[str, Buffer]] | None:
+def render_blocks(kernel: Kernel, target: Target, block: Block, choose: Chooser) -> Scheduled | None:
     """None if the kernel's reads or writes do not line up with such blocks."""
     writer = _Blocks(kernel, target, block)
     try:
@@ -76,7 +78,13 @@ def render_blocks(kernel: Kernel, target: Target, block: Block) -> tuple[Launch,
         return None
     depth, height, width = kernel.domain
     grid = width // block.columns, height // block.rows, depth
-    return Launch(source, "fused", grid, _GROUP, scalars=writer.signature.scalars), writer.signature.buffers
+    others = [
+        (x, y)
+        for x, y in _GROUPS
+        if x * y <= target.max_group and max(grid[0] / x, grid[1] / y) <= _MAX_GROUPS
+    ]
+    group = choose("group", [_GROUPS[0], *others])
+    return Launch(source, "fused", grid, group, scalars=writer.signature.scalars), writer.signature.buffers
 
 
 def _is_streamed(expr: Expr) -> bool:

@@ -16,6 +16,7 @@ from ..graph.expr import ALONG_X, Expr, X, Y, uniform, walk, where
 from ..graph.routine import Launch, Target
 from ..graph.spec import plain_spec
 from ..graph.tensor import Storage
+from .choices import Chooser, strip_heights, vector_widths
 from .dialect import Buffer, type_text
 from .flatten import flattened
 from .kernel import Kernel, Level
@@ -55,12 +56,13 @@ def lane_count(kernel: Kernel) -> int:
     return 32 if narrow and width >= 32 and not any(is_gathered(expr, 32, width) for expr in moving) else 16
 
 
-def render_strips(kernel: Kernel, target: Target) -> tuple[Launch, dict[str, Buffer]]:
+def render_strips(kernel: Kernel, target: Target, choose: Chooser) -> tuple[Launch, dict[str, Buffer]]:
     kernel = flattened(kernel)
     depth, height, _ = kernel.domain
-    rows = strip_height(kernel, target)
+    lanes = choose("lanes", vector_widths(lane_count(kernel), kernel))
+    rows = choose("rows", strip_heights(strip_height(kernel, target), kernel))
     strips = -(-height // rows)
-    writer = _Strips(kernel, rows, strips, lane_count(kernel))
+    writer = _Strips(kernel, rows, strips, lanes)
     source = writer.source()
     lines = Storage(plain_spec((strips * depth, max(writer.scratch_bytes, 1)), np.uint8))
     buffers = {**writer.signature.buffers, "lines": Buffer(lines, np.dtype(np.uint8), True)}

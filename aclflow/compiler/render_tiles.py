@@ -12,44 +12,82 @@ from ..graph.borders import inside
 from ..graph.expr import Expr, X, Y, make, rewrite, uniform
 from ..graph.routine import Launch, Target
 from ..graph.tensor import Plane
-from .dialect import Buffer, type_text
+from .choices import Chooser
+from .dialect import type_text
 from .fuse import SMALLEST_TILE
-from .kernel import Kernel, Level
+from .kernel import Kernel, Level, Scheduled
 from .scalar_code import Signature, Statements, element_index
 
 _RUN = 4
-_GROUP = 128
+_GROUPS = 128, 256, 64, 32
+_MAX_GROUPS = 65_535
 _TILES = ((32, 64), (16, 64), (8, 64), SMALLEST_TILE)
+_OTHER_TILES = (
+    (16, 64),
+    (16, 128),
+    (32, 32),
+    (8, 128),
+    (8, 64),
+    (32, 64),
+    (32, 128),
+    (16, 32),
+    (4, 256),
+    (64, 64),
+)
+_PLAIN_TILES = (
+    (4, 128),
+    (16, 128),
+    (8, 64),
+    (4, 256),
+    (8, 128),
+    (16, 32),
+    (2, 512),
+    (32, 64),
+)  # with no levels
 
 
-def render_tiles(kernel: Kernel, target: Target) -> tuple[Launch, dict[str, Buffer]]:
-    writer = _Tiles(kernel, target)
+def render_tiles(kernel: Kernel, target: Target, choose: Chooser) -> Scheduled:
+    rows, columns = choose("tile", _tiles(kernel, target))
+    across = columns // _RUN
+    group = choose(
+        "group", [(across, max(1, min(min(size, target.max_group) // across, rows))) for size in _GROUPS]
+    )
+    writer = _Tiles(kernel, rows, columns)
     depth, height, width = kernel.domain
-    across, down = writer.group
-    grid = (-(-width // writer.width) * across, -(-height // writer.height) * down, depth)
+    grid = (-(-width // columns) * across, -(-height // rows) * group[1], depth)
     source = writer.source()
-    return Launch(
-        source, "fused", grid, writer.group, scalars=writer.signature.scalars
-    ), writer.signature.buffers
+    return Launch(source, "fused", grid, group, scalars=writer.signature.scalars), writer.signature.buffers
+
+
+def _tiles(kernel: Kernel, target: Target) -> list[tuple[int, int]]:
+    """The heights and widths of tiles that `target` can run, the default first."""
+
+    def shared_bytes(tile: tuple[int, int]) -> int:
+        narrow = target.language == "opencl"
+        return sum(
+            each.cells(*tile) * (each.plane.element.itemsize if narrow else 4) for each in kernel.levels
+        )
+
+    # More than 16 KiB would leave room for few groups on each compute unit.
+    fitting = (tile for tile in _TILES if shared_bytes(tile) <= min(target.shared_bytes, 16384))
+    default = next(fitting, SMALLEST_TILE) if kernel.levels else _PLAIN_TILES[0]
+    _, height, width = kernel.domain
+    others = [
+        (rows, columns)
+        for rows, columns in (_OTHER_TILES if kernel.levels else _PLAIN_TILES)
+        if shared_bytes((rows, columns)) <= target.shared_bytes
+        and columns // _RUN <= target.max_group
+        and max(height / rows, width / columns) <= _MAX_GROUPS
+    ]
+    return [default, *others]
 
 
 class _Tiles:
-    def __init__(self, kernel: Kernel, target: Target) -> None:
+    def __init__(self, kernel: Kernel, height: int, width: int) -> None:
+        self.height, self.width = height, width
         self.signature = Signature(kernel.outputs)
         self._kernel = kernel
         self._names = {level: f"level{number}" for number, level in enumerate(kernel.levels)}
-
-        def shared_bytes(tile: tuple[int, int]) -> int:
-            narrow = target.language == "opencl"
-            return sum(
-                each.cells(*tile) * (each.plane.element.itemsize if narrow else 4) for each in kernel.levels
-            )
-
-        # More than 16 KiB would leave room for few groups on each compute unit.
-        fitting = (tile for tile in _TILES if shared_bytes(tile) <= min(target.shared_bytes, 16384))
-        self.height, self.width = next(fitting, SMALLEST_TILE) if kernel.levels else (4, 128)
-        across = self.width // _RUN
-        self.group = across, max(1, min(min(_GROUP, target.max_group) // across, self.height))
 
     def source(self) -> str:
         lines = [

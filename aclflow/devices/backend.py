@@ -134,6 +134,7 @@ class Backend(ABC):
     description: str
     rank: int
     target: Target
+    driver = ""  # its version: what was tuned with another is not used
     affinity: Affinity = "offset"
     poll_seconds = 0.0  # how long to keep asking whether a job is done, where that beats waking a thread
     problem: str | None = None  # why it is not supported, and what to install

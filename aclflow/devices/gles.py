@@ -116,6 +116,7 @@ class GlesBackend(Backend):
         self._context, _, extensions = _open(egl, egl.displays()[self._index])
         if "GL_EXT_buffer_storage" not in extensions:
             raise DeviceError("its driver lacks GL_EXT_buffer_storage; install a newer one")
+        self.driver = self._context.info["GL_VERSION"]
         limit = self._gl.limit
         self._alignment = max(256, limit(constants.OFFSET_ALIGNMENT))
         self.target = Target(

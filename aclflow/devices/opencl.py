@@ -82,6 +82,7 @@ class OpenCLBackend(Backend):
         device = self._device = _find(self._index, self.description)
         with handlers_kept():
             self._context = cl.Context([device])
+        self.driver = f"{device.driver_version} ({device.platform.version})"
         self.target = Target(
             "opencl",
             "strips" if _is_cpu(device) else "tiles",

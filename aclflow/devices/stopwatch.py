@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,9 +18,10 @@ _MOST_REPEATS, _MOST_JOBS = 200, 32
 
 
 class Stopwatch:
-    """Buffers hold zeros, and tables their values. Use it in a `with` block."""
+    """Buffers hold zeros, and tables their values. Use it in a `with` block. `check` may raise before any job."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, check: Callable[[], None] = lambda: None) -> None:
+        self._check = check
         self._backend, self._context = backend, backend.setup_context(1)
         self._tensors: dict[Storage, DeviceTensor] = {}
 
@@ -29,7 +31,14 @@ class Stopwatch:
     def __exit__(self, *_: object) -> None:
         self._context.close()
 
-    def seconds(self, functions: Sequence[Function], *, at_least: float = 0.01, rounds: int = 3) -> float:
+    def seconds(
+        self,
+        functions: Sequence[Function],
+        *,
+        at_least: float = 0.01,
+        rounds: int = 3,
+        too_slow: float = math.inf,
+    ) -> float:
         """The shortest time of one run of `functions`, in rounds that each last `at_least` seconds."""
         job = self._job(functions)
 
@@ -37,8 +46,16 @@ class Stopwatch:
             return self._run(replace(job, functions=[*job.functions] * repeats)) / repeats
 
         timed(1)  # some drivers compile at the first launch
-        repeats = max(1, min(_MOST_REPEATS, round(at_least / timed(1))))
+        if (once := timed(1)) > too_slow:
+            return once
+        repeats = max(1, min(_MOST_REPEATS, round(at_least / once)))
         return min(timed(repeats) for _ in range(rounds))
+
+    def keep_only(self, functions: Sequence[Function]) -> None:
+        """Free the buffers of all other functions."""
+        self._tensors = {
+            s: self._tensors[s] for each in functions for s in each.storages if s in self._tensors
+        }
 
     def frame_seconds(
         self, functions: Sequence[Function], inputs: Sequence[Storage], outputs: Sequence[Storage]
@@ -86,6 +103,7 @@ class Stopwatch:
         return tensor
 
     def _run(self, job: Job, count: int = 1) -> float:
+        self._check()
         ended, began = threading.Event(), time.perf_counter()
         *_earlier, completion = (self._context.submit(0, job) for _ in range(count))
         completion.add_done_callback(lambda _: ended.set())

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -17,6 +17,7 @@ from .records import Array, DType
 from .routine import Launch, Target
 from .spec import MAX_BYTES
 
+T = TypeVar("T")
 Shape: TypeAlias = tuple[int, ...]
 _serials = itertools.count()
 
@@ -103,6 +104,12 @@ class Work(Protocol):
 
     def scratch(self, name: str, shape: Shape, dtype: npt.DTypeLike) -> Placed:
         """Make room for one more tensor for each frame, which this layer's launches share."""
+
+    def choose(self, knob: str, options: Iterable[T], *, rounds: bool = False) -> T:
+        """The first of `options`, unless tuning found another faster. They are numbers, words or tuples of them.
+
+        `rounds` says that they differ in how floats are rounded.
+        """
 
 
 class Layer(ABC):

@@ -10,7 +10,7 @@ from ..graph.network import Shape, Symbol, Work
 from ..graph.records import Array
 from ..graph.routine import Launch
 from . import formulas
-from .convolution_methods import candidates, objection
+from .convolution_methods import candidates, chosen, objection
 from .convolution_shape import Geometry, geometry
 from .shapes import Reshape
 from .weighted_sum import WeightedSum
@@ -52,7 +52,7 @@ class Convolution(WeightedSum):
 
     def launches(self, work: Work) -> Sequence[Launch]:
         found = [each for each in candidates(self.geometry, work) if self.method in ("auto", each.method)]
-        return min(found, key=lambda each: each.nanoseconds).launches(self.geometry, work, self.ending(work))
+        return chosen(found, work).launches(self.geometry, work, self.ending(work))
 
 
 def convolution(

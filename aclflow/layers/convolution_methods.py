@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from .weighted_sum import Ending
 _ROOM_BITS = 31
 _MOST_RUN_TAPS = 7
 _SHARED_OUTPUTS = 1024  # layers with no more than these are not worth compiling a kernel for
+_WORTH_TIMING = 10  # times the best estimate
 
 
 class Candidate(NamedTuple):
@@ -74,6 +75,17 @@ def candidates(g: Geometry, work: Work) -> Iterator[Candidate]:
             transforms = math.inf
         for time, tile in tiles(sizes, target):
             yield Candidate("winograd", tile, time + transforms, partial(winograd.launches, tile))
+
+
+def chosen(found: Iterable[Candidate], work: Work) -> Candidate:
+    """The one that should be fastest, unless tuning found another."""
+    first, *others = sorted(found, key=lambda each: each.nanoseconds)
+    limit = _WORTH_TIMING * (first.nanoseconds or min((each.nanoseconds for each in others), default=0))
+    ranked = [first, *(each for each in others if each.nanoseconds < limit)]
+    rounds = work.inputs[0].dtype.kind == "f"
+    method = work.choose("method", [each.method for each in ranked], rounds=rounds)
+    settings = {each.setting: each for each in ranked if each.method == method}
+    return settings[work.choose("block", settings, rounds=rounds)]
 
 
 def _sizes(g: Geometry) -> Sizes:

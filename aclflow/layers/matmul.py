@@ -82,7 +82,8 @@ class Matmul(WeightedSum):
             **strides("channel", batch=0, row=int(swapped), column=int(not swapped)),
             "run_length": width,
         }
-        _, tile = min(tiles(whole, work.target), key=lambda pair: pair[0])
+        ranked = [tile for _, tile in sorted(tiles(whole, work.target), key=lambda pair: pair[0])]
+        tile = work.choose("block", ranked, rounds=a.dtype.kind == "f")
         ending = self.ending(work)
         return [gemm_launch("nn_strided", ending, each, whole, tile, work.bind("right", right), scalars)]
 

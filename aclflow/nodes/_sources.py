@@ -25,7 +25,7 @@ from ._colour import to_format
 __all__ = ["frames", "input", "pattern"]
 
 Captures = Generator[Capture, None, None]
-_RESERVED_INPUTS = ("device", "fuse", "strict", "memory_limit")
+_RESERVED_INPUTS = ("device", "fuse", "strict", "memory_limit", "tune", "tuning_file")
 
 
 def _source(source: Source, known: Known | None = None) -> Stream:

@@ -123,11 +123,13 @@ class DeviceStage(StageTask):
     def _residences(self, specs: dict[Port, Spec]) -> list[Residence]:
         session = self.session
         segments = session.blueprint.planner.plan(
-            self.stage, self._backend, specs, strict=session.options.strict
+            self.stage, self._backend, specs, session.tuner, strict=session.options.strict
         )
         if self.is_movable:
             segments = session.blueprint.planner.remembered(
-                (self.stage, *segments), partial(cheapest, self.stage, specs, segments)
+                (self.stage, *segments),
+                partial(cheapest, self.stage, specs, segments, session.tuner),
+                session.tuner,
             )
         return [Residence(segment, session.use(segment.backend)) for segment in segments]
 

@@ -185,6 +185,8 @@ class Engine:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         if self.requests is not None:
             self.requests.close(self.error)
+        if self.assembled:
+            self.session.tuner.stop()
         # Opening devices touches no file and can take seconds, so it may be left behind.
         self._builder.close(None if self.assembled else deadline)
         if self.assembled:

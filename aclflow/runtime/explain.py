@@ -44,12 +44,16 @@ def _count(number: int, noun: str, plural: str = "s") -> str:
 def _network(network: NetworkPlan, device: str) -> Iterator[str]:
     single, net = network.batches[1], network.net
     for step, function in zip(single.batch.steps, single.functions, strict=True):
-        yield f"{step.name}: {_count(function.launches, 'launch', 'es')} on {device}"
+        note = ways.note if (ways := single.batch.tunables.get(step)) else ""
+        yield f"{step.name}: {_count(function.launches, 'launch', 'es')} on {device}{note and ', '}{note}"
     weights = sum(storage.spec.nbytes for storage in single.weights)
     launches = _count(single.launches, "launch", "es")
     yield f"{_count(net.layers, 'layer')} in {launches}, with {weights:,} bytes of weights"
     yield f"activations of {net.activation_bytes:,} bytes fit in {network.planned_bytes:,} for each frame"
     yield f"planned for batches of {', '.join(map(str, sorted(network.batches)))}"
+    for size, plan in sorted(network.batches.items())[1:]:
+        if tuned := sum(bool(ways.note) for ways in plan.batch.tunables.values()):
+            yield f"{_count(tuned, 'step')} tuned for batches of {size}"
 
 
 def _segment(segment: Segment, network: NetworkPlan | None) -> Iterator[str]:
@@ -63,7 +67,8 @@ def _segment(segment: Segment, network: NetworkPlan | None) -> Iterator[str]:
             if isinstance(step, Routine)
             else summarize(segment.program.covers[step]) or "copy"
         )
-        yield f"{what}: {_count(function.launches, 'launch', 'es')} on {segment.backend.name}"
+        note = segment.tuned.get(step, "")
+        yield f"{what}: {_count(function.launches, 'launch', 'es')} on {segment.backend.name}{note and ', '}{note}"
     memory = segment.memory
     if (unshared := sum(storage.spec.nbytes for storage in memory.places)) > 1024:
         yield f"{_count(len(memory.places), 'scratch buffer')} of {unshared:,} bytes fit in {sum(memory.blocks):,}"

@@ -6,12 +6,14 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ..compiler.choices import Chooser
 from ..compiler.memory import MemoryPlan, lifetimes
 from ..compiler.network_program import Batch, Net
 from ..compiler.program import Program
 from ..compiler.stages import Stage
 from ..devices import catalog
 from ..devices.backend import Backend, Function
+from ..devices.tuner import Tuner
 from ..graph.errors import DeviceError, blame
 from ..graph.settings import Table
 from ..graph.spec import Spec
@@ -32,12 +34,14 @@ class BatchPlan:
 class NetworkPlan:
     """Compiled code and no memory, for all the runs of a graph. `edges` is a frame's way in and out."""
 
-    def __init__(self, stage: Stage, backend: Backend, specs: Mapping[Port, Spec], strict: bool) -> None:
+    def __init__(
+        self, stage: Stage, backend: Backend, specs: Mapping[Port, Spec], strict: bool, tuner: Tuner
+    ) -> None:
         self.net = Net(stage.nodes, specs, list(stage.exports))
         home = backend
         moved: dict[Node, str] = {}
         while True:
-            batch = self.net.lower(home.target, 1)
+            batch = self._lower(home, 1, tuner)
             obstacles = ((batch.owners[step], home.validate(step)) for step in batch.steps)
             node, reason = next((pair for pair in obstacles if pair[1]), (None, None))
             if node is None:
@@ -48,8 +52,8 @@ class NetworkPlan:
                 raise DeviceError(moved[node] + advice)._at(node)
             home = following
         self._backend, self._lock = home, threading.Lock()
-        self.batches = {1: self._configure(batch)}
-        [single] = batch.members
+        self.batches = {1: self._configure(batch, tuner)}
+        [single] = self.batches[1].batch.members
         program = Program(
             {port: single[port] for port in self.net.inputs},
             {port: View(single[port], spec) for port, spec in self.net.outputs.items()},
@@ -62,18 +66,25 @@ class NetworkPlan:
         """The scratch and the outputs of one frame."""
         return sum(self.batches[1].memory.blocks) + sum(spec.nbytes for spec in self.net.outputs.values())
 
-    def for_frames(self, frames: int) -> BatchPlan | None:
+    def for_frames(self, frames: int, tuner: Tuner) -> BatchPlan | None:
         """None if the device cannot take so many at once."""
-        with self._lock:
+        with tuner.holding(self._lock):
             if frames not in self.batches:
-                batch = self.net.lower(self._backend.target, frames)
+                batch = self._lower(self._backend, frames, tuner)
                 if any(map(self._backend.validate, batch.steps)):
                     return None
-                self.batches[frames] = self._configure(batch)
+                self.batches[frames] = self._configure(batch, tuner)
             return self.batches[frames]
 
-    def _configure(self, batch: Batch) -> BatchPlan:
+    def _lower(self, backend: Backend, frames: int, tuner: Tuner) -> Batch:
+        return self.net.lower(
+            backend.target, frames, lambda ways: tuner.tuned(backend, ways) or ways.make(Chooser())
+        )
+
+    def _configure(self, batch: Batch, tuner: Tuner) -> BatchPlan:
         backend, functions = self._backend, []
+        if tuner.search(backend, batch.tunables.values()):
+            batch = self._lower(backend, len(batch.members), tuner)
         for step in batch.steps:
             try:
                 functions.append(backend.configure(step))

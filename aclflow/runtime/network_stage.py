@@ -59,7 +59,8 @@ class NetworkStage(DeviceStage):
                 session.options.strict,
                 self._backend.affinity,
             ),
-            lambda: NetworkPlan(self.stage, self._backend, specs, session.options.strict),
+            lambda: NetworkPlan(self.stage, self._backend, specs, session.options.strict, session.tuner),
+            session.tuner,
         )
         residence = Residence(plan.edges, session.use(plan.edges.backend))
         self.networks[residence] = plan
@@ -126,7 +127,7 @@ class NetworkStage(DeviceStage):
         while True:
             size = next(size for size in _SIZES if size >= min(count, self._most[residence]))
             plan: BatchPlan | None = network.batches.get(size) or await result_of(
-                self.session.builder.submit(network.for_frames, size)
+                self.session.builder.submit(network.for_frames, size, self.session.tuner)
             )
             if plan is not None:
                 return plan

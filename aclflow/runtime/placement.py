@@ -18,6 +18,7 @@ from ..devices import catalog
 from ..devices.backend import Backend
 from ..devices.caches import cache_folder
 from ..devices.stopwatch import Stopwatch
+from ..devices.tuner import Tuner
 from ..graph.errors import DeviceError
 from ..graph.spec import Spec
 from ..graph.stream import Port
@@ -44,7 +45,9 @@ def is_movable(stage: Stage, options: Options) -> bool:
     )
 
 
-def cheapest(stage: Stage, specs: Mapping[Port, Spec], segments: list[Segment]) -> list[Segment]:
+def cheapest(
+    stage: Stage, specs: Mapping[Port, Spec], segments: list[Segment], tuner: Tuner
+) -> list[Segment]:
     """`segments`, or the whole stage on a cheaper device. Verdicts are kept, so a later run measures nothing."""
     first = segments[0]
     if first.moved or len(segments) > 1 or first.backend.name == "cpu":
@@ -56,16 +59,16 @@ def cheapest(stage: Stage, specs: Mapping[Port, Spec], segments: list[Segment]) 
         name, reason = json.loads(path.read_bytes())
         if name == first.backend.name:
             return segments
-        if (segment := plan_whole(stage, catalog.resolve(name), specs)) is not None:
+        if (segment := plan_whole(stage, catalog.resolve(name), specs, tuner)) is not None:
             return [replace(segment, moved={stage.nodes[0]: reason})]
-    best, reason = _measure(stage, specs, first)
+    best, reason = _measure(stage, specs, first, tuner)
     with suppress(OSError):  # a read-only home only costs time
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps([best.backend.name, reason]))
     return segments if best is first else [replace(best, moved={stage.nodes[0]: reason})]
 
 
-def _measure(stage: Stage, specs: Mapping[Port, Spec], first: Segment) -> tuple[Segment, str]:
+def _measure(stage: Stage, specs: Mapping[Port, Spec], first: Segment, tuner: Tuner) -> tuple[Segment, str]:
     kernels, transfers = _frame_seconds(first)
     own = max(kernels, transfers)
     best, least = first, _CLEAR_GAIN * (own + _RUNTIME_SECONDS) - _RUNTIME_SECONDS
@@ -73,7 +76,7 @@ def _measure(stage: Stage, specs: Mapping[Port, Spec], first: Segment) -> tuple[
     transfer_bound = transfers > kernels and _copy_seconds(_port_bytes(first) // 2) / 2 < least
     for backend in _alternatives(first, transfer_bound):
         with suppress(DeviceError):
-            segment = plan_whole(stage, backend, specs)
+            segment = plan_whole(stage, backend, specs, tuner)
             if segment is not None and (seconds := max(_frame_seconds(segment))) < least:
                 best, least = segment, seconds
     return (

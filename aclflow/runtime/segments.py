@@ -6,16 +6,20 @@ import itertools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar, cast
 
 from ..compiler import registry
+from ..compiler.choices import Tunable
+from ..compiler.kernel import Kernel, Step
 from ..compiler.memory import MemoryPlan, lifetimes
 from ..compiler.program import Program, lower
-from ..compiler.stages import Stage, imports
+from ..compiler.render import tunable
+from ..compiler.stages import Stage, imports, summarize
 from ..devices import catalog
 from ..devices.backend import Backend, Function
+from ..devices.tuner import Tuner
 from ..graph.errors import DeviceError, blame
 from ..graph.spec import Spec
 from ..graph.stream import Node, Port
@@ -35,6 +39,7 @@ class Segment:
     memory: MemoryPlan
     to_host: set[Port]
     moved: Mapping[Node, str]
+    tuned: Mapping[Step, str] = field(default_factory=dict)
 
     @cached_property
     def launches(self) -> int:
@@ -49,14 +54,15 @@ class Planner:
         self._lock = threading.Lock()
 
     def plan(
-        self, stage: Stage, backend: Backend, specs: Mapping[Port, Spec], *, strict: bool
+        self, stage: Stage, backend: Backend, specs: Mapping[Port, Spec], tuner: Tuner, *, strict: bool
     ) -> list[Segment]:
         registered = tuple(registry.candidates(node.name, backend.kind) for node in stage.nodes)
         key = stage, tuple(specs.values()), strict, registered, backend.affinity
-        return self.remembered(key, lambda: _plan(stage, backend, dict(specs), strict))
+        return self.remembered(key, lambda: _plan(stage, backend, dict(specs), strict, tuner), tuner)
 
-    def remembered(self, key: tuple[object, ...], make: Callable[[], T]) -> T:
-        with self._lock:
+    def remembered(self, key: tuple[object, ...], make: Callable[[], T], tuner: Tuner) -> T:
+        with tuner.holding(self._lock):
+            key += (tuner.key,)
             if key not in self._plans:
                 self._plans[key] = make()
                 if len(self._plans) > _KEPT_PLANS:
@@ -75,16 +81,20 @@ def _obstacle(program: Program, backend: Backend) -> str | None:
     return next(filter(None, map(backend.validate, program.steps)), None)
 
 
-def plan_whole(stage: Stage, backend: Backend, specs: Mapping[Port, Spec]) -> Segment | None:
+def plan_whole(stage: Stage, backend: Backend, specs: Mapping[Port, Spec], tuner: Tuner) -> Segment | None:
     """The stage as one segment, if `backend` can run all of it."""
     program = _lower(stage.nodes, specs, list(stage.exports), backend)
     if _obstacle(program, backend) is not None:
         return None
-    return _configure(backend, stage.nodes, program, {p for p, host in stage.exports.items() if host}, {})
+    return _configure(
+        backend, stage.nodes, program, {p for p, host in stage.exports.items() if host}, {}, tuner
+    )
 
 
-def _plan(stage: Stage, backend: Backend, specs: dict[Port, Spec], strict: bool) -> list[Segment]:
-    if (whole := plan_whole(stage, backend, specs)) is not None:
+def _plan(
+    stage: Stage, backend: Backend, specs: dict[Port, Spec], strict: bool, tuner: Tuner
+) -> list[Segment]:
+    if (whole := plan_whole(stage, backend, specs, tuner)) is not None:
         return [whole]
 
     wanted = list(dict.fromkeys([*stage.exports, *(s._port for node in stage.nodes for s in node.streams)]))
@@ -111,21 +121,34 @@ def _plan(stage: Stage, backend: Backend, specs: dict[Port, Spec], strict: bool)
         exports = [port for port in dict.fromkeys([*stage.exports, *imports(others)]) if port.node in nodes]
         to_host = {port for port in exports if home is not backend or stage.exports.get(port, True)}
         reasons = {node: moved[node] for node in nodes if node in moved}
-        segments.append(_configure(home, nodes, _lower(nodes, specs, exports, home), to_host, reasons))
+        segments.append(_configure(home, nodes, _lower(nodes, specs, exports, home), to_host, reasons, tuner))
     return segments
 
 
 def _configure(
-    backend: Backend, nodes: Sequence[Node], program: Program, to_host: set[Port], moved: Mapping[Node, str]
+    backend: Backend,
+    nodes: Sequence[Node],
+    program: Program,
+    to_host: set[Port],
+    moved: Mapping[Node, str],
+    tuner: Tuner,
 ) -> Segment:
+    tunables: dict[Step, Tunable[Kernel]] = {
+        step: tunable(step, summarize(program.covers[step]) or "copy", backend.target)
+        for step in program.steps
+        if isinstance(step, Kernel)
+    }
+    tuner.search(backend, tunables.values())
     functions = []
     for step in program.steps:
         try:
-            functions.append(backend.configure(step))
+            tuned = tuner.tuned(backend, tunables[step]) if step in tunables else None
+            functions.append(backend.configure(tuned or step))
         except Exception as error:
             failure = blame((program.covers[step] or nodes)[-1], error, DeviceError)
             raise failure from failure.__cause__
     spans = lifetimes((function.storages for function in functions), set(program.ports))
     affinity = backend.affinity if all(function.takes_offsets for function in functions) else "buffer"
     memory = backend.create_memory_manager(affinity).plan(spans)
-    return Segment(backend, nodes, program, functions, memory, to_host, moved)
+    notes = {step: each.note for step, each in tunables.items()}
+    return Segment(backend, nodes, program, functions, memory, to_host, moved, notes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from ..devices.backend import Backend
+from ..devices.tuner import Tuner
 from ..devices.workers import Workers
 from ..graph.errors import Error, redact
 from .blueprint import Blueprint
@@ -26,6 +27,7 @@ class Session:
         self.caller, self.builder = caller, builder
         self.devices: dict[Backend, DeviceUse] = {}
         self.trace = Trace(options.trace) if options.trace else None
+        self.tuner = Tuner(options.tune, options.tuning_file)
         self.complete = False  # the source ended, and every frame got through
         self.admitted = self.retired = 0
         self.retirement = Bell()
