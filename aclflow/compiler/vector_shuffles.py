@@ -67,6 +67,12 @@ def interleaved_stores(text: VectorText, line: str, channels: Sequence[Vector]) 
     count, dtype = len(channels), channels[0].dtype
     if count == 1:
         return [f"*(__global m_{type_text(dtype)}*)({line} + x) = {channels[0].name};"]
+    if text.lanes * dtype.itemsize < SLICE:
+        return [
+            f"{line}[(x + {lane}) * {count} + {number}] = {channel.name}[{lane}];"
+            for lane in range(text.lanes)
+            for number, channel in enumerate(channels)
+        ]
     size, sources = dtype.itemsize, [text.to_bytes(channel) for channel in channels]
     slices, parts = range(0, text.lanes * size, SLICE), []
     for part in range(count):
