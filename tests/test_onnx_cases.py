@@ -1,14 +1,16 @@
 """ONNX's own backend cases. `-k '-Conv]'` picks one operator's, and `-s` lists those that are refused."""
 
 import pickle
+import re
 import warnings
 from collections import defaultdict
 
 import numpy as np
 import onnx
 import pytest
-from conftest import KINDS, require
+from conftest import ROOT
 from onnx import helper, numpy_helper
+from onnx_support import on
 
 from aclflow import Graph
 from aclflow import nodes as n
@@ -60,8 +62,6 @@ def cases(request, tmp_path_factory):
 def built(case, folder):
     """The case's results and what to feed it, or the reasons why it is not claimed."""
     name, serialized, inputs, outputs, *_ = case
-    if not all(each.size for each in outputs):
-        return None, ["an empty result"]
     model = onnx.load_model_from_string(serialized)
     # The cases give shapes, axes and the like as inputs, where real models have constants.
     fixed = {
@@ -104,8 +104,6 @@ def claimed(group, folder):
 def check(group, device, folder):
     """Every claimed case must pass. They run side by side, in one graph."""
     found = list(claimed(group, folder))
-    if not found:
-        pytest.skip("aclflow refuses all of its cases")
     graph = Graph(**{f"{case[0]}.{k}": s for case, streams, _ in found for k, s in enumerate(streams)})
     frame = graph.apply(
         device=device, strict=True, **{k: v for *_, arrays in found for k, v in arrays.items()}
@@ -137,14 +135,20 @@ def test_backend_cases(operator, device, cases, tmp_path):
     check(cases[operator], device, tmp_path)
 
 
-@pytest.mark.parametrize(
-    "kind", ["cpu", *(pytest.param(kind, marks=pytest.mark.heavy) for kind in KINDS[1:])]
-)
-def test_operators_that_onnx_defines_by_others(kind, cases, tmp_path):
-    check([case for operator in COMPOSED for case in cases[operator]], require(kind), tmp_path)
+@on("cpu")
+def test_operators_that_onnx_defines_by_others(device, cases, tmp_path):
+    check([case for operator in COMPOSED for case in cases[operator]], device, tmp_path)
 
 
 @pytest.mark.heavy
 def test_cases_of_several_operators(device, cases, tmp_path):
     # Written out, these take the logarithm of a sum that float32 has rounded to 1.
     check([case for case in cases["expanded"] if "small_log_probability" not in case[0]], device, tmp_path)
+
+
+def test_the_manual_names_and_counts_what_is_claimed(cases, tmp_path):
+    """It also fails if cases stop being checked because they are refused."""
+    manual = " ".join((ROOT / "docs" / "networks.md").read_text().split())
+    assert f"These {len(TRANSLATED)} operators are translated to layers: {', '.join(TRANSLATED)}." in manual
+    count = sum(1 for operator in TRANSLATED for _ in claimed(cases[operator], tmp_path))
+    assert count >= int(re.search(r"\*\*(\d+) cases\*\*", manual)[1])

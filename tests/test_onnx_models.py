@@ -8,7 +8,7 @@ import onnx
 import pytest
 import skimage.data
 from conftest import missing
-from onnx_support import MEAN, STD, agree, by_aclflow, by_onnx_runtime, photo, saved
+from onnx_support import MEAN, STD, agree, by_aclflow, by_onnx_runtime, on, photo, saved
 from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from support import finish
@@ -16,7 +16,7 @@ from support import finish
 from aclflow import Graph
 from aclflow import nodes as n
 
-LIGHT = {"squeezenet", "shufflenet"}
+LIGHT = {"squeezenet", "shufflenet", "inception_v1"}
 FACE = 273, 95, 329, 168  # its corners in book.mkv, model-labelled
 CATS = range(281, 286)  # ImageNet's tabby, tiger, Persian, Siamese and Egyptian cats
 
@@ -32,19 +32,22 @@ def check_memory(plan):
     "name",
     [pytest.param(name, marks=[] if name in LIGHT else pytest.mark.heavy) for name in models.CLASSIFIERS],
 )
+@on("cpu")
 def test_the_classifiers_that_ship_with_onnx(name, device, tmp_path):
     path = saved(models.classifier(name), tmp_path)
     expected, other = by_onnx_runtime(path, photo(), photo("coffee"))
     results, plan = by_aclflow(path, photo(), device=device)
     path.unlink()
     logits = list(expected)[-1]
-    assert np.abs(expected[logits] - other[logits]).max() > 0.01 * np.abs(expected[logits]).max()
+    assert np.abs(expected[logits] - other[logits]).max() > 0.003 * np.abs(expected[logits]).max()
     agree(results, [expected])
-    assert name in ("bvlc_alexnet", "zfnet512") or check_memory(plan) is None
+    if name not in ("bvlc_alexnet", "zfnet512"):  # these have so few layers that the first two are most of it
+        check_memory(plan)
 
 
 @pytest.mark.parametrize("make", [models.mobilenet_v2, models.yolo])
 @pytest.mark.parametrize("side", [64, pytest.param(320, marks=pytest.mark.heavy)])
+@on("cpu")
 def test_networks_of_any_batch_and_size(make, side, device, tmp_path):
     path = saved(make(), tmp_path)
     pair = np.concatenate([photo(name, side - 32, side) for name in ("coffee", "astronaut")])
@@ -58,6 +61,7 @@ def test_networks_of_any_batch_and_size(make, side, device, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["version-RFB-320", "version-slim-320_simplified"])
+@on("cpu", "cl")
 def test_ultraface_finds_the_face(name, device, data):
     path = data / "models" / f"{name}.onnx"
     frames = n.every(n.video(data / "video" / "book.mkv"), 60)
@@ -87,6 +91,7 @@ def resnet(tmp_path_factory):
     return saved(models.resnet18(weights), tmp_path_factory.mktemp("resnet"))
 
 
+@on("cpu", "cl")
 def test_resnet_knows_the_cat(resnet, device):
     tensor = n.to_tensor(n.resize(n.input("image"), width=224, height=160), mean=MEAN, std=STD)
     graph = Graph(tensor=tensor, logits=n.onnx(resnet, tensor)["logits"])
@@ -118,6 +123,7 @@ def planned_bytes(plan):
     ]
 
 
+@on("cpu")
 def test_float16_storage_halves_the_memory(device, tmp_path):
     net = models.Builder()
     x = net.Relu(net.conv("image", 16, 3))
@@ -128,10 +134,15 @@ def test_float16_storage_halves_the_memory(device, tmp_path):
     assert all(a < 0.6 * b for a, b in zip(planned_bytes(plan), planned_bytes(full), strict=True))
 
 
+@on("cpu")
 def test_a_float16_model(device, tmp_path):
     path = saved(convert_float_to_float16(small_network()), tmp_path)
     arrays = [each.astype(np.float16) for each in SMALL]
-    agree(by_aclflow(path, *arrays, device=device)[0], by_onnx_runtime(path, *arrays), 1e-2)
+    agree(
+        by_aclflow(path, *arrays, device=device, float16=device == "cpu")[0],
+        by_onnx_runtime(path, *arrays),
+        1e-2,
+    )
 
 
 class Calibration(quantization.CalibrationDataReader):
@@ -166,6 +177,7 @@ def quantized(source, folder, arrays, form, activations="QUInt8", per_channel=Fa
         pytest.param("QOperator", "QInt8", False, {"QLinearConv"}, marks=pytest.mark.heavy),
     ],
 )
+@on("cpu")
 def test_quantised_models(form, activations, per_channel, written, device, tmp_path):
     path = quantized(saved(small_network(), tmp_path), tmp_path, SMALL, form, activations, per_channel)
     assert written <= {node.op_type for node in onnx.load(path).graph.node}

@@ -6,6 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import onnx
+
 from ..graph.errors import GraphError, brief
 from ..graph.network import Symbol, constant
 from ..graph.operations import Fallback
@@ -68,8 +71,15 @@ class Model:
     def define(self, *inputs: Symbol) -> list[Symbol]:
         scope = self._scope(inputs)
         if self.stacked:
-            return trace_rows(self.body, scope, self.stacked, float16=self.float16)
-        return Tracer(float16=self.float16).results(self.body, scope)
+            results = trace_rows(self.body, scope, self.stacked, float16=self.float16)
+        else:
+            results = Tracer(float16=self.float16).results(self.body, scope)
+        return [
+            formulas.cast(each, dtype=np.float32)
+            if each.dtype == np.float16 and declared.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+            else each
+            for each, declared in zip(results, self.proto.graph.output, strict=True)
+        ]
 
     def fallback(self, known: Sequence[Symbol | None]) -> Fallback:
         """`known` has those of the inputs whose shapes are certain already. The others are guessed."""

@@ -27,6 +27,8 @@ class Survey(Tracer):
         self.failures: list[tuple[OnnxNode, GraphError]] = []
         results = self.results(body, inputs)
         for symbol in () if self.missing or self.failures else results:
+            if not symbol.size:
+                self.missing["empty results"] = None
             try:
                 check_type(symbol, on_device=True)
             except Missing:

@@ -47,11 +47,9 @@ class Tracer:
         self._float16 = float16
 
     def results(self, body: Body, inputs: Scope) -> list[Symbol]:
-        """The outputs of a whole model."""
+        """The outputs of a whole model, as they are stored."""
         stored = {name: self._stored(each) for name, each in inputs.items()}
-        results = [each for each in self.run(body, stored) if each is not None]
-        widen = self._float16
-        return [formulas.cast(s, dtype=np.float32) if widen and s.dtype == np.float16 else s for s in results]
+        return [each for each in self.run(body, stored) if each is not None]
 
     def _stored(self, symbol: Symbol) -> Symbol:
         narrows = self._float16 and symbol.value is None and symbol.dtype == np.float32
