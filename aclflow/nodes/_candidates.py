@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from ..compiler.dialect import kernel_source
 from ..graph.errors import GraphError
 from ..graph.expr import Expr
 from ..graph.records import DETECTION, Array, keep_strongest, pack_records
-from ..graph.routine import routine
+from ..graph.routine import Launch, Target, routine
 from ..graph.spec import records_spec
 from ..graph.tensor import Tensor, per_channel
 from ._strongest import selection
@@ -24,7 +24,7 @@ LAYOUTS = {
 }
 _CORNERS, _CENTRES, _OFFSETS = range(3)
 _FIRST_CLASS = {"ssd": 0, "yolov5": 5, "yolov8": 4}
-_MOST_ROWS = 2048  # each row that has a candidate adds up the counts of those before it
+_MOST_ROWS = {"strips": 256, "tiles": 2048}  # each row that has a candidate adds up the counts of those before it
 
 
 def guess_layout(shapes: Sequence[Sequence[int]]) -> str:
@@ -79,8 +79,14 @@ def candidates(
         raise GraphError(f"background={background} is not valid; the classes are 0 to {classes - 1}")
     ignored = background if ssd and classes > 1 and background is not None else -1
     coding = _OFFSETS if priors is not None else _CORNERS if ssd else _CENTRES
-    room, per_row = min(MAX_CONTENDERS, anchors * (classes if ssd else 1)), -(-anchors // _MOST_ROWS)
-    rows = -(-anchors // per_row)
+    room = min(MAX_CONTENDERS, anchors * (classes if ssd else 1))
+
+    def launches(target: Target) -> list[Launch]:
+        per_row = -(-anchors // _MOST_ROWS[target.schedule])
+        per_row += -per_row % 8 * (target.schedule == "strips")
+        rows = -(-anchors // per_row)
+        steps = selection(kernel_source("detections"), rows, per_row * (classes if ssd else 1), target)
+        return [replace(each, scalars={"per_row": per_row, "height": rows}) for each in steps]
 
     def by_anchor(values: Array) -> Array:
         return values.reshape(-1, anchors).T if by_column else values.reshape(anchors, -1)
@@ -122,7 +128,7 @@ def candidates(
         "value_step": anchors if by_column else 1,
     }
     scalars |= {"objectness": int(head.layout == "yolov5"), "fractions": int(ssd), "every_class": int(ssd)}
-    scalars |= {"coding": coding, "per_row": per_row, "height": rows, "capacity": room}
+    scalars |= {"coding": coding, "capacity": room}
     inputs = {"scores": head.scores, "boxes": head.boxes, "geometry": geometry}
     return routine(
         "candidates",
@@ -135,7 +141,5 @@ def candidates(
             "size_variance": variances[1],
         },
         numpy=np.errstate(all="ignore")(numpy),
-        launches=lambda target: selection(
-            kernel_source("detections"), rows, per_row * (classes if ssd else 1), target
-        ),
+        launches=launches,
     )[0]
