@@ -31,7 +31,7 @@ class ImageModel:
     ) -> None:
         """A side that neither the model nor the user fixes is `usual`."""
         if path is None:
-            raise GraphError("it needs an ONNX model; give one with --set model=FILE.onnx")
+            raise GraphError("this pipeline needs an ONNX model; give one with --set model=FILE.onnx")
         self._path, model = path, open_model(path)
         self._proto, self.outputs = model.proto, list(model.body.outputs)
         sides = model.inputs[0].sides if len(model.inputs) == 1 else None

@@ -52,7 +52,17 @@ def test_both_ultraface_models_find_the_face(data):
 def test_the_command_draws_and_lists_the_face(data, tmp_path):
     cv2.imwrite(tmp_path / "face.png", cv2.VideoCapture(data / "video" / "book.mkv").read()[1])
     (tmp_path / "names.txt").write_text("background\nface\n")
-    words = ["run", "detect", "face.png", "--output", "drawn.mp4", "--results", "found.jsonl"]
+    words = [
+        "run",
+        "detect",
+        "face.png",
+        "--device",
+        "cpu",
+        "--output",
+        "drawn.mp4",
+        "--results",
+        "found.jsonl",
+    ]
     settings = ["--set", f"model={data / 'models' / SLIM}", "--set", "labels=names.txt"]
     ended = python("-m", "aclflow", *words, *settings, cwd=tmp_path)
     assert ended.returncode == 0, ended.stderr

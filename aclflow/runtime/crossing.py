@@ -16,10 +16,12 @@ from ..graph.records import pack_records, unpack_records
 from ..graph.spec import Spec, describe, plain_spec
 from ..graph.stream import Port
 from .device_use import DeviceUse
-from .residence import SMALL_BYTES, Residence, Workspace, fill
+from .residence import Residence, Workspace, fill
 from .session import Session
 from .ticket import ON_DEVICE, Ticket, Value
 from .waking import result_of
+
+_QUICK_BYTES = 1 << 18  # copying this much takes less time than handing it to a thread
 
 Arriving: TypeAlias = tuple[Value, HostView, DeviceTensor, bool]
 
@@ -83,7 +85,7 @@ async def stage_inputs(
             if storage not in workspace.views:
                 await residence.add_view(workspace, storage)
             view = workspace.views[storage]
-            if size <= SMALL_BYTES or storage.spec.records:
+            if size <= _QUICK_BYTES or storage.spec.records:
                 _pack(value, view)
             else:
                 await result_of(session.builder.submit(_pack, value, view))
