@@ -297,3 +297,15 @@ def test_a_model_with_a_batch_of_one_takes_any_number_of_crops(flat, way, tmp_pa
             same(frame["y"], np.float32(expected).reshape(count, 5), 0.01)
         together = flat[0] == 1
         assert way == "auto" or run.explain().count("convolution") == (2 if together else 5)
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_weights_too_large_for_one_buffer_are_cut_up(transposed, monkeypatch, tmp_path):
+    monkeypatch.setattr("aclflow.layers.matmul._MOST_WEIGHT_BYTES", 40)
+    net = models.Builder()
+    weights = net.weight("", "kernel", *(3, 7)[:: -1 if transposed else 1])
+    y = net.Gemm("image", weights, net.weight("", "shift", 7), transB=transposed)
+    path = saved(net.model((2, 3), y=y), tmp_path)
+    results, plan = by_aclflow(path, X, device="cpu")
+    agree(results, by_onnx_runtime(path, X))
+    assert plan.count("matmul") == 3

@@ -14,10 +14,12 @@ from ..graph.records import Array
 from ..graph.routine import Launch
 from . import formulas
 from .gemm import Sizes, gemm_launch, gemm_sizes, strides, tiles
-from .shapes import Reshape, expand
+from .joining import concatenate
+from .shapes import Reshape, expand, sliced
 from .weighted_sum import WeightedSum
 
 _FEW_ROWS = 32
+_MOST_WEIGHT_BYTES = 1 << 27  # the largest buffer that OpenGL ES 3.1 promises
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,19 @@ class Matmul(WeightedSum):
         return formulas.multiply(
             weights, Reshape((factors.size, 1))(factors) if self.transpose_b else factors
         )
+
+    def biased(self, first: Symbol, second: Symbol, bias: Symbol | None) -> Symbol:
+        """Weights that are too large for one buffer are cut into blocks of columns."""
+        whole = super().biased(first, second, bias)
+        columns, weight_bytes = whole.shape[-1], second.size * second.dtype.itemsize
+        if second.value is None or weight_bytes <= _MOST_WEIGHT_BYTES:
+            return whole
+        width, parts = max(1, columns * _MOST_WEIGHT_BYTES // weight_bytes), []
+        for start in range(0, columns, width):
+            cut = slice(start, start + width)
+            own = sliced(bias, {-1: cut}) if bias is not None and bias.shape[-1:] == (columns,) else bias
+            parts.append(super().biased(first, sliced(second, {-2 if self.transpose_b else -1: cut}), own))
+        return concatenate(parts, -1)
 
     def launches(self, work: Work) -> Sequence[Launch]:
         a, b = (each.symbol for each in work.inputs[:2])
