@@ -14,6 +14,7 @@ import av.logging
 
 from .hardware import accelerator
 from .locations import Location, Reading
+from .tags import LENIENT_TAGS
 from .truncation import ends_early
 from .waiting import Pipe, interruptible
 
@@ -83,7 +84,7 @@ class Connection:
             format="v4l2" if kind == "device" else None,
             container_options=options | dict(reading.options),
             timeout=None if kind in ("file", "pipe") else self._timeout,
-            metadata_errors="replace",
+            **LENIENT_TAGS,
             hwaccel=accelerator() if reading.hardware else None,
         )
 

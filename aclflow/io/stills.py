@@ -16,6 +16,7 @@ from ..graph.records import Array
 from ..graph.spec import Spec
 from .files import read_whole
 from .pictures import still_picture
+from .tags import LENIENT_TAGS
 
 _SIGNATURES = {b"\xff\xd8\xff": "mjpeg", b"\x89PNG\r\n\x1a\n": "png"}
 _JPEG_END = b"\xff\xd9"
@@ -39,7 +40,7 @@ def _decode(data: bytes, codec: str, options: dict[str, str]) -> av.VideoFrame |
 def _decode_file(data: bytes) -> av.VideoFrame | None:
     if codec := _codec_of(data):
         return _decode(data, codec, {})
-    with av.open(io.BytesIO(data), "r", metadata_errors="replace") as container:
+    with av.open(io.BytesIO(data), "r", **LENIENT_TAGS) as container:
         return next(container.decode(video=0), None) if container.streams.video else None
 
 

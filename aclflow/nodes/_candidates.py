@@ -24,7 +24,10 @@ LAYOUTS = {
 }
 _CORNERS, _CENTRES, _OFFSETS = range(3)
 _FIRST_CLASS = {"ssd": 0, "yolov5": 5, "yolov8": 4}
-_MOST_ROWS = {"strips": 256, "tiles": 2048}  # each row that has a candidate adds up the counts of those before it
+_MOST_ROWS = {
+    "strips": 256,
+    "tiles": 2048,
+}  # each row that has a candidate adds up the counts of those before it
 
 
 def guess_layout(shapes: Sequence[Sequence[int]]) -> str:
