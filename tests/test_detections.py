@@ -7,6 +7,11 @@ from support import apply, device_stats, finish, noise, same
 
 from aclflow import DETECTION, Graph, GraphError, Param
 from aclflow import nodes as n
+from aclflow.compiler.program import lower
+from aclflow.compiler.render import render
+from aclflow.graph.routine import Target
+from aclflow.graph.spec import describe, plain_spec
+from aclflow.nodes._rows import room_for
 
 MEAN, STD = (120, 115, 100), (60, 57, 58)
 
@@ -197,6 +202,20 @@ def test_crops_equal_opencv_for_any_number_of_boxes(device):
         expected = np.float32([planar(part, MEAN, STD) for part in parts]).reshape(-1, 3, 11, 14)
         same(frame["cut"], expected, 0.01 / 57)
         same(frame["after"], expected.clip(0), 0.01 / 57)
+
+
+@pytest.mark.parametrize("format", ["rgb", "nv12"])
+def test_another_number_of_boxes_needs_no_new_kernel(format):
+    def sources(count):
+        cut = n.crops(n.input("image", format), n.input("boxes"), width=32, height=32)
+        image = describe((180, 160, 3) if format == "rgb" else (270, 160), np.dtype("u1"), format)
+        specs = image, plain_spec((room_for(count), 4), "f4")
+        made, target = cut._port.node, Target("opencl", "strips", max_buffers=8)
+        ports = {each._port: spec for each, spec in zip(made.streams, specs, strict=True)}
+        program = lower([made], ports, [cut._port], "cl", target)
+        return frozenset(each.source for step in program.steps for each in render(step, target))
+
+    assert len({sources(count) for count in (0, 2, 3, 9, 40, 700)}) == 1
 
 
 def test_crops_of_nonsense_are_blank(device):

@@ -9,9 +9,9 @@ import onnx
 import onnx.parser
 import onnxruntime
 import pytest
-from support import device_stats, finish, noise, same
+from support import apply, device_stats, finish, noise, same
 from test_command import python
-from test_detections import opencv_detections, opencv_letterbox, planar, rows
+from test_detections import boxes_at, opencv_detections, opencv_letterbox, planar, rows
 
 from aclflow import Graph, GraphError, pipelines
 from aclflow import nodes as n
@@ -107,6 +107,18 @@ def test_detect_draws_the_names_that_the_model_holds(tmp_path):
     ]
     assert (drawn[0] == drawn[1]).all()
     assert (drawn[0] != drawn[2]).any()
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_a_model_of_batch_one_takes_crops(tmp_path, count):
+    text = """tint (float[1, 3, 2, 2] image) => (float[1, 3] means) {
+        means = ReduceMean <axes = [2, 3], keepdims = 0> (image)
+    }"""
+    model, picture = saved(tmp_path, text), noise((2, 6, 3))
+    boxes = boxes_at(*[(2 * k, 0, 2, 2) for k in range(count)])
+    build = lambda s, b: n.onnx(model, n.crops(s, b, width=2, height=2))["means"]  # noqa: E731
+    expected = picture.reshape(2, 3, 2, 3).mean((0, 2), "f4")[:count]
+    same(apply(build, picture, boxes, device="cpu"), expected, 1e-3)
 
 
 def test_an_ssd_of_logits_and_offsets_needs_its_priors(tmp_path):

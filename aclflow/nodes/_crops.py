@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import numpy as np
+import numpy.typing as npt
 
-from ..graph.arithmetic import as_float, clamp, equal, maximum, minimum
+from ..compiler.dialect import kernel_source
 from ..graph.datum import Datum, Moment
 from ..graph.errors import GraphError, brief
-from ..graph.expr import Expr, X, Y, uniform, where
 from ..graph.operations import Control
-from ..graph.records import DETECTION
+from ..graph.records import DETECTION, Array
+from ..graph.routine import Launch, Target, routine
+from ..graph.settings import table
 from ..graph.spec import plain_spec
 from ..graph.stream import Stream
-from ..graph.tensor import Tensor, computed
+from ..graph.tensor import Tensor, per_channel
 from . import _checks as check
 from ._build import add_node, array_of, compute, node, output
 from ._checks import Numbers
 from ._colour import network_colours
-from ._edges import Edges
-from ._letterbox import check_normalisation, normalised
-from ._operands import raw_image, records
+from ._letterbox import check_normalisation
+from ._operands import check_count, raw_image, records
 from ._rows import room_for, with_rows
-from ._sampling import Sampling
 
 __all__ = ["crops"]
+
+_MOST_LINES = 1 << 16  # of crops along one axis of a launch, which has room for few groups
 
 
 def _sides(_: Moment, boxes: Datum) -> Datum:
@@ -38,11 +40,31 @@ def _sides(_: Moment, boxes: Datum) -> Datum:
     return Datum(sides, plain_spec(sides.shape, np.float32))
 
 
-def _place(start: Expr, size: Expr, position: Expr, count: int) -> Expr:
-    """Where an output reads. As in a resize of the box alone, it stays between the box's outermost pixels."""
-    place = (as_float(position) + 0.5) * (size / uniform(float(count)))
-    margin = minimum(maximum(size, 0.0), 1.0) * 0.5
-    return start + clamp(place, margin, maximum(size - margin, margin)) - 0.5
+def _taps(start: Array, extent: Array, count: int, pixels: int) -> tuple[Array, Array]:
+    """The pixel before each output and how far past it that lies, as `place_of` in the kernel."""
+    margin = extent.clip(0, 1) * 0.5
+    along = (np.arange(count, dtype=np.float32) + 0.5) * (extent / count)
+    places = (start + along.clip(margin, np.maximum(extent - margin, margin)) - 0.5).clip(-2, pixels)
+    return np.floor(places).astype(np.intp), places - np.floor(places)
+
+
+@np.errstate(all="ignore")
+def _cut(picture: Array, sides: Array, levels: Array, cut: Array, rows: int, columns: int, **_: int) -> None:
+    pixels, (mean, std, value) = picture.reshape(rows, columns, -1), levels
+
+    def read(y: Array, x: Array) -> Array:
+        inside = ((y >= 0) & (y < rows))[:, None] & (x >= 0) & (x < columns)
+        found = pixels[np.ix_(y.clip(0, rows - 1), x.clip(0, columns - 1))]
+        return np.asarray(np.where(inside[..., None], found, value))
+
+    def between(first: Array, second: Array, part: Array) -> Array:
+        return np.asarray(first + part * (second - first))
+
+    for crop, box in zip(cut, sides, strict=True):
+        x, across = _taps(box[:1], box[2:3], crop.shape[2], columns)
+        y, down = _taps(box[1:2], box[3:], crop.shape[1], rows)
+        upper, lower = (between(read(row, x), read(row, x + 1), across[:, None]) for row in (y, y + 1))
+        crop[:] = ((between(upper, lower, down[:, None, None]) - mean) / std).transpose(2, 0, 1)
 
 
 @node
@@ -70,21 +92,33 @@ def crops(
     """
     width, height = check.fixed("width", width), check.fixed("height", height)
     check_normalisation(mean, std, format)
-    sampling = Sampling("bilinear", Edges("constant", value))
+    check.numbers("value", value)
+    check_count("value", value, count := 1 if format == "gray" else 3)
 
+    def levels(*settings: npt.ArrayLike) -> Array:
+        return np.array([np.broadcast_to(each, count) for each in settings], np.float32)
+
+    # A pixel expression would be fused differently for different numbers of boxes, and so compiled again.
     def define(picture: Tensor, sides: Tensor) -> Tensor:
-        # The crops are stacked as one tall image, whose code does not depend on how many they are.
-        colours, [room, _], [table] = network_colours(picture, format), sides.spec.shape, sides.channels
-        count, rows = colours.spec.channels, uniform(height)
-        left, top, across, down = (table.at(Y // rows, column) for column in range(4))
-        y, x = _place(top, down, Y % rows, height), _place(left, across, X, width)
-        tall = sampling.read(colours, y, x, plain_spec((room * height, width, count), np.float32))
-        y = Y // rows // count * rows + Y % rows
-        first, *others = normalised([channel.at(y, X) for channel in tall.channels], mean, std)
-        for number, other in enumerate(others, 1):
-            first = where(equal(Y // rows % count, number), other, first)
-        planar = computed(plain_spec((room * count * height, width), np.float32), [first])
-        return planar.viewed(plain_spec((room, count, height, width), np.float32))
+        colours, [room, _] = network_colours(picture, format), sides.spec.shape
+        if colours.spec.dtype.kind == "f" and colours.spec.dtype != np.float32:
+            colours = per_channel(colours, lambda channel: channel.here, colours.spec.typed(np.float32))
+        run = min(room, max(1, _MOST_LINES // height))
+
+        def launches(target: Target) -> list[Launch]:
+            lanes = 1 if target.schedule == "strips" else 32
+            grid = lanes, run * height, -(-room // run)
+            return [Launch(kernel_source("crops"), "crops", grid, (lanes, 4), {"CHANNELS": count})]
+
+        sizes = {"width": width, "height": height, "box_count": room, "boxes_in_run": run}
+        return routine(
+            "crops",
+            {"picture": colours, "sides": sides, "levels": table(levels, mean, std, value)},
+            {"cut": plain_spec((room, count, height, width), np.float32)},
+            scalars={**sizes, "rows": colours.spec.height, "columns": colours.spec.width},
+            numpy=_cut,
+            launches=launches,
+        )[0]
 
     boxes = records(check.stream(boxes, "boxes"), DETECTION).stream
     sides = output(add_node(Control(lambda: _sides), [boxes]))

@@ -34,7 +34,7 @@ def check_normalisation(mean: object, std: object, format: str) -> None:
     each_channel("std", std, count)
 
 
-def normalised(values: Sequence[Expr], mean: object, std: object) -> list[Expr]:
+def _normalised(values: Sequence[Expr], mean: object, std: object) -> list[Expr]:
     means, spreads = each_channel("mean", mean, len(values)), each_channel("std", std, len(values))
     return [(as_float(v) - centre) / spread for v, centre, spread in zip(values, means, spreads, strict=True)]
 
@@ -111,7 +111,7 @@ def letterbox(
     check.numbers("value", value)
 
     def define(picture: Tensor) -> Tensor:
-        values = normalised(_fitted(picture, fitting, format, value), mean, std)
+        values = _normalised(_fitted(picture, fitting, format, value), mean, std)
         return computed(plain_spec((1, len(values), fitting.height, fitting.width), np.float32), values)
 
     tensor = compute(define, raw_image(s), gives=array_of(np.float32), device=device)
