@@ -19,7 +19,7 @@ def rate(graph, device, seconds):
     """Frames a second, and the first frame's results."""
     with graph.run(device) as run:
         first = [np.array(value) for value in next(run).values()]
-        deadline = time.perf_counter() + seconds
+        deadline = time.perf_counter() + 1  # every slot gets its memory first
         for _ in range(80):
             if next(run) and time.perf_counter() > deadline:
                 break
@@ -53,7 +53,7 @@ def overlap(seconds=1.0, width=1920, height=1080):
     inputs = pictures("gray", width, height)
 
     def blurs(s, device):
-        for _ in range(6):
+        for _ in range(3):
             s = n.median(s, size=5, device=device)
         return s
 

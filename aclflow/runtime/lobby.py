@@ -116,7 +116,7 @@ class Lobby:
 
     def offer_room(self, mailbox: Mailbox) -> None:
         """Waking a thread costs more than a small frame does, so wait until it can read several."""
-        if mailbox.ahead < self.lead and 2 * len(mailbox.waiting) < self._share:
+        if self.lead - mailbox.ahead > self.lead // 4 and 2 * len(mailbox.waiting) < self._share:
             mailbox.room.ring()
 
     def put(self, arrival: Arrival) -> None:
