@@ -9,7 +9,6 @@ import multiprocessing
 import re
 import statistics
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from aclflow import nodes as n
 
 SHAPE = (1, 3, 224, 224)
 BATCH = 32
+WARM_BATCHES = 64  # each size of batch is planned and compiled when it first occurs
 EAGER = "PyTorch eager, batch 1"
 TOLERANCE = 1e-3  # of the largest score
 PEER_TOLERANCE = 5e-2  # PyTorch's convolutions round their operands to TF32
@@ -100,16 +100,13 @@ def compare(name, folder, options):
 
         def trial():
             with graph.run(options.device, depth=depth, strict=True) as run:
-                found = rate((f["scores"] for f in run), expected, TOLERANCE * largest, options.seconds)
+                scores = (frame["scores"] for frame in run)
+                for _ in range(BATCH * (depth or WARM_BATCHES)):
+                    next(scores)
+                found = rate(scores, expected, TOLERANCE * largest, options.seconds)
                 plans.append(run.explain())
                 return found
 
-        began = time.perf_counter()
-        with graph.run(options.device, depth=depth, strict=True) as run:
-            next(iter(run))
-            if not plans:
-                print(f"{name}: the first result came after {time.perf_counter() - began:.1f} s")
-        trial()  # compiles the kernels for batches
         return trial
 
     def peer(batch, captured):

@@ -1,13 +1,17 @@
 """Networks in the stream: fusion, shared memory and batches."""
 
 import numpy as np
+import pyopencl as cl
 import pytest
 import trio
+from conftest import require
 from scipy.special import softmax
 from support import device_stats, finish, noise, same
 
-from aclflow import Graph, GraphError
+from aclflow import DeviceError, Graph, GraphError
 from aclflow import nodes as n
+from aclflow.devices import catalog
+from aclflow.devices.opencl_calls import QuietLaunch
 from aclflow.graph.network import constant
 from aclflow.layers import formulas
 from aclflow.layers.shapes import Reshape
@@ -113,3 +117,20 @@ def test_runs_of_one_graph_share_its_weights(driver):
     for _ in range(2):
         allocations.append(device_stats(finish(graph, driver)[1], driver).allocations)
     assert allocations[1] == allocations[0] - 1
+
+
+def test_a_launch_past_pyopencl_runs_or_raises():
+    """PoCL's launches take another way, so no stream reaches this one without a GPU."""
+    context = catalog.resolve(require("cl"))._context
+    queue, memory = cl.CommandQueue(context), cl.Buffer(context, cl.mem_flags.READ_WRITE, 16)
+    kernel = (
+        cl.Program(context, "kernel void count(global int* a) { a[get_global_id(0)] = get_group_id(0); }")
+        .build()
+        .count
+    )
+    kernel.set_arg(0, memory)
+    QuietLaunch(kernel, (4, 1, 1), (2, 1, 1))(queue)
+    cl.enqueue_copy(queue, groups := np.empty(4, np.int32), memory)
+    assert groups.tolist() == [0, 0, 1, 1]
+    with pytest.raises(DeviceError, match="INVALID_WORK_GROUP_SIZE"):
+        QuietLaunch(kernel, (4, 1, 1), (1 << 20, 1, 1))(queue)

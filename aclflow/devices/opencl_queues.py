@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,9 +13,14 @@ from ..compiler.dialect import Dispatch
 from ..graph.settings import Argument
 from .backend import Completion, Context, Job
 from .dispatching import Dispatches, scalar_bytes
+from .opencl_calls import QuietLaunch
 from .workers import Workers
 
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+_LONG_JOB = 8  # launches; a shorter job is queued before another thread would have woken
+_PATIENCE = (
+    0.005  # seconds; a thread that is busy in Python keeps the GIL this long each time that it gets it
+)
 
 
 class Memory(NamedTuple):
@@ -49,6 +55,8 @@ class _Launch:
         self._kernel, self._enqueue = cl.Kernel(program.built, dispatch.entry), program.enqueue
         self._group = dispatch.group
         self._grid = tuple(count * size for count, size in zip(dispatch.groups, dispatch.group, strict=True))
+        plain = program.enqueue is cl.enqueue_nd_range_kernel
+        self._quiet = QuietLaunch(self._kernel, self._grid, self._group) if plain else None
         self._storages = list(enumerate(dispatch.storages))
         self._tensors: list[Memory | None] = [None] * len(dispatch.storages)
         self._arguments: Mapping[Argument, float] | None = None
@@ -66,7 +74,8 @@ class _Launch:
         if self._offsets_at is not None and (before is None or before.offset != tensor.offset):
             self._kernel.set_arg(self._offsets_at + index, struct.pack("i", tensor.offset))
 
-    def enqueue(self, queue: Any, job: Job, wait_for: list[Any] | None) -> Any:
+    def enqueue(self, queue: Any, job: Job, wait_for: list[Any] | None, quiet: bool) -> Any:
+        """Gives the launch's event, which a `quiet` one may lack."""
         for index, storage in self._storages:
             if (tensor := job.tensors[storage]) is not self._tensors[index]:
                 self._bind(index, tensor)
@@ -74,6 +83,8 @@ class _Launch:
             self._arguments = job.arguments
             for index, scalar in self._changing:
                 self._kernel.set_arg(index, scalar_bytes(scalar, job.arguments))
+        if quiet and self._quiet and not wait_for:
+            return self._quiet(queue)
         return self._enqueue(queue, self._kernel, self._grid, self._group, None, wait_for)
 
 
@@ -118,10 +129,12 @@ class Queues(Context):
                 )
         after = job.after
         wait_for = [after.computed] if isinstance(after, _Flight) and after.computed is not None else None
-        for launches in job.functions:
-            for launch in launches:
-                computed = launch.enqueue(queue, job, wait_for)
-                wait_for = None
+        launches = [launch for function in job.functions for launch in function]
+        quiet_until = time.perf_counter() + _PATIENCE if len(launches) >= _LONG_JOB else 0
+        for launch in launches:
+            quiet = launch is not launches[-1] and time.perf_counter() < quiet_until
+            computed = launch.enqueue(queue, job, wait_for, quiet)
+            wait_for = None
         if computed is not None:
             events.append(computed)
         for view, tensor in job.downloads:
