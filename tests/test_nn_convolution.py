@@ -149,12 +149,13 @@ def test_matmul_broadcasts_as_numpy_does(device):
             close(np.asarray(result, np.float32), np.asarray(a.astype(float) @ b))
 
 
-@pytest.mark.parametrize("tile", TILES[:-1], ids=lambda tile: "-".join(map(str, tile)))
-def test_every_tile_of_a_gpu(tile, monkeypatch):
-    monkeypatch.setattr(gemm, "_TILES", [tile])
+def test_the_tiles_of_a_gpu(monkeypatch):
+    """An emulator compiles slowly, so it gets one tile with several blocks to an item, and one with slices."""
     x, w = normal(1, 15, 9, 16), normal(70, 15, 3, 3)
-    result = apply(lambda s: nn.convolution(s, w, padding=1, method="gemm"), x, device=require("gles"))
-    close(result, reference(x, w, padding=1))
+    for tile in TILES if catalog.resolve(require("gles")).is_gpu else TILES[::4]:
+        monkeypatch.setattr(gemm, "_TILES", [tile])
+        result = apply(lambda s: nn.convolution(s, w, padding=1, method="gemm"), x, device="gles")
+        close(result, reference(x, w, padding=1))
 
 
 def test_tiles_are_valid_opencl():

@@ -98,7 +98,7 @@ def convolution(
     activations that follow run in the same kernel. 8-bit operands give exact int32 sums.
 
     `method` is `"direct"`, `"gemm"`, `"winograd"` (for 3x3), or `"auto"`, which chooses by the shape and the
-    size of the batch. The methods round differently, by up to 1e-5 of the largest output, and Winograd
+    size of the batch. The methods round differently, by about 1e-5 of the largest output, and Winograd
     spreads a NaN or an infinity over blocks of 4x4 outputs.
     """
     window = _Window(stride, padding, dilation, groups, method)
