@@ -91,9 +91,7 @@ KERNELS = {
 @pytest.mark.parametrize(
     ("kernel", "kind"),
     [
-        case
-        if case in {("point", "cl"), ("edges", "cl"), ("video", "cl"), ("stencil", "gles")}
-        else heavy(*case)
+        case if case in {("edges", "cl"), ("video", "cl"), ("stencil", "gles")} else heavy(*case)
         for case in itertools.product(KERNELS, ("cl", "gles"))
     ],
 )
@@ -121,11 +119,11 @@ def test_blocks_and_tiles_of_a_large_image_equal_numpy(shapes, path):
         same(result, np.minimum(image, 215) + 40)
 
 
-@pytest.mark.parametrize("kind", ["cl", heavy("gles")])
-def test_every_method_of_an_integer_convolution_is_exact(kind, path):
+@pytest.mark.parametrize(("kind", "skipped"), [("cl", {"64", "128"}), heavy("cl", ()), heavy("gles", ())])
+def test_every_method_of_an_integer_convolution_is_exact(kind, skipped, path):
     x, weights = noise((1, 2, 9, 12), np.int8), noise((3, 2, 3, 3), np.int8)
     graph = graph_of(lambda s: nn.convolution(s, weights, padding=1))
-    tried = list(candidates(graph, x, require(kind), path))
+    tried = list(candidates(graph, x, require(kind), path, lambda choice: choice.get("group") not in skipped))
     assert {choice["method"] for choice, _ in tried} == {"direct", "gemm"}
     for _, result in tried:
         same(result, reference(x, weights, padding=1).astype(np.int32))
@@ -248,6 +246,15 @@ def test_a_stored_choice_that_does_not_apply_is_ignored(path, caplog):
         assert "tuned (rapid)" in outcome(graph, IMAGE, device, tuning_file=path, tune="rapid")[1]
 
 
+def test_a_quick_search_does_not_replace_a_longer_one_that_ended_meanwhile(path):
+    graph = graph_of(lighten)
+    [key] = tunables(graph, IMAGE, require("cl"))
+    theirs = {key: tuning_file.Entry("", "exhaustive", {}, 1, 1)}
+    with later_is_faster(lambda *_: path.exists() or tuning_file.add(path, theirs)):
+        assert "tuned (exhaustive)" in outcome(graph, IMAGE, "cl", tuning_file=path, tune="rapid")[1]
+    assert tuning_file.load(path, tuning_file.stamp(path)) == theirs
+
+
 def test_a_run_that_cannot_save_still_uses_its_results(path, caplog):
     path.write_text("my notes")
     with later_is_faster():
@@ -300,13 +307,13 @@ def test_the_command_tunes_for_another_process(tmp_path, path):
     (tmp_path / "mine.py").write_text(
         "from aclflow import nodes as n\n\n"
         "def lit(frames):\n"
-        "    return {'mean': n.cast(n.add(n.convert(frames, 'gray'), 40), 'int16')}\n"
+        "    return {'shape': n.map(lambda image: image.shape, n.add(n.convert(frames, 'gray'), 40))}\n"
     )
     words = "tune", "mine.py:lit", "image.png", "--device", require("cl"), "--mode", "rapid"
     ended = aclflow(*words, cwd=tmp_path, ACLFLOW_TUNING_FILE=path.name, PYTHONHASHSEED="1")
     assert (ended.returncode, ended.stderr) == (0, "")
     assert "101x75" in ended.stdout and str(path) in ended.stdout
-    graph = Graph(out=n.cast(lighten(n.convert(n.images(tmp_path / "image.png"), "gray")), "int16"))
+    graph = Graph(out=lighten(n.convert(n.images(tmp_path / "image.png"), "gray")))
     with graph.run("cl", tuning_file=path) as run:
         run.wait()
         assert "tuned (rapid)" in run.explain()

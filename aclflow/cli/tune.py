@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -15,10 +16,10 @@ from rich.table import Column, Table
 
 from .. import pipelines
 from .._facade import Graph
-from ..devices.tuner import spell
-from ..devices.tuning_file import Entry, Key
+from ..devices.tuner import Tuner, spell
+from ..devices.tuning_file import Entry
 from ..devices.tuning_search import MODES
-from ..graph.errors import GraphError, SinkError, one_of
+from ..graph.errors import Error, GraphError, SinkError, one_of
 from .assembly import assemble
 
 _BY_DEFAULT = ("edges", "motion")
@@ -49,39 +50,38 @@ def tune(
     """Find the fastest way to run each kernel of a pipeline. Later runs use the results."""
     if mode not in MODES:
         raise GraphError(f"--mode {mode!r} is not valid; use {one_of(list(MODES))}")
-    used: dict[Key, Entry] = {}
+    tuners: list[Tuner] = []
+
+    def run_through(graph: Graph) -> None:
+        with graph.run(device, tune=mode, tuning_file=file) as run:
+            tuners.append(run._engine.session.tuner)
+            for _ in itertools.islice(run, frames):
+                pass
+
     try:
         with tempfile.TemporaryDirectory() as folder:
             for name in [pipeline] if pipeline else _BY_DEFAULT:
-                for graph in _forms(name, sources or [], settings or [], Path(folder)):
-                    with graph.run(device, tune=mode, tuning_file=file) as run:
-                        tuner = run._engine.session.tuner
-                        for _ in itertools.islice(run, frames):
-                            pass
-                    used |= tuner.used
-                    if tuner.unsaved:
-                        raise SinkError(
-                            f"cannot save results in {str(tuner.path)!r}; name another with --file"
-                        )
+                assembled = partial(assemble, name, sources or [], settings or [])
+                run_through(Graph(**assembled(None, None)[1]))
+                if tuners[-1].unsaved or "-" in (sources or []):  # standard input can be read only once
+                    break
+                # What `run` writes changes how kernels fuse.
+                video, results = Path(folder, "{source}.mp4"), Path(folder, "results.jsonl")
+                for outputs in ((None, results), (video, None), (video, results)):
+                    with suppress(GraphError, SinkError):  # it may have no picture
+                        run_through(Graph(*assembled(*outputs)[0]))
     except KeyboardInterrupt:
         print("interrupted; what was found is kept")
         raise typer.Exit(130) from None
-    if used:
+    if any(tuner.unsaved for tuner in tuners):
+        raise Error(
+            f"the results could not be saved in {str(tuners[0].path)!r}; name another file with --file"
+        )
+    if used := {key: entry for tuner in tuners for key, entry in tuner.used.items()}:
         _report(list(used.values()))
-        print(f"results are in {tuner.path}")
+        print(f"results are in {tuners[0].path}")
     else:
-        print(f"nothing to tune on {', '.join(run.stats().devices)}")
-
-
-def _forms(name: str, sources: Sequence[str], settings: Sequence[str], folder: Path) -> Iterator[Graph]:
-    """What `run` writes changes how kernels fuse, so the pipeline is tuned with each set of its outputs."""
-    yield Graph(**assemble(name, sources, settings, None, None)[1])
-    if "-" in sources:  # it can be read only once
-        return
-    video, results = folder / "{source}.mp4", folder / "results.jsonl"
-    for outputs in ((None, results), (video, None), (video, results)):
-        with suppress(GraphError):  # it may have no picture
-            yield Graph(*assemble(name, sources, settings, *outputs)[0])
+        print("nothing to tune: NumPy and hand-written vision kernels have no choices")
 
 
 def _report(entries: Sequence[Entry]) -> None:

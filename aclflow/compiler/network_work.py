@@ -86,7 +86,7 @@ def tunable(
     step: Application, locate: Locate, target: Target, frames: int, *, exact: bool
 ) -> Tunable[Routine]:
     def facts() -> object:
-        layer = re.sub(r"<[^=]*? at 0x\w+>", "", repr(step.layer))  # functions are told by their addresses
+        layer = re.sub(r" at 0x\w+", "", repr(step.layer))  # a function's address differs between processes
         return layer, [(repr(each), each.value is None) for each in step.inputs], frames, exact
 
     return Tunable(

@@ -20,7 +20,6 @@ from .tuning_file import Entry, Key
 from .tuning_progress import progress_bar
 from .tuning_search import MODES, Search, Stopped
 
-_RANKS = {mode: rank for rank, mode in enumerate(MODES, 1)}  # an interrupted search has none
 _POLL_SECONDS = 0.05
 _one_search = threading.Lock()  # two at once would time each other
 _log = logging.getLogger("aclflow")
@@ -114,7 +113,7 @@ class Tuner:
 
     def _is_done(self, backend: Backend, key: Key, tunable: Tunable[Any]) -> bool:
         entry = self._entries.get(key)
-        if entry is None or _RANKS.get(entry.mode, 0) < _RANKS[str(self._mode)]:
+        if entry is None or _rank(entry.mode) < _rank(self._mode):
             return False
         return not entry.choice or _made(backend, tunable, entry.choice) is not None
 
@@ -138,11 +137,20 @@ class Tuner:
 
     def _keep(self, key: Key, tunable: Tunable[Any], search: Search, mode: str) -> None:
         times = (float(f"{each:.4g}") for each in (search.seconds, search.seconds * search.ratio))
+        theirs = tuning_file.load(self.path, tuning_file.stamp(self.path)).get(key)
+        if theirs and theirs != self._entries.get(key) and _rank(theirs.mode) > _rank(mode):
+            self._found[key] = theirs  # another process has searched further meanwhile
+            return
         self._found[key] = self.unsaved[key] = Entry(tunable.name, mode, dict(search.choice), *times)
         if problem := tuning_file.add(self.path, self.unsaved):
             _warn_once(f"aclflow cannot save tuning results in {str(self.path)!r}: {problem}")
         else:
             self.unsaved.clear()
+
+
+def _rank(mode: str | None) -> int:
+    """How thorough a search was. One that was interrupted is the least."""
+    return list(MODES).index(mode) if mode in MODES else -1
 
 
 def _key(backend: Backend, tunable: Tunable[Any]) -> Key:
