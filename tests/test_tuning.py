@@ -177,7 +177,7 @@ def test_only_a_clear_and_repeated_win_replaces_the_default():
     assert searched("normal", lambda a, b: 0.97 if a else 1)[0] == {}
     lucky = iter([0.5])
     assert searched("normal", lambda a, b: next(lucky, 1) if a else 1)[0] == {}
-    disturbed = iter([9, 9, 9])
+    disturbed = iter([2] * 5)  # for as long as the first contest lasts
     assert searched("normal", lambda a, b: 1 if a or b else next(disturbed, 1))[0] == {}
 
 

@@ -136,7 +136,7 @@ class Tuner:
             self._keep(key, tunable, search, self._mode)
 
     def _keep(self, key: Key, tunable: Tunable[Any], search: Search, mode: str) -> None:
-        times = (float(f"{each:.4g}") for each in (search.seconds, search.seconds * search.ratio))
+        times = (float(f"{each:.4g}") for each in (search.default_seconds, search.seconds))
         theirs = tuning_file.load(self.path, tuning_file.stamp(self.path)).get(key)
         if theirs and theirs != self._entries.get(key) and _rank(theirs.mode) > _rank(mode):
             self._found[key] = theirs  # another process has searched further meanwhile

@@ -11,7 +11,7 @@ from ..compiler.choices import Choice, Chooser, Tunable
 from .backend import Backend, Function
 from .stopwatch import Stopwatch
 
-_CLEAR_GAIN = 0.95
+_CLEAR_GAIN, _FINAL_REPEATS = 0.95, 4
 _HOPELESS, _JOB_SECONDS = 3, 0.002  # a candidate is dropped after one run that is so much slower
 
 
@@ -46,7 +46,7 @@ def every_way(tunable: Tunable[Any], choice: Choice | None = None) -> Iterator[t
 
 
 class Search:
-    """`choice` is the best so far, and empty for the default. It takes `ratio` of the default's `seconds`."""
+    """`choice` is the best so far, and empty for the default. A run with it takes `seconds`."""
 
     def __init__(
         self, backend: Backend, tunable: Tunable[Any], mode: Mode, check: Callable[[], None]
@@ -56,12 +56,12 @@ class Search:
         self._step = tunable.make(self._best)
         self.has_options = bool(self._best.choice)
         self.choice: Choice = {}
-        self.seconds, self.ratio = 0.0, 1.0
+        self.default_seconds = self.seconds = 0.0
 
     def run(self, on_candidate: Callable[[Choice], None]) -> None:
         with Stopwatch(self._backend, self._check) as stopwatch:
-            best = self._backend.configure(self._step)
-            self.seconds = latest = self._time(stopwatch, best)
+            default = best = self._backend.configure(self._step)
+            self.default_seconds = self.seconds = self._time(stopwatch, default)
             for chooser, step in self._candidates():
                 self._check()
                 on_candidate(chooser.choice)
@@ -69,27 +69,34 @@ class Search:
                 with suppress(Exception):
                     if self._backend.validate(step) is None:
                         candidate = self._backend.configure(step)
-                        if (ratio := self._contest(stopwatch, candidate, best, latest)) < 1:
+                        if won := self._contest(stopwatch, candidate, best, self._mode.repeats):
                             best, self._best, self.choice = candidate, chooser, chooser.choice
-                            self.ratio, latest = self.ratio * ratio, latest * ratio
-                stopwatch.keep_only([best])
+                            self.seconds = won[0]
+                stopwatch.keep_only([default, best])
+            # Among many candidates, one can win by luck.
+            if best is not default and (won := self._contest(stopwatch, best, default, _FINAL_REPEATS)):
+                self.seconds, self.default_seconds = won
+            else:
+                self.choice, self.seconds = {}, self.default_seconds
 
     def _time(self, stopwatch: Stopwatch, function: Function, too_slow: float = math.inf) -> float:
         return stopwatch.seconds([function], at_least=self._mode.seconds, too_slow=too_slow)
 
-    def _contest(self, stopwatch: Stopwatch, candidate: Function, best: Function, latest: float) -> float:
-        """The candidate's share of the best's time, or 1 unless it is clearly faster every time."""
-        ours, theirs = [self._time(stopwatch, candidate, _HOPELESS * latest + _JOB_SECONDS)], [math.inf]
-        if ours[0] > _HOPELESS * latest:
-            return 1
-        for _ in range(1 + self._mode.repeats):
-            theirs.append(self._time(stopwatch, best))
-            if len(theirs) > 2:
-                ours.append(self._time(stopwatch, candidate))
-            # A busy machine only ever adds time, so the shortest is the truest.
-            if ours[-1] > _CLEAR_GAIN * theirs[-1] or min(ours) > _CLEAR_GAIN * min(theirs):
-                return 1
-        return min(ours) / min(theirs)
+    def _contest(
+        self, stopwatch: Stopwatch, candidate: Function, holder: Function, repeats: int
+    ) -> tuple[float, float] | None:
+        """The times of both, if the candidate is clearly faster in each of their turns."""
+        ours, theirs = [], []
+        for _ in range(1 + repeats):
+            ours.append(self._time(stopwatch, candidate, _HOPELESS * self.seconds + _JOB_SECONDS))
+            if ours[-1] > _HOPELESS * self.seconds:
+                return None
+            theirs.append(self._time(stopwatch, holder))
+            if ours[-1] > _CLEAR_GAIN * theirs[-1]:
+                return None
+        # A busy machine only ever adds time, so the holder is judged by its shortest.
+        usual = sorted(ours)[len(ours) // 2]
+        return (usual, min(theirs)) if usual <= _CLEAR_GAIN * min(theirs) else None
 
     def _candidates(self) -> Iterator[tuple[Chooser, Any]]:
         if self._mode.options is None:
