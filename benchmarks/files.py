@@ -95,7 +95,7 @@ def compare(name, path, *, device="cl", frames=400, rounds=3):
 
     def decoding():
         with av.open(str(path)) as container:
-            container.streams.video[0].thread_type = "AUTO"
+            container.streams.video[0].codec_context.thread_type = "AUTO"
             yield from (None for _ in container.decode(video=0))
 
     def rate(results):

@@ -47,7 +47,7 @@ def decode_alone(path, streams, threads):
     def decode(_):
         with av.open(path) as container:
             stream = container.streams.video[0]
-            stream.thread_type, stream.thread_count = "AUTO", threads
+            stream.codec_context.thread_type, stream.codec_context.thread_count = "AUTO", threads
             return sum(1 for _ in container.decode(stream))
 
     began = time.perf_counter()

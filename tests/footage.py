@@ -23,15 +23,18 @@ def number_of(picture):
 
 def add_video(container, size=(48, 64), codec="libx264", rate=10, pixels="yuv420p", **options):
     """A key frame comes every ten frames."""
-    defaults = {"g": "10", "sc_threshold": "0", "bf": "0", "threads": "1"}
+    defaults = {"g": "10", "bf": "0", "threads": "1"}
+    if codec in ("libx264", "mpeg4", "mpeg2video"):
+        defaults["sc_threshold"] = "0"
     return container.add_stream(
         codec, rate, defaults | options, height=size[0], width=size[1], pix_fmt=pixels
     )
 
 
 def encoded(stream, numbers, rate=10):
+    codec = stream.codec_context
     for place, number in enumerate(numbers):
-        frame = av.VideoFrame.from_ndarray(numbered(number, stream.height, stream.width), "rgb24")
+        frame = av.VideoFrame.from_ndarray(numbered(number, codec.height, codec.width), "rgb24")
         frame.pts, frame.time_base = place, Fraction(1, rate)
         yield from stream.encode(frame)
     yield from stream.encode()

@@ -108,7 +108,8 @@ def test_an_mjpeg_camera_that_ends_has_disconnected():
 
 @pytest.mark.parametrize("kind", ["mp4", "mkv"])
 def test_a_file_on_a_web_server_is_a_file(tmp_path, kind):
-    whole = make(tmp_path / f"a.{kind}", range(60), muxing={"movflags": "faststart"}).read_bytes()
+    muxing = {"movflags": "faststart"} if kind == "mp4" else {}
+    whole = make(tmp_path / f"a.{kind}", range(60), muxing=muxing).read_bytes()
 
     def answer(request, _):
         body = whole[: len(whole) // 2] if "half" in request.path else whole

@@ -125,7 +125,8 @@ def test_a_change_of_size_and_a_reconnect_each_close_the_clip(tmp_path, out):
     found = clips(out)
     assert [found[f"{index}.mp4"] for index in (5, 15, 25)] == [span(0, 9), span(10, 19), span(0, 9)]
     with av.open(out / "15.mp4") as container:
-        assert (container.streams.video[0].height, container.streams.video[0].width) == (64, 96)
+        codec = container.streams.video[0].codec_context
+        assert (codec.height, codec.width) == (64, 96)
 
 
 def test_a_clip_stands_as_its_video_does(tmp_path, out):

@@ -14,8 +14,8 @@ import av.logging
 
 from .hardware import accelerator
 from .locations import Location, Reading
-from .tags import LENIENT_TAGS
 from .truncation import ends_early
+from .versions import LENIENT_TAGS, literal_file
 from .waiting import Pipe, interruptible
 
 _NETWORK_TIMEOUT = 10.0
@@ -63,7 +63,7 @@ class Connection:
 
     def _open_container(self) -> av.container.InputContainer:
         kind, reading = self._location.kind, self._reading
-        target: str | Pipe = self._location.target
+        target: str | Path | Pipe = self._location.target
         options = dict(_QUICK_START) if self._location.is_camera or (reading.live and kind != "file") else {}
         if kind == "file":
             # It stays open for a look at its end, by when it may have been moved.
@@ -71,8 +71,7 @@ class Connection:
             if not file.read(1):
                 raise Broken("the file is empty")
             self._file = file.fileno()
-            target = f"file:{target}"  # or FFmpeg would read `a:b.mp4` as an address
-            options["pattern_type"] = "none"  # and `100%d.png` as a pattern
+            target, options = literal_file(self._location.target)
         elif kind == "pipe":
             target = self._pipe = Pipe(self._location.target, self._timeout, self._is_stopping)
             self._resources.callback(self._pipe.release)

@@ -54,7 +54,8 @@ class Decoder:
         _choose_threads(self._codec, live, videos)
         self.period = _period(stream)
         self._tape, self._clock = Tape(stream, self.period, drops=drops), PacketClock(self.period)
-        self._tick, self._live = (stream.time_base or Fraction(0)).as_integer_ratio(), live
+        tick = stream.time_base or Fraction(0)
+        self._tick, self._live = (tick.numerator, tick.denominator), live
         self._stamped = not (live and format in _COUNTED_FORMATS)
         self._keeps_data = self._codec.name != "rawvideo"
         # AVI stamps frames in the order of decoding, so there each frame takes the earliest stamp not yet used.

@@ -16,7 +16,7 @@ from ..graph.records import Array
 from ..graph.spec import Spec
 from .files import read_whole
 from .pictures import still_picture
-from .tags import LENIENT_TAGS
+from .versions import LENIENT_TAGS
 
 _SIGNATURES = {b"\xff\xd8\xff": "mjpeg", b"\x89PNG\r\n\x1a\n": "png"}
 _JPEG_END = b"\xff\xd9"
