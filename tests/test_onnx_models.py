@@ -17,6 +17,7 @@ from aclflow import Graph
 from aclflow import nodes as n
 
 LIGHT = {"squeezenet", "shufflenet", "inception_v1"}
+PLAIN = {"bvlc_alexnet", "vgg19", "zfnet512"}  # their first layers hold most of their activations
 FACE = 273, 95, 329, 168  # its corners in book.mkv, model-labelled
 CATS = range(281, 286)  # ImageNet's tabby, tiger, Persian, Siamese and Egyptian cats
 
@@ -41,7 +42,7 @@ def test_the_classifiers_that_ship_with_onnx(name, device, tmp_path):
     logits = list(expected)[-1]
     assert np.abs(expected[logits] - other[logits]).max() > 0.003 * np.abs(expected[logits]).max()
     agree(results, [expected])
-    if name not in ("bvlc_alexnet", "zfnet512"):  # these have so few layers that the first two are most of it
+    if name not in PLAIN:
         check_memory(plan)
 
 
