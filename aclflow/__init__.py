@@ -1,43 +1,6 @@
 """An asynchronous streaming runtime for vision pipelines, on OpenCL, OpenGL ES and the CPU."""
 
-from . import nodes
-from ._facade import Graph, empty, register
-from .compiler.registry import Call
-from .devices.catalog import available_devices
-from .graph.datum import Item
-from .graph.errors import DeviceError, Error, GraphError, NodeError, SinkError, SourceError
-from .graph.params import Param
-from .graph.records import COORDINATES, DETECTION, KEYPOINT, SIZE
-from .graph.routine import Launch
-from .graph.stream import Stream
-from .nodes._kernel import kernel
-from .runtime.frame import Frame
-from .runtime.run import Run
-from .runtime.stats import Stats
+import lazy_loader
 
-__all__ = [
-    "COORDINATES",
-    "DETECTION",
-    "KEYPOINT",
-    "SIZE",
-    "Call",
-    "DeviceError",
-    "Error",
-    "Frame",
-    "Graph",
-    "GraphError",
-    "Item",
-    "Launch",
-    "NodeError",
-    "Param",
-    "Run",
-    "SinkError",
-    "SourceError",
-    "Stats",
-    "Stream",
-    "available_devices",
-    "empty",
-    "kernel",
-    "nodes",
-    "register",
-]
+# The stub beside this file lists the public names. Each is imported when it is first used.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -11,8 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from aclflow import Graph, pipelines
-from aclflow import nodes as n
+from aclflow import Graph, nodes as n, pipelines
 
 THRESHOLD, MAX_OVERLAP = 0.7, 0.3
 

@@ -12,8 +12,7 @@ import numpy as np
 import zmq
 
 import aclflow
-from aclflow import Graph
-from aclflow import nodes as n
+from aclflow import Graph, nodes as n
 
 WARM_UP = 16
 

@@ -17,8 +17,7 @@ import cv2
 import numpy as np
 from opencv_pipelines import opencv_flow, opencv_motion
 
-from aclflow import Graph, pipelines
-from aclflow import nodes as n
+from aclflow import Graph, nodes as n, pipelines
 
 
 class Row(NamedTuple):

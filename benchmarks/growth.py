@@ -10,8 +10,7 @@ import time
 import numpy as np
 from workloads import edges, pictures, pinned
 
-from aclflow import Graph
-from aclflow import nodes as n
+from aclflow import Graph, nodes as n
 
 START = """
 import time

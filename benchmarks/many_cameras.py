@@ -12,8 +12,7 @@ from pathlib import Path
 import av
 import numpy as np
 
-from aclflow import Graph, pipelines
-from aclflow import nodes as n
+from aclflow import Graph, nodes as n, pipelines
 
 FPS, GROUP = 30, 60
 

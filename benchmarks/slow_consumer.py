@@ -8,8 +8,7 @@ import time
 from long_run import resident_bytes
 from workloads import pictures
 
-from aclflow import Graph, Item, pipelines
-from aclflow import nodes as n
+from aclflow import Graph, Item, nodes as n, pipelines
 
 FPS = 30
 SETTLED, WINDOW = 5, 2  # seconds

@@ -30,7 +30,7 @@ against OpenCV 5.1."""
 
 
 def public(module):
-    return {name: thing for name, thing in vars(module).items() if name[0] != "_" and callable(thing)}
+    return {name: thing for name, thing in inspect.getmembers(module) if name[0] != "_" and callable(thing)}
 
 
 def family(thing):

@@ -8,8 +8,7 @@ from conftest import require
 from scipy.special import softmax
 from support import device_stats, finish, noise, same
 
-from aclflow import DeviceError, Graph, GraphError
-from aclflow import nodes as n
+from aclflow import DeviceError, Graph, GraphError, nodes as n
 from aclflow.devices import catalog
 from aclflow.devices.opencl_calls import QuietLaunch
 from aclflow.graph.network import constant
@@ -71,7 +70,9 @@ def test_cameras_share_batches_and_one_upload_of_the_weights(driver, copying, co
         else:
             assert frame["y"] is None
     assert "planned for batches of 1, " in plan
-    assert device_stats(stats, device).uploads == 60 * copies
+    assert device_stats(stats, device).uploads == 60 * (
+        copies or not catalog.resolve(device).allocator().shares_memory
+    )
 
 
 async def test_no_frame_is_held_back_and_a_bad_one_fails_alone(device):

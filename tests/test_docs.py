@@ -11,7 +11,7 @@ from aclflow import nodes
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
-PUBLIC = {name: thing for name, thing in vars(nodes).items() if name[0] != "_" and callable(thing)}
+PUBLIC = {name: thing for name, thing in inspect.getmembers(nodes) if name[0] != "_" and callable(thing)}
 ON_DEVICES = [name for name, thing in PUBLIC.items() if "device" in inspect.signature(thing).parameters]
 
 

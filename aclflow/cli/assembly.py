@@ -10,8 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import nodes as n
-from .. import pipelines
+from .. import nodes as n, pipelines
 from ..graph.errors import Error, GraphError, NodeError, blame, brief, one_of
 from ..graph.stream import Node, Stream
 from .sources import open_sources

@@ -15,22 +15,8 @@ from . import _checks as check
 from ._build import compute, like, node
 from ._checks import Number, Numbers
 from ._elementwise import Elementwise
-from ._lookup import lookup
 from ._operands import ANY, values
 from ._overflow import exactly, is_fixed_at
-
-__all__ = [
-    "absdiff",
-    "add",
-    "add_weighted",
-    "bitwise_and",
-    "bitwise_not",
-    "bitwise_or",
-    "bitwise_xor",
-    "lookup",
-    "multiply",
-    "subtract",
-]
 
 _INTEGERS = tuple(dtype for dtype in ANY if dtype.kind != "f")
 

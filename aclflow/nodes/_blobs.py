@@ -19,8 +19,6 @@ from ._operands import ANY, gray
 from ._runs import RUNS_PER_WORD, each_word, find_runs, words_in
 from ._strongest import MAX_CAPACITY, selection
 
-__all__ = ["blobs"]
-
 
 def _label(
     mask: Array, records: Array, min_area: int, capacity: int, height: int, width: int, pitch: int

@@ -23,8 +23,6 @@ from ._hysteresis import STRONG, WEAK, hysteresis
 from ._operands import BYTES, raw_image
 from ._rounding import nearest_quotient
 
-__all__ = ["canny"]
-
 _TAN_22_5 = 27146  # in 65,536ths
 _SHRINK = {3: 1, 5: 1, 7: 16}  # OpenCV divides the widest gradient, so that it fits 16 bits
 _ACROSS, _DOWN, _FALLING, _RISING = range(4)

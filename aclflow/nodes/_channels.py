@@ -17,8 +17,6 @@ from ._colour import sample_at, to_format
 from ._depth import lowered, raised, spare_bits
 from ._operands import ANY, gray, raw_image
 
-__all__ = ["combine_channels", "extract_channel"]
-
 
 def _letters(format: str | None) -> str:
     """The channels of a format, in the order in which users count them."""

@@ -23,8 +23,6 @@ from ._peaks import fast_points, harris_points
 from ._separable import Pass, separable
 from ._strongest import MAX_CAPACITY
 
-__all__ = ["fast_corners", "harris_corners"]
-
 _HALF_CIRCLE = (-3, 0), (-3, 1), (-2, 2), (-1, 3), (0, 3), (1, 3), (2, 2), (3, 1)
 _CIRCLE = *_HALF_CIRCLE, *((-dy, -dx) for dy, dx in _HALF_CIRCLE)
 _MAX_DISTANCE = 30_000  # the kernels square distances in 32 bits

@@ -23,8 +23,6 @@ from ._letterbox import check_normalisation
 from ._operands import check_count, raw_image, records
 from ._rows import room_for, with_rows
 
-__all__ = ["crops"]
-
 _MOST_LINES = 1 << 16  # of crops along one axis of a launch, which has room for few groups
 
 

@@ -20,8 +20,6 @@ from ._fitting import GEOMETRY, Fitting, geometry_operand
 from ._operands import FLOATS, types, values
 from ._suppression import MAX_CONTENDERS, ranked_survivors
 
-__all__ = ["detections"]
-
 _NO_SOURCE = np.array([1, 1, 0, 0, 0, 0, 1, 1], np.float32)
 
 

@@ -19,11 +19,8 @@ from . import _checks as check
 from ._build import compute, like, node
 from ._canvas import check_color, ink, nearest_pixels, record_launch
 from ._checks import Number, Numbers
-from ._draw_boxes import draw_boxes
 from ._masks import check_fit, mask_operand
 from ._operands import image, records
-
-__all__ = ["draw_boxes", "draw_mask", "draw_points", "draw_tracks"]
 
 _MAX_RADIUS = _MAX_THICKNESS = 255
 _LONGEST = (1 << 15) - 1  # a line's arithmetic then fits 32 bits

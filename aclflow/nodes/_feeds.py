@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
     from ..io.feeds.receiving import Reception
 
-__all__ = ["receive", "record", "replay", "send"]
 
 _MOST_BYTES = 1 << 40
 

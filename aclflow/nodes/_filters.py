@@ -14,13 +14,10 @@ from ..graph.tensor import Tensor, computed
 from . import _checks as check
 from ._build import compute, like, node
 from ._checks import Numbers
-from ._convolution import convolve
 from ._edges import Edges
 from ._operands import planes
 from ._separable import Pass, separable, weighted
 from ._windows import MAX_SIZE
-
-__all__ = ["box", "convolve", "gaussian"]
 
 # OpenCV's kernels for small sizes with no sigma, in 256ths.
 _SMALL_GAUSSIANS = {

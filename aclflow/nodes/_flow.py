@@ -19,8 +19,6 @@ from ..graph.tensor import Tensor
 from . import _checks as check
 from ._build import add_node, compute, like, node, output, regated
 
-__all__ = ["every", "hold", "otherwise", "previous", "source", "time", "when"]
-
 Step = Callable[..., Datum | None]
 _OPEN = Datum(True)
 

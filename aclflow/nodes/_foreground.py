@@ -24,8 +24,6 @@ from ._histograms import count_values
 from ._operands import BYTES, image
 from ._separable import Pass, separable
 
-__all__ = ["foreground"]
-
 _MODEL_SIDE = 400  # cells along the longer side, so that every resolution behaves alike
 _DARK = 4  # added to both sides of a ratio, so that black pixels vote for no change
 _CURVE_SLACK = 0.5  # exposure is not quite a gain, so the threshold rises by this share of the correction

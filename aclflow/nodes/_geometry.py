@@ -24,8 +24,6 @@ from ._operands import ANY, planes
 from ._sampling import Sampling
 from ._transforms import from_host, transformed
 
-__all__ = ["crop", "fill_border", "flip", "rotate", "transpose"]
-
 _MOST_DEGREES = 10**12
 _FLIPS = {"horizontal": (False, True), "vertical": (True, False), "both": (True, True)}
 

@@ -24,8 +24,6 @@ from ._operands import FLOATS, planes, types, values
 from ._pixels import matching
 from ._separable import separable, weighted
 
-__all__ = ["derivative", "magnitude", "phase", "scharr", "sobel"]
-
 _GRADIENTS = (*types("int16", "int32"), *FLOATS)
 # An odd polynomial for the arctangent from 0 to 1, in radians, highest power first.
 _ARCTANGENT = (-0.01146545, 0.05194963, -0.11572863, 0.19323498, -0.33256827, 0.99997449)

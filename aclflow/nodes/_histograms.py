@@ -18,11 +18,8 @@ from ..graph.stream import Stream
 from ..graph.tensor import Tensor, constant_tensor, per_channel
 from . import _checks as check
 from ._build import array_of, compute, node, number_of
-from ._clahe import clahe
 from ._masks import mask_operand, masked_inputs, picked
 from ._operands import BYTES, gray, types
-
-__all__ = ["clahe", "equalize", "histogram", "otsu_level"]
 
 _MAX_BINS = 1 << 16
 _MAX_RANGE = 1 << 30

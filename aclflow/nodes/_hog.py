@@ -27,8 +27,6 @@ from ._operands import BYTES, image
 from ._strongest import MAX_CAPACITY
 from ._suppression import MAX_CONTENDERS, suppressed
 
-__all__ = ["HogModel", "hog_descriptor", "hog_detect", "hog_gradient"]
-
 
 @node
 def hog_gradient(

@@ -14,8 +14,6 @@ from ..graph.tensor import Tensor
 from ._build import array_of, compute, node
 from ._operands import image, types
 
-__all__ = ["integral"]
-
 _SUM_TYPES = {"u": UINT, "i": INT, "f": FLOAT}
 _GPU_BANDS = 64
 _LEAST_STRIP = 1 << 17  # fewer elements are not worth waking another core

@@ -19,8 +19,6 @@ from . import _checks as check
 from ._build import add_node, node, output
 from ._network import network_many
 
-__all__ = ["top_labels"]
-
 
 def ranked_classes(
     s: Stream, k: int, names: Sequence[str] | None, *, softmax: bool, device: str | None = None

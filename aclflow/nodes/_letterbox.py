@@ -21,8 +21,6 @@ from ._fitting import FITS, Fitting, geometry_stream
 from ._operands import each_channel, raw_image
 from ._resize import WEIGHT_ONE, between
 
-__all__ = ["letterbox"]
-
 FORMATS = ("rgb", "bgr", "gray")
 
 

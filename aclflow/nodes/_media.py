@@ -25,8 +25,6 @@ from ._checks import PathLike
 from ._python import map as map_node
 from ._sources import Captures, _as_rgb, _source
 
-__all__ = ["decode", "images", "video"]
-
 
 def _locate(uri: object) -> locations.Location:
     if isinstance(uri, int) and not isinstance(uri, bool) and uri >= 0:

@@ -17,8 +17,6 @@ from . import _checks as check
 from ._build import add_node, like, node, output, regated
 from ._sources import _as_rgb
 
-__all__ = ["merge", "sync"]
-
 
 def _first(_: Moment, picture: Datum | None, other: Datum) -> Datum:
     return picture or other

@@ -18,8 +18,6 @@ from ._network import network_many
 if TYPE_CHECKING:
     from ..importer.model import Model
 
-__all__ = ["onnx"]
-
 
 class Outputs(Mapping[str, Stream]):
     """A model's outputs, by name or by position."""

@@ -19,8 +19,6 @@ from ._lucas_kanade import LIMITS, track_level
 from ._operands import BYTES, gray, records
 from ._pyramids import halved
 
-__all__ = ["optical_flow"]
-
 _MAX_WINDOW = 127
 _MAX_ITERATIONS = 100
 _GROUPS_ACROSS = 1 << 15

@@ -27,8 +27,6 @@ from ._levels import compared
 from ._operands import ANY, NUMBERS, check_count, each_channel, image, raw_image, values
 from ._overflow import OVERFLOWS, exactly, fitted, is_fixed_at, precision
 
-__all__ = ["cast", "convert", "in_range", "threshold", "to_tensor"]
-
 _MASK = np.dtype(np.uint8)
 
 

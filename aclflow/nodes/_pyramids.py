@@ -23,8 +23,6 @@ from ._operands import FLOATS, NUMBERS, planes, types
 from ._resize import resized
 from ._separable import Pass, separable, weighted
 
-__all__ = ["gaussian_pyramid", "laplacian_pyramid", "laplacian_reconstruct"]
-
 _BINOMIAL = (1, 4, 6, 4, 1)
 _BORDERS = {"reflect": REFLECT, "replicate": REPLICATE, "undefined": REFLECT}
 _MOST_LEVELS = 32

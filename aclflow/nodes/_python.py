@@ -13,8 +13,6 @@ from ..graph.stream import Stream
 from . import _checks as check
 from ._build import add_node, node, output
 
-__all__ = ["map", "stateful"]
-
 _MAX_WORKERS = 256
 
 

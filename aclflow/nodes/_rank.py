@@ -26,8 +26,6 @@ from ._operands import NUMBERS, planes
 from ._separable import Pass, separable
 from ._windows import MAX_SIZE, by_columns, check_window
 
-__all__ = ["dilate", "erode", "median", "suppress_non_maxima"]
-
 _LARGEST_NETWORK = 150  # cells, over all channels; larger ones take too long to compile
 _TALLEST_COLUMN = 15
 _Pick = Callable[..., Expr]

@@ -17,8 +17,6 @@ from . import _checks as check
 from ._build import add_node, compute, node, number_of, output
 from ._strongest import MAX_CAPACITY
 
-__all__ = ["count", "records"]
-
 
 @node
 def count(s: Stream) -> Stream:

@@ -16,8 +16,6 @@ from ._averaging import averaged, lookup
 from ._build import compute, like, node
 from ._operands import ANY, PIXELS, planes
 
-__all__ = ["resize"]
-
 WEIGHT_ONE = 1 << 11  # OpenCV's fixed point for resizing bytes
 
 

@@ -29,8 +29,6 @@ from ._colour import recoded
 from ._flow import when
 from ._operands import raw_image, types
 
-__all__ = ["write_clips", "write_jsonl", "write_video"]
-
 _CONTAINERS = {
     ".mp4": "mp4",
     ".m4v": "mp4",

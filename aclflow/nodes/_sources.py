@@ -22,8 +22,6 @@ from ._build import add_node, array_of, compute, known_from, like, node, output
 from ._coding import check_coding
 from ._colour import to_format
 
-__all__ = ["frames", "input", "pattern"]
-
 Captures = Generator[Capture, None, None]
 _RESERVED_INPUTS = ("device", "fuse", "strict", "memory_limit", "tune", "tuning_file")
 

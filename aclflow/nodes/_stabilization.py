@@ -20,8 +20,6 @@ from ._build import compute, known_from, node
 from ._checks import Number
 from ._operands import ANY, FLOATS, raw_image, records, values
 
-__all__ = ["estimate_motion", "steady_motion"]
-
 _MATRIX = plain_spec((2, 3), np.float32)
 _GUESSES = 256  # enough to draw two good pairs when only one in five is good
 _JUDGES = 128  # pairs that score each guess

@@ -12,11 +12,8 @@ from ..graph.stream import Known, Stream
 from ..graph.tensor import Tensor
 from ._build import compute, compute_many, node, number_of
 from ._masks import mask_operand, masked_inputs, nonzero_bytes, picked
-from ._min_max import min_max, min_max_locations
 from ._operands import ANY, NUMBERS, image
 from ._reduce import Chunks, without_halves
-
-__all__ = ["count_nonzero", "mean_stddev", "min_max", "min_max_locations"]
 
 _LANES = 128  # bytes counted side by side, each up to 255
 _MOST_SQUARES = 1 << 16  # squared bytes that 32 bits can sum

@@ -22,8 +22,6 @@ from ._checks import Number
 from ._operands import PIXELS, types, values
 from ._overflow import exactly, precision
 
-__all__ = ["accumulate", "accumulate_squared", "running_average"]
-
 _SUMS = types("uint8", "uint16", "int16", "int32", "int64", "float32", "float64")
 
 

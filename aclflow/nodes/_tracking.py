@@ -21,8 +21,6 @@ from ._canvas import box_corners
 from ._checks import Number
 from ._operands import records
 
-__all__ = ["track"]
-
 _TRACK = np.dtype(
     [
         ("corners", "f4", 4),

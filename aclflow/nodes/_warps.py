@@ -29,8 +29,6 @@ from ._transforms import (
     transformed,
 )
 
-__all__ = ["remap", "undistort", "warp_affine", "warp_perspective"]
-
 
 @node
 def remap(

@@ -10,14 +10,7 @@ and integer arithmetic are exact. float16 is a storage type, computed as float32
 32 bits, and a cast to an integer type of a float that is outside its range gives no particular value.
 """
 
-# ruff: noqa: F403 (each family lists its own layers)
+import lazy_loader
 
-from ._activations import *
-from ._elementwise import *
-from ._normalization import *
-from ._pooling import *
-from ._regions import *
-from ._selecting import *
-from ._shapes import *
-from ._spatial import *
-from ._weighted import *
+# The stub beside this file lists the public names. Each is imported when it is first used.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -13,11 +13,6 @@ from .._build import node
 from ._arguments import Weights, layer, real, signed
 from ._elementwise import unary
 
-__all__ = [
-    "elu", "gelu", "hard_sigmoid", "hard_swish", "leaky_relu", "log_softmax", "mish", "prelu", "relu", "selu",
-    "sigmoid", "silu", "softmax", "softplus", "softsign", "tanh",
-]  # fmt: skip
-
 _AS_USUAL = "That activation, as PyTorch defines it."
 _SELU = formulas.number(1.6732632), formulas.number(1.050701)
 

@@ -16,13 +16,6 @@ from .._build import node
 from .._network import network, tensor
 from ._arguments import Weights, alike, holding, layer
 
-__all__ = [
-    "abs", "add", "cast", "ceil", "clip", "cos", "divide", "equal", "erf", "exp", "floor", "greater",
-    "greater_equal", "less", "less_equal", "log", "logical_and", "logical_not", "logical_or", "logical_xor",
-    "maximum", "minimum", "mod", "multiply", "negative", "not_equal", "power", "reciprocal", "round", "rsqrt",
-    "select", "sign", "sin", "sqrt", "square", "squared_difference", "subtract",
-]  # fmt: skip
-
 _TYPES = "bool uint8 int8 uint16 int16 uint32 int32 int64 float16 float32"
 _OF_FLOATS = "That function of each element, which must be a float."
 _OF_NUMBERS = "That function of each element. `round` takes ties to the even number."

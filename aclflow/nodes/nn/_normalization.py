@@ -8,18 +8,11 @@ import numpy.typing as npt
 from ...graph.errors import GraphError
 from ...graph.network import Symbol
 from ...graph.stream import Stream
-from ...layers import formulas as f
-from ...layers import normalization as norm
-from ...layers import quantization
+from ...layers import formulas as f, normalization as norm, quantization
 from ...layers.shapes import along, axis_of
 from .. import _checks as check
 from .._build import node
 from ._arguments import Weights, converted, layer, real, signed
-
-__all__ = [
-    "batch_norm", "dequantize", "group_norm", "instance_norm", "l2_normalize", "layer_norm",
-    "local_response_norm", "normalize_planes", "quantize",
-]  # fmt: skip
 
 _OPTIONAL = "scale", "bias"
 _REGIONS = {"channels": (1, 1), "width": (-1, -1), "picture": (-2, -1)}

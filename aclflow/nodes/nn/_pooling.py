@@ -15,10 +15,6 @@ from .. import _checks as check
 from .._build import node
 from ._arguments import Sides, each_axis, layer, sides, signed
 
-__all__ = [
-    "argmax", "argmin", "average_pool", "global_average_pool", "global_max_pool", "lp_pool", "max_pool", "reduce",
-]  # fmt: skip
-
 
 def _spatial(x: Symbol) -> range:
     if x.ndim < 3:

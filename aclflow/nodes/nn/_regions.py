@@ -18,8 +18,6 @@ from .._build import node
 from .._network import network, tensor
 from ._arguments import Weights, real
 
-__all__ = ["decode_boxes", "prior_boxes", "roi_align", "yolo"]
-
 
 def positives(name: str, values: object, counts: Sequence[int] | None = None) -> tuple[float, ...]:
     if not isinstance(values, list | tuple | np.ndarray) or (counts and len(values) not in counts):

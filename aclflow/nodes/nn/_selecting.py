@@ -21,8 +21,6 @@ from .._network import network_many, tensor
 from ._arguments import Weights, real, signed
 from ._regions import check_features, four_variances
 
-__all__ = ["detection_output", "detection_post_process", "nms", "proposals", "top_k"]
-
 _MAX_CAPACITY = 4096
 
 

@@ -17,19 +17,6 @@ from .._build import node
 from .._network import network, network_many, tensor
 from ._arguments import Sides, Weights, alike, layer, sides, signed
 
-__all__ = [
-    "concatenate",
-    "expand",
-    "flatten",
-    "gather",
-    "permute",
-    "reshape",
-    "slice",
-    "split",
-    "stack",
-    "tile",
-]
-
 _MOST_PARTS = 4096
 
 

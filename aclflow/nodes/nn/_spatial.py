@@ -17,11 +17,6 @@ from .. import _checks as check
 from .._build import node
 from ._arguments import Sides, Weights, alike, each_axis, layer, sides
 
-__all__ = [
-    "batch_to_space", "channel_shuffle", "depth_to_space", "pad", "reorg", "resize", "space_to_batch",
-    "space_to_depth", "upsample",
-]  # fmt: skip
-
 
 def _last_axes(x: Symbol, count: int) -> range:
     if count > x.ndim:
