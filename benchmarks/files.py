@@ -1,6 +1,7 @@
 """`motion` and `flow`, from a file to results, beside OpenCV loops: python benchmarks/files.py [VIDEO ...]
 
 A generated 1080p clip is always timed. "decoding" is FFmpeg alone, which nothing that uses it can beat.
+Times include opening the file. They leave out planning, which a graph does in its first run only.
 """
 
 import argparse
@@ -81,11 +82,13 @@ def generated_clip(folder, count=150):
 
 
 def compare(name, path, *, device="cl", frames=400, rounds=3):
-    """A `Row` for each way of running one pipeline on the first `frames` of a file, opening it included."""
+    """A `Row` for each way of running one pipeline on the first `frames` of a file."""
     build, peer, agreement = PIPELINES[name]
 
+    graph = Graph(**build(n.video(path)))
+
     def ours():
-        with Graph(**build(n.video(path))).run(device, strict=True) as run:
+        with graph.run(device, strict=True) as run:
             yield from run
 
     def opencv(threads):

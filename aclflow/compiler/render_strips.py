@@ -80,16 +80,24 @@ def _round_up(size: int) -> int:
 class _Ring:
     """The lines of one level. Under a constant border, one more line holds the constant."""
 
-    def __init__(self, name: str, level: Level, length: int, width: int) -> None:
+    def __init__(self, name: str, level: Level, length: int, height: int, width: int) -> None:
         self.name, self.level, self.length = name, level, length
         self.type = type_text(level.plane.element)
         self.left = _round_up(level.margin * level.pixel)
         self.pitch = self.left + _round_up(width + level.margin * level.pixel)
         self.lines = length + bool(level.border.values)
         self.nbytes = self.lines * level.plane.channels * self.pitch * level.plane.element.itemsize
+        self._height = height
+        self._starts: dict[tuple[int, int], Expr] = {}
 
-    def start(self, line: Expr, channel: int) -> Expr:
-        return (line * self.level.plane.channels + channel) * uniform(self.pitch) + self.left
+    def start(self, channel: int, dy: int) -> Expr:
+        if (channel, dy) not in self._starts:
+            border = self.level.border
+            line = maximum(border.fold(Y + dy, self._height, abs(dy)), 0) % self.length
+            if border.values and dy:
+                line = where(inside(Y + dy, self._height), line, self.length)
+            self._starts[channel, dy] = (line * self.level.plane.channels + channel) * uniform(self.pitch) + self.left
+        return self._starts[channel, dy]
 
 
 class _Strips:
@@ -103,7 +111,7 @@ class _Strips:
             for read in (expr.value for expr in walk(exprs) if expr.op == "staged"):
                 oldest[read.level] = min(oldest[read.level], ahead - abs(read.dy))
         self._rings = {
-            level: _Ring(f"level{number}", level, level.halo_y - oldest[level] + 1, kernel.domain.width)
+            level: _Ring(f"level{number}", level, level.halo_y - oldest[level] + 1, *kernel.domain[1:])
             for number, level in enumerate(kernel.levels)
         }
 
@@ -152,11 +160,8 @@ class _Strips:
 
     def _line_of(self, level: Level, channel: int, dy: int) -> tuple[str, Expr]:
         """The ring that holds the line `dy` rows from this one, and where that line starts."""
-        ring, height = self._rings[level], self._kernel.domain.height
-        line = _modulo(level.border.fold(Y + dy, height, abs(dy)), ring.length)
-        if level.border.values and dy:
-            line = where(inside(Y + dy, height), line, ring.length)
-        return ring.name, ring.start(line, channel)
+        ring = self._rings[level]
+        return ring.name, ring.start(channel, dy)
 
     def _constant_edges(self, ring: _Ring) -> list[str]:
         """Writes the constant everywhere once; rows then overwrite all but the margins and the extra line."""
@@ -195,7 +200,3 @@ class _Strips:
             [Line(loop.row(plane, row_start(plane, Y)), outputs[plane], plane.element) for plane in outputs]
         )
         return loop.text()
-
-
-def _modulo(index: Expr, length: int) -> Expr:
-    return maximum(index, 0) % length

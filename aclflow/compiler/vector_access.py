@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from .scalar_code import row_start
 from .vector_windows import Windows, lanes_to_a_window
 
 _WIDEST_STEP = 8  # pixels between lanes beyond which a gather reads less than whole loads would
+_patterns: WeakKeyDictionary[Expr, dict[tuple[int, int], tuple[int, ...] | None]] = WeakKeyDictionary()
 
 
 def _is_fixed(expr: Expr) -> bool:
@@ -52,10 +54,17 @@ def lane_pattern(load: Expr, lanes: int, width: int) -> tuple[int, ...] | None:
     row, column = load.args
     if row.varies & ALONG_X:
         return None
-    if column is X:
-        return tuple(range(lanes))
     while column.op == "add" and (moving := [arg for arg in column.args if arg.varies & ALONG_X])[1:] == []:
         column = moving[0]
+    if column is X:
+        return tuple(range(lanes))
+    known = _patterns.setdefault(column, {})
+    if (lanes, width) not in known:
+        known[lanes, width] = _pattern_of(column, lanes, width)
+    return known[lanes, width]
+
+
+def _pattern_of(column: Expr, lanes: int, width: int) -> tuple[int, ...] | None:
     if any(expr.op in ("y", "z", "load", "gather", "staged", "argument") for expr in walk([column])):
         return None
     [columns] = _in_each_lane([column], lanes, width)

@@ -78,8 +78,7 @@ class RowLoop(VectorText):
         """Store all that the loop makes. It comes at once, so that the lines share their reads."""
         exprs = tuple(expr for line in lines for expr in line.channels)
         if self.lanes > 1:
-            exprs = with_picks(with_dots(exprs), self.lanes, self._width)
-            exprs = with_gathers(exprs, self.lanes, self._width)
+            exprs = with_gathers(with_picks(with_dots(exprs), self.lanes, self._width), self.lanes, self._width)
         remaining = iter(exprs)
         for pointer, channels, dtype in lines:
             own = list(islice(remaining, len(channels)))
@@ -226,17 +225,15 @@ class RowLoop(VectorText):
         return self.pointer(type_text(level.plane.element), *self._line_of(level, channel, dy))
 
     def _load(self, expr: Expr) -> Vector:
-        plane, channel = expr.value[:2]
-        pattern = lane_pattern(expr, self.lanes, self._width)
+        plane, pattern = expr.value.plane, lane_pattern(expr, self.lanes, self._width)
         assert pattern is not None
         count, least = plane.channels, min(pattern)
         line = self.row(plane, row_start(plane, expr.args[0]))
         start = f"{line} + ({self.scalars(expr.args[1])} + {least}) * {count}"
         if count == 1 and pattern == tuple(range(self.lanes)):
             return self.read(plane.element, start)
-        pixels = [range((offset - least) * count, (offset - least + 1) * count) for offset in pattern]
         use = max(self._widest_use[expr], SLICE // self.lanes)
-        return read_pattern(self, start, plane.element, pixels, channel, use)
+        return read_pattern(self, start, expr.value, tuple(offset - least for offset in pattern), use)
 
     def _gather(self, expr: Expr) -> Vector:
         plane, dtype = expr.value

@@ -7,10 +7,12 @@ by itself, and no byte crosses to another.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from ..graph.records import DType
+from ..graph.tensor import Read
 from .dialect import type_text
-from .vector_text import SIGNED, SLICE, Vector, VectorText, joined, shuffled
+from .vector_text import SIGNED, SLICE, Picks, Vector, VectorText, joined, shuffled
 
 
 def sign_extended(text: VectorText, vector: Vector, element: DType) -> Vector:
@@ -23,41 +25,38 @@ def sign_extended(text: VectorText, vector: Vector, element: DType) -> Vector:
     )
 
 
-def read_pattern(
-    text: VectorText, start: str, element: DType, pixels: Sequence[range], channel: int, use: int
-) -> Vector:
-    """One channel of each lane's pixel, in lanes of `use` bytes. `pixels` count elements from `start`.
-
-    Nothing beyond the outermost pixels is read.
-    """
-    width, size = element.itemsize, max(use, element.itemsize)
-    span, per_slice = max(pixel.stop for pixel in pixels) * width, SLICE // size
+@lru_cache(maxsize=64)
+def _plan(pixels: tuple[int, ...], stride: int, offset: int, width: int, size: int) -> tuple[list[list[int]], Picks]:
+    """For each source, where each of its slices is read; and the picks from those, then from zeros. All in bytes."""
+    span, per_slice = (max(pixels) + 1) * stride, SLICE // size
     groups = [pixels[first : first + per_slice] for first in range(0, len(pixels), per_slice)]
-    firsts = [min(pixel.start for pixel in group) * width for group in groups]
-    longest = max(
-        max(pixel.stop for pixel in group) * width - first
-        for group, first in zip(groups, firsts, strict=True)
-    )
-    places = [
-        [max(min(first + skip, span - SLICE), 0) for first in firsts] for skip in range(0, longest, SLICE)
-    ]
-
-    def window(place: int) -> str:
-        bytes_ = f"(__global const uchar*)({start})"
-        if span < SLICE:
-            return text.bytes(
-                SLICE, "{" + ", ".join(f"({bytes_})[{i}]" if i < span else "0" for i in range(SLICE)) + "}"
-            )
-        return text.bytes(SLICE, f"*(__global const window*)({bytes_} + {place})")
-
-    count = len(pixels) * size
-    sources = [text.bytes(count, joined([window(place) for place in each], SLICE)) for each in places]
+    firsts = [min(group) * stride for group in groups]
+    longest = max(max(group) - min(group) + 1 for group in groups) * stride
+    places = [[max(min(first + skip, span - SLICE), 0) for first in firsts] for skip in range(0, longest, SLICE)]
     picks = []
     for lane, pixel in enumerate(pixels):
-        number, byte = lane // per_slice, pixel[channel] * width
+        number, byte = lane // per_slice, pixel * stride + offset
         source = (byte - firsts[number]) // SLICE
         picks += [(source, number * SLICE + byte - places[source][number] + k) for k in range(width)]
-        picks += [(len(sources), lane * size + k) for k in range(width, size)]
+        picks += [(len(places), lane * size + k) for k in range(width, size)]
+    return places, picks
+
+
+def read_pattern(text: VectorText, start: str, read: Read, pixels: tuple[int, ...], use: int) -> Vector:
+    """One channel of `pixels`, which count from `start`, in lanes of `use` bytes. It reads nothing beyond them."""
+    element = read.plane.element
+    width, size = element.itemsize, max(use, element.itemsize)
+    stride = read.plane.channels * width
+    span, count = (max(pixels) + 1) * stride, len(pixels) * size
+    places, picks = _plan(pixels, stride, read.channel * width, width, size)
+
+    def window(place: int) -> str:
+        first = f"((__global const uchar*)({start}))"
+        if span < SLICE:
+            return text.bytes(SLICE, "{" + ", ".join(f"{first}[{i}]" if i < span else "0" for i in range(SLICE)) + "}")
+        return text.bytes(SLICE, f"*(__global const window*)({first} + {place})")
+
+    sources = [text.bytes(count, joined([window(place) for place in each], SLICE)) for each in places]
     result = text.shuffle([*sources, text.bytes(count, "0")], picks)
     return sign_extended(text, text.from_bytes(result, element if size == width else SIGNED[size]), element)
 

@@ -7,6 +7,7 @@ language's vector built-ins, which end up as calls.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ from .scalar_code import Signature
 SIGNED = {size: np.dtype(f"i{size}") for size in (1, 2, 4)}
 SLICE, REGISTER = 16, 32  # bytes, as in kernels/vectors.kernel
 BYTE = np.dtype(np.uint8)
+
+Picks = Sequence[tuple[int, int]]
 
 
 class Vector(NamedTuple):
@@ -45,8 +48,13 @@ def vector_type(dtype: DType) -> str:
     return f"v_{type_text(dtype)}"
 
 
+@lru_cache(maxsize=256)
+def _listed(numbers: tuple[int, ...]) -> str:
+    return str(numbers)[1:-1]
+
+
 def shuffled(first: str, second: str, order: Iterable[int]) -> str:
-    return f"__builtin_shufflevector({first}, {second}, {', '.join(map(str, order))})"
+    return f"__builtin_shufflevector({first}, {second}, {_listed(tuple(order))})"
 
 
 def joined(parts: Sequence[str], count: int) -> str:
@@ -107,7 +115,7 @@ class VectorText:
     def reinterpreted(self, text: str, dtype: DType) -> Vector:
         return self.vector(dtype, f"__builtin_astype({text}, {vector_type(dtype)})")
 
-    def shuffle(self, sources: Sequence[str], picks: Sequence[tuple[int, int]]) -> str:
+    def shuffle(self, sources: Sequence[str], picks: Picks) -> str:
         """The bytes of which number i is byte `picks[i][1]` of source `picks[i][0]`. Shuffles of shuffles combine."""
         count = len(picks)
         wanted = [self._shuffled.get((sources[source], at), (sources[source], at)) for source, at in picks]

@@ -41,7 +41,9 @@ def _cells(picture: Tensor, step: int) -> Tensor:
     def mean(channel: Channel) -> Expr:
         return round_shift(total(channel.at(y, x) for y in rows for x in columns), 2)
 
-    return per_channel(picture, mean, spec.resized(-(-spec.height // step), -(-spec.width // step)))
+    # The channels are kept apart, which spares every later step from shuffling them.
+    shape = 1, spec.channels, -(-spec.height // step), -(-spec.width // step)
+    return per_channel(picture, mean, plain_spec(shape, spec.dtype))
 
 
 def _median_bin(counts: Array, median: Array, size: int) -> None:
@@ -98,7 +100,8 @@ def _changed(cells: Tensor, threshold: Expr, rate: Expr, patience: Expr) -> Tens
         maximum(exposed(low) - seen, seen - exposed(high)) - _CURVE_SLACK * abs(hoped - value)
         for seen, low, high, hoped, value in zip(now, darkest, brightest, expected, model, strict=True)
     )
-    moving = maximum(*excess) > threshold
+    mask = computed(image_spec(height, width, "gray"), [where(maximum(*excess) > threshold, 255, 0)])
+    moving = _here(mask)[0] > 0
 
     still = maximum(*(abs(a - b) for a, b in zip(now, _here(last.before), strict=True))) <= threshold / 2
     rest = where(moving & still, _here(rested.before)[0] + 1, 0)
@@ -112,7 +115,7 @@ def _changed(cells: Tensor, threshold: Expr, rate: Expr, patience: Expr) -> Tens
     ]
     background.after, last.after = computed(background.before.spec, learnt), cells
     rested.after = computed(rested.before.spec, [rest])
-    return computed(image_spec(height, width, "gray"), [where(moving, 255, 0)])
+    return mask
 
 
 @node
