@@ -8,8 +8,9 @@ from ..graph.borders import Border
 from ..graph.expr import Expr, walk
 from ..graph.tensor import Plane
 
+FUNCTIONS = "exp", "log", "sin", "cos", "tanh", "pow", "atan2", "half_bits", "half_value"
 _COSTS = {"const": 0, "uniform": 0, "argument": 0, "div": 4, "mod": 4, "fdiv": 4, "sqrt": 4, "load": 2}
-_COSTS |= dict.fromkeys(("exp", "log", "sin", "cos", "tanh", "pow", "atan2", "half_bits", "half_value"), 16)
+_COSTS |= dict.fromkeys(FUNCTIONS, 16)
 
 
 @dataclass

@@ -6,7 +6,7 @@ pixels are computed twice and none is read or written out of bounds.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -20,16 +20,17 @@ from .choices import Chooser, strip_heights, vector_widths
 from .dialect import Buffer, type_text
 from .flatten import flattened
 from .kernel import Kernel, Level
+from .prefetch import later, rows_read
+from .reads import FUNCTIONS
 from .scalar_code import Signature, row_start
 from .vector_access import is_gathered
 from .vector_code import Columns, Line, RowLoop
-from .vector_text import vector_definitions
+from .vector_text import CACHE_LINE, vector_definitions
 
 _STRIPS_PER_CORE = 4  # enough that a core which is busy elsewhere holds no frame back
 _MIN_STRIP_PIXELS = 1 << 16  # less than this is not worth waking another core
 _CROWDED = 160  # values in a gathering loop, beyond which 16 lanes of each spill out of the registers
-_ROOMY = 48  # values of which even 32 wide lanes seldom spill
-_LINE = 64
+_ROOMY = 64  # wide values, beyond which 32 lanes of each take long to compile
 
 
 def strip_height(kernel: Kernel, target: Target) -> int:
@@ -49,10 +50,10 @@ def lane_count(kernel: Kernel) -> int:
     if any(is_gathered(expr, 16, width) for expr in moving):
         return 8 if len(moving) > _CROWDED else 16
     positions = set(walk(arg for expr in moving if expr.op == "load" for arg in expr.args))
-    wide = any(e.is_float or e.bounds[1] - e.bounds[0] > 0xFFFF for e in moving if e not in positions)
-    # Interleaving bytes takes as many shuffles for 32 lanes as for 16, which outweighs a few wide values.
-    shuffled = any(plane.channels > 1 and plane.element.itemsize == 1 for plane in kernel.outputs)
-    narrow = not wide or (shuffled and len(moving) - len(positions) <= _ROOMY)
+    wide = [e for e in moving if e not in positions and (e.is_float or e.bounds[1] - e.bounds[0] > 0xFFFF)]
+    # Packing and interleaving bytes take as many steps for 32 lanes as for 16, which outweighs some spills.
+    packs = all(plane.element.itemsize == 1 for plane in kernel.outputs)
+    narrow = not wide or (packs and len(wide) <= _ROOMY and not any(e.op in FUNCTIONS for e in wide))
     return 32 if narrow and width >= 32 and not any(is_gathered(expr, 32, width) for expr in moving) else 16
 
 
@@ -74,7 +75,16 @@ def _indent(lines: Iterable[str]) -> list[str]:
 
 
 def _round_up(size: int) -> int:
-    return -(-size // _LINE) * _LINE
+    return -(-size // CACHE_LINE) * CACHE_LINE
+
+
+def _passes(levels: Sequence[Level]) -> list[list[Level]]:
+    """Levels that are as far ahead, and read the same levels, share one loop and so their loads."""
+    passes: dict[object, list[Level]] = {}
+    for level in levels:
+        sources = frozenset(expr.value.level for expr in walk(level.exprs) if expr.op == "staged")
+        passes.setdefault((level.halo_y, sources), []).append(level)
+    return list(passes.values())
 
 
 class _Ring:
@@ -96,7 +106,9 @@ class _Ring:
             line = maximum(border.fold(Y + dy, self._height, abs(dy)), 0) % self.length
             if border.values and dy:
                 line = where(inside(Y + dy, self._height), line, self.length)
-            self._starts[channel, dy] = (line * self.level.plane.channels + channel) * uniform(self.pitch) + self.left
+            self._starts[channel, dy] = (line * self.level.plane.channels + channel) * uniform(
+                self.pitch
+            ) + self.left
         return self._starts[channel, dy]
 
 
@@ -127,15 +139,25 @@ class _Strips:
     def source(self) -> str:
         height, rows = self._size(self._kernel.domain.height), self._size(self._rows)
         body, offset, steps = [], 0, []
-        for level, ring in self._rings.items():
+        for ring in self._rings.values():
             body.append(
                 f"__global {ring.type}* {ring.name} = (__global {ring.type}*)(own + {self._size(offset)});"
             )
             body += self._constant_edges(ring)
             offset += ring.nbytes
-            needed = f"y >= 0 && y >= first - {level.halo_y} && y < {height}"
-            steps += [f"y = row + {level.halo_y};", f"if ({needed}) {{", *_indent(self._level_row(ring)), "}"]
-        steps += ["y = row;", "if (y >= first) {", *_indent(self._output_row()), "}"]
+        passes = _passes(self._kernel.levels)
+        loops = [(levels[0].halo_y, self._loop()) for levels in passes] + [(0, self._loop())]
+        if self._lanes > 1:
+            self._prefetch(loops)
+        for levels, (ahead, loop) in zip(passes, loops, strict=False):
+            needed = f"y >= 0 && y >= first - {ahead} && y < {height}"
+            steps += [
+                f"y = row + {ahead};",
+                f"if ({needed}) {{",
+                *_indent(self._level_rows(levels, loop)),
+                "}",
+            ]
+        steps += ["y = row;", "if (y >= first) {", *_indent(self._output_row(loops[-1][1])), "}"]
         if self._columns.column_bytes:
             body += [
                 f"__global uchar* columns = own + {self._size(offset)};",
@@ -174,13 +196,31 @@ class _Strips:
         ]
         return [*loop.before, *fills]
 
-    def _level_row(self, ring: _Ring) -> list[str]:
-        level, loop = ring.level, self._loop()
-        lines = [loop.pointer(ring.type, *self._line_of(level, c, 0)) for c in range(level.plane.channels)]
-        loop.write(
-            [Line(line, [value], level.plane.element) for line, value in zip(lines, level.exprs, strict=True)]
-        )
-        return loop.text() + (self._margins(level, lines) if level.margin and not level.border.values else [])
+    def _prefetch(self, loops: Sequence[tuple[int, RowLoop]]) -> None:
+        """Shares out among the loops, each so many rows ahead, the memory that the next row will touch."""
+        kernel = self._kernel
+        readers = [*((level.halo_y, level.exprs) for level in kernel.levels), (0, kernel.values)]
+        wanted = [(plane, row, ahead) for ahead, exprs in readers for plane, row in rows_read(exprs)]
+        wanted += [(plane, Y, 0) for plane in kernel.outputs]
+        for number, (plane, row, ahead) in enumerate(wanted):
+            own, loop = loops[(number + 1) % len(loops)]
+            loop.prefetch(plane, later(row, ahead - own + 1, kernel.domain.height))
+
+    def _level_rows(self, levels: Sequence[Level], loop: RowLoop) -> list[str]:
+        writes, margins = [], []
+        for level in levels:
+            ring = self._rings[level]
+            lines = [
+                loop.pointer(ring.type, *self._line_of(level, c, 0)) for c in range(level.plane.channels)
+            ]
+            writes += [
+                Line(line, [value], level.plane.element)
+                for line, value in zip(lines, level.exprs, strict=True)
+            ]
+            if level.margin and not level.border.values:
+                margins += self._margins(level, lines)
+        loop.write(writes)
+        return loop.text() + margins
 
     def _margins(self, level: Level, lines: list[str]) -> list[str]:
         loop, width = self._loop(), self._kernel.domain.width // level.pixel
@@ -194,8 +234,8 @@ class _Strips:
         head = f'_Pragma("clang loop vectorize(disable) unroll(disable)") for (int x = 0; x < {level.margin}; x++) {{'
         return [*loop.before, head, *_indent(loop.body), "}"]
 
-    def _output_row(self) -> list[str]:
-        loop, outputs = self._loop(), self._kernel.outputs
+    def _output_row(self, loop: RowLoop) -> list[str]:
+        outputs = self._kernel.outputs
         loop.write(
             [Line(loop.row(plane, row_start(plane, Y)), outputs[plane], plane.element) for plane in outputs]
         )

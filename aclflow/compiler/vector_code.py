@@ -19,7 +19,7 @@ from .scalar_code import OPERATORS, Signature, Statements, row_start
 from .vector_access import lane_pattern, with_gathers, with_picks
 from .vector_pairs import PAIR_OPS, high_factors, high_half, pair_operation, unclamped, with_dots
 from .vector_shuffles import interleaved_stores, read_pattern
-from .vector_text import BYTE, SIGNED, SLICE, Vector, VectorText, vector_type
+from .vector_text import BYTE, CACHE_LINE, SIGNED, SLICE, Vector, VectorText, vector_type
 from .vector_windows import least_of_each, picked
 
 _BUILTINS = {name: f"__builtin_{name}f" for name in ("sqrt", "floor", "ceil", "rint")}
@@ -56,13 +56,20 @@ class RowLoop(VectorText):
 
     def text(self) -> list[str]:
         last = f"{self.scalars(uniform(self._width))} - {self.lanes}"
+        # The outer loop runs again only for a last vector that steps back. `next` does not step back.
         return [
             *self.before,
-            f"for (int next = 0; next < {last} + {self.lanes}; next += {self.lanes}) {{",
-            f"    const int x = next < {last} ? next : {last};",
+            f"for (int x = 0, next = 0; next < {last} + {self.lanes}; x = {last}) do {{",
             *(f"    {line}" for line in (*self.body, *self._stores)),
-            "}",
+            f"}} while (next += {self.lanes}, (x += {self.lanes}) <= {last});",
         ]
+
+    def prefetch(self, plane: Plane, y: Expr) -> None:
+        """Asks for a row of `plane`, a share with each vector."""
+        size = plane.channels * plane.element.itemsize * self.lanes
+        step = self.scalars(uniform(-(-size * plane.domain.width // self._width)))
+        place = f"(__global const uchar*){self.row(plane, row_start(plane, y))} + (long)next / {self.lanes} * {step}"
+        self.body += [f"__builtin_prefetch({place} + {skip});" for skip in range(0, size, CACHE_LINE)]
 
     def _place(self, expr: Expr, line: str) -> None:
         (self.body if expr.varies & ALONG_X else self.before).append(line)
@@ -78,7 +85,9 @@ class RowLoop(VectorText):
         """Store all that the loop makes. It comes at once, so that the lines share their reads."""
         exprs = tuple(expr for line in lines for expr in line.channels)
         if self.lanes > 1:
-            exprs = with_gathers(with_picks(with_dots(exprs), self.lanes, self._width), self.lanes, self._width)
+            exprs = with_gathers(
+                with_picks(with_dots(exprs), self.lanes, self._width), self.lanes, self._width
+            )
         remaining = iter(exprs)
         for pointer, channels, dtype in lines:
             own = list(islice(remaining, len(channels)))

@@ -26,13 +26,17 @@ def sign_extended(text: VectorText, vector: Vector, element: DType) -> Vector:
 
 
 @lru_cache(maxsize=64)
-def _plan(pixels: tuple[int, ...], stride: int, offset: int, width: int, size: int) -> tuple[list[list[int]], Picks]:
+def _plan(
+    pixels: tuple[int, ...], stride: int, offset: int, width: int, size: int
+) -> tuple[list[list[int]], Picks]:
     """For each source, where each of its slices is read; and the picks from those, then from zeros. All in bytes."""
     span, per_slice = (max(pixels) + 1) * stride, SLICE // size
     groups = [pixels[first : first + per_slice] for first in range(0, len(pixels), per_slice)]
     firsts = [min(group) * stride for group in groups]
     longest = max(max(group) - min(group) + 1 for group in groups) * stride
-    places = [[max(min(first + skip, span - SLICE), 0) for first in firsts] for skip in range(0, longest, SLICE)]
+    places = [
+        [max(min(first + skip, span - SLICE), 0) for first in firsts] for skip in range(0, longest, SLICE)
+    ]
     picks = []
     for lane, pixel in enumerate(pixels):
         number, byte = lane // per_slice, pixel * stride + offset
@@ -53,7 +57,9 @@ def read_pattern(text: VectorText, start: str, read: Read, pixels: tuple[int, ..
     def window(place: int) -> str:
         first = f"((__global const uchar*)({start}))"
         if span < SLICE:
-            return text.bytes(SLICE, "{" + ", ".join(f"{first}[{i}]" if i < span else "0" for i in range(SLICE)) + "}")
+            return text.bytes(
+                SLICE, "{" + ", ".join(f"{first}[{i}]" if i < span else "0" for i in range(SLICE)) + "}"
+            )
         return text.bytes(SLICE, f"*(__global const window*)({first} + {place})")
 
     sources = [text.bytes(count, joined([window(place) for place in each], SLICE)) for each in places]

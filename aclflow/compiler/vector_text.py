@@ -19,6 +19,7 @@ from .scalar_code import Signature
 
 SIGNED = {size: np.dtype(f"i{size}") for size in (1, 2, 4)}
 SLICE, REGISTER = 16, 32  # bytes, as in kernels/vectors.kernel
+CACHE_LINE = 64
 BYTE = np.dtype(np.uint8)
 
 Picks = Sequence[tuple[int, int]]
