@@ -10,22 +10,21 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ..graph.arithmetic import maximum
-from ..graph.borders import inside
-from ..graph.expr import ALONG_X, Expr, X, Y, uniform, walk, where
+from ..graph.expr import ALONG_X, Expr, X, Y, uniform, walk
 from ..graph.routine import Launch, Target
 from ..graph.spec import plain_spec
 from ..graph.tensor import Storage
 from .choices import Chooser, strip_heights, vector_widths
-from .dialect import Buffer, type_text
+from .dialect import Buffer
 from .flatten import flattened
 from .kernel import Kernel, Level
 from .prefetch import later, rows_read
 from .reads import FUNCTIONS
+from .rings import Ring, shared_loops, whole_lines
 from .scalar_code import Signature, row_start
 from .vector_access import is_gathered
 from .vector_code import Columns, Line, RowLoop
-from .vector_text import CACHE_LINE, vector_definitions
+from .vector_text import vector_definitions
 
 _STRIPS_PER_CORE = 4  # enough that a core which is busy elsewhere holds no frame back
 _MIN_STRIP_PIXELS = 1 << 16  # less than this is not worth waking another core
@@ -74,44 +73,6 @@ def _indent(lines: Iterable[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
-def _round_up(size: int) -> int:
-    return -(-size // CACHE_LINE) * CACHE_LINE
-
-
-def _passes(levels: Sequence[Level]) -> list[list[Level]]:
-    """Levels that are as far ahead, and read the same levels, share one loop and so their loads."""
-    passes: dict[object, list[Level]] = {}
-    for level in levels:
-        sources = frozenset(expr.value.level for expr in walk(level.exprs) if expr.op == "staged")
-        passes.setdefault((level.halo_y, sources), []).append(level)
-    return list(passes.values())
-
-
-class _Ring:
-    """The lines of one level. Under a constant border, one more line holds the constant."""
-
-    def __init__(self, name: str, level: Level, length: int, height: int, width: int) -> None:
-        self.name, self.level, self.length = name, level, length
-        self.type = type_text(level.plane.element)
-        self.left = _round_up(level.margin * level.pixel)
-        self.pitch = self.left + _round_up(width + level.margin * level.pixel)
-        self.lines = length + bool(level.border.values)
-        self.nbytes = self.lines * level.plane.channels * self.pitch * level.plane.element.itemsize
-        self._height = height
-        self._starts: dict[tuple[int, int], Expr] = {}
-
-    def start(self, channel: int, dy: int) -> Expr:
-        if (channel, dy) not in self._starts:
-            border = self.level.border
-            line = maximum(border.fold(Y + dy, self._height, abs(dy)), 0) % self.length
-            if border.values and dy:
-                line = where(inside(Y + dy, self._height), line, self.length)
-            self._starts[channel, dy] = (line * self.level.plane.channels + channel) * uniform(
-                self.pitch
-            ) + self.left
-        return self._starts[channel, dy]
-
-
 class _Strips:
     def __init__(self, kernel: Kernel, rows: int, strips: int, lanes: int) -> None:
         self.signature = Signature(kernel.outputs)
@@ -123,14 +84,14 @@ class _Strips:
             for read in (expr.value for expr in walk(exprs) if expr.op == "staged"):
                 oldest[read.level] = min(oldest[read.level], ahead - abs(read.dy))
         self._rings = {
-            level: _Ring(f"level{number}", level, level.halo_y - oldest[level] + 1, *kernel.domain[1:])
+            level: Ring(f"level{number}", level, level.halo_y - oldest[level] + 1, *kernel.domain[1:])
             for number, level in enumerate(kernel.levels)
         }
 
     @property
     def scratch_bytes(self) -> int:
         """Of one strip, once the source is written."""
-        kept = self._columns.column_bytes * _round_up(self._kernel.domain.width)
+        kept = self._columns.column_bytes * whole_lines(self._kernel.domain.width)
         return sum(ring.nbytes for ring in self._rings.values()) + kept
 
     def _size(self, value: int) -> str:
@@ -145,7 +106,7 @@ class _Strips:
             )
             body += self._constant_edges(ring)
             offset += ring.nbytes
-        passes = _passes(self._kernel.levels)
+        passes = shared_loops(self._kernel.levels)
         loops = [(levels[0].halo_y, self._loop()) for levels in passes] + [(0, self._loop())]
         if self._lanes > 1:
             self._prefetch(loops)
@@ -185,7 +146,7 @@ class _Strips:
         ring = self._rings[level]
         return ring.name, ring.start(channel, dy)
 
-    def _constant_edges(self, ring: _Ring) -> list[str]:
+    def _constant_edges(self, ring: Ring) -> list[str]:
         """Writes the constant everywhere once; rows then overwrite all but the margins and the extra line."""
         loop, pitch = self._loop(), self._size(ring.pitch)
         values = loop.scalars.all(ring.level.border.values)

@@ -56,19 +56,19 @@ class RowLoop(VectorText):
 
     def text(self) -> list[str]:
         last = f"{self.scalars(uniform(self._width))} - {self.lanes}"
-        # The outer loop runs again only for a last vector that steps back. `next` does not step back.
+        # The outer loop runs again only for a last vector that steps back.
         return [
             *self.before,
-            f"for (int x = 0, next = 0; next < {last} + {self.lanes}; x = {last}) do {{",
+            f"for (int x = 0, turn = 0; turn * {self.lanes} < {last} + {self.lanes}; x = {last}) do {{",
             *(f"    {line}" for line in (*self.body, *self._stores)),
-            f"}} while (next += {self.lanes}, (x += {self.lanes}) <= {last});",
+            f"}} while (turn++, (x += {self.lanes}) <= {last});",
         ]
 
     def prefetch(self, plane: Plane, y: Expr) -> None:
         """Asks for a row of `plane`, a share with each vector."""
         size = plane.channels * plane.element.itemsize * self.lanes
         step = self.scalars(uniform(-(-size * plane.domain.width // self._width)))
-        place = f"(__global const uchar*){self.row(plane, row_start(plane, y))} + (long)next / {self.lanes} * {step}"
+        place = f"(__global const uchar*){self.row(plane, row_start(plane, y))} + (long)turn * {step}"
         self.body += [f"__builtin_prefetch({place} + {skip});" for skip in range(0, size, CACHE_LINE)]
 
     def _place(self, expr: Expr, line: str) -> None:
@@ -278,7 +278,7 @@ class Columns(RowLoop):
         """Where any loop finds the vector of `expr`."""
         if (expr, dtype) not in self._addresses:
             [value] = self._evaluate(with_gathers([expr], self.lanes, self._width), dtype)
-            place = f"(columns + (long)next * column_bytes + {self.column_bytes * self.lanes})"
+            place = f"(columns + ((long)turn * column_bytes + {self.column_bytes}) * {self.lanes})"
             self._stores.append(f"*(__global m_{type_text(dtype)}*){place} = {value.name};")
             self._addresses[expr, dtype] = f"(__global const {type_text(dtype)}*){place}"
             self.column_bytes += 4

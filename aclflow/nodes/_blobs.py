@@ -62,9 +62,9 @@ def blobs(mask: Stream, min_area: Number = 1, *, capacity: int = 1024, device: s
             source = kernel_source("runs") + kernel_source("blobs")
             labelling = ("pack_rows", "merge_runs", "measure_areas")
             return [
-                *(each_word(source, entry, height, pitch) for entry in labelling),
+                *(each_word(source, entry, height, pitch, target) for entry in labelling),
                 *selection(source, height, pitch * RUNS_PER_WORD, target),
-                each_word(source, "bound_runs", height, pitch),
+                each_word(source, "bound_runs", height, pitch, target),
                 Launch(source, "finish_boxes", (capacity,)),
             ]
 

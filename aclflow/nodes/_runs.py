@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..graph.records import Array
-from ..graph.routine import Launch
+from ..graph.routine import Launch, Target
 from ..graph.spec import plain_spec
 
 RUNS_PER_WORD = 16
@@ -53,8 +53,9 @@ def words_in(width: int) -> int:
     return -(-width // 32)
 
 
-def each_word(source: str, entry: str, height: int, pitch: int) -> Launch:
+def each_word(source: str, entry: str, height: int, pitch: int, target: Target) -> Launch:
     """The routine must have the input `mask`, and the scalars `height`, `width` and `pitch`."""
     runs = plain_spec((height, pitch * RUNS_PER_WORD), np.int32)
     scratch = {"bits": plain_spec((height, pitch), np.uint32), "parents": runs, "tallies": runs}
-    return Launch(source, entry, (pitch, height), (16, 8), scratch=scratch)
+    group = (64, 4) if target.schedule == "strips" else (16, 8)  # a CPU reads long rows faster
+    return Launch(source, entry, (pitch, height), group, scratch=scratch)
