@@ -91,7 +91,7 @@ KERNELS = {
 @pytest.mark.parametrize(
     ("kernel", "kind"),
     [
-        case if case in {("edges", "cl"), ("video", "cl"), ("stencil", "gles")} else heavy(*case)
+        case if case in {("edges", "cl"), ("video", "cl"), ("point", "gles")} else heavy(*case)
         for case in itertools.product(KERNELS, ("cl", "gles"))
     ],
 )
@@ -103,6 +103,16 @@ def test_every_candidate_equals_numpy(kernel, kind, path):
     assert len(tried) > 5
     for _, result in tried:
         same(result, expected)
+
+
+def test_tiles_with_levels_equal_numpy(path):
+    """A sample of what the heavy tests try in full."""
+    image, _, build = KERNELS["stencil"]
+    graph, turns = graph_of(build), itertools.count()
+    tried = list(candidates(graph, image, require("gles"), path, lambda _: next(turns) % 7 == 1))
+    assert len(tried) > 2
+    for _, result in tried:
+        same(result, outcome(graph, image, "cpu")[0])
 
 
 @pytest.mark.parametrize("shapes", [{"1x8", "8x64"}, heavy(None)], ids=["some", "all"])
