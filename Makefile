@@ -15,7 +15,7 @@ demo/scene.mp4: | $(VENV)/ready
 	$(BIN)/python examples/make_scene.py $@
 
 test: $(VENV)/ready-dev
-	$(BIN)/pytest --numprocesses auto
+	$(BIN)/pytest --numprocesses auto --dist worksteal
 
 lint: $(VENV)/ready-dev
 	$(BIN)/ruff check .
@@ -24,8 +24,11 @@ lint: $(VENV)/ready-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/ready-dev
-	$(BIN)/python benchmarks/streams.py
-	$(BIN)/python benchmarks/each_operator.py
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python benchmarks/chart.py
+	$(BIN)/python benchmarks/streams.py edges prepare --halide
+	$(BIN)/python benchmarks/streams.py --sizes 720p 4k 8k --rounds 3
+	$(foreach name,files growth placement tuning bandwidth feeds many_cameras each_operator,$(BIN)/python benchmarks/$(name).py &&) true
 
 reference: $(VENV)/ready-dev
 	$(BIN)/python docs/reference.py > docs/nodes.md
@@ -35,11 +38,11 @@ HAS_OPENCL = $(BIN)/python -c 'import aclflow, sys; sys.exit(not any(d.startswit
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile --editable .
 	@$(HAS_OPENCL) || $(BIN)/pip install --quiet --editable '.[pocl]' || true
 	@$(HAS_OPENCL) || { $(BIN)/aclflow devices; $(BIN)/pip uninstall --quiet --yes pocl-binary-distribution; }
 	touch $@
 
 $(VENV)/ready-dev: $(VENV)/ready
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@
