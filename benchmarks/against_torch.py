@@ -10,7 +10,8 @@ import torch
 from streams import rate
 from workloads import LEVEL, edges, opencv_edges, pictures, pinned
 
-from aclflow import Graph, nodes as n
+from aclflow import Graph
+from aclflow import nodes as n
 
 STREAMS = 4
 

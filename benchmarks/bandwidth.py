@@ -6,7 +6,8 @@ import time
 import numpy as np
 import pyopencl as cl
 
-from aclflow import Graph, nodes as n
+from aclflow import Graph
+from aclflow import nodes as n
 from aclflow.compiler.program import lower
 from aclflow.devices import catalog
 from aclflow.devices.stopwatch import Stopwatch

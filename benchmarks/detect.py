@@ -11,7 +11,8 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from aclflow import Graph, nodes as n, pipelines
+from aclflow import Graph, pipelines
+from aclflow import nodes as n
 
 THRESHOLD, MAX_OVERLAP = 0.7, 0.3
 

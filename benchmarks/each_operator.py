@@ -13,7 +13,8 @@ import cases
 import cv2
 import numpy as np
 
-from aclflow import Graph, nodes as n
+from aclflow import Graph
+from aclflow import nodes as n
 from aclflow.devices import catalog
 
 BATCH_SECONDS = 0.02

@@ -12,7 +12,8 @@ import numpy as np
 import zmq
 
 import aclflow
-from aclflow import Graph, nodes as n
+from aclflow import Graph
+from aclflow import nodes as n
 
 WARM_UP = 16
 

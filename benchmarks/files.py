@@ -18,7 +18,8 @@ import cv2
 import numpy as np
 from opencv_pipelines import opencv_flow, opencv_motion
 
-from aclflow import Graph, nodes as n, pipelines
+from aclflow import Graph, pipelines
+from aclflow import nodes as n
 
 
 class Row(NamedTuple):

@@ -10,7 +10,8 @@ import time
 import numpy as np
 from workloads import edges, pictures, pinned
 
-from aclflow import Graph, nodes as n
+from aclflow import Graph
+from aclflow import nodes as n
 
 START = """
 import time

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from workloads import edges, pictures
 
-from aclflow import Graph, nodes as n
+from aclflow import Graph
+from aclflow import nodes as n
 
 SETTLED = 5000  # frames until the latency samples are full
 SLACK_BYTES = 4 << 20

@@ -12,7 +12,8 @@ from pathlib import Path
 import av
 import numpy as np
 
-from aclflow import Graph, nodes as n, pipelines
+from aclflow import Graph, pipelines
+from aclflow import nodes as n
 
 FPS, GROUP = 30, 60
 

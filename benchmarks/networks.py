@@ -17,7 +17,8 @@ import numpy as np
 from streams import rate
 from workloads import pinned
 
-from aclflow import Graph, nodes as n
+from aclflow import Graph
+from aclflow import nodes as n
 
 SHAPE = (1, 3, 224, 224)
 BATCH = 32

@@ -8,7 +8,8 @@ import numpy as np
 from workloads import edges, pictures
 
 import aclflow
-from aclflow import Graph, nodes as n
+from aclflow import Graph
+from aclflow import nodes as n
 
 GRAPHS = {"threshold": lambda s: n.threshold(s, 100), "edges": edges}
 SIZES = [(32, 24), (320, 240), (1920, 1080)]

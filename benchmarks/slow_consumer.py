@@ -8,7 +8,8 @@ import time
 from long_run import resident_bytes
 from workloads import pictures
 
-from aclflow import Graph, Item, nodes as n, pipelines
+from aclflow import Graph, Item, pipelines
+from aclflow import nodes as n
 
 FPS = 30
 SETTLED, WINDOW = 5, 2  # seconds

@@ -12,7 +12,8 @@ import cv2
 import numpy as np
 from workloads import WORKLOADS, pictures, pinned
 
-from aclflow import Graph, nodes as n
+from aclflow import Graph
+from aclflow import nodes as n
 
 WARM_UP = 16
 SIZES = {"720p": (1280, 720), "1080p": (1920, 1080), "4k": (3840, 2160), "8k": (7680, 4320)}

@@ -8,7 +8,8 @@ from conftest import require
 from scipy.special import softmax
 from support import device_stats, finish, noise, same
 
-from aclflow import DeviceError, Graph, GraphError, nodes as n
+from aclflow import DeviceError, Graph, GraphError
+from aclflow import nodes as n
 from aclflow.devices import catalog
 from aclflow.devices.opencl_calls import QuietLaunch
 from aclflow.graph.network import constant

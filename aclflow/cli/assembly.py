@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import nodes as n, pipelines
+from .. import nodes as n
+from .. import pipelines
 from ..graph.errors import Error, GraphError, NodeError, blame, brief, one_of
 from ..graph.stream import Node, Stream
 from .sources import open_sources

@@ -6,7 +6,8 @@ import cv2
 import numpy as np
 from case import Case, picture, rgb
 
-from aclflow import DETECTION, KEYPOINT, nodes as n
+from aclflow import DETECTION, KEYPOINT
+from aclflow import nodes as n
 
 GREEN = (0, 255, 0)
 

@@ -2,7 +2,8 @@ import cv2
 import numpy as np
 from case import Case, gray, picture
 
-from aclflow import KEYPOINT, nodes as n
+from aclflow import KEYPOINT
+from aclflow import nodes as n
 
 POINTS = 1000
 FAST = cv2.FastFeatureDetector_create(20)

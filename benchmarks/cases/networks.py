@@ -2,7 +2,8 @@ import cv2
 import numpy as np
 from case import Case, picture, rgb
 
-from aclflow import DETECTION, nodes as n
+from aclflow import DETECTION
+from aclflow import nodes as n
 
 SIDE, CROP = 640, 112
 

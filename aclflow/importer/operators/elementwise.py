@@ -9,7 +9,8 @@ import numpy as np
 
 from ...graph.errors import GraphError
 from ...graph.network import Symbol, constant
-from ...layers import activations, formulas as f
+from ...layers import activations
+from ...layers import formulas as f
 from ..table import Missing, OnnxNode, data_type, operator
 
 _SAME_NAME = "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Equal Erf Exp Expm1 Floor Greater Less Log Log1p"

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ...graph.network import Symbol, constant
-from ...layers import formulas as f, normalization as norm
+from ...layers import formulas as f
+from ...layers import normalization as norm
 from ...layers.quantization import dequantize, quantize, saturated
 from ...layers.reductions import place_of, reduce
 from ...layers.shapes import along, around, axis_of, reshape

@@ -1,121 +1,103 @@
-from ._activations import (
-    elu as elu,
-    gelu as gelu,
-    hard_sigmoid as hard_sigmoid,
-    hard_swish as hard_swish,
-    leaky_relu as leaky_relu,
-    log_softmax as log_softmax,
-    mish as mish,
-    prelu as prelu,
-    relu as relu,
-    selu as selu,
-    sigmoid as sigmoid,
-    silu as silu,
-    softmax as softmax,
-    softplus as softplus,
-    softsign as softsign,
-    tanh as tanh,
-)
-from ._elementwise import (
-    abs as abs,
-    add as add,
-    cast as cast,
-    ceil as ceil,
-    clip as clip,
-    cos as cos,
-    divide as divide,
-    equal as equal,
-    erf as erf,
-    exp as exp,
-    floor as floor,
-    greater as greater,
-    greater_equal as greater_equal,
-    less as less,
-    less_equal as less_equal,
-    log as log,
-    logical_and as logical_and,
-    logical_not as logical_not,
-    logical_or as logical_or,
-    logical_xor as logical_xor,
-    maximum as maximum,
-    minimum as minimum,
-    mod as mod,
-    multiply as multiply,
-    negative as negative,
-    not_equal as not_equal,
-    power as power,
-    reciprocal as reciprocal,
-    round as round,
-    rsqrt as rsqrt,
-    select as select,
-    sign as sign,
-    sin as sin,
-    sqrt as sqrt,
-    square as square,
-    squared_difference as squared_difference,
-    subtract as subtract,
-)
-from ._normalization import (
-    batch_norm as batch_norm,
-    dequantize as dequantize,
-    group_norm as group_norm,
-    instance_norm as instance_norm,
-    l2_normalize as l2_normalize,
-    layer_norm as layer_norm,
-    local_response_norm as local_response_norm,
-    normalize_planes as normalize_planes,
-    quantize as quantize,
-)
-from ._pooling import (
-    argmax as argmax,
-    argmin as argmin,
-    average_pool as average_pool,
-    global_average_pool as global_average_pool,
-    global_max_pool as global_max_pool,
-    lp_pool as lp_pool,
-    max_pool as max_pool,
-    reduce as reduce,
-)
-from ._regions import (
-    decode_boxes as decode_boxes,
-    prior_boxes as prior_boxes,
-    roi_align as roi_align,
-    yolo as yolo,
-)
-from ._selecting import (
-    detection_output as detection_output,
-    detection_post_process as detection_post_process,
-    nms as nms,
-    proposals as proposals,
-    top_k as top_k,
-)
-from ._shapes import (
-    concatenate as concatenate,
-    expand as expand,
-    flatten as flatten,
-    gather as gather,
-    permute as permute,
-    reshape as reshape,
-    slice as slice,
-    split as split,
-    stack as stack,
-    tile as tile,
-)
-from ._spatial import (
-    batch_to_space as batch_to_space,
-    channel_shuffle as channel_shuffle,
-    depth_to_space as depth_to_space,
-    pad as pad,
-    reorg as reorg,
-    resize as resize,
-    space_to_batch as space_to_batch,
-    space_to_depth as space_to_depth,
-    upsample as upsample,
-)
-from ._weighted import (
-    convolution as convolution,
-    fully_connected as fully_connected,
-    matmul as matmul,
-    quantized_convolution as quantized_convolution,
-    transposed_convolution as transposed_convolution,
-)
+from ._activations import elu as elu
+from ._activations import gelu as gelu
+from ._activations import hard_sigmoid as hard_sigmoid
+from ._activations import hard_swish as hard_swish
+from ._activations import leaky_relu as leaky_relu
+from ._activations import log_softmax as log_softmax
+from ._activations import mish as mish
+from ._activations import prelu as prelu
+from ._activations import relu as relu
+from ._activations import selu as selu
+from ._activations import sigmoid as sigmoid
+from ._activations import silu as silu
+from ._activations import softmax as softmax
+from ._activations import softplus as softplus
+from ._activations import softsign as softsign
+from ._activations import tanh as tanh
+from ._elementwise import abs as abs
+from ._elementwise import add as add
+from ._elementwise import cast as cast
+from ._elementwise import ceil as ceil
+from ._elementwise import clip as clip
+from ._elementwise import cos as cos
+from ._elementwise import divide as divide
+from ._elementwise import equal as equal
+from ._elementwise import erf as erf
+from ._elementwise import exp as exp
+from ._elementwise import floor as floor
+from ._elementwise import greater as greater
+from ._elementwise import greater_equal as greater_equal
+from ._elementwise import less as less
+from ._elementwise import less_equal as less_equal
+from ._elementwise import log as log
+from ._elementwise import logical_and as logical_and
+from ._elementwise import logical_not as logical_not
+from ._elementwise import logical_or as logical_or
+from ._elementwise import logical_xor as logical_xor
+from ._elementwise import maximum as maximum
+from ._elementwise import minimum as minimum
+from ._elementwise import mod as mod
+from ._elementwise import multiply as multiply
+from ._elementwise import negative as negative
+from ._elementwise import not_equal as not_equal
+from ._elementwise import power as power
+from ._elementwise import reciprocal as reciprocal
+from ._elementwise import round as round
+from ._elementwise import rsqrt as rsqrt
+from ._elementwise import select as select
+from ._elementwise import sign as sign
+from ._elementwise import sin as sin
+from ._elementwise import sqrt as sqrt
+from ._elementwise import square as square
+from ._elementwise import squared_difference as squared_difference
+from ._elementwise import subtract as subtract
+from ._normalization import batch_norm as batch_norm
+from ._normalization import dequantize as dequantize
+from ._normalization import group_norm as group_norm
+from ._normalization import instance_norm as instance_norm
+from ._normalization import l2_normalize as l2_normalize
+from ._normalization import layer_norm as layer_norm
+from ._normalization import local_response_norm as local_response_norm
+from ._normalization import normalize_planes as normalize_planes
+from ._normalization import quantize as quantize
+from ._pooling import argmax as argmax
+from ._pooling import argmin as argmin
+from ._pooling import average_pool as average_pool
+from ._pooling import global_average_pool as global_average_pool
+from ._pooling import global_max_pool as global_max_pool
+from ._pooling import lp_pool as lp_pool
+from ._pooling import max_pool as max_pool
+from ._pooling import reduce as reduce
+from ._regions import decode_boxes as decode_boxes
+from ._regions import prior_boxes as prior_boxes
+from ._regions import roi_align as roi_align
+from ._regions import yolo as yolo
+from ._selecting import detection_output as detection_output
+from ._selecting import detection_post_process as detection_post_process
+from ._selecting import nms as nms
+from ._selecting import proposals as proposals
+from ._selecting import top_k as top_k
+from ._shapes import concatenate as concatenate
+from ._shapes import expand as expand
+from ._shapes import flatten as flatten
+from ._shapes import gather as gather
+from ._shapes import permute as permute
+from ._shapes import reshape as reshape
+from ._shapes import slice as slice
+from ._shapes import split as split
+from ._shapes import stack as stack
+from ._shapes import tile as tile
+from ._spatial import batch_to_space as batch_to_space
+from ._spatial import channel_shuffle as channel_shuffle
+from ._spatial import depth_to_space as depth_to_space
+from ._spatial import pad as pad
+from ._spatial import reorg as reorg
+from ._spatial import resize as resize
+from ._spatial import space_to_batch as space_to_batch
+from ._spatial import space_to_depth as space_to_depth
+from ._spatial import upsample as upsample
+from ._weighted import convolution as convolution
+from ._weighted import fully_connected as fully_connected
+from ._weighted import matmul as matmul
+from ._weighted import quantized_convolution as quantized_convolution
+from ._weighted import transposed_convolution as transposed_convolution

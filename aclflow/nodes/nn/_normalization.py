@@ -8,7 +8,9 @@ import numpy.typing as npt
 from ...graph.errors import GraphError
 from ...graph.network import Symbol
 from ...graph.stream import Stream
-from ...layers import formulas as f, normalization as norm, quantization
+from ...layers import formulas as f
+from ...layers import normalization as norm
+from ...layers import quantization
 from ...layers.shapes import along, axis_of
 from .. import _checks as check
 from .._build import node

@@ -10,7 +10,9 @@ import numpy.typing as npt
 from ...graph.errors import GraphError, brief
 from ...graph.network import Symbol
 from ...graph.stream import Stream
-from ...layers import convolution as convolutions, integer_products, matmul as products
+from ...layers import convolution as convolutions
+from ...layers import integer_products
+from ...layers import matmul as products
 from ...layers.shapes import Reshape
 from ...layers.weighted_sum import is_narrow, sum_type
 from .. import _checks as check
