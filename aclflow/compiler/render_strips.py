@@ -24,7 +24,7 @@ from .rings import Ring, shared_loops, whole_lines
 from .scalar_code import Signature, row_start
 from .vector_access import is_gathered
 from .vector_code import Columns, Line, RowLoop
-from .vector_text import vector_definitions
+from .vector_text import AS_WRITTEN, vector_definitions
 
 _STRIPS_PER_CORE = 4  # enough that a core which is busy elsewhere holds no frame back
 _MIN_STRIP_PIXELS = 1 << 16  # less than this is not worth waking another core
@@ -191,8 +191,7 @@ class _Strips:
             loop.body += [
                 f"{line}[{to} + {k}] = {line}[{source} + {k}];" for line in lines for k in range(level.pixel)
             ]
-        # Unrolled or vectorised, this short loop would take longer to compile than the row.
-        head = f'_Pragma("clang loop vectorize(disable) unroll(disable)") for (int x = 0; x < {level.margin}; x++) {{'
+        head = f"{AS_WRITTEN} for (int x = 0; x < {level.margin}; x++) {{"
         return [*loop.before, head, *_indent(loop.body), "}"]
 
     def _output_row(self, loop: RowLoop) -> list[str]:

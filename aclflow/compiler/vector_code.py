@@ -19,7 +19,7 @@ from .scalar_code import OPERATORS, Signature, Statements, row_start
 from .vector_access import lane_pattern, with_gathers, with_picks
 from .vector_pairs import PAIR_OPS, high_factors, high_half, pair_operation, unclamped, with_dots
 from .vector_shuffles import interleaved_stores, read_pattern
-from .vector_text import BYTE, CACHE_LINE, SIGNED, SLICE, Vector, VectorText, vector_type
+from .vector_text import AS_WRITTEN, BYTE, CACHE_LINE, SIGNED, SLICE, Vector, VectorText, vector_type
 from .vector_windows import least_of_each, picked
 
 _BUILTINS = {name: f"__builtin_{name}f" for name in ("sqrt", "floor", "ceil", "rint")}
@@ -59,7 +59,8 @@ class RowLoop(VectorText):
         # The outer loop runs again only for a last vector that steps back.
         return [
             *self.before,
-            f"for (int x = 0, turn = 0; turn * {self.lanes} < {last} + {self.lanes}; x = {last}) do {{",
+            f"{AS_WRITTEN} for (int x = 0, turn = 0; turn * {self.lanes} < {last} + {self.lanes}; x = {last})",
+            f"{AS_WRITTEN} do {{",
             *(f"    {line}" for line in (*self.body, *self._stores)),
             f"}} while (turn++, (x += {self.lanes}) <= {last});",
         ]

@@ -20,6 +20,8 @@ from .scalar_code import Signature
 SIGNED = {size: np.dtype(f"i{size}") for size in (1, 2, 4)}
 SLICE, REGISTER = 16, 32  # bytes, as in kernels/vectors.kernel
 CACHE_LINE = 64
+# Unrolling or vectorising a loop that this marks would only take time to compile.
+AS_WRITTEN = '_Pragma("clang loop vectorize(disable) unroll(disable)")'
 BYTE = np.dtype(np.uint8)
 
 Picks = Sequence[tuple[int, int]]
