@@ -80,15 +80,30 @@ def test_every_encoding_of_the_msgpack_test_suite_is_read(data, path):
     ]
 
 
+KEYS = (st.text() | st.binary()).filter(lambda key: key not in ("nd", b"nd"))  # that one makes an array
 VALUES = st.recursive(
     st.none() | st.integers(-(1 << 63), 1 << 63) | st.floats(allow_nan=False) | st.text() | st.binary(),
-    lambda inner: st.lists(inner) | st.dictionaries(st.text() | st.binary(), inner),
+    lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner),
 )
 
 
 @given(VALUES, st.integers(1, 40))
 def test_a_value_is_the_same_however_its_bytes_arrive(value, step):
     assert parsed(pack({"v": value}), step) == {"v": value}
+
+
+@pytest.mark.parametrize(("changes", "why"), [({}, "disagree"), ({"type": "|O", "kind": b"O"}, "object")])
+def test_a_wrong_array_is_refused_before_its_bytes_come(changes, why):
+    with pytest.raises(BadMessage, match=why):
+        parsed(pack({"v": array_map(data=bytes(1 << 20), **changes)})[:100], 100)
+
+
+def test_a_map_that_only_begins_as_an_array_does_is_kept():
+    for value in (
+        {"nd": 1, "a": 2, "b": 3, "data": bytes(9000)},
+        {"nd": 1, "a": 2, "b": 3, "c": {"data": bytes(9000)}},
+    ):
+        assert parsed(pack({"v": value}), 4096) == {"v": value}
 
 
 def test_damaged_bytes_give_a_message_or_a_reason():

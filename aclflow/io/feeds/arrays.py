@@ -8,12 +8,16 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from typing import Any
+from functools import lru_cache
+from typing import Any, TypeAlias
 
+import msgpack
 import numpy as np
 
 from ...graph.errors import brief
 from ...graph.records import Array, DType
+
+Layout: TypeAlias = tuple[tuple[int, ...], DType]
 
 _TYPE = re.compile(r"[<>|=]?[A-Za-z?]{1,10}\d{0,9}(\[\w{1,12}\])?")
 _MAX_AXES, _MAX_TYPE_TEXT = 32, 8192
@@ -33,20 +37,20 @@ def text_keys(pairs: dict[Any, Any]) -> dict[Any, Any]:
     return {(k if type(k) is str else text_of(k)): value for k, value in pairs.items()}
 
 
-def array_fields(array: Array) -> tuple[dict[bytes, Any], memoryview]:
-    """The array's map without its last key, `data`, and the bytes for that key."""
+def array_bytes(array: Array) -> tuple[Layout, memoryview]:
     if array.dtype.names is not None:
         from numpy.lib.recfunctions import repack_fields
 
         array = repack_fields(array, recurse=True)  # padding would come back as a field
-    void = array.dtype.kind == "V"
-    fields = {
-        b"nd": True,
-        b"type": array.dtype.descr if void else array.dtype.str,
-        b"kind": b"V" if void else b"",
-        b"shape": array.shape,
-    }
-    return fields, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return (array.shape, array.dtype), np.asarray(array).ravel().view(np.uint8).data
+
+
+def array_fields(layout: Layout) -> dict[bytes, Any]:
+    """An array's map without its last key, `data`."""
+    shape, dtype = layout
+    void = dtype.kind == "V"
+    kind = b"V" if void else b""
+    return {b"nd": True, b"type": dtype.descr if void else dtype.str, b"kind": kind, b"shape": shape}
 
 
 def _sides(given: object, least: int) -> tuple[int, ...]:
@@ -87,27 +91,48 @@ def is_complex(pairs: dict[Any, Any]) -> bool:
     return pairs.get(b"complex") is True and isinstance(pairs.get(b"data"), str)
 
 
-def array_from(pairs: dict[Any, Any]) -> Any:
-    """The array or the number that a map stands for. Its data is bytes, or the array that they were read into."""
-    fields = text_keys(pairs)
+def _layout(fields: dict[Any, Any], size: int) -> Layout:
     dtype = _dtype("O" if text_of(fields.get("kind")) == "O" else fields.get("type"))
-    shape, data = _sides(fields.get("shape"), 0) if fields["nd"] else (), fields.get("data")
-    if not isinstance(data, bytes | np.ndarray):
-        raise BadMessage(f"an array's data must be bin, not {type(data).__name__}")
-    size, needed = len(data) if isinstance(data, bytes) else data.nbytes, math.prod(shape) * dtype.itemsize
-    if size != needed:
+    shape = _sides(fields.get("shape"), 0) if fields["nd"] else ()
+    if size != (needed := math.prod(shape) * dtype.itemsize):
         raise BadMessage(
             f"shape and bytes disagree: {brief(shape)} of {dtype} is {needed:,} bytes, not {size:,}"
         )
     if not size and math.prod(shape[: shape.index(0)]) > _MAX_EMPTY_ROWS:
         raise BadMessage(f"an empty array of shape {brief(shape)} has over {_MAX_EMPTY_ROWS:,} rows")
-    if isinstance(data, np.ndarray) and (data.shape, data.dtype) == (shape, dtype):
+    return shape, dtype
+
+
+@lru_cache(maxsize=64)
+def announced(fields: bytes, size: int) -> Layout | None:
+    """The array that a map will be, if `fields` is all of it but `size` bytes of `data`, its last value."""
+    try:
+        pairs = msgpack.unpackb(fields + b"\xc4\x00")
+    except (ValueError, msgpack.UnpackException):
+        return None
+    if len(pairs) != fields[0] & 15 or not is_array(pairs):
+        return None
+    key, value = pairs.popitem()
+    return _layout(text_keys(pairs), size) if (text_of(key), value) == ("data", b"") else None
+
+
+def laid_out(data: bytes | Array, layout: Layout) -> Any:
+    shape, dtype = layout
+    if isinstance(data, np.ndarray) and (data.shape, data.dtype) == layout:
         return data
     try:
         array = np.ndarray(shape, dtype, data)
     except ValueError:
         raise BadMessage(f"no array can have the shape {brief(shape)}") from None
     return array if shape else array.item()
+
+
+def array_from(pairs: dict[Any, Any]) -> Any:
+    """The array or the number that a map stands for. Its data is bytes, or the array that they were read into."""
+    fields = text_keys(pairs)
+    if not isinstance(data := fields.get("data"), bytes | np.ndarray):
+        raise BadMessage(f"an array's data must be bin, not {type(data).__name__}")
+    return laid_out(data, _layout(fields, len(data) if isinstance(data, bytes) else data.nbytes))
 
 
 def leaves(rows: list[Any]) -> tuple[int, list[Any], set[type]]:

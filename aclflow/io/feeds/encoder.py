@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from pathlib import PurePath
 from typing import Any, TypeAlias
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from ...graph.datum import Datum, Moment
 from ...graph.errors import SinkError, brief
-from .arrays import array_fields
+from .arrays import Layout, array_bytes, array_fields
 from .parser import MAX_NESTING
 
 Parts: TypeAlias = list[bytes | memoryview]  # one message, to be written in order
@@ -28,6 +29,13 @@ def notice(**meta: object) -> Parts:
     return [msgpack.packb({META: {"version": VERSION, **meta}})]
 
 
+@lru_cache(maxsize=64)
+def _array_header(layout: Layout, size: int) -> bytes:
+    """An array's map up to its bytes, which take the place of this nil."""
+    packed: bytes = msgpack.packb({**array_fields(layout), b"data": None})
+    return packed[:-1] + b"\xc6" + size.to_bytes(4)
+
+
 class Encoder:
     def __init__(self, names: Sequence[str], *, lists: bool) -> None:
         self._names, self._lists = names, lists
@@ -35,23 +43,26 @@ class Encoder:
     def encode(self, moment: Moment, values: Sequence[Datum | None]) -> Parts:
         named = list(zip(self._names, values, strict=True))
         formats = {name: v.spec.coding.text() for name, v in named if v and v.spec and v.spec.format}
-        meta = {"version": VERSION, "index": moment.index, "time": moment.time, "source": moment.source}
+        meta: dict[str, Any] = {
+            "version": VERSION,
+            "index": moment.index,
+            "time": moment.time,
+            "source": moment.source,
+        }
         if moment.discontinuity:
             meta["discontinuity"] = True
+        meta["formats"] = formats
         packer = msgpack.Packer(autoreset=False, unicode_errors="replace", buf_size=1 << 12)
         packer.pack_map_header(1 + len(named))
         packer.pack(META)
-        packer.pack(self._plain({**meta, "formats": formats}, 1))
+        packer.pack(meta if type(moment.time) is float else self._plain(meta, 1))
         parts: Parts = []
         for name, value in named:
             packer.pack(name)
             data: Any = value and value.data
             if self._is_packed_array(data) and _COPIED_BYTES <= data.nbytes < 1 << 32:
-                fields, payload = array_fields(data)
-                packer.pack_map_header(len(fields) + 1)
-                for item in (*(each for pair in fields.items() for each in pair), b"data"):
-                    packer.pack(item)
-                parts += [packer.bytes() + b"\xc6" + len(payload).to_bytes(4), payload]
+                layout, payload = array_bytes(data)
+                parts += [packer.bytes() + _array_header(layout, len(payload)), payload]
                 packer.reset()
                 continue
             try:
@@ -70,8 +81,8 @@ class Encoder:
         if depth >= MAX_NESTING and isinstance(value, Mapping | list | tuple | np.ndarray):
             raise ValueError(f"it is nested more than {MAX_NESTING} deep")
         if self._is_packed_array(value):
-            fields, payload = array_fields(value)
-            return self._plain({**fields, b"data": payload}, depth)
+            layout, payload = array_bytes(value)
+            return self._plain({**array_fields(layout), b"data": payload}, depth)
         if isinstance(value, np.ndarray | np.generic):
             return self._listed(value, depth)
         if isinstance(value, Mapping):  # an Unpacker takes only text and bytes as keys

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from .encoder import META, VERSION
 from .parser import Parser
 
 _MAX_TEXT = 256
+_describe = lru_cache(maxsize=64)(describe)
 
 
 class Mismatch(BadMessage):
@@ -44,6 +46,8 @@ _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 
 class Meta(NamedTuple):
+    """Its fields are in the order of `_VALID`."""
+
     version: int | None = None
     number: int | None = None  # the index
     time: float | None = None
@@ -65,12 +69,13 @@ class Meta(NamedTuple):
             raise Mismatch(
                 f"it is of version {version}, and this aclflow reads version {VERSION}; upgrade it"
             )
-        fields: dict[str, Any] = {key: text_of(given.get(key)) for key in _VALID}
+        fields: list[Any] = []
         for key, (is_valid, valid) in _VALID.items():
-            if fields[key] is not None and not is_valid(fields[key]):
-                raise BadMessage(f"its {key} is {brief(fields[key])}; use {valid}")
+            if (value := given.get(key)) is not None and not is_valid(value := text_of(value)):
+                raise BadMessage(f"its {key} is {brief(value)}; use {valid}")
+            fields.append(value)
         token = token.encode() if isinstance(token := given.get("token"), str) else token
-        return cls(number=fields.pop("index"), token=token if isinstance(token, bytes) else None, **fields)
+        return cls._make([*fields, token if isinstance(token, bytes) else None])
 
 
 class FrameReader:
@@ -86,12 +91,11 @@ class FrameReader:
         parser.place = self._place
 
     def _place(self, size: int) -> Array | None:
-        spec = next((each for each in self._expected if each.nbytes == size), None)
-        if spec is None:
-            return None
-        self._expected.remove(spec)
-        self._placed.append(self._context.allocate(spec))
-        return self._placed[-1]
+        for position, spec in enumerate(self._expected):
+            if spec.nbytes == size:
+                self._placed.append(self._context.allocate(self._expected.pop(position)))
+                return self._placed[-1]
+        return None
 
     def read(self) -> tuple[Meta, Capture | None]:
         """The next message. One with nothing but `meta` is no frame."""
@@ -125,5 +129,5 @@ class FrameReader:
             array = array_from_lists(value, Coding.parse(format or "").bits)
             value = value if array is None else array
         if isinstance(value, np.ndarray) and any(value is each for each in self._placed):
-            return Datum(value, describe(value.shape, value.dtype, format))
+            return Datum(value, _describe(value.shape, value.dtype, format))
         return self._context.adopt(value, format) if format or isinstance(value, np.ndarray) else Datum(value)

@@ -7,14 +7,15 @@ and an array's bytes go from the socket straight to where they will be used.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgpack
 import numpy as np
 
 from ...graph.records import Array
-from .arrays import BadMessage, array_from, is_array, is_complex, leaves
+from .arrays import BadMessage, announced, array_from, is_array, is_complex, laid_out, leaves
 
 T = TypeVar("T", list[Any], dict[Any, Any])
 
@@ -35,12 +36,21 @@ _HEADERS = {
     ]
     for step, width in enumerate(widths)
 }
+# The usual start of an array, up to its bytes.
+_ARRAY = re.compile(rb"([\x84\x85](?:\xc4\x02|\xa2)nd.{1,96}?data)(?:\xc5(..)|\xc6(....))", re.DOTALL)
+_ARRAY_BYTES = 2 * _CONTAINER_BYTES + 8 * _ITEM_BYTES
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
 
 
 class CutShort(BadMessage):
     def __init__(self) -> None:
         super().__init__("it is cut short")
+
+
+class _Finished(NamedTuple):
+    """An array that has been read, as opposed to the bytes of a bin."""
+
+    array: Any
 
 
 def _blank(size: int) -> Array:
@@ -140,6 +150,8 @@ class Parser:
 
     def _partial(self, depth: int) -> list[Any]:
         """The value of which only a part has come; or, for a short one, nothing but more bytes in the buffer."""
+        if depth == 1 and (array := self._array()):
+            return [array]
         first = self._buffer[self._start]
         kind, width = _HEADERS.get(first) or ({8: "map", 9: "list"}.get(first >> 4), 0)
         if kind is None:
@@ -162,11 +174,23 @@ class Parser:
         self._count(_CONTAINER_BYTES + _ITEM_BYTES * length)
         return [container]
 
+    def _array(self) -> _Finished | None:
+        """Frames repeat their arrays' headers, so each is judged once, and before its bytes are read."""
+        if (found := _ARRAY.match(self._buffer, self._start, self._end)) is None:
+            return None
+        size = int.from_bytes(found[2] or found[3])
+        self._check(size)
+        if (layout := announced(found[1], size)) is None:
+            return None
+        self._count(found.end() - self._start + _ARRAY_BYTES)
+        self._start = found.end()
+        return _Finished(laid_out(self._payload(size, self.place), layout))
+
     def _payload(self, size: int, place: Callable[[int], Array | None] = _blank) -> Array:
         self._check(size)
         if (array := place(size)) is None:
             array = _blank(size)
-        target = array.reshape(-1).view(np.uint8).data
+        target = array.ravel().view(np.uint8).data
         done = min(size, self._end - self._start)
         target[:done] = self._take(done)
         while done < size:
@@ -187,6 +211,8 @@ def _key(key: object) -> str | bytes:
 
 def _restored(value: Any, depth: int) -> Any:
     """`value`, which lies within `depth` containers, with arrays in place of their maps."""
+    if type(value) is _Finished:
+        return value.array
     if isinstance(value, np.ndarray):
         return value.tobytes()
     if type(value) is list:
