@@ -164,6 +164,19 @@ def test_pipes_lose_nothing_and_know_a_cut(tmp_path):
     assert (ended.stdout, ended.stderr) == (b"60\n", b"")
 
 
+@pytest.mark.parametrize("kind", ["ts", "h264", "mkv"])
+def test_a_pipe_gives_frames_before_its_writer_has_finished(tmp_path, kind):
+    outlet, inlet = os.pipe()
+    os.write(inlet, make(tmp_path / f"a.{kind}", range(10)).read_bytes())
+    try:
+        with Graph(picture=n.video(f"/dev/fd/{outlet}", timeout=PATIENCE)).run("cpu") as run:
+            assert [number_of(frame["picture"]) for frame in itertools.islice(run, 8)] == list(range(8))
+            assert status(run).state == "running"
+            assert run.stats().elapsed < PATIENCE  # the timeout would also let them go
+    finally:
+        os.close(inlet), os.close(outlet)
+
+
 def test_a_live_pipe_waits_for_its_next_writer(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with Graph(picture=n.video(pipe, live=True)).run("cpu") as run:

@@ -64,7 +64,7 @@ class Connection:
     def _open_container(self) -> av.container.InputContainer:
         kind, reading = self._location.kind, self._reading
         target: str | Path | Pipe = self._location.target
-        options = dict(_QUICK_START) if self._location.is_camera or (reading.live and kind != "file") else {}
+        options = dict(_QUICK_START) if self._location.is_camera or kind == "pipe" or reading.live else {}
         if kind == "file":
             # It stays open for a look at its end, by when it may have been moved.
             file = self._resources.enter_context(Path(self._location.target).open("rb"))  # noqa: SIM115
@@ -77,7 +77,7 @@ class Connection:
             self._resources.callback(self._pipe.release)
         elif kind == "rtsp":
             options |= _RTSP | {"rtsp_transport": reading.transport}
-        return av.open(
+        container: av.container.InputContainer = av.open(
             target,
             "r",
             format="v4l2" if kind == "device" else None,
@@ -86,12 +86,17 @@ class Connection:
             **LENIENT_TAGS,
             hwaccel=accelerator() if reading.hardware else None,
         )
+        return container
 
     def _silence(self, since: float) -> str | None:
         if self._timeout is None or self._location.kind == "file":
             return None
         silent = self._pipe.timed_out if self._pipe else time.monotonic() - since >= self._timeout
         return f"it sent nothing for {self._timeout:g} s" if silent else None
+
+    @property
+    def is_pipe(self) -> bool:
+        return self._pipe is not None
 
     @property
     def is_finite(self) -> bool:

@@ -35,7 +35,7 @@ def _period(stream: av.VideoStream) -> float:
 
 
 def _choose_threads(codec: av.VideoCodecContext, live: bool, videos: int) -> None:
-    """A thread that decodes whole frames delays the stream by one, so only large live pictures get such."""
+    """A thread that decodes whole frames delays the stream by one, so only large `live` pictures get such."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Two at least, so that decoding goes on while the reader copies a frame or waits for the interpreter.
     share = max(2, min(cores // videos + 1, _LIVE_THREADS if live else _MAX_THREADS))
@@ -51,7 +51,7 @@ class Decoder:
     ) -> None:
         stream, format = connection.stream, connection.container.format.name
         self._connection, self._codec, self._on_damage = connection, stream.codec_context, on_damage
-        _choose_threads(self._codec, live, videos)
+        _choose_threads(self._codec, live or connection.is_pipe, videos)
         self.period = _period(stream)
         self._tape, self._clock = Tape(stream, self.period, drops=drops), PacketClock(self.period)
         tick = stream.time_base or Fraction(0)
