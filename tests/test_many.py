@@ -71,11 +71,37 @@ def test_sources_of_different_sizes_keep_their_own_order_and_state(device):
     }
 
 
-def test_sizes_that_alternate_fit_a_memory_limit():
-    merged = n.merge({str(side): n.frames(flat(*range(6), shape=(side, 200))) for side in (100, 300)})
-    frames, stats, _ = finish(Graph(before=n.previous(n.add(merged, 1))), memory_limit=600_000)
-    assert list(by_source(frames, lambda f: f["before"][0, 0]).values()) == [[1, 1, 2, 3, 4, 5]] * 2
-    assert device_stats(stats, "cpu").peak_bytes <= 600_000
+@pytest.mark.parametrize("limit", range(600_000, 2_000_000, 170_000))
+def test_sizes_that_alternate_fit_a_memory_limit(limit):
+    def late(side):
+        time.sleep(side / 10_000)
+        yield from flat(*range(20), shape=(side, 200))
+
+    merged = n.merge({str(side): n.frames(late(side)) for side in (100, 300)})
+    frames, stats, _ = finish(Graph(before=n.previous(n.add(merged, 1))), memory_limit=limit)
+    assert list(by_source(frames, lambda f: f["before"][0, 0]).values()) == [[1, *range(1, 20)]] * 2
+    assert device_stats(stats, "cpu").peak_bytes <= limit
+
+
+def test_a_camera_that_joins_takes_memory_from_the_slots():
+    graph = Graph(before=n.previous(n.add(n.merge({"0": endless(shape=(300, 200))}), 1)))
+    with graph.run("cpu", depth=16, memory_limit=1_500_000) as run:
+        for name in "1234":
+            list(itertools.islice(run, 40))
+            run.add_source(name, endless(shape=(300, 200)))
+            next(frame for frame in run if frame.source == name)
+        assert device_stats(run.stats(), "cpu").peak_bytes <= 1_500_000
+
+
+def test_sources_of_different_sizes_are_in_flight_together_under_a_memory_limit():
+    merged = n.merge({str(side): endless(shape=(side, 200)) for side in (100, 300)})
+    seen = []
+    with Graph(n=n.map(seen.append, n.add(merged, 1))).run("cpu", memory_limit=1 << 30) as run:
+        taken = 0
+        while min(each.frames for each in run.stats().sources.values()) < 5:
+            next(run)
+            taken += 1
+        until(lambda: len(seen) >= taken + 4)
 
 
 def test_a_change_of_size_restarts_that_source_alone():
@@ -177,10 +203,29 @@ def test_a_lost_file_or_the_loss_of_every_camera_is_raised_at_the_end(sources, c
     assert len(frames) == count
 
 
-def test_a_frame_that_the_graph_cannot_take_is_blamed_on_its_source():
-    merged = n.merge({"fine": n.frames(flat(1)), "tiny": n.frames(flat(1, shape=(2, 2)))})
-    with pytest.raises(GraphError, match=r"crop.*'tiny'"):
-        finish(Graph(part=n.crop(merged, x=0, y=0, width=8, height=4)))
+def cropped(**sources):
+    return Graph(part=n.crop(n.merge(sources), x=0, y=0, width=8, height=4))
+
+
+@pytest.mark.parametrize("count", [1, 50])
+def test_a_file_that_the_graph_cannot_take_is_raised_after_the_others(count):
+    graph, frames = (
+        cropped(tiny=n.frames(flat(*range(count), shape=(2, 2))), fine=n.frames(flat(*range(30)))),
+        [],
+    )
+    with pytest.raises(GraphError, match=r"crop.*'tiny'"), graph.run("cpu") as run:
+        frames.extend(run)
+    assert [frame["part"][0, 0] for frame in frames] == list(range(30))
+
+
+def test_a_camera_that_the_graph_cannot_take_fails_alone(caplog):
+    with cropped(tiny=endless(shape=(2, 2), live=True), fine=n.frames(flat(*range(30)))).run("cpu") as run:
+        assert [frame["part"][0, 0] for frame in run] == list(range(30))
+        assert run.stats().sources["tiny"].state == "failed"
+    [message] = caplog.messages
+    assert "crop" in message
+    with pytest.raises(GraphError, match="crop"):
+        finish(cropped(a=endless(shape=(2, 2), live=True), b=n.frames(flat(1, shape=(2, 2)), live=True)))
 
 
 def test_params_follow_their_source_and_go_with_it():

@@ -23,12 +23,16 @@ class Member:
     """A source that the user gave: one of a merge's, or the graph's own, which has no `name`.
 
     `ports` says where each value of a capture goes, and `marks` are gates that it always opens.
+    `reject` ends one of a merge's, whose frame does not suit the graph.
     """
 
     name: str | None
     ports: Sequence[tuple[str, Port]]
     marks: Sequence[Port] = ()
+    reject: Callable[[Member, Status, Error], None] | None = None
     removed: bool = False
+    failed: bool = False
+    was_live: bool = False
 
 
 @dataclass(eq=False)
@@ -59,7 +63,7 @@ class Account:
     member: Member
     status: Status
     mailbox: Mailbox
-    expel: Callable[[Error], None] | None = None  # ends a spawned source whose frame does not suit the graph
+    expel: Callable[[Error], None] | None = None  # ends one of many, whose frame does not suit the graph
     frames: int = 0
     dropped: int = 0
     closed: bool = False

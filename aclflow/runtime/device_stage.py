@@ -55,7 +55,8 @@ class DeviceStage(StageTask):
     def __init__(self, stage: Stage, session: Session, backend: Backend) -> None:
         super().__init__(stage, session)
         self.plans: dict[tuple[Spec | None, ...], list[Residence]] = {}
-        self.latest: list[Residence] = []
+        self.in_use: dict[str, list[Residence]] = {}  # under a memory limit, each source's latest plan
+        self._latest: list[Residence] = []
         self.is_movable = False  # to a device where it costs less
         self._backend, self._imports = backend, imports(stage.nodes)
         self._latest_key: tuple[Spec | None, ...] | None = None
@@ -72,12 +73,10 @@ class DeviceStage(StageTask):
                 memory.epoch = None
 
     def forget(self, source: str) -> None:
+        self.in_use.pop(source, None)
         for key in [key for key in self._states if key[1] == source]:
             memory = self._states.pop(key)
             memory.device.refund(2 * memory.spec.nbytes)
-
-    def forget_latest(self) -> None:
-        self.latest, self._latest_key = [], None
 
     def state_bytes(self, backend: Backend) -> int:
         return sum(2 * m.spec.nbytes for m in self._states.values() if m.device.backend is backend)
@@ -95,14 +94,17 @@ class DeviceStage(StageTask):
     async def _prepare(self, ticket: Ticket, key: tuple[Spec, ...]) -> list[Residence]:
         session = self.session
         if key != self._latest_key:
-            if session.options.memory_limit is not None and self.latest:
-                session.crowded_until = session.admitted
-            self.latest, self._latest_key = self.plans.get(key) or await self._plan(key), key
-            for residence in self.latest:
+            self._latest, self._latest_key = self.plans.get(key) or await self._plan(key), key
+            for residence in self._latest:
                 residence.device.tenants[residence] = residence.device.tenants.pop(residence, None)
+        source = ticket.moment.source
+        if session.options.memory_limit is not None and self.in_use.get(source) is not self._latest:
+            if self.in_use:
+                session.crowded_until = session.admitted
+            self.in_use[source] = self._latest
         if ticket.number <= session.crowded_until:
             await session.retirement.until(lambda: session.retired == ticket.number - 1)
-        return self.latest
+        return self._latest
 
     def _describe(self, ticket: Ticket, port: Port) -> Spec:
         try:

@@ -24,7 +24,6 @@ class Entrance:
         self._session, self._roster, self._stages = session, roster, stages
         self._lobby, self._bell = roster.lobby, roster.bell
         self._fitted_at = 0
-        self._specs: dict[Port, Spec] = {}  # the latest from any source
         self._window = self._depth = session.depth
         self._measuring = True
         self._demanded = False
@@ -74,6 +73,7 @@ class Entrance:
             taken = self._lobby.take(time.perf_counter()) if self._may_admit() else None
             if isinstance(taken, str):
                 number = self._session.admitted = self._session.admitted + 1
+                self._measuring = True
                 self.links.forward(Ticket(number, 0, Moment(taken, 0, 0, None, 0, False), {}, {}, 0, None))
             elif taken is not None:
                 await self._admit(*taken)
@@ -91,15 +91,17 @@ class Entrance:
                     images[port] = datum.spec
         for port in account.member.marks:
             values[port] = Value(True)
+        is_new = not account.specs and bool(images)
         if account.specs != images or not session.admitted:
             await self._fit_depth(sum(each.spec.nbytes for each in values.values() if each.spec))
-        broken = _update(account.specs, images) or arrival.breaks != account.breaks_seen
+        changed = _update(account.specs, images)
+        broken = changed or arrival.breaks != account.breaks_seen
         account.breaks_seen = arrival.breaks
         account.epoch += broken
-        if session.options.memory_limit is not None:
-            changed = _update(self._specs, images)
-            if changed or self._measuring or session.crowded_until > self._fitted_at:
-                await self._fit_window(changed)
+        if session.options.memory_limit is not None and (
+            is_new or changed or self._measuring or session.crowded_until > self._fitted_at
+        ):
+            await self._fit_window(is_new, changed)
         identity = account.name, arrival.number, arrival.time, capture.tag
         moment = Moment(*identity, account.epoch, broken, capture.envelope, arrival.envelopes)
         started = arrival.arrived if account.mailbox.live else time.perf_counter()
@@ -115,22 +117,25 @@ class Entrance:
             self._depth, self._window = depth, min(depth, self._window)
             self._lobby.shorten(lead_for(depth, backend))
 
-    async def _fit_window(self, changed: bool) -> None:
+    async def _fit_window(self, is_new: bool, changed: bool) -> None:
         """One frame at a time until every stage has shown what it needs; then as many as fit the limit."""
         await self._bell.until(self._in_flight_under(1))
         self._fitted_at = self._session.admitted
-        if changed:
-            for stage in self._stages:
-                stage.forget_latest()
-        self._measuring = not all(stage.latest for stage in self._stages)
+        self._measuring = is_new or changed or not all(stage.in_use for stage in self._stages)
         self._window = 1 if self._measuring else self._depth
+        used = {each for stage in self._stages for plan in stage.in_use.values() for each in plan}
         for backend, device in list(self._session.devices.items()):
-            held = [each for stage in self._stages for each in stage.latest if each.device is device]
-            fixed = sum(each.shared_bytes for each in held) + sum(
-                s.state_bytes(backend) for s in self._stages
-            )
-            if device.limit is not None and (per_slot := sum(each.slot_bytes for each in held)):
-                self._window = max(1, min(self._window, int(device.limit - fixed) // per_slot))
+            held = [each for each in used if each.device is device]
+            states = sum(stage.state_bytes(backend) for stage in self._stages)
+            if is_new and device.spare < states:  # its state may need what the slots hold
+                for each in held:
+                    each.release()
+            if device.limit is not None and (per_slot := sum(each.needs[1] for each in held)):
+                spare = int(device.limit) - states - sum(each.needs[0] for each in held)
+                self._window = max(1, min(self._window, spare // per_slot))
+        for each in [] if self._measuring else used:
+            if max(each.workspaces, default=0) >= self._window:  # other plans need those slots' memory
+                each.release()
 
 
 def _update(known: dict[Port, Spec], specs: dict[Port, Spec]) -> bool:

@@ -71,6 +71,8 @@ class NetworkStage(DeviceStage):
         while waiting or await self._take(waiting):
             if (first := waiting[0]).key is not None and not first.began:
                 await self._start_batch(first, waiting)
+            elif first.ticket.account is None:
+                self.forget(first.ticket.moment.source)
             waiting.popleft()
             started.send_nowait((first.ticket, first.began, first.work))
             del first

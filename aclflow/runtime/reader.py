@@ -189,9 +189,12 @@ class Reader:
         mailbox = self._mailbox
         if self.live and self._accounts:
             mailbox = Mailbox(live=True, max_age=self.source.max_age, room=mailbox.room)
-        account = self._lobby.open(name, self._crew.member, self._status, mailbox)
+        member = self._crew.member
+        account = self._lobby.open(name, member, self._status, mailbox)
         if self._spawned:
             account.expel = partial(_expel, weakref.ref(self), self._status)
+        elif member.reject is not None:
+            account.expel = partial(member.reject, member, self._status)
         if listed:
             self._lobby.show(account)
         return account

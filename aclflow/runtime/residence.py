@@ -47,6 +47,7 @@ class Residence:
         self.pools: dict[Port, Pool] = {}
         self.ticket: Ticket | None = None  # the latest to use it
         self.shared_bytes = 0
+        self._released = 0, 0  # what it needed when it last held anything
         self._constants: dict[Storage, DeviceTensor] | None = None
 
     @property
@@ -58,10 +59,13 @@ class Residence:
         return sum(pool.extra_bytes for pool in list(self.pools.values()))
 
     @property
-    def slot_bytes(self) -> int:
-        return max((workspace.nbytes for workspace in self.workspaces.values()), default=0)
+    def needs(self) -> tuple[int, int]:
+        """The bytes that its slots share, and those of each."""
+        sizes = [workspace.nbytes for workspace in self.workspaces.values()]
+        return (self.shared_bytes, max(sizes)) if sizes else self._released
 
     def release(self) -> None:
+        self._released = self.needs
         self.device.refund(self.shared_bytes + sum(each.nbytes for each in self.workspaces.values()))
         self.device.tenants.pop(self, None)
         for pool in self.pools.values():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import traceback
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from ..graph.joins import Merge, Sync, check_member, source_of
 from ..graph.operations import Input, Source
 from ..graph.params import Param
 from ..graph.stream import Node, Port, Stream
-from .account import Member
+from .account import Member, Status
 from .crew import Crew, Site
 from .depth import depth_for_size, lead_for
 from .device_use import DeviceUse
@@ -33,6 +34,18 @@ def unknown_source(name: object, names: Iterable[str]) -> GraphError:
     known = list(names)
     more = f" and {len(known) - _NAMES_SHOWN} more" if len(known) > _NAMES_SHOWN else ""
     return GraphError(f"no source is named {brief(name)}; this run has {known[:_NAMES_SHOWN]}{more}")
+
+
+def _chain(error: Error) -> Iterable[BaseException]:
+    """A failure may be kept for months, and the tracebacks of these hold pictures."""
+    return filter(None, (error, error.__cause__, error.__context__))
+
+
+def _reject(reference: weakref.ref[Roster], member: Member, status: Status, error: Error) -> None:
+    """A cycle would keep a run's memory until a collection."""
+    status.report("failed", error)
+    if roster := reference():
+        roster.reject(member, error)
 
 
 class Roster:
@@ -55,7 +68,8 @@ class Roster:
         self._blueprint, self._trace, self._parameters = session.blueprint, session.options.trace, parameters
         self._running: dict[str | None, tuple[Member, Crew | Matcher]] = {}
         self._failures: dict[str | None, tuple[Error, bool]] = {}  # and whether the source was live
-        self._started = self._sealed = self._any_succeeded = False
+        self._started = self._sealed = False
+        self._successes = 0
         if self.merge is None:
             self._enrol(Member(None, self._own_ports(source)), self._blueprint.origin, source)
         for name, streams in members.items():
@@ -73,7 +87,7 @@ class Roster:
         source = source_of(node)
         ports = [(source.outputs[s._port.output], Port(origin, place)) for place, s in enumerate(streams)]
         marks = [Port(origin, len(streams) + place) for place, s in enumerate(streams) if s._present]
-        return self._enrol(Member(name, ports, marks), node, source)
+        return self._enrol(Member(name, ports, marks, partial(_reject, weakref.ref(self))), node, source)
 
     def _enrol(self, member: Member, node: Node, source: Source) -> Crew | Matcher:
         site, on_done = self._site, partial(self._on_done, member)
@@ -89,23 +103,44 @@ class Roster:
     def _on_done(self, member: Member, error: Error | None) -> None:
         if error is not None and self.merge and not member.removed:
             _log.warning("%s", printable(error))
-            for each in filter(None, (error, error.__cause__, error.__context__)):
-                traceback.clear_frames(
-                    each.__traceback__
-                )  # it may be kept for months, and they hold pictures
+            for each in _chain(error):
+                traceback.clear_frames(each.__traceback__)
         with self.lobby.lock:
             if member.removed:
                 return
             _, crew = self._running.pop(member.name)
-            self.is_spent = not self._running
-            self._any_succeeded |= error is None
-            if error is not None and len(self._failures) < _KEPT_FAILURES:
-                self._failures[member.name] = error, crew.live
+            self.is_spent, member.was_live = not self._running, crew.live
+            if error is not None:
+                member.failed = True
+                self._remember(member, error)
+            self._successes += not member.failed
         self.bell.ring()
+
+    def reject(self, member: Member, error: Error) -> None:
+        """End a source whose frame the graph cannot take. It may have been read to its end already."""
+        with self.lobby.lock:
+            if member.removed or member.failed:
+                return
+            member.failed = True
+            running, crew = self._running.get(member.name, (None, None))
+            if crew is not None and running is member:
+                member.was_live = crew.live
+            else:
+                self._successes, crew = self._successes - 1, None
+            self._remember(member, error)
+        _log.warning("%s", printable(error))
+        for each in _chain(error):
+            each.__traceback__ = None  # clearing its frames would end the stage's coroutines
+        if crew is not None:
+            crew.stop()
+
+    def _remember(self, member: Member, error: Error) -> None:
+        if len(self._failures) < _KEPT_FAILURES:
+            self._failures.setdefault(member.name, (error, member.was_live))
 
     def error(self) -> Error | None:
         """What the caller hears at the end. A camera that died is no error while some source did not."""
-        errors = (error for error, live in self._failures.values() if not (live and self._any_succeeded))
+        errors = (error for error, live in self._failures.values() if not (live and self._successes))
         return next(errors, None)
 
     def start(self) -> None:

@@ -53,7 +53,7 @@ class Ticket:
 
     @property
     def fails_alone(self) -> bool:
-        """Whether its error spares the run: it was submitted, or a client sent what the graph cannot take."""
+        """Whether its error spares the run: it was submitted, or one source of many does not suit the graph."""
         expels = self.account is not None and self.account.expel is not None
         undecodable = isinstance(self.error and self.error.__cause__, SourceError)
         return self.reply is not None or (expels and (undecodable or isinstance(self.error, GraphError)))
