@@ -10,11 +10,12 @@ from functools import cache, partial
 import numpy as np
 
 from ..graph.errors import GraphError, blame
-from ..graph.network import Placed, Symbol, next_serial
+from ..graph.network import Placed, Shape, Symbol, next_serial
 from ..graph.operations import Network
+from ..graph.records import DType
 from ..graph.routine import Routine, Target
 from ..graph.settings import Table
-from ..graph.spec import Spec, describe
+from ..graph.spec import Spec, describe, plain_spec
 from ..graph.stream import Node, Port, Stream
 from ..graph.tensor import Storage
 from .choices import Tunable
@@ -34,7 +35,13 @@ def input_symbol(spec: Spec) -> Symbol:
 def output_spec(symbol: Symbol) -> Spec:
     if not symbol.size:
         raise GraphError(f"its result would be empty (shape {symbol.shape})")
-    return describe(symbol.shape, symbol.dtype)
+    return result_spec(symbol.shape, symbol.dtype)
+
+
+def result_spec(shape: Shape, dtype: DType) -> Spec:
+    """Scores of shape (1, 1000) and boxes of shape (1, N, 4) are a batch of one, and not pictures one pixel high."""
+    spec = describe(shape, dtype)
+    return plain_spec(shape, dtype) if shape[:1] == (1,) else spec
 
 
 @dataclass(eq=False)
@@ -111,7 +118,8 @@ class Net:
         batch.steps += transfers(self.inputs, inward=True)
         for step in layout.steps:
             owner = self.nodes[bisect.bisect(self._starts, step.serial) - 1]
-            ways = tunable(step, locate, target, frames, exact=not self._exact.isdisjoint(step.outputs))
+            exact, steady = not self._exact.isdisjoint(step.outputs), any(s._padded for s in owner.streams)
+            ways = tunable(step, locate, target, frames, exact=exact, steady=steady)
             try:
                 batch.steps.append(make(ways))
             except Exception as error:

@@ -83,7 +83,7 @@ def _accessors(name: str, dtype: DType) -> str:
 
 
 def tunable(
-    step: Application, locate: Locate, target: Target, frames: int, *, exact: bool
+    step: Application, locate: Locate, target: Target, frames: int, *, exact: bool, steady: bool
 ) -> Tunable[Routine]:
     def facts() -> object:
         layer = re.sub(r" at 0x\w+", "", repr(step.layer))  # a function's address differs between processes
@@ -92,7 +92,7 @@ def tunable(
     return Tunable(
         f"{step.layer.name}, {'x'.join(map(str, step.outputs[0].shape))}, batch of {frames}",
         facts,
-        lambda choose: StepWork(step, locate, target, frames, choose, exact).routine(),
+        lambda choose: StepWork(step, locate, target, frames, choose, exact, steady).routine(),
     )
 
 
@@ -100,10 +100,18 @@ class StepWork:
     """The `Work` of one step. It is `exact` if integers are computed from its results."""
 
     def __init__(
-        self, step: Application, locate: Locate, target: Target, frames: int, choose: Chooser, exact: bool
+        self,
+        step: Application,
+        locate: Locate,
+        target: Target,
+        frames: int,
+        choose: Chooser,
+        exact: bool,
+        steady: bool,
     ) -> None:
-        self.target, self.frames = target, frames
+        self.target, self.frames, self.steady = target, frames, steady
         self._choose, self._exact = choose, exact
+        self._chosen: dict[str, object] = {}
         self._layer, self._locate = step.layer, locate
         self._operands: dict[str, tuple[Storage, Placed]] = {}
         self._read: set[str] = set()
@@ -122,7 +130,9 @@ class StepWork:
         return self._add(name, Symbol(shape, np.dtype(dtype)))
 
     def choose(self, knob: str, options: Iterable[T], *, rounds: bool = False) -> T:
-        return next(iter(options)) if rounds and self._exact else self._choose(knob, options)
+        option = next(iter(options)) if rounds and self._exact else self._choose(knob, options)
+        self._chosen[knob] = option
+        return option
 
     def routine(self) -> Routine:
         on_host = self.target.language == "numpy"
@@ -148,7 +158,7 @@ class StepWork:
         # An input that is overwritten must not be declared read-only.
         read = {name for name, (storage, placed) in used.items() if (storage, placed.start) not in written}
         return Routine(
-            self._layer.name,
+            f"{self._chosen.get('method', '')} {self._layer.name}".lstrip(),
             {name: view for name, view in views.items() if name in read},
             {name: view for name, view in views.items() if name not in read},
             {},

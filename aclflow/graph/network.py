@@ -92,10 +92,13 @@ class Work(Protocol):
     Kernels know the operands as `in0`, `in1`, ..., `out0`, .... For each there is `NAME_type` (`float` or
     `int`), `NAME_get(frame, i)`, `NAME_set(frame, i, value)`, and `NAME_at(frame, i)`, the index into the
     buffer `NAME`. The scalar `frames` is always there.
+
+    If it is `steady`, its rows are boxes: the source of its kernels must not depend on how many there are.
     """
 
     target: Target
     frames: int
+    steady: bool
     inputs: Sequence[Placed]
     outputs: Sequence[Placed]
 

@@ -121,10 +121,12 @@ class Fallback:
 
     `start` is told how many threads, of at most `workers`, will call the function that it makes. It is
     quick the second time, and raises `DeviceError` if the library is absent or refuses the network.
+    `stop` lets go of what has threads of its own; they end with the last function that uses them.
     """
 
     name: str
     start: Callable[[int], Callable[..., Sequence[Array]]]
+    stop: Callable[[], None]
     workers: int = 1
     missing: Sequence[str] = ()
 

@@ -28,6 +28,7 @@ def load(path: Path) -> onnx.ModelProto:
             size += _read_weights(tensor, path, MAX_MODEL_BYTES - size)
         _check(model)
         _settle_weights(model)
+        _settle_padding(model)
         return onnx.inliner.inline_local_functions(model) if model.functions else model
     except GraphError:
         raise
@@ -44,6 +45,15 @@ def _settle_weights(model: onnx.ModelProto) -> None:
         inputs = [each for each in model.graph.input if each.name not in weights]
         del model.graph.input[:]
         model.graph.input.extend(inputs)
+
+
+def _settle_padding(model: onnx.ModelProto) -> None:
+    """TensorFlow subsamples with a window of 1 and SAME padding, which ONNX Runtime takes to be negative."""
+    for node in model.graph.node:
+        given = {each.name: each for each in node.attribute}
+        pools = node.op_type in ("AveragePool", "MaxPool") and {"auto_pad", "kernel_shape"} <= given.keys()
+        if pools and given["auto_pad"].s.startswith(b"SAME") and set(given["kernel_shape"].ints) == {1}:
+            given["auto_pad"].s = b"VALID"
 
 
 def damaged(path: Path, error: Exception) -> GraphError:

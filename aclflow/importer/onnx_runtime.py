@@ -40,7 +40,7 @@ class OnnxRuntime:
         self._lock = threading.Lock()
 
     def fallback(self, missing: Sequence[str]) -> Fallback:
-        return Fallback("ONNX Runtime", self._start, min(_cores(), _MOST_WORKERS), missing)
+        return Fallback("ONNX Runtime", self._start, self._stop, min(_cores(), _MOST_WORKERS), missing)
 
     def runs(self, inputs: Sequence[Symbol]) -> bool:
         """Whether it takes the model, and inputs like these."""
@@ -48,7 +48,13 @@ class OnnxRuntime:
             self._start(1)(*(np.ones(each.shape, each.dtype) for each in inputs))
         except Error:
             return False
+        finally:
+            self._stop()
         return True
+
+    def _stop(self) -> None:
+        with self._lock:
+            self._sessions = {threads: each for threads, each in self._sessions.items() if threads == 1}
 
     def _start(self, callers: int) -> Callable[..., Sequence[Array]]:
         # Frames side by side use the cores better than threads within a frame, which wait at every layer.

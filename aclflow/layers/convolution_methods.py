@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,7 +16,18 @@ from ..graph.network import Symbol, Work
 from ..graph.routine import Launch
 from . import winograd
 from .convolution_shape import Axis, Geometry
-from .gemm import LAUNCH_NS, Sizes, Tile, cores, gemm_launch, gemm_sizes, loads_vectors, strides, tiles
+from .gemm import (
+    LAUNCH_NS,
+    USUAL_BOXES,
+    Sizes,
+    Tile,
+    cores,
+    gemm_launch,
+    gemm_sizes,
+    loads_vectors,
+    strides,
+    tiles,
+)
 from .weighted_sum import Ending
 
 _ROOM_BITS = 31
@@ -43,7 +55,9 @@ def objection(method: str, g: Geometry, weights: Symbol) -> str | None:
 def candidates(g: Geometry, work: Work) -> Iterator[Candidate]:
     """Every way to run `g`, with a rough estimate of its time."""
     target, weights = work.target, work.inputs[1]
-    outputs, depth = work.frames * math.prod(g.shape), g.channels * g.taps
+    patches = winograd.sizes(g, work.frames).columns
+    g, frames = (replace(g, images=USUAL_BOXES), 1) if work.steady else (g, work.frames)
+    outputs, depth = frames * math.prod(g.shape), g.channels * g.taps
 
     def each_item(items: float, on_gpu: float, on_cpu: float = 0, least: int = 500) -> float:
         """An item's share of a busy core's time. A GPU's core is not busy with fewer than `least`."""
@@ -65,12 +79,12 @@ def candidates(g: Geometry, work: Work) -> Iterator[Candidate]:
             time = each_item(items, 0.045 * loads + run * (0.36 + 0.006 * depth))
             yield Candidate("direct", run, time, partial(_runs, run))
     if not objection("gemm", g, weights.symbol):
-        for time, tile in tiles(gemm_sizes(weights, work.frames, _sizes(g)), target):
+        for time, tile in tiles(gemm_sizes(weights, frames, _sizes(g)), target):
             yield Candidate("gemm", tile, time, partial(_gemm, tile))
     if not objection("winograd", g, weights.symbol):
-        sizes = winograd.sizes(g, work.frames)
+        sizes = winograd.sizes(g, frames)
         transforms = sum(each_item(sizes.columns * each, 9, 300) for each in (g.channels, g.filters))
-        largest = max(sizes.columns * g.channels, sizes.columns * g.filters, g.channels * g.filters)
+        largest = max(patches * g.channels, patches * g.filters, g.channels * g.filters)
         if 4 * sizes.matrices * largest > target.max_buffer_bytes:
             transforms = math.inf
         for time, tile in tiles(sizes, target):

@@ -16,6 +16,7 @@ _QUAD_BYTES = 16
 _LANES, _STRIP_ROWS, _STRIP_STAGE = 16, 192, 128
 _USUAL_CORES = 32  # OpenGL ES does not tell
 LAUNCH_NS = 8000
+USUAL_BOXES = 8  # what `steady` work is estimated for
 
 
 class Sizes(NamedTuple):

@@ -13,7 +13,7 @@ from ..graph.network import Shape, Symbol, Work, constant
 from ..graph.records import Array
 from ..graph.routine import Launch
 from . import formulas
-from .gemm import Sizes, gemm_launch, gemm_sizes, strides, tiles
+from .gemm import USUAL_BOXES, Sizes, gemm_launch, gemm_sizes, strides, tiles
 from .joining import concatenate
 from .shapes import Reshape, expand, sliced
 from .weighted_sum import WeightedSum
@@ -97,7 +97,8 @@ class Matmul(WeightedSum):
             **strides("channel", batch=0, row=int(swapped), column=int(not swapped)),
             "run_length": width,
         }
-        ranked = [tile for _, tile in sorted(tiles(whole, work.target), key=lambda pair: pair[0])]
+        usual = Sizes(1, columns, USUAL_BOXES, depth) if work.steady else whole
+        ranked = [tile for _, tile in sorted(tiles(usual, work.target), key=lambda pair: pair[0])]
         tile = work.choose("block", ranked, rounds=a.dtype.kind == "f")
         ending = self.ending(work)
         return [gemm_launch("nn_strided", ending, each, whole, tile, work.bind("right", right), scalars)]

@@ -83,8 +83,9 @@ def crops(
     N may be 0. What lies outside the image is `value`. `mean`, `std` and `format` are as in `letterbox`.
 
     A network that reads the crops gives one row for each box too, and the crops stay on the device. There, N
-    is rounded up to a power of two, so that few plans are made and the kernel is compiled once: a layer must not mix
-    rows. Other device nodes get exactly N rows and cannot take none; skip those frames with `n.when(boxes, ...)`.
+    is rounded up to a power of two, so that few plans are made: a layer must not mix rows. No kernel is compiled
+    as N changes. Other device nodes get exactly N rows and cannot take none; skip those frames with
+    `n.when(boxes, ...)`.
 
     Accuracy: within 0.01 of `cv2.resize` of the box's pixels as float32, before `mean` and `std`.
     """

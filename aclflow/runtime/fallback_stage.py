@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ..compiler.network_program import result_spec
 from ..compiler.stages import Stage
 from ..devices.backend import Backend, Completion
 from ..devices.workers import Workers
@@ -55,7 +56,8 @@ class FallbackStage(StageTask):
         assert fallback is not None
         self.explanation = f"runs on {fallback.name}, as {reason}"
         threads = min(fallback.workers, session.depth)
-        self._call = fallback.start(threads)
+        self._call: Callable[..., Sequence[Array]] | None = fallback.start(threads)
+        self._stop = fallback.stop
         self._workers = Workers(self._node.name, threads)
 
     async def start(self, ticket: Ticket) -> tuple[Completion, None]:
@@ -63,15 +65,30 @@ class FallbackStage(StageTask):
         return self._workers.submit(self._run, ticket, inputs), None
 
     def _run(self, ticket: Ticket, inputs: Sequence[object]) -> Sequence[Array]:
-        return self._call(*inputs) if self.session.is_wanted(ticket) else ()
+        return call(*inputs) if (call := self._call) and self.session.is_wanted(ticket) else ()
 
     def finish(self, ticket: Ticket, result: Sequence[Array], note: None) -> None:
         for number, array in enumerate(result):
-            single = isinstance(array, np.ndarray) and not array.ndim
-            ticket.values[Port(self._node, number)] = Value(array.item() if single else array)
+            ticket.values[Port(self._node, number)] = _value(array)
 
     def blame(self, error: BaseException) -> Error:
         return blame(self._node, error, GraphError)
 
     def close(self, deadline: float) -> None:
         self._workers.close(deadline)
+        self._call = None
+        # `apply` is such a run, and its next call must not have to load the model again.
+        if not (self.session.blueprint.inputs and self.session.depth == 1):
+            self._stop()
+
+
+def _value(result: Array) -> Value:
+    """Described as aclflow's own layers describe it, if they could have given it."""
+    if not isinstance(result, np.ndarray):
+        return Value(result)
+    if not result.ndim:
+        return Value(result.item())
+    try:
+        return Value(result, result_spec(result.shape, result.dtype))
+    except GraphError:
+        return Value(result)

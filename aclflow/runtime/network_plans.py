@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ..compiler.choices import Chooser
@@ -14,9 +15,9 @@ from ..compiler.stages import Stage
 from ..devices import catalog
 from ..devices.backend import Backend, Function
 from ..devices.tuner import Tuner
-from ..graph.errors import DeviceError, blame
+from ..graph.errors import DeviceError, Error, blame
 from ..graph.settings import Table
-from ..graph.spec import Spec
+from ..graph.spec import Spec, plain_spec
 from ..graph.stream import Node, Port
 from ..graph.tensor import Storage, View
 from .segments import Segment
@@ -75,6 +76,21 @@ class NetworkPlan:
                     return None
                 self.batches[frames] = self._configure(batch, tuner)
             return self.batches[frames]
+
+    def compile_for_any_rows(self) -> None:
+        """One box and several can need different kernels. Both are compiled now, and none in mid-stream."""
+        net, backend = self.net, self._backend
+        padded = {each._port for node in net.nodes for each in node.streams if each._padded}
+        for rows in (1, 2) if padded and backend.target.language != "numpy" else ():
+            specs = {
+                port: plain_spec((rows, *spec.shape[1:]), spec.dtype) if port in padded else spec
+                for port, spec in net.inputs.items()
+            }
+            with suppress(Error):  # the frame that has so many boxes will report it
+                other = Net(net.nodes, specs, list(net.outputs))
+                for step in other.lower(backend.target, rows, lambda ways: ways.make(Chooser())).steps:
+                    if not backend.validate(step):
+                        backend.configure(step)
 
     def _lower(self, backend: Backend, frames: int, tuner: Tuner) -> Batch:
         return self.net.lower(

@@ -51,6 +51,13 @@ class NetworkStage(DeviceStage):
 
     def _residences(self, specs: dict[Port, Spec]) -> list[Residence]:
         session = self.session
+
+        def make() -> NetworkPlan:
+            made = NetworkPlan(self.stage, self._backend, specs, session.options.strict, session.tuner)
+            if not self.plans:
+                made.compile_for_any_rows()
+            return made
+
         plan = session.blueprint.planner.remembered(
             (
                 self.stage,
@@ -59,7 +66,7 @@ class NetworkStage(DeviceStage):
                 session.options.strict,
                 self._backend.affinity,
             ),
-            lambda: NetworkPlan(self.stage, self._backend, specs, session.options.strict, session.tuner),
+            make,
             session.tuner,
         )
         residence = Residence(plan.edges, session.use(plan.edges.backend))
