@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from scipy import ndimage, special
 from support import apply, finish, same
 
-from aclflow import Graph, GraphError, Param
+from aclflow import Graph, GraphError
 from aclflow import nodes as n
 from aclflow.nodes import nn
 
@@ -389,7 +389,7 @@ def test_forms_of_operators_that_the_backend_cases_lack(operator, opset, constan
         (lambda s: nn.add(s, np.ones(5)), r"add \(.*test_layers.*\(2, 4, 6, 8\) and \(5,\) do not broadcast"),
         (lambda s: nn.add(s, nn.cast(s, "int32")), "must have one type; convert one with nn.cast"),
         (lambda s: nn.add(nn.cast(s, "uint8"), 0.5), r"\(0.5\) does not fit uint8"),
-        (lambda s: nn.add(s, Param(1)), "b must be a Stream or an array of numbers"),
+        (lambda s: nn.add(s, "1"), "b must be a Stream or an array of numbers"),
         (lambda s: nn.add(1, 2), "at least one of its inputs must be a Stream"),
         (lambda s: nn.exp(nn.cast(s, "uint8")), "it takes floats, not uint8"),
         (lambda s: nn.select(s, 1, 2), "it takes booleans"),

@@ -10,7 +10,8 @@ import pytest
 from onnx_support import saved
 from support import finish, noise, same
 
-from aclflow import DETECTION, Graph, nodes as n
+from aclflow import DETECTION, Graph, Param
+from aclflow import nodes as n
 from aclflow.compiler.choices import Chooser
 from aclflow.compiler.network_program import Net
 from aclflow.compiler.render import render
@@ -135,3 +136,15 @@ def test_weights_are_freed_with_their_graph():
     del graph
     gc.collect()
     assert set(lanes._uploaded) == before
+
+
+@pytest.mark.parametrize("where", ["cpu", "auto"])
+def test_params_change_a_networks_numbers_between_frames(where, tmp_path):
+    gain, shift, weights = Param(2), Param(1), Param(np.ones((1, 3, 1, 1)))
+    model = saved("m (float[1, 3, 4, 4] x, float k) => (float[1, 3, 4, 4] y) { y = Mul(x, k) }", tmp_path)
+    scaled = n.onnx(model, n.input("x"), gain)["y"]
+    graph = Graph(y=n.nn.add(n.nn.convolution(scaled, weights, device="cpu"), shift, device="cpu"))
+    with graph.run(where) as run:
+        same(run.submit(x=TENSOR)["y"], 2 * TENSOR.sum(1, keepdims=True) + 1)
+        run.set({gain: 0.5, shift: -3, weights: np.eye(3)[1].reshape(1, 3, 1, 1)})
+        same(run.submit(x=TENSOR)["y"], TENSOR[:, 1:2] / 2 - 3)

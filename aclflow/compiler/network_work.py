@@ -107,7 +107,7 @@ class StepWork:
         frames: int,
         choose: Chooser,
         exact: bool,
-        steady: bool,
+        steady: bool = False,
     ) -> None:
         self.target, self.frames, self.steady = target, frames, steady
         self._choose, self._exact = choose, exact

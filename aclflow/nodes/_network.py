@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 import numpy.typing as npt
 
 from ..compiler.network_program import input_symbol, output_spec
+from ..graph.datum import Datum
 from ..graph.errors import GraphError, brief
 from ..graph.network import Symbol, constant
-from ..graph.operations import Fallback, Network
+from ..graph.operations import Control, Fallback, Network
+from ..graph.params import Param
+from ..graph.spec import plain_spec
 from ..graph.stream import Known, Stream
 from ._build import add_node, known_from, output
 
 Definition = Callable[..., Symbol | Sequence[Symbol]]
+_NO_STREAM = "at least one of its inputs must be a Stream"
 
 
-def tensor(name: str, value: Stream | npt.ArrayLike) -> Stream | Symbol:
-    """A stream, or a copy of some numbers as a constant: of 32 bits, unless the array has fewer."""
-    if isinstance(value, Stream):
+def param_stream(param: Param, dtype: npt.DTypeLike, beside: Iterable[object]) -> Stream:
+    """The param's value for each frame of the streams among `beside`."""
+    if not (streams := [each for each in beside if isinstance(each, Stream)]):
+        raise GraphError(_NO_STREAM)
+    spec = plain_spec(np.shape(param.value), dtype)
+    step = Control(lambda: lambda _, given: Datum(np.asarray(given.data, dtype), spec))
+    return output(add_node(step, [param], follows=streams, name="param"), known_from(spec))
+
+
+def tensor(name: str, value: Stream | Param | npt.ArrayLike) -> Stream | Param | Symbol:
+    """A stream, a param, or a copy of some numbers as a constant: of 32 bits, unless the array has fewer."""
+    if isinstance(value, Stream | Param):
         return value
     try:
         array = np.array(value)
@@ -36,7 +49,8 @@ def network_many(
 ) -> tuple[Stream, ...]:
     """A network node with `count` outputs. `define` gets `operands`, with a symbol in place of each stream."""
     if not any(isinstance(each, Stream) for each in operands):
-        raise GraphError("at least one of its inputs must be a Stream")
+        raise GraphError(_NO_STREAM)
+    operands = tuple(param_stream(e, np.float32, operands) if isinstance(e, Param) else e for e in operands)
     operation = Network(define, fallback)
     given = [e._presented() if isinstance(e, Stream) and not e._padded else e for e in operands]
     made = add_node(operation, given, device=device)

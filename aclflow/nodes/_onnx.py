@@ -10,10 +10,11 @@ import numpy.typing as npt
 
 from ..compiler.network_program import input_symbol
 from ..graph.errors import GraphError, brief, one_of
+from ..graph.params import Param
 from ..graph.stream import Stream
 from . import _checks as check
 from ._build import node
-from ._network import network_many
+from ._network import network_many, param_stream
 
 if TYPE_CHECKING:
     from ..importer.model import Model
@@ -61,11 +62,14 @@ def open_model(path: check.PathLike, *, float16: bool = False) -> Model:
 
 @node
 def onnx(
-    path: check.PathLike, *inputs: Stream | npt.ArrayLike, float16: bool = False, device: str | None = None
+    path: check.PathLike,
+    *inputs: Stream | Param | npt.ArrayLike,
+    float16: bool = False,
+    device: str | None = None,
 ) -> Outputs:
     """The outputs of an ONNX model: a mapping of streams, by name or by position.
 
-    `inputs` are in the model's order. Each is a stream of tensors, or an array that is the same for all frames.
+    `inputs` are in the model's order. Each is a stream of tensors, a `Param`, or an array that is a constant.
     `float16` stores a float32 model's weights and activations in half the memory; its inputs and outputs
     stay float32. With `auto` and no GPU, or for an operator that aclflow lacks, the model runs on ONNX Runtime.
     It needs the extra `onnx`. See [Networks](networks.md).
@@ -74,6 +78,10 @@ def onnx(
     """
     model = open_model(path, float16=bool(float16))
     model.check_count(len(inputs))
+    inputs = tuple(
+        param_stream(each, declared.dtype, inputs) if isinstance(each, Param) else each
+        for each, declared in zip(inputs, model.inputs, strict=True)
+    )
     model.fix({k: each for k, each in enumerate(inputs) if not isinstance(each, Stream)})
     streams = [each if each._padded else each._presented() for each in inputs if isinstance(each, Stream)]
     model.stack([position for position, each in enumerate(streams) if each._padded])

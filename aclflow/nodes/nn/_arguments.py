@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from ...graph.errors import GraphError, brief
 from ...graph.network import Symbol
+from ...graph.params import Param
 from ...graph.records import DType
 from ...graph.spec import MAX_SIDE
 from ...graph.stream import Stream
@@ -19,7 +20,7 @@ from ...layers.formulas import as_type
 from .. import _checks as check
 from .._network import network, tensor
 
-Weights: TypeAlias = Stream | npt.ArrayLike
+Weights: TypeAlias = Stream | Param | npt.ArrayLike
 Sides: TypeAlias = int | Sequence[int]
 KINDS = {"floats": "f", "numbers": "fiu", "integers": "iu", "booleans": "b", "anything": "fiub"}
 

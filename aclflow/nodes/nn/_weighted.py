@@ -72,7 +72,7 @@ def _typed(x: Symbol, weights: Symbol, bias: Symbol | None = None) -> tuple[Symb
     return x, _like(x, weights), bias and _like(x, bias, bias=True)
 
 
-def _operands(s: Stream, weights: Weights, bias: Weights | None) -> list[Stream | Symbol]:
+def _operands(s: Stream, weights: Weights, bias: Weights | None) -> list[object]:
     return [check.stream(s), tensor("weights", weights), *([] if bias is None else [tensor("bias", bias)])]
 
 
