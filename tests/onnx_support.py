@@ -4,20 +4,12 @@ import cv2
 import numpy as np
 import onnx
 import onnxruntime
-import pytest
 import skimage.data
-from conftest import KINDS
 
 from aclflow import Graph
 from aclflow import nodes as n
 
 MEAN, STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
-
-
-def on(*quick):
-    """Runs a test on every device. Compiling a network takes long, so it is heavy on all but those named."""
-    kinds = [pytest.param(kind, marks=[] if kind in quick else pytest.mark.heavy) for kind in KINDS]
-    return pytest.mark.parametrize("device", kinds, indirect=True)
 
 
 def saved(model, folder, name="model.onnx", **options):

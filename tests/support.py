@@ -2,6 +2,8 @@
 
 import cv2
 import numpy as np
+import pytest
+from conftest import KINDS
 
 from aclflow import Graph
 from aclflow import nodes as n
@@ -13,6 +15,12 @@ CV_BORDERS = {
     "replicate": cv2.BORDER_REPLICATE,
     "constant": cv2.BORDER_CONSTANT,
 }
+
+
+def on(*quick):
+    """Runs a test on every device. It is too slow for CI, and so marked heavy, on all but those named."""
+    kinds = [pytest.param(kind, marks=[] if kind in quick else pytest.mark.heavy) for kind in KINDS]
+    return pytest.mark.parametrize("device", kinds, indirect=True)
 
 
 def noise(shape, dtype=np.uint8, seed=0):

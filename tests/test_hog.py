@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import pytest
 from conftest import missing
-from support import CV_BORDERS, SIZES, apply, noise, same
+from support import CV_BORDERS, SIZES, apply, noise, on, same
 
 from aclflow import DETECTION, Graph, GraphError, Param
 from aclflow import nodes as n
@@ -164,6 +164,7 @@ def test_every_window_of_every_scale_equals_opencv(device, hog, shape, settings,
     assert (found["track_id"] == -1).all()
 
 
+@on("cpu", "cl")
 def test_opencvs_weights_find_a_person(device, hog, data):
     video = cv2.VideoCapture(str(data / "video" / "one-by-one-person-detection.mp4"))
     video.set(cv2.CAP_PROP_POS_FRAMES, 330)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import finish, noise
+from support import finish, noise, on
 
 from aclflow import Graph, pipelines
 from aclflow import nodes as n
@@ -23,6 +23,7 @@ def boxes_of(source, device):
     return [frame["boxes"][["x", "y", "width", "height"]].tolist() for frame in frames]
 
 
+@on("cl")
 def test_it_boxes_each_car_and_nothing_else(data, device):
     found = boxes_of(n.video(data / "video" / "car-detection.mp4"), device)
     assert [index for index in EMPTY if found[index]] == []

@@ -10,7 +10,7 @@ import onnx
 import pytest
 from conftest import ROOT
 from onnx import helper, numpy_helper
-from onnx_support import on
+from support import on
 
 from aclflow import Graph
 from aclflow import nodes as n

@@ -8,10 +8,10 @@ import onnx
 import pytest
 import skimage.data
 from conftest import missing
-from onnx_support import MEAN, STD, agree, by_aclflow, by_onnx_runtime, on, photo, saved
+from onnx_support import MEAN, STD, agree, by_aclflow, by_onnx_runtime, photo, saved
 from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
-from support import finish
+from support import finish, on
 
 from aclflow import Graph
 from aclflow import nodes as n

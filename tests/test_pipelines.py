@@ -2,7 +2,7 @@ from itertools import islice
 
 import cv2
 import numpy as np
-from support import finish, noise, same
+from support import finish, noise, on, same
 from test_optical_flow import moved_pair, places_of
 
 from aclflow import Graph, Param, pipelines
@@ -47,6 +47,7 @@ def test_flow_tracks_a_pan_and_draws_it(device):
         assert (frame["video"][drawn] == (0, 255, 0)).all()
 
 
+@on("cpu", "cl")
 def test_stabilize_holds_still_despite_exposure_and_a_passer_by(device):
     shown = [view(), *(view(dx, dy, dx / 8) for dx, dy in SHAKE)]
     for index, picture in enumerate(shown):
@@ -56,6 +57,7 @@ def test_stabilize_holds_still_despite_exposure_and_a_passer_by(device):
         assert abs(displacement(frame["video"], view())).max() < 0.2
 
 
+@on("cpu", "cl")
 def test_stabilize_follows_a_pan_without_its_shake(device):
     path = SHAKE + np.arange(len(SHAKE))[:, None] * (3, 0)
     path -= path[0]

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import finish, stream
+from support import finish, on, stream
 
 from aclflow import DETECTION, Graph, GraphError, Param
 from aclflow import nodes as n
@@ -73,6 +73,7 @@ def test_a_crowd_gets_the_same_ids_on_every_device(driver):
     assert all(len(set(each)) == len(each) for each in expected)
 
 
+@on("cl")
 def test_four_passing_cars_get_four_lasting_ids(data, device):
     video = n.video(data / "video" / "car-detection.mp4")
     frames, _, _ = finish(Graph(cars=n.track(n.blobs(n.foreground(video), min_area=200))), device)
