@@ -11,7 +11,9 @@ from .graph.records import COORDINATES, DETECTION, KEYPOINT, SIZE
 from .graph.routine import Launch
 from .graph.stream import Stream
 from .nodes._kernel import kernel
+from .runtime.bottleneck import bottleneck
 from .runtime.frame import Frame
+from .runtime.plan import Plan
 from .runtime.run import Run
 from .runtime.stats import Stats
 
@@ -30,12 +32,14 @@ __all__ = [
     "Launch",
     "NodeError",
     "Param",
+    "Plan",
     "Run",
     "SinkError",
     "SourceError",
     "Stats",
     "Stream",
     "available_devices",
+    "bottleneck",
     "empty",
     "kernel",
     "nodes",

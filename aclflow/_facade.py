@@ -23,6 +23,7 @@ from .nodes import _checks as check
 from .runtime.blueprint import Blueprint
 from .runtime.frame import Frame
 from .runtime.options import Options
+from .runtime.planning import plan_of_graph
 from .runtime.run import Run
 
 
@@ -96,6 +97,9 @@ class Graph:
         ) as run:
             frame: Frame = run.submit(**inputs)
         return frame
+
+    def _repr_svg_(self) -> str:
+        return plan_of_graph(self._blueprint).svg()
 
 
 def empty(shape: int | Sequence[int], dtype: npt.DTypeLike = np.uint8, *, device: str = "auto") -> Array:

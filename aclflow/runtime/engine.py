@@ -31,6 +31,8 @@ from .options import Options
 from .outbox import Outbox
 from .parameters import Parameters
 from .placement import is_movable
+from .plan import Plan
+from .planning import plan_of_run
 from .queueing_stage import QueueingStage
 from .requests import Requests
 from .roster import Roster
@@ -211,6 +213,9 @@ class Engine:
     def explain(self) -> str:
         return explain(self.session, self.roster.label, self._tasks)
 
+    def plan(self) -> Plan:
+        return plan_of_run(self._blueprint, self.stats().sources, self._tasks)
+
     def stats(self) -> Stats:
         now = self._ended or time.perf_counter()
         elapsed, (dropped, sources) = now - self._began, self.roster.lobby.stats(now)
@@ -222,4 +227,6 @@ class Engine:
             sources,
             {task.stage.name: task.stats(elapsed) for task in self._tasks},
             {each.name: use.stats() for each, use in list(self.session.devices.items())},
+            self.entrance.waited,
+            self.outbox.waited(now),
         )

@@ -28,6 +28,7 @@ class Entrance:
         self._window = self._depth = session.depth
         self._measuring = True
         self._demanded = False
+        self.waited = self._admitted_at = 0.0  # `waited` is the seconds in which some frame was waiting
 
     def retire(self, ticket: Ticket) -> None:
         """Hand a ticket back, from any one thread at a time. Tickets return in the order they left."""
@@ -102,7 +103,9 @@ class Entrance:
                 await self._fit_window(changed)
         identity = account.name, arrival.number, arrival.time, capture.tag
         moment = Moment(*identity, account.epoch, broken, capture.envelope, arrival.envelopes)
-        started = arrival.arrived if account.mailbox.live else time.perf_counter()
+        now, arrived = time.perf_counter(), arrival.arrived
+        self.waited += now - (arrived if arrived > self._admitted_at else self._admitted_at)
+        self._admitted_at, started = now, arrived if account.mailbox.live else now
         number = session.admitted = session.admitted + 1
         self.links.forward(
             Ticket(number, number % self._window, moment, params, values, started, account, capture.reply)

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from ..graph.errors import Error
 from ..graph.stream import Stream
@@ -34,6 +35,7 @@ class Outbox:
         self._ready: deque[Ticket] = deque()
         self._lock = threading.Lock()
         self._draining = False
+        self._waited = self._taken_at = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._ready)
@@ -44,7 +46,8 @@ class Outbox:
             if ticket.error is not None and not ticket.fails_alone:
                 return ticket.error
             if _has_frame(ticket):
-                self.latencies.append(time.perf_counter() - ticket.started)
+                ticket.finished = time.perf_counter()
+                self.latencies.append(ticket.finished - ticket.started)
             if ticket.reply is not None:
                 self._count(ticket)
                 answer(ticket.reply, ticket.error or self._frame(ticket))
@@ -82,11 +85,20 @@ class Outbox:
             self._on_demand(not self._ready)
             if not self._ready:
                 return None
-            frame = self._frame(self._ready[0])
+            now, finished = time.perf_counter(), self._ready[0].finished
+            self._waited += now - (finished if finished > self._taken_at else self._taken_at)
+            self._taken_at, frame = now, self._frame(self._ready[0])
             self._count(self._ready[0])
             self._retire(self._ready.popleft())
             self._retire_frameless()
         return frame
+
+    def waited(self, now: float) -> float:
+        """The seconds in which some result was waiting for the caller. A signal handler may ask, so no lock."""
+        waited, since = self._waited, now
+        with suppress(IndexError):
+            since = max(self._ready[0].finished or now, self._taken_at)
+        return waited + max(0.0, now - since)
 
     def drain(self, *, count: bool = True) -> None:
         """Throw away what is waiting, and all that follows."""

@@ -19,6 +19,7 @@ from .engine import Engine
 from .frame import Frame
 from .options import Options
 from .parameters import Parameters
+from .plan import Plan
 from .roster import unknown_source
 from .stats import Stats
 from .waking import checkpoint, completed, result_of
@@ -210,6 +211,10 @@ class Run:
 
     def stats(self) -> Stats:
         return self._engine.stats()
+
+    def plan(self) -> Plan:
+        """The stages, their devices and what has fused, as data that can be drawn."""
+        return self._engine.plan()
 
     def explain(self) -> str:
         """The stages, and for each size of frame seen so far, their kernels and memory."""

@@ -65,7 +65,11 @@ class DeviceStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """`frames` counts those handed over or drained; `elapsed` is in seconds."""
+    """`frames` counts those handed over or drained; `elapsed` is in seconds.
+
+    So are `input_waiting`, in which a frame was waiting to enter the graph, and `output_waiting`, in which
+    a result was waiting for the caller.
+    """
 
     frames: int
     dropped: int
@@ -74,3 +78,5 @@ class Stats:
     sources: Mapping[str, SourceStats]
     stages: Mapping[str, StageStats]
     devices: Mapping[str, DeviceStats]
+    input_waiting: float = 0.0
+    output_waiting: float = 0.0

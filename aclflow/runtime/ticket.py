@@ -50,6 +50,7 @@ class Ticket:
     reply: Future[Any] | None = None
     error: Error | None = None
     retired: bool = False
+    finished: float = 0.0
 
     @property
     def fails_alone(self) -> bool:
