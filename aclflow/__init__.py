@@ -11,6 +11,7 @@ from .graph.records import COORDINATES, DETECTION, KEYPOINT, SIZE
 from .graph.routine import Launch
 from .graph.stream import Stream
 from .nodes._kernel import kernel
+from .preview.settings import Preview
 from .runtime.bottleneck import bottleneck
 from .runtime.frame import Frame
 from .runtime.plan import Plan
@@ -33,6 +34,7 @@ __all__ = [
     "NodeError",
     "Param",
     "Plan",
+    "Preview",
     "Run",
     "SinkError",
     "SourceError",

@@ -20,6 +20,8 @@ from .graph.operations import Sink
 from .graph.records import Array
 from .graph.stream import Node, Stream
 from .nodes import _checks as check
+from .preview.settings import Preview
+from .preview.watched import ServedRun
 from .runtime.blueprint import Blueprint
 from .runtime.frame import Frame
 from .runtime.options import Options
@@ -55,6 +57,7 @@ class Graph:
         strict: bool = False,
         memory_limit: int | None = None,
         trace: check.PathLike | None = None,
+        preview: int | Preview | None = None,
         tune: str | bool | None = None,
         tuning_file: check.PathLike | None = None,
     ) -> Run:
@@ -64,10 +67,14 @@ class Graph:
         error. `memory_limit` is in bytes for each device, and `trace` names a Chrome trace to write.
         `tune` is "rapid", "normal" (or True) or "exhaustive": kernels are tuned before their first frame, and
         later runs find the results in `tuning_file`, by default one in the user's cache folder.
+        `preview` is a port on which to serve a live page, whose address is then `run.preview_url`.
         """
         traced, tuned = (None if path is None else check.file_path(path) for path in (trace, tuning_file))
         mode = ("normal" if tune else None) if isinstance(tune, bool) else tune
-        return Run(self._blueprint, Options(device, depth, fuse, strict, memory_limit, traced, mode, tuned))
+        options = Options(device, depth, fuse, strict, memory_limit, traced, mode, tuned)
+        if preview is None:
+            return Run(self._blueprint, options)
+        return ServedRun(self._blueprint, options, Preview._of(preview))
 
     def apply(
         self,

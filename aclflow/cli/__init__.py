@@ -18,6 +18,7 @@ from ..graph.errors import Error
 from .assembly import assemble
 from .progress import drive
 from .tune import tune
+from .watching import PreviewOption, TokenOption, preview_of, watched_graph
 
 _INTERRUPTED = 130
 
@@ -61,13 +62,20 @@ def run(
         list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="An argument of the pipeline.")
     ] = None,
     trace: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Write a Chrome trace.")] = None,
+    preview: PreviewOption = None,
+    preview_token: TokenOption = None,
 ) -> None:
     """Run a pipeline over one source or several."""
-    sinks, streams = assemble(pipeline, sources or [], settings or [], output, results)
+    page = preview_of(preview, preview_token)
+    sinks, streams = assemble(pipeline, sources or [], settings or [], output, results, watched=bool(page))
     graph = Graph(*sinks, **({} if sinks else streams))
+    if page and not output:
+        graph, page = watched_graph(sinks, streams, page)
     signal.signal(signal.SIGTERM, _terminate)
     try:
-        drive(graph.run(device, trace=trace), [path for path in (output, results, trace) if path])
+        drive(
+            graph.run(device, trace=trace, preview=page), [path for path in (output, results, trace) if path]
+        )
     except KeyboardInterrupt:
         raise typer.Exit(_INTERRUPTED) from None
 

@@ -15,6 +15,7 @@ from .. import pipelines
 from ..graph.errors import Error, GraphError, NodeError, blame, brief, one_of
 from ..graph.stream import Node, Stream
 from .sources import open_sources
+from .watching import with_params
 
 
 def _call(what: str, function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
@@ -73,10 +74,17 @@ def _picture(streams: Mapping[str, Stream]) -> Stream:
 
 
 def assemble(
-    name: str, sources: Sequence[str], settings: Sequence[str], output: Path | None, results: Path | None
+    name: str,
+    sources: Sequence[str],
+    settings: Sequence[str],
+    output: Path | None,
+    results: Path | None,
+    *,
+    watched: bool = False,
 ) -> tuple[list[Node], dict[str, Stream]]:
-    pipeline, frames = _load(name), open_sources(sources)
-    given = _call(name, pipeline, frames, **_arguments(pipeline, settings))
+    pipeline, frames = _load(name), open_sources(sources, endless=watched and not (output or results))
+    arguments = _arguments(pipeline, settings)
+    given = _call(name, pipeline, frames, **(with_params(pipeline, arguments) if watched else arguments))
     streams = {"video": given} if isinstance(given, Stream) else given
     if not (
         isinstance(streams, Mapping) and streams and all(isinstance(s, Stream) for s in streams.values())

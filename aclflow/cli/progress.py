@@ -25,6 +25,8 @@ def drive(run: Run, files: Sequence[Path]) -> None:
     first = last = 0.0
     try:
         with run:
+            if run.preview_url:
+                errors.print(f"watch it at {run.preview_url}", soft_wrap=True)
             shown = (
                 Live(console=errors, transient=True, get_renderable=lambda: _table(run.stats()))
                 if errors.is_terminal

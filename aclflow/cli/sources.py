@@ -30,8 +30,11 @@ def _opened(word: str) -> tuple[Stream, str, str]:
     return stream, label, label if "://" in word else word
 
 
-def open_sources(words: Sequence[str]) -> Stream:
-    """Single images make one source between them. Every other word is a source of its own."""
+def open_sources(words: Sequence[str], *, endless: bool = False) -> Stream:
+    """Single images make one source between them. Every other word is a source of its own.
+
+    With no words it is a generated scene, which if `endless` goes on in real time.
+    """
     if words.count("-") > 1:
         raise GraphError("standard input can be read only once; give `-` once")
     stills = [word for word in words if _is_one_image(word)]
@@ -39,7 +42,7 @@ def open_sources(words: Sequence[str]) -> Stream:
     if stills:
         found.append((n.images(stills), "images", "images"))
     if len(found) <= 1:
-        return found[0][0] if found else n.pattern(count=_SCENE_FRAMES)
+        return found[0][0] if found else n.pattern(count=None if endless else _SCENE_FRAMES, pace=endless)
     uses = Counter(name for _, name, _ in found)
     named: dict[str, Stream] = {}
     for stream, short, long in found:

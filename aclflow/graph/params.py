@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class Param:
     def __init__(self, value: Any, *, name: str | None = None) -> None:
         self.name = name
         self._checks: dict[Hashable, Callable[[Any], object]] = {}
+        self._limits = -math.inf, math.inf  # for its slider
         self._shape = self._as_array(value).shape
         self._current = self._assignment(value)
 

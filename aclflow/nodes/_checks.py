@@ -55,6 +55,7 @@ def number(name: str, value: object, low: float = -math.inf, high: float = math.
     """A number, or a `Param` that is held to the same range from now on."""
     if isinstance(value, Param):
         value._require((name, low, high), lambda each: number(name, each, low, high))
+        value._limits = max(low, value._limits[0]), min(high, value._limits[1])
     elif not isinstance(value, Real) or not low <= float(value) <= high:
         span = (
             ""

@@ -48,6 +48,11 @@ class Run:
             raise GraphError("the run has not started; use `with graph.run() as run:` or `async with`")
         return self._started
 
+    @property
+    def preview_url(self) -> str | None:
+        """The address of the live page, once a run with `preview=` has been entered."""
+        return None
+
     def _start(self) -> Engine:
         if self._started is not None:
             raise GraphError("a run can be entered once; call graph.run() again for another")

@@ -1,0 +1,159 @@
+"""Keeps a reference to each source's latest picture, and encodes it only when asked."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..compiler.stages import Stage, summarize
+from ..devices.backend import Backend
+from ..graph.datum import Datum, Moment
+from ..graph.operations import Control, Input, Sink, Source
+from ..graph.spec import Spec
+from ..graph.stream import Node, Port, Stream
+from ..runtime.blueprint import Blueprint
+from .subject import Picture
+
+_KEPT_UNWATCHED = 32  # sources, as each picture that is kept holds a frame's memory
+_SMALLEST_SIDE = 8  # what is smaller is more likely a matrix
+_SWEEP_SECONDS = 5.0
+OWN_STAGES = _GATE, _KEEPER = "preview gate", "preview"
+_OPEN = Datum(True)
+
+
+@dataclass(slots=True)
+class _Kept:
+    serial: int
+    rank: int
+    data: Any
+    spec: Spec
+    at: float
+    encoded: tuple[int, Picture] | None = None
+
+
+class _Tapped(Blueprint):
+    def stages(self, homes: Mapping[Node, Backend], *, fuse: bool) -> list[Stage]:
+        """The user's stages keep the numbers that they have without a preview."""
+        stages, numbers = super().stages(homes, fuse=fuse), itertools.count(1)
+        for stage in stages:
+            own = isinstance(stage.nodes[0].operation, Control) and stage.nodes[0].name in OWN_STAGES
+            stage.name = stage.nodes[0].name if own else f"{next(numbers)}: {summarize(stage.nodes)}"
+        return stages
+
+
+class Tap:
+    """`blueprint` is the given one and a stage that looks at values which are on the host already."""
+
+    def __init__(self, blueprint: Blueprint, picture: Stream | None) -> None:
+        self._kept: dict[str, _Kept] = {}
+        self._asked: set[str] = set()
+        self._serials = itertools.count(time.time_ns() // 1000)  # a restarted run repeats none
+        self._sweep_at = 0.0
+        self._own = set(blueprint.nodes)
+        declared = [picture] if picture is not None else _declared(blueprint)
+        self._guessing = not declared
+        streams = [self._lazily_drawn(each) for each in declared] or _possible(blueprint)
+        keeper = _control(_KEEPER, Control(lambda: self._keep, chooses=True), blueprint.origin, streams)
+        self.blueprint = _Tapped([*blueprint.nodes, keeper], blueprint.results)
+
+    def _is_drawn_for_us(self, stream: Stream) -> bool:
+        """Drawing keeps no state, so skipping it changes no later picture."""
+        return stream._port.node not in self._own and stream._port.node.name.startswith("draw_")
+
+    def _lazily_drawn(self, stream: Stream) -> Stream:
+        if not self._is_drawn_for_us(stream):
+            return stream
+        gate = Port(_control(_GATE, Control(self._start_gate), stream._origin, []))
+
+        def gated(s: object) -> Any:
+            if not (isinstance(s, Stream) and self._is_drawn_for_us(s)):
+                return s
+            old = s._port.node
+            operands = tuple(map(gated, old.operands))
+            new = Node(
+                old.name,
+                old.operation,
+                operands,
+                old.gates | {gate},
+                old.origin,
+                old.options,
+                old.device,
+                old.site,
+            )
+            return replace(s, _port=Port(new, s._port.output), _gates=s._gates | {gate}, _derived={})
+
+        drawn: Stream = gated(stream)
+        return drawn
+
+    def _start_gate(self) -> Any:
+        """The first frame is drawn, so that a viewer's arrival never makes the graph wait for a compiler."""
+        frames = itertools.count()
+        return lambda moment: _OPEN if not next(frames) or moment.source in self._asked else None
+
+    def _keep(self, moment: Moment, *values: Datum | None) -> None:
+        source, now = moment.source, time.monotonic()
+        if now > self._sweep_at:
+            self._sweep(now)
+        kept = self._kept.get(source)
+        if kept is None and len(self._kept) >= _KEPT_UNWATCHED and source not in self._asked:
+            return
+        for rank, value in enumerate(values[: kept.rank + 1] if kept else values):
+            if value is not None and value.spec is not None and self._is_picture(value.spec):
+                self._kept[source] = _Kept(next(self._serials), rank, value.data, value.spec, now)
+                self._asked.discard(source)
+                return
+
+    def _is_picture(self, spec: Spec) -> bool:
+        if spec.format is None:
+            return False
+        return not self._guessing or (spec.dtype.kind in "ub" and min(spec.shape[:2]) >= _SMALLEST_SIDE)
+
+    def _sweep(self, now: float) -> None:
+        """Sources come and go, and so do viewers."""
+        self._sweep_at = now + _SWEEP_SECONDS
+        for source in sorted(self._kept.copy(), key=lambda name: -self._kept[name].at)[_KEPT_UNWATCHED:]:
+            del self._kept[source]
+
+    def pictures(self, seen: Mapping[str, int | None], width: int) -> dict[str, Picture]:
+        """Asking also has each source's next frame drawn."""
+        from .jpeg import encode
+
+        found = {}
+        for source, serial in seen.items():
+            self._asked.add(source)
+            if (kept := self._kept.get(source)) is not None and kept.serial != serial:
+                if kept.encoded is None or kept.encoded[0] != width:
+                    kept.encoded = width, Picture(kept.serial, encode(kept.data, kept.spec, width))
+                found[source] = kept.encoded[1]
+        return found
+
+    def retain(self, sources: Collection[str]) -> None:
+        """Stop waiting for the pictures of sources that have gone."""
+        self._asked.intersection_update(sources)
+
+    def clear(self) -> None:
+        self._kept = {}
+
+
+def _control(name: str, operation: Control, origin: Node, streams: Sequence[Stream]) -> Node:
+    return Node(name, operation, tuple(streams), origin=origin, site="built in")
+
+
+def _declared(blueprint: Blueprint) -> list[Stream]:
+    """Where the user has made a picture, nothing else is shown: it may hide faces, say."""
+    if "video" in blueprint.results:
+        return [blueprint.results["video"]]
+    written = (node for node in blueprint.nodes if isinstance(node.operation, Sink))
+    return [node.streams[0] for node in written if node.name == "write_video"]
+
+
+def _possible(blueprint: Blueprint) -> list[Stream]:
+    """Best first. Only their values can show which are pictures."""
+    sunk = [s for node in blueprint.nodes if isinstance(node.operation, Sink) for s in node.streams]
+    read = [port for port in blueprint.used_ports if isinstance(port.node.operation, Source | Input)]
+    read.sort(key=lambda port: (port.node.serial, port.output))
+    streams = [*blueprint.results.values(), *sunk, *map(Stream, read)]
+    return [s for s in streams if s._known.kind in ("array", None)]
