@@ -5,7 +5,17 @@ from .compiler.kernel import Step
 from .compiler.memory import MemoryManager
 from .compiler.render import render
 from .compiler.render_numpy import HostCall, render_numpy
-from .devices.backend import Allocator, Backend, Completion, Context, Function, HostBlock, HostView, Job
+from .devices.backend import (
+    Allocator,
+    Backend,
+    Completion,
+    Context,
+    Function,
+    HostBlock,
+    HostView,
+    Job,
+    TracedJob,
+)
 from .devices.catalog import add_backend
 from .graph.routine import Target
 
@@ -23,6 +33,7 @@ __all__ = [
     "MemoryManager",
     "Step",
     "Target",
+    "TracedJob",
     "add_backend",
     "render",
     "render_numpy",

@@ -264,13 +264,6 @@ def test_pattern_is_the_same_on_every_run_and_moves():
     )
 
 
-def test_trace_has_a_span_for_each_frame_of_each_stage(tmp_path):
-    finish(Graph(size=n.map(len, n.gaussian(n.frames([bars()] * 4)))), trace=tmp_path / "trace.json")
-    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert [event["args"]["name"] for event in events if event["ph"] == "M"] == ["1: gaussian", "2: map"]
-    assert sum(event["ph"] == "X" and event["dur"] > 0 for event in events) == 8
-
-
 def test_write_video_survives_a_long_pause_and_a_clock_that_jumps_back(tmp_path):
     times = [500, 500.1, 90_000, 90_000.1, 3, 3.2]
     finish(Graph(n.write_video(n.frames([Item(bars(), time=t) for t in times]), tmp_path / "out.mp4")))

@@ -16,6 +16,7 @@ from .._facade import Graph
 from ..devices import catalog
 from ..graph.errors import Error
 from .assembly import assemble
+from .explain import explain
 from .progress import drive
 from .tune import tune
 from .watching import PreviewOption, TokenOption, preview_of, watched_graph
@@ -31,8 +32,9 @@ app = typer.Typer(
 
 
 def _terminate(number: int, _: object) -> None:
-    """A service manager's stop finishes the files, as Ctrl-C does."""
-    raise SystemExit(128 + number)
+    """A service manager's stop finishes the files, as Ctrl-C does, and is a success. A repeat is ignored."""
+    signal.signal(number, lambda *_: None)
+    raise SystemExit(0)
 
 
 @app.command()
@@ -95,6 +97,7 @@ def devices() -> None:
             console.print(f"{entry.name} is not available: {entry.problem}", soft_wrap=True)
 
 
+app.command()(explain)
 app.command()(tune)
 
 

@@ -112,8 +112,21 @@ class Job:
     after: Completion | None = None
 
 
+@dataclass(slots=True, kw_only=True)
+class TracedJob(Job):
+    """A job of a traced run. `names` has one for each launch of its functions.
+
+    Any thread may call `record(name, lane, began, ended)`, with times on `time.perf_counter`'s clock.
+    """
+
+    names: Sequence[str]
+    record: Callable[[str, str, float, float], None]
+
+
 class Context(ABC):
     """What one run holds of a device."""
+
+    clock = "the host's clock"  # where a trace's times come from
 
     @abstractmethod
     def submit(self, slot: int, job: Job) -> Completion:
@@ -157,6 +170,10 @@ class Backend(ABC):
     @abstractmethod
     def setup_context(self, slots: int) -> Context:
         """Queues and threads for a run with `slots` frames in flight."""
+
+    def setup_tracing(self, slots: int) -> Context | None:
+        """A context that records the commands of its `TracedJob`s. With None, whole jobs are timed."""
+        return None
 
     @abstractmethod
     def allocator(self) -> Allocator: ...

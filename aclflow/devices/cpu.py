@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from concurrent.futures import Future
 
 import numpy as np
@@ -22,8 +23,10 @@ from .backend import (
     HostBlock,
     HostView,
     Job,
+    TracedJob,
     page_aligned,
 )
+from .tracing import pieces, this_thread
 from .workers import Workers
 
 
@@ -40,6 +43,9 @@ class NumpyBackend(Backend):
 
     def setup_context(self, slots: int) -> Context:
         return _Context(min(slots, self.target.cores))
+
+    def setup_tracing(self, slots: int) -> Context:
+        return _TracedContext(min(slots, self.target.cores))
 
     def allocator(self) -> Allocator:
         return self._allocator
@@ -83,6 +89,21 @@ class _Context(Context):
 
     def close(self) -> None:
         self._workers.close()
+
+
+class _TracedContext(_Context):
+    def submit(self, slot: int, job: Job) -> Completion:
+        return self._workers.submit(_run_traced, job)
+
+
+def _run_traced(job: TracedJob) -> None:
+    for piece in pieces(job, lambda function: [function]):
+        if any(tensor is view.memory for view, tensor in (*piece.job.uploads, *piece.job.downloads)):
+            continue
+        _run(Job((), (), {}, {}, (), piece.job.after))  # waiting is no part of the span
+        began = time.perf_counter()
+        _run(piece.job)
+        piece.record(this_thread(), began, time.perf_counter())
 
 
 def _run(job: Job) -> None:

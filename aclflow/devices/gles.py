@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import re
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import moderngl
@@ -28,11 +29,14 @@ from .backend import (
     Function,
     HostBlock,
     Job,
+    TracedJob,
 )
 from .dispatching import Dispatches, ProgramCache, scalar_bytes
 from .egl import Egl
 from .gl import Gl
 from .gles_thread import GlThread
+from .gles_tracing import EXTENSION, Fences, TimerQueries
+from .tracing import pieces
 
 # OpenGL ES cannot be asked either of these, so they are told from the renderer's name.
 _EMULATED = re.compile("llvmpipe|softpipe|SwiftShader")
@@ -105,7 +109,7 @@ class GlesBackend(Backend):
         )
 
     def initialize(self) -> None:
-        egl = Egl()
+        egl = self._egl = Egl()
         self._gl = Gl(egl, emulated=bool(_EMULATED.search(self.description)))
         self._thread = GlThread(self._gl, self.name)
         self._thread.call(self._open, egl)
@@ -116,6 +120,7 @@ class GlesBackend(Backend):
         self._context, _, extensions = _open(egl, egl.displays()[self._index])
         if "GL_EXT_buffer_storage" not in extensions:
             raise DeviceError("its driver lacks GL_EXT_buffer_storage; install a newer one")
+        self._has_timer = EXTENSION in extensions
         self.driver = self._context.info["GL_VERSION"]
         limit = self._gl.limit
         self._alignment = max(256, limit(constants.OFFSET_ALIGNMENT))
@@ -135,6 +140,12 @@ class GlesBackend(Backend):
 
     def setup_context(self, slots: int) -> Context:
         return _Context(self._gl, self._thread)
+
+    def setup_tracing(self, slots: int) -> Context:
+        queries = self._thread.call(TimerQueries, self._gl, self._egl) if self._has_timer else None
+        return _TracedContext(
+            self._gl, self._thread, queries if queries and queries.bits else Fences(self._gl)
+        )
 
     def allocator(self) -> Allocator:
         return self._allocator
@@ -237,3 +248,23 @@ class _Context(Context):
             self._gl.bind_buffer(read, source.buffer.glo)
             self._gl.bind_buffer(write, target.buffer.glo)
             self._gl.copy(read, write, source.offset + start, target.offset + place, nbytes)
+
+
+class _TracedContext(_Context):
+    def __init__(self, gl: Gl, thread: GlThread, timer: TimerQueries | Fences) -> None:
+        super().__init__(gl, thread)
+        self._timer, self.clock = timer, timer.name
+
+    def close(self) -> None:
+        super().close()
+        self._thread.call(self._timer.collect)
+
+    def _issue(self, job: Job) -> None:
+        if isinstance(job, TracedJob) and not self._closed:
+            every = pieces(job, lambda function: [SimpleNamespace(compiled=[c]) for c in function.compiled])
+            self._timer.measure([each for each in every if not _is_in_place(each.job)], super()._issue)
+
+
+def _is_in_place(job: Job) -> bool:
+    moves = (*job.uploads, *job.downloads)
+    return any(view.block and view.block.handle.buffer is tensor.buffer for view, tensor in moves)

@@ -32,6 +32,7 @@ from .backend import (
 from .caches import cache_folder
 from .dispatching import ProgramCache
 from .opencl_queues import KernelFunction, Memory, Program, Queues
+from .opencl_tracing import TracedQueues
 from .pocl import Turnstile
 from .signals import handlers_kept
 
@@ -97,10 +98,14 @@ class OpenCLBackend(Backend):
         self._allocator = _Allocator(self._context, shares, coherent=shares and _is_cpu(device))
         self._programs = ProgramCache(self._build)
         self._idle_queues: list[Any] = []
+        self._idle_traced_queues: list[Any] = []
         self.poll_seconds = 0 if _is_cpu(device) else _GPU_POLL_SECONDS
 
     def setup_context(self, slots: int) -> Context:
         return Queues(self._context, self._idle_queues, slots)
+
+    def setup_tracing(self, slots: int) -> Context:
+        return TracedQueues(self._context, self._idle_traced_queues, slots)
 
     def allocator(self) -> Allocator:
         return self._allocator

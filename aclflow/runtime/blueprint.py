@@ -50,9 +50,11 @@ class Blueprint:
             self._stages[key] = partition(self.nodes, self.result_ports, names.get, fuse=fuse)
         return self._stages[key]
 
-    def check_files(self, trace: Path | None = None, added: Mapping[str, Node] | None = None) -> None:
+    def check_files(
+        self, trace: Path | None = None, added: Mapping[str, Node] | None = None, *, option: str = "trace="
+    ) -> None:
         """Refuse to write a file that the graph or an `added` source reads, or that it writes already."""
-        outputs: list[tuple[object, Path]] = [("trace=", trace)] if trace else []
+        outputs: list[tuple[object, Path]] = [(option, trace)] if trace else []
         outputs += [
             (n, n.operation.file) for n in self.nodes if isinstance(n.operation, Sink) and n.operation.file
         ]

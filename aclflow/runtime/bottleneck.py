@@ -57,11 +57,14 @@ def bottleneck(stats: Stats, since: Stats | None = None) -> Bottleneck:
         return Bottleneck("consumer", words)
     if not frames and not busy:
         return _idle(stats)
-    if busy and (entering > _MOST or (losing and busy > leaving)):
+    held_up = entering > _MOST or (losing and busy > leaving)
+    if busy and (held_up or busy > _SATURATED):
         place = "the host" if (device := stats.stages[name].device) == "host" else device
-        words = f"Stage {name} is the bottleneck: it is busy on {place} {busy:.0%} of the time{loss}."
+        # A stage that takes several frames at once can be always busy, and still keep up.
+        verdict = "the bottleneck" if held_up else "the likely bottleneck"
+        words = f"Stage {name} is {verdict}: it is busy on {place} {busy:.0%} of the time{loss}."
         if busy < _SATURATED and sum(shares.values()) > _SATURATED:
-            words += " More frames in flight (depth=) would let the stages overlap."
+            words += " More frames in flight (depth=) may let the stages overlap."
         return Bottleneck("stage", words, name)
     spare = f", and its busiest stage works {busy:.0%} of the time" if shares else ""
     return Bottleneck("source", f"The source is the bottleneck: the graph waits for frames{spare}.")

@@ -17,6 +17,7 @@ from .intake import Shelf
 from .lobby import Lobby
 from .mailbox import Arrival
 from .reader import Reader
+from .trace import Trace
 
 _log = logging.getLogger("aclflow")
 _MAX_LINGERING = 64
@@ -34,8 +35,8 @@ class Outlet(Protocol):
 class Site:
     """What all the readers of a run share."""
 
-    def __init__(self, lobby: Lobby, shelf: Shelf, caller: CallerLoop) -> None:
-        self.lobby, self.shelf, self.caller = lobby, shelf, caller
+    def __init__(self, lobby: Lobby, shelf: Shelf, caller: CallerLoop, trace: Trace | None) -> None:
+        self.lobby, self.shelf, self.caller, self.trace = lobby, shelf, caller, trace
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
-from ..devices.backend import Backend, Completion, HostView, Job
+from ..devices.backend import Backend, Completion, Function, HostView, Job
 from ..devices.workers import Workers
 from ..graph.errors import DeviceError
 from ..graph.tensor import Storage
 from .stats import DeviceStats
+from .trace import Trace
+from .traced import TracedContext, named
 from .waking import result_of
 
 T = TypeVar("T")
@@ -32,9 +34,11 @@ class Tenant(Protocol):
 
 
 class DeviceUse:
-    def __init__(self, backend: Backend, slots: int, limit: int | None, builder: Workers) -> None:
+    def __init__(
+        self, backend: Backend, slots: int, limit: int | None, builder: Workers, trace: Trace | None = None
+    ) -> None:
         self.backend, self.allocator, self.limit = backend, backend.allocator(), limit
-        self.context = backend.setup_context(slots)
+        self.context = TracedContext(trace, backend, slots) if trace else backend.setup_context(slots)
         self.launches = self.uploads = self.downloads = self.allocations = 0
         self.tenants: OrderedDict[Tenant, None] = OrderedDict()  # the least recently used first
         self.weights: WeakSet[Storage] = WeakSet()  # those that have been charged
@@ -72,6 +76,9 @@ class DeviceUse:
             if self._held + nbytes <= (self.limit or _CACHE_BYTES) and len(self.tenants) <= _CACHE_PLANS:
                 return
             tenant.release()
+
+    def instantiate(self, function: Function, name: str) -> Any:
+        return named(function, name) if isinstance(self.context, TracedContext) else function.instantiate()
 
     def host_view(self, nbytes: int) -> HostView:
         block = self.allocator.allocate_host(nbytes)

@@ -23,7 +23,7 @@ from .caller import CallerLoop
 from .depth import default_depth
 from .device_stage import DeviceStage
 from .entrance import Entrance
-from .explain import explain
+from .explain import explain, kernel_sources
 from .fallback_stage import FallbackStage, reason_to_fall_back
 from .host_stages import ControlStage, FunctionStage
 from .network_stage import NetworkStage
@@ -40,6 +40,8 @@ from .session import Session
 from .sink_stage import SinkStage
 from .stage import StageTask
 from .stats import Latency, Stats
+from .trace import Trace
+from .traced import SlotWatcher, TracedWorkers
 from .waking import result_of
 
 _PATIENCE_SECONDS = 0.4  # for a source or a user's function to return, before its thread is left behind
@@ -67,7 +69,8 @@ class Engine:
             parameters,
             caller,
         )
-        self._builder = Workers("builder")
+        trace = self._trace = Trace(options.trace) if options.trace else None
+        self._builder = TracedWorkers(trace, "prepare", "builder") if trace else Workers("builder")
         self._tasks: list[StageTask] = []
         self._cancel: Callable[[], object] | None = None
         self._stopping = self.assembled = False
@@ -144,7 +147,7 @@ class Engine:
         source = self.requests.source if self.requests else blueprint.origin.operation
         assert isinstance(source, Source)
         depth = options.depth or default_depth(blueprint, source, backends[None])
-        session = self.session = Session(blueprint, options, depth, caller, self._builder)
+        session = self.session = Session(blueprint, options, depth, caller, self._builder, self._trace)
         by_name = {backend.name: backend for backend in backends.values()}
         homes = {n: backends[n.device] for n in blueprint.nodes if isinstance(n.operation, Compute | Network)}
         reasons = {
@@ -182,6 +185,8 @@ class Engine:
             task.links.follow([tasks[each].links for each in stage.upstream] or [self.entrance.links], depth)
         last = [task.links for task in self._tasks if not task.links.outputs]
         self.outbox.links.follow(last or [self.entrance.links], depth)
+        if session.trace is not None:
+            self.entrance.links.outputs.append(SlotWatcher(session.trace))
 
     def _wind_down(self) -> None:
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -210,8 +215,9 @@ class Engine:
         except Exception as error:
             self.closing_error = self.closing_error or blame(place, error, kind)
 
-    def explain(self) -> str:
-        return explain(self.session, self.roster.label, self._tasks)
+    def explain(self, kernels: bool = False) -> str:
+        plan = explain(self.session, self.roster.label, self._tasks)
+        return "\n\n".join([plan, *(kernel_sources(self._tasks) if kernels else ())])
 
     def plan(self) -> Plan:
         return plan_of_run(self._blueprint, self.stats().sources, self._tasks)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ..compiler.stages import summarize
+from ..devices.dispatching import Dispatches
 from ..graph.routine import Routine
 from .device_stage import DeviceStage
 from .fallback_stage import FallbackStage
@@ -35,6 +36,27 @@ def explain(session: Session, source: str, tasks: Sequence[StageTask]) -> str:
         elif isinstance(task, FallbackStage):
             lines.append(f"  {task.explanation}")
     return "\n".join(lines)
+
+
+def kernel_sources(tasks: Sequence[StageTask]) -> Iterator[str]:
+    """Each distinct program of the latest frame, under a comment that says what it is for."""
+    seen: set[str] = set()
+    for task in tasks:
+        for residence in task.latest if isinstance(task, DeviceStage) else ():
+            segment = residence.segment
+            steps = list(zip(segment.names, segment.functions, strict=True))
+            if isinstance(task, NetworkStage):
+                single = task.networks[residence].batches[1]
+                steps = list(zip((step.name for step in single.batch.steps), single.functions, strict=True))
+            place = f"// stage {task.stage.name.partition(':')[0]}, on {segment.backend.name}:"
+            if not any(isinstance(function, Dispatches) for _, function in steps):
+                yield f"{place} this device runs no generated source; try cl or gles"
+            for name, function in steps:
+                for dispatch, _ in function.compiled if isinstance(function, Dispatches) else ():
+                    grid, group = ("x".join(map(str, each)) for each in (dispatch.groups, dispatch.group))
+                    source = "// the same program as above" if dispatch.source in seen else dispatch.source
+                    seen.add(dispatch.source)
+                    yield f"{place} {name}, {dispatch.entry} in {grid} groups of {group}\n{source.strip()}"
 
 
 def _count(number: int, noun: str, plural: str = "s") -> str:

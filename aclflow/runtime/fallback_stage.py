@@ -9,7 +9,6 @@ import numpy as np
 
 from ..compiler.stages import Stage
 from ..devices.backend import Backend, Completion
-from ..devices.workers import Workers
 from ..graph.errors import DeviceError, Error, GraphError, blame
 from ..graph.operations import Fallback, Network
 from ..graph.records import Array
@@ -56,7 +55,7 @@ class FallbackStage(StageTask):
         self.explanation = f"runs on {fallback.name}, as {reason}"
         threads = min(fallback.workers, session.depth)
         self._call = fallback.start(threads)
-        self._workers = Workers(self._node.name, threads)
+        self._workers = session.workers(self._node.name, threads)
 
     async def start(self, ticket: Ticket) -> tuple[Completion, None]:
         inputs = [ticket.values[stream._port].data for stream in self._node.streams]

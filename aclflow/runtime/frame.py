@@ -7,15 +7,18 @@ from typing import Any
 
 from ..graph.datum import Moment
 from ..graph.errors import brief
+from ..graph.spec import Spec
 
 
 class Frame(Mapping[str, Any]):
     """The named results of one frame. A result that was skipped is None."""
 
-    __slots__ = ("_results", "discontinuity", "index", "source", "tag", "time")
+    __slots__ = ("_results", "_specs", "discontinuity", "index", "source", "tag", "time")
 
-    def __init__(self, results: dict[str, Any], moment: Moment) -> None:
-        self._results = results
+    def __init__(
+        self, results: dict[str, Any], moment: Moment, specs: Mapping[str, Spec | None] | None = None
+    ) -> None:
+        self._results, self._specs = results, specs
         self.index, self.time, self.source = moment.index, moment.time, moment.source
         self.tag, self.discontinuity = moment.tag, moment.discontinuity
 
@@ -34,3 +37,13 @@ class Frame(Mapping[str, Any]):
     def __repr__(self) -> str:
         results = "".join(f", {name}={brief(value)}" for name, value in self._results.items())
         return f"Frame(index={self.index}, time={self.time:.3f}, source={self.source!r}{results})"
+
+    def _repr_html_(self) -> str:
+        from .._notebook import html
+
+        return html(self, self._specs or {})
+
+    def _repr_png_(self) -> bytes | None:
+        from .._notebook import pictures
+
+        return next((png for _, png in pictures(self, self._specs or {})), None)

@@ -12,7 +12,6 @@ import numpy as np
 
 from ..compiler.stages import Stage
 from ..devices.backend import Completion
-from ..devices.workers import Workers
 from ..graph.datum import Datum, Moment
 from ..graph.errors import Error, GraphError, NodeError, blame, printable
 from ..graph.operations import Control, Function
@@ -77,7 +76,7 @@ class ControlStage(HostStage[Control]):
 class FunctionStage(HostStage[Function]):
     def __init__(self, stage: Stage, session: Session, operation: Function, device: DeviceUse) -> None:
         super().__init__(stage, session, operation)
-        self._workers = Workers(self._node.name, min(operation.workers, session.depth))
+        self._workers = session.workers(self._node.name, min(operation.workers, session.depth))
         self._intake = Intake(Shelf(device, lambda size: depth_for_size(session, device.backend, size) + 1))
 
     async def start(self, ticket: Ticket) -> tuple[Completion, None]:

@@ -58,7 +58,9 @@ class Lane:
                 tensors[storage] = self.device.backend.create_subtensor(
                     self.blocks[block], offset, storage.spec.nbytes
                 )
-            return [function.instantiate() for function in plan.functions]
+            return list(
+                map(self.device.instantiate, plan.functions, (step.name for step in plan.batch.steps))
+            )
 
         self.bound[plan] = await self.device.allocate(0, 0, instantiate), tensors
         return self.bound[plan]

@@ -72,8 +72,13 @@ class Outbox:
             self._retire(self._ready.popleft())
 
     def _frame(self, ticket: Ticket) -> Frame:
-        values = {name: value.deliver() if (value := ticket.read(s)) else None for name, s in self._results}
-        return Frame(values, ticket.moment)
+        values, specs = {}, {}
+        for name, stream in self._results:
+            if value := ticket.read(stream):
+                values[name], specs[name] = value.deliver(), value.spec
+            else:
+                values[name] = None
+        return Frame(values, ticket.moment, specs)
 
     def _count(self, ticket: Ticket) -> None:
         if ticket.account is not None and ticket.error is None:

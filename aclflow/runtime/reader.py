@@ -19,6 +19,7 @@ from .account import Account, Status
 from .bridge import iterate
 from .intake import Intake
 from .mailbox import Arrival, Mailbox
+from .traced import traced_reads
 
 if TYPE_CHECKING:
     from .crew import Crew
@@ -115,7 +116,8 @@ class Reader:
         try:
             with self._resources, closing(self.source.read(self)) as captures:
                 if self._failure is None:
-                    self._pump(captures)
+                    trace = self._crew.site.trace
+                    self._pump(traced_reads(trace, self.name, captures) if trace else captures)
         except BaseException as error:
             if not self.stopping:
                 self._failure = blame(self._crew.place, error, SourceError)

@@ -123,7 +123,7 @@ class Residence:
         blocks = [backend.create_tensor(size) for size in memory.blocks]
         for storage, (block, offset) in memory.places.items():
             workspace.tensors[storage] = backend.create_subtensor(blocks[block], offset, storage.spec.nbytes)
-        workspace.functions = [function.instantiate() for function in self.segment.functions]
+        workspace.functions = list(map(self.device.instantiate, self.segment.functions, self.segment.names))
 
     async def _add_tensor(self, workspace: Workspace, storage: Storage) -> None:
         size = storage.spec.nbytes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Awaitable, Generator, Mapping
 from concurrent.futures import Future
@@ -10,7 +11,7 @@ from typing import Any, Self
 import sniffio
 import trio
 
-from ..graph.errors import Error, GraphError
+from ..graph.errors import Error, GraphError, printable
 from ..graph.params import Param
 from ..graph.stream import Stream
 from .blueprint import Blueprint
@@ -23,6 +24,8 @@ from .plan import Plan
 from .roster import unknown_source
 from .stats import Stats
 from .waking import checkpoint, completed, result_of
+
+_log = logging.getLogger("aclflow")
 
 
 class _Done:
@@ -40,7 +43,7 @@ class Run:
         self._parameters = Parameters(blueprint.params)
         self._started: Engine | None = None
         self._caller: CallerLoop | None = None
-        self._reported = False
+        self._reported = self._stopped = False
 
     @property
     def _engine(self) -> Engine:
@@ -58,6 +61,8 @@ class Run:
             raise GraphError("a run can be entered once; call graph.run() again for another")
         self._started = Engine(self._blueprint, self._options, self._parameters, self._caller)
         self._started.start()
+        if self._stopped:
+            self.stop()
         return self._started
 
     def __enter__(self) -> Self:
@@ -73,8 +78,11 @@ class Run:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         engine = self._engine
         engine.close()
-        if kind is None and engine.closing_error is not None and not self._reported:
-            raise engine.closing_error
+        if engine.closing_error is not None and not self._reported:
+            if kind is None:
+                raise engine.closing_error
+            if not issubclass(kind, Exception):  # an interrupt goes on its way, and must not hide this
+                _log.error("%s", printable(engine.closing_error))
 
     async def __aenter__(self) -> Self:
         self._caller = CallerLoop.current()
@@ -221,6 +229,18 @@ class Run:
         """The stages, their devices and what has fused, as data that can be drawn."""
         return self._engine.plan()
 
-    def explain(self) -> str:
-        """The stages, and for each size of frame seen so far, their kernels and memory."""
-        return self._engine.explain()
+    def explain(self, *, kernels: bool = False) -> str:
+        """The stages, and for each size of frame seen so far, their kernels and memory.
+
+        With `kernels`, their generated source follows.
+        """
+        return self._engine.explain(kernels)
+
+    def stop(self) -> None:
+        """End the run as leaving its block does, so that a loop over it ends, with no error.
+
+        It returns at once. Any thread or signal handler may call it, also before the run has started.
+        """
+        self._stopped = True
+        if (engine := self._started) is not None:
+            engine.started.add_done_callback(lambda _: engine.stop())

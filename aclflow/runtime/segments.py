@@ -45,6 +45,11 @@ class Segment:
     def launches(self) -> int:
         return sum(function.launches for function in self.functions)
 
+    @cached_property
+    def names(self) -> list[str]:
+        """One for each step."""
+        return [summarize(self.program.covers[step]) or "copy" for step in self.program.steps]
+
 
 class Planner:
     """Remembers segments, which hold compiled code and no memory, for all the runs of a graph."""

@@ -14,6 +14,7 @@ from .device_use import DeviceUse
 from .options import Options
 from .ticket import Ticket
 from .trace import Trace
+from .traced import TracedWorkers
 from .waking import Bell
 
 
@@ -21,12 +22,18 @@ class Session:
     """`builder` is the thread on which the run waits for drivers and compilers."""
 
     def __init__(
-        self, blueprint: Blueprint, options: Options, depth: int, caller: CallerLoop, builder: Workers
+        self,
+        blueprint: Blueprint,
+        options: Options,
+        depth: int,
+        caller: CallerLoop,
+        builder: Workers,
+        trace: Trace | None,
     ):
         self.blueprint, self.options, self.depth = blueprint, options, depth
         self.caller, self.builder = caller, builder
         self.devices: dict[Backend, DeviceUse] = {}
-        self.trace = Trace(options.trace) if options.trace else None
+        self.trace = trace
         self.tuner = Tuner(options.tune, options.tuning_file)
         self.complete = False  # the source ended, and every frame got through
         self.admitted = self.retired = 0
@@ -38,8 +45,13 @@ class Session:
     def use(self, backend: Backend) -> DeviceUse:
         """Call it on the builder."""
         if backend not in self.devices:
-            self.devices[backend] = DeviceUse(backend, self.depth, self.options.memory_limit, self.builder)
+            self.devices[backend] = DeviceUse(
+                backend, self.depth, self.options.memory_limit, self.builder, self.trace
+            )
         return self.devices[backend]
+
+    def workers(self, name: str, count: int = 1) -> Workers:
+        return TracedWorkers(self.trace, name, name, count) if self.trace else Workers(name, count)
 
     def fail(self, ticket: Ticket, error: Error) -> None:
         """A submitted frame or a client's fails alone; otherwise no later frame is worked on."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from ..compiler.stages import Stage
 from ..devices.backend import Completion
-from ..devices.workers import Workers
 from ..graph.datum import Datum
 from ..graph.errors import Error, SinkError, blame
 from ..graph.operations import Sink, Writer
@@ -16,7 +15,7 @@ from .ticket import Ticket
 class SinkStage(HostStage[Sink]):
     def __init__(self, stage: Stage, session: Session, operation: Sink) -> None:
         super().__init__(stage, session, operation)
-        self._workers = Workers(self._node.name)
+        self._workers = session.workers(self._node.name)
         self._writer: Writer | None = None
 
     async def start(self, ticket: Ticket) -> tuple[Completion, None] | None:

@@ -15,6 +15,8 @@ from ..graph.errors import Error
 from .session import Session
 from .stats import StageStats
 from .ticket import Ticket
+from .trace import Span, frame_of
+from .traced import SlotWatcher
 from .waking import completed
 
 T = TypeVar("T")
@@ -33,7 +35,7 @@ class Links:
 
     def __init__(self) -> None:
         self.inputs: list[trio.MemoryReceiveChannel[Ticket]] = []
-        self.outputs: list[trio.MemorySendChannel[Ticket]] = []
+        self.outputs: list[trio.MemorySendChannel[Ticket] | SlotWatcher] = []
 
     def follow(self, upstream: Sequence[Links], depth: int) -> None:
         for links in upstream:
@@ -138,10 +140,13 @@ class StageTask(ABC):
 
     def _account(self, ticket: Ticket, began: float, ended: float) -> None:
         self._frames += 1
-        self._busy += ended - max(began, self._busy_until)
+        self._busy += ended - (began if began > self._busy_until else self._busy_until)
         self._busy_until = ended
         if self.session.trace is not None:
-            self.session.trace.add(self.stage.name, ticket, began, ended)
+            frame = frame_of(ticket)
+            self.session.trace.add(
+                Span(began, ended, f"stage {self.stage.name}", None, f"frame {frame[1]}", frame)
+            )
 
     def stats(self, elapsed: float) -> StageStats:
         return StageStats(
