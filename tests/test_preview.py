@@ -13,12 +13,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
-import cv2
 import numpy as np
 import pytest
 from browser import ask
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
+from support import noise
 
 import aclflow
 from aclflow import Graph, GraphError, Param, Preview, SinkError, pipelines
@@ -244,9 +244,7 @@ def test_metrics_and_health_follow_the_run_and_hide_passwords():
 
 def test_stuck_viewers_hold_up_neither_the_graph_nor_its_end():
     def held():
-        return len(list(Path("/proc/self/fd").iterdir())), [
-            t for t in threading.enumerate() if "aclflow" in t.name
-        ]
+        return len(list(Path("/proc/self/fd").iterdir())), set(threading.enumerate())
 
     before = held()
     with fed(lambda s: Graph(video=s)) as (run, step):
@@ -254,7 +252,7 @@ def test_stuck_viewers_hold_up_neither_the_graph_nor_its_end():
         viewers = [socket.create_connection(address) for _ in range(3)]
         start = b"POST /pictures HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
         whole = start + b'Content-Length: 37\r\n\r\n{"seen": {"cam": null}, "width": 640}'
-        busy = cv2.randu(np.empty((360, 640, 3), np.uint8), 0, 256)
+        busy = noise((360, 640, 3))
         step(busy)
         for viewer, sent in zip(viewers, [whole * 50, whole[:-9], start], strict=True):
             viewer.sendall(sent)
@@ -262,9 +260,21 @@ def test_stuck_viewers_hold_up_neither_the_graph_nor_its_end():
         assert ask(run.preview_url, "/healthz")[0] == 200
     for viewer in viewers:
         viewer.close()
-    assert held() == before
+    after = held()
+    assert after[0] <= before[0] and after[1] <= before[1]
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(address)
+
+
+def test_malformed_requests_do_not_end_the_page():
+    upgrade = b"GET / HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\nUpgrade: h2c\r\nHTTP2-Settings: x"
+    with fed(counting) as (run, _):
+        for request in (b"\0\xff", b"GET / HTTP/1.0", upgrade):
+            with socket.create_connection(("127.0.0.1", urlsplit(run.preview_url).port), 60) as client:
+                client.sendall(request + b"\r\n\r\n")
+                while client.recv(4096):
+                    pass
+            assert ask(run.preview_url, "/healthz")[0] == 200
 
 
 def test_a_port_that_is_taken_or_wrong_is_a_clear_error(tmp_path):

@@ -48,8 +48,6 @@ class Guard:
         self._cookie = f"aclflow_{port}"  # a host's ports share their cookies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            return await self._app(scope, receive, send)
         request = HTTPConnection(scope)
 
         async def send_guarded(message: Message) -> None:

@@ -1,9 +1,8 @@
-"""The page's routes, on Hypercorn. The browser asks for each update, so a slow one is sent less and nothing queues."""
+"""The page's routes. The browser asks for each update, so a slow one is sent less and nothing queues."""
 
 from __future__ import annotations
 
 import json
-import logging
 import socket
 import time
 from collections import Counter
@@ -11,9 +10,7 @@ from collections.abc import Awaitable, Callable
 from importlib import resources
 from typing import Any
 
-import hypercorn.trio
 import trio
-from hypercorn.config import Config, Sockets
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -21,7 +18,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from ..devices.workers import Workers
 from ..graph.errors import Error, GraphError, brief
+from ..runtime.waking import result_of
+from .connections import accept
 from .guard import Guard, refusal
 from .metrics import exposition
 from .subject import Subject
@@ -37,6 +37,7 @@ _FILES = {
 }
 _MAX_BODY, _MAX_PICTURES = 1 << 16, 64
 _NARROWEST, _WIDEST = 16, 1920
+_PATIENCE_SECONDS = 0.3
 _PICTURE_SHARE = 0.1  # of one core, for all viewers together
 
 
@@ -62,7 +63,7 @@ async def _body(request: Request) -> dict[str, Any]:
     return body
 
 
-def _refuse(_: Request, error: Exception) -> Response:
+async def _refuse(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return refusal(error.status_code, error.detail)
     return refusal(400 if isinstance(error, GraphError) else 503, shown(error))
@@ -76,12 +77,12 @@ def _file(path: str, name: str, kind: str) -> Route:
 
 
 class _Routes:
-    def __init__(self, subject: Subject) -> None:
-        self._view = View(subject)
-        self._threads, self._encoder, self._rested_at = trio.CapacityLimiter(2), trio.Lock(), 0.0
+    def __init__(self, subject: Subject, workers: Workers) -> None:
+        self._view, self._workers = View(subject), workers
+        self._encoder, self._rested_at = trio.Lock(), 0.0
 
     async def _ask(self, function: Callable[..., Any], *args: object) -> Any:
-        return await trio.to_thread.run_sync(function, *args, limiter=self._threads)
+        return await result_of(self._workers.submit(function, *args))
 
     async def state(self, request: Request) -> Response:
         return _json(await self._ask(self._view.state, request.query_params.get("source")))
@@ -125,7 +126,8 @@ class _Routes:
 async def serve(
     subject: Subject, listener: socket.socket, token: str | None, stopped: Callable[[], Awaitable[None]]
 ) -> None:
-    routes = _Routes(subject)
+    workers = Workers("page", 2)  # trio's own would outlive the run
+    routes = _Routes(subject, workers)
     app = Starlette(
         routes=[
             *(_file(path, *file) for path, file in _FILES.items()),
@@ -137,15 +139,10 @@ async def serve(
         ],
         exception_handlers=dict.fromkeys([Error, HTTPException, ClientDisconnect], _refuse),
     )
-
-    class Listening(Config):
-        errorlog, include_server_header = logging.getLogger("aclflow.preview"), False
-
-        def create_sockets(self) -> Sockets:
-            return Sockets([], [listener], [])
-
-    guarded: Any = Guard(app, token, listener.getsockname()[1])
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(hypercorn.trio.serve, guarded, Listening())
-        await stopped()
-        nursery.cancel_scope.cancel()
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(accept, Guard(app, token, listener.getsockname()[1]), listener)
+            await stopped()
+            nursery.cancel_scope.cancel()
+    finally:
+        workers.close(time.monotonic() + _PATIENCE_SECONDS)
