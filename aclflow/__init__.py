@@ -1,6 +1,6 @@
 """An asynchronous streaming runtime for vision pipelines, on OpenCL, OpenGL ES and the CPU."""
 
-from . import nodes
+from . import cluster, nodes
 from ._facade import Graph, empty, register
 from .compiler.registry import Call
 from .devices.catalog import available_devices
@@ -42,6 +42,7 @@ __all__ = [
     "Stream",
     "available_devices",
     "bottleneck",
+    "cluster",
     "empty",
     "kernel",
     "nodes",

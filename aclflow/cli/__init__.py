@@ -13,10 +13,14 @@ from rich.table import Table
 
 from .. import pipelines
 from .._facade import Graph
+from ..cluster import ClusterRun
 from ..devices import catalog
 from ..graph.errors import Error
+from ..runtime.options import Options
+from ..runtime.run import Run
 from .assembly import assemble
 from .explain import explain
+from .fleet import ClusterOption, on_cluster
 from .progress import drive
 from .tune import tune
 from .watching import PreviewOption, TokenOption, preview_of, watched_graph
@@ -66,18 +70,24 @@ def run(
     trace: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Write a Chrome trace.")] = None,
     preview: PreviewOption = None,
     preview_token: TokenOption = None,
+    cluster: ClusterOption = None,
 ) -> None:
     """Run a pipeline over one source or several."""
     page = preview_of(preview, preview_token)
-    sinks, streams = assemble(pipeline, sources or [], settings or [], output, results, watched=bool(page))
-    graph = Graph(*sinks, **({} if sinks else streams))
-    if page and not output:
-        graph, page = watched_graph(sinks, streams, page)
+    words, settings = sources or [], settings or []
+    running: Run | ClusterRun
+    if cluster is None:
+        sinks, streams = assemble(pipeline, words, settings, output, results, watched=bool(page))
+        graph = Graph(*sinks, **({} if sinks else streams))
+        if page and not output:
+            graph, page = watched_graph(sinks, streams, page)
+        running = graph.run(device, trace=trace, preview=page)
+    else:
+        options = Options(device, trace=trace)
+        running = on_cluster(cluster, pipeline, words, settings, options, output, results, page)
     signal.signal(signal.SIGTERM, _terminate)
     try:
-        drive(
-            graph.run(device, trace=trace, preview=page), [path for path in (output, results, trace) if path]
-        )
+        drive(running, [path for path in (output, results, trace) if path])
     except KeyboardInterrupt:
         raise typer.Exit(_INTERRUPTED) from None
 

@@ -12,19 +12,11 @@ from typing import Any
 
 from .. import nodes as n
 from .. import pipelines
-from ..graph.errors import Error, GraphError, NodeError, blame, brief, one_of
+from .._calling import call, streams_of
+from ..graph.errors import GraphError, one_of
 from ..graph.stream import Node, Stream
 from .sources import open_sources
 from .watching import with_params
-
-
-def _call(what: str, function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
-    try:
-        return function(*args, **kwargs)
-    except Error:
-        raise
-    except Exception as error:
-        raise blame(what, error, NodeError) from error
 
 
 def _load(name: str) -> Callable[..., Any]:
@@ -37,7 +29,7 @@ def _load(name: str) -> Callable[..., Any]:
     if not Path(file).is_file():
         raise GraphError(f"there is no pipeline file {file!r}")
     sys.path.insert(0, str(Path(file).resolve().parent))  # as for a script, its neighbours can be imported
-    defined = _call(file, runpy.run_path, file, run_name="pipeline")
+    defined = call(file, runpy.run_path, file, run_name="pipeline")
     if not callable(found := defined.get(function)):
         own = [key for key, value in defined.items() if getattr(value, "__module__", None) == "pipeline"]
         raise GraphError(f"{file} has no function {function!r}" + (f"; it has {one_of(own)}" if own else ""))
@@ -84,15 +76,10 @@ def assemble(
 ) -> tuple[list[Node], dict[str, Stream]]:
     pipeline, frames = _load(name), open_sources(sources, endless=watched and not (output or results))
     arguments = _arguments(pipeline, settings)
-    given = _call(name, pipeline, frames, **(with_params(pipeline, arguments) if watched else arguments))
-    streams = {"video": given} if isinstance(given, Stream) else given
-    if not (
-        isinstance(streams, Mapping) and streams and all(isinstance(s, Stream) for s in streams.values())
-    ):
-        raise GraphError(f"{name} must return a dict from names to streams, not {brief(given)}")
+    streams = streams_of(name, pipeline, frames, with_params(pipeline, arguments) if watched else arguments)
     sinks = [n.write_video(_picture(streams), output)] if output else []
     if results:
         # The picture is not even drawn for the sake of the results; `time` gives every frame its line.
         values = {key: s for key, s in streams.items() if key != "video"}
         sinks.append(n.write_jsonl(results, {**values, "time": n.time(frames)}, images=False))
-    return sinks, dict(streams)
+    return sinks, streams

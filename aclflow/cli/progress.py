@@ -12,6 +12,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
+from ..cluster import ClusterRun
 from ..graph.errors import printable
 from ..runtime.run import Run
 from ..runtime.stats import SourceStats, Stats
@@ -19,7 +20,7 @@ from ..runtime.stats import SourceStats, Stats
 _ROWS = 20
 
 
-def drive(run: Run, files: Sequence[Path]) -> None:
+def drive(run: Run | ClusterRun, files: Sequence[Path]) -> None:
     """A run that is interrupted, or loses one of several sources, has a summary too."""
     errors = Console(stderr=True, markup=False, highlight=False, emoji=False)
     first = last = 0.0

@@ -2,37 +2,21 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-import numpy as np
-
-from ..graph.errors import GraphError, brief, one_of
-from ..graph.params import Param
 from ..graph.stream import Stream
 from ..runtime.blueprint import Blueprint
 from ..runtime.options import Options
 from ..runtime.plan import Plan
 from ..runtime.run import Run
 from ..runtime.stats import Stats
+from .controls import Controls
 from .page import Page
 from .settings import Preview
 from .subject import Control, Picture
 from .tap import OWN_STAGES, Tap
-
-
-def _by_name(params: Sequence[Param]) -> dict[str, Param]:
-    """A repeated name gets a number."""
-    named: dict[str, Param] = {}
-    for param in params:
-        if param.name:
-            name, number = str(param.name), 1
-            while name in named:
-                name = f"{param.name}#{(number := number + 1)}"
-            named[name] = param
-    return named
 
 
 class WatchedRun(Run):
@@ -41,7 +25,7 @@ class WatchedRun(Run):
     def __init__(self, blueprint: Blueprint, options: Options, picture: Stream | None = None) -> None:
         self._tap = Tap(blueprint, picture)
         super().__init__(self._tap.blueprint, options)
-        self._named = _by_name(self._blueprint.params)
+        self._controls = Controls(self._blueprint.params)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
@@ -59,21 +43,10 @@ class WatchedRun(Run):
         return replace(plan, stages=stages, edges=tuple(e for e in plan.edges if not {*e} & {*OWN_STAGES}))
 
     def controls(self, source: str | None) -> list[Control]:
-        values = self._parameters.snapshot(source or "")
-        return [
-            Control(
-                name,
-                np.asarray(values[param]).tolist(),
-                *(limit if math.isfinite(limit) else None for limit in param._limits),
-            )
-            for name, param in self._named.items()
-        ]
+        return self._controls.of(self._parameters.snapshot(source or ""))
 
     def adjust(self, values: Mapping[str, Any], source: str | None) -> None:
-        for name in values.keys() - self._named.keys():
-            valid = f"use {one_of(self._named)}" if self._named else "this graph has none with a name"
-            raise GraphError(f"no Param is named {brief(name)}; {valid}")
-        self.set({self._named[name]: value for name, value in values.items()}, source)
+        self.set({self._controls.param(name): value for name, value in values.items()}, source)
 
     def pictures(self, seen: Mapping[str, int | None], width: int) -> dict[str, Picture]:
         sources = self.stats().sources

@@ -55,6 +55,10 @@ class Reader:
     def live(self) -> bool:
         return self._mailbox.live
 
+    @property
+    def expected(self) -> int | None:
+        return self._status.expected
+
     def start(self, kind: str) -> None:
         try:
             self.opened = self._resources.enter_context(self.source.open())

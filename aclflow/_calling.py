@@ -1,0 +1,30 @@
+"""Calls a pipeline function, and checks what it gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .graph.errors import Error, GraphError, NodeError, blame, brief
+from .graph.stream import Stream
+
+
+def call(what: str, function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except Error:
+        raise
+    except Exception as error:
+        raise blame(what, error, NodeError) from error
+
+
+def streams_of(
+    name: str, pipeline: Callable[..., Any], frames: Stream, arguments: Mapping[str, object]
+) -> dict[str, Stream]:
+    given = call(name, pipeline, frames, **arguments)
+    streams = {"video": given} if isinstance(given, Stream) else given
+    if not (
+        isinstance(streams, Mapping) and streams and all(isinstance(s, Stream) for s in streams.values())
+    ):
+        raise GraphError(f"{name} must return a dict from names to streams, not {brief(given)}")
+    return dict(streams)

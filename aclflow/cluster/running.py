@@ -1,0 +1,247 @@
+"""A run on a cluster, as its caller sees it: the front ends of `Run`, over a ledger."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Awaitable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from numbers import Real
+from typing import TYPE_CHECKING, Any, Self
+
+import sniffio
+import trio
+
+from ..graph.errors import Error, GraphError, brief
+from ..graph.joins import source_of
+from ..graph.operations import Sink
+from ..graph.params import Param
+from ..graph.stream import Stream
+from ..preview.page import Page
+from ..preview.settings import Preview
+from ..runtime.frame import Frame
+from ..runtime.plan import Plan
+from ..runtime.run import _Done
+from ..runtime.stats import Stats
+from ..runtime.waking import checkpoint, completed
+from .connecting import check_address
+from .job import Job
+from .ledger import Ledger
+from .shipping import own_modules, pack
+from .showing import Showing
+from .sources import Given, checked
+from .totals import combined
+
+if TYPE_CHECKING:
+    from .staff import Staff
+
+
+TIMEOUT = 5.0
+
+
+class ClusterRun:
+    """What `cluster.run` gives. Enter it with `with` or `async with`; leaving the block ends its actors."""
+
+    def __init__(
+        self, job: Job, sources: Mapping[str, Stream], address: str, timeout: float, preview: Preview | None
+    ) -> None:
+        check_address(address)
+        if not isinstance(timeout, Real) or not 0.5 <= timeout < math.inf:
+            raise GraphError(f"timeout={brief(timeout)} is not valid; use 0.5 seconds or more")
+        if preview and preview.picture is not None:
+            raise GraphError("on a cluster the page shows the pipeline's `video`; leave picture= out")
+        self._blueprint, _ = job.build()
+        self._modules = own_modules([job.pipeline, job.sinks, *job.arguments.values()])
+        self._job = pack("the pipeline", job, self._modules)
+        self._device, self._address, self._timeout = job.options.device, address, timeout
+        self._ledger = Ledger(self._blueprint.params)
+        self._showing = Showing(self, self._ledger)
+        self._page = preview and Page(preview)
+        self._started: Staff | None = None
+        self._loop: threading.Thread | None = None
+        self._began = self._ended = 0.0
+        self._reported = False
+        for name, source in sources.items():
+            self._add(name, source)
+
+    @property
+    def _staff(self) -> Staff:
+        if self._started is None:
+            raise GraphError("the run has not started; use `with cluster.run(...) as run:` or `async with`")
+        return self._started
+
+    def _opening(self) -> AbstractContextManager[None]:
+        if self._started is not None:
+            raise GraphError("a run can be entered once; call cluster.run() again for another")
+        return self._page.opening(self._showing) if self._page else nullcontext()
+
+    def _start(self) -> Staff:
+        from .staff import Staff
+
+        sinks = any(isinstance(node.operation, Sink) for node in self._blueprint.nodes)
+        self._started = Staff(self._ledger, self._job, self._device, self._address, self._timeout, sinks)
+        return self._started
+
+    def _begin(self) -> Self:
+        if not self._ledger.posts and self._ledger.error:
+            raise self._ledger.error
+        self._began = time.perf_counter()
+        return self
+
+    def _stop(self) -> Staff:
+        self._ended = self._ended or time.perf_counter()
+        self._ledger.sealed = True
+        self._ledger.bell.ring()
+        self._staff.stop()
+        return self._staff
+
+    def __enter__(self) -> Self:
+        with self._opening():
+            staff = self._start()
+            try:
+                staff.started.result()
+                return self._begin()
+            except BaseException:
+                self._stop().finished.result()
+                raise
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        staff = self._stop()
+        if self._page:
+            self._page.close()
+        staff.finished.result()
+        self._ledger.ready.clear()
+        if kind is None and not self._reported and (error := self._ledger.closing_error):
+            raise error
+
+    async def __aenter__(self) -> Self:
+        with self._opening():
+            self._loop, staff = threading.current_thread(), self._start()
+            try:
+                await completed(staff.started)
+                return self._begin()
+            except BaseException:
+                await self._stopped()
+                raise
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            await self._stopped()
+        finally:
+            self.__exit__(kind)
+
+    async def _stopped(self) -> None:
+        with trio.CancelScope(shield=True) if sniffio.current_async_library() == "trio" else nullcontext():
+            await completed(self._stop().finished)
+
+    def _raise_failure(self) -> None:
+        if not self._reported and (error := self._ledger.failure() or self._ledger.closing_error):
+            self._reported = True
+            raise error
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Frame:
+        staff, ledger = self._staff, self._ledger
+        if self._loop is threading.current_thread():
+            raise GraphError("a plain `for` would block the event loop; after `async with`, use `async for`")
+        while (frame := ledger.take()) is None:
+            if ledger.sealed:
+                self._stop()
+                staff.finished.result()
+                self._raise_failure()
+                raise StopIteration
+            ledger.bell.block_until(ledger.has_news)
+        return frame
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Frame:
+        staff, ledger = self._staff, self._ledger
+        await checkpoint()
+        while (frame := ledger.take()) is None:
+            if ledger.sealed:
+                self._stop()
+                await completed(staff.finished)
+                self._raise_failure()
+                raise StopAsyncIteration
+            await ledger.bell.until(ledger.has_news)
+        return frame
+
+    def wait(self) -> Any:
+        """Run to the end of the sources, throwing results away. After `async with`, await it."""
+        if self._loop is not None:
+            return self._wait()
+        for _ in self:
+            pass
+        return None
+
+    async def _wait(self) -> None:
+        async for _ in self:
+            pass
+
+    def set(self, values: Mapping[Param | str, Any], source: str | None = None) -> None:
+        """Change params together, for the run or for one source. One that the pipeline makes goes by its name."""
+        params = {self._showing.param(key) if isinstance(key, str) else key: v for key, v in values.items()}
+        with self._ledger.lock:
+            if source is not None:
+                self._ledger.find(source)
+            self._ledger.parameters.set(params, source)
+
+    def _add(self, name: str, source: Given) -> None:
+        stream = checked(name, source)
+        modules = self._modules
+        if stream._origin.name == "frames":
+            modules = [*modules, *own_modules(stream._origin.options.values())]
+        self._ledger.add(
+            name, pack(f"the source {brief(name)}", stream, modules), live=source_of(stream._origin).live
+        )
+
+    def add_source(self, name: str, source: Given) -> Awaitable[None]:
+        """Give one more source to the actor that has the fewest. Awaiting it is optional."""
+        try:
+            self._add(name, source)
+        except Error as error:
+            raise error._at("add_source") from error.__cause__
+        return _Done()
+
+    def remove_source(self, name: str) -> Awaitable[None]:
+        """Stop a source, and forget it. Results that have reached this process still arrive."""
+        self._ledger.remove(name)
+        return _Done()
+
+    def placement(self) -> dict[str, str | None]:
+        """Each running source's actor, as named in `stats().devices`, or None while there is no actor."""
+        with self._ledger.lock:
+            running = [each for each in self._ledger.cameras.values() if not each.ended]
+            return {each.name: each.post and each.post.name for each in running}
+
+    def stats(self) -> Stats:
+        """`frames` is exact. What comes from the actors is about a quarter of a second old."""
+        ledger, _ = self._ledger, self._staff
+        with ledger.lock:
+            actors = {post.name: post.stats for post in ledger.posts if post.stats}
+            sources = {name: camera.stats() for name, camera in ledger.cameras.items()}
+            frames, dropped = ledger.frames, ledger.dropped + sum(each.dropped for each in actors.values())
+        return combined(actors, frames, dropped, (self._ended or time.perf_counter()) - self._began, sources)
+
+    def _planned(self) -> tuple[Plan, str]:
+        _ = self._staff
+        assert self._ledger.plan is not None
+        return self._ledger.plan
+
+    def plan(self) -> Plan:
+        """That of one actor, with the sources of all."""
+        return replace(self._planned()[0], sources=tuple(self.placement()))
+
+    def explain(self) -> str:
+        """One actor's plan, as text."""
+        return self._planned()[1]
+
+    @property
+    def preview_url(self) -> str | None:
+        return self._page.url if self._page else None
