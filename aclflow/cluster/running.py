@@ -62,7 +62,7 @@ class ClusterRun:
         self._started: Staff | None = None
         self._loop: threading.Thread | None = None
         self._began = self._ended = 0.0
-        self._reported = False
+        self._reported = self._stopped_early = False
         for name, source in sources.items():
             self._add(name, source)
 
@@ -82,6 +82,8 @@ class ClusterRun:
 
         sinks = any(isinstance(node.operation, Sink) for node in self._blueprint.nodes)
         self._started = Staff(self._ledger, self._job, self._device, self._address, self._timeout, sinks)
+        if self._stopped_early:
+            self._stop()
         return self._started
 
     def _begin(self) -> Self:
@@ -96,6 +98,12 @@ class ClusterRun:
         self._ledger.bell.ring()
         self._staff.stop()
         return self._staff
+
+    def stop(self) -> None:
+        """End the run from any thread or a signal handler. The loop over it then ends with no error."""
+        self._stopped_early = True
+        if self._started is not None:
+            self._stop()
 
     def __enter__(self) -> Self:
         with self._opening():
@@ -137,7 +145,8 @@ class ClusterRun:
             await completed(self._stop().finished)
 
     def _raise_failure(self) -> None:
-        if not self._reported and (error := self._ledger.failure() or self._ledger.closing_error):
+        failure = None if self._stopped_early else self._ledger.failure()
+        if not self._reported and (error := failure or self._ledger.closing_error):
             self._reported = True
             raise error
 
@@ -230,8 +239,8 @@ class ClusterRun:
         return combined(actors, frames, dropped, (self._ended or time.perf_counter()) - self._began, sources)
 
     def _planned(self) -> tuple[Plan, str]:
-        _ = self._staff
-        assert self._ledger.plan is not None
+        if self._ledger.plan is None:
+            raise GraphError("no actor has started; ask for the plan once the run has been entered")
         return self._ledger.plan
 
     def plan(self) -> Plan:

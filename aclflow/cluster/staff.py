@@ -53,7 +53,7 @@ class Staff:
         self._threads: dict[_Seat, threading.Thread] = {}
         self._siblings: dict[str, list[str]] = {}
         self._refusals: dict[_Seat, Error] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._joined = False
         threading.Thread(target=self._supervise, name="aclflow cluster", daemon=True).start()
 
@@ -61,11 +61,11 @@ class Staff:
         self._stopping.set()
         self._changed.set()
         if not self._joined:  # joining cannot be interrupted, and nothing has been started yet
-            self._finish()
+            self._settle(self.started, self.finished)
 
-    def _finish(self) -> None:
+    def _settle(self, *futures: Future[None]) -> None:
         with self._lock:
-            for future in (self.started, self.finished):
+            for future in futures:
                 if not future.done():
                     future.set_result(None)
 
@@ -79,7 +79,7 @@ class Staff:
         self._stopping.set()
         for thread in self._threads.values():
             thread.join()
-        self._finish()
+        self._settle(self.started, self.finished)
 
     def _keep_staffed(self) -> None:
         ledger, actor_class = self._ledger, ray.remote(Worker)
@@ -103,7 +103,7 @@ class Staff:
                     len(ledger.posts) + len(refusals) >= len(seats) or now > deadline
                 ):
                     ledger.begin()
-                    self.started.set_result(None)
+                    self._settle(self.started)
             elif len(refusals) == len(seats) and (refusals or not self.started.done()):
                 raise refusals[0] if refusals else DeviceError("no node of the cluster has a CPU to offer")
             elif now > staffed_at + _EMPTY_SECONDS:

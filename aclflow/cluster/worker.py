@@ -98,6 +98,7 @@ class Worker:
         try:
             for frame in self._run:
                 camera, frame.tag = frame.tag
+                frame._specs = {name: s for name, s in (frame._specs or {}).items() if s and s.format}
                 packed = dumps(frame)
                 del frame
                 with self._changed:
