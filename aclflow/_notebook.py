@@ -45,7 +45,7 @@ def _text(words: str) -> str:
 
 
 def _bytes(image: Array, spec: Spec) -> Array:
-    """8-bit gray, RGB or RGBA. Floats and signed numbers are stretched from their least to their greatest."""
+    """8-bit gray, RGB or RGBA. Wider numbers with no stated depth are stretched from least to greatest."""
     if spec.format not in ("gray", "rgb", "rgba"):
         format, bits, matrix, full_range = spec.coding
         source = n.frames([image], format, bits=bits, matrix=matrix, full_range=full_range)
@@ -54,7 +54,7 @@ def _bytes(image: Array, spec: Spec) -> Array:
     if image.dtype == np.uint8:
         return image
     numbers = np.nan_to_num(image.astype(np.float64), posinf=0, neginf=0)
-    low, high = (0, spec.limits[1]) if image.dtype == np.uint16 else (numbers.min(), numbers.max())
+    low, high = (0, spec.limits[1]) if spec.bits else (numbers.min(), numbers.max())
     scaled: Array = np.rint((numbers - low) * (255 / (high - low or 1))).clip(0, 255).astype(np.uint8)
     return scaled
 

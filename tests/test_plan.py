@@ -47,7 +47,7 @@ def test_the_plan_is_plain_data(ran):
     assert [(kernel.nodes, kernel.device) for kernel in fused.kernels] == [(("add", "threshold"), "cpu")]
     assert (copy.device, copy.gated, fused.gated) == ("host", True, False)
     path = {("source", fused.name), (fused.name, copy.name), (copy.name, add.name), (add.name, "results")}
-    assert {*path, (fused.name, add.name), (every.name, copy.name)} <= set(plan.edges)
+    assert {*path, (fused.name, add.name), ("source", every.name), (every.name, copy.name)} <= set(plan.edges)
     assert "secret" not in repr(plan)
 
 

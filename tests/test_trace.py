@@ -137,7 +137,7 @@ def test_a_signal_finishes_the_trace_and_the_results(tmp_path, number, status):
     (tmp_path / "endless.py").write_text(
         "import itertools, numpy\nfrom aclflow import nodes as n\n"
         "def lit(_):\n    return {'lit': n.count_nonzero(_)}\n"
-        "n.pattern = lambda count: n.frames(itertools.repeat(numpy.eye(4, dtype='uint8')), pace=True, fps=300)"
+        "n.pattern = lambda **_: n.frames(itertools.repeat(numpy.eye(4, dtype='uint8')), pace=True, fps=300)"
     )
     words = "-m aclflow run endless.py:lit --device cpu --results r.jsonl --trace t.json"
     results, deadline = tmp_path / "r.jsonl", time.monotonic() + 120
@@ -148,6 +148,7 @@ def test_a_signal_finishes_the_trace_and_the_results(tmp_path, number, status):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
     ) as process:
         while not (results.exists() and results.stat().st_size) and time.monotonic() < deadline:
+            assert process.poll() is None, process.stderr.read()
             time.sleep(0.02)
         process.send_signal(number)
         assert (process.communicate(timeout=120)[1], process.returncode) == (b"", status)

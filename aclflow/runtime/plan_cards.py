@@ -89,7 +89,7 @@ def dot(plan: Plan) -> str:
     names = {}
     for number, card in enumerate(cards(plan)):
         names[card.name] = f"n{number}"
-        title = _label(card.title + f" on {card.device}" * bool(card.device))
+        title = _label(card.title + f" · {card.device}" * bool(card.device))
         cells = [f'<td bgcolor="{colour(card.device)}"><font color="white"><b>{title}</b></font></td>']
         for row in card.rows:
             tint = f' bgcolor="{colour(row.device)}22"' * bool(row.device)

@@ -53,6 +53,8 @@ def _plan(
     edges = []
     for end, streams in reads.items():
         starts = {home.get(s._port.node, SOURCE) for s in streams} - {end}
+        if not starts and end != RESULTS:  # such as `every`, which reads only a frame's number
+            starts = {SOURCE}
         behind[end] = {end}.union(*(behind[start] for start in starts))
         # A gate gets an edge only where it begins to matter.
         gates = {home.get(gate.node, SOURCE) for s in streams for gate in s._gates} - behind[end]

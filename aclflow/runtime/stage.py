@@ -70,6 +70,7 @@ class StageTask(ABC):
     def __init__(self, stage: Stage, session: Session) -> None:
         self.stage, self.session, self.links = stage, session, Links()
         self._gates = tuple(stage.nodes[0].gates)
+        self._group = f"stage {stage.name}"  # in a trace
         self._frames, self._busy, self._busy_until = 0, 0.0, 0.0
 
     @abstractmethod
@@ -143,10 +144,7 @@ class StageTask(ABC):
         self._busy += ended - (began if began > self._busy_until else self._busy_until)
         self._busy_until = ended
         if self.session.trace is not None:
-            frame = frame_of(ticket)
-            self.session.trace.add(
-                Span(began, ended, f"stage {self.stage.name}", None, f"frame {frame[1]}", frame)
-            )
+            self.session.trace.add(Span(began, ended, self._group, None, None, frame_of(ticket)))
 
     def stats(self, elapsed: float) -> StageStats:
         return StageStats(

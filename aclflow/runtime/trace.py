@@ -17,7 +17,7 @@ from ..graph.errors import printable, redact
 from ..io.files import cannot_write
 from .ticket import Ticket
 
-KEPT_SPANS = 100_000  # few enough to write within the second in which a run ends
+KEPT_SPANS = 50_000  # few enough to write within the second in which a run ends
 _TICKS = (
     8  # to a microsecond; binary fractions add exactly, so a span never seems to pass the next one's start
 )
@@ -30,7 +30,7 @@ class Span(NamedTuple):
     ended: float
     group: str
     lane: str | None
-    name: str
+    name: str | None  # None is its frame's number
     frame: tuple[str, int] | None
 
 
@@ -78,7 +78,8 @@ class Trace:
                 end = max(start + 1, int((ended - self._began) * 1e6 * _TICKS))
                 about = f',"args":{{"source":{text(frame[0])},"frame":{frame[1]}}}' if frame else ""
                 times = f'"ts":{start / _TICKS},"dur":{(end - start) / _TICKS}'
-                yield f'{{"ph":"X","name":{text(name)},{place},{times}{about}}}'
+                title = f'"frame {frame[1]}"' if name is None and frame else text(name)
+                yield f'{{"ph":"X","name":{title},{place},{times}{about}}}'
 
 
 def _order(group: str, lane: str) -> tuple[object, ...]:
