@@ -1,4 +1,4 @@
-from . import nodes
+from . import cluster, nodes
 from ._facade import Graph, empty, register
 from .compiler.registry import Call
 from .devices.catalog import available_devices
@@ -9,7 +9,10 @@ from .graph.records import COORDINATES, DETECTION, KEYPOINT, SIZE
 from .graph.routine import Launch
 from .graph.stream import Stream
 from .nodes._kernel import kernel
+from .preview.settings import Preview
+from .runtime.bottleneck import bottleneck
 from .runtime.frame import Frame
+from .runtime.plan import Plan
 from .runtime.run import Run
 from .runtime.stats import Stats
 
@@ -28,12 +31,16 @@ __all__ = [
     "Launch",
     "NodeError",
     "Param",
+    "Plan",
+    "Preview",
     "Run",
     "SinkError",
     "SourceError",
     "Stats",
     "Stream",
     "available_devices",
+    "bottleneck",
+    "cluster",
     "empty",
     "kernel",
     "nodes",

@@ -19,6 +19,7 @@ from .account import Account, Status
 from .bridge import iterate
 from .intake import Intake
 from .mailbox import Arrival, Mailbox
+from .traced import traced_reads
 
 if TYPE_CHECKING:
     from .crew import Crew
@@ -53,6 +54,10 @@ class Reader:
     @property
     def live(self) -> bool:
         return self._mailbox.live
+
+    @property
+    def expected(self) -> int | None:
+        return self._status.expected
 
     def start(self, kind: str) -> None:
         try:
@@ -115,7 +120,8 @@ class Reader:
         try:
             with self._resources, closing(self.source.read(self)) as captures:
                 if self._failure is None:
-                    self._pump(captures)
+                    trace = self._crew.site.trace
+                    self._pump(traced_reads(trace, self.name, captures) if trace else captures)
         except BaseException as error:
             if not self.stopping:
                 self._failure = blame(self._crew.place, error, SourceError)
