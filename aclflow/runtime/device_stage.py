@@ -56,7 +56,7 @@ class DeviceStage(StageTask):
         super().__init__(stage, session)
         self.plans: dict[tuple[Spec | None, ...], list[Residence]] = {}
         self.in_use: dict[str, list[Residence]] = {}  # under a memory limit, each source's latest plan
-        self._latest: list[Residence] = []
+        self.latest: list[Residence] = []
         self.is_movable = False  # to a device where it costs less
         self._backend, self._imports = backend, imports(stage.nodes)
         self._latest_key: tuple[Spec | None, ...] | None = None
@@ -94,17 +94,17 @@ class DeviceStage(StageTask):
     async def _prepare(self, ticket: Ticket, key: tuple[Spec, ...]) -> list[Residence]:
         session = self.session
         if key != self._latest_key:
-            self._latest, self._latest_key = self.plans.get(key) or await self._plan(key), key
-            for residence in self._latest:
+            self.latest, self._latest_key = self.plans.get(key) or await self._plan(key), key
+            for residence in self.latest:
                 residence.device.tenants[residence] = residence.device.tenants.pop(residence, None)
         source = ticket.moment.source
-        if session.options.memory_limit is not None and self.in_use.get(source) is not self._latest:
+        if session.options.memory_limit is not None and self.in_use.get(source) is not self.latest:
             if self.in_use:
                 session.crowded_until = session.admitted
-            self.in_use[source] = self._latest
+            self.in_use[source] = self.latest
         if ticket.number <= session.crowded_until:
             await session.retirement.until(lambda: session.retired == ticket.number - 1)
-        return self._latest
+        return self.latest
 
     def _describe(self, ticket: Ticket, port: Port) -> Spec:
         try:
