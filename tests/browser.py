@@ -11,7 +11,7 @@ from conftest import missing
 
 _FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync --disable-dev-shm-usage --window-size=1400,1000"
+    "--disable-component-update --disable-sync --disable-dev-shm-usage --window-size=1400,1400"
 )
 
 

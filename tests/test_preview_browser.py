@@ -64,7 +64,7 @@ def visit(browser, run):
         return dict(each(".camera", sample))
 
     browser.get(f"{run.preview_url}?token={quote(TOKEN)}")
-    until(lambda: list(brightness().values()) == [255] * CAMERAS)
+    until(lambda: list(brightness().values()) == [255] * CAMERAS)  # the window has all of them in view
     assert {MARKUP, "rtsp://admin:***@gate/1", "__proto__"} <= brightness().keys()
     assert (browser.title, browser.current_url) == ("aclflow", run.preview_url)
     assert "hunter2" not in browser.page_source

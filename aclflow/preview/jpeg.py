@@ -23,7 +23,7 @@ def _bytes_of(array: Array, spec: Spec) -> Array:
         return array
     if array.dtype.kind == "u":
         bits = 16 if spec.format == "p010" else spec.bit_depth
-        return np.minimum(array >> (bits - 8), 255).astype(np.uint8)
+        return np.asarray(np.minimum(array >> (bits - 8), 255), np.uint8)
     values = np.nan_to_num(array.astype(np.float32), posinf=0, neginf=0)
     low, high = min(0.0, float(values.min())), float(values.max())
     return np.asarray(np.rint((values - low) * (255 / (high - low or 1))).clip(0, 255), np.uint8)

@@ -48,6 +48,9 @@ class Tap:
     """`blueprint` is the given one and a stage that looks at values which are on the host already."""
 
     def __init__(self, blueprint: Blueprint, picture: Stream | None) -> None:
+        from .jpeg import encode  # now, and not while the graph runs
+
+        self._encode = encode
         self._kept: dict[str, _Kept] = {}
         self._asked: set[str] = set()
         self._serials = itertools.count(time.time_ns() // 1000)  # a restarted run repeats none
@@ -119,14 +122,12 @@ class Tap:
 
     def pictures(self, seen: Mapping[str, int | None], width: int) -> dict[str, Picture]:
         """Asking also has each source's next frame drawn."""
-        from .jpeg import encode
-
         found = {}
         for source, serial in seen.items():
             self._asked.add(source)
             if (kept := self._kept.get(source)) is not None and kept.serial != serial:
                 if kept.encoded is None or kept.encoded[0] != width:
-                    kept.encoded = width, Picture(kept.serial, encode(kept.data, kept.spec, width))
+                    kept.encoded = width, Picture(kept.serial, self._encode(kept.data, kept.spec, width))
                 found[source] = kept.encoded[1]
         return found
 

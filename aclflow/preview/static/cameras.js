@@ -35,14 +35,14 @@ const showTiles = list(grid, $("#camera"), {
     const wanted = `${source.name} ${source.state}`.toLowerCase().includes(filter.value.toLowerCase());
     element.hidden = chosen === null ? !wanted : source.name !== chosen;
     element.dataset.state = $(".state", element).dataset.state = source.state;
-    const frames = number(source.frames) + (source.expected === null ? "" : ` of ${number(source.expected)}`);
-    const counts = [`${rate(source.rate)} frames/s`, `${number(source.dropped)} dropped`, `${frames} frames`];
+    const counts = [`${rate(source.rate)} frames/s`, `${number(source.dropped)} dropped`];
+    if (source.expected !== null) counts.push(`${number(source.frames)} of ${number(source.expected)}`);
     if (source.damaged) counts.push(`${number(source.damaged)} damaged`);
     if (source.reconnects) counts.push(`${number(source.reconnects)} reconnects`);
     write($(".state", element), source.state);
     write($(".counts", element), counts.join(" · "));
     write($(".problem", element), source.error ?? "");
-    write($(".note", element), source.frames ? "no picture" : "no frame yet");
+    write($(".note", element), source.frames ? "no picture yet" : "no frame yet");
   },
   remove(element, name) {
     watcher.unobserve(element);
