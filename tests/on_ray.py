@@ -1,5 +1,7 @@
 """What needs a real cluster. test_cluster.py runs these in order, in a loopback-only network namespace."""
 
+import subprocess
+import sys
 import time
 import urllib.request
 from collections import defaultdict
@@ -62,6 +64,21 @@ def test_the_command_runs_a_users_own_file(nodes, tmp_path):
     assert [footage.number_of(255 - picture) for picture in pictures] == [10, 11, 12, 13, 14]
 
 
+def test_the_command_serves_the_fleets_page_and_stops_on_sigterm(nodes):
+    words = f"-m aclflow run motion --device cpu --preview 0 --cluster {nodes.address}".split()
+    with subprocess.Popen(
+        [sys.executable, *words], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as child:
+        try:
+            url = child.stderr.readline().split()[-1]
+            with urllib.request.urlopen(url + "metrics") as page:
+                text = page.read().decode()
+        finally:
+            child.terminate()
+        assert (child.communicate()[1], child.returncode) == ("", 0)
+    assert all(nodes.holds(node, text) for node in nodes.nodes)
+
+
 def numbers(frames, offset):
     def number(picture, offset):
         if offset < 0:
@@ -90,14 +107,11 @@ async def test_cameras_outlive_a_killed_node_and_a_frozen_one(nodes, tmp_path):
     def on(node):
         return [name for name, actor in run.placement().items() if nodes.holds(node, actor)]
 
-    options = {"device": "cpu", "arguments": {"offset": offset}, "preview": 0}
+    options = {"device": "cpu", "arguments": {"offset": offset}}
     async with cluster.run(numbers, sources, nodes.address, **options) as run:
         assert [len(on(node)) for node in nodes.nodes] == [2, 2, 2]
         await until(lambda: len(seen) == 6)
         run.set({"offset": 1000}, source="live a")
-        with urllib.request.urlopen(run.preview_url + "metrics") as page:
-            text = page.read().decode()
-        assert all(actor in text for actor in run.placement().values())
 
         moves = defaultdict(int)
         for fault, node in ((nodes.kill, killed), (nodes.freeze, frozen)):

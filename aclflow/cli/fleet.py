@@ -44,7 +44,11 @@ class _RecordedRun(ClusterRun):
     _writer: JsonlWriter | None = None
 
     def __next__(self) -> Frame:
-        frame = super().__next__()
+        try:
+            frame = super().__next__()
+        except StopIteration:
+            self._writer = self._writer or JsonlWriter(self.path, [], images=False)
+            raise
         names = [name for name in frame if name != "video"]
         self._writer = self._writer or JsonlWriter(self.path, names, images=False)
         values = [frame[name] for name in names]

@@ -175,7 +175,9 @@ class Ledger:
                     camera.next_index, camera.fruitless = frame.index + 1, 0
                     post.waiting, post.waiting_bytes = post.waiting + 1, post.waiting_bytes + nbytes
                     self.ready.append((frame, camera, post, nbytes))
-            post.stats, self.plan = report.stats or post.stats, report.plan or self.plan
+            post.stats = report.stats or post.stats
+            if report.plan and (self.plan is None or (post.stats and post.stats.frames)):
+                self.plan = report.plan  # an idle actor's has no kernels
             for serial, stats in report.sources.items():
                 if camera := post.cameras.get(serial):
                     camera.latest = stats

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import sys
 import threading
@@ -19,6 +20,8 @@ _registering = threading.Lock()
 
 
 def pickler() -> Any:
+    """This is Ray's first import. Its crash handler would abort the process three seconds after a SIGTERM."""
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
     try:
         from ray import cloudpickle
     except ModuleNotFoundError as error:

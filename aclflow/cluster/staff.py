@@ -55,13 +55,19 @@ class Staff:
         self._refusals: dict[_Seat, Error] = {}
         self._lock = threading.RLock()
         self._joined = False
-        threading.Thread(target=self._supervise, name="aclflow cluster", daemon=True).start()
+        self._supervisor = threading.Thread(target=self._supervise, name="aclflow cluster", daemon=True)
+        self._supervisor.start()
+        threading.Thread(target=self._see_off, name="aclflow cluster", daemon=True).start()
 
     def stop(self) -> None:
         self._stopping.set()
         self._changed.set()
-        if not self._joined:  # joining cannot be interrupted, and nothing has been started yet
-            self._settle(self.started, self.finished)
+
+    def _see_off(self) -> None:
+        """Joining Ray cannot be interrupted, nor can a question to a frozen head, so those are left behind."""
+        self._stopping.wait()
+        self._supervisor.join(self._parting + _PARTING_SECONDS if self._joined else 0)
+        self._settle(self.started, self.finished)
 
     def _settle(self, *futures: Future[None]) -> None:
         with self._lock:
@@ -79,7 +85,6 @@ class Staff:
         self._stopping.set()
         for thread in self._threads.values():
             thread.join()
-        self._settle(self.started, self.finished)
 
     def _keep_staffed(self) -> None:
         ledger, actor_class = self._ledger, ray.remote(Worker)

@@ -12,8 +12,8 @@ from ..runtime.stats import Latency, SourceStats, StageStats, Stats
 def combined(
     actors: Mapping[str, Stats], frames: int, dropped: int, elapsed: float, sources: Mapping[str, SourceStats]
 ) -> Stats:
-    """Counts are summed, times are those of the average actor, and latency is that of the worst."""
-    every = list(actors.values())
+    """Counts are summed, times are those of the average actor at work, and latency is that of the worst."""
+    every = [each for each in actors.values() if each.frames] or list(actors.values())
 
     def average(seconds: Sequence[tuple[float, Stats]]) -> float:
         return elapsed * fmean([each / max(of.elapsed, 1e-9) for each, of in seconds] or [0])

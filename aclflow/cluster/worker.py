@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from ..devices import catalog
 from ..graph.datum import Capture
-from ..graph.errors import Error, NodeError, blame
+from ..graph.errors import Error, NodeError, SourceError, blame
 from ..graph.operations import Source, SourceContext
 from ..graph.stream import Node, Port, Stream
 from ..preview.subject import Picture
@@ -27,8 +27,10 @@ from .messages import PATIENCE, Ending, Opened, Orders, Report, is_full
 from .shipping import pack_error, pickler
 from .sources import Resumed
 
+_log = logging.getLogger("aclflow")
 _STATS_SECONDS, _PLAN_SECONDS = 0.25, 2.0
 _KEPT_LOGS = 256
+_PICTURE_SHARE = 0.1  # of one core
 _IDLE = "\0idle"
 
 
@@ -57,7 +59,7 @@ class Worker:
         self._changed = threading.Condition()
         self._error: Error | None = None
         self._closing = self._has_frames = False
-        self._stats_due = self._plan_due = 0.0
+        self._stats_due = self._plan_due = self._rested_at = 0.0
         self._relay = _Relay()
         self._encoder = ThreadPoolExecutor(1, "aclflow pictures")
         self._encoding: Future[Mapping[str, Picture]] | None = None
@@ -67,8 +69,8 @@ class Worker:
         """Make the process the actor's own: paths are relative to the caller's folder, and logs go there."""
         with suppress(OSError):
             os.chdir(folder)
-        logging.getLogger("aclflow").addHandler(self._relay)
-        logging.getLogger("aclflow").propagate = False
+        _log.addHandler(self._relay)
+        _log.propagate = False
 
     def open(self, packed: bytes, device: str) -> Opened:
         try:
@@ -118,7 +120,7 @@ class Worker:
         try:
             self._obey(orders)
         except Exception as error:
-            self._error = self._error or blame("a source cannot be started", error, Error)
+            self._error = self._error or blame("a source cannot be started", error, SourceError)
         with self._changed:
             if orders.wants_frames:
                 self._changed.wait_for(lambda: self._backlog, PATIENCE)
@@ -131,7 +133,11 @@ class Worker:
         if report.frames and not self._has_frames:  # only now does the plan have kernels
             self._has_frames, self._stats_due, self._plan_due = True, 0.0, 0.0
         if self._encoding and self._encoding.done():
-            report.pictures, self._encoding = self._encoding.result(), None
+            encoded, self._encoding = self._encoding, None
+            try:
+                report.pictures = encoded.result()
+            except Exception as error:
+                _log.warning("a picture cannot be shown, and the run goes on: %s", error)
         return self._describe(report)
 
     def _obey(self, orders: Orders) -> None:
@@ -148,8 +154,15 @@ class Worker:
             if not run._engine.finished.done():  # or else its own error is on the way
                 run.add_source(name, camera.stream)
                 self._cameras[serial] = camera, run._engine.roster.lobby.listed[name]
-        if orders.pictures and self._encoding is None and isinstance(run, WatchedRun):
-            self._encoding = self._encoder.submit(run.pictures, *orders.pictures)
+        if orders.pictures and self._encoding is None and time.monotonic() > self._rested_at:
+            self._encoding = self._encoder.submit(self._encode, *orders.pictures)
+
+    def _encode(self, seen: Mapping[str, int | None], width: int) -> Mapping[str, Picture]:
+        assert isinstance(self._run, WatchedRun)
+        began, spent = time.monotonic(), time.thread_time()
+        pictures = self._run.pictures(seen, width)
+        self._rested_at = began + min(2.0, (time.thread_time() - spent) / _PICTURE_SHARE)
+        return pictures
 
     def _stop(self, serial: int) -> None:
         if serial in self._cameras:
