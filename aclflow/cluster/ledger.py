@@ -21,7 +21,7 @@ from .records import Camera, Post
 from .shipping import unpack_error
 
 _log = logging.getLogger("aclflow")
-_CALLS_A_SECOND = 250  # to all actors together, unless their backlogs fill sooner
+_CALLS_A_SECOND = 100  # to all actors together, unless their backlogs fill sooner
 _MOST_FRUITLESS = 5
 _KEPT_ENDED = 256
 
