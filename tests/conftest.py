@@ -1,6 +1,7 @@
 """Devices and data. Outside CI, what is missing is skipped with a reason; in CI it is a failure."""
 
 import os
+import signal
 from functools import cache
 from pathlib import Path
 
@@ -25,6 +26,9 @@ settings.load_profile("quick")
 
 # With more threads, OpenCV's HOG detector can pair its boxes with the wrong scores.
 cv2.setNumThreads(1)
+
+# A shell starts background jobs with Ctrl-C ignored, which the processes that tests interrupt would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 ROOT = Path(__file__).parent.parent
 os.environ["ACLFLOW_TUNING_FILE"] = str(ROOT / "tests" / "absent.json")  # not the developer's own results
