@@ -6,6 +6,7 @@ A network's launches would keep a source's thread from reading, so that no frame
 from __future__ import annotations
 
 import ctypes
+from functools import cache
 from typing import Any
 
 import pyopencl as cl
@@ -13,8 +14,12 @@ import pyopencl as cl
 from ..graph.errors import DeviceError
 
 _Sizes = ctypes.c_size_t * 3
-# Looking in pyopencl's own library finds the loader that it is linked with.
-_enqueue = ctypes.CDLL(cl._cl.__file__).clEnqueueNDRangeKernel
+
+
+@cache
+def _enqueue() -> Any:
+    """Looking in pyopencl's own library finds the loader that it is linked with."""
+    return ctypes.CDLL(cl._cl.__file__).clEnqueueNDRangeKernel
 
 
 class QuietLaunch:
@@ -31,5 +36,5 @@ class QuietLaunch:
         )
 
     def __call__(self, queue: Any) -> None:
-        if status := _enqueue(ctypes.c_void_p(queue.int_ptr), *self._arguments):
+        if status := _enqueue()(ctypes.c_void_p(queue.int_ptr), *self._arguments):
             raise DeviceError(f"a kernel could not be launched: {cl.status_code.to_string(status, '%d')}")
