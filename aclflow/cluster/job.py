@@ -61,7 +61,7 @@ class Job:
 
     def _sinks(self, frames: Stream, streams: Mapping[str, Stream]) -> list[Node]:
         made = () if self.sinks is None else call("sinks=", self.sinks, frames, streams)
-        return list(made) if isinstance(made, Iterable) and not isinstance(made, Stream) else [made]  # type: ignore[list-item]
+        return list(made) if isinstance(made, Iterable) and not isinstance(made, Stream) else [made]
 
     def _travelling(self, streams: Mapping[str, Stream], has_sinks: bool) -> Iterable[str]:
         if self.results is None:

@@ -8,7 +8,6 @@ import time
 from collections.abc import Awaitable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
 import sniffio
@@ -48,7 +47,7 @@ class ClusterRun:
         self, job: Job, sources: Mapping[str, Stream], address: str, timeout: float, preview: Preview | None
     ) -> None:
         check_address(address)
-        if not isinstance(timeout, Real) or not 0.5 <= timeout < math.inf:
+        if not isinstance(timeout, int | float) or not 0.5 <= timeout < math.inf:
             raise GraphError(f"timeout={brief(timeout)} is not valid; use 0.5 seconds or more")
         if preview and preview.picture is not None:
             raise GraphError("on a cluster the page shows the pipeline's `video`; leave picture= out")
@@ -227,7 +226,7 @@ class ClusterRun:
         """Each running source's actor, as named in `stats().devices`, or None while there is no actor."""
         with self._ledger.lock:
             running = [each for each in self._ledger.cameras.values() if not each.ended]
-            return {each.name: each.post and each.post.name for each in running}
+            return {each.name: each.post.name if each.post else None for each in running}
 
     def stats(self) -> Stats:
         """`frames` is exact. What comes from the actors is about a quarter of a second old."""

@@ -72,8 +72,10 @@ def pack(what: str, value: object, modules: Iterable[ModuleType]) -> bytes:
             ) from error
 
 
-def pack_error(error: Error) -> bytes:
+def pack_error(error: Error | None) -> bytes | None:
     """Pickle leaves a cause out, and some causes cannot be pickled or rebuilt."""
+    if error is None:
+        return None
     with suppress(Exception):
         pickle.loads(packed := bytes(pickler().dumps((error, error.__cause__))))
         return packed
@@ -81,7 +83,8 @@ def pack_error(error: Error) -> bytes:
 
 
 def unpack_error(packed: bytes, actor: str) -> Error:
-    pair: tuple[Error, BaseException | None] = pickle.loads(packed)
-    error, error.__cause__ = pair
+    error, cause = pickle.loads(packed)
+    assert isinstance(error, Error)
+    error.__cause__ = cause
     error.add_note(f"It happened on {actor}.")
     return error

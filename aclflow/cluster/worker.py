@@ -129,7 +129,7 @@ class Worker:
                 self._changed.notify_all()
             if not self._backlog:
                 report.endings = [ending for serial in list(self._cameras) if (ending := self._end(serial))]
-                report.error = self._error and pack_error(self._error)
+                report.error = pack_error(self._error)
         if report.frames and not self._has_frames:  # only now does the plan have kernels
             self._has_frames, self._stats_due, self._plan_due = True, 0.0, 0.0
         if self._encoding and self._encoding.done():
@@ -177,7 +177,7 @@ class Worker:
             return None
         stats = account.stats(time.perf_counter())
         self._stop(serial)
-        return Ending(serial, stats, camera.error and pack_error(camera.error), camera.live)
+        return Ending(serial, stats, pack_error(camera.error), camera.live)
 
     def _describe(self, report: Report) -> Report:
         now = time.perf_counter()
@@ -200,5 +200,4 @@ class Worker:
         self._run._engine.close()
         self._pump.join()
         self._encoder.shutdown()
-        error = self._run._engine.closing_error
-        return replace(report, error=error and pack_error(error))
+        return replace(report, error=pack_error(self._run._engine.closing_error))
