@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import statistics
+import threading
 import time
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from streams import rate
 from workloads import LEVEL, edges, opencv_edges, pictures, pinned
 
-from aclflow import Graph
+from aclflow import Graph, Item
 from aclflow import nodes as n
 
 STREAMS = 4
@@ -57,14 +58,19 @@ def torch_results(compiled, inputs):
             result.copy_(compiled(on_device.copy_(source, non_blocking=True)), non_blocking=True)
 
 
-def latency(arrays, device, count=3000):
-    """Seconds from handing a frame over to holding its result, with one in flight: median and 99th percentile."""
-    seconds = []
-    with Graph(mask=edges(n.input("image"))).run(device, depth=1) as run:
+def latency(arrays, copy, count=2000):
+    """Seconds from a source's giving a frame to the caller's holding its result: median and 99th percentile."""
+    seconds, taken = [], threading.Semaphore()
+
+    def camera():
         for image in itertools.islice(itertools.cycle(arrays), count):
-            began = time.perf_counter()
-            run.submit(image=image)
-            seconds.append(time.perf_counter() - began)
+            taken.acquire()
+            yield Item(image, tag=time.perf_counter())
+
+    with Graph(mask=edges(n.frames(camera, copy=copy))).run("cl", depth=1) as run:
+        for frame in run:
+            seconds.append(time.perf_counter() - frame.tag)
+            taken.release()
     return np.percentile(seconds[100:], [50, 99])
 
 
@@ -96,7 +102,7 @@ if __name__ == "__main__":
     print(torch.cuda.get_device_name(), "PyTorch", torch.__version__)
     for label, each in rates.items():
         print(f"{label:20} {each:8,.0f} frames/s {each / rates['torch.compile']:5.2f}x")
-    median, tail = latency(pictures("gray", 1920, 1080), "cl") * 1e3
-    print(
-        f"one frame in flight, from an ordinary array: median {median:.2f} ms, 99th percentile {tail:.2f} ms"
-    )
+    inputs = pictures("gray", 1920, 1080)
+    for label, arrays, copy in ("pinned", pinned(inputs, "cl"), False), ("ordinary arrays", inputs, True):
+        median, tail = latency(arrays, copy) * 1e3
+        print(f"one frame in flight, {label}: median {median:.2f} ms, 99th percentile {tail:.2f} ms")

@@ -4,6 +4,7 @@ import argparse
 import itertools
 import time
 
+import cv2
 import numpy as np
 from workloads import edges, pictures
 
@@ -51,16 +52,17 @@ def against_single_devices(seconds=0.5, rounds=3):
 def overlap(seconds=1.0, width=1920, height=1080):
     """Milliseconds a frame for each stage of a chain alone, and for the chain."""
     inputs = pictures("gray", width, height)
+    cv2.setNumThreads(1)
 
     def blurs(s, device):
-        for _ in range(3):
+        for _ in range(8):
             s = n.median(s, size=5, device=device)
         return s
 
     stages = {
         "cl": lambda s: blurs(s, "cl"),
         "gles": lambda s: blurs(s, "gles"),
-        "cpu": lambda s: n.threshold(s, 100, device="cpu"),
+        "cpu": lambda s: n.map(lambda image: cv2.medianBlur(image, 5), s),
     }
 
     def chain(names):
@@ -71,7 +73,7 @@ def overlap(seconds=1.0, width=1920, height=1080):
 
     times = {name: 1e3 / chain([name])[0] for name in stages}
     together, result = chain(stages)
-    expected = n.threshold(blurs(blurs(n.input("image"), None), None), 100)
+    expected = n.median(blurs(blurs(n.input("image"), None), None), size=5)
     np.testing.assert_equal(result[0], Graph(result=expected).apply(image=inputs[0], device="cl")["result"])
     return times | {"sum": sum(times.values()), "together": 1e3 / together}
 

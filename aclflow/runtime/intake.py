@@ -20,14 +20,16 @@ from .residence import is_small
 from .ticket import Value
 
 _KEPT_SIZES = 8
+_RESERVED_AT_ONCE = 8  # pinning memory is slow, and the first frames should not wait for all of it
 _Size: TypeAlias = tuple[tuple[int, ...], DType]
 
 
 @dataclass(eq=False)
 class _Stock:
     pool: Pool
+    owed: int  # of its reserve
     users: int = 0
-    leases: int = 0
+    repeats: bool = False
 
 
 class Shelf:
@@ -42,7 +44,8 @@ class Shelf:
 
     def join(self, size: _Size) -> _Stock:
         if size not in self._stocks:
-            self._stocks[size] = _Stock(Pool(self.device.allocator, *size, SPARE_BYTES))
+            pool = Pool(self.device.allocator, *size, SPARE_BYTES)
+            self._stocks[size] = _Stock(pool, self._reserve(pool.nbytes) + 1)
         self._stocks[size].users += 1
         return self._stocks[size]
 
@@ -52,10 +55,11 @@ class Shelf:
             self._stocks.pop(size).pool.close()
 
     def lease(self, stock: _Stock) -> Array:
-        stock.leases += 1
-        if count := self._reserve(stock.pool.nbytes) if stock.leases == 2 else stock.pool.empty:
-            stock.pool.grow(count, reserve=stock.leases <= 2)
-            self.device.allocations += count
+        count = min(stock.owed, _RESERVED_AT_ONCE) if stock.repeats else 1
+        stock.repeats, stock.owed = True, stock.owed - count
+        if count or stock.pool.empty:
+            stock.pool.grow(count or 1, reserve=count > 0)
+            self.device.allocations += count or 1
         return stock.pool.lease()
 
 

@@ -13,7 +13,7 @@ from .stats import SourceStats
 from .waking import Bell
 
 _KEPT_ENDED = 256
-_LEAST_SHARE = 2
+_LEAST_SHARE, _AMPLE_SHARE = 2, 8
 
 
 class Lobby:
@@ -45,7 +45,7 @@ class Lobby:
             if not account.closed:
                 self.unlist(name)
                 self.in_use[name] = account
-                self._share = max(_LEAST_SHARE, self.lead // len(self.in_use))
+                self._share_out()
             return account
 
     def show(self, account: Account) -> None:
@@ -97,7 +97,7 @@ class Lobby:
         name = account.name
         del self.in_use[name]
         self.lingering -= 1
-        self._share = max(_LEAST_SHARE, self.lead // max(1, len(self.in_use)))
+        self._share_out()
         self._parameters.forget(name)
         if account.entered:
             self.departed.append(name)
@@ -109,7 +109,12 @@ class Lobby:
     def shorten(self, lead: int) -> None:
         with self.lock:
             self.lead = lead
-            self._share = max(_LEAST_SHARE, lead // max(1, len(self.in_use)))
+            self._share_out()
+
+    def _share_out(self) -> None:
+        """Where frames are cheap enough for a long lead, each source may read several for one wake-up."""
+        ample = min(_AMPLE_SHARE, self.lead // _AMPLE_SHARE)
+        self._share = max(_LEAST_SHARE, ample, self.lead // max(1, len(self.in_use)))
 
     def has_room(self, mailbox: Mailbox) -> bool:
         return mailbox.ahead < self.lead and len(mailbox.waiting) < self._share
