@@ -2,6 +2,7 @@
 
 import os
 import signal
+from collections import Counter
 from functools import cache
 from pathlib import Path
 
@@ -33,6 +34,18 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 ROOT = Path(__file__).parent.parent
 os.environ["ACLFLOW_TUNING_FILE"] = str(ROOT / "tests" / "absent.json")  # not the developer's own results
 KINDS = ("cpu", "cl", "gles")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """llvmpipe compiles slowly, so every second case of a test is heavy on `gles`. ONNX's cases all run."""
+    seen = Counter()
+    for item in items:
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        if "gles" in (str(parameters.get(name)) for name in ("device", "driver")) and "cases" not in item.fixturenames:
+            seen[item.function] += 1
+            if seen[item.function] % 2 == 0:
+                item.add_marker(pytest.mark.heavy)
 
 
 def missing(reason):

@@ -121,7 +121,8 @@ class Lobby:
 
     def offer_room(self, mailbox: Mailbox) -> None:
         """Waking a thread costs more than a small frame does, so wait until it can read several."""
-        if self.lead - mailbox.ahead > self.lead // 4 and 2 * len(mailbox.waiting) < self._share:
+        least = self.lead // 4 if mailbox.waiting else 0
+        if self.lead - mailbox.ahead > least and 2 * len(mailbox.waiting) < self._share:
             mailbox.room.ring()
 
     def put(self, arrival: Arrival) -> None:
