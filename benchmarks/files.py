@@ -73,6 +73,7 @@ def tracks_agree(ours, theirs):
 
 PIPELINES = {"motion": (motion, opencv_motion, boxes_agree), "flow": (flow, opencv_flow, tracks_agree)}
 LEAST_AGREEMENT = 0.75
+FULL_RANGE = np.rint((np.arange(256) - 16) * 255 / 219).clip(0, 255).astype(np.uint8)
 
 
 def generated_clip(folder, count=150):
@@ -107,7 +108,9 @@ def compare(name, path, *, device="cl", frames=400, rounds=3):
         results.close()
         return count / (time.perf_counter() - began)
 
-    share = agreement(*(list(itertools.islice(each, frames)) for each in (ours(), opencv(1))))
+    # Which of many weak corners are kept turns on the rounding of gray, so that check uses the same gray.
+    checked = peer(str(path), FULL_RANGE) if name == "flow" else opencv(1)
+    share = agreement(*(list(itertools.islice(each, frames)) for each in (ours(), checked)))
     assert share >= LEAST_AGREEMENT, f"{name} agrees with OpenCV on only {share:.0%} of {path}"
     trials = {
         "OpenCV": lambda: max(rate(opencv(threads)) for threads in {1, cv2.getNumberOfCPUs()}),

@@ -18,7 +18,8 @@ import time
 began = time.perf_counter()
 from aclflow import Graph, nodes as n
 imported = time.perf_counter()
-gray = n.convert(n.pattern(width=1920, height=1080), "gray")
+import numpy as np
+gray = n.frames([np.zeros((1080, 1920), np.uint8)] * 100)
 with Graph(mask=n.threshold(n.magnitude(*n.sobel(n.gaussian(gray, size=5)), norm="l1"), 100)).run({device!r}) as run:
     next(run)
     print(imported - began, time.perf_counter() - began)

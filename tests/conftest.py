@@ -42,7 +42,10 @@ def pytest_collection_modifyitems(items):
     seen = Counter()
     for item in items:
         parameters = getattr(getattr(item, "callspec", None), "params", {})
-        if "gles" in (str(parameters.get(name)) for name in ("device", "driver")) and "cases" not in item.fixturenames:
+        if (
+            "gles" in (str(parameters.get(name)) for name in ("device", "driver"))
+            and "cases" not in item.fixturenames
+        ):
             seen[item.function] += 1
             if seen[item.function] % 2 == 0:
                 item.add_marker(pytest.mark.heavy)

@@ -139,3 +139,13 @@ def test_fewer_large_frames_are_in_flight_than_small_ones(monkeypatch):
             return run.stats().devices["cpu"].peak_bytes // side**2
 
     assert (held(256), held(4096)) == (8, 2)
+
+
+def test_slow_frames_keep_few_in_flight_and_quick_ones_many(monkeypatch, every_device):
+    def most_in_flight(slow_seconds):
+        monkeypatch.setattr("aclflow.runtime.depth._SLOW_SECONDS", slow_seconds)
+        with Graph(result=n.threshold(n.frames([noise((8, 8))] * 40), 9)).run("cl") as run:
+            return max(run._engine.entrance._throttle.allowed for _ in run)
+
+    assert most_in_flight(-1) == 4
+    assert most_in_flight(1e9) >= 16

@@ -11,9 +11,10 @@ from .options import MAX_DEPTH
 from .session import Session
 
 _LIVE, _CPU = 2, 4
-_GPU = 32  # threads then wake once for many frames, which costs more than a frame's kernels
+_CPU_DRIVER, _GPU = 16, 32  # threads then wake once for many frames, since waking costs as much as kernels
 _BATCHED = 64  # two batches on the device, and the next one gathering
 _SHARED_BYTES, _OWN_BYTES = 32 << 20, 256 << 20
+_SLOW_SECONDS = 0.2
 
 
 def default_depth(blueprint: Blueprint, source: Source, backend: Backend) -> int:
@@ -21,6 +22,8 @@ def default_depth(blueprint: Blueprint, source: Source, backend: Backend) -> int
     depth = _CPU
     if backend.is_gpu:
         depth = _BATCHED if any(isinstance(node.operation, Network) for node in blueprint.nodes) else _GPU
+    elif backend.target.language == "opencl" and not source.live:
+        depth = _CPU_DRIVER
     if source.live:
         cameras = (len(source.members) or _CPU) if isinstance(source, Merge) else 1
         depth = min(depth, max(_LIVE, cameras))
@@ -35,6 +38,23 @@ def depth_for_size(session: Session, backend: Backend, nbytes: int) -> int:
     return min(
         session.depth, max(_CPU, budget // max(1, nbytes)) + _extra_workers(session.blueprint, backend)
     )
+
+
+class Throttle:
+    """Keeps few frames in flight where they are slow: more would gain nothing, and delay the end of a run."""
+
+    def __init__(self, session: Session, backend: Backend) -> None:
+        self._most = session.depth
+        self.allowed = self._least = session.options.depth or _CPU + _extra_workers(
+            session.blueprint, backend
+        )
+
+    def observe(self, seconds: float) -> None:
+        """A frame took this long from its admission to its results."""
+        if seconds > _SLOW_SECONDS:
+            self.allowed = max(self._least, self.allowed - 1)
+        elif self.allowed < self._most:
+            self.allowed += 1
 
 
 def lead_for(depth: int, backend: Backend) -> int:

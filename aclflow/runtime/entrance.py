@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from ..graph.datum import Moment
 from ..graph.spec import Spec
 from ..graph.stream import Port
-from .depth import depth_for_size, lead_for
+from .depth import Throttle, depth_for_size, lead_for
 from .device_stage import DeviceStage
 from .mailbox import Arrival
 from .parameters import Snapshot
@@ -25,6 +25,7 @@ class Entrance:
         self._lobby, self._bell = roster.lobby, roster.bell
         self._fitted_at = 0
         self._window = self._depth = session.depth
+        self._throttle = Throttle(session, roster.backend)
         self._measuring = True
         self._demanded = False
         self.waited = self._admitted_at = 0.0  # `waited` is the seconds in which some frame was waiting
@@ -34,6 +35,7 @@ class Entrance:
         ticket.values.clear()
         ticket.moment.envelope, ticket.moment.envelopes = None, ()
         ticket.retired = True
+        self._throttle.observe(ticket.finished - ticket.started)
         self._session.retired += 1
         self._session.retirement.ring()
         if self._has_news() or self._session.options.memory_limit is not None:
@@ -61,7 +63,8 @@ class Entrance:
 
     def _may_admit(self) -> bool:
         session, lobby = self._session, self._lobby
-        return bool(lobby.ready or lobby.departed) and session.admitted - session.retired < self._window
+        in_flight = session.admitted - session.retired
+        return bool(lobby.ready or lobby.departed) and in_flight < min(self._window, self._throttle.allowed)
 
     def _has_news(self) -> bool:
         return self._may_admit() or self._is_over()
