@@ -46,7 +46,7 @@ def draw(machines, path):
         axes.axvline(1, color=INK, linewidth=0.8, linestyle=":")
         axes.set_yticks(range(len(figures)), [name.replace("_", " ") for name in figures])
         axes.set(title=label, xlabel="times OpenCV's rate at 1080p")
-        axes.margins(x=0.5)
+        axes.margins(x=0.6)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)

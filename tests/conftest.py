@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections import Counter
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
@@ -38,17 +38,15 @@ KINDS = ("cpu", "cl", "gles")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """llvmpipe compiles slowly, so every second case of a test is heavy on `gles`. ONNX's cases all run."""
-    seen = Counter()
+    """Compiling is most of the suite's time, so of a test's cases the drivers run some, and the rest are heavy."""
+    cases = defaultdict(list)
     for item in items:
         parameters = getattr(getattr(item, "callspec", None), "params", {})
-        if (
-            "gles" in (str(parameters.get(name)) for name in ("device", "driver"))
-            and "cases" not in item.fixturenames
-        ):
-            seen[item.function] += 1
-            if seen[item.function] % 2 == 0:
-                item.add_marker(pytest.mark.heavy)
+        cases[item.function, str(parameters.get("device", parameters.get("driver")))].append(item)
+    for (_, kind), group in cases.items():
+        quick = {"cl": group[1::2] or group, "gles": group[::3]}.get(kind, group)
+        for item in set(group) - set(quick):
+            item.add_marker(pytest.mark.heavy)
 
 
 def missing(reason):

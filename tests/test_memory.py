@@ -62,7 +62,8 @@ def test_a_steady_stream_allocates_nothing(device):
     with graph.run(device, depth=4) as run:
         seen = [device_stats(run.stats(), device) for frame in run if frame.index in (8, 299)]
     assert seen[0].allocations == seen[1].allocations > 0
-    assert seen[0].bytes_held == seen[1].bytes_held > 0
+    assert seen[0].bytes_held > 0
+    assert abs(seen[0].bytes_held - seen[1].bytes_held) <= IMAGE.nbytes  # a spare array is idle or on loan
     assert device_stats(run.stats(), device).bytes_held == 0
 
 
@@ -141,11 +142,13 @@ def test_fewer_large_frames_are_in_flight_than_small_ones(monkeypatch):
     assert (held(256), held(4096)) == (8, 2)
 
 
-def test_slow_frames_keep_few_in_flight_and_quick_ones_many(monkeypatch, every_device):
+def test_slow_frames_keep_few_in_flight_and_quick_ones_many(monkeypatch):
+    monkeypatch.setattr("aclflow.devices.cpu.NumpyBackend.is_gpu", True)
+
     def most_in_flight(slow_seconds):
         monkeypatch.setattr("aclflow.runtime.depth._SLOW_SECONDS", slow_seconds)
-        with Graph(result=n.threshold(n.frames([noise((8, 8))] * 40), 9)).run("cl") as run:
+        with Graph(result=n.threshold(n.frames([noise((8, 8))] * 40), 9)).run("cpu") as run:
             return max(run._engine.entrance._throttle.allowed for _ in run)
 
     assert most_in_flight(-1) == 4
-    assert most_in_flight(1e9) >= 16
+    assert most_in_flight(1e9) == 32

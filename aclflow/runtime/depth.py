@@ -11,7 +11,7 @@ from .options import MAX_DEPTH
 from .session import Session
 
 _LIVE, _CPU = 2, 4
-_CPU_DRIVER, _GPU = 16, 32  # threads then wake once for many frames, since waking costs as much as kernels
+_GPU = 32  # threads then wake once for many frames, since waking costs as much as kernels
 _BATCHED = 64  # two batches on the device, and the next one gathering
 _SHARED_BYTES, _OWN_BYTES = 32 << 20, 256 << 20
 _SLOW_SECONDS = 0.2
@@ -22,8 +22,6 @@ def default_depth(blueprint: Blueprint, source: Source, backend: Backend) -> int
     depth = _CPU
     if backend.is_gpu:
         depth = _BATCHED if any(isinstance(node.operation, Network) for node in blueprint.nodes) else _GPU
-    elif backend.target.language == "opencl" and not source.live:
-        depth = _CPU_DRIVER
     if source.live:
         cameras = (len(source.members) or _CPU) if isinstance(source, Merge) else 1
         depth = min(depth, max(_LIVE, cameras))
