@@ -73,7 +73,6 @@ def tracks_agree(ours, theirs):
 
 PIPELINES = {"motion": (motion, opencv_motion, boxes_agree), "flow": (flow, opencv_flow, tracks_agree)}
 LEAST_AGREEMENT = 0.75
-FULL_RANGE = np.rint((np.arange(256) - 16) * 255 / 219).clip(0, 255).astype(np.uint8)
 
 
 def generated_clip(folder, count=150):
@@ -81,6 +80,11 @@ def generated_clip(folder, count=150):
     with Graph(n.write_video(n.pattern(width=1920, height=1080, count=count), path)).run() as run:
         run.wait()
     return path
+
+
+def grays(path):
+    with Graph(gray=n.convert(n.video(path), "gray")).run() as run:
+        yield from (frame["gray"] for frame in run)
 
 
 def compare(name, path, *, device="cl", frames=400, rounds=3):
@@ -108,8 +112,8 @@ def compare(name, path, *, device="cl", frames=400, rounds=3):
         results.close()
         return count / (time.perf_counter() - began)
 
-    # Which of many weak corners are kept turns on the rounding of gray, so that check uses the same gray.
-    checked = peer(str(path), FULL_RANGE) if name == "flow" else opencv(1)
+    # Luma is not quite aclflow's gray and has other weak corners, so that check uses the same pictures.
+    checked = peer(str(path), grays(path)) if name == "flow" else opencv(1)
     share = agreement(*(list(itertools.islice(each, frames)) for each in (ours(), checked)))
     assert share >= LEAST_AGREEMENT, f"{name} agrees with OpenCV on only {share:.0%} of {path}"
     trials = {

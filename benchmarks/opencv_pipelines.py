@@ -58,15 +58,14 @@ def opencv_motion(path):
         yield regions[regions[:, 4] * step**2 >= MIN_AREA, :4] * step
 
 
-def opencv_flow(path, levels=None):
+def opencv_flow(path, grays=None):
     """Corners and where they went, for each frame. It takes the decoder's luma, and converts nothing.
 
-    `levels` is a table for that luma, which makes it the very gray that aclflow sees.
+    `grays` are pictures to use in its place.
     """
     cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)  # it warns of that on every frame
     before, nothing = None, np.empty((0, 2), np.float32)
-    for now in decoded(path, cv2.CAP_PROP_CONVERT_RGB, 0):
-        now = now if levels is None else cv2.LUT(now, levels)
+    for now in grays or decoded(path, cv2.CAP_PROP_CONVERT_RGB, 0):
         before = now if before is None else before
         origins = cv2.goodFeaturesToTrack(before, 500, 0.001, 10, useHarrisDetector=True)
         if origins is None:
