@@ -12,7 +12,6 @@ from ..compiler.memory import MemoryPlan, lifetimes
 from ..compiler.network_program import Batch, Net
 from ..compiler.program import Program
 from ..compiler.stages import Stage
-from ..devices import catalog
 from ..devices.backend import Backend, Function
 from ..devices.tuner import Tuner
 from ..graph.errors import DeviceError, Error, blame
@@ -20,7 +19,7 @@ from ..graph.settings import Table
 from ..graph.spec import Spec, plain_spec
 from ..graph.stream import Node, Port
 from ..graph.tensor import Storage, View
-from .segments import Segment
+from .segments import Segment, move_on
 
 
 @dataclass(eq=False)
@@ -47,11 +46,7 @@ class NetworkPlan:
             node, reason = next((pair for pair in obstacles if pair[1]), (None, None))
             if node is None:
                 break
-            moved.setdefault(node, f"{home.name} cannot run it: {reason}")
-            if strict or (following := catalog.next_after(home)) is None:
-                advice = ". Drop strict=True to let it move to another device" if strict else ""
-                raise DeviceError(moved[node] + advice)._at(node)
-            home = following
+            home = move_on(node, home, str(reason), moved, strict=strict)
         self._backend, self._lock = home, threading.Lock()
         self.batches = {1: self._configure(batch, tuner)}
         [single] = self.batches[1].batch.members

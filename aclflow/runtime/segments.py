@@ -86,6 +86,15 @@ def _obstacle(program: Program, backend: Backend) -> str | None:
     return next(filter(None, map(backend.validate, program.steps)), None)
 
 
+def move_on(node: Node, home: Backend, reason: str, moved: dict[Node, str], *, strict: bool) -> Backend:
+    """The device to try after `home`, which cannot run `node`. `moved` keeps the node's first reason."""
+    moved.setdefault(node, f"{home.name} cannot run it: {reason}")
+    if strict or (following := catalog.next_after(home)) is None:
+        advice = ". Drop strict=True to let it move to another device" if strict else ""
+        raise DeviceError(moved[node] + advice)._at(node)
+    return following
+
+
 def plan_whole(stage: Stage, backend: Backend, specs: Mapping[Port, Spec], tuner: Tuner) -> Segment | None:
     """The stage as one segment, if `backend` can run all of it."""
     program = _lower(stage.nodes, specs, list(stage.exports), backend)
@@ -111,11 +120,7 @@ def _plan(
             alone = _lower([node], specs, [port for port in wanted if port.node is node], home)
             if (reason := _obstacle(alone, home)) is None:
                 break
-            moved.setdefault(node, f"{home.name} cannot run it: {reason}")
-            if strict or (following := catalog.next_after(home)) is None:
-                advice = ". Drop strict=True to let it move to another device" if strict else ""
-                raise DeviceError(moved[node] + advice)._at(node)
-            home = following
+            home = move_on(node, home, reason, moved, strict=strict)
         homes[node] = home
         specs.update({port: view.spec for port, view in alone.outputs.items()})
 
