@@ -10,9 +10,9 @@ from .graph.routine import Launch
 from .graph.stream import Stream
 from .nodes._kernel import kernel
 from .preview.settings import Preview
-from .runtime.bottleneck import bottleneck
 from .runtime.frame import Frame
-from .runtime.plan import Plan
+from .runtime.reports.bottleneck import bottleneck
+from .runtime.reports.plan import Plan
 from .runtime.run import Run
 from .runtime.stats import Stats
 

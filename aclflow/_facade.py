@@ -19,13 +19,13 @@ from .graph.errors import GraphError, brief
 from .graph.operations import Sink
 from .graph.records import Array
 from .graph.stream import Node, Stream
-from .nodes import _checks as check
+from .nodes._parts import checks as check
 from .preview.settings import Preview
 from .preview.watched import ServedRun
 from .runtime.blueprint import Blueprint
 from .runtime.frame import Frame
 from .runtime.options import Options
-from .runtime.planning import plan_of_graph
+from .runtime.reports.planning import plan_of_graph
 from .runtime.run import Run
 
 

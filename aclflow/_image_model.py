@@ -15,8 +15,8 @@ from .graph.errors import GraphError, brief
 from .graph.records import Array
 from .graph.stream import Stream
 from .layers.boxes import prior_boxes
-from .nodes import _checks as check
 from .nodes._onnx import open_model
+from .nodes._parts import checks as check
 
 _MOVES = {"Cast", "Concat", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _MOVES |= {"QuantizeLinear", "DequantizeLinear"}

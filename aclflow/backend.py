@@ -3,8 +3,8 @@
 from .compiler.dialect import Dispatch
 from .compiler.kernel import Step
 from .compiler.memory import MemoryManager
-from .compiler.render import render
-from .compiler.render_numpy import HostCall, render_numpy
+from .compiler.render.bands import HostCall, render_numpy
+from .compiler.render.step import render
 from .devices.backend import (
     Allocator,
     Backend,

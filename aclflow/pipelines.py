@@ -13,9 +13,9 @@ from ._image_model import ImageModel, load_priors
 from .graph.params import Param
 from .graph.records import DETECTION, Array
 from .graph.stream import Stream
-from .nodes._build import node
-from .nodes._checks import Numbers, PathLike
 from .nodes._labels import ranked_classes
+from .nodes._parts.build import node
+from .nodes._parts.checks import Numbers, PathLike
 
 __all__ = ["classify", "detect", "edges", "flow", "motion", "stabilize"]
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from aclflow import Graph, bottleneck
 from aclflow import nodes as n
-from aclflow.runtime.stage import StageTask
+from aclflow.runtime.stages.stage import StageTask
 
 LIMIT = 0.02
 READ_EVERY = 1.0  # seconds

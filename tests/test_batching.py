@@ -11,11 +11,11 @@ from support import device_stats, finish, noise, same
 from aclflow import DeviceError, Graph, GraphError
 from aclflow import nodes as n
 from aclflow.devices import catalog
-from aclflow.devices.opencl_calls import QuietLaunch
+from aclflow.devices.opencl.calls import QuietLaunch
 from aclflow.graph.network import constant
 from aclflow.layers import formulas
 from aclflow.layers.shapes import Reshape
-from aclflow.nodes._network import network
+from aclflow.nodes._parts.network import network
 
 SCALE = noise((3, 1, 1), np.float32, seed=99)
 
@@ -95,8 +95,8 @@ async def test_no_frame_is_held_back_and_a_bad_one_fails_alone(device):
 
 
 def test_a_batch_that_is_planned_for_more_frames_than_it_holds(device, monkeypatch):
-    monkeypatch.setattr("aclflow.runtime.network_stage._SIZES", (1, 12))
-    monkeypatch.setattr("aclflow.runtime.network_stage._MOST_ON_CPU", 12)
+    monkeypatch.setattr("aclflow.runtime.stages.network._SIZES", (1, 12))
+    monkeypatch.setattr("aclflow.runtime.stages.network._MOST_ON_CPU", 12)
     arrays = [noise((1, 3, 3), np.uint8, seed) for seed in range(40)]
     frames, _, plan = finish(
         Graph(y=n.nn.flatten(n.nn.relu(n.frames(arrays)))), device, depth=12, strict=True

@@ -9,7 +9,7 @@ from support import apply, noise, same
 
 from aclflow import nodes as n
 from aclflow.backend import add_backend
-from aclflow.compiler import render
+from aclflow.compiler.render import step as render
 from aclflow.devices import catalog
 
 HEIGHT, WIDTH = 480, 560

@@ -24,7 +24,7 @@ from test_odd_files import numbers, read
 
 from aclflow import Graph, GraphError, SourceError
 from aclflow import nodes as n
-from aclflow.runtime.reader import Reader
+from aclflow.runtime.admission.reader import Reader
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ from support import apply, device_stats, finish, noise, same
 from aclflow import DETECTION, Graph, GraphError, Param
 from aclflow import nodes as n
 from aclflow.compiler.program import lower
-from aclflow.compiler.render import render
+from aclflow.compiler.render.step import render
 from aclflow.graph.routine import Target
 from aclflow.graph.spec import describe, plain_spec
-from aclflow.nodes._rows import room_for
+from aclflow.nodes._parts.rows import room_for
 
 MEAN, STD = (120, 115, 100), (60, 57, 58)
 

@@ -5,7 +5,7 @@ from support import SIZES, apply, noise, same, stream
 
 from aclflow import COORDINATES, DETECTION, KEYPOINT, GraphError, Param
 from aclflow import nodes as n
-from aclflow.nodes._font import glyphs
+from aclflow.nodes._parts.font import glyphs
 
 INK = (250, 10, 99)
 

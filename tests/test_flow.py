@@ -13,9 +13,9 @@ import aclflow
 from aclflow import Graph, Item, Param
 from aclflow import nodes as n
 from aclflow.graph.datum import Capture
-from aclflow.runtime.account import Member, Status
-from aclflow.runtime.lobby import Lobby
-from aclflow.runtime.mailbox import Arrival, Mailbox
+from aclflow.runtime.admission.account import Member, Status
+from aclflow.runtime.admission.lobby import Lobby
+from aclflow.runtime.admission.mailbox import Arrival, Mailbox
 from aclflow.runtime.parameters import Parameters
 from aclflow.runtime.waking import Bell
 
@@ -163,7 +163,7 @@ def test_a_param_changes_between_frames_with_no_compile(device, monkeypatch):
     graph = Graph(image=n.add(n.add(source, step), offsets), seen=n.map(lambda _, value: value, source, step))
     with graph.run(device, depth=2) as run:
         results = [run.submit(image=flat(10)[0])]
-        monkeypatch.setattr("aclflow.runtime.segments.lower", None)
+        monkeypatch.setattr("aclflow.runtime.stages.segments.lower", None)
         for change in (
             lambda: setattr(step, "value", 2.0),
             lambda: run.set({step: 3, offsets: np.full((4, 40), 100)}),

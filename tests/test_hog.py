@@ -10,7 +10,7 @@ from support import CV_BORDERS, SIZES, apply, noise, on, same
 
 from aclflow import DETECTION, Graph, GraphError, Param
 from aclflow import nodes as n
-from aclflow.compiler import render
+from aclflow.compiler.render import step as render
 
 # Nothing here is square, and blocks overlap by other than a cell.
 ODD = {"window": (24, 18), "block": (12, 8), "block_stride": (6, 5), "cell": (4, 4), "bins": 7}

@@ -19,7 +19,7 @@ from aclflow import Graph, GraphError, Item, Param, SourceError
 from aclflow import nodes as n
 from aclflow.graph.datum import Capture, Datum
 from aclflow.graph.operations import Sink, Source
-from aclflow.nodes._build import add_node, named_output
+from aclflow.nodes._parts.build import add_node, named_output
 
 
 def flat(*values, shape=(4, 40)):

@@ -73,11 +73,12 @@ def test_the_runtime_keeps_nothing_for_each_frame():
         tracemalloc.start()
         sizes = [
             tracemalloc.get_traced_memory()[0]
-            for frame in itertools.islice(run, 8400)
-            if frame.index % 4200 == 4199
+            for frame in itertools.islice(run, 7500)
+            if frame.index % 1500 == 0
         ]
         tracemalloc.stop()
-    assert sizes[1] - sizes[0] < 20_000
+    # A leak shows in every interval. The whole process is counted, so one interval may hold a table's resizing.
+    assert np.diff(sizes).min() < 1500 * 4
 
 
 def test_kept_results_grow_the_pool_and_return_to_it(device):
@@ -122,7 +123,7 @@ def test_a_steady_stream_under_a_limit_allocates_nothing():
 
 
 def test_large_arrays_are_copied_whole_by_several_threads(monkeypatch):
-    monkeypatch.setattr("aclflow.runtime.copying._THREADS", 3)
+    monkeypatch.setattr("aclflow.runtime.admission.copying._THREADS", 3)
     arrays = [noise((1801, 5003), seed=seed)[::-1] for seed in range(3)]
     with Graph(result=n.frames(arrays)).run("cpu") as run:
         for frame, array in zip(run, arrays, strict=True):

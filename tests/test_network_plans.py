@@ -13,13 +13,13 @@ from support import finish, noise, same
 from aclflow import DETECTION, Graph, Param
 from aclflow import nodes as n
 from aclflow.compiler.choices import Chooser
-from aclflow.compiler.network_program import Net
-from aclflow.compiler.render import render
+from aclflow.compiler.network.program import Net
+from aclflow.compiler.render.step import render
 from aclflow.devices.dispatching import ProgramCache
 from aclflow.graph.routine import Target
 from aclflow.graph.spec import plain_spec
 from aclflow.importer import onnx_runtime
-from aclflow.runtime import lanes
+from aclflow.runtime.stages import lanes
 
 MEANS = "m (float[1, 3, 4, 4] x) => (float[1, 3] y) { p = GlobalAveragePool(x) y = Flatten(p) }"
 THREADS = Path("/proc/self/task")

@@ -11,7 +11,7 @@ from support import apply, finish, noise, same
 from aclflow import Graph, GraphError
 from aclflow import nodes as n
 from aclflow.compiler.choices import Chooser
-from aclflow.compiler.network_work import StepWork, flat_spec
+from aclflow.compiler.network.work import StepWork, flat_spec
 from aclflow.devices import catalog
 from aclflow.graph.network import Placed, Symbol, constant
 from aclflow.graph.tensor import Storage

@@ -301,7 +301,7 @@ def test_apply_reuses_plans_and_shares_no_state(device, monkeypatch):
     image = n.input("image")
     graph = Graph(change=n.absdiff(image, n.previous(image)))
     graph.apply(image=noise(SHAPE), device=device)
-    monkeypatch.setattr("aclflow.runtime.segments.lower", None)
+    monkeypatch.setattr("aclflow.runtime.stages.segments.lower", None)
     assert not graph.apply(image=noise(SHAPE, seed=1), device=device)["change"].any()
 
 

@@ -7,7 +7,7 @@ from conftest import require
 from support import apply, noise, same
 
 from aclflow import nodes as n
-from aclflow.compiler import vector_text
+from aclflow.compiler.strips import vector_text
 
 
 @pytest.fixture(params=["native", "portable"])

@@ -12,7 +12,7 @@ from aclflow import Graph, Item, SourceError
 from aclflow import nodes as n
 from aclflow.graph.datum import Capture, Datum
 from aclflow.graph.operations import Source
-from aclflow.nodes._build import add_node, named_output
+from aclflow.nodes._parts.build import add_node, named_output
 
 
 def timed(times, **options):

@@ -23,7 +23,7 @@ from aclflow import Graph
 from aclflow import nodes as n
 from aclflow.backend import add_backend
 from aclflow.devices import catalog
-from aclflow.runtime import trace
+from aclflow.runtime.reports import trace
 
 IMAGES = [noise((40, 64), seed=seed) for seed in range(6)]
 SLACK = 50_000  # microseconds, for a reading of two clocks that a loaded machine interrupted

@@ -20,9 +20,11 @@ from test_nn_convolution import close, normal, reference
 from aclflow import Graph, GraphError
 from aclflow import nodes as n
 from aclflow.compiler.choices import Tunable
-from aclflow.devices import catalog, tuner, tuning_file
+from aclflow.devices import catalog
 from aclflow.devices.stopwatch import Stopwatch
-from aclflow.devices.tuning_search import MODES, Search, every_way
+from aclflow.devices.tuning import file as tuning_file
+from aclflow.devices.tuning import tuner
+from aclflow.devices.tuning.search import MODES, Search, every_way
 from aclflow.nodes import nn
 
 IMAGE = noise((75, 101))

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from aclflow.devices import tuning_file
-from aclflow.devices.tuning_file import Entry, Key
+from aclflow.devices.tuning import file as tuning_file
+from aclflow.devices.tuning.file import Entry, Key
 
 VERSION_1 = Path(__file__).with_name("tuning_version_1.json")
 TEXT = VERSION_1.read_text()

@@ -16,9 +16,9 @@ from rich.table import Column, Table
 
 from .. import pipelines
 from .._facade import Graph
-from ..devices.tuner import Tuner, spell
-from ..devices.tuning_file import Entry
-from ..devices.tuning_search import MODES
+from ..devices.tuning.file import Entry
+from ..devices.tuning.search import MODES
+from ..devices.tuning.tuner import Tuner, spell
 from ..graph.errors import Error, GraphError, SinkError, one_of
 from .assembly import assemble
 

@@ -14,7 +14,7 @@ from ..graph.errors import GraphError, brief, one_of
 from ..graph.joins import source_of
 from ..graph.operations import Control, Sink
 from ..graph.stream import Node, Stream
-from ..nodes._build import add_node, output
+from ..nodes._parts.build import add_node, output
 from ..runtime.blueprint import Blueprint
 from ..runtime.options import Options
 

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 
 from ..graph.errors import Error, GraphError, SourceError, brief, printable
 from ..graph.params import Param
+from ..runtime.admission.roster import unknown_source
 from ..runtime.frame import Frame
 from ..runtime.parameters import Parameters
-from ..runtime.plan import Plan
-from ..runtime.roster import unknown_source
+from ..runtime.reports.plan import Plan
 from ..runtime.waking import Bell
 from .messages import PATIENCE, Orders, Report, Start, is_full
 from .records import Camera, Post

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..preview.subject import Picture
-from ..runtime.plan import Plan
+from ..runtime.reports.plan import Plan
 from ..runtime.stats import SourceStats, Stats
 
 # What may wait at each end, for each actor. One result of any size always may.

@@ -21,7 +21,7 @@ from ..graph.stream import Stream
 from ..preview.page import Page
 from ..preview.settings import Preview
 from ..runtime.frame import Frame
-from ..runtime.plan import Plan
+from ..runtime.reports.plan import Plan
 from ..runtime.run import _Done
 from ..runtime.stats import Stats
 from ..runtime.waking import checkpoint, completed

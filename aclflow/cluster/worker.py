@@ -20,7 +20,7 @@ from ..graph.operations import Source, SourceContext
 from ..graph.stream import Node, Port, Stream
 from ..preview.subject import Picture
 from ..preview.watched import WatchedRun
-from ..runtime.account import Account
+from ..runtime.admission.account import Account
 from ..runtime.run import Run
 from .job import Job
 from .messages import PATIENCE, Ending, Opened, Orders, Report, is_full

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..compiler.kernel import Step
 from ..compiler.memory import Affinity, MemoryManager
-from ..compiler.render import obstacle
+from ..compiler.render.step import obstacle
 from ..graph.records import Array
 from ..graph.routine import Target
 from ..graph.settings import Argument

@@ -27,10 +27,10 @@ _LINKER_ADVICE = "PoCL links each kernel with ld: install binutils and the C lib
 def load_driver(kind: str) -> Driver:
     """Imported only when asked for, so that `cpu` needs no driver at all."""
     if kind == "cl":
-        from . import opencl
+        from .opencl import backend as opencl
 
         return opencl.list_devices, opencl.OpenCLBackend
-    from . import gles
+    from .gles import backend as gles
 
     return gles.list_devices, gles.GlesBackend
 

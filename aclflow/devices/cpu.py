@@ -9,7 +9,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from ..compiler.kernel import Step
-from ..compiler.render_numpy import HostCall, render_numpy
+from ..compiler.render.bands import HostCall, render_numpy
 from ..graph.records import Array
 from ..graph.routine import Target
 from ..graph.spec import MAX_BYTES

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..compiler.dialect import kernel_source
-from ..compiler.network_work import each_element
+from ..compiler.network.work import each_element
 from ..graph.network import Symbol, Work
 from ..graph.routine import Launch
 from . import winograd

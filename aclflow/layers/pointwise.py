@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ..compiler.dialect import kernel_source
-from ..compiler.network_work import each_element
+from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
 from ..graph.network import Application, Layer, Shape, Symbol, Work
 from ..graph.records import Array, DType

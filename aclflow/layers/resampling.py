@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..compiler.dialect import kernel_source
-from ..compiler.network_work import each_element
+from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
 from ..graph.network import Layer, Shape, Symbol, Work, constant
 from ..graph.records import Array, DType

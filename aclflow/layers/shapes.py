@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..compiler.network_layout import Copy
-from ..compiler.network_work import each_element
+from ..compiler.network.layout import Copy
+from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
 from ..graph.network import Layer, Shape, Symbol, Work
 from ..graph.records import Array, DType

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..compiler.dialect import kernel_source
-from ..compiler.network_work import each_element
+from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
 from ..graph.network import Layer, Shape, Symbol, Work
 from ..graph.records import DETECTION, Array, DType

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..compiler.dialect import kernel_source
-from ..compiler.network_work import each_element
+from ..compiler.network.work import each_element
 from ..graph.network import Symbol, Work
 from ..graph.records import Array
 from ..graph.routine import Launch

@@ -11,12 +11,12 @@ from ..graph.expr import Expr, const, make
 from ..graph.settings import real
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor, per_channel
-from . import _checks as check
-from ._build import compute, like, node
-from ._checks import Number, Numbers
-from ._elementwise import Elementwise
-from ._operands import ANY, values
-from ._overflow import exactly, is_fixed_at
+from ._parts import checks as check
+from ._parts.build import compute, like, node
+from ._parts.checks import Number, Numbers
+from ._parts.elementwise import Elementwise
+from ._parts.operands import ANY, values
+from ._parts.overflow import exactly, is_fixed_at
 
 _INTEGERS = tuple(dtype for dtype in ANY if dtype.kind != "f")
 

@@ -12,12 +12,12 @@ from ..graph.settings import whole
 from ..graph.spec import MAX_BYTES, records_spec
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor, per_channel
-from . import _checks as check
-from ._build import compute, node, records_of
-from ._checks import Number
-from ._operands import ANY, gray
-from ._runs import RUNS_PER_WORD, each_word, find_runs, words_in
-from ._strongest import MAX_CAPACITY, selection
+from ._parts import checks as check
+from ._parts.build import compute, node, records_of
+from ._parts.checks import Number
+from ._parts.operands import ANY, gray
+from ._parts.runs import RUNS_PER_WORD, each_word, find_runs, words_in
+from ._parts.strongest import MAX_CAPACITY, selection
 
 
 def _label(

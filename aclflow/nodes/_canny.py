@@ -13,15 +13,15 @@ from ..graph.settings import derived
 from ..graph.spec import image_spec
 from ..graph.stream import Stream
 from ..graph.tensor import Channel, Tensor, computed, computed_plane
-from . import _checks as check
-from ._build import array_of, compute, node
-from ._checks import Number, Numbers
-from ._colour import to_format
-from ._edges import Edges
 from ._gradients import gradients, sobel_taps
-from ._hysteresis import STRONG, WEAK, hysteresis
-from ._operands import BYTES, raw_image
-from ._rounding import nearest_quotient
+from ._parts import checks as check
+from ._parts.build import array_of, compute, node
+from ._parts.checks import Number, Numbers
+from ._parts.colour import to_format
+from ._parts.edges import Edges
+from ._parts.hysteresis import STRONG, WEAK, hysteresis
+from ._parts.operands import BYTES, raw_image
+from ._parts.rounding import nearest_quotient
 
 _TAN_22_5 = 27146  # in 65,536ths
 _SHRINK = {3: 1, 5: 1, 7: 16}  # OpenCV divides the widest gradient, so that it fits 16 bits

@@ -10,12 +10,12 @@ from ..graph.formats import FORMATS, Coding
 from ..graph.spec import MAX_CHANNELS, Spec, describe, image_spec, stated
 from ..graph.stream import Stream
 from ..graph.tensor import Channel, Plane, Tensor, computed, computed_plane
-from . import _checks as check
-from ._build import array_of, compute, like, node
-from ._coding import check_coding
-from ._colour import sample_at, to_format
-from ._depth import lowered, raised, spare_bits
-from ._operands import ANY, gray, raw_image
+from ._parts import checks as check
+from ._parts.build import array_of, compute, like, node
+from ._parts.coding import check_coding
+from ._parts.colour import sample_at, to_format
+from ._parts.depth import lowered, raised, spare_bits
+from ._parts.operands import ANY, gray, raw_image
 
 
 def _letters(format: str | None) -> str:

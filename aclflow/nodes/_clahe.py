@@ -14,10 +14,10 @@ from ..graph.settings import derived
 from ..graph.spec import Spec, plain_spec
 from ..graph.stream import Stream
 from ..graph.tensor import Channel, Domain, Tensor, computed, computed_plane
-from . import _checks as check
-from ._build import array_of, compute, node
-from ._checks import Number
-from ._operands import BYTES, gray
+from ._parts import checks as check
+from ._parts.build import array_of, compute, node
+from ._parts.checks import Number
+from ._parts.operands import BYTES, gray
 
 _MAX_TILES = 128
 _BAND_PIXELS = {"strips": 1 << 18, "tiles": 1 << 12}

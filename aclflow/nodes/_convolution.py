@@ -18,15 +18,15 @@ from ..graph.records import Array, DType
 from ..graph.settings import current, derived, table
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor, computed, per_channel
-from . import _checks as check
-from ._build import array_of, compute, like, node
-from ._checks import Number, Numbers
-from ._edges import Edges
-from ._large_convolution import large_sums
-from ._operands import PIXELS, planes, types
-from ._rounding import nearest_quotient
-from ._separable import separable, weighted
-from ._windows import check_window
+from ._parts import checks as check
+from ._parts.build import array_of, compute, like, node
+from ._parts.checks import Number, Numbers
+from ._parts.edges import Edges
+from ._parts.large_convolution import large_sums
+from ._parts.operands import PIXELS, planes, types
+from ._parts.rounding import nearest_quotient
+from ._parts.separable import separable, weighted
+from ._parts.windows import check_window
 
 _MOST_TAPS = 250  # over all channels; more take too long to compile as one expression
 _LARGEST_SUM = 1 << 29  # leaves room for rounding

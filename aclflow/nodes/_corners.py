@@ -14,14 +14,14 @@ from ..graph.settings import real, table, whole
 from ..graph.spec import image_spec
 from ..graph.stream import Stream
 from ..graph.tensor import Channel, Tensor, computed
-from . import _checks as check
-from ._build import compute, node, records_of
-from ._checks import Number
 from ._gradients import gradients, sobel_taps
-from ._operands import BYTES, gray, types
-from ._peaks import fast_points, harris_points
-from ._separable import Pass, separable
-from ._strongest import MAX_CAPACITY
+from ._parts import checks as check
+from ._parts.build import compute, node, records_of
+from ._parts.checks import Number
+from ._parts.operands import BYTES, gray, types
+from ._parts.peaks import fast_points, harris_points
+from ._parts.separable import Pass, separable
+from ._parts.strongest import MAX_CAPACITY
 
 _HALF_CIRCLE = (-3, 0), (-3, 1), (-2, 2), (-1, 3), (0, 3), (1, 3), (2, 2), (3, 1)
 _CIRCLE = *_HALF_CIRCLE, *((-dy, -dx) for dy, dx in _HALF_CIRCLE)

@@ -15,13 +15,13 @@ from ..graph.settings import table
 from ..graph.spec import plain_spec
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor, per_channel
-from . import _checks as check
-from ._build import add_node, array_of, compute, node, output
-from ._checks import Numbers
-from ._colour import network_colours
 from ._letterbox import check_normalisation
-from ._operands import check_count, raw_image, records
-from ._rows import room_for, with_rows
+from ._parts import checks as check
+from ._parts.build import add_node, array_of, compute, node, output
+from ._parts.checks import Numbers
+from ._parts.colour import network_colours
+from ._parts.operands import check_count, raw_image, records
+from ._parts.rows import room_for, with_rows
 
 _MOST_LINES = 1 << 16  # of crops along one axis of a launch, which has room for few groups
 

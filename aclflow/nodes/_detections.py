@@ -12,13 +12,13 @@ from ..graph.records import DETECTION, Array
 from ..graph.settings import real, table
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor
-from . import _checks as check
-from ._build import compute, node, records_of
-from ._candidates import LAYOUTS, candidates, head_of
-from ._checks import Number
-from ._fitting import GEOMETRY, Fitting, geometry_operand
-from ._operands import FLOATS, types, values
-from ._suppression import MAX_CONTENDERS, ranked_survivors
+from ._parts import checks as check
+from ._parts.build import compute, node, records_of
+from ._parts.candidates import LAYOUTS, candidates, head_of
+from ._parts.checks import Number
+from ._parts.fitting import GEOMETRY, Fitting, geometry_operand
+from ._parts.operands import FLOATS, types, values
+from ._parts.suppression import MAX_CONTENDERS, ranked_survivors
 
 _NO_SOURCE = np.array([1, 1, 0, 0, 0, 0, 1, 1], np.float32)
 

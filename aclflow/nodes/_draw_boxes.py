@@ -17,12 +17,12 @@ from ..graph.settings import table, whole
 from ..graph.spec import MAX_SIDE, Spec, plain_spec
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor
-from . import _checks as check
-from ._build import compute, like, node
-from ._canvas import LUMA, box_corners, check_color, ink, record_launch, rgb
-from ._checks import Numbers
-from ._font import CELL_HEIGHT, CELL_WIDTH, glyphs, spelled
-from ._operands import image, records
+from ._parts import checks as check
+from ._parts.build import compute, like, node
+from ._parts.canvas import LUMA, box_corners, check_color, ink, record_launch, rgb
+from ._parts.checks import Numbers
+from ._parts.font import CELL_HEIGHT, CELL_WIDTH, glyphs, spelled
+from ._parts.operands import image, records
 
 _COLOUR_FIELDS = {"class": "idx_class", "track": "track_id"}
 _COLOURS = 16  # a power of two, so that any whole number picks one with its low bits

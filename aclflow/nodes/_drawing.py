@@ -15,12 +15,12 @@ from ..graph.routine import routine
 from ..graph.settings import derived, real, table, whole
 from ..graph.stream import Stream
 from ..graph.tensor import Channel, Tensor, per_channel
-from . import _checks as check
-from ._build import compute, like, node
-from ._canvas import check_color, ink, nearest_pixels, record_launch
-from ._checks import Number, Numbers
-from ._masks import check_fit, mask_operand
-from ._operands import image, records
+from ._parts import checks as check
+from ._parts.build import compute, like, node
+from ._parts.canvas import check_color, ink, nearest_pixels, record_launch
+from ._parts.checks import Number, Numbers
+from ._parts.masks import check_fit, mask_operand
+from ._parts.operands import image, records
 
 _MAX_RADIUS = _MAX_THICKNESS = 255
 _LONGEST = (1 << 15) - 1  # a line's arithmetic then fits 32 bits

@@ -15,10 +15,10 @@ from ..graph.joins import Merge, Sync
 from ..graph.operations import QueueingWriter, Sink, Source, SourceContext, Writer
 from ..graph.stream import Node, Stream
 from ..io.feeds.endpoint import Address, Endpoint
-from . import _checks as check
-from ._build import add_node, node
-from ._checks import PathLike
-from ._feed_parts import Arrays, Feed, checked_endpoint, named_streams
+from ._parts import checks as check
+from ._parts.build import add_node, node
+from ._parts.checks import PathLike
+from ._parts.feed_parts import Arrays, Feed, checked_endpoint, named_streams
 
 if TYPE_CHECKING:
     import ssl

@@ -11,13 +11,13 @@ from ..graph.expr import Expr
 from ..graph.records import Array, DType
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor, computed
-from . import _checks as check
-from ._build import compute, like, node
-from ._checks import Numbers
-from ._edges import Edges
-from ._operands import planes
-from ._separable import Pass, separable, weighted
-from ._windows import MAX_SIZE
+from ._parts import checks as check
+from ._parts.build import compute, like, node
+from ._parts.checks import Numbers
+from ._parts.edges import Edges
+from ._parts.operands import planes
+from ._parts.separable import Pass, separable, weighted
+from ._parts.windows import MAX_SIZE
 
 # OpenCV's kernels for small sizes with no sigma, in 256ths.
 _SMALL_GAUSSIANS = {

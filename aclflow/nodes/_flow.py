@@ -16,8 +16,8 @@ from ..graph.spec import plain_spec
 from ..graph.state import State
 from ..graph.stream import Known, Stream
 from ..graph.tensor import Tensor
-from . import _checks as check
-from ._build import add_node, compute, like, node, output, regated
+from ._parts import checks as check
+from ._parts.build import add_node, compute, like, node, output, regated
 
 Step = Callable[..., Datum | None]
 _OPEN = Datum(True)

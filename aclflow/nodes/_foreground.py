@@ -17,12 +17,12 @@ from ..graph.spec import image_spec, plain_spec
 from ..graph.state import State
 from ..graph.stream import Stream
 from ..graph.tensor import Channel, Tensor, computed, constant_tensor, per_channel
-from . import _checks as check
-from ._build import array_of, compute, node
-from ._checks import Number
 from ._histograms import count_values
-from ._operands import BYTES, image
-from ._separable import Pass, separable
+from ._parts import checks as check
+from ._parts.build import array_of, compute, node
+from ._parts.checks import Number
+from ._parts.operands import BYTES, image
+from ._parts.separable import Pass, separable
 
 _MODEL_SIDE = 400  # cells along the longer side, so that every resolution behaves alike
 _DARK = 4  # added to both sides of a ratio, so that black pixels vote for no change

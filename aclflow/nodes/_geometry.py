@@ -15,14 +15,14 @@ from ..graph.settings import current, whole
 from ..graph.spec import MAX_SIDE
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor, per_channel
-from . import _checks as check
-from ._build import compute, like, node
-from ._checks import Number, Numbers
-from ._edges import Edges
-from ._moving import bordered, transposed
-from ._operands import ANY, planes
-from ._sampling import Sampling
-from ._transforms import from_host, transformed
+from ._parts import checks as check
+from ._parts.build import compute, like, node
+from ._parts.checks import Number, Numbers
+from ._parts.edges import Edges
+from ._parts.moving import bordered, transposed
+from ._parts.operands import ANY, planes
+from ._parts.sampling import Sampling
+from ._parts.transforms import from_host, transformed
 
 _MOST_DEGREES = 10**12
 _FLIPS = {"horizontal": (False, True), "vertical": (True, False), "both": (True, True)}

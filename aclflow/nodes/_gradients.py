@@ -16,13 +16,13 @@ from ..graph.expr import INT, Expr, convert, function, where, wrap
 from ..graph.records import DType
 from ..graph.stream import Known, Stream
 from ..graph.tensor import Tensor, computed
-from . import _checks as check
-from ._build import array_of, compute, compute_many, like, node
-from ._checks import Numbers
-from ._edges import Edges
-from ._operands import FLOATS, planes, types, values
+from ._parts import checks as check
+from ._parts.build import array_of, compute, compute_many, like, node
+from ._parts.checks import Numbers
+from ._parts.edges import Edges
+from ._parts.operands import FLOATS, planes, types, values
+from ._parts.separable import separable, weighted
 from ._pixels import matching
-from ._separable import separable, weighted
 
 _GRADIENTS = (*types("int16", "int32"), *FLOATS)
 # An odd polynomial for the arctangent from 0 to 1, in radians, highest power first.

@@ -16,10 +16,10 @@ from ..graph.settings import table
 from ..graph.spec import plain_spec
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor, constant_tensor, per_channel
-from . import _checks as check
-from ._build import array_of, compute, node, number_of
-from ._masks import mask_operand, masked_inputs, picked
-from ._operands import BYTES, gray, types
+from ._parts import checks as check
+from ._parts.build import array_of, compute, node, number_of
+from ._parts.masks import mask_operand, masked_inputs, picked
+from ._parts.operands import BYTES, gray, types
 
 _MAX_BINS = 1 << 16
 _MAX_RANGE = 1 << 30

@@ -15,17 +15,17 @@ from ..graph.settings import real
 from ..graph.spec import records_spec
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor, constant_tensor, per_channel
-from . import _checks as check
-from ._build import array_of, compute, compute_many, node, records_of
-from ._checks import Number, Numbers
-from ._edges import Edges
-from ._hog_blocks import BlockGrid, gradients
 from ._hog_model import HogModel, Weights
-from ._hog_scales import shrunk, sizes
-from ._hog_windows import Detector, Scan, passing
-from ._operands import BYTES, image
-from ._strongest import MAX_CAPACITY
-from ._suppression import MAX_CONTENDERS, suppressed
+from ._parts import checks as check
+from ._parts.build import array_of, compute, compute_many, node, records_of
+from ._parts.checks import Number, Numbers
+from ._parts.edges import Edges
+from ._parts.hog_blocks import BlockGrid, gradients
+from ._parts.hog_scales import shrunk, sizes
+from ._parts.hog_windows import Detector, Scan, passing
+from ._parts.operands import BYTES, image
+from ._parts.strongest import MAX_CAPACITY
+from ._parts.suppression import MAX_CONTENDERS, suppressed
 
 
 @node

@@ -12,7 +12,7 @@ import numpy as np
 from ..graph.errors import GraphError, brief
 from ..graph.params import Param
 from ..graph.records import Array
-from . import _checks as check
+from ._parts import checks as check
 
 NORMS = ("l1", "l2", "l2hys")
 SHARED_SUMS = 4096  # the floats in the least shared memory that a device may have

@@ -11,8 +11,8 @@ from ..graph.routine import Launch, Target, routine
 from ..graph.spec import Spec, plain_spec
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor
-from ._build import array_of, compute, node
-from ._operands import image, types
+from ._parts.build import array_of, compute, node
+from ._parts.operands import image, types
 
 _SUM_TYPES = {"u": UINT, "i": INT, "f": FLOAT}
 _GPU_BANDS = 64

@@ -18,11 +18,11 @@ from ..graph.settings import real
 from ..graph.spec import MAX_CHANNELS, Spec, describe
 from ..graph.stream import Known, Stream
 from ..graph.tensor import Tensor, computed
-from . import _checks as check
-from ._build import compute
-from ._edges import Edges
-from ._operands import ANY, each_channel, values
-from ._pixel import Pixel, Value, trace_branches
+from ._parts import checks as check
+from ._parts.build import compute
+from ._parts.edges import Edges
+from ._parts.operands import ANY, each_channel, values
+from ._parts.pixel import Pixel, Value, trace_branches
 
 NodeFunction = Callable[..., Stream]
 

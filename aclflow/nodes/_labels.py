@@ -15,9 +15,9 @@ from ..graph.stream import Stream
 from ..layers.normalization import normalize
 from ..layers.ranking import top_k
 from ..layers.shapes import reshape
-from . import _checks as check
-from ._build import add_node, node, output
-from ._network import network_many
+from ._parts import checks as check
+from ._parts.build import add_node, node, output
+from ._parts.network import network_many
 
 
 def ranked_classes(

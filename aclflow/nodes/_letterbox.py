@@ -12,13 +12,13 @@ from ..graph.records import Array
 from ..graph.spec import plain_spec
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor, computed
-from . import _checks as check
-from ._averaging import lookup
-from ._build import array_of, compute, node
-from ._checks import Numbers
-from ._colour import colour_reader
-from ._fitting import FITS, Fitting, geometry_stream
-from ._operands import each_channel, raw_image
+from ._parts import checks as check
+from ._parts.averaging import lookup
+from ._parts.build import array_of, compute, node
+from ._parts.checks import Numbers
+from ._parts.colour import colour_reader
+from ._parts.fitting import FITS, Fitting, geometry_stream
+from ._parts.operands import each_channel, raw_image
 from ._resize import WEIGHT_ONE, between
 
 FORMATS = ("rgb", "bgr", "gray")

@@ -16,11 +16,11 @@ from ..graph.records import Array
 from ..graph.spec import MAX_CHANNELS, describe, stated
 from ..graph.stream import Known, Stream
 from ..graph.tensor import Tensor, computed
-from . import _checks as check
-from ._build import compute, node
-from ._coding import check_coding
-from ._elementwise import as_array, saturated_array
-from ._operands import NUMBERS, types, values
+from ._parts import checks as check
+from ._parts.build import compute, node
+from ._parts.coding import check_coding
+from ._parts.elementwise import as_array, saturated_array
+from ._parts.operands import NUMBERS, types, values
 
 _INDICES = types("uint8", "int8", "uint16", "int16")
 

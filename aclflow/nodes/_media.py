@@ -19,9 +19,9 @@ from ..graph.records import Array
 from ..graph.stream import Stream
 from ..io import locations
 from ..io.listing import list_images
-from . import _checks as check
-from ._build import array_of, node
-from ._checks import PathLike
+from ._parts import checks as check
+from ._parts.build import array_of, node
+from ._parts.checks import PathLike
 from ._python import map as map_node
 from ._sources import Captures, _as_rgb, _source
 

@@ -13,8 +13,8 @@ from ..graph.joins import Merge, Sync, check_member, check_source
 from ..graph.operations import Control
 from ..graph.params import Param
 from ..graph.stream import Stream
-from . import _checks as check
-from ._build import add_node, like, node, output, regated
+from ._parts import checks as check
+from ._parts.build import add_node, like, node, output, regated
 from ._sources import _as_rgb
 
 

@@ -12,12 +12,12 @@ from ..graph.routine import Launch, Target, routine
 from ..graph.spec import plain_spec, records_spec
 from ..graph.stream import Known, Stream
 from ..graph.tensor import Tensor
-from . import _checks as check
-from ._build import compute_many, node, records_of
-from ._masks import mask_operand, masked_inputs, picked
-from ._operands import NUMBERS, gray
-from ._reduce import Chunks, without_halves
-from ._strongest import MAX_CAPACITY
+from ._parts import checks as check
+from ._parts.build import compute_many, node, records_of
+from ._parts.masks import mask_operand, masked_inputs, picked
+from ._parts.operands import NUMBERS, gray
+from ._parts.reduce import Chunks, without_halves
+from ._parts.strongest import MAX_CAPACITY
 
 _MOST_SHORT = (1 << 16) - 1024  # what 16 bits can count, in whole vectors
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy.typing as npt
 
-from ..compiler.network_program import input_symbol
+from ..compiler.network.program import input_symbol
 from ..graph.errors import GraphError, brief, one_of
 from ..graph.params import Param
 from ..graph.stream import Stream
-from . import _checks as check
-from ._build import node
-from ._network import network_many, param_stream
+from ._parts import checks as check
+from ._parts.build import node
+from ._parts.network import network_many, param_stream
 
 if TYPE_CHECKING:
     from ..importer.model import Model

@@ -12,11 +12,11 @@ from ..graph.settings import real, whole
 from ..graph.spec import records_spec
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor
-from . import _checks as check
-from ._build import compute, node, records_of
-from ._checks import Number
-from ._lucas_kanade import LIMITS, track_level
-from ._operands import BYTES, gray, records
+from ._parts import checks as check
+from ._parts.build import compute, node, records_of
+from ._parts.checks import Number
+from ._parts.lucas_kanade import LIMITS, track_level
+from ._parts.operands import BYTES, gray, records
 from ._pyramids import halved
 
 _MAX_WINDOW = 127

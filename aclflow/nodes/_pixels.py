@@ -18,14 +18,14 @@ from ..graph.settings import real, whole
 from ..graph.spec import describe, plain_spec
 from ..graph.stream import Known, Stream
 from ..graph.tensor import Channel, Tensor, computed, per_channel
-from . import _checks as check
-from ._build import array_of, compute, like, node
-from ._checks import Number, Numbers
-from ._coding import check_coding
-from ._colour import to_coding, to_format
-from ._levels import compared
-from ._operands import ANY, NUMBERS, check_count, each_channel, image, raw_image, values
-from ._overflow import OVERFLOWS, exactly, fitted, is_fixed_at, precision
+from ._parts import checks as check
+from ._parts.build import array_of, compute, like, node
+from ._parts.checks import Number, Numbers
+from ._parts.coding import check_coding
+from ._parts.colour import to_coding, to_format
+from ._parts.levels import compared
+from ._parts.operands import ANY, NUMBERS, check_count, each_channel, image, raw_image, values
+from ._parts.overflow import OVERFLOWS, exactly, fitted, is_fixed_at, precision
 
 _MASK = np.dtype(np.uint8)
 

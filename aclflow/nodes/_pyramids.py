@@ -17,11 +17,11 @@ from ..graph.expr import Expr, X, Y, uniform, where
 from ..graph.records import DType
 from ..graph.stream import Stream
 from ..graph.tensor import Channel, Tensor, computed, computed_plane, per_channel
-from . import _checks as check
-from ._build import array_of, compute, compute_many, like, node
-from ._operands import FLOATS, NUMBERS, planes, types
+from ._parts import checks as check
+from ._parts.build import array_of, compute, compute_many, like, node
+from ._parts.operands import FLOATS, NUMBERS, planes, types
+from ._parts.separable import Pass, separable, weighted
 from ._resize import resized
-from ._separable import Pass, separable, weighted
 
 _BINOMIAL = (1, 4, 6, 4, 1)
 _BORDERS = {"reflect": REFLECT, "replicate": REPLICATE, "undefined": REFLECT}

@@ -10,8 +10,8 @@ from ..graph.formats import check_format
 from ..graph.operations import Function
 from ..graph.params import Param
 from ..graph.stream import Stream
-from . import _checks as check
-from ._build import add_node, node, output
+from ._parts import checks as check
+from ._parts.build import add_node, node, output
 
 _MAX_WORKERS = 256
 

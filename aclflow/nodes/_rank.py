@@ -16,15 +16,15 @@ from ..graph.expr import Expr, where
 from ..graph.records import Array
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor, computed
-from . import _checks as check
-from ._build import compute, like, node
-from ._checks import Numbers
-from ._edges import Edges
-from ._large_median import large_median
-from ._networks import in_order, ranked
-from ._operands import NUMBERS, planes
-from ._separable import Pass, separable
-from ._windows import MAX_SIZE, by_columns, check_window
+from ._parts import checks as check
+from ._parts.build import compute, like, node
+from ._parts.checks import Numbers
+from ._parts.edges import Edges
+from ._parts.large_median import large_median
+from ._parts.operands import NUMBERS, planes
+from ._parts.separable import Pass, separable
+from ._parts.sorting_networks import in_order, ranked
+from ._parts.windows import MAX_SIZE, by_columns, check_window
 
 _LARGEST_NETWORK = 150  # cells, over all channels; larger ones take too long to compile
 _TALLEST_COLUMN = 15

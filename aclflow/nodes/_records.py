@@ -13,9 +13,9 @@ from ..graph.records import keep_strongest
 from ..graph.spec import plain_spec, records_spec
 from ..graph.stream import Known, Stream
 from ..graph.tensor import Tensor, computed
-from . import _checks as check
-from ._build import add_node, compute, node, number_of, output
-from ._strongest import MAX_CAPACITY
+from ._parts import checks as check
+from ._parts.build import add_node, compute, node, number_of, output
+from ._parts.strongest import MAX_CAPACITY
 
 
 @node

@@ -11,10 +11,10 @@ from ..graph.expr import INT, Expr, X, Y, convert, make, uniform
 from ..graph.records import Array
 from ..graph.stream import Stream
 from ..graph.tensor import Channel, Tensor, computed, computed_plane, per_channel
-from . import _checks as check
-from ._averaging import averaged, lookup
-from ._build import compute, like, node
-from ._operands import ANY, PIXELS, planes
+from ._parts import checks as check
+from ._parts.averaging import averaged, lookup
+from ._parts.build import compute, like, node
+from ._parts.operands import ANY, PIXELS, planes
 
 WEIGHT_ONE = 1 << 11  # OpenCV's fixed point for resizing bytes
 

@@ -22,12 +22,12 @@ from ..graph.stream import Node, Port, Stream
 from ..graph.tensor import Tensor
 from ..io.jsonl import JsonlWriter
 from ..io.naming import PathPattern
-from . import _checks as check
-from ._build import add_node, array_of, compute, node, output
-from ._checks import PathLike
-from ._colour import recoded
 from ._flow import when
-from ._operands import raw_image, types
+from ._parts import checks as check
+from ._parts.build import add_node, array_of, compute, node, output
+from ._parts.checks import PathLike
+from ._parts.colour import recoded
+from ._parts.operands import raw_image, types
 
 _CONTAINERS = {
     ".mp4": "mp4",

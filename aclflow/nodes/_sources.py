@@ -17,10 +17,10 @@ from ..graph.spec import image_spec
 from ..graph.stream import Known, Stream
 from ..graph.tensor import Tensor
 from ..io.scene import Scene
-from . import _checks as check
-from ._build import add_node, array_of, compute, known_from, like, node, output
-from ._coding import check_coding
-from ._colour import to_format
+from ._parts import checks as check
+from ._parts.build import add_node, array_of, compute, known_from, like, node, output
+from ._parts.coding import check_coding
+from ._parts.colour import to_format
 
 Captures = Generator[Capture, None, None]
 _RESERVED_INPUTS = ("device", "fuse", "strict", "memory_limit", "tune", "tuning_file")

@@ -15,10 +15,10 @@ from ..graph.spec import plain_spec
 from ..graph.state import State
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor, computed, constant_tensor
-from . import _checks as check
-from ._build import compute, known_from, node
-from ._checks import Number
-from ._operands import ANY, FLOATS, raw_image, records, values
+from ._parts import checks as check
+from ._parts.build import compute, known_from, node
+from ._parts.checks import Number
+from ._parts.operands import ANY, FLOATS, raw_image, records, values
 
 _MATRIX = plain_spec((2, 3), np.float32)
 _GUESSES = 256  # enough to draw two good pairs when only one in five is good

@@ -10,10 +10,10 @@ from ..graph.routine import Launch, Target, routine
 from ..graph.spec import plain_spec
 from ..graph.stream import Known, Stream
 from ..graph.tensor import Tensor
-from ._build import compute, compute_many, node, number_of
-from ._masks import mask_operand, masked_inputs, nonzero_bytes, picked
-from ._operands import ANY, NUMBERS, image
-from ._reduce import Chunks, without_halves
+from ._parts.build import compute, compute_many, node, number_of
+from ._parts.masks import mask_operand, masked_inputs, nonzero_bytes, picked
+from ._parts.operands import ANY, NUMBERS, image
+from ._parts.reduce import Chunks, without_halves
 
 _LANES = 128  # bytes counted side by side, each up to 255
 _MOST_SQUARES = 1 << 16  # squared bytes that 32 bits can sum

@@ -16,11 +16,11 @@ from ..graph.settings import real
 from ..graph.state import State
 from ..graph.stream import Known, Stream
 from ..graph.tensor import Tensor, computed, constant_tensor, per_channel
-from . import _checks as check
-from ._build import Operand, compute, node
-from ._checks import Number
-from ._operands import PIXELS, types, values
-from ._overflow import exactly, precision
+from ._parts import checks as check
+from ._parts.build import Operand, compute, node
+from ._parts.checks import Number
+from ._parts.operands import PIXELS, types, values
+from ._parts.overflow import exactly, precision
 
 _SUMS = types("uint8", "uint16", "int16", "int32", "int64", "float32", "float64")
 

@@ -15,11 +15,11 @@ from ..graph.spec import plain_spec
 from ..graph.state import State
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor, constant_tensor
-from . import _checks as check
-from ._build import compute, node, records_of
-from ._canvas import box_corners
-from ._checks import Number
-from ._operands import records
+from ._parts import checks as check
+from ._parts.build import compute, node, records_of
+from ._parts.canvas import box_corners
+from ._parts.checks import Number
+from ._parts.operands import records
 
 _TRACK = np.dtype(
     [

@@ -10,14 +10,14 @@ from ..graph.records import Array
 from ..graph.settings import table
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor
-from . import _checks as check
-from ._build import compute, like, node
-from ._checks import Numbers
-from ._edges import Edges
-from ._lens import Lens
-from ._operands import FLOATS, values
-from ._sampling import Sampling
-from ._transforms import (
+from ._parts import checks as check
+from ._parts.build import compute, like, node
+from ._parts.checks import Numbers
+from ._parts.edges import Edges
+from ._parts.lens import Lens
+from ._parts.operands import FLOATS, values
+from ._parts.sampling import Sampling
+from ._parts.transforms import (
     Rows,
     Values,
     array_setting,

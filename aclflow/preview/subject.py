@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ..runtime.plan import Plan
+from ..runtime.reports.plan import Plan
 from ..runtime.stats import Stats
 
 

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from ..graph.errors import printable, redact
-from ..runtime.bottleneck import bottleneck, busy_shares
-from ..runtime.roster import unknown_source
+from ..runtime.admission.roster import unknown_source
+from ..runtime.reports.bottleneck import bottleneck, busy_shares
 from ..runtime.stats import Stats
 from .subject import Subject
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 from ..graph.stream import Stream
 from ..runtime.blueprint import Blueprint
 from ..runtime.options import Options
-from ..runtime.plan import Plan
+from ..runtime.reports.plan import Plan
 from ..runtime.run import Run
 from ..runtime.stats import Stats
 from .controls import Controls

@@ -6,9 +6,9 @@ from ..devices.backend import Backend
 from ..graph.joins import Merge
 from ..graph.operations import Function, Network, Source
 from .blueprint import Blueprint
-from .fallback_stage import fallback_of
 from .options import MAX_DEPTH
 from .session import Session
+from .stages.fallback import fallback_of
 
 _LIVE, _CPU = 2, 4
 _GPU = 32  # threads then wake once for many frames, since waking costs as much as kernels

@@ -11,9 +11,9 @@ from ..devices.backend import Backend, Completion, Function, HostView, Job
 from ..devices.workers import Workers
 from ..graph.errors import DeviceError
 from ..graph.tensor import Storage
+from .reports.trace import Trace
+from .reports.traced import TracedContext, named
 from .stats import DeviceStats
-from .trace import Trace
-from .traced import TracedContext, named
 from .waking import result_of
 
 T = TypeVar("T")

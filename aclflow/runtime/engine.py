@@ -18,30 +18,30 @@ from ..devices.backend import Backend
 from ..devices.workers import Workers
 from ..graph.errors import DeviceError, Error, SinkError, blame
 from ..graph.operations import Compute, Control, Function, Network, Sink, Source
+from .admission.entrance import Entrance
+from .admission.requests import Requests
+from .admission.roster import Roster
 from .blueprint import Blueprint
 from .caller import CallerLoop
 from .depth import default_depth
-from .device_stage import DeviceStage
-from .entrance import Entrance
-from .explain import explain, kernel_sources
-from .fallback_stage import FallbackStage, reason_to_fall_back
-from .host_stages import ControlStage, FunctionStage
-from .network_stage import NetworkStage
 from .options import Options
 from .outbox import Outbox
 from .parameters import Parameters
 from .placement import is_movable
-from .plan import Plan
-from .planning import plan_of_run
-from .queueing_stage import QueueingStage
-from .requests import Requests
-from .roster import Roster
+from .reports.explain import explain, kernel_sources
+from .reports.plan import Plan
+from .reports.planning import plan_of_run
+from .reports.trace import Trace
+from .reports.traced import SlotWatcher, TracedWorkers
 from .session import Session
-from .sink_stage import SinkStage
-from .stage import StageTask
+from .stages.device import DeviceStage
+from .stages.fallback import FallbackStage, reason_to_fall_back
+from .stages.host import ControlStage, FunctionStage
+from .stages.network import NetworkStage
+from .stages.queueing import QueueingStage
+from .stages.sink import SinkStage
+from .stages.stage import StageTask
 from .stats import Latency, Stats
-from .trace import Trace
-from .traced import SlotWatcher, TracedWorkers
 from .waking import result_of
 
 _PATIENCE_SECONDS = 0.4  # for a source or a user's function to return, before its thread is left behind

@@ -7,7 +7,7 @@ from numbers import Integral
 from pathlib import Path
 
 from ..devices.catalog import check_name
-from ..devices.tuning_search import MODES
+from ..devices.tuning.search import MODES
 from ..graph.errors import GraphError, brief, one_of
 
 MAX_DEPTH = 256

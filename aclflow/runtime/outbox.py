@@ -10,9 +10,9 @@ from contextlib import suppress
 
 from ..graph.errors import Error
 from ..graph.stream import Stream
+from .admission.requests import answer
 from .frame import Frame
-from .requests import answer
-from .stage import Links
+from .stages.stage import Links
 from .ticket import Ticket
 from .waking import Bell
 

@@ -18,12 +18,12 @@ from ..devices import catalog
 from ..devices.backend import Backend
 from ..devices.caches import cache_folder
 from ..devices.stopwatch import Stopwatch
-from ..devices.tuner import Tuner
+from ..devices.tuning.tuner import Tuner
 from ..graph.errors import DeviceError
 from ..graph.spec import Spec
 from ..graph.stream import Port
 from .options import Options
-from .segments import Segment, plan_whole
+from .stages.segments import Segment, plan_whole
 
 _SMALL_BYTES = 1 << 18  # beyond this, NumPy's passes over memory cost more than any launch
 _RUNTIME_SECONDS = 50e-6  # about what a frame costs the runtime on any device

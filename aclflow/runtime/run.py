@@ -14,14 +14,14 @@ import trio
 from ..graph.errors import Error, GraphError, printable
 from ..graph.params import Param
 from ..graph.stream import Stream
+from .admission.roster import unknown_source
 from .blueprint import Blueprint
 from .caller import CallerLoop
 from .engine import Engine
 from .frame import Frame
 from .options import Options
 from .parameters import Parameters
-from .plan import Plan
-from .roster import unknown_source
+from .reports.plan import Plan
 from .stats import Stats
 from .waking import checkpoint, completed, result_of
 

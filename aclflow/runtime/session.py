@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 
 from ..devices.backend import Backend
-from ..devices.tuner import Tuner
+from ..devices.tuning.tuner import Tuner
 from ..devices.workers import Workers
 from ..graph.errors import Error, redact
 from .blueprint import Blueprint
 from .caller import CallerLoop
 from .device_use import DeviceUse
 from .options import Options
+from .reports.trace import Trace
+from .reports.traced import TracedWorkers
 from .ticket import Ticket
-from .trace import Trace
-from .traced import TracedWorkers
 from .waking import Bell
 
 

@@ -14,7 +14,7 @@ from ..graph.datum import Datum, Moment
 from ..graph.errors import Error, GraphError, SourceError
 from ..graph.params import Param
 from ..graph.stream import Port, Stream
-from .account import Account
+from .admission.account import Account
 
 ON_DEVICE: Any = object()  # the `data` of a value that has no copy on the host
 

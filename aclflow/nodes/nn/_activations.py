@@ -9,7 +9,7 @@ from ...graph.stream import Stream
 from ...layers import activations, formulas
 from ...layers.normalization import normalize
 from ...layers.shapes import along
-from .._build import node
+from .._parts.build import node
 from ._arguments import Weights, layer, real, signed
 from ._elementwise import unary
 

@@ -17,8 +17,8 @@ from ...graph.records import DType
 from ...graph.spec import MAX_SIDE
 from ...graph.stream import Stream
 from ...layers.formulas import as_type
-from .. import _checks as check
-from .._network import network, tensor
+from .._parts import checks as check
+from .._parts.network import network, tensor
 
 Weights: TypeAlias = Stream | Param | npt.ArrayLike
 Sides: TypeAlias = int | Sequence[int]

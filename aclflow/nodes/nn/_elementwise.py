@@ -11,9 +11,9 @@ import numpy.typing as npt
 from ...graph.network import Symbol
 from ...graph.stream import Stream
 from ...layers import formulas as f
-from .. import _checks as check
-from .._build import node
-from .._network import network, tensor
+from .._parts import checks as check
+from .._parts.build import node
+from .._parts.network import network, tensor
 from ._arguments import Weights, alike, holding, layer
 
 _TYPES = "bool uint8 int8 uint16 int16 uint32 int32 int64 float16 float32"

@@ -12,8 +12,8 @@ from ...layers import formulas as f
 from ...layers import normalization as norm
 from ...layers import quantization
 from ...layers.shapes import along, axis_of
-from .. import _checks as check
-from .._build import node
+from .._parts import checks as check
+from .._parts.build import node
 from ._arguments import Weights, converted, layer, real, signed
 
 _OPTIONAL = "scale", "bias"

@@ -11,8 +11,8 @@ from ...graph.spec import MAX_SIDE
 from ...graph.stream import Stream
 from ...layers import reductions
 from ...layers.pooling import Window, norm_pool, pool
-from .. import _checks as check
-from .._build import node
+from .._parts import checks as check
+from .._parts.build import node
 from ._arguments import Sides, each_axis, layer, sides, signed
 
 

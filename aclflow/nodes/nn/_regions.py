@@ -13,9 +13,9 @@ from ...layers import boxes as box_layers
 from ...layers.formulas import select, sigmoid
 from ...layers.regions import MOST_SAMPLES, RoiAlign
 from ...layers.shapes import reshape
-from .. import _checks as check
-from .._build import node
-from .._network import network, tensor
+from .._parts import checks as check
+from .._parts.build import node
+from .._parts.network import network, tensor
 from ._arguments import Weights, real
 
 

@@ -15,9 +15,9 @@ from ...layers import ranking
 from ...layers.boxes import DecodeBoxes, tiled
 from ...layers.shapes import reshape, sliced, transpose
 from ...layers.suppression import Suppress
-from .. import _checks as check
-from .._build import node
-from .._network import network_many, tensor
+from .._parts import checks as check
+from .._parts.build import node
+from .._parts.network import network_many, tensor
 from ._arguments import Weights, real, signed
 from ._regions import check_features, four_variances
 

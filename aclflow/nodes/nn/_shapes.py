@@ -12,9 +12,9 @@ from ...graph.network import Symbol
 from ...graph.spec import MAX_SIDE
 from ...graph.stream import Stream
 from ...layers import gathering, joining, shapes
-from .. import _checks as check
-from .._build import node
-from .._network import network, network_many, tensor
+from .._parts import checks as check
+from .._parts.build import node
+from .._parts.network import network, network_many, tensor
 from ._arguments import Sides, Weights, alike, layer, sides, signed
 
 _MOST_PARTS = 4096

@@ -13,8 +13,8 @@ from ...graph.spec import MAX_SIDE
 from ...graph.stream import Stream
 from ...layers import blocks, resampling
 from ...layers.resizing import COORDINATES, MODES, ROUNDINGS, Resizer, Stretch, scaled_by
-from .. import _checks as check
-from .._build import node
+from .._parts import checks as check
+from .._parts.build import node
 from ._arguments import Sides, Weights, alike, each_axis, layer, sides
 
 

@@ -15,9 +15,9 @@ from ...layers import integer_products
 from ...layers import matmul as products
 from ...layers.shapes import Reshape
 from ...layers.weighted_sum import is_narrow, sum_type
-from .. import _checks as check
-from .._build import node
-from .._network import network, tensor
+from .._parts import checks as check
+from .._parts.build import node
+from .._parts.network import network, tensor
 from ._arguments import Sides, Weights, converted, each_axis, sides
 
 

@@ -1,0 +1,1 @@
+"""The passes that turn layers into launches."""

@@ -1,0 +1,48 @@
+"""Orders a network's steps, and fuses each into its reader where the layer knows how."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from ...graph.network import Application, Symbol
+
+
+def ordered(outputs: Iterable[Symbol]) -> list[Application]:
+    """The steps that `outputs` need, each after its inputs."""
+    found: set[Application] = set()
+    pending = [each.step for each in outputs if each.step]
+    while pending:
+        if (step := pending.pop()) not in found:
+            found.add(step)
+            pending += [each.step for each in step.inputs if each.step]
+    return sorted(found, key=lambda step: step.serial)
+
+
+def fused(outputs: Sequence[Symbol]) -> list[Application]:
+    """A fused step takes its reader's place and outputs."""
+    steps = ordered(outputs)
+    readers: dict[Symbol, set[Application | None]] = defaultdict(set)
+    for symbol in outputs:
+        readers[symbol].add(None)
+    for step in steps:
+        for symbol in step.inputs:
+            readers[symbol].add(step)
+    for step in steps:
+        while _absorb_one(step, readers):
+            pass
+    return ordered(outputs)
+
+
+def _absorb_one(step: Application, readers: dict[Symbol, set[Application | None]]) -> bool:
+    makers = {each.step for each in step.inputs if each.step and readers[each] == {step}}
+    # The latest maker first: fusing an earlier one would keep its inputs alive for longer.
+    for maker in sorted(makers, key=lambda maker: -maker.serial):
+        if len(maker.outputs) == 1 and (merged := maker.layer.absorb(maker, step)) is not None:
+            for symbol in (*maker.inputs, *step.inputs):
+                readers[symbol] -= {maker, step}
+            step.layer, step.inputs = merged[0], tuple(merged[1])
+            for symbol in step.inputs:
+                readers[symbol].add(step)
+            return True
+    return False

@@ -1,0 +1,138 @@
+"""Runs the definitions of some network nodes on symbols, and lowers the result for a number of frames."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+
+import numpy as np
+
+from ...graph.errors import GraphError, blame
+from ...graph.network import Placed, Shape, Symbol, next_serial
+from ...graph.operations import Network
+from ...graph.records import DType
+from ...graph.routine import Routine, Target
+from ...graph.settings import Table
+from ...graph.spec import Spec, describe, plain_spec
+from ...graph.stream import Node, Port, Stream
+from ...graph.tensor import Storage
+from ..choices import Tunable
+from .batch import moves
+from .layout import Layout
+from .passes import fused, ordered
+from .work import flat_spec, frame_step, tunable
+
+
+def input_symbol(spec: Spec) -> Symbol:
+    if spec.records or spec.decoded:
+        advice = "" if spec.records else "; make one with n.to_tensor or n.letterbox"
+        raise GraphError(f"a network takes tensors, not {spec}{advice}")
+    return Symbol(spec.shape, spec.dtype)
+
+
+def output_spec(symbol: Symbol) -> Spec:
+    if not symbol.size:
+        raise GraphError(f"its result would be empty (shape {symbol.shape})")
+    return result_spec(symbol.shape, symbol.dtype)
+
+
+def result_spec(shape: Shape, dtype: DType) -> Spec:
+    """Scores of shape (1, 1000) and boxes of shape (1, N, 4) are a batch of one, and not pictures one pixel high."""
+    spec = describe(shape, dtype)
+    return plain_spec(shape, dtype) if shape[:1] == (1,) else spec
+
+
+@dataclass(eq=False)
+class Batch:
+    """The steps for `len(members)` frames. A member has a buffer for each input and output of the network."""
+
+    members: list[dict[Port, Storage]]
+    steps: list[Routine] = field(default_factory=list)
+    owners: dict[Routine, Node] = field(default_factory=dict)
+    tunables: dict[Routine, Tunable[Routine]] = field(default_factory=dict)
+
+
+class Net:
+    """Network nodes, folded, fused and laid out for inputs of some description."""
+
+    def __init__(self, nodes: Sequence[Node], specs: Mapping[Port, Spec], exports: Sequence[Port]) -> None:
+        self.nodes, self.inputs = nodes, dict(specs)
+        self._starts: list[int] = []
+        self._symbols: dict[Port, Symbol] = {}
+        self.outputs: dict[Port, Spec] = {}
+        for node in nodes:
+            self._starts.append(next_serial())
+            try:
+                self._define(node, exports)
+            except Exception as error:
+                failure = blame(node, error, GraphError)
+                raise failure from failure.__cause__
+        results = [self._symbols[port] for port in self.outputs]
+        written = ordered(results)
+        self.layers = len(written)
+        self.activation_bytes = sum(s.size * s.dtype.itemsize for step in written for s in step.outputs)
+        integers = [s for step in written for s in step.outputs if s.dtype.kind != "f"]
+        self._exact = {symbol for step in ordered(integers) for symbol in step.outputs}
+        self._layout = Layout(fused(results), results)
+
+    def _define(self, node: Node, exports: Sequence[Port]) -> None:
+        assert isinstance(node.operation, Network)
+        for port in (stream._port for stream in node.streams):
+            if port not in self._symbols:
+                self._symbols[port] = input_symbol(self.inputs[port])
+        operands = [self._symbols[each._port] if isinstance(each, Stream) else each for each in node.operands]
+        for number, symbol in enumerate(node.operation.results(operands)):
+            self._symbols[port := Port(node, number)] = symbol
+            if port in exports:
+                self.outputs[port] = output_spec(symbol)
+
+    def lower(self, target: Target, frames: int, make: Callable[[Tunable[Routine]], Routine]) -> Batch:
+        """One frame is read and written where it lies; several are gathered first, and scattered last."""
+        layout, specs = self._layout, {**self.inputs, **self.outputs}
+        batch = Batch([{port: Storage(spec) for port, spec in specs.items()} for _ in range(frames)])
+        edges = {port: self._symbols[port] for port in self.inputs}
+        edges.update(zip(self.outputs, layout.outputs, strict=True))
+        direct = {root: batch.members[0][port] for port, root in edges.items() if frames == 1}
+
+        @cache
+        def storage(root: Symbol) -> Storage:
+            if root.value is not None:
+                return _weights(root)
+            return direct.get(root) or Storage(flat_spec(frames * frame_step(root), root.dtype))
+
+        def locate(symbol: Symbol) -> tuple[Storage, Placed]:
+            root, start = layout.place(symbol)
+            return storage(root), Placed(symbol, start, frame_step(root) if root.value is None else 0)
+
+        def transfers(ports: Mapping[Port, Spec], *, inward: bool) -> list[Routine]:
+            return [
+                step
+                for port in (ports if frames > 1 else ())
+                for step in moves(
+                    [m[port] for m in batch.members], storage(edges[port]), target, inward=inward
+                )
+            ]
+
+        batch.steps += transfers(self.inputs, inward=True)
+        for step in layout.steps:
+            owner = self.nodes[bisect.bisect(self._starts, step.serial) - 1]
+            exact, steady = not self._exact.isdisjoint(step.outputs), any(s._padded for s in owner.streams)
+            ways = tunable(step, locate, target, frames, exact=exact, steady=steady)
+            try:
+                batch.steps.append(make(ways))
+            except Exception as error:
+                failure = blame(owner, error, GraphError)
+                raise failure from failure.__cause__
+            batch.owners[batch.steps[-1]], batch.tunables[batch.steps[-1]] = owner, ways
+        batch.steps += transfers(self.outputs, inward=False)
+        return batch
+
+
+def _weights(symbol: Symbol) -> Storage:
+    """The one buffer of a constant, whatever plan reads it."""
+    if not isinstance(storage := symbol.derived.get(Storage), Storage):
+        origin = Table((), partial(np.asarray, symbol.value))
+        storage = symbol.derived[Storage] = Storage(flat_spec(frame_step(symbol), symbol.dtype), origin)
+    return storage

@@ -1,0 +1,178 @@
+"""Turns one step of a network into a routine, and gives its kernels their view of the operands."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+import numpy.typing as npt
+
+from ...graph.expr import Operand
+from ...graph.network import Application, Placed, Shape, Symbol, Work
+from ...graph.records import Array, DType
+from ...graph.routine import Launch, Routine, Target
+from ...graph.spec import Spec, plain_spec
+from ...graph.tensor import Storage, View
+from ..choices import Chooser, Tunable
+
+T = TypeVar("T")
+_MAX_GROUPS = 65_535
+_ROW_BYTES = 16  # every frame of a tensor starts on this, so that kernels may load vectors
+Locate = Callable[[Symbol], tuple[Storage, Placed]]
+
+
+def each_element(
+    source: str,
+    entry: str,
+    work: Work,
+    size: int | None = None,
+    *,
+    scalars: Mapping[str, Operand] | None = None,
+    constants: Mapping[str, float | DType] | None = None,
+) -> Launch:
+    """A launch in which `element` runs to at least `size` (by default the output's), and `global_z` is the frame."""
+    size = work.outputs[0].symbol.size if size is None else size
+    group = work.choose("group", [min(each, work.target.max_group) for each in (256, 128, 64)])
+    groups = max(1, -(-size // group))
+    rows = -(-groups // _MAX_GROUPS)
+    return Launch(
+        "#define element ((group_y * groups_x + group_x) * GROUP_X + local_x)\n" + source,
+        entry,
+        (-(-groups // rows) * group, rows, work.frames),
+        (group,),
+        constants or {},
+        {"size": size, **(scalars or {})},
+    )
+
+
+def frame_step(symbol: Symbol) -> int:
+    row = _ROW_BYTES // symbol.dtype.itemsize
+    return max(1, -(-symbol.size // row)) * row
+
+
+def flat_spec(count: int, dtype: DType) -> Spec:
+    """At least `count` elements, in rows, since no side of a tensor may be very long."""
+    row = 1 if count < 1 << 23 else 1024
+    return plain_spec((max(1, -(-count // row)), row), dtype)
+
+
+def _stored(dtype: DType) -> DType:
+    """Devices hold 64-bit integers as pairs of words, and compute with 32 bits of them."""
+    return np.dtype(np.int32) if dtype == np.int64 else dtype
+
+
+def _accessors(name: str, dtype: DType) -> str:
+    at = f"{name}_at(frame, i)"
+    kind, get, put = "int", f"int(load({name}, {at}))", f"store({name}, {at}, value)"
+    if dtype == np.float16:
+        kind, get, put = "float", f"half_value(load({name}, {at}))", f"store({name}, {at}, half_bits(value))"
+    elif dtype.kind == "f":
+        kind, get, put = "float", f"{name}[{at}]", f"{name}[{at}] = value"
+    elif dtype == np.int64:
+        get = f"narrowed({name}[2 * {at}], {name}[2 * {at} + 1])"
+        put = f"{name}[2 * {at}] = value; {name}[2 * {at} + 1] = value >> 31"
+    return (
+        f"#define {name}_type {kind}\n"
+        f"#define {name}_at(frame, i) ({name}_start + (frame) * {name}_step + (i))\n"
+        f"{kind} {name}_get(int frame, int i) {{\n    return {get};\n}}\n"
+        f"void {name}_set(int frame, int i, {kind} value) {{\n    {put};\n}}\n"
+    )
+
+
+def tunable(
+    step: Application, locate: Locate, target: Target, frames: int, *, exact: bool, steady: bool
+) -> Tunable[Routine]:
+    def facts() -> object:
+        layer = re.sub(r" at 0x\w+", "", repr(step.layer))  # a function's address differs between processes
+        return layer, [(repr(each), each.value is None) for each in step.inputs], frames, exact
+
+    return Tunable(
+        f"{step.layer.name}, {'x'.join(map(str, step.outputs[0].shape))}, batch of {frames}",
+        facts,
+        lambda choose: StepWork(step, locate, target, frames, choose, exact, steady).routine(),
+    )
+
+
+class StepWork:
+    """The `Work` of one step. It is `exact` if integers are computed from its results."""
+
+    def __init__(
+        self,
+        step: Application,
+        locate: Locate,
+        target: Target,
+        frames: int,
+        choose: Chooser,
+        exact: bool,
+        steady: bool = False,
+    ) -> None:
+        self.target, self.frames, self.steady = target, frames, steady
+        self._choose, self._exact = choose, exact
+        self._chosen: dict[str, object] = {}
+        self._layer, self._locate = step.layer, locate
+        self._operands: dict[str, tuple[Storage, Placed]] = {}
+        self._read: set[str] = set()
+        self.inputs: Sequence[Placed] = [self.bind(f"in{n}", each) for n, each in enumerate(step.inputs)]
+        self.outputs: Sequence[Placed] = [self._add(f"out{n}", each) for n, each in enumerate(step.outputs)]
+
+    def _add(self, name: str, symbol: Symbol) -> Placed:
+        self._operands[name] = self._locate(symbol)
+        return self._operands[name][1]
+
+    def bind(self, name: str, weights: Symbol) -> Placed:
+        self._read.add(name)
+        return self._add(name, weights)
+
+    def scratch(self, name: str, shape: Shape, dtype: npt.DTypeLike) -> Placed:
+        return self._add(name, Symbol(shape, np.dtype(dtype)))
+
+    def choose(self, knob: str, options: Iterable[T], *, rounds: bool = False) -> T:
+        option = next(iter(options)) if rounds and self._exact else self._choose(knob, options)
+        self._chosen[knob] = option
+        return option
+
+    def routine(self) -> Routine:
+        on_host = self.target.language == "numpy"
+        launches = [] if on_host else list(self._layer.launches(self))
+        words = set(re.findall(r"\w+", " ".join({launch.source for launch in launches})))
+        words |= {word.rpartition("_")[0] for word in words}
+        used = {name: each for name, each in self._operands.items() if on_host or name in words}
+        prefix = "".join(_accessors(name, placed.dtype) for name, (_, placed) in used.items())
+        scalars: dict[str, Operand] = {"frames": self.frames}
+        views = {}
+        for name, (storage, placed) in used.items():
+            scalars |= {f"{name}_start": placed.start, f"{name}_step": placed.step}
+            dtype = placed.dtype if on_host else _stored(placed.dtype)
+            size = storage.spec.nbytes // dtype.itemsize
+            views[name] = View(storage, storage.spec if on_host else flat_spec(size, dtype))
+        launches = [
+            replace(each, source=prefix + each.source, scalars={**scalars, **each.scalars})
+            for each in launches
+        ]
+        written = {
+            (storage, placed.start) for name, (storage, placed) in used.items() if name not in self._read
+        }
+        # An input that is overwritten must not be declared read-only.
+        read = {name for name, (storage, placed) in used.items() if (storage, placed.start) not in written}
+        return Routine(
+            f"{self._chosen.get('method', '')} {self._layer.name}".lstrip(),
+            {name: view for name, view in views.items() if name in read},
+            {name: view for name, view in views.items() if name not in read},
+            {},
+            self._on_host,
+            lambda _: launches,
+        )
+
+    def _on_host(self, **buffers: Array) -> None:
+        def cut(name: str, placed: Placed, frame: int) -> Array:
+            start = placed.start + frame * placed.step
+            return buffers[name].reshape(-1)[start : start + placed.symbol.size].reshape(placed.shape)
+
+        for frame in range(self.frames):
+            results = self._layer.evaluate([cut(f"in{n}", each, frame) for n, each in enumerate(self.inputs)])
+            with np.errstate(all="ignore"):
+                for number, (placed, result) in enumerate(zip(self.outputs, results, strict=True)):
+                    cut(f"out{number}", placed, frame)[...] = result.reshape(placed.shape)

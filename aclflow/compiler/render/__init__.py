@@ -1,0 +1,1 @@
+"""Turns fused kernels into OpenCL C, GLSL ES and NumPy."""

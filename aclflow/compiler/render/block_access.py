@@ -1,0 +1,65 @@
+"""Finds loads that move in step with a work-item's block, which can then be read as whole aligned words."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ...graph.expr import Expr, X, Y, walk
+from ...graph.records import Array
+from ...graph.tensor import Plane
+from .numpy_code import Evaluator
+
+_UNKNOWN = ("z", "load", "staged", "argument")
+WIDEST = 16  # bytes that a GPU moves in one instruction
+
+
+class Course(NamedTuple):
+    """Block `b` reads at `b * step + offset`, but the first block at `first`, and the last at its `last`."""
+
+    step: int
+    offset: int
+    first: int
+    last: int
+
+
+@lru_cache(maxsize=256)
+def _positions(index: Expr, axis: Expr, size: int) -> Array | None:
+    if any(each.op in _UNKNOWN or each is (Y if axis is X else X) for each in walk([index])):
+        return None
+    [values] = Evaluator([index])(lambda _: np.arange(size, dtype=np.int32))
+    return np.broadcast_to(values, size).astype(np.int64)
+
+
+@lru_cache(maxsize=4096)
+def course(index: Expr, axis: Expr, size: int, block: int, place: int, limit: int) -> Course | None:
+    """The course of `index`, which is below `limit`, at `place` in each block of an axis of `size`."""
+    if (positions := _positions(index, axis, size)) is None:
+        return None
+    count = size // block
+    inner = positions[np.arange(1, count - 1) * block + place]
+    step = int(inner[1] - inner[0])
+    if (np.diff(inner) != step).any():
+        return None
+    offset, final = int(inner[0]) - step, (count - 1) * step
+
+    def edge(at: int, base: int) -> int:
+        # What is computed beyond the image is not used. Reflecting it shares the loads of the usual border.
+        distance = abs(base + offset)
+        inside = max(0, min(distance, 2 * limit - 2 - distance))
+        return (int(positions[at]) if 0 <= at < size else inside) - base
+
+    return Course(step, offset, edge(place, 0), edge(size - block + place, final))
+
+
+def pixel_bytes(plane: Plane) -> int:
+    return plane.channels * plane.element.itemsize
+
+
+def access_bytes(plane: Plane, step: int) -> int:
+    """The widest access that is aligned for every block, when blocks lie `step` pixels apart."""
+    start = plane.offset * plane.element.itemsize
+    return math.gcd(WIDEST, start, step * pixel_bytes(plane), plane.domain.width * pixel_bytes(plane))

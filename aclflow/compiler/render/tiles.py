@@ -1,0 +1,198 @@
+"""The GPU schedule: a work-group makes a tile, and holds the kernel's levels in shared memory.
+
+Each work-item makes four pixels side by side, so that it writes whole words even of 8-bit planes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...graph.arithmetic import minimum
+from ...graph.borders import inside
+from ...graph.expr import Expr, X, Y, make, rewrite, uniform
+from ...graph.routine import Launch, Target
+from ...graph.tensor import Plane
+from ..choices import Chooser
+from ..dialect import type_text
+from ..fuse import SMALLEST_TILE
+from ..kernel import Kernel, Level, Scheduled
+from .scalar_code import Signature, Statements, element_index
+
+_RUN = 4
+_GROUPS = 128, 256, 64, 32
+_MAX_GROUPS = 65_535
+_TILES = ((32, 64), (16, 64), (8, 64), SMALLEST_TILE)
+_OTHER_TILES = (
+    (16, 64),
+    (16, 128),
+    (32, 32),
+    (8, 128),
+    (8, 64),
+    (32, 64),
+    (32, 128),
+    (16, 32),
+    (4, 256),
+    (64, 64),
+)
+_PLAIN_TILES = (
+    (4, 128),
+    (16, 128),
+    (8, 64),
+    (4, 256),
+    (8, 128),
+    (16, 32),
+    (2, 512),
+    (32, 64),
+)  # with no levels
+
+
+def render_tiles(kernel: Kernel, target: Target, choose: Chooser) -> Scheduled:
+    rows, columns = choose("tile", _tiles(kernel, target))
+    across = columns // _RUN
+    group = choose(
+        "group", [(across, max(1, min(min(size, target.max_group) // across, rows))) for size in _GROUPS]
+    )
+    writer = _Tiles(kernel, rows, columns)
+    depth, height, width = kernel.domain
+    grid = (-(-width // columns) * across, -(-height // rows) * group[1], depth)
+    source = writer.source()
+    return Launch(source, "fused", grid, group, scalars=writer.signature.scalars), writer.signature.buffers
+
+
+def _tiles(kernel: Kernel, target: Target) -> list[tuple[int, int]]:
+    """The heights and widths of tiles that `target` can run, the default first."""
+
+    def shared_bytes(tile: tuple[int, int]) -> int:
+        narrow = target.language == "opencl"
+        return sum(
+            each.cells(*tile) * (each.plane.element.itemsize if narrow else 4) for each in kernel.levels
+        )
+
+    # More than 16 KiB would leave room for few groups on each compute unit.
+    fitting = (tile for tile in _TILES if shared_bytes(tile) <= min(target.shared_bytes, 16384))
+    default = next(fitting, SMALLEST_TILE) if kernel.levels else _PLAIN_TILES[0]
+    _, height, width = kernel.domain
+    others = [
+        (rows, columns)
+        for rows, columns in (_OTHER_TILES if kernel.levels else _PLAIN_TILES)
+        if shared_bytes((rows, columns)) <= target.shared_bytes
+        and columns // _RUN <= target.max_group
+        and max(height / rows, width / columns) <= _MAX_GROUPS
+    ]
+    return [default, *others]
+
+
+class _Tiles:
+    def __init__(self, kernel: Kernel, height: int, width: int) -> None:
+        self.height, self.width = height, width
+        self.signature = Signature(kernel.outputs)
+        self._kernel = kernel
+        self._names = {level: f"level{number}" for number, level in enumerate(kernel.levels)}
+
+    def source(self) -> str:
+        lines = [
+            f"shared {type_text(level.plane.element)} {name}[{level.cells(self.height, self.width)}];"
+            for level, name in self._names.items()
+        ]
+        body = [
+            f"int left = group_x * {self.width};",
+            f"int top = group_y * {self.height};",
+            "int z = group_z;",
+        ]
+        for level in self._kernel.levels:
+            body += self._fill(level)
+        body += self._outputs()
+        return "\n".join([*lines, "void fused() {", *(f"    {line}" for line in body), "}"])
+
+    def _statements(self, lines: list[str]) -> Statements:
+        return Statements(self.signature, lambda _, line: lines.append(line), self._read_level)
+
+    def _read_level(self, expr: Expr, _: Sequence[str]) -> str:
+        level, channel, dy, dx = expr.value
+        rows, pitch = self.height + 2 * level.halo_y, self.width + 2 * level.halo_x
+        offset = (channel * rows + level.halo_y + dy) * pitch + level.halo_x + dx
+        return f"{type_text(expr.dtype)}({self._names[level]}[(y - top) * {pitch} + x - left + {offset}])"
+
+    def _fill(self, level: Level) -> list[str]:
+        """A cell beyond the plane's edge is computed at the position that its border folds it to."""
+        _, height, width = self._kernel.domain
+        rows, pitch = self.height + 2 * level.halo_y, self.width + 2 * level.halo_x
+        folding: list[str] = []
+        y, x = Y - level.halo_y, X - level.halo_x
+        places = [
+            level.border.fold(minimum(index, uniform(size - 1) + halo), size, halo)
+            for index, size, halo in ((y, height, level.halo_y), (x, width, level.halo_x))
+        ]
+        if level.border.values:
+            places.append(inside(y, height) & inside(x, width))
+        texts = self._statements(folding).all(places)
+        computing: list[str] = []
+        statements = self._statements(computing)
+        values = statements.all(level.exprs)
+        if level.border.values:
+            outside = statements.all(level.border.values)
+            values = [f"{texts[2]} ? {value} : {other}" for value, other in zip(values, outside, strict=True)]
+        stored = type_text(level.plane.element)
+        body = [
+            f"int y = top + cell / {pitch};",
+            f"int x = left + cell % {pitch};",
+            *folding,
+            f"y = {texts[0]};",
+            f"x = {texts[1]};",
+            *computing,
+            *(
+                f"{self._names[level]}[cell + {c * rows * pitch}] = {stored}({v});"
+                for c, v in enumerate(values)
+            ),
+        ]
+        loop = f"for (int cell = local_y * GROUP_X + local_x; cell < {rows * pitch}; cell += GROUP_X * GROUP_Y) {{"
+        return [loop, *(f"    {line}" for line in body), "}", "group_barrier();"]
+
+    def _outputs(self) -> list[str]:
+        _, height, width = self._kernel.domain
+        body: list[str] = []
+        stores: list[str] = []  # after every load, since state may be updated in place
+        statements = self._statements(body)
+        ragged = width % _RUN != 0
+        for plane, exprs in self._kernel.outputs.items():
+            last = uniform(width - 1) if ragged else None
+            values = [text for dx in range(_RUN) for text in statements.all(_shifted(exprs, dx, last))]
+            # Elements of the run that lie inside the row.
+            count = statements((uniform(width) - X) * plane.channels) if ragged else None
+            stores += self._store(plane, statements(element_index(plane, 0, Y, X)), values, count)
+        bottom, right = self._statements([]).all([uniform(height), uniform(width)])
+        return [
+            f"int x = left + local_x * {_RUN};",
+            f"for (int y = top + local_y; y < top + {self.height} && y < {bottom} && x < {right}; y += GROUP_Y) {{",
+            *(f"    {line}" for line in (*body, *stores)),
+            "}",
+        ]
+
+    def _store(self, plane: Plane, index: str, values: Sequence[str], count: str | None) -> list[str]:
+        buffer, size = self.signature.buffer(plane), plane.element.itemsize
+        lines = []
+        for first in range(0, len(values), 4 // size):
+            guard = f"if ({first} < {count}) " if count else ""
+            if size == 4:
+                lines.append(f"{guard}store({buffer}, {index} + {first}, {values[first]});")
+                continue
+            parts = enumerate(values[first : first + 4 // size])
+            word = " | ".join(
+                f"(uint({value}) & {(1 << 8 * size) - 1}u) << {8 * size * i}" for i, value in parts
+            )
+            length = f"min(({count} - {first}) * {size}, 4)" if count else "4"
+            lines.append(f"{guard}store_word({buffer}, ({index} + {first}) * {size}, {word}, {length});")
+        return lines
+
+
+def _shifted(exprs: Sequence[Expr], dx: int, last_column: Expr | None) -> tuple[Expr, ...]:
+    """`exprs` `dx` columns to the right. Past `last_column`, memory is read at that column."""
+    column = X + dx if last_column is None or dx == 0 else minimum(X + dx, last_column)
+
+    def shift(expr: Expr) -> Expr:
+        if expr.op == "staged":
+            read = expr.value._replace(dx=expr.value.dx + dx)
+            return make("staged", (), expr.dtype, expr.bounds, read, expr.varies)
+        return column if expr is X else expr
+
+    return rewrite(exprs, shift)

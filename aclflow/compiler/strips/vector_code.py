@@ -1,0 +1,286 @@
+"""Renders one row's loop of vectors."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import accumulate, islice
+from typing import NamedTuple
+
+from ...graph.bounds import holds, narrowest, type_bounds
+from ...graph.expr import ALONG_X, ALONG_Y, BOOL, COMPARISONS, FLOAT, INT, UINT, Expr, uniform, walk
+from ...graph.records import DType
+from ...graph.tensor import Plane
+from ..dialect import type_text
+from ..kernel import Level
+from ..reads import cost_of_each
+from ..render.lanes import lane_type
+from ..render.scalar_code import OPERATORS, Signature, Statements, row_start
+from .vector_access import lane_pattern, with_gathers, with_picks
+from .vector_pairs import PAIR_OPS, high_factors, high_half, pair_operation, unclamped, with_dots
+from .vector_shuffles import interleaved_stores, read_pattern
+from .vector_text import AS_WRITTEN, BYTE, CACHE_LINE, SIGNED, SLICE, Vector, VectorText, vector_type
+from .vector_windows import least_of_each, picked
+
+_BUILTINS = {name: f"__builtin_{name}f" for name in ("sqrt", "floor", "ceil", "rint")}
+_WORTH_KEEPING = 3  # operations that cost more than reading their result
+_READS = ("load", "gather", "pick")
+
+LineOf = Callable[[Level, int, int], tuple[str, Expr]]
+
+
+class Line(NamedTuple):
+    """A row to write, with its channels interleaved."""
+
+    pointer: str
+    channels: Sequence[Expr]
+    dtype: DType
+
+
+def _per_column(expr: Expr) -> bool:
+    return expr.varies & (ALONG_X | ALONG_Y) == ALONG_X
+
+
+class RowLoop(VectorText):
+    """The statements for one row. What is the same on every row is left to `columns`."""
+
+    def __init__(
+        self, signature: Signature, lanes: int, width: int, line_of: LineOf, columns: Columns | None = None
+    ) -> None:
+        super().__init__(signature, lanes)
+        self.scalars = Statements(signature, self._place, self._first_lane)
+        self._stores: list[str] = []  # after every load, since state may be updated in place
+        self._width, self._line_of, self._columns = width, line_of, columns
+        self._vectors: dict[Expr, Vector] = {}
+        self._widest_use: dict[Expr, int] = defaultdict(int)
+
+    def text(self) -> list[str]:
+        last = f"{self.scalars(uniform(self._width))} - {self.lanes}"
+        # The outer loop runs again only for a last vector that steps back.
+        return [
+            *self.before,
+            f"{AS_WRITTEN} for (int x = 0, turn = 0; turn * {self.lanes} < {last} + {self.lanes}; x = {last})",
+            f"{AS_WRITTEN} do {{",
+            *(f"    {line}" for line in (*self.body, *self._stores)),
+            f"}} while (turn++, (x += {self.lanes}) <= {last});",
+        ]
+
+    def prefetch(self, plane: Plane, y: Expr) -> None:
+        """Asks for a row of `plane`, a share with each vector."""
+        size = plane.channels * plane.element.itemsize * self.lanes
+        step = self.scalars(uniform(-(-size * plane.domain.width // self._width)))
+        place = f"(__global const uchar*){self.row(plane, row_start(plane, y))} + (long)turn * {step}"
+        self.body += [f"__builtin_prefetch({place} + {skip});" for skip in range(0, size, CACHE_LINE)]
+
+    def _place(self, expr: Expr, line: str) -> None:
+        (self.body if expr.varies & ALONG_X else self.before).append(line)
+
+    def _first_lane(self, expr: Expr, _: Sequence[str]) -> str:
+        return f"{self._staged_line(expr)}[x + {expr.value.dx}]"
+
+    def pointer(self, element: str, base: str, start: Expr) -> str:
+        cast = f"__global {element}*"
+        return self.declare(self.before, cast, f"({cast}){base} + {self.scalars(start)}")
+
+    def write(self, lines: Sequence[Line]) -> None:
+        """Store all that the loop makes. It comes at once, so that the lines share their reads."""
+        exprs = tuple(expr for line in lines for expr in line.channels)
+        if self.lanes > 1:
+            exprs = with_gathers(
+                with_picks(with_dots(exprs), self.lanes, self._width), self.lanes, self._width
+            )
+        remaining = iter(exprs)
+        for pointer, channels, dtype in lines:
+            own = list(islice(remaining, len(channels)))
+            if self.lanes > 1:
+                self._stores += interleaved_stores(self, pointer, self._evaluate(own, dtype))
+            else:  # vectors of one lane can crash LLVM
+                values = enumerate(self.scalars.all(own))
+                self._stores += [
+                    f"{pointer}[x * {len(own)} + {channel}] = {value};" for channel, value in values
+                ]
+
+    def _evaluate(self, roots: Sequence[Expr], dtype: DType) -> list[Vector]:
+        ordered = [expr for expr in walk(roots) if expr.varies & ALONG_X]
+        for root in roots:
+            self._widest_use[root] = max(self._widest_use[root], dtype.itemsize)
+        needed, kept = set(roots), set()
+        for expr in reversed(ordered):
+            if expr not in needed:
+                continue
+            if self._is_kept(expr):
+                kept.add(expr)
+            elif expr.op not in _READS:
+                need = 4 if expr.op in (*PAIR_OPS, "least") else lane_type(expr).itemsize
+                for arg in expr.args:
+                    needed.add(arg)
+                    self._widest_use[arg] = max(self._widest_use[arg], self._widest_use[expr], need)
+        for expr in ordered:
+            if expr in needed and expr not in self._vectors:
+                self._vectors[expr] = self._recall(expr) if expr in kept else self._compute(expr)
+        return [self._stored(root, dtype) for root in roots]
+
+    def _stored(self, expr: Expr, dtype: DType) -> Vector:
+        """Packing into bytes clamps for nothing, but clang seldom sees that it may pack."""
+        if (
+            dtype == BYTE
+            and self.lanes >= SLICE
+            and expr.dtype == INT
+            and holds(type_bounds(BYTE), expr.bounds)
+        ):
+            clamp = unclamped(expr)
+            vector = self._vectors.get(clamp[0] if clamp and clamp[1] == type_bounds(BYTE) else expr)
+            if vector and vector.dtype in (SIGNED[2], INT):
+                return self.nearest_bytes(vector)
+        return Vector(self._as(expr, dtype), dtype)
+
+    def _is_kept(self, expr: Expr) -> bool:
+        if self._columns is None or not _per_column(expr):
+            return False
+        costs = accumulate(cost_of_each(each) for each in walk([expr]) if each.varies & ALONG_X)
+        return any(cost > _WORTH_KEEPING for cost in costs)
+
+    def _recall(self, expr: Expr) -> Vector:
+        assert self._columns is not None
+        dtype = expr.dtype if expr.is_float else narrowest(expr.bounds)
+        if expr.dtype == BOOL or self._widest_use[expr] > dtype.itemsize:
+            dtype = SIGNED[self._widest_use[expr]]
+        return self.read(dtype, self._columns.keep(expr, dtype))
+
+    def _as(self, expr: Expr, dtype: DType) -> str:
+        if not expr.varies & ALONG_X:
+            value = f"-(int){self.scalars(expr)}" if expr.dtype == BOOL else self.scalars(expr)
+            return self.declare(self.before, vector_type(dtype), f"({type_text(dtype)})({value})")
+        return self.convert(self._vectors[expr], dtype)
+
+    def _compute(self, expr: Expr) -> Vector:
+        match expr.op:
+            case "x":
+                return self.vector(INT, f"x + {self.each_lane(INT, str).name}")
+            case "staged":
+                element = expr.value.level.plane.element
+                return self.read(element, f"{self._staged_line(expr)} + x + {expr.value.dx}")
+            case "load":
+                return self._load(expr)
+            case "gather":
+                return self._gather(expr)
+            case "pick":
+                assert self._columns is not None
+                line = self.row(expr.value.plane, expr.args[0])
+                return picked(self, expr, line, self._widest_use[expr], self._columns.keep)
+            case "least":
+                return least_of_each(self, self._as(expr.args[0], INT), expr.value)
+            case "convert":
+                return self._conversion(expr)
+        factors = high_factors(expr)
+        if any(self._vectors[each].dtype == INT for each in factors if each in self._vectors):
+            return high_half(self, [self._as(each, INT) for each in factors])
+        if expr.op in PAIR_OPS:
+            return pair_operation(self, expr, [self._as(arg, INT) for arg in expr.args])
+        if (
+            expr.op in OPERATORS
+            or expr.op in ("min", "max", "select")
+            or (expr.op == "abs" and not expr.is_float)
+        ):
+            return self._arithmetic(expr)
+        args = [self._as(arg, FLOAT if arg.is_float else INT) for arg in expr.args]
+        if expr.op == "abs":
+            return self.vector(
+                FLOAT, f"__builtin_astype(__builtin_astype({args[0]}, v_int) & 0x7fffffff, v_float)"
+            )
+        if self.lanes in (8, 16) and expr.op not in (*_BUILTINS, "half_value", "half_bits"):
+            return self.vector(FLOAT, f"{expr.op}({', '.join(args)})")
+        name = _BUILTINS.get(expr.op, expr.op)
+        return self.each_lane(expr.dtype, lambda i: f"{name}({', '.join(f'{arg}[{i}]' for arg in args)})")
+
+    def _arithmetic(self, expr: Expr) -> Vector:
+        dtype = lane_type(expr)
+        if dtype == BOOL:
+            dtype = min((self._vectors[arg].dtype for arg in expr.args if arg in self._vectors), key=str)
+        # Narrowing a value only to widen it again further on would cost more than it saves.
+        held = max(self._vectors[arg].dtype.itemsize for arg in expr.args if arg in self._vectors)
+        if (size := min(held, self._widest_use[expr])) > dtype.itemsize:
+            dtype = SIGNED[size]
+        mask = SIGNED[dtype.itemsize]
+        if expr.op == "select":
+            test, a, b = expr.args
+            return self.vector(dtype, f"{self._as(test, mask)} ? {self._as(a, dtype)} : {self._as(b, dtype)}")
+        first, *rest = (self._as(arg, dtype) for arg in expr.args)
+        if expr.op == "abs":
+            return self.vector(
+                dtype, f"{first} > -{first} ? {first} : -{first}" if dtype.kind == "i" else first
+            )
+        if expr.op in ("min", "max"):
+            return self.vector(
+                dtype, f"{first} {'<' if expr.op == 'min' else '>'} {rest[0]} ? {first} : {rest[0]}"
+            )
+        return self.vector(
+            mask if expr.op in COMPARISONS else dtype, f"{first} {OPERATORS[expr.op]} {rest[0]}"
+        )
+
+    def _conversion(self, expr: Expr) -> Vector:
+        source = self._vectors[expr.args[0]]
+        if expr.args[0].dtype == BOOL:
+            source = self.vector(source.dtype, f"-{source.name}")
+        if expr.is_float or expr.args[0].is_float or expr.bounds != expr.args[0].bounds:
+            dtype = INT if expr.dtype == UINT and expr.bounds[1] < 1 << 31 else expr.dtype
+            return Vector(self.convert(source, dtype), dtype)
+        return source
+
+    def row(self, plane: Plane, start: Expr) -> str:
+        return self.pointer(type_text(plane.element), self.signature.buffer(plane), start)
+
+    def _staged_line(self, expr: Expr) -> str:
+        level, channel, dy, _ = expr.value
+        return self.pointer(type_text(level.plane.element), *self._line_of(level, channel, dy))
+
+    def _load(self, expr: Expr) -> Vector:
+        plane, pattern = expr.value.plane, lane_pattern(expr, self.lanes, self._width)
+        assert pattern is not None
+        count, least = plane.channels, min(pattern)
+        line = self.row(plane, row_start(plane, expr.args[0]))
+        start = f"{line} + ({self.scalars(expr.args[1])} + {least}) * {count}"
+        if count == 1 and pattern == tuple(range(self.lanes)):
+            return self.read(plane.element, start)
+        use = max(self._widest_use[expr], SLICE // self.lanes)
+        return read_pattern(self, start, expr.value, tuple(offset - least for offset in pattern), use)
+
+    def _gather(self, expr: Expr) -> Vector:
+        plane, dtype = expr.value
+        start, index = expr.args
+        if start.varies & ALONG_X:
+            start, index = uniform(0), start + index
+        line = self.row(plane, start)
+        read = "{}[{}]" if dtype == plane.element else "*(__global const loose_int*)({} + {})"
+        if self._columns is not None and _per_column(index):
+            kept = self._columns.keep(index, INT)
+            return self.each_lane(dtype, lambda lane: read.format(line, f"({kept})[{lane}]"))
+        # Moving an index out of a vector is what a gather costs, so they go two at a time.
+        wide = f"ulong{self.lanes // 2}"
+        pairs = self.declare(self.body, wide, f"as_{wide}({self._evaluate([index], INT)[0].name})")
+        halves = "(uint){}[{}]", "({}[{}] >> 32)"
+        return self.each_lane(
+            dtype, lambda lane: read.format(line, halves[lane % 2].format(pairs, lane // 2))
+        )
+
+
+class Columns(RowLoop):
+    """The loop that a strip runs once, for what depends on the column alone.
+
+    It fills `columns` with `column_bytes` for each lane of each vector, and one vector's values lie together.
+    """
+
+    def __init__(self, signature: Signature, lanes: int, width: int, line_of: LineOf) -> None:
+        super().__init__(signature, lanes, width, line_of)
+        self.column_bytes = 0
+        self._addresses: dict[tuple[Expr, DType], str] = {}
+
+    def keep(self, expr: Expr, dtype: DType) -> str:
+        """Where any loop finds the vector of `expr`."""
+        if (expr, dtype) not in self._addresses:
+            [value] = self._evaluate(with_gathers([expr], self.lanes, self._width), dtype)
+            place = f"(columns + ((long)turn * column_bytes + {self.column_bytes}) * {self.lanes})"
+            self._stores.append(f"*(__global m_{type_text(dtype)}*){place} = {value.name};")
+            self._addresses[expr, dtype] = f"(__global const {type_text(dtype)}*){place}"
+            self.column_bytes += 4
+        return self._addresses[expr, dtype]

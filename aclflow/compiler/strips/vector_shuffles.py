@@ -1,0 +1,97 @@
+"""Reads and writes pixels that lie in a fixed pattern, such as interleaved channels.
+
+Processors shuffle bytes well only within 16 of them. So each such slice of a vector goes to and from memory
+by itself, and no byte crosses to another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from ...graph.records import DType
+from ...graph.tensor import Read
+from ..dialect import type_text
+from .vector_text import SIGNED, SLICE, Picks, Vector, VectorText, joined, shuffled
+
+
+def sign_extended(text: VectorText, vector: Vector, element: DType) -> Vector:
+    """The values of `element`s that were padded with zeros to fill their lanes."""
+    spare = 8 * (vector.dtype.itemsize - element.itemsize)
+    return (
+        text.vector(vector.dtype, f"{vector.name} << {spare} >> {spare}")
+        if spare and element.kind == "i"
+        else vector
+    )
+
+
+@lru_cache(maxsize=64)
+def _plan(
+    pixels: tuple[int, ...], stride: int, offset: int, width: int, size: int
+) -> tuple[list[list[int]], Picks]:
+    """For each source, where each of its slices is read; and the picks from those, then from zeros. All in bytes."""
+    span, per_slice = (max(pixels) + 1) * stride, SLICE // size
+    groups = [pixels[first : first + per_slice] for first in range(0, len(pixels), per_slice)]
+    firsts = [min(group) * stride for group in groups]
+    longest = max(max(group) - min(group) + 1 for group in groups) * stride
+    places = [
+        [max(min(first + skip, span - SLICE), 0) for first in firsts] for skip in range(0, longest, SLICE)
+    ]
+    picks = []
+    for lane, pixel in enumerate(pixels):
+        number, byte = lane // per_slice, pixel * stride + offset
+        source = (byte - firsts[number]) // SLICE
+        picks += [(source, number * SLICE + byte - places[source][number] + k) for k in range(width)]
+        picks += [(len(places), lane * size + k) for k in range(width, size)]
+    return places, picks
+
+
+def read_pattern(text: VectorText, start: str, read: Read, pixels: tuple[int, ...], use: int) -> Vector:
+    """One channel of `pixels`, which count from `start`, in lanes of `use` bytes. It reads nothing beyond them."""
+    element = read.plane.element
+    width, size = element.itemsize, max(use, element.itemsize)
+    stride = read.plane.channels * width
+    span, count = (max(pixels) + 1) * stride, len(pixels) * size
+    places, picks = _plan(pixels, stride, read.channel * width, width, size)
+
+    def window(place: int) -> str:
+        first = f"((__global const uchar*)({start}))"
+        if span < SLICE:
+            return text.bytes(
+                SLICE, "{" + ", ".join(f"{first}[{i}]" if i < span else "0" for i in range(SLICE)) + "}"
+            )
+        return text.bytes(SLICE, f"*(__global const window*)({first} + {place})")
+
+    sources = [text.bytes(count, joined([window(place) for place in each], SLICE)) for each in places]
+    result = text.shuffle([*sources, text.bytes(count, "0")], picks)
+    return sign_extended(text, text.from_bytes(result, element if size == width else SIGNED[size]), element)
+
+
+def interleaved_stores(text: VectorText, line: str, channels: Sequence[Vector]) -> list[str]:
+    """The statements that store these vectors as the pixels of `line` from `x` on."""
+    count, dtype = len(channels), channels[0].dtype
+    if count == 1:
+        return [f"*(__global m_{type_text(dtype)}*)({line} + x) = {channels[0].name};"]
+    if text.lanes * dtype.itemsize < SLICE:
+        return [
+            f"{line}[(x + {lane}) * {count} + {number}] = {channel.name}[{lane}];"
+            for lane in range(text.lanes)
+            for number, channel in enumerate(channels)
+        ]
+    size, sources = dtype.itemsize, [text.to_bytes(channel) for channel in channels]
+    slices, parts = range(0, text.lanes * size, SLICE), []
+    for part in range(count):
+        elements = [divmod(index, count) for index in range(part * SLICE // size, (part + 1) * SLICE // size)]
+        picks = [
+            (channel, first + lane * size + k)
+            for first in slices
+            for lane, channel in elements
+            for k in range(size)
+        ]
+        parts.append(text.shuffle(sources, picks))
+    return [
+        f"*(__global window*)((__global uchar*)({line} + x * {count}) + {first * count + number * SLICE}) = "
+        f"{shuffled(part, part, range(first, first + SLICE))};"
+        for first in slices
+        for number, part in enumerate(parts)
+    ]

@@ -1,0 +1,1 @@
+"""The tuner, its search and its file."""

@@ -1,0 +1,115 @@
+"""Checks of the arguments that users give to nodes."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Collection, Sequence
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+
+from ...graph.errors import GraphError, brief, one_of
+from ...graph.params import Param
+from ...graph.records import Array, DType
+from ...graph.spec import MAX_SIDE
+from ...graph.stream import Stream
+
+T = TypeVar("T")
+Number: TypeAlias = float | Param
+Numbers: TypeAlias = float | Sequence[float] | Array | Param
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def stream(value: object, name: str = "its input") -> Stream:
+    if isinstance(value, Stream):
+        return value
+    hint = ""
+    if isinstance(value, np.ndarray):
+        hint = "; arrays enter through n.frames([array]) or n.input(name)"
+    elif isinstance(value, tuple) and value and isinstance(value[0], Stream):
+        hint = f"; unpack these {len(value)} streams first"
+    raise GraphError(f"{name} must be a Stream, not {'a tuple' if 'unpack' in hint else brief(value)}{hint}")
+
+
+def fixed(name: str, value: object, low: int = 1, high: int = MAX_SIDE - 1, *, odd: bool = False) -> int:
+    """A whole number that decides a shape or the code, and so cannot change during a run."""
+    if isinstance(value, Param):
+        raise GraphError(f"{name} decides a shape, so it cannot be a Param; give a whole number")
+    if (
+        not isinstance(value, Integral)
+        or isinstance(value, bool)
+        or not low <= int(value) <= high
+        or (odd and value % 2 == 0)
+    ):
+        raise GraphError(
+            f"{name}={brief(value)} is not valid; use {'an odd' if odd else 'a whole'} number from {low} to {high:,}"
+        )
+    return int(value)
+
+
+def number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> None:
+    """A number, or a `Param` that is held to the same range from now on."""
+    if isinstance(value, Param):
+        value._require((name, low, high), lambda each: number(name, each, low, high))
+        value._limits = max(low, value._limits[0]), min(high, value._limits[1])
+    elif not isinstance(value, Real) or not low <= float(value) <= high:
+        span = (
+            ""
+            if low == -math.inf
+            else f" of at least {low}"
+            if high == math.inf
+            else f" from {low} to {high}"
+        )
+        raise GraphError(f"{name}={brief(value)} is not valid; use a number{span}")
+
+
+def numbers(name: str, value: object, *, nonzero: bool = False) -> None:
+    """One number, or one for each channel."""
+    if isinstance(value, Param):
+        value._require((name, nonzero), lambda each: numbers(name, each, nonzero=nonzero))
+        return
+    items = list(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1 else [value]  # type: ignore[call-overload]
+    if not items or not all(isinstance(item, Real) and (item != 0 or not nonzero) for item in items):
+        raise GraphError(
+            f"{name}={brief(value)} is not valid; use a {'non-zero ' * nonzero}number, or one for each channel"
+        )
+
+
+def positive(name: str, value: object) -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise GraphError(f"{name}={brief(value)} is not valid; use a number above 0")
+    return float(value)
+
+
+def choice(name: str, value: T, choices: Collection[T]) -> T:
+    if not isinstance(value, str | int) or value not in choices:
+        raise GraphError(f"{name}={brief(value)} is not valid; use {one_of(map(repr, choices))}")
+    return value
+
+
+def data_type(value: npt.DTypeLike, choices: Collection[DType]) -> DType:
+    try:
+        dtype: Any = np.dtype(value)
+    except TypeError:
+        dtype = None
+    if value is None or dtype is None or dtype not in choices:
+        raise GraphError(f"dtype={brief(value)} is not valid; use {one_of(choices)}")
+    return dtype  # type: ignore[no-any-return]
+
+
+def file_path(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in os.fsdecode(value):
+        raise GraphError(f"expected the path of a file, not {brief(value)}")
+    if isinstance(value, str) and "://" in value:
+        raise GraphError(f"expected the path of a file, not the address {value!r}")
+    return Path(os.fsdecode(value)).expanduser()
+
+
+def function(name: str, value: object) -> None:
+    if not callable(value):
+        order = "; the function comes first" if isinstance(value, Stream) else ""
+        raise GraphError(f"{name} must be callable, not {brief(value)}{order}")

@@ -1,0 +1,110 @@
+"""Medians of windows too large for a sorting network, by `kernels/median.kernel`."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...compiler.dialect import kernel_source
+from ...graph.borders import Border
+from ...graph.expr import Expr, where
+from ...graph.records import Array, DType
+from ...graph.routine import Launch, Target, routine
+from ...graph.settings import table
+from ...graph.spec import Spec, plain_spec
+from ...graph.tensor import Channel, Tensor, per_channel
+from .windows import Padded, padded
+
+_LOOP_BUDGET = 65_000  # llvmpipe ends an invocation's loops soon after this many iterations in all
+_BINS = 256
+_TILE = 96
+_RUN = 32
+_SORTED_AT_ONCE = 1 << 22
+
+
+def _partition(image: Padded, mask: Array, pixels: Array, medians: Array) -> None:
+    windows, rank = image.windows(pixels, mask.shape), int(mask.sum()) // 2
+    results = medians.reshape(windows.shape[:3])
+    count = max(1, _SORTED_AT_ONCE // (2 * rank + 1))
+    for plane, row in np.ndindex(image.depth, image.height):
+        for first in range(0, image.length, count):
+            cells = windows[plane, row, first : first + count][:, mask]
+            # NumPy partitions bytes far more slowly than wider integers.
+            cells = cells.astype(np.promote_types(cells.dtype, np.int32), order="C")
+            cells.partition(rank)
+            results[plane, row, first : first + count] = cells[:, rank]
+
+
+def _slide_columns(image: Padded, shape: tuple[int, ...]) -> Launch:
+    grid = -(-image.length // (image.step * _TILE)), image.step, image.depth
+    scalars = {"channels": image.step, "box_height": shape[0], "box_width": shape[1]}
+    scratch = {"column_counts": plain_spec((*grid, _TILE + shape[1], _BINS), np.uint8)}
+    return Launch(kernel_source("median"), "slide_columns", grid, (1,), {"TILE": _TILE}, scalars, scratch)
+
+
+def _settle_bits(image: Padded, dtype: DType, target: Target) -> list[Launch]:
+    run, group = (_RUN, (1,)) if target.schedule == "strips" else (1, (64,))
+    bits = 8 * dtype.itemsize
+    key = np.promote_types(dtype, np.uint16)  # wide enough to count the cells too
+    constants: dict[str, float | DType] = {"RUN": run, "KEY": key, "TOP_BIT": bits - 1}
+    grid = -(-image.length // run), image.height, image.depth
+    scratch = {"settled": plain_spec((image.depth, image.height, image.length), np.uint32)}
+    source = kernel_source("median")
+    return [Launch(source, "settle_bit", grid, group, constants, {"bit": k}, scratch) for k in range(bits)][
+        ::-1
+    ]
+
+
+def _select(image: Padded, mask: Array, spec: Spec) -> Tensor:
+    dtype = spec.dtype
+    ends = np.diff(mask.astype(int), axis=0, prepend=0, append=0)
+    leaving, entering = ends[:-1] > 0, ends[1:] < 0
+    cells, changes = int(mask.sum()), int(leaving.sum())
+    rows = min(64, (_LOOP_BUDGET - cells - _BINS) // (changes + _BINS + 4))
+
+    def launches(target: Target) -> list[Launch]:
+        on_cpu = target.schedule == "strips"
+        if dtype == np.uint8 and on_cpu and mask.all():
+            return [_slide_columns(image, mask.shape)]
+        if dtype != np.uint8 or (rows < 1 and not on_cpu):
+            return _settle_bits(image, dtype, target)
+        strip = 256 if on_cpu else rows
+        grid, scalars = (
+            (image.length, -(-image.height // strip), image.depth),
+            {"rows": strip, "changes": changes},
+        )
+        return [Launch(kernel_source("median"), "slide_histogram", grid, scalars=scalars)]
+
+    def numpy(pixels: Array, medians: Array, **_: object) -> None:
+        _partition(image, mask, pixels, medians)
+
+    ramp = table(lambda: np.repeat(np.array([0, 1], np.uint8), _BINS))
+    return routine(
+        "median",
+        {"pixels": image.pixels, "offsets": image.offsets(mask, leaving, entering), "ramp": ramp},
+        {"medians": spec},
+        scalars={**image.scalars, "cells": cells, "rank": cells // 2},
+        numpy=numpy,
+        launches=launches,
+    )[0]
+
+
+def _flipped(bits: Tensor, kind: str, *, back: bool) -> Tensor:
+    """Unsigned keys that are in the order of the values with these bits; or the bits of such keys."""
+    top = 1 << 8 * bits.spec.dtype.itemsize - 1
+
+    def flip(channel: Channel) -> Expr:
+        negative = channel.here < top if back else channel.here >= top
+        return channel.here ^ (where(negative, 2 * top - 1, top) if kind == "f" else top)
+
+    return per_channel(bits, flip)
+
+
+def large_median(source: Tensor, mask: Array, border: Border) -> Tensor:
+    spec = source.spec
+    image = padded(source, mask.shape, border, spec.dtype, (0, _RUN))
+    if spec.dtype.kind == "u" or spec.dtype.itemsize > 4:
+        return _select(image, mask, spec)
+    key = np.dtype(f"u{spec.dtype.itemsize}")
+    keys = _flipped(image.pixels.viewed(image.pixels.spec.typed(key)), spec.dtype.kind, back=False)
+    medians = _select(image._replace(pixels=keys), mask, spec.typed(key))
+    return _flipped(medians, spec.dtype.kind, back=True).viewed(spec)

@@ -1,0 +1,69 @@
+"""Makes the nodes of networks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import numpy.typing as npt
+
+from ...compiler.network.program import input_symbol, output_spec
+from ...graph.datum import Datum
+from ...graph.errors import GraphError, brief
+from ...graph.network import Symbol, constant
+from ...graph.operations import Control, Fallback, Network
+from ...graph.params import Param
+from ...graph.spec import plain_spec
+from ...graph.stream import Known, Stream
+from .build import add_node, known_from, output
+
+Definition = Callable[..., Symbol | Sequence[Symbol]]
+_NO_STREAM = "at least one of its inputs must be a Stream"
+
+
+def param_stream(param: Param, dtype: npt.DTypeLike, beside: Iterable[object]) -> Stream:
+    """The param's value for each frame of the streams among `beside`."""
+    if not (streams := [each for each in beside if isinstance(each, Stream)]):
+        raise GraphError(_NO_STREAM)
+    spec = plain_spec(np.shape(param.value), dtype)
+    step = Control(lambda: lambda _, given: Datum(np.asarray(given.data, dtype), spec))
+    return output(add_node(step, [param], follows=streams, name="param"), known_from(spec))
+
+
+def tensor(name: str, value: Stream | Param | npt.ArrayLike) -> Stream | Param | Symbol:
+    """A stream, a param, or a copy of some numbers as a constant: of 32 bits, unless the array has fewer."""
+    if isinstance(value, Stream | Param):
+        return value
+    try:
+        array = np.array(value)
+    except ValueError:
+        array = np.array(None)
+    if array.dtype.kind not in "biuf":
+        raise GraphError(f"{name} must be a Stream or an array of numbers, not {brief(value)}")
+    return constant(array, np.float32 if array.dtype == np.float64 else array.dtype.newbyteorder("="))
+
+
+def network_many(
+    define: Definition, *operands: object, count: int, device: str | None, fallback: Fallback | None = None
+) -> tuple[Stream, ...]:
+    """A network node with `count` outputs. `define` gets `operands`, with a symbol in place of each stream."""
+    if not any(isinstance(each, Stream) for each in operands):
+        raise GraphError(_NO_STREAM)
+    operands = tuple(param_stream(e, np.float32, operands) if isinstance(e, Param) else e for e in operands)
+    operation = Network(define, fallback)
+    given = [e._presented() if isinstance(e, Stream) and not e._padded else e for e in operands]
+    made = add_node(operation, given, device=device)
+    gives = [Known()] * count
+    if fallback is None and all(each._known.spec is not None for each in made.streams):
+        symbols = {e: input_symbol(e._known.spec) for e in made.streams if e._known.spec is not None}
+        results = operation.results([symbols[e] if isinstance(e, Stream) else e for e in made.operands])
+        gives = [known_from(output_spec(result)) for result in results]
+    outputs = tuple(output(made, known, number) for number, known in enumerate(gives))
+    if (padded := next((each for each in made.streams if each._padded), None)) is None:
+        return outputs
+    return tuple(replace(each, _present=padded._present, _padded=True) for each in outputs)
+
+
+def network(define: Definition, *operands: object, device: str | None) -> Stream:
+    return network_many(define, *operands, count=1, device=device)[0]

@@ -1,0 +1,156 @@
+"""The values that a user's `@kernel` function computes with."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ...graph import arithmetic
+from ...graph.borders import Border
+from ...graph.errors import GraphError, brief, one_of
+from ...graph.expr import BOOL, Expr, binary, convert, function, where, wrap
+from ...graph.tensor import Channel
+
+_MAX_PATHS = 256
+_MAX_REACH = 127
+_decide: ContextVar[Callable[[Expr], bool]] = ContextVar("decide")
+
+_UFUNCS: dict[str, Callable[..., Any]] = {
+    **{
+        name: partial(function, name)
+        for name in ("sqrt", "exp", "log", "sin", "cos", "tanh", "floor", "rint")
+    },
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "power": operator.pow,
+    "negative": operator.neg,
+    "absolute": abs,
+    "square": lambda a: a * a,
+    "ceil": partial(function, "ceil"),
+    "hypot": lambda a, b: arithmetic.sqrt(arithmetic.as_float(a) ** 2 + arithmetic.as_float(b) ** 2),
+    "arctan2": partial(binary, "atan2"),
+    "minimum": arithmetic.minimum,
+    "maximum": arithmetic.maximum,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": arithmetic.equal,
+    "not_equal": arithmetic.unequal,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "invert": operator.invert,
+    "left_shift": operator.lshift,
+    "right_shift": operator.rshift,
+    "where": where,
+    "clip": arithmetic.clamp,
+    "round": partial(function, "rint"),
+}
+
+
+def expression(value: object) -> Expr:
+    return value._expr if isinstance(value, Value) else wrap(value)
+
+
+def _apply(name: str, *args: object) -> Value:
+    if name not in _UFUNCS:
+        raise GraphError(f"np.{name} cannot be used on pixels; use {one_of(sorted(_UFUNCS))}")
+    exprs = [arg._expr if isinstance(arg, Value) else arg for arg in args]
+    beside = next(each for each in exprs if isinstance(each, Expr))
+    return Value(_UFUNCS[name](*(wrap(each, beside) for each in exprs)))
+
+
+class Value(np.lib.mixins.NDArrayOperatorsMixin):
+    """A number at the pixel being computed. Python's operators reach it as NumPy's functions."""
+
+    def __init__(self, expr: Expr) -> None:
+        self._expr = expr
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **options: object) -> Value:
+        return _apply(ufunc.__name__, *args)
+
+    def __array_function__(
+        self, called: Callable[..., Any], _: object, args: Sequence[object], __: object
+    ) -> Value:
+        return _apply(called.__name__, *args)
+
+    def __bool__(self) -> bool:
+        test = convert(self._expr, BOOL)
+        return bool(test.value) if test.op == "const" else _decide.get()(test)
+
+    def __round__(self) -> Value:
+        return _apply("rint", self)
+
+    def __float__(self) -> NoReturn:
+        raise GraphError("a pixel is not a Python number; use NumPy's functions (np.sqrt, np.floor) on it")
+
+    __int__ = __index__ = __float__
+
+
+class Pixel(Value):
+    """An input: `p[dy, dx]` is a neighbour, and `p.channels` has all the channels of this pixel."""
+
+    def __init__(self, channel: Channel, border: Border) -> None:
+        super().__init__(channel.here)
+        self._channel, self._border = channel, border
+
+    def __getitem__(self, offset: tuple[int, int]) -> Value:
+        valid = isinstance(offset, tuple) and len(offset) == 2
+        if not (valid and all(isinstance(d, int | np.integer) and abs(d) <= _MAX_REACH for d in offset)):
+            raise GraphError(
+                f"a neighbour is p[dy, dx], with whole numbers up to {_MAX_REACH}, not {brief(offset)}"
+            )
+        return Value(self._channel.near(int(offset[0]), int(offset[1]), self._border))
+
+    @property
+    def channels(self) -> tuple[Pixel, ...]:
+        return tuple(Pixel(channel, self._border) for channel in self._channel.plane)
+
+    def __iter__(self) -> Iterator[Pixel]:
+        return iter(self.channels)
+
+
+def trace_branches(call: Callable[[], object]) -> list[Expr]:
+    """What `call` returns, for every way that its `if`s, `min`s and `and`s can go, joined by selects."""
+    paths = 0
+
+    def follow(answers: dict[Expr, bool]) -> list[Expr]:
+        nonlocal paths
+        if (paths := paths + 1) > _MAX_PATHS or len(answers) > _MAX_PATHS:
+            raise GraphError(
+                f"it branches in over {_MAX_PATHS} ways; use np.where, np.minimum and np.maximum"
+            )
+        taken = dict(answers)
+
+        def decide(test: Expr) -> bool:
+            if len(taken) > _MAX_PATHS:
+                raise GraphError("a loop in it runs for a number of turns that depends on a pixel")
+            return taken.setdefault(test, True)
+
+        token = _decide.set(decide)
+        try:
+            returned = call()
+        finally:
+            _decide.reset(token)
+        results = [
+            expression(each) for each in (returned if isinstance(returned, tuple | list) else [returned])
+        ]
+        tests = list(taken)
+        for depth in reversed(range(len(answers), len(tests))):
+            others = follow({**{test: taken[test] for test in tests[:depth]}, tests[depth]: False})
+            if len(others) != len(results):
+                raise GraphError("every branch must return the same number of channels")
+            results = [where(tests[depth], a, b) for a, b in zip(results, others, strict=True)]
+        return results
+
+    return follow({})

@@ -1,0 +1,1 @@
+"""From sources to tickets: readers, mailboxes, turns and the entrance."""

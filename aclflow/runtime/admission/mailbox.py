@@ -1,0 +1,42 @@
+"""Where one source's frames wait for admission."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ...graph.datum import Capture
+from ..waking import Bell
+from .account import Account
+
+
+class Arrival(NamedTuple):
+    capture: Capture
+    account: Account
+    number: int
+    time: float  # of the frame, as `Frame.time`
+    arrived: float  # on the performance counter
+    breaks: int  # the discontinuities that its source has reported so far
+    envelopes: Sequence[Any] = ()
+
+
+class Mailbox:
+    """A live source overwrites the frame that is waiting. Any other waits for `room`.
+
+    Each counter has one writer at a time: `read` the reader, `retired` whoever hands tickets back.
+    """
+
+    def __init__(self, *, live: bool, max_age: float | None, room: Bell | None = None) -> None:
+        self.live, self.max_age = live, max_age
+        self.waiting: deque[Arrival] = deque()
+        self.read = self.retired = self.dropped = 0
+        self.queued = False  # it has a place among those that are ready
+        self.room = room or Bell()
+
+    @property
+    def ahead(self) -> int:
+        return self.read - self.retired - self.dropped
+
+    def is_stale(self, arrival: Arrival, now: float) -> bool:
+        return self.max_age is not None and now - arrival.arrived > self.max_age

@@ -1,0 +1,215 @@
+"""The thread that pulls frames from a source."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import AsyncIterable, Callable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from ...graph.datum import Capture
+from ...graph.errors import Error, SourceError, blame, printable
+from ...graph.operations import Source, SourceState
+from ..reports.traced import traced_reads
+from .account import Account, Status
+from .bridge import iterate
+from .intake import Intake
+from .mailbox import Arrival, Mailbox
+
+if TYPE_CHECKING:
+    from .crew import Crew
+
+_log = logging.getLogger("aclflow")
+# One clock for all live sources: it reads as Unix time, and never steps.
+_CLOCK_OFFSET = time.time() - time.perf_counter()
+_KEPT_NAMES = 256
+_LATE_SECONDS = 1.0  # a paced frame this late sets the pace anew, so that a stall is not followed by a rush
+
+
+class Reader:
+    """Also the source's `SourceContext`. With `keeps_name`, the first camera that it carries has its name."""
+
+    def __init__(
+        self, crew: Crew, source: Source, name: str, *, keeps_name: bool = False, spawned: bool = False
+    ) -> None:
+        self.source, self.name, self.wanted = source, name, crew.wanted
+        self.opened: Any = None
+        self._spawned, self._resources = spawned, ExitStack()
+        self._failure: Error | None = None
+        self._crew, self._lobby, self._keeps_name = crew, crew.site.lobby, keeps_name
+        self._intake, self._status = Intake(crew.site.shelf), Status()
+        self.allocate, self.adopt = self._intake.allocate, self._intake.adopt
+        self._mailbox = Mailbox(live=source.live, max_age=source.max_age)
+        self._accounts: OrderedDict[str | None, Account] = OrderedDict()
+        self._accounts[None] = self._open(name, listed=not source.spawns)
+        self._origins: dict[Account, float] = {}  # when time zero was due, for pacing
+        self._stopping, self._lock = threading.Event(), threading.Lock()
+        self._callbacks: list[Callable[[], object]] = []
+
+    @property
+    def live(self) -> bool:
+        return self._mailbox.live
+
+    @property
+    def expected(self) -> int | None:
+        return self._status.expected
+
+    def start(self, kind: str) -> None:
+        try:
+            self.opened = self._resources.enter_context(self.source.open())
+            self._crew.site.launch(self._serve, kind)
+        except Exception as error:
+            self._failure = blame(self._crew.place, error, SourceError)
+            self._serve()
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopping.set()
+            callbacks, self._callbacks = self._callbacks, []
+        self._mailbox.room.ring()
+        for callback in callbacks:
+            try:
+                callback()
+            except Exception:
+                _log.exception("could not wake the source %r", self.name)
+
+    @property
+    def stopping(self) -> bool:
+        return self._stopping.is_set()
+
+    def on_stop(self, callback: Callable[[], object]) -> None:
+        with self._lock:
+            self._callbacks.append(callback)
+        if self.stopping:
+            self.stop()
+
+    def expect(self, frames: int) -> None:
+        self._status.expected = frames
+
+    def report(self, state: SourceState, reason: object = None) -> None:
+        self._status.report(state, reason)
+
+    def set_live(self, live: bool) -> None:
+        self._mailbox.live = live
+
+    def now(self) -> float:
+        return time.perf_counter() + _CLOCK_OFFSET
+
+    def wait_for_delivery(self) -> None:
+        for mailbox in {self._mailbox, *(account.mailbox for account in self._accounts.values())}:
+            mailbox.room.block_until(lambda box=mailbox: not box.ahead or self.stopping)  # type: ignore[misc]
+
+    def count_damaged(self) -> None:
+        self._status.damaged += 1
+
+    def sleep(self, seconds: float) -> None:
+        self._stopping.wait(min(seconds, threading.TIMEOUT_MAX))
+
+    def spawn(self, source: Source) -> None:
+        self._crew.spawn(source)
+
+    def iterate(self, items: AsyncIterable[Any]) -> Iterator[Any]:
+        return iterate(items, self._crew.site.caller, self)
+
+    def _serve(self) -> None:
+        try:
+            with self._resources, closing(self.source.read(self)) as captures:
+                if self._failure is None:
+                    trace = self._crew.site.trace
+                    self._pump(traced_reads(trace, self.name, captures) if trace else captures)
+        except BaseException as error:
+            if not self.stopping:
+                self._failure = blame(self._crew.place, error, SourceError)
+        failure = self._failure
+        self._status.report("failed" if failure else "ended", failure or self._status.error)
+        self._callbacks, self.opened = [], None
+        self._intake.close()
+        for account in self._accounts.values():
+            if failure:
+                self._lobby.show(account)
+            self._crew.outlet.close(account)
+        self._crew.on_end(self, failure)
+        del self._crew  # a cycle would keep the source, and all that it holds, until a collection
+
+    def _may_read(self) -> bool:
+        return self.live or self._lobby.has_room(self._mailbox) or self._stopping.is_set()
+
+    def _pump(self, captures: Iterator[Capture]) -> None:
+        while True:
+            self._mailbox.room.block_until(self._may_read)
+            if self._stopping.is_set() or (capture := next(captures, None)) is None:
+                return
+            if self._status.state != "running":
+                self._status.report("running")
+            self._crew.outlet.put(self._stamp(capture, self._account(capture.source)))
+            del capture
+
+    def _stamp(self, capture: Capture, account: Account) -> Arrival:
+        source = self.source
+        number = account.next_index if capture.index is None else capture.index
+        own_time = number / source.fps if capture.time is None else capture.time
+        if source.pace:
+            self._pace(account, own_time, capture.discontinuity)
+        now = time.perf_counter()
+        clocked = capture.time is None and (self.live or capture.reply is not None)
+        account.next_index = number + 1
+        account.breaks += capture.discontinuity
+        account.arrivals.append(now)
+        account.mailbox.read += 1
+        return Arrival(
+            capture, account, number, now + _CLOCK_OFFSET if clocked else own_time, now, account.breaks
+        )
+
+    def _pace(self, account: Account, own_time: float, afresh: bool) -> None:
+        now, origin = time.perf_counter(), self._origins.get(account)
+        if origin is None or afresh or origin + own_time < now - _LATE_SECONDS:
+            self._origins[account] = now - own_time
+        else:
+            self.sleep(origin + own_time - now)
+
+    def _account(self, camera: str | None) -> Account:
+        accounts = self._accounts
+        if camera in accounts:
+            accounts.move_to_end(camera)
+            return accounts[camera]
+        if None in accounts and not accounts[None].arrivals:
+            if self._keeps_name:
+                return accounts.setdefault(camera, accounts.pop(None))
+            self._lobby.withdraw(accounts.pop(None))
+        if len(accounts) >= _KEPT_NAMES:
+            _, oldest = accounts.popitem(last=False)
+            self._origins.pop(oldest, None)
+            if self.live:
+                self._lobby.empty(oldest.mailbox)
+            self._crew.outlet.close(oldest)
+        name = self.name if camera is None else self._crew.prefix + camera
+        return accounts.setdefault(camera, self._open(name, listed=True))
+
+    def _open(self, name: str, *, listed: bool) -> Account:
+        """Live cameras each keep their newest frame. Others share a mailbox, which keeps their order."""
+        mailbox = self._mailbox
+        if self.live and self._accounts:
+            mailbox = Mailbox(live=True, max_age=self.source.max_age, room=mailbox.room)
+        member = self._crew.member
+        account = self._lobby.open(name, member, self._status, mailbox)
+        if self._spawned:
+            account.expel = partial(_expel, weakref.ref(self), self._status)
+        elif member.reject is not None:
+            account.expel = partial(member.reject, member, self._status)
+        if listed:
+            self._lobby.show(account)
+        return account
+
+
+def _expel(reference: weakref.ref[Reader], status: Status, error: Error) -> None:
+    """Statistics outlive a reader, and must not keep it and its source alive."""
+    if status.state != "failed":
+        _log.warning("a source was ended, since the graph cannot take its frame: %s", printable(error))
+        status.report("failed", error)
+    if reader := reference():
+        reader.stop()

@@ -1,0 +1,139 @@
+"""The stages that run on the host: decisions and users' functions."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from ...compiler.stages import Stage
+from ...devices.backend import Completion
+from ...graph.datum import Datum, Moment
+from ...graph.errors import Error, GraphError, NodeError, blame, printable
+from ...graph.operations import Control, Function
+from ...graph.params import Param
+from ...graph.spec import Spec
+from ...graph.stream import Port, Stream
+from ..admission.intake import Intake, Shelf
+from ..depth import depth_for_size
+from ..device_use import DeviceUse
+from ..session import Session
+from ..ticket import Ticket, Value
+from .stage import StageTask
+
+_log = logging.getLogger("aclflow")
+Kind = TypeVar("Kind")
+
+
+class HostStage(StageTask, Generic[Kind]):
+    def __init__(self, stage: Stage, session: Session, operation: Kind) -> None:
+        super().__init__(stage, session)
+        self._node, self._operation = stage.nodes[0], operation
+        self._steps: dict[str, tuple[int, Callable[..., Any]]] = {}
+
+    def _operands(self, ticket: Ticket, *, may_keep: bool = True) -> list[Datum | None]:
+        operands: list[Datum | None] = []
+        for operand in self._node.operands:
+            if not isinstance(operand, Stream):
+                operands.append(Datum(ticket.params[operand] if isinstance(operand, Param) else operand))
+            elif (value := ticket.read(operand)) is None:
+                operands.append(None)
+            else:
+                value.shared |= may_keep
+                operands.append(Datum(value.data, value.spec, value.total))
+        return operands
+
+    def _step(
+        self, moment: Moment, start: Callable[[], Callable[..., Any]], restarts: bool
+    ) -> Callable[..., Any]:
+        """The callable that holds this node's state for the frame's source."""
+        epoch = moment.epoch if restarts else 0
+        if (known := self._steps.get(moment.source)) is None or known[0] != epoch:
+            known = self._steps[moment.source] = epoch, start()
+        return known[1]
+
+
+class ControlStage(HostStage[Control]):
+    async def start(self, ticket: Ticket) -> None:
+        step = self._step(ticket.moment, self._operation.start, True)
+        if self._operation.chooses:
+            if (chosen := step(ticket.moment, *map(ticket.read, self._node.streams))) is not None:
+                ticket.values[Port(self._node)] = chosen
+        elif (datum := step(ticket.moment, *self._operands(ticket))) is not None:
+            ticket.values[Port(self._node)] = Value(datum.data, datum.spec, datum.total, shared=True)
+
+    def forget(self, source: str) -> None:
+        self._steps.pop(source, None)
+
+    def blame(self, error: BaseException) -> Error:
+        return blame(self._node, error, GraphError)
+
+
+class FunctionStage(HostStage[Function]):
+    def __init__(self, stage: Stage, session: Session, operation: Function, device: DeviceUse) -> None:
+        super().__init__(stage, session, operation)
+        self._workers = session.workers(self._node.name, min(operation.workers, session.depth))
+        self._intake = Intake(Shelf(device, lambda size: depth_for_size(session, device.backend, size) + 1))
+
+    async def start(self, ticket: Ticket) -> tuple[Completion, None]:
+        return self._workers.submit(self._call, ticket, self._operands(ticket)), None
+
+    def forget(self, source: str) -> Completion:
+        return self._workers.submit(self._drop_step, source)
+
+    def _drop_step(self, source: str) -> None:
+        """On the worker, after the calls that still need it, and where a finalizer may take its time."""
+        self._steps.pop(source, None)
+
+    def _call(self, ticket: Ticket, operands: list[Datum]) -> Value | None:
+        operation, moment = self._operation, ticket.moment
+        if not self.session.is_wanted(ticket):
+            return None
+        try:
+            function = self._step(moment, operation.start, operation.restarts)
+            result = function(*[_read_only(operand.data) for operand in operands])
+            if inspect.isawaitable(result):
+                result = self.session.caller.spawn(result).result()
+        except BaseException as error:
+            if not (operation.skips_errors and isinstance(error, Exception)):
+                self.session.fail(ticket, blame(f"{self._node}, on frame {moment.index}", error, NodeError))
+            elif not self.session.caller.cancelled:
+                skip = blame(f"{self._node} skipped frame {moment.index}", error, NodeError)
+                _log.warning("%s", printable(skip))
+            return None
+        value = self._intake.adopt(result, operation.format)
+        like = operands[self._node.operands.index(self._node.streams[0])].spec
+        if operation.format is None and like and value.spec and like.format and _is_like(value.spec, like):
+            value.spec = replace(like.typed(value.spec.dtype), shape=value.spec.shape)
+        return value
+
+    def finish(self, ticket: Ticket, result: Value | None, note: None) -> None:
+        if result is not None:
+            ticket.values[Port(self._node)] = result
+
+    def blame(self, error: BaseException) -> Error:
+        return blame(self._node, error, GraphError)
+
+    def close(self, deadline: float) -> None:
+        self._workers.close(deadline)
+        self._intake.close()
+
+
+def _is_like(result: Spec, source: Spec) -> bool:
+    """Whether a function's result is taken to have the format of its first input."""
+    if source.family == "bayer":  # a mosaic and a gray mask made from it have one shape
+        return False
+    if source.family == "yuv":
+        return (result.shape, result.dtype) == (source.shape, source.dtype)
+    return result.format is not None and result.shape[2:] == source.shape[2:]
+
+
+def _read_only(data: Any) -> Any:
+    if isinstance(data, np.ndarray):
+        data = data.view()
+        data.flags.writeable = False
+    return data

@@ -1,0 +1,193 @@
+"""The stage that runs a network. Frames that are waiting when the device has room run as one batch."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import trio
+
+from ...compiler.network.batch import PRESENT
+from ...compiler.stages import Stage
+from ...devices.backend import Backend, Job
+from ...graph.spec import Spec
+from ...graph.stream import Port
+from ..session import Session
+from ..ticket import Ticket
+from ..waking import result_of
+from .crossing import claim, stage_inputs, submit_with_uploads, upload_elsewhere
+from .device import DeviceStage
+from .lanes import Lane, room_for
+from .network_plans import BatchPlan, NetworkPlan
+from .residence import Residence
+
+# A batch is planned for the next of these sizes, so that few plans are made and little work is idle.
+_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_MOST_ON_CPU = 4
+_LANES = 2  # one batch is copied while another computes
+_LANE_BYTES = 1 << 29
+_ARGUMENTS = [{PRESENT: count} for count in range(_SIZES[-1] + 1)]
+Key = tuple[Spec, ...]
+
+
+@dataclass(eq=False)
+class _Waiting:
+    """`key` describes the inputs, and is None if the frame is skipped. `work` is set once it has started."""
+
+    ticket: Ticket
+    key: Key | None
+    began: float = 0.0
+    work: Any = None
+
+
+class NetworkStage(DeviceStage):
+    def __init__(self, stage: Stage, session: Session, backend: Backend) -> None:
+        super().__init__(stage, session, backend)
+        self.networks: dict[Residence, NetworkPlan] = {}
+        self._most: dict[Residence, int] = {}
+        self._lanes: dict[Backend, deque[Lane]] = {}
+
+    def _residences(self, specs: dict[Port, Spec]) -> list[Residence]:
+        session = self.session
+
+        def make() -> NetworkPlan:
+            made = NetworkPlan(self.stage, self._backend, specs, session.options.strict, session.tuner)
+            if not self.plans:
+                made.compile_for_any_rows()
+            return made
+
+        plan = session.blueprint.planner.remembered(
+            (
+                self.stage,
+                self._backend,
+                tuple(specs.values()),
+                session.options.strict,
+                self._backend.affinity,
+            ),
+            make,
+            session.tuner,
+        )
+        residence = Residence(plan.edges, session.use(plan.edges.backend))
+        self.networks[residence] = plan
+        return [residence]
+
+    async def _start_all(self, started: trio.MemorySendChannel[tuple[Ticket, float, Any]]) -> None:
+        waiting: deque[_Waiting] = deque()
+        while waiting or await self._take(waiting):
+            if (first := waiting[0]).key is not None and not first.began:
+                await self._start_batch(first, waiting)
+            elif first.ticket.account is None:
+                self.forget(first.ticket.moment.source)
+            waiting.popleft()
+            started.send_nowait((first.ticket, first.began, first.work))
+            del first
+
+    async def _take(self, waiting: deque[_Waiting]) -> bool:
+        if (ticket := await self.links.next()) is None:
+            return False
+        key = None
+        if self.session.is_wanted(ticket) and ticket.has(self._gates):
+            try:
+                key = self._key(ticket)
+            except Exception as error:
+                self.fail(ticket, error)
+        waiting.append(_Waiting(ticket, key))
+        return True
+
+    async def _start_batch(self, first: _Waiting, waiting: deque[_Waiting]) -> None:
+        members = [first]
+        first.began = time.perf_counter()
+        try:
+            assert first.key is not None
+            [residence] = await self._prepare(first.ticket, first.key)
+            lane = await self._free_lane(residence)
+            while self.links.ready and await self._take(waiting):
+                pass
+            if first.ticket.number > self.session.crowded_until:
+                members += [each for each in waiting if each.key == first.key and not each.began]
+            plan = await self._batch_plan(residence, lane, len(members))
+            del members[len(plan.batch.members) :]
+            await self._launch_batch(residence, lane, plan, members)
+        except Exception as error:
+            for member in members:
+                self.fail(member.ticket, error)
+        for member in members:
+            member.began = first.began
+
+    async def _free_lane(self, residence: Residence) -> Lane:
+        lanes = self._lanes.setdefault(residence.device.backend, deque())
+        if not lanes or (len(lanes) < _LANES and residence.device.limit is None and not lanes[0].idle):
+            lanes.appendleft(Lane(residence.device))
+        lanes.rotate(-1)
+        if (work := lanes[-1].work) is not None:
+            await self.wait_for(work)
+        return lanes[-1]
+
+    async def _batch_plan(self, residence: Residence, lane: Lane, count: int) -> BatchPlan:
+        network, device = self.networks[residence], residence.device
+        if count == 1:
+            return network.batches[1]
+        if residence not in self._most:
+            most = min(_SIZES[-1] if device.backend.is_gpu else _MOST_ON_CPU, self.session.depth)
+            most = min(most, room_for(network.batches[1], device, _LANE_BYTES))
+            self._most[residence] = max(size for size in _SIZES if size <= most)
+        while True:
+            size = next(size for size in _SIZES if size >= min(count, self._most[residence]))
+            plan: BatchPlan | None = network.batches.get(size) or await result_of(
+                self.session.builder.submit(network.for_frames, size, self.session.tuner)
+            )
+            if plan is not None:
+                return plan
+            self._most[residence] = _SIZES[_SIZES.index(size) - 1]
+
+    async def _launch_batch(
+        self, residence: Residence, lane: Lane, plan: BatchPlan, members: list[_Waiting]
+    ) -> None:
+        device, program, slot = residence.device, residence.segment.program, members[0].ticket.slot
+        residence.ticket = max(members[-1].ticket, residence.ticket or members[-1].ticket, key=_number)
+        functions, tensors = lane.bound.get(plan) or await lane.bind(plan, slot)
+        arriving, downloads, notes = [], [], []
+        for member in members:
+            workspace = await self._workspace(residence, member.ticket)
+            arriving += await stage_inputs(residence, workspace, member.ticket, self.session)
+            outputs, leaving = self._outputs(residence, workspace)
+            downloads += leaving
+            notes.append(outputs)
+        inputs = [member.ticket.values[port] for member in members for port in program.inputs]
+        while work := upload_elsewhere(inputs, slot):
+            await self.wait_for(work)
+
+        uploads, uploaded = claim(arriving, device)
+        for member, buffers, outputs in zip(members, plan.batch.members, notes, strict=False):
+            values = {port: member.ticket.values[port] for port in program.inputs}
+            values.update((port, value) for port, value, _ in outputs)
+            tensors.update((buffers[port], value.tensors[device.backend]) for port, value in values.items())
+        last = plan.batch.members[len(members) - 1]
+        for buffers in plan.batch.members[len(members) :]:
+            tensors.update({storage: tensors[last[port]] for port, storage in buffers.items()})
+        job = Job(uploads, functions, tensors, _ARGUMENTS[len(members)], downloads)
+        lane.work = submit_with_uploads(device, slot, job, uploaded)
+        for member, outputs in zip(members, notes, strict=True):
+            member.work = lane.work, outputs
+        device.launches += plan.launches
+
+    def _discard(self, residence: Residence) -> None:
+        super()._discard(residence)
+        self._most.pop(residence, None)
+        for plan in self.networks.pop(residence).batches.values():
+            for lane in self._lanes.get(residence.device.backend, ()):
+                lane.bound.pop(plan, None)
+
+    def state_bytes(self, backend: Backend) -> int:
+        lanes = self._lanes.get(backend, ())
+        weights = {each for lane in lanes for plan in lane.bound for each in plan.weights}
+        return sum(sum(lane.sizes) for lane in lanes) + sum(each.spec.nbytes for each in weights)
+
+    def release(self) -> None:
+        self._lanes.clear()
+
+
+def _number(ticket: Ticket) -> int:
+    return ticket.number

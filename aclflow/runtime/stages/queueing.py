@@ -1,0 +1,53 @@
+"""The stage of a sink that has peers, for whom frames wait in a backlog."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from typing import cast
+
+from ...compiler.stages import Stage
+from ...devices.backend import Completion
+from ...graph.errors import Error
+from ...graph.operations import QueueingWriter, Sink
+from ..session import Session
+from ..stats import StageStats
+from ..ticket import Ticket
+from ..waking import result_of
+from .sink import SinkStage
+
+_RESERVE_SECONDS = 0.1  # of the time for ending a run, what flushing leaves to the rest
+
+
+class QueueingStage(SinkStage):
+    def __init__(self, stage: Stage, session: Session, operation: Sink) -> None:
+        super().__init__(stage, session, operation)
+        self._failure: Error | None = None
+        try:
+            self._queue = self._writer = cast(QueueingWriter, operation.open())
+        except Exception as error:
+            failure = self.blame(error)
+            raise failure from failure.__cause__
+
+    async def start(self, ticket: Ticket) -> tuple[Completion, None]:
+        return self._workers.submit(self._write, ticket, self._operands(ticket)), None
+
+    async def drain(self) -> None:
+        await result_of(self._workers.submit(self._flush, None))
+
+    def _flush(self, seconds: float | None) -> None:
+        try:
+            self._queue.flush(seconds)
+        except Exception as error:
+            self._failure = self._failure or self.blame(error)
+
+    def close(self, deadline: float) -> None:
+        self._flush(max(0.0, deadline - time.monotonic() - _RESERVE_SECONDS))
+        self._queue.interrupt()
+        self._workers.close(time.monotonic() + _RESERVE_SECONDS)
+        self._queue.close()
+        if self._failure is not None:
+            raise self._failure
+
+    def stats(self, elapsed: float) -> StageStats:
+        return replace(super().stats(elapsed), dropped=self._queue.dropped)

@@ -1,0 +1,49 @@
+"""The stage that hands frames to a sink's writer."""
+
+from __future__ import annotations
+
+from ...compiler.stages import Stage
+from ...devices.backend import Completion
+from ...graph.datum import Datum
+from ...graph.errors import Error, SinkError, blame
+from ...graph.operations import Sink, Writer
+from ..session import Session
+from ..ticket import Ticket
+from .host import HostStage
+
+
+class SinkStage(HostStage[Sink]):
+    def __init__(self, stage: Stage, session: Session, operation: Sink) -> None:
+        super().__init__(stage, session, operation)
+        self._workers = session.workers(self._node.name)
+        self._writer: Writer | None = None
+
+    async def start(self, ticket: Ticket) -> tuple[Completion, None] | None:
+        values = self._operands(ticket, may_keep=False)
+        return (self._workers.submit(self._write, ticket, values), None) if any(values) else None
+
+    def _write(self, ticket: Ticket, values: list[Datum | None]) -> None:
+        if self.session.is_wanted(ticket):
+            self._writer = self._writer or self._operation.open()
+            self._writer.write(ticket.moment, values)
+
+    def forget(self, source: str) -> Completion:
+        return self._workers.submit(self._forget, source)
+
+    def _forget(self, source: str) -> None:
+        """A writer that keeps something for each source has a `forget` method."""
+        if forget := getattr(self._writer, "forget", None):
+            forget(source)
+
+    def blame(self, error: BaseException) -> Error:
+        return blame(self._node, error, SinkError)
+
+    def close(self, deadline: float) -> None:
+        """A run that fails before its first frame leaves an existing file as it was."""
+        self._workers.close()
+        try:
+            if self._writer is not None or self.session.complete:
+                (self._writer or self._operation.open()).close()
+        except Exception as error:
+            failure = self.blame(error)
+            raise failure from failure.__cause__

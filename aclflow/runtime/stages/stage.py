@@ -1,0 +1,152 @@
+"""What all stages do: take tickets in order, start work on them, and pass them on when it ends."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import trio
+
+from ...compiler.stages import Stage
+from ...devices.backend import Completion
+from ...graph.errors import Error
+from ..reports.trace import Span, frame_of
+from ..reports.traced import SlotWatcher
+from ..session import Session
+from ..stats import StageStats
+from ..ticket import Ticket
+from ..waking import completed
+
+T = TypeVar("T")
+
+
+async def receive(channel: trio.MemoryReceiveChannel[T]) -> T:
+    """Without a turn through the scheduler if an item is there. `depth` bounds how long that can go on."""
+    try:
+        return channel.receive_nowait()
+    except trio.WouldBlock:
+        return await channel.receive()
+
+
+class Links:
+    """The channels into and out of a task. Each carries every ticket and has room for all of them."""
+
+    def __init__(self) -> None:
+        self.inputs: list[trio.MemoryReceiveChannel[Ticket]] = []
+        self.outputs: list[trio.MemorySendChannel[Ticket] | SlotWatcher] = []
+
+    def follow(self, upstream: Sequence[Links], depth: int) -> None:
+        for links in upstream:
+            sender, receiver = trio.open_memory_channel[Ticket](depth)
+            links.outputs.append(sender)
+            self.inputs.append(receiver)
+
+    @property
+    def ready(self) -> bool:
+        return all(channel.statistics().current_buffer_used for channel in self.inputs)
+
+    async def next(self) -> Ticket | None:
+        """The next ticket, once every input has it; None once every input has ended."""
+        ticket: Ticket | None = None
+        for channel in self.inputs:
+            try:
+                ticket = await receive(channel)
+            except trio.EndOfChannel:
+                ticket = None
+        return ticket
+
+    def forward(self, ticket: Ticket) -> None:
+        for channel in self.outputs:
+            channel.send_nowait(ticket)
+
+    def close(self) -> None:
+        for channel in self.outputs:
+            channel.close()
+
+
+class StageTask(ABC):
+    def __init__(self, stage: Stage, session: Session) -> None:
+        self.stage, self.session, self.links = stage, session, Links()
+        self._gates = tuple(stage.nodes[0].gates)
+        self._group = f"stage {stage.name}"  # in a trace
+        self._frames, self._busy, self._busy_until = 0, 0.0, 0.0
+
+    @abstractmethod
+    async def start(self, ticket: Ticket) -> tuple[Completion, Any] | None:
+        """Begin the work; give its completion and a note for `finish`, or None if it is done already."""
+
+    async def wait_for(self, work: Completion) -> None:
+        await completed(work)
+
+    def finish(self, ticket: Ticket, result: Any, note: Any) -> None:  # noqa: B027
+        """Put the outcome into the ticket."""
+
+    @abstractmethod
+    def blame(self, error: BaseException) -> Error: ...
+
+    def fail(self, ticket: Ticket, error: BaseException) -> None:
+        self.session.fail(ticket, self.blame(error))
+
+    def forget(self, source: str) -> Completion | None:
+        """Let go of what is kept for a source that has gone. A later frame of that name is another's."""
+        return None
+
+    async def drain(self) -> None:  # noqa: B027
+        """Finish what outlasts the tickets. The run goes on until then, unless it is cancelled."""
+
+    def close(self, deadline: float) -> None:  # noqa: B027
+        """End the stage's threads, after its task has ended."""
+
+    async def run(self) -> None:
+        """Starting runs ahead of finishing, so that several frames are in the stage at once."""
+        sender, receiver = trio.open_memory_channel[tuple[Ticket, float, Any]](self.session.depth)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._finish_all, receiver)
+            with sender:
+                await self._start_all(sender)
+
+    async def _start_all(self, started: trio.MemorySendChannel[tuple[Ticket, float, Any]]) -> None:
+        while (ticket := await self.links.next()) is not None:
+            began, work = 0.0, None
+            if ticket.account is None:
+                forgetting = self.forget(ticket.moment.source)
+                work = None if forgetting is None else (forgetting, None)
+            elif self.session.is_wanted(ticket) and ticket.has(self._gates):
+                began = time.perf_counter()
+                try:
+                    work = await self.start(ticket)
+                except Exception as error:
+                    self.fail(ticket, error)
+            started.send_nowait((ticket, began, work))
+
+    async def _finish_all(self, started: trio.MemoryReceiveChannel[tuple[Ticket, float, Any]]) -> None:
+        while True:
+            try:
+                ticket, began, work = await receive(started)
+            except trio.EndOfChannel:
+                await self.drain()
+                return self.links.close()
+            if work is not None:
+                await self.wait_for(work[0])
+                try:
+                    self.finish(ticket, work[0].result(), work[1])
+                except BaseException as error:  # a user's function may raise anything
+                    self.fail(ticket, error)
+            if began:
+                self._account(ticket, began, time.perf_counter())
+            self.links.forward(ticket)
+            del work
+
+    def _account(self, ticket: Ticket, began: float, ended: float) -> None:
+        self._frames += 1
+        self._busy += ended - (began if began > self._busy_until else self._busy_until)
+        self._busy_until = ended
+        if self.session.trace is not None:
+            self.session.trace.add(Span(began, ended, self._group, None, None, frame_of(ticket)))
+
+    def stats(self, elapsed: float) -> StageStats:
+        return StageStats(
+            self.stage.device or "host", self._frames, self._busy, max(0.0, elapsed - self._busy)
+        )
