@@ -93,7 +93,7 @@ def test_a_failed_write_leaves_the_file_whole(tmp_path, monkeypatch):
 
 WRITER = """
 import sys, pathlib
-from aclflow.devices.tuning_file import *
+from aclflow.devices.tuning.file import *
 print(flush=True)
 input()
 for number in range(40):
