@@ -18,6 +18,8 @@ from .records import Array, DType
 from .spec import Spec
 from .tensor import Storage, Tensor, stored
 
+_SIMPLIFYING = -1, 0, 1, 255  # these let whole operations drop out
+
 
 @dataclass(frozen=True, eq=False)
 class Argument:
@@ -39,13 +41,22 @@ def current(setting: object) -> Any:
     return setting.value if isinstance(setting, Param) else setting
 
 
+def given(value: float, dtype: DType) -> Expr:
+    """A user's number. It stays out of the source, so a kernel is compiled once for all its values."""
+    exact = const(value, dtype)
+    if exact.value in _SIMPLIFYING or dtype.itemsize > 4:  # only NumPy has 64 bits
+        return exact
+    bounds = None if exact.is_float else (1, exact.value) if exact.value > 0 else (exact.value, -1)
+    return make("uniform", (), dtype, bounds, exact.value)
+
+
 def derived(
     setting: object, derive: Callable[[Any], float], dtype: DType, bounds: Bounds | None = None
 ) -> Expr:
     """`derive` of a value or a `Param`, worked out on the host."""
     if isinstance(setting, Param):
         return make("argument", (), dtype, bounds, Argument(setting, derive))
-    return const(derive(setting), dtype)
+    return given(derive(setting), dtype)
 
 
 def _one_value(tensor: Tensor) -> Expr:

@@ -12,7 +12,7 @@ import numpy as np
 from ...graph.arithmetic import as_float
 from ...graph.expr import FLOAT, INT, Expr, Operand, wrap
 from ...graph.params import Param
-from ...graph.settings import derived, real, whole
+from ...graph.settings import derived, given, real, whole
 from ...graph.tensor import Tensor
 
 
@@ -28,7 +28,9 @@ def compared(compare: Callable[[Any, Any], Operand], value: Expr, level: object,
 
     if not value.is_float and not isinstance(level, Tensor | Param):
         fixed = own(level)
-        return wrap(compare(value, rounded(fixed)) if low <= fixed <= high else compare(low, fixed))
+        if not low <= fixed <= high:
+            return wrap(compare(low, fixed))
+        return wrap(compare(value, given(rounded(fixed), wrap(rounded(fixed)).dtype)))
     if value.is_float or high >= 1 << 31:
         wide = as_float(value)
         if isinstance(level, Tensor):
