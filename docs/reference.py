@@ -1,9 +1,16 @@
-"""Prints docs/nodes.md from the code: make reference"""
+"""Writes nodes.md and api.md from the code: make reference"""
 
+import dataclasses
 import inspect
 import re
+from pathlib import Path
 
-from aclflow import nodes, pipelines
+import numpy as np
+import typer
+
+import aclflow
+from aclflow import backend, cluster, nodes, pipelines
+from aclflow.cli import app
 from aclflow.graph.formats import FORMATS
 
 # A node is filed under the first heading that names the start of its module.
@@ -26,7 +33,21 @@ INTRODUCTION = """\
 
 Generated from the code by `make reference`. Everything here is in `aclflow.nodes`. A node in a table runs on each of
 its devices with `strict=True`, and takes `device=` to pin it to one. The others run on the host. Accuracy is stated
-against OpenCV 5.1."""
+against OpenCV 5.1. The rest of the interface is in the [API reference](api.md)."""
+API_INTRODUCTION = """\
+# API reference
+
+Generated from the code by `make reference`. With the [nodes](nodes.md), this is all that is public, and so
+all that is [kept compatible](guarantees.md#compatibility). [Concepts](concepts.md) explains how it fits together."""
+TOPICS = {
+    "Building a graph": ["Graph", "Stream", "Param", "Item", "empty"],
+    "Running": ["Run", "Frame", "Preview", "available_devices"],
+    "Statistics and plans": ["Stats", "bottleneck", "Plan"],
+    "Records": ["KEYPOINT", "COORDINATES", "DETECTION", "SIZE"],
+    "Errors": ["Error", "GraphError", "SourceError", "SinkError", "DeviceError", "NodeError"],
+    "Kernels": ["kernel", "register", "Call", "Launch"],
+}
+MADE_BY_USERS = {"Graph", "Param", "Item", "Preview", "Launch"}
 
 
 def public(module):
@@ -39,18 +60,17 @@ def family(thing):
     return heading
 
 
-def call(name, thing):
+def call(name, thing, hidden="device"):
     signature = inspect.signature(thing)
-    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "device"]
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != hidden]
     text = str(signature.replace(parameters=bare, return_annotation=signature.empty))
     return name + re.sub(r"<class 'numpy\.(\w+)'>", r"'\1'", text)
 
 
 def parts(thing):
     """A docstring's description, and its last paragraph on accuracy."""
-    description, _, accuracy = inspect.getdoc(thing).partition("\n\nAccuracy: ")
-    accuracy = " ".join(accuracy.split()).replace("|", "\\|")
-    return description, accuracy[:1].upper() + accuracy[1:]
+    text, _, accuracy = inspect.getdoc(thing).partition("\n\nAccuracy: ")
+    return text, accuracy[:1].upper() + accuracy[1:]
 
 
 def entry(name, thing):
@@ -61,35 +81,141 @@ def layer_rows():
     """Layers that share a signature and a description share a row."""
     rows = {}
     for name, thing in sorted(public(nodes.nn).items()):
-        description = " ".join(parts(thing)[0].split()).replace("|", "\\|")
-        rows.setdefault((call("", thing), description), []).append(name)
-    for (arguments, description), (*others, last) in rows.items():
-        yield f"| {''.join(f'`{name}`, ' for name in others)}`{last}{arguments}` | {description} |"
+        rows.setdefault((call("", thing), parts(thing)[0]), []).append(name)
+    for (arguments, text), (*others, last) in rows.items():
+        yield f"{''.join(f'`{name}`, ' for name in others)}`{last}{arguments}`", text
 
 
-def sections():
+def node_sections():
     yield INTRODUCTION
     for heading in FAMILIES:
         members = {name: thing for name, thing in sorted(public(nodes).items()) if family(thing) == heading}
         rows = [
-            f"| [`{name}`](#{name}) | cpu, cl, gles | {parts(thing)[1]} |"
+            (f"[`{name}`](#{name})", "cpu, cl, gles", parts(thing)[1])
             for name, thing in members.items()
             if "device" in inspect.signature(thing).parameters
         ]
         yield f"## {heading}"
-        if rows:
-            yield "\n".join(["| Node | Devices | Accuracy |", "|---|---|---|", *rows])
+        yield table(["Node", "Devices", "Accuracy"], rows)
         yield from (entry(name, thing) for name, thing in members.items())
     yield f"## Layers\n\n{inspect.getdoc(nodes.nn)}"
-    yield "\n".join(["| Layer | Gives |", "|---|---|", *layer_rows()])
+    yield table(["Layer", "Gives"], layer_rows())
     yield "## Pipelines\n\nThese are in `aclflow.pipelines`, and are what `aclflow run` knows by name."
     yield from (entry(name, getattr(pipelines, name)) for name in pipelines.__all__)
     shapes = {}
     for name, format in FORMATS.items():
         shapes.setdefault(format.shape(1080, 1920), []).append(f"`{name}`")
-    rows = [f"| {', '.join(names)} | `{shape}` |" for shape, names in shapes.items()]
-    yield "\n".join(["## Formats\n\n| Format | Shape at 1920x1080 |\n|---|---|", *rows])
+    yield "## Formats"
+    yield table(
+        ["Format", "Shape at 1920x1080"],
+        [(", ".join(names), f"`{shape}`") for shape, names in shapes.items()],
+    )
+
+
+def description(thing):
+    """Its own docstring: not one that it inherits, or that `dataclass` makes up."""
+    text = inspect.cleandoc(thing.__doc__ or "")
+    return "" if re.match(r"\w+\(.*\)$", text) else text
+
+
+def line(text):
+    return " ".join(text.split()).replace("|", "\\|")
+
+
+def table(header, rows):
+    rows = [f"| {' | '.join(map(line, row))} |" for row in rows]
+    return "\n".join([f"| {' | '.join(header)} |", "|---" * len(header) + "|", *rows]) if rows else ""
+
+
+def fields(kind):
+    """Its own attributes, and the type of each."""
+    plain = {
+        name: type(value).__name__
+        for name, value in vars(kind).items()
+        if isinstance(value, str | float | int)
+    }
+    hints = {
+        name: getattr(hint, "__forward_arg__", hint) for name, hint in inspect.get_annotations(kind).items()
+    }
+    return {name: hint for name, hint in (hints | plain | hints).items() if name[0] != "_"}
+
+
+def listing(types):
+    return f"Fields: {', '.join(f'`{name}: {kind}`' for name, kind in types.items())}." if types else ""
+
+
+def members(kind):
+    for name, member in vars(kind).items():
+        if name[0] != "_" and (isinstance(member, property) or inspect.isfunction(member)):
+            head = f"`{name}`" if isinstance(member, property) else f"`{call(name, member, 'self')}`"
+            head += " (abstract)" * (name in getattr(kind, "__abstractmethods__", ()))
+            yield "- " + ": ".join(filter(None, [head, " ".join(description(member).split())]))
+
+
+def records_within(thing):
+    """The records that users get from `thing`, and that have no public name of their own."""
+    hints = fields(thing).values() if inspect.isclass(thing) else [thing.__annotations__["return"]]
+    for name in re.findall(r"\w+", " ".join(map(str, hints))):
+        found = getattr(inspect.getmodule(thing), name, None)
+        if dataclasses.is_dataclass(found) and found.__module__ == thing.__module__:
+            yield name, found
+            yield from records_within(found)
+
+
+def api_entry(name, thing):
+    yield f"### {name}"
+    if isinstance(thing, np.dtype):
+        yield f"A NumPy type. {listing({field: thing[field] for field in thing.names})}"
+    elif thing is backend.Step:
+        yield "What is left of one or more nodes after fusion. Pass it to `render` or `render_numpy`."
+    else:
+        if inspect.isfunction(thing) or name in MADE_BY_USERS:
+            yield f"`{call(name, thing, None).replace('<factory>', '{}')}`"
+        yield description(thing)
+        if inspect.isclass(thing):
+            yield "" if name in MADE_BY_USERS else listing(fields(thing))
+            yield "\n".join(members(thing))
+
+
+def command_entry(name, command):
+    def spelling(each):
+        if each.param_type_name == "argument":
+            return each.metavar or (each.name.upper() if each.required else f"[{each.name.upper()}]")
+        return each.opts[0] if each.is_flag else f"{each.opts[0]} {each.metavar or each.name.upper()}"
+
+    rows = [
+        (f"`{spelling(each)}`", each.help, f"`{each.default}`" if each.default else "")
+        for each in command.params
+    ]
+    yield from (f"### aclflow {name}", command.help, table(["Argument", "Meaning", "Default"], rows))
+
+
+def api_sections():
+    yield API_INTRODUCTION
+    filed = {name for names in TOPICS.values() for name in names}
+    assert filed == {name for name in aclflow.__all__ if not inspect.ismodule(getattr(aclflow, name))}
+    for heading, names in TOPICS.items():
+        yield f"## {heading}"
+        for name in names:
+            yield from api_entry(name, thing := getattr(aclflow, name))
+            for inner in records_within(thing) if heading == "Statistics and plans" else ():
+                yield from api_entry(*inner)
+    yield "## Clusters\n\nThese are in `aclflow.cluster`. See [Many machines](cluster.md)."
+    yield from api_entry("cluster.run", cluster.run)
+    yield from api_entry("ClusterRun", cluster.ClusterRun)
+    yield "## Backends\n\nThese are in `aclflow.backend`. See [Writing a backend](backends.md)."
+    for name in backend.__all__:
+        yield from api_entry(name, getattr(backend, name))
+    yield "## Commands\n\nSee [The command line](command.md)."
+    for name, command in typer.main.get_command(app).commands.items():
+        yield from command_entry(name, command)
+
+
+def pages():
+    sections = {"nodes.md": node_sections(), "api.md": api_sections()}
+    return {name: "\n\n".join(filter(None, parts)) + "\n" for name, parts in sections.items()}
 
 
 if __name__ == "__main__":
-    print("\n\n".join(sections()))
+    for name, text in pages().items():
+        Path(__file__).with_name(name).write_text(text, encoding="utf-8")

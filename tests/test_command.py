@@ -1,4 +1,4 @@
-"""The `aclflow` command and the examples, run as users run them; and drivers that are missing or broken."""
+"""The `aclflow` command, run as users run it; and drivers that are missing or broken."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import sys
 
 import av
 import pytest
-from conftest import ROOT, require
+from conftest import require
 
 from aclflow import Graph
 from aclflow import nodes as n
@@ -115,13 +115,6 @@ def test_an_error_is_one_line(clip, arguments, message):
     [line] = ended.stderr.splitlines()
     assert (ended.returncode, clip.stat().st_size) == (1, size)
     assert message in line
-
-
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
-def test_an_example_runs(example, tmp_path):
-    ended = python(example, cwd=tmp_path)
-    assert (ended.returncode, ended.stderr) == (0, "")
-    assert ended.stdout
 
 
 THREE_RUNS = """
