@@ -1,4 +1,4 @@
-from . import cluster, nodes
+from . import backend, cluster, nodes, pipelines
 from ._facade import Graph, empty, register
 from .compiler.registry import Call
 from .devices.catalog import available_devices
@@ -39,10 +39,12 @@ __all__ = [
     "Stats",
     "Stream",
     "available_devices",
+    "backend",
     "bottleneck",
     "cluster",
     "empty",
     "kernel",
     "nodes",
+    "pipelines",
     "register",
 ]

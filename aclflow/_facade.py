@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,8 @@ class Graph:
         for sink in sinks:
             if not (isinstance(sink, Node) and isinstance(sink.operation, Sink)):
                 hint = "; name a result, as in Graph(result=s)" if isinstance(sink, Stream) else ""
+                if isinstance(sink, Mapping):
+                    hint = "; unpack named streams, as in Graph(**streams)"
                 raise GraphError(
                     f"a positional argument must be a sink such as n.write_video, not {brief(sink)}{hint}"
                 )
@@ -63,7 +65,8 @@ class Graph:
     ) -> Run:
         """A run, to be entered with `with` or `async with`.
 
-        `depth` is the number of frames in flight. With `strict`, a node that its device cannot run is an
+        `device` is "auto" or a kind or a name from `available_devices()`. `depth` is the number of frames in
+        flight. Without `fuse`, each node is its own stage. With `strict`, a node that its device cannot run is an
         error. `memory_limit` is in bytes for each device, and `trace` names a Chrome trace to write.
         `tune` is "rapid", "normal" (or True) or "exhaustive": kernels are tuned before their first frame, and
         later runs find the results in `tuning_file`, by default one in the user's cache folder.
@@ -88,7 +91,7 @@ class Graph:
         tuning_file: check.PathLike | None = None,
         **inputs: Any,
     ) -> Frame:
-        """The results for one set of inputs. Calls share compiled plans, and no state."""
+        """The results for one set of inputs, with the options of `run`. Calls share plans, and no state."""
         if not self._blueprint.inputs:
             raise GraphError(
                 f"this graph reads from {self._blueprint.origin}; build it on n.input(name) to apply it"
