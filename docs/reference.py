@@ -19,7 +19,7 @@ FAMILIES = {
     "Sinks": ["sinks"],
     "Feeds": ["feeds"],
     "Flow": ["python", "flow", "records"],
-    "Pixels and colour": ["pixels", "arithmetic", "lookup", "channels"],
+    "Pixels and colour": ["conversions", "thresholds", "arithmetic", "lookup", "channels"],
     "Filters": ["filters", "rank", "convolution", "gradients", "canny"],
     "Geometry": ["geometry", "resize", "warps", "pyramids"],
     "Statistics": ["statistics", "histograms", "clahe", "integral", "min_max"],

@@ -13,6 +13,9 @@ from ._canny import canny as canny
 from ._channels import combine_channels as combine_channels
 from ._channels import extract_channel as extract_channel
 from ._clahe import clahe as clahe
+from ._conversions import cast as cast
+from ._conversions import convert as convert
+from ._conversions import to_tensor as to_tensor
 from ._convolution import convolve as convolve
 from ._corners import fast_corners as fast_corners
 from ._corners import harris_corners as harris_corners
@@ -66,11 +69,6 @@ from ._min_max import min_max as min_max
 from ._min_max import min_max_locations as min_max_locations
 from ._onnx import onnx as onnx
 from ._optical_flow import optical_flow as optical_flow
-from ._pixels import cast as cast
-from ._pixels import convert as convert
-from ._pixels import in_range as in_range
-from ._pixels import threshold as threshold
-from ._pixels import to_tensor as to_tensor
 from ._pyramids import gaussian_pyramid as gaussian_pyramid
 from ._pyramids import laplacian_pyramid as laplacian_pyramid
 from ._pyramids import laplacian_reconstruct as laplacian_reconstruct
@@ -96,6 +94,8 @@ from ._statistics import mean_stddev as mean_stddev
 from ._temporal import accumulate as accumulate
 from ._temporal import accumulate_squared as accumulate_squared
 from ._temporal import running_average as running_average
+from ._thresholds import in_range as in_range
+from ._thresholds import threshold as threshold
 from ._tracking import track as track
 from ._warps import remap as remap
 from ._warps import undistort as undistort

@@ -13,12 +13,12 @@ from ..graph.settings import derived
 from ..graph.spec import image_spec
 from ..graph.stream import Stream
 from ..graph.tensor import Channel, Tensor, computed, computed_plane
-from ._gradients import gradients, sobel_taps
 from ._parts import checks as check
 from ._parts.build import array_of, compute, node
 from ._parts.checks import Number, Numbers
 from ._parts.colour import to_format
 from ._parts.edges import Edges
+from ._parts.gradient import gradients, sobel_taps
 from ._parts.hysteresis import STRONG, WEAK, hysteresis
 from ._parts.operands import BYTES, raw_image
 from ._parts.rounding import nearest_quotient

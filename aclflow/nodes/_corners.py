@@ -14,10 +14,10 @@ from ..graph.settings import real, table, whole
 from ..graph.spec import image_spec
 from ..graph.stream import Stream
 from ..graph.tensor import Channel, Tensor, computed
-from ._gradients import gradients, sobel_taps
 from ._parts import checks as check
 from ._parts.build import compute, node, records_of
 from ._parts.checks import Number
+from ._parts.gradient import gradients, sobel_taps
 from ._parts.operands import BYTES, gray, types
 from ._parts.peaks import fast_points, harris_points
 from ._parts.separable import Pass, separable

@@ -3,58 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import reduce
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 
-from ..graph.arithmetic import as_float, maximum, minimum, sqrt
-from ..graph.borders import Border
+from ..graph.arithmetic import as_float, minimum, sqrt
 from ..graph.errors import GraphError
-from ..graph.expr import INT, Expr, convert, function, where, wrap
-from ..graph.records import DType
+from ..graph.expr import INT, Expr, convert, function
 from ..graph.stream import Known, Stream
 from ..graph.tensor import Tensor, computed
 from ._parts import checks as check
 from ._parts.build import array_of, compute, compute_many, like, node
 from ._parts.checks import Numbers
 from ._parts.edges import Edges
-from ._parts.operands import FLOATS, planes, types, values
-from ._parts.separable import separable, weighted
-from ._pixels import matching
+from ._parts.gradient import Taps, direction, gradients, sobel_taps
+from ._parts.operands import FLOATS, matching, planes, types, values
 
 _GRADIENTS = (*types("int16", "int32"), *FLOATS)
-# An odd polynomial for the arctangent from 0 to 1, in radians, highest power first.
-_ARCTANGENT = (-0.01146545, 0.05194963, -0.11572863, 0.19323498, -0.33256827, 0.99997449)
+_SCHARR = Taps((3, 10, 3), (-1, 0, 1))
 _TURNS = {"radians": math.tau, "degrees": 360.0, "byte": 256.0}
-
-
-class Taps(NamedTuple):
-    """The weights of a gradient filter: across the direction of change, and along it."""
-
-    smooth: Sequence[int]
-    slope: Sequence[int]
-
-    def result_type(self, dtype: DType) -> DType:
-        if dtype.kind == "f":
-            return np.promote_types(dtype, np.float32)
-        gain = sum(self.smooth) * sum(weight for weight in self.slope if weight > 0)
-        return np.dtype(np.int16 if gain << 8 * dtype.itemsize <= 1 << 15 else np.int32)
-
-
-SCHARR = Taps((3, 10, 3), (-1, 0, 1))
-
-
-def sobel_taps(size: int) -> Taps:
-    slope = np.convolve([math.comb(size - 2, k) for k in range(size - 1)], [-1, 1])
-    return Taps([math.comb(size - 1, k) for k in range(size)], slope.tolist())
-
-
-def gradients(source: Tensor, taps: Taps, border: Border) -> tuple[list[Expr], list[Expr]]:
-    """`dx` and `dy` of each channel."""
-    smooth, slope = map(weighted, taps)
-    return separable(source, smooth, slope, border), separable(source, slope, smooth, border)
 
 
 def _gradient_node(s: Stream, taps: Taps, edges: Edges, device: str | None) -> tuple[Stream, Stream]:
@@ -93,7 +60,7 @@ def scharr(
 
     Accuracy: equals `cv2.Scharr` for integers; for floats, within 1e-5 of the largest result.
     """
-    return _gradient_node(s, SCHARR, Edges(border, value), device)
+    return _gradient_node(s, _SCHARR, Edges(border, value), device)
 
 
 @node
@@ -139,21 +106,6 @@ def magnitude(dx: Stream, dy: Stream, norm: str = "l2", *, device: str | None = 
         return computed(first.spec, lengths)
 
     return compute(define, values(dx, _GRADIENTS), values(dy, _GRADIENTS), gives=like(dx), device=device)
-
-
-def direction(dx: Expr, dy: Expr, turn: float, *, signed: bool = True) -> Expr:
-    """The angle of a gradient, from 0 to below `turn`; or to below half of that, if opposites are alike."""
-    dx, dy = as_float(dx), as_float(dy)
-    across, down = abs(dx), abs(dy)
-    ratio = minimum(across, down) / maximum(across, down, 1e-37)
-    terms = (wrap(coefficient * turn / math.tau) for coefficient in _ARCTANGENT)
-    series = reduce(lambda higher, term: higher * (ratio * ratio) + term, terms)
-    angle = where(down > across, turn / 4 - series * ratio, series * ratio)
-    if signed:
-        angle = where(dx < 0, turn / 2 - angle, angle)
-    span = turn if signed else turn / 2
-    angle = where(dy < 0 if signed else (dx < 0) ^ (dy < 0), span - angle, angle)
-    return where(angle < span, angle, 0)
 
 
 @node

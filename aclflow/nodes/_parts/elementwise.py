@@ -16,10 +16,9 @@ from ...graph.settings import current, table
 from ...graph.spec import Spec
 from ...graph.stream import Known, Stream
 from ...graph.tensor import Tensor, computed
-from .._pixels import matching
 from . import checks as check
 from .build import compute, like
-from .operands import NUMBERS, each_channel, values
+from .operands import NUMBERS, each_channel, matching, values
 from .overflow import OVERFLOWS, fitted, precision
 
 _SUMMABLE = tuple(dtype for dtype in NUMBERS if dtype != np.uint32)

@@ -19,9 +19,9 @@ from ...graph.routine import Launch, Target, routine
 from ...graph.settings import table
 from ...graph.spec import plain_spec
 from ...graph.tensor import Tensor, computed, per_channel
-from .._gradients import direction
 from .._hog_model import NORMS, SHARED_SUMS, HogModel
 from .edges import Edges
+from .gradient import direction
 
 _BLOCKS_PER_GROUP = 15  # at the usual sizes, 128 columns of pixels
 

@@ -127,7 +127,19 @@ def each_channel(name: str, setting: object, count: int, dtype: DType = FLOAT) -
     low, high = type_bounds(dtype if dtype.itemsize <= wide.itemsize else wide)
 
     def element(number: int, value: object) -> float:
-        picked: float = np.asarray(value).flat[number % given].item()
+        picked: float = np.asarray(value).item(number % given)
         return picked if wide.kind == "f" else round(min(max(picked, low), high)) if picked == picked else 0
 
     return [derived(setting, partial(element, number), wide, (low, high)) for number in range(count)]
+
+
+def matching(first: Tensor, second: Tensor) -> list[Expr]:
+    """The values of `second` beside each channel of `first`: the same pixel, or its one number."""
+    count = len(first.channels)
+    if second.spec.shape == ():
+        return [second.channels[0].at(0, 0)] * count
+    if first.spec.family == second.spec.family == "rgb" and first.spec.shape == second.spec.shape:
+        second = to_format(second, str(first.spec.format))
+    if first.spec.layouts != second.spec.layouts:
+        raise GraphError(f"its inputs must have the same shape, and are {first.spec} and {second.spec}")
+    return [channel.here for channel in second.channels]

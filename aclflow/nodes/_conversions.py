@@ -1,33 +1,28 @@
-"""Operations on each pixel by itself."""
+"""The same picture in another format or type."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
 
 import numpy as np
 import numpy.typing as npt
 
 from ..graph.arithmetic import as_float
 from ..graph.errors import GraphError
-from ..graph.expr import Expr, where, wrap
+from ..graph.expr import Expr, wrap
 from ..graph.formats import FORMATS
-from ..graph.settings import real, whole
-from ..graph.spec import describe, plain_spec
+from ..graph.settings import real
+from ..graph.spec import plain_spec
 from ..graph.stream import Known, Stream
 from ..graph.tensor import Channel, Tensor, computed, per_channel
 from ._parts import checks as check
 from ._parts.build import array_of, compute, like, node
 from ._parts.checks import Number, Numbers
 from ._parts.coding import check_coding
-from ._parts.colour import to_coding, to_format
-from ._parts.levels import compared
-from ._parts.operands import ANY, NUMBERS, check_count, each_channel, image, raw_image, values
+from ._parts.colour import to_coding
+from ._parts.operands import ANY, NUMBERS, each_channel, image, raw_image, values
 from ._parts.overflow import OVERFLOWS, exactly, fitted, is_fixed_at, precision
-
-_MASK = np.dtype(np.uint8)
 
 
 @node
@@ -104,93 +99,6 @@ def cast(
         return per_channel(source, lambda channel: fitted(converted(channel), spec, overflow), spec)
 
     return compute(define, values(s, ANY), gives=Known(s._known.kind, target), device=device)
-
-
-def matching(first: Tensor, second: Tensor) -> list[Expr]:
-    """The values of `second` beside each channel of `first`: the same pixel, or its one number."""
-    count = len(first.channels)
-    if second.spec.shape == ():
-        return [second.channels[0].at(0, 0)] * count
-    if first.spec.family == second.spec.family == "rgb" and first.spec.shape == second.spec.shape:
-        second = to_format(second, str(first.spec.format))
-    if first.spec.layouts != second.spec.layouts:
-        raise GraphError(f"its inputs must have the same shape, and are {first.spec} and {second.spec}")
-    return [channel.here for channel in second.channels]
-
-
-def above(value: Expr, level: object) -> Expr:
-    """Whether `value` is above a level that may have a fraction."""
-    return compared(operator.gt, value, level)
-
-
-def _marker(true_value: Number, false_value: Number) -> Callable[[Expr], Expr]:
-    check.number("true_value", true_value, 0, 255)
-    check.number("false_value", false_value, 0, 255)
-    return lambda passed: where(passed, whole(true_value, (0, 255)), whole(false_value, (0, 255)))
-
-
-@node
-def threshold(
-    s: Stream,
-    level: Stream | Number,
-    *,
-    true_value: Number = 255,
-    false_value: Number = 0,
-    device: str | None = None,
-) -> Stream:
-    """uint8: `true_value` where `s` is above `level`, else `false_value`, in each channel.
-
-    `level` may have a fraction, and may be a stream of one number a frame.
-
-    Accuracy: equals `cv2.threshold` with `THRESH_BINARY`, but gives uint8 for every type.
-    """
-    if not isinstance(level, Stream):
-        check.number("level", level)
-    mark = _marker(true_value, false_value)
-
-    def define(source: Tensor, level: object) -> Tensor:
-        return per_channel(source, lambda channel: mark(above(channel.here, level)), source.spec.typed(_MASK))
-
-    return compute(define, values(s), level, gives=Known(s._known.kind, _MASK), device=device)
-
-
-@node
-def in_range(
-    s: Stream,
-    low: Stream | Numbers,
-    high: Stream | Numbers,
-    *,
-    true_value: Number = 255,
-    false_value: Number = 0,
-    device: str | None = None,
-) -> Stream:
-    """A uint8 mask of one channel: `true_value` where every channel is from `low` to `high` inclusive.
-
-    Each bound is a number, a number for each channel, or a stream of one number a frame. An array that is no
-    image is tested element by element.
-
-    Accuracy: equals `cv2.inRange`, except that a bound with a fraction is compared as it is, not rounded.
-    """
-    for name, bound in (("low", low), ("high", high)):
-        if not isinstance(bound, Stream):
-            check.numbers(name, bound)
-    mark = _marker(true_value, false_value)
-
-    def define(source: Tensor, low: object, high: object) -> Tensor:
-        spec = source.spec
-        for name, bound in (("low", low), ("high", high)):
-            if not isinstance(bound, Tensor):
-                check_count(name, bound, spec.channels)
-        tests = [
-            compared(operator.ge, channel.here, low, number)
-            & compared(operator.le, channel.here, high, number)
-            for number, channel in enumerate(source.channels)
-        ]
-        if not spec.is_image:
-            return computed(spec.typed(_MASK), [mark(test) for test in tests])
-        return computed(describe(spec.shape[:2], _MASK), [mark(reduce(operator.and_, tests))])
-
-    return compute(define, values(s), low, high, gives=Known(s._known.kind, _MASK), device=device)
 
 
 @node
