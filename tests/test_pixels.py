@@ -157,3 +157,8 @@ def test_cast_scales(device):
 def test_wrong_arguments(build, message):
     with pytest.raises(GraphError, match=message):
         apply(build, noise((4, 6, 3)), device="cpu")
+
+
+def test_a_whole_number_past_64_bits_is_taken_as_a_float():
+    image = noise((4, 6))
+    same(apply(lambda s: n.to_tensor(s, std=10**30), image, device="cpu")[0, 0], image / np.float32(1e30))
