@@ -2,39 +2,17 @@
 
 import http.server
 import itertools
-import shutil
-import socket
-import subprocess
-import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import av
-from conftest import ROOT, missing
+from conftest import missing
 from footage import add_video, encoded
+from local_rtsp import MISSING, RtspServer, find_mediamtx, publishing
 
 PATIENCE = 60
-PASSWORD = "hunter2"
 RATE = 25
-CONFIGURATION = """
-logLevel: error
-rtspAddress: 127.0.0.1:{port}
-rtspTransports: [tcp, udp]
-rtpAddress: 127.0.0.1:{rtp}
-rtcpAddress: 127.0.0.1:{rtcp}
-rtmp: false
-hls: false
-webrtc: false
-srt: false
-authInternalUsers:
-- user: admin
-  pass: {password}
-  permissions: [action: publish, action: read]
-paths:
-  camera:
-"""
 
 
 def wait_until(condition):
@@ -44,39 +22,22 @@ def wait_until(condition):
         time.sleep(0.01)
 
 
-def free_port(kind=socket.SOCK_STREAM):
-    with socket.socket(type=kind) as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def find_mediamtx():
-    folders = (Path(sys.prefix) / "mediamtx" / "bin", ROOT / ".venv" / "mediamtx" / "bin")
-    found = shutil.which("mediamtx") or shutil.which("mediamtx", path=":".join(map(str, folders)))
-    return found or missing("there is no mediamtx; .ci/run shows how to install it")
-
-
 class RtspCamera:
     def __init__(self, folder):
-        self._program, self._folder, self._port = find_mediamtx(), folder, free_port()
-        self.address = f"rtsp://admin:{PASSWORD}@127.0.0.1:{self._port}/camera"
-        self.server = self._publisher = None
+        if not find_mediamtx():
+            missing(MISSING)
+        self.server, self._publisher = RtspServer(folder), None
+        self.address = self.server.address("camera")
 
     def start(self, size=(48, 64), **video):
-        rtp = free_port(socket.SOCK_DGRAM) & ~1
-        settings = self._folder / "mediamtx.yml"
-        settings.write_text(CONFIGURATION.format(port=self._port, rtp=rtp, rtcp=rtp + 1, password=PASSWORD))
-        self.server = subprocess.Popen([self._program, settings], cwd=self._folder, stdout=subprocess.DEVNULL)
+        self.server.start()
         self._over = threading.Event()
         self._publisher = threading.Thread(target=self._publish, args=(size, video))
         self._publisher.start()
 
     def _publish(self, size, video):
         while not self._over.wait(0.05):
-            with (
-                suppress(av.FFmpegError),
-                av.open(self.address, "w", "rtsp", container_options={"rtsp_transport": "tcp"}) as container,
-            ):
+            with suppress(av.FFmpegError), publishing(self.address) as container:
                 stream = add_video(container, size, rate=RATE, **video)
                 for packet in encoded(stream, itertools.cycle(range(256)), RATE):
                     container.mux(packet)
@@ -84,10 +45,9 @@ class RtspCamera:
                         return
 
     def kill(self):
-        if self.server is not None:
+        if self._publisher is not None:
             self._over.set()
             self.server.kill()
-            self.server.wait()
             self._publisher.join()
 
 

@@ -18,8 +18,9 @@ import av.logging
 import cv2
 import numpy as np
 import pytest
-from cameras import PASSWORD, PATIENCE, RATE, RtspCamera, free_port, http_server, wait_until
+from cameras import PATIENCE, RATE, RtspCamera, http_server, wait_until
 from footage import make, number_of, numbered, played
+from local_rtsp import PASSWORD, free_port
 from test_odd_files import numbers, read
 
 from aclflow import Graph, GraphError, SourceError
@@ -68,9 +69,9 @@ def test_a_camera_that_is_late_is_killed_comes_back_larger_and_freezes(camera, t
         camera.kill()
         camera.start((96, 128), bf="2", b_strategy="0")
         frames += [next(frame for frame in run if frame.discontinuity), *itertools.islice(run, 12)]
-        camera.server.send_signal(signal.SIGSTOP)
+        camera.server.process.send_signal(signal.SIGSTOP)
         wait_until(lambda: "it sent nothing for 1.5 s" in caplog.text)
-        camera.server.send_signal(signal.SIGCONT)
+        camera.server.process.send_signal(signal.SIGCONT)
         frames += [next(frame for frame in run if frame.discontinuity), next(iter(run))]
         shown = f"{run.stats()} {run.explain()} {frames[0].source} {caplog.text}"
     assert [frame["picture"].shape[0] for frame in frames] == [48] * 12 + [96] * 15

@@ -1,0 +1,139 @@
+"""The soak's own accounts: of frames, kept apart from the runtime's counters, and of what the process holds."""
+
+import json
+import os
+import statistics
+import time
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import av
+from long_run import resident_bytes
+from soak_cameras import CYCLE, tick_of
+
+
+@dataclass(eq=False)
+class Life:
+    """One camera, from its arrival to its removal. It is the tag of its frames, since names are used again."""
+
+    name: str
+    address: str
+    phase: float
+    decoded: int = 0
+    delivered: int = 0
+    heard_at: float = field(default_factory=time.monotonic)
+    last: tuple | None = None  # the index, tick and shape of its latest frame
+
+    def counted(self, stream):
+        """Counts frames as they leave the decoder, before the runtime has seen them."""
+        source = stream._origin.operation
+
+        def read(context):
+            for capture in source.read(context):
+                self.decoded, capture.tag = self.decoded + 1, self
+                yield capture
+
+        stream._origin.operation = replace(source, read=read)
+        return stream
+
+
+class Books:
+    """`faults` says what does not add up. `counts` are of frames unless they say otherwise."""
+
+    def __init__(self):
+        self.faults, self.counts, self.lives, self.shapes = [], Counter(), [], set()
+
+    def expect(self, holds, words):
+        if not holds and len(self.faults) < 100:
+            self.faults.append(words)
+
+    def enter(self, frame):
+        """Gives the tick that the frame shows."""
+        life, tick, shape = frame.tag, tick_of(frame["gray"]), frame["gray"].shape
+        where = f"frame {frame.index} of {frame.source}"
+        index, before, size = life.last or (-1, None, shape)
+        self.expect(frame.source == life.name and frame.index > index, f"{where} is out of order")
+        if before is None or frame.discontinuity:
+            self.expect(frame["age"] == 0, f"{where} has old state")
+        else:
+            self.expect(frame["age"] > 0, f"{where} has lost its state")
+            self.expect(size == shape, f"{where} has a new size and no discontinuity")
+            missed = (tick - before - (frame.index - index)) % CYCLE
+            self.expect(not missed, f"before {where}, {missed} that the camera sent were never counted")
+        life.last, life.delivered = (frame.index, tick, shape), life.delivered + 1
+        life.heard_at = time.monotonic()
+        self.shapes.add(shape)
+        self.counts.update(discontinuities=frame.discontinuity, with_boxes=bool(len(frame["boxes"])))
+        return tick
+
+    def close(self, stats, folder):
+        entered, left = (sum(getattr(life, side) for life in self.lives) for side in ("decoded", "delivered"))
+        sums = f"{entered:,} frames in, {left:,} out, {stats.dropped:,} dropped"
+        self.expect(entered == left + stats.dropped, f"the frames do not add up: {sums}")
+        self.expect(left == stats.frames, f"the run counted {stats.frames:,} frames out, and gave {left:,}")
+        written, given = Counter(), Counter()
+        with (folder / "results.jsonl").open() as lines:
+            written.update(json.loads(line)["source"] for line in lines)
+        for life in self.lives:
+            given[life.name] += life.delivered
+        self.expect(written == given, "the results file does not have a line for each frame")
+        clips = list(folder.glob("clip-*"))
+        for clip in clips:
+            with av.open(clip) as container:
+                ticks = [tick_of(frame.to_ndarray(format="gray")) for frame in container.decode(video=0)]
+            whole = ticks and ticks == [(ticks[0] + step) % CYCLE for step in range(len(ticks))]
+            self.expect(whole, f"{clip.name} has the frames {ticks}")
+        return f"{sums}; {len(self.lives):,} cameras, {len(self.shapes):,} sizes, {len(clips):,} clips"
+
+
+class Sample(NamedTuple):
+    """Latency is from the camera's tick to the caller's loop, in milliseconds. `load` is the machine's."""
+
+    seconds: float
+    resident_mib: float
+    device_mib: float
+    threads: int
+    descriptors: int
+    median_ms: float
+    p99_ms: float
+    load: float
+
+    @classmethod
+    def take(cls, seconds, stats, latencies):
+        held = sum(device.bytes_held for device in stats.devices.values())
+        ranked = sorted(latencies) or [float("inf")]
+        middle, high = (1e3 * ranked[int(share * len(ranked))] for share in (0.5, 0.99))
+        return cls(
+            seconds, resident_bytes() / 2**20, held / 2**20, *handles(), middle, high, os.getloadavg()[0]
+        )
+
+
+def handles():
+    """Drivers' and decoders' threads count too."""
+    return [len(list(Path("/proc/self", kind).iterdir())) for kind in ("task", "fd")]
+
+
+# By how much each may rise, as a share and on top of that.
+SLACK = {
+    "resident_mib": (0.03, 0),
+    "device_mib": (0.25, 0),
+    "threads": (0, 3),
+    "descriptors": (0, 3),
+    "median_ms": (1, 25),
+}
+
+
+def trends(samples):
+    """Each measure in the second and in the last quarter, and whether it is flat. In the first, caches fill.
+
+    The lower quartile stands for a quarter: a leak or a backlog raises it, and a busy moment does not.
+    """
+    quarter = len(samples) // 4
+    for name, (share, extra) in SLACK.items():
+        early, late = (
+            statistics.quantiles([getattr(each, name) for each in part], n=4, method="inclusive")[0]
+            for part in (samples[quarter : 2 * quarter], samples[-quarter:])
+        )
+        yield name, early, late, late <= early * (1 + share) + extra
