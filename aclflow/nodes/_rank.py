@@ -157,8 +157,8 @@ def median(
     """The median of a window, `size` by `size` (odd, and 3 unless given), in each channel.
 
     `mask` picks the window's cells: `"box"` (all), `"cross"` (the middle row and column), `"disk"` (those
-    within `size / 2` of the middle), or in place of `size` a 2-D array, such as `cv2.getStructuringElement`
-    gives, whose non-zero cells count. Of an even number of cells, the upper middle value is taken. Large
+    within `size / 2` of the middle), or a 2-D array whose non-zero cells count, as `cv2.getStructuringElement`
+    gives; that needs no `size`. Of an even number of cells, the upper middle value is taken. Large
     windows are far quicker for uint8 than for other types. A NaN leaves the windows that hold it undefined.
 
     Accuracy: exact, and so equal to `cv2.medianBlur` for a box.
