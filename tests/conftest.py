@@ -3,16 +3,17 @@
 import os
 import signal
 from collections import defaultdict
-from functools import cache
+from functools import partial
 from pathlib import Path
 
 import cv2
 import pytest
 from hypothesis import HealthCheck, Phase, settings
+from twins import twin
 
 import aclflow
-from aclflow.backend import add_backend
-from aclflow.devices import catalog
+
+pytest_plugins = ["poison"]
 
 settings.register_profile(
     "quick",
@@ -85,13 +86,4 @@ def data():
 @pytest.fixture(scope="session")
 def copying():
     """Gives the name of a twin of a driver's device that copies, as a discrete GPU does, instead of sharing."""
-
-    @cache
-    def twin(kind):
-        real = catalog.resolve(kind)
-        backend = type(real)(int(real.name.partition(":")[2]), real.description, 100, shares_memory=False)
-        backend.name = f"copying_{kind}"
-        add_backend(backend)
-        return backend.name
-
-    return twin
+    return partial(twin, copying=True)

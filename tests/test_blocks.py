@@ -1,16 +1,12 @@
 """Large images take another schedule on GPUs, which must give what NumPy does."""
 
-from dataclasses import replace
-from functools import cache
-
 import numpy as np
 import pytest
 from support import apply, noise, same
+from twins import twin
 
 from aclflow import nodes as n
-from aclflow.backend import add_backend
 from aclflow.compiler.render import step as render
-from aclflow.devices import catalog
 
 HEIGHT, WIDTH = 480, 560
 GRAY, RGB, NV12 = (HEIGHT, WIDTH), (HEIGHT, WIDTH, 3), (HEIGHT * 3 // 2, WIDTH)
@@ -29,24 +25,11 @@ CASES = {
 }
 
 
-@cache
-def with_gpu_schedule(kind):
-    real = catalog.resolve(kind)
-    if real.is_gpu:
-        return kind
-    backend = type(real)(int(real.name.partition(":")[2]), real.description, 100)
-    backend.name = f"tiled_{kind}"
-    add_backend(backend)
-    catalog.resolve(backend.name).target = replace(real.target, schedule="tiles", item_operations=1500)
-    return backend.name
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_blocks_equal_numpy(case, driver, monkeypatch):
     shape, format, build = CASES[case]
     monkeypatch.delattr(render, "render_tiles")
     actual, expected = (
-        apply(build, noise(shape), device=device, format=format)
-        for device in (with_gpu_schedule(driver), "cpu")
+        apply(build, noise(shape), device=device, format=format) for device in (twin(driver, gpu=True), "cpu")
     )
     same(np.asarray(actual), np.asarray(expected))

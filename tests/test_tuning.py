@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 from conftest import require
 from support import noise, same
-from test_blocks import with_gpu_schedule
 from test_command import aclflow
 from test_nn_convolution import close, normal, reference
+from twins import twin
 
 from aclflow import Graph, GraphError
 from aclflow import nodes as n
@@ -125,7 +125,7 @@ def test_blocks_and_tiles_of_a_large_image_equal_numpy(shapes, path):
         )
 
     image = noise((480, 560))
-    tried = list(candidates(graph_of(lighten), image, with_gpu_schedule(require("cl")), path, wanted))
+    tried = list(candidates(graph_of(lighten), image, twin(require("cl"), gpu=True), path, wanted))
     assert {choice["schedule"] for choice, _ in tried} == {"blocks", "tiles"}
     for _, result in tried:
         same(result, np.minimum(image, 215) + 40)

@@ -1,0 +1,146 @@
+"""Runs a recipe, under poison and a watchdog, and checks it against its unfused run on NumPy.
+
+A float that devices round differently would make every threshold after it doubtful. So the value of each `Rounded`
+step is compared within its tolerance, and the NumPy run then goes on from the device's value. All else is exact.
+"""
+
+import random
+import threading
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import numpy as np
+from poison import poisoned
+from twins import twin
+
+from aclflow import Graph
+from aclflow import nodes as n
+from aclflow.backend import Backend
+from aclflow.compiler.choices import Chooser, label
+from aclflow.graph.datum import Datum
+from aclflow.graph.operations import Control
+from aclflow.nodes._parts.build import add_node, like, output
+
+from .recipe import Script, pictures
+
+HANG_SECONDS = 120
+
+
+def check(recipe):
+    """Gives the names of the devices that launched kernels for it."""
+    rounded = {name: step.share for step in recipe.steps if step.share for name in step.names}
+    *traits, kind = recipe.device.split("_")
+    device = twin(kind, **dict.fromkeys(traits, True)) if traits else kind
+    with ExitStack() as stack:
+        stack.enter_context(poisoned())
+        stack.enter_context(patch.object(Backend, "affinity", recipe.affinity))
+        if recipe.knobs is not None:
+            stack.enter_context(patch.object(Chooser, "__call__", _by_lot(recipe.knobs)))
+        actual, stats = _run(recipe, _as_drawn(recipe, rounded), device, depth=recipe.depth, fuse=recipe.fuse)
+    expected, _ = _run(recipe, _as_reference(recipe, actual), "cpu", depth=1, fuse=False)
+    assert actual.keys() == expected.keys()
+    for key, frame in actual.items():
+        for name in frame.keys() - _undefined(recipe, expected):
+            _compare(frame[name], expected[key][name], rounded.get(name), f"{name} in frame {key}")
+    return [name for name, each in stats.devices.items() if each.launches]
+
+
+def _by_lot(seed):
+    choose = Chooser.__call__
+
+    def by_lot(chooser, knob, options):
+        options = list(options)
+        chooser.wanted = {knob: label(random.Random(f"{seed} {knob}").choice(options))}
+        return choose(chooser, knob, options)
+
+    return by_lot
+
+
+def _as_drawn(recipe, rounded):
+    def build(script):
+        for step in recipe.steps:
+            script.streams.update(zip(step.names, script.make(step.text, step.pin), strict=True))
+        return {name: script.streams[name] for name in (*recipe.results, *rounded)}
+
+    return build
+
+
+def _as_reference(recipe, actual):
+    def as_the_device_had_it(name, stream):
+        def step(now, own):
+            value = actual[now.source, now.index][name]
+            return own if value is None else Datum(value, own.spec)
+
+        return output(add_node(Control(lambda: step), [stream]), like(stream))
+
+    def build(script):
+        results = dict(script.streams)
+        for step in recipe.steps:
+            for name, stream in zip(step.names, script.make(step.text), strict=True):
+                results[name] = stream
+                script.streams[name] = as_the_device_had_it(name, stream) if step.share else stream
+        return results
+
+    return build
+
+
+def _run(recipe, build, device, **options):
+    """The frames by source and index. Cameras wait at the turn until Params have changed, to make it repeatable."""
+    turned, hung = threading.Event(), threading.Event()
+
+    def camera(number, shots):
+        for index, picture in enumerate(pictures(recipe.format, shots, number)):
+            if index == recipe.turn and script.later:
+                turned.wait()
+            yield picture
+
+    cameras = {str(k): n.frames(camera(k, shots), recipe.format) for k, shots in enumerate(recipe.cameras)}
+    lengths = [sum(shot.frames for shot in shots) for shots in recipe.cameras]
+    script, frames = Script(n.merge(cameras) if len(cameras) > 1 else cameras["0"]), {}
+    with Graph(**build(script)).run(device, **options) as run:
+        watchdog = threading.Timer(HANG_SECONDS, lambda: (hung.set(), run.stop()))
+        watchdog.start()
+        try:
+            for frame in run:
+                assert frame.index == sum(source == frame.source for source, _ in frames), "out of order"
+                frames[frame.source, frame.index] = frame
+                if len(frames) == sum(min(length, recipe.turn) for length in lengths):
+                    run.set(script.later)
+                    turned.set()
+        finally:
+            watchdog.cancel()
+            turned.set()
+        assert not hung.is_set(), "it hung"
+        assert len(frames) == sum(lengths)
+        return frames, run.stats()
+
+
+def _undefined(recipe, frames):
+    """The values made from a NaN or an infinity, of which OpenGL ES promises nothing."""
+
+    def is_wild(name):
+        values = (np.asarray(frame[name]) for frame in frames.values())
+        return any(value.dtype.kind == "f" and not np.isfinite(value).all() for value in values)
+
+    names = set()
+    for step in recipe.steps:
+        if any(name in names or is_wild(name) for name in step.operands):
+            names.update(step.names)
+    return names
+
+
+def _compare(actual, expected, share, what):
+    assert type(actual) is type(expected), f"{what} is {type(actual)}, not {type(expected)}"
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), (
+        f"{what} has another shape or type"
+    )
+    if share is None:
+        np.testing.assert_array_equal(actual, expected, what)
+    elif expected.dtype.kind == "f":
+        largest = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+        tolerance = float(largest) * max(share, float(np.finfo(expected.dtype).eps))
+        np.testing.assert_allclose(actual.astype(float), expected.astype(float), 0, tolerance, err_msg=what)
+    else:
+        tolerance = max(1, np.abs(expected.astype(float)).max() * share * (expected.itemsize > 1))
+        np.testing.assert_allclose(actual.astype(float), expected.astype(float), 0, tolerance, err_msg=what)

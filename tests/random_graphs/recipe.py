@@ -1,0 +1,86 @@
+"""A random graph and how to run it, as plain data whose `repr` makes it again."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from aclflow import Param, nodes
+from aclflow.graph.formats import FORMATS
+
+from . import operators
+
+
+class Step(NamedTuple):
+    """`text` makes the values `names` from earlier ones. `share` is that of a `Rounded` call."""
+
+    names: tuple[str, ...]
+    text: str
+    pin: str | None = None
+    share: float | None = None
+
+    @property
+    def operands(self):
+        return re.findall(r"\bv\d+", self.text)
+
+
+class Shot(NamedTuple):
+    """Some frames of one size and kind."""
+
+    frames: int
+    height: int
+    width: int
+    dtype: str
+    content: str
+
+
+class Recipe(NamedTuple):
+    """The source is `v0`. Params take their second values at frame `turn` of each camera.
+
+    A device's name is as `twins.twin` gives it. With a `knobs` seed, what a tuner would choose is chosen by lot.
+    """
+
+    format: str
+    cameras: tuple[tuple[Shot, ...], ...]
+    steps: tuple[Step, ...]
+    results: tuple[str, ...]
+    turn: int = 1
+    device: str = "cpu"
+    depth: int | None = None
+    fuse: bool = True
+    affinity: str = "offset"
+    knobs: int | None = None
+
+
+def pictures(format, shots, seed):
+    random = np.random.default_rng(seed)
+    for shot in shots:
+        shape, dtype = FORMATS[format].shape(shot.height, shot.width), np.dtype(shot.dtype)
+        low, high = (-100, 300) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        for _ in range(shot.frames):
+            values = random.random(shape)
+            if shot.content == "patches":
+                values = values[np.arange(shape[0]) // 5][:, np.arange(shape[1]) // 7]
+            elif shot.content == "extremes":
+                values = values.round()
+            yield (low + values * (high - low)).astype(dtype)
+
+
+class Script:
+    """Builds steps on a source. `later` has the second value of each `Param`."""
+
+    def __init__(self, source):
+        self.streams, self.later = {"v0": source}, {}
+        self._names = {**vars(operators), "n": nodes, "nn": nodes.nn, "P": self._param}
+
+    def _param(self, first, second):
+        self.later[param := Param(first)] = second
+        return param
+
+    def make(self, text, pin=None):
+        """The streams that a call gives."""
+        if pin is not None:
+            call, _, rest = text.rpartition(")")
+            text = f"{call}, device={pin!r}){rest}"
+        made = eval(text, self._names, self.streams)
+        return list(made) if isinstance(made, list | tuple) else [made]

@@ -1,0 +1,25 @@
+"""Stand-ins for hardware that is not here: a driver's device, made to behave as another kind does."""
+
+from dataclasses import replace
+from functools import cache
+
+from aclflow.backend import Target, add_backend
+from aclflow.devices import catalog
+
+
+@cache
+def twin(kind, *, copying=False, gpu=False, least=False):
+    """The name of a twin of the device `kind`.
+
+    It is `copying` as a discrete GPU is, takes a `gpu`'s schedules, or has the `least` limits that ES 3.1 allows.
+    """
+    real = catalog.resolve(kind)
+    backend = type(real)(int(real.name.partition(":")[2]), real.description, 100, False if copying else None)
+    backend.name = "copying_" * copying + "gpu_" * gpu + "least_" * least + kind
+    add_backend(backend)
+    catalog.resolve(backend.name)
+    if gpu and not real.is_gpu:
+        backend.target = replace(backend.target, schedule="tiles", item_operations=Target.item_operations)
+    if least:
+        backend.target = Target(backend.target.language, cores=backend.target.cores)
+    return backend.name
