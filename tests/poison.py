@@ -112,6 +112,9 @@ def _allocate_host(_, allocate_host, nbytes):
 
 def _create_tensor(backend, create_tensor, nbytes):
     tensor, row = create_tensor(nbytes), 1 if nbytes < 1 << 24 else 256
+    if isinstance(tensor, np.ndarray):
+        fill(tensor)
+        return tensor
     storage = Storage(plain_spec((nbytes // row, row), np.uint8))
     context = backend.setup_context(1)
     try:
