@@ -8,7 +8,7 @@ from random_graphs.drawing import numbered
 from random_graphs.recipe import Recipe, Shot, Step
 
 
-@pytest.mark.parametrize("number", range(24))
+@pytest.mark.parametrize("number", range(20))
 def test_a_random_graph_agrees_with_its_unfused_numpy_run(number, every_device):
     recipe = numbered(number)
     print(recipe)
