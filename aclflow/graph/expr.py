@@ -15,8 +15,8 @@ import numpy as np
 
 from .bounds import Bounds, holds, hull, integer_bounds, type_bounds
 from .errors import GraphError, brief
+from .limits import MAX_SIDE
 from .records import DType
-from .spec import MAX_SIDE
 
 BOOL, INT, UINT, LONG, FLOAT, DOUBLE = (np.dtype(name) for name in ("?", "i4", "u4", "i8", "f4", "f8"))
 _RANK = {dtype: rank for rank, dtype in enumerate((BOOL, INT, UINT, LONG, FLOAT, DOUBLE))}

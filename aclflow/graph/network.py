@@ -12,10 +12,9 @@ from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from .errors import GraphError
+from .limits import check_size, count_folded
 from .records import Array, DType
 from .routine import Launch, Target
-from .spec import MAX_BYTES
 
 T = TypeVar("T")
 Shape: TypeAlias = tuple[int, ...]
@@ -53,7 +52,14 @@ class Symbol:
 
 def constant(value: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> Symbol:
     array = np.asarray(value, dtype)
+    count_folded(array.nbytes)
     return Symbol(array.shape, array.dtype, array)
+
+
+def counting(count: int) -> Array:
+    """The numbers from 0, if a tensor can hold so many."""
+    check_size((count,), np.dtype(np.int64))
+    return np.arange(count)
 
 
 @dataclass(eq=False)
@@ -134,6 +140,10 @@ class Layer(ABC):
     @abstractmethod
     def launches(self, work: Work) -> Sequence[Launch]: ...
 
+    def effort(self, *inputs: Symbol) -> int:
+        """About how many steps `numpy` takes, beyond writing the outputs."""
+        return sum(each.size for each in inputs)
+
     def absorb(self, own: Application, reader: Application) -> tuple[Layer, Sequence[Symbol]] | None:
         """A layer, and its inputs, that gives the outputs of `reader`, the only reader of this one's."""
         return None
@@ -158,8 +168,7 @@ class Layer(ABC):
         """The outputs. They are constants if the inputs are."""
         described = [(tuple(map(int, shape)), np.dtype(dtype)) for shape, dtype in self.describe(*inputs)]
         for shape, dtype in described:
-            if math.prod(shape) * dtype.itemsize > MAX_BYTES:
-                raise GraphError(f"{dtype} of shape {shape} is too large; a tensor must be under 2 GiB")
+            check_size(shape, dtype)
         if all(0 in shape for shape, _ in described):
             return tuple(constant(np.empty(shape, dtype)) for shape, dtype in described)
         if inputs and all(each.value is not None for each in inputs):
@@ -182,6 +191,7 @@ class Layer(ABC):
         ]
         memory, key = max(inputs, key=lambda each: each.size).derived, (self, *names)
         if not isinstance(folded := memory.get(key), tuple):
+            count_folded(self.effort(*inputs))
             results = zip(self.evaluate(values), described, strict=True)
             with np.errstate(all="ignore"):
                 folded = tuple(constant(array.reshape(shape), dtype) for array, (shape, dtype) in results)

@@ -13,10 +13,10 @@ import numpy.typing as npt
 from .bounds import Bounds, type_bounds
 from .errors import GraphError
 from .formats import FORMATS, Coding
+from .limits import MAX_BYTES as MAX_BYTES
+from .limits import MAX_PIXELS, MAX_SIDE, check_pixels, check_size
 from .records import DType, packed_words, type_name
 
-MAX_SIDE = 1 << 24
-MAX_BYTES = (1 << 31) - 1  # kernels index with 32-bit integers
 MAX_CHANNELS = 4
 _USUAL_FORMATS = {1: "gray", 3: "rgb", 4: "rgba"}
 
@@ -49,10 +49,12 @@ class Spec:
     records: bool = False
 
     def __post_init__(self) -> None:
-        if self.nbytes > MAX_BYTES or max(self.shape, default=0) >= MAX_SIDE:
+        if self.format is not None and math.prod(self.shape) > MAX_PIXELS:
+            check_pixels(self.height, self.width)
+        check_size(self.shape, self.dtype)
+        if max(self.shape, default=0) >= MAX_SIDE:
             raise GraphError(
-                f"{self.dtype} of shape {self.shape} is too large; a tensor must be under 2 GiB, "
-                f"with every side under {MAX_SIDE:,}"
+                f"{self.dtype} of shape {self.shape} is too large; every side must be under {MAX_SIDE:,}"
             )
 
     @cached_property
@@ -173,9 +175,12 @@ def describe(shape: tuple[int, ...], dtype: DType, format: str | None = None) ->
 
     `format` is a format's name, or the text of a `Coding`.
     """
+    check_size(shape, dtype)
     if dtype.names is not None and len(shape) == 1:
         # Capacities are coarse, so that a varying number of records needs few plans.
-        return records_spec(dtype, max(256, 1 << (shape[0] - 1).bit_length()))
+        capacity = max(256, 1 << (shape[0] - 1).bit_length())
+        if capacity * dtype.itemsize <= MAX_BYTES:
+            return records_spec(dtype, capacity)
     if dtype.kind not in "biuf" or dtype.itemsize > 8 or dtype == np.uint64:
         raise GraphError(f"cannot compute on {dtype}; use bool, an integer up to int64, or a float")
     if 0 in shape:

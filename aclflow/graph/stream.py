@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, NoReturn
 
 from .errors import GraphError
+from .limits import check_nodes
 from .operations import Input, Operation
 from .params import Param
 from .records import DType
@@ -48,6 +49,11 @@ class Node:
     device: str | None = None
     site: str = ""
     serial: int = field(default_factory=_serials.__next__)
+    chain: int = field(init=False)  # the nodes on the longest path to here
+
+    def __post_init__(self) -> None:
+        self.chain = 1 + max((stream._port.node.chain for stream in self.streams), default=0)
+        check_nodes(self.chain)
 
     @property
     def streams(self) -> list[Stream]:
@@ -130,4 +136,5 @@ def ancestry(roots: Iterable[Node]) -> list[Node]:
         parents = {port.node for port in node.needs} | {node.origin or node}
         stack.extend(parents - found)
         found |= parents
+        check_nodes(len(found))
     return sorted(found, key=lambda node: node.serial)

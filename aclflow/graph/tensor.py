@@ -17,8 +17,9 @@ from .arithmetic import HALF, half_bits, half_value, saturate, working_type
 from .borders import REFLECT, Border, inside
 from .bounds import Bounds, hull, narrowest, type_bounds
 from .expr import ALONG_X, ALONG_Y, ALONG_Z, BOOL, INT, Expr, Operand, convert, make, where, wrap
+from .limits import MAX_SIDE
 from .records import DType
-from .spec import MAX_SIDE, Layout, Spec
+from .spec import Layout, Spec
 
 # Things are numbered as they are made, which puts everything after what it reads.
 serials = itertools.count()

@@ -11,10 +11,10 @@ import numpy as np
 from ..compiler.dialect import kernel_source
 from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
+from ..graph.limits import MAX_SIDE
 from ..graph.network import Layer, Shape, Symbol, Work, constant
 from ..graph.records import Array, DType
 from ..graph.routine import Launch
-from ..graph.spec import MAX_SIDE
 from .formulas import as_type
 from .shapes import around, axes_of, expand, reshape, sliced
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..graph.errors import GraphError, one_of
+from ..graph.limits import MAX_SIDE
 from ..graph.network import Symbol
 from ..graph.records import Array
-from ..graph.spec import MAX_SIDE
 from .formulas import as_type, number
 from .quantization import saturated
 from .resampling import Taps, resample

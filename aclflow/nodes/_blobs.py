@@ -6,10 +6,11 @@ import numpy as np
 
 from ..compiler.dialect import kernel_source
 from ..graph.expr import where
+from ..graph.limits import MAX_BYTES
 from ..graph.records import DETECTION, Array, keep_strongest, pack_records
 from ..graph.routine import Launch, Target, routine
 from ..graph.settings import whole
-from ..graph.spec import MAX_BYTES, records_spec
+from ..graph.spec import records_spec
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor, per_channel
 from ._parts import checks as check

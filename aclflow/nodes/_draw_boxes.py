@@ -10,11 +10,12 @@ import numpy as np
 
 from ..compiler.dialect import kernel_source
 from ..graph.errors import GraphError, brief
+from ..graph.limits import MAX_SIDE
 from ..graph.params import Param
 from ..graph.records import DETECTION, Array, unpack_records
 from ..graph.routine import Launch, Target, routine
 from ..graph.settings import table, whole
-from ..graph.spec import MAX_SIDE, Spec, plain_spec
+from ..graph.spec import Spec, plain_spec
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor
 from ._parts import checks as check

@@ -9,10 +9,10 @@ import numpy as np
 from ..graph.arithmetic import clamp
 from ..graph.errors import GraphError
 from ..graph.expr import Expr, X, Y, uniform
+from ..graph.limits import MAX_SIDE
 from ..graph.params import Param
 from ..graph.records import Array
 from ..graph.settings import current, whole
-from ..graph.spec import MAX_SIDE
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor, per_channel
 from ._parts import checks as check

@@ -7,9 +7,9 @@ import math
 import numpy as np
 
 from ...graph.errors import GraphError
+from ...graph.limits import MAX_BYTES
 from ...graph.network import Shape, Symbol, constant
 from ...graph.records import DType
-from ...graph.spec import MAX_BYTES
 from ..table import Missing, OnnxNode, integers, operator
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
+import sys
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -15,11 +16,12 @@ import msgpack
 import numpy as np
 
 from ...graph.errors import brief
+from ...graph.limits import MAX_BYTES
 from ...graph.records import Array, DType
 
 Layout: TypeAlias = tuple[tuple[int, ...], DType]
 
-_TYPE = re.compile(r"[<>|=]?[A-Za-z?]{1,10}\d{0,9}(\[\w{1,12}\])?")
+_TYPE = re.compile(r"[<>|=]?[A-Za-z?]{1,10}\d{0,9}(\[([1-9]\d{0,8})?[A-Za-z]{1,2}\])?")
 _MAX_AXES, _MAX_TYPE_TEXT = 32, 8192
 _MAX_EMPTY_ROWS = 1 << 16  # rows of nothing cost their sender no bytes, and whoever lists them memory
 
@@ -63,22 +65,32 @@ def _sides(given: object, least: int) -> tuple[int, ...]:
     return tuple(given)
 
 
+def _record_type(given: list[Any]) -> DType:
+    if len(repr(given)) > _MAX_TYPE_TEXT:
+        raise BadMessage(f"its record type takes over {_MAX_TYPE_TEXT:,} characters to describe")
+    fields = [(text_of(name), _dtype(kind), _sides(shape, 1)) for name, kind, shape in map(_field, given)]
+    # NumPy lets the sum wrap round, and its fields would then lie outside the array.
+    if sum(kind.itemsize * math.prod(shape) for _, kind, shape in fields) > MAX_BYTES:
+        raise BadMessage("its record type is too large; a record must be under 2 GiB")
+    return np.dtype(fields)
+
+
+def _field(given: list[Any]) -> list[Any]:
+    return [*given, []] if len(given) == 2 else given
+
+
 def _dtype(given: object) -> DType:
     given, dtype = text_of(given), None
     try:
         if isinstance(given, str) and _TYPE.fullmatch(given):
             dtype = np.dtype(given)
         elif isinstance(given, list):
-            if len(repr(given)) > _MAX_TYPE_TEXT:
-                raise BadMessage(f"its record type takes over {_MAX_TYPE_TEXT:,} characters to describe")
-            dtype = np.dtype(
-                [(text_of(name), _dtype(kind), *(_sides(s, 1) for s in rest)) for name, kind, *rest in given]
-            )
+            dtype = _record_type(given)
     except (TypeError, ValueError, OverflowError):
         pass
     if dtype is not None and dtype.hasobject:
         raise BadMessage("it holds an array of object dtype, which is never unpickled; send numbers")
-    if dtype is None or dtype.itemsize <= 0:
+    if dtype is None or dtype.itemsize <= 0 or (dtype.kind in "Mm" and "[" not in dtype.str):
         raise BadMessage(f"{brief(given)} is no array type; use one such as '|u1' or '<f4'")
     return dtype
 
@@ -116,6 +128,17 @@ def announced(fields: bytes, size: int) -> Layout | None:
     return _layout(text_keys(pairs), size) if (text_of(key), value) == ("data", b"") else None
 
 
+def _check_text(array: Array) -> None:
+    """NumPy would make strings of any numbers, and Python cannot hold those."""
+    for name in array.dtype.names or ():
+        if array.dtype[name].base.kind in "UV":
+            _check_text(array[name])
+    if array.dtype.kind == "U" and array.size:
+        codes = np.frombuffer(array.tobytes(), f"{array.dtype.str[0]}u4")
+        if codes.max() > sys.maxunicode:
+            raise BadMessage(f"its text holds {codes.max():#x}, which is no character")
+
+
 def laid_out(data: bytes | Array, layout: Layout) -> Any:
     shape, dtype = layout
     if isinstance(data, np.ndarray) and (data.shape, data.dtype) == layout:
@@ -124,6 +147,8 @@ def laid_out(data: bytes | Array, layout: Layout) -> Any:
         array = np.ndarray(shape, dtype, data)
     except ValueError:
         raise BadMessage(f"no array can have the shape {brief(shape)}") from None
+    if dtype.kind in "UV":
+        _check_text(array)
     return array if shape else array.item()
 
 
@@ -154,6 +179,7 @@ def array_from_lists(rows: list[Any], bits: int | None = None) -> Array | None:
         whole = (np.uint8, np.uint16, np.int32)[(bits or 8) > 8 :]
         dtype = next((t for t in whole if np.iinfo(t).min <= low and high <= np.iinfo(t).max), dtype)
     try:
-        return np.array(rows, dtype)
+        with np.errstate(over="ignore"):
+            return np.array(rows, dtype)
     except ValueError:  # the rows differ in length
         return None

@@ -39,6 +39,7 @@ _HEADERS = {
 # The usual start of an array, up to its bytes.
 _ARRAY = re.compile(rb"([\x84\x85](?:\xc4\x02|\xa2)nd.{1,96}?data)(?:\xc5(..)|\xc6(....))", re.DOTALL)
 _ARRAY_BYTES = 2 * _CONTAINER_BYTES + 8 * _ITEM_BYTES
+_DATA = "data", b"data"
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
 
 
@@ -228,6 +229,10 @@ def _restored(value: Any, depth: int) -> Any:
         return complex(value[b"data"])
     holds_array = is_array(value)
     for key, item in value.items():
-        if type(item) in (list, dict) or (type(item) is np.ndarray and not holds_array):
+        if type(item) in (list, dict) or (type(item) is np.ndarray and not (holds_array and key in _DATA)):
             value[key] = _restored(item, depth + 1)
-    return array_from(value) if holds_array else value
+    if not holds_array:
+        return value
+    array = array_from(value)
+    # One that is a message's value is copied to a pool later. Deeper ones reach the user as they are.
+    return np.require(array, requirements="W") if depth > 1 and isinstance(array, np.ndarray) else array

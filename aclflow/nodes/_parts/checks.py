@@ -13,9 +13,9 @@ import numpy as np
 import numpy.typing as npt
 
 from ...graph.errors import GraphError, brief, one_of
+from ...graph.limits import MAX_SIDE
 from ...graph.params import Param
 from ...graph.records import Array, DType
-from ...graph.spec import MAX_SIDE
 from ...graph.stream import Stream
 
 T = TypeVar("T")

@@ -10,7 +10,8 @@ import numpy as np
 from ...graph.arithmetic import HALF, as_float, clamp, equal, half_value, maximum, minimum, total
 from ...graph.borders import Border
 from ...graph.expr import FLOAT, INT, Expr, convert, function, uniform, where, wrap
-from ...graph.spec import MAX_SIDE, Spec
+from ...graph.limits import MAX_SIDE
+from ...graph.spec import Spec
 from ...graph.tensor import Channel, Tensor, per_channel
 from . import checks as check
 from .build import Operand

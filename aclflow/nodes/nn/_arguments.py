@@ -11,10 +11,10 @@ import numpy as np
 import numpy.typing as npt
 
 from ...graph.errors import GraphError, brief
+from ...graph.limits import MAX_SIDE
 from ...graph.network import Symbol
 from ...graph.params import Param
 from ...graph.records import DType
-from ...graph.spec import MAX_SIDE
 from ...graph.stream import Stream
 from ...layers.formulas import as_type
 from .._parts import checks as check

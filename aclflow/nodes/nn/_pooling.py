@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 
 from ...graph.errors import GraphError
+from ...graph.limits import MAX_SIDE
 from ...graph.network import Symbol
-from ...graph.spec import MAX_SIDE
 from ...graph.stream import Stream
 from ...layers import reductions
 from ...layers.pooling import Window, norm_pool, pool

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 
 from ...graph.errors import GraphError, brief
+from ...graph.limits import MAX_SIDE
 from ...graph.network import Symbol
-from ...graph.spec import MAX_SIDE
 from ...graph.stream import Stream
 from ...layers import gathering, joining, shapes
 from .._parts import checks as check

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ...graph.errors import GraphError, brief
+from ...graph.limits import MAX_SIDE
 from ...graph.network import Symbol
-from ...graph.spec import MAX_SIDE
 from ...graph.stream import Stream
 from ...layers import blocks, resampling
 from ...layers.resizing import COORDINATES, MODES, ROUNDINGS, Resizer, Stretch, scaled_by

@@ -1,0 +1,71 @@
+"""How large a frame, a graph and a model may be. What is larger is refused before memory is taken for it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from .errors import GraphError
+from .records import DType
+
+# Kernels index with 32-bit integers. An element's index keeps a bit to spare, for loops that step past the end.
+MAX_BYTES = (1 << 31) - 1
+MAX_ELEMENTS = 1 << 30
+MAX_PIXELS = 1 << 28  # FFmpeg decodes no more
+MAX_SIDE = 1 << 24  # float32 tells no more places apart
+
+MAX_NODES = 10_000
+
+MAX_MODEL_BYTES = (1 << 31) - (1 << 20)  # what one protobuf message can hold, less room to grow
+MAX_MODEL_NODES = 100_000
+# What a model's constants may grow to. 8-bit weights pass through several float32 tensors.
+MAX_FOLDED_BYTES, FOLDED_PER_BYTE = 1 << 32, 32
+
+_allowance: ContextVar[int | None] = ContextVar("allowance", default=None)
+
+
+class TooLarge(GraphError):
+    """Something is past a limit, so there is no other way to try."""
+
+
+def check_size(shape: Sequence[int], dtype: DType) -> None:
+    """An empty side counts as one, since the others are still walked."""
+    elements = math.prod(max(side, 1) for side in shape)
+    if elements > MAX_ELEMENTS or elements * dtype.itemsize > MAX_BYTES:
+        raise TooLarge(
+            f"{dtype} of shape {tuple(shape)} is too large; a tensor must be under 2 GiB, "
+            f"with at most {MAX_ELEMENTS:,} elements"
+        )
+
+
+def check_pixels(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise TooLarge(f"an image of {width}x{height} is too large; it may have {MAX_PIXELS:,} pixels")
+
+
+def check_nodes(count: int) -> None:
+    if count > MAX_NODES:
+        raise TooLarge(f"the graph is too large; it may have {MAX_NODES:,} nodes")
+
+
+@contextmanager
+def folding(model_bytes: int) -> Iterator[None]:
+    """Within it, what is computed from a model's constants is counted."""
+    token = _allowance.set(MAX_FOLDED_BYTES + FOLDED_PER_BYTE * model_bytes)
+    try:
+        yield
+    finally:
+        _allowance.reset(token)
+
+
+def count_folded(amount: int) -> None:
+    """`amount` is bytes that are made, or as many steps of work."""
+    if (left := _allowance.get()) is not None:
+        if amount > left:
+            raise TooLarge(
+                "what the model computes from its constants is too large; it may be "
+                f"{MAX_FOLDED_BYTES:,} bytes or steps, and {FOLDED_PER_BYTE} more for each byte of the model"
+            )
+        _allowance.set(left - amount)
