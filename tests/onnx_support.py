@@ -1,10 +1,14 @@
 """Helpers that the tests of ONNX models share."""
 
+import warnings
+from collections import defaultdict
+
 import cv2
 import numpy as np
 import onnx
 import onnxruntime
 import skimage.data
+from onnx import numpy_helper
 
 from aclflow import Graph
 from aclflow import nodes as n
@@ -52,3 +56,24 @@ def agree(ours, theirs, tolerance=1e-4):
         for name, expected in other.items():
             assert (mine[name].shape, mine[name].dtype) == (expected.shape, expected.dtype)
             np.testing.assert_allclose(mine[name], expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+def backend_cases():
+    """Each case as its name, model, inputs, outputs and tolerances, by its operator. `expanded` have several."""
+    from onnx.backend.test.loader import load_model_tests
+
+    with warnings.catch_warnings(action="ignore"):
+        found = load_model_tests(kind="node")
+    groups = defaultdict(list)
+    for case in found:
+        graph = case.model.graph
+        if all(each.type.HasField("tensor_type") for each in (*graph.input, *graph.output)):
+            inputs, outputs = ([as_array(each) for each in side] for side in case.data_sets[0])
+            single = len(graph.node) == 1 and "_expanded" not in case.name
+            entry = case.name, case.model.SerializeToString(), inputs, outputs, case.rtol, case.atol
+            groups[graph.node[0].op_type if single else "expanded"].append(entry)
+    return groups
+
+
+def as_array(value):
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)

@@ -2,14 +2,13 @@
 
 import pickle
 import re
-import warnings
-from collections import defaultdict
 
 import numpy as np
 import onnx
 import pytest
 from conftest import ROOT
-from onnx import helper, numpy_helper
+from onnx import helper
+from onnx_support import backend_cases
 from support import on
 
 from aclflow import Graph
@@ -26,27 +25,6 @@ TRANSLATED = sorted(name for name in TABLE if "." not in name)
 COMPOSED = sorted(FUNCTIONS - set(TABLE))
 
 
-def generated():
-    """Each case as its name, model, inputs, outputs and tolerances, by its operator. `expanded` have several."""
-    from onnx.backend.test.loader import load_model_tests
-
-    with warnings.catch_warnings(action="ignore"):
-        found = load_model_tests(kind="node")
-    groups = defaultdict(list)
-    for case in found:
-        graph = case.model.graph
-        if all(each.type.HasField("tensor_type") for each in (*graph.input, *graph.output)):
-            inputs, outputs = ([as_array(each) for each in side] for side in case.data_sets[0])
-            single = len(graph.node) == 1 and "_expanded" not in case.name
-            entry = case.name, case.model.SerializeToString(), inputs, outputs, case.rtol, case.atol
-            groups[graph.node[0].op_type if single else "expanded"].append(entry)
-    return groups
-
-
-def as_array(value):
-    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
-
-
 @pytest.fixture(scope="session")
 def cases(request, tmp_path_factory):
     """Making them takes ten seconds, so they are kept."""
@@ -54,7 +32,7 @@ def cases(request, tmp_path_factory):
     kept = (cache.mkdir("onnx") if cache else tmp_path_factory.getbasetemp()) / f"{onnx.__version__}.pickle"
     if not kept.exists():
         draft = kept.with_suffix(f".{tmp_path_factory.getbasetemp().name}")
-        draft.write_bytes(pickle.dumps(generated()))
+        draft.write_bytes(pickle.dumps(backend_cases()))
         draft.replace(kept)
     return pickle.loads(kept.read_bytes())
 

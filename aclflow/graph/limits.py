@@ -15,6 +15,7 @@ MAX_BYTES = (1 << 31) - 1
 MAX_ELEMENTS = 1 << 30
 MAX_PIXELS = 1 << 28  # FFmpeg decodes no more
 MAX_SIDE = 1 << 24  # float32 tells no more places apart
+MAX_AXES = 64  # as in NumPy
 
 MAX_NODES = 10_000
 
@@ -32,6 +33,8 @@ class TooLarge(GraphError):
 
 def check_size(shape: Sequence[int], dtype: DType) -> None:
     """An empty side counts as one, since the others are still walked."""
+    if len(shape) > MAX_AXES:
+        raise TooLarge(f"a shape of {len(shape):,} axes is too long; a tensor may have {MAX_AXES}")
     elements = math.prod(max(side, 1) for side in shape)
     if elements > MAX_ELEMENTS or elements * dtype.itemsize > MAX_BYTES:
         raise TooLarge(

@@ -56,6 +56,11 @@ def constant(value: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> Symbol
     return Symbol(array.shape, array.dtype, array)
 
 
+def identity(fixed: Symbol) -> Hashable:
+    """Small constants are made anew for each size of input, so they are told apart by their contents."""
+    return fixed if fixed.size > 16 else (fixed.shape, fixed.dtype, np.asarray(fixed.value).tobytes())
+
+
 def counting(count: int) -> Array:
     """The numbers from 0, if a tensor can hold so many."""
     check_size((count,), np.dtype(np.int64))
@@ -184,12 +189,7 @@ class Layer(ABC):
 
     def _fold(self, inputs: Sequence[Symbol], described: list[tuple[Shape, DType]]) -> tuple[Symbol, ...]:
         values = [each.value for each in inputs if each.value is not None]
-        # Small constants are made anew for each size of input, so they are told apart by their contents.
-        names = [
-            each if each.size > 16 else (each.shape, each.dtype, v.tobytes())
-            for each, v in zip(inputs, values, strict=True)
-        ]
-        memory, key = max(inputs, key=lambda each: each.size).derived, (self, *names)
+        memory, key = max(inputs, key=lambda each: each.size).derived, (self, *map(identity, inputs))
         if not isinstance(folded := memory.get(key), tuple):
             count_folded(self.effort(*inputs))
             results = zip(self.evaluate(values), described, strict=True)

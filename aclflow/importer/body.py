@@ -10,7 +10,9 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, numpy_helper
 
+from ..graph.limits import check_size
 from ..graph.network import Symbol, constant
+from ..graph.records import Array
 from .table import TABLE, OnnxNode
 
 Opsets = Mapping[str, int]
@@ -110,11 +112,18 @@ def _attribute(attribute: AttributeProto, opsets: Opsets) -> Any:
 
 
 def _tensor(tensor: onnx.TensorProto) -> Symbol:
-    return constant(numpy_helper.to_array(tensor))
+    return constant(_array(tensor))
+
+
+def _array(tensor: onnx.TensorProto) -> Array:
+    if tensor.data_type == onnx.TensorProto.STRING:  # ONNX's own way pads them all to the longest
+        return np.array([each.decode() for each in tensor.string_data], object).reshape(tensor.dims)
+    return numpy_helper.to_array(tensor)
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> Symbol:
-    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    values, indices = _array(sparse.values), _array(sparse.indices)
+    check_size(sparse.dims, values.dtype)
     dense = np.zeros(tuple(sparse.dims), values.dtype)
     dense.put(indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape), values)
     return constant(dense)

@@ -1,19 +1,19 @@
-"""ONNX's own definitions of operators that have no translation: as other operators, or in NumPy."""
+"""ONNX's own definitions of operators that have no translation: as other operators, and their shapes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
-from ..graph.network import Symbol, constant
+from ..graph.limits import check_size
+from ..graph.network import Symbol
 from .body import Body, attributes_of, bodies_of, opsets_of, read_nodes, schema_of
-from .table import Missing, OnnxNode
+from .table import Missing, OnnxNode, data_type
 
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+_SHAPE_SIZE = 64  # larger constants say nothing of shapes
 
 
 @dataclass(frozen=True)
@@ -86,30 +86,36 @@ def _bind(
                 _bind(attribute.g.node, given, absent)
 
 
-def folded(node: OnnxNode, inputs: Sequence[Symbol | None]) -> list[Symbol] | None:
-    """The outputs by ONNX's reference implementation, if the inputs are constants and it has one."""
-    given = {name: each for name, each in zip(node.inputs, inputs, strict=False) if each is not None}
-    fixed = given and all(each.value is not None for each in given.values())
-    if not fixed or node.operator.startswith(_RANDOM) or bodies_of(node):
-        return None
-    from onnx.reference import ReferenceEvaluator
+def inferred(node: OnnxNode, scope: Mapping[str, Symbol], any_side: int | None) -> list[Symbol | None]:
+    """The outputs by ONNX's rules, as far as they go. `any_side` stands for a length that they leave open."""
+    schema = schema_of(node.proto, node.opset)
+    if schema is None or bodies_of(node):
+        return []
+    try:
+        inputs = {name: scope[name] for name in node.inputs if name}
+        values = {
+            name: numpy_helper.from_array(each.value, name)
+            for name, each in inputs.items()
+            if each.value is not None and each.size <= _SHAPE_SIZE
+        }
+        types = onnx.shape_inference.infer_node_outputs(
+            schema,
+            node.proto,
+            {name: type_of(each) for name, each in inputs.items()},
+            values,
+            opset_imports=[helper.make_opsetid(node.proto.domain, node.opset)],
+        )
+        outputs = [_symbol(types.get(name, onnx.TypeProto()), any_side) for name in node.proto.output]
+    except Exception:
+        return []
+    for each in filter(None, outputs):
+        check_size(each.shape, each.dtype)
+    return outputs
 
-    memory, key = (
-        max(given.values(), key=lambda each: each.size).derived,
-        (node, *map(_identity, given.values())),
-    )
-    if not isinstance(results := memory.get(key), list):
-        try:
-            with np.errstate(all="ignore"):
-                evaluator = ReferenceEvaluator(node.proto, opsets={node.proto.domain: node.opset})
-                arrays = evaluator.run(None, {name: each.value for name, each in given.items()})
-        except Exception:
-            return None
-        if not all(isinstance(each, np.ndarray | np.generic) for each in arrays):
-            return None
-        results = memory[key] = [constant(each) for each in arrays]
-    return results
 
-
-def _identity(symbol: Symbol) -> object:
-    return symbol if symbol.size > 16 else (symbol.shape, symbol.dtype, np.asarray(symbol.value).tobytes())
+def _symbol(described: onnx.TypeProto, any_side: int | None) -> Symbol | None:
+    tensor = described.tensor_type
+    sides = [side.dim_value if side.HasField("dim_value") else any_side for side in tensor.shape.dim]
+    shape = tuple(side for side in sides if side is not None and side >= 0)
+    known = tensor.HasField("shape") and len(shape) == len(sides)
+    return Symbol(shape, data_type(tensor.elem_type)) if known else None

@@ -2,40 +2,64 @@
 
 from __future__ import annotations
 
+import os
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import onnx
 import onnx.inliner
 
-from ..graph.errors import GraphError, brief
+from ..graph.errors import GraphError, brief, printable
+from ..graph.limits import MAX_MODEL_BYTES, MAX_MODEL_NODES, TooLarge
+from .extent import extent_of
 
-MAX_MODEL_BYTES = (1 << 31) - (1 << 20)  # what one protobuf message can hold, less room to grow
 _LIMIT = "a model and its weights must be under 2 GiB"
 
 
-def load(path: Path) -> onnx.ModelProto:
-    """A checked model that holds all its weights, with its own functions written out."""
+class _Span(NamedTuple):
+    file: Path
+    offset: int
+    length: int
+
+
+def load(path: Path) -> tuple[onnx.ModelProto, int]:
+    """A checked model that holds all its weights, with its own functions written out, and the size of its files."""
     try:
         if not path.is_file():
             raise GraphError(f"there is no file {str(path)!r}; give the path of an .onnx model")
         if (size := path.stat().st_size) > MAX_MODEL_BYTES:
-            raise GraphError(f"{str(path)!r} has {size:,} bytes; {_LIMIT}")
+            raise TooLarge(f"{str(path)!r} has {size:,} bytes; {_LIMIT}")
         model = onnx.load_model_from_string(path.read_bytes())
         if not model.graph.output:
             raise ValueError("it has no graph, or a graph with no outputs")
-        for tensor in _external_tensors(model):
-            size += _read_weights(tensor, path, MAX_MODEL_BYTES - size)
+        _check_extent(model, path)  # first, since the rest takes longer
+        weights = [(tensor, _locate(tensor, path)) for tensor in _external_tensors(model)]
+        if (size := size + sum(span.length for _, span in weights)) > MAX_MODEL_BYTES:
+            raise TooLarge(f"{str(path)!r} and its external weights have {size:,} bytes; {_LIMIT}")
+        for tensor, span in weights:
+            _read_weights(tensor, span)
+        if weights and model.functions:
+            _check_extent(model, path)
         _check(model)
         _settle_weights(model)
         _settle_padding(model)
-        return onnx.inliner.inline_local_functions(model) if model.functions else model
+        return onnx.inliner.inline_local_functions(model) if model.functions else model, size
     except GraphError:
         raise
     except OSError as error:
         raise GraphError(f"cannot read {str(error.filename or path)!r}: {error.strerror}") from error
     except Exception as error:
         raise damaged(path, error) from error
+
+
+def _check_extent(model: onnx.ModelProto, path: Path) -> None:
+    extent, when = extent_of(model), " once its functions are written out" * bool(model.functions)
+    if extent.nodes > MAX_MODEL_NODES:
+        raise TooLarge(f"{str(path)!r} has too many nodes{when}; a model may have {MAX_MODEL_NODES:,}")
+    if extent.bytes > MAX_MODEL_BYTES:
+        raise TooLarge(f"{str(path)!r} is too large{when}; {_LIMIT}")
 
 
 def _settle_weights(model: onnx.ModelProto) -> None:
@@ -61,7 +85,7 @@ def damaged(path: Path, error: Exception) -> GraphError:
 
 
 def one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:400]
+    return printable(" ".join(str(error)[:4000].split())[:400])
 
 
 def _check(model: onnx.ModelProto) -> None:
@@ -84,27 +108,25 @@ def _check(model: onnx.ModelProto) -> None:
 
 
 def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    graphs, nodes = [model.graph], [node for function in model.functions for node in function.node]
-    while graphs or nodes:
-        if graphs:
-            graph = graphs.pop()
-            nodes += graph.node
-            tensors, sparse = list(graph.initializer), list(graph.sparse_initializer)
-        else:
-            attributes = nodes.pop().attribute
-            graphs += [each.g for each in attributes if each.HasField("g")]
-            tensors = [each.t for each in attributes if each.HasField("t")]
-            sparse = [each.sparse_tensor for each in attributes if each.HasField("sparse_tensor")]
-        tensors += [part for each in sparse for part in (each.values, each.indices)]
-        yield from (each for each in tensors if each.data_location == onnx.TensorProto.EXTERNAL)
+    """Wherever they are, or a library would look for the rest in the working folder."""
+    pending: deque[Any] = deque([model])
+    while pending:
+        if isinstance(part := pending.popleft(), onnx.TensorProto):
+            if part.data_location == onnx.TensorProto.EXTERNAL:
+                yield part
+        elif not isinstance(part, onnx.ValueInfoProto):
+            for field, value in part.ListFields():
+                if field.message_type is not None:
+                    pending += [value] if hasattr(value, "ListFields") else value
 
 
-def _read_weights(tensor: onnx.TensorProto, model: Path, room: int) -> int:
+def _locate(tensor: onnx.TensorProto, model: Path) -> _Span:
     facts = {each.key: each.value for each in tensor.external_data}
     location, name = facts.get("location", ""), brief(tensor.name)
     file = (model.parent / location).resolve()
     # A hub's cache links the model and its weights into one other folder.
-    if not any(map(file.is_relative_to, (model.parent.resolve(), model.resolve().parent))):
+    within = any(map(file.is_relative_to, (model.parent.resolve(), model.resolve().parent)))
+    if not within or Path(location).is_absolute() or ".." in Path(os.path.normpath(location)).parts:
         raise GraphError(
             f"the external weights {name} are at {brief(location)}, which leads outside the model's folder; "
             "they must be within it"
@@ -121,11 +143,12 @@ def _read_weights(tensor: onnx.TensorProto, model: Path, room: int) -> int:
             f"the external weights {name} are bytes {offset:,} to {offset + length:,} of {str(file)!r}, "
             f"which has {size:,}; it is cut short, or is another model's"
         )
-    if length > room:
-        raise GraphError(f"{str(model)!r} has too many external weights; {_LIMIT}")
-    with file.open("rb") as opened:
-        opened.seek(offset)
-        tensor.raw_data = opened.read(length)
+    return _Span(file, offset, length)
+
+
+def _read_weights(tensor: onnx.TensorProto, span: _Span) -> None:
+    with span.file.open("rb") as opened:
+        opened.seek(span.offset)
+        tensor.raw_data = opened.read(span.length)
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")
-    return length

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from ..graph.errors import GraphError, brief
+from ..graph.limits import TooLarge, check_size, folding
 from ..graph.network import Symbol, constant
 from ..graph.operations import Fallback
 from ..layers import formulas
@@ -31,12 +32,15 @@ class Model:
     """
 
     def __init__(self, path: Path, *, float16: bool = False) -> None:
-        self.proto, self.float16 = load(path), float16
-        self.inputs = inputs_of(self.proto.graph)
+        (self.proto, self._bytes), self.float16 = load(path), float16
         self.fixed: dict[str, Symbol] = {}
         self.stacked: set[str] = set()
         try:
-            self.body = read_graph(self.proto.graph, opsets_of(self.proto.opset_import))
+            self.inputs = inputs_of(self.proto.graph)
+            with folding(self._bytes):
+                self.body = read_graph(self.proto.graph, opsets_of(self.proto.opset_import))
+        except GraphError:
+            raise
         except Exception as error:
             raise damaged(path, error) from error
 
@@ -49,7 +53,9 @@ class Model:
     def fix(self, values: Mapping[int, object]) -> None:
         """Make constants of the inputs at some positions."""
         for position, value in values.items():
-            self.fixed[self.inputs[position].name] = constant(self.inputs[position].converted(value))
+            array = self.inputs[position].converted(value)
+            self.fixed[self.inputs[position].name] = constant(array)
+            self._bytes += array.nbytes
         self.inputs = [each for each in self.inputs if each.name not in self.fixed]
 
     def stack(self, positions: Collection[int]) -> None:
@@ -70,10 +76,11 @@ class Model:
 
     def define(self, *inputs: Symbol) -> list[Symbol]:
         scope = self._scope(inputs)
-        if self.stacked:
-            results = trace_rows(self.body, scope, self.stacked, float16=self.float16)
-        else:
-            results = Tracer(float16=self.float16).results(self.body, scope)
+        with folding(self._bytes):
+            if self.stacked:
+                results = trace_rows(self.body, scope, self.stacked, float16=self.float16)
+            else:
+                results = Tracer(float16=self.float16).results(self.body, scope)
         return [
             formulas.cast(each, dtype=np.float32)
             if each.dtype == np.float16 and declared.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
@@ -86,17 +93,28 @@ class Model:
         pairs = [(d, None if d.name in self.stacked else s) for d, s in zip(self.inputs, known, strict=True)]
         certain = all(symbol is not None or declared.is_fixed for declared, symbol in pairs)
         runtime = OnnxRuntime(self.proto, self.inputs, self.fixed, self.stacked)
-        surveys = []
-        for length in _TRIAL_LENGTHS:
+        surveys: list[tuple[Survey, list[Symbol]]] = []
+        for length in _TRIAL_LENGTHS[: 1 if certain else None]:
             trial = [symbol or declared.example(length) for declared, symbol in pairs]
-            surveys.append(Survey(self.body, self._scope(trial), float16=self.float16))
-            if certain or not surveys[-1].failures:
+            try:
+                surveys.append((self._survey(trial), trial))
+            except TooLarge:
+                if not surveys and (certain or length == _TRIAL_LENGTHS[-1]):
+                    raise
+            if surveys and not surveys[-1][0].failures:
                 break
-        best = min(surveys, key=lambda each: len(each.failures))
+        best = min((survey for survey, _ in surveys), key=lambda each: len(each.failures))
         if best.failures and not best.missing:
-            node, failure = surveys[-1].failures[0]
+            last, trial = surveys[-1]
+            node, failure = last.failures[0]
             if runtime.runs(trial):  # so the model is sound
                 return runtime.fallback([f"{node.operator} as it is here ({failure})"])
             if certain:
                 raise failure
         return runtime.fallback(list(best.missing))
+
+    def _survey(self, inputs: Sequence[Symbol]) -> Survey:
+        for each in inputs:
+            check_size(each.shape, each.dtype)
+        with folding(self._bytes):
+            return Survey(self.body, self._scope(inputs), float16=self.float16)

@@ -11,7 +11,7 @@ from ..layers.joining import concatenate
 from ..layers.shapes import Reshape, sliced
 from .body import Body
 from .table import OnnxNode, integers
-from .tracing import Scope, Symbols, Tracer
+from .tracing import Scope, Symbols, Tracer, layered
 
 
 def row_shape(shape: Shape) -> Shape:
@@ -31,7 +31,8 @@ class _Batched(Tracer):
         if node.operator == "Reshape" and len(node.inputs) == 2:
             x, target = (scope[name] for name in node.inputs)
             if x.value is None and target.value is not None and integers(target)[:1] == (1,):
-                scope = {**scope, node.inputs[1]: constant((self._rows, *integers(target)[1:]), target.dtype)}
+                batched = constant((self._rows, *integers(target)[1:]), target.dtype)
+                scope = layered({node.inputs[1]: batched}, scope)
         made = super().visit(node, scope)
         self.shapes += [each.shape for each in made if each is not None and each.value is None]
         return made

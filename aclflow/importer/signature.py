@@ -33,7 +33,7 @@ class Declared:
     def example(self, length: int) -> Symbol:
         """A likely input: one picture of three channels, as far as the model allows."""
         sides = self.sides if self.sides is not None else ("any",) * 4
-        usual = (1, 3, length, length) if len(sides) == 4 else (1, *[length] * len(sides))
+        usual = (1, 3, length, length) if len(sides) == 4 else (1, *[2] * (len(sides) - 5), *[length] * 4)
         if len(sides) == 4 and isinstance(sides[1], str) and sides[3] in (1, 3):
             usual = (1, length, length, 3)
         shape = tuple(u if isinstance(side, str) else side for side, u in zip(sides, usual, strict=False))

@@ -16,6 +16,7 @@ from ..graph.records import DType
 
 Translation: TypeAlias = Callable[..., Symbol | Sequence[Symbol | None]]
 T = TypeVar("T", bound=Translation)
+_MAX_SETTING = 4096
 
 
 class Missing(Exception):
@@ -82,10 +83,16 @@ def printable(name: str) -> str:
     return name if re.fullmatch(r"[\w.]{1,60}", name) else brief(name)
 
 
-def integers(symbol: Symbol) -> tuple[int, ...]:
-    """The elements of a constant."""
+def numbers(symbol: Symbol) -> list[float]:
+    """The elements of a constant that is a setting, such as a shape."""
     assert symbol.value is not None
-    return tuple(map(int, symbol.value.reshape(-1)))
+    if symbol.size > _MAX_SETTING:
+        raise GraphError(f"{symbol} is too long for a setting; it may have {_MAX_SETTING:,} numbers")
+    return list(symbol.value.reshape(-1).tolist())
+
+
+def integers(symbol: Symbol) -> tuple[int, ...]:
+    return tuple(map(int, numbers(symbol)))
 
 
 def data_type(code: int) -> DType:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -11,13 +13,15 @@ from ..graph.network import Symbol
 from ..layers import formulas
 from . import operators as operators
 from .body import Body, schema_of
-from .definitions import folded, function_of
+from .definitions import function_of
+from .folding import folded
 from .table import TABLE, Entry, Missing, OnnxNode, integers, printable
 
 Scope = Mapping[str, Symbol]
 Symbols = Sequence[Symbol | None]
 _ON_DEVICES = set(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "f2", "f4"]))
 _IN_CONSTANTS = _ON_DEVICES | {np.dtype(np.float64), np.dtype(np.uint64)}
+_SHOWN_INPUTS = 9
 _OLDEST_OPSET = 7  # before it, broadcasting had other rules
 
 
@@ -40,6 +44,27 @@ def _variable_input(node: OnnxNode, position: int) -> Missing:
     return Missing(f"whose input {name} depends on the data")
 
 
+@contextmanager
+def blamed(node: OnnxNode, scope: Scope) -> Iterator[None]:
+    """Whatever fails within it becomes a `GraphError` that names the node."""
+    try:
+        yield
+    except Missing as missing:
+        raise Lack(node, missing) from None
+    except Lack:
+        raise
+    except GraphError as error:
+        raise type(error)(f"{node}: {error}") from error.__cause__
+    except Exception as error:
+        given = " and ".join(str(scope[name]) for name in node.inputs[:_SHOWN_INPUTS] if name in scope)
+        raise GraphError(f"{node} cannot take {given}: {error}") from error
+
+
+def layered(inner: Scope, outer: Scope) -> ChainMap[str, Symbol]:
+    """A copy of the outer scope for each branch would take time by the square of a model's size."""
+    return ChainMap(dict(inner), outer)  # type: ignore[arg-type]
+
+
 class Tracer:
     """With `float16`, what would be stored as float32 between the nodes is stored as float16."""
 
@@ -56,7 +81,7 @@ class Tracer:
         return formulas.cast(symbol, dtype=np.float16) if narrows else symbol
 
     def run(self, body: Body, outer: Scope) -> Symbols:
-        scope = {**outer, **body.constants}
+        scope = layered(body.constants, outer)
         for node in body.nodes:
             for name, symbol in zip(node.outputs, self.visit(node, scope), strict=False):
                 if name and symbol is not None:
@@ -64,17 +89,8 @@ class Tracer:
         return [scope.get(name) for name in body.outputs]
 
     def visit(self, node: OnnxNode, scope: Scope) -> Symbols:
-        try:
+        with blamed(node, scope):
             return self._outputs(node, scope)
-        except Missing as missing:
-            raise Lack(node, missing) from None
-        except Lack:
-            raise
-        except GraphError as error:
-            raise GraphError(f"{node}: {error}") from error.__cause__
-        except Exception as error:
-            given = " and ".join(str(scope[name]) for name in node.inputs if name in scope)
-            raise GraphError(f"{node} cannot take {given}: {error}") from error
 
     def _outputs(self, node: OnnxNode, scope: Scope) -> Symbols:
         if unmade := [name for name in node.inputs if name and name not in scope]:

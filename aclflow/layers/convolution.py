@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -32,6 +33,14 @@ class Convolution(WeightedSum):
         if self.method != "auto" and (reason := objection(self.method, self.geometry, second)):
             raise GraphError(f"method={self.method!r} needs {reason}; use 'auto'")
         return self.geometry.shape
+
+    def depth(self, first: Symbol) -> int:
+        return self.geometry.channels * self.geometry.taps
+
+    def effort(self, *inputs: Symbol) -> int:
+        g = self.geometry
+        gathered = g.images * g.groups * g.channels * (math.prod(g.covered) + g.taps * g.made_volume)
+        return super().effort(*inputs) + gathered
 
     def sums(self, first: Array, second: Array) -> Array:
         return self.geometry.convolve(first, second)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..graph.errors import GraphError
+from ..graph.limits import MAX_SIDE, TooLarge, check_size
 from ..graph.network import Shape, Symbol, constant
 from ..graph.records import Array
 
@@ -62,6 +63,11 @@ class Geometry:
     def made_volume(self) -> int:
         return math.prod(axis.made for axis in self.axes)
 
+    @property
+    def covered(self) -> Shape:
+        """The sides of what the windows cover, padding included."""
+        return tuple((a.made - 1) * (1 if self.transposed else a.stride) + a.reach for a in self.axes)
+
     @cached_property
     def tap_table(self) -> Symbol:
         """For each channel and tap: its distance from the window's origin, and a bit for its place on each axis."""
@@ -101,13 +107,12 @@ class Geometry:
 
     def _padded(self, x: Array) -> Array:
         """All that the windows cover. If transposed, the inputs lie a stride apart with zeros between."""
-        sides, targets, sources = [], [], []
-        for axis in self.axes:
-            gap, step = (axis.stride, 1) if self.transposed else (1, axis.stride)
+        sides, targets, sources = self.covered, [], []
+        for axis, side in zip(self.axes, sides, strict=True):
+            gap = axis.stride if self.transposed else 1
             start = axis.reach - 1 - axis.pad if self.transposed else axis.pad
-            sides.append((axis.made - 1) * step + axis.reach)
             first = max(0, -(start // gap))
-            end = max(first, min(axis.side, -((start - sides[-1]) // gap)))
+            end = max(first, min(axis.side, -((start - side) // gap)))
             sources.append(slice(first, end))
             targets.append(slice(start + first * gap, start + end * gap, gap))
         if all(each == slice(0, side, 1) for each, side in zip(targets, sides, strict=True)):
@@ -138,6 +143,8 @@ def geometry(
         if len(values) != count or (name != "pads" and min(values) < 1):
             least = "" if name == "pads" else " of at least 1"
             raise GraphError(f"{name}={values} is not valid for shape {x}; use {count} numbers{least}")
+        if max(map(abs, values)) >= MAX_SIDE:
+            raise TooLarge(f"{name}={values} is too large; each must be under {MAX_SIDE:,}")
     if groups < 1 or weights[0] % groups or 0 in weights[2:]:
         raise GraphError(f"weights of shape {weights} cannot be split into {groups} groups of filters")
     channels, filters = (
@@ -159,4 +166,6 @@ def geometry(
                 f"with dilations {dilations} and padding {pads}"
             )
         axes.append(axis._replace(made=made))
-    return Geometry(x[0], groups, channels, filters, tuple(axes), transposed)
+    found = Geometry(x[0], groups, channels, filters, tuple(axes), transposed)
+    check_size((*(() if transposed else x[:2]), *found.covered), np.dtype(np.uint8))
+    return found

@@ -42,6 +42,9 @@ class Matmul(WeightedSum):
             )
         return (*_batch_shape(first, second), rows, columns)
 
+    def depth(self, first: Symbol) -> int:
+        return first.shape[-2 if self.transpose_a else -1]
+
     def sums(self, first: Array, second: Array) -> Array:
         a = first.swapaxes(-1, -2) if self.transpose_a else first
         return np.asarray(a @ (second.swapaxes(-1, -2) if self.transpose_b else second))
@@ -70,7 +73,7 @@ class Matmul(WeightedSum):
     def launches(self, work: Work) -> Sequence[Launch]:
         a, b = (each.symbol for each in work.inputs[:2])
         *batch, rows, columns = work.outputs[0].shape
-        count, depth = math.prod(batch), a.shape[-2 if self.transpose_a else -1]
+        count, depth = math.prod(batch), self.depth(a)
         if b.size == depth * columns and not self.transpose_a:
             count, rows = 1, count * rows
         # Few rows make a poor tile, so with constant weights the rows of all frames become the columns.

@@ -14,6 +14,7 @@ import numpy as np
 from ..compiler.dialect import kernel_source
 from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
+from ..graph.limits import MAX_SIDE, check_size
 from ..graph.network import Layer, Shape, Symbol, Work
 from ..graph.records import Array, DType
 from ..graph.routine import Launch
@@ -71,7 +72,7 @@ class Pool(Layer):
             raise GraphError(
                 f"a window of size {size} cannot pool {x}; it needs N, C and one to three more axes"
             )
-        if any(min(window[:3]) < 1 or min(window) < 0 or max(window) >= 1 << 24 for window in self.windows):
+        if any(min(window[:3]) < 1 or min(window) < 0 or max(window) >= MAX_SIDE for window in self.windows):
             raise GraphError(
                 "a window's size, stride and dilation must be positive, and its padding not negative"
             )
@@ -79,7 +80,16 @@ class Pool(Layer):
             raise GraphError(f"a window of size {size} is too large; it may have {_MAX_WINDOW:,} elements")
         if min(counts := self._counts(x.shape)) < 1 or not all(x.shape[2:]):
             raise GraphError(f"a window of size {size} does not fit in {x} and its padding")
+        check_size(self._padded(x.shape), x.dtype)
         return [((*x.shape[:2], *counts), np.dtype(np.int64) if self.kind == "argmax" else x.dtype)]
+
+    def _padded(self, shape: Shape) -> Shape:
+        pairs = zip(self.windows, shape[2:], strict=True)
+        return (*shape[:2], *(w.before + side + w.after + w.stride * self.ceil for w, side in pairs))
+
+    def effort(self, *inputs: Symbol) -> int:
+        shape, taps = inputs[0].shape, math.prod(window.size for window in self.windows)
+        return math.prod(self._padded(shape)) + taps * math.prod([*shape[:2], *self._counts(shape)])
 
     def _counts(self, shape: Shape) -> list[int]:
         return [

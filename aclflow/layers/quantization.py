@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ..graph.errors import GraphError
-from ..graph.network import Symbol, constant
+from ..graph.network import Symbol, constant, counting
 from . import formulas as f
 from .gathering import gather
 from .pointwise import Formula
@@ -20,7 +20,7 @@ def _lined_up(values: Symbol, x: Symbol, axis: int, block: int, name: str) -> Sy
     shape = (*x.shape[:axis], -(-x.shape[axis] // block), *x.shape[axis + 1 :])
     if values.shape != shape:
         raise GraphError(f"{name} has shape {values.shape}, but blocks of {block} in {x} need {shape}")
-    return gather(values, constant(np.arange(x.shape[axis]) // block, np.int32), axis)
+    return gather(values, constant(counting(x.shape[axis]) // block, np.int32), axis)
 
 
 def saturated(x: Symbol, dtype: npt.DTypeLike, offset: Symbol | None = None) -> Symbol:

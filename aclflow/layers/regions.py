@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -42,6 +43,10 @@ class RoiAlign(Layer):
                 f"not {self.width}x{self.height} of {self.samples}"
             )
         return [((items.size, x.shape[1], self.height, self.width), x.dtype)]
+
+    def effort(self, *inputs: Symbol) -> int:
+        [(shape, _)] = self.describe(*inputs)
+        return 16 * math.prod(shape) * (self.samples or MOST_SAMPLES) ** 2  # four corners, in float32
 
     def _taps(self, start: Array, end: Array, bins: int, size: int) -> list[tuple[Array, Array]]:
         """The pixel before each sample of each bin and the one after, with their weights."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 from ..compiler.dialect import kernel_source
 from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
-from ..graph.limits import MAX_SIDE
+from ..graph.limits import MAX_SIDE, check_size
 from ..graph.network import Layer, Shape, Symbol, Work, constant
 from ..graph.records import Array, DType
 from ..graph.routine import Launch
@@ -58,6 +59,10 @@ class Resample(Layer):
         x[:, rows[:, 0, 0] < 0] = x[:, :, columns[:, 0, 0] < 0] = fill
         return x
 
+    def effort(self, *inputs: Symbol) -> int:
+        outer, _, width, inner = inputs[0].shape
+        return outer * inner * (math.prod(self.rows) * width + self.rows[0] * math.prod(self.columns))
+
     def launches(self, work: Work) -> Sequence[Launch]:
         names = "in_height", "in_width", "inner", "height", "row_taps", "width", "column_taps"
         scalars = dict(zip(names, (*work.inputs[0].shape[1:], *self.rows, *self.columns), strict=True))
@@ -88,6 +93,7 @@ def pad(x: Symbol, widths: Mapping[int, Sequence[int]], mode: str, fill: Symbol)
     shape = [side + sum(widths.get(axis, ())) for axis, side in enumerate(x.shape)]
     if mode not in PAD_MODES or fill.size != 1 or not all(0 <= side < MAX_SIDE for side in shape):
         raise GraphError(f"{x} cannot be padded to {tuple(shape)} in mode {mode!r} with {fill}")
+    check_size(shape, x.dtype)
     cuts = {
         k: slice(max(-a, 0), max(x.shape[k] + min(b, 0), 0)) for k, (a, b) in widths.items() if min(a, b) < 0
     }

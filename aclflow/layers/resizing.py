@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..graph.errors import GraphError, one_of
-from ..graph.limits import MAX_SIDE
+from ..graph.limits import MAX_SIDE, check_size
 from ..graph.network import Symbol
 from ..graph.records import Array
 from .formulas import as_type, number
@@ -58,6 +58,7 @@ class Resizer:
         for value, choices in zip((self.mode, self.coordinates, self.rounding), known, strict=True):
             if value not in choices:
                 raise GraphError(f"{value!r} is not a way to resize; use {one_of(map(repr, choices))}")
+        check_size([stretches[k].size if k in stretches else side for k, side in enumerate(x.shape)], x.dtype)
         taps = {}
         for axis, stretch in stretches.items():
             if not (x.size and 0 < stretch.size < MAX_SIDE):

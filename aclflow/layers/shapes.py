@@ -51,6 +51,9 @@ class Rearrange(Layer):
         sides, strides = [side for side, _ in self.axes], [step * flat.itemsize for _, step in self.axes]
         return np.lib.stride_tricks.as_strided(flat[self.start :], sides, strides).copy()
 
+    def effort(self, *inputs: Symbol) -> int:
+        return 0
+
     def views(self, *inputs: Symbol) -> Sequence[int] | None:
         return [self.start] if [stride for _, stride in self.axes] in ([], [1]) else None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ import numpy as np
 
 from ..compiler.dialect import kernel_source
 from ..graph.errors import GraphError
+from ..graph.limits import check_size
 from ..graph.network import Application, Layer, Shape, Symbol, Work, constant
 from ..graph.records import Array, DType
 from . import formulas
@@ -19,6 +21,7 @@ from .shapes import Reshape
 
 _MAX_EXTRAS = 3  # buffers, which leaves five of eight for operands and scratch
 _MAX_TERMS = 16
+_PRODUCTS_IN_A_STEP = 16
 
 
 class Ending(NamedTuple):
@@ -54,6 +57,10 @@ class WeightedSum(Layer):
     def shape(self, first: Symbol, second: Symbol) -> Shape: ...
 
     @abstractmethod
+    def depth(self, first: Symbol) -> int:
+        """The number of products in each sum."""
+
+    @abstractmethod
     def sums(self, first: Array, second: Array) -> Array: ...
 
     @abstractmethod
@@ -87,6 +94,12 @@ class WeightedSum(Layer):
         sums = sums.astype(np.int64).astype(np.int32) if narrow else sums
         return sums if self.epilogue is None else self.epilogue.numpy(sums, *inputs[2:])
 
+    def effort(self, *inputs: Symbol) -> int:
+        first, second = inputs[:2]
+        products = math.prod(self.shape(first, second)) * self.depth(first)
+        has_blas = first.dtype.kind == "f" or is_narrow(first.dtype)
+        return first.size + second.size + products // (_PRODUCTS_IN_A_STEP if has_blas else 1)
+
     def biased(self, first: Symbol, second: Symbol, bias: Symbol | None) -> Symbol:
         """The output, with a `bias` that broadcasts to it."""
         [(shape, dtype)] = self.describe(first, second)
@@ -95,6 +108,7 @@ class WeightedSum(Layer):
         if bias is not None and not _broadcasts(bias.shape, shape):
             raise GraphError(f"a bias of shape {bias.shape} does not broadcast to the result's {shape}")
         if not first.size or not second.size:
+            check_size(shape, dtype)
             zeros = constant(np.zeros(shape, dtype))
             return zeros if bias is None else formulas.add(zeros, bias)
         return (

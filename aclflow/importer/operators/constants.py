@@ -7,15 +7,9 @@ import math
 import numpy as np
 
 from ...graph.errors import GraphError
-from ...graph.limits import MAX_BYTES
-from ...graph.network import Shape, Symbol, constant
-from ...graph.records import DType
+from ...graph.limits import check_size
+from ...graph.network import Symbol, constant, counting
 from ..table import Missing, OnnxNode, integers, operator
-
-
-def _check_size(shape: Shape, dtype: DType) -> None:
-    if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize > MAX_BYTES:
-        raise GraphError(f"cannot make {dtype} of shape {shape}; a tensor must be under 2 GiB")
 
 
 @operator("Constant")
@@ -29,7 +23,7 @@ def _constant(node: OnnxNode) -> Symbol:
 @operator("ConstantOfShape", constants=[0])
 def _constant_of_shape(node: OnnxNode, shape: Symbol) -> Symbol:
     filler, sides = node.get("value") or constant(0, np.float32), integers(shape)
-    _check_size(sides, filler.dtype)
+    check_size(sides, filler.dtype)
     return shape.derive(
         (node, "filled"), lambda _: np.full(sides, np.asarray(filler.value).item(), filler.dtype)
     )
@@ -51,8 +45,7 @@ def _range(node: OnnxNode, *bounds: Symbol) -> Symbol:
     if not delta:
         raise GraphError("its step is 0")
     count = max(0, math.ceil((limit - start) / delta))
-    _check_size((count,), np.dtype(np.int64))
-    return constant(start + np.arange(count) * delta, bounds[0].dtype)
+    return constant(start + counting(count) * delta, bounds[0].dtype)
 
 
 @operator("Identity")

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...graph.errors import GraphError
+from ...graph.limits import check_size
 from ...graph.network import Symbol, constant
 from ...layers import activations
 from ...layers import formulas as f
@@ -118,6 +119,7 @@ def _cast(node: OnnxNode, x: Symbol, model: Symbol | None = None) -> Symbol:
 @operator("Trilu", constants=[1])
 def _trilu(node: OnnxNode, x: Symbol, k: Symbol | None = None) -> Symbol:
     rows, columns = x.shape[-2:]
+    check_size((rows, columns), np.dtype(np.int64))
     above = constant(np.arange(columns) - np.arange(rows)[:, None])
     kept = (f.greater_equal if node["upper"] else f.less_equal)(above, k or constant(0))
     return f.select(kept, x, constant(0, x.dtype))

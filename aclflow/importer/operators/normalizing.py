@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...graph.network import Symbol, constant
+from ...graph.network import Symbol, constant, counting
 from ...layers import formulas as f
 from ...layers import normalization as norm
 from ...layers.quantization import dequantize, quantize, saturated
@@ -20,7 +20,7 @@ def _softmax(node: OnnxNode, x: Symbol) -> Symbol:
     if node.operator != "Hardmax":
         return norm.normalize(x, "softmax" if node.operator == "Softmax" else "log softmax", first, last)
     lines = reshape(x, around(x.shape, first, last))
-    is_first_max = f.equal(place_of(lines, "max", 1), constant(np.arange(lines.shape[1])[:, None]))
+    is_first_max = f.equal(place_of(lines, "max", 1), constant(counting(lines.shape[1])[:, None]))
     return reshape(f.as_type(is_first_max, x.dtype), x.shape)
 
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from ...graph.errors import GraphError
-from ...graph.network import Symbol, constant
+from ...graph.network import Symbol, constant, counting
 from ...layers import formulas as f
 from ...layers.gathering import gather
 from ...layers.pooling import Window, norm_pool, pool
@@ -85,7 +83,7 @@ def _pool(node: OnnxNode, x: Symbol) -> list[Symbol]:
     results = [pool(x, kind, windows, ceil=ceil) for kind in ("max", "argmax")[: 1 + node.wants(1)]]
     if node.wants(1) and node["storage_order"]:
         sides = x.shape[2:]
-        by_column = constant(np.arange(math.prod(sides)).reshape(sides[::-1]).T.ravel())
+        by_column = constant(counting(math.prod(sides)).reshape(sides[::-1]).T.ravel())
         within = f.modulo(results[1], constant(by_column.size))
         results[1] = f.add(f.subtract(results[1], within), gather(by_column, within, 0))
     return results

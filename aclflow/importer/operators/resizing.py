@@ -5,17 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-import numpy as np
-
 from ...graph.errors import GraphError
 from ...graph.network import Symbol
 from ...layers.resizing import Resizer, Stretch, scaled_by
 from ...layers.shapes import axes_of
-from ..table import OnnxNode, operator
-
-
-def _numbers(symbol: Symbol | None) -> list[float]:
-    return [] if symbol is None else list(np.asarray(symbol.value).reshape(-1).tolist())
+from ..table import OnnxNode, numbers, operator
 
 
 def _upsample(node: OnnxNode, x: Symbol, scales: list[float]) -> Symbol:
@@ -30,7 +24,7 @@ def _upsample(node: OnnxNode, x: Symbol, scales: list[float]) -> Symbol:
 
 @operator("Resize", "Upsample", constants=[1, 2, 3])
 def _resize(node: OnnxNode, x: Symbol, *operands: Symbol | None) -> Symbol:
-    region, scales, sizes = map(_numbers, (*operands, None, None, None)[:3])
+    region, scales, sizes = (numbers(each) if each else [] for each in (*operands, None, None, None)[:3])
     if node.operator == "Upsample" or node.opset < 11:
         return _upsample(node, x, node.get("scales") or region)
     axes = axes_of(x, node.get("axes", range(x.ndim)))

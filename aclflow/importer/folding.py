@@ -1,0 +1,73 @@
+"""Works out operators that have no translation, on constants, with ONNX's reference implementation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ..graph.limits import check_size, count_folded
+from ..graph.network import Symbol, constant, identity
+from .definitions import inferred
+from .table import OnnxNode
+
+# Only those whose time and memory follow from the sizes of their inputs and outputs.
+_WHOLE = (
+    "AffineGrid BlackmanWindow Cast CastLike Compress Concat CumProd CumSum DequantizeLinear Det Einsum Equal"
+)
+_WHOLE += (
+    " Expand EyeLike Flatten Gather HammingWindow HannWindow Identity NonZero OneHot QuantizeLinear Reshape"
+)
+_WHOLE += " Shape Size Slice Split Squeeze Tile Transpose Unsqueeze Where"
+_ONE_BY_ONE = "GatherElements GatherND ReverseSequence Scatter ScatterElements ScatterND Unique"
+_STEPS = dict.fromkeys(_WHOLE.split(), 1) | dict.fromkeys(_ONE_BY_ONE.split(), 64)  # for each element
+_SELECTING = "Compress", "NonZero", "Unique"  # their shapes depend on the values
+
+
+def folded(node: OnnxNode, inputs: Sequence[Symbol | None]) -> list[Symbol] | None:
+    """The outputs, if the inputs are constants and the operator is one that is worked out."""
+    given = {name: each for name, each in zip(node.inputs, inputs, strict=False) if each is not None}
+    if node.operator not in _STEPS or not given or any(each.value is None for each in given.values()):
+        return None
+    memory = max(given.values(), key=lambda each: each.size).derived
+    key = node, *map(identity, given.values())
+    if not isinstance(results := memory.get(key), list):
+        results = memory[key] = _evaluated(node, given)
+    return results
+
+
+def _products(equation: str, operands: Sequence[Symbol]) -> int:
+    """At most so many make up an Einsum."""
+    if "." in equation:
+        return math.prod(each.size for each in operands)
+    sides: dict[str, int] = {}
+    for letters, operand in zip(equation.replace(" ", "").split(","), operands, strict=False):
+        for letter, side in zip(letters, operand.shape, strict=False):
+            sides[letter] = max(side, sides.get(letter, 1))
+    return math.prod(sides.values())
+
+
+def _evaluated(node: OnnxNode, given: Mapping[str, Symbol]) -> list[Symbol] | None:
+    from onnx.reference import ReferenceEvaluator
+
+    sizes = [given[name].size for name in node.inputs if name]
+    if node.operator in _SELECTING:
+        check_size((max(each.ndim for each in given.values()), max(sizes)), np.dtype(np.int64))
+    else:
+        outputs = inferred(node, given, any_side=None)
+        if not outputs or None in outputs:
+            return None
+        sizes += [each.size for each in outputs if each]
+    if node.operator == "Einsum":
+        sizes.append(_products(node["equation"], [given[name] for name in node.inputs if name]))
+    count_folded(_STEPS[node.operator] * sum(sizes))
+    try:
+        with np.errstate(all="ignore"):
+            evaluator = ReferenceEvaluator(node.proto, opsets={node.proto.domain: node.opset})
+            arrays = evaluator.run(None, {name: each.value for name, each in given.items()})
+    except Exception:
+        return None
+    if not all(isinstance(each, np.ndarray | np.generic) for each in arrays):
+        return None
+    return [constant(each) for each in arrays]
