@@ -57,7 +57,7 @@ def parts(graph, device, frames=2000):
             for _ in itertools.islice(run, frames):
                 pass
         mock.patch.stopall()
-    [stage] = run._engine._tasks
+    [stage] = run._engine.tasks
     look = least("stage._busy += clock() - stage._busy_until", 2000, stage=stage, clock=clock)
     call = least("stage._account(None, 0.0, 1.0)", 2000, stage=stage)
     return look * next(looks) / frames + call, least(lambda: read(run), 2)

@@ -19,7 +19,7 @@ from aclflow.devices.dispatching import ProgramCache
 from aclflow.graph.routine import Target
 from aclflow.graph.spec import plain_spec
 from aclflow.importer import onnx_runtime
-from aclflow.runtime.stages import lanes
+from aclflow.runtime import device_use
 
 MEANS = "m (float[1, 3, 4, 4] x) => (float[1, 3] y) { p = GlobalAveragePool(x) y = Flatten(p) }"
 THREADS = Path("/proc/self/task")
@@ -129,13 +129,13 @@ def test_same_pooling_of_one_element_subsamples(where, tmp_path):
 
 def test_weights_are_freed_with_their_graph():
     gc.collect()
-    before = set(lanes._uploaded)
+    before = set(device_use.uploaded)
     graph = Graph(y=n.nn.convolution(n.input("x"), np.ones((2, 3, 3, 3))))
     graph.apply(x=TENSOR, device="cpu")
-    assert set(lanes._uploaded) > before
+    assert set(device_use.uploaded) > before
     del graph
     gc.collect()
-    assert set(lanes._uploaded) == before
+    assert set(device_use.uploaded) == before
 
 
 @pytest.mark.parametrize("where", ["cpu", "auto"])

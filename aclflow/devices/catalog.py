@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -137,13 +137,17 @@ def _first_working(entries: list[Entry]) -> Backend:
     return _open(entries[0])
 
 
-def resolve(device: str) -> Backend:
-    """The initialized backend that a name stands for."""
+def resolve(device: str, failed: Collection[str] = ()) -> Backend:
+    """The initialized backend that a name stands for. `auto` passes over those that have `failed`."""
     kind, _, index = check_name(device).partition(":")
     if kind == "auto":
         # Nothing in OpenGL ES beats a GPU's OpenCL, so its drivers need not be tried then.
-        has_gpu = any(entry.problem is None and entry.rank < RANK_GLES_GPU for entry in _of_kind("cl"))
+        has_gpu = any(
+            entry.problem is None and entry.rank < RANK_GLES_GPU and entry.name not in failed
+            for entry in _of_kind("cl")
+        )
         entries = [entry for each in _kinds() if each != "gles" or not has_gpu for entry in _of_kind(each)]
+        entries = [entry for entry in entries if entry.name not in failed]
     else:
         entries = _of_kind(kind)
         named = [
@@ -156,9 +160,9 @@ def resolve(device: str) -> Backend:
     return _first_working(sorted(entries, key=lambda entry: entry.rank))
 
 
-def next_after(backend: Backend) -> Backend | None:
+def next_after(backend: Backend, failed: Collection[str] = ()) -> Backend | None:
     """The device to which a node moves when `backend` cannot run it. NumPy is the last."""
     if backend.name == "cpu":
         return None
     between = [entry for entry in _of_kind("cl") if backend.rank < entry.rank < RANK_NUMPY]
-    return _first_working([*between, *_of_kind("cpu")])
+    return _first_working([*(entry for entry in between if entry.name not in failed), *_of_kind("cpu")])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -48,7 +47,7 @@ class Capture:
     values: dict[str, Datum]
     time: float | None = None
     tag: Any = None
-    reply: Future[Any] | None = None  # where the results go, for a frame that was submitted
+    reply: Any = None  # where the results go, for a frame that was submitted
     discontinuity: bool = False  # if this frame is dropped, the next one carries the mark
     envelope: Any = None
     source: str | None = None

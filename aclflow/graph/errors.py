@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Self
@@ -97,3 +98,13 @@ def blame(place: object, error: BaseException, kind: type[Error]) -> Error:
     wrapped = kind(f"{type(error).__name__}: {error}")._at(place)
     wrapped.__cause__ = error
     return wrapped
+
+
+@contextmanager
+def blaming(place: object, kind: type[Error]) -> Iterator[None]:
+    """Raises whatever fails in its block as `blame` gives it."""
+    try:
+        yield
+    except Exception as error:
+        failure = blame(place, error, kind)
+        raise failure from failure.__cause__

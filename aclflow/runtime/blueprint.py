@@ -12,7 +12,7 @@ from ..graph.errors import GraphError
 from ..graph.joins import Merge
 from ..graph.operations import Input, Sink, Source
 from ..graph.stream import Node, Stream, ancestry, common_origin
-from .stages.segments import Planner
+from .planner import Planner
 
 
 class Blueprint:

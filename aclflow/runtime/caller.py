@@ -6,14 +6,15 @@ import contextvars
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import sniffio
 import trio
 
-from .waking import completed
+from .waking import Bell
 
 
 class CallerLoop(ABC):
@@ -24,24 +25,38 @@ class CallerLoop(ABC):
         self._schedule = schedule
         self._context = contextvars.copy_context()
         self._cancels: dict[Future[Any], Callable[[], object]] = {}
+        self._awaited: set[Future[Any]] = set()
+        self._endings = Bell()
         self.cancelled = False
 
     @staticmethod
     def current() -> CallerLoop:
         return _TrioLoop() if sniffio.current_async_library() == "trio" else _AsyncioLoop()
 
+    @property
+    def is_running_here(self) -> bool:
+        with suppress(sniffio.AsyncLibraryNotFoundError):
+            return threading.current_thread() is self.thread and bool(sniffio.current_async_library())
+        return False
+
     def spawn(self, work: Awaitable[Any]) -> Future[Any]:
         future: Future[Any] = Future()
-        try:
-            self._schedule(self._begin, work, future)
-        except RuntimeError:  # the loop has ended
-            _discard(work, future)
+        self._awaited.add(future)
+        future.add_done_callback(self._awaited.discard)
+        with suppress(RuntimeError):  # the loop has ended
+            if not self.cancelled:
+                self._schedule(self._begin, work, future)
+                return future
+        _discard(work, future)
         return future
 
     def cancel(self) -> None:
+        """Threads stop waiting at once, since the loop may be blocked or may never run again."""
         self.cancelled = True
         with suppress(RuntimeError):
             self._schedule(lambda: [cancel() for cancel in list(self._cancels.values())])
+        for future in self._awaited.copy():
+            future.cancel()
 
     def abandon(self, future: Future[Any]) -> None:
         """Cancel one thing that was spawned."""
@@ -51,14 +66,14 @@ class CallerLoop(ABC):
 
     async def unwound(self) -> None:
         """Wait until all that was cancelled has ended."""
-        for future in list(self._cancels):
-            await completed(future)
+        await self._endings.until(lambda: not self._cancels)
 
     def _begin(self, work: Awaitable[Any], future: Future[Any]) -> None:
-        if self.cancelled:
-            _discard(work, future)
-        else:
-            self._cancels[future] = self._start(work, future)
+        with suppress(RuntimeError):  # the loop is ending
+            if not self.cancelled:
+                self._cancels[future] = self._start(work, future)
+                return
+        _discard(work, future)
 
     @abstractmethod
     def _start(self, work: Awaitable[Any], future: Future[Any]) -> Callable[[], object]:
@@ -67,14 +82,17 @@ class CallerLoop(ABC):
     @staticmethod
     async def _settle(work: Awaitable[Any], future: Future[Any]) -> None:
         try:
-            future.set_result(await work)
+            outcome = partial(future.set_result, await work)
         except (Exception, SystemExit) as error:
-            future.set_exception(error)
+            outcome = partial(future.set_exception, error)
+        with suppress(InvalidStateError):  # it was cancelled meanwhile
+            outcome()
 
     def _ended(self, work: Awaitable[Any], future: Future[Any]) -> None:
         del self._cancels[future]
-        if not future.done():
+        if future.cancel():
             _discard(work, future)
+        self._endings.ring()
 
 
 def _discard(work: Awaitable[Any], future: Future[Any]) -> None:
@@ -97,10 +115,7 @@ class _TrioLoop(CallerLoop):
                 self._ended(work, future)
 
         # A nursery round the user's block would turn their exceptions into groups.
-        try:
-            trio.lowlevel.spawn_system_task(task, context=self._context.copy())
-        except RuntimeError:  # the loop is ending
-            _discard(work, future)
+        trio.lowlevel.spawn_system_task(task, context=self._context.copy())
         return scope.cancel
 
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
-from ..devices.backend import Backend, Completion, Function, HostView, Job
+from ..devices.backend import Backend, Completion, DeviceTensor, Function, HostView, Job
 from ..devices.workers import Workers
-from ..graph.errors import DeviceError
 from ..graph.tensor import Storage
 from .reports.trace import Trace
 from .reports.traced import TracedContext, named
@@ -20,12 +19,24 @@ T = TypeVar("T")
 _CACHE_BYTES = 1 << 30  # with no memory_limit, idle plans are dropped beyond this
 _CACHE_PLANS = 4096
 
+# Weights stay on a device for as long as their graph lives, so that its runs and `apply` share them.
+uploaded: WeakKeyDictionary[Storage, dict[Backend, tuple[DeviceTensor, HostView | None]]] = (
+    WeakKeyDictionary()
+)
+
+
+class OverLimit(Exception):
+    """An allocation would pass `memory_limit`. That is no failure of the device."""
+
 
 class Tenant(Protocol):
     """Holds memory that can be taken back while no frame in flight uses it."""
 
     @property
     def idle(self) -> bool: ...
+
+    @property
+    def slots(self) -> int: ...
 
     @property
     def extra_bytes(self) -> int: ...
@@ -44,13 +55,14 @@ class DeviceUse:
         self.weights: WeakSet[Storage] = WeakSet()  # those that have been charged
         self._builder = builder
         self._held = self._peak = 0
+        self._closed = False
 
     async def allocate(self, nbytes: int, count: int, make: Callable[[], T]) -> T:
         """Charge `count` new buffers of `nbytes` in all, and `make` them where waiting does no harm."""
         if self._held + nbytes > (self.limit or _CACHE_BYTES) or len(self.tenants) > _CACHE_PLANS:
             self._evict(nbytes)
         if self.limit is not None and self._held + nbytes > self.limit:
-            raise DeviceError(
+            raise OverLimit(
                 f"one frame needs at least {self._held + nbytes:,} bytes on {self.backend.name}, over "
                 f"memory_limit={int(self.limit):,}; raise the limit or use smaller frames"
             )
@@ -88,10 +100,25 @@ class DeviceUse:
         moves = [(view, tensor)]
         return self.context.submit(slot, Job(moves if upload else (), (), {}, {}, () if upload else moves))
 
-    def release(self) -> None:
+    def close(self) -> None:
+        """Wait until the device has let go of the run's memory."""
+        if not self._closed:
+            self._closed = True
+            self.context.close()
+
+    def vacate(self) -> None:
         for tenant in list(self.tenants):
             tenant.release()
+
+    def release(self) -> None:
+        self.vacate()
         self._held = 0
+
+    def abandon(self) -> None:
+        """It has failed, so a later run must not trust the weights that it holds."""
+        for storage in list(self.weights):
+            uploaded[storage].pop(self.backend, None)
+        self.release()
 
     def stats(self) -> DeviceStats:
         held = self._held + sum(tenant.extra_bytes for tenant in list(self.tenants))

@@ -2,48 +2,41 @@
 
 from __future__ import annotations
 
-import atexit
+import logging
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
 import trio
 
-from ..compiler.stages import Stage
-from ..devices import catalog
-from ..devices.backend import Backend
 from ..devices.workers import Workers
-from ..graph.errors import DeviceError, Error, SinkError, blame
-from ..graph.operations import Compute, Control, Function, Network, Sink, Source
+from ..graph.errors import DeviceError, Error, SinkError, blame, printable
+from ..graph.operations import Compute, Network, Source
 from .admission.entrance import Entrance
 from .admission.requests import Requests
 from .admission.roster import Roster
 from .blueprint import Blueprint
 from .caller import CallerLoop
 from .depth import default_depth
+from .homes import Homes
 from .options import Options
 from .outbox import Outbox
 from .parameters import Parameters
-from .placement import is_movable
-from .reports.explain import explain, kernel_sources
-from .reports.plan import Plan
-from .reports.planning import plan_of_run
+from .recovery import Recovery
 from .reports.trace import Trace
 from .reports.traced import SlotWatcher, TracedWorkers
 from .session import Session
 from .stages.device import DeviceStage
-from .stages.fallback import FallbackStage, reason_to_fall_back
-from .stages.host import ControlStage, FunctionStage
-from .stages.network import NetworkStage
-from .stages.queueing import QueueingStage
-from .stages.sink import SinkStage
+from .stages.fallback import reason_to_fall_back, stop_fallbacks
+from .stages.host import FunctionStage
+from .stages.making import task_for
 from .stages.stage import StageTask
 from .stats import Latency, Stats
-from .waking import result_of
+from .waking import Latch, result_of
 
+_log = logging.getLogger("aclflow")
 _PATIENCE_SECONDS = 0.4  # for a source or a user's function to return, before its thread is left behind
 
 
@@ -58,27 +51,22 @@ class Engine:
     def __init__(
         self, blueprint: Blueprint, options: Options, parameters: Parameters, caller: CallerLoop | None
     ):
-        self.started: Future[None] = Future()
-        self.finished: Future[None] = Future()
+        self.started, self.finished = Latch(), Latch()
         self.error: Error | None = None  # what ended the stream
         self.closing_error: Error | None = None  # what went wrong in finishing files
         self.requests = Requests(blueprint.inputs) if blueprint.inputs else None
-        self._blueprint, self._options, self._parameters, self._caller = (
-            blueprint,
-            options,
-            parameters,
-            caller,
-        )
+        self.tasks: list[StageTask] = []
+        self.assembled = self.inherited = False
+        self._blueprint, self._options = blueprint, options
+        self._parameters, self._caller = parameters, caller
         trace = self._trace = Trace(options.trace) if options.trace else None
         self._builder = TracedWorkers(trace, "prepare", "builder") if trace else Workers("builder")
-        self._tasks: list[StageTask] = []
         self._cancel: Callable[[], object] | None = None
-        self._stopping = self.assembled = False
+        self._has_session = self._stopping = self._stops_once_started = self._abandoned = False
         self._began = self._ended = 0.0
         self._thread = threading.Thread(target=self._serve, name="aclflow engine", daemon=True)
 
     def start(self) -> None:
-        atexit.register(self.close)
         self._thread.start()
 
     def stop(self) -> None:
@@ -87,14 +75,39 @@ class Engine:
             with suppress(trio.RunFinishedError):
                 self._cancel()
 
-    def close(self) -> None:
-        """Stop, wait for the end, and give back the run's memory."""
+    def stop_once_started(self) -> None:
+        self._stops_once_started = True
+        if self.started.done():
+            self.stop()
+
+    def abandon(self, seconds: float = 0) -> None:
+        """Stop with no one to hear of an error, and wait at most `seconds`. Any thread may, even its own."""
+        self._abandoned = True
         self.stop()
+        if seconds and self._thread is not threading.current_thread():
+            self._thread.join(seconds)
+
+    def disown(self) -> None:
+        """In a forked child, which has none of its threads and must touch none of its files."""
+        self.inherited, self.assembled, self._cancel = True, False, None
+
+    def close(self) -> None:
+        """Stop, wait for the end, and give back the run's memory. One Ctrl-C does not cut that short."""
+        try:
+            self._close()
+        except BaseException:
+            self._close()
+            raise
+
+    def _close(self) -> None:
+        self.stop()
+        if self._thread.ident is None:
+            return
+        self.finished.block()  # an interrupted `join` takes the thread for ended from then on
         self._thread.join()
-        atexit.unregister(self.close)
         if self.assembled:
             self.outbox.drain(count=False)
-            for task in self._tasks:
+            for task in self.tasks:
                 if isinstance(task, DeviceStage):
                     task.release()
             for device in self.session.devices.values():
@@ -107,13 +120,14 @@ class Engine:
             while isinstance(error, BaseExceptionGroup):
                 error = error.exceptions[0]
             self.error = blame("the run failed", error, Error) if not isinstance(error, Error) else error
-        self._ended = time.perf_counter()
+        self._ended, self._stopping, self._cancel = time.perf_counter(), True, None
         try:
             self._wind_down()
+            if self._abandoned and self.closing_error is not None:
+                _log.error("%s", printable(self.closing_error))
         finally:
-            if not self.started.done():
-                self.started.set_result(None)
-            self.finished.set_result(None)
+            self.started.set()
+            self.finished.set()
             if self.assembled:
                 self.outbox.bell.ring()
 
@@ -123,104 +137,88 @@ class Engine:
             self._cancel = partial(token.run_sync_soon, nursery.cancel_scope.cancel)
             if self._stopping:
                 return
-            await result_of(self._builder.submit(self._assemble, self._caller or CallerLoop.current()))
-            self.assembled, self._began = True, time.perf_counter()
+            recovery = await result_of(
+                self._builder.submit(self._assemble, self._caller or CallerLoop.current())
+            )
+            if recovery is None:
+                return
             nursery.start_soon(self.entrance.run)
-            for task in self._tasks:
+            for task in self.tasks:
                 nursery.start_soon(task.run)
             await result_of(self._builder.submit(self.roster.start))
-            self.started.set_result(None)
-            self.error = await self.outbox.run() or self.roster.error()
-            self.session.complete = self.error is None
+            self.started.set()
+            if not self._stops_once_started:
+                self.error = await self.outbox.run(recovery.resume) or self.roster.error()
+                self.session.complete = self.error is None
             nursery.cancel_scope.cancel()
 
-    def _assemble(self, caller: CallerLoop) -> None:
+    def _assemble(self, caller: CallerLoop) -> Recovery | None:
+        """None if the run has been stopped while the devices were opening."""
         blueprint, options = self._blueprint, self._options
         blueprint.check_files(options.trace)
-        backends: dict[str | None, Backend] = {None: catalog.resolve(options.device)}
-        for node in blueprint.nodes:
-            if node.device not in backends:
-                try:
-                    backends[node.device] = catalog.resolve(node.device or "auto")
-                except Error as error:
-                    raise error._at(node) from None
+        homes = Homes(blueprint.nodes, options)
         source = self.requests.source if self.requests else blueprint.origin.operation
         assert isinstance(source, Source)
-        depth = options.depth or default_depth(blueprint, source, backends[None])
-        session = self.session = Session(blueprint, options, depth, caller, self._builder, self._trace)
-        by_name = {backend.name: backend for backend in backends.values()}
-        homes = {n: backends[n.device] for n in blueprint.nodes if isinstance(n.operation, Compute | Network)}
-        reasons = {
-            node: why for node, home in homes.items() if (why := reason_to_fall_back(node, home, session))
-        }
-        stages = blueprint.stages({n: homes[n] for n in homes if n not in reasons}, fuse=options.fuse)
+        depth = options.depth or default_depth(blueprint, source, homes.of(None))
+        session = self.session = Session(blueprint, options, homes, depth, caller, self._builder, self._trace)
+        self._has_session = True
+        if self._stopping:
+            return None
+        nodes = [node for node in blueprint.nodes if isinstance(node.operation, Compute | Network)]
+        fallbacks = {node: why for node in nodes if (why := reason_to_fall_back(node, session))}
+        stages = blueprint.stages({n: homes.of(n) for n in nodes if n not in fallbacks}, fuse=options.fuse)
         # Frames are read into the memory of the first device that will want them.
-        first = next((by_name[stage.device] for stage in stages if stage.device), backends[None])
-        try:
-            intake_device = session.use(first)
-        except Exception as error:
-            raise blame(first.name, error, DeviceError) from error
-        tasks: dict[Stage, StageTask] = {}
+        intake = session.open(homes.of(next((stage.nodes[0] for stage in stages if stage.device), None)))
         for stage in stages:
-            match stage.nodes[0].operation:
-                case Control() as control:
-                    tasks[stage] = ControlStage(stage, session, control)
-                case Function() as function:
-                    tasks[stage] = FunctionStage(stage, session, function, intake_device)
-                case Sink() as sink:
-                    tasks[stage] = (QueueingStage if sink.queues else SinkStage)(stage, session, sink)
-                case Network() if stage.device is None:
-                    tasks[stage] = FallbackStage(stage, session, reasons[stage.nodes[0]])
-                case Network():
-                    tasks[stage] = NetworkStage(stage, session, by_name[str(stage.device)])
-                case _:
-                    tasks[stage] = fused = DeviceStage(stage, session, by_name[str(stage.device)])
-                    fused.is_movable = is_movable(stage, options)
-            self._tasks.append(tasks[stage])
-        on_devices = [task for task in self._tasks if isinstance(task, DeviceStage)]
-        self.roster = Roster(session, source, intake_device, self._parameters)
-        self.entrance = Entrance(session, self.roster, on_devices)
-        self.outbox = Outbox(blueprint.results, self.entrance.retire, self.entrance.on_demand)
-        for stage, task in tasks.items():
-            task.links.follow([tasks[each].links for each in stage.upstream] or [self.entrance.links], depth)
-        last = [task.links for task in self._tasks if not task.links.outputs]
+            self.tasks.append(task_for(stage, session, intake, fallbacks))
+        self.roster = Roster(session, source, intake, self._parameters)
+        self.entrance = Entrance(session, self.roster, [t for t in self.tasks if isinstance(t, DeviceStage)])
+        self.outbox = Outbox(session, self.entrance.retire, self.entrance.on_demand)
+        self._link()
+        self.assembled, self._began = True, time.perf_counter()
+        shelves = [self.roster.shelf, *(task.shelf for task in self.tasks if isinstance(task, FunctionStage))]
+        return Recovery(session, self.tasks, shelves, self.roster.lobby, self.entrance.links)
+
+    def _link(self) -> None:
+        links, depth = {task.stage: task.links for task in self.tasks}, self.session.depth
+        for stage, own in links.items():
+            own.follow([links[each] for each in stage.upstream] or [self.entrance.links], depth)
+        last = [each for each in links.values() if not each.outputs]
         self.outbox.links.follow(last or [self.entrance.links], depth)
-        if session.trace is not None:
-            self.entrance.links.outputs.append(SlotWatcher(session.trace))
+        if self._trace is not None:
+            self.entrance.links.outputs.append(SlotWatcher(self._trace))
 
     def _wind_down(self) -> None:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         if self.requests is not None:
             self.requests.close(self.error)
+        if (
+            not self._has_session
+        ):  # opening devices touches no file and can take seconds, so may be left behind
+            return self._builder.close(deadline)
+        session = self.session
+        session.tuner.stop()
+        self._builder.close()
+        session.caller.cancel()
         if self.assembled:
-            self.session.tuner.stop()
-        # Opening devices touches no file and can take seconds, so it may be left behind.
-        self._builder.close(None if self.assembled else deadline)
-        if self.assembled:
-            self.session.caller.cancel()
             self.roster.stop()
-        for task in self._tasks:
+        deadline = max(deadline, time.monotonic() + _PATIENCE_SECONDS / 2)  # a compiler may have used it up
+        for task in self.tasks:
             self._attempt(task.stage.name, Error, task.close, deadline)
-        if not self.assembled:
-            return
-        for backend, device in self.session.devices.items():
-            self._attempt(backend.name, DeviceError, device.context.close)
-        if self.session.trace is not None:
-            self._attempt("trace=", SinkError, self.session.trace.write)
-        self.roster.close(deadline)
+        stop_fallbacks(session)
+        for backend, device in session.devices.items():
+            self._attempt(backend.name, DeviceError, device.close)
+        if self.assembled:
+            if self._trace is not None:
+                self._attempt("trace=", SinkError, self._trace.write)
+            self.roster.close(deadline)
+        return None
 
     def _attempt(self, place: str, kind: type[Error], step: Callable[..., None], *args: object) -> None:
         try:
             step(*args)
         except Exception as error:
             self.closing_error = self.closing_error or blame(place, error, kind)
-
-    def explain(self, kernels: bool = False) -> str:
-        plan = explain(self.session, self.roster.label, self._tasks)
-        return "\n\n".join([plan, *(kernel_sources(self._tasks) if kernels else ())])
-
-    def plan(self) -> Plan:
-        return plan_of_run(self._blueprint, self.stats().sources, self._tasks)
 
     def stats(self) -> Stats:
         now = self._ended or time.perf_counter()
@@ -231,7 +229,7 @@ class Engine:
             elapsed,
             Latency.of(list(self.outbox.latencies.copy())),
             sources,
-            {task.stage.name: task.stats(elapsed) for task in self._tasks},
+            {task.stage.name: task.stats(elapsed) for task in self.tasks},
             {each.name: use.stats() for each, use in list(self.session.devices.items())},
             self.entrance.waited,
             self.outbox.waited(now),

@@ -11,7 +11,12 @@ from ..graph.spec import Spec
 
 
 class Frame(Mapping[str, Any]):
-    """The named results of one frame. A result that was skipped is None."""
+    """The named results of one frame. A result that was skipped is None.
+
+    `source` names its source, and `index` counts that source's frames, dropped ones included. `time` is in
+    seconds, and `tag` is that of its `Item`. `discontinuity` says that state has started afresh, after a
+    reconnect, a change of size or a change of device.
+    """
 
     __slots__ = ("_results", "_specs", "discontinuity", "index", "source", "tag", "time")
 

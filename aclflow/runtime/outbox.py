@@ -5,14 +5,13 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from ..graph.errors import Error
-from ..graph.stream import Stream
-from .admission.requests import answer
 from .frame import Frame
-from .stages.stage import Links
+from .session import Session
+from .stages.links import Links
 from .ticket import Ticket
 from .waking import Bell
 
@@ -24,14 +23,15 @@ class Outbox:
 
     def __init__(
         self,
-        results: Mapping[str, Stream],
+        session: Session,
         retire: Callable[[Ticket], None],
         on_demand: Callable[[bool], None],
     ) -> None:
         self.links, self.bell = Links(), Bell()
         self.frames = 0
         self.latencies: deque[float] = deque(maxlen=_LATENCY_SAMPLES)
-        self._results, self._retire, self._on_demand = list(results.items()), retire, on_demand
+        self._session, self._results = session, list(session.blueprint.results.items())
+        self._retire, self._on_demand = retire, on_demand
         self._ready: deque[Ticket] = deque()
         self._lock = threading.Lock()
         self._draining = False
@@ -40,9 +40,15 @@ class Outbox:
     def __bool__(self) -> bool:
         return bool(self._ready)
 
-    async def run(self) -> Error | None:
+    async def run(self, resume: Callable[[Ticket, Links], Awaitable[None]]) -> Error | None:
         """Until the stream ends, or fails with the error returned."""
+        session = self._session
         while (ticket := await self.links.next()) is not None:
+            if ticket.number >= session.paused_at:
+                await resume(ticket, self.links)
+                continue
+            session.passed = ticket.number
+            session.passage.ring()
             if ticket.error is not None and not ticket.fails_alone:
                 return ticket.error
             if _has_frame(ticket):
@@ -50,7 +56,7 @@ class Outbox:
                 self.latencies.append(ticket.finished - ticket.started)
             if ticket.reply is not None:
                 self._count(ticket)
-                answer(ticket.reply, ticket.error or self._frame(ticket))
+                ticket.reply.set(ticket.error or self._frame(ticket))
                 ticket.reply = None
                 self._retire(ticket)
             elif not _has_frame(ticket):

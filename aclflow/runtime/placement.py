@@ -31,15 +31,19 @@ _CLEAR_GAIN = 0.9
 
 
 def is_movable(stage: Stage, options: Options) -> bool:
-    """Only a stage that reads from the host and gives to it can move without a cost to the others."""
+    """Only a stage that reads from the host and gives to it can move without a cost to the others.
+
+    A backend from outside has stated its rank, and a registered implementation its device. Both are obeyed.
+    """
     kind = str(stage.device).partition(":")[0]
+    kinds = kind, "cl", "cpu"
     neighbours = {node for each in stage.upstream if each.device == stage.device for node in each.nodes}
     return (
         options.device == "auto"
         and options.memory_limit is None
-        and all(
-            node.device in (None, "auto") and not registry.candidates(node.name, kind) for node in stage.nodes
-        )
+        and kind in ("cl", "gles")
+        and all(node.device in (None, "auto") for node in stage.nodes)
+        and not any(registry.candidates(node.name, each) for node in stage.nodes for each in kinds)
         and all(stage.exports.values())
         and not any(port.node in neighbours for port in imports(stage.nodes))
     )

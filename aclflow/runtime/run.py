@@ -5,15 +5,12 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Awaitable, Generator, Mapping
-from concurrent.futures import Future
-from typing import Any, Self
-
-import sniffio
-import trio
+from typing import Any, Self, cast
 
 from ..graph.errors import Error, GraphError, printable
 from ..graph.params import Param
 from ..graph.stream import Stream
+from .admission.requests import Requests
 from .admission.roster import unknown_source
 from .blueprint import Blueprint
 from .caller import CallerLoop
@@ -21,11 +18,16 @@ from .engine import Engine
 from .frame import Frame
 from .options import Options
 from .parameters import Parameters
+from .process import open_engines
+from .reports.explain import explain, kernel_sources
 from .reports.plan import Plan
+from .reports.planning import plan_of_run
 from .stats import Stats
-from .waking import checkpoint, completed, result_of
+from .waking import checkpoint, shielded
 
 _log = logging.getLogger("aclflow")
+# The collector may close a generator that holds a run on one of that run's own threads, which cannot outwait it.
+_COLLECTED_SECONDS = 1.0
 
 
 class _Done:
@@ -35,86 +37,111 @@ class _Done:
         return checkpoint().__await__()
 
 
+def _frame(outcome: Frame | Error) -> Frame:
+    if isinstance(outcome, Error):
+        raise outcome
+    return outcome
+
+
 class Run:
     """One pass over a graph's source. Enter it with `with` or `async with`; leaving the block ends it."""
+
+    _started: Engine | None = None
 
     def __init__(self, blueprint: Blueprint, options: Options) -> None:
         self._blueprint, self._options = blueprint, options
         self._parameters = Parameters(blueprint.params)
-        self._started: Engine | None = None
         self._caller: CallerLoop | None = None
-        self._reported = self._stopped = False
+        self._reported: Error | None = None
+        self._stopped = False
+
+    def __del__(self) -> None:
+        if self._started is not None:
+            self._started.abandon()
 
     @property
     def _engine(self) -> Engine:
-        if self._started is None or not self._started.assembled:
-            raise GraphError("the run has not started; use `with graph.run() as run:` or `async with`")
-        return self._started
+        if self._started is not None and self._started.assembled:
+            return self._started
+        if self._started is not None and self._started.inherited:
+            raise GraphError(
+                "this run belongs to the process that forked this one; "
+                "start processes with `spawn`, and a run of their own in each"
+            )
+        raise GraphError("the run has not started; use `with graph.run() as run:` or `async with`")
 
     @property
     def preview_url(self) -> str | None:
         """The address of the live page, once a run with `preview=` has been entered."""
         return None
 
-    def _start(self) -> Engine:
+    def _make_engine(self, caller: CallerLoop | None) -> Engine:
         if self._started is not None:
             raise GraphError("a run can be entered once; call graph.run() again for another")
-        self._started = Engine(self._blueprint, self._options, self._parameters, self._caller)
-        self._started.start()
+        self._caller = caller
+        engine = self._started = Engine(self._blueprint, self._options, self._parameters, caller)
+        open_engines.add(engine)
         if self._stopped:
-            self.stop()
-        return self._started
+            engine.stop_once_started()
+        return engine
 
     def __enter__(self) -> Self:
-        engine = self._start()
+        engine = self._make_engine(None)
         try:
-            engine.started.result()
+            engine.start()
+            engine.started.block()
             self._raise_failure_to_start(engine)
-        except BaseException:
-            engine.close()
+        except BaseException as error:
+            Run.__exit__(self, type(error))
             raise
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        engine = self._engine
+        if (engine := self._started) is None or engine.inherited:
+            return
+        if kind is GeneratorExit and threading.current_thread().name.startswith("aclflow"):
+            engine.abandon(_COLLECTED_SECONDS)
+            return
         engine.close()
-        if engine.closing_error is not None and not self._reported:
-            if kind is None:
-                raise engine.closing_error
-            if not issubclass(kind, Exception):  # an interrupt goes on its way, and must not hide this
-                _log.error("%s", printable(engine.closing_error))
+        open_engines.discard(engine)
+        if engine.closing_error is None or isinstance(self._reported, type(engine.closing_error)):
+            return  # whatever could not be written cannot be finished either
+        if kind is None and self._reported is None:
+            raise engine.closing_error
+        _log.error("%s", printable(engine.closing_error))  # another exception must not hide it
 
     async def __aenter__(self) -> Self:
-        self._caller = CallerLoop.current()
-        engine = self._start()
+        engine = self._make_engine(CallerLoop.current())
         try:
-            await completed(engine.started)
+            engine.start()
+            await engine.started.wait()
             self._raise_failure_to_start(engine)
-        except BaseException:
-            await self._stop(engine)
-            engine.close()
+        except BaseException as error:
+            await self.__aexit__(type(error))
             raise
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        await self._stop(self._engine)
+        """Files are finished even if the task is being cancelled."""
+        try:
+            try:
+                await self._ending()
+            except BaseException:  # Ctrl-C, or asyncio's cancellation. After a second one, `__exit__` blocks
+                await self._ending()
+                raise
+        except BaseException as error:
+            self.__exit__(type(error))
+            raise
         self.__exit__(kind)
 
-    async def _stop(self, engine: Engine) -> None:
-        """Files are finished even if the task is being cancelled."""
-        assert self._caller is not None
-        engine.stop()
-        if sniffio.current_async_library() == "trio":
-            with trio.CancelScope(shield=True):
-                await completed(engine.finished)
-                await self._caller.unwound()
+    async def _ending(self) -> None:
+        engine, caller = self._started, self._caller
+        if engine is None or engine.inherited or caller is None or not caller.is_running_here:
             return
-        try:
-            await completed(engine.finished)
-            await self._caller.unwound()
-        except BaseException:  # asyncio cannot be shielded from a second cancellation, so this one blocks
-            engine.close()
-            raise
+        engine.stop()
+        with shielded():
+            await engine.finished.wait()
+            await caller.unwound()
 
     @staticmethod
     def _raise_failure_to_start(engine: Engine) -> None:
@@ -133,8 +160,8 @@ class Run:
 
     def _raise_failure(self) -> None:
         error: Error | None = self._engine.error or self._engine.closing_error
-        if error is not None and not self._reported:
-            self._reported = True
+        if error is not None and self._reported is None:
+            self._reported = error
             raise error
 
     def __iter__(self) -> Self:
@@ -173,38 +200,38 @@ class Run:
         engine.outbox.drain()
         if self._caller is not None:
             return self._wait()
-        engine.finished.result()
+        engine.finished.block()
         self._raise_failure()
         return None
 
     async def _wait(self) -> None:
         await checkpoint()
-        await self._engine.outbox.bell.until(self._engine.finished.done)
+        await self._engine.finished.wait()
         self._raise_failure()
 
     def submit(self, /, **inputs: Any) -> Any:
         """The `Frame` for these inputs. After `async with`, await it. Many may be submitted at once."""
-        return self._request(inputs).result() if self._caller is None else self._submit(inputs)
+        if self._caller is not None:
+            return self._submit(inputs)
+        with self._requests.asking(inputs) as reply:
+            return _frame(reply.block())
 
-    def _request(self, inputs: Mapping[str, Any]) -> Future[Frame]:
+    @property
+    def _requests(self) -> Requests:
         if self._engine.requests is None:
             raise GraphError(
                 f"this graph reads from {self._blueprint.origin}; build it on n.input(name) to submit"
             )
-        return self._engine.requests.add(inputs)
+        return self._engine.requests
 
     async def _submit(self, inputs: Mapping[str, Any]) -> Frame:
-        reply = self._request(inputs)
-        try:
-            frame: Frame = await result_of(reply)
-        finally:
-            reply.cancel()
-        return frame
+        with self._requests.asking(inputs) as reply:
+            return _frame(await reply.wait())
 
     def set(self, values: Mapping[Param, Any], source: str | None = None) -> None:
         """Change params together, from the next frame admitted, for this run or for one of its sources."""
-        if source is not None and self._started is not None:
-            return self._engine.roster.set(values, source)
+        if self._started is not None and (source is not None or self._started.inherited):
+            return self._engine.roster.set(values, cast(str, source))
         if source is not None and source not in (names := self._blueprint.source_names):
             raise unknown_source(source, names)
         return self._parameters.set(values, source)
@@ -223,18 +250,21 @@ class Run:
         return _Done()
 
     def stats(self) -> Stats:
+        """Counts and times so far. Any thread may ask, also after the run has closed."""
         return self._engine.stats()
 
     def plan(self) -> Plan:
         """The stages, their devices and what has fused, as data that can be drawn."""
-        return self._engine.plan()
+        return plan_of_run(self._blueprint, self._engine.stats().sources, self._engine.tasks)
 
     def explain(self, *, kernels: bool = False) -> str:
         """The stages, and for each size of frame seen so far, their kernels and memory.
 
         With `kernels`, their generated source follows.
         """
-        return self._engine.explain(kernels)
+        engine = self._engine
+        plan = explain(engine.session, engine.roster.label, engine.tasks)
+        return "\n\n".join([plan, *(kernel_sources(engine.tasks) if kernels else ())])
 
     def stop(self) -> None:
         """End the run as leaving its block does, so that a loop over it ends, with no error.
@@ -243,4 +273,4 @@ class Run:
         """
         self._stopped = True
         if (engine := self._started) is not None:
-            engine.started.add_done_callback(lambda _: engine.stop())
+            engine.stop_once_started()

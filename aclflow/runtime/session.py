@@ -7,10 +7,11 @@ import math
 from ..devices.backend import Backend
 from ..devices.tuning.tuner import Tuner
 from ..devices.workers import Workers
-from ..graph.errors import Error, redact
+from ..graph.errors import DeviceError, Error, blame, redact
 from .blueprint import Blueprint
 from .caller import CallerLoop
 from .device_use import DeviceUse
+from .homes import Homes
 from .options import Options
 from .reports.trace import Trace
 from .reports.traced import TracedWorkers
@@ -25,19 +26,24 @@ class Session:
         self,
         blueprint: Blueprint,
         options: Options,
+        homes: Homes,
         depth: int,
         caller: CallerLoop,
         builder: Workers,
         trace: Trace | None,
     ):
         self.blueprint, self.options, self.depth = blueprint, options, depth
-        self.caller, self.builder = caller, builder
+        self.homes, self.caller, self.builder = homes, caller, builder
         self.devices: dict[Backend, DeviceUse] = {}
         self.trace = trace
         self.tuner = Tuner(options.tune, options.tuning_file)
         self.complete = False  # the source ended, and every frame got through
-        self.admitted = self.retired = 0
-        self.retirement = Bell()
+        self.admitted = self.passed = self.retired = (
+            0  # tickets that left the entrance, the stages, the outbox
+        )
+        self.passage, self.retirement = Bell(), Bell()
+        self.paused_at = math.inf  # tickets from this one on pass the stages untouched, and are sent again
+        self.resumed_until = 0  # the last ticket that was
         # Under a memory limit, tickets up to this one entered before a stage's needs changed, so go singly.
         self.crowded_until = 0
         self._first_failure = math.inf
@@ -49,6 +55,27 @@ class Session:
                 backend, self.depth, self.options.memory_limit, self.builder, self.trace
             )
         return self.devices[backend]
+
+    def open(self, backend: Backend) -> DeviceUse:
+        """Like `use`, but a device that refuses hands over if it may."""
+        try:
+            return self.use(backend)
+        except Exception as error:
+            failure = blame(backend.name, error, DeviceError)
+            if not self.homes.may_leave(backend):
+                raise failure from failure.__cause__
+            self.homes.failing[backend] = str(failure)
+        self.homes.leave_failing()
+        return self.open(self.homes.auto)
+
+    def pause(self, ticket: Ticket) -> None:
+        self.paused_at = min(self.paused_at, ticket.number)
+        self.retirement.ring()  # a stage may be waiting for this very ticket
+
+    def resume(self) -> None:
+        self.paused_at, self.resumed_until = math.inf, self.admitted
+        if self.options.memory_limit is not None:
+            self.crowded_until = self.admitted
 
     def workers(self, name: str, count: int = 1) -> Workers:
         return TracedWorkers(self.trace, name, name, count) if self.trace else Workers(name, count)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +14,7 @@ from ..graph.errors import Error, GraphError, SourceError
 from ..graph.params import Param
 from ..graph.stream import Port, Stream
 from .admission.account import Account
+from .waking import Latch
 
 ON_DEVICE: Any = object()  # the `data` of a value that has no copy on the host
 
@@ -47,7 +47,7 @@ class Ticket:
     values: dict[Port, Value]
     started: float
     account: Account | None
-    reply: Future[Any] | None = None
+    reply: Latch | None = None
     error: Error | None = None
     retired: bool = False
     finished: float = 0.0

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import sniffio
@@ -39,6 +40,11 @@ async def checkpoint() -> None:
         await asyncio.sleep(0)
 
 
+def shielded() -> AbstractContextManager[object]:
+    """Keeps trio's cancellation out. That of asyncio comes once, so it can be caught."""
+    return trio.CancelScope(shield=True) if sniffio.current_async_library() == "trio" else nullcontext()
+
+
 async def completed(work: Completion) -> None:
     """Asking first spares a thread's wake-up, which costs more than most kernels."""
     if not work.done():
@@ -59,9 +65,10 @@ class Bell:
         self._sleepers: list[Callable[[], object]] = []
 
     def ring(self) -> None:
-        while self._sleepers:
-            with suppress(IndexError):
-                self._sleepers.pop()()
+        if self._sleepers:
+            for wake in self._sleepers.copy():
+                wake()
+                self._forget(wake)  # only now, so that Ctrl-C in between loses no sleeper
 
     async def until(self, ready: Callable[[], object]) -> None:
         while not ready():
@@ -75,16 +82,41 @@ class Bell:
 
     def block_until(self, ready: Callable[[], object]) -> None:
         while not ready():
-            lock = threading.Lock()
-            lock.acquire()
-            self._sleepers.append(wake := lock.release)
+            rings: SimpleQueue[None] = SimpleQueue()
+            self._sleepers.append(wake := partial(rings.put, None))
             try:
                 if not ready():
-                    lock.acquire()
+                    rings.get()
             finally:
                 self._forget(wake)
 
     def _forget(self, wake: Callable[[], object]) -> None:
         if self._sleepers:
-            with suppress(ValueError):
+            try:  # noqa: SIM105, as this is on every frame's way
                 self._sleepers.remove(wake)
+            except ValueError:
+                pass
+
+
+class Latch:
+    """Something that happens once. Unlike a `Future` it has no lock, which Ctrl-C could leave held."""
+
+    def __init__(self) -> None:
+        self._outcomes: list[Any] = []
+        self._bell = Bell()
+
+    def set(self, outcome: object = None) -> None:
+        """The first outcome stands."""
+        self._outcomes.append(outcome)
+        self._bell.ring()
+
+    def done(self) -> bool:
+        return bool(self._outcomes)
+
+    def block(self) -> Any:
+        self._bell.block_until(self.done)
+        return self._outcomes[0]
+
+    async def wait(self) -> Any:
+        await self._bell.until(self.done)
+        return self._outcomes[0]

@@ -60,7 +60,8 @@ class Tuner:
     def stop(self) -> None:
         self._stopping = True
 
-    def _check(self) -> None:
+    def check(self) -> None:
+        """Raises if the run is ending."""
         if self._stopping:
             raise Stopped
 
@@ -68,7 +69,7 @@ class Tuner:
     def holding(self, lock: threading.Lock) -> Iterator[None]:
         """Another run may hold `lock` for as long as it tunes, which must not keep this one from ending."""
         while not lock.acquire(timeout=_POLL_SECONDS):
-            self._check()
+            self.check()
         try:
             yield
         finally:
@@ -107,7 +108,7 @@ class Tuner:
             return False
         with self.holding(_one_search), progress_bar(backend.name, len(wanted)) as show:
             for done, (key, tunable) in enumerate(wanted.items()):
-                self._check()
+                self.check()
                 self._search(backend, key, tunable, partial(show, done))
         return True
 
@@ -121,7 +122,7 @@ class Tuner:
         assert self._mode is not None
         show(tunable.name)
         try:
-            search = Search(backend, tunable, MODES[self._mode], self._check)
+            search = Search(backend, tunable, MODES[self._mode], self.check)
             if not search.has_options:
                 return
             try:

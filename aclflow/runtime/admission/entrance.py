@@ -12,7 +12,7 @@ from ..depth import Throttle, depth_for_size, lead_for
 from ..parameters import Snapshot
 from ..session import Session
 from ..stages.device import DeviceStage
-from ..stages.stage import Links
+from ..stages.links import Links
 from ..ticket import Ticket, Value
 from .mailbox import Arrival
 from .roster import Roster
@@ -73,7 +73,7 @@ class Entrance:
         while True:
             await self._bell.until(self._has_news)
             if self._is_over() and self._roster.seal():
-                return self.links.close()
+                return await self._close()
             taken = self._lobby.take(time.perf_counter()) if self._may_admit() else None
             if isinstance(taken, str):
                 number = self._session.admitted = self._session.admitted + 1
@@ -82,6 +82,12 @@ class Entrance:
             elif taken is not None:
                 await self._admit(*taken)
             del taken
+
+    async def _close(self) -> None:
+        """Not while a pause could send tickets through the links again."""
+        session = self._session
+        await session.passage.until(lambda: session.passed == session.admitted)
+        self.links.close()
 
     async def _admit(self, arrival: Arrival, params: Snapshot) -> None:
         capture, account, session = arrival.capture, arrival.account, self._session
@@ -99,13 +105,13 @@ class Entrance:
         if account.specs != images or not session.admitted:
             await self._fit_depth(sum(each.spec.nbytes for each in values.values() if each.spec))
         changed = _update(account.specs, images)
-        broken = changed or arrival.breaks != account.breaks_seen
-        account.breaks_seen = arrival.breaks
-        account.epoch += broken
         if session.options.memory_limit is not None and (
             is_new or changed or self._measuring or session.crowded_until > self._fitted_at
         ):
             await self._fit_window(is_new, changed)
+        breaks = arrival.breaks + self._lobby.breaks
+        broken, account.breaks_seen = changed or breaks != account.breaks_seen, breaks
+        account.epoch += broken
         identity = account.name, arrival.number, arrival.time, capture.tag
         moment = Moment(*identity, account.epoch, broken, capture.envelope, arrival.envelopes)
         now, arrived = time.perf_counter(), arrival.arrived

@@ -44,8 +44,7 @@ class Shelf:
 
     def join(self, size: _Size) -> _Stock:
         if size not in self._stocks:
-            pool = Pool(self.device.allocator, *size, SPARE_BYTES)
-            self._stocks[size] = _Stock(pool, self._reserve(pool.nbytes) + 1)
+            self._stocks[size] = _Stock(*self._pool(size))
         self._stocks[size].users += 1
         return self._stocks[size]
 
@@ -54,11 +53,26 @@ class Shelf:
         if not self._stocks[size].users:
             self._stocks.pop(size).pool.close()
 
-    def lease(self, stock: _Stock) -> Array:
+    def move_to(self, device: DeviceUse) -> None:
+        with self.lock:
+            self.device = device
+            for size, stock in self._stocks.items():
+                stock.pool.close()
+                stock.pool, stock.owed = self._pool(size)
+
+    def _pool(self, size: _Size) -> tuple[Pool, int]:
+        pool = Pool(self.device.allocator, *size, SPARE_BYTES)
+        return pool, self._reserve(pool.nbytes) + 1
+
+    def lease(self, stock: _Stock) -> Array | None:
+        """None if the device gives no memory. If it has failed, the stage that uses it will say so."""
         count = min(stock.owed, _RESERVED_AT_ONCE) if stock.repeats else 1
         stock.repeats, stock.owed = True, stock.owed - count
         if count or stock.pool.empty:
-            stock.pool.grow(count or 1, reserve=count > 0)
+            try:
+                stock.pool.grow(count or 1, reserve=count > 0)
+            except Exception:
+                return None
             self.device.allocations += count or 1
         return stock.pool.lease()
 
@@ -67,7 +81,7 @@ class Intake:
     """One source's or one stage's use of a shelf."""
 
     def __init__(self, shelf: Shelf) -> None:
-        self._shelf, self._device, self._copier = shelf, shelf.device, Copier()
+        self._shelf, self._copier = shelf, Copier()
         self._stocks: OrderedDict[_Size, _Stock] = OrderedDict()
 
     def allocate(self, spec: Spec) -> Array:
@@ -79,7 +93,8 @@ class Intake:
             self._stocks[size] = stock
             if len(self._stocks) > _KEPT_SIZES:
                 shelf.leave(self._stocks.popitem(last=False)[0])
-            return shelf.lease(stock)
+            array = shelf.lease(stock)
+        return np.empty(*size) if array is None else array
 
     def adopt(self, value: object, format: str | None, *, copy: bool = True) -> Value:
         if (
@@ -104,7 +119,7 @@ class Intake:
         if spec.records:
             return Value(value.astype(dtype, order="C"), spec)
         usable = not copy and value.flags.c_contiguous and value.flags.aligned and value.dtype.isnative
-        if usable and self._device.allocator.owns(host_view(value)):
+        if usable and self._shelf.device.allocator.owns(host_view(value)):
             return Value(np.asarray(value), spec, shared=True)
         array = self.allocate(spec)
         self._copier.copy(array, value)

@@ -27,6 +27,7 @@ class Lobby:
         self.ready: deque[Mailbox] = deque()
         self.departed: deque[str] = deque()
         self.dropped = 0
+        self.breaks = 0  # hand-overs, each a discontinuity of every source that was there
         self.lingering = 0  # sources that have ended and still have frames waiting
         self.lock = threading.RLock()
         self.in_use: dict[str, Account] = {}
@@ -41,7 +42,7 @@ class Lobby:
         with self.lock:
             names = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
             name = next(each for each in names if each not in self.in_use)
-            account = Account(name, member, status, mailbox, closed=member.removed)
+            account = Account(name, member, status, mailbox, closed=member.removed, breaks_seen=self.breaks)
             if not account.closed:
                 self.unlist(name)
                 self.in_use[name] = account

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Generator, Mapping, Sequence
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
-from queue import SimpleQueue
+from collections import OrderedDict
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from ...graph.datum import Capture, Item
 from ...graph.errors import Error, GraphError, SourceError, blame
 from ...graph.operations import Input, Source, SourceContext
 from ...graph.stream import Node
-from ..frame import Frame
-
-
-def answer(reply: Future[Frame], outcome: Frame | Error) -> None:
-    with suppress(InvalidStateError):  # the caller has stopped waiting
-        reply.set_exception(outcome) if isinstance(outcome, Error) else reply.set_result(outcome)
+from ..waking import Bell, Latch
 
 
 class Requests:
@@ -31,38 +24,47 @@ class Requests:
             for node in inputs
             if isinstance(node.operation, Input)
         }
-        self._queue: SimpleQueue[tuple[Mapping[str, Any], Future[Frame]] | None] = SimpleQueue()
-        self._unanswered: set[Future[Frame]] = set()
+        self._waiting: OrderedDict[Latch, Mapping[str, Any]] = OrderedDict()
+        self._unanswered: set[Latch] = set()
         self._closed: Error | None = None
-        self._lock = threading.Lock()
+        self._bell = Bell()
 
-    def check(self, values: Mapping[str, Any]) -> None:
+    @contextmanager
+    def asking(self, values: Mapping[str, Any]) -> Iterator[Latch]:
+        """Gives the reply, to be set to a frame or an error. Leaving withdraws a request that still waits."""
         if values.keys() != self._inputs.keys():
             raise GraphError(
                 f"this graph takes the inputs {sorted(self._inputs)}, and was given {sorted(values)}"
             )
-
-    def add(self, values: Mapping[str, Any]) -> Future[Frame]:
-        self.check(values)
-        reply: Future[Frame] = Future()
-        with self._lock:
-            if self._closed is not None:
-                raise self._closed
+        reply = Latch()
+        try:
             self._unanswered.add(reply)
-        reply.add_done_callback(self._unanswered.discard)
-        self._queue.put((values, reply))
-        return reply
+            if self._closed is not None:
+                raise self._closed.with_traceback(None)
+            self._waiting[reply] = values
+            self._bell.ring()
+            yield reply
+        finally:
+            self._unanswered.discard(reply)
+            self._waiting.pop(reply, None)
 
     def close(self, error: Error | None) -> None:
-        with self._lock:
-            self._closed = error or GraphError("the run has closed; submit inside its `with` block")
-        self._queue.put(None)
+        self._closed = error or GraphError("the run has closed; submit inside its `with` block")
+        self._bell.ring()
         for reply in self._unanswered.copy():
-            answer(reply, self._closed)
+            reply.set(self._closed)
+
+    def _next(self) -> tuple[Latch, Mapping[str, Any]] | None:
+        while self._closed is None:
+            try:
+                return self._waiting.popitem(last=False)
+            except KeyError:
+                self._bell.block_until(lambda: self._waiting or self._closed)
+        return None
 
     def _read(self, context: SourceContext) -> Generator[Capture, None, None]:
-        while (request := self._queue.get()) is not None:
-            values, reply = request
+        while (request := self._next()) is not None:
+            reply, values = request
             capture = Capture({}, reply=reply)
             for name, (node, operation) in self._inputs.items():
                 value = values[name]
@@ -71,7 +73,7 @@ class Requests:
                 try:
                     capture.values[name] = context.adopt(value, operation.format)
                 except Exception as error:
-                    answer(reply, blame(node, error, SourceError))
+                    reply.set(blame(node, error, SourceError))
             if not reply.done():
                 yield capture
             del request, values, reply, capture, value

@@ -63,8 +63,8 @@ class Roster:
             depth = depth_for_size(session, backend, nbytes)
             return (depth if self.merge else lead_for(depth, backend)) + 2
 
-        shelf = Shelf(device, reserve)
-        self._site = Site(self.lobby, shelf, session.caller, session.trace)
+        self.shelf = Shelf(device, reserve)
+        self._site = Site(self.lobby, self.shelf, session.caller, session.trace)
         self._blueprint, self._trace, self._parameters = session.blueprint, session.options.trace, parameters
         self._running: dict[str | None, tuple[Member, Crew | Matcher]] = {}
         self._failures: dict[str | None, tuple[Error, bool]] = {}  # and whether the source was live

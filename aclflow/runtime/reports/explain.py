@@ -18,13 +18,13 @@ from ..stages.stage import StageTask
 
 def explain(session: Session, source: str, tasks: Sequence[StageTask]) -> str:
     lines = [f"{source}: from {session.blueprint.origin}, up to {_count(session.depth, 'frame')} in flight"]
+    lines += session.homes.handovers
     for task in tasks:
         stage = task.stage
         after = ", ".join(each.name.partition(":")[0] for each in stage.upstream)
         gated = ", unless skipped" if stage.nodes[0].gates else ""
-        lines.append(
-            f"stage {stage.name}, on {stage.device or 'the host'}{after and ', after '}{after}{gated}"
-        )
+        device = task.device if stage.device else "the host"
+        lines.append(f"stage {stage.name}, on {device}{after and ', after '}{after}{gated}")
         if isinstance(task, DeviceStage):
             if not task.plans:
                 lines.append("  compiled when its first frame arrives")
@@ -45,8 +45,8 @@ def kernel_sources(tasks: Sequence[StageTask]) -> Iterator[str]:
         for residence in task.latest if isinstance(task, DeviceStage) else ():
             segment = residence.segment
             steps = list(zip(segment.names, segment.functions, strict=True))
-            if isinstance(task, NetworkStage):
-                single = task.networks[residence].batches[1]
+            if isinstance(task, NetworkStage) and (network := task.networks.get(residence)):
+                single = network.batches[1]
                 steps = list(zip((step.name for step in single.batch.steps), single.functions, strict=True))
             place = f"// stage {task.stage.name.partition(':')[0]}, on {segment.backend.name}:"
             if not any(isinstance(function, Dispatches) for _, function in steps):

@@ -58,8 +58,8 @@ def _pack(value: Value, view: HostView) -> None:
         fill(view, np.asarray(value.data, value.spec.dtype))
 
 
-async def _fetch(value: Value, ticket: Ticket, session: Session) -> None:
-    """For a reader that had to move off the device where the value was left for it."""
+async def fetch(value: Value, ticket: Ticket, session: Session) -> None:
+    """Bring a value to the host from the device where it was left for its readers."""
     assert value.spec is not None
     backend, tensor = next(iter(value.tensors.items()))
     device = session.devices[backend]
@@ -79,7 +79,7 @@ async def stage_inputs(
         if device.backend in value.tensors:
             continue
         if value.data is ON_DEVICE:
-            await _fetch(value, ticket, session)
+            await fetch(value, ticket, session)
         view = host_view(value.data) if storage.spec.shape and not storage.spec.records else None
         if view is None or not device.allocator.owns(view):
             if storage not in workspace.views:

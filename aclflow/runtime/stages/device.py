@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import trio
 
-from ...compiler.program import Carried
+from ...compiler import registry
 from ...compiler.stages import Stage, imports
 from ...devices.backend import Backend, Completion, DeviceTensor, HostView, Job
 from ...devices.pool import host_view
@@ -20,8 +20,8 @@ from ...graph.settings import Argument
 from ...graph.spec import Spec
 from ...graph.state import State
 from ...graph.stream import Port
-from ..device_use import DeviceUse
-from ..placement import cheapest
+from ..device_use import OverLimit
+from ..placement import cheapest, is_movable
 from ..session import Session
 from ..ticket import ON_DEVICE, Ticket, Value
 from ..waking import completed, result_of
@@ -34,52 +34,75 @@ from .crossing import (
     upload_elsewhere,
 )
 from .residence import Residence, Workspace, fill
+from .segments import plan_segments
 from .stage import StageTask
+from .states import States
 
+T = TypeVar("T")
 _KEPT_PLANS = 256
 
 
-@dataclass(eq=False)
-class _Memory:
-    """The two buffers of one state for one source: a frame reads the first and writes the second."""
-
-    spec: Spec
-    device: DeviceUse
-    buffers: tuple[DeviceTensor, DeviceTensor]
-    epoch: int | None = None
-    last_write: Completion | None = None
-    writer: int = 0  # the ticket of that write
+class _Paused(Exception):
+    """The run paused while a frame was waiting for its turn."""
 
 
 class DeviceStage(StageTask):
-    def __init__(self, stage: Stage, session: Session, backend: Backend) -> None:
+    def __init__(self, stage: Stage, session: Session) -> None:
         super().__init__(stage, session)
         self.plans: dict[tuple[Spec | None, ...], list[Residence]] = {}
         self.in_use: dict[str, list[Residence]] = {}  # under a memory limit, each source's latest plan
         self.latest: list[Residence] = []
-        self.is_movable = False  # to a device where it costs less
-        self._backend, self._imports = backend, imports(stage.nodes)
+        self._backend, self._imports = session.homes.of(stage.nodes[0]), imports(stage.nodes)
+        self.device = self._backend.name
         self._latest_key: tuple[Spec | None, ...] | None = None
-        self._states: dict[tuple[Hashable, str], _Memory] = {}
+        self._states = States()
         self._arguments: dict[Residence, tuple[object, set[State], Mapping[Argument, float]]] = {}
 
+    def start_over(self) -> None:
+        """Drop all plans and state, and take the tickets in flight again on what is now the stage's device."""
+        self.release()
+        plans, self.plans, self.latest, self._latest_key = self.plans, {}, [], None
+        for residence in itertools.chain(*plans.values()):
+            self._discard(residence)
+        self._backend = self.session.homes.of(self.stage.nodes[0])
+        self.device, self.seen, self.in_use = self._backend.name, 0, {}
+
     def blame(self, error: BaseException) -> Error:
-        return blame(self.stage.nodes[-1], error, DeviceError)
+        refusal = DeviceError(str(error)) if isinstance(error, OverLimit) else error
+        return blame(self.stage.nodes[-1], refusal, DeviceError)
 
     def fail(self, ticket: Ticket, error: BaseException) -> None:
-        super().fail(ticket, error)
-        for memory in self._states.values():
-            if memory.writer == ticket.number:  # what it left is not to be trusted
-                memory.epoch = None
+        if self._will_retry(ticket, error):
+            self.seen = min(self.seen, ticket.number - 1)
+            return self.session.pause(ticket)
+        for memory in self._states.written_by(ticket):  # what it left is not to be trusted
+            memory.epoch = None
+        return super().fail(ticket, error)
+
+    def _will_retry(self, ticket: Ticket, error: BaseException) -> bool:
+        session, homes = self.session, self.session.homes
+        if isinstance(error, _Paused):
+            return True
+        if isinstance(error, OverLimit):
+            slots = (tenant.slots for device in session.devices.values() for tenant in device.tenants)
+            is_crowded = session.admitted > ticket.number or max(slots, default=0) > 1
+            return (
+                is_crowded and ticket.number > session.resumed_until and not self._states.written_by(ticket)
+            )
+        if not isinstance(failure := self.blame(error), DeviceError) or not homes.may_leave(self._backend):
+            return False
+        used = {each.device.backend for each in self.plans.get(self._key(ticket), ())}
+        if not homes.may_leave(culprit := used.pop() if len(used) == 1 else self._backend):
+            return False
+        homes.failing.setdefault(culprit, str(failure))
+        return True
 
     def forget(self, source: str) -> None:
         self.in_use.pop(source, None)
-        for key in [key for key in self._states if key[1] == source]:
-            memory = self._states.pop(key)
-            memory.device.refund(2 * memory.spec.nbytes)
+        self._states.forget(source)
 
     def state_bytes(self, backend: Backend) -> int:
-        return sum(2 * m.spec.nbytes for m in self._states.values() if m.device.backend is backend)
+        return self._states.nbytes(backend)
 
     async def start(self, ticket: Ticket) -> tuple[Completion, Any]:
         *earlier, last = await self._prepare(ticket, self._key(ticket))
@@ -103,7 +126,12 @@ class DeviceStage(StageTask):
                 session.crowded_until = session.admitted
             self.in_use[source] = self.latest
         if ticket.number <= session.crowded_until:
-            await session.retirement.until(lambda: session.retired == ticket.number - 1)
+            number = ticket.number
+            await session.retirement.until(
+                lambda: session.retired == number - 1 or session.paused_at < number
+            )
+            if session.paused_at < number:
+                raise _Paused
         return self.latest
 
     def _describe(self, ticket: Ticket, port: Port) -> Spec:
@@ -124,16 +152,19 @@ class DeviceStage(StageTask):
 
     def _residences(self, specs: dict[Port, Spec]) -> list[Residence]:
         session = self.session
-        segments = session.blueprint.planner.plan(
-            self.stage, self._backend, specs, session.tuner, strict=session.options.strict
+        stage, backend, tuner = self.stage, self._backend, session.tuner
+        registered = tuple(registry.candidates(node.name, backend.kind) for node in stage.nodes)
+        segments = self._remembered(
+            specs, partial(plan_segments, stage, backend, dict(specs), session.homes.moves, tuner), registered
         )
-        if self.is_movable:
-            segments = session.blueprint.planner.remembered(
-                (self.stage, *segments),
-                partial(cheapest, self.stage, specs, segments, session.tuner),
-                session.tuner,
-            )
+        if not session.homes.handovers and is_movable(stage, session.options):
+            segments = self._remembered(specs, partial(cheapest, stage, specs, segments, tuner), *segments)
         return [Residence(segment, session.use(segment.backend)) for segment in segments]
+
+    def _remembered(self, specs: Mapping[Port, Spec], make: Callable[[], T], *facts: object) -> T:
+        session, backend = self.session, self._backend
+        key = self.stage, backend, backend.affinity, tuple(specs.values()), session.homes.moves, *facts
+        return session.blueprint.planner.remembered(key, make, session.tuner)
 
     def _discard(self, residence: Residence) -> None:
         residence.release()
@@ -153,7 +184,7 @@ class DeviceStage(StageTask):
         program, backend = segment.program, segment.backend
         residence.ticket = ticket
         workspace = await self._workspace(residence, ticket)
-        states = [await self._memory(carried, residence, ticket) for carried in program.states]
+        states = [await self._states.memory(carried, device, ticket) for carried in program.states]
         arriving = await stage_inputs(residence, workspace, ticket, self.session)
         inputs = [ticket.values[port] for port in program.inputs]
         while work := upload_elsewhere(inputs, ticket.slot):
@@ -246,16 +277,5 @@ class DeviceStage(StageTask):
             known = self._arguments[residence] = ticket.params, fresh, arguments
         return known[2]
 
-    async def _memory(self, carried: Carried, residence: Residence, ticket: Ticket) -> _Memory:
-        key, spec, device = (carried.key, ticket.moment.source), carried.state.storage.spec, residence.device
-        memory = self._states.get(key)
-        if memory is not None and memory.device is device and (memory.spec is spec or memory.spec == spec):
-            return memory
-        if memory is not None:
-            memory.device.refund(2 * self._states.pop(key).spec.nbytes)
-        create = partial(device.backend.create_tensor, spec.nbytes)
-        buffers = await device.allocate(2 * spec.nbytes, 2, lambda: (create(), create()))
-        return self._states.setdefault(key, _Memory(spec, device, buffers))
-
     def release(self) -> None:
-        self._states.clear()
+        self._states.release()

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...compiler.network.program import result_spec
 from ...compiler.stages import Stage
-from ...devices.backend import Backend, Completion
+from ...devices.backend import Completion
 from ...graph.errors import DeviceError, Error, GraphError, blame
 from ...graph.operations import Fallback, Network
 from ...graph.records import Array
@@ -25,10 +25,11 @@ def fallback_of(node: Node) -> Fallback | None:
     return node.operation.fallback if isinstance(node.operation, Network) else None
 
 
-def reason_to_fall_back(node: Node, backend: Backend, session: Session) -> str | None:
-    """None if `backend` is to run the node, as it is wherever it can and the other library cannot."""
+def reason_to_fall_back(node: Node, session: Session) -> str | None:
+    """None if its device is to run the node, as it is wherever it can and the other library cannot."""
     if (fallback := fallback_of(node)) is None:
         return None
+    backend = session.homes.of(node)
     if fallback.missing:
         reason = f"aclflow lacks {'; '.join(fallback.missing)}"
         if session.options.strict:
@@ -47,6 +48,13 @@ def reason_to_fall_back(node: Node, backend: Backend, session: Session) -> str |
     return reason
 
 
+def stop_fallbacks(session: Session) -> None:
+    if session.blueprint.inputs and session.depth == 1:
+        return  # `apply` is such a run, and its next call must not have to load the model again
+    for fallback in filter(None, map(fallback_of, session.blueprint.nodes)):
+        fallback.stop()
+
+
 class FallbackStage(StageTask):
     def __init__(self, stage: Stage, session: Session, reason: str) -> None:
         super().__init__(stage, session)
@@ -56,7 +64,6 @@ class FallbackStage(StageTask):
         self.explanation = f"runs on {fallback.name}, as {reason}"
         threads = min(fallback.workers, session.depth)
         self._call: Callable[..., Sequence[Array]] | None = fallback.start(threads)
-        self._stop = fallback.stop
         self._workers = session.workers(self._node.name, threads)
 
     async def start(self, ticket: Ticket) -> tuple[Completion, None]:
@@ -76,9 +83,6 @@ class FallbackStage(StageTask):
     def close(self, deadline: float) -> None:
         self._workers.close(deadline)
         self._call = None
-        # `apply` is such a run, and its next call must not have to load the model again.
-        if not (self.session.blueprint.inputs and self.session.depth == 1):
-            self._stop()
 
 
 def _value(result: Array) -> Value:

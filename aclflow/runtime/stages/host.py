@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -51,10 +51,15 @@ class HostStage(StageTask, Generic[Kind]):
         self, moment: Moment, start: Callable[[], Callable[..., Any]], restarts: bool
     ) -> Callable[..., Any]:
         """The callable that holds this node's state for the frame's source."""
-        epoch = moment.epoch if restarts else 0
-        if (known := self._steps.get(moment.source)) is None or known[0] != epoch:
-            known = self._steps[moment.source] = epoch, start()
+        if (known := self._steps.get(moment.source)) is None or (restarts and known[0] != moment.epoch):
+            known = self._steps[moment.source] = moment.epoch, start()
         return known[1]
+
+    def carry_on(self, sources: Collection[str]) -> None:
+        """It has had their frames that a hand-over marks, and must not start afresh on one that is unmarked."""
+        for source in self._steps.keys() & sources:
+            epoch, step = self._steps[source]
+            self._steps[source] = epoch + 1, step
 
 
 class ControlStage(HostStage[Control]):
@@ -77,7 +82,8 @@ class FunctionStage(HostStage[Function]):
     def __init__(self, stage: Stage, session: Session, operation: Function, device: DeviceUse) -> None:
         super().__init__(stage, session, operation)
         self._workers = session.workers(self._node.name, min(operation.workers, session.depth))
-        self._intake = Intake(Shelf(device, lambda size: depth_for_size(session, device.backend, size) + 1))
+        self.shelf = Shelf(device, lambda size: depth_for_size(session, device.backend, size) + 1)
+        self._intake = Intake(self.shelf)
 
     async def start(self, ticket: Ticket) -> tuple[Completion, None]:
         return self._workers.submit(self._call, ticket, self._operands(ticket)), None

@@ -6,20 +6,14 @@ import math
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from ...devices.backend import Backend, Completion, DeviceTensor, HostView
+from ...devices.backend import Completion, DeviceTensor, HostView
 from ...graph.settings import Table
 from ...graph.tensor import Storage
-from ..device_use import DeviceUse
+from ..device_use import DeviceUse, uploaded
 from ..waking import result_of
 from .network_plans import BatchPlan
 from .residence import fill
-
-# Weights stay on a device for as long as their graph lives, so that its runs and `apply` share them.
-_uploaded: WeakKeyDictionary[Storage, dict[Backend, tuple[DeviceTensor, HostView | None]]] = (
-    WeakKeyDictionary()
-)
 
 
 @dataclass(eq=False)
@@ -67,7 +61,7 @@ class Lane:
 
 
 async def _weights(storage: Storage, device: DeviceUse, slot: int) -> DeviceTensor:
-    copies, size = _uploaded.setdefault(storage, {}), storage.spec.nbytes
+    copies, size = uploaded.setdefault(storage, {}), storage.spec.nbytes
     if storage not in device.weights:
         await device.allocate(size, 0, tuple)
         device.weights.add(storage)

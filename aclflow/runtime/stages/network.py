@@ -43,8 +43,8 @@ class _Waiting:
 
 
 class NetworkStage(DeviceStage):
-    def __init__(self, stage: Stage, session: Session, backend: Backend) -> None:
-        super().__init__(stage, session, backend)
+    def __init__(self, stage: Stage, session: Session) -> None:
+        super().__init__(stage, session)
         self.networks: dict[Residence, NetworkPlan] = {}
         self._most: dict[Residence, int] = {}
         self._lanes: dict[Backend, deque[Lane]] = {}
@@ -53,22 +53,12 @@ class NetworkStage(DeviceStage):
         session = self.session
 
         def make() -> NetworkPlan:
-            made = NetworkPlan(self.stage, self._backend, specs, session.options.strict, session.tuner)
+            made = NetworkPlan(self.stage, self._backend, specs, session.homes.moves, session.tuner)
             if not self.plans:
-                made.compile_for_any_rows()
+                made.compile_for_any_rows(session.tuner)
             return made
 
-        plan = session.blueprint.planner.remembered(
-            (
-                self.stage,
-                self._backend,
-                tuple(specs.values()),
-                session.options.strict,
-                self._backend.affinity,
-            ),
-            make,
-            session.tuner,
-        )
+        plan = self._remembered(specs, make)
         residence = Residence(plan.edges, session.use(plan.edges.backend))
         self.networks[residence] = plan
         return [residence]
@@ -88,9 +78,11 @@ class NetworkStage(DeviceStage):
         if (ticket := await self.links.next()) is None:
             return False
         key = None
-        if self.session.is_wanted(ticket) and ticket.has(self._gates):
+        if self.seen < ticket.number < self.session.paused_at:
+            self.seen = ticket.number
             try:
-                key = self._key(ticket)
+                if self.session.is_wanted(ticket) and ticket.has(self._gates):
+                    key = self._key(ticket)
             except Exception as error:
                 self.fail(ticket, error)
         waiting.append(_Waiting(ticket, key))
@@ -186,6 +178,9 @@ class NetworkStage(DeviceStage):
         return sum(sum(lane.sizes) for lane in lanes) + sum(each.spec.nbytes for each in weights)
 
     def release(self) -> None:
+        for lanes in self._lanes.values():
+            for lane in lanes:
+                lane.device.refund(sum(lane.sizes))
         self._lanes.clear()
 
 

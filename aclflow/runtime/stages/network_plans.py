@@ -8,18 +8,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ...compiler.choices import Chooser
-from ...compiler.memory import MemoryPlan, lifetimes
+from ...compiler.memory import MemoryPlan
 from ...compiler.network.program import Batch, Net
 from ...compiler.program import Program
 from ...compiler.stages import Stage
 from ...devices.backend import Backend, Function
 from ...devices.tuning.tuner import Tuner
-from ...graph.errors import DeviceError, Error, blame
+from ...graph.errors import Error
 from ...graph.settings import Table
 from ...graph.spec import Spec, plain_spec
 from ...graph.stream import Node, Port
 from ...graph.tensor import Storage, View
-from .segments import Segment, move_on
+from ..homes import Moves
+from .segments import Segment, configure, plan_scratch
 
 
 @dataclass(eq=False)
@@ -35,7 +36,7 @@ class NetworkPlan:
     """Compiled code and no memory, for all the runs of a graph. `edges` is a frame's way in and out."""
 
     def __init__(
-        self, stage: Stage, backend: Backend, specs: Mapping[Port, Spec], strict: bool, tuner: Tuner
+        self, stage: Stage, backend: Backend, specs: Mapping[Port, Spec], moves: Moves, tuner: Tuner
     ) -> None:
         self.net = Net(stage.nodes, specs, list(stage.exports))
         home = backend
@@ -46,7 +47,7 @@ class NetworkPlan:
             node, reason = next((pair for pair in obstacles if pair[1]), (None, None))
             if node is None:
                 break
-            home = move_on(node, home, str(reason), moved, strict=strict)
+            home = moves.after(home, node, str(reason), moved)
         self._backend, self._lock = home, threading.Lock()
         self.batches = {1: self._configure(batch, tuner)}
         [single] = self.batches[1].batch.members
@@ -72,7 +73,7 @@ class NetworkPlan:
                 self.batches[frames] = self._configure(batch, tuner)
             return self.batches[frames]
 
-    def compile_for_any_rows(self) -> None:
+    def compile_for_any_rows(self, tuner: Tuner) -> None:
         """One box and several can need different kernels. Both are compiled now, and none in mid-stream."""
         net, backend = self.net, self._backend
         padded = {each._port for node in net.nodes for each in node.streams if each._padded}
@@ -83,9 +84,8 @@ class NetworkPlan:
             }
             with suppress(Error):  # the frame that has so many boxes will report it
                 other = Net(net.nodes, specs, list(net.outputs))
-                for step in other.lower(backend.target, rows, lambda ways: ways.make(Chooser())).steps:
-                    if not backend.validate(step):
-                        backend.configure(step)
+                steps = other.lower(backend.target, rows, lambda ways: ways.make(Chooser())).steps
+                configure(backend, [(s, net.nodes[-1]) for s in steps if not backend.validate(s)], tuner)
 
     def _lower(self, backend: Backend, frames: int, tuner: Tuner) -> Batch:
         return self.net.lower(
@@ -93,18 +93,13 @@ class NetworkPlan:
         )
 
     def _configure(self, batch: Batch, tuner: Tuner) -> BatchPlan:
-        backend, functions = self._backend, []
+        backend = self._backend
         if tuner.search(backend, batch.tunables.values()):
             batch = self._lower(backend, len(batch.members), tuner)
-        for step in batch.steps:
-            try:
-                functions.append(backend.configure(step))
-            except Exception as error:
-                failure = blame(batch.owners.get(step, self.net.nodes[-1]), error, DeviceError)
-                raise failure from failure.__cause__
+        steps = [(step, batch.owners.get(step, self.net.nodes[-1])) for step in batch.steps]
+        functions = configure(backend, steps, tuner)
         used = dict.fromkeys(storage for function in functions for storage in function.storages)
         weights = [storage for storage in used if isinstance(storage.origin, Table)]
         supplied = {*weights, *(storage for member in batch.members for storage in member.values())}
-        spans = lifetimes((function.storages for function in functions), supplied)
-        memory = backend.create_memory_manager(backend.affinity).plan(spans)
+        memory = plan_scratch(backend, functions, supplied)
         return BatchPlan(batch, functions, memory, weights, sum(each.launches for each in functions))

@@ -8,7 +8,7 @@ from typing import cast
 
 from ...compiler.stages import Stage
 from ...devices.backend import Completion
-from ...graph.errors import Error
+from ...graph.errors import Error, SinkError, blaming
 from ...graph.operations import QueueingWriter, Sink
 from ..session import Session
 from ..stats import StageStats
@@ -23,11 +23,8 @@ class QueueingStage(SinkStage):
     def __init__(self, stage: Stage, session: Session, operation: Sink) -> None:
         super().__init__(stage, session, operation)
         self._failure: Error | None = None
-        try:
+        with blaming(self._node, SinkError):
             self._queue = self._writer = cast(QueueingWriter, operation.open())
-        except Exception as error:
-            failure = self.blame(error)
-            raise failure from failure.__cause__
 
     async def start(self, ticket: Ticket) -> tuple[Completion, None]:
         return self._workers.submit(self._write, ticket, self._operands(ticket)), None

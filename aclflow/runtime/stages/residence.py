@@ -55,6 +55,10 @@ class Residence:
         return self.ticket is None or self.ticket.retired
 
     @property
+    def slots(self) -> int:
+        return len(self.workspaces)
+
+    @property
     def extra_bytes(self) -> int:
         return sum(pool.extra_bytes for pool in list(self.pools.values()))
 

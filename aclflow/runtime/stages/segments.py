@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import itertools
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeVar, cast
 
-from ...compiler import registry
 from ...compiler.choices import Tunable
 from ...compiler.kernel import Kernel, Step
 from ...compiler.memory import MemoryPlan, lifetimes
 from ...compiler.program import Program, lower
 from ...compiler.render.step import tunable
 from ...compiler.stages import Stage, imports, summarize
-from ...devices import catalog
 from ...devices.backend import Backend, Function
 from ...devices.tuning.tuner import Tuner
-from ...graph.errors import DeviceError, blame
+from ...graph.errors import DeviceError, blaming
 from ...graph.spec import Spec
 from ...graph.stream import Node, Port
-
-T = TypeVar("T")
-_KEPT_PLANS = 2048
+from ...graph.tensor import Storage
+from ..homes import Moves
 
 
 @dataclass(eq=False)
@@ -51,31 +45,6 @@ class Segment:
         return [summarize(self.program.covers[step]) or "copy" for step in self.program.steps]
 
 
-class Planner:
-    """Remembers segments, which hold compiled code and no memory, for all the runs of a graph."""
-
-    def __init__(self) -> None:
-        self._plans: OrderedDict[tuple[object, ...], object] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def plan(
-        self, stage: Stage, backend: Backend, specs: Mapping[Port, Spec], tuner: Tuner, *, strict: bool
-    ) -> list[Segment]:
-        registered = tuple(registry.candidates(node.name, backend.kind) for node in stage.nodes)
-        key = stage, tuple(specs.values()), strict, registered, backend.affinity
-        return self.remembered(key, lambda: _plan(stage, backend, dict(specs), strict, tuner), tuner)
-
-    def remembered(self, key: tuple[object, ...], make: Callable[[], T], tuner: Tuner) -> T:
-        with tuner.holding(self._lock):
-            key += (tuner.key,)
-            if key not in self._plans:
-                self._plans[key] = make()
-                if len(self._plans) > _KEPT_PLANS:
-                    self._plans.popitem(last=False)
-            self._plans.move_to_end(key)
-            return cast(T, self._plans[key])
-
-
 def _lower(
     nodes: Sequence[Node], specs: Mapping[Port, Spec], exports: Sequence[Port], backend: Backend
 ) -> Program:
@@ -86,13 +55,21 @@ def _obstacle(program: Program, backend: Backend) -> str | None:
     return next(filter(None, map(backend.validate, program.steps)), None)
 
 
-def move_on(node: Node, home: Backend, reason: str, moved: dict[Node, str], *, strict: bool) -> Backend:
-    """The device to try after `home`, which cannot run `node`. `moved` keeps the node's first reason."""
-    moved.setdefault(node, f"{home.name} cannot run it: {reason}")
-    if strict or (following := catalog.next_after(home)) is None:
-        advice = ". Drop strict=True to let it move to another device" if strict else ""
-        raise DeviceError(moved[node] + advice)._at(node)
-    return following
+def configure(backend: Backend, steps: Iterable[tuple[Step, Node]], tuner: Tuner) -> list[Function]:
+    """Compile each step. A failure names its node, and a run that is ending waits for one step only."""
+    functions = []
+    for step, owner in steps:
+        tuner.check()
+        with blaming(owner, DeviceError):
+            functions.append(backend.configure(step))
+    return functions
+
+
+def plan_scratch(backend: Backend, functions: Sequence[Function], supplied: set[Storage]) -> MemoryPlan:
+    """Places for all the buffers of `functions` that the runtime has not `supplied`."""
+    affinity = backend.affinity if all(function.takes_offsets for function in functions) else "buffer"
+    spans = lifetimes((function.storages for function in functions), supplied)
+    return backend.create_memory_manager(affinity).plan(spans)
 
 
 def plan_whole(stage: Stage, backend: Backend, specs: Mapping[Port, Spec], tuner: Tuner) -> Segment | None:
@@ -100,14 +77,15 @@ def plan_whole(stage: Stage, backend: Backend, specs: Mapping[Port, Spec], tuner
     program = _lower(stage.nodes, specs, list(stage.exports), backend)
     if _obstacle(program, backend) is not None:
         return None
-    return _configure(
+    return _segment(
         backend, stage.nodes, program, {p for p, host in stage.exports.items() if host}, {}, tuner
     )
 
 
-def _plan(
-    stage: Stage, backend: Backend, specs: dict[Port, Spec], strict: bool, tuner: Tuner
+def plan_segments(
+    stage: Stage, backend: Backend, specs: dict[Port, Spec], moves: Moves, tuner: Tuner
 ) -> list[Segment]:
+    """`specs` gains the values within the stage, if some node has to move."""
     if (whole := plan_whole(stage, backend, specs, tuner)) is not None:
         return [whole]
 
@@ -120,7 +98,7 @@ def _plan(
             alone = _lower([node], specs, [port for port in wanted if port.node is node], home)
             if (reason := _obstacle(alone, home)) is None:
                 break
-            home = move_on(node, home, reason, moved, strict=strict)
+            home = moves.after(home, node, reason, moved)
         homes[node] = home
         specs.update({port: view.spec for port, view in alone.outputs.items()})
 
@@ -131,11 +109,11 @@ def _plan(
         exports = [port for port in dict.fromkeys([*stage.exports, *imports(others)]) if port.node in nodes]
         to_host = {port for port in exports if home is not backend or stage.exports.get(port, True)}
         reasons = {node: moved[node] for node in nodes if node in moved}
-        segments.append(_configure(home, nodes, _lower(nodes, specs, exports, home), to_host, reasons, tuner))
+        segments.append(_segment(home, nodes, _lower(nodes, specs, exports, home), to_host, reasons, tuner))
     return segments
 
 
-def _configure(
+def _segment(
     backend: Backend,
     nodes: Sequence[Node],
     program: Program,
@@ -149,16 +127,9 @@ def _configure(
         if isinstance(step, Kernel)
     }
     tuner.search(backend, tunables.values())
-    functions = []
-    for step in program.steps:
-        try:
-            tuned = tuner.tuned(backend, tunables[step]) if step in tunables else None
-            functions.append(backend.configure(tuned or step))
-        except Exception as error:
-            failure = blame((program.covers[step] or nodes)[-1], error, DeviceError)
-            raise failure from failure.__cause__
-    spans = lifetimes((function.storages for function in functions), set(program.ports))
-    affinity = backend.affinity if all(function.takes_offsets for function in functions) else "buffer"
-    memory = backend.create_memory_manager(affinity).plan(spans)
+    tuned = {step: tuner.tuned(backend, each) for step, each in tunables.items()}
+    steps = [(tuned.get(step) or step, (program.covers[step] or nodes)[-1]) for step in program.steps]
+    functions = configure(backend, steps, tuner)
+    memory = plan_scratch(backend, functions, set(program.ports))
     notes = {step: each.note for step, each in tunables.items()}
     return Segment(backend, nodes, program, functions, memory, to_host, moved, notes)

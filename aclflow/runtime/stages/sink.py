@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...compiler.stages import Stage
 from ...devices.backend import Completion
 from ...graph.datum import Datum
-from ...graph.errors import Error, SinkError, blame
+from ...graph.errors import Error, SinkError, blame, blaming
 from ...graph.operations import Sink, Writer
 from ..session import Session
 from ..ticket import Ticket
@@ -41,9 +41,6 @@ class SinkStage(HostStage[Sink]):
     def close(self, deadline: float) -> None:
         """A run that fails before its first frame leaves an existing file as it was."""
         self._workers.close()
-        try:
-            if self._writer is not None or self.session.complete:
+        if self._writer is not None or self.session.complete:
+            with blaming(self._node, SinkError):
                 (self._writer or self._operation.open()).close()
-        except Exception as error:
-            failure = self.blame(error)
-            raise failure from failure.__cause__

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import trio
 
@@ -13,62 +12,19 @@ from ...compiler.stages import Stage
 from ...devices.backend import Completion
 from ...graph.errors import Error
 from ..reports.trace import Span, frame_of
-from ..reports.traced import SlotWatcher
 from ..session import Session
 from ..stats import StageStats
 from ..ticket import Ticket
 from ..waking import completed
-
-T = TypeVar("T")
-
-
-async def receive(channel: trio.MemoryReceiveChannel[T]) -> T:
-    """Without a turn through the scheduler if an item is there. `depth` bounds how long that can go on."""
-    try:
-        return channel.receive_nowait()
-    except trio.WouldBlock:
-        return await channel.receive()
-
-
-class Links:
-    """The channels into and out of a task. Each carries every ticket and has room for all of them."""
-
-    def __init__(self) -> None:
-        self.inputs: list[trio.MemoryReceiveChannel[Ticket]] = []
-        self.outputs: list[trio.MemorySendChannel[Ticket] | SlotWatcher] = []
-
-    def follow(self, upstream: Sequence[Links], depth: int) -> None:
-        for links in upstream:
-            sender, receiver = trio.open_memory_channel[Ticket](depth)
-            links.outputs.append(sender)
-            self.inputs.append(receiver)
-
-    @property
-    def ready(self) -> bool:
-        return all(channel.statistics().current_buffer_used for channel in self.inputs)
-
-    async def next(self) -> Ticket | None:
-        """The next ticket, once every input has it; None once every input has ended."""
-        ticket: Ticket | None = None
-        for channel in self.inputs:
-            try:
-                ticket = await receive(channel)
-            except trio.EndOfChannel:
-                ticket = None
-        return ticket
-
-    def forward(self, ticket: Ticket) -> None:
-        for channel in self.outputs:
-            channel.send_nowait(ticket)
-
-    def close(self) -> None:
-        for channel in self.outputs:
-            channel.close()
+from .links import Links, receive
 
 
 class StageTask(ABC):
+    """`seen` is the last ticket that it has worked on. After a pause some come again, and are passed on."""
+
     def __init__(self, stage: Stage, session: Session) -> None:
         self.stage, self.session, self.links = stage, session, Links()
+        self.device, self.seen = "host", 0
         self._gates = tuple(stage.nodes[0].gates)
         self._group = f"stage {stage.name}"  # in a trace
         self._frames, self._busy, self._busy_until = 0, 0.0, 0.0
@@ -110,6 +66,10 @@ class StageTask(ABC):
     async def _start_all(self, started: trio.MemorySendChannel[tuple[Ticket, float, Any]]) -> None:
         while (ticket := await self.links.next()) is not None:
             began, work = 0.0, None
+            if not self.seen < ticket.number < self.session.paused_at:
+                started.send_nowait((ticket, began, work))
+                continue
+            self.seen = ticket.number
             if ticket.account is None:
                 forgetting = self.forget(ticket.moment.source)
                 work = None if forgetting is None else (forgetting, None)
@@ -129,9 +89,11 @@ class StageTask(ABC):
                 await self.drain()
                 return self.links.close()
             if work is not None:
-                await self.wait_for(work[0])
                 try:
+                    await self.wait_for(work[0])
                     self.finish(ticket, work[0].result(), work[1])
+                except trio.Cancelled:
+                    raise
                 except BaseException as error:  # a user's function may raise anything
                     self.fail(ticket, error)
             if began:
@@ -147,6 +109,4 @@ class StageTask(ABC):
             self.session.trace.add(Span(began, ended, self._group, None, None, frame_of(ticket)))
 
     def stats(self, elapsed: float) -> StageStats:
-        return StageStats(
-            self.stage.device or "host", self._frames, self._busy, max(0.0, elapsed - self._busy)
-        )
+        return StageStats(self.device, self._frames, self._busy, max(0.0, elapsed - self._busy))
