@@ -469,3 +469,22 @@ def test_spawned_sources_fail_alone(caplog):
     states = {name: each.state for name, each in run.stats().sources.items()}
     assert states == {"good": "ended", "bad": "failed", "broken": "failed"}
     assert len(caplog.records) == 2
+
+
+def test_a_frame_that_arrives_as_it_is_asked_for_does_not_end_the_run():
+    asked = threading.Event()
+    with Graph(out=n.map(lambda image: asked.wait(), n.merge({"a": n.frames(flat(1))}))).run("cpu") as run:
+        outbox, entrance = run._engine.outbox, run._engine.entrance
+
+        def let_the_frame_in(demanded):
+            entrance.on_demand(demanded)
+            asked.set()
+            while not outbox:
+                time.sleep(0.001)
+
+        outbox._on_demand = let_the_frame_in
+        next(run)
+        outbox._on_demand = entrance.on_demand
+        assert not entrance._demanded
+        run.add_source("b", n.frames(flat(2)))
+        assert [frame.source for frame in run] == ["b"]

@@ -93,8 +93,8 @@ class Outbox:
 
     def take(self) -> Frame | None:
         with self._lock:
-            self._on_demand(not self._ready)
-            if not self._ready:
+            self._on_demand(is_empty := not self._ready)  # looked at once, as tickets arrive without the lock
+            if is_empty:
                 return None
             now, finished = time.perf_counter(), self._ready[0].finished
             self._waited += now - (finished if finished > self._taken_at else self._taken_at)
