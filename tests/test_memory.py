@@ -153,3 +153,15 @@ def test_slow_frames_keep_few_in_flight_and_quick_ones_many(monkeypatch):
 
     assert most_in_flight(-1) == 4
     assert most_in_flight(1e9) == 32
+
+
+def test_sizes_that_are_no_longer_used_give_their_memory_back(monkeypatch):
+    for module in ("stages.device", "planner"):
+        monkeypatch.setattr(f"aclflow.runtime.{module}.UNUSED_SECONDS", 0)
+    graph = Graph(out=n.add(n.input("image"), 1))
+    with graph.run("cpu", depth=1) as run:
+        for less in range(100):
+            image = IMAGE[: len(IMAGE) - less]
+            assert np.array_equal(run.submit(image=image)["out"], np.minimum(image, 254) + 1)
+        assert run.stats().devices["cpu"].bytes_held < 4 * IMAGE.nbytes
+    assert len(graph._blueprint.planner._plans) <= 64

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import TypeVar, cast
@@ -11,23 +12,31 @@ from typing import TypeVar, cast
 from ..devices.tuning.tuner import Tuner
 
 T = TypeVar("T")
-_KEPT_PLANS = 2048
+UNUSED_SECONDS = 30.0  # after which a plan makes way for a new one
+_FEWEST_PLANS, _MOST_PLANS = 64, 2048
 
 
 class Planner:
     """A forked child plans afresh, since a thread that it lacks may hold this lock or a plan's own."""
 
     def __init__(self) -> None:
-        self._plans: OrderedDict[tuple[object, ...], object] = OrderedDict()
+        self._plans: OrderedDict[tuple[object, ...], tuple[object, float]] = OrderedDict()
         self._locks: dict[int, threading.Lock] = {}
 
     def remembered(self, key: tuple[object, ...], make: Callable[[], T], tuner: Tuner) -> T:
         process = os.getpid()
         with tuner.holding(self._locks.setdefault(process, threading.Lock())):
             key += (tuner.key, process)
-            if key not in self._plans:
-                self._plans[key] = make()
-                if len(self._plans) > _KEPT_PLANS:
-                    self._plans.popitem(last=False)
-            self._plans.move_to_end(key)
-            return cast(T, self._plans[key])
+            if (known := self._plans.pop(key, None)) is None:
+                self._drop_unused()
+            plan = make() if known is None else cast(T, known[0])
+            self._plans[key] = plan, time.perf_counter()
+            return plan
+
+    def _drop_unused(self) -> None:
+        plans, stale = self._plans, time.perf_counter() - UNUSED_SECONDS
+        while len(plans) >= _FEWEST_PLANS:
+            _, used_at = next(iter(plans.values()))
+            if used_at >= stale and len(plans) < _MOST_PLANS:
+                return
+            plans.popitem(last=False)

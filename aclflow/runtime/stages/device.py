@@ -22,6 +22,7 @@ from ...graph.state import State
 from ...graph.stream import Port
 from ..device_use import OverLimit
 from ..placement import cheapest, is_movable
+from ..planner import UNUSED_SECONDS
 from ..session import Session
 from ..ticket import ON_DEVICE, Ticket, Value
 from ..waking import completed, result_of
@@ -143,12 +144,17 @@ class DeviceStage(StageTask):
     async def _plan(self, key: tuple[Spec, ...]) -> list[Residence]:
         specs = dict(zip(self._imports, key, strict=True))
         plan: list[Residence] = await result_of(self.session.builder.submit(self._residences, specs))
-        oldest = next(iter(self.plans), None)
-        if oldest is not None and len(self.plans) >= _KEPT_PLANS and self.plans[oldest][0].idle:
-            for residence in self.plans.pop(oldest):
-                self._discard(residence)
+        self._drop_unused()
         self.plans[key] = plan
         return plan
+
+    def _drop_unused(self) -> None:
+        """A new size may have taken the place of an old one."""
+        stale = time.perf_counter() - UNUSED_SECONDS
+        for key, plan in sorted(self.plans.items(), key=lambda item: item[1][0].used_at):
+            if plan[0].idle and (plan[0].used_at < stale or len(self.plans) >= _KEPT_PLANS):
+                for residence in self.plans.pop(key):
+                    self._discard(residence)
 
     def _residences(self, specs: dict[Port, Spec]) -> list[Residence]:
         session = self.session

@@ -59,6 +59,10 @@ class Residence:
         return len(self.workspaces)
 
     @property
+    def used_at(self) -> float:
+        return 0.0 if self.ticket is None else self.ticket.started
+
+    @property
     def extra_bytes(self) -> int:
         return sum(pool.extra_bytes for pool in list(self.pools.values()))
 
