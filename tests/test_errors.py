@@ -97,6 +97,11 @@ def test_what_only_a_frame_shows_fails_after_the_frames_before_it(device, image,
     assert indices == [0, 1]
 
 
+def test_an_array_past_the_limits_is_refused_before_it_is_copied():
+    with pytest.raises(GraphError, match=r"1,?000,?000"):
+        finish(Graph(out=n.frames([np.broadcast_to(np.uint8(0), (10**6, 10**6))])))
+
+
 def test_an_array_that_is_not_its_stated_format():
     with pytest.raises(GraphError, match=r"frames .*\(8, 8\) is not nv12|even"):
         finish(Graph(out=n.frames([IMAGE], "nv12")))

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...devices.pool import SPARE_BYTES, Pool, host_view
 from ...graph.errors import GraphError, brief
+from ...graph.limits import TooLarge
 from ...graph.records import Array, DType
 from ...graph.spec import Spec, describe
 from ..device_use import DeviceUse
@@ -112,8 +113,8 @@ class Intake:
         dtype = value.dtype if value.dtype.isnative else value.dtype.newbyteorder("=")
         try:
             spec = describe(value.shape, dtype, format)
-        except GraphError:
-            if format is not None:
+        except GraphError as error:
+            if format is not None or isinstance(error, TooLarge):
                 raise
             return Value(value.astype(dtype, order="C"))  # only a device that reads it will mind
         if spec.records:
