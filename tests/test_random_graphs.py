@@ -3,7 +3,7 @@
 import threading
 
 import pytest
-from random_graphs import operators, oracle
+from random_graphs import functions, oracle
 from random_graphs.drawing import numbered
 from random_graphs.recipe import Recipe, Shot, Step
 
@@ -25,7 +25,7 @@ def on_black_and_white(*steps):
 )
 def test_only_a_rounded_step_may_differ_and_a_threshold_after_it_is_exact(error, share, passes, monkeypatch):
     """The device's run is built first, so only it gets the error, which lifts its white above the level."""
-    monkeypatch.setattr(operators, "errors", iter([error, 0]), raising=False)
+    monkeypatch.setattr(functions, "errors", iter([error, 0]), raising=False)
     recipe = on_black_and_white(
         Step(("v1",), "n.add(v0, next(errors))", share=share), Step(("v2",), "n.threshold(v1, 300)")
     )
@@ -38,7 +38,7 @@ def test_only_a_rounded_step_may_differ_and_a_threshold_after_it_is_exact(error,
 
 def test_the_watchdog_ends_a_run_that_hangs(monkeypatch):
     released = threading.Event()
-    monkeypatch.setattr(operators, "stall", lambda _: released.wait(), raising=False)
+    monkeypatch.setattr(functions, "stall", lambda _: released.wait(), raising=False)
     monkeypatch.setattr(oracle, "HANG_SECONDS", 0.1)
     try:
         with pytest.raises(AssertionError, match="it hung"):

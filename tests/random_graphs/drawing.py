@@ -178,6 +178,7 @@ def _recipes(draw):
         fuse=pick([True] * 4 + [False]),
         affinity=pick(("offset", "buffer")),
         knobs=pick([None] * 60 + list(range(20))),
+        memory_limit=pick([None] * 7 + [1 << 30]),
     )
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-import aclflow
 from aclflow import COORDINATES, DETECTION, KEYPOINT
 
 
@@ -69,6 +68,14 @@ PHRASES = {
     "capacity": "capacity=<1|5|64|1000>",
     "axis": "axis=<1|2|3|-1>",
     "pooling": "<2|3>, stride=<1|2>, padding=<0|1>, ceil=<False|True>",
+    "pixel": "<p|q|p|q|p[0, 1]|q[-1, 0]|p[1, -2]>",
+    "constant": "<1|2|3|7|-1|-128|127|255|256|-3000|32767|65535|2**31 - 1>",
+    "leaf": "<{pixel}|{pixel}|{constant}>",
+    "sign": "<+|+|-|-|*|*|&|^|//|%>",
+    "term": "<({pixel} {sign} {leaf})|({leaf} {sign} {pixel})|<lshift|rshift>({pixel}, <1|4|8|15|16|q>)|~{pixel}"
+    "|<np.minimum|np.maximum|or_>({pixel}, {leaf})|-{pixel}|lt({pixel}, {leaf})|{pixel}>",
+    "formula": "<({term} {sign} {term})|({term} {sign} {constant})|rshift({term} * {term}, <1|8|16>)"
+    "|abs({term} - {term})|np.where(<lt|eq>({term}, {term}), {term}, {leaf})|np.clip({term}, -5, 255)>",
     "period": "<2|3|P(1, 2)>",
 }
 
@@ -89,6 +96,8 @@ POINT = [
     "n.magnitude({signed}, {same}, 'l1')",
     "n.magnitude({signed}, {same})",
     Rounded("n.magnitude({real}, {same})"),
+    "n.<add|subtract|multiply>(<{tensor}|{picture}>, <{same}|2>)",
+    "n.cast(<{tensor}|{picture}|{number}>, <'bool'|'int64'|{type}>)",
 ]
 STENCIL = [
     "n.gaussian({image}, <3|3|5|7|11>, sigma=<None|None|1.7>, {border})",
@@ -100,6 +109,7 @@ STENCIL = [
     "n.<scharr|derivative>({image}, {border})",
     "n.convolve({image}, weights(<1|2|3|5>, <1|3|4>), divisor=<1|4|16>, dtype=<None|'int16'>, {border})",
     Rounded("n.convolve({image}, weights(<3|13>, <3|12>), divisor=<7|P(9, 5)>, {border})"),
+    "n.<gaussian|box|erode>(<{tensor}|{picture}>, 3)",
     "n.suppress_non_maxima({image}, <3|5>)",
     "n.canny({gray8}, <20|P(50, 10)>, <100|300>, size=<3|5>, norm=<'l1'|'l2'>)",
 ]
@@ -115,6 +125,7 @@ GEOMETRY = [
     "n.rotate({image}, <30|P(5, -100)>, expand=False, {method}, {border})",
     "n.warp_affine({image}, [[0.9, 0.2, -3], [-0.1, 1.2, 2]], <width=None|{size}>, {method}, {border})",
     Rounded("n.warp_perspective({image}, [[1, 0.1, 0], [0, 0.9, 2], [0.001, 0.002, 1]], {border})", 1e-3),
+    Rounded("n.undistort({image}, [[50, 0, 16], [0, 50, 12], [0, 0, 1]], [-0.001, 0, 0, 0], {border})", 1e-3),
     "n.remap({image}, places(1), places(2), {method}, {border})",
     "n.gaussian_pyramid({image}, <2|3>, scale=<'half'|'orb'>)[1:]",
     "n.laplacian_pyramid({image}, <2|3>)",
@@ -151,13 +162,14 @@ RECORDS = [
     "n.records(n.map(backwards, {records}), <3|50>)",
     "n.draw_boxes({bytes}, {boxes}, thickness=<1|3>, color=<(0, 255, 0)|'track'>, labels=<False|True>)",
     "n.draw_points({bytes}, {points}, radius=<0|3>)",
+    "n.harris_corners({gray8}, min_distance=<0|5>, {capacity})",
     "n.draw_tracks({bytes}, {points}, {points})",
     "n.draw_mask({bytes}, {stencil}, opacity=<1|0.5|P(0.2, 0.9)>)",
 ]
 KERNELS = [
     "sharpen({image}, <1|0.5|P(0.25, 2)>)",
     "<lopsided|far|choose>({image}, {alike})",
-    "scramble({whole}, {same})",
+    *["aclflow.kernel(lambda p, q: {formula} {sign} {formula}, dtype={type})({whole}, <{same}|{whole}>)"] * 3,
     "<is_red|swap>({rgb})",
     Rounded("wave({image})", 1e-3),
 ]
@@ -213,77 +225,3 @@ LAYERS = [
 ]
 FUSIBLE = [POINT, STENCIL, STENCIL, COLOUR, KERNELS, STATE]
 FAMILIES = [*FUSIBLE, POINT, GEOMETRY, GEOMETRY, STATISTICS, RECORDS, FLOW, FLOW, LAYERS]
-
-
-@aclflow.kernel
-def sharpen(p, amount):
-    return p + amount * (4 * p - (p[-1, 0] + p[1, 0] + p[0, -1] + p[0, 1]))
-
-
-@aclflow.kernel(border="constant", value=9)
-def lopsided(p, q):
-    return max(p[-2, 1], q[0, 3]) - q[1, 0]
-
-
-@aclflow.kernel(border="replicate", dtype="int16")
-def far(p, q):
-    return p[9, -40] - q[-30, 17]
-
-
-@aclflow.kernel(dtype="int32")
-def scramble(p, q):
-    return ((p * 40503 + q) ^ (q << 5)) // 7 % (q - 3) + (p >> 2)
-
-
-@aclflow.kernel
-def choose(p, q):
-    return abs(p - q) if p > 100 or q[0, 1] < 20 else min(p, q) * 3
-
-
-@aclflow.kernel
-def is_red(pixel):
-    r, g, b = pixel
-    return r > 100 and r > g - b
-
-
-@aclflow.kernel
-def swap(pixel):
-    r, g, b = pixel
-    return b, r + g, r
-
-
-@aclflow.kernel(dtype="float32")
-def wave(p):
-    return np.sin(np.clip(p, -300, 300) / 100) + np.sqrt(abs(p[0, 1] * 1.0))
-
-
-def backwards(value):
-    return value[::-1]
-
-
-def unchanged(value):
-    return value
-
-
-def now_and_then(seconds):
-    return round(seconds * 30) % 3 != 1
-
-
-class Delay:
-    last = None
-
-    def __call__(self, value):
-        before, self.last = self.last, value
-        return value if before is None else before
-
-
-def weights(*shape):
-    return np.random.default_rng(shape).integers(-3, 5, shape).astype(np.float32)
-
-
-def table(shape, dtype):
-    return np.random.default_rng(0).integers(0, 250, shape).astype(dtype)
-
-
-def places(seed):
-    return np.random.default_rng(seed).uniform(-10, 70, (9, 37)).astype(np.float32)

@@ -36,7 +36,8 @@ def check(recipe):
         stack.enter_context(patch.object(Backend, "affinity", recipe.affinity))
         if recipe.knobs is not None:
             stack.enter_context(patch.object(Chooser, "__call__", _by_lot(recipe.knobs)))
-        actual, stats = _run(recipe, _as_drawn(recipe, rounded), device, depth=recipe.depth, fuse=recipe.fuse)
+        options = {"depth": recipe.depth, "fuse": recipe.fuse, "memory_limit": recipe.memory_limit}
+        actual, stats = _run(recipe, _as_drawn(recipe, rounded), device, **options)
     expected, _ = _run(recipe, _as_reference(recipe, actual), "cpu", depth=1, fuse=False)
     assert actual.keys() == expected.keys()
     for key, frame in actual.items():

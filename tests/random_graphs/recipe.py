@@ -8,7 +8,7 @@ import numpy as np
 from aclflow import Param, nodes
 from aclflow.graph.formats import FORMATS
 
-from . import operators
+from . import functions
 
 
 class Step(NamedTuple):
@@ -50,6 +50,7 @@ class Recipe(NamedTuple):
     fuse: bool = True
     affinity: str = "offset"
     knobs: int | None = None
+    memory_limit: int | None = None
 
 
 def pictures(format, shots, seed):
@@ -63,7 +64,8 @@ def pictures(format, shots, seed):
                 values = values[np.arange(shape[0]) // 5][:, np.arange(shape[1]) // 7]
             elif shot.content == "extremes":
                 values = values.round()
-            yield (low + values * (high - low)).astype(dtype)
+            picture = (low + values * (high - low)).astype(dtype)
+            yield picture[::-1, ::-1] if shot.content == "extremes" else picture  # any strides will do
 
 
 class Script:
@@ -71,7 +73,7 @@ class Script:
 
     def __init__(self, source):
         self.streams, self.later = {"v0": source}, {}
-        self._names = {**vars(operators), "n": nodes, "nn": nodes.nn, "P": self._param}
+        self._names = {**vars(functions), "n": nodes, "nn": nodes.nn, "P": self._param}
 
     def _param(self, first, second):
         self.later[param := Param(first)] = second
