@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .arithmetic import as_float, clamp
+from .arithmetic import clamp, saturate
 from .bounds import Bounds
 from .errors import GraphError
 from .expr import FLOAT, INT, Expr, const, convert, function, make
@@ -59,7 +59,7 @@ def derived(
     return given(derive(setting), dtype)
 
 
-def _one_value(tensor: Tensor) -> Expr:
+def one_value(tensor: Tensor) -> Expr:
     if tensor.spec.records or math.prod(tensor.spec.shape) != 1:
         raise GraphError(f"expected one number for each frame, not {tensor.spec}")
     return tensor.channels[0].at(0, 0)
@@ -68,19 +68,18 @@ def _one_value(tensor: Tensor) -> Expr:
 def real(setting: object, dtype: DType = FLOAT) -> Expr:
     """A number as a float."""
     if isinstance(setting, Tensor):
-        return convert(as_float(_one_value(setting)), dtype)
+        return convert(one_value(setting), dtype)
     return convert(derived(setting, float, FLOAT if isinstance(setting, Param) else dtype), dtype)
 
 
-def whole(setting: object, bounds: Bounds, rounding: str = "rint") -> Expr:
-    """A number rounded (`rint`, `floor` or `ceil`) and clamped to `bounds`, which fit 32 bits."""
+def whole(setting: object, bounds: Bounds, rounding: str = "rint", dtype: DType = INT) -> Expr:
+    """A number rounded (`rint`, `floor` or `ceil`) and clamped to `bounds`, which fit `dtype`."""
     if not isinstance(setting, Tensor):
-        return derived(setting, lambda v: int(getattr(np, rounding)(np.clip(float(v), *bounds))), INT, bounds)
-    value = _one_value(setting)
-    if value.is_float:
-        exact = float(max(bounds[0], -(1 << 30))), float(min(bounds[1], 1 << 30))
-        return convert(function(rounding, clamp(value, *exact)), INT, bounds)
-    return convert(clamp(value, *bounds), INT)
+        return derived(
+            setting, lambda v: int(getattr(np, rounding)(np.clip(float(v), *bounds))), dtype, bounds
+        )
+    value = one_value(setting)
+    return clamp(saturate(function(rounding, value) if value.is_float else value, dtype), *bounds)
 
 
 def table(derive: Callable[..., Array], *settings: object) -> Tensor:

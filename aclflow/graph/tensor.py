@@ -199,6 +199,11 @@ def stored(storage: Storage, spec: Spec | None = None) -> Tensor:
     return Tensor(spec, tuple(planes), storage)
 
 
+def blank(spec: Spec) -> Tensor:
+    """A tensor of which nothing is known but its description."""
+    return stored(Storage(spec))
+
+
 def computed(spec: Spec, values: Sequence[Operand]) -> Tensor:
     """The tensor whose channels, in the order of memory, are `values` saturated to its type."""
     if spec.dtype == BOOL:

@@ -10,6 +10,7 @@ import numpy as np
 from ..graph.arithmetic import as_float, minimum, sqrt
 from ..graph.errors import GraphError
 from ..graph.expr import INT, Expr, convert, function
+from ..graph.records import DType
 from ..graph.stream import Known, Stream
 from ..graph.tensor import Tensor, computed
 from ._parts import checks as check
@@ -82,9 +83,9 @@ def _pairs(dx: Tensor, dy: Tensor) -> Iterator[tuple[Expr, Expr]]:
     return zip((channel.here for channel in dx.channels), matching(dx, dy), strict=True)
 
 
-def _length(dx: Expr, dy: Expr) -> Expr:
+def _length(dx: Expr, dy: Expr, dtype: DType) -> Expr:
     """For 16 bits, the nearest integer exactly, however a device's square root rounds."""
-    if dx.is_float or max(abs(dx).bounds[1], abs(dy).bounds[1]) > 1 << 15:
+    if dtype != np.int16:
         return sqrt(as_float(dx) ** 2 + as_float(dy) ** 2)
     square = minimum(abs(dx), 32767) ** 2 + minimum(abs(dy), 32767) ** 2
     guess = convert(function("floor", sqrt(square)), INT, (0, math.isqrt(square.bounds[1]) + 1))
@@ -102,7 +103,8 @@ def magnitude(dx: Stream, dy: Stream, norm: str = "l2", *, device: str | None = 
     check.choice("norm", norm, ("l1", "l2"))
 
     def define(first: Tensor, second: Tensor) -> Tensor:
-        lengths = [_length(a, b) if norm == "l2" else abs(a) + abs(b) for a, b in _pairs(first, second)]
+        pairs = _pairs(first, second)
+        lengths = [_length(a, b, first.spec.dtype) if norm == "l2" else abs(a) + abs(b) for a, b in pairs]
         return computed(first.spec, lengths)
 
     return compute(define, values(dx, _GRADIENTS), values(dy, _GRADIENTS), gives=like(dx), device=device)

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import numpy.typing as npt
 
 from ..graph.errors import Error, GraphError, NodeError, call_site
-from ..graph.expr import BOOL, Expr, where
+from ..graph.expr import BOOL, Expr, convert, where
 from ..graph.params import Param
 from ..graph.records import DType
 from ..graph.settings import real
 from ..graph.spec import MAX_CHANNELS, Spec, describe
 from ..graph.stream import Known, Stream
-from ..graph.tensor import Tensor, computed
+from ..graph.tensor import Tensor, blank, computed
 from ._parts import checks as check
 from ._parts.build import compute
 from ._parts.edges import Edges
@@ -25,6 +25,25 @@ from ._parts.operands import ANY, each_channel, values
 from ._parts.pixel import Pixel, Value, trace_branches
 
 NodeFunction = Callable[..., Stream]
+
+
+class _Traced(NamedTuple):
+    """What the function gives for one channel, and whether it `unpacked` a pixel's channels to get that."""
+
+    results: list[Expr]
+    unpacked: bool
+
+
+def _gives_whole_pixels(channels: list[_Traced]) -> bool:
+    """Such a function gives the same whichever channel it is asked for, and not just because it is constant."""
+    results, unpacked = channels[0]
+    reads = unpacked or len(results) > 1 or bool(results[0].varies)
+    return reads and all(each.results == results for each in channels)
+
+
+def _first(operands: Sequence[object]) -> Tensor:
+    """The first stream of those with the most axes."""
+    return max((each for each in operands if isinstance(each, Tensor)), key=lambda t: len(t.spec.shape))
 
 
 def _argument(operand: object, number: int, first: Tensor, edges: Edges) -> object:
@@ -51,27 +70,32 @@ def _result_spec(spec: Spec, channels: int) -> Spec:
 
 
 def _make_node(function: Callable[..., Any], dtype: DType | None, edges: Edges) -> NodeFunction:
-    def define(names: list[str], *operands: object) -> Tensor:
-        first = max((each for each in operands if isinstance(each, Tensor)), key=lambda t: len(t.spec.shape))
+    def trace(names: list[str], operands: Sequence[object], number: int) -> _Traced:
+        given = [_argument(operand, number, _first(operands), edges) for operand in operands]
         positional = len(operands) - len(names)
+        try:
+            results = trace_branches(
+                lambda: function(*given[:positional], **dict(zip(names, given[positional:], strict=True)))
+            )
+        except Error:
+            raise
+        except Exception as error:
+            raise NodeError(f"{type(error).__name__}: {error}") from error
+        return _Traced(results, any(isinstance(each, Pixel) and each._unpacked for each in given))
 
-        def trace(number: int) -> list[Expr]:
-            given = [_argument(operand, number, first, edges) for operand in operands]
-            try:
-                return trace_branches(
-                    lambda: function(*given[:positional], **dict(zip(names, given[positional:], strict=True)))
-                )
-            except Error:
-                raise
-            except Exception as error:
-                raise NodeError(f"{type(error).__name__}: {error}") from error
-
-        traced = [trace(number) for number in range(len(first.channels))]
-        # A function that reads `p.channels` gives the same for each channel, and so gives the whole pixel.
-        whole = first.spec.is_image and all(each == traced[0] for each in traced) and _reads_pixels(traced[0])
-        if not whole and any(len(each) > 1 for each in traced):
+    def define(names: list[str], *operands: object) -> Tensor:
+        # Fusion knows more of the operands' values, which drops branches. The result's kind must not follow that.
+        unknown = [blank(each.spec) if isinstance(each, Tensor) else each for each in operands]
+        first = _first(operands)
+        general = [trace(names, unknown, number) for number in range(len(first.channels))]
+        if first.spec.is_image and _gives_whole_pixels(general):
+            kinds, results = general[0].results, trace(names, operands, 0).results
+        elif any(len(each.results) > 1 for each in general):
             raise GraphError("to return several channels, read the input's with `r, g, b = p`")
-        results = traced[0] if whole else [each[0] for each in traced]
+        else:
+            kinds = [each.results[0] for each in general]
+            results = [trace(names, operands, number).results[0] for number in range(len(general))]
+        results = [convert(result, kind.dtype) for result, kind in zip(results, kinds, strict=True)]
         spec = _result_spec(first.spec, len(results))
         if all(result.dtype == BOOL for result in results) and dtype is None:
             return computed(spec.typed(np.uint8), [where(result, 255, 0) for result in results])
@@ -92,10 +116,6 @@ def _make_node(function: Callable[..., Any], dtype: DType | None, edges: Edges) 
             raise error._at(f"{name} ({call_site()})") from error.__cause__
 
     return build
-
-
-def _reads_pixels(results: list[Expr]) -> bool:
-    return len(results) > 1 or bool(results[0].varies)
 
 
 @overload

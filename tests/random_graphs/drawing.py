@@ -18,7 +18,7 @@ from aclflow.graph.formats import FORMATS
 from aclflow.graph.operations import Compute, Network
 from aclflow.graph.spec import describe, plain_spec
 from aclflow.graph.stream import Port
-from aclflow.graph.tensor import Storage, stored
+from aclflow.graph.tensor import blank
 
 from .operators import FAMILIES, FUSIBLE, LAYERS, OPERANDS, PHRASES, Rounded
 from .recipe import Recipe, Script, Shot, Step
@@ -113,7 +113,7 @@ def _spec_of(port, known):
         node = port.node
         specs = {each._port: _spec_of(each._port, known) for each in node.streams}
         if isinstance(node.operation, Compute):
-            tensors = {each: stored(Storage(spec)) for each, spec in specs.items()}
+            tensors = {each: blank(spec) for each, spec in specs.items()}
             for number, result in enumerate(define(node, tensors, "cpu", NumpyBackend.target)):
                 known[Port(node, number)] = result.spec
         elif isinstance(node.operation, Network):

@@ -18,7 +18,7 @@ from ...graph.joins import source_of
 from ...graph.operations import Compute, Operation
 from ...graph.spec import Spec
 from ...graph.stream import Known, Node, Port, Stream, common_origin
-from ...graph.tensor import Storage, Tensor, stored
+from ...graph.tensor import Tensor, blank
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -123,7 +123,7 @@ def _unchanged(tensor: Tensor) -> Tensor:
 
 def _blank(spec: Spec | None) -> Tensor:
     assert spec is not None
-    return stored(Storage(spec))
+    return blank(spec)
 
 
 def known_from(spec: Spec) -> Known:

@@ -103,6 +103,7 @@ class Pixel(Value):
     def __init__(self, channel: Channel, border: Border) -> None:
         super().__init__(channel.here)
         self._channel, self._border = channel, border
+        self._unpacked = False
 
     def __getitem__(self, offset: tuple[int, int]) -> Value:
         valid = isinstance(offset, tuple) and len(offset) == 2
@@ -114,6 +115,7 @@ class Pixel(Value):
 
     @property
     def channels(self) -> tuple[Pixel, ...]:
+        self._unpacked = True
         return tuple(Pixel(channel, self._border) for channel in self._channel.plane)
 
     def __iter__(self) -> Iterator[Pixel]:
