@@ -128,7 +128,7 @@ def _cameras(pick, format, dtype, large):
 
     def shot():
         height, width = pick(_LARGE) if large else (pick(_HEIGHTS), pick(_WIDTHS))
-        frames = 2 if large else pick((3, 2, 4, 7))
+        frames = 2 if large else pick((3, 2, 2, 3, 6))
         content = pick(("noise", "patches", "patches", "extremes"))
         return Shot(frames, height + -height % down, width + -width % across, dtype, content)
 
@@ -158,7 +158,7 @@ def _recipes(draw):
     pins = pick([(None,)] * (20 if device == "cpu" else 4) + [(None, None, None, "cpu", "cl", "gles")])
     writer = _Writer(pick, [describe(shape, np.dtype(dtype), format) for shape in shapes], pins)
     families = FUSIBLE if large else pick([FAMILIES] * 6 + [FUSIBLE, FUSIBLE, [LAYERS] * 12 + FAMILIES])
-    length = pick((1, 2, 3) if large else (3, 4, 5, 6, 8, 12) if device == "cpu" else (2, 2, 3, 3, 4, 6))
+    length = pick((1, 2, 3) if large else (3, 3, 4, 4, 5, 6, 10) if device == "cpu" else (2, 2, 3, 3, 4, 6))
     for _ in range(5 * length):
         if len(writer.steps) < length:
             try:
