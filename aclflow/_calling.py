@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from traceback import extract_tb
 from typing import Any
 
 from .graph.errors import Error, GraphError, NodeError, blame, brief
@@ -15,7 +16,9 @@ def call(what: str, function: Callable[..., Any], /, *args: object, **kwargs: ob
     except Error:
         raise
     except Exception as error:
-        raise blame(what, error, NodeError) from error
+        # The command shows no traceback. There `what` begins with the user's file.
+        lines = [each.lineno for each in extract_tb(error.__traceback__) if what.startswith(each.filename)]
+        raise blame(f"{what}, line {lines[-1]}" if lines else what, error, NodeError) from error
 
 
 def streams_of(

@@ -2,11 +2,13 @@ from itertools import islice
 
 import cv2
 import numpy as np
+import pytest
 from support import finish, noise, on, same
 from test_optical_flow import moved_pair, places_of
 
-from aclflow import Graph, Param, pipelines
+from aclflow import Graph, NodeError, Param, pipelines
 from aclflow import nodes as n
+from aclflow.cli.assembly import assemble
 
 HEIGHT, WIDTH, MARGIN = 240, 320, 40
 STILL = cv2.cvtColor(moved_pair(HEIGHT + 2 * MARGIN, WIDTH + 4 * MARGIN, 0, 0)[0], cv2.COLOR_GRAY2RGB)
@@ -79,3 +81,12 @@ def test_stabilize_is_not_led_away_by_a_car_on_plain_asphalt(data):
     with Graph(**pipelines.stabilize(n.video(data / "video" / "car-detection.mp4"))).run() as frames:
         shifts = [frame["motion"] @ (384, 216, 1) - (384, 216) for frame in islice(frames, 100)]
     assert np.quantile(np.abs(shifts), 0.95) < 1
+
+
+def test_a_mistake_in_a_pipeline_file_names_its_line(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)  # so that the path is put back
+    (file := tmp_path / "mine.py").write_text(
+        "from aclflow import nodes as n\ndef f(s):\n    return n.blur(s)\n"
+    )
+    with pytest.raises(NodeError, match=r"mine\.py:f, line 3: AttributeError: .*blur"):
+        assemble(f"{file}:f", [], [], None, None)
