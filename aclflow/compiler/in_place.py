@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from ..graph.expr import Expr, X, Y, walk
@@ -12,29 +13,36 @@ from .kernel import Kernel, Step
 _WIDEST_VECTOR = 32  # a row of another length ends in a vector that overlaps the one before
 
 
-def _loads(exprs: Sequence[Expr], storage: Storage) -> list[Expr]:
-    return [expr for expr in walk(exprs) if expr.op == "load" and expr.value.plane.storage is storage]
+class Readers:
+    """Which steps read each buffer. It is found once, since a program may have thousands of states."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._loads: dict[Storage | None, dict[Kernel, list[Expr]]] = defaultdict(lambda: defaultdict(list))
+        self._elsewhere: set[Storage | None] = set()  # read by a routine, or for a level
+        for step in steps:
+            if isinstance(step, Routine):
+                self._elsewhere.update(view.storage for view in step.inputs.values())
+                continue
+            staged = [expr for level in step.levels for expr in (*level.exprs, *level.border.values)]
+            self._elsewhere.update(load.value.plane.storage for load in _loads(staged))
+            for load in _loads(step.values):
+                self._loads[load.value.plane.storage][step].append(load)
+
+    def update_in_place(self, before: Storage, after: Storage, target: Target) -> bool:
+        """Point reads of `before` at `after`, if one kernel reads each pixel only to replace it."""
+        if len(self._loads[before]) != 1 or before in self._elsewhere or after.origin is not None:
+            return False
+        [(kernel, loads)] = self._loads[before].items()
+        if (
+            not all(plane in kernel.outputs for plane in after.fill)
+            or any(load.args != (Y, X) or load.value.plane.domain != kernel.domain for load in loads)
+            or (target.schedule == "strips" and kernel.domain.width % _WIDEST_VECTOR)
+        ):
+            return False
+        for load in loads:
+            load.value.plane.storage = after
+        return True
 
 
-def _reads(step: Step, storage: Storage) -> bool:
-    if isinstance(step, Routine):
-        return any(view.storage is storage for view in step.inputs.values())
-    return any(plane.storage is storage for plane in step.loaded)
-
-
-def update_in_place(steps: Sequence[Step], before: Storage, after: Storage, target: Target) -> bool:
-    """Point reads of `before` at `after`, if one kernel reads each pixel only to replace it."""
-    readers = [step for step in steps if _reads(step, before)]
-    if len(readers) != 1 or not isinstance(kernel := readers[0], Kernel) or after.origin is not None:
-        return False
-    loads = _loads(kernel.values, before)
-    if (
-        not all(plane in kernel.outputs for plane in after.fill)
-        or any(_loads(level.exprs, before) for level in kernel.levels)
-        or any(load.args != (Y, X) or load.value.plane.domain != kernel.domain for load in loads)
-        or (target.schedule == "strips" and kernel.domain.width % _WIDEST_VECTOR)
-    ):
-        return False
-    for load in loads:
-        load.value.plane.storage = after
-    return True
+def _loads(exprs: Sequence[Expr]) -> list[Expr]:
+    return [expr for expr in walk(exprs) if expr.op == "load"]

@@ -18,7 +18,7 @@ from ..graph.stream import Node, Port, Stream
 from ..graph.tensor import Plane, Storage, Tensor, View, serials, stored
 from . import registry
 from .fuse import fuse
-from .in_place import update_in_place
+from .in_place import Readers
 from .kernel import Step
 from .reads import reads_of
 
@@ -96,9 +96,10 @@ def lower(
     required = {plane for storage in reach.storages for plane in storage.fill}
     program.steps = fuse(reach.items, required, target)
     counts: Counter[Node] = Counter()
+    readers = Readers(program.steps if reach.states else ())
     for state, after in sorted(reach.states, key=lambda pair: pair[0].serial):
         counts[node := owner(state.serial)] += 1
-        in_place = update_in_place(program.steps, state.storage, after, target)
+        in_place = readers.update_in_place(state.storage, after, target)
         program.states.append(Carried((node, counts[node]), state, after, in_place))
     for step in program.steps:
         made = [step.serial] if isinstance(step, Routine) else [plane.serial for plane in step.planes]

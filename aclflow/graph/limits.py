@@ -18,6 +18,7 @@ MAX_SIDE = 1 << 24  # float32 tells no more places apart
 MAX_AXES = 64  # as in NumPy
 
 MAX_NODES = 10_000
+MAX_GATES = 256  # round one node. Each waits for all the outer ones, so the work grows by the square
 
 MAX_MODEL_BYTES = (1 << 31) - (1 << 20)  # what one protobuf message can hold, less room to grow
 MAX_MODEL_NODES = 100_000
@@ -51,6 +52,11 @@ def check_pixels(height: int, width: int) -> None:
 def check_nodes(count: int) -> None:
     if count > MAX_NODES:
         raise TooLarge(f"the graph is too large; it may have {MAX_NODES:,} nodes")
+
+
+def check_gates(count: int) -> None:
+    if count > MAX_GATES:
+        raise TooLarge(f"the graph is too deep; a node may lie behind {MAX_GATES} conditions such as `when`")
 
 
 @contextmanager

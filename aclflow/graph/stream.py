@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, NoReturn
 
 from .errors import GraphError
-from .limits import check_nodes
+from .limits import check_gates, check_nodes
 from .operations import Input, Operation
 from .params import Param
 from .records import DType
@@ -54,6 +54,7 @@ class Node:
     def __post_init__(self) -> None:
         self.chain = 1 + max((stream._port.node.chain for stream in self.streams), default=0)
         check_nodes(self.chain)
+        check_gates(len(self.gates))
 
     @property
     def streams(self) -> list[Stream]:
