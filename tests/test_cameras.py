@@ -1,5 +1,6 @@
 """Live sources: RTSP, HTTP, pipes and devices."""
 
+import importlib
 import itertools
 import logging
 import os
@@ -142,6 +143,13 @@ def test_a_silent_source_times_out_and_does_not_outlive_its_run(tmp_path, kind):
         wait_until(lambda: not readers())
 
 
+def test_a_pyav_whose_reads_cannot_be_stopped_is_refused(monkeypatch):
+    importlib.import_module("aclflow.io.waiting")
+    monkeypatch.setattr(av.container.core, "time", time)
+    with http_server(mjpeg(8)) as host:
+        read(f"http://{host}/", "could not be stopped; install PyAV")
+
+
 def test_attempts_grow_further_apart(monkeypatch):
     pauses = []
     monkeypatch.setattr(Reader, "sleep", lambda _, seconds: pauses.append(seconds) or time.sleep(0.001))
@@ -165,10 +173,11 @@ def test_pipes_lose_nothing_and_know_a_cut(tmp_path):
     assert (ended.stdout, ended.stderr) == (b"60\n", b"")
 
 
-@pytest.mark.parametrize("kind", ["ts", "h264", "mkv"])
+@pytest.mark.parametrize("kind", ["ts", "h264", "mkv", "mjpeg"])
 def test_a_pipe_gives_frames_before_its_writer_has_finished(tmp_path, kind):
     outlet, inlet = os.pipe()
-    os.write(inlet, make(tmp_path / f"a.{kind}", range(10)).read_bytes())
+    coding = {"codec": "mjpeg", "pixels": "yuvj420p"} if kind == "mjpeg" else {}
+    os.write(inlet, make(tmp_path / f"a.{kind}", range(10), **coding).read_bytes())
     try:
         with Graph(picture=n.video(f"/dev/fd/{outlet}", timeout=PATIENCE)).run("cpu") as run:
             assert [number_of(frame["picture"]) for frame in itertools.islice(run, 8)] == list(range(8))

@@ -141,7 +141,20 @@ def test_a_clip_stands_as_its_video_does(tmp_path, out):
 
 @pytest.mark.parametrize("sink", [n.write_video, lambda s, path: n.write_clips(s, n.time(s), path)])
 def test_no_source_name_leaves_the_folder_or_overwrites_a_file(tmp_path, out, sink):
-    names = ["..", "../up", "/up", "_up", "{time}", "é" * 200, "old"]
+    names = [
+        "..",
+        "../up",
+        "/up",
+        "_up",
+        "{time}",
+        "é" * 200,
+        "é" * 199,
+        "old",
+        "a\0b",
+        "a\\..\n",
+        "\ud800",
+        ".",
+    ]
     (out / "old").mkdir()
     make(out / "old" / "v.mp4", [200])
     videos = {name: n.video(make(tmp_path / f"{k}.mp4", span(k, k + 2))) for k, name in enumerate(names)}

@@ -198,7 +198,7 @@ def test_an_unreadable_file_names_the_cause_and_spares_the_output(tmp_path, sour
     for name, cause in (
         ("none.mp4", "No such file"),
         ("empty.mp4", "is empty"),
-        ("text.mp4", "damaged or is no"),
+        ("text.mp4", "damaged, or is no"),
         ("", "directory"),
     ):
         with pytest.raises(aclflow.SourceError, match=f"{name}'.*{cause}"):

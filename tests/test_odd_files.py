@@ -2,9 +2,11 @@
 
 import io
 import os
+import socket
 import struct
 import zlib
 from contextlib import nullcontext
+from pathlib import Path
 
 import av
 import numpy as np
@@ -219,6 +221,45 @@ def test_an_mp4_that_lost_its_index_says_so_and_one_with_a_trailer_is_whole(tmp_
     assert numbers(read(path)[0]) == numbers_in(path) == list(range(30))
     path.write_bytes(whole[: len(whole) // 2])
     assert read(path, "cut short")[0] == []
+
+
+@pytest.mark.parametrize(
+    "name", ["-", "pipe:0.mkv", "concat:a|b.mkv", "rtsp:/a.mkv", "100%d.mkv", "a?b#c*.mkv"]
+)
+def test_a_path_is_never_a_protocol_or_a_pattern(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    path, copy = Path(name), Path(f"{name}.mkv")
+    path.parent.mkdir(exist_ok=True)
+    make(tmp_path / "made.mkv", range(3)).rename(path)
+    finish(Graph(n.write_video(n.video(path), copy)))
+    assert numbers(read(copy)[0]) == [0, 1, 2]
+
+
+def test_text_is_no_picture_and_leads_nowhere(tmp_path, monkeypatch):
+    (tmp_path / "cameras.txt").write_text("the door, the yard\n" * 99)
+    read(tmp_path / "cameras.txt", "no video")
+    read("admin:hunter2@camera/a", r"^(?!.*hunter2).*'admin:\*\*\*@camera/a': No such file")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        lines = (
+            "#EXTM3U",
+            "#EXT-X-TARGETDURATION:1",
+            "#EXTINF:1,",
+            "http://127.0.0.1:{}/a.ts",
+            "#EXT-X-ENDLIST",
+        )
+        for name in ("list.png", "list.m3u8"):
+            (tmp_path / name).write_text("\n".join(lines).format(server.getsockname()[1]))
+            read(tmp_path / name, "cannot read")
+            with pytest.raises(SourceError, match="no image"):
+                finish(Graph(r=n.images(tmp_path / name)))
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+    monkeypatch.chdir(tmp_path)
+    Image.fromarray(numbered(1)).save("private.png")
+    Path("list.png").write_text("ffconcat version 1.0\nfile private.png\n")
+    with pytest.raises(SourceError, match="no image"):
+        finish(Graph(r=n.images("list.png")))
 
 
 def test_a_file_may_be_deleted_while_it_is_read(tmp_path):

@@ -178,6 +178,23 @@ def test_external_weights_that_are_short_missing_or_elsewhere(tmp_path):
         refused("outside the model's folder")
 
 
+def test_external_weights_stay_in_the_folder_wherever_the_model_names_them(tmp_path, monkeypatch):
+    (tmp_path / "secret").write_bytes(bytes(4))
+    (tmp_path / "model").mkdir()
+    monkeypatch.chdir(tmp_path)
+    text = """g (float[1] x) => (float[1] y) { y = local.F(x) } <domain: "local", opset_import: ["": 21]>
+        F <w: tensor = float[1] {0}> (p) => (r) { c = Constant<value: tensor = @w>()  r = Add(p, c) }"""
+    model = onnx.load(path := saved(text, tmp_path / "model"))
+    tensor = model.functions[0].attribute_proto[0].t
+    tensor.ClearField("float_data")
+    tensor.data_location, fact = onnx.TensorProto.EXTERNAL, tensor.external_data.add(key="location")
+    (tmp_path / "model" / "link.onnx").symlink_to(tmp_path / "real.onnx")
+    for fact.value, name, reason in (("secret", path.name, "missing"), ("../secret", "link.onnx", "outside")):
+        path.with_name(name).write_bytes(model.SerializeToString())
+        with pytest.raises(GraphError, match=reason):
+            n.onnx(path.with_name(name), n.input("x"))
+
+
 def test_an_operator_that_we_lack_runs_on_onnx_runtime(device, tmp_path):
     x = noise((4, 3), np.float32) / 100
     outputs = n.onnx(saved(FOREIGN, tmp_path), n.frames([x]))

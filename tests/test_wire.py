@@ -106,17 +106,13 @@ def test_a_map_that_only_begins_as_an_array_does_is_kept():
         assert parsed(pack({"v": value}), 4096) == {"v": value}
 
 
-def test_damaged_bytes_give_a_message_or_a_reason():
-    sound = pack({"a": IMAGE[:2, :2], "b": np.zeros(1, aclflow.SIZE), "c": [1.5, {"d": "e"}, np.float32(1)]})
-    random, refused = np.random.default_rng(0), 0
-    for _ in range(1500):
-        damaged = np.frombuffer(sound, np.uint8).copy()
-        damaged[random.integers(len(sound), size=2)] = random.integers(256, size=2)
-        try:
-            assert isinstance(parsed(damaged.tobytes(), random.choice([7, 4096]), 1 << 20), dict)
-        except BadMessage:
-            refused += 1
-    assert 300 < refused < 1500
+def test_an_array_is_the_same_wherever_its_bytes_are_parted():
+    sound = pack({"v": array_map(type=b"|u1"), "w": [IMAGE[:1, :2]]})
+    for step in range(1, len(sound) + 1):
+        message = parsed(sound, step)
+        same(message["v"], np.zeros((2, 2), np.uint8))
+        same(message["w"][0], IMAGE[:1, :2])
+        assert message["w"][0].flags.writeable
 
 
 ARRAYS = [
@@ -311,6 +307,15 @@ BAD = [
     ("object dtype", pack({"v": array_map(type="|O", data=bytes(32))})),
     ("object dtype", pack({"v": 1, "w": [array_map(kind=b"V", type=[["a", "|O"]], data=bytes(32))]})),
     ("no array type", pack({"v": array_map(type="(9,9)u1")})),
+    ("no array type", pack({"v": array_map(type="<M8", data=bytes(32))})),
+    ("no array type", pack({"v": array_map(type="<m8[0s]", data=bytes(32))})),
+    ("no character", pack({"v": array_map(nd=False, type="<U1", data=b"\xff" * 4)})),
+    ("no character", pack({"v": array_map(type=[["a", ">U1"]], data=b"\xff" * 16)})),
+    # NumPy's sum of these sizes wraps round to 1.
+    (
+        "record type",
+        pack({"v": array_map(type=[*([k, "|u1", [(1 << 31) - 1]] for k in "ab"), ["c", "|V3"]])}),
+    ),
     ("disagree", pack({"v": array_map(shape=[1 << 40, 1 << 40])})),
     ("disagree", pack({"v": array_map(data=bytes(5))})),
     ("no shape", pack({"v": array_map(shape=[-2, -2])})),

@@ -14,16 +14,19 @@ import av.logging
 
 from .hardware import accelerator
 from .locations import Location, Reading
+from .stills import JPEG_START
 from .truncation import ends_early
 from .versions import LENIENT_TAGS, literal_file
-from .waiting import Pipe, interruptible
+from .waiting import Pipe, check_interruptible, interruptible
 
 _NETWORK_TIMEOUT = 10.0
 _SLACK_SECONDS = 1
 # By default FFmpeg studies seconds of a stream before it gives the first frame.
 _QUICK_START = {"analyzeduration": "100000", "fpsprobesize": "0"}
 _RTSP = {"probesize": "32", "allowed_media_types": "video"}  # the server has described the stream already
-_CUT, _UNREADABLE = "it is cut short", "it is cut short, damaged or is no video"
+_CUT, _UNREADABLE = "it is cut short", "it is cut short or damaged, or is no video"
+_TEXT_CODECS = "ansi", "bintext", "idf", "xbin"  # with these, FFmpeg makes a video of any text file
+_LOCAL_ONLY = {"protocol_whitelist": "file,crypto,data"}  # what FFmpeg allows a playlist that is a file
 
 
 class Broken(Exception):
@@ -55,15 +58,18 @@ class Connection:
             failure = self._silence(began) or (_UNREADABLE if unreadable else error.strerror or _UNREADABLE)
         if failure is not None:
             raise Broken(failure)
+        if self._location.kind not in ("file", "pipe"):
+            check_interruptible()
         cover = av.stream.Disposition.attached_pic
         streams = [each for each in self.container.streams.video if not each.disposition & cover]
-        if not streams or streams[0].codec_context is None:
+        if not streams or (codec := streams[0].codec_context) is None or codec.name in _TEXT_CODECS:
             raise Broken(self._silence(began) or "it holds no video that can be decoded")
         self.stream = streams[0]
 
     def _open_container(self) -> av.container.InputContainer:
         kind, reading = self._location.kind, self._reading
         target: str | Path | Pipe = self._location.target
+        format = "v4l2" if kind == "device" else None
         options = dict(_QUICK_START) if self._location.is_camera or kind == "pipe" or reading.live else {}
         if kind == "file":
             # It stays open for a look at its end, by when it may have been moved.
@@ -75,12 +81,15 @@ class Connection:
         elif kind == "pipe":
             target = self._pipe = Pipe(self._location.target, self._timeout, self._is_stopping)
             self._resources.callback(self._pipe.release)
+            options |= _LOCAL_ONLY
+            if self._pipe.starts_with(JPEG_START):  # FFmpeg would wait for a megabyte to be sure
+                format = "mjpeg"
         elif kind == "rtsp":
             options |= _RTSP | {"rtsp_transport": reading.transport}
         container: av.container.InputContainer = av.open(
             target,
             "r",
-            format="v4l2" if kind == "device" else None,
+            format=format,
             container_options=options | dict(reading.options),
             timeout=None if kind in ("file", "pipe") else self._timeout,
             **LENIENT_TAGS,

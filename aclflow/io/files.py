@@ -6,11 +6,15 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..graph.errors import SinkError, SourceError
+from ..graph.limits import MAX_BYTES
 
 
 def read_whole(path: Path) -> bytes:
     try:
-        data = path.read_bytes()
+        if (size := path.stat().st_size) > MAX_BYTES:
+            raise SourceError(f"cannot read {str(path)!r}: it has {size:,} bytes, and must be under 2 GiB")
+        with path.open("rb") as file:
+            data = file.read(size or MAX_BYTES)  # a pipe has no size, and may have no end
     except OSError as error:
         raise SourceError(f"cannot read {str(path)!r}: {error.strerror}") from None
     if not data:

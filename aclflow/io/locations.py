@@ -19,6 +19,7 @@ _SCHEMES |= dict.fromkeys(("rtmp", "rtmps", "tcp", "udp"), "stream")
 _FILE_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".ts", ".webm"}
 _CAMERA_DEVICE = re.compile(r"/dev/(video\d+|v4l/.+)")
 _USER = re.compile(r"(?<=://)(?P<name>[^:]*)(?P<password>:.*)?@", re.DOTALL)
+_BARE_USER = re.compile(r"^([^/:]+):.*@", re.DOTALL)
 STANDARD_INPUT = "-"
 
 
@@ -81,7 +82,10 @@ def locate_path(path: Path) -> Location:
         is_pipe = path.is_fifo() or path.is_char_device()
     except OSError:  # reading it will name the cause
         is_pipe = False
-    return Location("device" if is_camera else "pipe" if is_pipe else "file", name, name, path.name)
+    # It may be an address whose scheme was forgotten.
+    shown = name if os.path.lexists(path) else _BARE_USER.sub(r"\1:***@", name)
+    kind: Kind = "device" if is_camera else "pipe" if is_pipe else "file"
+    return Location(kind, name, shown, Path(shown).name)
 
 
 def locate_standard_input() -> Location:

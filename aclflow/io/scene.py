@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ _CARS = (
     _Car(0.395, -0.0105, 47, (70, 160, 250)),
 )
 _LAP = 1.5  # widths that a car covers before it comes again
+_DRAWN_PIXELS = 3840 * 2160  # a larger street would take minutes and gigabytes, so it is enlarged
 _CAR_LENGTH, _CAR_WIDTH = 0.15, 0.115
 
 
@@ -65,7 +67,9 @@ def _body(car: _Car, height: int, width: int) -> tuple[Array, Array]:
 
 class Scene:
     def __init__(self, height: int, width: int) -> None:
-        self._street = _street(height, width)
+        step = math.ceil(math.sqrt(height * width / _DRAWN_PIXELS))
+        street = _street(-(-height // step), -(-width // step))
+        self._street = street.repeat(step, 1)[:, :width].repeat(step, 0)[:height]
         self._cars = [(car, *_body(car, height, width)) for car in _CARS]
 
     def draw(self, index: int, picture: Array) -> None:

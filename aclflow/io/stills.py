@@ -11,6 +11,7 @@ import numpy as np
 
 from ..graph.datum import Capture, Datum
 from ..graph.errors import SourceError, brief
+from ..graph.limits import MAX_PIXELS
 from ..graph.operations import SourceContext
 from ..graph.records import Array
 from ..graph.spec import Spec
@@ -18,8 +19,9 @@ from .files import read_whole
 from .pictures import still_picture
 from .versions import LENIENT_TAGS
 
-_SIGNATURES = {b"\xff\xd8\xff": "mjpeg", b"\x89PNG\r\n\x1a\n": "png"}
-_JPEG_END = b"\xff\xd9"
+JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+_SIGNATURES = {JPEG_START: "mjpeg", b"\x89PNG\r\n\x1a\n": "png"}
+_ALONE = {"protocol_whitelist": "none"}  # a playlist must not lead to other files, or to an address
 
 
 def _codec_of(data: bytes) -> str | None:
@@ -40,7 +42,7 @@ def _decode(data: bytes, codec: str, options: dict[str, str]) -> av.VideoFrame |
 def _decode_file(data: bytes) -> av.VideoFrame | None:
     if codec := _codec_of(data):
         return _decode(data, codec, {})
-    with av.open(io.BytesIO(data), "r", **LENIENT_TAGS) as container:
+    with av.open(io.BytesIO(data), "r", container_options=_ALONE, **LENIENT_TAGS) as container:
         return next(container.decode(video=0), None) if container.streams.video else None
 
 
@@ -58,7 +60,10 @@ def read_images(paths: Sequence[Path], context: SourceContext) -> Generator[Capt
         except av.FFmpegError:
             frame = None
         if frame is None:
-            raise SourceError(f"cannot read {str(path)!r}: it is cut short, damaged or is no image")
+            raise SourceError(
+                f"cannot read {str(path)!r}: it is cut short or damaged, or is no image "
+                f"of up to {MAX_PIXELS:,} pixels"
+            )
         yield Capture({"": _picture(frame, data, context.allocate)}, tag=path)
 
 

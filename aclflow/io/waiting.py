@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 import av.container.core
 
+from ..graph.errors import SourceError
 from .locations import STANDARD_INPUT
 
 _POLL_MILLISECONDS = 50
@@ -23,13 +24,15 @@ class _ReaderClock(threading.local):
     """PyAV cannot interrupt a read, but it ends one whose timeout has passed, and looks ten times a second.
 
     So this stands in for its clock, and leaps ahead on a thread whose source is stopping. Other threads see
-    the true time.
+    the true time. PyAV does not promise to read that clock, so its versions are pinned, and each use is checked.
     """
 
     is_stopping: Callable[[], bool] | None = None
+    was_read = False
     _ahead = 0.0
 
     def monotonic(self) -> float:
+        self.was_read = True
         if self.is_stopping is not None and self.is_stopping():
             self._ahead += _LEAP_SECONDS
         return time.monotonic() + self._ahead
@@ -44,11 +47,17 @@ _clock = av.container.core.time = _ReaderClock()  # type: ignore[attr-defined]
 @contextmanager
 def interruptible(is_stopping: Callable[[], bool]) -> Iterator[None]:
     """Within it, this thread's network reads time out as soon as `is_stopping`."""
-    _clock.is_stopping = is_stopping
+    _clock.is_stopping, _clock.was_read = is_stopping, False
     try:
         yield
     finally:
         _clock.is_stopping = None
+
+
+def check_interruptible() -> None:
+    """To be called within `interruptible`, once something has been opened with a timeout."""
+    if not _clock.was_read:
+        raise SourceError(f"a read by PyAV {av.__version__} could not be stopped; install PyAV 18 or 19")
 
 
 class Pipe:
@@ -59,6 +68,7 @@ class Pipe:
 
     def __init__(self, target: str, timeout: float | None, is_stopping: Callable[[], bool]) -> None:
         self.timed_out, self.size, self._head = False, 0, b""
+        self._unread = b""
         self._timeout, self._is_stopping = timeout or math.inf, is_stopping
         self._descriptor = (
             os.dup(0) if target == STANDARD_INPUT else os.open(target, os.O_RDONLY | os.O_NONBLOCK)
@@ -66,7 +76,17 @@ class Pipe:
         self._poll = select.poll()
         self._poll.register(self._descriptor, select.POLLIN)
 
+    def starts_with(self, signature: bytes) -> bool:
+        """Waits for so many bytes, which are still to be read afterwards."""
+        while self.size < len(signature) and (data := self._receive(len(signature) - self.size)):
+            self._unread += data
+        return self._unread == signature
+
     def read(self, count: int) -> bytes:
+        data, self._unread = self._unread[:count], self._unread[count:]
+        return data or self._receive(count)
+
+    def _receive(self, count: int) -> bytes:
         deadline = time.monotonic() + self._timeout
         while not (self.timed_out or self._is_stopping()):
             if self._poll.poll(_POLL_MILLISECONDS):

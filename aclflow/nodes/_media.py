@@ -29,10 +29,9 @@ from ._sources import Captures, _as_rgb, _source
 def _locate(uri: object) -> locations.Location:
     if isinstance(uri, int) and not isinstance(uri, bool) and uri >= 0:
         uri = f"/dev/video{uri}"
-    if isinstance(
-        uri, Path
-    ):  # a Path takes a slash out of an address, and the password must not pass for a name
-        uri = re.sub(r"^([a-z]{3,5}):/", r"\1://", str(uri))
+    # A Path takes a slash out of an address, and the password must not pass for a name.
+    if isinstance(uri, Path) and re.match("[a-z]{3,5}:/", str(uri)) and not os.path.lexists(uri):
+        uri = str(uri).replace(":/", "://", 1)
     if isinstance(uri, str):
         if uri == locations.STANDARD_INPUT:
             return locations.locate_standard_input()

@@ -21,7 +21,7 @@ from ...graph.records import Array, DType
 
 Layout: TypeAlias = tuple[tuple[int, ...], DType]
 
-_TYPE = re.compile(r"[<>|=]?[A-Za-z?]{1,10}\d{0,9}(\[([1-9]\d{0,8})?[A-Za-z]{1,2}\])?")
+_TYPE = re.compile(r"[<>|=]?[A-Zb-z?][A-Za-z]{0,9}\d{0,9}(\[([1-9]\d{0,8})?[A-Za-z]{1,2}\])?")
 _MAX_AXES, _MAX_TYPE_TEXT = 32, 8192
 _MAX_EMPTY_ROWS = 1 << 16  # rows of nothing cost their sender no bytes, and whoever lists them memory
 
@@ -110,6 +110,8 @@ def _layout(fields: dict[Any, Any], size: int) -> Layout:
         raise BadMessage(
             f"shape and bytes disagree: {brief(shape)} of {dtype} is {needed:,} bytes, not {size:,}"
         )
+    if size > MAX_BYTES:
+        raise BadMessage(f"an array of {size:,} bytes is too large; it must be under 2 GiB")
     if not size and math.prod(shape[: shape.index(0)]) > _MAX_EMPTY_ROWS:
         raise BadMessage(f"an empty array of shape {brief(shape)} has over {_MAX_EMPTY_ROWS:,} rows")
     return shape, dtype
