@@ -1,5 +1,6 @@
 """Planning by lifetime, pools and `memory_limit`."""
 
+import gc
 import itertools
 import tracemalloc
 
@@ -14,7 +15,7 @@ from aclflow import Graph
 from aclflow import nodes as n
 from aclflow.compiler.memory import Lifetime, MemoryManager
 from aclflow.graph.spec import plain_spec
-from aclflow.graph.tensor import Storage
+from aclflow.graph.tensor import Plane, Storage, serials
 
 IMAGE = noise((200, 300))
 BUFFERS = st.lists(
@@ -165,3 +166,14 @@ def test_sizes_that_are_no_longer_used_give_their_memory_back(monkeypatch):
             assert np.array_equal(run.submit(image=image)["out"], np.minimum(image, 254) + 1)
         assert run.stats().devices["cpu"].bytes_held < 4 * IMAGE.nbytes
     assert len(graph._blueprint.planner._plans) <= 64
+
+
+def test_a_graph_with_state_leaves_nothing_behind():
+    source = n.frames([IMAGE] * 2)
+    graph = Graph(out=n.absdiff(source, n.previous(n.foreground(source))))
+    first = next(serials)
+    finish(graph)
+    last = next(serials)
+    del graph, source
+    gc.collect()
+    assert not [each for each in gc.get_objects() if type(each) is Plane and first < each.serial < last]

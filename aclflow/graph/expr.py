@@ -87,6 +87,15 @@ class Expr:
         return f"<{self.op} {self.dtype}>"
 
 
+def _identity(value: object) -> Hashable:
+    """Stands for `value` and keeps no plane alive: state leads back to its readers, whose entries would never go."""
+    if isinstance(value, tuple):
+        return tuple(map(_identity, value))
+    if isinstance(value, float):
+        return value.hex()
+    return id(value) if type(value).__hash__ is object.__hash__ else value
+
+
 def make(
     op: str,
     args: tuple[Expr, ...],
@@ -101,7 +110,7 @@ def make(
         bounds = limits
     if bounds[0] == bounds[1] and dtype.kind != "f" and op != "const":
         return const(bounds[0], dtype)
-    key = op, args, dtype, bounds, value.hex() if isinstance(value, float) else value
+    key = op, dtype, bounds, _identity(value), *map(id, args)
     if (found := _interned.get(key)) is None:
         for arg in args:
             varies |= arg.varies
