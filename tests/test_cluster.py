@@ -13,9 +13,10 @@ from test_command import aclflow as command
 from aclflow import GraphError, Item, Param, SourceError, cluster, pipelines
 from aclflow import nodes as n
 from aclflow.cluster.ledger import Ledger
-from aclflow.cluster.messages import BACKLOG_FRAMES, Orders
+from aclflow.cluster.messages import BACKLOG_FRAMES, Orders, Report
 from aclflow.cluster.records import Post
 from aclflow.cluster.worker import Worker
+from aclflow.runtime.stats import Latency, StageStats, Stats
 
 
 def test_on_a_real_cluster_of_three_nodes(tmp_path):
@@ -147,6 +148,36 @@ def test_a_missing_file_leaves_the_others_running(fleet, tmp_path):
     assert isinstance(error := running.ledger.failure(), SourceError)
     assert "gone.mp4" in str(error) and "as the source 'gone'" in str(error)
     assert running.ledger.cameras["gone"].stats().state == "failed"
+
+
+def test_a_source_that_does_not_suit_the_graph_is_an_error_as_in_a_local_run(fleet):
+    def corner(frames):
+        return {"corner": n.crop(frames, x=0, y=0, width=32, height=32)}
+
+    sources = {side: n.pattern(width=int(side), height=int(side), count=3) for side in ("16", "64")}
+    running = fleet(corner, sources, actors=1)
+    assert [frame.source for frame in running] == ["64"] * 3
+    assert isinstance(error := running.ledger.failure(), GraphError) and "for the source '16'" in str(error)
+
+
+def test_no_total_falls_or_leaps_when_actors_come_and_go():
+    ledger, old, new = Ledger([]), Post("old/cpu"), Post("new/cpu")
+    for name in "ab":
+        ledger.add(name, b"", live=True)
+    ledger.join(old)
+    ledger.begin()
+
+    def hear(post, seconds, busy):
+        stages = {"stage": StageStats("cpu", seconds, busy, seconds - busy)}
+        ledger.hear(post, Report(stats=Stats(seconds, seconds, seconds, Latency.of([]), {}, stages, {})))
+        total = ledger.totals.stats({}, 0, 0, {})
+        return total.dropped, total.stages["stage"].frames, total.stages["stage"].busy
+
+    assert hear(old, 1000, 100) == (1000, 1000, 100)
+    ledger.join(new)
+    assert hear(new, 2, 2) == (1002, 1002, 101)
+    ledger.lose(old, "has died")
+    assert hear(new, 3, 3) == (1003, 1003, 102)
 
 
 def test_the_page_gets_each_actors_pictures(fleet):

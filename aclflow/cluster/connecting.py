@@ -40,7 +40,10 @@ def connect(address: str) -> None:
                 socket.create_connection(head, _CONNECT_SECONDS).close()
             ray.init(address, logging_level=logging.ERROR)
         except Exception as error:
-            raise DeviceError(
-                f"cannot join a Ray cluster at {address!r} ({error}); start one with `ray start --head`"
-            ) from None
+            # Of a wrong token or version, Ray's own words say what to do.
+            is_absent = isinstance(error, OSError) and not isinstance(
+                error, ray.exceptions.AuthenticationError
+            )
+            advice = "; start one with `ray start --head`" if is_absent else ""
+            raise DeviceError(f"cannot join a Ray cluster at {address!r} ({error}){advice}") from None
         _aliases[address] = ray.get_runtime_context().gcs_address

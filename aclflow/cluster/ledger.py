@@ -19,6 +19,7 @@ from ..runtime.waking import Bell
 from .messages import PATIENCE, Orders, Report, Start, is_full
 from .records import Camera, Post
 from .shipping import unpack_error
+from .totals import Totals
 
 _log = logging.getLogger("aclflow")
 _CALLS_A_SECOND = 100  # to all actors together, unless their backlogs fill sooner
@@ -38,7 +39,7 @@ class Ledger:
         self.plan: tuple[Plan, str] | None = None
         self.error: Error | None = None
         self.closing_error: Error | None = None  # what went wrong in finishing files
-        self.frames = self.dropped = 0  # `dropped` is by actors that were lost
+        self.frames, self.totals = 0, Totals()
         self.is_spent = self.sealed = self._any_succeeded = self._began = False
         self._first_sources = self._running = 0
         self._ended: dict[str, None] = {}
@@ -121,7 +122,6 @@ class Ledger:
     def lose(self, post: Post, reason: str) -> None:
         with self.lock:
             self.posts.remove(post)
-            self.dropped += post.stats.dropped if post.stats else 0
             cameras = list(post.cameras.values())
             for camera in cameras:
                 camera.leave(next(self._serials), f"{post.name} {reason}")
@@ -175,7 +175,9 @@ class Ledger:
                     camera.next_index, camera.fruitless = frame.index + 1, 0
                     post.waiting, post.waiting_bytes = post.waiting + 1, post.waiting_bytes + nbytes
                     self.ready.append((frame, camera, post, nbytes))
-            post.stats = report.stats or post.stats
+            if report.stats:
+                self.totals.add(post.stats, report.stats, sum(bool(each.cameras) for each in self.posts))
+                post.stats = report.stats
             if report.plan and (self.plan is None or (post.stats and post.stats.frames)):
                 self.plan = report.plan  # an idle actor's has no kernels
             for serial, stats in report.sources.items():

@@ -31,7 +31,6 @@ from .ledger import Ledger
 from .shipping import own_modules, pack
 from .showing import Showing
 from .sources import Given, checked
-from .totals import combined
 
 if TYPE_CHECKING:
     from .staff import Staff
@@ -234,8 +233,8 @@ class ClusterRun:
         with ledger.lock:
             actors = {post.name: post.stats for post in ledger.posts if post.stats}
             sources = {name: camera.stats() for name, camera in ledger.cameras.items()}
-            frames, dropped = ledger.frames, ledger.dropped + sum(each.dropped for each in actors.values())
-        return combined(actors, frames, dropped, (self._ended or time.perf_counter()) - self._began, sources)
+            elapsed = (self._ended or time.perf_counter()) - self._began
+            return ledger.totals.stats(actors, ledger.frames, elapsed, sources)
 
     def _planned(self) -> tuple[Plan, str]:
         if self._ledger.plan is None:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from .. import nodes as n
 from ..graph.datum import Capture
 from ..graph.errors import Error, GraphError, SourceError, blame, brief
-from ..graph.joins import MAX_NAME, check_member, source_of
+from ..graph.joins import MAX_NAME, check_member, source_of, unused_name
 from ..graph.stream import Stream
 from ..nodes._media import _locate
 
@@ -44,11 +44,7 @@ def named(given: Mapping[str, Given] | Iterable[Given] | Given) -> dict[str, Str
     streams: dict[str, Stream] = {}
     for stream in map(_opened, many):
         checked("a source", stream)
-        name = label = source_of(stream._origin).label[10 - MAX_NAME :]
-        number = 1
-        while name in streams:
-            name = f"{label}#{(number := number + 1)}"
-        streams[name] = stream
+        streams[unused_name(source_of(stream._origin).label[10 - MAX_NAME :], streams)] = stream
     return streams
 
 

@@ -9,6 +9,7 @@ import time
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -146,11 +147,17 @@ class Staff:
 
     def _open(self, actor: Any, seat: _Seat, node: str) -> Post | None:
         try:
-            actor.settle.remote(self._folder)
-            opened: Opened = self._answer(actor.open.remote(self._job, seat[1]), _EMPTY_SECONDS)
-            refusal = unpack_error(opened.error, node) if opened.error else None
+            version = self._answer(actor.settle.remote(self._folder), _EMPTY_SECONDS)
+            if version != (own := metadata.version("aclflow")):
+                refusal: Error | None = DeviceError(
+                    f"{node} has aclflow {version}; install {own} on every node"
+                )
+            else:
+                opened: Opened = self._answer(actor.open.remote(self._job, seat[1]), _EMPTY_SECONDS)
+                refusal = unpack_error(opened.error, node) if opened.error else None
         except _Lost as lost:
             if not getattr(lost.__cause__, "actor_init_failed", False):
+                _log.warning("an actor that was starting on %s %s", node, lost)
                 return None  # the next survey tries again, if the node is still there
             said = str(lost.__cause__).strip().splitlines()[-1]
             refusal = DeviceError(f"{node} cannot start an actor ({said}); install aclflow on every node")

@@ -2,46 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import astuple
-from statistics import fmean
+from collections.abc import Mapping
+from dataclasses import astuple, replace
 
 from ..runtime.stats import Latency, SourceStats, StageStats, Stats
 
+_NOTHING = Stats(0, 0, 0.0, Latency.of([]), {}, {}, {})
+_UNUSED = StageStats("", 0, 0.0, 0.0)
 
-def combined(
-    actors: Mapping[str, Stats], frames: int, dropped: int, elapsed: float, sources: Mapping[str, SourceStats]
-) -> Stats:
-    """Counts are summed, times are those of the average actor at work, and latency is that of the worst."""
-    every = [each for each in actors.values() if each.frames] or list(actors.values())
 
-    def average(seconds: Sequence[tuple[float, Stats]]) -> float:
-        return elapsed * fmean([each / max(of.elapsed, 1e-9) for each, of in seconds] or [0])
+class Totals:
+    """Counts are summed, times are those of the average actor at work, and latency is that of the worst.
 
-    stages = {}
-    for name in dict.fromkeys(name for each in every for name in each.stages):
-        parts = [(each.stages[name], each) for each in every if name in each.stages]
-        stages[name] = StageStats(
-            parts[0][0].device,
-            sum(part.frames for part, _ in parts),
-            average([(part.busy, of) for part, of in parts]),
-            average([(part.waiting, of) for part, of in parts]),
-            sum(part.dropped for part, _ in parts),
-        )
-    latencies = [astuple(each.latency) for each in every] or [astuple(Latency.of([]))]
-    devices = {}
-    for actor, each in actors.items():
-        node, _, own = actor.rpartition("/")
-        for name, device in each.devices.items():  # a node of the graph may be pinned to another device
-            devices[actor if name == own else f"{node}/{own}+{name}"] = device
-    return Stats(
-        frames,
-        dropped,
-        elapsed,
-        Latency(*map(max, zip(*latencies, strict=True))),
-        sources,
-        stages,
-        devices,
-        input_waiting=average([(each.input_waiting, each) for each in every]),
-        output_waiting=average([(each.output_waiting, each) for each in every]),
-    )
+    Each report adds what is new in it, so no total falls when an actor joins or is lost.
+    """
+
+    def __init__(self) -> None:
+        self._stages: dict[str, StageStats] = {}
+        self._dropped, self._input_waiting, self._output_waiting = 0, 0.0, 0.0
+
+    def add(self, before: Stats | None, now: Stats, at_work: int) -> None:
+        before, share = before or _NOTHING, 1 / max(1, at_work)
+        self._dropped += now.dropped - before.dropped
+        self._input_waiting += share * (now.input_waiting - before.input_waiting)
+        self._output_waiting += share * (now.output_waiting - before.output_waiting)
+        for name, new in now.stages.items():
+            total, old = self._stages.get(name, _UNUSED), before.stages.get(name, _UNUSED)
+            self._stages[name] = StageStats(
+                new.device,
+                total.frames + new.frames - old.frames,
+                total.busy + share * (new.busy - old.busy),
+                0.0,
+                total.dropped + new.dropped - old.dropped,
+            )
+
+    def stats(
+        self, actors: Mapping[str, Stats], frames: int, elapsed: float, sources: Mapping[str, SourceStats]
+    ) -> Stats:
+        latencies = [astuple(each.latency) for each in (_NOTHING, *actors.values())]
+        worst = Latency(*map(max, zip(*latencies, strict=True)))
+        devices = {}
+        for actor, each in actors.items():
+            own = actor.rpartition("/")[2]
+            for name, device in each.devices.items():  # a node of the graph may be pinned to another device
+                devices[actor if name == own else f"{actor}+{name}"] = device
+        stages = {
+            name: replace(stage, waiting=max(0.0, elapsed - stage.busy))
+            for name, stage in self._stages.items()
+        }
+        waits = self._input_waiting, self._output_waiting
+        return Stats(frames, self._dropped, elapsed, worst, sources, stages, devices, *waits)

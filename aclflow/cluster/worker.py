@@ -12,6 +12,7 @@ from collections.abc import Generator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from importlib import metadata
 
 from ..devices import catalog
 from ..graph.datum import Capture
@@ -65,12 +66,16 @@ class Worker:
         self._encoding: Future[Mapping[str, Picture]] | None = None
         self._pump = threading.Thread(target=self._collect, name="aclflow results", daemon=True)
 
-    def settle(self, folder: str) -> None:
-        """Make the process the actor's own: paths are relative to the caller's folder, and logs go there."""
+    def settle(self, folder: str) -> str:
+        """Make the process the actor's own: paths are relative to the caller's folder, and logs go there.
+
+        It gives the version of aclflow. This is the first call, so every version must keep it as it is.
+        """
         with suppress(OSError):
             os.chdir(folder)
         _log.addHandler(self._relay)
         _log.propagate = False
+        return metadata.version("aclflow")
 
     def open(self, packed: bytes, device: str) -> Opened:
         try:
@@ -176,8 +181,9 @@ class Worker:
         if not (account.closed and camera.taken + account.dropped == camera.read):
             return None
         stats = account.stats(time.perf_counter())
+        unsuited, _ = self._run._engine.roster._failures.get(camera.name, (None, False))
         self._stop(serial)
-        return Ending(serial, stats, pack_error(camera.error), camera.live)
+        return Ending(serial, stats, pack_error(camera.error or unsuited), camera.live)
 
     def _describe(self, report: Report) -> Report:
         now = time.perf_counter()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping, Sequence
+import itertools
+from collections.abc import Container, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,12 @@ from .operations import Input, Source, SourceContext
 from .stream import Node, Port, Stream
 
 MAX_NAME = 200
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    """`name`, or else the first of `name#2`, `name#3` and so on that is free."""
+    names = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
+    return next(each for each in names if each not in taken)
 
 
 def _through_parts(_: SourceContext) -> Generator[Capture, None, None]:
