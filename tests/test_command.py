@@ -9,7 +9,7 @@ import av
 import pytest
 from conftest import require
 
-from aclflow import Graph
+from aclflow import Graph, cli
 from aclflow import nodes as n
 
 
@@ -107,6 +107,7 @@ def test_a_pipeline_from_a_file(clip, tmp_path):
         ("motion scene.mp4 --set threshold=high", "threshold='high'"),
         ("notion scene.mp4", "unknown pipeline 'notion'; use"),
         ("none.py:f scene.mp4", "no pipeline file 'none.py'"),
+        ("motion --trace scene.mp4", "--trace would replace 'scene.mp4'"),
     ],
 )
 def test_an_error_is_one_line(clip, arguments, message):
@@ -115,6 +116,37 @@ def test_an_error_is_one_line(clip, arguments, message):
     [line] = ended.stderr.splitlines()
     assert (ended.returncode, clip.stat().st_size) == (1, size)
     assert message in line
+
+
+MINE = """
+def f(frames, level=1, on=False, *more):
+    return {"video": frames.nothing}
+"""
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("mine.py", "name a function of mine.py; use mine.py:f"),
+        ("rtsp://admin:secret@127.0.0.1/a", "unknown pipeline 'rtsp://admin:***@127.0.0.1/a'"),
+        ("mine.py:f --set level={[]:1}", "has no attribute 'nothing' (raised at mine.py:3)"),
+        ("mine.py:f --set more=1", "use NAME=VALUE with level or on"),
+        ("mine.py:f --set on=no", "use on=true or on=false"),
+        ("mine.py:f --set on=true level=3", "write --set before each"),
+        ("mine.py:f --results mine.py", "--results would replace 'mine.py'"),
+        ("mine.py:f --results -", "cannot write to standard output"),
+    ],
+)
+def test_a_slip_of_the_hand_is_explained_and_loses_nothing(words, message, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(MINE)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["aclflow", "run", *words.split()])
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # typer replaces it
+    with pytest.raises(SystemExit) as ended:
+        cli.main()
+    assert message in ended.value.code
+    assert [path.read_text() for path in tmp_path.iterdir()] == [MINE]
 
 
 THREE_RUNS = """

@@ -23,7 +23,8 @@ from support import noise
 import aclflow
 from aclflow import Graph, GraphError, Param, Preview, SinkError, pipelines
 from aclflow import nodes as n
-from aclflow.cli.watching import preview_of, with_params
+from aclflow.cli.pipeline import with_params
+from aclflow.cli.watching import preview_of
 from aclflow.preview import jpeg
 
 ORANGE = np.full((48, 64, 3), (230, 120, 30), np.uint8)

@@ -11,7 +11,6 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from .. import pipelines
 from .._facade import Graph
 from ..cluster import ClusterRun
 from ..devices import catalog
@@ -21,11 +20,11 @@ from ..runtime.run import Run
 from .assembly import assemble
 from .explain import explain
 from .fleet import ClusterOption, on_cluster
+from .options import INTERRUPTED, DeviceOption, PipelineArgument, SettingsOption, check_text_files
+from .pipeline import line_at_fault
 from .progress import drive
 from .tune import tune
 from .watching import PreviewOption, TokenOption, preview_of, watched_graph
-
-_INTERRUPTED = 130
 
 app = typer.Typer(
     help="Stream video through vision pipelines on OpenCL, OpenGL ES and the CPU.",
@@ -43,7 +42,7 @@ def _terminate(number: int, _: object) -> None:
 
 @app.command()
 def run(
-    pipeline: Annotated[str, typer.Argument(help=f"{', '.join(pipelines.__all__)}, or file.py:function.")],
+    pipeline: PipelineArgument,
     sources: Annotated[
         list[str] | None,
         typer.Argument(
@@ -52,9 +51,7 @@ def run(
             "patterns. Without one, a generated scene.",
         ),
     ] = None,
-    device: Annotated[
-        str, typer.Option(help="auto, cpu, cl, gles, or one of several such as cl:1.")
-    ] = "auto",
+    device: DeviceOption = "auto",
     output: Annotated[
         Path | None,
         typer.Option(
@@ -64,15 +61,14 @@ def run(
     results: Annotated[
         Path | None, typer.Option(metavar="FILE.jsonl", help="Write the other results, a line a frame.")
     ] = None,
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="An argument of the pipeline.")
-    ] = None,
+    settings: SettingsOption = None,
     trace: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Write a Chrome trace.")] = None,
     preview: PreviewOption = None,
     preview_token: TokenOption = None,
     cluster: ClusterOption = None,
 ) -> None:
     """Run a pipeline over one source or several."""
+    check_text_files({"--results": results, "--trace": trace})
     page = preview_of(preview, preview_token)
     words, settings = sources or [], settings or []
     running: Run | ClusterRun
@@ -89,7 +85,7 @@ def run(
     try:
         drive(running, [path for path in (output, results, trace) if path])
     except KeyboardInterrupt:
-        raise typer.Exit(_INTERRUPTED) from None
+        raise typer.Exit(INTERRUPTED) from None
 
 
 @app.command()
@@ -115,4 +111,4 @@ def main() -> None:
     try:
         app()
     except Error as error:
-        sys.exit(f"aclflow: error: {' '.join(str(error).splitlines())}")
+        sys.exit(f"aclflow: error: {' '.join(str(error).splitlines())}{line_at_fault(error)}")

@@ -8,33 +8,30 @@ from typing import Annotated
 
 import typer
 
-from .. import pipelines
 from .._facade import Graph
 from ..graph.errors import GraphError
 from ..io.files import cannot_write
 from .assembly import assemble
+from .options import INTERRUPTED, DeviceOption, PipelineArgument, SettingsOption, check_text_files
 
 
 def explain(
-    pipeline: Annotated[str, typer.Argument(help=f"{', '.join(pipelines.__all__)}, or file.py:function.")],
+    pipeline: PipelineArgument,
     sources: Annotated[
         list[str] | None,
         typer.Argument(metavar="[SOURCE]...", help="As for run. The plan is for their size and format."),
     ] = None,
-    device: Annotated[
-        str, typer.Option(help="auto, cpu, cl, gles, or one of several such as cl:1.")
-    ] = "auto",
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="An argument of the pipeline.")
-    ] = None,
+    device: DeviceOption = "auto",
+    settings: SettingsOption = None,
     svg: Annotated[Path | None, typer.Option(metavar="FILE.svg", help="Draw the plan.")] = None,
     dot: Annotated[Path | None, typer.Option(metavar="FILE.dot", help="Draw the plan for Graphviz.")] = None,
     kernels: Annotated[bool, typer.Option("--kernels", help="Print the generated kernels too.")] = False,
     frames: Annotated[int, typer.Option(min=1, help="The most frames to run, to meet every stage.")] = 30,
 ) -> None:
     """Print a pipeline's plan, draw it, and show its generated kernels."""
+    check_text_files(files := {"--svg": svg, "--dot": dot})
     graph = Graph(**assemble(pipeline, sources or [], settings or [], None, None)[1])
-    for option, path in (("--svg", svg), ("--dot", dot)):
+    for option, path in files.items():
         graph._blueprint.check_files(path, option=option)
     if svg and dot and svg.resolve() == dot.resolve():
         raise GraphError(f"--svg and --dot both name {str(svg)!r}; give each a file")
@@ -45,7 +42,7 @@ def explain(
                     break
             plan, text = run.plan(), run.explain(kernels=kernels)
     except KeyboardInterrupt:
-        raise typer.Exit(130) from None
+        raise typer.Exit(INTERRUPTED) from None
     print(text)
     for path, draw in ((svg, plan.svg), (dot, plan.dot)):
         if path is not None:

@@ -23,9 +23,9 @@ from ..preview.settings import Preview
 from ..runtime.blueprint import Blueprint
 from ..runtime.frame import Frame
 from ..runtime.options import Options
-from .assembly import _arguments, _load, _picture
+from .assembly import picture_of
+from .pipeline import arguments_of, load
 from .sources import open_sources
-from .watching import with_params
 
 ClusterOption = Annotated[
     str | None,
@@ -34,7 +34,7 @@ ClusterOption = Annotated[
 
 
 def _video_sink(path: Path, _: Stream, streams: Mapping[str, Stream]) -> Node:
-    return n.write_video(_picture(streams), path)
+    return n.write_video(picture_of(streams), path)
 
 
 class _RecordedRun(ClusterRun):
@@ -78,13 +78,13 @@ def on_cluster(
 ) -> ClusterRun:
     if options.trace:
         raise GraphError("--trace follows one process; leave out --cluster to trace a node's share")
-    pipeline, frames = _load(name), open_sources(words, endless=bool(page) and not (output or results))
+    arguments = arguments_of(pipeline := load(name), settings, words, watched=bool(page))
+    frames = open_sources(words, endless=bool(page) and not (output or results))
     if results:  # refuses to write over a source
         Blueprint([n.write_jsonl(results, {"time": n.time(frames)})], {}).check_files()
-    arguments = _arguments(pipeline, settings)
     job = Job(
         pipeline,
-        with_params(pipeline, arguments) if page else arguments,
+        arguments,
         None if results or not output else (),
         partial(_video_sink, output) if output else None,
         options,

@@ -62,7 +62,8 @@ def _frames(count: int) -> str:
 
 
 def _health(source: SourceStats) -> str:
-    counts = {"dropped": source.dropped, "damaged": source.damaged, "reconnects": source.reconnects}
+    reconnects = "reconnect" if source.reconnects == 1 else "reconnects"
+    counts = {"dropped": source.dropped, "damaged": source.damaged, reconnects: source.reconnects}
     words = [_frames(source.frames), *(f"{count:,} {what}" for what, count in counts.items() if count)]
     if source.state not in ("running", "ended"):
         words.append(source.state)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .. import nodes as n
 from ..graph.errors import GraphError
-from ..graph.joins import MAX_NAME, source_of
+from ..graph.joins import MAX_NAME, source_of, unused_name
 from ..graph.stream import Stream
 from ..io.listing import is_image_source
 
@@ -46,9 +46,5 @@ def open_sources(words: Sequence[str], *, endless: bool = False) -> Stream:
     uses = Counter(name for _, name, _ in found)
     named: dict[str, Stream] = {}
     for stream, short, long in found:
-        name = wanted = (short if uses[short] == 1 else long)[-_LONGEST:]
-        number = 1
-        while name in named:
-            name = f"{wanted}#{(number := number + 1)}"
-        named[name] = stream
+        named[unused_name((short if uses[short] == 1 else long)[-_LONGEST:], named)] = stream
     return n.merge(named)

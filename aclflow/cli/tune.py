@@ -14,13 +14,13 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from .. import pipelines
 from .._facade import Graph
 from ..devices.tuning.file import Entry
 from ..devices.tuning.search import MODES
 from ..devices.tuning.tuner import Tuner, spell
 from ..graph.errors import Error, GraphError, SinkError, one_of
 from .assembly import assemble
+from .options import INTERRUPTED, PIPELINES, SettingsOption
 
 _BY_DEFAULT = ("edges", "motion")
 
@@ -28,9 +28,7 @@ _BY_DEFAULT = ("edges", "motion")
 def tune(
     pipeline: Annotated[
         str | None,
-        typer.Argument(
-            help=f"{', '.join(pipelines.__all__)}, or file.py:function. Without one, {' and '.join(_BY_DEFAULT)}."
-        ),
+        typer.Argument(help=f"{PIPELINES} Without one, {' and '.join(_BY_DEFAULT)}."),
     ] = None,
     sources: Annotated[
         list[str] | None,
@@ -38,9 +36,7 @@ def tune(
     ] = None,
     device: Annotated[str, typer.Option(help="auto, cl, gles, or one of several such as cl:1.")] = "auto",
     mode: Annotated[str, typer.Option(help="rapid, normal or exhaustive.")] = "normal",
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="An argument of the pipeline.")
-    ] = None,
+    settings: SettingsOption = None,
     file: Annotated[
         Path | None,
         typer.Option(help="Where results go, in place of ACLFLOW_TUNING_FILE or the cache folder."),
@@ -72,7 +68,7 @@ def tune(
                         run_through(Graph(*assembled(*outputs)[0]))
     except KeyboardInterrupt:
         print("interrupted; what was found is kept")
-        raise typer.Exit(130) from None
+        raise typer.Exit(INTERRUPTED) from None
     if any(tuner.unsaved for tuner in tuners):
         raise Error(
             f"the results could not be saved in {str(tuners[0].path)!r}; name another file with --file"

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from numbers import Real
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from .._facade import Graph
 from ..graph.errors import GraphError, brief
-from ..graph.params import Param
 from ..graph.stream import Node, Stream
 from ..preview.settings import Preview
 
@@ -48,19 +45,3 @@ def watched_graph(
     """`video` is left to the page, which has it drawn only while someone is watching."""
     others = {name: s for name, s in streams.items() if name != "video"}
     return Graph(*sinks, **({} if sinks else others or streams)), replace(page, picture=streams.get("video"))
-
-
-def with_params(pipeline: Callable[..., Any], arguments: Mapping[str, object]) -> dict[str, object]:
-    """Only an argument whose annotation or default says `Param` is known to take one."""
-    tunable: dict[str, object] = {}
-    for name, parameter in list(inspect.signature(pipeline).parameters.items())[1:]:
-        default = parameter.default
-        value = arguments.get(name, default)
-        if isinstance(default, Param):
-            default.name = default.name or name
-            if name in arguments:
-                default.value = value
-            tunable[name] = default
-        elif re.search(r"\bParam\b", str(parameter.annotation)) and isinstance(value, Real | list | tuple):
-            tunable[name] = Param(value, name=name)
-    return {**arguments, **tunable}

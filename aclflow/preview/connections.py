@@ -1,6 +1,7 @@
 """Hypercorn's trio server, a connection at a time.
 
-Its own `serve` ends altogether on some malformed requests, and cannot stop while a client is not reading.
+Its public `serve` ends altogether on some malformed requests, and cannot stop while a client is not reading.
+These classes are not public, which is why pyproject.toml holds Hypercorn to one minor version.
 """
 
 from __future__ import annotations

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..graph.errors import GraphError, brief, one_of
+from ..graph.joins import unused_name
 from ..graph.params import Param
 from ..runtime.parameters import Snapshot
 from .subject import Control
@@ -20,10 +21,7 @@ class Controls:
         self._named: dict[str, Param] = {}
         for param in params:
             if param.name:
-                name, number = str(param.name), 1
-                while name in self._named:
-                    name = f"{param.name}#{(number := number + 1)}"
-                self._named[name] = param
+                self._named[unused_name(str(param.name), self._named)] = param
 
     def param(self, name: str) -> Param:
         if name not in self._named:

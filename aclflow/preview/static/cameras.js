@@ -38,7 +38,7 @@ const showTiles = list(grid, $("#camera"), {
     const counts = [`${rate(source.rate)} frames/s`, `${number(source.dropped)} dropped`];
     if (source.expected !== null) counts.push(`${number(source.frames)} of ${number(source.expected)}`);
     if (source.damaged) counts.push(`${number(source.damaged)} damaged`);
-    if (source.reconnects) counts.push(`${number(source.reconnects)} reconnects`);
+    if (source.reconnects) counts.push(`${number(source.reconnects)} reconnect${source.reconnects > 1 ? "s" : ""}`);
     write($(".state", element), source.state);
     write($(".counts", element), counts.join(" · "));
     write($(".problem", element), source.error ?? "");
