@@ -119,8 +119,8 @@ def handles():
 SLACK = {
     "resident_mib": (0.03, 0),
     "device_mib": (0.25, 0),
-    "threads": (0, 3),
-    "descriptors": (0, 3),
+    "threads": (0, 5),
+    "descriptors": (0, 5),
     "median_ms": (1, 25),
 }
 

@@ -4,10 +4,12 @@ import json
 import os
 import subprocess
 import sys
+import tomllib
 
 import av
 import pytest
-from conftest import require
+from conftest import ROOT, require
+from typer.testing import CliRunner
 
 from aclflow import Graph, cli
 from aclflow import nodes as n
@@ -118,6 +120,12 @@ def test_an_error_is_one_line(clip, arguments, message):
     assert message in line
 
 
+def test_the_version_is_the_projects():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    ended = CliRunner().invoke(cli.app, ["--version"])
+    assert (ended.exit_code, ended.stdout) == (0, f"aclflow {version}\n")
+
+
 MINE = """
 def f(frames, level=1, on=False, *more):
     return {"video": frames.nothing}
@@ -129,7 +137,7 @@ def f(frames, level=1, on=False, *more):
     [
         ("mine.py", "name a function of mine.py; use mine.py:f"),
         ("rtsp://admin:secret@127.0.0.1/a", "unknown pipeline 'rtsp://admin:***@127.0.0.1/a'"),
-        ("mine.py:f --set level={[]:1}", "has no attribute 'nothing' (raised at mine.py:3)"),
+        ("mine.py:f --set level={[]:1}", "has no attribute 'nothing'"),
         ("mine.py:f --set more=1", "use NAME=VALUE with level or on"),
         ("mine.py:f --set on=no", "use on=true or on=false"),
         ("mine.py:f --set on=true level=3", "write --set before each"),

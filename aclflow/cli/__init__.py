@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import sys
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +22,6 @@ from .assembly import assemble
 from .explain import explain
 from .fleet import ClusterOption, on_cluster
 from .options import INTERRUPTED, DeviceOption, PipelineArgument, SettingsOption, check_text_files
-from .pipeline import line_at_fault
 from .progress import drive
 from .tune import tune
 from .watching import PreviewOption, TokenOption, preview_of, watched_graph
@@ -32,6 +32,21 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print("aclflow", metadata.version("aclflow"))
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def _terminate(number: int, _: object) -> None:
@@ -111,4 +126,4 @@ def main() -> None:
     try:
         app()
     except Error as error:
-        sys.exit(f"aclflow: error: {' '.join(str(error).splitlines())}{line_at_fault(error)}")
+        sys.exit(f"aclflow: error: {' '.join(str(error).splitlines())}")

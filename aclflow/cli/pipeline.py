@@ -8,7 +8,6 @@ import os
 import re
 import runpy
 import sys
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
@@ -41,13 +40,6 @@ def load(name: str) -> Callable[..., Any]:
         problem = f"{file} has no function {function!r}" if function else f"name a function of {file}"
         raise GraphError(problem + (f"; use {one_of(own)}" if own else ""))
     return found  # type: ignore[no-any-return]
-
-
-def line_at_fault(error: BaseException) -> str:
-    """The command shows no traceback, so it says where in the user's file an exception was raised."""
-    frames = traceback.walk_tb(error.__cause__.__traceback__ if error.__cause__ else None)
-    own = [f"{f.f_code.co_filename}:{line}" for f, line in frames if f.f_globals.get("__name__") == _MODULE]
-    return f" (raised at {own[-1]})" if own else ""
 
 
 def _parameters(pipeline: Callable[..., Any]) -> dict[str, inspect.Parameter]:
