@@ -6,12 +6,13 @@ import logging
 import os
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import threading
 import time
 import traceback
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import av
@@ -19,6 +20,7 @@ import av.logging
 import cv2
 import numpy as np
 import pytest
+import trustme
 from cameras import PATIENCE, RATE, RtspCamera, http_server, wait_until
 from footage import make, number_of, numbered, played
 from local_rtsp import PASSWORD, free_port
@@ -148,6 +150,22 @@ def test_a_pyav_whose_reads_cannot_be_stopped_is_refused(monkeypatch):
     monkeypatch.setattr(av.container.core, "time", time)
     with http_server(mjpeg(8)) as host:
         read(f"http://{host}/", "could not be stopped; install PyAV")
+
+
+def test_a_server_with_an_unknown_certificate_says_what_to_do():
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
+
+    def greet():
+        with suppress(OSError), server.accept()[0] as peer:
+            peer.recv(1)
+
+    with context.wrap_socket(socket.create_server(("127.0.0.1", 0)), server_side=True) as server:
+        server.settimeout(PATIENCE)
+        (greeter := threading.Thread(target=greet)).start()
+        address = f"https://127.0.0.1:{server.getsockname()[1]}/a.mp4"
+        read(address, "certificate .*ca_file", options={"tls_verify": 1}, timeout=PATIENCE)
+        greeter.join()
 
 
 def test_attempts_grow_further_apart(monkeypatch):

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 import numpy as np
 import onnx
 import pytest
+from conftest import require
 from feeds import pack
 from onnx_support import saved
-from support import finish, noise, same, stream
+from support import apply, finish, noise, same, stream
 
 import aclflow
 from aclflow import Graph, GraphError, NodeError, SourceError
@@ -36,6 +37,28 @@ def refused(reason, kind=GraphError):
 def test_the_limits_admit_what_users_bring():
     for shape, dtype in (((8736, 11648, 4), "f4"), ((16384, 16384, 4), "u1"), ((1, 3, 4320, 7680), "f4")):
         assert describe(shape, np.dtype(dtype)).nbytes == np.prod(shape) * np.dtype(dtype).itemsize
+
+
+AT_THE_LIMIT = {
+    "canny": (1, lambda s: n.canny(s, low=50, high=150)),
+    "median": (1, lambda s: n.median(s, size=7)),
+    "integral": (1, n.integral),
+    "sobel": (1, lambda s: n.magnitude(*n.sobel(s))),
+    "dilate": (1, lambda s: n.dilate(s, size=15)),
+    "warp": (1, lambda s: n.warp_affine(s, np.eye(2, 3))),
+    "rgba": (4, lambda s: n.convert(n.gaussian(s, size=3), "bgra")),
+    "nv12": (3, lambda s: n.convert(n.convert(s, "nv12"), "rgb")),
+    "layers": (1, lambda s: n.nn.relu(n.nn.permute(n.to_tensor(s), (3, 2, 0, 1)))),
+}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("channels", "build"), AT_THE_LIMIT.values(), ids=AT_THE_LIMIT)
+def test_the_last_pixels_of_the_largest_image(channels, build):
+    """Indices that overflowed would not reach them."""
+    small, large = (np.zeros((side, side, channels), np.uint8).squeeze() for side in (128, 16384))
+    small[-64:, -64:] = large[-64:, -64:] = noise((64, 64, channels)).squeeze()
+    same(apply(build, large, device=require("cl"))[-96:, -96:], apply(build, small, device="cpu")[-96:, -96:])
 
 
 @pytest.mark.parametrize(

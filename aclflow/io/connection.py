@@ -26,6 +26,7 @@ _QUICK_START = {"analyzeduration": "100000", "fpsprobesize": "0"}
 _RTSP = {"probesize": "32", "allowed_media_types": "video"}  # the server has described the stream already
 _CUT, _UNREADABLE = "it is cut short", "it is cut short or damaged, or is no video"
 _TEXT_CODECS = "ansi", "bintext", "idf", "xbin"  # with these, FFmpeg makes a video of any text file
+_SECURE = "https:", "rtmps:", "rtsps:"  # PyAV 19 checks certificates unasked, and 18 does not
 _LOCAL_ONLY = {"protocol_whitelist": "file,crypto,data"}  # what FFmpeg allows a playlist that is a file
 
 
@@ -56,6 +57,10 @@ class Connection:
         except (av.FFmpegError, OSError) as error:
             unreadable = isinstance(error, av.InvalidDataError | EOFError)
             failure = self._silence(began) or (_UNREADABLE if unreadable else error.strerror or _UNREADABLE)
+            if error.errno == errno.EIO and self._location.target.startswith(_SECURE):
+                failure += (
+                    "; its certificate may be unknown, so name the signer's in options={'ca_file': path}"
+                )
         if failure is not None:
             raise Broken(failure)
         if self._location.kind not in ("file", "pipe"):
