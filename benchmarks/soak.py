@@ -112,7 +112,7 @@ class Mischief:
 
     def stall(self, run, life):
         """The caller looks away for long enough that frames must be dropped."""
-        dropped, deadline = run.stats().dropped, time.monotonic() + 2
+        dropped, deadline = run.stats().dropped, time.monotonic() + 10
         while run.stats().dropped == dropped and time.monotonic() < deadline:
             time.sleep(0.05)
 

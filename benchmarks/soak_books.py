@@ -1,8 +1,10 @@
 """The soak's own accounts: of frames, kept apart from the runtime's counters, and of what the process holds."""
 
+import ctypes
 import json
 import os
 import statistics
+import sys
 import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -93,7 +95,9 @@ class Sample(NamedTuple):
 
     seconds: float
     resident_mib: float
+    heap_mib: float
     device_mib: float
+    kilo_objects: float
     threads: int
     descriptors: int
     median_ms: float
@@ -105,9 +109,21 @@ class Sample(NamedTuple):
         held = sum(device.bytes_held for device in stats.devices.values())
         ranked = sorted(latencies) or [float("inf")]
         middle, high = (1e3 * ranked[int(share * len(ranked))] for share in (0.5, 0.99))
+        memory = (each / 2**20 for each in (resident_bytes(), heap_bytes(), held))
         return cls(
-            seconds, resident_bytes() / 2**20, held / 2**20, *handles(), middle, high, os.getloadavg()[0]
+            seconds, *memory, sys.getallocatedblocks() / 1e3, *handles(), middle, high, os.getloadavg()[0]
         )
+
+
+class _Heap(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def heap_bytes():
+    """What glibc's malloc has handed out. Resident memory also has the gaps between, which grow for longer."""
+    (ask := ctypes.CDLL(None).mallinfo2).restype = _Heap
+    *_, mapped, _, _, in_arenas, _, _ = ask().counts
+    return mapped + in_arenas
 
 
 def handles():
@@ -117,7 +133,9 @@ def handles():
 
 # By how much each may rise, as a share and on top of that.
 SLACK = {
-    "resident_mib": (0.03, 0),
+    "resident_mib": (0.05, 0),
+    "heap_mib": (0.05, 0),
+    "kilo_objects": (0.1, 0),
     "device_mib": (0.25, 0),
     "threads": (0, 5),
     "descriptors": (0, 5),

@@ -19,7 +19,7 @@ def test_every_frame_is_accounted_for_as_cameras_fail_change_come_and_go():
 
 def test_a_leak_is_told_from_a_busy_moment():
     samples = [
-        Sample(k, 400 + k, 50, 80 + 9 * (k % 3 == 0), 50 + k // 4, 200 + 900 * (k > 55), 900, 1)
+        Sample(k, 400 + k, 300, 50, 600, 80 + 9 * (k % 3 == 0), 50 + k // 4, 200 + 900 * (k > 55), 900, 1)
         for k in range(60)
     ]
     assert [name for name, _, _, flat in trends(samples) if not flat] == ["resident_mib", "descriptors"]
