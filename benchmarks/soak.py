@@ -138,15 +138,10 @@ def soak(options, folder, stack):
     def take():
         if (frame := next(run, None)) is None:
             raise SystemExit("the run has ended, or was stopped for standing still")
-        tick = books.enter(frame)
-        if (
-            time.monotonic() - (quietest := min(mischief.present, key=lambda life: life.heard_at)).heard_at
-            > PATIENCE
-        ):
-            raise SystemExit(f"{quietest.name} has given no frame for {PATIENCE} s")
-        latencies.append(
-            ((time.monotonic() - origin) * options.fps - tick - frame.tag.phase) % CYCLE / options.fps
-        )
+        tick, now = books.enter(frame), time.monotonic()
+        latencies.append(((now - origin) * options.fps - tick - frame.tag.phase) % CYCLE / options.fps)
+        if silent := [life.name for life in mischief.present if now - life.heard_at > PATIENCE]:
+            raise SystemExit(f"{silent} have given no frame for {PATIENCE} s")
 
     def hear_all():
         now = time.monotonic()
