@@ -8,7 +8,7 @@ from pathlib import Path
 import av
 
 from ..graph.errors import SinkError
-from .containers import MILLISECOND, TICK, open_container
+from .containers import LONGEST_GUESS, MILLISECOND, TICK, VideoFile, open_container
 from .tape import Coded, Tape
 
 _LEAST_STEP = 2 * MILLISECOND  # AVI counts in 600ths of a second
@@ -46,8 +46,8 @@ class ClipFile:
     """It starts at time 0 with the key frame `first`."""
 
     def __init__(self, path: Path, format: str, tape: Tape, first: Coded, size: tuple[int, int]) -> None:
-        self._container = open_container(path, format)
-        self._stream = self._container.add_stream_from_template(tape.template, opaque=True)
+        self._file = VideoFile(path, format)
+        self._stream = self._file.container.add_stream_from_template(tape.template, opaque=True)
         codec = self._stream.codec_context
         codec.height, codec.width = size
         codec.extradata = _headers(tape, first) or codec.extradata
@@ -68,8 +68,12 @@ class ClipFile:
         self._decoded_at = decoded
         packet = coded.packet()
         packet.stream, packet.time_base = self._stream, TICK
-        packet.pts, packet.dts, packet.duration = max(shown, decoded), decoded, self._step
-        self._container.mux(packet)
+        packet.pts, packet.dts, packet.duration = max(shown, decoded), decoded, min(self._step, LONGEST_GUESS)
+        self._file.write(packet)
+
+    def save(self) -> None:
+        if self._file.is_quiet:
+            self._file.save()
 
     def close(self) -> None:
-        self._container.close()
+        self._file.close()

@@ -105,6 +105,10 @@ class _Recorder:
         for coded in reversed(wanted):
             self._file.write(coded)
 
+    def save(self) -> None:
+        if self._file is not None:
+            self._file.save()
+
     def close(self) -> None:
         try:
             self._write()
@@ -151,6 +155,10 @@ class ClipWriter:
             for source, recorder in list(self._recorders.items()):
                 if recorder.place.tape.ended and now - recorder.seen_at > _IDLE_SECONDS:
                     self.forget(source)
+
+    def save(self) -> None:
+        for recorder in self._recorders.values():
+            recorder.save()
 
     def forget(self, source: str) -> None:
         if (recorder := self._recorders.pop(source, None)) is not None:

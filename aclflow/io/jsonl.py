@@ -12,7 +12,7 @@ import numpy as np
 
 from ..graph.datum import Datum, Moment
 from ..graph.errors import SinkError, brief
-from .files import open_for_writing
+from .journal import Journal
 
 
 def _plain(value: Any) -> Any:
@@ -41,7 +41,7 @@ def _plain(value: Any) -> Any:
 
 class JsonlWriter:
     def __init__(self, path: Path, names: Sequence[str], *, images: bool) -> None:
-        self._file, self._names, self._images = open_for_writing(path), names, images
+        self._file, self._names, self._images = Journal(path), names, images
         self._pictures: set[str] = set()
 
     def write(self, moment: Moment, values: Sequence[Datum | None]) -> None:
@@ -51,8 +51,7 @@ class JsonlWriter:
                 self._pictures.add(name)
             elif value is not None or name not in self._pictures:
                 line[name] = value and _plain(value.data)
-        self._file.write(json.dumps(line, separators=(",", ":")).encode() + b"\n")
-        self._file.flush()
+        self._file.append([json.dumps(line, separators=(",", ":")).encode() + b"\n"])
 
     def close(self) -> None:
         self._file.close()

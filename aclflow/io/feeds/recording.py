@@ -8,7 +8,7 @@ from pathlib import Path
 from ...graph.datum import Capture, Datum, Moment
 from ...graph.errors import SourceError
 from ...graph.operations import SourceContext
-from ..files import open_for_writing
+from ..journal import Journal
 from .arrays import BadMessage
 from .encoder import Encoder
 from .frames import FrameReader
@@ -17,11 +17,10 @@ from .parser import CutShort, Parser
 
 class Recorder:
     def __init__(self, path: Path, encoder: Encoder) -> None:
-        self._file, self._encoder = open_for_writing(path), encoder
+        self._file, self._encoder = Journal(path), encoder
 
     def write(self, moment: Moment, values: Sequence[Datum | None]) -> None:
-        self._file.writelines(self._encoder.encode(moment, values))
-        self._file.flush()
+        self._file.append(self._encoder.encode(moment, values))
 
     def close(self) -> None:
         self._file.close()

@@ -51,9 +51,11 @@ class Trace:
         self.frames: dict[int, tuple[str, int]] = {}  # the latest in each slot
 
     def write(self) -> None:
-        with self._path.open("w", encoding="ascii") as file:
-            events = ",\n".join(self._events())
-            file.write(f'{{"displayTimeUnit": "ms", "traceEvents": [\n{events}\n]}}\n')
+        events = ",\n".join(self._events())
+        try:
+            self._path.write_text(f'{{"displayTimeUnit": "ms", "traceEvents": [\n{events}\n]}}\n', "ascii")
+        except OSError as error:
+            raise cannot_write(self._path, error) from None
 
     def _events(self) -> Iterator[str]:
         @cache

@@ -8,7 +8,7 @@ from typing import cast
 
 from ...compiler.stages import Stage
 from ...devices.backend import Completion
-from ...graph.errors import Error, SinkError, blaming
+from ...graph.errors import SinkError, blaming
 from ...graph.operations import QueueingWriter, Sink
 from ..session import Session
 from ..stats import StageStats
@@ -22,7 +22,6 @@ _RESERVE_SECONDS = 0.1  # of the time for ending a run, what flushing leaves to 
 class QueueingStage(SinkStage):
     def __init__(self, stage: Stage, session: Session, operation: Sink) -> None:
         super().__init__(stage, session, operation)
-        self._failure: Error | None = None
         with blaming(self._node, SinkError):
             self._queue = self._writer = cast(QueueingWriter, operation.open())
 
@@ -36,7 +35,7 @@ class QueueingStage(SinkStage):
         try:
             self._queue.flush(seconds)
         except Exception as error:
-            self._failure = self._failure or self.blame(error)
+            self._failure = self._failure or error
 
     def close(self, deadline: float) -> None:
         self._flush(max(0.0, deadline - time.monotonic() - _RESERVE_SECONDS))
@@ -44,7 +43,7 @@ class QueueingStage(SinkStage):
         self._workers.close(time.monotonic() + _RESERVE_SECONDS)
         self._queue.close()
         if self._failure is not None:
-            raise self._failure
+            raise self.blame(self._failure)
 
     def stats(self, elapsed: float) -> StageStats:
         return replace(super().stats(elapsed), dropped=self._queue.dropped)

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+import trio
+
 from ...compiler.stages import Stage
 from ...devices.backend import Completion
+from ...devices.workers import Workers
 from ...graph.datum import Datum
 from ...graph.errors import Error, SinkError, blame, blaming
 from ...graph.operations import Sink, Writer
 from ..session import Session
 from ..ticket import Ticket
+from ..waking import completed
 from .host import HostStage
+
+_SAVE_SECONDS = 0.25
 
 
 class SinkStage(HostStage[Sink]):
@@ -17,12 +25,35 @@ class SinkStage(HostStage[Sink]):
         super().__init__(stage, session, operation)
         self._workers = session.workers(self._node.name)
         self._writer: Writer | None = None
+        self._failure: Exception | None = None  # one that no frame was there to carry
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._keep_saved)
+            await super().run()
+            nursery.cancel_scope.cancel()
+
+    async def _keep_saved(self) -> None:
+        """A writer that holds frames back has a `save` method, so that a crash finds them in its file."""
+        while self._writer is None or hasattr(self._writer, "save"):
+            await trio.sleep(_SAVE_SECONDS)
+            if save := getattr(self._writer, "save", None):
+                await completed(Workers.submit(self._workers, self._save, save))  # no span in a trace
+
+    def _save(self, save: Callable[[], None]) -> None:
+        try:
+            if self._failure is None:
+                save()
+        except Exception as error:
+            self._failure = error
 
     async def start(self, ticket: Ticket) -> tuple[Completion, None] | None:
         values = self._operands(ticket, may_keep=False)
         return (self._workers.submit(self._write, ticket, values), None) if any(values) else None
 
     def _write(self, ticket: Ticket, values: list[Datum | None]) -> None:
+        if self._failure is not None:
+            raise self._failure
         if self.session.is_wanted(ticket):
             self._writer = self._writer or self._operation.open()
             self._writer.write(ticket.moment, values)
@@ -44,3 +75,5 @@ class SinkStage(HostStage[Sink]):
         if self._writer is not None or self.session.complete:
             with blaming(self._node, SinkError):
                 (self._writer or self._operation.open()).close()
+        if self._failure is not None:
+            raise self.blame(self._failure)
