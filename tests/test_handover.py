@@ -151,6 +151,20 @@ def test_a_users_state_restarts_on_the_marked_frame_or_not_at_all(devices):
     assert [frame["behind"] for frame in frames] == [*range(5), *range(COUNT - 5)]
 
 
+def test_a_frames_results_agree_when_a_later_stage_fails(devices):
+    """`previous` is ahead of the failure. What a function has read of it stays, and the rest starts afresh."""
+    merged = n.merge({"a": n.frames(numbered())})
+    read = n.previous(n.add(merged, 1))
+    copy = n.map(np.copy, read)
+    graph = Graph(before=n.previous(merged), read=read, copy=copy, later=n.add(copy, 0))
+    for after in range(6, 14):
+        devices[0].break_at("run", after)
+        frames = finish(graph, "auto", depth=4)[0]
+        check_previous(frames)
+        assert len(marks(frames)) == 1
+        assert all((frame["read"] == frame["copy"]).all() for frame in frames)
+
+
 @pytest.mark.parametrize("call", ["configure", "create_tensor", "submit", "run"])
 def test_a_network_hands_over_with_its_weights(devices, call):
     tensors = [noise((1, 2, 6, 6), "float32", seed) for seed in range(20)]

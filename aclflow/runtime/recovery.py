@@ -6,10 +6,13 @@ untouched and gather here, so nothing is at work while devices change.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
 from ..graph.errors import DeviceError, blame
+from ..graph.operations import Function, Sink
+from ..graph.stream import Node
 from .admission.account import Account
 from .admission.intake import Shelf
 from .admission.lobby import Lobby
@@ -33,6 +36,7 @@ class Recovery:
         entrance: Links,
     ) -> None:
         self._session, self._shelves, self._lobby, self._entrance = session, shelves, lobby, entrance
+        self._tasks = tasks
         self._on_devices = [task for task in tasks if isinstance(task, DeviceStage)]
         self._on_host = [task for task in tasks if isinstance(task, HostStage)]
 
@@ -44,6 +48,7 @@ class Recovery:
         await (self._hand_over() if hands_over else self._make_room(held))
         await self._gather(held, outbox)  # more may have entered
         if hands_over:
+            self._rewind(held)
             self._mark(held)
         session.resume()
         for ticket in held:
@@ -68,7 +73,6 @@ class Recovery:
             device.vacate()
 
     async def _hand_over(self) -> None:
-        """Device stages do these frames again, since their values may be lost. Host stages do none twice."""
         session = self._session
         failed = [use for backend, use in session.devices.items() if backend in session.homes.failing]
 
@@ -87,6 +91,28 @@ class Recovery:
             stage.start_over()
         for device in failed:
             device.abandon()
+
+    def _rewind(self, held: Sequence[Ticket]) -> None:
+        """All is computed again, but for users' functions and sinks, which see no frame twice.
+
+        What they have read stays too, if it is on the host, so that a frame's results agree with each other.
+        """
+        kept: dict[Node, int] = defaultdict(int)  # the last ticket whose values stay
+        for task in reversed(self._tasks):
+            for node in reversed(task.stage.nodes):
+                if isinstance(task, DeviceStage):
+                    pass  # it has started over
+                elif isinstance(node.operation, Function | Sink) or kept[node] >= held[0].number:
+                    kept[node] = task.seen
+                else:
+                    task.seen = 0
+                for port in node.needs:
+                    kept[port.node] = max(kept[port.node], kept[node])
+        computed = {node for task in self._tasks for node in task.stage.nodes}
+        for ticket in held:
+            for port, value in list(ticket.values.items()):
+                if port.node in computed and (ticket.number > kept[port.node] or value.data is ON_DEVICE):
+                    del ticket.values[port]
 
     def _mark(self, held: Sequence[Ticket]) -> None:
         """The next frame of each source is a discontinuity, whether it is among these or yet to enter."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 from collections import deque
 
+from ...graph.joins import unused_name
 from ..parameters import Parameters, Snapshot
 from ..stats import SourceStats
 from ..waking import Bell
@@ -40,8 +40,7 @@ class Lobby:
     def open(self, name: str, member: Member, status: Status, mailbox: Mailbox) -> Account:
         """A name that is in use gets a number, so that two sources never share state."""
         with self.lock:
-            names = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
-            name = next(each for each in names if each not in self.in_use)
+            name = unused_name(name, self.in_use)
             account = Account(name, member, status, mailbox, closed=member.removed, breaks_seen=self.breaks)
             if not account.closed:
                 self.unlist(name)

@@ -232,7 +232,7 @@ class DeviceStage(StageTask):
         for port, value, small in note:
             if small is not None:
                 receive_small(value, small)
-            ticket.values[port] = value
+            ticket.values.setdefault(port, value)  # one that was read before a hand-over stays
 
     @staticmethod
     def _outputs(
