@@ -54,9 +54,8 @@ def poisoned():
     with ExitStack() as stack:
         if not hasattr(Pool.give_back, "original"):
             backends = NumpyBackend, *(catalog.load_driver(kind)[1] for kind in ("cl", "gles"))
-            allocators = [
-                each for each in Allocator.__subclasses__() if each.__module__.startswith("aclflow")
-            ]
+            direct = [each for each in Allocator.__subclasses__() if each.__module__.startswith("aclflow")]
+            allocators = [*direct, *(derived for each in direct for derived in each.__subclasses__())]
             wrappers = [
                 (Pool, "give_back", _give_back),
                 *((each, "allocate_host", _allocate_host) for each in allocators),

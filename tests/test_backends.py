@@ -197,7 +197,7 @@ def test_a_stream_with_scratch_state_and_params(backend, affinity, monkeypatch):
 
 def test_gles_is_a_true_es_context_with_es_shaders():
     backend = catalog.resolve(require("gles"))
-    assert backend._thread.call(lambda: backend._context.info["GL_VERSION"]).startswith("OpenGL ES 3.")
+    assert backend.driver.startswith("OpenGL ES 3.")
     [step] = program_for(backend, n.gaussian, noise((8, 8))).steps
     assert api.render(step, backend.target)[0].source.startswith("#version 310 es\n")
 

@@ -191,7 +191,8 @@ def test_a_driver_that_aborts_costs_one_warning(tmp_path):
 def test_with_no_driver_at_all_numpy_is_used_quietly(tmp_path, clip):
     variables = stand_in_drivers(tmp_path, "")
     (tmp_path / "pyopencl.py").write_text(
-        "mem_flags = LogicError = None\nget_platforms = list\nclass event_info: COMMAND_EXECUTION_STATUS = 0"
+        "import sys, unittest.mock as m\n"
+        "sys.modules['pyopencl'] = sys.modules['pyopencl.characterize'] = m.Mock(get_platforms=list, Error=OSError)"
     )
     variables["__EGL_VENDOR_LIBRARY_FILENAMES"] = str(tmp_path / "none.json")
     ended = python("-c", THREE_RUNS, **variables)

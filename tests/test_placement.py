@@ -6,7 +6,7 @@ from support import device_stats, finish, noise, same
 
 from aclflow import Graph
 from aclflow import nodes as n
-from aclflow.devices import catalog
+from aclflow.devices import caches, catalog
 from aclflow.runtime import placement
 
 PICTURE = noise((24, 32))
@@ -22,7 +22,7 @@ def costs(monkeypatch, tmp_path, every_device):
         said["trials"] += 1
         return said["cpu" if segment.backend.name == "cpu" else "first"], 0
 
-    monkeypatch.setattr(placement, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(caches, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(placement, "_frame_seconds", frame_seconds)
     return said
 

@@ -20,6 +20,7 @@ _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _ITEM = re.compile(r"^#[^\n]*$|^(?:shared|const) [^;]*;|^\w[^{;]*\{.*?^\}", re.DOTALL | re.MULTILINE)
 _DECLARED = re.compile(r"#define (\w+)|(\w+)\s*[(\[=;]")
 _ACCESS = re.compile(r"\b(load|store|load_word|store_word)\((\w+),\s*")
+_WATCHED = re.compile(r"\batomicLoad\((\w+)\[")
 _SHARED = re.compile(r"shared (\w+) (\w+)(\[.*\]);")
 
 
@@ -154,9 +155,10 @@ def _glsl(
     for number, (name, scalar) in enumerate(scalars.items()):
         read = "intBitsToFloat" if scalar.is_float else type_text(scalar.dtype)
         header.append(f"#define {name} {read}(scalars[{number}])")
+    watched = _WATCHED.findall("".join(items.values()))
     for number, (name, (_, dtype, written)) in enumerate(buffers.items()):
         stored = type_text(dtype) if dtype.itemsize == 4 else "uint"
-        access = "" if written else "readonly "
+        access = "coherent " if name in watched else "" if written else "readonly "
         header.append(
             f"layout(std430, binding = {number}) {access}buffer Block{number} {{ {stored} {name}[]; }};"
         )

@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..graph.borders import Border
-from ..graph.routine import Routine, Target
+from ..graph.expr import walk
+from ..graph.routine import Routine, Target, buffer_words
 from ..graph.spec import Spec
 from ..graph.tensor import Plane, Storage
 from .inline import Group, build_kernel
@@ -26,6 +27,7 @@ _CHEAP_SCALAR = 64  # a lone number is recomputed by its readers up to this cost
 _MAX_KERNEL_COST = 2000  # beyond this, compile time grows faster than fusion pays
 _MAX_HALO = {"strips": 24, "tiles": 8}  # rows that neighbouring strips or tiles compute twice
 _MAX_BASES = 4
+_SIZES_PER_KERNEL, _SIZES_PER_PLANE = 16, 4  # the most scalars that a schedule adds
 SMALLEST_TILE = 8, 32
 
 
@@ -66,6 +68,10 @@ class _Fusion:
         planes = [item for item in items if isinstance(item, Plane)]
         self._reads = {plane: reads_of(plane) for plane in planes}
         self._cost = {plane: cost_of(plane) for plane in planes}
+        self._scalars = {
+            plane: {expr for expr in walk(plane.exprs) if expr.op in ("uniform", "argument")}
+            for plane in planes
+        }
         self._full_cost: dict[Plane, int] = {}
         self._bases: dict[Plane, list[Plane]] = {}  # some of the stored planes that each is computed from
         self._built_on: dict[Plane, list[Group]] = defaultdict(list)
@@ -126,6 +132,10 @@ class _Fusion:
         buffers = {each.storage or each for each in (*frontier, *group.outputs)}
         if len(buffers) >= self._target.max_buffers or group.cost + self._cost[plane] > _MAX_KERNEL_COST:
             return False
+        sizes = _SIZES_PER_KERNEL + _SIZES_PER_PLANE * (len(buffers) + len(group.levels) + len(levels))
+        words = len(group.scalars | self._scalars[plane]) + sizes + buffer_words(self._target) * len(buffers)
+        if words > self._target.max_arguments:
+            return False
         if any(level.halo_y > _MAX_HALO[self._target.schedule] for level in levels):
             return False
         cells = sum(level.cells(*SMALLEST_TILE) for level in (*group.levels.values(), *levels))
@@ -184,6 +194,7 @@ class _Fusion:
     def _absorb(self, plane: Plane, group: Group) -> None:
         group.frontier.discard(plane)
         group.frontier.update(self._reads[plane])
+        group.scalars |= self._scalars[plane]
         group.cost += self._cost[plane]
 
     def _evaluate(self, plane: Plane, place: _Place) -> None:

@@ -26,6 +26,7 @@ class Group:
     inlined: set[Plane] = field(default_factory=set)
     sampled: set[Plane] = field(default_factory=set)
     frontier: set[Plane] = field(default_factory=set)
+    scalars: set[Expr] = field(default_factory=set)
     cost: int = 0
 
 

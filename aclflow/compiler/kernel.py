@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeAlias
 
 from ..graph.borders import Border
 from ..graph.expr import Expr, walk
-from ..graph.routine import Launch, Routine
+from ..graph.routine import Launch, Routine, Target
 from ..graph.tensor import Domain, Plane, Storage
-from .dialect import Buffer
+from .dialect import Buffer, Dispatch
 
 Scheduled: TypeAlias = tuple[Launch, dict[str, Buffer]]
 
@@ -53,6 +53,7 @@ class Kernel:
     outputs: dict[Plane, tuple[Expr, ...]] = field(default_factory=dict)
     planes: list[Plane] = field(default_factory=list)
     tuned: Scheduled | None = None  # in place of the default schedule
+    rendered: dict[Target, list[Dispatch]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def values(self) -> list[Expr]:

@@ -22,7 +22,7 @@ DeviceTensor: TypeAlias = Any  # whatever a backend calls a range of its memory;
 # `auto` takes the lowest rank that works.
 RANK_OPENCL_GPU, RANK_GLES_GPU, RANK_OPENCL_CPU, RANK_NUMPY, RANK_EMULATED = 10, 20, 30, 40, 50
 DISCRETE_OPERATIONS = 6000  # a graphics card has several times the registers of an integrated GPU
-_PAGE = 4096
+PAGE = 4096
 
 
 @dataclass(eq=False)
@@ -44,9 +44,9 @@ class HostView(NamedTuple):
 
 def page_aligned(nbytes: int) -> Array:
     """Drivers adopt host memory without copying only if it is whole pages."""
-    size = -(-nbytes // _PAGE) * _PAGE
-    memory = np.empty(size + _PAGE, np.uint8)
-    start = -memory.ctypes.data % _PAGE
+    size = -(-nbytes // PAGE) * PAGE
+    memory = np.empty(size + PAGE, np.uint8)
+    start = -memory.ctypes.data % PAGE
     return memory[start : start + size]
 
 

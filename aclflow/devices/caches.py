@@ -1,11 +1,43 @@
-"""Where aclflow keeps what it can make again."""
+"""Where aclflow keeps what it can make again. A folder that is damaged, full or read-only only costs time."""
 
 from __future__ import annotations
 
+import hashlib
+import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
+_CHECKSUM_BYTES = 32
+
 
 def cache_folder() -> Path:
     return platformdirs.user_cache_path("aclflow")
+
+
+def _path(subject: str, facts: object) -> Path:
+    return cache_folder() / subject / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def recall(subject: str, facts: object) -> bytes:
+    """What was remembered for these `facts`, or nothing."""
+    try:
+        stored = _path(subject, facts).read_bytes()
+    except OSError:
+        return b""
+    data = stored[_CHECKSUM_BYTES:]
+    return data if hashlib.sha256(data).digest() == stored[:_CHECKSUM_BYTES] else b""
+
+
+def remember(subject: str, facts: object, data: bytes) -> None:
+    """Other processes see all of `data` or none of it, and need no lock."""
+    path = _path(subject, facts)
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(hashlib.sha256(data).digest() + data)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -6,22 +6,28 @@ import logging
 import re
 import threading
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from ..graph.errors import DeviceError, GraphError, blame, brief, one_of
 from .backend import RANK_GLES_GPU, RANK_NUMPY, Backend
 from .cpu import NumpyBackend
+from .forking import in_each_child, left_to_parent, renewed
 from .survey import survey
 
 Driver: TypeAlias = tuple[Callable[[], list[tuple[str, int]]], Callable[[int, str, int], Backend]]
 
 _log = logging.getLogger("aclflow")
+_LAST_RANK = 1 << 10
 _ADVICE = {
     "cl": "install your GPU's OpenCL driver, or PoCL for the CPU (Debian and Ubuntu: apt install pocl-opencl-icd)",
     "gles": "install your GPU's EGL driver, or Mesa (Debian and Ubuntu: apt install libegl1 libgl1-mesa-dri)",
 }
 _LINKER_ADVICE = "PoCL links each kernel with ld: install binutils and the C library's development files"
+_FORKED = (
+    "drivers do not work after a fork, and this process was forked from one that had opened a device; "
+    "start it with multiprocessing's 'spawn' method, or use device='cpu'"
+)
 
 
 def load_driver(kind: str) -> Driver:
@@ -47,9 +53,10 @@ class Entry:
     backend: Backend | None = None
     initialized: bool = False
     reported: bool = False
+    touched: bool = False  # its driver has been loaded into this process
 
 
-_lock = threading.RLock()
+_lock = renewed(threading.RLock())
 _entries: dict[str, list[Entry]] = {}
 
 
@@ -70,6 +77,19 @@ def add_backend(backend: Backend) -> None:
 add_backend(NumpyBackend())
 
 
+def _disown_drivers() -> None:
+    """In a forked child. OpenCL and OpenGL ES can be one driver, so neither is used after the other."""
+    if any(entry.touched for entries in _entries.values() for entry in entries):
+        for kind in _ADVICE:
+            entries = _entries.get(kind) or [Entry(kind, "", _LAST_RANK)]
+            _entries[kind] = [
+                replace(each, problem=_FORKED, broken=each.touched, reported=False) for each in entries
+            ]
+
+
+in_each_child(_disown_drivers)
+
+
 def _kinds() -> list[str]:
     return list(dict.fromkeys([*_ADVICE, *_entries]))
 
@@ -85,13 +105,14 @@ def check_name(device: object) -> str:
 def _of_kind(kind: str, *, fresh: bool = False) -> list[Entry]:
     with _lock:
         if kind not in _entries:
-            _entries[kind] = []
+            found = []
             for index, (description, rank, problem) in enumerate(survey(kind, fresh=fresh)):
                 if problem is not None:
                     problem += f"; {_LINKER_ADVICE if re.search('link|ld', problem) else _ADVICE[kind]}"
                 broken = bool(problem and description)
-                _entries[kind].append(Entry(f"{kind}:{index}", description, rank, problem, broken))
-        return _entries[kind] or [Entry(kind, "", 1 << 10, f"no device was found; {_ADVICE[kind]}")]
+                found.append(Entry(f"{kind}:{index}", description, rank, problem, broken))
+            _entries[kind] = found
+        return _entries[kind] or [Entry(kind, "", _LAST_RANK, f"no device was found; {_ADVICE[kind]}")]
 
 
 def inventory(*, fresh: bool = False) -> list[Entry]:
@@ -108,10 +129,11 @@ def _open(entry: Entry) -> Backend:
     with _lock:
         if entry.problem is None and not entry.initialized:
             try:
-                kind, _, index = entry.name.partition(":")
-                entry.backend = entry.backend or load_driver(kind)[1](
-                    int(index), entry.description, entry.rank
-                )
+                if entry.backend is None:
+                    kind, _, index = entry.name.partition(":")
+                    entry.touched = True
+                    made = load_driver(kind)[1](int(index), entry.description, entry.rank)
+                    entry.backend = left_to_parent(made)
                 entry.backend.initialize()
                 entry.initialized = True
             except Exception as error:
@@ -130,7 +152,7 @@ def _first_working(entries: list[Entry]) -> Backend:
         passed = [other for other in entries if other.broken and not other.reported]
         if passed:
             reasons = "; ".join(f"{other.name}: {other.problem}" for other in passed)
-            _log.warning("aclflow is using %s, because of a broken driver. %s", backend.name, reasons)
+            _log.warning("aclflow is using %s, because a driver cannot be used. %s", backend.name, reasons)
         for other in passed:
             other.reported = True
         return backend

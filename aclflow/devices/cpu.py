@@ -10,9 +10,9 @@ import numpy as np
 
 from ..compiler.kernel import Step
 from ..compiler.render.bands import HostCall, render_numpy
+from ..graph.limits import MAX_BYTES
 from ..graph.records import Array
 from ..graph.routine import Target
-from ..graph.spec import MAX_BYTES
 from .backend import (
     RANK_NUMPY,
     Allocator,
@@ -36,7 +36,14 @@ class NumpyBackend(Backend):
     name = "cpu"
     description = f"NumPy {np.__version__}"
     rank = RANK_NUMPY
-    target = Target("numpy", "strips", os.cpu_count() or 1, max_buffers=1 << 16, max_buffer_bytes=MAX_BYTES)
+    target = Target(
+        "numpy",
+        "strips",
+        os.cpu_count() or 1,
+        max_buffers=1 << 16,
+        max_buffer_bytes=MAX_BYTES,
+        max_arguments=1 << 16,
+    )
 
     def initialize(self) -> None:
         self._allocator = _Allocator()

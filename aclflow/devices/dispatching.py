@@ -10,11 +10,22 @@ from typing import Generic, TypeVar
 
 from ..compiler.dialect import Dispatch
 from ..graph.expr import Expr
+from ..graph.limits import MAX_BYTES
 from ..graph.settings import Argument
-from .backend import Function
+from .backend import PAGE, Function
 
 Compiled = TypeVar("Compiled")
 _KEPT_PROGRAMS = 1024
+
+
+def usable_group(*limits: int) -> int:
+    """Kernels halve their groups, so they need a power of two."""
+    return 1 << min(limits).bit_length() - 1
+
+
+def usable_bytes(limit: int) -> int:
+    """Buffers are rounded up, at most to whole pages."""
+    return min(limit // PAGE * PAGE, MAX_BYTES)
 
 
 class ProgramCache(Generic[Compiled]):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,21 +13,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .caches import cache_folder
+from .caches import recall, remember
 
 _TIMEOUT_SECONDS = 120
-_DRIVER_VARIABLES = (
-    "OCL_",
-    "POCL_",
-    "PYOPENCL_",
-    "LD_",
-    "EGL_",
-    "__EGL",
-    "MESA_",
-    "LIBGL_",
-    "GALLIUM_",
-    "CUDA_",
+_DRIVER_VARIABLE = re.compile(
+    r"(OCL|POCL_|PYOPENCL_|RUSTICL_|LD_|EGL_|__EGL|MESA_|LIBGL_|GALLIUM_|CUDA_|NVIDIA_|ROCR_|GPU_)"
 )
+_BOOT = Path("/proc/sys/kernel/random/boot_id")
 _DRIVER_PLACES = ("/etc/ld.so.cache", "/etc/OpenCL/vendors", "/usr/share/glvnd/egl_vendor.d", "/dev/dri")
 
 
@@ -40,21 +32,17 @@ class Finding(NamedTuple):
 
 
 def survey(kind: str, *, fresh: bool = False) -> list[Finding]:
-    """The devices of a kind. A survey without failures is remembered until the system changes."""
-    path = cache_folder() / "devices" / f"{kind}-{_fingerprint()}.json"
-    if not fresh:
-        with suppress(OSError, ValueError, TypeError):
-            return [Finding(*fields) for fields in json.loads(path.read_bytes())]
+    """The devices of a kind. A survey without failures is remembered until the system changes or restarts."""
+    facts = kind, _system()
+    if not fresh and (known := recall("devices", facts)):
+        return [Finding(*fields) for fields in json.loads(known)]
     findings = _try_all(kind)
-    with suppress(OSError):  # a read-only home only costs time
-        path.unlink(missing_ok=True)
-        if not any(finding.problem and finding.description for finding in findings):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(findings))
+    failed = any(finding.problem and finding.description for finding in findings)
+    remember("devices", facts, b"" if failed else json.dumps(findings).encode())
     return findings
 
 
-def _fingerprint() -> str:
+def _system() -> list[object]:
     modules = [find_spec(name) for name in ("pyopencl", "moderngl")]
     folders = [Path(module.origin).parent for module in modules if module and module.origin]
     places: list[str | Path] = [
@@ -66,12 +54,14 @@ def _fingerprint() -> str:
     ]
     facts: list[object] = [
         sys.executable,
-        sorted(v for v in os.environ.items() if v[0].startswith(_DRIVER_VARIABLES)),
+        sorted(v for v in os.environ.items() if _DRIVER_VARIABLE.match(v[0])),
     ]
-    facts += [
-        (str(place), Path(place).stat().st_mtime_ns) for place in places if place and Path(place).exists()
-    ]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    for place in filter(None, places):
+        with suppress(OSError):
+            facts.append((str(place), Path(place).stat().st_mtime_ns))
+    with suppress(OSError):
+        facts.append(_BOOT.read_text())
+    return facts
 
 
 def _try_all(kind: str) -> list[Finding]:
@@ -97,13 +87,20 @@ def _trial(kind: str, first: int) -> tuple[list[Any], str]:
     command = [sys.executable, "-P", "-m", "aclflow.devices.trial", kind, str(first)]
     try:
         ended = subprocess.run(
-            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_SECONDS
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            start_new_session=True,  # so that a Ctrl-C is not taken for a crash
+            timeout=_TIMEOUT_SECONDS,
         )
         output = ended.stdout
         said = " ".join(ended.stderr.decode(errors="replace").strip().splitlines()[-2:])
         failure = f"its driver crashed ({said or f'exit status {ended.returncode}'})"
     except subprocess.TimeoutExpired as expired:
         output, failure = expired.stdout or b"", f"its driver hung for {_TIMEOUT_SECONDS} s"
+    except OSError as error:
+        output, failure = b"", f"no process could be started to try its driver ({error.strerror})"
     prefix = b"aclflow "  # drivers print too
     return [
         json.loads(line[len(prefix) :]) for line in output.splitlines() if line.startswith(prefix)

@@ -23,9 +23,12 @@ def _exercise(backend: Backend) -> None:
     result = inverse.dense()
     [step] = fuse([*image.planes, *inverse.planes], inverse.planes, backend.target)
     function = backend.configure(step)
+    allocator = backend.allocator()
     tensors = {storage: backend.create_tensor(storage.spec.nbytes) for storage in function.storages}
-    blocks = [backend.allocator().allocate_host(spec.nbytes) for _ in range(2)]
+    blocks = [allocator.allocate_host(spec.nbytes) for _ in range(2)]
     sent, received = (HostView(block.memory[: spec.nbytes], block) for block in blocks)
+    if allocator.shares_memory:  # as in a run, which relies on the device seeing the host's writes
+        tensors |= {source: allocator.share(sent), result: allocator.share(received)}
     sent.memory[:], received.memory[:] = np.arange(spec.nbytes), 0
     context = backend.setup_context(1)
     job = Job([(sent, tensors[source])], [function.instantiate()], tensors, {}, [(received, tensors[result])])

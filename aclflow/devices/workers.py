@@ -36,10 +36,11 @@ class Workers:
         if self._closed:
             future.cancel()
             return future
-        self._calls.put((future, function, *args))
         if len(self._threads) < self._count:
-            self._threads.append(threading.Thread(target=self._serve, name=self._name, daemon=True))
-            self._threads[-1].start()
+            thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        self._calls.put((future, function, *args))
         return future
 
     def _serve(self) -> None:

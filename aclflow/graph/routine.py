@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from .errors import GraphError
 from .expr import Expr, Operand, uniform
 from .records import DType
 from .spec import Spec
 from .tensor import Storage, Tensor, View, serials, stored
+
+MAX_GROUPS = 65_535  # along each axis of a launch: the least that OpenGL ES allows, and the most on many GPUs
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Target:
     max_buffers: int = 4
     max_buffer_bytes: int = 1 << 27
     item_operations: int = 1500  # unrolled in one work-item, before registers run out or compiling drags
+    max_arguments: int = 128  # 32-bit words for one launch, of which a scalar takes one
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class Routine:
     numpy: Callable[..., object] | None
     launches: Callable[[Target], Sequence[Launch]] | None
     serial: int = field(default_factory=serials.__next__)
+    rendered: dict[Target, Any] = field(default_factory=dict, init=False, repr=False)
 
 
 def routine(
@@ -87,6 +91,11 @@ def routine(
     for storage in results.values():
         storage.origin = step
     return [stored(storage) for storage in results.values()]
+
+
+def buffer_words(target: Target) -> int:
+    """A buffer's share of `max_arguments`: its address and its offset."""
+    return 3 if target.language == "opencl" else 0
 
 
 def lone_group(target: Target) -> tuple[int]:

@@ -13,8 +13,7 @@ import numpy.typing as npt
 from .bounds import Bounds, type_bounds
 from .errors import GraphError
 from .formats import FORMATS, Coding
-from .limits import MAX_BYTES as MAX_BYTES
-from .limits import MAX_PIXELS, MAX_SIDE, check_pixels, check_size
+from .limits import MAX_BYTES, MAX_PIXELS, MAX_SIDE, check_pixels, check_size
 from .records import DType, packed_words, type_name
 
 MAX_CHANNELS = 4

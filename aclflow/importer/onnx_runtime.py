@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from ..devices.forking import left_to_parent, renewed
 from ..graph.errors import DeviceError, Error, GraphError
 from ..graph.network import Symbol
 from ..graph.operations import Fallback
@@ -36,8 +37,8 @@ class OnnxRuntime:
     ) -> None:
         self._proto, self._inputs, self._stacked = proto, inputs, stacked
         self._fixed = {name: each.value for name, each in fixed.items()}
-        self._sessions: dict[int, Any] = {}
-        self._lock = threading.Lock()
+        self._sessions: dict[tuple[int, int], Any] = {}  # by threads and process: a fork copies no threads
+        self._lock = renewed(threading.Lock())
 
     def fallback(self, missing: Sequence[str]) -> Fallback:
         return Fallback("ONNX Runtime", self._start, self._stop, min(_cores(), _MOST_WORKERS), missing)
@@ -54,16 +55,16 @@ class OnnxRuntime:
 
     def _stop(self) -> None:
         with self._lock:
-            self._sessions = {threads: each for threads, each in self._sessions.items() if threads == 1}
+            self._sessions = {key: each for key, each in self._sessions.items() if key[0] == 1}
 
     def _start(self, callers: int) -> Callable[..., Sequence[Array]]:
         # Frames side by side use the cores better than threads within a frame, which wait at every layer.
         # The callers share the session's threads, and it counts one of them among its own.
         threads = max(1, _cores() - callers + 1)
         with self._lock:
-            if threads not in self._sessions:
-                self._sessions[threads] = self._session(threads)
-        session = self._sessions[threads]
+            if (key := (threads, os.getpid())) not in self._sessions:
+                self._sessions[key] = left_to_parent(self._session(threads))
+            session = self._sessions[key]
 
         def run(*values: object) -> Sequence[Array]:
             feed: dict[str, Any] = dict(self._fixed)

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from ..compiler.dialect import kernel_source
 from ..graph.network import Placed
-from ..graph.routine import Launch, Target
+from ..graph.routine import MAX_GROUPS, Launch, Target
 from .weighted_sum import Ending
 
-_MAX_GROUPS = 65_535
 _QUAD_BYTES = 16
 _LANES, _STRIP_ROWS, _STRIP_STAGE = 16, 192, 128
 _USUAL_CORES = 32  # OpenGL ES does not tell
@@ -130,7 +129,7 @@ def gemm_launch(
         shape["SHARED_QUADS"] = tile.shared_quads
     row_tiles, column_tiles = math.ceil(whole.rows / rows), math.ceil(whole.columns / columns)
     count = whole.matrices * row_tiles * column_tiles
-    lines = math.ceil(count / _MAX_GROUPS)
+    lines = math.ceil(count / MAX_GROUPS)
     frames = whole.matrices * whole.columns // (each.matrices * each.columns)
     counts = {
         "batches": each.matrices,

@@ -121,8 +121,8 @@ def harris_corners(
     `strength` is the response `det - k * trace**2` of Sobel gradients of `gradient_size` (3, 5 or 7), summed
     over `block_size` by `block_size` pixels. A corner is a local maximum above `quality` times the image's
     greatest response, with no stronger corner nearer than `min_distance`. Past `capacity`, the strongest
-    are kept. llvmpipe, the software OpenGL driver, cuts long loops short: at 1080p it leaves corners too
-    near each other if `min_distance` is well over 100, or in a frame-wide pattern of equals under 16 pixels apart.
+    are kept. llvmpipe, the software OpenGL driver, cannot run long loops: at 1080p, a `min_distance` well over
+    100 or a frame-wide pattern of equals under 16 pixels apart is a `DeviceError` there.
 
     Accuracy: the corners of `cv2.goodFeaturesToTrack` with `useHarrisDetector`, which lists them strongest
     first, except where rounding decides between responses; these agree within 1e-5 of the greatest.

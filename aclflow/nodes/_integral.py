@@ -7,7 +7,7 @@ import numpy as np
 from ..compiler.dialect import kernel_source
 from ..graph.expr import FLOAT, INT, UINT
 from ..graph.records import Array, DType
-from ..graph.routine import Launch, Target, routine
+from ..graph.routine import MAX_GROUPS, Launch, Target, routine
 from ..graph.spec import Spec, plain_spec
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor
@@ -18,7 +18,6 @@ _SUM_TYPES = {"u": UINT, "i": INT, "f": FLOAT}
 _GPU_BANDS = 64
 _LEAST_STRIP = 1 << 17  # fewer elements are not worth waking another core
 _GROUP = 64
-_MOST_GROUPS = (1 << 16) - 1
 
 
 def _integrate(pixels: Array, sums: Array) -> None:
@@ -43,7 +42,7 @@ def _launches(spec: Spec, result: DType, target: Target) -> list[Launch]:
     # No band needs the sums of the last one.
     if strips:
         return [launch("sum_bands", 1, bands - 1)] * (bands > 1) + [launch("scan_bands", 1, bands)]
-    layers = -(-height // _MOST_GROUPS)
+    layers = -(-height // MAX_GROUPS)
     return [launch("sum_band_columns", pitch, bands - 1)] * (bands > 1) + [
         launch("scan_columns", pitch, bands),
         launch("scan_rows", _GROUP * spec.channels, -(-height // layers), layers),

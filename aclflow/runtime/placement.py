@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import timeit
 from collections.abc import Iterator, Mapping
@@ -16,7 +15,7 @@ from ..compiler import registry
 from ..compiler.stages import Stage, imports
 from ..devices import catalog
 from ..devices.backend import Backend
-from ..devices.caches import cache_folder
+from ..devices.caches import recall, remember
 from ..devices.stopwatch import Stopwatch
 from ..devices.tuning.tuner import Tuner
 from ..graph.errors import DeviceError
@@ -58,17 +57,15 @@ def cheapest(
         return segments
     if not first.backend.is_gpu and not _is_small(first):
         return segments
-    path = cache_folder() / "placement" / f"{_fingerprint(stage, specs, first.backend)}.json"
-    with suppress(OSError, ValueError, TypeError, DeviceError):
-        name, reason = json.loads(path.read_bytes())
+    facts = _facts(stage, specs, first.backend)
+    with suppress(ValueError, DeviceError):
+        name, reason = json.loads(recall("placement", facts))
         if name == first.backend.name:
             return segments
         if (segment := plan_whole(stage, catalog.resolve(name), specs, tuner)) is not None:
             return [replace(segment, moved={stage.nodes[0]: reason})]
     best, reason = _measure(stage, specs, first, tuner)
-    with suppress(OSError):  # a read-only home only costs time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps([best.backend.name, reason]))
+    remember("placement", facts, json.dumps([best.backend.name, reason]).encode())
     return segments if best is first else [replace(best, moved={stage.nodes[0]: reason})]
 
 
@@ -116,10 +113,9 @@ def _copy_seconds(nbytes: int) -> float:
     return min(timeit.repeat(lambda: np.copyto(target, source), number=1, repeat=3))
 
 
-def _fingerprint(stage: Stage, specs: Mapping[Port, Spec], backend: Backend) -> str:
+def _facts(stage: Stage, specs: Mapping[Port, Spec], backend: Backend) -> object:
     nodes = [
         (node.name, [value for value in node.options.values() if isinstance(value, Number | str)])
         for node in stage.nodes
     ]
-    facts = nodes, list(specs.values()), len(stage.exports), backend.name, backend.description
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    return nodes, list(specs.values()), len(stage.exports), backend.name, backend.description

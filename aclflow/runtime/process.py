@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import atexit
-import ctypes
-import os
 from weakref import WeakSet
 
+from ..devices.forking import in_each_child, never_free
 from .engine import Engine
 
 open_engines: WeakSet[Engine] = WeakSet()
@@ -23,11 +22,9 @@ def _finish_files() -> None:
 def _disown() -> None:
     for engine in list(open_engines):
         engine.disown()
-        # It is never freed, since a writer's finalizer would write into the parent's file.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+        never_free(engine)  # a writer's finalizer would write into the parent's file
     open_engines.clear()
 
 
 atexit.register(_finish_files)  # once: Python's list of these never shrinks
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown)
+in_each_child(_disown)

@@ -13,13 +13,12 @@ import numpy.typing as npt
 from ...graph.expr import Operand
 from ...graph.network import Application, Placed, Shape, Symbol, Work
 from ...graph.records import Array, DType
-from ...graph.routine import Launch, Routine, Target
+from ...graph.routine import MAX_GROUPS, Launch, Routine, Target
 from ...graph.spec import Spec, plain_spec
 from ...graph.tensor import Storage, View
 from ..choices import Chooser, Tunable
 
 T = TypeVar("T")
-_MAX_GROUPS = 65_535
 _ROW_BYTES = 16  # every frame of a tensor starts on this, so that kernels may load vectors
 Locate = Callable[[Symbol], tuple[Storage, Placed]]
 
@@ -37,7 +36,7 @@ def each_element(
     size = work.outputs[0].symbol.size if size is None else size
     group = work.choose("group", [min(each, work.target.max_group) for each in (256, 128, 64)])
     groups = max(1, -(-size // group))
-    rows = -(-groups // _MAX_GROUPS)
+    rows = -(-groups // MAX_GROUPS)
     return Launch(
         "#define element ((group_y * groups_x + group_x) * GROUP_X + local_x)\n" + source,
         entry,

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ...graph.arithmetic import clamp, wrap_around
 from ...graph.expr import ALONG_X, ALONG_Y, INT, UINT, Expr, X, Y, binary, convert, make, uniform, walk, where
-from ...graph.routine import Launch, Target
+from ...graph.routine import MAX_GROUPS, Launch, Target
 from ...graph.tensor import Plane
 from ..choices import Chooser
 from ..dialect import type_text
@@ -25,7 +25,6 @@ from .scalar_code import Signature, Statements, row_start
 _FEWEST_PIXELS = 1 << 18  # smaller images need more work-items than blocks would give
 _LOOKUP_SIZE = 1 << 16
 _GROUPS = (32, 4), (16, 4), (32, 8), (64, 2), (16, 8), (32, 2), (8, 8), (128, 1), (64, 4), (32, 1), (16, 16)
-_MAX_GROUPS = 65_535
 
 
 class Block(NamedTuple):
@@ -78,12 +77,12 @@ def render_blocks(kernel: Kernel, target: Target, block: Block, choose: Chooser)
         return None
     depth, height, width = kernel.domain
     grid = width // block.columns, height // block.rows, depth
-    others = [
+    fitting = [
         (x, y)
         for x, y in _GROUPS
-        if x * y <= target.max_group and max(grid[0] / x, grid[1] / y) <= _MAX_GROUPS
+        if x * y <= target.max_group and max(grid[0] / x, grid[1] / y) <= MAX_GROUPS
     ]
-    group = choose("group", [_GROUPS[0], *others])
+    group = choose("group", fitting or _GROUPS[:1])
     return Launch(source, "fused", grid, group, scalars=writer.signature.scalars), writer.signature.buffers
 
 

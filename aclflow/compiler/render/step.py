@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -12,12 +13,12 @@ import numpy as np
 from ...graph.arithmetic import HALF
 from ...graph.expr import wrap
 from ...graph.records import HEADER_WORDS, DType
-from ...graph.routine import Launch, Routine, Target, as_scalar
+from ...graph.routine import MAX_GROUPS, Launch, Routine, Target, as_scalar, buffer_words
 from ...graph.spec import Spec
 from ...graph.tensor import Storage
 from ..choices import Chooser, Tunable
 from ..dialect import Buffer, Dispatch, has_type, translate, type_text
-from ..kernel import Kernel, Scheduled, Step, storage_of
+from ..kernel import Kernel, Scheduled, Step
 from ..strips.schedule import render_strips
 from .blocks import block_shapes, render_blocks
 from .scalar_code import literal
@@ -31,24 +32,47 @@ def obstacle(step: Step, target: Target) -> str | None:
     if isinstance(step, Routine):
         if (step.numpy if target.language == "numpy" else step.launches) is None:
             return f"{step.name} has no {target.language} implementation"
-        views = [*step.inputs.values(), *step.outputs.values()]
-        storages, dtypes = {view.storage for view in views}, {_element(view.spec) for view in views}
+        dtypes = {_element(view.spec) for view in (*step.inputs.values(), *step.outputs.values())}
     else:
-        planes = [*step.loaded, *step.outputs]
-        storages = {storage_of(plane) for plane in planes}
-        dtypes = {expr.dtype for expr in step.exprs} | {plane.element for plane in planes}
+        dtypes = {expr.dtype for expr in step.exprs} | {
+            plane.element for plane in (*step.loaded, *step.outputs)
+        }
     if target.language == "numpy":
         return None
     if wide := sorted(str(dtype) for dtype in dtypes if not has_type(dtype)):
         return f"it has no {' or '.join(wide)}; cast to a 32-bit type"
-    if (largest := max(storage.spec.nbytes for storage in storages)) > target.max_buffer_bytes:
+    try:
+        dispatches = render(step, target)
+    except Exception:  # the step itself is at fault, and configuring it will say so
+        return None
+    return next(filter(None, (_excess(dispatch, target) for dispatch in dispatches)), None)
+
+
+def _excess(dispatch: Dispatch, target: Target) -> str | None:
+    buffers = len(dispatch.storages)
+    if (
+        largest := max((each.spec.nbytes for each in dispatch.storages), default=0)
+    ) > target.max_buffer_bytes:
         return f"a buffer of {largest:,} bytes is over its limit of {target.max_buffer_bytes:,}"
-    if len(storages) > target.max_buffers:
-        return f"one kernel needs {len(storages)} buffers and it allows {target.max_buffers}"
+    needs = {
+        "buffers": (buffers, target.max_buffers),
+        "words of arguments": (len(dispatch.scalars) + buffer_words(target) * buffers, target.max_arguments),
+        "items in a group": (math.prod(dispatch.group), target.max_group),
+        "groups along an axis": (max(dispatch.groups), MAX_GROUPS if target.language == "glsl" else math.inf),
+    }
+    for what, (needed, allowed) in needs.items():
+        if needed > allowed:
+            return f"one kernel needs {needed:,} {what} and it allows {allowed:,}"
     return None
 
 
 def render(step: Step, target: Target) -> list[Dispatch]:
+    if target not in step.rendered:
+        step.rendered[target] = _render(step, target)
+    return list(step.rendered[target])
+
+
+def _render(step: Step, target: Target) -> list[Dispatch]:
     if not isinstance(step, Routine):
         launch, buffers = step.tuned or _scheduled(step, target, Chooser())
         return [_dispatch(launch, buffers, target)]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ...graph.arithmetic import minimum
 from ...graph.borders import inside
 from ...graph.expr import Expr, X, Y, make, rewrite, uniform
-from ...graph.routine import Launch, Target
+from ...graph.routine import MAX_GROUPS, Launch, Target
 from ...graph.tensor import Plane
 from ..choices import Chooser
 from ..dialect import type_text
@@ -20,7 +20,6 @@ from .scalar_code import Signature, Statements, element_index
 
 _RUN = 4
 _GROUPS = 128, 256, 64, 32
-_MAX_GROUPS = 65_535
 _TILES = ((32, 64), (16, 64), (8, 64), SMALLEST_TILE)
 _OTHER_TILES = (
     (16, 64),
@@ -77,7 +76,7 @@ def _tiles(kernel: Kernel, target: Target) -> list[tuple[int, int]]:
         for rows, columns in (_OTHER_TILES if kernel.levels else _PLAIN_TILES)
         if shared_bytes((rows, columns)) <= target.shared_bytes
         and columns // _RUN <= target.max_group
-        and max(height / rows, width / columns) <= _MAX_GROUPS
+        and max(height / rows, width / columns) <= MAX_GROUPS
     ]
     return [default, *others]
 

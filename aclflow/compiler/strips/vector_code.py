@@ -22,7 +22,7 @@ from .vector_shuffles import interleaved_stores, read_pattern
 from .vector_text import AS_WRITTEN, BYTE, CACHE_LINE, SIGNED, SLICE, Vector, VectorText, vector_type
 from .vector_windows import least_of_each, picked
 
-_BUILTINS = {name: f"__builtin_{name}f" for name in ("sqrt", "floor", "ceil", "rint")}
+_BUILTINS = {name: f"native({name})" for name in ("sqrt", "floor", "ceil", "rint")}
 _WORTH_KEEPING = 3  # operations that cost more than reading their result
 _READS = ("load", "gather", "pick")
 
@@ -70,7 +70,7 @@ class RowLoop(VectorText):
         size = plane.channels * plane.element.itemsize * self.lanes
         step = self.scalars(uniform(-(-size * plane.domain.width // self._width)))
         place = f"(__global const uchar*){self.row(plane, row_start(plane, y))} + (long)turn * {step}"
-        self.body += [f"__builtin_prefetch({place} + {skip});" for skip in range(0, size, CACHE_LINE)]
+        self.body += [f"fetch_ahead({place} + {skip});" for skip in range(0, size, CACHE_LINE)]
 
     def _place(self, expr: Expr, line: str) -> None:
         (self.body if expr.varies & ALONG_X else self.before).append(line)

@@ -4,37 +4,24 @@ from __future__ import annotations
 
 import ctypes
 import re
-from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import moderngl
-import numpy as np
 
 from ...compiler.kernel import Step
 from ...compiler.memory import Affinity, MemoryManager
 from ...compiler.render.step import render
 from ...graph.errors import DeviceError
 from ...graph.routine import Target
-from ...graph.spec import MAX_BYTES
-from ..backend import (
-    DISCRETE_OPERATIONS,
-    RANK_EMULATED,
-    RANK_GLES_GPU,
-    Allocator,
-    Backend,
-    Completion,
-    Context,
-    Function,
-    HostBlock,
-    Job,
-    TracedJob,
-)
-from ..dispatching import Dispatches, ProgramCache, scalar_bytes
-from ..tracing import pieces
+from ..backend import DISCRETE_OPERATIONS, RANK_EMULATED, RANK_GLES_GPU, Allocator, Backend, Context, Function
+from ..dispatching import Dispatches, ProgramCache, usable_bytes, usable_group
 from . import gl as constants
+from .contexts import Commands, Program, TracedCommands
 from .egl import Egl
 from .gl import Gl
+from .llvmpipe import LoopWatch
+from .memory import MappedMemory, PlainMemory, Range, whole_words
 from .thread import GlThread
 from .tracing import EXTENSION, Fences, TimerQueries
 
@@ -49,10 +36,7 @@ def _open(egl: Egl, display: ctypes.c_void_p) -> Any:
     context = moderngl.get_context()
     context.gc_mode = None
     info = context.info  # these ask desktop-only questions too, which leave errors behind
-    extensions = context.extensions
-    while context.error != "GL_NO_ERROR":
-        pass
-    return context, info["GL_RENDERER"], extensions
+    return context, info["GL_RENDERER"], context.extensions
 
 
 def list_devices() -> list[tuple[str, int]]:
@@ -73,31 +57,6 @@ def list_devices() -> list[tuple[str, int]]:
     return devices
 
 
-@dataclass(eq=False)
-class _Buffer:
-    """A buffer, which is deleted when this dies."""
-
-    glo: int
-
-
-@dataclass(eq=False)
-class _Program:
-    """A compiler drops uniforms that turn out unused, and setting them is then an error."""
-
-    glo: int
-    has_scalars: bool
-
-
-class _Range(NamedTuple):
-    buffer: _Buffer
-    offset: int
-    nbytes: int
-
-
-def _whole_words(nbytes: int) -> int:
-    return -(-nbytes // 4) * 4
-
-
 class GlesBackend(Backend):
     """A tensor is a range of a buffer. `shares_memory` overrides what the renderer's name suggests."""
 
@@ -113,25 +72,37 @@ class GlesBackend(Backend):
         self._gl = Gl(egl, emulated=bool(_EMULATED.search(self.description)))
         self._thread = GlThread(self._gl, self.name)
         self._thread.call(self._open, egl)
-        self._allocator = _Allocator(self, self._shares_memory)
+        self._watch = None
+        if "llvmpipe" in self.description:
+            self.target = replace(self.target, max_buffers=self.target.max_buffers - 1)
+            self._watch = LoopWatch(self._gl, self._memory, binding=self.target.max_buffers)
+            self._thread.call(self._watch.start)
         self._programs = ProgramCache(self._build)
 
     def _open(self, egl: Egl) -> None:
-        self._context, _, extensions = _open(egl, egl.displays()[self._index])
-        if "GL_EXT_buffer_storage" not in extensions:
-            raise DeviceError("its driver lacks GL_EXT_buffer_storage; install a newer one")
+        context, _, extensions = _open(egl, egl.displays()[self._index])
+        gl, limit = self._gl, self._gl.limit
+        gl.take_up(extensions)
+        self._memory = (
+            MappedMemory(gl, self._thread, context, self._shares_memory)
+            if constants.BUFFER_STORAGE in extensions
+            else PlainMemory(gl, self._thread, context)
+        )
         self._has_timer = EXTENSION in extensions
-        self.driver = self._context.info["GL_VERSION"]
-        limit = self._gl.limit
+        self.driver = context.info["GL_VERSION"]
         self._alignment = max(256, limit(constants.OFFSET_ALIGNMENT))
+        sides = (gl.limit_along(constants.MAX_GROUP_SIZE, axis) for axis in (0, 1))
         self.target = Target(
             "glsl",
-            max_group=min(limit(constants.MAX_INVOCATIONS), 1024),
+            max_group=usable_group(1024, limit(constants.MAX_INVOCATIONS), *sides),
             shared_bytes=min(limit(constants.MAX_SHARED_SIZE), 32768),
             max_buffers=min(limit(constants.MAX_STORAGE_BLOCKS), limit(constants.MAX_STORAGE_BINDINGS)),
-            max_buffer_bytes=min(limit(constants.MAX_BLOCK_SIZE), MAX_BYTES),
+            max_buffer_bytes=usable_bytes(limit(constants.MAX_BLOCK_SIZE)),
             item_operations=self._item_operations(),
+            # Some drivers give each element of an array a whole vector.
+            max_arguments=min(limit(constants.MAX_UNIFORM_COMPONENTS) // 4, 1024),
         )
+        gl.check("asking for its limits")
 
     def _item_operations(self) -> int:
         if _EMULATED.search(self.description):
@@ -139,38 +110,21 @@ class GlesBackend(Backend):
         return Target.item_operations if _INTEGRATED.search(self.description) else DISCRETE_OPERATIONS
 
     def setup_context(self, slots: int) -> Context:
-        return _Context(self._gl, self._thread)
+        return Commands(self._gl, self._thread, self._memory, self._watch)
 
     def setup_tracing(self, slots: int) -> Context:
         queries = self._thread.call(TimerQueries, self._gl, self._egl) if self._has_timer else None
-        return _TracedContext(
-            self._gl, self._thread, queries if queries and queries.bits else Fences(self._gl)
-        )
+        timer = queries if queries and queries.bits else Fences(self._gl)
+        return TracedCommands(self._gl, self._thread, self._memory, self._watch).timed_by(timer)
 
     def allocator(self) -> Allocator:
-        return self._allocator
+        return self._memory
 
-    def create_tensor(self, nbytes: int) -> _Range:
-        return self._thread.call(self._create_buffer, _whole_words(nbytes), 0)
+    def create_tensor(self, nbytes: int) -> Range:
+        return self._thread.call(self._memory.create, whole_words(nbytes))
 
-    def _create_buffer(self, nbytes: int, flags: int) -> _Range:
-        # moderngl owns the name; the storage is replaced by an immutable one, which it cannot make.
-        owned = self._context.buffer(reserve=4)
-        buffer = _Buffer(owned.glo)
-        self._thread.on_death(buffer, owned.release)
-        self._gl.bind_buffer(constants.COPY_WRITE_BUFFER, buffer.glo)
-        self._gl.buffer_storage(constants.COPY_WRITE_BUFFER, nbytes, None, flags)
-        self._gl.check(f"allocating {nbytes:,} bytes")
-        return _Range(buffer, 0, nbytes)
-
-    def _create_mapped(self, nbytes: int) -> HostBlock:
-        tensor = self._create_buffer(nbytes, constants.MAP_FOR_GOOD | constants.CLIENT_STORAGE)
-        address = self._gl.map_range(constants.COPY_WRITE_BUFFER, 0, nbytes, constants.MAP_FOR_GOOD)
-        self._gl.check(f"mapping {nbytes:,} bytes")
-        return HostBlock(np.asarray(_Mapping(tensor, address)), self._allocator, tensor)
-
-    def create_subtensor(self, parent: _Range, offset: int, nbytes: int) -> _Range:
-        return _Range(parent.buffer, parent.offset + offset, _whole_words(nbytes))
+    def create_subtensor(self, parent: Range, offset: int, nbytes: int) -> Range:
+        return Range(parent.buffer, parent.offset + offset, whole_words(nbytes))
 
     def create_memory_manager(self, affinity: Affinity) -> MemoryManager:
         return MemoryManager(affinity, self._alignment, self.target.max_buffer_bytes)
@@ -178,93 +132,8 @@ class GlesBackend(Backend):
     def configure(self, step: Step) -> Function:
         return Dispatches(render(step, self.target), self._programs)
 
-    def _build(self, source: str) -> _Program:
-        glo = self._thread.call(self._gl.compile, source)
-        program = _Program(glo, self._thread.call(self._gl.uniform_location, glo, b"scalars") >= 0)
+    def _build(self, source: str) -> Program:
+        glo = self._thread.call(self._gl.compile, self._watch.watched(source) if self._watch else source)
+        program = Program(glo, self._thread.call(self._gl.uniform_location, glo, b"scalars") >= 0)
         self._thread.on_death(program, self._gl.delete_program, program.glo)
         return program
-
-
-class _Mapping:
-    """The base of a mapped buffer's array, which keeps the buffer alive."""
-
-    def __init__(self, tensor: _Range, address: int) -> None:
-        self._tensor = tensor
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": (tensor.nbytes,),
-            "typestr": "|u1",
-            "data": (address, False),
-        }
-
-
-class _Allocator(Allocator):
-    def __init__(self, backend: GlesBackend, shares_memory: bool) -> None:
-        self._backend, self.shares_memory = backend, shares_memory
-
-    def allocate_host(self, nbytes: int) -> HostBlock:
-        return self._backend._thread.call(self._backend._create_mapped, _whole_words(nbytes))
-
-
-class _Context(Context):
-    """All slots share the context's one stream of commands, which orders them as they were submitted."""
-
-    def __init__(self, gl: Gl, thread: GlThread) -> None:
-        self._gl, self._thread = gl, thread
-        self._closed = False
-
-    def submit(self, slot: int, job: Job) -> Completion:
-        return self._thread.fenced(self._issue, job)
-
-    def close(self) -> None:
-        self._closed = True
-        self.submit(0, Job((), (), {}, {}, ())).result()
-
-    def _issue(self, job: Job) -> None:
-        if self._closed:
-            return
-        gl = self._gl
-        for view, tensor in job.uploads:
-            assert view.block is not None
-            self._copy(view.block.handle, view.offset, tensor, 0, len(view.memory))
-        for function in job.functions:
-            for dispatch, program in function.compiled:
-                gl.use_program(program.glo)
-                for binding, storage in enumerate(dispatch.storages):
-                    buffer, offset, nbytes = job.tensors[storage]
-                    gl.bind_range(constants.STORAGE_BUFFER, binding, buffer.glo, offset, nbytes)
-                if dispatch.scalars and program.has_scalars:
-                    values = b"".join([scalar_bytes(scalar, job.arguments) for scalar in dispatch.scalars])
-                    gl.uniforms(0, len(dispatch.scalars), values)
-                gl.dispatch(*dispatch.groups)
-                gl.barrier(constants.BUFFER_BARRIERS)
-        for view, tensor in job.downloads:
-            assert view.block is not None
-            self._copy(tensor, 0, view.block.handle, view.offset, len(view.memory))
-
-    def _copy(self, source: _Range, start: int, target: _Range, place: int, nbytes: int) -> None:
-        if source.buffer is not target.buffer:
-            read, write = constants.COPY_READ_BUFFER, constants.COPY_WRITE_BUFFER
-            self._gl.bind_buffer(read, source.buffer.glo)
-            self._gl.bind_buffer(write, target.buffer.glo)
-            self._gl.copy(read, write, source.offset + start, target.offset + place, nbytes)
-
-
-class _TracedContext(_Context):
-    def __init__(self, gl: Gl, thread: GlThread, timer: TimerQueries | Fences) -> None:
-        super().__init__(gl, thread)
-        self._timer, self.clock = timer, timer.name
-
-    def close(self) -> None:
-        super().close()
-        self._thread.call(self._timer.collect)
-
-    def _issue(self, job: Job) -> None:
-        if isinstance(job, TracedJob) and not self._closed:
-            every = pieces(job, lambda function: [SimpleNamespace(compiled=[c]) for c in function.compiled])
-            self._timer.measure([each for each in every if not _is_in_place(each.job)], super()._issue)
-
-
-def _is_in_place(job: Job) -> bool:
-    moves = (*job.uploads, *job.downloads)
-    return any(view.block and view.block.handle.buffer is tensor.buffer for view, tensor in moves)

@@ -10,6 +10,8 @@ from ...graph.errors import DeviceError
 
 _NONE, _SURFACE_TYPE, _RENDERABLE_TYPE, _OPENGL_ES3_BIT = 0x3038, 0x3033, 0x3040, 0x40
 _OPENGL_ES_API, _MAJOR_VERSION, _MINOR_VERSION, _PLATFORM_DEVICE = 0x30A0, 0x3098, 0x30FB, 0x313F
+_EXTENSIONS, _PLATFORM_SURFACELESS, _PBUFFER_BIT, _HEIGHT, _WIDTH = 0x3055, 0x31DD, 0x1, 0x3056, 0x3057
+_RESET_NOTIFICATION, _LOSE_CONTEXT_ON_RESET = 0x3138, 0x31BF
 _MAX_DEVICES = 32
 
 
@@ -23,6 +25,8 @@ class Egl:
     def __init__(self) -> None:
         self._library = ctypes.CDLL("libEGL.so.1")
         self._library.eglGetProcAddress.restype = c_void_p
+        self._library.eglQueryString.restype = c_char_p
+        self._library.eglCreatePbufferSurface.restype = c_void_p
         self._library.eglGetDisplay.restype = self._library.eglCreateContext.restype = c_void_p
 
     def load_opengl_function(self, name: str) -> int:
@@ -34,31 +38,51 @@ class Egl:
     def __exit__(self, *_: object) -> None:
         return None
 
+    def _extensions(self, display: c_void_p | None) -> set[str]:
+        """A function's address proves nothing: EGL may give one for any name."""
+        return set((self._library.eglQueryString(display, _EXTENSIONS) or b"").decode().split())
+
     def displays(self) -> list[c_void_p]:
-        """One for each device, or the default display where the driver cannot list devices."""
-        query, display_of = map(self.load_opengl_function, ("eglQueryDevicesEXT", "eglGetPlatformDisplayEXT"))
+        """One for each device. Where the driver cannot list them, the one that needs no screen, or the default."""
+        offered = self._extensions(None)
+        display_of = ctypes.CFUNCTYPE(c_void_p, c_uint, c_void_p, c_void_p)(
+            self.load_opengl_function("eglGetPlatformDisplayEXT")
+        )
         devices, count = (c_void_p * _MAX_DEVICES)(), c_int(0)
-        if query and display_of:
+        if (
+            offered & {"EGL_EXT_device_base", "EGL_EXT_device_enumeration"}
+            and "EGL_EXT_platform_device" in offered
+        ):
+            query = self.load_opengl_function("eglQueryDevicesEXT")
             ctypes.CFUNCTYPE(c_uint, c_int, c_void_p, c_void_p)(query)(
                 _MAX_DEVICES, devices, ctypes.byref(count)
             )
-        if count.value == 0:
-            return [c_void_p(display)] if (display := self._library.eglGetDisplay(None)) else []
-        get = ctypes.CFUNCTYPE(c_void_p, c_uint, c_void_p, c_void_p)(display_of)
-        return [c_void_p(get(_PLATFORM_DEVICE, device, None)) for device in devices[: count.value]]
+        if count.value:
+            return [c_void_p(display_of(_PLATFORM_DEVICE, device, None)) for device in devices[: count.value]]
+        if "EGL_MESA_platform_surfaceless" in offered:
+            return [c_void_p(display_of(_PLATFORM_SURFACELESS, None, None))]
+        return [c_void_p(display)] if (display := self._library.eglGetDisplay(None)) else []
 
     def make_current(self, display: c_void_p) -> None:
         """Give this thread an ES 3.1 context, for the rest of the process."""
         egl, config, count = self._library, c_void_p(), c_int(0)
         self._check("eglInitialize", egl.eglInitialize(display, None, None))
         self._check("eglBindAPI", egl.eglBindAPI(_OPENGL_ES_API))
-        wanted = _attributes(_SURFACE_TYPE, 0, _RENDERABLE_TYPE, _OPENGL_ES3_BIT)
+        offered = self._extensions(display)
+        needs_surface = "EGL_KHR_surfaceless_context" not in offered
+        wanted = _attributes(_SURFACE_TYPE, _PBUFFER_BIT * needs_surface, _RENDERABLE_TYPE, _OPENGL_ES3_BIT)
         egl.eglChooseConfig(display, wanted, ctypes.byref(config), 1, ctypes.byref(count))
-        context = egl.eglCreateContext(
-            display, config, None, _attributes(_MAJOR_VERSION, 3, _MINOR_VERSION, 1)
-        )
+        version, context, surface = (_MAJOR_VERSION, 3, _MINOR_VERSION, 1), None, c_void_p()
+        if "EGL_EXT_create_context_robustness" in offered:  # otherwise a reset of the GPU goes unreported
+            watchful = _attributes(*version, _RESET_NOTIFICATION, _LOSE_CONTEXT_ON_RESET)
+            context = egl.eglCreateContext(display, config, None, watchful)
+        context = context or egl.eglCreateContext(display, config, None, _attributes(*version))
         self._check("eglCreateContext", context)
-        self._check("eglMakeCurrent", egl.eglMakeCurrent(display, None, None, c_void_p(context)))
+        if needs_surface:
+            surface = c_void_p(
+                egl.eglCreatePbufferSurface(display, config, _attributes(_WIDTH, 1, _HEIGHT, 1))
+            )
+        self._check("eglMakeCurrent", egl.eglMakeCurrent(display, surface, surface, c_void_p(context)))
 
     def _check(self, call: str, succeeded: object) -> None:
         if not succeeded:

@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -42,12 +43,17 @@ class GlThread:
         weakref.finalize(owner, self._calls.put, (function, *args)).atexit = False
 
     def _issue(self, future: Future[None], commands: Callable[[T], None], job: T) -> None:
+        fence = 0
         try:
             commands(job)
             fence = self._gl.fence(constants.COMMANDS_COMPLETE, 0)
             self._gl.flush()
             self._gl.check("running a frame")
         except Exception as error:
+            # What is already issued must let go of the job's memory before that is reused.
+            self._gl.finish()
+            self._gl.delete_sync(fence)
+            self._gl.take_error()
             future.set_exception(error)
         else:
             self._fences.append((fence, future, job))
@@ -56,7 +62,8 @@ class GlThread:
         while True:
             if not self._fences or not self._calls.empty():
                 function, *args = self._calls.get()
-                function(*args)
+                with suppress(Exception):  # a failure to free something must not end the thread
+                    function(*args)
                 del function, args
             while self._fences and self._retire_oldest(_WAIT_NANOSECONDS * self._calls.empty()):
                 pass
@@ -69,8 +76,10 @@ class GlThread:
             return False
         fence, future, _ = self._fences.popleft()
         self._gl.delete_sync(fence)
-        if status == constants.WAIT_FAILED:
-            future.set_exception(DeviceError("OpenGL ES lost its context"))
+        try:
+            self._gl.check_ending(status)
+        except DeviceError as error:
+            future.set_exception(error)
         else:
             future.set_result(None)
         return True

@@ -1,21 +1,18 @@
-"""The OpenCL backend: opening a device, its memory and its compiler."""
+"""The OpenCL backend: opening a device, its limits and its memory."""
 
 from __future__ import annotations
 
-import warnings
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
-from ...compiler.dialect import kernel_source
 from ...compiler.kernel import Step
 from ...compiler.render.step import render
 from ...graph.errors import DeviceError
 from ...graph.records import Array
 from ...graph.routine import Target
-from ...graph.spec import MAX_BYTES
 from ..backend import (
     DISCRETE_OPERATIONS,
     RANK_OPENCL_CPU,
@@ -28,11 +25,12 @@ from ..backend import (
     HostView,
     page_aligned,
 )
-from ..caches import cache_folder
-from ..dispatching import ProgramCache
-from . import pocl_header
-from .pocl import Turnstile
-from .queues import KernelFunction, Memory, Program, Queues
+from ..dispatching import ProgramCache, usable_bytes, usable_group
+from ..forking import left_to_parent
+from . import pocl_cache
+from .building import Builder
+from .calls import attempting, keep_invokers_in_memory
+from .queues import KernelFunction, Memory, Queues
 from .signals import handlers_kept
 from .tracing import TracedQueues
 
@@ -41,12 +39,13 @@ _GPU_POLL_SECONDS = 300e-6
 
 
 def _devices() -> list[Any]:
-    with handlers_kept():
-        try:
-            platforms = cl.get_platforms()
-        except cl.LogicError:  # the loader's way of saying that there are none
-            return []
-        return [device for platform in platforms for device in platform.get_devices()]
+    devices = []
+    # An error is the loader's way of saying that there are no platforms. A broken one must not hide the rest.
+    with handlers_kept(), pocl_cache.usable_folder(), suppress(cl.Error):
+        for platform in cl.get_platforms():
+            with suppress(cl.Error):
+                devices += platform.get_devices()
+    return devices
 
 
 def _is_cpu(device: Any) -> bool:
@@ -58,7 +57,8 @@ def _describe(device: Any) -> str:
 
 
 def list_devices() -> list[tuple[str, int]]:
-    """The description and rank of each device. This loads every installed driver."""
+    """The description and rank of each device. This is a survey's first step, and loads every installed driver."""
+    pocl_cache.remove_damaged()
     return [(_describe(each), RANK_OPENCL_CPU if _is_cpu(each) else RANK_OPENCL_GPU) for each in _devices()]
 
 
@@ -83,20 +83,25 @@ class OpenCLBackend(Backend):
         device = self._device = _find(self._index, self.description)
         with handlers_kept():
             self._context = cl.Context([device])
+        keep_invokers_in_memory()
         self.driver = f"{device.driver_version} ({device.platform.version})"
         self.target = Target(
             "opencl",
             "strips" if _is_cpu(device) else "tiles",
             cores=device.max_compute_units,
-            max_group=min(device.max_work_group_size, 256),
+            max_group=usable_group(256, device.max_work_group_size, *device.max_work_item_sizes[:2]),
             shared_bytes=min(device.local_mem_size, 32768),
             max_buffers=32,
-            max_buffer_bytes=min(device.max_mem_alloc_size, MAX_BYTES),
+            max_buffer_bytes=usable_bytes(device.max_mem_alloc_size),
             item_operations=Target.item_operations if device.host_unified_memory else DISCRETE_OPERATIONS,
+            max_arguments=device.max_parameter_size // 4,
         )
         shares = bool(device.host_unified_memory) if self._shares_memory is None else self._shares_memory
-        self._allocator = _Allocator(self._context, shares, coherent=shares and _is_cpu(device))
-        self._programs = ProgramCache(self._build)
+        self._allocator = _Allocator(
+            self._context, self.target.max_buffer_bytes, shares, coherent=shares and _is_cpu(device)
+        )
+        self._builder = Builder(self.name, self._context)
+        self._programs = ProgramCache(self._builder.build)
         self._idle_queues: list[Any] = []
         self._idle_traced_queues: list[Any] = []
         self.poll_seconds = 0 if _is_cpu(device) else _GPU_POLL_SECONDS
@@ -111,47 +116,38 @@ class OpenCLBackend(Backend):
         return self._allocator
 
     def create_tensor(self, nbytes: int) -> Memory:
-        return Memory(cl.Buffer(self._context, _FLAGS.READ_WRITE, nbytes))
+        with attempting(f"allocating {nbytes:,} bytes"):
+            return Memory(cl.Buffer(self._context, _FLAGS.READ_WRITE, nbytes))
 
     def create_subtensor(self, parent: Memory, offset: int, nbytes: int) -> Memory:
         return Memory(parent.buffer, parent.offset + offset)
 
+    def validate(self, step: Step) -> str | None:
+        if (reason := super().validate(step)) is not None or self.target.schedule == "strips":
+            return reason
+        with suppress(Exception):  # if the step itself is at fault, configuring it will say so
+            for dispatch in render(step, self.target):
+                reason = reason or self._builder.obstacle(dispatch, self._programs[dispatch.source])
+        return reason
+
     def configure(self, step: Step) -> Function:
         return KernelFunction(render(step, self.target), self._programs)
-
-    def _build(self, source: str) -> Program:
-        # NVIDIA's compiler has something to say of every kernel, even with -w.
-        warnings.filterwarnings("ignore", category=cl.CompilerWarning)
-        options = ["-w"]
-        if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
-            options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        try:
-            built = self._build_quickly(source, options) or self._compile(source, options)
-        except cl.Error as error:
-            complaints = [line for line in str(error).splitlines() if "error" in line] or [str(error)]
-            raise DeviceError(f"{self.name} could not compile a kernel: {complaints[0]}") from error
-        is_pocl = self._device.platform.name == "Portable Computing Language"
-        return Program(built, Turnstile() if is_pocl else cl.enqueue_nd_range_kernel)
-
-    def _compile(self, source: str, options: list[str]) -> Any:
-        # pyopencl keeps binaries there, except for drivers that have a disk cache of their own.
-        return cl.Program(self._context, source).build(options, cache_dir=str(cache_folder() / "opencl"))
-
-    def _build_quickly(self, source: str, options: list[str]) -> Any:
-        if " PoCL 3." in self._device.platform.version and source.startswith(kernel_source("prelude_opencl")):
-            with suppress(cl.Error):
-                return self._compile(pocl_header.declared(source), [*options, pocl_header.OPTION])
-        return None
 
 
 class _Allocator(Allocator):
     """`coherent` says that kernels see host memory as it is, with no call in between."""
 
-    def __init__(self, context: Any, shares_memory: bool, coherent: bool) -> None:
-        self._context, self._queue = context, cl.CommandQueue(context)
+    def __init__(self, context: Any, max_bytes: int, shares_memory: bool, coherent: bool) -> None:
+        self._context, self._queue, self._max_bytes = context, cl.CommandQueue(context), max_bytes
         self.shares_memory, self.coherent = shares_memory, coherent
 
     def allocate_host(self, nbytes: int) -> HostBlock:
+        with attempting(f"allocating {nbytes:,} bytes on the host"):
+            return left_to_parent(self._allocate(nbytes))
+
+    def _allocate(self, nbytes: int) -> HostBlock:
+        if nbytes > self._max_bytes:  # a frame whose nodes will move to another device
+            return HostBlock(page_aligned(nbytes), self)
         if self.shares_memory:
             memory = page_aligned(nbytes)
             return HostBlock(memory, self, self._adopt(memory, _FLAGS.READ_WRITE))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import struct
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple, NoReturn
 
 import pyopencl as cl
 
@@ -14,7 +15,7 @@ from ...graph.settings import Argument
 from ..backend import Completion, Context, Job
 from ..dispatching import Dispatches, scalar_bytes
 from ..workers import Workers
-from .calls import QuietLaunch
+from .calls import QuietLaunch, attempting, failure, status_text
 
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 _LONG_JOB = 8  # launches; a shorter job is queued before another thread would have woken
@@ -45,7 +46,8 @@ class KernelFunction(Dispatches[Program]):
         return all(dispatch.offsets for dispatch, _ in self.compiled)
 
     def instantiate(self) -> list[_Launch]:
-        return [_Launch(dispatch, program) for dispatch, program in self.compiled]
+        with attempting("creating a kernel"):
+            return [_Launch(dispatch, program) for dispatch, program in self.compiled]
 
 
 class _Launch:
@@ -91,35 +93,72 @@ class _Launch:
 class _Flight:
     """Keeps a job's events, since dropping that of a transfer waits for it."""
 
-    __slots__ = ("_waiter", "computed", "events")
+    __slots__ = ("_queues", "_slot", "computed", "events")
 
-    def __init__(self, events: list[Any], computed: Any, waiter: Workers) -> None:
-        self.events, self.computed, self._waiter = events, computed, waiter
+    def __init__(self, events: list[Any], computed: Any, queues: Queues, slot: int) -> None:
+        self.events, self.computed, self._queues, self._slot = events, computed, queues, slot
 
     def done(self) -> bool:
-        return not self.events or self.events[-1].get_info(_STATUS) <= 0
+        try:
+            return not self.events or self.events[-1].get_info(_STATUS) <= 0
+        except cl.Error:
+            return True
 
     def add_done_callback(self, callback: Callable[[Any], object], /) -> None:
-        self._waiter.submit(self.events[-1].wait).add_done_callback(callback)
+        self._queues.waiter.submit(self._wait).add_done_callback(callback)
+
+    def _wait(self) -> None:
+        for event in self.events[-1:]:
+            event.wait()
 
     def result(self) -> None:
-        if self.events and self.events[-1].get_info(_STATUS) != 0:
-            self.events[-1].wait()  # raises if a command failed
+        """Every event is asked, since a queue may carry on after a command has failed."""
+        try:
+            for event in self.events:
+                if (status := event.get_info(_STATUS)) > 0:
+                    event.wait()
+                elif status:
+                    raise failure("running a frame", status_text(status))
+        except Exception as error:
+            self.computed = None  # a job that waited for it would fail too
+            self._queues.fail(self._slot, error)
 
 
 class Queues(Context):
+    """`idle` has the queues that earlier runs have left."""
+
+    properties = 0
+
     def __init__(self, context: Any, idle: list[Any], slots: int) -> None:
-        self._idle = idle
+        self._idle, self._failed = idle, False
         self._queues = []
         for _ in range(slots):
             try:
                 self._queues.append(idle.pop())
             except IndexError:
-                self._queues.append(cl.CommandQueue(context))
-        self._waiter = Workers("opencl", 2)
+                with attempting("creating a queue"):
+                    self._queues.append(cl.CommandQueue(context, properties=self.properties))
+        self.waiter = Workers("opencl", 2)
 
     def submit(self, slot: int, job: Job) -> Completion:
-        queue, events, computed = self._queues[slot], [], None
+        events: list[Any] = []
+        try:
+            return _Flight(events, self._enqueue(self._queues[slot], job, events), self, slot)
+        except Exception as error:
+            self.fail(slot, error)
+
+    def fail(self, slot: int, error: Exception) -> NoReturn:
+        """What is already queued must let go of the job's memory before that is reused."""
+        self._failed = True
+        with suppress(cl.Error):
+            self._queues[slot].finish()
+        with attempting("running a frame"):
+            raise error
+
+    @staticmethod
+    def _enqueue(queue: Any, job: Job, events: list[Any]) -> Any:
+        """Gives the event of the last launch."""
+        computed = None
         for view, tensor in job.uploads:
             if not tensor.coherent:
                 events.append(
@@ -145,12 +184,14 @@ class Queues(Context):
                     )
                 )
         queue.flush()
-        return _Flight(events, computed, self._waiter)
+        return computed
 
     def close(self) -> None:
         try:
-            for queue in self._queues:
-                queue.finish()
-            self._idle += self._queues
+            with attempting("ending a run"), ExitStack() as each_one:
+                for queue in self._queues:
+                    each_one.callback(queue.finish)
+            if not self._failed:
+                self._idle += self._queues
         finally:
-            self._waiter.close()
+            self.waiter.close()

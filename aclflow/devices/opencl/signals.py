@@ -1,4 +1,8 @@
-"""PoCL's compiler takes over the process's signal handlers; this gives them back."""
+"""PoCL's compiler takes over the process's signal handlers; this gives them back.
+
+The threads that it starts run a linker, whose death aborts the process. They pass on their blocked signals, so
+that a Ctrl-C for the whole process group spares it.
+"""
 
 from __future__ import annotations
 
@@ -21,8 +25,10 @@ def handlers_kept() -> Iterator[None]:
     saved = {int(getattr(signal, name)): ctypes.create_string_buffer(_ACTION_BYTES) for name in _GUARDED}
     for number, action in saved.items():
         sigaction(number, None, action)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGINT, signal.SIGTERM})
     try:
         yield
     finally:
         for number, action in saved.items():
             sigaction(number, action, None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -35,19 +35,11 @@ class _TracedFlight(_Flight):
 
 
 class TracedQueues(Queues):
-    """Each command is a job of its own, so that it has an event. `idle` holds only queues that profile."""
+    """Each command is a job of its own, so that it has an event."""
 
     clock = "OpenCL profiling events"
-
-    def __init__(self, context: Any, idle: list[Any], slots: int) -> None:
-        super().__init__(context, idle, 0)
-        self._offset = -math.inf  # from the device's clock to the host's
-        profiling = cl.command_queue_properties.PROFILING_ENABLE
-        for _ in range(slots):
-            try:
-                self._queues.append(idle.pop())
-            except IndexError:
-                self._queues.append(cl.CommandQueue(context, properties=profiling))
+    properties = cl.command_queue_properties.PROFILING_ENABLE
+    _offset = -math.inf  # from the device's clock to the host's
 
     def submit(self, slot: int, job: Job) -> Completion:
         assert isinstance(job, TracedJob)
@@ -58,7 +50,7 @@ class TracedQueues(Queues):
             assert isinstance(part, _Flight)
             commands += [_Command(piece, event, before, time.perf_counter()) for event in part.events]
             computed = part.computed or computed
-        flight = _TracedFlight([command.event for command in commands], computed, self._waiter)
+        flight = _TracedFlight([command.event for command in commands], computed, self, slot)
         flight.report = partial(self._report, f"queue {slot}", commands)
         return flight
 

@@ -57,5 +57,6 @@ def each_word(source: str, entry: str, height: int, pitch: int, target: Target) 
     """The routine must have the input `mask`, and the scalars `height`, `width` and `pitch`."""
     runs = plain_spec((height, pitch * RUNS_PER_WORD), np.int32)
     scratch = {"bits": plain_spec((height, pitch), np.uint32), "parents": runs, "tallies": runs}
-    group = (64, 4) if target.schedule == "strips" else (16, 8)  # a CPU reads long rows faster
+    # A CPU reads long rows faster.
+    group = (64, 4) if target.schedule == "strips" and target.max_group >= 256 else (16, 8)
     return Launch(source, entry, (pitch, height), group, scratch=scratch)

@@ -1,0 +1,72 @@
+"""Compiles OpenCL C for one device, and asks what the result needs."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from contextlib import suppress
+from typing import Any
+
+import pyopencl as cl
+from pyopencl.characterize import has_src_build_cache
+
+from ...compiler.dialect import Dispatch, kernel_source
+from ...graph.errors import DeviceError
+from ..caches import recall, remember
+from . import pocl_cache, pocl_header
+from .calls import uncached_program
+from .pocl import Turnstile
+from .queues import Program
+
+
+class Builder:
+    def __init__(self, name: str, context: Any) -> None:
+        self._name, self._context = name, context
+        [self._device] = context.devices
+        self._is_pocl = self._device.platform.name == "Portable Computing Language"
+        self._options = ["-w"]
+        if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+
+    def build(self, source: str) -> Program:
+        # NVIDIA's compiler has something to say of every kernel, even with -w.
+        warnings.filterwarnings("ignore", category=cl.CompilerWarning)
+        if self._is_pocl:
+            pocl_cache.check_room()
+        try:
+            built = self._build_quickly(source) or self._compile(source, self._options)
+        except cl.Error as error:
+            lines = str(error).splitlines()
+            complaint = next((line for line in lines if "error" in line), " ".join(lines[:1]))
+            raise DeviceError(f"{self._name} could not compile a kernel: {complaint}") from error
+        return Program(built, Turnstile() if self._is_pocl else cl.enqueue_nd_range_kernel)
+
+    def _build_quickly(self, source: str) -> Any:
+        if " PoCL 3." in self._device.platform.version and source.startswith(kernel_source("prelude_opencl")):
+            with suppress(cl.Error):
+                return self._compile(pocl_header.declared(source), [*self._options, pocl_header.OPTION])
+        return None
+
+    def _compile(self, source: str, options: list[str]) -> Any:
+        device = self._device
+        if has_src_build_cache(device):
+            return uncached_program(self._context, source).build(options)
+        facts = device.name, device.platform.version, device.driver_version, options, source
+        if binary := recall("opencl", facts):
+            with suppress(cl.Error):
+                return cl.Program(self._context, [device], [binary]).build(options)
+        built = uncached_program(self._context, source).build(options)
+        with suppress(cl.Error):
+            remember("opencl", facts, bytes(built.binaries[0]))
+        return built
+
+    def obstacle(self, dispatch: Dispatch, program: Program) -> str | None:
+        """A kernel that needs many registers may be held to smaller groups than its device's."""
+        kernel, asked = cl.Kernel(program.built, dispatch.entry), cl.kernel_work_group_info
+        most = kernel.get_work_group_info(asked.WORK_GROUP_SIZE, self._device)
+        if (items := math.prod(dispatch.group)) > most:
+            return f"one kernel needs groups of {items} items, and it allows that kernel {most}"
+        shared = kernel.get_work_group_info(asked.LOCAL_MEM_SIZE, self._device)
+        if shared > self._device.local_mem_size:
+            return f"one kernel needs {shared:,} bytes of local memory and it has {self._device.local_mem_size:,}"
+        return None

@@ -1,0 +1,98 @@
+"""PoCL compiles through a folder. It hides if it cannot write there, and aborts the process on a damaged file."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import struct
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+from ...graph.errors import DeviceError
+
+_VARIABLE = "POCL_CACHE_DIR"
+_ROOM_TO_START, _ROOM_TO_COMPILE = 32 << 20, 4 << 20
+
+
+def _usual_folder() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or f"{os.environ.get('HOME', '')}/.cache"
+    return Path(os.environ.get(_VARIABLE) or f"{caches}/pocl")
+
+
+def _has_room(folder: Path, nbytes: int) -> bool:
+    try:
+        existing = next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists())
+        tempfile.TemporaryFile(dir=existing).close()
+        return shutil.disk_usage(existing).free >= nbytes
+    except OSError:
+        return False
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@cache
+def _folder() -> Path:
+    if not _has_room(_usual_folder(), _ROOM_TO_START):
+        with suppress(OSError):
+            temporary = tempfile.mkdtemp(prefix="aclflow-pocl-")
+            weakref.finalize(_remove, _remove, temporary, os.getpid())
+            return Path(temporary)
+    return _usual_folder()
+
+
+@contextmanager
+def usable_folder() -> Iterator[None]:
+    """PoCL, if it starts within this block, takes a temporary folder in place of one that it cannot use."""
+    if _folder() == _usual_folder():
+        yield
+        return
+    before, os.environ[_VARIABLE] = os.environ.get(_VARIABLE), str(_folder())
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_VARIABLE]
+        else:
+            os.environ[_VARIABLE] = before
+
+
+def check_room() -> None:
+    if not _has_room(_folder(), _ROOM_TO_COMPILE):
+        raise DeviceError(
+            f"PoCL has no room to compile in {str(_folder())!r}; free some, or set {_VARIABLE} to another folder"
+        )
+
+
+def _is_whole_library(data: bytes) -> bool:
+    """The table of sections comes last. Only 64-bit libraries are measured."""
+    if len(data) < 64 or not data.startswith(b"\x7fELF"):
+        return data.startswith(b"\xcf\xfa\xed\xfe")  # macOS has its own format
+    start, size, count = struct.unpack_from("=Q10xHH", data, 40)
+    return bool(data[4] != 2 or start + size * count <= len(data))
+
+
+def _is_whole_bitcode(data: bytes) -> bool:
+    """Each block states its length in words, and the last two are tables of symbols and strings."""
+    if not data.startswith(b"BC\xc0\xde"):
+        return data.startswith(b"\xde\xc0\x17\x0b")  # macOS wraps it
+    end, blocks = 4, 0
+    while end + 8 <= len(data):
+        end, blocks = end + 8 + 4 * struct.unpack_from("<I", data, end + 4)[0], blocks + 1
+    return end == len(data) and blocks > 2
+
+
+def remove_damaged() -> None:
+    """Remove the kernels that were cut short or overwritten, as by a power cut. PoCL compiles them again."""
+    tests = {".so": _is_whole_library, ".bc": _is_whole_bitcode}
+    for program in (*_folder().glob("??/*/program.bc"), *_folder().glob("kcache/??/*/program.bc")):
+        for path in (program, *program.parent.glob("*/*/*.so")):
+            with suppress(OSError):
+                if not tests[path.suffix](path.read_bytes()):
+                    path.unlink()
