@@ -31,7 +31,7 @@ bench: $(VENV)/ready-dev
 	$(foreach name,files growth placement tuning bandwidth feeds many_cameras each_operator,$(BIN)/python benchmarks/$(name).py &&) true
 
 reference: $(VENV)/ready-dev
-	$(BIN)/python docs/reference.py > docs/nodes.md
+	$(BIN)/python docs/reference.py
 
 # PoCL's wheel is installed only where no OpenCL works, and removed again if it does not work either.
 HAS_OPENCL = $(BIN)/python -c 'import aclflow, sys; sys.exit(not any(d.startswith("cl:") for d in aclflow.available_devices()))'
