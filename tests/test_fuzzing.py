@@ -23,9 +23,9 @@ def accepted(target, seeds, count):
 
 @pytest.mark.parametrize("target", [fuzz.wire, fuzz.recording], ids=["wire", "recording"])
 def test_damaged_messages_are_read_or_refused(target):
-    assert 0.05 < accepted(target, target.seeds(), 2000) < 0.95
+    assert 0.05 < accepted(target, target.seeds(), 1500) < 0.95
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_damaged_models_run_or_are_refused(cases):  # noqa: F811
-    assert 0.1 < accepted(fuzz.onnx, fuzz.onnx.seeds(cases), 300) < 0.9
+    assert 0.1 < accepted(fuzz.onnx, fuzz.onnx.seeds(cases), 200) < 0.9

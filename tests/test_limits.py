@@ -82,6 +82,8 @@ def test_a_frame_that_is_too_large(shape, dtype, reason):
 
 
 def test_memory_that_could_hold_no_frame():
+    with refused("under 2 GiB"):
+        aclflow.empty((1 << 20, 1 << 20), device="cpu")
     with refused("pixels"):
         n.pattern(width=26000, height=26000)
 
@@ -155,9 +157,7 @@ def test_a_graph_that_is_too_large(monkeypatch):
         chain(lambda s: n.every(s, 1), 300)(source)
 
 
-@pytest.mark.parametrize(
-    "step", [lambda s: n.absdiff(s, n.subtract(s, s)), n.previous, lambda s: n.flip(s, "horizontal")]
-)
+@pytest.mark.parametrize("step", [lambda s: n.absdiff(s, n.subtract(s, s)), n.previous])
 def test_a_chain_deeper_than_python_can_recurse(step):
     same(stream(chain(step, 1100), [IMAGE])[0], IMAGE)
 

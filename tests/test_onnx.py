@@ -233,12 +233,12 @@ def test_without_the_extra(no_gpu, monkeypatch, tmp_path):
     simple, foreign = saved(SIMPLE, tmp_path), saved(FOREIGN, tmp_path, "foreign.onnx")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     same(Graph(**n.onnx(simple, n.input("x"), np.zeros(3))).apply(x=X)["sum"], X)
-    with pytest.raises(DeviceError, match=r'lacks Det, and .*pip install "\.\[onnx\]"'):
+    with pytest.raises(DeviceError, match=r"lacks Det, and .*`onnx` extra"):
         Graph(**n.onnx(foreign, n.input("x"))).apply(x=X)
     for name in [name for name in sys.modules if name.startswith("aclflow.importer")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(GraphError, match=r'needs onnx; .*pip install "\.\[onnx\]"'):
+    with pytest.raises(GraphError, match=r"needs onnx; .*`onnx` extra"):
         n.onnx(simple, n.input("x"))
 
 

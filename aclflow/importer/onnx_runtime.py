@@ -95,7 +95,7 @@ class OnnxRuntime:
             import onnxruntime
         except ImportError:
             raise DeviceError(
-                'ONNX Runtime is not installed; in a clone of aclflow, run pip install ".[onnx]"'
+                "ONNX Runtime is not installed; install aclflow with its `onnx` extra"
             ) from None
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY

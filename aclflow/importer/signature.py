@@ -10,7 +10,7 @@ import onnx
 from ..graph.errors import GraphError, brief
 from ..graph.network import Shape, Symbol
 from ..graph.records import Array, DType
-from .table import data_type, printable
+from .table import data_type, shown_name
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def declared(value: onnx.ValueInfoProto) -> Declared | None:
     sides = tuple(
         side.dim_value
         if side.HasField("dim_value") and side.dim_value >= 0
-        else printable(side.dim_param or "any")
+        else shown_name(side.dim_param or "any")
         for side in tensor.shape.dim
     )
     return Declared(value.name, data_type(tensor.elem_type), sides if tensor.HasField("shape") else None)

@@ -6,7 +6,7 @@ from ..graph.errors import GraphError
 from ..graph.limits import TooLarge
 from .body import Body, bodies_of
 from .definitions import has_function, inferred
-from .table import TABLE, Missing, OnnxNode, printable
+from .table import TABLE, Missing, OnnxNode, shown_name
 from .tracing import Lack, Scope, Symbols, Tracer, blamed, check_type
 
 _ANY_SIDE = 4  # stands for a length that depends on the data
@@ -48,4 +48,4 @@ class Survey(Tracer):
     def _look_up(self, node: OnnxNode) -> None:
         """Without the shapes of its inputs, only a node's name can be judged."""
         if node.operator not in TABLE and node.operator != "If" and not has_function(node):
-            self.missing[printable(node.operator)] = None
+            self.missing[shown_name(node.operator)] = None

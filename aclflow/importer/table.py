@@ -51,7 +51,7 @@ class OnnxNode:
         return output < len(self.outputs) and bool(self.outputs[output])
 
     def __str__(self) -> str:
-        return f"the {printable(self.operator)} node {brief(self.proto.name or next(iter(self.proto.output), ''))}"
+        return f"the {shown_name(self.operator)} node {brief(self.proto.name or next(iter(self.proto.output), ''))}"
 
 
 class Entry(NamedTuple):
@@ -78,7 +78,7 @@ def operator(*names: str, constants: Collection[int] = ()) -> Callable[[T], T]:
     return enter
 
 
-def printable(name: str) -> str:
+def shown_name(name: str) -> str:
     """A name from a model, fit for a message."""
     return name if re.fullmatch(r"[\w.]{1,60}", name) else brief(name)
 

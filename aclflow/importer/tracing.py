@@ -15,7 +15,7 @@ from . import operators as operators
 from .body import Body, schema_of
 from .definitions import function_of
 from .folding import folded
-from .table import TABLE, Entry, Missing, OnnxNode, integers, printable
+from .table import TABLE, Entry, Missing, OnnxNode, integers, shown_name
 
 Scope = Mapping[str, Symbol]
 Symbols = Sequence[Symbol | None]
@@ -29,7 +29,7 @@ class Lack(GraphError):
     """A node is valid, and aclflow cannot run it. `what` is the operator, and the feature if it is only that."""
 
     def __init__(self, node: OnnxNode, missing: Missing) -> None:
-        self.what = f"{printable(node.operator)} {missing}".rstrip()
+        self.what = f"{shown_name(node.operator)} {missing}".rstrip()
         super().__init__(f"{node}: aclflow lacks {self.what}")
 
 

@@ -56,7 +56,7 @@ def open_model(path: check.PathLike, *, float16: bool = False) -> Model:
     try:
         from ..importer.model import Model
     except ModuleNotFoundError as error:
-        raise GraphError(f'it needs {error.name}; in a clone of aclflow, run pip install ".[onnx]"') from None
+        raise GraphError(f"an ONNX model needs {error.name}; install aclflow with its `onnx` extra") from None
     return Model(check.file_path(path), float16=float16)
 
 
