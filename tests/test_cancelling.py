@@ -192,6 +192,15 @@ def test_ctrl_c_at_every_point_of_the_blocking_front_end(device, tmp_path, monke
     assert at > 30
 
 
+def test_a_run_that_was_left_early_holds_no_buffer_though_it_is_kept(device):
+    source = n.frames(lambda: itertools.repeat(IMAGE))
+    graph = Graph(out=n.add(n.map(np.copy, n.previous(source)), source), net=n.nn.relu(n.to_tensor(source)))
+    for count in range(6):
+        with nothing_leaked(device), graph.run() as run:
+            assert sum(1 for _ in itertools.islice(run, count)) == count
+        assert run.stats().frames == count
+
+
 def test_requests_that_were_given_up_do_not_pile_up(device):
     gate = threading.Event()
 
@@ -226,7 +235,7 @@ def test_a_run_that_is_dropped_ends_and_finishes_its_file(device, tmp_path):
 
 
 def test_the_collector_may_close_a_run_on_its_own_thread(device, monkeypatch):
-    monkeypatch.setattr("aclflow.runtime.run._COLLECTED_SECONDS", 0.01)
+    monkeypatch.setattr("aclflow.runtime.block._COLLECTED_SECONDS", 0.01)
     dropped = threading.Event()
 
     def camera():

@@ -152,7 +152,7 @@ def test_a_run_that_ends_compiles_no_further_kernel():
     assert device.calls["configure"] == 1
 
 
-PHASES = ("initialize", "setup_context", "configure", "run", "finish")
+PHASES = ("initialize", "configure", "run", "finish")
 # The status with which each ends. Python's own way with SIGTERM is to die at once, as after `kill -9`.
 SIGNALS = {
     "script SIGINT": -signal.SIGINT,

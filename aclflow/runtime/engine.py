@@ -107,7 +107,10 @@ class Engine:
         self._thread.join()
         if self.assembled:
             self.outbox.drain(count=False)
+            self.entrance.links.release()
+            self.outbox.links.release()
             for task in self.tasks:
+                task.links.release()
                 if isinstance(task, DeviceStage):
                     task.release()
             for device in self.session.devices.values():

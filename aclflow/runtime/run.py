@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 from collections.abc import Awaitable, Generator, Mapping
-from typing import Any, Self, cast
+from typing import Any, Self
 
-from ..graph.errors import Error, GraphError, printable
+from ..graph.errors import Error, GraphError
 from ..graph.params import Param
 from ..graph.stream import Stream
 from .admission.requests import Requests
 from .admission.roster import unknown_source
-from .blueprint import Blueprint
-from .caller import CallerLoop
+from .block import Block
 from .engine import Engine
 from .frame import Frame
-from .options import Options
-from .parameters import Parameters
-from .process import open_engines
 from .reports.explain import explain, kernel_sources
 from .reports.plan import Plan
 from .reports.planning import plan_of_run
 from .stats import Stats
-from .waking import checkpoint, shielded
-
-_log = logging.getLogger("aclflow")
-# The collector may close a generator that holds a run on one of that run's own threads, which cannot outwait it.
-_COLLECTED_SECONDS = 1.0
+from .waking import checkpoint
 
 
 class _Done:
@@ -43,110 +34,13 @@ def _frame(outcome: Frame | Error) -> Frame:
     return outcome
 
 
-class Run:
+class Run(Block):
     """One pass over a graph's source. Enter it with `with` or `async with`; leaving the block ends it."""
-
-    _started: Engine | None = None
-
-    def __init__(self, blueprint: Blueprint, options: Options) -> None:
-        self._blueprint, self._options = blueprint, options
-        self._parameters = Parameters(blueprint.params)
-        self._caller: CallerLoop | None = None
-        self._reported: Error | None = None
-        self._stopped = False
-
-    def __del__(self) -> None:
-        if self._started is not None:
-            self._started.abandon()
-
-    @property
-    def _engine(self) -> Engine:
-        if self._started is not None and self._started.assembled:
-            return self._started
-        if self._started is not None and self._started.inherited:
-            raise GraphError(
-                "this run belongs to the process that forked this one; "
-                "start processes with `spawn`, and a run of their own in each"
-            )
-        raise GraphError("the run has not started; use `with graph.run() as run:` or `async with`")
 
     @property
     def preview_url(self) -> str | None:
         """The address of the live page, once a run with `preview=` has been entered."""
         return None
-
-    def _make_engine(self, caller: CallerLoop | None) -> Engine:
-        if self._started is not None:
-            raise GraphError("a run can be entered once; call graph.run() again for another")
-        self._caller = caller
-        engine = self._started = Engine(self._blueprint, self._options, self._parameters, caller)
-        open_engines.add(engine)
-        if self._stopped:
-            engine.stop_once_started()
-        return engine
-
-    def __enter__(self) -> Self:
-        engine = self._make_engine(None)
-        try:
-            engine.start()
-            engine.started.block()
-            self._raise_failure_to_start(engine)
-        except BaseException as error:
-            Run.__exit__(self, type(error))
-            raise
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if (engine := self._started) is None or engine.inherited:
-            return
-        if kind is GeneratorExit and threading.current_thread().name.startswith("aclflow"):
-            engine.abandon(_COLLECTED_SECONDS)
-            return
-        engine.close()
-        open_engines.discard(engine)
-        if engine.closing_error is None or isinstance(self._reported, type(engine.closing_error)):
-            return  # whatever could not be written cannot be finished either
-        if kind is None and self._reported is None:
-            raise engine.closing_error
-        _log.error("%s", printable(engine.closing_error))  # another exception must not hide it
-
-    async def __aenter__(self) -> Self:
-        engine = self._make_engine(CallerLoop.current())
-        try:
-            engine.start()
-            await engine.started.wait()
-            self._raise_failure_to_start(engine)
-        except BaseException as error:
-            await self.__aexit__(type(error))
-            raise
-        return self
-
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """Files are finished even if the task is being cancelled."""
-        try:
-            try:
-                await self._ending()
-            except BaseException:  # Ctrl-C, or asyncio's cancellation. After a second one, `__exit__` blocks
-                await self._ending()
-                raise
-        except BaseException as error:
-            self.__exit__(type(error))
-            raise
-        self.__exit__(kind)
-
-    async def _ending(self) -> None:
-        engine, caller = self._started, self._caller
-        if engine is None or engine.inherited or caller is None or not caller.is_running_here:
-            return
-        engine.stop()
-        with shielded():
-            await engine.finished.wait()
-            await caller.unwound()
-
-    @staticmethod
-    def _raise_failure_to_start(engine: Engine) -> None:
-        if engine.error is not None and not engine.assembled:
-            raise engine.error
 
     def _streaming(self) -> Engine:
         if self._engine.requests is not None:
@@ -157,12 +51,6 @@ class Run:
 
     def _has_news(self) -> bool:
         return bool(self._engine.outbox) or self._engine.finished.done()
-
-    def _raise_failure(self) -> None:
-        error: Error | None = self._engine.error or self._engine.closing_error
-        if error is not None and self._reported is None:
-            self._reported = error
-            raise error
 
     def __iter__(self) -> Self:
         self._streaming()
@@ -230,8 +118,9 @@ class Run:
 
     def set(self, values: Mapping[Param, Any], source: str | None = None) -> None:
         """Change params together, from the next frame admitted, for this run or for one of its sources."""
-        if self._started is not None and (source is not None or self._started.inherited):
-            return self._engine.roster.set(values, cast(str, source))
+        self._refuse_if_inherited()
+        if source is not None and self._started is not None:
+            return self._engine.roster.set(values, source)
         if source is not None and source not in (names := self._blueprint.source_names):
             raise unknown_source(source, names)
         return self._parameters.set(values, source)

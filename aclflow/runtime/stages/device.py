@@ -12,19 +12,15 @@ import trio
 
 from ...compiler import registry
 from ...compiler.stages import Stage, imports
-from ...devices.backend import Backend, Completion, DeviceTensor, HostView, Job
-from ...devices.pool import host_view
+from ...devices.backend import Backend, Completion, HostView, Job
 from ...graph.errors import DeviceError, Error, GraphError, blame
-from ...graph.params import Param
-from ...graph.settings import Argument
 from ...graph.spec import Spec
-from ...graph.state import State
 from ...graph.stream import Port
 from ..device_use import OverLimit
 from ..placement import cheapest, is_movable
 from ..planner import UNUSED_SECONDS
 from ..session import Session
-from ..ticket import ON_DEVICE, Ticket, Value
+from ..ticket import Ticket, Value
 from ..waking import completed, result_of
 from .crossing import (
     claim,
@@ -34,7 +30,8 @@ from .crossing import (
     submit_with_uploads,
     upload_elsewhere,
 )
-from .residence import Residence, Workspace, fill
+from .jobs import arguments_for, changed_tables, outputs_of, workspace_for
+from .residence import Residence
 from .segments import plan_segments
 from .stage import StageTask
 from .states import States
@@ -57,7 +54,6 @@ class DeviceStage(StageTask):
         self.device = self._backend.name
         self._latest_key: tuple[Spec | None, ...] | None = None
         self._states = States()
-        self._arguments: dict[Residence, tuple[object, set[State], Mapping[Argument, float]]] = {}
 
     def start_over(self) -> None:
         """Drop all plans and state, and take the tickets in flight again on what is now the stage's device."""
@@ -174,22 +170,12 @@ class DeviceStage(StageTask):
 
     def _discard(self, residence: Residence) -> None:
         residence.release()
-        self._arguments.pop(residence, None)
-
-    async def _workspace(self, residence: Residence, ticket: Ticket) -> Workspace:
-        """The ticket's own, with an array to spare for each result."""
-        slot = ticket.slot if ticket.number > self.session.crowded_until else 0
-        workspace = residence.workspaces.get(slot) or await residence.open(slot)
-        for pool in residence.pools.values():
-            if pool.empty:  # the caller is keeping results, whose memory is theirs and not the run's
-                await residence.device.allocate(0, 1, pool.grow)
-        return workspace
 
     async def _launch(self, residence: Residence, ticket: Ticket) -> tuple[Completion, Any]:
         segment, device = residence.segment, residence.device
         program, backend = segment.program, segment.backend
         residence.ticket = ticket
-        workspace = await self._workspace(residence, ticket)
+        workspace = await workspace_for(residence, ticket, self.session)
         states = [await self._states.memory(carried, device, ticket) for carried in program.states]
         arriving = await stage_inputs(residence, workspace, ticket, self.session)
         inputs = [ticket.values[port] for port in program.inputs]
@@ -201,16 +187,16 @@ class DeviceStage(StageTask):
         for value, storage in zip(inputs, program.inputs.values(), strict=True):
             tensors[storage] = value.tensors[backend]
         if workspace.params is not ticket.params:
-            uploads += self._changed_tables(residence, workspace, ticket)
+            uploads += changed_tables(residence, workspace, ticket)
         for carried, memory in zip(program.states, states, strict=True):
             tensors[carried.state.storage] = memory.buffers[0]
             tensors[carried.after] = memory.buffers[not carried.in_place]
             after = memory.last_write or after
             if memory.epoch != ticket.moment.epoch:
                 fresh.add(carried.state)
-        outputs, downloads = self._outputs(residence, workspace)
+        outputs, downloads = outputs_of(residence, workspace)
         job = Job(
-            uploads, workspace.functions, tensors, self._resolve(residence, ticket, fresh), downloads, after
+            uploads, workspace.functions, tensors, arguments_for(residence, ticket, fresh), downloads, after
         )
         completion = submit_with_uploads(device, ticket.slot, job, uploaded)
         for carried, memory in zip(program.states, states, strict=True):
@@ -233,55 +219,6 @@ class DeviceStage(StageTask):
             if small is not None:
                 receive_small(value, small)
             ticket.values.setdefault(port, value)  # one that was read before a hand-over stays
-
-    @staticmethod
-    def _outputs(
-        residence: Residence, workspace: Workspace
-    ) -> tuple[list[tuple[Port, Value, HostView | None]], list[tuple[HostView, DeviceTensor]]]:
-        segment, device, tensors = residence.segment, residence.device, workspace.tensors
-        outputs, downloads = [], []
-        for port, (storage, spec) in segment.program.outputs.items():
-            data, small = ON_DEVICE, None
-            if port in segment.to_host:
-                if pool := residence.pools.get(port):
-                    view = host_view(data := pool.lease())
-                else:
-                    view = small = workspace.views[storage]
-                if device.allocator.shares_memory:
-                    tensors[storage] = device.allocator.share(view)
-                else:
-                    device.downloads += 1
-                downloads.append((view, tensors[storage]))
-            outputs.append((port, Value(data, spec, None, {segment.backend: tensors[storage]}), small))
-        return outputs, downloads
-
-    @staticmethod
-    def _changed_tables(
-        residence: Residence, workspace: Workspace, ticket: Ticket
-    ) -> list[tuple[HostView, Any]]:
-        uploads = []
-        for storage, table in residence.segment.program.tables.items():
-            if table.params:
-                fill(
-                    workspace.views[storage], table.derive(*(ticket.params[param] for param in table.params))
-                )
-                uploads.append((workspace.views[storage], workspace.tensors[storage]))
-        workspace.params = ticket.params
-        return uploads
-
-    def _resolve(self, residence: Residence, ticket: Ticket, fresh: set[State]) -> Mapping[Argument, float]:
-        """The frame's scalars: the very same mapping as before if nothing has changed."""
-        known = self._arguments.get(residence)
-        if known is None or known[0] is not ticket.params or known[1] != fresh:
-            arguments = {
-                each: each.derive(
-                    ticket.params[each.source] if isinstance(each.source, Param) else each.source in fresh
-                )
-                for function in residence.segment.functions
-                for each in function.arguments
-            }
-            known = self._arguments[residence] = ticket.params, fresh, arguments
-        return known[2]
 
     def release(self) -> None:
         self._states.release()

@@ -55,3 +55,7 @@ class Links:
     def close(self) -> None:
         for channel in self.outputs:
             channel.close()
+
+    def release(self) -> None:
+        """Let go of the tickets that were on their way when the run ended."""
+        self.inputs, self.outputs = [], []

@@ -19,6 +19,7 @@ from ..ticket import Ticket
 from ..waking import result_of
 from .crossing import claim, stage_inputs, submit_with_uploads, upload_elsewhere
 from .device import DeviceStage
+from .jobs import outputs_of, workspace_for
 from .lanes import Lane, room_for
 from .network_plans import BatchPlan, NetworkPlan
 from .residence import Residence
@@ -142,9 +143,9 @@ class NetworkStage(DeviceStage):
         functions, tensors = lane.bound.get(plan) or await lane.bind(plan, slot)
         arriving, downloads, notes = [], [], []
         for member in members:
-            workspace = await self._workspace(residence, member.ticket)
+            workspace = await workspace_for(residence, member.ticket, self.session)
             arriving += await stage_inputs(residence, workspace, member.ticket, self.session)
-            outputs, leaving = self._outputs(residence, workspace)
+            outputs, leaving = outputs_of(residence, workspace)
             downloads += leaving
             notes.append(outputs)
         inputs = [member.ticket.values[port] for member in members for port in program.inputs]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ import numpy as np
 
 from ...devices.backend import DeviceTensor, HostView
 from ...devices.pool import SPARE_BYTES, Pool
+from ...graph.settings import Argument
 from ...graph.spec import Spec
 from ...graph.stream import Port
 from ...graph.tensor import Storage
@@ -46,6 +47,7 @@ class Residence:
         self.workspaces: dict[int, Workspace] = {}
         self.pools: dict[Port, Pool] = {}
         self.ticket: Ticket | None = None  # the latest to use it
+        self.arguments: tuple[object, object, Mapping[Argument, float]] | None = None  # and what they follow
         self.shared_bytes = 0
         self._released = 0, 0  # what it needed when it last held anything
         self._constants: dict[Storage, DeviceTensor] | None = None
@@ -73,7 +75,7 @@ class Residence:
         return (self.shared_bytes, max(sizes)) if sizes else self._released
 
     def release(self) -> None:
-        self._released = self.needs
+        self._released, self.ticket = self.needs, None
         self.device.refund(self.shared_bytes + sum(each.nbytes for each in self.workspaces.values()))
         self.device.tenants.pop(self, None)
         for pool in self.pools.values():
