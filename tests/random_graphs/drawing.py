@@ -46,6 +46,8 @@ _MOST_BYTES = 1 << 22
 _ALTERNATIVES = re.compile(r"<([^<>]*)>")
 _BLANK = re.compile(r"\{(\w+)\}")
 _ON_HOST = re.compile(r"n\.(every|when|otherwise|hold|map|stateful|records|count)\(")
+# PoCL's compiler does not finish the matrix product that is meant for GPUs. gles runs that kernel.
+_PRODUCTS = re.compile("convolution|matmul")
 
 
 class _Unsuitable(Exception):
@@ -158,6 +160,8 @@ def _recipes(draw):
     pins = pick([(None,)] * (20 if device == "cpu" else 4) + [(None, None, None, "cpu", "cl", "gles")])
     writer = _Writer(pick, [describe(shape, np.dtype(dtype), format) for shape in shapes], pins)
     families = FUSIBLE if large else pick([FAMILIES] * 6 + [FUSIBLE, FUSIBLE, [LAYERS] * 12 + FAMILIES])
+    if device.endswith("gpu_cl"):
+        families = [[each for each in family if not _PRODUCTS.search(str(each))] for family in families]
     length = pick((1, 2, 3) if large else (3, 3, 4, 4, 5, 6, 10) if device == "cpu" else (2, 2, 3, 3, 4, 6))
     for _ in range(5 * length):
         if len(writer.steps) < length:
