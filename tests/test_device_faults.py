@@ -171,6 +171,27 @@ def test_a_forked_child_refuses_drivers_runs_on_numpy_and_ends(every_device):
     assert "using cpu" in warning and "fork" in warning
 
 
+FORK_WITH_A_MODEL = """
+import os, numpy as np, aclflow
+from aclflow import nodes as n
+graph = aclflow.Graph(out=n.onnx(os.environ["MODEL"], n.input("x"))[0])
+with graph.run("cpu", depth=1) as run:
+    run.submit(x=np.float32([0, 1, 1]))
+    if os.fork() == 0:
+        print(graph.apply(x=np.float32([1, 0, 1]), device="cpu")["out"].tolist(), flush=True)
+        os._exit(7)  # as multiprocessing does; ONNX Runtime's own exit handler waits for a thread of the parent
+    print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.heavy
+def test_a_forked_child_has_onnx_runtime_threads_of_its_own(tmp_path):
+    from onnx_support import saved
+
+    model = saved("g (float[3] x) => (int64[1, n] y) { y = NonZero(x) }", tmp_path)
+    assert python(FORK_WITH_A_MODEL, MODEL=model).stdout == "[[0, 2]]\n7\n"
+
+
 ONE_RUN = """
 import numpy as np, aclflow
 from aclflow import nodes as n
@@ -198,6 +219,28 @@ def test_two_processes_fill_one_cache_and_a_third_finds_it_damaged(run_with_cach
     for path in files:
         os.truncate(path, path.stat().st_size // 2)
     run_with_caches(tmp_path)
+
+
+CTRL_C = """
+import os, signal, threading, time, aclflow
+os.setsid()
+aclflow.empty(1, device="cl")
+signal.signal(signal.SIGINT, lambda *_: None)
+def interrupt():
+    while True:
+        os.killpg(0, signal.SIGINT)
+        time.sleep(0.002)
+threading.Thread(target=interrupt, daemon=True).start()
+"""
+
+
+@pytest.mark.heavy
+def test_a_ctrl_c_for_the_whole_process_group_spares_pocls_linker(tmp_path):
+    require("cl")
+    ending = "signal.signal(signal.SIGINT, signal.SIG_IGN)"
+    assert (
+        python(CTRL_C + ONE_RUN + ending, XDG_CACHE_HOME=tmp_path, POCL_CACHE_DIR=tmp_path).stdout == "250\n"
+    )
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(run_with_caches, tmp_path):

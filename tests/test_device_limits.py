@@ -126,6 +126,12 @@ def test_a_traced_stream_needs_no_extension(tmp_path):
             (64, 64),
             "8,192 bytes is over",
         ),
+        (
+            {"max_group": 16},
+            lambda s: n.nn.matmul(*[n.nn.cast(s, "float32")] * 2),
+            (40, 40),
+            "128 items in a",
+        ),
         ({"max_arguments": 4}, n.transpose, (8, 8), r"needs \d words of arguments and it allows 4"),
     ],
 )

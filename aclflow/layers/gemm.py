@@ -75,11 +75,12 @@ def tiles(sizes: Sizes, target: Target) -> list[tuple[float, Tile | None]]:
     if target.schedule == "strips":
         strips = sizes.matrices * math.ceil(sizes.columns / _LANES)
         return [(strips * (sizes.depth * (0.4 * sizes.rows + 8) + 15 * sizes.rows) / target.cores, None)]
-    return [
+    fitting: list[tuple[float, Tile | None]] = [
         (_estimate(sizes, tile, cores(target)), tile)
         for tile in _TILES
         if tile.group <= target.max_group and tile.shared_quads * _QUAD_BYTES <= target.shared_bytes
     ]
+    return fitting or [(math.inf, _TILES[-1])]  # which the device then refuses, with the reason
 
 
 def _estimate(sizes: Sizes, tile: Tile, cores: int) -> float:
