@@ -198,6 +198,8 @@ def test_a_registered_implementation_that_fails_hands_over(devices, monkeypatch)
     aclflow.register("box", "first")(lambda _: lambda image: image + 0 // int(image[0, 0] - np.int64(6)))
     frames = finish(Graph(out=n.box(n.frames(numbered()))), "auto")[0]
     assert ([frame["out"].max() for frame in frames], marks(frames)) == (list(range(COUNT)), [6])
+    aclflow.register("box", "first")(lambda _: 1 / 0)
+    assert marks(finish(Graph(out=n.box(n.frames(numbered()))), "auto")[0]) == [0]
 
 
 @pytest.mark.parametrize("call", CALLS)

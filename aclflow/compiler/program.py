@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..graph.errors import GraphError, blame
+from ..graph.errors import GraphError, blaming
 from ..graph.operations import Compute
 from ..graph.routine import Routine, Target
 from ..graph.settings import Table
@@ -58,14 +58,11 @@ def define(node: Node, tensors: Mapping[Port, Tensor], kind: str, target: Target
     """The outputs of a device node, given the tensors of its streams."""
     operation = node.operation
     assert isinstance(operation, Compute)
-    try:
+    with blaming(node, GraphError):
         operands = [tensors[item._port] if isinstance(item, Stream) else item for item in node.operands]
         arguments = operation.arguments(operands)
         inputs = [argument for argument in arguments if isinstance(argument, Tensor)]
         return registry.substitute(node, kind, target, inputs, operation.results(arguments))
-    except Exception as error:
-        failure = blame(node, error, GraphError)
-        raise failure from failure.__cause__
 
 
 def lower(

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..graph.errors import GraphError
+from ..graph.errors import DeviceError, GraphError, blaming
 from ..graph.params import Param
 from ..graph.records import Array
 from ..graph.routine import Launch, Target, routine
@@ -53,7 +53,8 @@ def substitute(
     """`outputs` as the first implementation that accepts the call computes them, else unchanged."""
     call = Call(tuple(t.spec for t in inputs), tuple(t.spec for t in outputs), node.options, target)
     offers = (implementation(call) for implementation in candidates(node.name, kind))
-    offer = next((offer for offer in offers if offer is not None), None)
+    with blaming(node, DeviceError):  # it stands for its device
+        offer = next((offer for offer in offers if offer is not None), None)
     if offer is None:
         return outputs
     if callable(offer) != (target.language == "numpy"):

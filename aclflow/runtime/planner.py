@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import TypeVar, cast
 
+from ..devices.forking import renewed
 from ..devices.tuning.tuner import Tuner
 
 T = TypeVar("T")
@@ -17,16 +17,13 @@ _FEWEST_PLANS, _MOST_PLANS = 64, 2048
 
 
 class Planner:
-    """A forked child plans afresh, since a thread that it lacks may hold this lock or a plan's own."""
-
     def __init__(self) -> None:
         self._plans: OrderedDict[tuple[object, ...], tuple[object, float]] = OrderedDict()
-        self._locks: dict[int, threading.Lock] = {}
+        self._lock = renewed(threading.Lock())
 
     def remembered(self, key: tuple[object, ...], make: Callable[[], T], tuner: Tuner) -> T:
-        process = os.getpid()
-        with tuner.holding(self._locks.setdefault(process, threading.Lock())):
-            key += (tuner.key, process)
+        with tuner.holding(self._lock):
+            key += (tuner.key,)
             if (known := self._plans.pop(key, None)) is None:
                 self._drop_unused()
             plan = make() if known is None else cast(T, known[0])

@@ -9,7 +9,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from ...graph.errors import GraphError, blame
+from ...graph.errors import GraphError, blaming
 from ...graph.network import Placed, Shape, Symbol, next_serial
 from ...graph.operations import Network
 from ...graph.records import DType
@@ -64,11 +64,8 @@ class Net:
         self.outputs: dict[Port, Spec] = {}
         for node in nodes:
             self._starts.append(next_serial())
-            try:
+            with blaming(node, GraphError):
                 self._define(node, exports)
-            except Exception as error:
-                failure = blame(node, error, GraphError)
-                raise failure from failure.__cause__
         results = [self._symbols[port] for port in self.outputs]
         written = ordered(results)
         self.layers = len(written)
@@ -120,11 +117,8 @@ class Net:
             owner = self.nodes[bisect.bisect(self._starts, step.serial) - 1]
             exact, steady = not self._exact.isdisjoint(step.outputs), any(s._padded for s in owner.streams)
             ways = tunable(step, locate, target, frames, exact=exact, steady=steady)
-            try:
+            with blaming(owner, GraphError):
                 batch.steps.append(make(ways))
-            except Exception as error:
-                failure = blame(owner, error, GraphError)
-                raise failure from failure.__cause__
             batch.owners[batch.steps[-1]], batch.tunables[batch.steps[-1]] = owner, ways
         batch.steps += transfers(self.outputs, inward=False)
         return batch

@@ -13,6 +13,7 @@ from ...compiler.network.program import Batch, Net
 from ...compiler.program import Program
 from ...compiler.stages import Stage
 from ...devices.backend import Backend, Function
+from ...devices.forking import renewed
 from ...devices.tuning.tuner import Tuner
 from ...graph.errors import Error
 from ...graph.settings import Table
@@ -48,7 +49,7 @@ class NetworkPlan:
             if node is None:
                 break
             home = moves.after(home, node, str(reason), moved)
-        self._backend, self._lock = home, threading.Lock()
+        self._backend, self._lock = home, renewed(threading.Lock())
         self.batches = {1: self._configure(batch, tuner)}
         [single] = self.batches[1].batch.members
         program = Program(
