@@ -152,20 +152,31 @@ def test_a_pyav_whose_reads_cannot_be_stopped_is_refused(monkeypatch):
         read(f"http://{host}/", "could not be stopped; install PyAV")
 
 
-def test_a_server_with_an_unknown_certificate_says_what_to_do():
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
+@pytest.mark.parametrize("scheme", ["https", "rtsps", "rtmps"])
+def test_only_a_server_with_a_known_certificate_is_spoken_to(scheme, tmp_path, monkeypatch):
+    signer, context, heard = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), []
+    signer.issue_cert("127.0.0.1").configure_cert(context)
+    signer.cert_pem.write_to_path(signers := tmp_path / "signers.pem")
 
     def greet():
         with suppress(OSError), server.accept()[0] as peer:
-            peer.recv(1)
+            heard.extend(peer.recv(1))
+
+    def is_spoken_to(message, **options):
+        heard.clear()
+        (greeter := threading.Thread(target=greet)).start()
+        address = f"{scheme}://127.0.0.1:{server.getsockname()[1]}/a"
+        read(address, message, options=options, reconnect=False, timeout=PATIENCE)
+        greeter.join()
+        return bool(heard)
 
     with context.wrap_socket(socket.create_server(("127.0.0.1", 0)), server_side=True) as server:
         server.settimeout(PATIENCE)
-        (greeter := threading.Thread(target=greet)).start()
-        address = f"https://127.0.0.1:{server.getsockname()[1]}/a.mp4"
-        read(address, "certificate .*ca_file", options={"tls_verify": 1}, timeout=PATIENCE)
-        greeter.join()
+        assert not is_spoken_to("certificate .*ca_file")
+        assert is_spoken_to(".", ca_file=str(signers))
+        assert is_spoken_to(".", tls_verify=0)
+        monkeypatch.setenv("SSL_CERT_FILE", str(signers))
+        assert is_spoken_to(".")
 
 
 def test_attempts_grow_further_apart(monkeypatch):

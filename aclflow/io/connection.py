@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import ssl
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -26,7 +27,7 @@ _QUICK_START = {"analyzeduration": "100000", "fpsprobesize": "0"}
 _RTSP = {"probesize": "32", "allowed_media_types": "video"}  # the server has described the stream already
 _CUT, _UNREADABLE = "it is cut short", "it is cut short or damaged, or is no video"
 _TEXT_CODECS = "ansi", "bintext", "idf", "xbin"  # with these, FFmpeg makes a video of any text file
-_SECURE = "https:", "rtmps:", "rtsps:"  # PyAV 19 checks certificates unasked, and 18 does not
+_SECURE = "https:", "rtmps:", "rtsps:"
 _LOCAL_ONLY = {"protocol_whitelist": "file,crypto,data"}  # what FFmpeg allows a playlist that is a file
 
 
@@ -91,6 +92,10 @@ class Connection:
                 format = "mjpeg"
         elif kind == "rtsp":
             options |= _RTSP | {"rtsp_transport": reading.transport}
+        if self._location.target.startswith(_SECURE):
+            options["tls_verify"] = "1"  # PyAV 18 would not
+            if signers := ssl.get_default_verify_paths().cafile:
+                options["ca_file"] = signers
         container: av.container.InputContainer = av.open(
             target,
             "r",
