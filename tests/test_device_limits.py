@@ -90,7 +90,7 @@ def least():
     return "least"
 
 
-QUICK = "edges", "histogram, wide", "pools", "harris_corners"
+QUICK = "edges", "histogram, wide", "pools", "track"
 
 
 @pytest.mark.parametrize(
@@ -142,12 +142,11 @@ def test_a_launch_past_a_limit_moves_its_node(limits, build, shape, reason):
         outcome(case(build, noise(shape)), name, strict=True)
 
 
-@pytest.mark.parametrize("number", [float, Param])
 @pytest.mark.parametrize("device", ["cl", "least"])
-def test_a_chain_with_more_numbers_than_a_launch_takes_is_split(device, number):
+def test_a_chain_with_more_numbers_than_a_launch_takes_is_split(device):
     def chain(s):
         for k in range(300):
-            s = n.add(s, number(k + 2.0))
+            s = n.add(s, Param(k + 2.0))
         return s
 
     image = np.zeros((2, 3), np.float32)

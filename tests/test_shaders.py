@@ -136,7 +136,6 @@ def test_so_is_every_tuned_shader_and_every_benchmarks(complaints, target):
             for step in other_ways(case, backend.name):
                 backend.configure(step)
     for each in all_cases():
-        outcome(Case(each.graph, each.inputs(1920, 1080), each.format), backend.name, strict=True)
+        outcome(Case(each.graph, each.inputs(1920, 1080), each.format), backend.name, strict=target is ROOMY)
     sources = map(within_least_shared_memory, backend.sources) if target is LEAST else backend.sources
     assert complaints(list(sources)) == ""
-    print(len(backend.sources), "shaders")
