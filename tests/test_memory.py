@@ -68,18 +68,19 @@ def test_a_steady_stream_allocates_nothing(device):
     assert device_stats(run.stats(), device).bytes_held == 0
 
 
-def test_the_runtime_keeps_nothing_for_each_frame():
+def test_the_runtime_keeps_nothing_for_each_frame(monkeypatch):
+    monkeypatch.setattr("aclflow.runtime.outbox._LATENCY_SAMPLES", 64)
     with Graph(out=n.add(n.frames(itertools.repeat(IMAGE[:4, :4])), 1)).run("cpu") as run:
-        list(itertools.islice(run, 4200))  # until the latency samples are full
+        list(itertools.islice(run, 500))
         tracemalloc.start()
         sizes = [
             tracemalloc.get_traced_memory()[0]
-            for frame in itertools.islice(run, 7500)
-            if frame.index % 1500 == 0
+            for frame in itertools.islice(run, 4200)
+            if frame.index % 700 == 0
         ]
         tracemalloc.stop()
     # A leak shows in every interval. The whole process is counted, so one interval may hold a table's resizing.
-    assert np.diff(sizes).min() < 1500 * 4
+    assert np.diff(sizes).min() < 700 * 4
 
 
 def test_kept_results_grow_the_pool_and_return_to_it(device):

@@ -274,3 +274,10 @@ def test_hardware_decoding_gives_the_same_pictures_with_or_without_hardware(tmp_
         path = make(tmp_path / "a.mp4", range(6), size=(144, 256), pixels=pixels, bf="2")
         for ours, expected in zip(read(path, hardware=True)[0], read(path)[0], strict=True):
             same(ours["picture"], expected["picture"])
+
+
+def test_the_part_of_a_packet_that_ends_a_cut_transport_stream_is_never_decoded(tmp_path):
+    whole = make(path := tmp_path / "a.ts").read_bytes()
+    path.write_bytes(whole[:-200])
+    frames, stats = read(path, "cut short")
+    assert (numbers(frames), stats.damaged) == (list(range(29)), 0)

@@ -115,7 +115,7 @@ def test_explain_prints_draws_and_shows_kernels(tmp_path, monkeypatch):
     assert re.search(r"add: 1 launch on cl.*// stage 1, on cl.*__kernel", ended.stdout, re.DOTALL)
     assert "add" in ElementTree.parse("p.svg").getroot().itertext()
     assert (tmp_path / "p.dot").read_text().startswith("digraph")
-    with pytest.raises(aclflow.GraphError, match=r"--svg: .* is also the input"):
+    with pytest.raises(aclflow.GraphError, match=r"--svg would replace 'in.png'"):
         CliRunner().invoke(app, "explain edges in.png --svg in.png", catch_exceptions=False)
 
 

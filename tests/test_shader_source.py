@@ -10,9 +10,8 @@ from support import noise, same
 import aclflow
 from aclflow import Graph, Param
 from aclflow import nodes as n
-from aclflow.compiler.render.step import render
+from aclflow.backend import render, render_numpy
 from aclflow.devices import catalog
-from aclflow.devices.cpu import NumpyBackend
 from aclflow.nodes import nn
 
 IMAGE = noise((64, 96))
@@ -22,11 +21,11 @@ TEXT = 'zebra"*/ }\n#error\n'
 @pytest.fixture
 def sources(monkeypatch, driver):
     """Gives the source that the driver would get for a graph. NumPy runs it, so nothing is compiled."""
-    found, target, configure = [], catalog.resolve(driver).target, NumpyBackend.configure
+    found, target = [], catalog.resolve(driver).target
 
-    def spy(self, step, *rest):
+    def spy(step):
         found.extend(dispatch.source for dispatch in render(step, target))
-        return configure(self, step, *rest)
+        return render_numpy(step)
 
     def of(result):
         found.clear()
@@ -34,7 +33,7 @@ def sources(monkeypatch, driver):
         assert found
         return list(found)
 
-    monkeypatch.setattr(NumpyBackend, "configure", spy)
+    monkeypatch.setattr("aclflow.devices.cpu.render_numpy", spy)
     return of
 
 

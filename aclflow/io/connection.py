@@ -135,7 +135,7 @@ class Connection:
         trusts_marks = self.container.format.name not in ("mpeg", "mpegts", "hls", "rtsp")
         since = time.monotonic()
         try:
-            for packet in self.container.demux(self.stream):
+            for packet in self._demux():
                 if packet.size:
                     if short:  # so that one was not the cut end
                         on_damage()
@@ -152,6 +152,19 @@ class Connection:
             failure = _CUT
         if failure is not None:
             raise Broken(failure)
+
+    def _demux(self) -> Iterator[av.Packet[av.VideoStream]]:
+        """A cut transport stream ends in part of a packet, which a threaded decoder may patch up unmarked."""
+        packets, held = self.container.demux(self.stream), None
+        if self._file is None or self.container.format.name != "mpegts":
+            yield from packets
+            return
+        for packet in (each for each in packets if each.size):
+            if held is not None:
+                yield held
+            held = packet
+        if held is not None and not self._lacks_its_end(0, None):
+            yield held
 
     def _lacks_its_end(self, count: int, last: av.Packet[av.VideoStream] | None) -> bool:
         format = self.container.format.name
