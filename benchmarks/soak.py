@@ -26,7 +26,7 @@ from aclflow import nodes as n
 
 PATIENCE = 120  # seconds for which a camera may give no frame
 SAMPLES = 60
-LEAST_JUDGED = 120  # seconds; a shorter run is all warming up
+LEAST_JUDGED = 1800  # seconds; in a shorter run, caches are still filling after the first quarter
 
 
 def ages():
@@ -40,7 +40,8 @@ def watching(frames, threshold, folder):
     return Graph(
         n.write_jsonl(folder / "results.jsonl", {"boxes": boxes}),
         n.write_clips(frames, boxes, folder / "clip-{source}-{time}.mp4", before=0.5, after=0.5),
-        n.write_video(n.every(motion["video"], 50), folder / "lapse-{source}.mp4"),
+        # By default an encoder's threads depend on the picture's height, which would blur their count.
+        n.write_video(n.every(motion["video"], 50), folder / "lapse-{source}.mp4", options={"threads": 1}),
         boxes=boxes,
         gray=n.convert(frames, "gray"),
         age=n.stateful(ages, boxes, restart=True),
