@@ -128,3 +128,9 @@ def test_running_average_agrees_with_opencv(device):
         stream(lambda s: n.running_average(s, 0.3), images, device=device), images, strict=True
     ):
         same(result, cv2.accumulateWeighted(image, average, 0.3), 1e-3)
+
+
+def test_a_small_mean_of_large_values(device):
+    image = np.full((34, 39), 9001, np.int16)
+    image[16:] = -8003
+    assert apply(n.mean_stddev, image, device=device)[0] == pytest.approx(image.mean(), abs=1e-3)

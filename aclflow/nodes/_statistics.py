@@ -36,7 +36,7 @@ def mean_stddev(s: Stream, *, mask: Stream | None = None, device: str | None = N
     They are floats for gray, and float32 arrays of one a channel for colour. With a `mask` of the image's
     size, only the pixels where that is not zero count; if there are none, both are 0.
 
-    Accuracy: within 1e-5 of `cv2.meanStdDev` relatively, or 1e-4 absolutely.
+    Accuracy: differs from `cv2.meanStdDev` by at most 1e-5 of the larger of the two results, or by 1e-4.
     """
 
     def define(picture: Tensor, mask: Tensor | None) -> list[Tensor]:
@@ -44,6 +44,7 @@ def mean_stddev(s: Stream, *, mask: Stream | None = None, device: str | None = N
 
         def launches(target: Target) -> list[Launch]:
             constants = {"CHANNELS": spec.channels, "MASKED": mask is not None, "BYTES": small}
+            constants["WHOLE"] = spec.dtype.kind != "f"
             strip = _MOST_SQUARES if small else _MOST_FLOATS
             chunks = Chunks("mean_stddev", target, spec.height * spec.width, strip, constants)
             partials = plain_spec((spec.channels, chunks.count, 3), FLOAT)
