@@ -18,11 +18,15 @@ from random_graphs.drawing import numbered, try_out
 from random_graphs.oracle import HANG_SECONDS, check
 
 
-def attempt(number):
+def _moved(recipe, device):
+    return recipe._replace(device=device or recipe.device)
+
+
+def attempt(number, device):
     faulthandler.dump_traceback_later(3 * HANG_SECONDS, exit=True)  # a stuck driver is beyond the watchdog
     began, line = time.process_time(), {"number": number, "failure": None}
     try:
-        line["recipe"] = repr(recipe := numbered(number))
+        line["recipe"] = repr(recipe := _moved(numbered(number), device))
         line["devices"] = check(recipe)
     except Exception:
         line["failure"] = traceback.format_exc(-3)
@@ -35,6 +39,7 @@ def main():
     parser.add_argument("first", type=int)
     parser.add_argument("end", type=int)
     parser.add_argument("log", type=Path)
+    parser.add_argument("--device", help="run every graph on this device, not on the one it drew")
     parser.add_argument("--again", action="store_true", help="check the log's failures again")
     parser.add_argument(
         "--shrink", action="store_true", help="end with the simplest form of the first failure"
@@ -48,7 +53,7 @@ def main():
         for number in range(options.first, options.end):
             if number not in lines or (options.again and lines[number]["failure"]):
                 print(json.dumps({"number": number, "failure": "the process died"}), file=log)
-                lines[number] = attempt(number)
+                lines[number] = attempt(number, options.device)
                 print(json.dumps(lines[number]), file=log)
 
     failures = [line for line in lines.values() if line["failure"]]
@@ -57,7 +62,7 @@ def main():
     devices = Counter(name for line in lines.values() for name in line.get("devices", ()))
     print(f"{len(lines)} graphs, {len(failures)} failed. The others ran on {dict(devices.most_common())}")
     if failures and options.shrink:
-        try_out(failures[0]["number"], check, shrink=True)
+        try_out(failures[0]["number"], lambda recipe: check(_moved(recipe, options.device)), shrink=True)
     return bool(failures)
 
 
