@@ -5,9 +5,11 @@ from __future__ import annotations
 import ctypes
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -84,10 +86,24 @@ class VideoFile:
 
 
 def _flush(container: av.container.OutputContainer) -> None:
-    """FFmpeg's way is to write no packet, for which PyAV has no call. A failure shows at the next write.
+    """FFmpeg's way is to write no packet, for which PyAV has no call. A failure shows at the next write."""
+    if sys.platform == "win32":  # where a module does not give the symbols of its libraries
+        return
+    ffmpeg = ctypes.CDLL(av.container.output.__file__)
+    if (muxer := _muxer(container, ffmpeg)) is not None:
+        ffmpeg.av_write_frame(ctypes.c_void_p(muxer), None)
+    else:
+        warnings.warn(
+            f"with PyAV {av.__version__}, a video's last frames are saved only when more follow", stacklevel=1
+        )
 
-    The muxer's address lies just before the container's name. If that is elsewhere, nothing is touched.
-    """
-    *_, muxer, name = (ctypes.c_size_t * 5).from_address(id(container))
-    if name == id(container.name) and sys.platform != "win32":
-        ctypes.CDLL(av.container.output.__file__).av_write_frame(ctypes.c_void_p(muxer), None)
+
+def _muxer(container: av.container.OutputContainer, ffmpeg: ctypes.CDLL) -> int | None:
+    """In PyAV's object its address lies just before the name, and it begins with that of its class."""
+    count = type(container).__basicsize__ // ctypes.sizeof(ctypes.c_size_t)
+    ffmpeg.avformat_get_class.restype = ctypes.c_size_t
+    for address, following in pairwise((ctypes.c_size_t * count).from_address(id(container))):
+        if address and following == id(container.name):
+            is_muxer = ctypes.c_size_t.from_address(address).value == ffmpeg.avformat_get_class()
+            return int(address) if is_muxer else None
+    return None
