@@ -172,20 +172,19 @@ def test_a_forked_child_refuses_drivers_runs_on_numpy_and_ends(every_device):
 
 
 FORK_WITH_A_MODEL = """
-import os, numpy as np, aclflow
+import os, sys, numpy as np, aclflow
 from aclflow import nodes as n
 graph = aclflow.Graph(out=n.onnx(os.environ["MODEL"], n.input("x"))[0])
 with graph.run("cpu", depth=1) as run:
     run.submit(x=np.float32([0, 1, 1]))
     if os.fork() == 0:
         print(graph.apply(x=np.float32([1, 0, 1]), device="cpu")["out"].tolist(), flush=True)
-        os._exit(7)  # as multiprocessing does; ONNX Runtime's own exit handler waits for a thread of the parent
+        sys.exit(7)
     print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
 
 
-@pytest.mark.heavy
-def test_a_forked_child_has_onnx_runtime_threads_of_its_own(tmp_path):
+def test_a_forked_child_has_onnx_runtime_threads_of_its_own_and_ends(tmp_path):
     from onnx_support import saved
 
     model = saved("g (float[3] x) => (int64[1, n] y) { y = NonZero(x) }", tmp_path)

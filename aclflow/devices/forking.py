@@ -12,6 +12,7 @@ from weakref import WeakSet
 T = TypeVar("T")
 _locks: WeakSet[Any] = WeakSet()
 _handles: WeakSet[Any] = WeakSet()
+_has_driver = False
 
 
 def renewed(lock: T) -> T:
@@ -22,6 +23,8 @@ def renewed(lock: T) -> T:
 
 def left_to_parent(holder: T) -> T:
     """`holder`, which a child never frees: that would call a driver whose threads have gone."""
+    global _has_driver
+    _has_driver = True
     _handles.add(holder)
     return holder
 
@@ -40,6 +43,15 @@ def _enter_child() -> None:
         lock._at_fork_reinit()
     for holder in _handles:
         never_free(holder)
+    if _has_driver:
+        _skip_exit_handlers()
+
+
+def _skip_exit_handlers() -> None:
+    """A driver's handler waits for its threads. C calls the latest one first, after Python has cleaned up."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):  # glibc's, which passes on the status
+        libc.on_exit(libc._exit, None)
 
 
 in_each_child(_enter_child)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import os
+import sys
 import threading
 from contextlib import suppress
 from functools import cache
@@ -19,6 +21,8 @@ _KINDS: dict[str, dict[str, object]] = {
     "d3d11va": {},
 }
 _lock = threading.Lock()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 @cache
