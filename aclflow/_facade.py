@@ -16,7 +16,7 @@ from .compiler.registry import Implementation
 from .devices import catalog
 from .devices.pool import pinned_array
 from .graph.errors import GraphError, brief
-from .graph.limits import MAX_BYTES
+from .graph.limits import check_size
 from .graph.operations import Sink
 from .graph.records import Array
 from .graph.stream import Node, Stream
@@ -120,9 +120,8 @@ def empty(shape: int | Sequence[int], dtype: npt.DTypeLike = np.uint8, *, device
     )
     if (kind := np.dtype(dtype)).hasobject:
         raise GraphError(f"pinned memory holds numbers, not {kind}")
-    if (nbytes := math.prod(sides) * kind.itemsize) > MAX_BYTES:
-        raise GraphError(f"{kind} of shape {sides} is too large; pinned memory must be under 2 GiB an array")
-    return pinned_array(catalog.resolve(device).allocator(), sides, kind, nbytes)
+    check_size(sides, kind)
+    return pinned_array(catalog.resolve(device).allocator(), sides, kind, math.prod(sides) * kind.itemsize)
 
 
 def register(operation: str | Callable[..., Any], device: str) -> Callable[[Implementation], Implementation]:

@@ -163,7 +163,9 @@ class Connection:
             if held is not None:
                 yield held
             held = packet
-        if held is not None and not self._lacks_its_end(0, None):
+        if self._lacks_its_end(0, None):
+            raise Broken(_CUT)
+        if held is not None:
             yield held
 
     def _lacks_its_end(self, count: int, last: av.Packet[av.VideoStream] | None) -> bool:
