@@ -95,6 +95,15 @@ class _Function(api.Function):
         return self
 
 
+def run_on_host(job):
+    for view, tensor in job.uploads:
+        tensor[: len(view.memory)] = view.memory
+    for function in job.functions:
+        function.run(job.tensors, job.arguments)
+    for view, tensor in job.downloads:
+        view.memory[:] = tensor[: len(view.memory)]
+
+
 class _Context(api.Context):
     def __init__(self, device):
         self._device, self._thread = device, Workers(device.name)
@@ -106,12 +115,7 @@ class _Context(api.Context):
 
     def _run(self, job):
         self._device.called("run")
-        for view, tensor in job.uploads:
-            tensor[: len(view.memory)] = view.memory
-        for function in job.functions:
-            function.run(job.tensors, job.arguments)
-        for view, tensor in job.downloads:
-            view.memory[:] = tensor[: len(view.memory)]
+        run_on_host(job)
 
     def close(self):
         self._thread.close()
@@ -153,7 +157,8 @@ def _descriptors():
 @contextmanager
 def nothing_leaked(*devices):
     """After the block, no thread or descriptor is new, and `devices` hold no context or buffer."""
-    catalog.resolve("auto")  # drivers keep threads and descriptors for good
+    # A real driver keeps its threads and descriptors for good.
+    catalog.resolve("auto", failed=[device.name for device in devices])
     threads, descriptors = set(threading.enumerate()), _descriptors()
 
     def leaks():

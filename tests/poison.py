@@ -17,6 +17,7 @@ from aclflow.compiler.kernel import storage_of
 from aclflow.devices import catalog
 from aclflow.devices.cpu import NumpyBackend
 from aclflow.devices.pool import Pool
+from aclflow.graph.limits import MAX_ELEMENTS
 from aclflow.graph.records import HEADER_BYTES, unpack_records
 from aclflow.graph.routine import Launch, Routine
 from aclflow.graph.spec import plain_spec
@@ -114,7 +115,7 @@ def _create_tensor(backend, create_tensor, nbytes):
     if isinstance(tensor, np.ndarray):
         fill(tensor)
         return tensor
-    storage = Storage(plain_spec((nbytes // row, row), np.uint8))
+    storage = Storage(plain_spec((min(nbytes, MAX_ELEMENTS) // row, row), np.uint8))
     context = backend.setup_context(1)
     try:
         filler = _Instance(_filler(backend, storage), 1, [], {})
@@ -139,7 +140,7 @@ def _configure(backend, configure, step):
         read = {view.storage for view in step.inputs.values()}
     else:
         read = set(map(storage_of, step.loaded))
-    written, instantiate = set(function.storages) - read, function.instantiate
+    written, instantiate = [each for each in function.storages if each not in read], function.instantiate
     function.instantiate = lambda: _Instance(
         instantiate(),
         function.launches,

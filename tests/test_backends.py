@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 import pytest
 from conftest import KINDS, require
+from faults import run_on_host
 from support import apply, device_stats, finish, noise, same
 
 import aclflow
@@ -53,12 +54,7 @@ class Outsider(api.Backend, api.Allocator, api.Context):
         return function
 
     def submit(self, slot, job):
-        for view, tensor in job.uploads:
-            tensor[: len(view.memory)] = view.memory
-        for function in job.functions:
-            function.run(job.tensors, job.arguments)
-        for view, tensor in job.downloads:
-            view.memory[:] = tensor[: len(view.memory)]
+        run_on_host(job)
         done = Future()
         done.set_result(None)
         return done

@@ -172,7 +172,7 @@ def test_opencl_is_asked_what_a_compiled_kernel_can_have(monkeypatch):
         group_barrier();
         store(out0, global_x, cells[0]);\n}"""
     aclflow.register("box", catalog.resolve(name).kind)(lambda _: Launch(source, "f", (64,)))
-    if not catalog.resolve(name).is_gpu:  # a GPU's compiler refuses it
+    if not catalog.resolve("cl").is_gpu:  # a GPU's compiler refuses it
         assert "needs 67,108,864 bytes of local memory" in check(case(n.box, image), name)
     monkeypatch.setattr("pyopencl.Kernel", lambda *_: mock.Mock(get_work_group_info=lambda *_: 32))
     assert "needs groups of 128 items, and it allows that kernel 32" in check(case(n.transpose, image), name)

@@ -164,7 +164,13 @@ SIGNALS = {
 
 
 def play(folder, *scenes):
-    command = [sys.executable, Path(__file__).with_name("processes.py"), folder, *scenes]
+    command = [
+        sys.executable,
+        "-Wignore:This process",
+        Path(__file__).with_name("processes.py"),
+        folder,
+        *scenes,
+    ]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=600, check=True)
     return dict(map(json.loads, ended.stdout.splitlines()))
 
