@@ -10,17 +10,19 @@ import numpy as np
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from aclflow import Error, GraphError, nodes
+from aclflow import KEYPOINT, Error, GraphError, nodes
 from aclflow.compiler.network.program import Net
 from aclflow.compiler.program import define
 from aclflow.devices.cpu import NumpyBackend
 from aclflow.graph.formats import FORMATS
 from aclflow.graph.operations import Compute, Network
-from aclflow.graph.spec import describe, plain_spec
+from aclflow.graph.spec import describe, plain_spec, records_spec
 from aclflow.graph.stream import Port
 from aclflow.graph.tensor import blank
 
-from .operators import FAMILIES, FUSIBLE, LAYERS, OPERANDS, PHRASES, Rounded
+from .grammar import OPERANDS, PHRASES, Rounded
+from .networks import NETWORKS
+from .operators import FAMILIES, FUSIBLE
 from .recipe import Recipe, Script, Shot, Step
 
 # Around the sizes of words, vectors, tiles and strips.
@@ -39,15 +41,22 @@ _SOURCES = [
 # Nearly all the time goes to drivers' compilers, so NumPy gets most graphs, and the long ones.
 _DEVICES = (
     *["cpu"] * 18,
-    *("cl", "cl", "cl", "cl", "copying_cl", "gpu_cl", "copying_gpu_cl"),
+    *("cl", "cl", "cl", "cl", "copying_cl", "gpu_cl", "copying_gpu_cl", "auto", "auto"),
     *("gles", "gles", "copying_gles", "copying_gpu_gles", "least_gles"),
 )
+# What nodes on the host give, where that is not like their first operand.
+_HOST_SPECS = {
+    "count": plain_spec((), np.int32),
+    "param": plain_spec((), np.float32),
+    "time": records_spec(KEYPOINT, 300),  # only `matches` makes a value of it
+    "crops": plain_spec((4, 4), np.float32),
+}
 _MOST_BYTES = 1 << 22
 _ALTERNATIVES = re.compile(r"<([^<>]*)>")
 _BLANK = re.compile(r"\{(\w+)\}")
-_ON_HOST = re.compile(r"n\.(every|when|otherwise|hold|map|stateful|records|count)\(")
+_PLACED = re.compile(r"^n\.(every|when|otherwise|hold|map|stateful|records|count)\(|device=")
 # PoCL's compiler does not finish the matrix product that is meant for GPUs. gles runs that kernel.
-_PRODUCTS = re.compile("convolution|matmul")
+_PRODUCTS = re.compile("convolution|matmul|fully_connected|RESIDUAL")
 
 
 class _Unsuitable(Exception):
@@ -57,14 +66,14 @@ class _Unsuitable(Exception):
 class _Writer:
     """Writes steps, and knows the description of every value for each kind of frame."""
 
-    def __init__(self, pick, specs, pins):
+    def __init__(self, pick, sources, specs, pins):
         self.steps, self._pick, self._pins = [], pick, pins
-        self._script = Script(nodes.input("v0"))
-        self._known = [{self._script.streams["v0"]._port: spec} for spec in specs]
+        self._script = Script([nodes.input(name) for name in sources])
+        self._known = [{each._port: spec for each in self._script.streams.values()} for spec in specs]
 
     def add(self, operator):
         """The names of the values that it gives."""
-        text, share = operator if isinstance(operator, Rounded) else (operator, None)
+        text, *rounding = operator if isinstance(operator, Rounded) else [operator]
         text, streams = self._spell(text), self._script.streams
         try:
             made = self._script.make(text)
@@ -76,7 +85,9 @@ class _Writer:
             raise _Unsuitable from None
         names = tuple(f"v{len(streams) + number}" for number in range(len(made)))
         streams.update(zip(names, made, strict=True))
-        self.steps.append(Step(names, text, None if _ON_HOST.match(text) else self._pick(self._pins), share))
+        self.steps.append(
+            Step(names, text, None if _PLACED.search(text) else self._pick(self._pins), *rounding)
+        )
         return names
 
     def _spell(self, text):
@@ -96,7 +107,8 @@ class _Writer:
         names = [
             name
             for name in reversed(streams)
-            if all(map(suits, self._specs(streams[name]), self._specs(streams[first or name])))
+            if streams[name]._padded == (kind == "rows")  # of crops, whose number no description tells
+            and all(map(suits, self._specs(streams[name]), self._specs(streams[first or name])))
         ]
         if not names and maker is None:
             raise _Unsuitable
@@ -121,7 +133,7 @@ def _spec_of(port, known):
         elif isinstance(node.operation, Network):
             known.update(Net([node], specs, [port]).outputs)
         else:
-            known[port] = plain_spec((), np.int32) if node.name == "count" else next(iter(specs.values()))
+            known[port] = _HOST_SPECS.get(node.name) or next(iter(specs.values()))
     return known[port]
 
 
@@ -157,9 +169,12 @@ def _recipes(draw):
     shapes = dict.fromkeys(
         FORMATS[format].shape(shot.height, shot.width) for shots in cameras for shot in shots
     )
-    pins = pick([(None,)] * (20 if device == "cpu" else 4) + [(None, None, None, "cpu", "cl", "gles")])
-    writer = _Writer(pick, [describe(shape, np.dtype(dtype), format) for shape in shapes], pins)
-    families = FUSIBLE if large else pick([FAMILIES] * 6 + [FUSIBLE, FUSIBLE, [LAYERS] * 12 + FAMILIES])
+    pins = pick(
+        [(None,)] * (20 if device == "cpu" else 4) + [(None, None, None, "cpu", "cl", "gles", "auto")]
+    )
+    sources = pick([["v0"]] * 5 + [["v0", "v1"]])
+    writer = _Writer(pick, sources, [describe(shape, np.dtype(dtype), format) for shape in shapes], pins)
+    families = FUSIBLE if large else pick([FAMILIES] * 6 + [FUSIBLE, FUSIBLE, NETWORKS * 8 + FAMILIES])
     if device.endswith("gpu_cl"):
         families = [[each for each in family if not _PRODUCTS.search(str(each))] for family in families]
     length = pick((1, 2, 3) if large else (3, 3, 4, 4, 5, 6, 10) if device == "cpu" else (2, 2, 3, 3, 4, 6))
@@ -170,7 +185,7 @@ def _recipes(draw):
             except _Unsuitable:
                 continue
     read = {name for step in writer.steps for name in step.operands}
-    names = ["v0", *(name for step in writer.steps for name in step.names)]
+    names = [*sources, *(name for step in writer.steps for name in step.names)]
     return Recipe(
         format,
         cameras,
@@ -183,6 +198,7 @@ def _recipes(draw):
         affinity=pick(("offset", "buffer")),
         knobs=pick([None] * 60 + list(range(20))),
         memory_limit=pick([None] * 7 + [1 << 30]),
+        synced=len(sources) > 1,
     )
 
 

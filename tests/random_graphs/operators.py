@@ -1,83 +1,9 @@
-"""What random graphs are made of: each operator as the text of a call.
+"""What random graphs are made of, in the notation of `grammar`."""
 
-`<a|b>` is one of its alternatives. `{name}` is one of `PHRASES`, or an earlier value that suits `OPERANDS`.
-A call that its operands do not allow is left out, so the operands need only be likely to suit.
-"""
+import math
 
-from typing import NamedTuple
-
-import numpy as np
-
-from aclflow import COORDINATES, DETECTION, KEYPOINT
-
-
-class Rounded(NamedTuple):
-    """A call whose floats each device may round in its own way, by `share` of the largest or of 1.
-
-    Integers that it gives may differ by 1.
-    """
-
-    text: str
-    share: float = 1e-5
-
-
-def _is_plain(spec):
-    return spec.is_image and not spec.records and spec.family in ("gray", "rgb")
-
-
-def _is_gray(spec):
-    return spec.family == "gray"
-
-
-# What suits each operand, given its description and the first operand's; and how to make one if nothing does.
-OPERANDS = {
-    "any": (lambda s, _: True, None),
-    "picture": (lambda s, _: s.format is not None, None),
-    "image": (lambda s, _: _is_plain(s), "n.convert({picture}, <'gray'|'rgb'>)"),
-    "gray": (lambda s, _: _is_gray(s), "n.convert({picture}, 'gray')"),
-    "rgb": (lambda s, _: s.format in ("rgb", "bgr"), "n.convert({picture}, 'rgb')"),
-    "bytes": (lambda s, _: _is_plain(s) and s.dtype == np.uint8, "n.cast({image}, 'uint8')"),
-    "gray8": (lambda s, _: _is_gray(s) and s.dtype == np.uint8, "n.cast({gray}, 'uint8')"),
-    "whole": (lambda s, _: _is_plain(s) and s.dtype.kind in "iu", "n.cast({image}, <'uint8'|'int16'>)"),
-    "real": (lambda s, _: _is_plain(s) and s.dtype == np.float32, "n.cast({image}, 'float32')"),
-    "signed": (lambda s, _: _is_plain(s) and s.dtype.name in ("int16", "int32"), "n.sobel({bytes})"),
-    "number": (lambda s, _: s.shape == (), "n.count_nonzero({image})"),
-    "points": (lambda s, _: s.dtype in (KEYPOINT, COORDINATES), "n.fast_corners({gray8}, capacity=40)"),
-    "boxes": (lambda s, _: s.dtype == DETECTION, "n.blobs({mask}, capacity=20)"),
-    "mask": (lambda s, _: False, "n.threshold({gray}, <100|200>)"),
-    "records": (lambda s, _: s.records, "n.blobs({mask})"),
-    "tensor": (lambda s, _: len(s.shape) == 4 and s.dtype == np.float32, "n.to_tensor({image}, 128, 64)"),
-    "alike": (lambda s, first: s.shape == first.shape and s.format == first.format, None),
-    "same": (lambda s, first: s == first, None),
-    "stencil": (lambda s, first: _is_gray(s) and s.shape == first.shape[:2], None),
-}
-
-PHRASES = {
-    "border": "<border='reflect'|border='replicate'|border='constant'|border='constant', value={level}>",
-    "level": "<0|1|77|128|255|P(30, 200)>",
-    "type": "<'uint8'|'uint8'|'int8'|'uint16'|'int16'|'int32'|'uint32'|'float16'|'float32'|'float32'|'float64'>",
-    "other": "<{alike}|{alike}|{alike}|{level}|-3|2.5|{number}>",
-    "overflow": "overflow=<'saturate'|'saturate'|'wrap'>",
-    "side": "<1|2|3|4|7|8|15|16|17|31|32|33|48|64|65|100|129>",
-    "size": "width={side}, height={side}",
-    "format": "<'gray'|'rgb'|'bgr'|'rgba'|'bgra'|'nv12'|'nv21'|'i420'|'i422'|'i444'|'yuv444'|'yuyv'|'uyvy'"
-    "|'p010'|'bayer_rggb'|'bayer_gbrg'>",
-    "window": "<3|3|5>, mask=<'box'|'box'|'cross'|'disk'>",
-    "method": "method=<'bilinear'|'nearest'>",
-    "masked": "mask=<None|None|{stencil}>",
-    "capacity": "capacity=<1|5|64|1000>",
-    "axis": "axis=<1|2|3|-1>",
-    "pooling": "<2|3>, stride=<1|2>, padding=<0|1>, ceil=<False|True>",
-    "pixel": "<p|q|p|q|p[0, 1]|q[-1, 0]|p[1, -2]>",
-    "constant": "<1|2|3|7|-1|-128|127|255|256|-3000|32767|65535|2**31 - 1>",
-    "leaf": "<{pixel}|{pixel}|{constant}>",
-    "sign": "<+|+|-|-|*|*|&|^|//|%>",
-    "term": "<({pixel} {sign} {leaf})|({leaf} {sign} {pixel})|<lshift|rshift>({pixel}, <1|4|8|15|16|q>)|~{pixel}"
-    "|<np.minimum|np.maximum|or_>({pixel}, {leaf})|-{pixel}|lt({pixel}, {leaf})|{pixel}>",
-    "formula": "<({term} {sign} {term})|({term} {sign} {constant})|rshift({term} * {term}, <1|8|16>)"
-    "|abs({term} - {term})|np.where(<lt|eq>({term}, {term}), {term}, {leaf})|np.clip({term}, -5, 255)>",
-    "period": "<2|3|P(1, 2)>",
-}
+from .grammar import MOTION, Rounded
+from .networks import NETWORKS
 
 POINT = [
     "n.add({image}, {other}, {overflow})",
@@ -96,6 +22,9 @@ POINT = [
     "n.magnitude({signed}, {same}, 'l1')",
     "n.magnitude({signed}, {same})",
     Rounded("n.magnitude({real}, {same})"),
+    Rounded("n.phase({gradient})", period=math.tau),
+    Rounded("n.phase({gradient}, unit='degrees', signed=False)", period=180),
+    Rounded("n.phase({gradient}, unit='byte')", period=256),
     "n.<add|subtract|multiply>(<{tensor}|{picture}>, <{same}|2>)",
     "n.cast(<{tensor}|{picture}|{number}>, <'bool'|'int64'|{type}>)",
 ]
@@ -111,6 +40,9 @@ STENCIL = [
     Rounded("n.convolve({image}, weights(<3|13>, <3|12>), divisor=<7|P(9, 5)>, {border})"),
     "n.<gaussian|box|erode>(<{tensor}|{picture}>, 3)",
     "n.suppress_non_maxima({image}, <3|5>)",
+    Rounded("n.hog_gradient({slopes})[0]"),
+    Rounded("n.hog_gradient({slopes}, signed=True)[1]", 3e-5, 360),
+    Rounded("n.hog_gradient({slopes})[1]", 6e-5, 180),
     "n.canny({gray8}, <20|P(50, 10)>, <100|300>, size=<3|5>, norm=<'l1'|'l2'>)",
 ]
 GEOMETRY = [
@@ -166,6 +98,29 @@ RECORDS = [
     "n.draw_tracks({bytes}, {points}, {points})",
     "n.draw_mask({bytes}, {stencil}, opacity=<1|0.5|P(0.2, 0.9)>)",
 ]
+FEATURES = [
+    Rounded("n.hog_descriptor({gray8}, n.HogModel({blocks}), border=<'reflect'|'replicate'>)", 1e-4),
+    Rounded("n.hog_descriptor({bytes}, n.HogModel({blocks}, gamma=False), {border})", 1e-4),
+    # No rounded score may decide anything: either every window is kept, or the scores are the bias alone.
+    Rounded(
+        "n.hog_detect({gray8}, <detector(1)|[detector(1), detector(-2, 24)]>, threshold=-1e6, max_overlap=1, "
+        "scale_step=1.3, levels=<1|3>, capacity=4096)",
+        1e-4,
+    ),
+    "n.hog_detect({bytes}, [detector(0), detector(0, 24)], threshold=<0|P(0, 2)>, max_overlap=<0.25|P(0.5, 0)>, "
+    "min_distance=<0|10>, scale_step=1.3, levels=<1|3>, {capacity})",
+    "n.foreground({bytes}, <10.3|P(40.3, 2.3)>, rate=<0.02|0.5>, patience=<1|60>)",
+    # Steps magnify the last bit of a quotient, which OpenGL ES leaves open. So there it takes only one.
+    "n.optical_flow(n.previous({gray8}), {same}, {points}, <3|8|21>, <1|4>, iterations=<30|P(2, 9)>, "
+    "device=<'cpu'|'cl'>)",
+    Rounded(
+        "n.optical_flow(n.previous({gray8}), {same}, n.fast_corners({same}, capacity=40), <7|21>, 1, iterations=1)",
+        1e-3,
+    ),
+    MOTION,
+    Rounded("n.steady_motion({picture}, {motion}, smoothing=<0.9|P(1, 0.5)>, limit=<0.1|2>)", 1e-4),
+    Rounded("n.warp_affine({bytes}, {motion}, inverse=<False|True>, {border})"),
+]
 KERNELS = [
     "sharpen({image}, <1|0.5|P(0.25, 2)>)",
     "<lopsided|far|choose>({image}, {alike})",
@@ -184,6 +139,7 @@ FLOW = [
     "n.every({any}, {period})",
     "n.when(<{number}|{records}|P(1, 0)|P(0, 1)>, {any})",
     "n.when(n.map(now_and_then, n.time(v0)), {any})",
+    "n.when(n.map(is_not_first, n.source(v0)), {any})",
     "n.otherwise(n.every({image}, {period}), {same})",
     "n.otherwise({any}, {same})",
     "n.hold(<{any}|n.every({any}, {period})>)",
@@ -191,37 +147,5 @@ FLOW = [
     "n.map(unchanged, {any})",
     "n.stateful(Delay, {image}, restart=True)",
 ]
-LAYERS = [
-    Rounded(
-        "nn.<relu|silu|negative>(nn.convolution(nn.reduce({tensor}, 'max', axis=1, keepdims=True), "
-        "weights(<1|5|16>, 1, <1|3>, <1|3>), stride=<1|2>, padding=<0|1|'same'>))",
-        1e-4,
-    ),
-    Rounded(
-        "nn.convolution({tensor}, weights(<3|8>, <1|3|3>, 3, 3), padding=<0|1>, "
-        "method=<'direct'|'gemm'|'winograd'>)",
-        1e-4,
-    ),
-    Rounded("nn.convolution({tensor}, weights(3, 1, 3, 3), groups=3, padding=1, dilation=<1|2>)", 1e-4),
-    Rounded("nn.transposed_convolution({tensor}, weights(<1|3>, 2, <2|3>, 2), stride=<1|2>)", 1e-4),
-    Rounded("nn.matmul({tensor}, nn.permute({same}, (0, 1, 3, 2)))", 1e-4),
-    Rounded("nn.<sigmoid|tanh|gelu|softmax|hard_swish|l2_normalize>({tensor})", 1e-4),
-    Rounded("nn.<average_pool|lp_pool>({tensor}, {pooling})", 1e-4),
-    Rounded("nn.reduce({tensor}, <'l1'|'l2'|'sum_square'>, {axis}, keepdims=True)", 1e-4),
-    Rounded("nn.resize({tensor}, ({side}, {side}), mode=<'linear'|'cubic'>)", 1e-4),
-    "nn.<add|subtract|maximum|minimum>({tensor}, <{alike}|2>)",
-    "nn.<relu|abs|floor|negative|global_max_pool>({tensor})",
-    "nn.max_pool({tensor}, {pooling})",
-    "nn.concatenate([{tensor}, {same}], {axis})",
-    "nn.split({tensor}, <2|3>, {axis})",
-    "nn.pad({tensor}, <1|2>, mode=<'constant'|'edge'|'wrap'>)",
-    "nn.permute({tensor}, <(0, 1, 3, 2)|(1, 0, 2, 3)|(0, 2, 3, 1)>)",
-    "nn.slice({tensor}, np.s_[<:, :1|..., ::-2|:, :, 1:|0, 0>])",
-    "nn.upsample({tensor}, 2)",
-    "nn.argmax({tensor}, {axis})",
-    "nn.top_k({tensor}, <1|2>, {axis})",
-    "nn.quantize({tensor}, 0.25, 3, dtype=<'uint8'|'int8'>)",
-    "nn.select(nn.greater({tensor}, 0), {same}, {same})",
-]
 FUSIBLE = [POINT, STENCIL, STENCIL, COLOUR, KERNELS, STATE]
-FAMILIES = [*FUSIBLE, POINT, GEOMETRY, GEOMETRY, STATISTICS, RECORDS, FLOW, FLOW, LAYERS]
+FAMILIES = [*FUSIBLE, POINT, GEOMETRY, GEOMETRY, STATISTICS, RECORDS, FLOW, FLOW, FEATURES, *NETWORKS]

@@ -7,13 +7,15 @@ step is compared within its tolerance, and the NumPy run then goes on from the d
 import random
 import threading
 from contextlib import ExitStack
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
+from numpy.lib.recfunctions import structured_to_unstructured
 from poison import poisoned
 from twins import twin
 
-from aclflow import Graph
+from aclflow import Graph, Item
 from aclflow import nodes as n
 from aclflow.backend import Backend
 from aclflow.compiler.choices import Chooser, label
@@ -28,7 +30,7 @@ HANG_SECONDS = 120
 
 def check(recipe):
     """Gives the names of the devices that launched kernels for it."""
-    rounded = {name: step.share for step in recipe.steps if step.share for name in step.names}
+    rounded = {name: step for step in recipe.steps if step.share for name in step.names}
     *traits, kind = recipe.device.split("_")
     device = twin(kind, **dict.fromkeys(traits, True)) if traits else kind
     with ExitStack() as stack:
@@ -70,9 +72,12 @@ def _as_reference(recipe, actual):
     def as_the_device_had_it(name, stream):
         def step(now, own):
             value = actual[now.source, now.index][name]
+            if value is not None and stream._padded:
+                value = np.concatenate([value, own.data[len(value) :]])
             return own if value is None else Datum(value, own.spec)
 
-        return output(add_node(Control(lambda: step), [stream]), like(stream))
+        made = output(add_node(Control(lambda: step), [stream]), like(stream))
+        return replace(made, _present=stream._present, _padded=stream._padded)
 
     def build(script):
         results = dict(script.streams)
@@ -95,9 +100,19 @@ def _run(recipe, build, device, **options):
                 turned.wait()
             yield picture
 
-    cameras = {str(k): n.frames(camera(k, shots), recipe.format) for k, shots in enumerate(recipe.cameras)}
+    def follower(number, shots):
+        for index, picture in enumerate(pictures(recipe.format, shots, number + 10)):
+            if (index + number) % 3 != 1:
+                yield Item(picture, time=index / 30 + 0.005)
+
+    def rig(*which):
+        leader = n.frames(camera(*which), recipe.format)
+        return n.sync(leader, n.frames(follower(*which), recipe.format)) if recipe.synced else leader
+
+    cameras = {str(number): rig(number, shots) for number, shots in enumerate(recipe.cameras)}
+    sources = n.merge(cameras) if len(cameras) > 1 else cameras["0"]
     lengths = [sum(shot.frames for shot in shots) for shots in recipe.cameras]
-    script, frames = Script(n.merge(cameras) if len(cameras) > 1 else cameras["0"]), {}
+    script, frames = Script(sources if recipe.synced else [sources]), {}
     with Graph(**build(script)).run(device, **options) as run:
         watchdog = threading.Timer(HANG_SECONDS, lambda: (hung.set(), run.stop()))
         watchdog.start()
@@ -130,18 +145,26 @@ def _undefined(recipe, frames):
     return names
 
 
-def _compare(actual, expected, share, what):
+def _compare(actual, expected, rounded, what):
     assert type(actual) is type(expected), f"{what} is {type(actual)}, not {type(expected)}"
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), (
         f"{what} has another shape or type"
     )
-    if share is None:
+    if rounded is None or expected.dtype == object:
         np.testing.assert_array_equal(actual, expected, what)
-    elif expected.dtype.kind == "f":
-        largest = np.abs(expected[np.isfinite(expected)]).max(initial=1)
-        tolerance = float(largest) * max(share, float(np.finfo(expected.dtype).eps))
-        np.testing.assert_allclose(actual.astype(float), expected.astype(float), 0, tolerance, err_msg=what)
+        return
+    if fields := expected.dtype.names:
+        whole = [name for name in fields if expected.dtype[name].kind != "f"]
+        np.testing.assert_array_equal(actual[whole], expected[whole], what)
+        actual, expected = (structured_to_unstructured(each, np.float32) for each in (actual, expected))
+    dtype, actual, expected = expected.dtype, actual.astype(float), expected.astype(float)
+    largest = rounded.period or np.abs(expected[np.isfinite(expected)]).max(initial=1)
+    if dtype.kind == "f":
+        tolerance = largest * max(rounded.share, float(np.finfo(dtype).eps))
     else:
-        tolerance = max(1, np.abs(expected.astype(float)).max() * share * (expected.itemsize > 1))
-        np.testing.assert_allclose(actual.astype(float), expected.astype(float), 0, tolerance, err_msg=what)
+        tolerance = max(1, largest * rounded.share * (dtype.itemsize > 1))
+    if rounded.period:
+        assert not ((actual < 0) | (actual > rounded.period)).any(), f"{what} is off the circle"
+        actual -= np.round((actual - expected) / rounded.period) * rounded.period
+    np.testing.assert_allclose(actual, expected, 0, tolerance, err_msg=what)

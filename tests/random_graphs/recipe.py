@@ -1,6 +1,7 @@
 """A random graph and how to run it, as plain data whose `repr` makes it again."""
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +13,13 @@ from . import functions
 
 
 class Step(NamedTuple):
-    """`text` makes the values `names` from earlier ones. `share` is that of a `Rounded` call."""
+    """`text` makes the values `names` from earlier ones. `share` and `period` are those of a `Rounded` call."""
 
     names: tuple[str, ...]
     text: str
     pin: str | None = None
     share: float | None = None
+    period: float | None = None
 
     @property
     def operands(self):
@@ -37,6 +39,7 @@ class Shot(NamedTuple):
 class Recipe(NamedTuple):
     """The source is `v0`. Params take their second values at frame `turn` of each camera.
 
+    If `synced`, each camera has a follower, `v1`, which lacks some frames.
     A device's name is as `twins.twin` gives it. With a `knobs` seed, what a tuner would choose is chosen by lot.
     """
 
@@ -51,6 +54,7 @@ class Recipe(NamedTuple):
     affinity: str = "offset"
     knobs: int | None = None
     memory_limit: int | None = None
+    synced: bool = False
 
 
 def pictures(format, shots, seed):
@@ -69,10 +73,10 @@ def pictures(format, shots, seed):
 
 
 class Script:
-    """Builds steps on a source. `later` has the second value of each `Param`."""
+    """Builds steps on sources. `later` has the second value of each `Param`."""
 
-    def __init__(self, source):
-        self.streams, self.later = {"v0": source}, {}
+    def __init__(self, sources):
+        self.streams, self.later = {f"v{number}": each for number, each in enumerate(sources)}, {}
         self._names = {**vars(functions), "n": nodes, "nn": nodes.nn, "P": self._param}
 
     def _param(self, first, second):
@@ -85,4 +89,6 @@ class Script:
             call, _, rest = text.rpartition(")")
             text = f"{call}, device={pin!r}){rest}"
         made = eval(text, self._names, self.streams)
+        if isinstance(made, Mapping):
+            return list(made.values())
         return list(made) if isinstance(made, list | tuple) else [made]
