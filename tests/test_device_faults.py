@@ -54,7 +54,8 @@ def fails(device, message, build=n.bitwise_not):
 
 def test_a_failed_allocation_spoils_nothing(driver):
     backend = catalog.resolve(driver)
-    for allocate in (backend.create_tensor, backend.allocator().allocate_host):
+    defers = driver == "cl" and backend.is_gpu  # until the first launch, which then fails
+    for allocate in (backend.allocator().allocate_host, *[backend.create_tensor] * (not defers)):
         with pytest.raises(DeviceError, match=r"failed while allocating 1,125,899,906,842,624 bytes"):
             allocate(1 << 50)
     works(driver)
