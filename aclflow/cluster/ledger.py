@@ -55,9 +55,7 @@ class Ledger:
     def _place(self, cameras: Sequence[Camera]) -> None:
         for camera in cameras:
             if self._began and self.posts and camera.post is None and not camera.ended:
-                camera.post = post = min(self.posts, key=lambda each: len(each.cameras))
-                post.cameras[camera.serial] = camera
-                post.news.set()
+                camera.join(min(self.posts, key=lambda each: len(each.cameras)))
 
     def add(self, name: str, source: bytes, *, live: bool) -> None:
         with self.lock:
@@ -125,7 +123,7 @@ class Ledger:
             cameras = list(post.cameras.values())
             for camera in cameras:
                 camera.leave(next(self._serials), f"{post.name} {reason}")
-                camera.fruitless += 1
+                camera.count_loss()
                 if camera.fruitless >= _MOST_FRUITLESS:
                     problem = (
                         f"the source {camera.name!r} gave no result while {_MOST_FRUITLESS} actors were lost"

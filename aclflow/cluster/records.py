@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -11,6 +12,7 @@ from ..runtime.parameters import Snapshot
 from ..runtime.stats import SourceStats, Stats
 
 _UNHEARD = SourceStats(0, 0, None, "connecting", None, 0, 0, 0.0)
+_HARMLESS_SECONDS = 600.0
 
 
 @dataclass(eq=False)
@@ -41,6 +43,7 @@ class Camera:
     frames: int = 0
     moves: int = 0
     fruitless: int = 0  # actors lost since its last result
+    placed_at: float = 0.0
     picture: Picture | None = None
     latest: SourceStats = _UNHEARD
     earlier: SourceStats = _UNHEARD  # the counts from its former actors
@@ -57,6 +60,16 @@ class Camera:
             reconnects=earlier.reconnects + latest.reconnects + self.moves,
             state="running" if over and not self.ended else latest.state,
         )
+
+    def join(self, post: Post) -> None:
+        self.post, self.placed_at = post, time.monotonic()
+        post.cameras[self.serial] = self
+        post.news.set()
+
+    def count_loss(self) -> None:
+        """An actor that lived long with a silent camera did not die of it. With a file, it may have."""
+        harmless = self.live and time.monotonic() - self.placed_at > _HARMLESS_SECONDS
+        self.fruitless = 0 if harmless else self.fruitless + 1
 
     def leave(self, serial: int, reason: str) -> None:
         """With a new serial, whatever its old actor still sends is ignored."""

@@ -18,6 +18,7 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..graph.errors import DeviceError, Error, blame, printable
+from ..io.warner import Warner
 from .connecting import connect
 from .ledger import Ledger
 from .messages import PATIENCE, Opened, Orders
@@ -55,7 +56,7 @@ class Staff:
         self._siblings: dict[str, list[str]] = {}
         self._refusals: dict[_Seat, Error] = {}
         self._lock = threading.RLock()
-        self._joined = False
+        self._joined, self._warner = False, Warner()
         self._supervisor = threading.Thread(target=self._supervise, name="aclflow cluster", daemon=True)
         self._supervisor.start()
         threading.Thread(target=self._see_off, name="aclflow cluster", daemon=True).start()
@@ -157,7 +158,7 @@ class Staff:
                 refusal = unpack_error(opened.error, node) if opened.error else None
         except _Lost as lost:
             if not getattr(lost.__cause__, "actor_init_failed", False):
-                _log.warning("an actor that was starting on %s %s", node, lost)
+                self._warner.warn(f"an actor that was starting on {node} {lost}")
                 return None  # the next survey tries again, if the node is still there
             said = str(lost.__cause__).strip().splitlines()[-1]
             refusal = DeviceError(f"{node} cannot start an actor ({said}); install aclflow on every node")

@@ -19,6 +19,7 @@ from ..graph.datum import Capture
 from ..graph.errors import Error, NodeError, SourceError, blame
 from ..graph.operations import Source, SourceContext
 from ..graph.stream import Node, Port, Stream
+from ..io.warner import Warner
 from ..preview.subject import Picture
 from ..preview.watched import WatchedRun
 from ..runtime.admission.account import Account
@@ -61,7 +62,7 @@ class Worker:
         self._error: Error | None = None
         self._closing = self._has_frames = False
         self._stats_due = self._plan_due = self._rested_at = 0.0
-        self._relay = _Relay()
+        self._relay, self._warner = _Relay(), Warner()
         self._encoder = ThreadPoolExecutor(1, "aclflow pictures")
         self._encoding: Future[Mapping[str, Picture]] | None = None
         self._pump = threading.Thread(target=self._collect, name="aclflow results", daemon=True)
@@ -142,7 +143,7 @@ class Worker:
             try:
                 report.pictures = encoded.result()
             except Exception as error:
-                _log.warning("a picture cannot be shown, and the run goes on: %s", error)
+                self._warner.warn(f"a picture cannot be shown, and the run goes on: {error}")
         return self._describe(report)
 
     def _obey(self, orders: Orders) -> None:

@@ -10,6 +10,7 @@ import av
 from ..graph.errors import SinkError
 from .containers import LONGEST_GUESS, MILLISECOND, TICK, VideoFile, open_container
 from .tape import Coded, Tape
+from .timing import longest_pause
 
 _LEAST_STEP = 2 * MILLISECOND  # AVI counts in 600ths of a second
 _IN_BAND_HEADERS = "h264", "hevc", "mpeg4"
@@ -56,10 +57,14 @@ class ClipFile:
         # Cameras and Matroska give no decoding times. They are the showing times, sorted and delayed.
         self._times = [(number - tape.reorder_depth) * self._step for number in range(tape.reorder_depth)]
         self._decoded_at: int | None = None
+        self._latest, self._longest_pause = first.time, longest_pause(format)
 
     def write(self, coded: Coded) -> None:
         if coded.time < self._start:  # it refers to a picture from before the key frame
             return
+        if coded.time > self._latest:
+            self._start += max(0, coded.time - self._latest - self._longest_pause)
+            self._latest = coded.time
         shown = round((coded.time - self._start) / TICK)
         decoded = heapq.heappushpop(self._times, shown)
         if self._decoded_at is not None:

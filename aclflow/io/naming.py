@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import bisect
 import os
 import re
 from datetime import UTC, datetime
@@ -29,6 +29,21 @@ def _text(name: str, style: str | None, moment: Moment) -> str:
     else:
         text = f"{value:.3f}"
     return _UNSAFE.sub("_", text).encode()[:_NAME_BYTES].decode(errors="ignore") or "_"
+
+
+def _free_name(taken: Path) -> Path:
+    """By doubling and halving, since a year's clips may all want one name."""
+
+    def numbered(number: int) -> Path:
+        return taken.with_stem(f"{taken.stem}-{number}")
+
+    def is_free(number: int) -> bool:
+        return not os.path.lexists(numbered(number))
+
+    free = 2
+    while not is_free(free):
+        free *= 2
+    return numbered(bisect.bisect_left(range(free), True, free // 2 + 1, key=is_free))
 
 
 class PathPattern:
@@ -58,12 +73,11 @@ class PathPattern:
         path = wanted = self._filled(moment)
         try:
             wanted.parent.mkdir(parents=True, exist_ok=True)
-            for number in itertools.count(2):
+            while True:
                 try:
                     path.touch(exist_ok=False)
-                    break
+                    return path
                 except FileExistsError:
-                    path = wanted.with_stem(f"{wanted.stem}-{number}")
+                    path = _free_name(wanted)
         except OSError as error:
             raise cannot_write(path, error) from None
-        return path

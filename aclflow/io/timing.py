@@ -4,6 +4,12 @@ from __future__ import annotations
 
 _REORDERED_FRAMES = 17  # no codec shows a frame further than this from where it is stored
 _LEAP_SECONDS = 5.0
+_WRAP_SECONDS = (1 << 33) / 90_000  # of the stamps of MPEG-TS, about 26.5 hours
+
+
+def longest_pause(format: str) -> int:
+    """The seconds that a file may have between two frames. MP4 cannot hold seven hours, nor AVI 100 s."""
+    return 90 if format == "avi" else 3600
 
 
 class FrameClock:
@@ -50,12 +56,11 @@ class PacketClock:
         if stamp is not None:
             if self._offset is None and latest == 0 and 0 < stamp <= 1:  # RTSP's first packet lacks its 0
                 self._offset = 0.0
-            if (
-                latest is None
-                or self._offset is None
-                or self._jumps(stamp + self._offset - latest, key, waited)
-            ):
+            if latest is None or self._offset is None:
                 self._offset = time - stamp
+            elif self._jumps(step := stamp + self._offset - latest, key, waited):
+                wraps = abs(step + _WRAP_SECONDS) < _LEAP_SECONDS
+                self._offset = self._offset + _WRAP_SECONDS if wraps else time - stamp
             time = stamp + self._offset
         self._latest = max(time, latest or 0.0)
         return time

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import math
 import random
 import time
 from collections.abc import Generator, Iterator
@@ -18,9 +18,10 @@ from .decoding import Decoder
 from .locations import Location, Reading
 from .pictures import VideoPictures
 from .timing import FrameClock
+from .warner import Warner
 
-_log = logging.getLogger("aclflow")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
+_BLIND_SECONDS = 120.0  # far longer than any camera's wait for a key frame
 _running: set[VideoReader] = set()
 
 
@@ -31,6 +32,10 @@ class VideoReader:
         self._finite = not location.is_camera
         self._frames = 0
         self._failure: str | None = None
+        self._warner = Warner()
+        # Sound, or packets that do not decode, keep a connection from ever being silent.
+        self._patience = max(_BLIND_SECONDS, 2 * (reading.timeout or 0))
+        self._picture_due, self._blind = math.inf, False
 
     @property
     def _live(self) -> bool:
@@ -57,7 +62,7 @@ class VideoReader:
             try:
                 yield from self._read_once()
             except Broken as error:
-                failure = str(error)
+                failure = f"it gave no picture for {self._patience:g} s" if self._blind else str(error)
             if self._context.stopping:
                 return
             if not self._reconnects:
@@ -78,12 +83,17 @@ class VideoReader:
     def _note(self, failure: str) -> None:
         self._context.report("reconnecting", failure)
         if failure != self._failure:
-            _log.warning("cannot read %r: %s; trying again", self._location.shown, failure)
+            self._warner.warn(f"cannot read {self._location.shown!r}: {failure}; trying again")
         self._failure = failure
+
+    def _gives_up(self) -> bool:
+        self._blind |= time.monotonic() > self._picture_due
+        return self._blind or self._context.stopping
 
     def _read_once(self) -> Iterator[Capture]:
         context, before = self._context, self._frames
-        with closing(Connection(self._location, self._reading, lambda: context.stopping)) as connection:
+        self._picture_due, self._blind = math.inf, False
+        with closing(Connection(self._location, self._reading, self._gives_up)) as connection:
             connection.open()
             if not self._frames and self._finite != connection.is_finite:
                 self._finite = connection.is_finite
@@ -102,6 +112,9 @@ class VideoReader:
                 if expected := connection.stream.frames or round(seconds / decoder.period):
                     context.expect(expected)
             self._clock.restart()
+            watched = arriving and self._reconnects and self._location.kind not in ("pipe", "device")
+            patience = self._patience if watched else math.inf
+            self._picture_due = time.monotonic() + patience
             for frame, stamp, place in decoder.frames():
                 first = self._frames == before
                 self._frames, self._failure = self._frames + 1, None
@@ -111,6 +124,7 @@ class VideoReader:
                     discontinuity=first and before > 0,
                     envelope=place,
                 )
+                self._picture_due = time.monotonic() + patience
         if arriving and (not self._finite or self._reconnects):
             raise Broken("the stream ended")
         if self._frames == before:

@@ -17,11 +17,11 @@ from .containers import LONGEST_GUESS, MILLISECOND, QUIET_SECONDS, TICK, VideoFi
 from .files import open_for_writing
 from .naming import WALL_CLOCK, PathPattern
 from .pictures import MATRIX_CODES, to_frame
+from .timing import longest_pause
 
 _log = logging.getLogger("aclflow")
 _LONE_FRAME_TICKS = 3000
 _SECOND = 1000 * MILLISECOND
-_LONGEST_GAP = 3600 * _SECOND  # MP4 cannot hold one of seven hours
 _FASTEST_RATE = 500
 _FIRST_QUIET_SECONDS = 1.5  # the wait for a second frame, which tells the rate
 # An encoder that looks ahead holds frames back, and a crash would lose them.
@@ -55,7 +55,7 @@ class VideoWriter:
         self._last_pts: int | None = None
         self._origin = self._held_since = 0.0
         self._gap, self._shortest_gap = _LONE_FRAME_TICKS, LONGEST_GUESS
-        self._knows_rate = False
+        self._longest_gap, self._knows_rate = longest_pause(container) * _SECOND, False
         self._durations: dict[int | None, int] = {}
 
     def write(self, moment: Moment, values: Sequence[Datum | None]) -> None:
@@ -73,8 +73,8 @@ class VideoWriter:
             self._origin = moment.time if not 0 <= moment.time < WALL_CLOCK else 0.0  # dates start from 0
         pts = round((moment.time - self._origin) / TICK)
         if last is not None:
-            if not -_SECOND < pts - last < _LONGEST_GAP:
-                pts = last + (self._gap if pts < last else _LONGEST_GAP)
+            if not -_SECOND < pts - last < self._longest_gap:
+                pts = last + (self._gap if pts < last else self._longest_gap)
                 self._origin = moment.time - float(pts * TICK)
             pts = max(pts, last + MILLISECOND)
             self._gap, self._knows_rate = pts - last, True

@@ -29,13 +29,13 @@ class _ReaderClock(threading.local):
 
     is_stopping: Callable[[], bool] | None = None
     was_read = False
-    _ahead = 0.0
+    ahead = 0.0
 
     def monotonic(self) -> float:
         self.was_read = True
         if self.is_stopping is not None and self.is_stopping():
-            self._ahead += _LEAP_SECONDS
-        return time.monotonic() + self._ahead
+            self.ahead += _LEAP_SECONDS
+        return time.monotonic() + self.ahead
 
     def __getattr__(self, name: str) -> object:
         return getattr(time, name)
@@ -51,7 +51,7 @@ def interruptible(is_stopping: Callable[[], bool]) -> Iterator[None]:
     try:
         yield
     finally:
-        _clock.is_stopping = None
+        _clock.is_stopping, _clock.ahead = None, 0.0
 
 
 def check_interruptible() -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import math
 import socket
 import ssl
 import threading
@@ -12,6 +12,7 @@ from typing import Any
 
 from ...graph.errors import brief
 from ...graph.operations import SourceState
+from ..warner import Warner
 from .arrays import BadMessage
 from .connection import Connection, reason
 from .encoder import notice
@@ -20,7 +21,6 @@ from .frames import Meta
 from .listener import GREETING_BYTES, GREETING_SECONDS
 from .parser import Parser
 
-_log = logging.getLogger("aclflow")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _TLS_HANGUPS = ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError
 
@@ -36,13 +36,14 @@ class Dialler:
         self._endpoint, self._report = endpoint, report
         self._connection: Connection | None = None
         self._closed, self._lock = threading.Event(), threading.Lock()
-        self._pause = self._tried = 0.0
+        self._pause, self._connected_at = 0.0, math.inf
         self._warned: str | None = None
+        self._warner = Warner()
 
     def dial(self) -> tuple[Connection, Parser] | None:
         """A connection that is past its greeting, or None once the dialler is closed."""
         while not self._closed.wait(self._pause):
-            self._tried = time.monotonic()
+            self._connected_at = math.inf
             try:
                 connection = self._connect()
                 parser = Parser(connection.read_into)
@@ -50,6 +51,7 @@ class Dialler:
             except (OSError, UnicodeError, BadMessage) as error:
                 self.lost(error)
             else:
+                self._connected_at = time.monotonic()
                 return connection, parser
         return None
 
@@ -96,13 +98,13 @@ class Dialler:
         hopeless = isinstance(error, ssl.SSLError) and not isinstance(error, _TLS_HANGUPS)
         if hopeless or not self._endpoint.reconnect:
             raise Refused(f"no connection to {self._endpoint.address}: {why}")
-        if time.monotonic() - self._tried > _LONGEST_PAUSE:
+        if time.monotonic() - self._connected_at > _LONGEST_PAUSE:
             self._pause, self._warned = 0.0, None
         self._pause = min(_LONGEST_PAUSE, 2 * self._pause or _FIRST_PAUSE)
         if self._report is not None:
             self._report("reconnecting", why)
         if why != self._warned:
-            _log.warning("no connection to %s: %s; trying again", self._endpoint.address, why)
+            self._warner.warn(f"no connection to {self._endpoint.address}: {why}; trying again")
         self._warned = why
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...graph.errors import Error
+from ..warner import Warner
 from .arrays import BadMessage
 from .connection import Connection, reason
 from .encoder import notice
@@ -32,7 +33,7 @@ class Listener:
 
     def __init__(self, endpoint: Endpoint, failure: type[Error]) -> None:
         self.endpoint, self.address = endpoint, endpoint.address
-        self.closed = False
+        self.closed, self._warner = False, Warner()
         self._clients: list[Connection] = []
         self._serials, self._lock = itertools.count(1), threading.Lock()
         self._file: tuple[Path, int] | None = None
@@ -81,7 +82,7 @@ class Listener:
                 except BlockingIOError:
                     break
                 except OSError as error:  # out of descriptors, or the client has left
-                    _log.warning("%s could not take a client: %s", self.address, reason(error))
+                    self._warner.warn(f"{self.address} could not take a client: {reason(error)}")
                     time.sleep(_POLL_MILLISECONDS / 1000)
                     break
                 name = f"{peer[0]}:{peer[1]}" if isinstance(peer, tuple) else f"client-{next(self._serials)}"
@@ -114,7 +115,7 @@ class Listener:
 
     def complain(self, client: str, why: str) -> None:
         if not self.closed:
-            _log.warning("%s closed the connection of %s: %s", self.address, client, why)
+            self._warner.warn(f"{self.address} closed the connection of {client}: {why}")
 
     def close(self) -> None:
         with self._lock:

@@ -25,7 +25,8 @@ def iterate(items: AsyncIterable[Any], caller: CallerLoop, context: SourceContex
                 offers.put((item, taken := Future[None]()))
                 await completed(taken)
         finally:
-            if inspect.isasyncgen(iterator):
+            # It is still running if the collector is closing a task whose loop has gone.
+            if inspect.isasyncgen(iterator) and not iterator.ag_running:
                 await iterator.aclose()
 
     task = caller.spawn(pump())

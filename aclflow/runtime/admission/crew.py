@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Collection
 from typing import Protocol
 
-from ...graph.errors import Error, printable
+from ...graph.errors import Error
 from ...graph.operations import Source
 from ...graph.stream import Node
+from ...io.warner import Warner
 from ..caller import CallerLoop
 from ..reports.trace import Trace
 from .account import Account, Member
@@ -19,7 +19,6 @@ from .lobby import Lobby
 from .mailbox import Arrival
 from .reader import Reader
 
-_log = logging.getLogger("aclflow")
 _MAX_LINGERING = 64
 _POLL_SECONDS = 0.05
 
@@ -70,7 +69,7 @@ class Crew:
         self.site, self.member, self.outlet, self.wanted = site, member, outlet, wanted
         self.prefix = "" if member.name is None else f"{member.name}/"
         self.place = node if member.name is None else f"{node}, as the source {member.name!r}"
-        self._kind = node.name
+        self.warner, self._kind = Warner(), node.name
         self._on_done: Callable[[Error | None], None] | None = on_done
         self._lock, self._stopping = threading.Lock(), threading.Event()
         own = member.name if leads else None
@@ -110,6 +109,6 @@ class Crew:
         if fatal:
             self.stop()
         elif error:
-            _log.warning("the source %r failed: %s", reader.name, printable(error))
+            self.warner.warn(f"the source {reader.name!r} failed: {error}")
         if on_done:
             on_done(fatal)

@@ -13,8 +13,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ...graph.datum import Capture
-from ...graph.errors import Error, SourceError, blame, printable
+from ...graph.errors import Error, SourceError, blame
 from ...graph.operations import Source, SourceState
+from ...io.warner import Warner
 from ..reports.traced import traced_reads
 from .account import Account, Status
 from .bridge import iterate
@@ -198,7 +199,7 @@ class Reader:
         member = self._crew.member
         account = self._lobby.open(name, member, self._status, mailbox)
         if self._spawned:
-            account.expel = partial(_expel, weakref.ref(self), self._status)
+            account.expel = partial(_expel, weakref.ref(self), self._status, self._crew.warner)
         elif member.reject is not None:
             account.expel = partial(member.reject, member, self._status)
         if listed:
@@ -206,10 +207,10 @@ class Reader:
         return account
 
 
-def _expel(reference: weakref.ref[Reader], status: Status, error: Error) -> None:
+def _expel(reference: weakref.ref[Reader], status: Status, warner: Warner, error: Error) -> None:
     """Statistics outlive a reader, and must not keep it and its source alive."""
     if status.state != "failed":
-        _log.warning("a source was ended, since the graph cannot take its frame: %s", printable(error))
+        warner.warn(f"a source was ended, since the graph cannot take its frame: {error}")
         status.report("failed", error)
     if reader := reference():
         reader.stop()

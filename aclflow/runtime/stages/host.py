@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import logging
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
@@ -13,11 +12,12 @@ import numpy as np
 from ...compiler.stages import Stage
 from ...devices.backend import Completion
 from ...graph.datum import Datum, Moment
-from ...graph.errors import Error, GraphError, NodeError, blame, printable
+from ...graph.errors import Error, GraphError, NodeError, blame
 from ...graph.operations import Control, Function
 from ...graph.params import Param
 from ...graph.spec import Spec
 from ...graph.stream import Port, Stream
+from ...io.warner import Warner
 from ..admission.intake import Intake, Shelf
 from ..depth import depth_for_size
 from ..device_use import DeviceUse
@@ -25,7 +25,6 @@ from ..session import Session
 from ..ticket import Ticket, Value
 from .stage import StageTask
 
-_log = logging.getLogger("aclflow")
 Kind = TypeVar("Kind")
 
 
@@ -83,7 +82,7 @@ class FunctionStage(HostStage[Function]):
         super().__init__(stage, session, operation)
         self._workers = session.workers(self._node.name, min(operation.workers, session.depth))
         self.shelf = Shelf(device, lambda size: depth_for_size(session, device.backend, size) + 1)
-        self._intake = Intake(self.shelf)
+        self._intake, self._warner = Intake(self.shelf), Warner()
 
     async def start(self, ticket: Ticket) -> tuple[Completion, None]:
         return self._workers.submit(self._call, ticket, self._operands(ticket)), None
@@ -108,8 +107,7 @@ class FunctionStage(HostStage[Function]):
             if not (operation.skips_errors and isinstance(error, Exception)):
                 self.session.fail(ticket, blame(f"{self._node}, on frame {moment.index}", error, NodeError))
             elif not self.session.caller.cancelled:
-                skip = blame(f"{self._node} skipped frame {moment.index}", error, NodeError)
-                _log.warning("%s", printable(skip))
+                self._warner.warn(blame(f"{self._node} skipped frame {moment.index}", error, NodeError))
             return None
         value = self._intake.adopt(result, operation.format)
         like = operands[self._node.operands.index(self._node.streams[0])].spec
