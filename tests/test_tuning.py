@@ -5,6 +5,7 @@ import json
 import sys
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -139,6 +140,22 @@ def test_every_method_of_an_integer_convolution_is_exact(kind, skipped, path):
     assert {choice["method"] for choice, _ in tried} == {"direct", "gemm"}
     for _, result in tried:
         same(result, reference(x, weights, padding=1).astype(np.int32))
+
+
+@pytest.mark.parametrize("layer", [nn.global_average_pool, heavy(nn.softmax), heavy(nn.argmax)])
+def test_no_group_changes_a_reduction_of_long_lines(layer, path):
+    x, graph = normal(1, 3, 2, 300), graph_of(layer)
+    results = [result for _, result in candidates(graph, x, require("gles"), path)]
+    assert len(results) > 1
+    same(results[0], outcome(graph, x, "cpu")[0], 1e-6)
+    for result in results[1:]:
+        same(result, results[0])
+
+
+def test_a_reduction_keeps_to_a_device_with_small_groups(monkeypatch):
+    backend, x = catalog.resolve(require("gles")), normal(1, 3, 2, 300)
+    monkeypatch.setattr(backend, "target", replace(backend.target, max_group=64))
+    same(outcome(graph_of(nn.global_average_pool), x, "gles")[0], x.mean((2, 3), keepdims=True), 1e-6)
 
 
 @pytest.mark.heavy

@@ -32,7 +32,9 @@ def each_line(
     (outer, extent, inner), dtype = work.inputs[0].shape, work.inputs[0].dtype
     lines, together = outer * parts * inner, work.target.schedule != "strips"
     # The number of frames plays no part, so that a frame's sums do not depend on its batch.
-    useful = min(extent // 2, _MOST_LANES, max(_BUSY_ITEMS // lines, 32 if inner == 1 else 1))
+    useful = min(
+        extent // 2, _MOST_LANES, work.target.max_group, max(_BUSY_ITEMS // lines, 32 if inner == 1 else 1)
+    )
     lanes = 1 << max(useful, 1).bit_length() - 1 if together else 1
     flags = {
         "TOGETHER": together,
@@ -48,6 +50,7 @@ def each_line(
         lines * lanes,
         scalars={"lines": lines, "lanes": lanes, "extent": extent, "inner": inner, "parts": parts, **scalars},
         constants={"VALUE": value, **{name: int(flag) for name, flag in flags.items()}},
+        least_group=lanes,
     )
 
 

@@ -20,6 +20,7 @@ from ..choices import Chooser, Tunable
 
 T = TypeVar("T")
 _ROW_BYTES = 16  # every frame of a tensor starts on this, so that kernels may load vectors
+_GROUPS = 256, 128, 64
 Locate = Callable[[Symbol], tuple[Storage, Placed]]
 
 
@@ -31,10 +32,16 @@ def each_element(
     *,
     scalars: Mapping[str, Operand] | None = None,
     constants: Mapping[str, float | DType] | None = None,
+    least_group: int = 1,
 ) -> Launch:
-    """A launch in which `element` runs to at least `size` (by default the output's), and `global_z` is the frame."""
+    """A launch in which `element` runs to at least `size` (by default the output's), and `global_z` is the frame.
+
+    Where some items work together, `least_group` is how many, and no smaller group is offered to the tuner.
+    """
     size = work.outputs[0].symbol.size if size is None else size
-    group = work.choose("group", [min(each, work.target.max_group) for each in (256, 128, 64)])
+    group = work.choose(
+        "group", [min(each, work.target.max_group) for each in _GROUPS if each >= least_group]
+    )
     groups = max(1, -(-size // group))
     rows = -(-groups // MAX_GROUPS)
     return Launch(
