@@ -38,7 +38,10 @@ def edges(
 def flow(
     frames: Stream, quality: float | Param = 0.001, min_distance: float | Param = 10, capacity: int = 500
 ) -> dict[str, Stream]:
-    """Corners tracked from each frame to the next: each of `points` is where that one of `origins` went."""
+    """Corners tracked from each frame to the next: each of `points` is where that one of `origins` went.
+
+    As in OpenCV, a change of exposure passes for motion on plain ground. A higher `quality` leaves such corners out.
+    """
     now = n.convert(frames, "gray")
     before = n.previous(now)
     origins = n.harris_corners(before, quality=quality, min_distance=min_distance, capacity=capacity)

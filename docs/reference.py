@@ -69,7 +69,7 @@ def call(name, thing, hidden="device"):
 
 def parts(thing):
     """A docstring's description, and its last paragraph on accuracy."""
-    text, _, accuracy = inspect.getdoc(thing).partition("\n\nAccuracy: ")
+    text, _, accuracy = description(thing).partition("\n\nAccuracy: ")
     return text, accuracy[:1].upper() + accuracy[1:]
 
 
@@ -115,7 +115,8 @@ def node_sections():
 def description(thing):
     """Its own docstring: not one that it inherits, or that `dataclass` makes up."""
     text = inspect.cleandoc(thing.__doc__ or "")
-    return "" if re.match(r"\w+\(.*\)$", text) else text
+    assert text and not re.match(r"\w+\(.*\)$", text), f"{getattr(thing, 'fget', thing)} needs a docstring"
+    return text
 
 
 def line(text):
@@ -149,7 +150,7 @@ def members(kind):
         if name[0] != "_" and (isinstance(member, property) or inspect.isfunction(member)):
             head = f"`{name}`" if isinstance(member, property) else f"`{call(name, member, 'self')}`"
             head += " (abstract)" * (name in getattr(kind, "__abstractmethods__", ()))
-            yield "- " + ": ".join(filter(None, [head, " ".join(description(member).split())]))
+            yield f"- {head}: {' '.join(description(member).split())}"
 
 
 def records_within(thing):
@@ -180,9 +181,10 @@ def api_entry(name, thing):
 def command_entry(name, command):
     def spelling(each):
         if each.param_type_name == "argument":
-            return each.metavar or (each.name.upper() if each.required else f"[{each.name.upper()}]")
+            return each.metavar if each.required else f"[{each.metavar}]" + "..." * (each.nargs == -1)
         return each.opts[0] if each.is_flag else f"{each.opts[0]} {each.metavar or each.name.upper()}"
 
+    assert command.help and all(each.help for each in command.params), f"aclflow {name} lacks some help"
     rows = [
         (f"`{spelling(each)}`", each.help, f"`{each.default}`" if each.default else "")
         for each in command.params

@@ -16,7 +16,7 @@ from aclflow.cluster.ledger import Ledger
 from aclflow.cluster.messages import BACKLOG_FRAMES, Orders, Report
 from aclflow.cluster.records import Post
 from aclflow.cluster.worker import Worker
-from aclflow.runtime.stats import Latency, StageStats, Stats
+from aclflow.runtime.stats import StageStats, Stats, latency_of
 
 
 def test_on_a_real_cluster_of_three_nodes(tmp_path):
@@ -169,7 +169,7 @@ def test_no_total_falls_or_leaps_when_actors_come_and_go():
 
     def hear(post, seconds, busy):
         stages = {"stage": StageStats("cpu", seconds, busy, seconds - busy)}
-        ledger.hear(post, Report(stats=Stats(seconds, seconds, seconds, Latency.of([]), {}, stages, {})))
+        ledger.hear(post, Report(stats=Stats(seconds, seconds, seconds, latency_of([]), {}, stages, {})))
         total = ledger.totals.stats({}, 0, 0, {})
         return total.dropped, total.stages["stage"].frames, total.stages["stage"].busy
 

@@ -129,13 +129,17 @@ def test_the_version_is_the_projects():
 MINE = """
 def f(frames, level=1, on=False, *more):
     return {"video": frames.nothing}
+
+def g(frames, level):
+    pass
 """
 
 
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("mine.py", "name a function of mine.py; use mine.py:f"),
+        ("mine.py", "name a function of mine.py; use mine.py:f or mine.py:g"),
+        ("mine.py:g", "give it with --set level=VALUE"),
         ("rtsp://admin:secret@127.0.0.1/a", "unknown pipeline 'rtsp://admin:***@127.0.0.1/a'"),
         ("mine.py:f --set level={[]:1}", "has no attribute 'nothing'"),
         ("mine.py:f --set more=1", "use NAME=VALUE with level or on"),

@@ -100,7 +100,7 @@ def test_decode_boxes_undoes_the_encoding(device):
     last = np.float32([0, 0, 1, 1])
 
     def build(s, given):
-        centred = nn.decode_boxes(s, given, variances=(0.1, 0.2), centred=True)
+        centred = nn.decode_boxes(s, given, variances=(0.1, 0.2), centered=True)
         options = {"variances": (0.1, 0.1, 0.2, 0.2), "inclusive": True, "width": 90, "height": 70}
         return centred, nn.decode_boxes(s, corners_of(priors) - last, **options)
 

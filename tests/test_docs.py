@@ -157,6 +157,7 @@ def test_the_table_of_opencvs_calls_holds():
 
 
 def test_the_reference_is_current():
+    """Making it fails if anything public has no description."""
     for name, text in runpy.run_path(str(DOCS / "reference.py"))["pages"]().items():
         assert (DOCS / name).read_text(encoding="utf-8") == text, "run `python docs/reference.py`"
 

@@ -1,9 +1,12 @@
 """Each error names the node, the user's line, the value and what would be valid."""
 
 import asyncio
+import copy
 import inspect
 import itertools
+import pickle
 
+import cv2
 import numpy as np
 import pytest
 import trio
@@ -36,7 +39,36 @@ def this_line():
         (lambda s: n.equalize(n.cast(s, "float32")), "takes uint8, not float32"),
         (lambda s: n.threshold(s, "high"), "level='high'"),
         (lambda s: n.to_tensor(s, std=0), "std=0.*non-zero"),
-        (lambda s: n.map(s, len), "function comes first"),
+        (lambda s: n.map(s, len), r"cannot come first; call it as map\(fn, \*streams"),
+        (lambda s: n.subtract(255, s), r"255 cannot come first; call it as subtract\(a, b"),
+        (lambda s: n.write_video("a.mp4", s), r"call it as write_video\(s, path"),
+        (lambda s: n.resize(s, (4, 3)), r"too many positional.*resize\(s, \*, width, height"),
+        (lambda s: n.gaussian(s, ksize=5), r"'ksize'; call it as gaussian\(s, size=5"),
+        (lambda s: n.gaussian("a.png"), "files enter through"),
+        (lambda s: n.convert(s, np.float32), "unknown format <class 'numpy.float32'>"),
+        (lambda s: n.erode(s, np.ones((3, 3))), "as mask="),
+        (lambda s: n.convolve(s, s), "weights=<Stream.*2-D array"),
+        (lambda s: n.every(s, 0), "number of at least 1$"),
+        (lambda s: n.draw_boxes(s, n.blobs(s), color="red"), r"\(red, green, blue\), 'class'"),
+        (lambda s: n.draw_boxes(s, n.canny(s, 1, 2)), r"np.zeros\(count, aclflow.DETECTION\)"),
+        (lambda s: n.detections(*{"scores": s, "boxes": s}), r"\*outputs.values\(\)"),
+        (lambda s: n.stateful(lambda image: image, s), "called with no arguments.*n.map"),
+        (lambda s: n.write_video(s, "a.mp4", options="crf=20"), "use a dict"),
+        (
+            lambda s: n.receive("unix://feed", listen=True, insecure="false"),
+            "insecure='false'.*True or False",
+        ),
+        (lambda s: n.nn.top_k(n.to_tensor(s), 1, largest=Param(False)), "largest=Param.*True or False"),
+        (lambda s: s > 100, "a comparison does not work on <Stream of frames.*n.threshold"),
+        (lambda s: s == 0, "n.in_range"),
+        (lambda s: IMAGE != s, "n.map"),  # noqa: SIM300
+        (lambda s: 255 - s, "n.subtract"),
+        (lambda s: s[2:4], "n.crop"),
+        (lambda s: len(s), "n.count"),
+        (lambda s: int(s), "n.map"),
+        (lambda s: np.asarray(s), "NumPy does not work.*n.map"),
+        (lambda s: 3 * Param(50), r"\* does not work on Param\(50\).*\.value"),
+        (lambda s: Param(0) or 1, r"\.value"),
         (lambda s: n.add(s, n.frames([IMAGE])), "two sources meet"),
         (lambda s: n.frames(IMAGE), r"one image; use n.frames\(\[image\]\)"),
         (lambda s: n.frames(noise((8, 8, 3))), "one image"),
@@ -65,6 +97,11 @@ def test_a_wrong_node_fails_where_it_is_built(build, message):
         (lambda s: Graph(a=n.input("image")).apply(img=IMAGE, device="cpu"), r"\['image'\].*\['img'\]"),
         (lambda s: finish(Graph(a=n.input("image"))), "submit"),
         (lambda s: bool(s), "n.when"),
+        (lambda s: np.mean(s), "n.map"),
+        (lambda s: np.asarray(finish(Graph(a=s))[0][0]), r"frame\[name\].*'a'"),
+        (lambda s: Graph(a=s).run(strict="no"), "strict='no'.*True or False"),
+        (lambda s: Param(s), "holds a number.*not <Stream"),
+        (lambda s: Param(1, name=2), "name is text"),
         (lambda s: Graph(a=n.input("image", "bgr"), b=n.input("image")), "another format"),
         (lambda s: aclflow.register("gausian", "cl"), "no operation 'gausian'"),
         (lambda s: finish(Graph(a=n.gaussian(n.frames([noise((4, 4, 6))])))), "up to 4 channels or an NCHW"),
@@ -200,3 +237,53 @@ def test_a_source_that_is_cancelled_from_within_is_no_clean_end():
 
     with pytest.raises(SourceError, match="cancelled before it ended"):
         asyncio.run(main())
+
+
+def test_streams_and_params_are_still_ordinary_objects():
+    s, level = n.frames([IMAGE]), Param(3)
+    assert s in [None, "auto", level, s] and {s: 1, level: 2}[level] == 2
+    assert copy.copy(s) != s and pickle.loads(pickle.dumps(level)).value == 3
+    with pytest.raises(TypeError):  # as code that probes an object expects
+        len(s)
+    with pytest.raises(AttributeError, match=r"no attribute 'shape'.*n\.map"):
+        _ = s.shape
+
+
+@pytest.mark.parametrize("draw", [lambda a: a.fill(0), lambda a: cv2.circle(a, (1, 1), 1, 255)])
+def test_drawing_on_an_input_names_the_cure(draw):
+    with pytest.raises(NodeError, match="change a copy"):
+        finish(Graph(out=n.map(draw, n.frames([IMAGE]))))
+
+
+def test_params_are_set_with_a_dict():
+    level = Param(1)
+    with (
+        Graph(out=n.add(n.frames([IMAGE]), level)).run("cpu") as run,
+        pytest.raises(GraphError, match="dict"),
+    ):
+        run.set(level, 2)
+
+
+def test_a_run_that_is_never_entered_says_so(caplog):
+    graph = Graph(out=n.frames([IMAGE]))
+    finish(graph)
+    graph.run("cpu").stop()
+    assert "never entered" not in caplog.text
+    graph.run("cpu")
+    assert "never entered" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("limit", "use"),
+    [
+        (256, lambda s, count: finish(Graph(out=s), depth=count)),
+        (256, lambda s, count: finish(Graph(out=n.map(np.copy, s, workers=count)))),
+        (200, lambda s, count: finish(Graph(out=n.merge({"a" * count: s})))),
+    ],
+    ids=["depth", "workers", "name"],
+)
+def test_a_count_at_its_limit_and_past_it(limit, use):
+    [frame] = use(n.frames([IMAGE]), limit)[0]
+    assert np.array_equal(frame["out"], IMAGE)
+    with pytest.raises(GraphError, match=f"1 to {limit}"):
+        use(n.frames([IMAGE]), limit + 1)

@@ -194,7 +194,7 @@ CASES = {
         lambda x: x.reshape(1, 8, 6, 8)[:, [0, 4, 1, 5, 2, 6, 3, 7]],
     ),
     "space_to_depth": (lambda s: nn.space_to_depth(s, 2), lambda x: runtime("SpaceToDepth", x, blocksize=2)),
-    "reorg": (lambda s: nn.reorg(s, 2), lambda x: runtime("SpaceToDepth", x, blocksize=2)),
+    "space to depth": (lambda s: nn.space_to_depth(s, 2), lambda x: runtime("SpaceToDepth", x, blocksize=2)),
     "depth_to_space": (
         lambda s: nn.depth_to_space(nn.tile(s, (2, 1, 1)), 2, channel_first=True),
         lambda x: runtime("DepthToSpace", np.tile(x, (2, 1, 1)), blocksize=2, mode="CRD"),

@@ -19,7 +19,8 @@ from aclflow import nodes as n
 from aclflow.preview.metrics import exposition
 
 PINNED = Path(__file__).with_name("public_interface.txt")
-MADE_BY_ACLFLOW = {"Run", "ClusterRun", "Frame", "Stream", "Stats", "Plan", "Call", "Completion"}
+MADE_BY_ACLFLOW = {"Run", "ClusterRun", "Frame", "Stream", "Stats", "Plan", "Call"}
+MADE_BY_ACLFLOW |= {"Completion", "Dispatch", "HostCall", "Job", "TracedJob"}
 
 
 def call(function):
@@ -41,7 +42,7 @@ def class_lines(path, kind, *, constructed):
         yield f"{path}({', '.join(base.__name__ for base in kind.__bases__)})"
         return
     yield path + (call(kind) if constructed else "")
-    hints = typing.get_type_hints(kind) if not constructed else inspect.get_annotations(kind)
+    hints = inspect.get_annotations(kind, eval_str=not constructed)
     for name in sorted(name for name in {*vars(kind), *hints} if not name.startswith("_")):
         member = vars(kind).get(name)
         yield f"{path}.{name}" + (call(member) if inspect.isfunction(member) else "")
@@ -61,6 +62,8 @@ def module_lines(module):
             yield f"{path} = {value.descr}"
         else:
             yield path + (call(value) if inspect.isfunction(value) else "")
+            if name == "bottleneck":
+                yield from class_lines(f"{path}()", typing.get_type_hints(value)["return"], constructed=False)
 
 
 def command_lines():

@@ -29,6 +29,7 @@ from .watching import PreviewOption, TokenOption, preview_of, watched_graph
 app = typer.Typer(
     help="Stream video through vision pipelines on OpenCL, OpenGL ES and the CPU.",
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
@@ -61,7 +62,7 @@ def run(
     sources: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[SOURCE]...",
+            metavar="SOURCE",
             help="Videos, cameras' addresses, - for standard input, images, folders of images or quoted "
             "patterns. Without one, a generated scene.",
         ),

@@ -19,7 +19,7 @@ def explain(
     pipeline: PipelineArgument,
     sources: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[SOURCE]...", help="As for run. The plan is for their size and format."),
+        typer.Argument(metavar="SOURCE", help="As for run. The plan is for their size and format."),
     ] = None,
     device: DeviceOption = "auto",
     settings: SettingsOption = None,

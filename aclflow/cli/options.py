@@ -15,7 +15,7 @@ INTERRUPTED = 130
 PIPELINES = f"{', '.join(pipelines.__all__)}, or file.py:function."
 _PRECIOUS = {".py", ".onnx", ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".ts", ".avi", ".jpg", ".jpeg", ".png"}
 
-PipelineArgument = Annotated[str, typer.Argument(help=PIPELINES)]
+PipelineArgument = Annotated[str, typer.Argument(metavar="PIPELINE", help=PIPELINES)]
 DeviceOption = Annotated[str, typer.Option(help="auto, cpu, cl, gles, or one of several such as cl:1.")]
 SettingsOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="An argument of the pipeline.")

@@ -87,6 +87,9 @@ def arguments_of(
         arguments[name] = _value(text)
         if name in named and _is_switch(named[name]) and isinstance(arguments[name], str):  # "no" is true
             raise GraphError(f"--set {setting!r} is not valid; use {name}=true or {name}=false")
+    for name, each in named.items():
+        if each.default is each.empty and name not in arguments:
+            raise GraphError(f"this pipeline needs {name}; give it with --set {name}=VALUE")
     return with_params(pipeline, arguments) if watched else arguments
 
 

@@ -28,11 +28,11 @@ _BY_DEFAULT = ("edges", "motion")
 def tune(
     pipeline: Annotated[
         str | None,
-        typer.Argument(help=f"{PIPELINES} Without one, {' and '.join(_BY_DEFAULT)}."),
+        typer.Argument(metavar="PIPELINE", help=f"{PIPELINES} Without one, {' and '.join(_BY_DEFAULT)}."),
     ] = None,
     sources: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[SOURCE]...", help="As for run. Results hold for their size and format."),
+        typer.Argument(metavar="SOURCE", help="As for run. Results hold for their size and format."),
     ] = None,
     device: Annotated[str, typer.Option(help="auto, cl, gles, or one of several such as cl:1.")] = "auto",
     mode: Annotated[str, typer.Option(help="rapid, normal or exhaustive.")] = "normal",

@@ -251,4 +251,5 @@ class ClusterRun:
 
     @property
     def preview_url(self) -> str | None:
+        """The address of the live page, once a run with `preview=` has been entered."""
         return self._page.url if self._page else None

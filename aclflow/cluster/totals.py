@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import astuple, replace
 
-from ..runtime.stats import Latency, SourceStats, StageStats, Stats
+from ..runtime.stats import Latency, SourceStats, StageStats, Stats, latency_of
 
-_NOTHING = Stats(0, 0, 0.0, Latency.of([]), {}, {}, {})
+_NOTHING = Stats(0, 0, 0.0, latency_of([]), {}, {}, {})
 _UNUSED = StageStats("", 0, 0.0, 0.0)
 
 

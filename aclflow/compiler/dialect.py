@@ -35,6 +35,8 @@ class Dispatch:
     """A whole program for one device, and what to launch it with: `groups` groups of `group` items.
 
     Its arguments are `storages`, then `scalars`, then with `offsets` each storage's first byte in its buffer.
+    A scalar has 32 bits, and is a float if it `is_float`. It is `job.arguments[scalar.value]` if its `op` is
+    "argument", and else `scalar.value`.
     """
 
     source: str

@@ -39,8 +39,8 @@ def lifetimes(steps: Iterable[Iterable[Storage]], supplied: Collection[Storage])
 class MemoryManager:
     """Plans scratch memory as one arena with offsets (`offset`) or as separate blobs (`buffer`).
 
-    Blobs are arenas in which every buffer starts at 0, so one method serves both. An arena that would
-    outgrow `max_block` continues in a second one.
+    Blobs are arenas in which every buffer starts at 0. Offsets are multiples of `alignment`. An arena that
+    would outgrow `max_block` continues in a second one.
     """
 
     affinity: Affinity
@@ -48,6 +48,10 @@ class MemoryManager:
     max_block: int = 1 << 62
 
     def plan(self, spans: dict[Storage, Lifetime]) -> MemoryPlan:
+        """The `blocks` to allocate, in bytes, and the block and offset of each buffer in `places`.
+
+        `spans` has the `first` and `last` step that uses each buffer. Those that never meet may share memory.
+        """
         plan = MemoryPlan()
         alive: list[set[Storage]] = [
             set() for _ in range(max((s.last + 1 for s in spans.values()), default=0))

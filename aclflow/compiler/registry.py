@@ -20,7 +20,10 @@ from ..graph.tensor import Tensor
 
 @dataclass(frozen=True)
 class Call:
-    """One use of an operation: what it reads, what it must give, and its other arguments."""
+    """One use of an operation: what it reads, what it must give, and its other arguments.
+
+    Each of `inputs` and `outputs` has a `shape`, a `dtype`, a `format` (None if it is no image) and `nbytes`.
+    """
 
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]

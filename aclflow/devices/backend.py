@@ -51,7 +51,7 @@ def page_aligned(nbytes: int) -> Array:
 
 
 class Allocator(ABC):
-    """Host memory that suits a device."""
+    """Host memory that suits a device. With `shares_memory`, kernels can use it in place."""
 
     shares_memory = False
 
@@ -71,7 +71,11 @@ class Allocator(ABC):
 
 
 class Function(ABC):
-    """A configured step: compiled, and bound to no memory. Runs and threads share it."""
+    """A configured step: compiled, and bound to no memory. Runs and threads share it.
+
+    `storages` and `arguments` are the keys of what it needs from a `Job`'s `tensors` and `arguments`. `launches`
+    is how many it adds to the statistics.
+    """
 
     storages: Sequence[Storage]
     arguments: Sequence[Argument]
@@ -90,11 +94,14 @@ class Function(ABC):
 class Completion(Protocol):
     """The end of a job. A `concurrent.futures.Future` is one."""
 
-    def done(self) -> bool: ...
+    def done(self) -> bool:
+        """Whether the job has ended, well or not. It must not wait."""
 
-    def add_done_callback(self, callback: Callable[[Any], object], /) -> None: ...
+    def add_done_callback(self, callback: Callable[[Any], object], /) -> None:
+        """Call `callback` with one argument when the job ends, on any thread; at once if it has."""
 
-    def result(self) -> Any: ...
+    def result(self) -> Any:
+        """Wait until the job has ended, and raise its failure if it had one."""
 
 
 @dataclass(slots=True)
@@ -124,9 +131,9 @@ class TracedJob(Job):
 
 
 class Context(ABC):
-    """What one run holds of a device."""
+    """What one run holds of a device. `clock` says where the times of its trace come from."""
 
-    clock = "the host's clock"  # where a trace's times come from
+    clock = "the host's clock"
 
     @abstractmethod
     def submit(self, slot: int, job: Job) -> Completion:
@@ -140,27 +147,33 @@ class Context(ABC):
 class Backend(ABC):
     """One device, shared by all the runs of a process. Any thread may call it, and wait for it.
 
-    `target` and `allocator` are read only after `initialize`.
+    `name` is what `device=` takes, and `description` is for people. `auto` prefers the lowest `rank`. `problem`
+    says why it is not supported, and what to install. `affinity` is that of its memory manager. What was tuned
+    with another version of `driver` is not used. For `poll_seconds`, a run keeps asking whether a job is done,
+    where that beats waking a thread. `target` and `allocator` are read only after `initialize`.
     """
 
     name: str
     description: str
     rank: int
     target: Target
-    driver = ""  # its version: what was tuned with another is not used
+    driver = ""
     affinity: Affinity = "offset"
-    poll_seconds = 0.0  # how long to keep asking whether a job is done, where that beats waking a thread
-    problem: str | None = None  # why it is not supported, and what to install
+    poll_seconds = 0.0
+    problem: str | None = None
 
     @property
     def kind(self) -> str:
+        """The part of `name` before any colon: "cl" for "cl:1"."""
         return self.name.partition(":")[0]
 
     @property
     def is_gpu(self) -> bool:
+        """Whether its `rank` is ahead of OpenCL on the CPU. A GPU gets more frames in flight."""
         return self.rank < RANK_OPENCL_CPU
 
     def is_supported(self) -> bool:
+        """Whether it can be used here. If not, `problem` says why."""
         return self.problem is None
 
     @abstractmethod
@@ -176,10 +189,12 @@ class Backend(ABC):
         return None
 
     @abstractmethod
-    def allocator(self) -> Allocator: ...
+    def allocator(self) -> Allocator:
+        """The source of its host memory: the same object on every call."""
 
     @abstractmethod
-    def create_tensor(self, nbytes: int) -> DeviceTensor: ...
+    def create_tensor(self, nbytes: int) -> DeviceTensor:
+        """Device memory, as any object. It may hold rubbish, and is freed when it is dropped."""
 
     @abstractmethod
     def create_subtensor(self, parent: DeviceTensor, offset: int, nbytes: int) -> DeviceTensor:
@@ -194,4 +209,5 @@ class Backend(ABC):
         """Render and compile a step that `validate` accepted."""
 
     def create_memory_manager(self, affinity: Affinity) -> MemoryManager:
+        """The planner of a stage's scratch memory. Override it to give another alignment."""
         return MemoryManager(affinity, max_block=self.target.max_buffer_bytes)

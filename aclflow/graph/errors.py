@@ -13,6 +13,7 @@ from typing import Self
 _PASSWORD = re.compile(r"(://[^/\s:]*):\S*@")
 _ADDRESS = re.compile(r"://\S+")
 _SECRET_FIELD = re.compile(r"(?i)((?:pass|password|passwd|pwd|token|key|secret|auth|sig|signature)=)[^&'\"]+")
+_WROTE_TO_INPUT = re.compile(r"(?:array|destination) is read-only|array marked as readonly")  # NumPy, OpenCV
 _REDACTED_LENGTH = 4096  # the time to redact grows with its square
 _PACKAGE = Path(__file__).parent.parent
 _BUILDERS = tuple(str(_PACKAGE / part) for part in ("graph", "nodes", "_facade.py"))
@@ -38,7 +39,7 @@ def one_of(choices: Iterable[object]) -> str:
 
 def brief(value: object) -> str:
     """A user's value, short enough for a one-line message."""
-    if getattr(value, "ndim", 0):
+    if getattr(value, "ndim", 0) and not isinstance(value, type):
         return f"an array of shape {getattr(value, 'shape', '?')}"
     if isinstance(value, str | bytes | list):  # it may be a client's, and huge
         value = value[:_REDACTED_LENGTH]
@@ -75,6 +76,10 @@ class GraphError(Error):
     """A wrong graph or argument."""
 
 
+class WrongUse(GraphError, TypeError):
+    """Where Python would raise a `TypeError`, which code that probes an object expects."""
+
+
 class SourceError(Error):
     """A source could not be opened or read."""
 
@@ -95,7 +100,10 @@ def blame(place: object, error: BaseException, kind: type[Error]) -> Error:
     """`error` as an aclflow error that names `place`; a foreign one becomes the cause of a `kind`."""
     if isinstance(error, Error) and kind is not NodeError:
         return error._at(place)
-    wrapped = kind(f"{type(error).__name__}: {error}")._at(place)
+    message = f"{type(error).__name__}: {error}"
+    if kind is NodeError and _WROTE_TO_INPUT.search(message):
+        message = f"{message.rstrip()}; inputs are read-only, so change a copy"
+    wrapped = kind(message)._at(place)
     wrapped.__cause__ = error
     return wrapped
 

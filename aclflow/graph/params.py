@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .errors import GraphError, brief
+from .placeholders import placeholder
+from .records import Array, as_array
 
 _stamps = itertools.count()
 
@@ -21,14 +23,26 @@ class Assignment(NamedTuple):
     value: Any
 
 
+@placeholder(
+    "can change between frames",
+    "read its .value, or give it to a node, to n.map or to an @aclflow.kernel",
+    {},
+)
 class Param:
-    """Stands in for a number, or an array of a fixed shape, that can be changed between frames."""
+    """Stands in for a number, or an array of a fixed shape, that can be changed between frames.
+
+    With a `name`, it has a control on the live page. It has no operators: give it to a node as it is.
+    """
+
+    name: str | None
 
     def __init__(self, value: Any, *, name: str | None = None) -> None:
+        if not isinstance(name, str | None):
+            raise GraphError(f"name={brief(name)} is not valid; a Param's name is text")
         self.name = name
         self._checks: dict[Hashable, Callable[[Any], object]] = {}
         self._limits = -math.inf, math.inf  # for its slider
-        self._shape = self._as_array(value).shape
+        self._shape = self._numbers(value).shape
         self._current = self._assignment(value)
 
     @property
@@ -40,17 +54,14 @@ class Param:
     def value(self, value: Any) -> None:
         self._current = self._assignment(value)
 
-    def _as_array(self, value: object) -> np.ndarray[Any, Any]:
-        try:
-            array = np.array(value)
-        except ValueError:
-            array = np.array(None)
+    def _numbers(self, value: object) -> Array:
+        array = as_array(value)
         if array.dtype.kind not in "biuf" or np.isnan(array).any():
             raise GraphError(f"a Param holds a number or an array of numbers, not {brief(value)}")
         return array
 
     def _assignment(self, value: object) -> Assignment:
-        array = self._as_array(value)
+        array = self._numbers(value)
         if array.shape != self._shape:
             expected = f"an array of shape {self._shape}" if self._shape else "one number"
             raise GraphError(f"{self!r} holds {expected}, not {brief(value)}")
@@ -67,3 +78,10 @@ class Param:
 
     def __repr__(self) -> str:
         return f"Param({brief(self.value)}{f', name={self.name!r}' if self.name else ''})"
+
+
+def check_switch(name: str, value: object) -> bool:
+    """Text such as "false" would count as true, and so would a `Param`."""
+    if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
+        raise GraphError(f"{name}={brief(value)} is not valid; use True or False")
+    return bool(value)

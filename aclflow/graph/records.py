@@ -70,3 +70,11 @@ def unpack_records(packed: Array, dtype: DType) -> tuple[Array, int]:
 def keep_strongest(strengths: Array, capacity: int) -> Array:
     """The positions, rising, of the `capacity` largest strengths. The earlier one wins a tie."""
     return np.sort(np.argsort(-strengths.astype(np.float64), kind="stable")[:capacity])
+
+
+def as_array(value: object) -> Array:
+    """A copy of what a user gave. If that is no array, such as a ragged list or a stream, its type is `object`."""
+    try:
+        return np.array(value)
+    except (TypeError, ValueError):
+        return np.array(None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from .errors import GraphError
@@ -17,25 +17,32 @@ MAX_GROUPS = 65_535  # along each axis of a launch: the least that OpenGL ES all
 
 @dataclass(frozen=True)
 class Target:
-    """What the compiler needs to know of a device. The defaults are the least that OpenGL ES 3.1 allows."""
+    """What the compiler needs to know of a device. The defaults are the least that OpenGL ES 3.1 allows.
+
+    `schedule` is "strips" for a CPU, which has `cores`, and "tiles" for a GPU. A group has at most `max_group`
+    items and `shared_bytes` of shared memory. A launch has at most `max_buffers` buffers of `max_buffer_bytes`,
+    and `max_arguments` 32-bit words of arguments. `item_operations` is how many one item may unroll.
+    """
 
     language: Literal["opencl", "glsl", "numpy"]
     schedule: Literal["strips", "tiles"] = "tiles"
     cores: int = 1
+    _: KW_ONLY
     max_group: int = 128
     shared_bytes: int = 16384
     max_buffers: int = 4
     max_buffer_bytes: int = 1 << 27
-    item_operations: int = 1500  # unrolled in one work-item, before registers run out or compiling drags
-    max_arguments: int = 128  # 32-bit words for one launch, of which a scalar takes one
+    item_operations: int = 1500  # before registers run out or compiling drags
+    max_arguments: int = 128
 
 
 @dataclass(frozen=True)
 class Launch:
     """One run of the function `entry` in `source`, over at least `grid` items in groups of `group`.
 
-    `constants` are numbers or types that are compiled in, so keep sizes out of them.
-    `scratch` names buffers that the launches of one routine share, and which hold rubbish at first.
+    `constants` are numbers or types that are compiled in, so put sizes in `scalars`, which are arguments.
+    `scratch` names buffers that the launches of one call share, and which hold rubbish at first. Each is
+    described as the `inputs` and `outputs` of a `Call` are, so `call.inputs[0]` asks for one of that size.
     """
 
     source: str

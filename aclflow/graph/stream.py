@@ -3,18 +3,39 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, NoReturn
+from numbers import Number
+from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn
+
+import numpy as np
 
 from .errors import GraphError
 from .limits import check_gates, check_nodes
 from .operations import Input, Operation
 from .params import Param
+from .placeholders import placeholder, refuse
 from .records import DType
 from .spec import Spec
 
 _serials = itertools.count()
+_NO_VALUE = "has no value until the graph runs"
+_USE_NODES = "use a node, or n.map(function, s), whose function gets each frame's value"
+_CURES = {
+    "+": "use n.add(a, b)",
+    "-": "use n.subtract(a, b), or n.bitwise_not(s) for a picture's negative",
+    "*": "use n.multiply(a, b)",
+    "/": "use n.multiply(s, 1 / number), or an @aclflow.kernel",
+    "&": "use n.bitwise_and(a, b)",
+    "|": "use n.bitwise_or(a, b)",
+    "^": "use n.bitwise_xor(a, b)",
+    "~": "use n.bitwise_not(s)",
+    "abs": "use n.absdiff(a, b)",
+    "a comparison": "use n.threshold(s, level) or n.in_range(s, low, high)",
+    "a test of truth": "skip work with n.when(condition, s)",
+    "len": "use n.count(s) for the number of records",
+    "indexing": "use n.crop or n.extract_channel, or n.map(function, s)",
+}
 
 
 class Port(NamedTuple):
@@ -76,9 +97,13 @@ class Node:
         return f"{self.name} ({self.site})"
 
 
+@placeholder(_NO_VALUE, _USE_NODES, _CURES)
 @dataclass(eq=False, repr=False)
 class Stream:
-    """A value for each frame, yet to be computed. The functions in `aclflow.nodes` make and take streams."""
+    """A value for each frame, yet to be computed. The functions in `aclflow.nodes` make and take streams.
+
+    It has no operators, indices or attributes, and NumPy does not take it. The error names the node to use.
+    """
 
     _port: Port
     _gates: frozenset[Port] = frozenset()
@@ -102,14 +127,21 @@ class Stream:
     def _unpadded(self) -> Stream:
         return self._presented() if self._padded else self
 
-    def __bool__(self) -> NoReturn:
-        raise GraphError("a Stream has no value until the graph runs; skip work with n.when(condition, s)")
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Number | np.generic | np.ndarray):  # Python would just say False
+            refuse("== or !=", self, _NO_VALUE, "use n.in_range(s, value, value)")
+        return NotImplemented
 
-    def __iter__(self) -> Iterator[NoReturn]:
-        raise GraphError(
-            f"{self._port.node!r} gives one Stream, which cannot be unpacked or iterated; "
-            "get its values with `with Graph(result=s).run() as run: for frame in run: ...`"
-        )
+    __hash__ = object.__hash__
+
+    def __iter__(self) -> NoReturn:
+        cure = "get its values with `with Graph(result=s).run() as run: for frame in run: ...`"
+        refuse("iteration or unpacking", self, "is one stream", cure)
+
+    if not TYPE_CHECKING:  # it would make every name valid
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"a Stream has no attribute {name!r}, and {_NO_VALUE}; {_USE_NODES}")
 
     def __repr__(self) -> str:
         return f"<Stream of {self._port.node!r}>"

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
 import onnx
 
 from ..graph.errors import GraphError, brief
 from ..graph.network import Shape, Symbol
-from ..graph.records import Array, DType
+from ..graph.records import Array, DType, as_array
 from .table import data_type, shown_name
 
 
@@ -45,10 +44,7 @@ class Declared:
 
     def converted(self, value: object) -> Array:
         """A copy of a user's constant, in the model's type."""
-        try:
-            array = np.array(value)
-        except ValueError:
-            array = np.array(None)
+        array = as_array(value)
         if array.dtype.kind in "OUS":
             raise GraphError(
                 f"the model's input {brief(self.name)} must be a Stream or an array of numbers, not {brief(value)}"

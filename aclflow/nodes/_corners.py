@@ -75,7 +75,6 @@ def fast_corners(
     Accuracy: equals `cv2.FastFeatureDetector`, except that `strength` is also given without `suppress`.
     """
     check.number("threshold", threshold, 0, 255)
-    check.choice("suppress", suppress, (True, False))
     capacity = check.fixed("capacity", capacity, 1, MAX_CAPACITY)
 
     def define(picture: Tensor) -> Tensor:

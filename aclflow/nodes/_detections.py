@@ -86,6 +86,10 @@ def detections(
     if len(outputs) not in ((1, 2) if layout is None else (2,) if layout == "ssd" else (1,)):
         wanted = LAYOUTS[layout] if layout else "SSD's scores and boxes, or YOLO's one output"
         raise GraphError(f"it takes {wanted}, not {len(outputs)} streams; name the geometry with geometry=")
+    if isinstance(outputs[0], str):
+        raise GraphError(
+            f"{brief(outputs[0])} is the name of an output; give its stream, or *outputs.values()"
+        )
     if priors is not None and len(outputs) == 1:
         raise GraphError('priors are for layout="ssd", which takes scores and boxes')
     check.number("threshold", threshold)

@@ -66,9 +66,7 @@ class _Wording:
         return np.array([*starts, *b"".join(self.names)], np.int32)
 
 
-def _wording(labels: object, scores: object) -> _Wording:
-    if not isinstance(scores, bool):
-        raise GraphError(f"scores={brief(scores)} is not valid; use True or False")
+def _wording(labels: object, scores: bool) -> _Wording:
     if isinstance(labels, bool):
         return _Wording(labels, (), scores)
     names = list(labels) if isinstance(labels, Iterable) and not isinstance(labels, str | Mapping) else [None]
@@ -163,7 +161,9 @@ def draw_boxes(
 
     Accuracy: an outline equals `thickness` nested `cv2.rectangle`s, and every device draws the same labels.
     """
-    field = _COLOUR_FIELDS[check.choice("color", color, _COLOUR_FIELDS)] if isinstance(color, str) else None
+    if isinstance(color, str) and color not in _COLOUR_FIELDS:
+        raise GraphError(f"color={brief(color)} is not valid; use (red, green, blue), 'class' or 'track'")
+    field = _COLOUR_FIELDS[color] if isinstance(color, str) else None
     if field is None:
         check_color(color)
     check.number("thickness", thickness, 1)

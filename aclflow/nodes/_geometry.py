@@ -129,7 +129,7 @@ def rotate(
     """
     sampling = Sampling(method, Edges(border, value))
     check.number("degrees", degrees, -_MOST_DEGREES, _MOST_DEGREES)
-    if check.choice("expand", expand, (False, True)):
+    if expand:
         if isinstance(degrees, Param):
             raise GraphError("degrees decides the result's size, so it can be a Param only with expand=False")
         if degrees % 90 == 0:

@@ -123,7 +123,6 @@ def phase(
     Accuracy: within 1e-5 radians of the true angle before any rounding, and 1e-3 of `cv2.phase`.
     """
     turn = _TURNS[check.choice("unit", unit, _TURNS)]
-    check.choice("signed", signed, (True, False))
     dtype = np.dtype(np.uint8 if unit == "byte" else np.float32)
 
     def define(first: Tensor, second: Tensor) -> Tensor:

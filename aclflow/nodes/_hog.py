@@ -47,8 +47,6 @@ def hog_gradient(
     Accuracy: the magnitude is within 0.0001 and the phase within 0.01 degrees of the formula.
     """
     edges = Edges(border, value)
-    check.choice("signed", signed, (False, True))
-    check.choice("gamma", gamma, (False, True))
 
     def define(pixels: Tensor) -> list[Tensor]:
         magnitude, phase = gradients(pixels, edges, gamma=gamma)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ..graph.errors import GraphError, brief
-from ..graph.params import Param
+from ..graph.params import Param, check_switch
 from ..graph.records import Array
 from ._parts import checks as check
 
@@ -90,8 +90,8 @@ class HogModel:
 
     def __post_init__(self) -> None:
         check.fixed("bins", self.bins, 2, 256)
-        check.choice("signed", self.signed, (False, True))
-        check.choice("gamma", self.gamma, (False, True))
+        check_switch("signed", self.signed)
+        check_switch("gamma", self.gamma)
         check.choice("norm", self.norm, NORMS)
         check.positive("clip", self.clip)
         if self.sigma is not None:

@@ -19,7 +19,7 @@ from ..graph.tensor import Tensor, computed
 from ._parts import checks as check
 from ._parts.build import compute, node
 from ._parts.coding import check_coding
-from ._parts.elementwise import as_array, saturated_array
+from ._parts.elementwise import array_of_numbers, saturated_array
 from ._parts.operands import NUMBERS, types, values
 
 _INDICES = types("uint8", "int8", "uint16", "int16")
@@ -45,7 +45,7 @@ def lookup(
 
     Accuracy: exact, and equals `cv2.LUT` for uint8.
     """
-    setting = table if isinstance(table, Param) else as_array("table", table)
+    setting = table if isinstance(table, Param) else array_of_numbers("table", table)
     example = np.asarray(settings.current(setting))
     if example.ndim not in (1, 2) or not example.size or example[0].size > MAX_CHANNELS:
         raise GraphError(f"the table has shape {example.shape}; use (N,), or (N, C) with up to 4 channels")

@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 import numpy as np
 
-from ..graph.errors import GraphError, SourceError, brief
+from ..graph.errors import SourceError
 from ..graph.operations import Source, SourceContext
 from ..graph.records import Array
 from ..graph.stream import Stream
@@ -63,15 +63,13 @@ def video(
     demuxer. `pace` holds a file to the speed of playback. [Cameras and files](cameras.md) has the details.
     """
     location = _locate(uri)
-    if not isinstance(options, Mapping | None):
-        raise GraphError(f"options={brief(options)} is not valid; use a dict of FFmpeg's options")
     reading = locations.Reading(
-        None if live is None else bool(live),
-        None if reconnect is None else bool(reconnect),
+        live,
+        reconnect,
         None if timeout is None else check.positive("timeout", timeout),
         check.choice("transport", transport, ("tcp", "udp")),
-        bool(check.choice("hardware", hardware, (True, False))),
-        {key: str(value) for key, value in (options or {}).items()},
+        hardware,
+        check.ffmpeg_options(options),
     )
 
     def read(context: SourceContext) -> Captures:
@@ -80,7 +78,7 @@ def video(
         yield from VideoReader(location, reading, context).read()
 
     files = [Path(location.target)] if location.kind == "file" else []
-    is_live = location.is_camera if live is None else bool(live)
+    is_live = location.is_camera if live is None else live
     source = Source(read, location.label, is_live, max_age, pace=pace, files=lambda: files)
     return replace(_source(source, array_of(np.uint8)), _present=_as_rgb)
 

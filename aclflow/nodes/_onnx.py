@@ -76,8 +76,11 @@ def onnx(
 
     Accuracy: ONNX's backend cases pass for the operators that it runs, and networks agree with ONNX Runtime.
     """
-    model = open_model(path, float16=bool(float16))
+    model = open_model(path, float16=float16)
     model.check_count(len(inputs))
+    for each in inputs:
+        if isinstance(each, tuple) and any(isinstance(part, Stream) for part in each):
+            check.stream(each, "an input")  # both results of `letterbox`
     inputs = tuple(
         param_stream(each, declared.dtype, inputs) if isinstance(each, Param) else each
         for each, declared in zip(inputs, model.inputs, strict=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,20 @@ def _skips(on_error: str) -> bool:
     return check.choice("on_error", on_error, ("raise", "skip")) == "skip"
 
 
+def _format(format: str | None) -> str | None:
+    return None if format is None else check_format(format)
+
+
+def _needs_arguments(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return True
+    except ValueError:  # some built-in types have no signature
+        pass
+    return False
+
+
 @node
 def map(
     fn: Callable[..., Any],
@@ -43,9 +58,7 @@ def map(
     """
     check.function("fn", fn)
     workers = check.fixed("workers", workers, 1, _MAX_WORKERS)
-    return _python(
-        Function(lambda: fn, workers, _skips(on_error), False, format and check_format(format)), streams
-    )
+    return _python(Function(lambda: fn, workers, _skips(on_error), False, _format(format)), streams)
 
 
 @node
@@ -61,4 +74,9 @@ def stateful(
     With `restart=True` a new one is made after each discontinuity.
     """
     check.function("factory", factory)
-    return _python(Function(factory, 1, _skips(on_error), restart, format and check_format(format)), streams)
+    if _needs_arguments(factory):
+        raise GraphError(
+            "factory is called with no arguments, and must give the function for one source's frames; "
+            "give a class, or `lambda: Tally(limit)`, or use n.map"
+        )
+    return _python(Function(factory, 1, _skips(on_error), restart, _format(format)), streams)

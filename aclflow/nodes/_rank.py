@@ -33,6 +33,8 @@ _Pick = Callable[..., Expr]
 
 def _cells(size: int | None, mask: str | npt.ArrayLike, *, odd: bool = False) -> Array:
     """The window as an array of truth values."""
+    if getattr(size, "ndim", 0) == 2:
+        raise GraphError(f"size is a number, not {brief(size)}; give a structuring element as mask=")
     if isinstance(mask, str):
         check.choice("mask", mask, ("box", "cross", "disk"))
         size = check.fixed("size", 3 if size is None else size, 1, MAX_SIZE, odd=odd or mask != "box")

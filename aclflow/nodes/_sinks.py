@@ -36,8 +36,8 @@ _CONTAINERS = {
     ".mkv": "matroska",
     ".webm": "webm",
     ".ts": "mpegts",
+    ".avi": "avi",
 }
-_CONTAINERS |= {".avi": "avi"}
 _LINE_FIELDS = ("index", "time", "source")
 
 
@@ -87,8 +87,10 @@ def write_video(
         raise GraphError(
             f"{len(source.members)} sources cannot share {str(file)!r}; put {{source}} in the path"
         )
+    if not isinstance(codec, str | None):
+        raise GraphError(f'codec={brief(codec)} is not valid; use the name of an encoder, such as "libx264"')
     encoder = codec or ("libvpx-vp9" if container == "webm" else "libx264")
-    settings = {key: str(value) for key, value in (options or {}).items()}
+    settings = check.ffmpeg_options(options)
 
     def open_writer() -> Writer:
         from ..io.video_writer import VideoWriter, VideoWriters

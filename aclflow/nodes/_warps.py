@@ -92,7 +92,6 @@ def _warp(
     sampling: Sampling,
     device: str | None,
 ) -> Stream:
-    check.choice("inverse", inverse, (False, True))
     height, width = (
         None if side is None else check.fixed(name, side)
         for name, side in zip(("height", "width"), size, strict=True)

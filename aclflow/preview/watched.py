@@ -22,6 +22,8 @@ from .tap import OWN_STAGES, Tap
 class WatchedRun(Run):
     """A `Subject`. The tap's stages are not the user's, so its statistics and plan leave them out."""
 
+    _warns_if_unused = False  # its page may have kept it from starting
+
     def __init__(self, blueprint: Blueprint, options: Options, picture: Stream | None = None) -> None:
         self._tap = Tap(blueprint, picture)
         super().__init__(self._tap.blueprint, options)

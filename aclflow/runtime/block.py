@@ -24,6 +24,7 @@ class Block:
     """However it is left, files are finished and one error is raised."""
 
     _started: Engine | None = None
+    _warns_if_unused = True
 
     def __init__(self, blueprint: Blueprint, options: Options) -> None:
         self._blueprint, self._options = blueprint, options
@@ -35,12 +36,17 @@ class Block:
     def __del__(self) -> None:
         if self._started is not None:
             self._started.abandon()
+        elif self._warns_if_unused and not self._stopped:
+            _log.warning(
+                "a run was never entered, so it did nothing; use `with graph.run() as run: run.wait()`"
+            )
 
     @property
     def _engine(self) -> Engine:
         if self._started is not None and self._started.assembled:
             return self._started
         self._refuse_if_inherited()
+        self._warns_if_unused = False  # this says as much
         raise GraphError("the run has not started; use `with graph.run() as run:` or `async with`")
 
     def _refuse_if_inherited(self) -> None:

@@ -33,7 +33,7 @@ from .stages.fallback import reason_to_fall_back, stop_fallbacks
 from .stages.host import FunctionStage
 from .stages.making import task_for
 from .stages.stage import StageTask
-from .stats import Latency, Stats
+from .stats import Stats, latency_of
 from .waking import Latch, result_of
 
 _log = logging.getLogger("aclflow")
@@ -230,7 +230,7 @@ class Engine:
             self.outbox.frames,
             dropped,
             elapsed,
-            Latency.of(list(self.outbox.latencies.copy())),
+            latency_of(list(self.outbox.latencies.copy())),
             sources,
             {task.stage.name: task.stats(elapsed) for task in self.tasks},
             {each.name: use.stats() for each, use in list(self.session.devices.items())},

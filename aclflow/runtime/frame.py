@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from ..graph.datum import Moment
-from ..graph.errors import brief
+from ..graph.errors import WrongUse, brief
 from ..graph.spec import Spec
 
 
@@ -38,6 +38,10 @@ class Frame(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._results)
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        """NumPy would make an array of the names."""
+        raise WrongUse(f"a Frame is not an array; use frame[name], with a name from {list(self._results)}")
 
     def __repr__(self) -> str:
         results = "".join(f", {name}={brief(value)}" for name, value in self._results.items())

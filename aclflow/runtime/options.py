@@ -9,6 +9,7 @@ from pathlib import Path
 from ..devices.catalog import check_name
 from ..devices.tuning.search import MODES
 from ..graph.errors import GraphError, brief, one_of
+from ..graph.params import check_switch
 
 MAX_DEPTH = 256
 
@@ -26,6 +27,8 @@ class Options:
 
     def __post_init__(self) -> None:
         check_name(self.device)
+        check_switch("fuse", self.fuse)
+        check_switch("strict", self.strict)
         if self.depth is not None and not (isinstance(self.depth, Integral) and 1 <= self.depth <= MAX_DEPTH):
             raise GraphError(f"depth={brief(self.depth)} is not valid; use 1 to {MAX_DEPTH} frames in flight")
         if self.tune is not None and not (isinstance(self.tune, str) and self.tune in MODES):

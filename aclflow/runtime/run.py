@@ -6,7 +6,7 @@ import threading
 from collections.abc import Awaitable, Generator, Mapping
 from typing import Any, Self
 
-from ..graph.errors import Error, GraphError
+from ..graph.errors import Error, GraphError, brief
 from ..graph.params import Param
 from ..graph.stream import Stream
 from .admission.requests import Requests
@@ -119,6 +119,8 @@ class Run(Block):
     def set(self, values: Mapping[Param, Any], source: str | None = None) -> None:
         """Change params together, from the next frame admitted, for this run or for one of its sources."""
         self._refuse_if_inherited()
+        if not isinstance(values, Mapping):
+            raise GraphError(f"set takes a dict, as in run.set({{param: value}}), not {brief(values)}")
         if source is not None and self._started is not None:
             return self._engine.roster.set(values, source)
         if source is not None and source not in (names := self._blueprint.source_names):

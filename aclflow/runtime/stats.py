@@ -17,9 +17,9 @@ class Latency:
     p99: float
     max: float
 
-    @classmethod
-    def of(cls, seconds: Sequence[float]) -> Latency:
-        return cls(*np.percentile(seconds or [0.0], [50, 90, 99, 100]).tolist())
+
+def latency_of(seconds: Sequence[float]) -> Latency:
+    return Latency(*np.percentile(seconds or [0.0], [50, 90, 99, 100]).tolist())
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ LAYERS = [
     "nn.convolution({quantized}, weights(<2|8>, <1|3>, 3, 3).astype('int8'), padding=1)",
     "nn.quantized_convolution({quantized}, weights(<2|8>, <1|3>, <1|3>, 3).astype('int8'), "
     "scales=(0.5, 0.25, 2), zero_points=(3, 0, 9), padding=1)",
-    "nn.<space_to_depth|space_to_batch|reorg>({squares}, 2)",
+    "nn.<space_to_depth|space_to_batch>({squares}, 2)",
     "nn.depth_to_space(nn.tile({tensor}, (4, 1, <1|2>)), 2, channel_first=<False|True>)",
     "nn.batch_to_space(nn.concatenate([{tensor}, {same}], axis=0), <(1, 2)|(2, 1)>)",
     "nn.channel_shuffle(nn.concatenate([{tensor}, {same}]), 2)",
@@ -81,7 +81,7 @@ DETECTORS = [
     Rounded("n.detections({scores}, {corners}, priors=priors(40), background=<0|None>, {apart}, {capacity})"),
     "nn.nms({corners}, nn.reduce({scores}, 'max', axis=2), max_overlap=0.25, contenders=<9|400>, {capacity})",
     Rounded("nn.detection_<output|post_process>({scores}, {corners}, priors(40), {apart}, {capacity})"),
-    Rounded("nn.decode_boxes({corners}, priors(40), centred=<False|True>, inclusive=<False|True>)"),
+    Rounded("nn.decode_boxes({corners}, priors(40), centered=<False|True>, inclusive=<False|True>)"),
     Rounded("nn.prior_boxes({tensor}, width=99, height=70, min_sizes=[9], aspect_ratios=[2])"),
     Rounded(
         "nn.proposals(nn.reshape(nn.reduce({scores}, 'max', axis=2), (1, 1, 5, 8)), "

@@ -32,6 +32,7 @@ class HostCall:
 
 
 def render_numpy(step: Step) -> HostCall:
+    """A step as a Python function on host memory."""
     if isinstance(step, Routine):
         storages = [view.storage for view in (*step.inputs.values(), *step.outputs.values())]
         exprs, run = list(step.scalars.values()), _routine_runner(step)

@@ -67,6 +67,7 @@ def _excess(dispatch: Dispatch, target: Target) -> str | None:
 
 
 def render(step: Step, target: Target) -> list[Dispatch]:
+    """A step's programs in the target's language, OpenCL C or GLSL ES, in the order in which to launch them."""
     if target not in step.rendered:
         step.rendered[target] = _render(step, target)
     return list(step.rendered[target])

@@ -19,6 +19,7 @@ from ...graph.operations import Compute, Operation
 from ...graph.spec import Spec
 from ...graph.stream import Known, Node, Port, Stream, common_origin
 from ...graph.tensor import Tensor, blank
+from .binding import bind
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -41,18 +42,17 @@ def node(build: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(build)
     def named(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
-            bound = signature.bind(*args, **kwargs)
-        except TypeError:
-            return build(*args, **kwargs)  # Python's own message is the better one
-        bound.apply_defaults()
-        options = {k: v for k, v in bound.arguments.items() if k != "device" and not isinstance(v, Stream)}
-        token = _building.set((build.__name__, options))
-        try:
-            return build(*args, **kwargs)
+            bound = bind(build.__name__, signature, args, kwargs)
+            options = {
+                k: v for k, v in bound.arguments.items() if k != "device" and not isinstance(v, Stream)
+            }
+            token = _building.set((build.__name__, options))
+            try:
+                return build(*bound.args, **bound.kwargs)
+            finally:
+                _building.reset(token)
         except Error as error:
             raise error._at(f"{build.__name__} ({call_site()})") from error.__cause__
-        finally:
-            _building.reset(token)
 
     return named
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -27,12 +27,16 @@ PathLike: TypeAlias = str | os.PathLike[str]
 def stream(value: object, name: str = "its input") -> Stream:
     if isinstance(value, Stream):
         return value
-    hint = ""
+    shown, hint = brief(value), ""
     if isinstance(value, np.ndarray):
         hint = "; arrays enter through n.frames([array]) or n.input(name)"
-    elif isinstance(value, tuple) and value and isinstance(value[0], Stream):
-        hint = f"; unpack these {len(value)} streams first"
-    raise GraphError(f"{name} must be a Stream, not {'a tuple' if 'unpack' in hint else brief(value)}{hint}")
+    elif isinstance(value, str | os.PathLike) and Path(value).suffix:
+        hint = "; files enter through n.video(path) or n.images(path)"
+    elif isinstance(value, tuple | list) and value and isinstance(value[0], Stream):
+        shown, hint = f"a {type(value).__name__}", f"; unpack these {len(value)} streams first"
+    elif isinstance(value, Mapping):
+        hint = "; pick one of its streams by name"
+    raise GraphError(f"{name} must be a Stream, not {shown}{hint}")
 
 
 def fixed(name: str, value: object, low: int = 1, high: int = MAX_SIDE - 1, *, odd: bool = False) -> int:
@@ -45,8 +49,10 @@ def fixed(name: str, value: object, low: int = 1, high: int = MAX_SIDE - 1, *, o
         or not low <= int(value) <= high
         or (odd and value % 2 == 0)
     ):
+        is_far = high >= 1 << 40 and not (isinstance(value, Integral) and int(value) > high)
+        span = f"of at least {low}" if is_far else f"from {low} to {high:,}"
         raise GraphError(
-            f"{name}={brief(value)} is not valid; use {'an odd' if odd else 'a whole'} number from {low} to {high:,}"
+            f"{name}={brief(value)} is not valid; use {'an odd' if odd else 'a whole'} number {span}"
         )
     return int(value)
 
@@ -111,5 +117,10 @@ def file_path(value: object) -> Path:
 
 def function(name: str, value: object) -> None:
     if not callable(value):
-        order = "; the function comes first" if isinstance(value, Stream) else ""
-        raise GraphError(f"{name} must be callable, not {brief(value)}{order}")
+        raise GraphError(f"{name} must be callable, not {brief(value)}")
+
+
+def ffmpeg_options(options: object) -> dict[str, str]:
+    if not isinstance(options, Mapping | None):
+        raise GraphError(f"options={brief(options)} is not valid; use a dict of FFmpeg's options")
+    return {key: str(value) for key, value in (options or {}).items()}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...graph.errors import GraphError, brief, one_of
+from ...graph.errors import GraphError, one_of
 from ...graph.formats import FORMATS, MATRICES, MAX_BITS, MIN_BITS, Coding, check_format
 from . import checks as check
 
@@ -17,9 +17,7 @@ def check_coding(
             raise GraphError(f'{format} has {layout.high_bits} bits, not bits={bits}; "nv12" has any depth')
     if matrix is not None:
         check.choice("matrix", matrix, MATRICES)
-    if full_range not in (None, False, True):
-        raise GraphError(f"full_range={brief(full_range)} is not valid; use True or False")
     if (matrix, full_range) != (None, None) and not (layout and layout.family == "yuv"):
         formats = one_of(name for name, each in FORMATS.items() if each.family == "yuv")
         raise GraphError(f"matrix and full_range describe YUV, not format={format!r}; use {formats}")
-    return Coding(format, bits, matrix, None if full_range is None else bool(full_range))
+    return Coding(format, bits, matrix, full_range)

@@ -11,7 +11,7 @@ from ...graph.arithmetic import clamp
 from ...graph.errors import GraphError, brief
 from ...graph.expr import INT, Expr
 from ...graph.params import Param
-from ...graph.records import Array, DType
+from ...graph.records import Array, DType, as_array
 from ...graph.settings import current, table
 from ...graph.spec import Spec
 from ...graph.stream import Known, Stream
@@ -25,12 +25,9 @@ _SUMMABLE = tuple(dtype for dtype in NUMBERS if dtype != np.uint32)
 _WIDEST_STEP = 1 << 17  # adding more than this to 16 bits saturates all the same
 
 
-def as_array(name: str, value: object) -> Array:
+def array_of_numbers(name: str, value: object) -> Array:
     """A copy, which the user cannot change under a run."""
-    try:
-        array = np.array(value)
-    except ValueError:
-        array = np.array(None)
+    array = as_array(value)
     if array.dtype.kind not in "biuf" or not array.size:
         raise GraphError(f"{name} must hold numbers, not {brief(value)}")
     return array
@@ -71,7 +68,7 @@ class Elementwise:
             second = values(b, self.dtypes)
             kind = b._known.kind if a._known.kind == "number" else a._known.kind
             return compute(self._streams, first, second, gives=Known(kind), device=device)
-        setting = b if isinstance(b, Param) else as_array("b", b)
+        setting = b if isinstance(b, Param) else array_of_numbers("b", b)
         return compute(self._constants, first, setting, gives=like(a), device=device)
 
     def _beside(self, larger: Tensor, other: Tensor) -> list[Expr]:

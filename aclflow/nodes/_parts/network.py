@@ -14,6 +14,7 @@ from ...graph.errors import GraphError, brief
 from ...graph.network import Symbol, constant
 from ...graph.operations import Control, Fallback, Network
 from ...graph.params import Param
+from ...graph.records import as_array
 from ...graph.spec import plain_spec
 from ...graph.stream import Known, Stream
 from .build import add_node, known_from, output
@@ -35,10 +36,7 @@ def tensor(name: str, value: Stream | Param | npt.ArrayLike) -> Stream | Param |
     """A stream, a param, or a copy of some numbers as a constant: of 32 bits, unless the array has fewer."""
     if isinstance(value, Stream | Param):
         return value
-    try:
-        array = np.array(value)
-    except ValueError:
-        array = np.array(None)
+    array = as_array(value)
     if array.dtype.kind not in "biuf":
         raise GraphError(f"{name} must be a Stream or an array of numbers, not {brief(value)}")
     return constant(array, np.float32 if array.dtype == np.float64 else array.dtype.newbyteorder("="))

@@ -43,7 +43,10 @@ def _operand(
 ) -> Operand:
     def verify(known: Known) -> None:
         if known.kind is not None and known.kind not in kinds:
-            raise GraphError(f"it takes {needs}, not {known.spec or _KINDS[known.kind]}")
+            hint = ""
+            if "records" in kinds:
+                hint = f"; in Python, start from np.zeros(count, aclflow.{type_name(next(iter(dtypes)))})"
+            raise GraphError(f"it takes {needs}, not {known.spec or _KINDS[known.kind]}{hint}")
         if known.dtype is not None and known.dtype not in dtypes:
             hint = "" if known.kind == "records" else "; change it with n.cast"
             raise GraphError(f"it takes {one_of(map(type_name, dtypes))}, not {type_name(known.dtype)}{hint}")

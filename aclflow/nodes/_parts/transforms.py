@@ -11,7 +11,7 @@ from ...graph.arithmetic import total, unequal
 from ...graph.errors import GraphError, brief
 from ...graph.expr import FLOAT, Expr, X, Y, convert, where
 from ...graph.params import Param
-from ...graph.records import Array
+from ...graph.records import Array, as_array
 from ...graph.settings import table
 from ...graph.tensor import Tensor
 
@@ -24,10 +24,7 @@ def array_setting(name: str, value: object, needs: str, accepts: Callable[[Array
     if isinstance(value, Param):
         value._require((name, needs), lambda each: array_setting(name, each, needs, accepts))
         return value
-    try:
-        array = np.array(value)
-    except ValueError:
-        array = np.array(None)
+    array = as_array(value)
     if array.dtype.kind not in "iuf" or not accepts(array):
         raise GraphError(f"{name}={brief(value)} is not valid; use {needs}")
     return array

@@ -13,7 +13,7 @@ from ...graph.arithmetic import HALF, half_value
 from ...graph.borders import Border
 from ...graph.errors import GraphError, brief
 from ...graph.expr import Expr, X, Y, uniform
-from ...graph.records import Array, DType
+from ...graph.records import Array, DType, as_array
 from ...graph.settings import table
 from ...graph.tensor import Plane, Tensor, computed_plane, encode, per_channel
 
@@ -24,10 +24,7 @@ _Tap = Callable[[int], Expr]
 
 def check_window(name: str, value: object) -> Array:
     """A copy of a user's mask or weights."""
-    try:
-        array = np.array(value)
-    except ValueError:
-        array = np.array(None)
+    array = as_array(value)
     fits = array.ndim == 2 and array.size > 0 and max(array.shape) <= MAX_SIZE
     if not fits or array.dtype.kind not in "biuf" or not np.isfinite(array).all():
         raise GraphError(

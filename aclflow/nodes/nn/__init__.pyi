@@ -91,7 +91,6 @@ from ._spatial import batch_to_space as batch_to_space
 from ._spatial import channel_shuffle as channel_shuffle
 from ._spatial import depth_to_space as depth_to_space
 from ._spatial import pad as pad
-from ._spatial import reorg as reorg
 from ._spatial import resize as resize
 from ._spatial import space_to_batch as space_to_batch
 from ._spatial import space_to_depth as space_to_depth

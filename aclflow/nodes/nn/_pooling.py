@@ -58,7 +58,7 @@ def max_pool(
     `stride` is `size` unless given, and `padding` is as in `convolution`. With `ceil`, a last window may overhang.
     A window has at most 16,384 elements, unless it is the whole picture.
     """
-    apply = partial(pool, kind="max", ceil=bool(ceil))
+    apply = partial(pool, kind="max", ceil=ceil)
     return layer(_pooling(apply, size, stride, padding, dilation), s, "numbers", device)
 
 
@@ -75,7 +75,7 @@ def average_pool(
     device: str | None = None,
 ) -> Stream:
     """The mean of each window, as in `max_pool`. With `count_padding`, the padding counts as zeros."""
-    apply = partial(pool, kind="average", ceil=bool(ceil), counts_padding=bool(count_padding))
+    apply = partial(pool, kind="average", ceil=ceil, counts_padding=count_padding)
     return layer(_pooling(apply, size, stride, padding, dilation), s, "numbers", device)
 
 
@@ -92,7 +92,7 @@ def lp_pool(
     device: str | None = None,
 ) -> Stream:
     """`sum(abs(s) ** p) ** (1 / p)` of each window, as in `max_pool`: by default, L2 pooling."""
-    apply = partial(norm_pool, power=check.positive("p", p), ceil=bool(ceil))
+    apply = partial(norm_pool, power=check.positive("p", p), ceil=ceil)
     return layer(_pooling(apply, size, stride, padding, dilation), s, "floats", device)
 
 
@@ -127,13 +127,13 @@ def reduce(
     axes = None if axis is None else sides("axis", axis, 1 - MAX_SIDE)
 
     def define(x: Symbol) -> Symbol:
-        return reductions.reduce(x, kind, range(x.ndim) if axes is None else axes, keepdims=bool(keepdims))
+        return reductions.reduce(x, kind, range(x.ndim) if axes is None else axes, keepdims=keepdims)
 
     return layer(define, s, "anything" if kind in ("max", "min") else "numbers", device)
 
 
 def _place(kind: str, s: Stream, axis: int, keepdims: bool, device: str | None) -> Stream:
-    find = partial(reductions.place_of, kind=kind, axis=signed("axis", axis), keepdims=bool(keepdims))
+    find = partial(reductions.place_of, kind=kind, axis=signed("axis", axis), keepdims=keepdims)
     return layer(find, s, "anything", device)
 
 

@@ -85,7 +85,7 @@ def decode_boxes(
     priors: Weights,
     *,
     variances: Sequence[float] = (1, 1),
-    centred: bool = False,
+    centered: bool = False,
     inclusive: bool = False,
     width: int | None = None,
     height: int | None = None,
@@ -93,12 +93,12 @@ def decode_boxes(
 ) -> Stream:
     """Corners, from `offsets` of shape `(..., boxes, 4 * classes)` and `(boxes, 4)` priors: ACL's BoundingBoxTransform.
 
-    `priors` are corners, or with `centred` centres and sizes. The offsets are first multiplied by `variances`, which
+    `priors` are corners, or with `centered` centres and sizes. The offsets are first multiplied by `variances`, which
     are for centres and sizes, or for all four. A box grows at most 62.5 times, and is cut to `width` and `height`.
     With `inclusive`, as in Caffe and ACL, a box is one pixel wider than its corners are apart.
     """
     across, down = (0 if v is None else check.fixed(k, v) for k, v in (("width", width), ("height", height)))
-    layer = box_layers.DecodeBoxes(four_variances(variances), bool(centred), bool(inclusive), (across, down))
+    layer = box_layers.DecodeBoxes(four_variances(variances), centered, inclusive, (across, down))
     return network(layer, check.stream(offsets), tensor("priors", priors), device=device)
 
 
@@ -121,7 +121,7 @@ def roi_align(
     """
     size = check.fixed("width", width), check.fixed("height", height)
     taps = check.fixed("samples", samples, 0, MOST_SAMPLES)
-    layer = RoiAlign(*size, check.positive("scale", scale), taps, bool(aligned), takes_max=False)
+    layer = RoiAlign(*size, check.positive("scale", scale), taps, aligned, takes_max=False)
 
     def define(x: Symbol, corners: Symbol) -> Symbol:
         check_features(x)

@@ -43,7 +43,7 @@ def top_k(
     """`values, indices`: the `k` largest or smallest along `axis`, in order. The earlier one wins a tie."""
     k, axis = check.fixed("k", k), signed("axis", axis)
     return network_many(
-        lambda x: ranking.top_k(x, k, axis, largest=bool(largest)), check.stream(s), count=2, device=device
+        lambda x: ranking.top_k(x, k, axis, largest=largest), check.stream(s), count=2, device=device
     )
 
 
@@ -107,7 +107,7 @@ def proposals(
         check.positive("step", step),
     )
     least, most = real("min_size", min_size, 0), check.fixed("contenders", contenders)
-    layer = Suppress(*_limits(-math.inf, max_overlap, capacity), min_size=least, inclusive=bool(inclusive))
+    layer = Suppress(*_limits(-math.inf, max_overlap, capacity), min_size=least, inclusive=inclusive)
     decode = DecodeBoxes((1, 1, 1, 1), centred=False, inclusive=layer.inclusive, limits=image)
     if not isinstance(shapes := tensor("anchors", anchors), Symbol) or shapes.shape[1:] != (4,):
         raise GraphError(f"anchors must be an array of shape (A, 4), not {shapes}")

@@ -57,7 +57,7 @@ def _resizer(mode: str, coordinates: str, rounding: str, antialias: bool = False
         check.choice("mode", mode, MODES),
         check.choice("coordinates", coordinates, COORDINATES),
         check.choice("rounding", rounding, ROUNDINGS),
-        antialias=bool(antialias),
+        antialias=antialias,
     )
 
 
@@ -112,7 +112,7 @@ def _depth_move(
     move: Callable[..., Symbol], s: Stream, block: int, channel_first: bool, device: str | None
 ) -> Stream:
     block = check.fixed("block", block)
-    return layer(lambda x: move(x, block, channel_first=bool(channel_first)), s, "anything", device)
+    return layer(lambda x: move(x, block, channel_first=channel_first), s, "anything", device)
 
 
 @node
@@ -133,12 +133,6 @@ def depth_to_space(
 ) -> Stream:
     """The reverse of `space_to_depth`."""
     return _depth_move(blocks.depth_to_space, s, block, channel_first, device)
-
-
-@node
-def reorg(s: Stream, block: int, *, device: str | None = None) -> Stream:
-    """`space_to_depth`, by the name that it has in YOLOv2."""
-    return _depth_move(blocks.space_to_depth, s, block, False, device)
 
 
 def _batch_move(

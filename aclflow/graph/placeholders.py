@@ -1,0 +1,53 @@
+"""A `Stream` or a `Param` stands for values. What treats one as a value is told what to do instead."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import NoReturn, TypeVar
+
+from .errors import WrongUse, call_site
+
+T = TypeVar("T", bound=type)
+
+# Each use, and the special methods that it calls.
+_METHODS = {
+    "+": ["add", "radd"],
+    "-": ["sub", "rsub", "neg"],
+    "*": ["mul", "rmul"],
+    "/": ["truediv", "rtruediv", "floordiv", "rfloordiv"],
+    "%": ["mod", "rmod"],
+    "**": ["pow", "rpow"],
+    "@": ["matmul", "rmatmul"],
+    "&": ["and", "rand"],
+    "|": ["or", "ror"],
+    "^": ["xor", "rxor"],
+    "~": ["invert"],
+    "a shift": ["lshift", "rlshift", "rshift", "rrshift"],
+    "abs": ["abs"],
+    "a comparison": ["lt", "le", "gt", "ge"],
+    "a test of truth": ["bool"],
+    "use as a number": ["int", "float", "round"],
+    "len": ["len"],
+    "indexing": ["getitem"],
+    "assignment to a part": ["setitem"],
+    "NumPy": ["array"],
+}
+
+
+def refuse(use: str, thing: object, reason: str, cure: str) -> NoReturn:
+    raise WrongUse(f"{use} does not work on {thing!r}, which {reason}; {cure}")._at(call_site())
+
+
+def placeholder(reason: str, usual_cure: str, cures: Mapping[str, str]) -> Callable[[T], T]:
+    """A class decorator. Type checkers do not see what it adds, so they still flag those uses."""
+
+    def refusal(use: str) -> Callable[..., NoReturn]:
+        return lambda self, *_, **__: refuse(use, self, reason, cures.get(use, usual_cure))
+
+    def decorate(kind: T) -> T:
+        for use, names in _METHODS.items():
+            for name in names:
+                setattr(kind, f"__{name}__", refusal(use))
+        return kind
+
+    return decorate

@@ -1,0 +1,44 @@
+"""Matches a call to a node's signature, and checks what the signature alone decides."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from inspect import BoundArguments, Signature
+from numbers import Real
+from os import PathLike
+
+from ...graph.errors import GraphError, WrongUse, brief
+from ...graph.params import check_switch
+from ...graph.stream import Stream
+
+
+def _usage(name: str, signature: Signature) -> str:
+    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    return f"call it as {name}{Signature(bare)}"
+
+
+def _is_swapped(signature: Signature, args: Sequence[object]) -> bool:
+    """Whether a stream has changed places with a path, a function or a number."""
+    if len(args) < 2:
+        return False
+    wanted = next(iter(signature.parameters.values())).annotation
+    if isinstance(args[0], Stream):
+        return "PathLike" in wanted or wanted.startswith("Callable")
+    return wanted == "Stream" and isinstance(args[0], str | PathLike | Real) and isinstance(args[1], Stream)
+
+
+def bind(
+    name: str, signature: Signature, args: Sequence[object], kwargs: Mapping[str, object]
+) -> BoundArguments:
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise WrongUse(f"{error}; {_usage(name, signature)}") from None
+    if _is_swapped(signature, args):
+        raise GraphError(f"{brief(args[0])} cannot come first; {_usage(name, signature)}")
+    bound.apply_defaults()
+    for key, value in bound.arguments.items():
+        wanted = signature.parameters[key].annotation
+        if wanted == "bool" or (wanted == "bool | None" and value is not None):
+            bound.arguments[key] = check_switch(key, value)
+    return bound
