@@ -158,7 +158,7 @@ def test_slow_frames_keep_few_in_flight_and_quick_ones_many(monkeypatch):
 
 
 def test_sizes_that_are_no_longer_used_give_their_memory_back(monkeypatch):
-    for module in ("stages.device", "planner"):
+    for module in ("stages.planned", "planner"):
         monkeypatch.setattr(f"aclflow.runtime.{module}.UNUSED_SECONDS", 0)
     graph = Graph(out=n.add(n.input("image"), 1))
     with graph.run("cpu", depth=1) as run:

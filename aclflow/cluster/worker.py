@@ -182,7 +182,7 @@ class Worker:
         if not (account.closed and camera.taken + account.dropped == camera.read):
             return None
         stats = account.stats(time.perf_counter())
-        unsuited, _ = self._run._engine.roster._failures.get(camera.name, (None, False))
+        unsuited = self._run._engine.roster.outcomes.failure_of(camera.name)
         self._stop(serial)
         return Ending(serial, stats, pack_error(camera.error or unsuited), camera.live)
 

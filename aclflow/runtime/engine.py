@@ -151,7 +151,7 @@ class Engine:
             await result_of(self._builder.submit(self.roster.start))
             self.started.set()
             if not self._stops_once_started:
-                self.error = await self.outbox.run(recovery.resume) or self.roster.error()
+                self.error = await self.outbox.run(recovery.resume) or self.roster.outcomes.error()
                 self.session.complete = self.error is None
             nursery.cancel_scope.cancel()
 

@@ -71,6 +71,7 @@ class Account:
 
     # The reader's side.
     next_index: int = 0
+    origin: float | None = None  # when time zero was due, for pacing
     breaks: int = 0  # a count, so that a dropped frame cannot take a discontinuity with it
     arrivals: deque[float] = field(default_factory=lambda: deque(maxlen=_RATE_FRAMES))
 

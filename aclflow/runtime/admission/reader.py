@@ -6,7 +6,6 @@ import logging
 import threading
 import time
 import weakref
-from collections import OrderedDict
 from collections.abc import AsyncIterable, Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
@@ -18,6 +17,7 @@ from ...graph.operations import Source, SourceState
 from ...io.warner import Warner
 from ..reports.traced import traced_reads
 from .account import Account, Status
+from .book import Book
 from .bridge import iterate
 from .intake import Intake
 from .mailbox import Arrival, Mailbox
@@ -28,27 +28,29 @@ if TYPE_CHECKING:
 _log = logging.getLogger("aclflow")
 # One clock for all live sources: it reads as Unix time, and never steps.
 _CLOCK_OFFSET = time.time() - time.perf_counter()
-_KEPT_NAMES = 256
 _LATE_SECONDS = 1.0  # a paced frame this late sets the pace anew, so that a stall is not followed by a rush
 
 
 class Reader:
-    """Also the source's `SourceContext`. With `keeps_name`, the first camera that it carries has its name."""
+    """Also the source's `SourceContext`."""
 
     def __init__(
         self, crew: Crew, source: Source, name: str, *, keeps_name: bool = False, spawned: bool = False
     ) -> None:
         self.source, self.name, self.wanted = source, name, crew.wanted
         self.opened: Any = None
-        self._spawned, self._resources = spawned, ExitStack()
+        self._resources = ExitStack()
         self._failure: Error | None = None
-        self._crew, self._lobby, self._keeps_name = crew, crew.site.lobby, keeps_name
+        self._crew, self._lobby = crew, crew.site.lobby
         self._intake, self._status = Intake(crew.site.shelf), Status()
         self.allocate, self.adopt = self._intake.allocate, self._intake.adopt
         self._mailbox = Mailbox(live=source.live, max_age=source.max_age)
-        self._accounts: OrderedDict[str | None, Account] = OrderedDict()
-        self._accounts[None] = self._open(name, listed=not source.spawns)
-        self._origins: dict[Account, float] = {}  # when time zero was due, for pacing
+        expel = crew.member.reject and partial(crew.member.reject, crew.member, self._status)
+        if spawned:
+            expel = partial(_expel, weakref.ref(self), self._status, crew.warner)
+        self._book = Book(
+            crew, name, self._status, self._mailbox, expel, keeps_name=keeps_name, listed=not source.spawns
+        )
         self._stopping, self._lock = threading.Event(), threading.Lock()
         self._callbacks: list[Callable[[], object]] = []
 
@@ -102,7 +104,7 @@ class Reader:
         return time.perf_counter() + _CLOCK_OFFSET
 
     def wait_for_delivery(self) -> None:
-        for mailbox in {self._mailbox, *(account.mailbox for account in self._accounts.values())}:
+        for mailbox in self._book.mailboxes:
             mailbox.room.block_until(lambda box=mailbox: not box.ahead or self.stopping)  # type: ignore[misc]
 
     def count_damaged(self) -> None:
@@ -130,12 +132,9 @@ class Reader:
         self._status.report("failed" if failure else "ended", failure or self._status.error)
         self._callbacks, self.opened = [], None
         self._intake.close()
-        for account in self._accounts.values():
-            if failure:
-                self._lobby.show(account)
-            self._crew.outlet.close(account)
+        self._book.close(failed=failure is not None)
         self._crew.on_end(self, failure)
-        del self._crew  # a cycle would keep the source, and all that it holds, until a collection
+        del self._crew, self._book  # a cycle would keep the source, and all that it holds, until a collection
 
     def _may_read(self) -> bool:
         return self.live or self._lobby.has_room(self._mailbox) or self._stopping.is_set()
@@ -147,7 +146,7 @@ class Reader:
                 return
             if self._status.state != "running":
                 self._status.report("running")
-            self._crew.outlet.put(self._stamp(capture, self._account(capture.source)))
+            self._crew.outlet.put(self._stamp(capture, self._book.account(capture.source)))
             del capture
 
     def _stamp(self, capture: Capture, account: Account) -> Arrival:
@@ -167,44 +166,11 @@ class Reader:
         )
 
     def _pace(self, account: Account, own_time: float, afresh: bool) -> None:
-        now, origin = time.perf_counter(), self._origins.get(account)
+        now, origin = time.perf_counter(), account.origin
         if origin is None or afresh or origin + own_time < now - _LATE_SECONDS:
-            self._origins[account] = now - own_time
+            account.origin = now - own_time
         else:
             self.sleep(origin + own_time - now)
-
-    def _account(self, camera: str | None) -> Account:
-        accounts = self._accounts
-        if camera in accounts:
-            accounts.move_to_end(camera)
-            return accounts[camera]
-        if None in accounts and not accounts[None].arrivals:
-            if self._keeps_name:
-                return accounts.setdefault(camera, accounts.pop(None))
-            self._lobby.withdraw(accounts.pop(None))
-        if len(accounts) >= _KEPT_NAMES:
-            _, oldest = accounts.popitem(last=False)
-            self._origins.pop(oldest, None)
-            if self.live:
-                self._lobby.empty(oldest.mailbox)
-            self._crew.outlet.close(oldest)
-        name = self.name if camera is None else self._crew.prefix + camera
-        return accounts.setdefault(camera, self._open(name, listed=True))
-
-    def _open(self, name: str, *, listed: bool) -> Account:
-        """Live cameras each keep their newest frame. Others share a mailbox, which keeps their order."""
-        mailbox = self._mailbox
-        if self.live and self._accounts:
-            mailbox = Mailbox(live=True, max_age=self.source.max_age, room=mailbox.room)
-        member = self._crew.member
-        account = self._lobby.open(name, member, self._status, mailbox)
-        if self._spawned:
-            account.expel = partial(_expel, weakref.ref(self), self._status, self._crew.warner)
-        elif member.reject is not None:
-            account.expel = partial(member.reject, member, self._status)
-        if listed:
-            self._lobby.show(account)
-        return account
 
 
 def _expel(reference: weakref.ref[Reader], status: Status, warner: Warner, error: Error) -> None:

@@ -1,4 +1,4 @@
-"""The sources of a run: starting them, adding and removing them, and what their failures mean."""
+"""The sources of a run: starting, adding, removing and stopping them."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ from .crew import Crew, Site
 from .intake import Shelf
 from .lobby import Lobby
 from .matching import Matcher
+from .outcomes import Outcomes
 
 _log = logging.getLogger("aclflow")
 _NAMES_SHOWN = 20
-_KEPT_FAILURES = 256
 
 
 def unknown_source(name: object, names: Iterable[str]) -> GraphError:
@@ -54,7 +54,7 @@ class Roster:
     def __init__(self, session: Session, source: Source, device: DeviceUse, parameters: Parameters) -> None:
         self.label, self.bell = source.label, Bell()
         self.merge = source if isinstance(source, Merge) else None
-        self.is_spent = False
+        self.is_spent, self.outcomes = False, Outcomes()
         members = self.merge.members if self.merge else {}
         self.backend = backend = device.backend
         self.lobby = Lobby(lead_for(session.depth, backend), parameters, self.bell, len(members))
@@ -67,9 +67,7 @@ class Roster:
         self._site = Site(self.lobby, self.shelf, session.caller, session.trace)
         self._blueprint, self._trace, self._parameters = session.blueprint, session.options.trace, parameters
         self._running: dict[str | None, tuple[Member, Crew | Matcher]] = {}
-        self._failures: dict[str | None, tuple[Error, bool]] = {}  # and whether the source was live
         self._started = self._sealed = False
-        self._successes = 0
         if self.merge is None:
             self._enrol(Member(None, self._own_ports(source)), self._blueprint.origin, source)
         for name, streams in members.items():
@@ -110,10 +108,7 @@ class Roster:
                 return
             _, crew = self._running.pop(member.name)
             self.is_spent, member.was_live = not self._running, crew.live
-            if error is not None:
-                member.failed = True
-                self._remember(member, error)
-            self._successes += not member.failed
+            self.outcomes.ended(member, error)
         self.bell.ring()
 
     def reject(self, member: Member, error: Error) -> None:
@@ -121,27 +116,17 @@ class Roster:
         with self.lobby.lock:
             if member.removed or member.failed:
                 return
-            member.failed = True
             running, crew = self._running.get(member.name, (None, None))
             if crew is not None and running is member:
                 member.was_live = crew.live
             else:
-                self._successes, crew = self._successes - 1, None
-            self._remember(member, error)
+                crew = None
+            self.outcomes.failed(member, error, had_ended=crew is None)
         _log.warning("%s", printable(error))
         for each in _chain(error):
             each.__traceback__ = None  # clearing its frames would end the stage's coroutines
         if crew is not None:
             crew.stop()
-
-    def _remember(self, member: Member, error: Error) -> None:
-        if len(self._failures) < _KEPT_FAILURES:
-            self._failures.setdefault(member.name, (error, member.was_live))
-
-    def error(self) -> Error | None:
-        """What the caller hears at the end. A camera that died is no error while some source did not."""
-        errors = (error for error, live in self._failures.values() if not (live and self._successes))
-        return next(errors, None)
 
     def start(self) -> None:
         with self.lobby.lock:
@@ -176,7 +161,7 @@ class Roster:
                     raise GraphError(
                         f"a source is already named {brief(name)}; remove it, or use another name"
                     )
-                self._failures.pop(name, None)
+                self.outcomes.forget(name)
                 crew, started = self._enrol_member(name, streams), self._started
         except Error as error:
             raise error._at("add_source") from None
@@ -188,10 +173,10 @@ class Roster:
         with lobby.lock:
             accounts = *lobby.listed.values(), *lobby.in_use.values()
             members = {each.member for each in accounts if each.member.name == name}
-            if not members and name not in self._failures:
+            if not members and self.outcomes.failure_of(name) is None:
                 raise unknown_source(name, {str(each.member.name): None for each in accounts})
             _, crew = self._running.pop(name, (None, None))
-            self._failures.pop(name, None)
+            self.outcomes.forget(name)
             for member in members:
                 lobby.dismiss(member)
             if crew is not None:

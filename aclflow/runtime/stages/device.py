@@ -2,67 +2,41 @@
 
 from __future__ import annotations
 
-import itertools
 import time
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import trio
 
-from ...compiler import registry
-from ...compiler.stages import Stage, imports
+from ...compiler.stages import Stage
 from ...devices.backend import Backend, Completion, HostView, Job
-from ...graph.errors import DeviceError, Error, GraphError, blame
+from ...graph.errors import DeviceError, Error, blame
 from ...graph.spec import Spec
 from ...graph.stream import Port
 from ..device_use import OverLimit
-from ..placement import cheapest, is_movable
-from ..planner import UNUSED_SECONDS
 from ..session import Session
 from ..ticket import Ticket, Value
 from ..waking import completed, result_of
-from .crossing import (
-    claim,
-    describe_value,
-    receive_small,
-    stage_inputs,
-    submit_with_uploads,
-    upload_elsewhere,
-)
+from .crossing import claim, receive_small, stage_inputs, submit_with_uploads, upload_elsewhere
 from .jobs import arguments_for, changed_tables, outputs_of, workspace_for
+from .planned import PlannedStage
 from .residence import Residence
-from .segments import plan_segments
-from .stage import StageTask
 from .states import States
-
-T = TypeVar("T")
-_KEPT_PLANS = 256
 
 
 class _Paused(Exception):
     """The run paused while a frame was waiting for its turn."""
 
 
-class DeviceStage(StageTask):
+class DeviceStage(PlannedStage):
     def __init__(self, stage: Stage, session: Session) -> None:
         super().__init__(stage, session)
-        self.plans: dict[tuple[Spec | None, ...], list[Residence]] = {}
         self.in_use: dict[str, list[Residence]] = {}  # under a memory limit, each source's latest plan
-        self.latest: list[Residence] = []
-        self._backend, self._imports = session.homes.of(stage.nodes[0]), imports(stage.nodes)
-        self.device = self._backend.name
-        self._latest_key: tuple[Spec | None, ...] | None = None
         self._states = States()
 
     def start_over(self) -> None:
-        """Drop all plans and state, and take the tickets in flight again on what is now the stage's device."""
         self.release()
-        plans, self.plans, self.latest, self._latest_key = self.plans, {}, [], None
-        for residence in itertools.chain(*plans.values()):
-            self._discard(residence)
-        self._backend = self.session.homes.of(self.stage.nodes[0])
-        self.device, self.seen, self.in_use = self._backend.name, 0, {}
+        self.in_use = {}
+        super().start_over()
 
     def blame(self, error: BaseException) -> Error:
         refusal = DeviceError(str(error)) if isinstance(error, OverLimit) else error
@@ -108,15 +82,10 @@ class DeviceStage(StageTask):
             self.finish(ticket, await result_of(completion), note)
         return await self._launch(last, ticket)
 
-    def _key(self, ticket: Ticket) -> tuple[Spec, ...]:
-        return tuple([ticket.values[port].spec or self._describe(ticket, port) for port in self._imports])
-
     async def _prepare(self, ticket: Ticket, key: tuple[Spec, ...]) -> list[Residence]:
         session = self.session
         if key != self._latest_key:
-            self.latest, self._latest_key = self.plans.get(key) or await self._plan(key), key
-            for residence in self.latest:
-                residence.device.tenants[residence] = residence.device.tenants.pop(residence, None)
+            await self._change_plan(key)
         source = ticket.moment.source
         if session.options.memory_limit is not None and self.in_use.get(source) is not self.latest:
             if self.in_use:
@@ -130,46 +99,6 @@ class DeviceStage(StageTask):
             if session.paused_at < number:
                 raise _Paused
         return self.latest
-
-    def _describe(self, ticket: Ticket, port: Port) -> Spec:
-        try:
-            return describe_value(ticket.values[port], port)
-        except GraphError as error:
-            raise error._at(next(node for node in self.stage.nodes if port in node.needs)) from None
-
-    async def _plan(self, key: tuple[Spec, ...]) -> list[Residence]:
-        specs = dict(zip(self._imports, key, strict=True))
-        plan: list[Residence] = await result_of(self.session.builder.submit(self._residences, specs))
-        self._drop_unused()
-        self.plans[key] = plan
-        return plan
-
-    def _drop_unused(self) -> None:
-        """A new size may have taken the place of an old one."""
-        stale = time.perf_counter() - UNUSED_SECONDS
-        for key, plan in sorted(self.plans.items(), key=lambda item: item[1][0].used_at):
-            if plan[0].idle and (plan[0].used_at < stale or len(self.plans) >= _KEPT_PLANS):
-                for residence in self.plans.pop(key):
-                    self._discard(residence)
-
-    def _residences(self, specs: dict[Port, Spec]) -> list[Residence]:
-        session = self.session
-        stage, backend, tuner = self.stage, self._backend, session.tuner
-        registered = tuple(registry.candidates(node.name, backend.kind) for node in stage.nodes)
-        segments = self._remembered(
-            specs, partial(plan_segments, stage, backend, dict(specs), session.homes.moves, tuner), registered
-        )
-        if not session.homes.handovers and is_movable(stage, session.options):
-            segments = self._remembered(specs, partial(cheapest, stage, specs, segments, tuner), *segments)
-        return [Residence(segment, session.use(segment.backend)) for segment in segments]
-
-    def _remembered(self, specs: Mapping[Port, Spec], make: Callable[[], T], *facts: object) -> T:
-        session, backend = self.session, self._backend
-        key = self.stage, backend, backend.affinity, tuple(specs.values()), session.homes.moves, *facts
-        return session.blueprint.planner.remembered(key, make, session.tuner)
-
-    def _discard(self, residence: Residence) -> None:
-        residence.release()
 
     async def _launch(self, residence: Residence, ticket: Ticket) -> tuple[Completion, Any]:
         segment, device = residence.segment, residence.device
