@@ -6,12 +6,8 @@ import math
 import threading
 import time
 from collections.abc import Awaitable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
-
-import sniffio
-import trio
 
 from ..graph.errors import Error, GraphError, brief
 from ..graph.joins import source_of
@@ -25,6 +21,7 @@ from ..runtime.reports.plan import Plan
 from ..runtime.run import _Done
 from ..runtime.stats import Stats
 from ..runtime.waking import checkpoint, completed
+from .block import ClusterBlock
 from .connecting import check_address
 from .job import Job
 from .ledger import Ledger
@@ -35,11 +32,10 @@ from .sources import Given, checked
 if TYPE_CHECKING:
     from .staff import Staff
 
-
 TIMEOUT = 5.0
 
 
-class ClusterRun:
+class ClusterRun(ClusterBlock):
     """What `cluster.run` gives. Enter it with `with` or `async with`; leaving the block ends its actors."""
 
     def __init__(
@@ -50,103 +46,25 @@ class ClusterRun:
             raise GraphError(f"timeout={brief(timeout)} is not valid; use 0.5 seconds or more")
         if preview and preview.picture is not None:
             raise GraphError("on a cluster the page shows the pipeline's `video`; leave picture= out")
-        self._blueprint, _ = job.build()
+        blueprint, _ = job.build()
         self._modules = own_modules([job.pipeline, job.sinks, *job.arguments.values()])
-        self._job = pack("the pipeline", job, self._modules)
-        self._device, self._address, self._timeout = job.options.device, address, timeout
-        self._ledger = Ledger(self._blueprint.params)
-        self._showing = Showing(self, self._ledger)
-        self._page = preview and Page(preview)
-        self._started: Staff | None = None
-        self._loop: threading.Thread | None = None
-        self._began = self._ended = 0.0
-        self._reported = self._stopped_early = False
+        self._job, ledger = pack("the pipeline", job, self._modules), Ledger(blueprint.params)
+        sinks = any(isinstance(node.operation, Sink) for node in blueprint.nodes)
+
+        def hire() -> Staff:
+            from .staff import Staff
+
+            return Staff(ledger, self._job, job.options.device, address, timeout, sinks)
+
+        super().__init__(ledger, hire, Page(preview) if preview else None, Showing(self, ledger))
         for name, source in sources.items():
             self._add(name, source)
-
-    @property
-    def _staff(self) -> Staff:
-        if self._started is None:
-            raise GraphError("the run has not started; use `with cluster.run(...) as run:` or `async with`")
-        return self._started
-
-    def _opening(self) -> AbstractContextManager[None]:
-        if self._started is not None:
-            raise GraphError("a run can be entered once; call cluster.run() again for another")
-        return self._page.opening(self._showing) if self._page else nullcontext()
-
-    def _start(self) -> Staff:
-        from .staff import Staff
-
-        sinks = any(isinstance(node.operation, Sink) for node in self._blueprint.nodes)
-        self._started = Staff(self._ledger, self._job, self._device, self._address, self._timeout, sinks)
-        if self._stopped_early:
-            self._stop()
-        return self._started
-
-    def _begin(self) -> Self:
-        if not self._ledger.posts and self._ledger.error:
-            raise self._ledger.error
-        self._began = time.perf_counter()
-        return self
-
-    def _stop(self) -> Staff:
-        self._ended = self._ended or time.perf_counter()
-        self._ledger.sealed = True
-        self._ledger.bell.ring()
-        self._staff.stop()
-        return self._staff
 
     def stop(self) -> None:
         """End the run from any thread or a signal handler. The loop over it then ends with no error."""
         self._stopped_early = True
         if self._started is not None:
             self._stop()
-
-    def __enter__(self) -> Self:
-        with self._opening():
-            staff = self._start()
-            try:
-                staff.started.result()
-                return self._begin()
-            except BaseException:
-                self._stop().finished.result()
-                raise
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        staff = self._stop()
-        if self._page:
-            self._page.close()
-        staff.finished.result()
-        self._ledger.ready.clear()
-        if kind is None and not self._reported and (error := self._ledger.closing_error):
-            raise error
-
-    async def __aenter__(self) -> Self:
-        with self._opening():
-            self._loop, staff = threading.current_thread(), self._start()
-            try:
-                await completed(staff.started)
-                return self._begin()
-            except BaseException:
-                await self._stopped()
-                raise
-
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        try:
-            await self._stopped()
-        finally:
-            self.__exit__(kind)
-
-    async def _stopped(self) -> None:
-        with trio.CancelScope(shield=True) if sniffio.current_async_library() == "trio" else nullcontext():
-            await completed(self._stop().finished)
-
-    def _raise_failure(self) -> None:
-        failure = None if self._stopped_early else self._ledger.failure()
-        if not self._reported and (error := failure or self._ledger.closing_error):
-            self._reported = True
-            raise error
 
     def __iter__(self) -> Self:
         return self
