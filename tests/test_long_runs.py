@@ -1,6 +1,7 @@
 """What only months of running would meet. Each test starts near the limit, or is told that time has passed."""
 
 import os
+import threading
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -116,6 +117,15 @@ def test_a_camera_that_sends_sound_but_no_more_pictures_is_reconnected(tmp_path,
         with Graph(time=n.time(camera)).run("cpu") as run:
             wait_until(lambda: "it gave no picture for 1 s" in caplog.text)
             assert any(frame.discontinuity for frame in run)
+
+
+def test_a_transport_stream_may_gain_a_track(tmp_path):
+    parts = make(tmp_path / "a.ts", range(200)), make(tmp_path / "b.ts", range(20), sound=2)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    data = b"".join(part.read_bytes() for part in parts)
+    threading.Thread(target=pipe.write_bytes, args=(data,), daemon=True).start()
+    with Graph(time=n.time(n.video(pipe))).run("cpu") as run:
+        assert len(list(run)) == 220
 
 
 def test_a_function_that_always_fails_does_not_flood_the_log(clock, caplog):

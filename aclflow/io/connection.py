@@ -7,7 +7,7 @@ import os
 import ssl
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import av
@@ -153,9 +153,13 @@ class Connection:
         if failure is not None:
             raise Broken(failure)
 
+    def _track(self) -> Iterator[av.Packet[av.VideoStream]]:
+        with suppress(IndexError):  # PyAV's, after the last packet, if another track began in mid-stream
+            yield from self.container.demux(self.stream)
+
     def _demux(self) -> Iterator[av.Packet[av.VideoStream]]:
         """A cut transport stream ends in part of a packet, which a threaded decoder may patch up unmarked."""
-        packets, held = self.container.demux(self.stream), None
+        packets, held = self._track(), None
         if self._file is None or self.container.format.name != "mpegts":
             yield from packets
             return
