@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
@@ -18,6 +18,7 @@ from .devices.pool import pinned_array
 from .graph.errors import GraphError, brief
 from .graph.limits import check_size
 from .graph.operations import Sink
+from .graph.placeholders import refuse
 from .graph.records import Array
 from .graph.stream import Node, Stream
 from .nodes._parts import checks as check
@@ -109,6 +110,13 @@ class Graph:
             frame: Frame = run.submit(**inputs)
         return frame
 
+    if not TYPE_CHECKING:  # type checkers should still flag these
+
+        def __iter__(self, *_: object) -> NoReturn:
+            refuse("`for` or `with`", self, "is only a description", "use `with graph.run() as run`")
+
+        __aiter__ = __enter__ = __exit__ = __aenter__ = __aexit__ = __iter__
+
     def _repr_svg_(self) -> str:
         return plan_of_graph(self._blueprint).svg()
 
@@ -118,7 +126,13 @@ def empty(shape: int | Sequence[int], dtype: npt.DTypeLike = np.uint8, *, device
     sides = tuple(
         check.fixed("shape", side, 0, 1 << 40) for side in (shape if isinstance(shape, Sequence) else [shape])
     )
-    if (kind := np.dtype(dtype)).hasobject:
+    try:
+        kind = np.dtype(dtype)
+    except TypeError:
+        raise GraphError(
+            f"dtype={brief(dtype)} is not valid; call it as empty((height, width), 'uint8')"
+        ) from None
+    if kind.hasobject:
         raise GraphError(f"pinned memory holds numbers, not {kind}")
     check_size(sides, kind)
     return pinned_array(catalog.resolve(device).allocator(), sides, kind, math.prod(sides) * kind.itemsize)

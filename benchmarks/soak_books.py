@@ -120,7 +120,7 @@ class _Heap(ctypes.Structure):
 
 
 def heap_bytes():
-    """What glibc's malloc has handed out. Resident memory also has the gaps between, which grow for longer."""
+    """What glibc's malloc has handed out. Resident memory also has the gaps between."""
     (ask := ctypes.CDLL(None).mallinfo2).restype = _Heap
     *_, mapped, _, _, in_arenas, _, _ = ask().counts
     return mapped + in_arenas
@@ -133,7 +133,7 @@ def handles():
 
 # By how much each may rise, as a share and on top of that.
 SLACK = {
-    "resident_mib": (0.05, 0),
+    "resident_mib": (0.03, 0),
     "heap_mib": (0.05, 0),
     "kilo_objects": (0.1, 0),
     "device_mib": (0.25, 0),

@@ -5,6 +5,7 @@ import copy
 import inspect
 import itertools
 import pickle
+from contextlib import ExitStack
 
 import cv2
 import numpy as np
@@ -98,6 +99,9 @@ def test_a_wrong_node_fails_where_it_is_built(build, message):
         (lambda s: finish(Graph(a=n.input("image"))), "submit"),
         (lambda s: bool(s), "n.when"),
         (lambda s: np.mean(s), "n.map"),
+        (lambda s: list(Graph(a=s)), r"with graph.run\(\) as run"),
+        (lambda s: ExitStack().enter_context(Graph(a=s)), r"with graph.run\(\) as run"),
+        (lambda s: aclflow.empty(3, 3), r"dtype=3.*empty\(\(height, width\)"),
         (lambda s: np.asarray(finish(Graph(a=s))[0][0]), r"frame\[name\].*'a'"),
         (lambda s: Graph(a=s).run(strict="no"), "strict='no'.*True or False"),
         (lambda s: Param(s), "holds a number.*not <Stream"),

@@ -9,9 +9,11 @@ import av
 import numpy as np
 import pytest
 from cameras import http_server, wait_until
+from conftest import ROOT
 from feeds import Client, loopback
 from footage import make, number_of, numbered, numbers_in, played
 from support import finish, stream
+from test_device_faults import python
 
 from aclflow import Graph, Item
 from aclflow import nodes as n
@@ -207,3 +209,23 @@ def test_a_camera_that_is_down_is_not_blamed_for_actors_lost_weeks_apart(clock, 
         clock.now += seconds
         ledger.lose(post, "has died")
     assert ledger.cameras["camera"].ended == ended
+
+
+GAPS = """
+import ctypes, numpy as np
+from long_run import resident_bytes
+from aclflow import Graph, nodes as n
+from aclflow.runtime import heap
+heap._SECONDS_APART = 0
+ctypes.CDLL(None).mallopt(-3, 1 << 24)  # M_MMAP_THRESHOLD, so that these lie in an arena
+blocks = [np.ones(1 << 20, "uint8") for _ in range(200)]
+del blocks[::2]
+before = resident_bytes()
+with Graph(out=n.frames([np.zeros((2, 2), "uint8")], live=True)).run("cpu") as run:
+    list(run)
+print((before - resident_bytes()) >> 20)
+"""
+
+
+def test_gaps_in_the_heap_go_back_to_the_system_when_a_camera_connects():
+    assert int(python(GAPS, PYTHONPATH=f"{ROOT}:{ROOT / 'benchmarks'}").stdout) > 50

@@ -96,7 +96,7 @@ def _kinds() -> list[str]:
 
 def check_name(device: object) -> str:
     kind, colon, index = device.partition(":") if isinstance(device, str) else ("", "", "")
-    if device != "auto" and (kind not in _kinds() or (colon and not index.isdecimal())):
+    if (kind, colon) != ("auto", "") and (kind not in _kinds() or (colon and not index.isdecimal())):
         choices = one_of(map(repr, ["auto", *_kinds()]))
         raise DeviceError(f"unknown device {brief(device)}; use {choices}, or one of several such as 'cl:1'")
     return str(device)

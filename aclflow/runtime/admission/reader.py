@@ -15,6 +15,7 @@ from ...graph.datum import Capture
 from ...graph.errors import Error, SourceError, blame
 from ...graph.operations import Source, SourceState
 from ...io.warner import Warner
+from ..heap import trim_heap
 from ..reports.traced import traced_reads
 from .account import Account, Status
 from .book import Book
@@ -144,10 +145,12 @@ class Reader:
             self._mailbox.room.block_until(self._may_read)
             if self._stopping.is_set() or (capture := next(captures, None)) is None:
                 return
-            if self._status.state != "running":
+            if is_new := self._status.state != "running":
                 self._status.report("running")
             self._crew.outlet.put(self._stamp(capture, self._book.account(capture.source)))
             del capture
+            if is_new and self.live:
+                trim_heap()
 
     def _stamp(self, capture: Capture, account: Account) -> Arrival:
         source = self.source

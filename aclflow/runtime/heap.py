@@ -1,0 +1,22 @@
+"""Hands freed memory back to the system.
+
+glibc keeps the gaps that decoders and encoders leave behind, in an arena for each thread. As cameras come and go,
+resident memory then creeps up although no more is in use.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import time
+
+_SECONDS_APART = 15  # it takes some milliseconds
+_latest = time.monotonic()
+
+
+def trim_heap() -> None:
+    global _latest
+    if sys.platform == "linux" and time.monotonic() - _latest > _SECONDS_APART:
+        _latest = time.monotonic()
+        if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+            libc.malloc_trim(0)
