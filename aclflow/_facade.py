@@ -117,6 +117,9 @@ class Graph:
 
         __aiter__ = __enter__ = __exit__ = __aenter__ = __aexit__ = __iter__
 
+    def __repr__(self) -> str:
+        return f"Graph(nodes={len(self._blueprint.nodes)}, results={list(self._blueprint.results)})"
+
     def _repr_svg_(self) -> str:
         return plan_of_graph(self._blueprint).svg()
 

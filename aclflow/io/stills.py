@@ -33,7 +33,8 @@ def _decode(data: bytes, codec: str, options: dict[str, str]) -> av.VideoFrame |
     assert isinstance(decoder, av.VideoCodecContext)
     # The missing part of a JPEG would be filled with rubbish. Whole ones keep the lenience that cameras need.
     strict = codec == "mjpeg" and not data.rstrip(b"\0").endswith(_JPEG_END)
-    decoder.options, decoder.thread_count = options | ({"err_detect": "explode"} if strict else {}), 1
+    decoder.options = {**options, **({"err_detect": "explode"} if strict else {})}
+    decoder.thread_count = 1
     packet = av.Packet(len(data))  # unlike `Packet(data)`, it has the padding that decoders read into
     packet.update(data)
     return next(iter(decoder.decode(packet)), None)
