@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import sys
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
@@ -16,12 +15,14 @@ from typing import Any
 import av
 
 from .files import cannot_write
+from .warner import Warner
 
 TICK = Fraction(1, 90_000)
 MILLISECOND = 90  # ticks; Matroska needs times to rise by this much
 QUIET_SECONDS = 0.7  # with no packet for this long, a file is saved without waiting for the next
 LONGEST_GUESS = 500 * MILLISECOND  # for the duration of a frame whose successor is not known
 _HEADER_BYTES = 64
+_warner = Warner()
 
 # Fragments while it is being written, and an ordinary file with an index once it is closed.
 _FRAGMENTS = {"movflags": "hybrid_fragmented+delay_moov", "frag_duration": "500000"}
@@ -93,9 +94,7 @@ def _flush(container: av.container.OutputContainer) -> None:
     if (muxer := _muxer(container, ffmpeg)) is not None:
         ffmpeg.av_write_frame(ctypes.c_void_p(muxer), None)
     else:
-        warnings.warn(
-            f"with PyAV {av.__version__}, a video's last frames are saved only when more follow", stacklevel=1
-        )
+        _warner.warn(f"with PyAV {av.__version__}, a video's last frames are saved only when more follow")
 
 
 def _muxer(container: av.container.OutputContainer, ffmpeg: ctypes.CDLL) -> int | None:
