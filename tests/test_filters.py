@@ -131,6 +131,13 @@ def test_magnitude_is_rounded_and_saturated(device):
     same(l2, np.minimum(np.rint(np.hypot(x, y)), 32767).astype("int16"))
 
 
+def test_magnitude_of_32_bits_is_close_and_saturated(device):
+    shrink = noise((70, 264), seed=2) % 28
+    dx, dy = noise((70, 264), "int32") >> shrink, noise((70, 264), "int32", 1) >> shrink
+    true = np.minimum(np.hypot(dx.astype(float), dy.astype(float)), 2**31 - 1)
+    np.testing.assert_allclose(apply(n.magnitude, dx, dy, device=device), true, rtol=1e-5, atol=0.5)
+
+
 def test_magnitude_of_floats(device):
     dx, dy = noise((37, 53), "float32"), noise((37, 53), "float32", 1)
     np.testing.assert_allclose(apply(n.magnitude, dx, dy, device=device), cv2.magnitude(dx, dy), rtol=1e-5)

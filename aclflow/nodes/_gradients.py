@@ -98,7 +98,7 @@ def magnitude(dx: Stream, dy: Stream, norm: str = "l2", *, device: str | None = 
 
     `norm` is `"l2"`, or `"l1"` for `|dx| + |dy|`. `dx` and `dy` are both int16, int32 or floats.
 
-    Accuracy: the nearest integer for int16; within 1 part in 100,000 of `cv2.magnitude` for float32.
+    Accuracy: the nearest integer for int16; else within 1 part in 100,000 of `cv2.magnitude` before rounding.
     """
     check.choice("norm", norm, ("l1", "l2"))
 

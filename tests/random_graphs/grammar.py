@@ -50,6 +50,7 @@ OPERANDS = {
     "whole": (lambda s, _: _is_plain(s) and s.dtype.kind in "iu", "n.cast({image}, <'uint8'|'int16'>)"),
     "real": (lambda s, _: _is_plain(s) and s.dtype == np.float32, "n.cast({image}, 'float32')"),
     "signed": (lambda s, _: _is_plain(s) and s.dtype.name in ("int16", "int32"), "n.sobel({bytes})"),
+    "short": (lambda s, _: _is_plain(s) and s.dtype == np.int16, "n.sobel({bytes})"),
     "number": (lambda s, _: s.shape == (), "n.count_nonzero({image})"),
     "points": (lambda s, _: s.dtype in (KEYPOINT, COORDINATES), "n.fast_corners({gray8}, capacity=40)"),
     "boxes": (lambda s, _: s.dtype == DETECTION, "n.blobs({mask}, capacity=20)"),
