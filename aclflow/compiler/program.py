@@ -60,7 +60,7 @@ def define(node: Node, tensors: Mapping[Port, Tensor], kind: str, target: Target
     assert isinstance(operation, Compute)
     with blaming(node, GraphError):
         operands = [tensors[item._port] if isinstance(item, Stream) else item for item in node.operands]
-        arguments = operation.arguments(operands)
+        arguments = operation.arguments(operands, target)
         inputs = [argument for argument in arguments if isinstance(argument, Tensor)]
         return registry.substitute(node, kind, target, inputs, operation.results(arguments))
 

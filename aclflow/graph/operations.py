@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 from .datum import Capture, Datum, Moment
 from .network import Symbol
 from .records import Array
+from .routine import Target
 from .spec import Spec
 from .tensor import Tensor
 
@@ -100,15 +101,19 @@ class Input:
 class Compute:
     """Device work. `define` gets the node's operands, with a tensor in place of each stream.
 
-    `prepare` checks or converts those tensors first, one function for each stream.
+    `prepare` checks or converts those tensors first, one function for each stream. A definition that depends on
+    the device has the class `Target` for an operand, and gets the device's. What it gives must not depend on it.
     """
 
     define: Callable[..., Tensor | Sequence[Tensor]]
     prepare: tuple[Callable[[Tensor], Tensor], ...]
 
-    def arguments(self, operands: Sequence[object]) -> list[object]:
+    def arguments(self, operands: Sequence[object], target: Target) -> list[object]:
         steps = iter(self.prepare)
-        return [next(steps)(operand) if isinstance(operand, Tensor) else operand for operand in operands]
+        return [
+            next(steps)(operand) if isinstance(operand, Tensor) else target if operand is Target else operand
+            for operand in operands
+        ]
 
     def results(self, arguments: Sequence[object]) -> list[Tensor]:
         results = self.define(*arguments)

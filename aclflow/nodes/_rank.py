@@ -14,6 +14,7 @@ from ..graph.bounds import type_bounds
 from ..graph.errors import GraphError, brief
 from ..graph.expr import Expr, where
 from ..graph.records import Array
+from ..graph.routine import Target
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor, computed
 from ._parts import checks as check
@@ -27,6 +28,7 @@ from ._parts.sorting_networks import in_order, ranked
 from ._parts.windows import MAX_SIZE, by_columns, check_window
 
 _LARGEST_NETWORK = 150  # cells, over all channels; larger ones take too long to compile
+_LARGEST_SHADER_NETWORK = 75
 _TALLEST_COLUMN = 15
 _Pick = Callable[..., Expr]
 
@@ -168,14 +170,15 @@ def median(
     cells, edges = _cells(size, mask, odd=True), Edges(border, value)
     count = int(cells.sum())
 
-    def define(source: Tensor) -> Tensor:
+    def define(source: Tensor, target: Target) -> Tensor:
         beyond = edges.of(source)
-        if count * len(source.channels) > _LARGEST_NETWORK or cells.sum(axis=0).max() > _TALLEST_COLUMN:
+        largest = _LARGEST_SHADER_NETWORK if target.language == "glsl" else _LARGEST_NETWORK
+        if count * len(source.channels) > largest or cells.sum(axis=0).max() > _TALLEST_COLUMN:
             return large_median(source, cells, beyond)
         windows = _column_summaries(source, cells, in_order, beyond)
         return computed(source.spec, [ranked(columns, count // 2) for columns in windows])
 
-    return compute(define, planes(s, NUMBERS), gives=like(s), device=device)
+    return compute(define, planes(s, NUMBERS), Target, gives=like(s), device=device)
 
 
 @node

@@ -16,6 +16,7 @@ from ...devices.catalog import check_name
 from ...graph.errors import Error, call_site
 from ...graph.joins import source_of
 from ...graph.operations import Compute, Operation
+from ...graph.routine import Target
 from ...graph.spec import Spec
 from ...graph.stream import Known, Node, Port, Stream, common_origin
 from ...graph.tensor import Tensor, blank
@@ -106,7 +107,8 @@ def compute_many(
     made = add_node(operation, plain, device=device, name=name)
     if all(each._known.spec is not None for each in made.streams):
         tensors = [_blank(each._known.spec) if isinstance(each, Stream) else each for each in plain]
-        gives = [known_from(result.spec) for result in operation.results(operation.arguments(tensors))]
+        results = operation.results(operation.arguments(tensors, Target("numpy")))
+        gives = [known_from(result.spec) for result in results]
     return tuple(output(made, known, number) for number, known in enumerate(gives))
 
 
