@@ -60,16 +60,26 @@ def test_a_constant_border_may_be_a_param(device):
         same(result, ndimage.maximum_filter(image, 3, mode="constant", cval=value.value))
 
 
-@pytest.mark.parametrize("size", [2, 3, 4, 5, 31, 32])
+@pytest.mark.parametrize("size", [2, 3, 4, 5, 31, 32, 52, 255])
 def test_box_equals_opencv(device, size):
     image = noise((70, 264))
     same(apply(lambda s: n.box(s, size=size), image, device=device), cv2.blur(image, (size, size)))
 
 
-def test_box_on_other_types(device):
+@pytest.mark.parametrize("size", [5, 45])
+def test_box_on_other_types(device, size):
     for dtype, tolerance in (("int16", 0), ("float32", 1e-3)):
         image = noise((37, 53), dtype)
-        same(apply(lambda s: n.box(s, size=5), image, device=device), cv2.blur(image, (5, 5)), tolerance)
+        same(apply(lambda s: n.box(s, size), image, device=device), cv2.blur(image, (size, size)), tolerance)
+
+
+@pytest.mark.parametrize("border", CV_BORDERS)
+def test_borders_of_a_wide_box(device, border):
+    for shape in [(2, 3, 3), (67, 53, 3)]:
+        image = noise(shape)
+        padded = cv2.copyMakeBorder(image, 21, 21, 21, 21, CV_BORDERS[border], value=(9, 80, 200))
+        result = apply(lambda s: n.box(s, 43, border=border, value=(9, 80, 200)), image, device=device)
+        same(result, cv2.blur(padded, (43, 43))[21:-21, 21:-21])
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(3, "int16"), (5, "int16"), (7, "int32")])

@@ -212,7 +212,8 @@ def test_a_camera_that_is_down_is_not_blamed_for_actors_lost_weeks_apart(clock, 
 
 
 GAPS = """
-import ctypes, numpy as np
+import ctypes, os, sys, numpy as np
+sys.path.append(os.environ["BENCHMARKS"])
 from long_run import resident_bytes
 from aclflow import Graph, nodes as n
 from aclflow.runtime import heap
@@ -228,4 +229,4 @@ print((before - resident_bytes()) >> 20)
 
 
 def test_gaps_in_the_heap_go_back_to_the_system_when_a_camera_connects():
-    assert int(python(GAPS, PYTHONPATH=f"{ROOT}:{ROOT / 'benchmarks'}").stdout) > 50
+    assert int(python(GAPS, BENCHMARKS=ROOT / "benchmarks").stdout) > 50

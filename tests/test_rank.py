@@ -108,6 +108,15 @@ def test_erode_and_dilate_equal_opencv(device, size):
         same(dilated, cv2.dilate(image, square))
 
 
+@pytest.mark.parametrize(("dtype", "box"), [("uint8", (58, 58)), ("float16", (1, 47)), ("int32", (255, 2))])
+def test_erode_and_dilate_over_wide_boxes(device, dtype, box):
+    tensor, mask = noise((2, 1, 300, 90), dtype), np.ones(box)
+    tensor[:, :, 20:280, 10:70] //= 4
+    eroded, dilated = apply(lambda s: (n.erode(s, mask=mask), n.dilate(s, mask=mask)), tensor, device=device)
+    for result, extreme in ((eroded, ndimage.minimum_filter), (dilated, ndimage.maximum_filter)):
+        same(result, extreme(tensor.astype(float), (1, 1, *box), mode="nearest").astype(dtype))
+
+
 @pytest.mark.parametrize(("dtype", "channels"), [("uint8", 3), ("int16", 1), ("float32", 1)])
 def test_erode_and_dilate_under_masks(device, dtype, channels):
     image = noise((37, 53, channels), dtype).squeeze()

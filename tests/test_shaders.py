@@ -25,8 +25,10 @@ from kernel_cases import (
     programs_that_exist,
     within_least_shared_memory,
 )
+from support import apply
 
 from aclflow import backend as api
+from aclflow import nodes as n
 
 LEAST = api.Target("glsl", max_buffers=8)
 ROOMY = replace(LEAST, max_group=1024, shared_bytes=32768, max_buffers=16, item_operations=6000)
@@ -109,6 +111,15 @@ def test_every_shader_is_valid_and_fits_the_least_shared_memory(complaints):
             backend.configure(step)
     assert {programs[source] for source in backend.sources} == programs_that_exist() - ONLY_ON_CPUS
     assert complaints([within_least_shared_memory(source) for source in backend.sources]) == ""
+
+
+@pytest.mark.parametrize(("node", "size"), [(n.median, 11), (n.box, 255), (n.erode, 255)])
+def test_a_large_window_makes_no_long_shader(node, size):
+    """Written out, these take a GPU's driver half a minute or more to compile."""
+    backend = paper(ROOMY)
+    backend.sources.clear()
+    apply(lambda s: node(s, size), np.zeros((301, 333), "uint8"), device=backend.name)
+    assert max(map(len, backend.sources)) < 40_000
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from ._parts.checks import Numbers
 from ._parts.edges import Edges
 from ._parts.operands import planes
 from ._parts.separable import Pass, separable, weighted
+from ._parts.wide_boxes import over_box
 from ._parts.windows import MAX_SIZE
 
 # OpenCV's kernels for small sizes with no sigma, in 256ths.
@@ -103,7 +104,7 @@ def box(
         area = size * size
         exact = source.spec.dtype.kind != "f" and area << 8 * source.spec.dtype.itemsize < 1 << 31
         across = Pass(size, total if exact else lambda columns: total(map(as_float, columns)))
-        sums = separable(source, Pass(size, total), across, edges.of(source))
+        sums = over_box(source, Pass(size, total), across, edges.of(source))
         return computed(source.spec, [_mean(each, area, source.spec.dtype) for each in sums])
 
     return compute(define, planes(s), gives=like(s), device=device)

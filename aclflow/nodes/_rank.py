@@ -23,12 +23,13 @@ from ._parts.checks import Numbers
 from ._parts.edges import Edges
 from ._parts.large_median import large_median
 from ._parts.operands import NUMBERS, planes
-from ._parts.separable import Pass, separable
+from ._parts.separable import Pass
 from ._parts.sorting_networks import in_order, ranked
+from ._parts.wide_boxes import over_box
 from ._parts.windows import MAX_SIZE, by_columns, check_window
 
 _LARGEST_NETWORK = 150  # cells, over all channels; larger ones take too long to compile
-_LARGEST_SHADER_NETWORK = 75
+_LARGEST_SHADER_NETWORK = 75  # NVIDIA's shader compiler takes 7 s for 81 cells, and 30 s for 121
 _TALLEST_COLUMN = 15
 _Pick = Callable[..., Expr]
 
@@ -102,7 +103,7 @@ def _extreme(
             border = REPLICATE if isinstance(mask, str) else _never_picked(source, pick)
         if cells.all():
             down, across = (Pass(side, lambda values: pick(*values)) for side in cells.shape)
-            return computed(source.spec, separable(source, down, across, border))
+            return computed(source.spec, over_box(source, down, across, border))
         windows = _column_summaries(source, cells, lambda values: [pick(*values)], border)
         return computed(source.spec, [pick(*(value for [value] in columns)) for columns in windows])
 

@@ -30,9 +30,9 @@ POINT = [
 ]
 STENCIL = [
     "n.gaussian({image}, <3|3|5|7|11>, sigma=<None|None|1.7>, {border})",
-    "n.box({image}, <2|3|3|4|5|9>, {border})",
+    "n.box({image}, <2|3|3|4|5|9|41>, {border})",
     "n.<erode|dilate>({image}, {window}, <border=None|{border}>)",
-    "n.<erode|dilate>({image}, <2|4|7|19>)",
+    "n.<erode|dilate>({image}, <2|4|7|19|46>)",
     "n.median(<{image}, 3|{image}, 5, mask='cross'|{gray}, {window}|{gray8}, 11>, {border})",
     "n.sobel({image}, <3|3|5|7>, {border})",
     "n.<scharr|derivative>({image}, {border})",
