@@ -4,9 +4,10 @@ import numpy as np
 import pyopencl as cl
 import pytest
 import trio
+import trio.testing
 from conftest import require
 from scipy.special import softmax
-from support import device_stats, finish, noise, same
+from support import device_stats, finish, noise, same, stream
 
 from aclflow import DeviceError, Graph, GraphError
 from aclflow import nodes as n
@@ -16,6 +17,8 @@ from aclflow.graph.network import constant
 from aclflow.layers import formulas
 from aclflow.layers.shapes import Reshape
 from aclflow.nodes._parts.network import network
+from aclflow.runtime.stages.device import DeviceStage
+from aclflow.runtime.stages.network import NetworkStage
 
 SCALE = noise((3, 1, 1), np.float32, seed=99)
 
@@ -104,6 +107,27 @@ def test_a_batch_that_is_planned_for_more_frames_than_it_holds(device, monkeypat
     for frame, array in zip(frames, arrays, strict=True):
         same(frame["y"], array.reshape(1, -1))
     assert "batches of 1, 12" in plan
+
+
+@pytest.mark.parametrize(
+    ("build", "kind", "step"),
+    [(scaled, NetworkStage, "_batch_plan"), (lambda s: n.add(s, 1), DeviceStage, "_prepare")],
+    ids=["network", "pixels"],
+)
+def test_frames_keep_their_own_memory_if_another_stage_grows_as_they_start(monkeypatch, build, kind, step):
+    usual = getattr(kind, step)
+
+    async def then_another_stage_grows(stage, *arguments):
+        result = await usual(stage, *arguments)
+        await trio.testing.wait_all_tasks_blocked()  # so that more frames are admitted
+        if stage.seen > stage.session.crowded_until + 2:
+            stage.session.crowded_until = stage.session.admitted
+        return result
+
+    arrays = [noise((1, 3, 5, 7), np.float32, seed) for seed in range(100)]
+    apart = stream(build, arrays)
+    monkeypatch.setattr(kind, step, then_another_stage_grows)
+    same(np.stack(stream(build, arrays, depth=8, memory_limit=1 << 30)), np.stack(apart))
 
 
 def test_a_memory_limit_makes_batches_smaller_and_is_kept(device):

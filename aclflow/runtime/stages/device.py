@@ -32,6 +32,7 @@ class DeviceStage(PlannedStage):
         super().__init__(stage, session)
         self.in_use: dict[str, list[Residence]] = {}  # under a memory limit, each source's latest plan
         self._states = States()
+        self._goes_singly = False  # the frame being started; decided once, as crowding can begin at any wait
 
     def start_over(self) -> None:
         self.release()
@@ -91,7 +92,8 @@ class DeviceStage(PlannedStage):
             if self.in_use:
                 session.crowded_until = session.admitted
             self.in_use[source] = self.latest
-        if ticket.number <= session.crowded_until:
+        self._goes_singly = ticket.number <= session.crowded_until
+        if self._goes_singly:
             number = ticket.number
             await session.retirement.until(
                 lambda: session.retired == number - 1 or session.paused_at < number
@@ -100,11 +102,15 @@ class DeviceStage(PlannedStage):
                 raise _Paused
         return self.latest
 
+    def _workspace_slot(self, ticket: Ticket) -> int:
+        """Frames that go singly share one workspace."""
+        return 0 if self._goes_singly else ticket.slot
+
     async def _launch(self, residence: Residence, ticket: Ticket) -> tuple[Completion, Any]:
         segment, device = residence.segment, residence.device
         program, backend = segment.program, segment.backend
         residence.ticket = ticket
-        workspace = await workspace_for(residence, ticket, self.session)
+        workspace = await workspace_for(residence, self._workspace_slot(ticket))
         states = [await self._states.memory(carried, device, ticket) for carried in program.states]
         arriving = await stage_inputs(residence, workspace, ticket, self.session)
         inputs = [ticket.values[port] for port in program.inputs]

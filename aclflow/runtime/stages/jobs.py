@@ -11,14 +11,12 @@ from ...graph.params import Param
 from ...graph.settings import Argument
 from ...graph.state import State
 from ...graph.stream import Port
-from ..session import Session
 from ..ticket import ON_DEVICE, Ticket, Value
 from .residence import Residence, Workspace, fill
 
 
-async def workspace_for(residence: Residence, ticket: Ticket, session: Session) -> Workspace:
-    """The ticket's own, with an array to spare for each result."""
-    slot = ticket.slot if ticket.number > session.crowded_until else 0
+async def workspace_for(residence: Residence, slot: int) -> Workspace:
+    """With an array to spare for each result."""
     workspace = residence.workspaces.get(slot) or await residence.open(slot)
     for pool in residence.pools.values():
         if pool.empty:  # the caller is keeping results, whose memory is theirs and not the run's

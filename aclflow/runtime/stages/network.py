@@ -98,7 +98,7 @@ class NetworkStage(DeviceStage):
             lane = await self._free_lane(residence)
             while self.links.ready and await self._take(waiting):
                 pass
-            if first.ticket.number > self.session.crowded_until:
+            if not self._goes_singly:
                 members += [each for each in waiting if each.key == first.key and not each.began]
             plan = await self._batch_plan(residence, lane, len(members))
             del members[len(plan.batch.members) :]
@@ -143,7 +143,7 @@ class NetworkStage(DeviceStage):
         functions, tensors = lane.bound.get(plan) or await lane.bind(plan, slot)
         arriving, downloads, notes = [], [], []
         for member in members:
-            workspace = await workspace_for(residence, member.ticket, self.session)
+            workspace = await workspace_for(residence, self._workspace_slot(member.ticket))
             arriving += await stage_inputs(residence, workspace, member.ticket, self.session)
             outputs, leaving = outputs_of(residence, workspace)
             downloads += leaving
