@@ -211,7 +211,14 @@ def try_out(number, test, *, shrink=False):
     rules = settings(
         max_examples=2, database=None, deadline=None, suppress_health_check=HealthCheck, phases=phases
     )
-    seed(number)(rules(given(_recipes())(lambda recipe: test(recipe) and None)))()
+
+    @seed(number)
+    @rules
+    @given(_recipes())
+    def passes(recipe):
+        test(recipe)
+
+    passes()
 
 
 def numbered(number):

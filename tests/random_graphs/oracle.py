@@ -44,7 +44,8 @@ def check(recipe):
     assert actual.keys() == expected.keys()
     for key, frame in actual.items():
         for name in frame.keys() - _undefined(recipe, expected):
-            _compare(frame[name], expected[key][name], rounded.get(name), f"{name} in frame {key}")
+            step, what = rounded.get(name), f"{name} in frame {key}"
+            _compare(frame[name], expected[key][name], step, _least_scale(step, expected[key]), what)
     return [name for name, each in stats.devices.items() if each.launches]
 
 
@@ -145,7 +146,14 @@ def _undefined(recipe, frames):
     return names
 
 
-def _compare(actual, expected, rounded, what):
+def _least_scale(step, frame):
+    """A mean's accuracy is stated against the deviation too."""
+    if step and step.text.startswith("n.mean_stddev") and frame[step.names[-1]] is not None:
+        return np.max(frame[step.names[-1]], initial=1)
+    return 1
+
+
+def _compare(actual, expected, rounded, least_scale, what):
     assert type(actual) is type(expected), f"{what} is {type(actual)}, not {type(expected)}"
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), (
@@ -159,7 +167,7 @@ def _compare(actual, expected, rounded, what):
         np.testing.assert_array_equal(actual[whole], expected[whole], what)
         actual, expected = (structured_to_unstructured(each, np.float32) for each in (actual, expected))
     dtype, actual, expected = expected.dtype, actual.astype(float), expected.astype(float)
-    largest = rounded.period or np.abs(expected[np.isfinite(expected)]).max(initial=1)
+    largest = rounded.period or np.abs(expected[np.isfinite(expected)]).max(initial=least_scale)
     if dtype.kind == "f":
         tolerance = largest * max(rounded.share, float(np.finfo(dtype).eps))
     else:
