@@ -146,7 +146,7 @@ VISION = {
         tolerance=0.01,
     ),
     "large median": case(lambda s: n.median(s, 13), pixels(3, 9)),
-    "round median": case(lambda s: n.median(s, 17, mask="disk"), pixels(3, 9)),
+    "round median": case(lambda s: n.median(s, 17, footprint="disk"), pixels(3, 9)),
     "wide median": case(lambda s: n.median(s, 13), WIDE[:2, :5]),
     "large convolve": case(partial(n.convolve, weights=floats(17, 17) / 17), REAL[:6, :19]),
     "transpose": case(n.transpose, GRAY),

@@ -47,7 +47,7 @@ def this_line():
         (lambda s: n.gaussian(s, ksize=5), r"'ksize'; call it as gaussian\(s, size=5"),
         (lambda s: n.gaussian("a.png"), "files enter through"),
         (lambda s: n.convert(s, np.float32), "unknown format <class 'numpy.float32'>"),
-        (lambda s: n.erode(s, np.ones((3, 3))), "as mask="),
+        (lambda s: n.erode(s, np.ones((3, 3))), "as footprint="),
         (lambda s: n.convolve(s, s), "weights=<Stream.*2-D array"),
         (lambda s: n.every(s, 0), "number of at least 1$"),
         (lambda s: n.draw_boxes(s, n.blobs(s), color="red"), r"\(red, green, blue\), 'class'"),

@@ -14,13 +14,13 @@ DISK = np.array([[0, 1, 1, 1, 0], *[[1] * 5] * 3, [0, 1, 1, 1, 0]], np.uint8)
 LOPSIDED = np.array([[1, 0, 0, 1], [1, 0, 0, 0], [1, 0, 1, 1]], np.uint8)
 
 
-def sorted_windows(image, mask, border="replicate", value=0):
+def sorted_windows(image, footprint, border="replicate", value=0):
     """The median by sorting each window."""
-    pads = [(side // 2, (side - 1) // 2) for side in mask.shape] + [(0, 0)] * (image.ndim - 2)
+    pads = [(side // 2, (side - 1) // 2) for side in footprint.shape] + [(0, 0)] * (image.ndim - 2)
     options = {"constant_values": value} if border == "constant" else {}
     padded = np.pad(image, pads, {"replicate": "edge"}.get(border, border), **options)
-    windows = np.lib.stride_tricks.sliding_window_view(padded, mask.shape, axis=(0, 1))
-    return np.sort(windows[..., mask != 0])[..., np.count_nonzero(mask) // 2]
+    windows = np.lib.stride_tricks.sliding_window_view(padded, footprint.shape, axis=(0, 1))
+    return np.sort(windows[..., footprint != 0])[..., np.count_nonzero(footprint) // 2]
 
 
 @pytest.mark.parametrize("size", [1, 3, 5, 9, 13, 51])
@@ -77,26 +77,28 @@ def test_a_large_median_at_4k():
 
 
 @pytest.mark.parametrize("border", ["reflect", "constant"])
-def test_median_under_masks(device, border):
+def test_median_under_footprints(device, border):
     image, ragged = noise((70, 53)), noise((18, 21)) > 100
-    masks = [({"size": 5, "mask": "cross"}, CROSS), ({"size": 5, "mask": "disk"}, DISK)]
-    masks += [({"mask": mask}, mask) for mask in (LOPSIDED, ragged, np.ones((40, 2)))]
+    footprints = [({"size": 5, "footprint": "cross"}, CROSS), ({"size": 5, "footprint": "disk"}, DISK)]
+    footprints += [
+        ({"footprint": footprint}, footprint) for footprint in (LOPSIDED, ragged, np.ones((40, 2)))
+    ]
     results = apply(
-        lambda s: [n.median(s, **options, border=border, value=99) for options, _ in masks],
+        lambda s: [n.median(s, **options, border=border, value=99) for options, _ in footprints],
         image,
         device=device,
     )
-    for result, (_, mask) in zip(results, masks, strict=True):
-        same(result, sorted_windows(image, mask, border, 99))
+    for result, (_, footprint) in zip(results, footprints, strict=True):
+        same(result, sorted_windows(image, footprint, border, 99))
 
 
-def test_median_under_random_masks():
+def test_median_under_random_footprints():
     image = noise((9, 11))
     for seed in range(40):
-        mask = noise((1 + seed % 7, 1 + seed % 9), seed=seed) > 80
-        mask[0, 0] = True
-        result = apply(lambda s, mask=mask: n.median(s, mask=mask), image, device="cpu")
-        same(result, sorted_windows(image, mask))
+        footprint = noise((1 + seed % 7, 1 + seed % 9), seed=seed) > 80
+        footprint[0, 0] = True
+        result = apply(lambda s, footprint=footprint: n.median(s, footprint=footprint), image, device="cpu")
+        same(result, sorted_windows(image, footprint))
 
 
 @pytest.mark.parametrize("size", [3, 4, 11])
@@ -110,21 +112,28 @@ def test_erode_and_dilate_equal_opencv(device, size):
 
 @pytest.mark.parametrize(("dtype", "box"), [("uint8", (58, 58)), ("float16", (1, 47)), ("int32", (255, 2))])
 def test_erode_and_dilate_over_wide_boxes(device, dtype, box):
-    tensor, mask = noise((2, 1, 300, 90), dtype), np.ones(box)
+    tensor, footprint = noise((2, 1, 300, 90), dtype), np.ones(box)
     tensor[:, :, 20:280, 10:70] //= 4
-    eroded, dilated = apply(lambda s: (n.erode(s, mask=mask), n.dilate(s, mask=mask)), tensor, device=device)
+    eroded, dilated = apply(
+        lambda s: (n.erode(s, footprint=footprint), n.dilate(s, footprint=footprint)), tensor, device=device
+    )
     for result, extreme in ((eroded, ndimage.minimum_filter), (dilated, ndimage.maximum_filter)):
         same(result, extreme(tensor.astype(float), (1, 1, *box), mode="nearest").astype(dtype))
 
 
 @pytest.mark.parametrize(("dtype", "channels"), [("uint8", 3), ("int16", 1), ("float32", 1)])
-def test_erode_and_dilate_under_masks(device, dtype, channels):
+def test_erode_and_dilate_under_footprints(device, dtype, channels):
     image = noise((37, 53, channels), dtype).squeeze()
     ellipse = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (11, 7))
 
     def build(s):
-        named = n.erode(s, 5, mask="cross"), n.dilate(s, 5, mask="disk")
-        return *named, n.erode(s, mask=LOPSIDED), n.dilate(s, mask=LOPSIDED), n.dilate(s, mask=ellipse)
+        named = n.erode(s, 5, footprint="cross"), n.dilate(s, 5, footprint="disk")
+        return (
+            *named,
+            n.erode(s, footprint=LOPSIDED),
+            n.dilate(s, footprint=LOPSIDED),
+            n.dilate(s, footprint=ellipse),
+        )
 
     expected = [cv2.erode(image, CROSS), cv2.dilate(image, DISK), cv2.erode(image, LOPSIDED)]
     expected += [cv2.dilate(image, LOPSIDED), cv2.dilate(image, ellipse)]
@@ -156,11 +165,11 @@ def test_suppress_non_maxima(device):
     ("options", "message"),
     [
         ({"size": 4}, "an odd number from 1 to 255"),
-        ({"mask": "ring"}, "'cross' or 'disk'"),
-        ({"mask": [1, 1, 1]}, "2-D array"),
-        ({"mask": [[1, 1], [1]]}, "2-D array"),
-        ({"mask": np.zeros((3, 3))}, "at least one cell"),
-        ({"mask": CROSS, "size": 3}, "its own size"),
+        ({"footprint": "ring"}, "'cross' or 'disk'"),
+        ({"footprint": [1, 1, 1]}, "2-D array"),
+        ({"footprint": [[1, 1], [1]]}, "2-D array"),
+        ({"footprint": np.zeros((3, 3))}, "at least one cell"),
+        ({"footprint": CROSS, "size": 3}, "its own size"),
     ],
 )
 def test_bad_windows(options, message):

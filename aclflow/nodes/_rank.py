@@ -34,21 +34,21 @@ _TALLEST_COLUMN = 15
 _Pick = Callable[..., Expr]
 
 
-def _cells(size: int | None, mask: str | npt.ArrayLike, *, odd: bool = False) -> Array:
+def _cells(size: int | None, footprint: str | npt.ArrayLike, *, odd: bool = False) -> Array:
     """The window as an array of truth values."""
     if getattr(size, "ndim", 0) == 2:
-        raise GraphError(f"size is a number, not {brief(size)}; give a structuring element as mask=")
-    if isinstance(mask, str):
-        check.choice("mask", mask, ("box", "cross", "disk"))
-        size = check.fixed("size", 3 if size is None else size, 1, MAX_SIZE, odd=odd or mask != "box")
+        raise GraphError(f"size is a number, not {brief(size)}; give a structuring element as footprint=")
+    if isinstance(footprint, str):
+        check.choice("footprint", footprint, ("box", "cross", "disk"))
+        size = check.fixed("size", 3 if size is None else size, 1, MAX_SIZE, odd=odd or footprint != "box")
         y, x = np.indices((size, size)) - size // 2
         inside = {"box": y < size, "cross": x * y == 0, "disk": 4 * (x * x + y * y) <= size * size}
-        return np.asarray(inside[mask])
+        return np.asarray(inside[footprint])
     if size is not None:
-        raise GraphError(f"size={brief(size)} is not valid beside an array as mask, which has its own size")
-    cells = check_window("mask", mask) != 0
+        raise GraphError(f"size={brief(size)} is not valid beside a footprint array, which has its own size")
+    cells = check_window("footprint", footprint) != 0
     if not cells.any():
-        raise GraphError("mask is all zeros; at least one cell must be set")
+        raise GraphError("footprint is all zeros; at least one cell must be set")
     return np.asarray(cells)
 
 
@@ -90,17 +90,17 @@ def _extreme(
     pick: _Pick,
     s: Stream,
     size: int | None,
-    mask: str | npt.ArrayLike,
+    footprint: str | npt.ArrayLike,
     edges: Edges | None,
     device: str | None,
 ) -> Stream:
-    cells = _cells(size, mask)
+    cells = _cells(size, footprint)
 
     def define(source: Tensor) -> Tensor:
         if edges is not None:
             border = edges.of(source)
-        else:  # under the named masks, a replicated pixel is in the window already
-            border = REPLICATE if isinstance(mask, str) else _never_picked(source, pick)
+        else:  # under the named footprints, a replicated pixel is in the window already
+            border = REPLICATE if isinstance(footprint, str) else _never_picked(source, pick)
         if cells.all():
             down, across = (Pass(side, lambda values: pick(*values)) for side in cells.shape)
             return computed(source.spec, over_box(source, down, across, border))
@@ -115,19 +115,19 @@ def erode(
     s: Stream,
     size: int | None = None,
     *,
-    mask: str | npt.ArrayLike = "box",
+    footprint: str | npt.ArrayLike = "box",
     border: str | None = None,
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
     """The least pixel of a window, `size` by `size` (3 unless given).
 
-    `mask` picks the window's cells, as for `median`; a box may have an even size. Unless `border` is given,
-    what lies beyond the edges plays no part.
+    `footprint` picks the window's cells, as for `median`; a box may have an even size. Unless `border` is
+    given, what lies beyond the edges plays no part.
 
     Accuracy: equals `cv2.erode`.
     """
-    return _extreme(minimum, s, size, mask, _edges(border, value), device)
+    return _extreme(minimum, s, size, footprint, _edges(border, value), device)
 
 
 @node
@@ -135,18 +135,18 @@ def dilate(
     s: Stream,
     size: int | None = None,
     *,
-    mask: str | npt.ArrayLike = "box",
+    footprint: str | npt.ArrayLike = "box",
     border: str | None = None,
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
     """The greatest pixel of a window, `size` by `size` (3 unless given).
 
-    The arguments are those of `erode`. As in OpenCV, the mask is not flipped.
+    The arguments are those of `erode`. As in OpenCV, the footprint is not flipped.
 
     Accuracy: equals `cv2.dilate`.
     """
-    return _extreme(maximum, s, size, mask, _edges(border, value), device)
+    return _extreme(maximum, s, size, footprint, _edges(border, value), device)
 
 
 @node
@@ -154,21 +154,22 @@ def median(
     s: Stream,
     size: int | None = None,
     *,
-    mask: str | npt.ArrayLike = "box",
+    footprint: str | npt.ArrayLike = "box",
     border: str = "replicate",
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
     """The median of a window, `size` by `size` (odd, and 3 unless given), in each channel.
 
-    `mask` picks the window's cells: `"box"` (all), `"cross"` (the middle row and column), `"disk"` (those
-    within `size / 2` of the middle), or a 2-D array whose non-zero cells count, as `cv2.getStructuringElement`
-    gives; that needs no `size`. Of an even number of cells, the upper middle value is taken. Large
-    windows are far quicker for uint8 than for other types. A NaN leaves the windows that hold it undefined.
+    `footprint` picks the window's cells: `"box"` (all), `"cross"` (the middle row and column), `"disk"`
+    (those within `size / 2` of the middle), or a 2-D array whose non-zero cells count, as
+    `cv2.getStructuringElement` gives; that needs no `size`. Of an even number of cells, the upper middle value
+    is taken. Large windows are far quicker for uint8 than for other types. A NaN leaves the windows that hold
+    it undefined.
 
     Accuracy: exact, and so equal to `cv2.medianBlur` for a box.
     """
-    cells, edges = _cells(size, mask, odd=True), Edges(border, value)
+    cells, edges = _cells(size, footprint, odd=True), Edges(border, value)
     count = int(cells.sum())
 
     def define(source: Tensor, target: Target) -> Tensor:

@@ -18,8 +18,10 @@ def median(size, inputs=gray, suffix=""):
     )
 
 
-def morphology(name, ours, theirs, mask):
-    return Case(name, gray, lambda s: ours(s, mask=mask), lambda image, out: theirs(image, mask, out))
+def morphology(name, ours, theirs, footprint):
+    return Case(
+        name, gray, lambda s: ours(s, footprint=footprint), lambda image, out: theirs(image, footprint, out)
+    )
 
 
 def convolve(name, weights, tolerance=0):

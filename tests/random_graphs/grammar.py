@@ -78,7 +78,7 @@ PHRASES = {
     "size": "width={side}, height={side}",
     "format": "<'gray'|'rgb'|'bgr'|'rgba'|'bgra'|'nv12'|'nv21'|'i420'|'i422'|'i444'|'yuv444'|'yuyv'|'uyvy'"
     "|'p010'|'bayer_rggb'|'bayer_gbrg'>",
-    "window": "<3|3|5>, mask=<'box'|'box'|'cross'|'disk'>",
+    "window": "<3|3|5>, footprint=<'box'|'box'|'cross'|'disk'>",
     "method": "method=<'bilinear'|'nearest'>",
     "masked": "mask=<None|None|{stencil}>",
     "capacity": "capacity=<1|5|64|1000>",

@@ -33,7 +33,7 @@ STENCIL = [
     "n.box({image}, <2|3|3|4|5|9|41>, {border})",
     "n.<erode|dilate>({image}, {window}, <border=None|{border}>)",
     "n.<erode|dilate>({image}, <2|4|7|19|46>)",
-    "n.median(<{image}, 3|{image}, 5, mask='cross'|{gray}, {window}|{gray8}, 11>, {border})",
+    "n.median(<{image}, 3|{image}, 5, footprint='cross'|{gray}, {window}|{gray8}, 11>, {border})",
     "n.sobel({image}, <3|3|5|7>, {border})",
     "n.<scharr|derivative>({image}, {border})",
     "n.convolve({image}, weights(<1|2|3|5>, <1|3|4>), divisor=<1|4|16>, dtype=<None|'int16'>, {border})",

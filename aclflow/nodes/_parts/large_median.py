@@ -21,13 +21,13 @@ _RUN = 32
 _SORTED_AT_ONCE = 1 << 22
 
 
-def _partition(image: Padded, mask: Array, pixels: Array, medians: Array) -> None:
-    windows, rank = image.windows(pixels, mask.shape), int(mask.sum()) // 2
+def _partition(image: Padded, footprint: Array, pixels: Array, medians: Array) -> None:
+    windows, rank = image.windows(pixels, footprint.shape), int(footprint.sum()) // 2
     results = medians.reshape(windows.shape[:3])
     count = max(1, _SORTED_AT_ONCE // (2 * rank + 1))
     for plane, row in np.ndindex(image.depth, image.height):
         for first in range(0, image.length, count):
-            cells = windows[plane, row, first : first + count][:, mask]
+            cells = windows[plane, row, first : first + count][:, footprint]
             # NumPy partitions bytes far more slowly than wider integers.
             cells = cells.astype(np.promote_types(cells.dtype, np.int32), order="C")
             cells.partition(rank)
@@ -54,17 +54,17 @@ def _settle_bits(image: Padded, dtype: DType, target: Target) -> list[Launch]:
     ]
 
 
-def _select(image: Padded, mask: Array, spec: Spec) -> Tensor:
+def _select(image: Padded, footprint: Array, spec: Spec) -> Tensor:
     dtype = spec.dtype
-    ends = np.diff(mask.astype(int), axis=0, prepend=0, append=0)
+    ends = np.diff(footprint.astype(int), axis=0, prepend=0, append=0)
     leaving, entering = ends[:-1] > 0, ends[1:] < 0
-    cells, changes = int(mask.sum()), int(leaving.sum())
+    cells, changes = int(footprint.sum()), int(leaving.sum())
     rows = min(64, (_LOOP_BUDGET - cells - _BINS) // (changes + _BINS + 4))
 
     def launches(target: Target) -> list[Launch]:
         on_cpu = target.schedule == "strips"
-        if dtype == np.uint8 and on_cpu and mask.all():
-            return [_slide_columns(image, mask.shape)]
+        if dtype == np.uint8 and on_cpu and footprint.all():
+            return [_slide_columns(image, footprint.shape)]
         if dtype != np.uint8 or (rows < 1 and not on_cpu):
             return _settle_bits(image, dtype, target)
         strip = 256 if on_cpu else rows
@@ -75,12 +75,12 @@ def _select(image: Padded, mask: Array, spec: Spec) -> Tensor:
         return [Launch(kernel_source("median"), "slide_histogram", grid, scalars=scalars)]
 
     def numpy(pixels: Array, medians: Array, **_: object) -> None:
-        _partition(image, mask, pixels, medians)
+        _partition(image, footprint, pixels, medians)
 
     ramp = table(lambda: np.repeat(np.array([0, 1], np.uint8), _BINS))
     return routine(
         "median",
-        {"pixels": image.pixels, "offsets": image.offsets(mask, leaving, entering), "ramp": ramp},
+        {"pixels": image.pixels, "offsets": image.offsets(footprint, leaving, entering), "ramp": ramp},
         {"medians": spec},
         scalars={**image.scalars, "cells": cells, "rank": cells // 2},
         numpy=numpy,
@@ -99,12 +99,12 @@ def _flipped(bits: Tensor, kind: str, *, back: bool) -> Tensor:
     return per_channel(bits, flip)
 
 
-def large_median(source: Tensor, mask: Array, border: Border) -> Tensor:
+def large_median(source: Tensor, footprint: Array, border: Border) -> Tensor:
     spec = source.spec
-    image = padded(source, mask.shape, border, spec.dtype, (0, _RUN))
+    image = padded(source, footprint.shape, border, spec.dtype, (0, _RUN))
     if spec.dtype.kind == "u" or spec.dtype.itemsize > 4:
-        return _select(image, mask, spec)
+        return _select(image, footprint, spec)
     key = np.dtype(f"u{spec.dtype.itemsize}")
     keys = _flipped(image.pixels.viewed(image.pixels.spec.typed(key)), spec.dtype.kind, back=False)
-    medians = _select(image._replace(pixels=keys), mask, spec.typed(key))
+    medians = _select(image._replace(pixels=keys), footprint, spec.typed(key))
     return _flipped(medians, spec.dtype.kind, back=True).viewed(spec)

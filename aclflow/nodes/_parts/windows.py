@@ -23,7 +23,7 @@ _Tap = Callable[[int], Expr]
 
 
 def check_window(name: str, value: object) -> Array:
-    """A copy of a user's mask or weights."""
+    """A copy of a user's footprint or weights."""
     array = as_array(value)
     fits = array.ndim == 2 and array.size > 0 and max(array.shape) <= MAX_SIZE
     if not fits or array.dtype.kind not in "biuf" or not np.isfinite(array).all():
@@ -81,9 +81,9 @@ class Padded(NamedTuple):
         area = self.pixels.spec.height * self.pitch
         return {"height": self.height, "row_length": self.length, "pitch": self.pitch, "padded_area": area}
 
-    def offsets(self, *masks: Array) -> Tensor:
-        """Where the cells of each mask lie, in elements from the window's start."""
-        rows, columns = np.concatenate([np.nonzero(mask) for mask in masks], axis=1)
+    def offsets(self, *footprints: Array) -> Tensor:
+        """Where the cells of each footprint lie, in elements from the window's start."""
+        rows, columns = np.concatenate([np.nonzero(footprint) for footprint in footprints], axis=1)
         return table(lambda: (rows * self.pitch + columns * self.step).astype(np.int32))
 
     def windows(self, pixels: Array, shape: tuple[int, ...]) -> Array:
