@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ class Spec:
 
     `bits` is set where fewer than the type's are used. `decoded` marks video as its decoder left it.
     With `records`, the shape is `(capacity,)` and the number of items varies from frame to frame.
+    `aspect` is a pixel's width over its height.
     """
 
     shape: tuple[int, ...]
@@ -46,6 +48,7 @@ class Spec:
     full_range: bool = False
     decoded: bool = False
     records: bool = False
+    aspect: Fraction = Fraction(1)
 
     def __post_init__(self) -> None:
         if self.format is not None and math.prod(self.shape) > MAX_PIXELS:

@@ -15,11 +15,11 @@ import av.logging
 
 from .hardware import accelerator
 from .locations import Location, Reading
-from .stills import JPEG_START
 from .truncation import ends_early
 from .versions import LENIENT_TAGS, literal_file
 from .waiting import Pipe, check_interruptible, interruptible
 
+JPEG_START = b"\xff\xd8\xff"
 _NETWORK_TIMEOUT = 10.0
 _SLACK_SECONDS = 1
 # By default FFmpeg studies seconds of a stream before it gives the first frame.

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import av
 
+from .alpha import codec_for
 from .connection import Broken, Connection
 from .tape import Coded, Place, Tape
 from .timing import PacketClock
@@ -50,7 +51,7 @@ class Decoder:
         self, connection: Connection, *, live: bool, drops: bool, videos: int, on_damage: Callable[[], None]
     ) -> None:
         stream, format = connection.stream, connection.container.format.name
-        self._connection, self._codec, self._on_damage = connection, stream.codec_context, on_damage
+        self._connection, self._codec, self._on_damage = connection, codec_for(stream), on_damage
         _choose_threads(self._codec, live or connection.is_pipe, videos)
         self.period = _period(stream)
         self._tape, self._clock = Tape(stream, self.period, drops=drops), PacketClock(self.period)
@@ -92,7 +93,7 @@ class Decoder:
         seconds = self._seconds(stamp) if self._stamped else None
         shown = self._clock.time(seconds, key, time.monotonic() if self._live else None)
         data = bytes(packet) if self._keeps_data else b""
-        self._last = self._tape.add(Coded(data, shown, key, pts), self._last)
+        self._last = self._tape.add(Coded(data, shown, key, pts, packet.is_discard), self._last)
         if not packet.is_discard:
             self._pending.append((pts, self._last))
 

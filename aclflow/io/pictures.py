@@ -103,7 +103,7 @@ class VideoPictures:
     def __init__(self, context: SourceContext) -> None:
         self._allocate, self._scaler = context.allocate, VideoReformatter()
 
-    def take(self, frame: av.VideoFrame) -> Datum:
+    def take(self, frame: av.VideoFrame, stream: av.VideoStream) -> Datum:
         turn, source, matrix, levels = (
             orientation_of(frame),
             frame.format,

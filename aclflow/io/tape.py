@@ -25,6 +25,7 @@ class Coded(NamedTuple):
     time: float
     key: bool
     stamp: int | None
+    hidden: bool = False
 
     @property
     def size(self) -> int:

@@ -119,7 +119,7 @@ class VideoReader:
                 first = self._frames == before
                 self._frames, self._failure = self._frames + 1, None
                 yield Capture(
-                    {"": self._pictures.take(frame)},
+                    {"": self._pictures.take(frame, connection.stream)},
                     None if arriving else self._clock.time(stamp, decoder.period),
                     discontinuity=first and before > 0,
                     envelope=place,

@@ -1,0 +1,28 @@
+"""Reads text files that people typed, such as lists of labels or of sources."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import chardet
+
+from ..graph.errors import GraphError
+
+_MAX_BYTES = 16 << 20
+
+
+def read_text(path: Path) -> str:
+    """Returns the file's text, in whichever encoding it was saved, or raises a `GraphError` that says why not."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise GraphError(f"cannot read {str(path)!r}: {error.strerror}") from None
+    if len(data) > _MAX_BYTES:
+        raise GraphError(f"cannot read {str(path)!r}: a text file may have at most 16 MiB")
+    if (encoding := chardet.detect(data, max_bytes=_MAX_BYTES)["encoding"]) is None:
+        raise GraphError(f"cannot read {str(path)!r}: it is not a text file")
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError:
+        raise GraphError(f"cannot read {str(path)!r}: its encoding is unknown; save it as UTF-8") from None
