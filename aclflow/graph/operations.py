@@ -16,6 +16,7 @@ from .spec import Spec
 from .tensor import Tensor
 
 SourceState: TypeAlias = Literal["connecting", "running", "reconnecting"]
+IfExists: TypeAlias = Literal["keep", "replace", "error", "append"]
 
 
 class SourceContext(Protocol):
@@ -193,11 +194,19 @@ class QueueingWriter(Writer, Protocol):
 
 @dataclass(frozen=True)
 class Sink:
-    """`open` makes a writer, whose methods run in order on one thread: a `QueueingWriter` if it `queues`."""
+    """A node that takes values out of the graph.
 
-    open: Callable[[], Writer]
+    `open` is called as a run starts and makes a writer, whose methods are called one at a time. The writer
+    is a `QueueingWriter` if the sink `queues`. If the sink has a `file`, the run locks it according to
+    `if_exists`, and passes it to `open` as an `OutputFile`. A sink that `appends` can add to its file, so
+    the calls of `Graph.apply` share it.
+    """
+
+    open: Callable[..., Writer]
     file: Path | None = None
     queues: bool = False
+    if_exists: IfExists = "keep"
+    appends: bool = False
 
 
 Operation: TypeAlias = Source | Input | Compute | Network | Control | Function | Sink

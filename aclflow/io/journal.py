@@ -2,30 +2,77 @@
 
 from __future__ import annotations
 
+import logging
+import mmap
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from io import FileIO
 
-from .files import cannot_write, open_for_writing
+from .files import cannot_write
+from .output_file import OutputFile
+
+_log = logging.getLogger("aclflow")
+_STEP_BYTES = 1 << 16
+
+
+def end_of_data(content: mmap.mmap) -> int:
+    """Returns the size without any zeros at the end, which a power cut leaves in place of the last writes."""
+    end = len(content)
+    while end:
+        start = max(0, end - _STEP_BYTES)
+        if data := content[start:end].rstrip(b"\0"):
+            return start + len(data)
+        end = start
+    return 0
 
 
 class Journal:
-    """A full disk leaves whole entries."""
+    """Writes entries to an output file. If the disk fills, the file is left with whole entries.
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._file, self._size = path.absolute(), open_for_writing(path), 0
-        self.close = self._file.close
+    When another run's file is appended to, `inspect` is given its content. It returns the size of the whole
+    entries and any bytes that must follow them, or raises a `SinkError` if the file is of another kind.
+    An unfinished last entry is removed before the first new one is written.
+    """
 
-    def append(self, parts: Iterable[Any]) -> None:
+    def __init__(self, output: OutputFile, inspect: Callable[[mmap.mmap], tuple[int, bytes]]) -> None:
+        self._output = output
+        self._repair: tuple[int, bytes] | None = None
+        if output.earlier is not None:
+            try:
+                with mmap.mmap(output.earlier.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                    self._repair = inspect(content)
+            except OSError as error:
+                raise cannot_write(output.path, error) from None
+
+    def append(self, parts: Iterable[bytes | memoryview]) -> None:
+        file, size = self._output.start(), None
         try:
-            size = sum(map(self._file.write, parts))
-            self._file.flush()
+            if self._repair is not None:
+                self._mend(file, *self._repair)
+                self._repair = None
+            if not self._output.is_stream:
+                size = file.seek(0, os.SEEK_END)
+            for part in parts:
+                _write_all(file, part)
         except OSError as error:
-            with suppress(OSError):
-                self._file.close()
-            with suppress(OSError):  # a pipe or a device
-                os.truncate(self._path, self._size)
-            raise cannot_write(self._path, error) from None
-        self._size += size
+            if size is not None:
+                with suppress(OSError):
+                    file.truncate(size)
+            raise cannot_write(self._output.path, error) from None
+
+    def _mend(self, file: FileIO, size: int, ending: bytes) -> None:
+        if extra := file.seek(0, os.SEEK_END) - size:
+            file.truncate(size)
+            _log.warning(
+                "%r ended with %d bytes of an unfinished frame, which were removed before appending",
+                str(self._output.path),
+                extra,
+            )
+        _write_all(file, ending)
+
+
+def _write_all(file: FileIO, data: bytes | memoryview) -> None:
+    rest = memoryview(data).cast("B")
+    while rest:
+        rest = rest[os.write(file.fileno(), rest) :]

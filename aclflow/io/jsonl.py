@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import json
 import math
+import mmap
+import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
 from ..graph.datum import Datum, Moment
 from ..graph.errors import SinkError, brief
-from .journal import Journal
+from .journal import Journal, end_of_data
+from .output_file import OutputFile
+
+FRAME_FIELDS = ("index", "time", "source", "discontinuity")
+_BINARY = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_SAMPLE_BYTES = 1 << 12
 
 
 def _plain(value: Any) -> Any:
@@ -40,18 +47,51 @@ def _plain(value: Any) -> Any:
 
 
 class JsonlWriter:
-    def __init__(self, path: Path, names: Sequence[str], *, images: bool) -> None:
-        self._file, self._names, self._images = Journal(path), names, images
+    """Writes a line for each frame: its own fields, and then each named value.
+
+    A value may have the name of one of `FRAME_FIELDS` only if it is that field. Without `images`, a name
+    is left out once it has held a picture.
+    """
+
+    def __init__(self, output: OutputFile, names: Sequence[str], *, images: bool) -> None:
+        self._output, self._names, self._images = output, names, images
+        self._journal = Journal(output, self._inspect)
         self._pictures: set[str] = set()
+
+    def _inspect(self, content: mmap.mmap) -> tuple[int, bytes]:
+        """A last line that has no line ending is given one, unless it is a JSON object that was cut short."""
+        end = end_of_data(content)
+        if _BINARY.search(content, 0, min(end, _SAMPLE_BYTES)):
+            raise SinkError(
+                f"cannot append to {str(self._output.path)!r}: it does not hold lines of JSON; "
+                "write to another file"
+            )
+        start = content.rfind(b"\n", 0, end) + 1
+        if start == end or _is_unfinished(content[start:end]):
+            return start, b""
+        return end, b"\n"
 
     def write(self, moment: Moment, values: Sequence[Datum | None]) -> None:
         line = {"index": moment.index, "time": moment.time, "source": moment.source}
+        if moment.discontinuity:
+            line["discontinuity"] = True
         for name, value in zip(self._names, values, strict=True):
             if not self._images and value and value.spec and value.spec.format:
                 self._pictures.add(name)
-            elif value is not None or name not in self._pictures:
+            elif name not in FRAME_FIELDS and (value is not None or name not in self._pictures):
                 line[name] = value and _plain(value.data)
-        self._file.append([json.dumps(line, separators=(",", ":")).encode() + b"\n"])
+        self._journal.append([json.dumps(line, separators=(",", ":")).encode() + b"\n"])
+
+    def write_empty(self) -> None:
+        self._journal.append([])
 
     def close(self) -> None:
-        self._file.close()
+        self._output.close()
+
+
+def _is_unfinished(line: bytes) -> bool:
+    try:
+        json.JSONDecoder().raw_decode(line.decode(errors="replace"))
+    except ValueError:
+        return line.startswith(b"{")
+    return False

@@ -7,14 +7,15 @@ from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, get_args
 
 from ..graph.datum import Capture
 from ..graph.errors import GraphError
 from ..graph.joins import Merge, Sync
-from ..graph.operations import QueueingWriter, Sink, Source, SourceContext, Writer
+from ..graph.operations import IfExists, QueueingWriter, Sink, Source, SourceContext, Writer
 from ..graph.stream import Node, Stream
 from ..io.feeds.endpoint import Address, Endpoint
+from ..io.output_file import OutputFile
 from ._parts import checks as check
 from ._parts.build import add_node, node
 from ._parts.checks import PathLike
@@ -146,21 +147,26 @@ def send(
 
 
 @node
-def record(path: PathLike, streams: Mapping[str, Stream], *, arrays: Arrays = "numpy") -> Node:
+def record(
+    path: PathLike, streams: Mapping[str, Stream], *, arrays: Arrays = "numpy", if_exists: IfExists = "keep"
+) -> Node:
     """A sink that writes what `send` would send to a file, for `replay`.
 
     Nothing is compressed, and each frame is flushed. A frame whose values are all skipped is left out.
+    `if_exists` is as for `write_jsonl`. Appending reads the file through once, to check that it is a
+    recording, and marks each source's first new frame as a discontinuity.
     """
     file = check.file_path(path)
     names, operands = named_streams(streams, arrays)
+    check.choice("if_exists", if_exists, get_args(IfExists))
 
-    def open_writer() -> Writer:
+    def open_writer(output: OutputFile) -> Writer:
         from ..io.feeds.encoder import Encoder
         from ..io.feeds.recording import Recorder
 
-        return Recorder(file, Encoder(names, lists=arrays == "lists"))
+        return Recorder(output, Encoder(names, lists=arrays == "lists"))
 
-    return add_node(Sink(open_writer, file), operands, follows=[])
+    return add_node(Sink(open_writer, file, if_exists=if_exists, appends=True), operands, follows=[])
 
 
 @node

@@ -22,6 +22,7 @@ from ..graph.stream import Node, Port, Stream
 from ..graph.tensor import Tensor
 from ..io.jsonl import JsonlWriter
 from ..io.naming import PathPattern
+from ..io.output_file import OutputFile
 from ._flow import when
 from ._parts import checks as check
 from ._parts.build import add_node, array_of, compute, node, output
@@ -92,8 +93,11 @@ def write_video(
     encoder = codec or ("libvpx-vp9" if container == "webm" else "libx264")
     settings = check.ffmpeg_options(options)
 
-    def open_writer() -> Writer:
+    def open_writer(output: OutputFile | None = None) -> Writer:
         from ..io.video_writer import VideoWriter, VideoWriters
+
+        if output:
+            output.close()
 
         start = partial(VideoWriter, container=container, codec=encoder, options=settings)
         return VideoWriters(pattern, start) if pattern.fields else start(file)
@@ -150,4 +154,5 @@ def write_jsonl(path: PathLike, streams: Mapping[str, Stream], *, images: bool =
         if not isinstance(name, str) or (name in _LINE_FIELDS and not own_field):
             raise GraphError(f"{brief(name)} cannot name a value; use any text but {one_of(_LINE_FIELDS)}")
     names, operands = list(streams), [each._presented() for each in streams.values()]
-    return add_node(Sink(lambda: JsonlWriter(file, names, images=images), file), operands, follows=[])
+    open_writer = partial(JsonlWriter, names=names, images=images)
+    return add_node(Sink(open_writer, file, appends=True), operands, follows=[])

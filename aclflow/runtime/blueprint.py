@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,9 +11,11 @@ from ..compiler.stages import Stage, partition
 from ..devices.backend import Backend
 from ..graph.errors import GraphError
 from ..graph.joins import Merge
-from ..graph.operations import Input, Sink, Source
+from ..graph.operations import Input, Sink, Source, Writer
 from ..graph.stream import Node, Stream, ancestry, common_origin
+from ..io.output_file import is_stream
 from .planner import Planner
+from .sink_writers import SharedWriter, open_writer
 
 
 class Blueprint:
@@ -33,6 +36,23 @@ class Blueprint:
         self.used_ports = {port for node in self.nodes for port in node.needs} | set(self.result_ports)
         self.planner = Planner()
         self._stages: dict[tuple[object, ...], list[Stage]] = {}
+        self._shared_writers: dict[Node, SharedWriter] = {}
+
+    def appending(self) -> Blueprint:
+        """Returns a copy with the same plans, all of whose runs add to one file of results or one recording."""
+        twin = copy.copy(self)
+        twin._shared_writers = {
+            node: SharedWriter(node.operation)
+            for node in self.nodes
+            if isinstance(node.operation, Sink) and node.operation.appends
+        }
+        return twin
+
+    def open_writer(self, node: Node) -> Writer:
+        """Returns the writer of a sink for one run, which must close it."""
+        assert isinstance(node.operation, Sink)
+        shared = self._shared_writers.get(node)
+        return shared.open() if shared else open_writer(node.operation)
 
     @property
     def source_names(self) -> list[str]:
@@ -67,7 +87,8 @@ class Blueprint:
         for writer, path in outputs:
             if use := uses.get(_identity(path)):
                 raise GraphError(f"{str(path)!r} is also {use}; write to another file")._at(writer)
-            uses[_identity(path)] = f"written by {writer}"
+            if not is_stream(path):
+                uses[_identity(path)] = f"written by {writer}"
 
 
 def _identity(path: Path) -> object:

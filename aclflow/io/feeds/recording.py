@@ -2,28 +2,88 @@
 
 from __future__ import annotations
 
+import mmap
+import re
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import msgpack
+
 from ...graph.datum import Capture, Datum, Moment
-from ...graph.errors import SourceError
+from ...graph.errors import SinkError, SourceError
 from ...graph.operations import SourceContext
-from ..journal import Journal
+from ..journal import Journal, end_of_data
+from ..output_file import OutputFile
 from .arrays import BadMessage
 from .encoder import Encoder
 from .frames import FrameReader
 from .parser import CutShort, Parser
 
+# Every recorded frame starts with a map's header, "meta", another map's header, and "version".
+_MAP_HEADER = re.compile(rb"[\x82-\x8f]|\xde.{0,2}", re.DOTALL)
+_META, _VERSION = b"\xa4meta", b"\xa7version"
+_FRAME_START = re.compile(_META + rb"[\x81-\x8f]" + _VERSION)
+
 
 class Recorder:
-    def __init__(self, path: Path, encoder: Encoder) -> None:
-        self._file, self._encoder = Journal(path), encoder
+    """Writes frames to a recording.
+
+    After another run's frames, each source's first frame is marked as a discontinuity, so that a replay
+    does not carry state from one run into the next.
+    """
+
+    def __init__(self, output: OutputFile, encoder: Encoder) -> None:
+        self._output, self._encoder = output, encoder
+        self._journal = Journal(output, self._inspect)
+        self._sources: set[str] = set()
+
+    def _inspect(self, content: mmap.mmap) -> tuple[int, bytes]:
+        whole, end = _whole_messages(content), end_of_data(content)
+        if whole < end and not _is_unfinished_frame(content, whole, end):
+            problem = f"it is damaged after byte {whole:,}" if whole else "it is not a recording"
+            raise SinkError(f"cannot append to {str(self._output.path)!r}: {problem}; write to another file")
+        return whole, b""
 
     def write(self, moment: Moment, values: Sequence[Datum | None]) -> None:
-        self._file.append(self._encoder.encode(moment, values))
+        if self._output.earlier is not None and moment.source not in self._sources:
+            self._sources.add(moment.source)
+            moment = replace(moment, discontinuity=True)
+        self._journal.append(self._encoder.encode(moment, values))
+
+    def write_empty(self) -> None:
+        self._journal.append([])
+
+    def forget(self, source: str) -> None:
+        self._sources.discard(source)
 
     def close(self) -> None:
-        self._file.close()
+        self._output.close()
+
+
+def _whole_messages(content: mmap.mmap) -> int:
+    """Returns the size of the whole msgpack maps with which the file starts."""
+    unpacker, size = msgpack.Unpacker(content, max_buffer_size=0), 0
+    try:
+        while True:
+            for _ in range(2 * unpacker.read_map_header()):
+                unpacker.skip()
+            size = unpacker.tell()
+    except (ValueError, msgpack.UnpackException):
+        return size
+
+
+def _is_unfinished_frame(content: mmap.mmap, start: int, end: int) -> bool:
+    """Returns whether these bytes begin as a recorded frame does, and hide no later frame."""
+    head = content[start : min(end, start + 32)]
+    if (header := _MAP_HEADER.match(head)) is None:
+        return False
+    rest = head[header.end() :]
+    return (
+        _META.startswith(rest[: len(_META)])
+        and _VERSION.startswith(rest[len(_META) + 1 :][: len(_VERSION)])
+        and _FRAME_START.search(content, start + header.end() + 1) is None
+    )
 
 
 def read_recording(path: Path, context: SourceContext, limit: int) -> Generator[Capture, None, None]:

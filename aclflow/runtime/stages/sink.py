@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import closing
 
 import trio
 
@@ -21,11 +22,16 @@ _SAVE_SECONDS = 0.25
 
 
 class SinkStage(HostStage[Sink]):
+    """Opens the writer as the run starts, so that a file that cannot be written stops the run at once."""
+
     def __init__(self, stage: Stage, session: Session, operation: Sink) -> None:
         super().__init__(stage, session, operation)
         self._workers = session.workers(self._node.name)
-        self._writer: Writer | None = None
         self._failure: Exception | None = None  # one that no frame was there to carry
+        self._has_frames = False
+        if not operation.queues:
+            with blaming(self._node, SinkError):
+                self._writer: Writer = session.blueprint.open_writer(self._node)
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -35,10 +41,9 @@ class SinkStage(HostStage[Sink]):
 
     async def _keep_saved(self) -> None:
         """A writer that holds frames back has a `save` method, so that a crash finds them in its file."""
-        while self._writer is None or hasattr(self._writer, "save"):
+        while save := getattr(self._writer, "save", None):
             await trio.sleep(_SAVE_SECONDS)
-            if save := getattr(self._writer, "save", None):
-                await completed(Workers.submit(self._workers, self._save, save))  # no span in a trace
+            await completed(Workers.submit(self._workers, self._save, save))  # no span in a trace
 
     def _save(self, save: Callable[[], None]) -> None:
         try:
@@ -55,7 +60,7 @@ class SinkStage(HostStage[Sink]):
         if self._failure is not None:
             raise self._failure
         if self.session.is_wanted(ticket):
-            self._writer = self._writer or self._operation.open()
+            self._has_frames = True
             self._writer.write(ticket.moment, values)
 
     def forget(self, source: str) -> Completion:
@@ -70,10 +75,10 @@ class SinkStage(HostStage[Sink]):
         return blame(self._node, error, SinkError)
 
     def close(self, deadline: float) -> None:
-        """A run that fails before its first frame leaves an existing file as it was."""
+        """Closes the writer. If the source ended with no frame for it, its `write_empty` is called first."""
         self._workers.close()
-        if self._writer is not None or self.session.complete:
-            with blaming(self._node, SinkError):
-                (self._writer or self._operation.open()).close()
+        with blaming(self._node, SinkError), closing(self._writer):
+            if self.session.complete and not self._has_frames and hasattr(self._writer, "write_empty"):
+                self._writer.write_empty()
         if self._failure is not None:
             raise self.blame(self._failure)

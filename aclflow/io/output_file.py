@@ -1,0 +1,202 @@
+"""The file that a run writes: it is locked against other runs, and what it held before is not lost."""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import logging
+import os
+import stat
+import weakref
+from contextlib import suppress
+from io import FileIO
+from pathlib import Path
+
+from ..graph.errors import SinkError
+from ..graph.operations import IfExists
+from .files import cannot_write
+
+_log = logging.getLogger("aclflow")
+_MOST_LINKS = 40  # as in Linux
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+_locked: weakref.WeakSet[FileIO] = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    """A forked child would otherwise keep its parent's files locked after the parent was killed."""
+    for file in list(_locked):
+        file.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)
+
+
+def descriptor_of(path: Path) -> int | None:
+    """Returns the descriptor of this process that a path such as `/dev/stdout` stands for, if any."""
+    for _ in range(_MOST_LINKS):
+        if path.name.isdecimal() and os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
+            return int(path.name)
+        try:
+            path = path.parent / path.readlink()
+        except OSError:
+            break
+    return None
+
+
+def is_stream(path: Path) -> bool:
+    """Returns whether the path is a pipe or a device. `/dev/stdout` is one even if it leads to a file."""
+    with suppress(OSError):
+        if stat.S_IFMT(path.stat().st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
+            return True
+    return descriptor_of(path) is not None
+
+
+class OutputFile:
+    """One run's exclusive use of a file.
+
+    Making it locks the file, or raises a `SinkError` if another run has it. Nothing is renamed or erased
+    until `start`, so a run that ends sooner leaves everything as it was. The lock is the system's, on the
+    file itself: it covers all of the file's names, and ends with the process. A symbolic link is followed,
+    and stays in place. A pipe or a device is not locked, and is opened by `start`.
+
+    `left` is the `status` with which the same graph last closed this file, if it is now adding to it.
+    """
+
+    def __init__(self, path: Path, if_exists: IfExists, left: os.stat_result | None = None) -> None:
+        self.path, self._if_exists = path, if_exists
+        self.is_stream, self.is_started = is_stream(path), False
+        self.status: os.stat_result | None = None  # set on closing a file that was started
+        self._target = path.absolute() if self.is_stream else Path(os.path.realpath(path))
+        self._file: FileIO | None = None
+        self._is_new = False
+        self.earlier: FileIO | None = None  # another run's content, which is to be checked and added to
+        if not self.is_stream:
+            file = self._lock()
+            found = os.fstat(file.fileno())
+            if found.st_size and if_exists == "error":
+                self.close()
+                raise SinkError(
+                    f"{str(path)!r} already exists; move it, write to another file, or change if_exists="
+                )
+            if found.st_size and if_exists == "append" and not (left and _is_unchanged(left, found)):
+                self.earlier = file
+
+    def _lock(self, permissions: int = 0o666) -> FileIO:
+        try:
+            while True:
+                file, is_new = self._open(permissions)
+                try:
+                    self._take_lock(file)
+                    # The run that had the lock may have renamed or removed the file since it was opened.
+                    with suppress(FileNotFoundError):
+                        if os.path.samestat(os.fstat(file.fileno()), self._target.stat()):
+                            self._file, self._is_new = file, is_new
+                            _locked.add(file)
+                            return file
+                except BaseException:
+                    file.close()
+                    raise
+                file.close()
+        except OSError as error:
+            raise cannot_write(self.path, error) from None
+
+    def _open(self, permissions: int) -> tuple[FileIO, bool]:
+        """Returns the file, which is not truncated, and whether it had to be made."""
+        mode = "a+" if self._if_exists == "append" else "w"
+
+        def opened(extra: int) -> FileIO:
+            return FileIO(
+                str(self._target),
+                mode,
+                opener=lambda name, flags: os.open(name, flags & ~os.O_TRUNC | extra, permissions),
+            )
+
+        try:
+            return opened(os.O_EXCL), True
+        except FileExistsError:
+            return opened(0), False
+
+    def _take_lock(self, file: FileIO) -> None:
+        from filelock import lock_descriptor
+
+        try:
+            if not lock_descriptor(file.fileno(), blocking=False):
+                raise SinkError(
+                    f"another run is writing {str(self.path)!r}; stop that run, or write to another file"
+                )
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            _log.warning("the file system of %r has no locks, so other runs are not kept out", str(self.path))
+
+    def start(self) -> FileIO:
+        """Applies `if_exists` at the first call, and returns the unbuffered file to write to."""
+        if not self.is_started:
+            try:
+                if self._file is None:
+                    descriptor = descriptor_of(self._target)
+                    # Opening /dev/stdout again would erase a redirected file, and fails on a socket.
+                    self._file = FileIO(self._target if descriptor is None else os.dup(descriptor), "w")
+                elif self._if_exists == "replace":
+                    self._file.truncate(0)
+                elif self._if_exists != "append":
+                    while (found := os.fstat(self._file.fileno())).st_size:
+                        with self._file:
+                            self._move_aside()
+                            self._lock(stat.S_IMODE(found.st_mode))  # private results stay private
+            except OSError as error:
+                raise cannot_write(self.path, error) from None
+            self.is_started = True
+        assert self._file is not None
+        return self._file
+
+    def _move_aside(self) -> None:
+        try:
+            kept = _reserve_numbered(self._target)
+            try:
+                self._target.replace(kept)
+            except OSError:
+                kept.unlink()
+                raise
+        except OSError as error:
+            raise SinkError(
+                f"cannot rename {str(self.path)!r} to keep what it holds: {error.strerror}; "
+                'write to another file, or allow its loss with if_exists="replace" (--overwrite)'
+            ) from None
+        _log.warning("%r already existed, and has been kept as %r", str(self.path), str(kept))
+
+    def close(self) -> None:
+        """Unlocks the file. One that was made only to be locked is removed."""
+        from filelock import unlock_descriptor
+
+        if (file := self._file) is None or file.closed:
+            return
+        try:
+            with file:
+                found = os.fstat(file.fileno())
+                if self.is_started:
+                    self.status = found
+                elif self._is_new and not found.st_size:
+                    with suppress(OSError):
+                        if os.path.samestat(found, self._target.stat()):
+                            self._target.unlink()
+                if not self.is_stream:
+                    with suppress(OSError):  # closing is not enough while a starting subprocess has a copy
+                        unlock_descriptor(file.fileno())
+        except OSError as error:
+            raise cannot_write(self.path, error) from None
+
+
+def _is_unchanged(before: os.stat_result, now: os.stat_result) -> bool:
+    return os.path.samestat(before, now) and before.st_size == now.st_size
+
+
+def _reserve_numbered(path: Path) -> Path:
+    """Makes the first free one of `name.1.ext`, `name.2.ext` and so on, since renaming would replace a file."""
+    numbers = itertools.count(1)
+    while True:
+        numbered = path.with_name(f"{path.stem}.{next(numbers)}{path.suffix}")
+        with suppress(FileExistsError):
+            numbered.touch(exist_ok=False)
+            return numbered
