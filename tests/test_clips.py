@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import struct
 import subprocess
 import sys
 
@@ -220,3 +221,67 @@ def test_a_closed_video_has_an_index_to_seek_by(tmp_path, out, name):
         assert container.streams.video[0].frames == (40 if name == "a.mp4" else 0)
         container.seek(int(2.5 * av.time_base))
         assert 15 <= number_of(next(container.decode(video=0)).to_ndarray(format="rgb24")) <= 25
+
+
+@pytest.mark.parametrize("options", [{}, {"bf": "3", "b_strategy": "0"}])
+def test_events_on_consecutive_frames_are_one_clip_however_short_their_spans(tmp_path, out, options):
+    video = n.video(make(tmp_path / "a.mp4", range(45), **options))
+    finish(Graph(n.write_clips(video, n.map(lambda _: True, video), out / "all.mp4", before=0, after=0)))
+    trigger = at(video, *range(12, 25), 40)
+    finish(Graph(n.write_clips(video, trigger, out / "{index}.mp4", before=0, after=0)))
+    assert clips(out) == {"all.mp4": span(0, 44), "12.mp4": span(10, 24), "40.mp4": [40]}
+
+
+def trimmed(path, *edits):
+    """A video of 60 frames whose edit list shows only these (first frame, count) spans."""
+    data = make(path, range(60), bf="3", b_strategy="0").read_bytes()
+    start = data.rindex(b"elst") - 4
+    delay = struct.unpack_from(">i", data, start + 20)[0]
+    ticks = struct.unpack_from(">I", data, data.rindex(b"mdhd") + 16)[0] // 10
+    entries = b"".join(
+        struct.pack(">III", 100 * count, delay + ticks * first, 1 << 16) for first, count in edits
+    )
+    data = bytearray(data[: start + 12] + struct.pack(">I", len(edits)) + entries + data[start + 28 :])
+    for box in (b"moov", b"trak", b"edts", b"elst"):
+        at = data.rindex(box) - 4
+        struct.pack_into(">I", data, at, struct.unpack_from(">I", data, at)[0] + len(entries) - 12)
+    path.write_bytes(data)
+    return path
+
+
+@pytest.mark.parametrize("target", ["mp4", "mkv", "ts"])
+@pytest.mark.parametrize("edits", [[(17, 43)], [(14, 29)], [(0, 45)], [(3, 12), (36, 24)]])
+def test_frames_that_an_edit_hides_stay_out_of_clips(tmp_path, out, target, edits):
+    shown = [number for first, count in edits for number in range(first, first + count)]
+    source = trimmed(tmp_path / "a.mp4", *edits)
+    assert numbers_in(source) == shown
+    video = n.video(source)
+    finish(Graph(n.write_clips(video, at(video, shown[0]), clip := out / f"a.{target}", after=99)))
+    numbers, times, _ = zip(*played(clip), strict=True)
+    assert list(numbers) == shown
+    assert np.diff(times) == pytest.approx(0.1, abs=1e-3)
+    if target == "mp4" and edits == [(17, 43)]:
+        assert (times[0], packets_in(clip)) == (0, packets_in(source))
+
+
+def test_a_clip_of_a_video_that_ffmpeg_trimmed(data, out):
+    video = n.video(data / "awkward" / "trimmed.mp4")
+    finish(Graph(n.write_clips(video, n.map(lambda _: True, video), out / "a.mp4")))
+    assert len(played(out / "a.mp4")) == 51
+
+
+@pytest.mark.parametrize("source", ["a.mp4", "a.ts", "a.mkv"])
+def test_h265_clips_have_the_tag_that_apples_players_need(tmp_path, out, source):
+    video = n.video(make(tmp_path / source, codec="libx265", **{"x265-params": "log-level=error"}))
+    finish(Graph(n.write_clips(video, at(video, 0), out / "a.mp4")))
+    with av.open(str(out / "a.mp4")) as clip:
+        assert clip.streams.video[0].codec_context.codec_tag == "hvc1"
+    assert numbers_in(out / "a.mp4") == span(0, 29)
+
+
+@pytest.mark.parametrize("target", ["mp4", "mkv"])
+def test_a_clip_keeps_its_pixels_aspect_ratio(data, out, target):
+    video = n.video(data / "awkward" / "anamorphic.mp4")
+    finish(Graph(n.write_clips(video, n.map(lambda _: True, video), out / f"a.{target}")))
+    with av.open(str(out / f"a.{target}")) as clip:
+        assert clip.streams.video[0].display_aspect_ratio == pytest.approx(16 / 9)

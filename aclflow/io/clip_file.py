@@ -1,19 +1,23 @@
-"""Writes packets into a file as they are."""
+"""Writes a clip by copying its packets into a file as they are."""
 
 from __future__ import annotations
 
 import heapq
+from collections.abc import Sequence
 from pathlib import Path
 
 import av
 
 from ..graph.errors import SinkError
 from .containers import LONGEST_GUESS, MILLISECOND, TICK, VideoFile, open_container
+from .encoded_clip import EncodedClip
 from .tape import Coded, Tape
 from .timing import longest_pause
 
 _LEAST_STEP = 2 * MILLISECOND  # AVI counts in 600ths of a second
 _IN_BAND_HEADERS = "h264", "hevc", "mpeg4"
+_ISO_FORMATS = "mp4", "mov"
+_EMPTY_HEVC_HEADER = 23  # This many bytes hold no parameter set.
 
 
 def _headers(tape: Tape, key_frame: Coded) -> bytes | None:
@@ -43,24 +47,55 @@ def check_fits(tape: Tape, path: Path, format: str) -> None:
         raise SinkError(f"a {path.suffix} file cannot hold {codec.canonical_name}; use .mkv") from None
 
 
-class ClipFile:
-    """It starts at time 0 with the key frame `first`."""
+def open_clip(
+    path: Path, format: str, tape: Tape, packets: Sequence[Coded], number: int, size: tuple[int, int]
+) -> CopiedClip | EncodedClip:
+    """Returns a file for a clip that begins with `packets`, the first of which is key frame `number` of the tape.
 
-    def __init__(self, path: Path, format: str, tape: Tape, first: Coded, size: tuple[int, int]) -> None:
+    Frames that an edit hides must stay hidden. An MP4's own edit list can hide those at its start. Any others
+    can be left out only by encoding the clip again.
+    """
+    if number <= tape.last_hidden_reference or (packets[0].hidden and format not in _ISO_FORMATS):
+        return EncodedClip(path, format, tape)
+    return CopiedClip(path, format, tape, packets, size)
+
+
+class CopiedClip:
+    """A clip that holds the source's own packets. Time 0 is that of the first of `packets` that is shown."""
+
+    def __init__(
+        self, path: Path, format: str, tape: Tape, packets: Sequence[Coded], size: tuple[int, int]
+    ) -> None:
+        first = packets[0]
         self._file = VideoFile(path, format)
         self._stream = self._file.container.add_stream_from_template(tape.template, opaque=True)
         codec = self._stream.codec_context
         codec.height, codec.width = size
         codec.extradata = _headers(tape, first) or codec.extradata
+        if tape.aspect:
+            codec.sample_aspect_ratio = tape.aspect
+        if (
+            codec.name == "hevc"
+            and format in _ISO_FORMATS
+            and len(codec.extradata or b"") > _EMPTY_HEVC_HEADER
+        ):
+            codec.codec_tag = "hvc1"  # Apple's players refuse FFmpeg's default, which is hev1.
         self._stream.time_base = TICK
-        self._start, self._step = first.time, max(_LEAST_STEP, round(tape.period / TICK))
+        shown = (each.time for each in packets if not each.hidden and each.time >= first.time)
+        self._key_time, self._start = first.time, min(shown, default=first.time)
+        self._step, lead = (
+            max(_LEAST_STEP, round(tape.period / TICK)),
+            round((first.time - self._start) / TICK),
+        )
         # Cameras and Matroska give no decoding times. They are the showing times, sorted and delayed.
-        self._times = [(number - tape.reorder_depth) * self._step for number in range(tape.reorder_depth)]
+        self._times = [lead + number * self._step for number in range(-tape.reorder_depth, 0)]
         self._decoded_at: int | None = None
         self._latest, self._longest_pause = first.time, longest_pause(format)
 
     def write(self, coded: Coded) -> None:
-        if coded.time < self._start:  # it refers to a picture from before the key frame
+        if coded.time < self._key_time:  # It refers to a picture from before the key frame.
+            return
+        if coded.hidden and coded.time >= self._start:  # It follows the trimmed end.
             return
         if coded.time > self._latest:
             self._start += max(0, coded.time - self._latest - self._longest_pause)

@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from ..graph.datum import Datum, Moment
 from ..graph.errors import SinkError
 from . import tape
-from .clip_file import ClipFile, check_fits
+from .clip_file import CopiedClip, check_fits, open_clip
+from .encoded_clip import EncodedClip
 from .naming import PathPattern
 from .tape import Coded, Place
 
@@ -40,15 +41,19 @@ class _Recorder:
         self._backlog: deque[Coded] = deque()
         self._keys: deque[float] = deque()
         self._bytes = self._unwritten = 0
-        self._file: ClipFile | None = None
+        self._file: CopiedClip | EncodedClip | None = None
         self._due: Moment | None = None  # an event that has no file yet, for want of a key frame
         self._until = -math.inf
+        self._last_was_event = False
 
     def advance(self, place: Place, event: Moment | None) -> None:
         self.seen_at = time.monotonic()
         self.read(self.place, place.number + 1)
         self.read(place, place.number + 1)  # where the tape was cut, the old place does not lead to the new
         self.place, now = place, place.time
+        if event is not None and self._last_was_event:  # One event goes on, however short its span is.
+            self._until = max(self._until, now)
+        self._last_was_event = event is not None
         # The file stays open for as long as the lead-in of another event would overlap it.
         if now - self._rule.before > self._until + _ROUNDING:
             self.close()
@@ -63,7 +68,8 @@ class _Recorder:
                 self._drop_oldest()
             rule, self._unwritten = self._rule, len(self._backlog)
             path, self._due = rule.path.create(self._due), None
-            self._file = ClipFile(path, rule.format, place.tape, self._backlog[0], place.size)
+            number = self.next - len(self._backlog)
+            self._file = open_clip(path, rule.format, place.tape, self._backlog, number, place.size)
         self._write()
 
     def read(self, place: Place, end: float) -> None:

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import av
 
+from .edits import last_hidden_reference
+
 MAX_BYTES = 128 << 20
 _PACKET_OVERHEAD = 256
 _SEGMENT_BYTES = 8 << 20
@@ -19,7 +21,10 @@ _START_SECONDS = 10
 
 
 class Coded(NamedTuple):
-    """A packet. `time` is in seconds from the start of the tape, and `stamp` is as the source gave it."""
+    """A packet. `time` is in seconds from the start of the tape, and `stamp` is as the source gave it.
+
+    A `hidden` packet is one that an edit of its file has trimmed away. It is decoded but never shown.
+    """
 
     data: bytes
     time: float
@@ -67,6 +72,11 @@ class Place(NamedTuple):
             segment = following
 
 
+def copy_of(stream: av.VideoStream) -> av.VideoStream:
+    """Returns a stream with the same description and a decoder of its own, which belongs to no file."""
+    return av.open(io.BytesIO(), "w", "null").add_stream_from_template(stream, opaque=True)
+
+
 class Tape:
     """The packets of one connection. `template` describes their stream, and outlives the connection.
 
@@ -74,8 +84,9 @@ class Tape:
     """
 
     def __init__(self, stream: av.VideoStream, period: float, *, drops: bool) -> None:
-        self.template = av.open(io.BytesIO(), "w", "null").add_stream_from_template(stream, opaque=True)
+        self.template = copy_of(stream)
         self.period, self.reorder_depth, self.ended = period, 0, False
+        self.aspect, self.last_hidden_reference = stream.sample_aspect_ratio, last_hidden_reference(stream)
         self._count = self._older_bytes = 0
         self._start: _Segment | None = _Segment(0) if drops else None
         self._forget_start_at = time.monotonic() + _START_SECONDS
