@@ -11,7 +11,7 @@ import typer
 import aclflow
 from aclflow import backend, cluster, nodes, pipelines
 from aclflow.cli import app
-from aclflow.graph.formats import FORMATS
+from aclflow.graph.formats import PUBLIC_FORMATS
 
 # A node is filed under the first heading that names the start of its module.
 FAMILIES = {
@@ -103,7 +103,7 @@ def node_sections():
     yield "## Pipelines\n\nThese are in `aclflow.pipelines`, and are what `aclflow run` knows by name."
     yield from (entry(name, getattr(pipelines, name)) for name in pipelines.__all__)
     shapes = {}
-    for name, format in FORMATS.items():
+    for name, format in PUBLIC_FORMATS.items():
         shapes.setdefault(format.shape(1080, 1920), []).append(f"`{name}`")
     yield "## Formats"
     yield table(

@@ -33,6 +33,11 @@ class Format:
         """Array elements for each pixel."""
         return sum(len(letters) / (across * down) for letters, across, down in self.planes)
 
+    @property
+    def letters(self) -> str:
+        """The letters of all the channels, in the order of memory."""
+        return "".join(letters for letters, _, _ in self.planes)
+
     def shape(self, height: int, width: int) -> tuple[int, ...]:
         """Planes are stacked as extra rows; the channels of a lone plane are the last axis."""
         if len(self.planes) == 1 and self.samples > 1:
@@ -45,7 +50,7 @@ class Format:
 
 
 # "c" is U in even columns and V in odd ones; "m" is whichever colour the mosaic has there.
-FORMATS = {
+PUBLIC_FORMATS = {
     "gray": Format("gray", (("y", 1, 1),)),
     "rgb": Format("rgb", (("rgb", 1, 1),)),
     "bgr": Format("rgb", (("bgr", 1, 1),)),
@@ -63,6 +68,10 @@ FORMATS = {
     "uyvy": Format("yuv", (("cy", 1, 1),), width_step=2),
     **{f"bayer_{cell}": Format("bayer", (("m", 1, 1),)) for cell in ("rggb", "bggr", "grbg", "gbrg")},
 }
+# Only decoders give these two, so users never see an array of either.
+FORMATS = PUBLIC_FORMATS | {
+    f"{name}a": Format("yuv", (*PUBLIC_FORMATS[name].planes, ("a", 1, 1))) for name in ("i420", "i444")
+}
 
 # The share of red and of blue in luma.
 MATRICES = {
@@ -78,8 +87,8 @@ _RANGES = "limited-range", "full-range"
 
 
 def check_format(name: object) -> str:
-    if not isinstance(name, str) or name not in FORMATS:
-        raise GraphError(f"unknown format {brief(name)}; use {one_of(FORMATS)}")
+    if not isinstance(name, str) or name not in PUBLIC_FORMATS:
+        raise GraphError(f"unknown format {brief(name)}; use {one_of(PUBLIC_FORMATS)}")
     return name
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -18,6 +18,8 @@ from .limits import MAX_BYTES, MAX_PIXELS, MAX_SIDE, check_pixels, check_size
 from .records import DType, packed_words, type_name
 
 MAX_CHANNELS = 4
+SQUARE = Fraction(1)
+_NEARLY_SQUARE = 0.01  # Whole sizes cannot hit every ratio: 854x480 stands for 16:9.
 _USUAL_FORMATS = {1: "gray", 3: "rgb", 4: "rgba"}
 
 
@@ -35,9 +37,11 @@ class Layout(NamedTuple):
 class Spec:
     """Shape, type and meaning of a dense array.
 
-    `bits` is set where fewer than the type's are used. `decoded` marks video as its decoder left it.
-    With `records`, the shape is `(capacity,)` and the number of items varies from frame to frame.
-    `aspect` is a pixel's width over its height.
+    `bits` is set where fewer than the type's are used. With `records`, the shape is `(capacity,)` and the
+    number of items varies from frame to frame. `aspect` is a pixel's width over its height.
+
+    `decoded` marks video as its decoder left it, which nodes convert when they read it. Only such an image has
+    a `transfer` other than "sdr" ("pq" or "hlg"), or `primaries` other than "bt709" ("bt2020" or "p3").
     """
 
     shape: tuple[int, ...]
@@ -48,7 +52,9 @@ class Spec:
     full_range: bool = False
     decoded: bool = False
     records: bool = False
-    aspect: Fraction = Fraction(1)
+    aspect: Fraction = field(default=SQUARE, hash=False)  # A fraction is slow to hash.
+    transfer: str = "sdr"
+    primaries: str = "bt709"
 
     def __post_init__(self) -> None:
         if self.format is not None and math.prod(self.shape) > MAX_PIXELS:
@@ -102,6 +108,11 @@ class Spec:
         return (0, (1 << self.bits) - 1) if self.bits else type_bounds(self.dtype)
 
     @property
+    def needs_tone_mapping(self) -> bool:
+        """Whether it is HDR or has a wide gamut."""
+        return self.transfer != "sdr" or self.primaries != "bt709"
+
+    @property
     def coding(self) -> Coding:
         """What `describe` must be told of an array to give this description."""
         if self.family != "yuv":
@@ -135,6 +146,16 @@ class Spec:
         if self.is_image:
             return replace(self, shape=(height, width, *self.shape[2:]))
         return replace(self, shape=(*self.shape[:-2], height, width))
+
+    def scaled_aspect(self, height: int, width: int) -> Fraction:
+        """The aspect ratio of the pixels after the whole picture is scaled to a new size.
+
+        Square pixels stay square. Others change so that the picture is still shown in its proportions.
+        """
+        if self.aspect == 1:
+            return SQUARE
+        aspect = self.aspect * Fraction(self.width * height, width * self.height)
+        return SQUARE if abs(aspect - 1) < _NEARLY_SQUARE else aspect.limit_denominator(1000) or self.aspect
 
     def typed(self, dtype: npt.DTypeLike) -> Spec:
         """The same shape and format, of another type."""

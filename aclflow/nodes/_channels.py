@@ -13,7 +13,7 @@ from ..graph.tensor import Channel, Plane, Tensor, computed, computed_plane
 from ._parts import checks as check
 from ._parts.build import array_of, compute, like, node
 from ._parts.coding import check_coding
-from ._parts.colour import sample_at, to_format
+from ._parts.colour import is_colour_video, sample_at, to_format
 from ._parts.depth import lowered, raised, spare_bits
 from ._parts.operands import ANY, gray, raw_image
 
@@ -40,8 +40,10 @@ def _alone(channel: Channel, like: Spec) -> Tensor:
 def _extracted(image: Tensor, channel: str | int) -> Tensor:
     spec = image.spec
     seen_as_rgb = channel in tuple("rgb") or (spec.decoded and isinstance(channel, int))
-    if spec.family == "bayer" or (spec.family == "yuv" and seen_as_rgb):
+    if spec.family == "bayer" or (seen_as_rgb and (spec.family == "yuv" or is_colour_video(spec))):
         image = to_format(image, "rgb")
+    elif channel == "a" and is_colour_video(spec):
+        image = to_format(image, "rgba")
     image = lowered(image)
     spec, letters = image.spec, _letters(image.spec.format)
     valid = [*letters, *range(len(letters) or spec.channels)]
@@ -50,7 +52,7 @@ def _extracted(image: Tensor, channel: str | int) -> Tensor:
     number = letters.index(channel) if isinstance(channel, str) else channel
     if spec.family != "yuv":
         return _alone(image.channels[number], spec)
-    letter, stored = letters[number], "".join(each for each, _, _ in FORMATS[str(spec.format)].planes)
+    letter, stored = letters[number], FORMATS[str(spec.format)].letters
     if letter in stored:
         return _alone(image.channels[stored.index(letter)], spec)
     size = _size(spec, letter)
@@ -64,8 +66,9 @@ def extract_channel(s: Stream, channel: str | int, *, device: str | None = None)
     """One channel as a gray image: by its letter in the format ("r", "a", "u", "h", ...) or by its index.
 
     "y", "u" and "v" give the samples of YUV as they are stored, so subsampled chroma keeps its smaller size,
-    and a plane is read in place by whatever follows. "r", "g" and "b" also work on YUV and Bayer images,
-    which are converted first. Indices count Y, U, V for YUV, but R, G, B for video and Bayer.
+    video keeps its depth and is not tone-mapped, and a plane is read in place by whatever follows. "r", "g" and
+    "b" also work on YUV and Bayer images, which are converted first. Indices count Y, U, V for YUV, but R, G, B
+    for video and Bayer.
 
     Accuracy: exact, and equals `cv2.extractChannel`.
     """

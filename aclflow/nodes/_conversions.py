@@ -46,6 +46,9 @@ def convert(
     (`bt601`, `bt709`, `bt2020`, `smpte240m` or `fcc`) and `full_range` are for a YUV `format`. What is
     not asked for stays as it is, and YUV made from anything else is limited-range BT.601.
 
+    Colour video gives 8 bits unless `bits` asks for more, so `bits=16` gives all of a 10-bit file. `rgba`
+    gives a video's alpha. HDR and wide-gamut video is tone-mapped to BT.709, at any depth.
+
     Accuracy: equals `cv2.cvtColor` for integers, except that it is within 1 from HSV (where OpenCV's
     vector code truncates), stretches gray from limited-range YUV to full range, and
     interpolates mosaics under 3 pixels a side; other matrices, ranges and depths are within 1 of their

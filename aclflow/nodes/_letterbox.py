@@ -94,8 +94,9 @@ def letterbox(
     """`tensor, geometry`: the image as a network's float32 `(1, C, height, width)` input, and where it lies in it.
 
     `fit="pad"` keeps the image's proportions and centres it between bars of `value`, `"crop"` keeps them and cuts
-    off what does not fit, and `"stretch"` fills the input. The channels are those of `format` (`rgb`, `bgr` or
-    `gray`), each as `(pixel - mean) / std`. Video of more than 8 bits is brought to 8. From YUV it is all one launch.
+    off what does not fit, and `"stretch"` fills the input. The proportions are those in which it is shown, if its
+    pixels are not square. The channels are those of `format` (`rgb`, `bgr` or `gray`), each as
+    `(pixel - mean) / std`. Video of more than 8 bits is brought to 8. From YUV it is all one launch.
 
     `geometry` is what `detections` needs: float32 `scale_x, scale_y, left, top`, then the width and height of the
     image, then those of the input. A place `x` in the image is at `x * scale_x + left` in the input.

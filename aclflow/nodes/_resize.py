@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -107,7 +108,9 @@ def resized(source: Tensor, height: int, width: int, method: str = "bilinear") -
     """`source` at another size, as `cv2.resize` makes it."""
     if (height, width) == (source.spec.height, source.spec.width):
         return source
-    return _METHODS[method][0](source, height, width)
+    result = _METHODS[method][0](source, height, width)
+    result.spec = replace(result.spec, aspect=source.spec.scaled_aspect(height, width))
+    return result
 
 
 @node
@@ -117,7 +120,8 @@ def resize(
     """The image, or each plane of an NCHW tensor, at another size.
 
     `method` is `bilinear`, `nearest` or `area`. `area` averages all that a pixel covers, so it shrinks
-    without aliasing; as in OpenCV, it reads only two pixels a side if either side grows.
+    without aliasing; as in OpenCV, it reads only two pixels a side if either side grows. Where a video's pixels
+    are not square, the result is still shown in the video's proportions.
 
     Accuracy: equals `cv2.resize` for `nearest`, for `bilinear` on uint8, and for `area` on uint8 that is
     enlarged or shrunk by whole factors up to 8; otherwise within 1 for integers and 0.01% of the range for float32.

@@ -34,8 +34,12 @@ def _source(source: Source, known: Known | None = None) -> Stream:
 
 
 def _as_rgb(s: Stream) -> Stream:
+    """Video as users see it: 8-bit RGB, unless it is gray and has more than 8 bits."""
+
     def define(picture: Tensor) -> Tensor:
-        return to_format(picture, "rgb")
+        spec = picture.spec
+        measured = spec.family == "gray" and spec.dtype != np.uint8
+        return to_format(picture, "gray" if measured else "rgb")
 
     return compute(define, s, gives=like(s), device=None, name="convert")
 

@@ -10,17 +10,22 @@ import numpy as np
 
 from ..graph.records import Array
 from ..graph.spec import Spec, image_spec
+from ..graph.tone_mapping import standard_array
 from ..io.pictures import FULL_RANGE, MATRIX_CODES, to_frame
 
 _QUANTIZER = "4"
-_AS_THEY_ARE = {"gray", "rgb", "rgba", "nv12", "nv21", "i420", "i422", "i444"}
+_AS_THEY_ARE = {"gray", "rgb", "rgba", "nv12", "nv21", "i420", "i422", "i444", "i420a", "i444a"}
 _LONGEST_SIDE = 2160
 
 
 def _bytes_of(array: Array, spec: Spec) -> Array:
-    """Unsigned samples keep their scale. Others have none, so are stretched from their least to their most."""
+    """Unsigned samples keep their scale. Measurements have none, so are stretched from their least to their most."""
     if array.dtype == np.uint8:
         return array
+    if (
+        spec.decoded and spec.family == "gray"
+    ):  # A thermal camera's scene spans a few hundred of 65,536 levels.
+        array = array.astype(np.float32) - np.nanmin(array)
     if array.dtype.kind == "u":
         bits = 16 if spec.format == "p010" else spec.bit_depth
         return np.asarray(np.minimum(array >> (bits - 8), 255), np.uint8)
@@ -53,13 +58,22 @@ def _frame(array: Array, spec: Spec) -> av.VideoFrame:
     )
 
 
+def _tone_mapped(array: Array, spec: Spec, width: int, height: int) -> av.VideoFrame:
+    """HDR or wide-gamut video as an ordinary RGB frame. It is shrunk first, so that little is converted."""
+    source = to_frame(array, spec)
+    levels = source.color_range if spec.family == "yuv" else FULL_RANGE
+    deep = source.reformat(width, height, "rgb48le", src_color_range=levels, interpolation="AREA", threads=1)
+    return _frame(standard_array(deep.to_ndarray(), spec), image_spec(height, width, "rgb"))
+
+
 def encode(array: Array, spec: Spec, width: int) -> bytes:
-    """It is shrunk to `width`, and never enlarged."""
-    scale = min(1.0, width / spec.width, _LONGEST_SIDE / spec.height)
-    source = _frame(array, spec)
+    """Returns a JPEG of the image in the proportions in which it is shown, at most `width` pixels wide."""
+    shown_width = spec.width * float(spec.aspect)
+    scale = min(1.0, width / shown_width, _LONGEST_SIDE / spec.height)
+    size = max(1, round(shown_width * scale)), max(1, round(spec.height * scale))
+    source = _tone_mapped(array, spec, *size) if spec.needs_tone_mapping else _frame(array, spec)
     frame = source.reformat(
-        max(1, round(spec.width * scale)),
-        max(1, round(spec.height * scale)),
+        *size,
         "yuv420p",
         src_color_range=source.color_range,
         dst_color_range=FULL_RANGE,

@@ -102,7 +102,8 @@ def compute_many(
 ) -> tuple[Stream, ...]:
     """A device node with several outputs. Where its inputs are fully known, it is checked at once."""
     typed = [Operand(each, _unchanged) if isinstance(each, Stream) else each for each in operands]
-    operation = Compute(define, tuple(each.prepare for each in typed if isinstance(each, Operand)))
+    preparations = tuple(each.prepare for each in typed if isinstance(each, Operand))
+    operation = Compute(functools.partial(_keeping_aspect, define), preparations)
     plain = [each.stream._unpadded() if isinstance(each, Operand) else each for each in typed]
     made = add_node(operation, plain, device=device, name=name)
     if all(each._known.spec is not None for each in made.streams):
@@ -117,6 +118,19 @@ def compute(
 ) -> Stream:
     """A device node. `define` gets `operands`, with a tensor in place of each stream."""
     return compute_many(define, *operands, gives=[gives], device=device, name=name)[0]
+
+
+def _keeping_aspect(define: Definition, *operands: object) -> list[Tensor]:
+    """Calls `define`, and gives the pixel aspect ratio of an input to each resulting image of that input's size."""
+    made = define(*operands)
+    results = [made] if isinstance(made, Tensor) else list(made)
+    shaped = (each.spec for each in operands if isinstance(each, Tensor) and each.spec.aspect != 1)
+    aspects = {(spec.height, spec.width): spec.aspect for spec in shaped}
+    for number, result in enumerate(results):
+        spec = result.spec
+        if spec.format and spec.aspect == 1 and (aspect := aspects.get((spec.height, spec.width))):
+            results[number] = Tensor(replace(spec, aspect=aspect), result.planes, result.storage)
+    return results
 
 
 def _unchanged(tensor: Tensor) -> Tensor:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from ...graph.errors import GraphError, one_of
-from ...graph.formats import FORMATS, MATRICES, MAX_BITS, MIN_BITS, Coding, check_format
+from ...graph.formats import MATRICES, MAX_BITS, MIN_BITS, PUBLIC_FORMATS, Coding, check_format
 from . import checks as check
 
 
 def check_coding(
     format: str | None, bits: int | None = None, matrix: str | None = None, full_range: bool | None = None
 ) -> Coding:
-    layout = None if format is None else FORMATS[check_format(format)]
+    layout = None if format is None else PUBLIC_FORMATS[check_format(format)]
     if bits is not None:
         bits = check.fixed("bits", bits, MIN_BITS, MAX_BITS)
         if layout and layout.high_bits not in (None, bits):
@@ -18,6 +18,6 @@ def check_coding(
     if matrix is not None:
         check.choice("matrix", matrix, MATRICES)
     if (matrix, full_range) != (None, None) and not (layout and layout.family == "yuv"):
-        formats = one_of(name for name, each in FORMATS.items() if each.family == "yuv")
+        formats = one_of(name for name, each in PUBLIC_FORMATS.items() if each.family == "yuv")
         raise GraphError(f"matrix and full_range describe YUV, not format={format!r}; use {formats}")
     return Coding(format, bits, matrix, full_range)

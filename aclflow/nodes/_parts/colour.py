@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ...graph.arithmetic import round_shift, total
+from ...graph.arithmetic import maximum, minimum, round_shift, sqrt, total
 from ...graph.errors import GraphError, one_of
-from ...graph.expr import Expr, Operand, X, Y, where, wrap
+from ...graph.expr import INT, Expr, Operand, X, Y, convert, where, wrap
 from ...graph.formats import FORMATS, Coding
 from ...graph.records import DType
+from ...graph.settings import table
 from ...graph.spec import Spec, image_spec
 from ...graph.tensor import Channel, Tensor, computed
+from ...graph.tone_mapping import Arithmetic, curves, standard_colours
 from . import yuv as _yuv
 from .bayer import demosaiced, mosaicked
 from .depth import lowered, raised, rescaled, spare_bits, stretched
@@ -57,7 +59,7 @@ def _value(spec: Spec, letter: str, target: Spec, pixels: Sequence[Reader]) -> O
     read = pixels[0]
     if letter == "a":
         opaque = 1.0 if target.dtype.kind == "f" else target.limits[1]
-        return read("a") if "a" in FORMATS[str(spec.format)].planes[0][0] else opaque
+        return read("a") if "a" in FORMATS[str(spec.format)].letters else opaque
     if target.family == "rgb":
         return _rgb(spec, read)["rgb".index(letter)]
     if target.family == "gray":
@@ -101,7 +103,25 @@ def _rearranged(image: Tensor, target: Spec, average_chroma: bool) -> Tensor:
 
 def _as(spec: Spec, format: str) -> Spec:
     """An image of the same size and depth in another format."""
-    return replace(image_spec(spec.height, spec.width, format, spec.dtype), bits=spec.bits)
+    plain = image_spec(spec.height, spec.width, format, spec.dtype)
+    return replace(plain, bits=spec.bits, aspect=spec.aspect)
+
+
+def _tone_mapped(image: Tensor, bits: int) -> Tensor:
+    """HDR or wide-gamut video as BT.709 RGB of 8 or 16 bits, with its alpha if it has one."""
+    if (key := ("tone mapped", bits)) not in image.derived:
+        spec = image.spec
+        format = "rgba" if "a" in FORMATS[str(spec.format)].letters else "rgb"
+        coded = Tensor(replace(spec, transfer="sdr", primaries="bt709"), image.planes, image.storage)
+        deep = recoded(coded, _as(spec, format).at_depth(16))
+        samples = [channel.here for channel in deep.channels]
+        [entries] = table(curves, spec.transfer, bits).channels
+        last = curves(spec.transfer, bits).shape[1] - 1
+        arithmetic = Arithmetic(minimum, maximum, sqrt, lambda x: convert(x, INT, (0, last)), entries.at)
+        target = deep.spec.at_depth(bits)
+        alpha = [stretched(each, deep.spec.limits, target.limits[1]) for each in samples[3:]]
+        image.derived[key] = computed(target, standard_colours(samples[:3], spec, bits, arithmetic) + alpha)
+    return image.derived[key]
 
 
 def _check_types(spec: Spec, target: Spec) -> None:
@@ -117,13 +137,17 @@ def _check_types(spec: Spec, target: Spec) -> None:
 
 
 def recoded(image: Tensor, target: Spec, *, average_chroma: bool = False) -> Tensor:
-    """`image` in the format, depth, matrix and range of `target`."""
+    """`image` in the format, depth, matrix and range of `target`. HDR and wide gamuts become BT.709."""
     spec = image.spec
     if spec.format is None:
         raise GraphError(f"{spec} has no pixel format; give one with format= where it enters the graph")
+    if spec.needs_tone_mapping:
+        mapped = _tone_mapped(image, 8 if target.bit_depth == 8 else 16)
+        return recoded(mapped, target, average_chroma=average_chroma)
     if (spec.coding, spec.dtype) == (target.coding, target.dtype):
         return Tensor(replace(spec, decoded=False), image.planes, image.storage)
     _check_types(spec, target)
+    target = replace(target, aspect=spec.aspect)
 
     def step(source: Tensor, goal: Spec = target) -> Tensor:
         return recoded(source, goal, average_chroma=average_chroma)
@@ -147,14 +171,22 @@ def recoded(image: Tensor, target: Spec, *, average_chroma: bool = False) -> Ten
     return _rearranged(image, target, average_chroma)
 
 
+def is_colour_video(spec: Spec) -> bool:
+    """Whether it is decoded video that users see as 8-bit RGB. Gray video of more bits keeps its samples."""
+    return spec.decoded and spec.family != "gray"
+
+
 def to_coding(image: Tensor, coding: Coding) -> Tensor:
-    """What `coding` leaves open stays as it is. YUV made from anything else is limited-range BT.601."""
+    """`image` as `coding` describes it. What that leaves open stays as users see it.
+
+    They see decoded colour video as 8-bit RGB. YUV that is made from anything else is limited-range BT.601.
+    """
     if coding not in image.derived:
         spec = image.spec
-        own = "rgb" if spec.decoded else "nv12" if spare_bits(spec) else spec.format or "gray"
+        own = "rgb" if is_colour_video(spec) else "nv12" if spare_bits(spec) else spec.format or "gray"
         format = coding.format or own
         target = _as(spec, format)
-        if bits := coding.bits or FORMATS[format].high_bits:
+        if bits := coding.bits or FORMATS[format].high_bits or (8 if is_colour_video(spec) else None):
             target = target.at_depth(bits)
         if spec.family == target.family == "yuv":
             target = replace(target, matrix=spec.matrix, full_range=spec.full_range)
@@ -168,15 +200,23 @@ def to_format(image: Tensor, format: str) -> Tensor:
     return to_coding(image, Coding(format))
 
 
+def as_seen(image: Tensor) -> Tensor:
+    """`image` with one colour at each position: YUV, Bayer and decoded colour video become RGB."""
+    if image.spec.family in ("yuv", "bayer") or is_colour_video(image.spec):
+        return to_format(image, "rgb")
+    return to_coding(image, Coding()) if image.spec.decoded else image
+
+
 def network_colours(image: Tensor, format: str) -> Tensor:
     """`image` in `format`, with deep video brought to the 8 bits that networks are trained on."""
-    deep = image.spec.bit_depth > 8 and (image.spec.decoded or image.spec.family == "yuv")
+    deep = image.spec.dtype == "uint16" and (image.spec.decoded or image.spec.family == "yuv")
     return to_coding(image, Coding(format, 8 if deep else None))
 
 
 def colour_reader(image: Tensor, format: str) -> tuple[Callable[[Expr, Expr], list[Expr]], DType]:
     """A function that gives `network_colours` at (y, x) and converts no other pixel, and the colours' type."""
-    if image.spec.family not in ("gray", "rgb", "yuv") or image.spec.dtype != "uint8":
+    plain = image.spec.dtype == "uint8" and not image.spec.needs_tone_mapping
+    if image.spec.family not in ("gray", "rgb", "yuv") or not plain:
         image = network_colours(image, format)
         return lambda y, x: [channel.at(y, x) for channel in image.channels], image.spec.dtype
     target, [(letters, _, _)] = _as(image.spec, format), FORMATS[format].planes

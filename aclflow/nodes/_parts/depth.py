@@ -24,10 +24,12 @@ def stretched(value: Expr, span: Bounds, peak: int) -> Expr:
 
 def _rescaled(value: Expr, letter: str, spec: Spec, target: Spec) -> Expr:
     own, peak = spec.limits[1], target.limits[1]
-    if spec.family == "yuv" and not spec.full_range:  # its levels are defined to double with each bit
+    if (
+        spec.family == "yuv" and not spec.full_range and letter != "a"
+    ):  # its levels are defined to double with each bit
         more = target.bit_depth - spec.bit_depth
         return minimum(value << more if more > 0 else round_shift(value, -more), peak)
-    if spec.family != "yuv" or letter == "y":
+    if spec.family != "yuv" or letter in "ya":
         return stretched(value, spec.limits, peak)
     size = stretched(abs(value - neutral(spec)), (0, own), peak)
     return clamp(neutral(target) + where(value < neutral(spec), -size, size), 0, peak)
@@ -37,8 +39,7 @@ def rescaled(image: Tensor, bits: int) -> Tensor:
     """The same picture in samples of another depth: black, white and gray stay what they are."""
     spec, target = image.spec, replace(image.spec.at_depth(bits), decoded=False)
     assert spec.format is not None
-    letters = "".join(letters for letters, _, _ in FORMATS[spec.format].planes)
-    pairs = zip(image.channels, letters, strict=True)
+    pairs = zip(image.channels, FORMATS[spec.format].letters, strict=True)
     return computed(target, [_rescaled(channel.here, letter, spec, target) for channel, letter in pairs])
 
 

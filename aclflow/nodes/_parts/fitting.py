@@ -28,7 +28,7 @@ class Fitting:
 
     def spans(self, source: Spec) -> list[tuple[int, int]]:
         """Where the resized picture starts, and its size: across, then down."""
-        sides = (self.width, source.width), (self.height, source.height)
+        sides = (self.width, source.width * float(source.aspect)), (self.height, source.height)
         scale = (min if self.fit == "pad" else max)(room / size for room, size in sides)
         sizes = [room if self.fit == "stretch" else max(1, round(size * scale)) for room, size in sides]
         return [(int((room - size) / 2), size) for (room, _), size in zip(sides, sizes, strict=True)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -56,7 +57,7 @@ def transposed(source: Tensor, rows: bool = False, columns: bool = False) -> Ten
     def copy(source: Array, result: Array) -> None:
         result[:] = source[:, :: -1 if rows else 1, :: -1 if columns else 1].swapaxes(1, 2)
 
-    spec = source.spec.resized(source.spec.width, source.spec.height)
+    spec = replace(source.spec.resized(source.spec.width, source.spec.height), aspect=1 / source.spec.aspect)
     lane = np.dtype({1: np.uint8, 2: np.uint16}.get(_in_bytes(spec).shape[-1], np.uint32))
     blocks: dict[str, float | DType] = {"TRANSPOSE": 1, "LANE": lane, "BLOCK": _VECTOR_BYTES // lane.itemsize}
     order = {"reverse_rows": int(rows), "reverse_columns": int(columns)}

@@ -10,15 +10,14 @@ import numpy as np
 from ...graph.arithmetic import working_type
 from ...graph.bounds import type_bounds
 from ...graph.errors import GraphError, brief, one_of
-from ...graph.expr import FLOAT, INT, Expr
-from ...graph.params import Param
+from ...graph.expr import FLOAT, Expr
 from ...graph.records import DType, type_name
 from ...graph.settings import current, derived
 from ...graph.stream import Known
 from ...graph.tensor import Tensor
 from . import checks as check
 from .build import Operand, known_from
-from .colour import to_format
+from .colour import as_seen, is_colour_video, to_format
 
 
 def types(*names: str) -> tuple[DType, ...]:
@@ -52,15 +51,12 @@ def _operand(
             raise GraphError(f"it takes {one_of(map(type_name, dtypes))}, not {type_name(known.dtype)}{hint}")
 
     def prepare(tensor: Tensor) -> Tensor:
-        verify(known_from(tensor.spec))
+        spec = tensor.spec
+        verify(known_from(spec.at_depth(8) if is_colour_video(spec) else spec))
         return adapt(tensor)
 
     verify(check.stream(value)._known)
     return Operand(check.stream(value), prepare)
-
-
-def _colours(tensor: Tensor) -> Tensor:
-    return to_format(tensor, "rgb") if tensor.spec.family in _ENCODED else tensor
 
 
 def _spatial(tensor: Tensor, *, tensors: bool) -> Tensor:
@@ -82,17 +78,17 @@ def _single(tensor: Tensor) -> Tensor:
 
 def values(s: object, dtypes: Collection[DType] = NUMBERS) -> Operand:
     """An array of any shape, or one number. YUV and Bayer become RGB."""
-    return _operand(s, "an array or a number", ("array", "number"), dtypes, _colours)
+    return _operand(s, "an array or a number", ("array", "number"), dtypes, as_seen)
 
 
 def planes(s: object, dtypes: Collection[DType] = PIXELS) -> Operand:
     """An image, or a tensor whose last two axes are treated as one. YUV and Bayer become RGB."""
-    return _operand(s, "an image", ("array",), dtypes, lambda t: _spatial(_colours(t), tensors=True))
+    return _operand(s, "an image", ("array",), dtypes, lambda t: _spatial(as_seen(t), tensors=True))
 
 
 def image(s: object, dtypes: Collection[DType] = PIXELS) -> Operand:
     """An image. YUV and Bayer become RGB."""
-    return _operand(s, "an image", ("array",), dtypes, lambda t: _spatial(_colours(t), tensors=False))
+    return _operand(s, "an image", ("array",), dtypes, lambda t: _spatial(as_seen(t), tensors=False))
 
 
 def raw_image(s: object, dtypes: Collection[DType] = PIXELS) -> Operand:
@@ -125,9 +121,7 @@ def each_channel(name: str, setting: object, count: int, dtype: DType = FLOAT) -
     """A setting of one number, or of one for each channel, as `count` expressions that suit `dtype`."""
     given = check_count(name, setting, count)
     wide = working_type(dtype)
-    if isinstance(setting, Param) and wide.itemsize > 4:
-        wide = FLOAT if wide.kind == "f" else INT  # what changes with each frame travels in 32 bits
-    low, high = type_bounds(dtype if dtype.itemsize <= wide.itemsize else wide)
+    low, high = type_bounds(dtype)
 
     def element(number: int, value: object) -> float:
         picked: float = np.asarray(value).item(number % given)
