@@ -1,5 +1,6 @@
 """Answer each client with the boxes round what is bright in its frames: python feed_server.py PORT
 
+A frame that cannot be processed is answered with an error.
 With no port, it takes a free one, serves plain_client.py and stops.
 """
 

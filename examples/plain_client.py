@@ -24,7 +24,11 @@ def talk(host, port):
             message = {"image": image, "meta": {"formats": {"image": "bgr"}}}
             connection.sendall(msgpack.packb(message, default=msgpack_numpy.encode))
             answer = next(answers)
-            print(f"frame {answer['meta']['index']}: bright from x = {answer['boxes']['x']}")
+            meta = answer["meta"]
+            if "error" in meta:  # the frame could not be processed, and the connection goes on
+                print(f"frame {meta['index']} failed: {meta['error']}")
+            else:
+                print(f"frame {meta['index']}: bright from x = {answer['boxes']['x']}")
 
 
 if len(sys.argv) > 1:

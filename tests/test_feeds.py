@@ -154,30 +154,26 @@ def test_a_client_of_a_merge_is_answered_even_when_its_results_are_skipped(path)
         (pack({"image": IMAGE})[:-1], "cut short"),
         (pack({"image": np.array([1], object)}), "object dtype"),
         (pack({"image": {b"nd": True, b"type": "|u1", b"shape": [9, 9], b"data": b"1"}}), "disagree"),
-        (pack({"picture": IMAGE}), "no 'image'"),
-        (pack({"image": "text"}), "needs an array"),
-        (pack({"image": np.zeros((2, 2, 2, 9))}), "convert"),
+        (pack({"image": IMAGE, "meta": {"version": 2}}), "version 2"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
 def test_a_bad_message_closes_that_connection_alone(message, reason, server, caplog):
     with serving(inverter(server)), Client(server) as good, Client(server) as bad:
         answers_well(good)
-        bad.socket.sendall(message)
+        bad.socket.sendall(pack({"image": IMAGE[..., 0]}) + message)
         if reason == "cut short":
             bad.socket.shutdown(socket.SHUT_WR)
+        same(next(bad.messages)["out"], 255 - IMAGE[..., 0])  # the frame before it is still answered
         assert bad.is_closed()
         until(lambda: reason in caplog.text)
         answers_well(good)
 
 
-def test_a_client_can_send_pictures_as_bytes(server, caplog):
+def test_a_client_can_send_pictures_as_bytes(server):
     sink = n.send(server, {"out": n.decode(n.receive(server, listen=True)["png"])}, listen=True)
-    with serving(Graph(sink)), Client(server) as good, Client(server) as bad:
-        bad.send(png=b"no picture")
-        assert bad.is_closed()
-        same(good.ask(png=cv2.imencode(".png", LARGE)[1].tobytes())["out"], LARGE)
-    assert "it takes a JPEG or a PNG" in caplog.text
+    with serving(Graph(sink)), Client(server) as client:
+        same(client.ask(png=cv2.imencode(".png", LARGE)[1].tobytes())["out"], LARGE)
 
 
 def test_a_4k_float_frame_is_within_the_limit(server):

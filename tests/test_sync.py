@@ -13,6 +13,11 @@ from aclflow import nodes as n
 from aclflow.graph.datum import Capture, Datum
 from aclflow.graph.operations import Source
 from aclflow.nodes._parts.build import add_node, named_output
+from aclflow.runtime.admission.account import Member, Status
+from aclflow.runtime.admission.lobby import Lobby
+from aclflow.runtime.admission.mailbox import Arrival, Mailbox
+from aclflow.runtime.parameters import Parameters
+from aclflow.runtime.waking import Bell
 
 
 def timed(times, **options):
@@ -135,3 +140,64 @@ def test_rigs_of_synchronized_cameras_merge():
         seen = by_source(run, lambda f: f["total"] is not None and f["total"][0, 0])
     assert (seen["a"], seen["b"][-3:]) == ([11, 13, False], [21, 23, False])
     assert sorted(run.stats().sources) == ["a", "a/frames", "b", "b/frames"]
+
+
+def found(lead, follow, tolerance=None, **options):
+    return [each for _, each in matches(timed(lead), timed(follow), tolerance=tolerance, **options)]
+
+
+TIMES = 100 + np.arange(30) / 10
+
+
+@pytest.mark.parametrize("jitter", [0, 0.15])
+@pytest.mark.parametrize("rates", [(10, 10), (0.1, 0.1), (1000, 1000), (30, 10), (10, 30)])
+def test_by_default_cameras_half_a_period_apart_match_every_frame(rates, jitter):
+    random = np.random.default_rng(0)
+    counts = [20 * round(rate / min(rates)) for rate in rates]
+    lead, follow = (
+        (np.arange(c) + random.uniform(-jitter, jitter, c)) / r for c, r in zip(counts, rates, strict=True)
+    )
+    follow += 0.5 / rates[1]
+    expected = [abs(follow - time).round(9).argmin() for time in lead]
+    assert found(lead, follow, depth=1) == expected
+
+
+def test_a_lost_frame_is_skipped_and_an_explicit_tolerance_is_kept():
+    kept = [k for k in range(30) if k not in (7, 20, 21, 29)]
+    assert found(TIMES, TIMES[kept]) == [kept.index(k) if k in kept else None for k in range(30)]
+    assert found(TIMES, TIMES + 0.05, tolerance=0.02) == [None] * 30
+
+
+@pytest.mark.parametrize("place", [0, 1, 12])
+@pytest.mark.parametrize("shift", [1e9, 1e4, -1e4, 1.55])
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_stray_time_in_a_file_costs_its_own_frame_alone(side, shift, place):
+    sides = [TIMES.copy(), TIMES + 0.001]
+    sides[side][place] += shift
+    assert found(*sides, depth=1) == [None if k == place else k for k in range(30)]
+
+
+@pytest.mark.parametrize("shift", [-101, -1, 1.7e9])
+@pytest.mark.parametrize("starts", [(10, 30), (30, 10), (10, 10), (10, 20), (20, 10)])
+def test_files_go_on_matching_when_their_clocks_reset(starts, shift):
+    lead, follow = (TIMES + shift * (np.arange(30) >= start) for start in starts)
+    assert found(lead, follow + 0.03, depth=1) == list(range(30))
+
+
+def test_frames_a_little_out_of_order_hold_nothing_up():
+    follow = TIMES[[0, 1, 2, 3, 4, 5, 9, 6, 7, 8, *range(10, 30)]]
+    assert found(TIMES + 0.01, follow, depth=1)[10:] == list(range(10, 30))
+
+
+def test_a_live_leader_loses_no_frames_that_are_released_together():
+    lobby = Lobby(4, Parameters([]), Bell(), 1)
+    mailbox = Mailbox(live=True, max_age=None)
+    account = lobby.open("leader", Member(None, []), Status(), mailbox)
+
+    def release(number, at):
+        arrived = number / 10
+        lobby.put(Arrival(Capture({}), account, number, 0, arrived, 0, held=at - arrived))
+        return [each.number for each in mailbox.waiting]
+
+    assert [release(number, 1.0) for number in range(3)][-1] == [0, 1, 2]
+    assert (release(20, 2.0), release(21, 2.1), account.dropped) == ([20], [21], 4)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from .errors import GraphError, brief
+from .errors import Error, GraphError, brief
 from .spec import Spec
 
 
@@ -42,6 +42,8 @@ class Capture:
 
     `envelope` travels to the sinks untouched. `source` and `index` replace the frame's own, where one
     source carries several cameras; state, discontinuities and statistics then follow that name.
+    A frame with no `time` is dated by its arrival if its source is live or it is `timed_on_arrival`.
+    A client's frame has an `error` if its message was sound but lacked what the graph reads.
     """
 
     values: dict[str, Datum]
@@ -52,6 +54,8 @@ class Capture:
     envelope: Any = None
     source: str | None = None
     index: int | None = None
+    timed_on_arrival: bool = False
+    error: Error | None = None
 
 
 @dataclass(slots=True)

@@ -26,6 +26,11 @@ def _through_parts(_: SourceContext) -> Generator[Capture, None, None]:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Intermittent(Source):
+    """A source that may fall silent without ending, even if it is not live. `sync` gives up waiting for it."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Merge(Source):
     """Each member gives `width` values. Output `width + i` is there when value `i` is decoded video."""
 
@@ -41,13 +46,16 @@ class Merge(Source):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Sync(Source):
-    """Output `i` is the value of `taps[i]` that is nearest in time to the frame of the first."""
+    """Output `i` is the value of `taps[i]` that is nearest in time to the frame of the first.
+
+    A `tolerance` of None follows the frame period.
+    """
 
     taps: Sequence[Port]
-    tolerance: float
+    tolerance: float | None
 
     @classmethod
-    def of(cls, taps: Sequence[Port], tolerance: float) -> Sync:
+    def of(cls, taps: Sequence[Port], tolerance: float | None) -> Sync:
         parts = [source_of(tap.node) for tap in taps]
         return cls(
             _through_parts,

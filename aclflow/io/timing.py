@@ -1,9 +1,14 @@
-"""Mends time stamps that are missing, repeat or jump."""
+"""Mends time stamps that are missing, repeat, stray or jump."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
 _REORDERED_FRAMES = 17  # no codec shows a frame further than this from where it is stored
-_LEAP_SECONDS = 5.0
+_LEAP_SECONDS, _LEAP_PERIODS = 5.0, 2.5
 _WRAP_SECONDS = (1 << 33) / 90_000  # of the stamps of MPEG-TS, about 26.5 hours
 
 
@@ -12,8 +17,78 @@ def longest_pause(format: str) -> int:
     return 90 if format == "avi" else 3600
 
 
+def _reordering(period: float) -> float:
+    """Returns the most seconds by which a packet is shown before one that is stored ahead of it."""
+    return max(1.0, _REORDERED_FRAMES * period)
+
+
+def without_strays(
+    items: Iterable[T], stamp_of: Callable[[T], float | None], period: float, *, reordered: bool = False
+) -> Iterator[tuple[T, float | None]]:
+    """Yields each item with its stamp, or with None if that stamp is a stray.
+
+    A stray is far from the stamp before it, and the next one goes on as if it had not been there. Only
+    the next tells it from a pause or a reset, so an item that leaps is held until then. A first stamp that
+    is far ahead of the next two is replaced. Packets are `reordered`, as they come in the order of decoding.
+    """
+    strays = _Strays[T](period, _reordering(period) if reordered else 0.0)
+    try:
+        for item in items:
+            yield from strays.add(item, stamp_of(item))
+    except Exception:
+        yield from strays.held  # what was read before a failure is still good
+        raise
+    yield from strays.held
+
+
+class _Strays(Generic[T]):
+    """The state of `without_strays`. A stamp that is no stray may be up to `slack` before the last."""
+
+    def __init__(self, period: float, slack: float) -> None:
+        self.held: list[tuple[T, float]] = []
+        self._period, self._slack = period, slack
+        self._last: float | None = None
+        self._step = period  # frames may be further apart than the file says, and are not all to be held
+
+    def add(self, item: T, stamp: float | None) -> list[tuple[T, float | None]]:
+        """Returns the items whose stamps are now known."""
+        known: list[tuple[T, float | None]] = []
+        if stamp is None:
+            known, self.held = [*self.held, (item, None)], []
+            return known
+        if self._last is None and len(self.held) == 1 and stamp < self.held[0][1] - self._leap():
+            self.held.append((item, stamp))  # one of these two is wrong, and the third will show which
+            return known
+        if self._last is None and self.held:
+            first, its = self.held.pop(0)
+            if self.held and stamp < its - self._slack:
+                second = self.held[0][1]
+                its = second - self._period if second >= self._period else min(second, 0.0)
+            known.append((first, its))
+            self._last = its
+        if self.held and self._last is not None:
+            doubted, its = self.held.pop()
+            is_stray = -self._slack <= stamp - self._last < abs(stamp - its) > self._slack
+            known.append((doubted, None if is_stray else its))
+            if not is_stray:
+                self._step, self._last = min(abs(its - self._last), abs(stamp - its)), its
+        if abs(stamp - (self._last or 0.0)) > self._leap():
+            self.held.append((item, stamp))
+        else:
+            known.append((item, stamp))
+            self._step, self._last = self._step if self._last is None else abs(stamp - self._last), stamp
+        return known
+
+    def _leap(self) -> float:
+        return max(self._slack, _LEAP_PERIODS * max(self._period, self._step))
+
+
 class FrameClock:
-    """Gives frames their own times where those rise, and rising times always."""
+    """Gives frames their own times where those rise, and rising times always.
+
+    After a stamp that goes back, it carries on one period after the last frame. It takes a stamp that leaps
+    ahead for a pause, so stamps should come through `without_strays`.
+    """
 
     def __init__(self) -> None:
         self._time: float | None = None
@@ -31,7 +106,7 @@ class FrameClock:
         elif stamp is None:
             time = last + period
         else:
-            if self._stamp is None or stamp < self._stamp - 2.5 * period:
+            if self._stamp is None or stamp < self._stamp - _LEAP_PERIODS * period:
                 self._offset = last + period - stamp
             # Half steps let later stamps catch up, so one repeat does not shift the rest.
             time = stamp + self._offset if stamp + self._offset > last else last + period / 2
@@ -40,13 +115,18 @@ class FrameClock:
 
 
 class PacketClock:
-    """Gives packets, which come in the order of decoding, the times at which they are shown, from 0."""
+    """Gives packets, which come in the order of decoding, the times at which they are shown, from 0.
+
+    A file's stamps should come through `without_strays`. A live source needs no such delay, since the times
+    of arrival show that a stamp has jumped.
+    """
 
     def __init__(self, period: float) -> None:
         self._period = period
         self._latest: float | None = None
         self._offset: float | None = None
         self._arrived = 0.0
+        self._before_jump: tuple[float, float] | None = None  # the offset and the latest time, for one packet
 
     def time(self, stamp: float | None, key: bool, arrived: float | None) -> float:
         """`arrived` is None unless the source is live."""
@@ -54,11 +134,17 @@ class PacketClock:
         self._arrived, latest = arrived or 0.0, self._latest
         time = 0.0 if latest is None else latest + (self._period if waited is None else waited)
         if stamp is not None:
+            before, self._before_jump = self._before_jump, None
+            if before and self._offset is not None and latest is not None:
+                old, new = stamp + before[0], stamp + self._offset
+                if old > before[1] - _reordering(self._period) and 2 * abs(old - time) < abs(new - time):
+                    self._offset, latest = before  # the last stamp was a stray
             if self._offset is None and latest == 0 and 0 < stamp <= 1:  # RTSP's first packet lacks its 0
                 self._offset = 0.0
             if latest is None or self._offset is None:
                 self._offset = time - stamp
             elif self._jumps(step := stamp + self._offset - latest, key, waited):
+                self._before_jump = self._offset, latest
                 wraps = abs(step + _WRAP_SECONDS) < _LEAP_SECONDS
                 self._offset = self._offset + _WRAP_SECONDS if wraps else time - stamp
             time = stamp + self._offset
@@ -66,5 +152,5 @@ class PacketClock:
         return time
 
     def _jumps(self, step: float, key: bool, waited: float | None) -> bool:
-        earliest = 0.0 if key else -max(1.0, _REORDERED_FRAMES * self._period)
+        earliest = 0.0 if key else -_reordering(self._period)
         return step <= earliest or (waited is not None and step > waited + _LEAP_SECONDS)

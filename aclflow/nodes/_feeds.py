@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from ..graph.datum import Capture
 from ..graph.errors import GraphError
-from ..graph.joins import Merge, Sync
+from ..graph.joins import Intermittent, Merge, Sync
 from ..graph.operations import IfExists, QueueingWriter, Sink, Source, SourceContext, Writer
 from ..graph.stream import Node, Stream
 from ..io.feeds.endpoint import Address, Endpoint
@@ -31,7 +31,7 @@ _MOST_BYTES = 1 << 40
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Receiver(Source):
+class _Receiver(Intermittent):
     endpoint: Endpoint
 
 
@@ -72,7 +72,8 @@ def receive(
     `listen`, each client is a source of its own, and beyond loopback it needs a `token`, or client
     certificates in `tls`, unless `insecure`. It goes on when its peers leave, unless `reconnect=False`.
     A slow graph slows the senders, unless `live`. A client is closed if it is idle for `timeout` seconds,
-    or sends a message of over `max_bytes`, or one that is malformed or that the graph cannot take.
+    or sends a message that is malformed or over `max_bytes`. A frame that the graph cannot take is
+    answered with an error if the graph answers its clients, and otherwise closes its connection.
     """
     where = Address.parse(address)
     endpoint = checked_endpoint(
@@ -117,8 +118,10 @@ def send(
 
     With `listen`, a frame goes to whoever is connected, and waits until `min_clients` are. On the address of
     the graph's own listening `receive`, it goes back to the client that sent it, on the terms of that
-    `receive`. When `backlog` bytes wait for a peer, `on_full` either blocks the graph or drops that peer's
-    oldest frames. `arrays="lists"` serves readers without NumPy. The other arguments are as for `receive`.
+    `receive`. Each frame then gets one answer, in order; for one that failed or was dropped, that has nil
+    for each name and `meta.error`. When `backlog` bytes wait for a peer, `on_full` either blocks the graph
+    or drops that peer's oldest frames. `arrays="lists"` serves readers without NumPy. The other arguments
+    are as for `receive`.
     """
     names, operands = named_streams(streams, arrays)
     drops = check.choice("on_full", on_full, ("block", "drop")) == "drop"

@@ -54,24 +54,29 @@ def merge(sources: Mapping[str, Stream | tuple[Stream, ...]]) -> Stream | tuple[
 
 
 @node
-def sync(*sources: Stream, tolerance: float = 0.02) -> tuple[Stream, ...]:
-    """A stream for each source, frame by frame together. The first leads, and gives each frame its time.
+def sync(*sources: Stream, tolerance: float | None = None) -> tuple[Stream, ...]:
+    """A stream for each source, with their frames matched by time.
 
-    The others give their nearest frame within `tolerance` seconds, the earlier of two as near, or are
-    skipped. Files are waited for, so they match the same way on every run. Where either side is live, a
-    frame waits for at most `tolerance` (and at most 0.5 s), plus 0.1 s if the follower brings its own times.
+    The first source leads, and gives each frame its time. Each of the others gives its nearest frame, the
+    earlier of two as near, or is skipped if it has none within `tolerance` seconds. By default that is just
+    under one frame period, so cameras match at any rate and phase. Files are waited for, so they match the
+    same way on every run. A live follower with its own times may be up to a second late, and one that has
+    stalled is skipped. Matching goes on after a stray timestamp or a clock that resets.
+    [Matching by time](cameras.md#matching-by-time) has the details.
     """
     if not sources:
-        raise GraphError("it needs sources, as in n.sync(left, right, tolerance=0.02)")
+        raise GraphError("it needs sources, as in n.sync(left, right)")
     if isinstance(tolerance, Param):
         raise GraphError("tolerance cannot be a Param; give a number of seconds")
-    check.number("tolerance", tolerance, 0)
+    if tolerance is not None:
+        check.number("tolerance", tolerance, 0)
+        tolerance = float(tolerance)
     for place, each in enumerate(sources, 1):
         if isinstance(check_source(each, f"argument {place}")._origin.operation, Sync):
             raise GraphError(
                 f"argument {place} comes from {each._origin}; give all the sources to one n.sync"
             )
-    synced = add_node(Sync.of([each._port for each in sources], float(tolerance)))
+    synced = add_node(Sync.of([each._port for each in sources], tolerance))
     return tuple(
         replace(output(synced, s._known, place, may_skip=bool(place or s._gates)), _present=s._present)
         for place, s in enumerate(sources)

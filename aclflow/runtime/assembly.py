@@ -8,6 +8,7 @@ from collections.abc import Callable
 from ..devices.workers import Workers
 from ..graph.errors import DeviceError, Error, SinkError, blame
 from ..graph.operations import Compute, Network, Source
+from .admission.answers import Answers
 from .admission.entrance import Entrance
 from .admission.requests import Requests
 from .admission.roster import Roster
@@ -26,6 +27,7 @@ from .stages.device import DeviceStage
 from .stages.fallback import reason_to_fall_back, stop_fallbacks
 from .stages.host import FunctionStage
 from .stages.making import task_for
+from .stages.queueing import QueueingStage
 from .stages.stage import StageTask
 from .stats import Stats, latency_of
 
@@ -70,9 +72,10 @@ class Assembly:
         intake = session.open(homes.of(next((stage.nodes[0] for stage in stages if stage.device), None)))
         for stage in stages:
             self.tasks.append(task_for(stage, session, intake, fallbacks))
-        self.roster = Roster(session, source, intake, self._parameters)
+        answers = Answers(task.queue for task in self.tasks if isinstance(task, QueueingStage))
+        self.roster = Roster(session, source, intake, self._parameters, answers)
         self.entrance = Entrance(session, self.roster, [t for t in self.tasks if isinstance(t, DeviceStage)])
-        self.outbox = Outbox(session, self.entrance.retire, self.entrance.on_demand)
+        self.outbox = Outbox(session, self.entrance.retire, self.entrance.on_demand, answers)
         self._link()
         self.assembled, self._began = True, time.perf_counter()
         shelves = [self.roster.shelf, *(task.shelf for task in self.tasks if isinstance(task, FunctionStage))]

@@ -9,6 +9,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from ..graph.errors import Error
+from ..io.warner import Warner
+from .admission.answers import Answers
 from .frame import Frame
 from .session import Session
 from .stages.links import Links
@@ -26,12 +28,14 @@ class Outbox:
         session: Session,
         retire: Callable[[Ticket], None],
         on_demand: Callable[[bool], None],
+        answers: Answers,
     ) -> None:
         self.links, self.bell = Links(), Bell()
         self.frames = 0
         self.latencies: deque[float] = deque(maxlen=_LATENCY_SAMPLES)
         self._session, self._results = session, list(session.blueprint.results.items())
         self._retire, self._on_demand = retire, on_demand
+        self._answers, self._warner = answers, Warner()
         self._ready: deque[Ticket] = deque()
         self._lock = threading.Lock()
         self._draining = False
@@ -67,7 +71,10 @@ class Outbox:
         return None
 
     def _pass_over(self, ticket: Ticket) -> None:
-        if ticket.error and ticket.account and ticket.account.expel:
+        if ticket.error and ticket.is_owed_answer:
+            self._warner.warn(f"a client's frame was answered with an error: {ticket.error}")
+            self._answers.refuse(ticket.moment, ticket.error)
+        elif ticket.error and ticket.account and ticket.account.expel:
             ticket.account.expel(ticket.error)
         with self._lock:
             self._ready.append(ticket)

@@ -10,13 +10,17 @@ import numpy as np
 
 from ..devices.backend import Backend, Completion, DeviceTensor
 from ..graph.datum import Datum, Moment
-from ..graph.errors import Error, GraphError, SourceError
+from ..graph.errors import DeviceError, Error, GraphError, SinkError, SourceError
 from ..graph.params import Param
 from ..graph.stream import Port, Stream
 from .admission.account import Account
 from .waking import Latch
 
 ON_DEVICE: Any = object()  # the `data` of a value that has no copy on the host
+
+
+class FrameOverLimit(DeviceError):
+    """A frame does not fit within `memory_limit`, although a smaller one may."""
 
 
 @dataclass(slots=True)
@@ -51,10 +55,19 @@ class Ticket:
     error: Error | None = None
     retired: bool = False
     finished: float = 0.0
+    is_owed_answer: bool = False  # a client waits for its results
+    has_changed_state: bool = False  # on a device
 
     @property
     def fails_alone(self) -> bool:
-        """Whether its error spares the run: it was submitted, or one source of many does not suit the graph."""
+        """Whether its error spares the run.
+
+        It does if the frame was submitted, if it is a client's and neither a device nor a sink has broken,
+        or if one source of many does not suit the graph.
+        """
+        if self.is_owed_answer:
+            has_broken = isinstance(self.error, DeviceError | SinkError)
+            return not has_broken or isinstance(self.error, FrameOverLimit)
         expels = self.account is not None and self.account.expel is not None
         undecodable = isinstance(self.error and self.error.__cause__, SourceError)
         return self.reply is not None or (expels and (undecodable or isinstance(self.error, GraphError)))

@@ -108,7 +108,9 @@ def _run(recipe, build, device, **options):
 
     def rig(*which):
         leader = n.frames(camera(*which), recipe.format)
-        return n.sync(leader, n.frames(follower(*which), recipe.format)) if recipe.synced else leader
+        if not recipe.synced:
+            return leader
+        return n.sync(leader, n.frames(follower(*which), recipe.format), tolerance=0.02)
 
     cameras = {str(number): rig(number, shots) for number, shots in enumerate(recipe.cameras)}
     sources = n.merge(cameras) if len(cameras) > 1 else cameras["0"]

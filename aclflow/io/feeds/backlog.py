@@ -10,6 +10,7 @@ from .connection import Connection
 from .encoder import Parts
 
 _MAX_MESSAGES = 256
+_MAX_STAND_INS = 1 << 14
 
 
 @dataclass
@@ -29,11 +30,15 @@ class Terms:
 
 
 class Backlog:
-    """It is full at the limit, so it holds less than the limit and one message."""
+    """It is full at the limit, so it holds less than the limit and one message.
+
+    A message may have a stand-in, a short one that is written in its place if it is dropped.
+    """
 
     def __init__(self, terms: Terms) -> None:
         self._terms = terms
-        self._waiting: deque[Parts] = deque()
+        self._waiting: deque[tuple[Parts, Parts | None]] = deque()
+        self._stand_ins: deque[Parts] = deque()  # those of dropped messages, all older than any that waits
         self._bytes = 0
         self._ended = self.closed = False
         self._changed = threading.Condition()
@@ -49,16 +54,22 @@ class Backlog:
         if not self._terms.drops and not self._has_room():
             with self._changed:
                 self._changed.wait_for(self._is_low)
+        elif len(self._stand_ins) >= _MAX_STAND_INS:
+            with self._changed:
+                self._changed.wait_for(lambda: not self._stand_ins)
 
-    def put(self, message: Parts) -> None:
+    def put(self, message: Parts, stand_in: Parts | None = None) -> None:
         """It never waits. If its terms are to drop, the oldest messages make way."""
         with self._changed:
             if self.closed:
                 return
             while self._terms.drops and not self._has_room():
-                self._bytes -= sum(map(len, self._waiting.popleft()))
+                dropped, instead = self._waiting.popleft()
+                self._bytes -= sum(map(len, dropped))
                 self._terms.count(1)
-            self._waiting.append(message)
+                if instead is not None:
+                    self._stand_ins.append(instead)
+            self._waiting.append((message, stand_in))
             self._bytes += sum(map(len, message))
             self._changed.notify_all()
 
@@ -73,9 +84,12 @@ class Backlog:
         with self._changed:
             if not self._waiting:
                 return
-            message = self._waiting.popleft()
-            self._bytes -= sum(map(len, message))
-            if self._is_low():
+            if self._stand_ins:
+                message = self._stand_ins.popleft()
+            else:
+                message, _ = self._waiting.popleft()
+                self._bytes -= sum(map(len, message))
+            if self._is_low() or self._terms.drops:
                 self._changed.notify_all()
         try:
             connection.write(message, patience)
@@ -93,5 +107,6 @@ class Backlog:
         with self._changed:
             self._terms.count(len(self._waiting))
             self._waiting.clear()
+            self._stand_ins.clear()
             self._bytes, self._ended, self.closed = 0, True, True
             self._changed.notify_all()

@@ -20,6 +20,7 @@ Parts: TypeAlias = list[bytes | memoryview]  # one message, to be written in ord
 
 VERSION = 1
 META = "meta"
+MAX_TEXT = 256  # characters of a text in `meta`; every reader of version 1 refuses more
 _COPIED_BYTES = 1 << 16  # below this a copy costs less than another write
 _SCALARS = {bool, int, float, str, bytes, type(None), msgpack.ExtType, msgpack.Timestamp}
 
@@ -40,16 +41,23 @@ class Encoder:
     def __init__(self, names: Sequence[str], *, lists: bool) -> None:
         self._names, self._lists = names, lists
 
-    def encode(self, moment: Moment, values: Sequence[Datum | None]) -> Parts:
+    def refusal(self, moment: Moment, reason: str) -> Parts:
+        """Returns the answer to a frame that was not processed, with nil for each name."""
+        error = reason if len(reason) <= MAX_TEXT else reason[: MAX_TEXT - 3] + "..."
+        return self.encode(moment, [None] * len(self._names), error)
+
+    def encode(self, moment: Moment, values: Sequence[Datum | None], error: str | None = None) -> Parts:
         named = list(zip(self._names, values, strict=True))
         formats = {name: v.spec.coding.text() for name, v in named if v and v.spec and v.spec.format}
         meta: dict[str, Any] = {
             "version": VERSION,
-            "index": moment.index,
+            "index": moment.index % (1 << 64),  # a client may count from the largest that msgpack holds
             "time": moment.time,
-            "source": moment.source,
+            "source": moment.source[:MAX_TEXT],
         }
-        if moment.discontinuity:
+        if error is not None:
+            meta["error"] = error
+        elif moment.discontinuity:
             meta["discontinuity"] = True
         meta["formats"] = formats
         packer = msgpack.Packer(autoreset=False, unicode_errors="replace", buf_size=1 << 12)

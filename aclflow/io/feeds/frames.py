@@ -15,11 +15,11 @@ from ...graph.formats import Coding
 from ...graph.operations import SourceContext
 from ...graph.records import Array
 from ...graph.spec import Spec, describe
+from ..warner import Warner
 from .arrays import BadMessage, array_from_lists, text_keys, text_of
-from .encoder import META, VERSION
+from .encoder import MAX_TEXT, META, VERSION
 from .parser import Parser
 
-_MAX_TEXT = 256
 _describe = lru_cache(maxsize=64)(describe)
 
 
@@ -28,14 +28,14 @@ class Mismatch(BadMessage):
 
 
 def _is_text(value: object) -> bool:
-    return isinstance(value, str) and 0 < len(value) <= _MAX_TEXT
+    return isinstance(value, str) and 0 < len(value) <= MAX_TEXT
 
 
 _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
     "version": (lambda v: type(v) is int and v >= 1, "a whole number from 1 up"),
     "index": (lambda v: type(v) is int and v >= 0, "a whole number from 0 up"),
     "time": (lambda v: type(v) in (int, float) and math.isfinite(v), "a number of seconds"),
-    "source": (_is_text, f"text of 1 to {_MAX_TEXT} characters"),
+    "source": (_is_text, f"text of 1 to {MAX_TEXT} characters"),
     "formats": (
         lambda v: type(v) is dict and all(each is None or _is_text(text_of(each)) for each in v.values()),
         "a map from names to text such as 'bgr'",
@@ -82,9 +82,14 @@ class FrameReader:
     """An array of a size that the last frame had is read straight into pooled memory.
 
     Any other is copied there once it has come whole, so that a peer cannot fill a pool by declaring lengths.
+    A sound message that lacks what the graph reads is a `BadMessage`. If it is a client's, it is a frame
+    with an `error` instead, since the client may be owed an answer.
     """
 
-    def __init__(self, parser: Parser, context: SourceContext, limit: int) -> None:
+    def __init__(
+        self, parser: Parser, context: SourceContext, limit: int, *, of_client: bool = False
+    ) -> None:
+        self._of_client, self._warner = of_client, Warner()
         self._parser, self._context, self._limit = parser, context, limit
         self._expected: list[Spec] = []
         self._placed: list[Array] = []
@@ -101,14 +106,30 @@ class FrameReader:
         """The next message. One with nothing but `meta` is no frame."""
         try:
             message = self._parser.message(self._limit)
+            is_empty_request = self._of_client and not message
             meta = Meta.taken_from(message)
-            return meta, self._capture(text_keys(message), meta) if message else None
+            return meta, self._capture(text_keys(message), meta) if message or is_empty_request else None
         except MemoryError:
             raise BadMessage("there is no memory for it") from None
         finally:
             self._placed.clear()
 
     def _capture(self, message: dict[str, Any], meta: Meta) -> Capture:
+        time = None if meta.time is None else float(meta.time)
+        capture = Capture(
+            {}, time, source=meta.source, index=meta.number, discontinuity=bool(meta.discontinuity)
+        )
+        try:
+            capture.values = self._values(message, meta)
+        except BadMessage as error:
+            if not self._of_client:
+                raise
+            capture.error = GraphError(f"the frame was refused, as {error}")
+        if meta.error is not None and not self._of_client:
+            self._warner.warn(f"a frame has no values, as its sender could not process it: {meta.error}")
+        return capture
+
+    def _values(self, message: dict[str, Any], meta: Meta) -> dict[str, Datum]:
         formats, values = text_keys(meta.formats or {}), {}
         for name in filter(None, self._context.wanted):
             if name not in message:
@@ -119,10 +140,7 @@ class FrameReader:
                 except GraphError as error:
                     raise BadMessage(f"in {name!r}, {error}") from None
         self._expected = [each.spec for each in values.values() if each.spec and not each.spec.records]
-        time = None if meta.time is None else float(meta.time)
-        return Capture(
-            values, time, source=meta.source, index=meta.number, discontinuity=bool(meta.discontinuity)
-        )
+        return values
 
     def _datum(self, value: Any, format: Any, guess: bool) -> Datum:
         if type(value) is list and value and type(value[0]) is list and (format or guess):

@@ -5,11 +5,16 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
+from .answer_order import AnswerOrder
 from .backlog import Backlog, Terms
 from .connection import Connection, reason
 from .encoder import Parts
 from .listener import Listener
+
+_MAX_EARLY_ANSWERS = 4096
+_POLL_SECONDS = 0.05
 
 
 class Threads:
@@ -30,14 +35,46 @@ class Threads:
             thread.join(None if seconds is None else max(0, began + seconds - time.monotonic()))
 
 
+class Request(NamedTuple):
+    """The envelope of a client's frame: who sent it, and how many frames came before it."""
+
+    peer: Peer
+    number: int
+
+
 class Peer:
-    """It has a backlog, and a thread to write that, from when a sink opens one."""
+    """A client of a listener. It has a backlog, and a thread to write that, from when a sink opens one."""
 
     def __init__(self, listener: Listener, connection: Connection, name: str, threads: Threads) -> None:
         self.listener, self.connection, self.name, self._threads = listener, connection, name, threads
         self._backlog: Backlog | None = None
         self._writing: threading.Thread | None = None
         self._lock = threading.Lock()
+        self._requests, self.answered_at = 0, time.monotonic()
+        self._orders: dict[object, AnswerOrder[tuple[Parts, Parts | None]]] = {}
+
+    def request(self) -> Request:
+        self._requests += 1
+        return Request(self, self._requests - 1)
+
+    def expect_answers(self, sink: object, terms: Terms) -> None:
+        """Notes that `sink` answers each of this client's frames."""
+        if sink not in self._orders:
+            self.open_backlog(terms)
+            with self._lock:
+                self._orders.setdefault(sink, AnswerOrder())
+
+    def answer(self, sink: object, number: int, message: Parts, stand_in: Parts | None) -> None:
+        """Queues the answer once those to all earlier requests are queued. It never waits."""
+        with self._lock:
+            self.answered_at = time.monotonic()
+            for due in self._orders[sink].put(number, (message, stand_in)):
+                self.put(*due)
+
+    @property
+    def awaits_answers(self) -> bool:
+        with self._lock:
+            return any(order.released < self._requests for order in self._orders.values())
 
     def open_backlog(self, terms: Terms) -> None:
         with self._lock:
@@ -58,10 +95,13 @@ class Peer:
     def wait_for_room(self) -> None:
         if self._backlog is not None:
             self._backlog.wait_for_room()
+        while max(map(len, list(self._orders.values())), default=0) >= _MAX_EARLY_ANSWERS:
+            if self.connection.closed.wait(_POLL_SECONDS):
+                return
 
-    def put(self, message: Parts) -> None:
+    def put(self, message: Parts, stand_in: Parts | None = None) -> None:
         if self._backlog is not None:
-            self._backlog.put(message)
+            self._backlog.put(message, stand_in)
 
     def end(self) -> threading.Thread | None:
         """Close once the backlog is written, which is when the thread returned ends."""

@@ -31,10 +31,14 @@ _POLL_SECONDS, _LINGER_SECONDS = 0.1, 0.25
 
 
 class _Stamper:
-    """For one connection: gives frames a time, and marks the first of a source that an earlier one carried."""
+    """Prepares the frames of one connection.
 
-    def __init__(self, context: SourceContext, earlier: deque[str | None], *, unnamed_return: bool) -> None:
-        self._context, self._earlier, self._unnamed_return = context, earlier, unnamed_return
+    Those with no time are dated by their arrival. The first frame of a source that an earlier connection
+    carried is marked as a discontinuity.
+    """
+
+    def __init__(self, earlier: deque[str | None], *, unnamed_return: bool) -> None:
+        self._earlier, self._unnamed_return = earlier, unnamed_return
         self._own: set[str | None] = set()
 
     def stamp(self, capture: Capture) -> Capture:
@@ -45,8 +49,7 @@ class _Stamper:
                 capture.discontinuity = True
             else:
                 self._earlier.append(name)
-        if capture.time is None:
-            capture.time = self._context.now()
+        capture.timed_on_arrival = True
         return capture
 
 
@@ -59,7 +62,7 @@ def subscribe(endpoint: Endpoint, limit: int, context: SourceContext) -> Capture
             while dialled := dialler.dial():
                 connection, parser = dialled
                 reader = FrameReader(parser, context, limit)
-                stamper = _Stamper(context, earlier, unnamed_return=True)
+                stamper = _Stamper(earlier, unnamed_return=True)
                 try:
                     while parser.has_more():
                         connection.patience = endpoint.timeout  # only within a message: results may be rare
@@ -78,6 +81,18 @@ def subscribe(endpoint: Endpoint, limit: int, context: SourceContext) -> Capture
                 dialler.lost(None)
         except Refused as refusal:
             raise SourceError(str(refusal)) from None
+
+
+def _has_more(parser: Parser, peer: Peer) -> bool:
+    """Waits for a client's next message. A client that is waiting for an answer is not idle."""
+    while True:
+        began = time.monotonic()
+        try:
+            return parser.has_more()
+        except TimeoutError as error:
+            is_dead = error.errno is not None  # the system found that, and not our own limit
+            if is_dead or not (peer.awaits_answers or peer.answered_at > began):
+                raise
 
 
 class Reception:
@@ -105,11 +120,12 @@ class Reception:
     def _read(self, peer: Peer, context: SourceContext) -> Captures:
         context.on_stop(peer.end)
         try:
-            yield from self._frames(peer, context)
-            context.wait_for_delivery()  # a client that has said all may still be reading its answers
-        except (OSError, BadMessage) as error:
-            if not context.stopping and not peer.connection.closed.is_set():
-                self._listener.complain(peer.name, reason(error))
+            try:
+                yield from self._frames(peer, context)
+            except (OSError, BadMessage) as error:
+                if not context.stopping and not peer.connection.closed.is_set():
+                    self._listener.complain(peer.name, reason(error))
+            context.wait_for_delivery()  # the frames that came whole are answered, however the stream ended
         finally:
             peer.end()
 
@@ -130,9 +146,9 @@ class Reception:
                     connection.deadline = time.monotonic() + endpoint.timeout
 
         parser.grown, connection.patience = grown, endpoint.timeout
-        reader = FrameReader(parser, context, self._limit)
-        stamper, first = _Stamper(context, self._names, unnamed_return=False), endpoint.token is None
-        while parser.has_more():
+        reader = FrameReader(parser, context, self._limit, of_client=True)
+        stamper, first = _Stamper(self._names, unnamed_return=False), endpoint.token is None
+        while _has_more(parser, peer):
             try:
                 meta, capture = reader.read()
             finally:
@@ -140,7 +156,7 @@ class Reception:
                     large, connection.deadline = False, None
                     self._places.release()
             if capture is not None:
-                capture.envelope, self._served = peer, True
+                capture.envelope, self._served = peer.request(), True
                 yield stamper.stamp(capture)
             elif first and meta.token is not None:  # none is needed here, but it waits to be told so
                 connection.write(notice(), endpoint.timeout)

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ...graph.datum import Datum, Moment
-from ...graph.errors import SinkError
+from ...graph.errors import SinkError, printable
+from ..warner import Warner
 from .backlog import Backlog, Terms
 from .connection import Connection, reason
 from .dialler import Dialler, Refused
-from .encoder import Encoder, notice
+from .encoder import Encoder, Parts, notice
 from .endpoint import Endpoint
 from .listener import Listener
 from .parser import Parser
-from .peer import Peer, Threads
+from .peer import Peer, Request, Threads
 
 _LINGER_SECONDS = 1.0  # at the end of a stream, for a peer that the graph does not wait for
+_CALL_SITE = re.compile(r" \((?:built in|(?:[^()]|\([^()]*\))*?:\d+)\)| \(for the source .*\)$")
+
+
+def _for_client(reason: object) -> str:
+    """Returns an error's text without the places in the server's code, which are for its own log."""
+    return printable(_CALL_SITE.sub("", str(reason)[:4096]))
 
 
 def _discard(connection: Connection, heard: Callable[[], object] = tuple) -> None:
@@ -182,20 +190,41 @@ class Publisher(_Feed):
 
 
 class Answerer(_Feed):
-    """Sends each frame back to the client that it came from.
+    """Sends one answer for each frame to the client that it came from, in the order of that client's frames.
 
     It never waits: a client that is slow to read is not read from, which slows no other.
     """
 
     def __init__(self, endpoint: Endpoint, encoder: Encoder, terms: Terms) -> None:
         super().__init__(encoder, terms)
-        self._address = endpoint.address
+        self._address, self._warner = endpoint.address, Warner()
+
+    def answers(self, envelope: object) -> bool:
+        if isinstance(envelope, Request) and envelope.peer.listener.endpoint.address == self._address:
+            envelope.peer.expect_answers(self, self._terms)
+            return True
+        return False
 
     def write(self, moment: Moment, values: Sequence[Datum | None]) -> None:
-        peer = moment.envelope
-        if isinstance(peer, Peer) and peer.listener.endpoint.address == self._address:
-            peer.open_backlog(self._terms)
-            peer.put(self._encoder.encode(moment, values))
+        if not self.answers(moment.envelope):
+            return
+        try:
+            message = self._encoder.encode(moment, values)
+        except SinkError as error:
+            self._warner.warn(f"a client's frame was answered with an error: {error}")
+            self.refuse(moment, error)
+        else:
+            self._answer(moment, message)
+
+    def refuse(self, moment: Moment, reason: object) -> None:
+        self._answer(moment, self._encoder.refusal(moment, _for_client(reason)))
+
+    def _answer(self, moment: Moment, message: Parts) -> None:
+        peer, number = moment.envelope
+        stand_in = None
+        if self._terms.drops:
+            stand_in = self._encoder.refusal(moment, "the answer was dropped, as the client is slow to read")
+        peer.answer(self, number, message, stand_in)
 
     def flush(self, seconds: float | None) -> None:
         """The connections are the source's, and it finishes them."""

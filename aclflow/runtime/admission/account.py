@@ -73,6 +73,7 @@ class Account:
     next_index: int = 0
     origin: float | None = None  # when time zero was due, for pacing
     breaks: int = 0  # a count, so that a dropped frame cannot take a discontinuity with it
+    clock_steps: int | None = None  # of the live clock at the last frame, if that frame's time followed it
     arrivals: deque[float] = field(default_factory=lambda: deque(maxlen=_RATE_FRAMES))
 
     # The entrance's side.

@@ -14,6 +14,7 @@ from ...io.warner import Warner
 from ..caller import CallerLoop
 from ..reports.trace import Trace
 from .account import Account, Member
+from .clock import LiveClock
 from .intake import Shelf
 from .lobby import Lobby
 from .mailbox import Arrival
@@ -36,6 +37,7 @@ class Site:
 
     def __init__(self, lobby: Lobby, shelf: Shelf, caller: CallerLoop, trace: Trace | None) -> None:
         self.lobby, self.shelf, self.caller, self.trace = lobby, shelf, caller, trace
+        self.clock = LiveClock()
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
 
@@ -67,6 +69,7 @@ class Crew:
         leads: bool = True,
     ) -> None:
         self.site, self.member, self.outlet, self.wanted = site, member, outlet, wanted
+        self.leads = leads
         self.prefix = "" if member.name is None else f"{member.name}/"
         self.place = node if member.name is None else f"{node}, as the source {member.name!r}"
         self.warner, self._kind = Warner(), node.name

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ...graph.datum import Moment
 from ...graph.spec import Spec
@@ -14,8 +15,18 @@ from ..session import Session
 from ..stages.device import DeviceStage
 from ..stages.links import Links
 from ..ticket import Ticket, Value
+from .account import Account
 from .mailbox import Arrival
 from .roster import Roster
+
+
+class _Trial(NamedTuple):
+    """A client's frame that changed its account, and what the account had before."""
+
+    ticket: Ticket
+    specs: dict[Port, Spec]
+    breaks: int  # that the frame took
+    was_discontinuity: bool
 
 
 class Entrance:
@@ -23,6 +34,7 @@ class Entrance:
         self.links = Links()
         self._session, self._roster, self._stages = session, roster, stages
         self._lobby, self._bell = roster.lobby, roster.bell
+        self._trials: dict[str, _Trial] = {}
         self._fitted_at = 0
         self._window = self._depth = session.depth
         self._throttle = Throttle(session, roster.backend)
@@ -78,6 +90,7 @@ class Entrance:
             if isinstance(taken, str):
                 number = self._session.admitted = self._session.admitted + 1
                 self._measuring = True
+                self._trials.pop(taken, None)
                 self.links.forward(Ticket(number, 0, Moment(taken, 0, 0, None, 0, False), {}, {}, 0, None))
             elif taken is not None:
                 await self._admit(*taken)
@@ -91,6 +104,8 @@ class Entrance:
 
     async def _admit(self, arrival: Arrival, params: Snapshot) -> None:
         capture, account, session = arrival.capture, arrival.account, self._session
+        if trial := self._trials.pop(account.name, None):
+            await self._conclude(trial, account)
         values, images = {}, {}
         for name, port in account.member.ports:
             if (datum := capture.values.get(name)) is not None:
@@ -104,13 +119,16 @@ class Entrance:
         is_new = not account.specs and bool(images)
         if account.specs != images or not session.admitted:
             await self._fit_depth(sum(each.spec.nbytes for each in values.values() if each.spec))
+        is_owed = self._lobby.answers.is_owed(capture.envelope)
+        specs_before = dict(account.specs) if is_owed else account.specs
         changed = _update(account.specs, images)
         if session.options.memory_limit is not None and (
             is_new or changed or self._measuring or session.crowded_until > self._fitted_at
         ):
             await self._fit_window(is_new, changed)
-        breaks = arrival.breaks + self._lobby.breaks
-        broken, account.breaks_seen = changed or breaks != account.breaks_seen, breaks
+        breaks = arrival.breaks + self._lobby.breaks - account.breaks_seen
+        broken = changed or breaks != 0
+        account.breaks_seen += breaks
         account.epoch += broken
         identity = account.name, arrival.number, arrival.time, capture.tag
         moment = Moment(*identity, account.epoch, broken, capture.envelope, arrival.envelopes)
@@ -118,9 +136,29 @@ class Entrance:
         self.waited += now - (arrived if arrived > self._admitted_at else self._admitted_at)
         self._admitted_at, started = now, arrived if account.mailbox.live else now
         number = session.admitted = session.admitted + 1
-        self.links.forward(
-            Ticket(number, number % self._window, moment, params, values, started, account, capture.reply)
+        ticket = Ticket(
+            number, number % self._window, moment, params, values, started, account, capture.reply
         )
+        if is_owed:
+            ticket.is_owed_answer = True
+            if broken or specs_before != account.specs:
+                self._trials[account.name] = _Trial(ticket, specs_before, breaks, broken)
+            if capture.error is not None:
+                session.fail(ticket, capture.error)
+        self.links.forward(ticket)
+
+    async def _conclude(self, trial: _Trial, account: Account) -> None:
+        """Waits for a frame's outcome. If it failed, its shape must not restart its client's state."""
+        session, ticket = self._session, trial.ticket
+        await session.passage.until(lambda: session.passed >= ticket.number)
+        if ticket.error is None:
+            return
+        account.specs = trial.specs
+        account.breaks_seen -= trial.breaks
+        if not ticket.has_changed_state:
+            account.epoch -= trial.was_discontinuity
+        elif trial.was_discontinuity:
+            account.breaks_seen -= 1  # the old state is gone, and the next frame says so
 
     async def _fit_depth(self, nbytes: int) -> None:
         backend = self._roster.backend

@@ -6,20 +6,20 @@ import logging
 import math
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
 from ...graph.errors import Error, printable
-from ...graph.joins import Sync, source_of
+from ...graph.joins import Intermittent, Sync, source_of
 from ...graph.stream import Node
 from .account import Account, Member
 from .crew import Crew, Outlet, Site
 from .mailbox import Arrival
+from .pairing import Pairing, Timed
+from .timeline import LOOKAHEAD, Timeline
 
 _log = logging.getLogger("aclflow")
-KEPT_LIVE = 64  # frames of a live source that wait to be matched
-_GRACE = 0.1  # seconds more to wait for a frame that brings its own time, and so may be late
-_ROUNDING = 1e-9
+KEPT_LIVE = 128  # frames of a live source that wait to be matched
 
 
 def crew_for(
@@ -35,72 +35,91 @@ def crew_for(
     return Crew(site, member, node, source, outlet, on_done, wanted, leads=node is sync.taps[0].node)
 
 
+class Timelines:
+    """A timeline for each camera that one source carries."""
+
+    def __init__(self) -> None:
+        self._timelines: WeakKeyDictionary[Account, Timeline] = WeakKeyDictionary()
+
+    def add(self, arrival: Arrival) -> Timed[Arrival]:
+        account = arrival.account
+        if (timeline := self._timelines.get(account)) is None:
+            timeline = self._timelines[account] = Timeline()
+        stamp = timeline.add(
+            arrival.time,
+            arrival.arrived,
+            live=account.mailbox.live,
+            counter=arrival.counter,
+            period=arrival.period,
+        )
+        # A source that is read only a few frames ahead must still give those that settle this stamp.
+        account.mailbox.lookahead = LOOKAHEAD + 1 if timeline.is_in_doubt else 0
+        return Timed(arrival, stamp, timeline)
+
+    def settle(self, account: Account) -> None:
+        if account in self._timelines:
+            self._timelines[account].settle()
+
+
 class Follower:
-    """Its recent frames. Those that were matched count as its `frames`, and the others as `dropped`."""
+    """Reads one follower into a `Pairing`. The matcher's condition, `changed`, guards it.
+
+    Its frames that were matched count as its `frames`, and the others as `dropped`.
+    """
 
     def __init__(
         self, site: Site, member: Member, sync: Sync, node: Node, changed: threading.Condition
     ) -> None:
-        self.crew, self.ended = crew_for(site, member, sync, node, self, self.end), False
-        self.error: Error | None = None
+        self.crew, self._ended = crew_for(site, member, sync, node, self, self._end), False
         self.breaks = 0
-        self._frames: deque[Arrival] = deque()
+        self._error: Error | None = None
+        self._timelines, intermittent = Timelines(), isinstance(source_of(node), Intermittent)
+        self._pairing = Pairing(sync.tolerance, self._discard, intermittent=intermittent)
         self._matched: Arrival | None = None
         self._changed, self._lobby = changed, site.lobby
 
     def put(self, arrival: Arrival) -> None:
         with self._changed:
-            self._frames.append(arrival)
-            self.keep(0 if self.ended else KEPT_LIVE if self.crew.live else len(self._frames))
+            self._pairing.add(self._timelines.add(arrival))
+            if self._ended or self.crew.live:
+                self._pairing.keep(0 if self._ended else KEPT_LIVE)
             self._changed.notify()
 
     def close(self, account: Account) -> None:
+        with self._changed:
+            self._timelines.settle(account)
         self._lobby.close(account)
 
-    def end(self, error: Error | None) -> None:
+    def _end(self, error: Error | None) -> None:
         if error and self.crew.live:
             _log.warning("%s; its frames are skipped from now on", printable(error))
         with self._changed:
-            self.ended, self.error = True, None if self.crew.live else error
+            self._ended, self._error = True, None if self.crew.live else error
             self._changed.notify()
 
     def release(self) -> None:
-        self.keep(0)
-        self.ended, self._matched = True, None
+        self._pairing.keep(0)
+        self._ended, self._matched = True, None
 
-    def keep(self, count: int) -> None:
-        while len(self._frames) > count:
-            account = (gone := self._frames.popleft()).account
-            account.dropped += gone is not self._matched
-            account.mailbox.retired += 1
-            account.mailbox.room.ring()
+    def _discard(self, arrival: Arrival) -> None:
+        account = arrival.account
+        account.dropped += arrival is not self._matched
+        account.mailbox.retired += 1
+        account.mailbox.room.ring()
 
-    def distance(self, moment: float) -> float:
-        """Put the nearest frame first, the earlier of two as near. Gives how far off it is."""
-        ranks = [
-            (round(abs(each.time - moment), 9), each.time, -place if each.time < moment else place)
-            for place, each in enumerate(self._frames)
-        ]
-        if not ranks:
-            return math.inf
-        nearest = min(ranks)
-        self.keep(len(ranks) - abs(nearest[2]))
-        return nearest[0]
+    def deadline(self, leading: Timed[Arrival], since: float) -> float:
+        """Returns the time on the performance counter until which `leading` waits for this follower."""
+        if self._ended:
+            return -math.inf
+        return self._pairing.deadline(leading, since, live=self.crew.live or leading.stamp.live)
 
-    def has_reached(self, moment: float) -> bool:
-        """Or its clock has gone back, so that it has no room left and will get no nearer."""
-        is_full = not self.crew.live and len(self._frames) >= self._lobby.lead
-        return is_full or (bool(self._frames) and self._frames[-1].time >= moment - _ROUNDING)
+    def failure(self, leading: Timed[Arrival]) -> Error | None:
+        """Returns the error of a file that failed before it reached the time of `leading`."""
+        return self._error if self._error and not self._pairing.has_reached(leading) else None
 
-    @property
-    def grace(self) -> float:
-        return 0.0 if self.crew.live and self._frames and self._frames[-1].capture.time is None else _GRACE
-
-    def match(self, moment: float, tolerance: float) -> Arrival | None:
-        if self.distance(moment) > tolerance + _ROUNDING:
-            return None
-        nearest = self._frames[0]
-        if nearest.account.mailbox.is_stale(nearest, time.perf_counter()):
+    def match(self, leading: Timed[Arrival]) -> Arrival | None:
+        nearest = self._pairing.match(leading)
+        if nearest is None or nearest.account.mailbox.is_stale(nearest, time.perf_counter()):
             return None
         if nearest is not self._matched:
             nearest.account.frames += 1

@@ -5,11 +5,13 @@ from __future__ import annotations
 import threading
 from collections import deque
 
+from ...graph.datum import Moment
 from ...graph.joins import unused_name
 from ..parameters import Parameters, Snapshot
 from ..stats import SourceStats
 from ..waking import Bell
 from .account import Account, Member, Status
+from .answers import Answers
 from .mailbox import Arrival, Mailbox
 
 _KEPT_ENDED = 256
@@ -23,7 +25,10 @@ class Lobby:
     `departed` has the names whose state the stages must forget, before any later frame enters.
     """
 
-    def __init__(self, lead: int, parameters: Parameters, bell: Bell, sources: int) -> None:
+    def __init__(
+        self, lead: int, parameters: Parameters, bell: Bell, sources: int, answers: Answers | None = None
+    ) -> None:
+        self.answers = answers or Answers()
         self.ready: deque[Mailbox] = deque()
         self.departed: deque[str] = deque()
         self.dropped = 0
@@ -117,12 +122,14 @@ class Lobby:
         self._share = max(_LEAST_SHARE, ample, self.lead // max(1, len(self.in_use)))
 
     def has_room(self, mailbox: Mailbox) -> bool:
-        return mailbox.ahead < self.lead and len(mailbox.waiting) < self._share
+        extra = mailbox.lookahead
+        return mailbox.ahead < self.lead + extra and len(mailbox.waiting) < self._share + extra
 
     def offer_room(self, mailbox: Mailbox) -> None:
         """Waking a thread costs more than a small frame does, so wait until it can read several."""
         least = self.lead // 4 if mailbox.waiting else 0
-        if self.lead - mailbox.ahead > least and 2 * len(mailbox.waiting) < self._share:
+        has_several = self.lead - mailbox.ahead > least and 2 * len(mailbox.waiting) < self._share
+        if has_several or mailbox.lookahead:
             mailbox.room.ring()
 
     def put(self, arrival: Arrival) -> None:
@@ -131,7 +138,7 @@ class Lobby:
         with self.lock:
             if account.closed:
                 return self.drop(arrival)
-            if mailbox.live and mailbox.waiting:
+            while mailbox.live and mailbox.waiting and arrival.supersedes(mailbox.waiting[0]):
                 self._drop_oldest(mailbox)
             account.waiting += 1
             mailbox.waiting.append(arrival)
@@ -161,6 +168,9 @@ class Lobby:
         return taken
 
     def drop(self, arrival: Arrival) -> None:
+        if self.answers.is_owed(envelope := arrival.capture.envelope):
+            moment = Moment(arrival.account.name, arrival.number, arrival.time, None, 0, False, envelope)
+            self.answers.refuse(moment, "the frame was dropped, as the graph is behind")
         with self.lock:
             self.count_dropped(arrival.account)
             arrival.account.mailbox.dropped += 1

@@ -19,6 +19,16 @@ class Arrival(NamedTuple):
     arrived: float  # on the performance counter
     breaks: int  # the discontinuities that its source has reported so far
     envelopes: Sequence[Any] = ()
+    counter: float | None = None  # its time on the performance counter, if the live clock dated it
+    period: float | None = None  # if its time is only its index times this
+    held: float = 0.0  # the seconds for which it waited to be matched
+
+    def supersedes(self, older: Arrival) -> bool:
+        """Returns whether a live source's `older` frame, which still waits, should make way for this one.
+
+        It should not if it was held for a follower and has only just been released, with no time to enter.
+        """
+        return older.held - self.held <= (self.arrived - older.arrived) / 2
 
 
 class Mailbox:
@@ -31,6 +41,7 @@ class Mailbox:
         self.live, self.max_age = live, max_age
         self.waiting: deque[Arrival] = deque()
         self.read = self.retired = self.dropped = 0
+        self.lookahead = 0  # frames that it may read beyond the usual limit
         self.queued = False  # it has a place among those that are ready
         self.room = room or Bell()
 

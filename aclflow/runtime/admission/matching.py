@@ -15,21 +15,30 @@ from ...graph.joins import Sync, source_of
 from ..ticket import Value
 from .account import Account, Member
 from .crew import Site
-from .follower import KEPT_LIVE, Follower, crew_for
+from .follower import KEPT_LIVE, Follower, Timelines, crew_for
 from .mailbox import Arrival
+from .pairing import LOOKAHEAD_SECONDS, Timed
 
-_LONGEST_WAIT = 0.5  # seconds that a live match waits for a nearer frame, whatever the tolerance
+_POLL_SECONDS = 0.05
+_AGE_SHARE = 0.8  # of `max_age`, what a frame may spend in waiting for its followers
 
 
 class Matcher:
-    """It has a thread of its own, so that waiting for a follower never holds up the reading of the leader."""
+    """Reads the sources of a `sync`, and puts the joined frames in the lobby.
+
+    It has a thread of its own, so that waiting for a follower never holds up the reading of the leader.
+    """
 
     def __init__(
         self, site: Site, member: Member, sync: Sync, on_done: Callable[[Error | None], None]
     ) -> None:
         self._site, self._sync, self._on_done = site, sync, on_done
         self._changed = threading.Condition()
-        self._pending: deque[Arrival] = deque()
+        self._pending: deque[Timed[Arrival]] = deque()
+        self._timelines = Timelines()
+        self._turn = (
+            0.0  # since when the oldest leading frame has been next, with room to read those after it
+        )
         self._closing: deque[Account] = deque()
         self._ended = self._stopping = False
         self._error: Error | None = None
@@ -56,18 +65,20 @@ class Matcher:
 
     def put(self, arrival: Arrival) -> None:
         with self._changed:
-            self._pending.append(arrival)
+            self._pending.append(self._timelines.add(arrival))
             if self._stopping or (arrival.account.mailbox.live and len(self._pending) > KEPT_LIVE):
-                self._site.lobby.drop(self._pending.popleft())
+                self._site.lobby.drop(self._pending.popleft().frame)
             self._changed.notify()
 
     def close(self, account: Account) -> None:
         with self._changed:
+            self._timelines.settle(account)
             self._closing.append(account)
             self._close_accounts()
+            self._changed.notify()
 
     def _close_accounts(self) -> None:
-        while self._closing and not any(each.account is self._closing[0] for each in self._pending):
+        while self._closing and not any(each.frame.account is self._closing[0] for each in self._pending):
             self._site.lobby.close(self._closing.popleft())
 
     def _end(self, error: Error | None) -> None:
@@ -80,7 +91,7 @@ class Matcher:
             error = self._match_all()
             self._stopping = True
             while self._pending:
-                self._site.lobby.drop(self._pending.popleft())
+                self._site.lobby.drop(self._pending.popleft().frame)
             self._close_accounts()
             for follower in self._followers.values():
                 follower.release()
@@ -88,38 +99,43 @@ class Matcher:
         self._on_done(error)
 
     def _match_all(self) -> Error | None:
-        followers = self._followers.values()
         while not self._stopping:
             if not self._pending:
                 if self._ended:
                     return self._error
                 self._changed.wait()
                 continue
-            moment = self._pending[0].time
-            if (wait := max(map(self._patience, followers), default=0)) > 0:
-                self._changed.wait(None if wait == math.inf else min(wait, _LONGEST_WAIT))
-            elif errors := [each.error for each in followers if each.error and not each.has_reached(moment)]:
+            leading, now = self._pending[0], time.perf_counter()
+            if (wait := self._deadline(leading, now) - now) > 0:
+                self._changed.wait(min(wait, threading.TIMEOUT_MAX))
+            elif errors := [error for each in self._followers.values() if (error := each.failure(leading))]:
                 return errors[0]
             else:
-                self._site.lobby.put(self._joined(self._pending.popleft()))
+                self._site.lobby.put(self._joined(self._pending.popleft(), now))
                 self._close_accounts()
+                self._turn = now
         return None
 
-    def _patience(self, follower: Follower) -> float:
-        """Seconds that the oldest leading frame should still wait for a nearer one from `follower`."""
-        leading = self._pending[0]
-        distance = follower.distance(leading.time)
-        if follower.ended or follower.has_reached(leading.time):
-            return 0
-        if not (follower.crew.live or leading.account.mailbox.live):
-            return math.inf
-        wait = min(distance, self._sync.tolerance, _LONGEST_WAIT) + follower.grace
-        return leading.arrived + wait - time.perf_counter()
+    def _deadline(self, leading: Timed[Arrival], now: float) -> float:
+        """Returns the time on the performance counter until which the oldest leading frame should wait."""
+        stamp, followers = leading.stamp, self._followers.values()
+        mailbox, latest = leading.frame.account.mailbox, math.inf
+        if (max_age := mailbox.max_age) is not None:
+            latest = stamp.arrived + _AGE_SHARE * max_age
+        if stamp.live and len(self._pending) >= KEPT_LIVE - 1:
+            latest = -math.inf  # more waiting would lose frames
+        if not (stamp.settled or stamp.clocked or all(each.crew.live for each in followers)):
+            # A file that is read up to a stray time cannot go back, so the next frames must confirm this one.
+            if not (stamp.live or self._site.lobby.has_room(mailbox)):
+                self._turn = now
+            if now < min(latest, max(self._turn, self._pending[-1].stamp.arrived) + LOOKAHEAD_SECONDS):
+                return now + _POLL_SECONDS
+            leading.timeline.settle()
+        since = stamp.arrived if stamp.live else max(stamp.arrived, self._turn)
+        return min(latest, max((each.deadline(leading, since) for each in followers), default=-math.inf))
 
-    def _joined(self, leading: Arrival) -> Arrival:
-        found = {
-            node: each.match(leading.time, self._sync.tolerance) for node, each in self._followers.items()
-        }
+    def _joined(self, timed: Timed[Arrival], now: float) -> Arrival:
+        leading, found = timed.frame, {node: each.match(timed) for node, each in self._followers.items()}
         found[self._leader] = leading
         values: dict[str, Datum] = {}
         envelopes = []
@@ -132,4 +148,6 @@ class Matcher:
                 values[name] = datum if alone else Value(datum.data, datum.spec, datum.total, shared=True)
         breaks = leading.breaks + sum(each.breaks for each in self._followers.values())
         capture = replace(leading.capture, values=values)
-        return leading._replace(capture=capture, breaks=breaks, envelopes=envelopes)
+        return leading._replace(
+            capture=capture, breaks=breaks, envelopes=envelopes, held=now - leading.arrived
+        )

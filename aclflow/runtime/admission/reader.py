@@ -27,8 +27,7 @@ if TYPE_CHECKING:
     from .crew import Crew
 
 _log = logging.getLogger("aclflow")
-# One clock for all live sources: it reads as Unix time, and never steps.
-_CLOCK_OFFSET = time.time() - time.perf_counter()
+_NEAR_SECONDS = 60.0  # a live source's own times follow the system clock if they are this near to it
 _LATE_SECONDS = 1.0  # a paced frame this late sets the pace anew, so that a stall is not followed by a rush
 
 
@@ -43,6 +42,7 @@ class Reader:
         self._resources = ExitStack()
         self._failure: Error | None = None
         self._crew, self._lobby = crew, crew.site.lobby
+        self._clock, self._uses_steady_clock = crew.site.clock, False
         self._intake, self._status = Intake(crew.site.shelf), Status()
         self.allocate, self.adopt = self._intake.allocate, self._intake.adopt
         self._mailbox = Mailbox(live=source.live, max_age=source.max_age)
@@ -102,7 +102,12 @@ class Reader:
         self._mailbox.live = live
 
     def now(self) -> float:
-        return time.perf_counter() + _CLOCK_OFFSET
+        """Returns a time that never steps.
+
+        A source that calls this gives its frames times on that clock, and they are converted to the system's.
+        """
+        self._uses_steady_clock = True
+        return self._clock.steady()
 
     def wait_for_delivery(self) -> None:
         for mailbox in self._book.mailboxes:
@@ -147,7 +152,12 @@ class Reader:
                 return
             if is_new := self._status.state != "running":
                 self._status.report("running")
-            self._crew.outlet.put(self._stamp(capture, self._book.account(capture.source)))
+            account = self._book.account(capture.source)
+            if capture.error is None or (self._crew.leads and self._lobby.answers.is_owed(capture.envelope)):
+                self._crew.outlet.put(self._stamp(capture, account))
+            else:
+                assert account.expel is not None
+                account.expel(capture.error)
             del capture
             if is_new and self.live:
                 trim_heap()
@@ -157,16 +167,24 @@ class Reader:
         number = account.next_index if capture.index is None else capture.index
         own_time = number / source.fps if capture.time is None else capture.time
         if source.pace:
-            self._pace(account, own_time, capture.discontinuity)
-        now = time.perf_counter()
-        clocked = capture.time is None and (self.live or capture.reply is not None)
+            stepped = account.clock_steps not in (None, self._clock.read().steps)
+            self._pace(account, own_time, capture.discontinuity or (stepped and capture.time is not None))
+        now = self._clock.read()
+        on_arrival = self.live or capture.timed_on_arrival or capture.reply is not None
+        counter = now.counter if capture.time is None and on_arrival else None
+        if counter is None and self._uses_steady_clock:
+            counter = self._clock.counter_at(own_time)
+        own_time = own_time if counter is None else now.time_at(counter)
+        # Under `sync`, a frame has the leader's time, so one step of the clock gives one mark.
+        stepped = self._crew.leads and account.clock_steps not in (None, now.steps)
+        follows = counter is not None or (self.live and abs(own_time - now.time) < _NEAR_SECONDS)
+        account.clock_steps = now.steps if follows else None
         account.next_index = number + 1
-        account.breaks += capture.discontinuity
-        account.arrivals.append(now)
+        account.breaks += capture.discontinuity or stepped
+        account.arrivals.append(now.counter)
         account.mailbox.read += 1
-        return Arrival(
-            capture, account, number, now + _CLOCK_OFFSET if clocked else own_time, now, account.breaks
-        )
+        period = 1 / source.fps if capture.time is None and counter is None else None
+        return Arrival(capture, account, number, own_time, now.counter, account.breaks, (), counter, period)
 
     def _pace(self, account: Account, own_time: float, afresh: bool) -> None:
         now, origin = time.perf_counter(), account.origin

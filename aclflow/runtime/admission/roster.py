@@ -20,6 +20,7 @@ from ..parameters import Parameters
 from ..session import Session
 from ..waking import Bell
 from .account import Member, Status
+from .answers import Answers
 from .crew import Crew, Site
 from .intake import Shelf
 from .lobby import Lobby
@@ -51,13 +52,15 @@ def _reject(reference: weakref.ref[Roster], member: Member, status: Status, erro
 class Roster:
     """`is_spent` once no source is left to read. The lobby's lock guards it too."""
 
-    def __init__(self, session: Session, source: Source, device: DeviceUse, parameters: Parameters) -> None:
+    def __init__(
+        self, session: Session, source: Source, device: DeviceUse, parameters: Parameters, answers: Answers
+    ) -> None:
         self.label, self.bell = source.label, Bell()
         self.merge = source if isinstance(source, Merge) else None
         self.is_spent, self.outcomes = False, Outcomes()
         members = self.merge.members if self.merge else {}
         self.backend = backend = device.backend
-        self.lobby = Lobby(lead_for(session.depth, backend), parameters, self.bell, len(members))
+        self.lobby = Lobby(lead_for(session.depth, backend), parameters, self.bell, len(members), answers)
 
         def reserve(nbytes: int) -> int:
             depth = depth_for_size(session, backend, nbytes)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...compiler.stages import Stage
 from ...devices.backend import Completion
-from ...graph.datum import Datum, Moment
+from ...graph.datum import Datum
 from ...graph.errors import Error, GraphError, NodeError, blame
 from ...graph.operations import Control, Function
 from ...graph.params import Param
@@ -33,6 +33,7 @@ class HostStage(StageTask, Generic[Kind]):
         super().__init__(stage, session)
         self._node, self._operation = stage.nodes[0], operation
         self._steps: dict[str, tuple[int, Callable[..., Any]]] = {}
+        self._replaced: dict[str, tuple[int, Callable[..., Any]]] = {}
 
     def _operands(self, ticket: Ticket, *, may_keep: bool = True) -> list[Datum | None]:
         operands: list[Datum | None] = []
@@ -47,12 +48,27 @@ class HostStage(StageTask, Generic[Kind]):
         return operands
 
     def _step(
-        self, moment: Moment, start: Callable[[], Callable[..., Any]], restarts: bool
+        self, ticket: Ticket, start: Callable[[], Callable[..., Any]], restarts: bool
     ) -> Callable[..., Any]:
-        """The callable that holds this node's state for the frame's source."""
-        if (known := self._steps.get(moment.source)) is None or (restarts and known[0] != moment.epoch):
+        """Returns the callable that holds this node's state for the frame's source.
+
+        If a client's frame restarts the state and then fails, the client's epoch goes back. So the callable
+        that such a frame replaces is kept until the next.
+        """
+        moment = ticket.moment
+        if (replaced := self._replaced.pop(moment.source, None)) and replaced[0] == moment.epoch:
+            self._steps[moment.source] = replaced
+        known = self._steps.get(moment.source)
+        if known is None or (restarts and (known[0] != moment.epoch or (replaced and moment.discontinuity))):
+            if known and ticket.is_owed_answer:
+                is_second_try = replaced and known[0] == moment.epoch
+                self._replaced[moment.source] = replaced if replaced and is_second_try else known
             known = self._steps[moment.source] = moment.epoch, start()
         return known[1]
+
+    def _drop_step(self, source: str) -> None:
+        self._steps.pop(source, None)
+        self._replaced.pop(source, None)
 
     def carry_on(self, sources: Collection[str]) -> None:
         """It has had their frames that a hand-over marks, and must not start afresh on one that is unmarked."""
@@ -63,7 +79,7 @@ class HostStage(StageTask, Generic[Kind]):
 
 class ControlStage(HostStage[Control]):
     async def start(self, ticket: Ticket) -> None:
-        step = self._step(ticket.moment, self._operation.start, True)
+        step = self._step(ticket, self._operation.start, True)
         if self._operation.chooses:
             if (chosen := step(ticket.moment, *map(ticket.read, self._node.streams))) is not None:
                 ticket.values[Port(self._node)] = chosen
@@ -71,7 +87,7 @@ class ControlStage(HostStage[Control]):
             ticket.values[Port(self._node)] = Value(datum.data, datum.spec, datum.total, shared=True)
 
     def forget(self, source: str) -> None:
-        self._steps.pop(source, None)
+        self._drop_step(source)
 
     def blame(self, error: BaseException) -> Error:
         return blame(self._node, error, GraphError)
@@ -88,18 +104,15 @@ class FunctionStage(HostStage[Function]):
         return self._workers.submit(self._call, ticket, self._operands(ticket)), None
 
     def forget(self, source: str) -> Completion:
+        """The worker does it, after the calls that still need the state, so a finalizer may take its time."""
         return self._workers.submit(self._drop_step, source)
-
-    def _drop_step(self, source: str) -> None:
-        """On the worker, after the calls that still need it, and where a finalizer may take its time."""
-        self._steps.pop(source, None)
 
     def _call(self, ticket: Ticket, operands: list[Datum]) -> Value | None:
         operation, moment = self._operation, ticket.moment
         if not self.session.is_wanted(ticket):
             return None
         try:
-            function = self._step(moment, operation.start, operation.restarts)
+            function = self._step(ticket, operation.start, operation.restarts)
             result = function(*[_read_only(operand.data) for operand in operands])
             if inspect.isawaitable(result):
                 result = self.session.caller.spawn(result).result()

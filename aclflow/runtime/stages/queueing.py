@@ -23,7 +23,7 @@ class QueueingStage(SinkStage):
     def __init__(self, stage: Stage, session: Session, operation: Sink) -> None:
         super().__init__(stage, session, operation)
         with blaming(self._node, SinkError):
-            self._queue = self._writer = cast(QueueingWriter, operation.open())
+            self.queue = self._writer = cast(QueueingWriter, operation.open())
 
     async def start(self, ticket: Ticket) -> tuple[Completion, None]:
         return self._workers.submit(self._write, ticket, self._operands(ticket)), None
@@ -33,17 +33,17 @@ class QueueingStage(SinkStage):
 
     def _flush(self, seconds: float | None) -> None:
         try:
-            self._queue.flush(seconds)
+            self.queue.flush(seconds)
         except Exception as error:
             self._failure = self._failure or error
 
     def close(self, deadline: float) -> None:
         self._flush(max(0.0, deadline - time.monotonic() - _RESERVE_SECONDS))
-        self._queue.interrupt()
+        self.queue.interrupt()
         self._workers.close(time.monotonic() + _RESERVE_SECONDS)
-        self._queue.close()
+        self.queue.close()
         if self._failure is not None:
             raise self.blame(self._failure)
 
     def stats(self, elapsed: float) -> StageStats:
-        return replace(super().stats(elapsed), dropped=self._queue.dropped)
+        return replace(super().stats(elapsed), dropped=self.queue.dropped)
