@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 
 demo: $(VENV)/ready $(if $(filter demo/scene.mp4,$(SOURCE)),demo/scene.mp4)
 	mkdir -p demo
-	$(BIN)/aclflow run motion "$(SOURCE)" --output demo/boxes.mp4 --results demo/boxes.jsonl
+	$(BIN)/aclflow run motion "$(SOURCE)" --output demo/boxes.mp4 --results demo/boxes.jsonl --overwrite
 
 demo/scene.mp4: | $(VENV)/ready
 	mkdir -p demo

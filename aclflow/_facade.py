@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -15,12 +16,13 @@ from .compiler import registry
 from .compiler.registry import Implementation
 from .devices import catalog
 from .devices.pool import pinned_array
-from .graph.errors import GraphError, brief
+from .graph.errors import GraphError, SinkError, blaming, brief
 from .graph.limits import check_size
 from .graph.operations import Sink
 from .graph.placeholders import refuse
 from .graph.records import Array
 from .graph.stream import Node, Stream
+from .io.output_file import OutputFile
 from .nodes._parts import checks as check
 from .preview.settings import Preview
 from .preview.watched import ServedRun
@@ -51,6 +53,7 @@ class Graph:
             raise GraphError("a graph needs a sink or a named result, as in Graph(edges=s)")
         self._blueprint = Blueprint(sinks, {name: result._presented() for name, result in results.items()})
         self._blueprint.check_files()
+        self._applied = self._blueprint.appending()
 
     def run(
         self,
@@ -74,9 +77,10 @@ class Graph:
         later runs find the results in `tuning_file`, by default one in the user's cache folder.
         `preview` is a port on which to serve a live page, whose address is then `run.preview_url`.
         """
-        traced, tuned = (None if path is None else check.file_path(path) for path in (trace, tuning_file))
-        mode = ("normal" if tune else None) if isinstance(tune, bool) else tune
-        options = Options(device, depth, fuse, strict, memory_limit, traced, mode, tuned)
+        options = _options(device, depth, fuse, strict, memory_limit, trace, tune, tuning_file)
+        if options.trace is not None and os.path.isfile(options.trace):  # noqa: PTH113, which may raise
+            with blaming("trace=", SinkError):
+                OutputFile(options.trace, "replace").close()  # refuses a file that another run is writing
         if preview is None:
             return Run(self._blueprint, options)
         return ServedRun(self._blueprint, options, Preview._of(preview))
@@ -93,19 +97,17 @@ class Graph:
         tuning_file: check.PathLike | None = None,
         **inputs: Any,
     ) -> Frame:
-        """The results for one set of inputs, with the options of `run`. Calls share plans, and no state."""
+        """The results for one set of inputs, with the options of `run`.
+
+        Calls share plans, and no state. They also share the files of `write_jsonl` and `record`: `if_exists`
+        applies to the first call, and later calls append, from any number of threads.
+        """
         if not self._blueprint.inputs:
             raise GraphError(
                 f"this graph reads from {self._blueprint.origin}; build it on n.input(name) to apply it"
             )
-        with self.run(
-            device,
-            depth=1,
-            fuse=fuse,
-            strict=strict,
-            memory_limit=memory_limit,
-            tune=tune,
-            tuning_file=tuning_file,
+        with Run(
+            self._applied, _options(device, 1, fuse, strict, memory_limit, None, tune, tuning_file)
         ) as run:
             frame: Frame = run.submit(**inputs)
         return frame
@@ -122,6 +124,21 @@ class Graph:
 
     def _repr_svg_(self) -> str:
         return plan_of_graph(self._blueprint).svg()
+
+
+def _options(
+    device: str,
+    depth: int | None,
+    fuse: bool,
+    strict: bool,
+    memory_limit: int | None,
+    trace: check.PathLike | None,
+    tune: str | bool | None,
+    tuning_file: check.PathLike | None,
+) -> Options:
+    traced, tuned = (None if path is None else check.file_path(path) for path in (trace, tuning_file))
+    mode = ("normal" if tune else None) if isinstance(tune, bool) else tune
+    return Options(device, depth, fuse, strict, memory_limit, traced, mode, tuned)
 
 
 def empty(shape: int | Sequence[int], dtype: npt.DTypeLike = np.uint8, *, device: str = "auto") -> Array:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated
@@ -15,14 +18,26 @@ from rich.table import Table
 from .._facade import Graph
 from ..cluster import ClusterRun
 from ..devices import catalog
-from ..graph.errors import Error
+from ..graph.errors import Error, GraphError
+from ..graph.operations import IfExists
+from ..io.output_file import OutputFile, is_stream
 from ..runtime.options import Options
 from ..runtime.run import Run
 from .assembly import assemble
 from .explain import explain
 from .fleet import ClusterOption, on_cluster
-from .options import INTERRUPTED, DeviceOption, PipelineArgument, SettingsOption, check_text_files
+from .options import (
+    INTERRUPTED,
+    DeviceOption,
+    OverwriteOption,
+    PipelineArgument,
+    SettingsOption,
+    check_text_files,
+    if_exists_of,
+    without_append,
+)
 from .progress import drive
+from .source_list import SourceListOption, read_source_list
 from .tune import tune
 from .watching import PreviewOption, TokenOption, preview_of, watched_graph
 
@@ -56,6 +71,16 @@ def _terminate(number: int, _: object) -> None:
     raise SystemExit(0)
 
 
+@contextmanager
+def _claimed_trace(path: Path | None, if_exists: IfExists) -> Iterator[Callable[[], object]]:
+    """Locks the file that the run writes as it ends, and gives the call that sets an earlier trace aside."""
+    if path is None or is_stream(path):
+        yield lambda: None
+    else:
+        with closing(OutputFile(path, without_append(if_exists))) as file:
+            yield file.start
+
+
 @app.command()
 def run(
     pipeline: PipelineArgument,
@@ -67,6 +92,7 @@ def run(
             "patterns. Without one, a generated scene.",
         ),
     ] = None,
+    source_lists: SourceListOption = None,
     device: DeviceOption = "auto",
     output: Annotated[
         Path | None,
@@ -77,6 +103,8 @@ def run(
     results: Annotated[
         Path | None, typer.Option(metavar="FILE.jsonl", help="Write the other results, a line a frame.")
     ] = None,
+    overwrite: OverwriteOption = False,
+    append: Annotated[bool, typer.Option("--append", help="Add to an existing --results file.")] = False,
     settings: SettingsOption = None,
     trace: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Write a Chrome trace.")] = None,
     preview: PreviewOption = None,
@@ -85,21 +113,32 @@ def run(
 ) -> None:
     """Run a pipeline over one source or several."""
     check_text_files({"--results": results, "--trace": trace})
+    if_exists = if_exists_of(overwrite=overwrite, append=append)
+    if append and not results:
+        raise GraphError("--append adds to a file of results, and a video cannot be added to; give --results")
     page = preview_of(preview, preview_token)
-    words, settings = sources or [], settings or []
+    files = [path for path in (output, results, trace) if path]
+    words, settings = [*(sources or [])], settings or []
+    for listed in source_lists or []:
+        words += read_source_list(listed, must_exist=cluster is None)
+        if any(os.path.exists(path) and path.samefile(listed) for path in files):  # noqa: PTH110, which may raise
+            raise GraphError(f"{str(listed)!r} is the list of sources; write to another file")
     running: Run | ClusterRun
     if cluster is None:
-        sinks, streams = assemble(pipeline, words, settings, output, results, watched=bool(page))
+        sinks, streams = assemble(
+            pipeline, words, settings, output, results, if_exists=if_exists, watched=bool(page)
+        )
         graph = Graph(*sinks, **({} if sinks else streams))
         if page and not output:
             graph, page = watched_graph(sinks, streams, page)
         running = graph.run(device, trace=trace, preview=page)
     else:
         options = Options(device, trace=trace)
-        running = on_cluster(cluster, pipeline, words, settings, options, output, results, page)
+        running = on_cluster(cluster, pipeline, words, settings, options, output, results, if_exists, page)
     signal.signal(signal.SIGTERM, _terminate)
     try:
-        drive(running, [path for path in (output, results, trace) if path])
+        with _claimed_trace(trace, if_exists) as start_trace:
+            drive(running, files, start_trace)
     except KeyboardInterrupt:
         raise typer.Exit(INTERRUPTED) from None
 

@@ -8,7 +8,10 @@ from pathlib import Path
 from .. import nodes as n
 from .._calling import streams_of
 from ..graph.errors import GraphError
+from ..graph.operations import IfExists
 from ..graph.stream import Node, Stream
+from ..nodes._sinks import check_result_names
+from .options import without_append
 from .pipeline import arguments_of, load
 from .sources import open_sources
 
@@ -30,14 +33,19 @@ def assemble(
     output: Path | None,
     results: Path | None,
     *,
+    if_exists: IfExists = "keep",
     watched: bool = False,
 ) -> tuple[list[Node], dict[str, Stream]]:
     arguments = arguments_of(pipeline := load(name), settings, sources, watched=watched)
     frames = open_sources(sources, endless=watched and not (output or results))
     streams = streams_of(name, pipeline, frames, arguments)
-    sinks = [n.write_video(picture_of(streams), output)] if output else []
+    sinks = []
+    if output:
+        sinks.append(n.write_video(picture_of(streams), output, if_exists=without_append(if_exists)))
     if results:
         # The picture is not even drawn for the sake of the results; `time` gives every frame its line.
         values = {key: s for key, s in streams.items() if key != "video"}
-        sinks.append(n.write_jsonl(results, {**values, "time": n.time(frames)}, images=False))
+        check_result_names(values)
+        values["time"] = n.time(frames)
+        sinks.append(n.write_jsonl(results, values, images=False, if_exists=if_exists))
     return sinks, streams

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -10,9 +11,18 @@ import typer
 
 from .._facade import Graph
 from ..graph.errors import GraphError
-from ..io.files import cannot_write
+from ..io.files import cannot_write, write_all
+from ..io.output_file import OutputFile, is_stream
 from .assembly import assemble
-from .options import INTERRUPTED, DeviceOption, PipelineArgument, SettingsOption, check_text_files
+from .options import (
+    INTERRUPTED,
+    DeviceOption,
+    OverwriteOption,
+    PipelineArgument,
+    SettingsOption,
+    check_text_files,
+    if_exists_of,
+)
 
 
 def explain(
@@ -25,6 +35,7 @@ def explain(
     settings: SettingsOption = None,
     svg: Annotated[Path | None, typer.Option(metavar="FILE.svg", help="Draw the plan.")] = None,
     dot: Annotated[Path | None, typer.Option(metavar="FILE.dot", help="Draw the plan for Graphviz.")] = None,
+    overwrite: OverwriteOption = False,
     kernels: Annotated[bool, typer.Option("--kernels", help="Print the generated kernels too.")] = False,
     frames: Annotated[int, typer.Option(min=1, help="The most frames to run, to meet every stage.")] = 30,
 ) -> None:
@@ -33,7 +44,7 @@ def explain(
     graph = Graph(**assemble(pipeline, sources or [], settings or [], None, None)[1])
     for option, path in files.items():
         graph._blueprint.check_files(path, option=option)
-    if svg and dot and svg.resolve() == dot.resolve():
+    if svg and dot and svg.resolve() == dot.resolve() and not is_stream(svg):
         raise GraphError(f"--svg and --dot both name {str(svg)!r}; give each a file")
     try:
         with graph.run(device) as run:
@@ -43,11 +54,12 @@ def explain(
             plan, text = run.plan(), run.explain(kernels=kernels)
     except KeyboardInterrupt:
         raise typer.Exit(INTERRUPTED) from None
-    print(text)
+    print(text, flush=True)
     for path, draw in ((svg, plan.svg), (dot, plan.dot)):
         if path is not None:
-            try:
-                path.write_text(draw(), encoding="utf-8")
-            except OSError as error:
-                raise cannot_write(path, error) from None
+            with closing(OutputFile(path, if_exists_of(overwrite=overwrite))) as file:
+                try:
+                    write_all(file.start(), draw().encode())
+                except OSError as error:
+                    raise cannot_write(path, error) from None
             print(f"wrote {path}")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 import typer
 
@@ -16,9 +17,12 @@ from ..cluster.sources import named
 from ..graph.datum import Datum, Moment
 from ..graph.errors import GraphError
 from ..graph.joins import Merge
+from ..graph.operations import IfExists
 from ..graph.spec import Spec
 from ..graph.stream import Node, Stream
 from ..io.jsonl import JsonlWriter
+from ..io.output_file import OutputFile
+from ..nodes._sinks import check_result_names
 from ..preview.settings import Preview
 from ..runtime.blueprint import Blueprint
 from ..runtime.frame import Frame
@@ -33,37 +37,46 @@ ClusterOption = Annotated[
 ]
 
 
-def _video_sink(path: Path, _: Stream, streams: Mapping[str, Stream]) -> Node:
-    return n.write_video(picture_of(streams), path)
+def _sinks(output: Path | None, has_results: bool, _: Stream, streams: Mapping[str, Stream]) -> list[Node]:
+    if has_results:
+        check_result_names(streams)
+    return [n.write_video(picture_of(streams), output)] if output else []
 
 
 class _RecordedRun(ClusterRun):
-    """The lines are written here, as results arrive, so that there is one file with each frame once."""
+    """A run whose caller writes the results as they arrive, so that one file has each frame once."""
 
     path: Path
-    _writer: JsonlWriter | None = None
+    if_exists: IfExists
+
+    def __enter__(self) -> Self:
+        with ExitStack() as on_failure:
+            output = on_failure.enter_context(closing(OutputFile(self.path, self.if_exists)))
+            self._writer = JsonlWriter(output, [], images=False)
+            super().__enter__()
+            on_failure.pop_all()
+        return self
 
     def __next__(self) -> Frame:
         try:
             frame = super().__next__()
         except StopIteration:
-            self._writer = self._writer or JsonlWriter(self.path, [], images=False)
+            self._writer.write_empty()
             raise
-        names = [name for name in frame if name != "video"]
-        self._writer = self._writer or JsonlWriter(self.path, names, images=False)
-        values = [frame[name] for name in names]
-        self._writer.write(
+        self._writer.write_named(
             Moment(frame.source, frame.index, frame.time, frame.tag, 0, frame.discontinuity),
-            [Datum(None, v) if isinstance(v, Spec) else None if v is None else Datum(v) for v in values],
+            [(name, _datum(value)) for name, value in frame.items() if name != "video"],
         )
         return frame
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        try:
+        with closing(self._writer):
             super().__exit__(kind)
-        finally:
-            if self._writer:
-                self._writer.close()
+
+
+def _datum(value: object) -> Datum | None:
+    """A picture has travelled as its description alone."""
+    return Datum(None, value) if isinstance(value, Spec) else None if value is None else Datum(value)
 
 
 def on_cluster(
@@ -74,6 +87,7 @@ def on_cluster(
     options: Options,
     output: Path | None,
     results: Path | None,
+    if_exists: IfExists,
     page: Preview | None,
 ) -> ClusterRun:
     if options.trace:
@@ -86,7 +100,7 @@ def on_cluster(
         pipeline,
         arguments,
         None if results or not output else (),
-        partial(_video_sink, output) if output else None,
+        partial(_sinks, output, results is not None),
         options,
         watched=page is not None,
         describes_pictures=True,
@@ -96,5 +110,5 @@ def on_cluster(
     if results is None:
         return ClusterRun(job, sources, address, TIMEOUT, page)
     run = _RecordedRun(job, sources, address, TIMEOUT, page)
-    run.path = results
+    run.path, run.if_exists = results, if_exists
     return run

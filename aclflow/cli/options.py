@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from .. import pipelines
 from ..graph.errors import GraphError
+from ..graph.operations import IfExists
 
 INTERRUPTED = 130
 PIPELINES = f"{', '.join(pipelines.__all__)}, or file.py:function."
@@ -17,15 +18,31 @@ _PRECIOUS = {".py", ".onnx", ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".ts", ".a
 
 PipelineArgument = Annotated[str, typer.Argument(metavar="PIPELINE", help=PIPELINES)]
 DeviceOption = Annotated[str, typer.Option(help="auto, cpu, cl, gles, or one of several such as cl:1.")]
+OverwriteOption = Annotated[
+    bool, typer.Option("--overwrite", help="Replace existing files, instead of keeping them as NAME.1.EXT.")
+]
 SettingsOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="An argument of the pipeline.")
 ]
+
+
+def if_exists_of(*, overwrite: bool, append: bool = False) -> IfExists:
+    if overwrite and append:
+        raise GraphError("--overwrite and --append contradict each other; give one of them")
+    return "replace" if overwrite else "append" if append else "keep"
+
+
+def without_append(if_exists: IfExists) -> Literal["keep", "replace", "error"]:
+    """Returns the mode for a video or a trace, which cannot be appended to and is kept instead."""
+    return "keep" if if_exists == "append" else if_exists
 
 
 def check_text_files(files: dict[str, Path | None]) -> None:
     """An option whose file was left out takes the next word, which may be the user's only copy of a video."""
     for option, path in files.items():
         if path == Path("-"):
-            raise GraphError(f"{option} cannot write to standard output; give it a file or a named pipe")
+            raise GraphError(
+                f"{option} cannot write to standard output as `-`; give it /dev/stdout or a file"
+            )
         if path and path.suffix.lower() in _PRECIOUS and os.path.isfile(path):  # noqa: PTH113, which may raise
             raise GraphError(f"{option} would replace {str(path)!r} with text; write to another file")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -14,18 +15,24 @@ from rich.table import Table
 
 from ..cluster import ClusterRun
 from ..graph.errors import printable
+from ..io.output_file import descriptor_of
 from ..runtime.run import Run
 from ..runtime.stats import SourceStats, Stats
 
 _ROWS = 20
 
 
-def drive(run: Run | ClusterRun, files: Sequence[Path]) -> None:
-    """A run that is interrupted, or loses one of several sources, has a summary too."""
+def drive(run: Run | ClusterRun, files: Sequence[Path], on_start: Callable[[], object]) -> None:
+    """Runs to the end and prints a summary, also if it is interrupted or loses one of several sources.
+
+    The summary goes to standard error if one of the run's `files` is standard output.
+    """
+    report = sys.stderr if any(descriptor_of(path) == 1 for path in files) else sys.stdout
     errors = Console(stderr=True, markup=False, highlight=False, emoji=False)
     first = last = 0.0
     try:
         with run:
+            on_start()
             if run.preview_url:
                 errors.print(f"watch it at {run.preview_url}", soft_wrap=True)
             shown = (
@@ -39,9 +46,9 @@ def drive(run: Run | ClusterRun, files: Sequence[Path]) -> None:
                     first = first or last
     except BaseException as error:
         if first and (not isinstance(error, Exception) or len(run.stats().sources) > 1):
-            print(_summary(run.stats(), last - first, []))
+            print(_summary(run.stats(), last - first, []), file=report)
         raise
-    print(_summary(run.stats(), last - first, files))
+    print(_summary(run.stats(), last - first, files), file=report)
 
 
 def _table(stats: Stats) -> Table:

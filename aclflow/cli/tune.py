@@ -65,7 +65,7 @@ def tune(
                 video, results = Path(folder, "{source}.mp4"), Path(folder, "results.jsonl")
                 for outputs in ((None, results), (video, None), (video, results)):
                     with suppress(GraphError, SinkError):  # it may have no picture
-                        run_through(Graph(*assembled(*outputs)[0]))
+                        run_through(Graph(*assembled(*outputs, if_exists="replace")[0]))
     except KeyboardInterrupt:
         print("interrupted; what was found is kept")
         raise typer.Exit(INTERRUPTED) from None

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
+import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from fractions import Fraction
-from itertools import pairwise
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
 import av
 
-from .files import cannot_write
+from ..graph.errors import SinkError
+from .ffmpeg_calls import flush_muxer, set_stream_aspect
+from .files import cannot_write, write_all
+from .output_file import OutputFile
 from .warner import Warner
 
 TICK = Fraction(1, 90_000)
 MILLISECOND = 90  # ticks; Matroska needs times to rise by this much
 QUIET_SECONDS = 0.7  # with no packet for this long, a file is saved without waiting for the next
 LONGEST_GUESS = 500 * MILLISECOND  # for the duration of a frame whose successor is not known
-_HEADER_BYTES = 64
 _warner = Warner()
 
 # Fragments while it is being written, and an ordinary file with an index once it is closed.
@@ -30,29 +31,87 @@ _CLUSTERS = {"cluster_time_limit": "500"}
 _OPTIONS = {"mp4": _FRAGMENTS, "mov": _FRAGMENTS, "matroska": _CLUSTERS, "webm": _CLUSTERS}
 
 
-def open_container(path: Path, format: str) -> av.container.OutputContainer:
+class _Destination:
+    """The file object to which a muxer writes. The output file is started by the first bytes.
+
+    After a failure nothing more is written, so a full disk leaves a file that plays. The failure is kept
+    for `check`, since PyAV prints those that it cannot raise at once.
+    """
+
+    def __init__(self, output: OutputFile) -> None:
+        self._output, self._position = output, 0
+        self._failure: SinkError | None = None
+
+    @property
+    def closed(self) -> bool:
+        """PyAV writes no trailer to a closed file, such as a forked child's copy of its parent's."""
+        return self._output.is_closed
+
+    def seekable(self) -> bool:
+        return not self._output.is_stream
+
+    def write(self, data: bytes) -> int:
+        self._attempt(lambda file: write_all(file, data))
+        self._position += len(data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int) -> int:
+        assert whence == os.SEEK_SET  # FFmpeg works out the other kinds itself
+        self._attempt(lambda file: file.seek(offset))
+        self._position = offset
+        return offset
+
+    def tell(self) -> int:
+        return self._position
+
+    def _attempt(self, step: Callable[[FileIO], object]) -> None:
+        try:
+            if self._failure is None:
+                step(self._output.start())
+        except SinkError as error:
+            self._failure = error
+        except OSError as error:
+            self._failure = cannot_write(self._output.path, error)
+
+    def check(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+
+def open_container(file: Path | _Destination, format: str) -> av.container.OutputContainer:
     options = {"flush_packets": "1", **_OPTIONS.get(format, {})}
-    return av.open(f"file:{path}", "w", format=format, container_options=options)
+    target: Any = f"file:{file}" if isinstance(file, Path) else file
+    return av.open(target, "w", format=format, container_options=options)
 
 
 class VideoFile:
-    """One stream of packets. Muxers write a fragment when a packet comes that is past it, or when saved."""
+    """A file of one stream of packets, which is locked against other runs until it is closed.
 
-    def __init__(self, path: Path, format: str) -> None:
-        self._path, self._has_fragments = path, _OPTIONS.get(format) is _FRAGMENTS
-        if self._has_fragments and not path.is_fifo():
-            with self._naming_path():  # PyAV would leave the file open if its header did not fit
-                path.write_bytes(bytes(_HEADER_BYTES))
-        self.container = open_container(path, format)
+    `file` is an output file, or the path of a new and empty one. Muxers write a fragment when a packet
+    comes that lies past it, or when `save` is called.
+    """
+
+    def __init__(self, file: OutputFile | Path, format: str) -> None:
+        self._output = OutputFile(file, "keep") if isinstance(file, Path) else file
+        self._destination = _Destination(self._output)
+        self._has_fragments = _OPTIONS.get(format) is _FRAGMENTS
+        self.container = open_container(self._destination, format)
         self._unsaved_since: float | None = None
         self._end = 0  # of the last packet
         self._is_pinned = False  # the file says that the next packet is decoded at `_end`
 
+    def set_aspect(self, aspect: Fraction) -> None:
+        """States a pixel's width over its height, once the stream has been added and before it is opened."""
+        if aspect != 1:
+            self.container.streams.video[0].codec_context.sample_aspect_ratio = aspect
+            if not set_stream_aspect(self.container, aspect):
+                _warner.warn(f"with PyAV {av.__version__}, a WebM file cannot state its pixels' aspect ratio")
+
     def write(self, packet: av.Packet[Any]) -> None:
         if self._has_fragments:
             self._follow_on(packet)
-        with self._naming_path():
-            self.container.mux(packet)
+        self.container.mux(packet)
+        self._destination.check()
         self._unsaved_since = time.monotonic()
 
     def _follow_on(self, packet: av.Packet[Any]) -> None:
@@ -70,39 +129,17 @@ class VideoFile:
         return self._unsaved_since is not None and time.monotonic() - self._unsaved_since > QUIET_SECONDS
 
     def save(self) -> None:
+        """Puts every packet so far in the file."""
         self._unsaved_since, self._is_pinned = None, True
-        _flush(self.container)
-        _flush(self.container)  # an MP4's first gives only its header
+        for _ in range(2):  # an MP4's first flush gives only its header
+            if not flush_muxer(self.container):
+                _warner.warn(
+                    f"with PyAV {av.__version__}, a video's last frames are saved only when more follow"
+                )
+                break
+        self._destination.check()
 
     def close(self) -> None:
-        with self._naming_path():
+        with closing(self._output):
             self.container.close()
-
-    @contextmanager
-    def _naming_path(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise cannot_write(self._path, error) from None
-
-
-def _flush(container: av.container.OutputContainer) -> None:
-    """FFmpeg's way is to write no packet, for which PyAV has no call. A failure shows at the next write."""
-    if sys.platform == "win32":  # where a module does not give the symbols of its libraries
-        return
-    ffmpeg = ctypes.CDLL(av.container.output.__file__)
-    if (muxer := _muxer(container, ffmpeg)) is not None:
-        ffmpeg.av_write_frame(ctypes.c_void_p(muxer), None)
-    else:
-        _warner.warn(f"with PyAV {av.__version__}, a video's last frames are saved only when more follow")
-
-
-def _muxer(container: av.container.OutputContainer, ffmpeg: ctypes.CDLL) -> int | None:
-    """In PyAV's object its address lies just before the name, and it begins with that of its class."""
-    count = type(container).__basicsize__ // ctypes.sizeof(ctypes.c_size_t)
-    ffmpeg.avformat_get_class.restype = ctypes.c_size_t
-    for address, following in pairwise((ctypes.c_size_t * count).from_address(id(container))):
-        if address and following == id(container.name):
-            is_muxer = ctypes.c_size_t.from_address(address).value == ffmpeg.avformat_get_class()
-            return int(address) if is_muxer else None
-    return None
+            self._destination.check()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
+from io import FileIO
 from pathlib import Path
-from typing import BinaryIO
 
 from ..graph.errors import SinkError, SourceError
 from ..graph.limits import MAX_BYTES
@@ -27,8 +28,8 @@ def cannot_write(path: Path, error: OSError) -> SinkError:
     return SinkError(f"cannot write {str(path)!r}: {cause}")
 
 
-def open_for_writing(path: Path) -> BinaryIO:
-    try:
-        return path.open("wb")
-    except OSError as error:
-        raise cannot_write(path, error) from None
+def write_all(file: FileIO, data: bytes | memoryview) -> None:
+    """Writes all of `data` to an unbuffered file, which may take only a part at a time."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(file.fileno(), rest) :]

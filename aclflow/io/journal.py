@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from io import FileIO
 
-from .files import cannot_write
+from .files import cannot_write, write_all
 from .output_file import OutputFile
 
 _log = logging.getLogger("aclflow")
@@ -54,7 +54,7 @@ class Journal:
             if not self._output.is_stream:
                 size = file.seek(0, os.SEEK_END)
             for part in parts:
-                _write_all(file, part)
+                write_all(file, part)
         except OSError as error:
             if size is not None:
                 with suppress(OSError):
@@ -69,10 +69,4 @@ class Journal:
                 str(self._output.path),
                 extra,
             )
-        _write_all(file, ending)
-
-
-def _write_all(file: FileIO, data: bytes | memoryview) -> None:
-    rest = memoryview(data).cast("B")
-    while rest:
-        rest = rest[os.write(file.fileno(), rest) :]
+        write_all(file, ending)

@@ -6,7 +6,7 @@ import json
 import math
 import mmap
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -72,10 +72,13 @@ class JsonlWriter:
         return end, b"\n"
 
     def write(self, moment: Moment, values: Sequence[Datum | None]) -> None:
+        self.write_named(moment, zip(self._names, values, strict=True))
+
+    def write_named(self, moment: Moment, values: Iterable[tuple[str, Datum | None]]) -> None:
         line = {"index": moment.index, "time": moment.time, "source": moment.source}
         if moment.discontinuity:
             line["discontinuity"] = True
-        for name, value in zip(self._names, values, strict=True):
+        for name, value in values:
             if not self._images and value and value.spec and value.spec.format:
                 self._pictures.add(name)
             elif name not in FRAME_FIELDS and (value is not None or name not in self._pictures):

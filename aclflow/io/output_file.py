@@ -130,6 +130,10 @@ class OutputFile:
                 raise
             _log.warning("the file system of %r has no locks, so other runs are not kept out", str(self.path))
 
+    @property
+    def is_closed(self) -> bool:
+        return self._file is not None and self._file.closed
+
     def start(self) -> FileIO:
         """Applies `if_exists` at the first call, and returns the unbuffered file to write to."""
         if not self.is_started:

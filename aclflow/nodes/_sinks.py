@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from numbers import Real
 from pathlib import Path
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -15,12 +16,12 @@ from ..graph.datum import Datum
 from ..graph.errors import GraphError, brief, one_of
 from ..graph.formats import video_matrix
 from ..graph.joins import Merge, Sync
-from ..graph.operations import Control, Sink, Source, Writer
+from ..graph.operations import Control, IfExists, Sink, Source, Writer
 from ..graph.params import Param
 from ..graph.spec import image_spec
 from ..graph.stream import Node, Port, Stream
 from ..graph.tensor import Tensor
-from ..io.jsonl import JsonlWriter
+from ..io.jsonl import FRAME_FIELDS, JsonlWriter
 from ..io.naming import PathPattern
 from ..io.output_file import OutputFile
 from ._flow import when
@@ -39,7 +40,6 @@ _CONTAINERS = {
     ".ts": "mpegts",
     ".avi": "avi",
 }
-_LINE_FIELDS = ("index", "time", "source")
 
 
 def _container(file: Path) -> str:
@@ -68,21 +68,34 @@ def _for_encoder(picture: Tensor) -> Tensor:
     """4:2:0 plays everywhere, but only 4:4:4 keeps an odd size."""
     height, width = picture.spec.height, picture.spec.width
     spec = image_spec(height, width, "i444" if height % 2 or width % 2 else "i420")
-    return recoded(picture, replace(spec, matrix=video_matrix(height)), average_chroma=True)
+    return recoded(
+        picture, replace(spec, matrix=video_matrix(height), aspect=picture.spec.aspect), average_chroma=True
+    )
 
 
 @node
 def write_video(
-    s: Stream, path: PathLike, *, codec: str | None = None, options: Mapping[str, object] | None = None
+    s: Stream,
+    path: PathLike,
+    *,
+    codec: str | None = None,
+    options: Mapping[str, object] | None = None,
+    if_exists: Literal["keep", "replace", "error"] = "keep",
 ) -> Node:
     """A sink that encodes images at their own times, in 8 bits: as H.264, or as VP9 in `.webm`.
 
-    The first frame sets the size, and others are scaled to it. An odd size is stored as 4:4:4, which not
-    all players show. `codec` and `options` go to FFmpeg. Several sources need `{source}` in the path; with
-    such a field, as in `write_clips`, no file is ever overwritten.
+    The first frame sets the size and the pixel's aspect ratio, and other frames are scaled to that size.
+    An odd size is stored as 4:4:4, which not all players show. Pauses are kept, but a stray time or a clock
+    that is set leaves no jump in the file. `codec` names one of FFmpeg's encoders, and `options` go to it.
+    An option that it does not have or a value that it refuses is an error as the run starts.
+
+    `if_exists` is as for `write_jsonl`, except that a video cannot be appended to. Several sources need
+    `{source}` in the path. With such a field, as in `write_clips`, a name that is taken gets a number
+    whatever `if_exists` says. [Output files](outputs.md) has the details.
     """
     file = check.file_path(path)
     container, pattern = _container(file), PathPattern(file)
+    check.choice("if_exists", if_exists, ("keep", "replace", "error"))
     source = check.stream(s)._origin.operation
     if isinstance(source, Merge) and len(source.members) > 1 and not pattern.fields and not _is_gated(s):
         raise GraphError(
@@ -94,18 +107,16 @@ def write_video(
     settings = check.ffmpeg_options(options)
 
     def open_writer(output: OutputFile | None = None) -> Writer:
+        from ..io.encoding import Encoding
         from ..io.video_writer import VideoWriter, VideoWriters
 
-        if output:
-            output.close()
-
-        start = partial(VideoWriter, container=container, codec=encoder, options=settings)
-        return VideoWriters(pattern, start) if pattern.fields else start(file)
+        encoding = Encoding(container, encoder, settings)
+        return VideoWriters(pattern, encoding) if output is None else VideoWriter(output, encoding)
 
     planes = compute(
         _for_encoder, raw_image(s, types("uint8", "uint16")), gives=array_of(np.uint8), device=None
     )
-    return add_node(Sink(open_writer, None if pattern.fields else file), [planes])
+    return add_node(Sink(open_writer, None if pattern.fields else file, if_exists=if_exists), [planes])
 
 
 @node
@@ -141,18 +152,41 @@ def write_clips(
 
 
 @node
-def write_jsonl(path: PathLike, streams: Mapping[str, Stream], *, images: bool = True) -> Node:
-    """A sink that writes a line of JSON for each frame: `index`, `time`, `source`, and each named value.
+def write_jsonl(
+    path: PathLike, streams: Mapping[str, Stream], *, images: bool = True, if_exists: IfExists = "keep"
+) -> Node:
+    """A sink that writes a line of JSON for each frame.
 
-    A skipped value is null, and a frame with nothing else has no line. `images=False` leaves pictures out.
+    A line holds `index`, `time`, `source`, `discontinuity` if that is set, and each named value. No value
+    may take one of those four names. A skipped value is null, and a frame whose values are all skipped has
+    no line. `images=False` leaves pictures out.
+
+    `if_exists` says what happens to a file that has content. `"keep"` renames it to the first free one of
+    `name.1.jsonl`, `name.2.jsonl` and so on, `"replace"` erases it, `"append"` adds to it, and `"error"`
+    refuses to run. A file that another run is writing is always refused.
+    [Output files](outputs.md) has the details.
     """
     file = check.file_path(path)
     if not isinstance(streams, Mapping) or not streams:
         raise GraphError(f"it takes a path and a dict from names to streams, not {brief(streams)}")
+    check.choice("if_exists", if_exists, get_args(IfExists))
     for name, each in streams.items():
-        own_field = check.stream(each, repr(name))._port.node.name == name  # n.time(s) is the line's `time`
-        if not isinstance(name, str) or (name in _LINE_FIELDS and not own_field):
-            raise GraphError(f"{brief(name)} cannot name a value; use any text but {one_of(_LINE_FIELDS)}")
-    names, operands = list(streams), [each._presented() for each in streams.values()]
-    open_writer = partial(JsonlWriter, names=names, images=images)
-    return add_node(Sink(open_writer, file, appends=True), operands, follows=[])
+        check.stream(each, repr(name))
+    check_result_names(streams)
+    open_writer = partial(JsonlWriter, names=list(streams), images=images)
+    operands = [each._presented() for each in streams.values()]
+    return add_node(Sink(open_writer, file, if_exists=if_exists, appends=True), operands, follows=[])
+
+
+def check_result_names(streams: Mapping[str, Stream]) -> None:
+    """Refuses a value that would take the place of one of the frame's own fields in a line of results."""
+    for name, each in streams.items():
+        if not isinstance(name, str):
+            raise GraphError(f"{brief(name)} cannot name a value; use text")
+        origin = each._port.node
+        is_that_field = origin.name == name and isinstance(origin.operation, Control)  # as `n.time(s)` is
+        if name in FRAME_FIELDS and not is_that_field:
+            raise GraphError(
+                f"{name!r} cannot name a value, since each line has the frame's own {name}; "
+                f"give the result another name, such as {'my_' + name!r}"
+            )

@@ -39,7 +39,9 @@ class Recorder:
         self._sources: set[str] = set()
 
     def _inspect(self, content: mmap.mmap) -> tuple[int, bytes]:
-        whole, end = _whole_messages(content), end_of_data(content)
+        (last, whole), end = _last_whole_message(content), end_of_data(content)
+        if whole > end and (whole < len(content) or not _is_valid(content[last:whole])):
+            whole = last  # the zeros that a power cut left have made up the rest of it
         if whole < end and not _is_unfinished_frame(content, whole, end):
             problem = f"it is damaged after byte {whole:,}" if whole else "it is not a recording"
             raise SinkError(f"cannot append to {str(self._output.path)!r}: {problem}; write to another file")
@@ -61,16 +63,24 @@ class Recorder:
         self._output.close()
 
 
-def _whole_messages(content: mmap.mmap) -> int:
-    """Returns the size of the whole msgpack maps with which the file starts."""
-    unpacker, size = msgpack.Unpacker(content, max_buffer_size=0), 0
+def _last_whole_message(content: mmap.mmap) -> tuple[int, int]:
+    """Returns the start and the end of the last of the whole msgpack maps with which the file begins."""
+    unpacker, start, end = msgpack.Unpacker(content, max_buffer_size=0), 0, 0
     try:
         while True:
             for _ in range(2 * unpacker.read_map_header()):
                 unpacker.skip()
-            size = unpacker.tell()
+            start, end = end, unpacker.tell()
     except (ValueError, msgpack.UnpackException):
-        return size
+        return start, end
+
+
+def _is_valid(message: bytes) -> bool:
+    try:
+        msgpack.unpackb(message)
+    except (ValueError, msgpack.UnpackException):
+        return False
+    return True
 
 
 def _is_unfinished_frame(content: mmap.mmap, start: int, end: int) -> bool:
