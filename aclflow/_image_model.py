@@ -1,144 +1,160 @@
-"""What the built-in pipelines work out from a model that takes one image."""
+"""Runs an ONNX model that takes one image, with the preprocessing that it needs."""
 
 from __future__ import annotations
 
-import ast
-import math
-from collections.abc import Sequence
-from contextlib import suppress
+import logging
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from . import nodes as n
-from .graph.errors import GraphError, brief
-from .graph.records import Array
+from ._class_names import class_names
+from ._model_files import ModelFiles
+from ._preprocessing import Statement, Unsupported, statements
+from .graph.errors import GraphError, printable
+from .graph.network import Shape, Symbol
 from .graph.stream import Stream
-from .layers.boxes import prior_boxes
 from .nodes._onnx import open_model
 from .nodes._parts import checks as check
 
-_MOVES = {"Cast", "Concat", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
-_MOVES |= {"QuantizeLinear", "DequantizeLinear"}
-_SQUASHES = {"Softmax", "Sigmoid", "QLinearSoftmax", "QLinearSigmoid"}
-_CONVOLUTIONS = {"Conv", "QLinearConv"}
-_ULTRAFACE_SIZES = {8: (10, 16, 24), 16: (32, 48), 32: (64, 96), 64: (128, 192, 256)}  # by stride
+_log = logging.getLogger("aclflow")
+_USUAL_SIDES = {"detect": 640, "classify": 224}
 
 
 class ImageModel:
-    def __init__(
-        self, path: check.PathLike | None, width: int | None, height: int | None, usual: int
-    ) -> None:
-        """A side that neither the model nor the user fixes is `usual`."""
+    """An ONNX model for the `detect` or the `classify` pipeline, which `task` names.
+
+    Each preprocessing setting is the first of these: the value in `given`, unless that is None; what the model's
+    input or metadata or the files beside it state; and an assumption, which `run` logs as a warning.
+    """
+
+    def __init__(self, path: check.PathLike | None, task: str, given: Mapping[str, Any]) -> None:
         if path is None:
             raise GraphError("this pipeline needs an ONNX model; give one with --set model=FILE.onnx")
-        self._path, model = path, open_model(path)
-        self._proto, self.outputs = model.proto, list(model.body.outputs)
-        sides = model.inputs[0].sides if len(model.inputs) == 1 else None
+        self.model, self._path, self._task = open_model(path), check.file_path(path), task
+        self._files = ModelFiles(self._path)
+        self._given = {name: value for name, value in given.items() if value is not None}
+        self._assumed: dict[str, Any] = {}
+
+    def _input(self) -> tuple[dict[str, int | str], bool]:
+        """Returns the input's sides by name, and whether its channels come last."""
+        inputs = self.model.inputs
+        sides = inputs[0].sides if len(inputs) == 1 else None
         if sides is None or len(sides) != 4:
-            taken = " and ".join(map(str, model.inputs)) or "nothing"
+            taken = " and ".join(map(str, inputs)) or "nothing"
             raise GraphError(
-                f"the model must take one image, as (1, C, H, W) or (1, H, W, C), but takes {taken}"
+                f"the model must take one image, as (1, C, H, W) or (1, H, W, C), but takes {taken}; "
+                "export it with only that input, or run it with n.onnx"
             )
-        self._dtype, self._channels_last = (
-            model.inputs[0].dtype,
-            sides[3] in (1, 3) and sides[1] not in (1, 3),
-        )
-        channels, rows, columns = (sides[3], *sides[1:3]) if self._channels_last else sides[1:]
-        self._gray = channels == 1
-        self.width = width if width is not None else columns if isinstance(columns, int) else usual
-        self.height = height if height is not None else rows if isinstance(rows, int) else usual
+        channels_last = sides[3] in (1, 3) and sides[1] not in (1, 3)
+        order = ("height", "width", "channels") if channels_last else ("channels", "height", "width")
+        return dict(zip(order, sides[1:], strict=True)), channels_last
 
-    def run(self, frames: Stream, given: dict[str, Any], **usual: Any) -> tuple[dict[str, Stream], Stream]:
-        """The outputs and the geometry. `letterbox` gets the `usual` options for those `given` as None."""
-        usual["format"] = "gray" if self._gray else "rgb"
-        if self._dtype.kind != "f":
-            usual |= {"mean": 0, "std": 1}
-        elif self._gray:
-            usual |= {name: float(np.mean(usual[name])) for name in ("mean", "std")}
-        options = usual | {name: value for name, value in given.items() if value is not None}
-        tensor, geometry = n.letterbox(frames, width=self.width, height=self.height, **options)
-        if self._dtype != np.float32:
-            tensor = n.cast(tensor, self._dtype)
-        if self._channels_last:
-            tensor = n.nn.permute(tensor, (0, 2, 3, 1))
-        return dict(n.onnx(self._path, tensor)), geometry
-
-    def _sides(self, output: str) -> list[int]:
-        """0 for a side that may vary."""
-        [value] = [each for each in self._proto.graph.output if each.name == output][:1]
-        return [side.dim_value for side in value.type.tensor_type.shape.dim]
-
-    def _maker(self, output: str) -> str:
-        """The last operator that changes the values of an output."""
-        makers = {name: each for each in self._proto.graph.node for name in each.output}
-        while output in makers and makers[output].op_type in _MOVES:
-            output = makers[output].input[0]
-        return makers[output].op_type if output in makers else ""
-
-    def gives_probabilities(self, output: str) -> bool:
-        return self._maker(output) in _SQUASHES
-
-    def detector_outputs(self, layout: str | None) -> list[str]:
-        """SSD's scores and boxes, or YOLO's one output."""
-        if layout is None and any(e.op_type in ("TopK", "NonMaxSuppression") for e in self._proto.graph.node):
-            raise GraphError(
-                "the model picks its own boxes; export it without that last step (NMS or end-to-end)"
-            )
-        pair = [name for name in self.outputs if len(self._sides(name)) in (0, 3)]
-        if layout not in (None, "ssd") or len(pair) != 2:
-            return self.outputs[:1]
-        return sorted(pair, key=lambda name: (self._sides(name)[-1:] == [4], "box" in name or "loc" in name))
-
-    def probabilities(self, output: str, scores: Stream) -> Stream:
-        """An SSD that ends in its convolutions gives logits."""
-        if self._maker(output) not in _CONVOLUTIONS:
-            return scores
-        return n.nn.softmax(scores, axis=-1)
-
-    def priors(self, boxes: str) -> Array | None:
-        """None if the model decodes its boxes. Priors are not in its file, so only UltraFace's are known."""
-        if self._maker(boxes) not in _CONVOLUTIONS:
+    def _statement(self, name: str) -> Statement | None:
+        """Returns the most trusted source that states a setting, unless the user has given that setting."""
+        if name in self._given:
             return None
-        image = self.width, self.height
-        priors = np.concatenate(
-            [
-                prior_boxes((math.ceil(self.width / stride), math.ceil(self.height / stride)), image, sizes)
-                for stride, sizes in _ULTRAFACE_SIZES.items()
-            ]
-        ).clip(0, 1)
-        if self._sides(boxes)[1:2] not in ([], [0], [len(priors)]):
+        stated = statements(self.model.metadata, self._files, classifies=self._task == "classify")
+        return next((each for each in stated if name in each.settings), None)
+
+    def _setting(self, name: str, usual: Any) -> Any:
+        if name in self._given:
+            return self._given[name]
+        if (stated := self._statement(name)) is None:
+            return self._assumed.setdefault(name, usual)
+        if isinstance(value := stated.settings[name], Unsupported):
+            names = [f"{other}=" for other, each in stated.settings.items() if each == value]
+            raise _cannot_follow(stated, value.what, " and ".join(names))
+        return value
+
+    def _side(self, name: str) -> int:
+        fixed = self._input()[0][name]
+        if name in self._given or isinstance(fixed, str):
+            return check.fixed(name, self._setting(name, _USUAL_SIDES[self._task]))
+        return fixed
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and height of the model's input."""
+        return self._side("width"), self._side("height")
+
+    def output_shapes(self) -> dict[str, Shape]:
+        """Returns the shape of each output, by name, for one image."""
+        (sides, channels_last), (width, height) = self._input(), self.size
+        channels = 1 if sides["channels"] == 1 else 3
+        shape = (1, height, width, channels) if channels_last else (1, channels, height, width)
+        return self.model.output_shapes(Symbol(shape, self.model.inputs[0].dtype))
+
+    def names(
+        self, labels: check.PathLike | Sequence[str] | None, classes: int, *, has_background: bool = False
+    ) -> list[str] | None:
+        """Returns a name for each class, from `labels` or else from the model, or None if there are none."""
+        stored = self.model.metadata.names
+        return class_names(labels, stored, self._files, classes, has_background=has_background)
+
+    def _colours(self, usual: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns `format`, `mean` and `std`."""
+        gray, dtype = self._input()[0]["channels"] == 1, self.model.inputs[0].dtype
+        format = self._given.get("format", "gray") if gray else self._setting("format", "rgb")
+        if format == "gray" and not gray and (stated := self._statement("format")):
+            raise _cannot_follow(stated, "gray pixels for an input of three channels", "format=")
+        options = {"format": format}
+        if dtype == np.int8 and not self._given.keys() >= {"mean", "std"}:
             raise GraphError(
-                f"the model's output {brief(boxes)} is offsets from priors that its file does not hold; "
-                "give them with --set priors=FILE.npy, as rows of centre x and y, width and height from 0 to 1"
+                "the model takes int8, which cannot hold pixels from 0 to 255; give mean= and std="
             )
-        return priors
+        for name, unscaled in (("mean", 0), ("std", 1)):
+            if dtype.kind != "f":  # a model that takes integers scales the pixels itself
+                options[name] = self._given.get(name, unscaled)
+                continue
+            options[name] = self._setting(
+                name, round(float(np.mean(usual[name])), 3) if gray else usual[name]
+            )
+            if gray and isinstance(options[name], tuple) and (stated := self._statement(name)):
+                raise _cannot_follow(
+                    stated, f"a {name} for three channels, where the input has one", f"{name}="
+                )
+        return options
 
-    def names(self, labels: check.PathLike | Sequence[str] | None) -> Sequence[str] | None:
-        """The user's, or those that Ultralytics leaves in a model."""
-        if isinstance(labels, list | tuple):
-            return labels
-        if labels is not None:
-            try:
-                return [
-                    line.strip()
-                    for line in check.file_path(labels).read_text("utf-8-sig").rstrip().splitlines()
-                ]
-            except (OSError, UnicodeError) as error:
-                raise GraphError(
-                    f"labels={brief(labels)} cannot be read ({error}); give a list, or a file with a name on each line"
-                ) from None
-        stated = {each.key: each.value for each in self._proto.metadata_props}
-        with suppress(LookupError, MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
-            by_class = ast.literal_eval(stated["names"])
-            return [str(by_class[number]) for number in range(len(by_class))]
-        return None
+    def _fitted(self, frames: Stream, usual: Mapping[str, Any]) -> tuple[Stream, Stream]:
+        """Returns the model's input as float32 in NCHW order, and the geometry."""
+        (width, height), options = self.size, self._colours(usual)
+        options["fit"] = self._setting("fit", usual["fit"])
+        if (stated := self._statement("fit")) is None:
+            return n.letterbox(frames, width=width, height=height, **options)
+        if stated.kept == (1, 1):
+            return n.letterbox(frames, width=width, height=height, value=stated.padding, **options)
+        if self._task == "detect":
+            raise _cannot_follow(stated, "a centre crop, which would hide the edges from a detector", "fit=")
+        across, down = int(width / stated.kept[0] + 1e-6), int(height / stated.kept[1] + 1e-6)
+        tensor, geometry = n.letterbox(frames, width=across, height=down, **options)
+        centre = n.crop(tensor, x=(across - width) // 2, y=(down - height) // 2, width=width, height=height)
+        return centre, geometry
+
+    def run(self, frames: Stream, usual: Mapping[str, Any]) -> tuple[dict[str, Stream], Stream]:
+        """Returns the model's outputs by name, and the geometry.
+
+        `usual` has the `mean`, `std` and `fit` to assume where nothing states them.
+        """
+        tensor, geometry = self._fitted(frames, usual)
+        if (dtype := self.model.inputs[0].dtype) != np.float32:
+            tensor = n.cast(tensor, dtype)
+        if self._input()[1]:
+            tensor = n.nn.permute(tensor, (0, 2, 3, 1))
+        outputs = dict(n.onnx(self._path, tensor))
+        if self._assumed:
+            _log.warning(
+                "%s does not state all of its preprocessing, so %s assumes %s; set any that differ from its training",
+                printable(self._path.name),
+                self._task,
+                ", ".join(f"{name}={value}" for name, value in self._assumed.items()),
+            )
+        return outputs, geometry
 
 
-def load_priors(path: check.PathLike) -> Array:
-    try:
-        return np.asarray(np.load(check.file_path(path), allow_pickle=False))
-    except (EOFError, OSError, ValueError) as error:
-        raise GraphError(
-            f"priors={brief(path)} cannot be read ({error}); give an array or a .npy file"
-        ) from None
+def _cannot_follow(stated: Statement, what: str, settings: str) -> GraphError:
+    return GraphError(
+        f"{stated.source} asks for preprocessing that aclflow cannot follow: {what}. "
+        f"Give {settings} to use other preprocessing, or prepare the input yourself and run the model with n.onnx"
+    )

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 
 import numpy as np
 import numpy.typing as npt
 
 from . import nodes as n
-from ._image_model import ImageModel, load_priors
+from ._image_model import ImageModel
+from ._model_outputs import classifier_of, detector_of
+from .graph.errors import GraphError
 from .graph.params import Param
 from .graph.records import DETECTION, Array
 from .graph.stream import Stream
+from .nodes._detector import detections
 from .nodes._labels import ranked_classes
 from .nodes._parts.build import node
 from .nodes._parts.checks import Numbers, PathLike
 
 __all__ = ["classify", "detect", "edges", "flow", "motion", "stabilize"]
 
-_IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}
+_IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375), "fit": "crop"}
+_ULTRAFACE = {"mean": 127, "std": 128, "fit": "stretch"}
+_YOLO = {"mean": 0, "std": 255, "fit": "pad"}
 
 
 def motion(frames: Stream, threshold: float | Param = 25, min_area: float | Param = 200) -> dict[str, Stream]:
@@ -80,18 +84,29 @@ def detect(
     fit: str | None = None,
     format: str | None = None,
 ) -> dict[str, Stream]:
-    """Boxes round what an SSD or YOLO model in ONNX finds. [Networks](networks.md) gives the defaults."""
-    net = ImageModel(model, width, height, 640)
-    wanted, names = net.detector_outputs(layout), net.names(labels)
-    usual = {"mean": 127, "std": 128, "fit": "stretch"} if len(wanted) == 2 else {"mean": 0, "std": 255}
-    outputs, geometry = net.run(frames, {"mean": mean, "std": std, "fit": fit, "format": format}, **usual)
-    heads = [outputs[name] for name in wanted]
-    anchors = load_priors(priors) if isinstance(priors, str | os.PathLike) else priors
-    if len(wanted) == 2:
-        heads[0] = net.probabilities(wanted[0], heads[0])
-        anchors = net.priors(wanted[1]) if anchors is None else anchors
-    boxes = n.detections(
-        *heads, geometry=geometry, layout=layout, threshold=threshold, max_overlap=max_overlap, priors=anchors
+    """Boxes round what an SSD, YOLOv5 or YOLOv8 model in ONNX finds. Any other kind of model is refused.
+
+    Preprocessing and class names that you do not give come from the model's metadata or the files beside it, and a
+    warning lists what had to be assumed. [Networks](networks.md#built-in-pipelines) has the details.
+    """
+    given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
+    net = ImageModel(model, "detect", given)
+    detector = detector_of(net, layout, priors)
+    ssd = detector.layout == "ssd"
+    names = net.names(labels, detector.classes, has_background=ssd and detector.classes > 1)
+    outputs, geometry = net.run(frames, _ULTRAFACE if ssd else _YOLO)
+    heads = [outputs[name] for name in detector.outputs]
+    if detector.gives_logits:
+        heads[0] = n.nn.softmax(heads[0], axis=-1) if detector.classes > 1 else n.nn.sigmoid(heads[0])
+    boxes = node(detections)(
+        *heads,
+        geometry=geometry,
+        layout=detector.layout,
+        # A softmax is always in range, and offsets from priors have no range.
+        checks_ranges=not detector.gives_logits or detector.priors is None,
+        threshold=threshold,
+        max_overlap=max_overlap,
+        priors=detector.priors,
     )
     return {
         "video": n.draw_boxes(frames, boxes, color="class", labels=names or True, scores=True),
@@ -110,15 +125,24 @@ def classify(
     height: int | None = None,
     mean: Numbers | None = None,
     std: Numbers | None = None,
-    fit: str = "crop",
+    fit: str | None = None,
     format: str | None = None,
 ) -> dict[str, Stream]:
-    """The `top` classes of an ONNX classifier, best first, with their `scores` and, if they have names, `labels`."""
-    net = ImageModel(model, width, height, 224)
-    names, first = net.names(labels), net.outputs[0]
-    outputs, geometry = net.run(frames, {"mean": mean, "std": std, "fit": fit, "format": format}, **_IMAGENET)
+    """The `top` classes of an ONNX classifier, best first, with their `scores` and, if they have names, `labels`.
+
+    Preprocessing and class names are found as for `detect`. A model that is no classifier is refused.
+    """
+    given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
+    net = ImageModel(model, "classify", given)
+    first, count = classifier_of(net)
+    names = net.names(labels, count)
+    logits = not net.model.gives_probabilities(first) if softmax is None else softmax
+    if logits and count == 1:
+        raise GraphError(
+            "the model gives one number, whose softmax is always 1; give softmax=False to get it as it is"
+        )
+    outputs, geometry = net.run(frames, _IMAGENET)
     flat = n.nn.reshape(outputs[first], (-1,))
-    logits = not net.gives_probabilities(first) if softmax is None else softmax
     named, classes, scores = node(ranked_classes)(flat, top, names, softmax=logits)
     caption = n.map(_best_over_all, classes, scores, geometry)
     streams = {"video": n.draw_boxes(frames, caption, labels=names or True, scores=True)}

@@ -28,9 +28,11 @@ from aclflow.cli import app
 
 COMMAND = typer.main.get_command(app)
 MODELS = {
-    "yolov8n.onnx": """(float[1, 3, 640, 640] image) => (float[1, 6, 8] out) <int64[3] shape = {1, 6, 8}> {
+    "yolov8n.onnx": """(float[1, 3, 640, 640] image) => (float[1, 6, 8] out)
+        <int64[3] shape = {1, 6, 8}, float[6, 1] units = {640, 640, 640, 640, 1, 1}> {
         pooled = MaxPool <kernel_shape = [1, 1], strides = [160, 160]> (image)
-        out = Reshape(pooled, shape) }""",
+        fractions = Reshape(pooled, shape)
+        out = Mul(fractions, units) }""",
     "resnet18.onnx": """(float[N, 3, 224, 224] image) => (float[N, 3] out)
         { pooled = GlobalAveragePool(image) out = Flatten(pooled) }""",
 }

@@ -24,6 +24,8 @@ from aclflow import Graph
 from aclflow import nodes as n
 
 DOCS = ROOT / "docs"
+# What a snippet may print on stderr. The stand-in models state no preprocessing.
+NOTICES = r"watch it at \S+\n|\S+ does not state all of its preprocessing, .*\n"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 
@@ -39,7 +41,7 @@ def output_of(runner, tmp_path):
     def run(path):
         print(json.dumps([str(path), str(tmp_path)]), file=runner.stdin, flush=True)
         answer = runner.stdout.readline()
-        complaints = re.sub(r"watch it at \S+\n", "", (tmp_path / "err").read_text())
+        complaints = re.sub(NOTICES, "", (tmp_path / "err").read_text())
         assert (answer, complaints) == ("done\n", ""), complaints
         return (tmp_path / "out").read_text()
 

@@ -171,7 +171,7 @@ def test_classify_works_out_the_input_and_the_softmax(tmp_path, taken, ending):
         (pipelines.detect, {"priors": "absent.npy"}, "priors='absent.npy' cannot be read"),
         (pipelines.detect, {"layout": "rcnn"}, "layout='rcnn'.*'ssd'"),
         (pipelines.detect, {"width": 64}, r"must be float32 of shape \(1, 3, 32, 32\)"),
-        (pipelines.classify, {}, "3 names for 112 classes"),
+        (pipelines.classify, {}, r"seems to be a detector.*\(1, 7, 16\).*use detect"),
     ],
 )
 def test_errors(tmp_path, pipeline, settings, message):

@@ -1,8 +1,10 @@
 """With `auto`, a stage runs where it is measured to cost least."""
 
 import cv2
+import numpy as np
 import pytest
 from support import device_stats, finish, noise, same
+from test_model_pipelines import saved
 
 from aclflow import Graph
 from aclflow import nodes as n
@@ -69,3 +71,17 @@ def test_state_works_on_the_device_that_a_stage_moved_to(costs):
     frames, stats, _ = finish(Graph(change=n.absdiff(source, n.previous(source))), "auto")
     same(frames[3]["change"], cv2.absdiff(pictures[3], pictures[2]))
     assert device_stats(stats, "cpu").launches > 0
+
+
+@pytest.mark.parametrize(
+    ("run", "pin", "count"), [("cpu", None, 1), ("auto", "cpu", 1), ("auto", None, 0), ("cpu", "auto", 0)]
+)
+def test_a_model_that_leaves_a_named_device_for_onnx_runtime_warns_once(tmp_path, caplog, run, pin, count):
+    model = saved(tmp_path, "g (float[2, 2] x) => (float y) { y = Det(x) }")
+    graph = Graph(y=n.onnx(model, n.input("x"), device=pin)["y"])
+    for _ in range(2):
+        assert graph.apply(x=np.float32([[2, 1], [1, 3]]), device=run)["y"] == pytest.approx(5)
+    assert len(caplog.messages) == count
+    assert all(
+        "runs on ONNX Runtime and not on cpu, as aclflow lacks Det" in each for each in caplog.messages
+    )

@@ -11,13 +11,16 @@ import onnx
 
 from ..graph.errors import GraphError, brief
 from ..graph.limits import TooLarge, check_size, folding
-from ..graph.network import Symbol, constant
+from ..graph.network import Shape, Symbol, constant
 from ..graph.operations import Fallback
 from ..layers import formulas
 from .body import opsets_of, read_graph
 from .loading import damaged, load
+from .metadata import Metadata
 from .onnx_runtime import OnnxRuntime
+from .provenance import Kind, kinds_of, selects_boxes
 from .rows import trace_rows
+from .signature import declared as declared_as
 from .signature import inputs_of
 from .survey import Survey
 from .tracing import Tracer
@@ -43,6 +46,52 @@ class Model:
             raise
         except Exception as error:
             raise damaged(path, error) from error
+        self.metadata = Metadata(self.proto)
+
+    @property
+    def selects_boxes(self) -> bool:
+        """Whether the graph holds a top-k or a non-maximum suppression."""
+        return selects_boxes(self.body)
+
+    def is_selected(self, output: str) -> bool:
+        """Returns whether an output comes straight from a top-k."""
+        return any(node.operator == "TopK" and output in node.outputs for node in self.body.nodes)
+
+    def gives_floats(self, output: str) -> bool:
+        """Returns whether an output is a tensor of floating-point numbers."""
+        stated = declared_as(self.proto.graph.output[list(self.body.outputs).index(output)])
+        return stated is not None and stated.dtype.kind == "f"
+
+    def gives_probabilities(self, output: str) -> bool:
+        """Returns whether every value of an output comes from a sigmoid or a softmax."""
+        return kinds_of(self.body, output) == [Kind.PROBABILITY]
+
+    def ends_in_convolutions(self, output: str) -> bool:
+        """Returns whether every value of an output comes straight from a convolution."""
+        return kinds_of(self.body, output) == [Kind.CONVOLUTION]
+
+    def ends_in_probabilities(self, output: str, axis: int) -> bool:
+        """Returns whether an output is, along `axis`, some computed values and then only probabilities."""
+        return kinds_of(self.body, output, axis) == [Kind.ARITHMETIC, Kind.PROBABILITY]
+
+    def has_values_after_probabilities(self, output: str, axis: int) -> bool:
+        """Returns whether an output has, along `axis`, probabilities between its first values and some others."""
+        return Kind.PROBABILITY in kinds_of(self.body, output, axis)[1:-1]
+
+    def output_shapes(self, *inputs: Symbol) -> dict[str, Shape]:
+        """Returns the shape of each output for inputs like these, even where the file leaves sides open."""
+        self._scope(inputs)
+        stated = [declared_as(each) for each in self.proto.graph.output]
+        if all(each.is_fixed for each in self.inputs) and all(each and each.is_fixed for each in stated):
+            shapes = [each.example(1).shape for each in stated if each]
+        else:
+            try:
+                shapes = [each.shape for each in self.define(*inputs)]
+            except GraphError:  # aclflow's layers cannot run it, so ONNX Runtime will
+                runtime = OnnxRuntime(self.proto, self.inputs, self.fixed, self.stacked)
+                run = runtime.fallback(()).start(1)
+                shapes = [np.shape(each) for each in run(*(np.zeros(e.shape, e.dtype) for e in inputs))]
+        return dict(zip(self.body.outputs, shapes, strict=True))
 
     def check_count(self, count: int) -> None:
         if count != len(self.inputs):

@@ -5,19 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import numpy.typing as npt
 
 from ..compiler.network.program import input_symbol
 from ..graph.errors import GraphError, brief, one_of
 from ..graph.params import Param
-from ..graph.stream import Stream
+from ..graph.stream import Node, Stream
 from ._parts import checks as check
 from ._parts.build import node
+from ._parts.layouts import Origin
 from ._parts.network import network_many, param_stream
 
 if TYPE_CHECKING:
     from ..importer.model import Model
+
+_models: WeakKeyDictionary[Node, Model] = WeakKeyDictionary()
 
 
 class Outputs(Mapping[str, Stream]):
@@ -60,6 +64,14 @@ def open_model(path: check.PathLike, *, float16: bool = False) -> Model:
     return Model(check.file_path(path), float16=float16)
 
 
+def origin_of(streams: Sequence[Stream]) -> Origin | None:
+    """Returns the model whose outputs these streams are, or None unless all come straight from one `onnx` node."""
+    node = streams[0]._port.node
+    if (model := _models.get(node)) is None or any(each._port.node is not node for each in streams):
+        return None
+    return Origin(model, [model.body.outputs[each._port.output] for each in streams])
+
+
 @node
 def onnx(
     path: check.PathLike,
@@ -93,4 +105,5 @@ def onnx(
     made = network_many(
         model.define, *streams, count=len(names), device=device, fallback=model.fallback(known)
     )
+    _models[made[0]._port.node] = model
     return Outputs(names, made)

@@ -1,13 +1,19 @@
-"""Under `auto`, moves a stage that is small or bound by transfers to where a frame is measured to cost least."""
+"""Moves between devices.
+
+Under `auto`, a stage that is small or bound by transfers moves to where a frame is measured to cost least.
+A network that has to leave a device that the user named is reported.
+"""
 
 from __future__ import annotations
 
 import json
+import logging
 import timeit
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from numbers import Number
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -18,15 +24,31 @@ from ..devices.backend import Backend
 from ..devices.caches import recall, remember
 from ..devices.stopwatch import Stopwatch
 from ..devices.tuning.tuner import Tuner
-from ..graph.errors import DeviceError
+from ..graph.errors import DeviceError, printable
 from ..graph.spec import Spec
-from ..graph.stream import Port
+from ..graph.stream import Node, Port
 from .options import Options
 from .stages.segments import Segment, plan_whole
 
 _SMALL_BYTES = 1 << 18  # beyond this, NumPy's passes over memory cost more than any launch
 _RUNTIME_SECONDS = 50e-6  # about what a frame costs the runtime on any device
 _CLEAR_GAIN = 0.9
+
+_log = logging.getLogger("aclflow")
+_warned: WeakKeyDictionary[Node, set[str]] = (
+    WeakKeyDictionary()
+)  # the devices that each node is known to leave
+
+
+def warn_of_move(node: Node, options: Options, destination: str, reason: str) -> None:
+    """Logs that a network's node runs on `destination`, if the user named another device for it.
+
+    It logs once for each node and named device, however many runs, calls of `apply` and input sizes follow.
+    """
+    named = node.device or options.device
+    if named != "auto" and named not in (known := _warned.setdefault(node, set())):
+        known.add(named)
+        _log.warning("%s", printable(f"{node} runs on {destination} and not on {named}, as {reason}"))
 
 
 def is_movable(stage: Stage, options: Options) -> bool:

@@ -14,27 +14,15 @@ from ...graph.records import DETECTION, Array, keep_strongest, pack_records
 from ...graph.routine import Launch, Target, routine
 from ...graph.spec import records_spec
 from ...graph.tensor import Tensor, per_channel
+from .layouts import FIRST_CLASS, classes_of
 from .strongest import selection
 from .suppression import MAX_CONTENDERS
 
-LAYOUTS = {
-    "ssd": "scores of shape (1, boxes, classes) and boxes of shape (1, boxes, 4)",
-    "yolov5": "one tensor of shape (1, boxes, 5 + classes)",
-    "yolov8": "one tensor of shape (1, 4 + classes, boxes)",
-}
 _CORNERS, _CENTRES, _OFFSETS = range(3)
-_FIRST_CLASS = {"ssd": 0, "yolov5": 5, "yolov8": 4}
 _MOST_ROWS = {
     "strips": 256,
     "tiles": 2048,
 }  # each row that has a candidate adds up the counts of those before it
-
-
-def guess_layout(shapes: Sequence[Sequence[int]]) -> str:
-    """A detector has more boxes than classes."""
-    if len(shapes) > 1:
-        return "ssd"
-    return "yolov8" if len(shapes[0]) > 1 and shapes[0][-2] < shapes[0][-1] else "yolov5"
 
 
 @dataclass(frozen=True)
@@ -48,21 +36,15 @@ class Head:
     classes: int
 
 
-def head_of(outputs: Sequence[Tensor], layout: str | None) -> Head:
+def head_of(outputs: Sequence[Tensor], layout: str) -> Head:
+    """Returns the outputs as float32, or raises a `GraphError` if their shapes do not suit `layout`."""
     shapes = [each.spec.shape for each in outputs]
-    layout = layout or guess_layout(shapes)
-    if all(len(shape) > 1 and set(shape[:-2]) <= {1} for shape in shapes):
-        floats = [
-            t if t.spec.dtype == np.float32 else per_channel(t, lambda c: c.here, t.spec.typed(np.float32))
-            for t in outputs
-        ]
-        anchors, values = shapes[0][-2:][:: -1 if layout == "yolov8" else 1]
-        if (classes := values - _FIRST_CLASS[layout]) > 0 and (
-            layout != "ssd" or shapes[1][-2:] == (anchors, 4)
-        ):
-            return Head(layout, floats[0], floats[-1], anchors, classes)
-    given = " and ".join(map(str, shapes))
-    raise GraphError(f"layout={layout!r} takes {LAYOUTS[layout]}, not {given}")
+    classes = classes_of(shapes, layout)
+    floats = [
+        t if t.spec.dtype == np.float32 else per_channel(t, lambda c: c.here, t.spec.typed(np.float32))
+        for t in outputs
+    ]
+    return Head(layout, floats[0], floats[-1], shapes[0][-1 if layout == "yolov8" else -2], classes)
 
 
 def candidates(
@@ -75,7 +57,7 @@ def candidates(
 ) -> Tensor:
     """The `MAX_CONTENDERS` strongest `DETECTION`s. Those that are empty, or outside the source, are left out."""
     ssd, by_column = head.layout == "ssd", head.layout == "yolov8"
-    anchors, classes, first = head.anchors, head.classes, _FIRST_CLASS[head.layout]
+    anchors, classes, first = head.anchors, head.classes, FIRST_CLASS[head.layout]
     if priors is not None and priors.spec.shape not in ((anchors, 4), (1, anchors, 4)):
         raise GraphError(f"the priors are {priors.spec}; for these boxes, give shape ({anchors}, 4)")
     if background is not None and ssd and background >= classes:

@@ -14,6 +14,7 @@ from ...graph.errors import DeviceError, Error, GraphError, blame
 from ...graph.operations import Fallback, Network
 from ...graph.records import Array
 from ...graph.stream import Node, Port
+from ..placement import warn_of_move
 from ..session import Session
 from ..ticket import Ticket, Value
 from .stage import StageTask
@@ -26,7 +27,10 @@ def fallback_of(node: Node) -> Fallback | None:
 
 
 def reason_to_fall_back(node: Node, session: Session) -> str | None:
-    """None if its device is to run the node, as it is wherever it can and the other library cannot."""
+    """Returns why another library is to run the node, or None if its device is to run it.
+
+    A warning gives the same reason if the user has named the node's device.
+    """
     if (fallback := fallback_of(node)) is None:
         return None
     backend = session.homes.of(node)
@@ -45,6 +49,7 @@ def reason_to_fall_back(node: Node, session: Session) -> str | None:
             raise DeviceError(f"{reason}, and {error}")._at(node) from error.__cause__
         _log.info("%s stays on %s, as %s", node, backend.name, error)
         return None
+    warn_of_move(node, session.options, fallback.name, reason)
     return reason
 
 
