@@ -17,6 +17,7 @@ from aclflow.io.timing import FrameClock, PacketClock, without_strays
 from aclflow.nodes._parts.build import add_node, named_output
 from aclflow.runtime.admission import clock as clock_module
 from aclflow.runtime.admission.clock import LiveClock
+from aclflow.runtime.admission.pacing import Pacer, with_strays_flagged
 
 DAY = 86400
 
@@ -150,6 +151,26 @@ def test_sync_matches_across_a_step_and_marks_one_frame(system, step, follower):
 
 def accounts(run):
     return list(run._engine.roster.lobby.in_use.values())
+
+
+@pytest.mark.parametrize("shift", [1e6, -1e6, 60, -60])
+def test_a_stray_time_does_not_hold_up_a_paced_source(shift):
+    pacer, now, released = Pacer(), 0.0, []
+    captures = [Capture({}, 100 + k / 10 + shift * (k == 5)) for k in range(10)]
+    for capture, is_stray in with_strays_flagged(captures):
+        now += 0 if is_stray else pacer.wait(capture.time, now, afresh=False)
+        released.append(now)
+    assert released == pytest.approx(np.arange(10) / 10, abs=0.21)
+    items = [Item(k, k / 1000 + 50 * shift * (k == 2)) for k in range(5)]
+    with Graph(v=n.frames(items, pace=True)).run("cpu") as run:
+        assert [frame.time for frame in run] == [item.time for item in items]
+
+
+def test_a_paced_source_keeps_its_pauses():
+    pacer, flagged = Pacer(), with_strays_flagged(Capture({}, each) for each in (5, 6, 66, 67))
+    assert [(pacer.wait(each.time, 0, afresh=False), stray) for each, stray in flagged] == [
+        (wait, False) for wait in (0, 1, 61, 62)
+    ]
 
 
 def mended(stamps, period=0.1):

@@ -11,6 +11,7 @@ from ...graph.errors import Error, redact
 from ...graph.spec import Spec
 from ...graph.stream import Port
 from ..stats import SourceStats
+from .pacing import Pacer
 
 if TYPE_CHECKING:
     from .mailbox import Mailbox
@@ -71,7 +72,7 @@ class Account:
 
     # The reader's side.
     next_index: int = 0
-    origin: float | None = None  # when time zero was due, for pacing
+    pacer: Pacer = field(default_factory=Pacer)
     breaks: int = 0  # a count, so that a dropped frame cannot take a discontinuity with it
     clock_steps: int | None = None  # of the live clock at the last frame, if that frame's time followed it
     arrivals: deque[float] = field(default_factory=lambda: deque(maxlen=_RATE_FRAMES))

@@ -22,13 +22,13 @@ from .book import Book
 from .bridge import iterate
 from .intake import Intake
 from .mailbox import Arrival, Mailbox
+from .pacing import with_strays_flagged
 
 if TYPE_CHECKING:
     from .crew import Crew
 
 _log = logging.getLogger("aclflow")
 _NEAR_SECONDS = 60.0  # a live source's own times follow the system clock if they are this near to it
-_LATE_SECONDS = 1.0  # a paced frame this late sets the pace anew, so that a stall is not followed by a rush
 
 
 class Reader:
@@ -146,29 +146,34 @@ class Reader:
         return self.live or self._lobby.has_room(self._mailbox) or self._stopping.is_set()
 
     def _pump(self, captures: Iterator[Capture]) -> None:
+        # Unlike a generator, `map` keeps no frame alive while the next one is awaited.
+        flagged = with_strays_flagged(captures) if self.source.pace else map(_unflagged, captures)
         while True:
             self._mailbox.room.block_until(self._may_read)
-            if self._stopping.is_set() or (capture := next(captures, None)) is None:
+            if self._stopping.is_set() or (item := next(flagged, None)) is None:
                 return
+            capture, is_stray = item
             if is_new := self._status.state != "running":
                 self._status.report("running")
             account = self._book.account(capture.source)
             if capture.error is None or (self._crew.leads and self._lobby.answers.is_owed(capture.envelope)):
-                self._crew.outlet.put(self._stamp(capture, account))
+                self._crew.outlet.put(self._stamp(capture, account, is_stray))
             else:
                 assert account.expel is not None
                 account.expel(capture.error)
-            del capture
+            del capture, item
             if is_new and self.live:
                 trim_heap()
 
-    def _stamp(self, capture: Capture, account: Account) -> Arrival:
+    def _stamp(self, capture: Capture, account: Account, is_stray: bool) -> Arrival:
         source = self.source
         number = account.next_index if capture.index is None else capture.index
         own_time = number / source.fps if capture.time is None else capture.time
-        if source.pace:
-            stepped = account.clock_steps not in (None, self._clock.read().steps)
-            self._pace(account, own_time, capture.discontinuity or (stepped and capture.time is not None))
+        if source.pace and not is_stray:
+            stepped = capture.time is not None and account.clock_steps not in (None, self._clock.read().steps)
+            self.sleep(
+                account.pacer.wait(own_time, time.perf_counter(), afresh=capture.discontinuity or stepped)
+            )
         now = self._clock.read()
         on_arrival = self.live or capture.timed_on_arrival or capture.reply is not None
         counter = now.counter if capture.time is None and on_arrival else None
@@ -186,12 +191,9 @@ class Reader:
         period = 1 / source.fps if capture.time is None and counter is None else None
         return Arrival(capture, account, number, own_time, now.counter, account.breaks, (), counter, period)
 
-    def _pace(self, account: Account, own_time: float, afresh: bool) -> None:
-        now, origin = time.perf_counter(), account.origin
-        if origin is None or afresh or origin + own_time < now - _LATE_SECONDS:
-            account.origin = now - own_time
-        else:
-            self.sleep(origin + own_time - now)
+
+def _unflagged(capture: Capture) -> tuple[Capture, bool]:
+    return capture, False
 
 
 def _expel(reference: weakref.ref[Reader], status: Status, warner: Warner, error: Error) -> None:
