@@ -27,7 +27,7 @@ cameras = n.merge({name: n.video(address) for name, address in addresses.items()
 boxes = n.blobs(n.foreground(cameras), min_area=200)
 graph = Graph(
     n.write_clips(cameras, boxes, folder / "{source}-{time}.mp4", before=3, after=5),
-    n.write_jsonl(folder / "events.jsonl", {"boxes": n.when(boxes, boxes)}),
+    n.write_jsonl(folder / "events.jsonl", {"boxes": n.when(boxes, boxes)}, if_exists="append"),
 )
 
 with suppress(KeyboardInterrupt), graph.run() as run:

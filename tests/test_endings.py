@@ -44,8 +44,8 @@ def with_operation(stream, **changes):
 def failing_sink(sink):
     """The sink's own writer, which fails on its third frame."""
 
-    def open_writer(real=sink.operation.open):
-        writer = real()
+    def open_writer(*file, real=sink.operation.open):
+        writer = real(*file)
         writer.write = raising_on(2, writer.write)
         return writer
 
