@@ -52,13 +52,16 @@ class RtspCamera:
 
 
 @contextmanager
-def http_server(answer):
-    """`answer` gets the request's handler, and an event that is set when the server closes."""
+def http_server(answer, tls=None):
+    """`answer` gets the request's handler, and an event that is set when the server closes.
+
+    With `tls`, an `SSLContext`, the server speaks HTTPS.
+    """
     closing = threading.Event()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            with suppress(ConnectionError):
+            with suppress(OSError):
                 answer(self, closing)
 
         def log_message(self, *_):
@@ -66,6 +69,8 @@ def http_server(answer):
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.daemon_threads = False
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         thread = threading.Thread(target=server.serve_forever, args=(0.02,))
         thread.start()
         try:
@@ -74,3 +79,12 @@ def http_server(answer):
             closing.set()
             server.shutdown()
             thread.join()
+
+
+def respond(request, body, *, sized=True, content_type="application/octet-stream"):
+    request.send_response(200)
+    request.send_header("Content-Type", content_type)
+    if sized:
+        request.send_header("Content-Length", str(len(body)))
+    request.end_headers()
+    request.wfile.write(body)

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import ssl
+import struct
 import subprocess
 import sys
 import threading
@@ -265,3 +266,53 @@ def test_a_password_is_never_shown(address, caplog):
 def test_bad_arguments(argument):
     with pytest.raises(GraphError, match=f"video .*{next(iter(argument))}=.* is not valid"):
         n.video("a.mp4", **argument)
+
+
+@pytest.mark.parametrize(("name", "cure"), [("crff", "leave it out"), ("rtsp_transprt", "'rtsp_transport'")])
+def test_an_option_that_ffmpeg_lacks_is_refused_as_the_node_is_built(name, cure):
+    with pytest.raises(GraphError, match=f"options has '{name}'.*{cure}"):
+        n.video("rtsp://127.0.0.1/a", options={name: 1})
+
+
+def test_an_option_that_this_source_does_not_use_is_refused_and_not_retried(tmp_path):
+    with http_server(mjpeg(8)) as host:
+        for uri, name in [
+            (f"rtsp://127.0.0.1:{free_port()}/", "headers"),  # refused though the camera is down
+            (f"http://{host}/", "rtsp_transport"),
+            (make(tmp_path / "a.mkv"), "ignore_editlist"),
+            (tmp_path / "a.mkv", "user_agent"),
+        ]:
+            graph = Graph(picture=n.video(uri, options={name: 1}))
+            with (
+                pytest.raises(GraphError, match=f"'{name}', which nothing that reads"),
+                graph.run("cpu") as run,
+            ):
+                next(iter(run))
+
+
+def test_options_that_are_used_pass(tmp_path):
+    options = {"probesize": 100_000, "ignore_editlist": 1, "blocksize": 4096, "fflags": "+genpts"}
+    assert len(read(make(tmp_path / "a.mp4"), options=options)[0]) == 30
+    with http_server(mjpeg(8)) as host:
+        options = {"user_agent": "x", "rw_timeout": 10**8, "tcp_nodelay": 1, "fflags": "nobuffer"}
+        assert len(read(f"http://{host}/", live=False, options=options)[0]) == 8
+    options = {"rtsp_flags": "prefer_tcp", "timeout": 10**8}
+    read(f"rtsp://127.0.0.1:{free_port()}/", "refused", reconnect=False, options=options)
+
+
+def test_the_hidden_frames_of_a_trimmed_file_are_not_expected(data):
+    frames, stats = read(data / "awkward" / "trimmed.mp4")
+    assert len(frames) == stats.expected == 51
+
+
+@pytest.mark.parametrize("b_frames", ["0", "2"])
+@pytest.mark.parametrize(("start", "end"), [(3, 40), (0, 24), (13, 27)])
+def test_an_edit_list_that_hides_either_end_sets_what_is_expected(tmp_path, start, end, b_frames):
+    path = make(tmp_path / "a.mp4", range(40), bf=b_frames, muxing={"video_track_timescale": "1000"})
+    whole = bytearray(path.read_bytes())
+    at = whole.rindex(b"elst") + 12  # its one entry: a duration and a start, both in milliseconds here
+    _, delay = struct.unpack_from(">II", whole, at)
+    struct.pack_into(">II", whole, at, 100 * (end - start), delay + 100 * start)
+    path.write_bytes(whole)
+    frames, stats = read(path)
+    assert (numbers(frames), stats.expected) == (list(range(start, end)), end - start)

@@ -10,20 +10,28 @@ from pathlib import Path
 from types import FrameType
 from typing import Self
 
-_PASSWORD = re.compile(r"(://[^/\s:]*):\S*@")
-_ADDRESS = re.compile(r"://\S+")
-_SECRET_FIELD = re.compile(r"(?i)((?:pass|password|passwd|pwd|token|key|secret|auth|sig|signature)=)[^&'\"]+")
+from .addresses import hide_secrets
+
+# An address in quotes ends with them, and may hold spaces. Any other ends before a space and its punctuation.
+_ADDRESS = re.compile(
+    r"""(?<=(['"]))\w+://(?:\\.|(?!\1)[^\\\n])*(?=\1(?![^\s,.:;)\]}]))|://\S*[^\s'",.:;)]"""
+)
+_NUMBERED = re.compile(r"(.*)#\d+")
 _WROTE_TO_INPUT = re.compile(r"(?:array|destination) is read-only|array marked as readonly")  # NumPy, OpenCV
 _REDACTED_LENGTH = 4096  # the time to redact grows with its square
 _PACKAGE = Path(__file__).parent.parent
 _BUILDERS = tuple(str(_PACKAGE / part) for part in ("graph", "nodes", "_facade.py"))
 
 
+def _redact_address(match: re.Match[str]) -> str:
+    # Sources of one name are told apart by `#2`, `#3` and so on, after an address that is already hidden.
+    numbered = _NUMBERED.fullmatch(address := match[0])
+    return address if numbered and hide_secrets(numbered[1]) == numbered[1] else hide_secrets(address)
+
+
 def redact(text: str) -> str:
-    """Hide the password of every address in `text`, also where it is a field such as `?token=`."""
-    return _ADDRESS.sub(
-        lambda address: _SECRET_FIELD.sub(r"\1***", address[0]), _PASSWORD.sub(r"\1:***@", text)
-    )
+    """Returns `text` with the secrets of every address in it hidden, as `hide_secrets` hides them."""
+    return _ADDRESS.sub(_redact_address, text) if "://" in text else text
 
 
 def printable(value: object) -> str:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import errno
+import io
+import itertools
 import os
+import re
 import ssl
 import time
 from collections.abc import Callable, Iterator
@@ -13,14 +16,21 @@ from pathlib import Path
 import av
 import av.logging
 
+from ..graph.operations import SourceContext
 from .hardware import accelerator
+from .http_body import HttpBody
+from .input_options import check_options
 from .locations import Location, Reading
+from .picture_camera import PictureCamera
+from .picture_splitter import JPEG_START, holds_pictures, leading_text
+from .repeats import Repeats
 from .truncation import ends_early
 from .versions import LENIENT_TAGS, literal_file
 from .waiting import Pipe, check_interruptible, interruptible
 
-JPEG_START = b"\xff\xd8\xff"
 _NETWORK_TIMEOUT = 10.0
+_SEGMENT_SECONDS = re.compile(rb"#EXT-X-TARGETDURATION: *(\d{1,4})")
+_USUAL_SEGMENT_SECONDS, _SILENT_SEGMENTS = 10, 3
 _SLACK_SECONDS = 1
 # By default FFmpeg studies seconds of a stream before it gives the first frame.
 _QUICK_START = {"analyzeduration": "100000", "fpsprobesize": "0"}
@@ -29,19 +39,45 @@ _CUT, _UNREADABLE = "it is cut short", "it is cut short or damaged, or is no vid
 _TEXT_CODECS = "ansi", "bintext", "idf", "xbin"  # with these, FFmpeg makes a video of any text file
 _SECURE = "https:", "rtmps:", "rtsps:"
 _LOCAL_ONLY = {"protocol_whitelist": "file,crypto,data"}  # what FFmpeg allows a playlist that is a file
+_NO_PROTOCOL = {"protocol_whitelist": "none"}  # what a server sends must not make FFmpeg open a local file
+_DEMUXERS = {"rtsp": "rtsp", "device": "video4linux2,v4l2"}  # those that are known before anything is read
 
 
 class Broken(Exception):
     """A source could not be opened, or did not end as a whole file does. The text says why."""
 
 
-class Connection:
-    """FFmpeg's exceptions quote the address with its password, so none leaves here, even as a context."""
+def _unlogged(packets: Iterator[av.Packet[av.VideoStream]]) -> Iterator[av.Packet[av.VideoStream]]:
+    """Keeps the reading of each packet out of FFmpeg's log, which shows the address of every request."""
+    while True:
+        with av.logging.Capture():
+            packet = next(packets, None)
+        if packet is None:
+            return
+        yield packet
 
-    def __init__(self, location: Location, reading: Reading, is_stopping: Callable[[], bool]) -> None:
+
+class Connection:
+    """One opening of a source. `open` sets `container` and `stream`, and `packets` then reads the stream.
+
+    Reads give up once `is_stopping` returns true. FFmpeg's exceptions quote the address with its password, so
+    failures are raised as `Broken`, without even a context. `repeats` lasts as long as the source does.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        reading: Reading,
+        context: SourceContext,
+        is_stopping: Callable[[], bool],
+        repeats: Repeats,
+    ) -> None:
         self._location, self._reading, self._is_stopping = location, reading, is_stopping
+        self._context, self._repeats = context, repeats
         local = location.kind in ("file", "pipe")
         self._timeout = reading.timeout or (None if local else _NETWORK_TIMEOUT)
+        self._body: HttpBody | None = None  # set if the container reads from it
+        self._pictures: Iterator[bytes] | None = None  # set if the container only describes the first of them
         self._pipe: Pipe | None = None
         self._file: int | None = None
         self._resources = ExitStack()
@@ -50,7 +86,9 @@ class Connection:
         self._resources.close()
 
     def open(self) -> None:
-        began, failure = time.monotonic(), None
+        """Raises `Broken` if another attempt might succeed, and `GraphError` for an option that nothing uses."""
+        location, began, failure = self._location, time.monotonic(), None
+        check_options(self._reading.options, location.scheme, _DEMUXERS.get(location.kind))
         self._resources.enter_context(interruptible(self._is_stopping))
         try:
             with av.logging.Capture():  # where a user has turned FFmpeg's log on, it would show the address
@@ -63,8 +101,9 @@ class Connection:
                     "; its certificate may be unknown, so name the signer's in options={'ca_file': path}"
                 )
         if failure is not None:
-            raise Broken(failure)
-        if self._location.kind not in ("file", "pipe"):
+            raise Broken(failure + location.advice)
+        check_options(self._reading.options, location.scheme, self.container.format.name)
+        if location.kind not in ("file", "pipe"):
             check_interruptible()
         cover = av.stream.Disposition.attached_pic
         streams = [each for each in self.container.streams.video if not each.disposition & cover]
@@ -74,7 +113,7 @@ class Connection:
 
     def _open_container(self) -> av.container.InputContainer:
         kind, reading = self._location.kind, self._reading
-        target: str | Path | Pipe = self._location.target
+        target: str | Path | Pipe | HttpBody | io.BytesIO = self._location.target
         format = "v4l2" if kind == "device" else None
         options = dict(_QUICK_START) if self._location.is_camera or kind == "pipe" or reading.live else {}
         if kind == "file":
@@ -96,6 +135,9 @@ class Connection:
             options["tls_verify"] = "1"  # PyAV 18 would not
             if signers := ssl.get_default_verify_paths().cafile:
                 options["ca_file"] = signers
+        if kind == "http":
+            target, format = self._request(options | dict(reading.options))
+            options |= {} if isinstance(target, str) else _NO_PROTOCOL
         container: av.container.InputContainer = av.open(
             target,
             "r",
@@ -106,6 +148,38 @@ class Connection:
             hwaccel=accelerator() if reading.hardware else None,
         )
         return container
+
+    def _request(self, options: dict[str, str]) -> tuple[str | HttpBody | io.BytesIO, str | None]:
+        """Looks at what an HTTP address gives, and returns what FFmpeg is to open, and in which format."""
+        location = self._location
+
+        def ask() -> HttpBody:
+            return HttpBody(location.target, f"stream{location.suffix}", options, self._timeout)
+
+        body = ask()
+        self._resources.callback(body.release)
+        head = body.head()
+        if holds_pictures(head):
+            camera = PictureCamera(body, None if self._reading.live is False else ask, self._context)
+            self._resources.callback(camera.release)
+            pictures = iter(camera)
+            if (first := next(pictures, None)) is None:
+                raise OSError(None, "its answer holds no whole picture")
+            self._pictures = itertools.chain([first], pictures)
+            return io.BytesIO(first), "jpeg_pipe" if first.startswith(JPEG_START) else "png_pipe"
+        is_playlist = b"#EXTM3U" in head[:16]
+        if body.size is None and not is_playlist and leading_text(head) < len(head):
+            self._body = body  # a stream's server may answer only once
+            return body, None
+        if body.size is None:
+            body.raise_failure()
+        # FFmpeg needs the address itself, to seek in a file and to fetch what a playlist names.
+        body.release()
+        if is_playlist and self._reading.timeout is None:  # nothing comes while the next segment is made
+            stated = _SEGMENT_SECONDS.search(head)
+            seconds = int(stated[1]) if stated else _USUAL_SEGMENT_SECONDS
+            self._timeout = max(_NETWORK_TIMEOUT, _SILENT_SEGMENTS * seconds)
+        return location.target, None
 
     def _silence(self, since: float) -> str | None:
         if self._timeout is None or self._location.kind == "file":
@@ -118,18 +192,35 @@ class Connection:
         return self._pipe is not None
 
     @property
+    def is_segmented(self) -> bool:
+        """Whether it is a playlist of segments, each of which arrives all at once."""
+        return self.container.format.name in ("hls", "dash")
+
+    @property
     def is_finite(self) -> bool:
-        """Whether it is a file, wherever it is."""
+        """Whether it is a file, wherever it is. A playlist is one once it has been finished."""
         if self._location.kind != "http":
             return not self._location.is_camera
         container = self.container
+        if self._pictures is not None:
+            return False
+        if self.is_segmented:
+            return bool(container.duration)
         if container.size is not None:  # some cameras state a huge length, but they have no duration
             return bool(container.duration) or not self._location.is_camera
         # A live MP4 has the duration of its first fragment, and no count of frames.
         return bool(self.stream.frames if container.format.name.startswith("mov") else container.duration)
 
+    @property
+    def frame_count(self) -> int:
+        """The number of frames that the container says it shows, or 0 if it does not say."""
+        if self.stream.frames and self.container.format.name.startswith("mov"):
+            # A file that was trimmed without encoding keeps frames that its edit list hides.
+            return sum(entry.size > 0 and not entry.is_discard for entry in self.stream.index_entries)
+        return self.stream.frames
+
     def packets(self, on_damage: Callable[[], None]) -> Iterator[av.Packet[av.VideoStream]]:
-        """Raises `Broken` after the last whole packet, unless the end is a proper one."""
+        """Yields the video's packets. After the last whole one it raises `Broken`, unless the end is proper."""
         count, short, last, failure = 0, False, None, None
         # These also mark whole packets, as where two files were joined, so there the decoder judges.
         trusts_marks = self.container.format.name not in ("mpeg", "mpegts", "hls", "rtsp")
@@ -154,15 +245,28 @@ class Connection:
             raise Broken(failure)
 
     def _track(self) -> Iterator[av.Packet[av.VideoStream]]:
+        if self._pictures is not None:
+            for number, picture in enumerate(self._pictures):
+                packet: av.Packet[av.VideoStream] = av.Packet(len(picture))
+                packet.update(picture)
+                packet.pts, packet.time_base, packet.is_keyframe = number, self.stream.time_base, True
+                yield packet
+            return
         with suppress(IndexError):  # PyAV's, after the last packet, if another track began in mid-stream
             yield from self.container.demux(self.stream)
+        if self._body is not None:
+            self._body.raise_failure()
 
     def _demux(self) -> Iterator[av.Packet[av.VideoStream]]:
-        """A cut transport stream ends in part of a packet, which a threaded decoder may patch up unmarked."""
         packets, held = self._track(), None
+        if not self._location.is_local:
+            packets = _unlogged(packets)
+        if self.is_segmented and not self.is_finite:
+            packets = self._repeats.leave_out(packets)
         if self._file is None or self.container.format.name != "mpegts":
             yield from packets
             return
+        # A cut transport stream ends in part of a packet, which a threaded decoder may patch up unmarked.
         for packet in (each for each in packets if each.size):
             if held is not None:
                 yield held

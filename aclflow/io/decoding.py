@@ -20,10 +20,12 @@ _USUAL_RATE, _MAX_RATE = 25, 1000
 _MAX_THREADS, _LIVE_THREADS = 16, 4
 _ONE_THREAD_PIXELS = 1920 * 1200
 _MAX_PENDING = 64
-_COUNTED_FORMATS = "mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc"  # FFmpeg makes up their stamps
+_COUNTED_FORMATS = "mpjpeg", "mjpeg", "jpeg_pipe", "png_pipe", "h264", "hevc"  # FFmpeg makes up their stamps
 
 
 class Decoded(NamedTuple):
+    """A frame, its stamp in seconds if the source gave it one, and the place of its packet."""
+
     frame: av.VideoFrame
     stamp: float | None
     place: Place
@@ -117,7 +119,8 @@ class Decoder:
             self._count_damage()
             return None
         self._joining, self._tape.reorder_depth = False, self._codec.reorder_depth
-        return Decoded(frame, self._seconds(stamp), Place(*place[:4], (frame.height, frame.width)))
+        seconds = self._seconds(stamp) if self._stamped else None
+        return Decoded(frame, seconds, Place(*place[:4], (frame.height, frame.width)))
 
     def _claim(self, pts: int | None) -> Place:
         """The place of the packet with this stamp. Those of packets that gave no frame are let go."""

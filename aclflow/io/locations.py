@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Literal
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
-from ..graph.errors import GraphError, one_of, redact
+from ..graph.addresses import has_split_password, hide_secrets, may_have_split_password
+from ..graph.errors import GraphError, one_of
 
 Kind = Literal["file", "pipe", "device", "rtsp", "http", "stream"]
 
@@ -18,14 +19,19 @@ _SCHEMES: dict[str, Kind] = {"rtsp": "rtsp", "rtsps": "rtsp", "http": "http", "h
 _SCHEMES |= dict.fromkeys(("rtmp", "rtmps", "tcp", "udp"), "stream")
 _FILE_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".ts", ".webm"}
 _CAMERA_DEVICE = re.compile(r"/dev/(video\d+|v4l/.+)")
-_USER = re.compile(r"(?<=://)(?P<name>[^:]*)(?P<password>:.*)?@", re.DOTALL)
-_BARE_USER = re.compile(r"^([^/:]+):.*@", re.DOTALL)
+_BARE_USER = re.compile(r"[^/:]+:.*@", re.DOTALL)
+_BARE_FIELDS = re.compile(r"[?&;]\w+=|password=")
+_NO_PORT = re.compile(
+    r"^(\w+://[^:/@\[]*):(?!\d*(?:/|$))[^@]*$"
+)  # perhaps a password whose host was forgotten
+_ESCAPES = "write # in a password as %23, ? as %3F and / as %2F"
+_CREDENTIALS = re.compile(r"(?<=://)[^/?#]*@")
 STANDARD_INPUT = "-"
 
 
 @dataclass(frozen=True)
 class Location:
-    """`target` may hold a password, so only `shown` goes into messages."""
+    """Where a video comes from. `target` may hold secrets, so messages use `shown` and names use `label`."""
 
     kind: Kind
     target: str = field(repr=False)
@@ -33,11 +39,31 @@ class Location:
     label: str
 
     @property
+    def is_local(self) -> bool:
+        return self.kind in ("file", "pipe", "device")
+
+    @property
+    def scheme(self) -> str:
+        """The scheme of an address, or the kind of anything else."""
+        return self.kind if self.is_local else self.target.partition(":")[0]
+
+    @property
+    def suffix(self) -> str:
+        """The suffix of an address's path, in lower case."""
+        return PurePosixPath(_split(self.target).path).suffix.lower()
+
+    @property
     def is_camera(self) -> bool:
-        """As far as the name tells. The server's answer settles it for HTTP."""
+        """Whether it is a camera, as far as its name tells. For HTTP, the server's answer settles it."""
         if self.kind == "http":
-            return PurePosixPath(urlsplit(self.target).path).suffix.lower() not in _FILE_SUFFIXES
+            return self.suffix not in _FILE_SUFFIXES
         return self.kind not in ("file", "pipe")
+
+    @property
+    def advice(self) -> str:
+        """What to add to the message of a failure to open it, if a password in it may have been misread."""
+        doubtful = not self.is_local and ("#" in self.target or may_have_split_password(self.target))
+        return f"; {_ESCAPES}" if doubtful else ""
 
     @property
     def can_reopen(self) -> bool:
@@ -56,21 +82,34 @@ class Reading:
     hardware: bool
     options: Mapping[str, str] = field(repr=False)
 
+    def __post_init__(self) -> None:
+        if self.options:
+            from .input_options import check_options
+
+            check_options(self.options)
+
+
+def _split(address: str) -> SplitResult:
+    """Splits an address without its credentials, since `urlsplit` refuses a password that has a bracket."""
+    return urlsplit(_CREDENTIALS.sub("", address, count=1))
+
 
 def locate_address(address: str) -> Location:
-    shown = redact(_USER.sub(lambda user: f"{user['name']}:***@" if user["password"] else user[0], address))
+    """Checks an address. One whose password has a bare `#`, `?` or `/` is refused, since its host is in doubt."""
+    shown = _NO_PORT.sub(r"\1:***", hide_secrets(address))
     scheme, _, rest = address.partition("://")
     if (kind := _SCHEMES.get(scheme.lower())) is None:
         raise GraphError(f"cannot open {shown!r}; use a path, or an address of {one_of(_SCHEMES)}")
     try:
-        parts = urlsplit(address)
+        parts = _split(address)
         valid = bool(parts.hostname) and parts.port != 0 and address.isprintable()
     except ValueError:  # its text may quote the password, so it must not become the error's context
         valid = False
+    if has_split_password(address):
+        raise GraphError(f"{shown!r} is not a valid address; {_ESCAPES}, and any @ after the host as %40")
     if not valid:
         raise GraphError(
-            f"{shown!r} is not a valid address; write {scheme}://user:password@host:port/path, "
-            "with / ? # in a password as %2F %3F %23"
+            f"{shown!r} is not a valid address; its form is {scheme}://user:password@host:port/path; {_ESCAPES}"
         )
     return Location(kind, f"{scheme.lower()}://{rest}", shown, shown)
 
@@ -82,8 +121,10 @@ def locate_path(path: Path) -> Location:
         is_pipe = path.is_fifo() or path.is_char_device()
     except OSError:  # reading it will name the cause
         is_pipe = False
-    # It may be an address whose scheme was forgotten.
-    shown = name if os.path.lexists(path) else _BARE_USER.sub(r"\1:***@", name)
+    shown = name
+    if not os.path.lexists(path):  # it may be an address whose scheme was forgotten
+        is_address = _BARE_USER.match(name) or _BARE_FIELDS.search(name)
+        shown = hide_secrets(f"://{name}").removeprefix("://") if is_address else name
     kind: Kind = "device" if is_camera else "pipe" if is_pipe else "file"
     return Location(kind, name, shown, Path(shown).name)
 

@@ -17,6 +17,8 @@ from .connection import Broken, Connection
 from .decoding import Decoder
 from .locations import Location, Reading
 from .pictures import VideoPictures
+from .playout import Playout
+from .repeats import Repeats
 from .timing import FrameClock
 from .warner import Warner
 
@@ -26,13 +28,15 @@ _running: set[VideoReader] = set()
 
 
 class VideoReader:
+    """Gives the frames of one `video` source, over as many connections as it takes."""
+
     def __init__(self, location: Location, reading: Reading, context: SourceContext) -> None:
         self._location, self._reading, self._context = location, reading, context
         self._pictures, self._clock = VideoPictures(context), FrameClock()
         self._finite = not location.is_camera
         self._frames = 0
         self._failure: str | None = None
-        self._warner = Warner()
+        self._warner, self._repeats = Warner(), Repeats()
         # Sound, or packets that do not decode, keep a connection from ever being silent.
         self._patience = max(_BLIND_SECONDS, 2 * (reading.timeout or 0))
         self._picture_due, self._blind = math.inf, False
@@ -92,9 +96,14 @@ class VideoReader:
 
     def _read_once(self) -> Iterator[Capture]:
         context, before = self._context, self._frames
-        self._picture_due, self._blind = math.inf, False
-        with closing(Connection(self._location, self._reading, self._gives_up)) as connection:
+        # Opening an HTTP address includes the wait for its first picture.
+        self._picture_due = time.monotonic() + self._patience if self._location.kind == "http" else math.inf
+        self._blind = False
+        connection = Connection(self._location, self._reading, context, self._gives_up, self._repeats)
+        with closing(connection):
             connection.open()
+            if self._frames and not self._finite and connection.is_finite and connection.is_segmented:
+                raise Broken("the stream ended")  # its playlist is now a recording of what has been read
             if not self._frames and self._finite != connection.is_finite:
                 self._finite = connection.is_finite
                 context.set_live(self._live)
@@ -109,9 +118,10 @@ class VideoReader:
             )
             if self._finite and not self._reconnects:
                 seconds = (connection.container.duration or 0) / av.time_base
-                if expected := connection.stream.frames or round(seconds / decoder.period):
+                if expected := connection.frame_count or round(seconds / decoder.period):
                     context.expect(expected)
             self._clock.restart()
+            playout = Playout(context, decoder.period, segmented=connection.is_segmented)
             watched = arriving and self._reconnects and self._location.kind not in ("pipe", "device")
             patience = self._patience if watched else math.inf
             self._picture_due = time.monotonic() + patience
@@ -120,7 +130,7 @@ class VideoReader:
                 self._frames, self._failure = self._frames + 1, None
                 yield Capture(
                     {"": self._pictures.take(frame, connection.stream)},
-                    None if arriving else self._clock.time(stamp, decoder.period),
+                    playout.release(stamp) if arriving else self._clock.time(stamp, decoder.period),
                     discontinuity=first and before > 0,
                     envelope=place,
                 )
