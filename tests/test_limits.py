@@ -113,9 +113,9 @@ def test_files_and_messages_that_declare_too_much(tmp_path):
     (path := tmp_path / "a.png").write_bytes(bomb)
     with pytest.raises(SourceError, match="268,435,456 pixels"):
         finish(Graph(r=n.images(path)))
-    with pytest.raises(SourceError, match="no frame"):
+    with pytest.raises(SourceError, match="268,435,456 pixels"):
         finish(Graph(r=n.video(path)))
-    with pytest.raises(NodeError, match="larger than max_pixels"):
+    with pytest.raises(NodeError, match="268,435,456 pixels"):
         stream(lambda s: n.decode(s, max_pixels=(1 << 31) - 1), [bomb])
     with path.open("wb") as sparse:
         sparse.truncate(1 << 31)

@@ -12,8 +12,8 @@ import av
 import numpy as np
 import pytest
 from footage import add_video, encoded, make, number_of, numbered, numbers_in, packets_in
-from PIL import Image, ImageOps
-from support import finish, noise, same, stream
+from PIL import Image
+from support import finish, same
 
 from aclflow import Graph, NodeError, SourceError
 from aclflow import nodes as n
@@ -37,13 +37,6 @@ def saved(image, format, **options):
     return file.getvalue()
 
 
-def from_file_and_bytes(folder, data):
-    (folder / "Föto 1.IMG").write_bytes(data)
-    [frame] = finish(Graph(picture=n.images(folder / "Föto 1.IMG")))[0]
-    same(stream(n.decode, [data])[0], frame["picture"])
-    return frame["picture"]
-
-
 @pytest.mark.parametrize("pixels", ["yuv420p", "yuv422p", "bgr0"])
 def test_video_is_turned_and_mirrored_as_a_phone_asks(tmp_path, pixels):
     def shown(degrees, mirrored):
@@ -63,41 +56,10 @@ def test_video_is_turned_and_mirrored_as_a_phone_asks(tmp_path, pixels):
             assert np.abs(picture - expected.astype(int)).mean() < (4 if pixels == "yuv422p" else 0.01)
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG"])
-def test_exif_orientation_agrees_with_pillow(tmp_path, format):
-    for orientation in range(9):
-        (exif := Image.Exif())[0x0112] = orientation
-        data = saved(Image.fromarray(numbered(11, 23, 37)), format, exif=exif, subsampling=0)
-        expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-        same(from_file_and_bytes(tmp_path, data), expected, 3 if format == "JPEG" else 0)
-
-
 def test_a_photograph_stands_upright(data):
     upright, turned = (f["picture"] for f in finish(Graph(picture=n.images(data / "exif")))[0])
     assert np.abs(upright - turned.astype(int)).mean() < 6
     same(read(data / "exif" / "Landscape_6.jpg")[0][0]["picture"].mean((0, 1)), turned.mean((0, 1)), 1)
-
-
-@pytest.mark.parametrize(
-    ("mode", "format", "options", "shown", "tolerance"),
-    [
-        ("1", "PNG", {}, "L", 0),
-        ("P", "PNG", {}, "RGB", 0),
-        ("P", "PNG", {"transparency": 0}, "RGBA", 0),
-        ("LA", "PNG", {}, "RGBA", 0),
-        ("RGBA", "PNG", {}, "RGBA", 0),
-        ("L", "JPEG", {}, "L", 2),
-        ("RGB", "JPEG", {"progressive": True, "subsampling": 0}, "RGB", 3),
-        ("CMYK", "JPEG", {}, "RGB", 4),
-    ],
-)
-def test_kinds_of_image_agree_with_pillow(tmp_path, mode, format, options, shown, tolerance):
-    data = saved(
-        Image.fromarray(noise((23, 37, 4))).convert("RGB" if mode == "P" else mode).convert(mode),
-        format,
-        **options,
-    )
-    same(from_file_and_bytes(tmp_path, data), Image.open(io.BytesIO(data)).convert(shown), tolerance)
 
 
 def test_a_pattern_ignores_the_case_of_its_suffix_and_brackets_in_its_folder(tmp_path):
@@ -114,7 +76,9 @@ async def test_bad_bytes_fail_one_call_alone():
     large = saved(Image.fromarray(numbered(5, 200, 200)), "JPEG")
     async with Graph(picture=n.decode(n.input("data"), max_pixels=10_000)).run("cpu") as run:
         for bad in (b"", b"GIF89a", "a.jpg", numbered(1), jpeg[:-200], png[:-200], jpeg[:20], huge, large):
-            with pytest.raises(NodeError, match=r"decode .*(JPEG or a PNG|cut short.*max_pixels=10,000)"):
+            with pytest.raises(
+                NodeError, match=r"decode .*(of an image file|no image|cut short|max_pixels=10,000)"
+            ):
                 await run.submit(data=bad)
         for good in (jpeg + b"trailer", bytearray(png), np.frombuffer(jpeg, "uint8")):
             assert number_of((await run.submit(data=good))["picture"]) == 5

@@ -1,89 +1,128 @@
-"""Decodes images, from files and from bytes."""
+"""Gives the pictures of image files to `images`, `video` and `decode`."""
 
 from __future__ import annotations
 
-import io
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-import av
 import numpy as np
 
 from ..graph.datum import Capture, Datum
-from ..graph.errors import SourceError, brief
+from ..graph.errors import GraphError, SourceError, brief
 from ..graph.limits import MAX_PIXELS
 from ..graph.operations import SourceContext
 from ..graph.records import Array
-from ..graph.spec import Spec
+from ..graph.spec import describe
 from .files import read_whole
-from .pictures import still_picture
-from .versions import LENIENT_TAGS
+from .images.formats import JPEG, SUFFIXES, format_of_file, read_image
+from .images.picture import Unreadable
+from .locations import Reading
+from .warner import Warner
 
-JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
-_SIGNATURES = {JPEG_START: "mjpeg", b"\x89PNG\r\n\x1a\n": "png"}
-_ALONE = {"protocol_whitelist": "none"}  # a playlist must not lead to other files, or to an address
-
-
-def _codec_of(data: bytes) -> str | None:
-    return next((codec for start, codec in _SIGNATURES.items() if data.startswith(start)), None)
-
-
-def _decode(data: bytes, codec: str, options: dict[str, str]) -> av.VideoFrame | None:
-    decoder = av.CodecContext.create(codec, "r")
-    assert isinstance(decoder, av.VideoCodecContext)
-    # The missing part of a JPEG would be filled with rubbish. Whole ones keep the lenience that cameras need.
-    strict = codec == "mjpeg" and not data.rstrip(b"\0").endswith(_JPEG_END)
-    decoder.options = {**options, **({"err_detect": "explode"} if strict else {})}
-    decoder.thread_count = 1
-    packet = av.Packet(len(data))  # unlike `Packet(data)`, it has the padding that decoders read into
-    packet.update(data)
-    return next(iter(decoder.decode(packet)), None)
+_STACK_SECONDS = 1 / 30  # between pictures that have no times, as `images` has by default
+_UNSTATED_SECONDS = 0.1  # for a frame of an animation whose delay is zero, as in browsers
+_RETRY_SECONDS = 0.5
+_LONGEST_VIDEO_FRAME = 1 << 25  # bytes
 
 
-def _decode_file(data: bytes) -> av.VideoFrame | None:
-    if codec := _codec_of(data):
-        return _decode(data, codec, {})
-    with av.open(io.BytesIO(data), "r", container_options=_ALONE, **LENIENT_TAGS) as container:
-        return next(container.decode(video=0), None) if container.streams.video else None
+def _without_lone_channel(samples: Array) -> Array:
+    return samples[..., 0] if samples.shape[2:] == (1,) else samples
 
 
-def _picture(frame: av.VideoFrame, data: bytes, allocate: Callable[[Spec], Array]) -> Datum:
-    """A CMYK JPEG is decoded with a fourth channel, which is no transparency."""
-    return still_picture(frame, allocate, opaque=_codec_of(data) == "mjpeg")
+def _datum(samples: Array, context: SourceContext, *, as_video: bool = False) -> Datum:
+    samples = _without_lone_channel(samples)
+    spec = describe(samples.shape, samples.dtype.newbyteorder("="))
+    array = context.allocate(spec)
+    array[:] = samples
+    # Video is shown as 8-bit RGB unless more is asked for. Signed and float samples have no 8-bit form.
+    decoded = as_video and spec.family == "rgb" and spec.dtype in (np.uint8, np.uint16)
+    return Datum(array, replace(spec, decoded=True) if decoded else spec)
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (Unreadable, GraphError) as error:
+        raise SourceError(f"cannot read {str(path)!r}: {error}") from None
 
 
 def read_images(paths: Sequence[Path], context: SourceContext) -> Generator[Capture, None, None]:
-    context.expect(len(paths))
+    """Yields every picture of each file in turn, tagged with the file's path."""
+    context.expect(expected := len(paths))
     for path in paths:
         data = read_whole(path)
+        with _naming(path):
+            length, pictures = read_image(data, MAX_PIXELS)
+            context.expect(expected := expected + length - 1)
+            for picture in pictures:
+                yield Capture({"": _datum(picture.samples, context)}, tag=path)
+
+
+def is_image_file(path: Path) -> bool:
+    """Whether a file holds a still, a stack or an animation, judged by its contents. Motion JPEG is video."""
+    format = format_of_file(path)
+    if format is not JPEG or path.suffix.lower() in SUFFIXES:  # FFmpeg takes any `.jpg` for one picture
+        return format is not None
+    from .images.jpeg import is_motion_jpeg
+
+    try:
+        with path.open("rb") as file:
+            return not is_motion_jpeg(file.read(_LONGEST_VIDEO_FRAME))
+    except OSError:  # reading it will name the cause
+        return True
+
+
+def read_as_video(path: Path, reading: Reading, context: SourceContext) -> Generator[Capture, None, None]:
+    """Yields the pictures of one image file, at the animation's own times if it has them.
+
+    With `reconnect`, the file is read again whenever it ends or fails, as a video file is.
+    """
+    if reading.options:
+        names = ", ".join(reading.options)
+        raise SourceError(
+            f"{str(path)!r} is an image, which FFmpeg does not read; leave out the options {names}"
+        )
+    time, warner = 0.0, Warner()
+    while not context.stopping:
         try:
-            frame = _decode_file(data)
-        except av.FFmpegError:
-            frame = None
-        if frame is None:
-            raise SourceError(
-                f"cannot read {str(path)!r}: it is cut short or damaged, or is no image "
-                f"of up to {MAX_PIXELS:,} pixels"
-            )
-        yield Capture({"": _picture(frame, data, context.allocate)}, tag=path)
+            data = read_whole(path)
+            with _naming(path):
+                length, pictures = read_image(data, MAX_PIXELS)
+                if not reading.reconnect:
+                    context.expect(length)
+                for index, (samples, seconds) in enumerate(pictures):
+                    values = {"": _datum(samples, context, as_video=True)}
+                    yield Capture(values, round(time, 9), discontinuity=index == 0 and time > 0)
+                    time += _STACK_SECONDS if seconds is None else seconds or _UNSTATED_SECONDS
+        except SourceError as error:
+            if not reading.reconnect:
+                raise
+            context.report("reconnecting", error)
+            warner.warn(f"{error}; trying again")
+            context.sleep(_RETRY_SECONDS)
+        if not reading.reconnect:
+            return
 
 
 def decode_image(value: object, max_pixels: int) -> Array:
+    """The one picture in the bytes of an image file. A stack or an animation is refused."""
     is_byte_array = (
         isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[1:] in ((), (1,))
     )
     if not (is_byte_array or isinstance(value, bytes | bytearray | memoryview)):
-        raise SourceError(f"it takes the bytes of a JPEG or a PNG, not {brief(value)}")
+        raise SourceError(f"it takes the bytes of an image file, such as a JPEG or a PNG, not {brief(value)}")
     data = bytes(value)  # type: ignore[call-overload]
-    if (codec := _codec_of(data)) is None:
-        raise SourceError(f"it takes a JPEG or a PNG, not {len(data):,} bytes that begin {data[:8]!r}")
     try:
-        frame = _decode(data, codec, {"max_pixels": str(max_pixels)})
-    except av.FFmpegError:
-        frame = None
-    if frame is None:
-        raise SourceError(
-            f"this image of {len(data):,} bytes is cut short, damaged or larger than max_pixels={max_pixels:,}"
-        )
-    picture: Array = _picture(frame, data, lambda spec: np.empty(spec.shape, spec.dtype)).data
-    return picture
+        length, pictures = read_image(data, max_pixels)
+        if length > 1:
+            raise Unreadable(
+                f"it is a stack or an animation of {length:,} pictures, and decode gives one for each frame; "
+                "read it from a file with n.images or n.video"
+            )
+        [picture] = pictures
+    except Unreadable as error:
+        raise SourceError(f"cannot read this image of {len(data):,} bytes: {error}") from None
+    return _without_lone_channel(picture.samples)

@@ -11,8 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-import numpy as np
-
 from ..graph.errors import SourceError
 from ..graph.operations import Source, SourceContext
 from ..graph.records import Array
@@ -61,6 +59,9 @@ def video(
     that is silent for `timeout` seconds has disconnected: by default 10 for an address, and never for a pipe.
     RTSP's `transport` is "tcp" or "udp". `hardware` decodes on a GPU where one can. `options` go to FFmpeg's
     demuxer. `pace` holds a file to the speed of playback. [Cameras and files](cameras.md) has the details.
+
+    An image file is read as `images` reads it, and gives every picture that it holds. An animation keeps its own
+    times, and the pictures of a stack come 30 to a second.
     """
     location = _locate(uri)
     reading = locations.Reading(
@@ -73,14 +74,18 @@ def video(
     )
 
     def read(context: SourceContext) -> Captures:
+        from ..io.stills import is_image_file, read_as_video
         from ..io.video_reader import VideoReader
 
-        yield from VideoReader(location, reading, context).read()
+        if location.kind == "file" and is_image_file(Path(location.target)):
+            yield from read_as_video(Path(location.target), reading, context)
+        else:
+            yield from VideoReader(location, reading, context).read()
 
     files = [Path(location.target)] if location.kind == "file" else []
     is_live = location.is_camera if live is None else live
     source = Source(read, location.label, is_live, max_age, pace=pace, files=lambda: files)
-    return replace(_source(source, array_of(np.uint8)), _present=_as_rgb)
+    return replace(_source(source, array_of()), _present=_as_rgb)
 
 
 @node
@@ -92,9 +97,11 @@ def images(
     max_age: float | None = None,
     pace: bool = False,
 ) -> Stream:
-    """Image files: a list, a folder or a pattern.
+    """The pictures in image files, which are given as a list, a folder or a pattern.
 
-    Each is gray, RGB or RGBA of 8 or 16 bits as stored, turned as its EXIF says. Its path is the `tag`.
+    It reads JPEG, PNG, TIFF, WebP, AVIF, GIF, BMP, JPEG 2000 and [more](cameras.md#still-images), and HEIC with the
+    `heic` extra. Each picture is upright, and is gray, RGB or RGBA of the type that the file stores. A stack or
+    an animation gives all of its pictures. A frame's `tag` is the path of its file, and its time follows `fps`.
     """
     single = isinstance(paths_or_glob, str | os.PathLike) or not isinstance(paths_or_glob, Iterable)
     given = [check.file_path(each) for each in ([paths_or_glob] if single else paths_or_glob)]  # type: ignore[union-attr]
@@ -102,7 +109,7 @@ def images(
     def read(context: SourceContext) -> Captures:
         from ..io.stills import read_images
 
-        yield from read_images(list_images(given[0]) if single else given, context)
+        yield from read_images(list_images(given[0], warn=True) if single else given, context)
 
     def files() -> list[Path]:
         with suppress(SourceError):
@@ -114,10 +121,11 @@ def images(
 
 @node
 def decode(s: Stream, *, max_pixels: int = 1 << 26, workers: int = 1, on_error: str = "raise") -> Stream:
-    """The pictures in a stream of JPEG or PNG bytes, as `images` gives them.
+    """Decodes a stream whose values are the bytes of image files, in any format that `images` reads.
 
-    One of more than `max_pixels` is refused before memory is taken for it. Bad bytes are a `NodeError`, which
-    under `submit` fails that call alone. `workers` and `on_error` are as for `map`.
+    A picture of more than `max_pixels` is refused before memory is taken for it. A stack or an animation is
+    refused too, since each value must give one picture. Bytes that are refused or damaged raise a `NodeError`,
+    which under `submit` fails that call alone. `workers` and `on_error` are as for `map`.
     """
     limit = check.fixed("max_pixels", max_pixels, 1, (1 << 31) - 1)
 

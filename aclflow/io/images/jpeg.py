@@ -1,0 +1,110 @@
+"""Reads JPEG: with Pillow, or with imagecodecs where samples do not have 8 bits."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import imagecodecs
+import numpy as np
+
+from ...graph.limits import check_size
+from ...graph.records import Array
+from . import pillow
+from .picture import Contents, CutShort, Picture, Unreadable, check_dimensions
+from .samples import stretched, upright
+
+_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")  # any but the restart markers, which lie within a scan
+# Between the pictures of Motion JPEG there is nothing, or padding, or the headers of a multipart body.
+_NEXT_PICTURE = re.compile(rb"[\0\s\xff]{0,65536}?(?:--[\s -~]{0,1024})?(?=\xff\xd8\xff)")
+_START, _END, _APP1, _APP2 = 0xD8, 0xD9, 0xE1, 0xE2
+_FRAME_HEADERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_PROGRESSIVE, _FIRST_ARITHMETIC = {0xC2, 0xC6, 0xCA, 0xCE}, 0xC9
+_END_MARKER, _FILLER = b"\xff\xd9", b"\xa5\x5a\x3c" * 64
+_EXIF, _XMP = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
+
+
+@dataclass
+class _Layout:
+    """What the markers of one picture say. `end` is where its data stops, before any end marker."""
+
+    start: int
+    end: int
+    closed: bool = False
+    process: int = 0  # the marker of the frame header, which says how the picture is coded
+    bits: int = 0
+    height: int = 0
+    width: int = 0
+    channels: int = 0
+    exif: bytes | None = None
+    xmp: bytes | None = None
+    has_attachments: bool = False  # a preview, a gain map, a depth map or a second view follows it
+
+
+def _layout_at(data: bytes, start: int) -> _Layout:
+    layout, place = _Layout(start, len(data)), start + 2
+    while found := _MARKER.search(data, place):
+        code, place = found[0][1], found.end()
+        if code in (_START, _END):
+            layout.end, layout.closed = found.start(), code == _END
+            break
+        length = int.from_bytes(data[place : place + 2])
+        body, place = data[place + 2 : place + length], place + length
+        if code in _FRAME_HEADERS and len(body) >= 6 and not layout.bits:
+            layout.bits, layout.height, layout.width, layout.channels = struct.unpack_from(">BHHB", body)
+            layout.process = code
+        elif code == _APP1 and body.startswith(_EXIF):
+            layout.exif = layout.exif or body
+        elif code == _APP1 and body.startswith(_XMP):
+            layout.xmp = body
+            layout.has_attachments |= b"Container:Directory" in body
+        elif code == _APP2 and body.startswith(b"MPF\0"):
+            layout.has_attachments = True
+    return layout
+
+
+def _layouts(data: bytes) -> Iterator[_Layout]:
+    yield (layout := _layout_at(data, 0))
+    while not layout.has_attachments and (gap := _NEXT_PICTURE.match(data, layout.end + 2 * layout.closed)):
+        yield (layout := _layout_at(data, gap.end()))
+
+
+def is_motion_jpeg(data: bytes) -> bool:
+    """Whether another picture follows the first, and is not an attachment to it."""
+    return any(layout.start for layout in _layouts(data))
+
+
+def _decode(data: bytes, layout: _Layout, max_pixels: int) -> Array:
+    if layout.bits == 8:
+        image = pillow.open_as("Jpeg", data)
+        image.decodermaxblock = len(data)  # libjpeg cannot take arithmetic coding a block at a time
+        return pillow.samples_of(image, max_pixels)
+    if layout.channels not in (1, 3):
+        raise Unreadable(f"it has {layout.channels} channels of {layout.bits} bits; save it as gray or RGB")
+    check_size((layout.height, layout.width, layout.channels), np.dtype(np.uint16))
+    return stretched(imagecodecs.jpeg8_decode(data), (1 << layout.bits) - 1)
+
+
+def _picture(data: bytes, layout: _Layout, max_pixels: int) -> Picture:
+    check_dimensions(layout.height, layout.width, max_pixels)
+    if not layout.closed and (layout.process in _PROGRESSIVE or not layout.bits):
+        raise CutShort
+    body = data[layout.start : layout.end]
+    samples = _decode(body + _END_MARKER, layout, max_pixels)
+    # When libjpeg runs out of data it paints the rest mid-gray and reports no error. Some cameras leave out
+    # the end marker of a whole picture, so that proves nothing. A picture is whole if more data changes nothing.
+    # That does not hold for arithmetic coding, whose decoder always reads on.
+    suspect = not layout.closed or (layout.process < _FIRST_ARITHMETIC and (samples[-1, -1] == 128).all())
+    if suspect and not np.array_equal(samples, _decode(body + _FILLER + _END_MARKER, layout, max_pixels)):
+        raise CutShort
+    return Picture(upright(samples, pillow.orientation_in(layout.exif, layout.xmp)))
+
+
+def read(data: bytes, max_pixels: int) -> Contents:
+    """Reads a photograph without its attachments, or every picture of Motion JPEG."""
+    layouts = list(_layouts(data))
+    if len(layouts) == 2 and not layouts[1].closed:  # a camera's buffer may end with part of another picture
+        layouts.pop()
+    return Contents(len(layouts), (_picture(data, layout, max_pixels) for layout in layouts))
