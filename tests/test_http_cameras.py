@@ -6,6 +6,7 @@ import io
 import itertools
 import random
 import ssl
+import time
 from urllib.request import parse_http_list, parse_keqv_list
 
 import numpy as np
@@ -196,6 +197,17 @@ def test_a_snapshot_that_is_half_written_is_passed_over_but_not_for_ever(pauses)
     with http_server(snapshots(lambda number: answers.get(number, b""))) as host:
         frames, stats = read(f"http://{host}/", "ended, after 2 frames", reconnect=False)
     assert (numbers(frames), stats.damaged, frames[1].discontinuity) == ([0, 3], 1, False)
+
+
+@pytest.mark.parametrize("step", [-86_400, 86_400])
+def test_a_camera_s_times_follow_the_system_clock_when_it_is_set(step, pauses, monkeypatch):
+    with http_server(snapshots()) as host, Graph(picture=n.video(f"http://{host}/")).run("cpu") as run:
+        frames, true_time = [next(iter(run))], time.time
+        monkeypatch.setattr(time, "time", lambda: true_time() + step)
+        frames += itertools.islice(run, 6)
+    [marked] = [frame for frame in frames if frame.discontinuity]
+    for frame in frames:
+        assert frame.time == pytest.approx(true_time() + step * (frame.index >= marked.index), abs=PATIENCE)
 
 
 def test_a_picture_that_is_not_live_is_fetched_once():

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import cast
 
 import av
 import av.logging
@@ -247,9 +248,9 @@ class Connection:
     def _track(self) -> Iterator[av.Packet[av.VideoStream]]:
         if self._pictures is not None:
             for number, picture in enumerate(self._pictures):
-                packet: av.Packet[av.VideoStream] = av.Packet(len(picture))
+                packet = cast("av.Packet[av.VideoStream]", av.Packet(len(picture)))
                 packet.update(picture)
-                packet.pts, packet.time_base, packet.is_keyframe = number, self.stream.time_base, True
+                packet.stream, packet.pts, packet.is_keyframe = self.stream, number, True
                 yield packet
             return
         with suppress(IndexError):  # PyAV's, after the last packet, if another track began in mid-stream
