@@ -292,17 +292,17 @@ def test_drivers_agree_with_numpy_at_the_limits(driver, shape, settings):
     same(found["score"], expected["score"], 0.001)
 
 
-def test_only_the_4096_strongest_windows_contend(device):
+def test_every_window_contends(device):
     options = {"threshold": -1e9, "capacity": 5000, "levels": 2}
     contenders, left = apply(
         lambda s: (
-            n.hog_detect(s, model(), **options | {"max_overlap": 1, "capacity": 4096}),
+            n.hog_detect(s, model(), **options | {"max_overlap": 1}),
             n.hog_detect(s, model(), max_overlap=0.999, **options),
         ),
         texture((541, 601)),
         device=device,
     )
-    assert len(left) == 4096
+    assert len(left) == 5000
     assert left.tolist() == contenders.tolist()
 
 

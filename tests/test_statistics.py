@@ -111,14 +111,18 @@ def test_integral_equals_opencv(device, dtype, channels, result):
         image = noise(shape + channels, dtype)
         expected = cv2.integral(image, sdepth=cv2.CV_64F)[1:, 1:]
         tolerance = 1e-5 * abs(expected).max() if dtype == "float32" else 0
-        same(apply(n.integral, image, device=device), expected.astype(result), tolerance)
+        is_long = dtype == "int16" and shape[0] * shape[1] > 1 << 16
+        same(
+            apply(n.integral, image, device=device),
+            expected.astype("int64" if is_long else result),
+            tolerance,
+        )
 
 
-def test_integral_wraps_round(device):
+def test_an_integral_in_32_bits_wraps_round(device):
     counts = np.outer(np.arange(1, 301), np.arange(1, 402))
-    same(
-        apply(n.integral, np.full((300, 401), 65535, "uint16"), device=device), (counts * 65535).astype("u4")
-    )
+    white = np.full((300, 401), 65535, "uint16")
+    same(apply(lambda s: n.integral(s, dtype="uint32"), white, device=device), (counts * 65535).astype("u4"))
 
 
 def test_running_average_agrees_with_opencv(device):

@@ -11,15 +11,16 @@ from typing import NamedTuple
 from ..graph.errors import GraphError, blaming
 from ..graph.operations import Compute
 from ..graph.routine import Routine, Target
-from ..graph.settings import Table
+from ..graph.settings import Table, is_wide_number
 from ..graph.spec import Spec
 from ..graph.state import State
 from ..graph.stream import Node, Port, Stream
 from ..graph.tensor import Plane, Storage, Tensor, View, serials, stored
 from . import registry
 from .fuse import fuse
+from .hoisting import hoist_numbers
 from .in_place import Readers
-from .kernel import Step
+from .kernel import Kernel, Step
 from .reads import reads_of
 
 
@@ -34,10 +35,14 @@ class Carried(NamedTuple):
 
 @dataclass(eq=False)
 class Program:
-    """Steps in order, and the buffers through which they meet the rest of the run."""
+    """Steps in order, and the buffers through which they meet the rest of the run.
+
+    `numbers` are the streams of one number a frame that reach the kernels as arguments, by way of the host.
+    """
 
     inputs: dict[Port, Storage] = field(default_factory=dict)
     outputs: dict[Port, View] = field(default_factory=dict)
+    numbers: set[Port] = field(default_factory=set)
     states: list[Carried] = field(default_factory=list)
     tables: dict[Storage, Table] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
@@ -92,6 +97,7 @@ def lower(
     program.tables = {each: each.origin for each in reach.storages if isinstance(each.origin, Table)}
     required = {plane for storage in reach.storages for plane in storage.fill}
     program.steps = fuse(reach.items, required, target)
+    _pass_numbers_as_arguments(program)
     counts: Counter[Node] = Counter()
     readers = Readers(program.steps if reach.states else ())
     for state, after in sorted(reach.states, key=lambda pair: pair[0].serial):
@@ -103,6 +109,20 @@ def lower(
         covered = [owner(serial) for serial in sorted(made) if starts[0] < serial < end]
         program.covers[step] = list(dict.fromkeys(covered))
     return program
+
+
+def _pass_numbers_as_arguments(program: Program) -> None:
+    """Have the host compute with 64-bit numbers, and drop the inputs that no step then reads from memory."""
+    numbers = {storage: port for port, storage in program.inputs.items() if is_wide_number(storage.spec)}
+    read: set[Storage | None] = set()
+    for step in program.steps:
+        if isinstance(step, Kernel):
+            program.numbers.update(*(each.ports for each in hoist_numbers(step, numbers)))
+            read.update(plane.storage for plane in (step.loaded if numbers else ()))
+        else:
+            read.update(view.storage for view in step.inputs.values())
+    for storage in numbers.keys() - read:
+        del program.inputs[numbers[storage]]
 
 
 def _own_storage(tensor: Tensor, claimed: set[Storage]) -> Storage:

@@ -10,11 +10,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..graph.settings import Table, current
+from ..compiler.hoisting import HostExpression
+from ..graph.params import Param
+from ..graph.settings import Argument, Table, current
 from ..graph.tensor import Storage
 from .backend import Backend, DeviceTensor, Function, HostView, Job
 
 _MOST_REPEATS, _MOST_JOBS = 200, 32
+
+
+def _example(argument: Argument) -> float:
+    """Return a value that `argument` can have, for a job that belongs to no frame."""
+    source = argument.source
+    if isinstance(source, HostExpression):
+        return source.evaluate(
+            {**dict.fromkeys(source.ports, 1), **{each: each.value for each in source.params}}
+        )
+    # Any other source that is no param says that state is fresh, or how many frames a batch holds.
+    return argument.derive(source.value if isinstance(source, Param) else True)
 
 
 class Stopwatch:
@@ -76,12 +89,7 @@ class Stopwatch:
             if storage not in self._tensors:
                 self._tensors[storage] = self._filled(storage)
         instances = [function.instantiate() for function in functions]
-        # An argument that is no param says that state is fresh, or how many frames a batch holds.
-        arguments = {
-            each: each.derive(current(each.source) if hasattr(each.source, "value") else True)
-            for function in functions
-            for each in function.arguments
-        }
+        arguments = {each: _example(each) for function in functions for each in function.arguments}
         return Job((), instances, self._tensors, arguments, ())
 
     def _in_turn(self, job: Job) -> float:

@@ -27,18 +27,36 @@ from .expr import (
 from .records import DType
 
 HALF = np.dtype(np.float16)
+_LOW_WORD = "low word"
 
 
 def minimum(first: Operand, *rest: Operand) -> Expr:
+    """Return the least value. Devices disagree about a NaN, so use `smallest` where one may occur."""
     return reduce(lambda a, b: binary("min", a, b), rest, wrap(first))
 
 
 def maximum(first: Operand, *rest: Operand) -> Expr:
+    """Return the greatest value. Devices disagree about a NaN, so use `largest` where one may occur."""
     return reduce(lambda a, b: binary("max", a, b), rest, wrap(first))
 
 
+def smallest(first: Operand, *rest: Operand) -> Expr:
+    """Return the least value, or NaN if any of them is NaN. For integers it is the same as `minimum`."""
+    return reduce(lambda a, b: binary("smaller", a, b), rest, wrap(first))
+
+
+def largest(first: Operand, *rest: Operand) -> Expr:
+    """Return the greatest value, or NaN if any of them is NaN. For integers it is the same as `maximum`."""
+    return reduce(lambda a, b: binary("larger", a, b), rest, wrap(first))
+
+
 def clamp(value: Operand, low: Operand, high: Operand) -> Expr:
+    """Return `value` held between two limits. A NaN becomes `low`."""
     return binary("min", binary("max", value, low), high)
+
+
+def is_nan(value: Expr) -> Expr:
+    return binary("ne", value, value)
 
 
 def equal(a: Operand, b: Operand) -> Expr:
@@ -74,7 +92,17 @@ def sqrt(value: Operand) -> Expr:
 
 def as_float(value: Operand) -> Expr:
     a = wrap(value)
+    if a.op == "convert" and a.value == _LOW_WORD:
+        return convert(a.args[0], FLOAT)
     return a if a.is_float else convert(a, DOUBLE if a.dtype == LONG else FLOAT)
+
+
+def low_word(value: Expr, dtype: DType) -> Expr:
+    """Return the low 32 bits of a 64-bit integer, as a stand-in for it in 32-bit arithmetic.
+
+    `as_float` of the stand-in gives the size of the whole number, which lets a caller detect an overflow.
+    """
+    return make("convert", (value,), dtype, None, _LOW_WORD)
 
 
 def round_shift(value: Expr, bits: int) -> Expr:

@@ -23,6 +23,7 @@ _RANK = {dtype: rank for rank, dtype in enumerate((BOOL, INT, UINT, LONG, FLOAT,
 ALONG_X, ALONG_Y, ALONG_Z = 1, 2, 4
 COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
 BITWISE = ("and", "or", "xor")
+_WITHOUT_NAN = {"smaller": "min", "larger": "max"}
 
 Operand: TypeAlias = "Expr | int | float"
 _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
@@ -200,6 +201,8 @@ def binary(op: str, first: Operand, second: Operand) -> Expr:
         return _compare(op, a, b)
     if op == "pow":
         return _power(a, b)
+    if not a.is_float:
+        op = _WITHOUT_NAN.get(op, op)
     if a.op == "const" and op in ("add", "mul", "min", "max", *BITWISE):
         a, b = b, a
     return _float_binary(op, a, b) if a.is_float else _integer_binary(op, a, b)
@@ -207,6 +210,8 @@ def binary(op: str, first: Operand, second: Operand) -> Expr:
 
 def _compare(op: str, a: Expr, b: Expr) -> Expr:
     if not a.is_float:
+        if a is b:
+            return const(COMPARISONS[op](0, 0), BOOL)
         low, high = integer_bounds("sub", a.bounds, b.bounds)
         answers = {COMPARISONS[op](difference, 0) for difference in (low, high, min(max(low, 0), high))}
         if len(answers) == 1:
@@ -232,6 +237,8 @@ def _float_binary(op: str, a: Expr, b: Expr) -> Expr:
         return quotient if op == "div" else a - quotient * b
     if b.op == "const" and b.value == {"add": 0, "sub": 0, "mul": 1, "fdiv": 1}.get(op):
         return a
+    if op == "mul" and b.op == "const" and b.value == 0 and a.dtype == FLOAT:
+        b = uniform(b.value)  # a shader compiler would make the product 0 even of a NaN
     return make(op, (a, b), a.dtype)
 
 

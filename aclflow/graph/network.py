@@ -7,11 +7,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
+from .intervals import Interval
 from .limits import check_size, count_folded
 from .records import Array, DType
 from .routine import Launch, Target
@@ -127,7 +128,14 @@ class Work(Protocol):
 
 
 class Layer(ABC):
-    """An operator and its attributes. Subclasses are frozen dataclasses, so that equal layers fold once."""
+    """An operator and its attributes. Subclasses are frozen dataclasses, so that equal layers fold once.
+
+    Devices compute int64 in 32 bits. A layer runs on them only where `ranges` or `allows_saturation` proves that
+    this changes nothing, so a layer that defines neither is safe. One that writes all 64 bits of its outputs says
+    so with `stores_64_bits`.
+    """
+
+    stores_64_bits: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -148,6 +156,14 @@ class Layer(ABC):
     def effort(self, *inputs: Symbol) -> int:
         """About how many steps `numpy` takes, beyond writing the outputs."""
         return sum(each.size for each in inputs)
+
+    def ranges(self, inputs: Sequence[Symbol], given: Sequence[Interval]) -> Sequence[Interval]:
+        """Return the ranges of the first outputs, before they are stored in their types, for inputs in `given`."""
+        return ()
+
+    def allows_saturation(self, inputs: Sequence[Symbol], given: Sequence[Interval]) -> bool:
+        """Return whether saturating the int64 inputs to 32 bits does no more than saturate the outputs."""
+        return False
 
     def absorb(self, own: Application, reader: Application) -> tuple[Layer, Sequence[Symbol]] | None:
         """A layer, and its inputs, that gives the outputs of `reader`, the only reader of this one's."""
@@ -197,3 +213,15 @@ class Layer(ABC):
                 folded = tuple(constant(array.reshape(shape), dtype) for array, (shape, dtype) in results)
             memory[key] = folded
         return folded
+
+
+class Mover(Layer):
+    """A layer whose output holds only elements of its first `sources` inputs, or of all of them if that is None."""
+
+    sources: ClassVar[int | None] = 1
+
+    def ranges(self, inputs: Sequence[Symbol], given: Sequence[Interval]) -> Sequence[Interval]:
+        return [given[0].union(*given[1 : self.sources])]
+
+    def allows_saturation(self, inputs: Sequence[Symbol], given: Sequence[Interval]) -> bool:
+        return True

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .errors import GraphError, brief
-from .placeholders import placeholder
+from .placeholders import placeholder, refuse_comparison
 from .records import Array, as_array
 
 _stamps = itertools.count()
+_CHANGES = "can change between frames"
 
 
 class Assignment(NamedTuple):
@@ -24,7 +25,7 @@ class Assignment(NamedTuple):
 
 
 @placeholder(
-    "can change between frames",
+    _CHANGES,
     "read its .value, or give it to a node, to n.map or to an @aclflow.kernel",
     {},
 )
@@ -32,6 +33,8 @@ class Param:
     """Stands in for a number, or an array of a fixed shape, that can be changed between frames.
 
     With a `name`, it has a control on the live page. It has no operators: give it to a node as it is.
+    Comparing it with a number is an error too; compare its `value`. Two params are equal only if they are the
+    same object, so a param can be the key of a dict.
     """
 
     name: str | None
@@ -75,6 +78,12 @@ class Param:
         """Hold this value and every later one to `check`, on behalf of a node that uses them."""
         check(self.value)
         self._checks[key] = check
+
+    def __eq__(self, other: object) -> bool:
+        refuse_comparison(self, other, _CHANGES, "compare its .value")
+        return NotImplemented
+
+    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         return f"Param({brief(self.value)}{f', name={self.name!r}' if self.name else ''})"

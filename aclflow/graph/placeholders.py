@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from numbers import Number
 from typing import NoReturn, TypeVar
+
+import numpy as np
 
 from .errors import WrongUse, call_site
 
@@ -36,6 +39,12 @@ _METHODS = {
 
 def refuse(use: str, thing: object, reason: str, cure: str) -> NoReturn:
     raise WrongUse(f"{use} does not work on {thing!r}, which {reason}; {cure}")._at(call_site())
+
+
+def refuse_comparison(thing: object, other: object, reason: str, cure: str) -> None:
+    """Refuse `thing == other` if `other` is a value, for which Python would answer False whatever it is."""
+    if isinstance(other, Number | np.generic | np.ndarray | list | tuple):
+        refuse("== or !=", thing, reason, cure)
 
 
 def placeholder(reason: str, usual_cure: str, cures: Mapping[str, str]) -> Callable[[T], T]:

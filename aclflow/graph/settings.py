@@ -13,6 +13,7 @@ from .arithmetic import clamp, saturate
 from .bounds import Bounds
 from .errors import GraphError
 from .expr import FLOAT, INT, Expr, const, convert, function, make
+from .network import Symbol
 from .params import Param
 from .records import Array, DType
 from .spec import Spec
@@ -59,6 +60,11 @@ def derived(
     return given(derive(setting), dtype)
 
 
+def is_wide_number(value: Spec | Symbol) -> bool:
+    """Return whether `value` is one number of 64 bits, which is how Python's numbers are described."""
+    return not value.shape and value.dtype.itemsize > 4
+
+
 def one_value(tensor: Tensor) -> Expr:
     if tensor.spec.records or math.prod(tensor.spec.shape) != 1:
         raise GraphError(f"expected one number for each frame, not {tensor.spec}")
@@ -69,7 +75,7 @@ def real(setting: object, dtype: DType = FLOAT) -> Expr:
     """A number as a float."""
     if isinstance(setting, Tensor):
         return convert(one_value(setting), dtype)
-    return convert(derived(setting, float, FLOAT if isinstance(setting, Param) else dtype), dtype)
+    return derived(setting, float, dtype)
 
 
 def whole(setting: object, bounds: Bounds, rounding: str = "rint", dtype: DType = INT) -> Expr:

@@ -5,16 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from numbers import Number
 from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn
-
-import numpy as np
 
 from .errors import GraphError
 from .limits import check_gates, check_nodes
 from .operations import Input, Operation
 from .params import Param
-from .placeholders import placeholder, refuse
+from .placeholders import placeholder, refuse, refuse_comparison
 from .records import DType
 from .spec import Spec
 
@@ -128,8 +125,7 @@ class Stream:
         return self._presented() if self._padded else self
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, Number | np.generic | np.ndarray):  # Python would just say False
-            refuse("== or !=", self, _NO_VALUE, "use n.in_range(s, value, value)")
+        refuse_comparison(self, other, _NO_VALUE, "use n.in_range(s, value, value)")
         return NotImplemented
 
     __hash__ = object.__hash__

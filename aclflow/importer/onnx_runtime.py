@@ -70,7 +70,11 @@ class OnnxRuntime:
             feed: dict[str, Any] = dict(self._fixed)
             for declared, array in zip(self._inputs, map(np.asarray, values), strict=True):
                 if declared.takes_number(array.shape, array.dtype):
-                    array = array.astype(declared.dtype)
+                    number, array = array, array.astype(declared.dtype)
+                    if declared.dtype.kind != "f" and array != number:
+                        raise GraphError(
+                            f"the number {number} does not fit {declared.dtype}, the model's type"
+                        )
                 declared.check(array.shape, array.dtype)
                 feed[declared.name] = array
             try:

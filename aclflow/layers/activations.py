@@ -14,7 +14,9 @@ leaky_relu = Formula(
     lambda x, slope: np.where(x < 0, x * slope, x),
 )
 thresholded_relu = Formula(
-    "thresholded relu", "{0} > {1} ? {0} : 0.0f", lambda x, threshold: np.where(x > threshold, x, 0)
+    "thresholded relu",
+    "!is_nan({0}) && {0} > {1} ? {0} : 0.0f",
+    lambda x, threshold: np.where(x > threshold, x, 0),
 )
 elu = Formula(
     "elu",

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import numpy.typing as npt
 
+from ..graph.errors import GraphError
 from ..graph.network import Symbol, constant
 from ..graph.records import Array, DType
 from .pointwise import Formula
+from .truncation import Truncate
 
 
 def by_type(floats: str, signed: str, unsigned: str | None = None) -> Callable[..., str]:
@@ -74,7 +77,7 @@ maximum = Formula("maximum", by_type("larger({0}, {1})", "max({0}, {1})"), np.ma
 minimum = Formula("minimum", by_type("smaller({0}, {1})", "min({0}, {1})"), np.minimum)
 clip = Formula(
     "clip",
-    by_type("is_nan({0}) ? {0} : min(max({0}, {1}), {2})", "min(max({0}, {1}), {2})"),
+    by_type("smaller(larger({0}, {1}), {2})", "min(max({0}, {1}), {2})"),
     lambda x, low, high: np.minimum(np.maximum(x, low), high),
 )
 relu = Formula("relu", by_type("larger({0}, 0.0f)", "max({0}, 0)", "{0}"), lambda x: np.maximum(x, 0))
@@ -138,7 +141,25 @@ def select(condition: Symbol, if_true: Symbol, if_false: Symbol) -> Symbol:
 
 
 def as_type(x: Symbol, dtype: npt.DTypeLike) -> Symbol:
+    if x.dtype.kind == "f" and np.dtype(dtype) == np.int64:
+        return Truncate()(x)
     return x if x.dtype == np.dtype(dtype) else cast(x, dtype=dtype)
+
+
+def number_as(number: Symbol, dtype: DType) -> Symbol:
+    """Return one number of 64 bits in a narrower type. A frame on which an integer type cannot hold it is an error.
+
+    The host runs the steps on numbers that Python gave, and so makes this check.
+    """
+    if dtype.kind == "f" or number.dtype == dtype:
+        return as_type(number, dtype)
+    return Formula("cast", _cast_code, partial(_fitting, dtype))(number, dtype=dtype)
+
+
+def _fitting(dtype: DType, number: Array) -> Array:
+    if (narrowed := number.astype(dtype)) != number:
+        raise GraphError(f"the number {number} does not fit {dtype}, the type that it must take here")
+    return narrowed
 
 
 def widened(x: Symbol) -> Symbol:

@@ -10,14 +10,14 @@ import numpy as np
 from ..compiler.dialect import kernel_source
 from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
-from ..graph.network import Layer, Shape, Symbol, Work
+from ..graph.network import Mover, Shape, Symbol, Work
 from ..graph.records import Array, DType
 from ..graph.routine import Launch
 from .shapes import around, axis_of, reshape, sliced
 
 
 @dataclass(frozen=True)
-class Gather(Layer):
+class Gather(Mover):
     """With `elements` there is an index for each element of the output, and otherwise for each slice."""
 
     axis: int

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
-from ..graph.network import Layer, Shape, Symbol, Work
+from ..graph.network import Mover, Shape, Symbol, Work
 from ..graph.records import Array, DType
 from ..graph.routine import Launch
 from .formulas import as_type
@@ -21,8 +21,9 @@ _MOST_PARTS = 7  # that one kernel reads, since a device may allow it only eight
 
 
 @dataclass(frozen=True)
-class Concatenate(Layer):
+class Concatenate(Mover):
     axis: int
+    sources = None
 
     def describe(self, *inputs: Symbol) -> Sequence[tuple[Shape, DType]]:
         first, axis = inputs[0], self.axis

@@ -14,13 +14,17 @@ import numpy.typing as npt
 from ..compiler.dialect import kernel_source
 from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
+from ..graph.intervals import Interval
 from ..graph.network import Application, Layer, Shape, Symbol, Work
 from ..graph.records import Array, DType
 from ..graph.routine import Launch
+from .formula_ranges import RANGES
 
 MAX_BUFFERS = 3  # with the output, as many as OpenGL ES 3.1 promises
 _MAX_TERMS = 32
 _INT32 = np.iinfo(np.int32)
+_WITHIN_INT32 = Interval(_INT32.min + 1, _INT32.max - 1)  # no saturated value equals any of these
+_ORDERING = "maximum", "minimum", "clip", "relu", "select", "sign", "floor", "ceil", "round"
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,22 @@ class Pointwise(Layer):
             result = formula.numpy(*(a.astype(np.float32) if a.dtype == np.float16 else a for a in given))
             values.append(np.asarray(result).astype(dtype, copy=False))
         return np.broadcast_to(values[-1], np.broadcast_shapes(*(each.shape for each in inputs)))
+
+    def ranges(self, inputs: Sequence[Symbol], given: Sequence[Interval]) -> Sequence[Interval]:
+        found: list[Interval] = []
+        for formula, operands, dtype in self.terms:
+            rule = RANGES.get(formula.name)
+            ranges = (given[k] if k >= 0 else found[~k] for k in operands)
+            found.append(Interval.of_type(dtype) if rule is None else rule(*ranges).as_type(dtype))
+        return found[-1:]
+
+    def allows_saturation(self, inputs: Sequence[Symbol], given: Sequence[Interval]) -> bool:
+        if len(self.terms) > 1:
+            return False
+        [(formula, _, dtype)] = self.terms
+        if dtype.kind == "b":  # a comparison, or a test for zero
+            return sum(not _WITHIN_INT32.holds(each) for each in given) <= 1
+        return formula.name in _ORDERING and dtype == np.int64
 
     def launches(self, work: Work) -> Sequence[Launch]:
         inputs = [each.symbol for each in work.inputs]

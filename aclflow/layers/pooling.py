@@ -14,6 +14,7 @@ import numpy as np
 from ..compiler.dialect import kernel_source
 from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
+from ..graph.intervals import Interval
 from ..graph.limits import MAX_SIDE, check_size
 from ..graph.network import Layer, Shape, Symbol, Work
 from ..graph.records import Array, DType
@@ -90,6 +91,9 @@ class Pool(Layer):
     def effort(self, *inputs: Symbol) -> int:
         shape, taps = inputs[0].shape, math.prod(window.size for window in self.windows)
         return math.prod(self._padded(shape)) + taps * math.prod([*shape[:2], *self._counts(shape)])
+
+    def ranges(self, inputs: Sequence[Symbol], given: Sequence[Interval]) -> Sequence[Interval]:
+        return [Interval(-1, inputs[0].size - 1)] if self.kind == "argmax" else ()
 
     def _counts(self, shape: Shape) -> list[int]:
         return [

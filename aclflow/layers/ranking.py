@@ -10,6 +10,7 @@ import numpy as np
 from ..compiler.dialect import kernel_source
 from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
+from ..graph.intervals import Interval
 from ..graph.network import Layer, Shape, Symbol, Work
 from ..graph.records import Array, DType
 from ..graph.routine import Launch
@@ -40,6 +41,9 @@ class TopK(Layer):
             order = x.shape[axis] - 1 - np.flip(order, axis)
         places = order.take(range(self.k), axis)
         return np.take_along_axis(x, places, axis), places
+
+    def ranges(self, inputs: Sequence[Symbol], given: Sequence[Interval]) -> Sequence[Interval]:
+        return given[0], Interval(0, inputs[0].shape[self.axis] - 1)
 
     def launches(self, work: Work) -> Sequence[Launch]:
         [x] = work.inputs

@@ -11,6 +11,7 @@ import numpy as np
 from ..compiler.dialect import kernel_source
 from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
+from ..graph.intervals import Interval
 from ..graph.network import Layer, Shape, Symbol, Work, constant
 from ..graph.records import Array, DType
 from ..graph.routine import Launch
@@ -82,6 +83,20 @@ class Reduce(Layer):
         result = _UFUNCS[self.kind].reduce(x, 1, np.float32 if x.dtype == np.float16 else x.dtype)
         return np.asarray(result if self.divisor == 1 else result / self.divisor)
 
+    def ranges(self, inputs: Sequence[Symbol], given: Sequence[Interval]) -> Sequence[Interval]:
+        [x], [each] = inputs, given
+        count = min(x.shape[1], SPAN)
+        if self.place:
+            return [Interval(0, x.shape[1] - 1)]
+        if self.kind == "product":
+            is_known = x.dtype.kind != "f" and (int(each.size).bit_length() - 1) * count < 64
+            most = max(each.size, 1) ** count if is_known else math.inf
+            return [Interval(-most, most)] if most < 1 << 63 else ()
+        return [each.sums(count) if self.kind == "sum" else each]
+
+    def allows_saturation(self, inputs: Sequence[Symbol], given: Sequence[Interval]) -> bool:
+        return self.kind in ("max", "min") and not self.place
+
     def launches(self, work: Work) -> Sequence[Launch]:
         kind = list(_UFUNCS).index(self.kind)
         scalars = {"kind": kind, "span": SPAN, "divisor": self.divisor, "last": int(self.place == "last")}
@@ -120,7 +135,12 @@ def _composed(x: Symbol, kind: str) -> Symbol:
         return _reduced(x, kind)
     if kind == "mean" and x.dtype.kind == "f" and x.size:
         return _reduced(x, "sum", x.shape[1])
-    x = f.as_type(x, np.promote_types(x.dtype, np.int32)) if x.dtype.kind != "f" else f.widened(x)
+    if x.dtype.kind == "f":
+        x = f.widened(x)
+    elif kind in ("mean", "l2", "log_sum"):  # these results may fit a type that their sums overflow
+        x = f.as_type(x, np.int64)
+    else:
+        x = f.as_type(x, np.promote_types(x.dtype, np.int32))
     if kind == "mean":
         return f.divide(_reduced(x, "sum"), constant(x.shape[1], x.dtype))
     if kind == "log_sum_exp":

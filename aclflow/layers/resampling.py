@@ -12,6 +12,7 @@ import numpy as np
 from ..compiler.dialect import kernel_source
 from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
+from ..graph.intervals import Interval
 from ..graph.limits import MAX_SIDE, check_size
 from ..graph.network import Layer, Shape, Symbol, Work, constant
 from ..graph.records import Array, DType
@@ -59,6 +60,16 @@ class Resample(Layer):
         x[:, rows[:, 0, 0] < 0] = x[:, :, columns[:, 0, 0] < 0] = fill
         return x
 
+    def ranges(self, inputs: Sequence[Symbol], given: Sequence[Interval]) -> Sequence[Interval]:
+        return [given[0].union(given[2])] if self._only_picks else ()
+
+    def allows_saturation(self, inputs: Sequence[Symbol], given: Sequence[Interval]) -> bool:
+        return self._only_picks
+
+    @property
+    def _only_picks(self) -> bool:
+        return self.rows[1] == self.columns[1] == 1
+
     def effort(self, *inputs: Symbol) -> int:
         outer, _, width, inner = inputs[0].shape
         return outer * inner * (math.prod(self.rows) * width + self.rows[0] * math.prod(self.columns))
@@ -66,7 +77,7 @@ class Resample(Layer):
     def launches(self, work: Work) -> Sequence[Launch]:
         names = "in_height", "in_width", "inner", "height", "row_taps", "width", "column_taps"
         scalars = dict(zip(names, (*work.inputs[0].shape[1:], *self.rows, *self.columns), strict=True))
-        entry = "pick" if self.rows[1] == self.columns[1] == 1 else "blend"
+        entry = "pick" if self._only_picks else "blend"
         return [each_element(kernel_source("nn_resample"), entry, work, scalars=scalars)]
 
 

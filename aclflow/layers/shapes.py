@@ -12,7 +12,7 @@ import numpy as np
 from ..compiler.network.layout import Copy
 from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
-from ..graph.network import Layer, Shape, Symbol, Work
+from ..graph.network import Mover, Shape, Symbol, Work
 from ..graph.records import Array, DType
 from ..graph.routine import Launch
 
@@ -36,7 +36,7 @@ class Reshape(Copy):
 
 
 @dataclass(frozen=True)
-class Rearrange(Layer):
+class Rearrange(Mover):
     """Walks the input from element `start`, along `axes` that are each a length and a stride."""
 
     shape: Shape

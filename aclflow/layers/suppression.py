@@ -10,10 +10,11 @@ import numpy as np
 from ..compiler.dialect import kernel_source
 from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
-from ..graph.network import Layer, Shape, Symbol, Work
+from ..graph.network import Layer, Shape, Symbol, Work, constant, counting
 from ..graph.records import DETECTION, Array, DType
 from ..graph.routine import Launch, lone_group
 from .ranking import top_k
+from .shapes import expand
 
 _INDEX = np.dtype(np.int32)
 _MOST_COMPARISONS = 50_000_000  # in a group of 1,024 this stays within llvmpipe's limit on loops
@@ -113,12 +114,19 @@ class Suppress(Layer):
             ),
         ]
 
-    def among(self, boxes: Symbol, scores: Symbol, contenders: int, *labels: Symbol) -> tuple[Symbol, ...]:
-        """The outputs for the `contenders` highest of each class of `scores`, which are `(B, classes, N)`."""
+    def among(
+        self, boxes: Symbol, scores: Symbol, contenders: int | None, *labels: Symbol
+    ) -> tuple[Symbol, ...]:
+        """The outputs for the `contenders` highest of each class of `scores`, which are `(B, classes, N)`.
+
+        With None, all the boxes take part.
+        """
         items, _, count = scores.shape
         if boxes.shape != (items, count, 4) or {boxes.dtype.kind, scores.dtype.kind} != {"f"}:
             raise GraphError(
                 f"there are {items} x {count} {scores.dtype} scores, and the boxes are {boxes}; "
                 "both must be floats, with four corners for each score"
             )
-        return self.apply(boxes, *top_k(scores, min(contenders, count)), *labels)
+        if contenders is None or contenders >= count:
+            return self.apply(boxes, scores, expand(constant(counting(count), _INDEX), scores.shape), *labels)
+        return self.apply(boxes, *top_k(scores, contenders), *labels)

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..compiler.dialect import kernel_source
 from ..graph.errors import GraphError
+from ..graph.intervals import Interval
 from ..graph.limits import check_size
 from ..graph.network import Application, Layer, Shape, Symbol, Work, constant
 from ..graph.records import Array, DType
@@ -99,6 +100,15 @@ class WeightedSum(Layer):
         products = math.prod(self.shape(first, second)) * self.depth(first)
         has_blas = first.dtype.kind == "f" or is_narrow(first.dtype)
         return first.size + second.size + products // (_PRODUCTS_IN_A_STEP if has_blas else 1)
+
+    def ranges(self, inputs: Sequence[Symbol], given: Sequence[Interval]) -> Sequence[Interval]:
+        if inputs[0].dtype.kind == "f":
+            return ()
+        sums = given[0].times(given[1]).sums(self.depth(inputs[0]))
+        if self.epilogue is None:
+            return [sums]
+        total = Symbol((), sum_type(inputs[0].dtype))
+        return self.epilogue.ranges([total, *inputs[2:]], [sums.as_type(total.dtype), *given[2:]])
 
     def biased(self, first: Symbol, second: Symbol, bias: Symbol | None) -> Symbol:
         """The output, with a `bias` that broadcasts to it."""

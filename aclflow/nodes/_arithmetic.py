@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ..graph.arithmetic import as_float, maximum, minimum
+from ..graph.bounds import type_bounds
 from ..graph.expr import Expr, const, make
 from ..graph.settings import real
 from ..graph.stream import Stream
@@ -28,6 +29,9 @@ def add(a: Stream, b: Stream | Numbers, *, overflow: str = "saturate", device: s
     `b` is a stream of the same shape or of one number a frame, a number, a number for each channel, or an
     array. Two images give the wider of their types; otherwise the result has the image's type, and a
     constant `b` is rounded first for an integer image.
+
+    Python's numbers, such as `map` and `time` give, are int64 or float64. Two single numbers are combined in the
+    wider of their types, so Unix times subtract exactly, and a whole one that meets a fraction gives a float.
 
     Accuracy: exact, and equals `cv2.add` for 8 and 16-bit integers and float32.
     """
@@ -53,13 +57,20 @@ def _distance(p: Expr, q: Expr) -> Expr:
     return make("sub", (larger, smaller), larger.dtype, (0, larger.bounds[1] - smaller.bounds[0]))
 
 
+def _saturated_distance(p: Expr, q: Expr) -> Expr:
+    distance = _distance(p, q)
+    if distance.is_float or distance.bounds != type_bounds(distance.dtype):
+        return distance
+    return maximum(exactly(operator.sub, p, q), exactly(operator.sub, q, p))
+
+
 @node
 def absdiff(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Stream:
     """`|a - b|`, saturated, with the operands and types of `add`.
 
     Accuracy: exact, and equals `cv2.absdiff` for 8 and 16-bit integers and float32.
     """
-    return Elementwise(partial(exactly, _distance)).of(a, b, device)
+    return Elementwise(_saturated_distance).of(a, b, device)
 
 
 @node
@@ -84,7 +95,7 @@ def multiply(
     def product(p: Expr, q: Expr) -> Expr:
         if is_fixed_at(scale, 1):
             return exactly(operator.mul, p, q, overflow)
-        unscaled = as_float(p) * q
+        unscaled = as_float(p) * as_float(q)
         return unscaled * real(scale, unscaled.dtype)
 
     return Elementwise(product, overflow, fractions=True, masks=True).of(a, b, device)
@@ -112,7 +123,7 @@ def add_weighted(
     def blend(p: Expr, q: Expr) -> Expr:
         wide = max(as_float(p).dtype, as_float(q).dtype)
         of_b = 1 - real(alpha, wide) if beta is None else real(beta, wide)
-        return p * real(alpha, wide) + (q * of_b + real(offset, wide))
+        return p * real(alpha, wide) + (as_float(q) * of_b + real(offset, wide))
 
     return Elementwise(blend, fractions=True).of(a, b, device)
 

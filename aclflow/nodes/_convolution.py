@@ -124,7 +124,7 @@ def convolve(
 
     Integer results are exact, with halves rounded to even, where the image is of integers, the weights and
     divisor are fixed multiples of 1/65,536, and in lowest terms no sum can reach 2**29. All else is done in
-    floats. A NaN or infinite pixel may also spoil a few rows above and below its windows.
+    floats. A NaN or infinite pixel spoils only the sums in which its weight is not zero.
 
     Accuracy: exact as above; otherwise within 1 of `cv2.filter2D`, or for floats 1e-5 of the largest result.
     """

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..graph.arithmetic import as_float, minimum, sqrt
+from ..graph.arithmetic import as_float, maximum, minimum, sqrt
 from ..graph.errors import GraphError
-from ..graph.expr import INT, Expr, convert, function
+from ..graph.expr import INT, UINT, Expr, convert, function
 from ..graph.records import DType
 from ..graph.stream import Known, Stream
 from ..graph.tensor import Tensor, computed
@@ -83,6 +83,13 @@ def _pairs(dx: Tensor, dy: Tensor) -> Iterator[tuple[Expr, Expr]]:
     return zip((channel.here for channel in dx.channels), matching(dx, dy), strict=True)
 
 
+def _size(value: Expr) -> Expr:
+    """Return `|value|`, in a type that also holds the sum of two such sizes."""
+    if value.is_float or max(map(abs, value.bounds)) < 1 << 30:
+        return abs(value)
+    return convert(abs(maximum(value, 1 - (1 << 31))), UINT)
+
+
 def _length(dx: Expr, dy: Expr, dtype: DType) -> Expr:
     """For 16 bits, the nearest integer exactly, however a device's square root rounds."""
     if dtype != np.int16:
@@ -104,7 +111,7 @@ def magnitude(dx: Stream, dy: Stream, norm: str = "l2", *, device: str | None = 
 
     def define(first: Tensor, second: Tensor) -> Tensor:
         pairs = _pairs(first, second)
-        lengths = [_length(a, b, first.spec.dtype) if norm == "l2" else abs(a) + abs(b) for a, b in pairs]
+        lengths = [_length(a, b, first.spec.dtype) if norm == "l2" else _size(a) + _size(b) for a, b in pairs]
         return computed(first.spec, lengths)
 
     return compute(define, values(dx, _GRADIENTS), values(dy, _GRADIENTS), gives=like(dx), device=device)
@@ -128,7 +135,9 @@ def phase(
     def define(first: Tensor, second: Tensor) -> Tensor:
         angles = [direction(a, b, turn, signed=signed) for a, b in _pairs(first, second)]
         if unit == "byte":
-            angles = [convert(angle + 0.5, INT, (0, 256)) & (255 if signed else 127) for angle in angles]
+            angles = [
+                convert(maximum(angle + 0.5, 0), INT, (0, 256)) & (255 if signed else 127) for angle in angles
+            ]
         return computed(first.spec.typed(dtype), angles)
 
     operands = values(dx, _GRADIENTS), values(dy, _GRADIENTS)

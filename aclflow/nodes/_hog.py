@@ -24,6 +24,7 @@ from ._parts.hog_blocks import BlockGrid, gradients
 from ._parts.hog_scales import shrunk, sizes
 from ._parts.hog_windows import Detector, Scan, passing
 from ._parts.operands import BYTES, image
+from ._parts.overflow import is_fixed_at
 from ._parts.strongest import MAX_CAPACITY
 from ._parts.suppression import MAX_CONTENDERS, suppressed
 
@@ -139,8 +140,8 @@ def hog_detect(
     outside the image, so use `fill_border` to find things that nearly fill it.
 
     Then, strongest first, each box left removes those of its class whose intersection over union with it
-    is above `max_overlap`, or whose centre is less than `min_distance` from its own. Only the 4,096
-    strongest take part, and `n.count` counts their survivors. `max_overlap=1` alone keeps every window.
+    is above `max_overlap`, or whose centre is less than `min_distance` from its own. `n.count`
+    counts the survivors. `max_overlap=1` alone keeps every window.
 
     Accuracy: before suppression, which replaces OpenCV's grouping, the boxes are those of
     `cv2.HOGDescriptor.detectMultiScale` and the people detector's scores within 0.005, with the
@@ -164,8 +165,11 @@ def hog_detect(
         if not scores:
             return constant_tensor(records_spec(DETECTION, capacity))
         strongest = partial(passing, scores, pixels.spec, real(threshold))
-        if (max_overlap, min_distance) == (1, 0):
+        if is_fixed_at(max_overlap, 1) and is_fixed_at(min_distance, 0):
             return strongest(capacity)
-        return suppressed(strongest(MAX_CONTENDERS), real(max_overlap), real(min_distance), capacity)
+        windows = sum(scan.rows * scan.columns for scan in scores)
+        return suppressed(
+            strongest(min(windows, MAX_CONTENDERS)), real(max_overlap), real(min_distance), capacity
+        )
 
     return compute(define, image(s, BYTES), gives=records_of(DETECTION), device=device)

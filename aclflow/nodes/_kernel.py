@@ -11,10 +11,10 @@ import numpy as np
 import numpy.typing as npt
 
 from ..graph.errors import Error, GraphError, NodeError, call_site
-from ..graph.expr import BOOL, Expr, convert, where
+from ..graph.expr import BOOL, DOUBLE, Expr, convert, where
 from ..graph.params import Param
 from ..graph.records import DType
-from ..graph.settings import real
+from ..graph.settings import is_wide_number, one_value, real
 from ..graph.spec import MAX_CHANNELS, Spec, describe
 from ..graph.stream import Known, Stream
 from ..graph.tensor import Tensor, blank, computed
@@ -22,7 +22,7 @@ from ._parts import checks as check
 from ._parts.build import compute
 from ._parts.edges import Edges
 from ._parts.operands import ANY, each_channel, values
-from ._parts.pixel import Pixel, Value, trace_branches
+from ._parts.pixel import Number, Pixel, Value, trace_branches
 
 NodeFunction = Callable[..., Stream]
 
@@ -46,14 +46,14 @@ def _first(operands: Sequence[object]) -> Tensor:
     return max((each for each in operands if isinstance(each, Tensor)), key=lambda t: len(t.spec.shape))
 
 
-def _argument(operand: object, number: int, first: Tensor, edges: Edges) -> object:
-    """What the user's function gets for one operand while channel `number` is computed."""
+def _argument(operand: object, number: int, first: Tensor, types: set[DType], edges: Edges) -> object:
+    """What the user's function gets for one operand while channel `number` is computed. `types` are as for `Number`."""
     if isinstance(operand, Param):
-        return Value(each_channel("a Param", operand, len(first.channels))[number])
+        return Number(each_channel("a Param", operand, len(first.channels), DOUBLE)[number], types)
     if not isinstance(operand, Tensor):
         return operand
     if operand.spec.shape == () != first.spec.shape:
-        return Value(real(operand))
+        return Number(one_value(operand), types) if is_wide_number(operand.spec) else Value(real(operand))
     channels = operand.channels
     if operand.planes[0].domain != first.planes[0].domain or len(channels) not in (1, len(first.channels)):
         raise GraphError(f"its inputs must have the same size, and are {first.spec} and {operand.spec}")
@@ -71,7 +71,13 @@ def _result_spec(spec: Spec, channels: int) -> Spec:
 
 def _make_node(function: Callable[..., Any], dtype: DType | None, edges: Edges) -> NodeFunction:
     def trace(names: list[str], operands: Sequence[object], number: int) -> _Traced:
-        given = [_argument(operand, number, _first(operands), edges) for operand in operands]
+        first = _first(operands)
+        types = {
+            e.spec.dtype for e in operands if isinstance(e, Tensor) and (e.spec.shape or not first.spec.shape)
+        }
+        if dtype is not None and dtype.itemsize > 4:
+            types.add(dtype)
+        given = [_argument(operand, number, first, types, edges) for operand in operands]
         positional = len(operands) - len(names)
         try:
             results = trace_branches(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import numpy.typing as npt
 
-from ..graph.arithmetic import maximum, minimum
+from ..graph.arithmetic import is_nan, largest, smallest
 from ..graph.borders import REPLICATE, Border
 from ..graph.bounds import type_bounds
 from ..graph.errors import GraphError, brief
@@ -59,7 +59,7 @@ def _edges(border: str | None, value: Numbers) -> Edges | None:
 def _never_picked(source: Tensor, pick: _Pick) -> Border:
     dtype = source.spec.dtype
     lowest, highest = (-math.inf, math.inf) if dtype.kind == "f" else type_bounds(dtype)
-    return Edges("constant", lowest if pick is maximum else highest).of(source)
+    return Edges("constant", lowest if pick is largest else highest).of(source)
 
 
 def _column_summaries(
@@ -86,6 +86,15 @@ def _column_summaries(
         yield [[part(dx) for part in parts[places[rows]]] for dx, rows in columns.items()]
 
 
+def _picked(pick: _Pick, source: Tensor, cells: Array, border: Border) -> list[Expr]:
+    """Return `pick` of the cells of each window, for each channel."""
+    if cells.all():
+        down, across = (Pass(side, lambda values: pick(*values)) for side in cells.shape)
+        return over_box(source, down, across, border)
+    windows = _column_summaries(source, cells, lambda values: [pick(*values)], border)
+    return [pick(*(value for [value] in columns)) for columns in windows]
+
+
 def _extreme(
     pick: _Pick,
     s: Stream,
@@ -101,11 +110,7 @@ def _extreme(
             border = edges.of(source)
         else:  # under the named footprints, a replicated pixel is in the window already
             border = REPLICATE if isinstance(footprint, str) else _never_picked(source, pick)
-        if cells.all():
-            down, across = (Pass(side, lambda values: pick(*values)) for side in cells.shape)
-            return computed(source.spec, over_box(source, down, across, border))
-        windows = _column_summaries(source, cells, lambda values: [pick(*values)], border)
-        return computed(source.spec, [pick(*(value for [value] in columns)) for columns in windows])
+        return computed(source.spec, _picked(pick, source, cells, border))
 
     return compute(define, planes(s, NUMBERS), gives=like(s), device=device)
 
@@ -123,11 +128,11 @@ def erode(
     """The least pixel of a window, `size` by `size` (3 unless given).
 
     `footprint` picks the window's cells, as for `median`; a box may have an even size. Unless `border` is
-    given, what lies beyond the edges plays no part.
+    given, what lies beyond the edges plays no part. A window that holds a NaN gives NaN, as `np.min` does.
 
-    Accuracy: equals `cv2.erode`.
+    Accuracy: equals `cv2.erode` where there is no NaN.
     """
-    return _extreme(minimum, s, size, footprint, _edges(border, value), device)
+    return _extreme(smallest, s, size, footprint, _edges(border, value), device)
 
 
 @node
@@ -142,11 +147,12 @@ def dilate(
 ) -> Stream:
     """The greatest pixel of a window, `size` by `size` (3 unless given).
 
-    The arguments are those of `erode`. As in OpenCV, the footprint is not flipped.
+    The arguments are those of `erode`. As in OpenCV, the footprint is not flipped. A window that holds a NaN
+    gives NaN, as `np.max` does.
 
-    Accuracy: equals `cv2.dilate`.
+    Accuracy: equals `cv2.dilate` where there is no NaN.
     """
-    return _extreme(maximum, s, size, footprint, _edges(border, value), device)
+    return _extreme(largest, s, size, footprint, _edges(border, value), device)
 
 
 @node
@@ -164,8 +170,8 @@ def median(
     `footprint` picks the window's cells: `"box"` (all), `"cross"` (the middle row and column), `"disk"`
     (those within `size / 2` of the middle), or a 2-D array whose non-zero cells count, as
     `cv2.getStructuringElement` gives; that needs no `size`. Of an even number of cells, the upper middle value
-    is taken. Large windows are far quicker for uint8 than for other types. A NaN leaves the windows that hold
-    it undefined.
+    is taken. Large windows are far quicker for uint8 than for other types. A window that holds a NaN gives
+    NaN, as `np.median` does.
 
     Accuracy: exact, and so equal to `cv2.medianBlur` for a box.
     """
@@ -174,11 +180,15 @@ def median(
 
     def define(source: Tensor, target: Target) -> Tensor:
         beyond = edges.of(source)
-        largest = _LARGEST_SHADER_NETWORK if target.language == "glsl" else _LARGEST_NETWORK
-        if count * len(source.channels) > largest or cells.sum(axis=0).max() > _TALLEST_COLUMN:
+        most = _LARGEST_SHADER_NETWORK if target.language == "glsl" else _LARGEST_NETWORK
+        if count * len(source.channels) > most or cells.sum(axis=0).max() > _TALLEST_COLUMN:
             return large_median(source, cells, beyond)
         windows = _column_summaries(source, cells, in_order, beyond)
-        return computed(source.spec, [ranked(columns, count // 2) for columns in windows])
+        medians = [ranked(columns, count // 2) for columns in windows]
+        if source.spec.dtype.kind == "f":  # one pass for NaNs costs less than a test at each step of the sort
+            peaks = _picked(largest, source, cells, beyond)
+            medians = [where(is_nan(peak), peak, each) for peak, each in zip(peaks, medians, strict=True)]
+        return computed(source.spec, medians)
 
     return compute(define, planes(s, NUMBERS), Target, gives=like(s), device=device)
 
@@ -190,7 +200,7 @@ def suppress_non_maxima(
     """The pixels that are the greatest of the `size` by `size` around them, and 0 in place of the rest.
 
     Of equal neighbours, the last in raster order is kept. Unless `border` is given, what lies beyond the
-    edges counts as the lowest value of the type.
+    edges counts as the lowest value of the type. A pixel whose window holds a NaN becomes 0.
 
     Accuracy: exact.
     """
@@ -198,15 +208,15 @@ def suppress_non_maxima(
     reach = size // 2
 
     def halves(column: Sequence[Expr]) -> list[Expr]:
-        return [maximum(*column[:reach]), column[reach], maximum(*column[reach + 1 :])]
+        return [largest(*column[:reach]), column[reach], largest(*column[reach + 1 :])]
 
     def define(source: Tensor) -> Tensor:
-        beyond = _never_picked(source, maximum) if edges is None else edges.of(source)
+        beyond = _never_picked(source, largest) if edges is None else edges.of(source)
         peaks = []
         for parts in by_columns(source, size, halves, beyond):
             above, row, below = ([part(dx) for dx in range(-reach, reach + 1)] for part in parts)
             before, here, after = halves(row)
-            peaks.append(where((here >= maximum(before, *above)) & (here > maximum(after, *below)), here, 0))
+            peaks.append(where((here >= largest(before, *above)) & (here > largest(after, *below)), here, 0))
         return computed(source.spec, peaks)
 
     return compute(define, planes(s, NUMBERS), gives=like(s), device=device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..graph.expr import DOUBLE, FLOAT, INT
+from ..graph.expr import FLOAT, INT
 from ..graph.records import Array
 from ..graph.routine import Launch, Target, routine
 from ..graph.spec import plain_spec
@@ -13,6 +13,7 @@ from ..graph.tensor import Tensor
 from ._parts.build import compute, compute_many, node, number_of
 from ._parts.masks import mask_operand, masked_inputs, nonzero_bytes, picked
 from ._parts.operands import ANY, NUMBERS, image
+from ._parts.overflow import precision
 from ._parts.reduce import Chunks, without_halves
 
 _LANES = 128  # bytes counted side by side, each up to 255
@@ -33,7 +34,8 @@ def _mean_stddev(pixels: Array, mean: Array, stddev: Array, mask: Array | None =
 def mean_stddev(s: Stream, *, mask: Stream | None = None, device: str | None = None) -> tuple[Stream, Stream]:
     """The `mean, stddev` of an image's pixels, taken as a population.
 
-    They are floats for gray, and float32 arrays of one a channel for colour. With a `mask` of the image's
+    They are floats for gray, and for colour arrays of one a channel: float32, or float64 for an image of 64 bits.
+    With a `mask` of the image's
     size, only the pixels where that is not zero count; if there are none, both are 0.
 
     Accuracy: differs from `cv2.meanStdDev` by at most 1e-5 of the larger of the two results, or by 1e-4.
@@ -53,9 +55,7 @@ def mean_stddev(s: Stream, *, mask: Stream | None = None, device: str | None = N
                 chunks.once("merge_chunks", spec.channels),
             ]
 
-        result = plain_spec(
-            (spec.channels,) if spec.channels > 1 else (), DOUBLE if spec.dtype == DOUBLE else FLOAT
-        )
+        result = plain_spec((spec.channels,) if spec.channels > 1 else (), precision(spec.dtype))
         inputs, outputs = masked_inputs(without_halves(picture), mask), {"mean": result, "stddev": result}
         return routine("mean_stddev", inputs, outputs, numpy=_mean_stddev, launches=launches)
 

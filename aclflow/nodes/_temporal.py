@@ -6,11 +6,11 @@ import operator
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
 import numpy.typing as npt
 
-from ..graph.arithmetic import as_float, saturate, working_type
-from ..graph.expr import LONG, UINT, Expr, convert, function
+from ..graph.arithmetic import saturate, working_type
+from ..graph.expr import DOUBLE, FLOAT, LONG, UINT, Expr, convert, function, uniform, where
+from ..graph.params import Param
 from ..graph.records import DType
 from ..graph.settings import real
 from ..graph.state import State
@@ -23,23 +23,60 @@ from ._parts.operands import PIXELS, types, values
 from ._parts.overflow import exactly, precision
 
 _SUMS = types("uint8", "uint16", "int16", "int32", "int64", "float32", "float64")
+_LARGEST_FLOAT = 3.4028234e38
+# A float32 average stops within 2**-24 / alpha of its goal, relatively. From this alpha up that does not show.
+_LEAST_PLAIN_ALPHA = 1 / 64
+
+
+def _usual_type(is_number: bool) -> DType:
+    return DOUBLE if is_number else FLOAT
+
+
+def _known(s: Stream, dtype: DType | None) -> Known:
+    kind = s._known.kind
+    return Known(kind, _usual_type(kind == "number") if dtype is None and kind is not None else dtype)
+
+
+def _two_sum(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """Return the rounded sum of two floats, and exactly what that rounding lost (Knuth's two-sum)."""
+    # A shader compiler may simplify `(a + b) - a` to `b`. It cannot see through a factor that is an argument.
+    one = uniform(1.0)
+    total = (a + b) * one
+    share_of_b = (total - a) * one
+    lost = (a - (total - share_of_b) * one) + (b - share_of_b)
+    return total, where(abs(total) <= _LARGEST_FLOAT, lost, 0)
+
+
+def _add_compensated(sums: State, terms: list[Expr]) -> Tensor:
+    """Add `terms` to float32 `sums`, and carry what rounding loses into the next frame, so that no term is lost."""
+    spec = sums.before.spec
+    lost = State(constant_tensor(spec))
+    totals, rests = [], []
+    for old, carried, term in zip(sums.before.channels, lost.before.channels, terms, strict=True):
+        rough, error = _two_sum(old.here, term)
+        total, rest = _two_sum(rough, error + carried.here)
+        totals.append(total)
+        rests.append(rest)
+    sums.after, lost.after = computed(spec, totals), computed(spec, rests)
+    return sums.after
 
 
 def _accumulated(
-    s: Operand, dtype: npt.DTypeLike, term: Callable[[Expr, DType], Expr], device: str | None
+    s: Operand, dtype: npt.DTypeLike | None, term: Callable[[Expr, DType], Expr], device: str | None
 ) -> Stream:
-    target = check.data_type(dtype, _SUMS)
+    chosen = None if dtype is None else check.data_type(dtype, _SUMS)
 
     def define(source: Tensor) -> Tensor:
+        target = _usual_type(not source.spec.shape) if chosen is None else chosen
         spec = replace(source.spec.typed(target), bits=None)
-        sums = State(constant_tensor(spec))
-        pairs = zip(sums.before.channels, source.channels, strict=True)
-        sums.after = computed(
-            spec, [exactly(operator.add, old.here, term(new.here, target)) for old, new in pairs]
-        )
+        sums, terms = State(constant_tensor(spec)), [term(new.here, target) for new in source.channels]
+        if target == FLOAT:
+            return _add_compensated(sums, terms)
+        pairs = zip(sums.before.channels, terms, strict=True)
+        sums.after = computed(spec, [exactly(operator.add, old.here, new) for old, new in pairs])
         return sums.after
 
-    return compute(define, s, gives=Known(s.stream._known.kind, target), device=device)
+    return compute(define, s, gives=_known(s.stream, chosen), device=device)
 
 
 def _term(value: Expr, dtype: DType) -> Expr:
@@ -48,26 +85,28 @@ def _term(value: Expr, dtype: DType) -> Expr:
 
 
 @node
-def accumulate(s: Stream, *, dtype: npt.DTypeLike = "float32", device: str | None = None) -> Stream:
+def accumulate(s: Stream, *, dtype: npt.DTypeLike | None = None, device: str | None = None) -> Stream:
     """The sum of this frame and all before it, pixel by pixel.
 
-    An integer `dtype` saturates. The sum stays on the device, and starts afresh after a change of size or a
-    reconnect.
+    Unless `dtype` is given, the sum of arrays is float32 and the sum of single numbers is float64. A float32 sum
+    is kept with twice its digits, so it goes on growing however small the terms are beside it. An integer `dtype`
+    saturates. The sum stays on the device, and starts afresh after a change of size or a reconnect.
 
-    Accuracy: equals `cv2.accumulate` for float32, and is exact for integers.
+    Accuracy: a float32 sum is the true sum rounded once, so it equals `cv2.accumulate` for whole numbers up to
+    2**24. Sums in integers are exact.
     """
     return _accumulated(values(s), dtype, _term, device)
 
 
 @node
 def accumulate_squared(
-    s: Stream, *, shift: int = 0, dtype: npt.DTypeLike = "float32", device: str | None = None
+    s: Stream, *, shift: int = 0, dtype: npt.DTypeLike | None = None, device: str | None = None
 ) -> Stream:
     """The sum of `s * s / 2**shift` over this frame and all before it, kept as `accumulate` keeps its sum.
 
     For an integer `dtype`, each term is rounded down.
 
-    Accuracy: equals `cv2.accumulateSquare` for uint8 summed in float32, and is exact for integers.
+    Accuracy: that of `accumulate`, so it equals `cv2.accumulateSquare` for uint8 up to 2**24.
     """
     shift = check.fixed("shift", shift, 0, 15)
 
@@ -84,22 +123,24 @@ def accumulate_squared(
 
 @node
 def running_average(s: Stream, alpha: Number = 0.05, *, device: str | None = None) -> Stream:
-    """float32 `(1 - alpha) * average + alpha * s`, starting from the first frame.
+    """`(1 - alpha) * average + alpha * s`, starting from the first frame: the weighted accumulator.
 
-    This is the weighted accumulator. The average stays on the device, and starts afresh after a change of
-    size or a reconnect.
+    The average of arrays is float32, and that of single numbers is float64. It follows `s` however small `alpha`
+    is. It stays on the device, and starts afresh after a change of size or a reconnect.
 
-    Accuracy: within 1e-3 of `cv2.accumulateWeighted` for uint8.
+    Accuracy: within 1e-3 of `cv2.accumulateWeighted` in float64, for uint8.
     """
     check.number("alpha", alpha, 0, 1)
 
     def define(source: Tensor) -> Tensor:
-        spec = source.spec.typed(np.float32)
+        dtype = _usual_type(not source.spec.shape)
+        spec = source.spec.typed(dtype)
         average = State(per_channel(source, lambda channel: channel.here, spec))
-        pairs = zip(average.before.channels, source.channels, strict=True)
-        average.after = computed(
-            spec, [old.here + (as_float(new.here) - old.here) * real(alpha) for old, new in pairs]
-        )
+        pairs = list(zip(average.before.channels, source.channels, strict=True))
+        steps = [(convert(new.here, dtype) - old.here) * real(alpha, dtype) for old, new in pairs]
+        if dtype == FLOAT and (isinstance(alpha, Param) or alpha < _LEAST_PLAIN_ALPHA):
+            return _add_compensated(average, steps)
+        average.after = computed(spec, [old.here + step for (old, _), step in zip(pairs, steps, strict=True)])
         return average.after
 
-    return compute(define, values(s), gives=Known(s._known.kind, np.dtype(np.float32)), device=device)
+    return compute(define, values(s), gives=_known(s, None), device=device)

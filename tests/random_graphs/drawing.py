@@ -47,8 +47,8 @@ _DEVICES = (
 # What nodes on the host give, where that is not like their first operand.
 _HOST_SPECS = {
     "count": plain_spec((), np.int32),
-    "param": plain_spec((), np.float32),
-    "time": records_spec(KEYPOINT, 300),  # only `matches` makes a value of it
+    "param": plain_spec((), np.float64),
+    "time": plain_spec((), np.float64),
     "crops": plain_spec((4, 4), np.float32),
 }
 _MOST_BYTES = 1 << 22
@@ -132,6 +132,8 @@ def _spec_of(port, known):
                 known[Port(node, number)] = result.spec
         elif isinstance(node.operation, Network):
             known.update(Net([node], specs, [port]).outputs)
+        elif node.name == "records" and not any(spec.records for spec in specs.values()):
+            known[port] = records_spec(KEYPOINT, 300)  # what `matches` makes of a frame's time
         else:
             known[port] = _HOST_SPECS.get(node.name) or next(iter(specs.values()))
     return known[port]

@@ -74,7 +74,7 @@ LAYERS = [
     "nn.gather({tensor}, <[0, -1, 0]|nn.argmax(nn.flatten({same}))>, {axis})",
 ]
 DETECTORS = [
-    "n.detections(<{yolo}|{scores}, {corners}>, max_overlap=<0.25|P(0.5, 0)>, {capacity})",
+    "n.detections(<{yolo}|{scores}, {corners}, layout='ssd'>, max_overlap=<0.25|P(0.5, 0)>, {capacity})",
     Rounded(
         "n.detections({yolo}, geometry=n.letterbox({picture}, width=33, height=48, fit='stretch')[1], {apart})"
     ),

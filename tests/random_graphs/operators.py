@@ -78,7 +78,7 @@ STATISTICS = [
     "n.histogram({gray}, <256|7|64|1000>, <0|0|30>, {masked})",
     "n.equalize({gray8})",
     "n.clahe({gray8}, clip_limit=<0|2|40>, tiles=<1|2|(3, 2)|8>)",
-    "n.integral({whole})",
+    "n.integral({whole}, dtype=<None|None|'int64'>)",
     Rounded("n.integral({real})"),
     Rounded("n.mean_stddev({image}, {masked})", 1e-4),
     "n.min_max({gray}, {masked})",
@@ -131,14 +131,15 @@ KERNELS = [
 STATE = [
     "n.previous({any})",
     "n.previous({image})",
-    "n.accumulate({image}, dtype=<'float32'|'int16'|'uint8'|'int32'>)",
+    "n.accumulate({image}, dtype=<None|'int16'|'uint8'|'int32'>)",
     "n.accumulate_squared({bytes}, shift=<0|4>, dtype=<'float32'|'int16'>)",
-    "n.running_average({image}, <0.25|P(0.1, 0.5)>)",
+    "n.running_average({image}, <0.25|1e-5|P(0.1, 0.5)>)",
 ]
 FLOW = [
     "n.every({any}, {period})",
     "n.when(<{number}|{records}|P(1, 0)|P(0, 1)>, {any})",
     "n.when(n.map(now_and_then, n.time(v0)), {any})",
+    "n.<add|multiply|threshold>({image}, n.subtract(n.add(n.time(v0), 1.7e9), <1699999998|P(1699999990, 1.7e9)>))",
     "n.when(n.map(is_not_first, n.source(v0)), {any})",
     "n.otherwise(n.every({image}, {period}), {same})",
     "n.otherwise({any}, {same})",

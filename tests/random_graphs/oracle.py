@@ -135,7 +135,10 @@ def _run(recipe, build, device, **options):
 
 
 def _undefined(recipe, frames):
-    """The values made from a NaN or an infinity, of which OpenGL ES promises nothing."""
+    """The values made from a NaN or an infinity, of which OpenGL ES promises little.
+
+    The rank filters state what a NaN gives, so they are checked beside one too.
+    """
 
     def is_wild(name):
         values = (np.asarray(frame[name]) for frame in frames.values())
@@ -143,7 +146,8 @@ def _undefined(recipe, frames):
 
     names = set()
     for step in recipe.steps:
-        if any(name in names or is_wild(name) for name in step.operands):
+        takes_nans = step.text.startswith(("n.erode", "n.dilate", "n.median", "n.suppress_non_maxima"))
+        if any(name in names or (is_wild(name) and not takes_nans) for name in step.operands):
             names.update(step.names)
     return names
 

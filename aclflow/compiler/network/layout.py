@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...graph.network import Application, Layer, Shape, Symbol, Work
+from ...graph.network import Application, Mover, Shape, Symbol, Work
 from ...graph.records import Array, DType
 from ...graph.routine import Launch
 from ..dialect import kernel_source
@@ -15,7 +15,7 @@ from .work import each_element
 
 
 @dataclass(frozen=True)
-class Copy(Layer):
+class Copy(Mover):
     def describe(self, *inputs: Symbol) -> Sequence[tuple[Shape, DType]]:
         return [(inputs[0].shape, inputs[0].dtype)]
 
@@ -23,7 +23,8 @@ class Copy(Layer):
         return inputs[0]
 
     def launches(self, work: Work) -> Sequence[Launch]:
-        return [each_element(kernel_source("nn_copy"), "copy_elements", work)]
+        entry = "copy_pairs" if work.inputs[0].dtype.itemsize > 4 else "copy_elements"
+        return [each_element(kernel_source("nn_copy"), entry, work)]
 
 
 class Layout:

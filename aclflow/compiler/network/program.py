@@ -20,8 +20,10 @@ from ...graph.stream import Node, Port, Stream
 from ...graph.tensor import Storage
 from ..choices import Tunable
 from .batch import moves
+from .host_steps import HostSteps
 from .layout import Layout
 from .passes import fused, ordered
+from .ranges import Ranges
 from .work import flat_spec, frame_step, tunable
 
 
@@ -55,10 +57,14 @@ class Batch:
 
 
 class Net:
-    """Network nodes, folded, fused and laid out for inputs of some description."""
+    """Network nodes, folded, fused and laid out for inputs of some description.
+
+    `specs` describes the streams that the nodes read. `inputs` describes what the device reads, where the results
+    of the `host` steps, under ports of their own, take the place of the numbers that they are made from.
+    """
 
     def __init__(self, nodes: Sequence[Node], specs: Mapping[Port, Spec], exports: Sequence[Port]) -> None:
-        self.nodes, self.inputs = nodes, dict(specs)
+        self.nodes, self.specs = nodes, dict(specs)
         self._starts: list[int] = []
         self._symbols: dict[Port, Symbol] = {}
         self.outputs: dict[Port, Spec] = {}
@@ -67,6 +73,13 @@ class Net:
             with blaming(node, GraphError):
                 self._define(node, exports)
         results = [self._symbols[port] for port in self.outputs]
+        self.ports = {self._symbols[port]: port for port in specs}
+        self.host = HostSteps(self.ports, results)
+        self.inputs = {p: spec for p, spec in specs.items() if self._symbols[p] not in self.host.only_on_host}
+        for number, symbol in enumerate(self.host.results):
+            self.ports[symbol] = port = Port(nodes[0], ~number)
+            self._symbols[port], self.inputs[port] = symbol, plain_spec(symbol.shape, symbol.dtype)
+        self.ranges = Ranges(results)
         written = ordered(results)
         self.layers = len(written)
         self.activation_bytes = sum(s.size * s.dtype.itemsize for step in written for s in step.outputs)
@@ -78,12 +91,19 @@ class Net:
         assert isinstance(node.operation, Network)
         for port in (stream._port for stream in node.streams):
             if port not in self._symbols:
-                self._symbols[port] = input_symbol(self.inputs[port])
+                self._symbols[port] = input_symbol(self.specs[port])
         operands = [self._symbols[each._port] if isinstance(each, Stream) else each for each in node.operands]
         for number, symbol in enumerate(node.operation.results(operands)):
             self._symbols[port := Port(node, number)] = symbol
             if port in exports:
                 self.outputs[port] = output_spec(symbol)
+
+    def owner(self, serial: int) -> Node:
+        """Return the node that made the step with this serial number."""
+        return self.nodes[bisect.bisect(self._starts, serial) - 1]
+
+    def symbol(self, port: Port) -> Symbol:
+        return self._symbols[port]
 
     def lower(self, target: Target, frames: int, make: Callable[[Tunable[Routine]], Routine]) -> Batch:
         """One frame is read and written where it lies; several are gathered first, and scattered last."""
@@ -114,7 +134,7 @@ class Net:
 
         batch.steps += transfers(self.inputs, inward=True)
         for step in layout.steps:
-            owner = self.nodes[bisect.bisect(self._starts, step.serial) - 1]
+            owner = self.owner(step.serial)
             exact, steady = not self._exact.isdisjoint(step.outputs), any(s._padded for s in owner.streams)
             ways = tunable(step, locate, target, frames, exact=exact, steady=steady)
             with blaming(owner, GraphError):

@@ -66,8 +66,8 @@ def flat_spec(count: int, dtype: DType) -> Spec:
 
 
 def _stored(dtype: DType) -> DType:
-    """Devices hold 64-bit integers as pairs of words, and compute with 32 bits of them."""
-    return np.dtype(np.int32) if dtype == np.int64 else dtype
+    """Devices hold 64-bit elements as pairs of words. They compute int64 in 32 bits, and only copy float64."""
+    return np.dtype(np.int32) if dtype.itemsize > 4 else dtype
 
 
 def _accessors(name: str, dtype: DType) -> str:
@@ -75,9 +75,9 @@ def _accessors(name: str, dtype: DType) -> str:
     kind, get, put = "int", f"int(load({name}, {at}))", f"store({name}, {at}, value)"
     if dtype == np.float16:
         kind, get, put = "float", f"half_value(load({name}, {at}))", f"store({name}, {at}, half_bits(value))"
-    elif dtype.kind == "f":
+    elif dtype == np.float32:
         kind, get, put = "float", f"{name}[{at}]", f"{name}[{at}] = value"
-    elif dtype == np.int64:
+    elif dtype.itemsize > 4:
         get = f"narrowed({name}[2 * {at}], {name}[2 * {at} + 1])"
         put = f"{name}[2 * {at}] = value; {name}[2 * {at} + 1] = value >> 31"
     return (

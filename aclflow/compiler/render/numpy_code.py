@@ -20,6 +20,8 @@ _UFUNCS: dict[str, Any] = {
     "fdiv": np.divide,
     "min": np.fmin,
     "max": np.fmax,
+    "smaller": np.minimum,
+    "larger": np.maximum,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,

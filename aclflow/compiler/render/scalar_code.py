@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from ...graph.bounds import type_bounds
-from ...graph.expr import BOOL, FLOAT, INT, UINT, Expr, Z, uniform, walk, wrap
+from ...graph.expr import BOOL, COMPARISONS, FLOAT, INT, UINT, Expr, Z, uniform, walk, wrap
 from ...graph.records import DType
 from ...graph.tensor import Plane
 from ..dialect import Buffer, type_text
@@ -125,6 +125,11 @@ class Statements:
             return (
                 f"int(uint({args[0]}) {OPERATORS[op]} uint({args[1]}))"  # C leaves signed overflow undefined
             )
+        if op in COMPARISONS and expr.args[0].is_float:
+            test = f"comparable({args[0]}, {args[1]}) && {args[0]} {OPERATORS['eq' if op == 'ne' else op]} {args[1]}"
+            return f"!({test})" if op == "ne" else test
+        if op == "max" and expr.is_float:  # `clamp` relies on this to turn a NaN into its lower limit
+            return f"!is_nan({args[0]}) && {args[0]} > {args[1]} ? {args[0]} : {args[1]}"
         if op in OPERATORS:
             return f"{args[0]} {OPERATORS[op]} {args[1]}"
         if op in ("min", "max"):

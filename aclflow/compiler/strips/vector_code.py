@@ -179,7 +179,7 @@ class RowLoop(VectorText):
             return pair_operation(self, expr, [self._as(arg, INT) for arg in expr.args])
         if (
             expr.op in OPERATORS
-            or expr.op in ("min", "max", "select")
+            or expr.op in ("min", "max", "smaller", "larger", "select")
             or (expr.op == "abs" and not expr.is_float)
         ):
             return self._arithmetic(expr)
@@ -214,6 +214,9 @@ class RowLoop(VectorText):
             return self.vector(
                 dtype, f"{first} {'<' if expr.op == 'min' else '>'} {rest[0]} ? {first} : {rest[0]}"
             )
+        if expr.op in ("smaller", "larger"):
+            wins = f"({first} {'<' if expr.op == 'smaller' else '>'} {rest[0]}) | ({first} != {first})"
+            return self.vector(dtype, f"{wins} ? {first} : {rest[0]}")
         return self.vector(
             mask if expr.op in COMPARISONS else dtype, f"{first} {OPERATORS[expr.op]} {rest[0]}"
         )

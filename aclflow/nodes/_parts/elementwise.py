@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from ...graph.arithmetic import clamp
+from ...graph.arithmetic import clamp, equal, low_word, saturate, working_type
+from ...graph.bounds import type_bounds
 from ...graph.errors import GraphError, brief
-from ...graph.expr import INT, Expr
+from ...graph.expr import DOUBLE, INT, LONG, Expr, convert, where
 from ...graph.params import Param
 from ...graph.records import Array, DType, as_array
-from ...graph.settings import current, table
+from ...graph.settings import current, is_wide_number, one_value, table
 from ...graph.spec import Spec
 from ...graph.stream import Known, Stream
 from ...graph.tensor import Tensor, computed
@@ -69,20 +71,47 @@ class Elementwise:
             kind = b._known.kind if a._known.kind == "number" else a._known.kind
             return compute(self._streams, first, second, gives=Known(kind), device=device)
         setting = b if isinstance(b, Param) else array_of_numbers("b", b)
-        return compute(self._constants, first, setting, gives=like(a), device=device)
+        # A whole number of 64 bits that meets a fraction becomes a float.
+        gives = Known(a._known.kind) if a._known.kind != "array" and a._known.dtype == LONG else like(a)
+        return compute(self._constants, first, setting, gives=gives, device=device)
 
     def _beside(self, larger: Tensor, other: Tensor) -> list[Expr]:
         if self.masks and larger.spec.is_image and other.spec.shape == larger.spec.shape[:2]:
             return [other.channels[0].here] * len(larger.channels)
         return matching(larger, other)
 
+    def _fitted(self, spec: Spec, p: Expr, q: Expr) -> Expr:
+        return fitted(self.combine(p, q), spec, self.overflow)
+
     def _result(self, spec: Spec, first: list[Expr], second: list[Expr]) -> Tensor:
-        results = (self.combine(p, q) for p, q in zip(first, second, strict=True))
-        return computed(spec, [fitted(result, spec, self.overflow) for result in results])
+        return computed(spec, [self._fitted(spec, p, q) for p, q in zip(first, second, strict=True)])
+
+    def _with_number(self, spec: Spec, number: Expr, combine: Callable[[Expr], Expr]) -> Expr:
+        """Return `combine` of a 64-bit number that meets elements of `spec`.
+
+        The number is narrowed to the width of the elements, which keeps the work on a 32-bit device. Integers
+        stay exact beside a whole number of any size.
+        """
+        rough = convert(number, precision(spec.dtype))
+        if spec.dtype.kind == "f" or (number.is_float and spec.dtype.itemsize < 4):
+            return combine(rough)
+        whole, working = saturate(number, LONG), working_type(spec.dtype)
+        exact = combine(whole if working == LONG else low_word(whole, working))
+        if number.is_float and self.fractions:
+            return where(equal(number, whole), exact, combine(rough))
+        return exact
 
     def _streams(self, first: Tensor, second: Tensor) -> Tensor:
         larger, other = sorted((first, second), key=lambda t: (not t.spec.shape, -len(t.channels)))
         spec = larger.spec
+        if spec.shape and is_wide_number(other.spec):
+            orders = [
+                partial(self._fitted, spec, c.here)
+                if larger is first
+                else partial(self._fitted, spec, q=c.here)
+                for c in larger.channels
+            ]
+            return computed(spec, [self._with_number(spec, one_value(other), each) for each in orders])
         if other.spec.shape or not spec.shape:
             spec = _common_spec(spec, other.spec)
         return self._result(spec, self._beside(larger, first), self._beside(larger, second))
@@ -97,14 +126,42 @@ class Elementwise:
             return dtype
         return INT if dtype.itemsize < 4 else dtype
 
+    def _needs_64_bits(self, dtype: DType, setting: object) -> bool:
+        """Return whether `_constant_type` could lose digits of `setting` that matter to pixels of `dtype`."""
+        if dtype.kind == "f" or (dtype.itemsize < 4 and not self.fractions):
+            return False
+        if isinstance(setting, Param):
+            return dtype.itemsize == 4 or (dtype.itemsize > 4 and self.fractions)
+        low, high = type_bounds(working_type(dtype))
+        return bool(np.any((np.asarray(setting) < low) | (np.asarray(setting) > high)))
+
+    def _as_float(self, whole: Tensor, setting: object) -> Tensor:
+        """Combine one int64 with a number that may have a fraction. If it has none, only the result is rounded."""
+        p = one_value(whole)
+        [rounded], [given] = (each_channel("b", setting, 1, dtype) for dtype in (LONG, DOUBLE))
+        exact, rough = convert(self.combine(p, rounded), DOUBLE), self.combine(p, given)
+        is_exact = equal(given, rounded) & (abs(rough) < 2.0**63) & (abs(given) < 2.0**63)
+        return computed(whole.spec.typed(DOUBLE), [where(is_exact, exact, rough)])
+
     def _constants(self, first: Tensor, setting: object) -> Tensor:
+        given = np.asarray(current(setting))
+        may_have_fraction = isinstance(setting, Param) or given.dtype.kind == "f"
+        if not first.spec.shape and first.spec.dtype == LONG and may_have_fraction and DOUBLE in self.dtypes:
+            return self._as_float(first, setting)
         spec, dtype = first.spec, self._constant_type(first.spec.dtype, setting)
+        pixels = [channel.here for channel in first.channels]
         if self.overflow == "wrap" and isinstance(setting, np.ndarray) and setting.dtype.kind in "iu":
             setting = setting.astype(dtype)  # only its low bits matter
-        if np.ndim(current(setting)) > 1 or len(spec.shape) == 1 < np.size(current(setting)):
+        if given.ndim > 1 or len(spec.shape) == 1 < given.size:
             others = self._beside(first, table(lambda v: saturated_array(np.asarray(v), dtype), setting))
+        elif self._needs_64_bits(spec.dtype, setting):
+            wide = DOUBLE if self.fractions else LONG
+            pairs = zip(pixels, each_channel("b", setting, len(pixels), wide), strict=True)
+            return computed(
+                spec, [self._with_number(spec, q, partial(self._fitted, spec, p)) for p, q in pairs]
+            )
         else:
-            others = each_channel("b", setting, len(first.channels), dtype)
+            others = each_channel("b", setting, len(pixels), dtype)
         if spec.dtype.itemsize < 4 and dtype == INT and self.overflow == "saturate" and not self.fractions:
             others = [clamp(each, -_WIDEST_STEP, _WIDEST_STEP) for each in others]
-        return self._result(spec, [channel.here for channel in first.channels], others)
+        return self._result(spec, pixels, others)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...graph.arithmetic import as_float, maximum, minimum
+from ...graph.arithmetic import as_float, largest, smallest
 from ...graph.borders import Border
 from ...graph.expr import Expr, where, wrap
 from ...graph.records import DType
@@ -48,7 +48,7 @@ def direction(dx: Expr, dy: Expr, turn: float, *, signed: bool = True) -> Expr:
     """The angle of a gradient, from 0 to below `turn`; or to below half of that, if opposites are alike."""
     dx, dy = as_float(dx), as_float(dy)
     across, down = abs(dx), abs(dy)
-    ratio = minimum(across, down) / maximum(across, down, 1e-37)
+    ratio = smallest(across, down) / largest(across, down, 1e-37)
     terms = (wrap(coefficient * turn / math.tau) for coefficient in _ARCTANGENT)
     series = reduce(lambda higher, term: higher * (ratio * ratio) + term, terms)
     angle = where(down > across, turn / 4 - series * ratio, series * ratio)
@@ -56,4 +56,4 @@ def direction(dx: Expr, dy: Expr, turn: float, *, signed: bool = True) -> Expr:
         angle = where(dx < 0, turn / 2 - angle, angle)
     span = turn if signed else turn / 2
     angle = where(dy < 0 if signed else (dx < 0) ^ (dy < 0), span - angle, angle)
-    return where(angle < span, angle, 0)
+    return where(angle >= span, 0, angle)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...graph.arithmetic import as_float, clamp, equal, maximum, minimum, round_shift
+from ...graph.arithmetic import as_float, clamp, equal, largest, maximum, minimum, round_shift, smallest
 from ...graph.expr import INT, UINT, Expr, convert, function, where
 from ...graph.spec import Spec
 from ...graph.tensor import Tensor, computed
@@ -23,8 +23,8 @@ def _ratio(value: Expr, scale: int, divisor: Expr) -> Expr:
 
 def to_hsv(rgb: Tensor, target: Spec) -> Tensor:
     red, green, blue = (channel.here for channel in rgb.channels)
-    value = maximum(red, green, blue)
-    spread = value - minimum(red, green, blue)
+    value = largest(red, green, blue)
+    spread = value - smallest(red, green, blue)
     others = where(equal(value, green), blue - red + 2 * spread, red - green + 4 * spread)
     turn = where(equal(value, red), green - blue, others)
     if value.is_float:

@@ -35,7 +35,9 @@ def large_sums(source: Tensor, cells: Array, weights: object, precision: DType, 
         results = sums.reshape(windows.shape[:3])
         results[:] = 0
         for weight, (y, x) in zip(weights[:, 0], np.argwhere(cells), strict=False):
-            results += weight * windows[..., y, x]
+            if weight:
+                with np.errstate(invalid="ignore"):
+                    results += weight * windows[..., y, x]
 
     def launches(target: Target) -> list[Launch]:
         if target.schedule == "strips":

@@ -21,7 +21,7 @@ _RUN = 32
 _SORTED_AT_ONCE = 1 << 22
 
 
-def _partition(image: Padded, footprint: Array, pixels: Array, medians: Array) -> None:
+def _partition(image: Padded, footprint: Array, nan_keys: int, pixels: Array, medians: Array) -> None:
     windows, rank = image.windows(pixels, footprint.shape), int(footprint.sum()) // 2
     results = medians.reshape(windows.shape[:3])
     count = max(1, _SORTED_AT_ONCE // (2 * rank + 1))
@@ -31,7 +31,13 @@ def _partition(image: Padded, footprint: Array, pixels: Array, medians: Array) -
             # NumPy partitions bytes far more slowly than wider integers.
             cells = cells.astype(np.promote_types(cells.dtype, np.int32), order="C")
             cells.partition(rank)
-            results[plane, row, first : first + count] = cells[:, rank]
+            middle = cells[:, rank]
+            if pixels.dtype.kind == "f":
+                middle[np.isnan(cells).any(axis=1)] = np.nan
+            elif nan_keys:
+                greatest = np.iinfo(pixels.dtype).max
+                middle[(cells.min(axis=1) < nan_keys) | (cells.max(axis=1) > greatest - nan_keys)] = greatest
+            results[plane, row, first : first + count] = middle
 
 
 def _slide_columns(image: Padded, shape: tuple[int, ...]) -> Launch:
@@ -41,7 +47,7 @@ def _slide_columns(image: Padded, shape: tuple[int, ...]) -> Launch:
     return Launch(kernel_source("median"), "slide_columns", grid, (1,), {"TILE": _TILE}, scalars, scratch)
 
 
-def _settle_bits(image: Padded, dtype: DType, target: Target) -> list[Launch]:
+def _settle_bits(image: Padded, dtype: DType, nan_keys: int, target: Target) -> list[Launch]:
     run, group = (_RUN, (1,)) if target.schedule == "strips" else (1, (64,))
     bits = 8 * dtype.itemsize
     key = np.promote_types(dtype, np.uint16)  # wide enough to count the cells too
@@ -49,12 +55,17 @@ def _settle_bits(image: Padded, dtype: DType, target: Target) -> list[Launch]:
     grid = -(-image.length // run), image.height, image.depth
     scratch = {"settled": plain_spec((image.depth, image.height, image.length), np.uint32)}
     source = kernel_source("median")
-    return [Launch(source, "settle_bit", grid, group, constants, {"bit": k}, scratch) for k in range(bits)][
-        ::-1
+    launches = [
+        Launch(source, "settle_bit", grid, group, constants, {"bit": k}, scratch)
+        for k in reversed(range(bits))
     ]
+    if nan_keys:
+        launches.append(Launch(source, "mark_nans", grid, group, constants, {"nan_keys": nan_keys}))
+    return launches
 
 
-def _select(image: Padded, footprint: Array, spec: Spec) -> Tensor:
+def _select(image: Padded, footprint: Array, spec: Spec, nan_keys: int = 0) -> Tensor:
+    """If the pixels are the keys of floats, `nan_keys` is how many at each end of their range stand for NaN."""
     dtype = spec.dtype
     ends = np.diff(footprint.astype(int), axis=0, prepend=0, append=0)
     leaving, entering = ends[:-1] > 0, ends[1:] < 0
@@ -66,7 +77,7 @@ def _select(image: Padded, footprint: Array, spec: Spec) -> Tensor:
         if dtype == np.uint8 and on_cpu and footprint.all():
             return [_slide_columns(image, footprint.shape)]
         if dtype != np.uint8 or (rows < 1 and not on_cpu):
-            return _settle_bits(image, dtype, target)
+            return _settle_bits(image, dtype, nan_keys, target)
         strip = 256 if on_cpu else rows
         grid, scalars = (
             (image.length, -(-image.height // strip), image.depth),
@@ -75,7 +86,7 @@ def _select(image: Padded, footprint: Array, spec: Spec) -> Tensor:
         return [Launch(kernel_source("median"), "slide_histogram", grid, scalars=scalars)]
 
     def numpy(pixels: Array, medians: Array, **_: object) -> None:
-        _partition(image, footprint, pixels, medians)
+        _partition(image, footprint, nan_keys, pixels, medians)
 
     ramp = table(lambda: np.repeat(np.array([0, 1], np.uint8), _BINS))
     return routine(
@@ -106,5 +117,6 @@ def large_median(source: Tensor, footprint: Array, border: Border) -> Tensor:
         return _select(image, footprint, spec)
     key = np.dtype(f"u{spec.dtype.itemsize}")
     keys = _flipped(image.pixels.viewed(image.pixels.spec.typed(key)), spec.dtype.kind, back=False)
-    medians = _select(image._replace(pixels=keys), footprint, spec.typed(key))
+    nan_keys = (1 << np.finfo(spec.dtype).nmant) - 1 if spec.dtype.kind == "f" else 0
+    medians = _select(image._replace(pixels=keys), footprint, spec.typed(key), nan_keys)
     return _flipped(medians, spec.dtype.kind, back=True).viewed(spec)

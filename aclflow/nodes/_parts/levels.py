@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ...graph.arithmetic import as_float
+from ...graph.arithmetic import is_nan
 from ...graph.bounds import type_bounds
-from ...graph.expr import FLOAT, INT, LONG, Expr, Operand, where, wrap
+from ...graph.expr import INT, Expr, Operand, where, wrap
 from ...graph.params import Param
 from ...graph.settings import derived, given, one_value, real, whole
 from ...graph.tensor import Tensor
@@ -33,27 +33,31 @@ def compared(compare: Callable[[Any, Any], Operand], value: Expr, level: object,
         if not low <= fixed <= high:
             return wrap(compare(low, fixed))
         return wrap(compare(value, given(rounded(fixed), wrap(rounded(fixed)).dtype)))
-    if value.is_float or value.dtype == LONG:
-        wide = as_float(value)
-        if isinstance(level, Tensor):
-            return wrap(compare(wide, real(level, wide.dtype)))
-        return wrap(compare(wide, derived(level, own, FLOAT if isinstance(level, Param) else wide.dtype)))
+    if value.is_float:
+        limit = real(level, value.dtype) if isinstance(level, Tensor) else derived(level, own, value.dtype)
+        return wrap(compare(value, limit))
     least, most = type_bounds(value.dtype)
     bounds = max(low - 1, least), min(high + 1, most)
     if isinstance(level, Tensor):
         nearest = whole(level, bounds, rounded.__name__, value.dtype)
     else:
-        nearest = derived(level, lambda v: rounded(np.clip(float(own(v)), *bounds)), value.dtype, bounds)
-    if high < most if upward else low > least:
-        return wrap(compare(value, nearest))
+        nearest = derived(
+            level, lambda v: rounded(min(max(own(v), bounds[0]), bounds[1])), value.dtype, bounds
+        )
+    passes = wrap(compare(value, nearest))
     # No number of the pixels' type can stand for a level beyond that type.
-    if isinstance(level, Tensor):
-        beyond = _above(one_value(level), most) if upward else real(level) < least
-    else:
-        beyond = derived(level, lambda v: int(own(v) > most if upward else own(v) < least), INT, (0, 1))
-    return where(beyond, compare is operator.gt, compare(value, nearest))
+    if high == most if upward else low == least:
+        if isinstance(level, Tensor):
+            number = one_value(level)
+            exact = number if number.dtype.itemsize > 4 else real(level)
+            beyond = _above(number, most) if upward else exact < least
+        else:
+            beyond = derived(level, lambda v: int(own(v) > most if upward else own(v) < least), INT, (0, 1))
+        passes = where(beyond, compare is operator.gt, passes)
+    return passes & ~is_nan(one_value(level)) if isinstance(level, Tensor) else passes
 
 
 def _above(number: Expr, most: int) -> Expr:
-    """float32 cannot hold `most`, but it can the next number."""
-    return number >= most + 1 if number.dtype == FLOAT else number > most
+    """A float with too few digits cannot hold `most`, but it can the next number."""
+    is_coarse = number.is_float and most.bit_length() > np.finfo(number.dtype).nmant
+    return number >= float(most + 1) if is_coarse else number > most

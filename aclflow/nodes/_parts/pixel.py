@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NoReturn
@@ -13,7 +13,8 @@ import numpy as np
 from ...graph import arithmetic
 from ...graph.borders import Border
 from ...graph.errors import GraphError, brief, one_of
-from ...graph.expr import BOOL, Expr, binary, convert, function, where, wrap
+from ...graph.expr import BOOL, FLOAT, Expr, binary, convert, function, where, wrap
+from ...graph.records import DType
 from ...graph.tensor import Channel
 
 _MAX_PATHS = 256
@@ -38,8 +39,8 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "ceil": partial(function, "ceil"),
     "hypot": lambda a, b: arithmetic.sqrt(arithmetic.as_float(a) ** 2 + arithmetic.as_float(b) ** 2),
     "arctan2": partial(binary, "atan2"),
-    "minimum": arithmetic.minimum,
-    "maximum": arithmetic.maximum,
+    "minimum": arithmetic.smallest,
+    "maximum": arithmetic.largest,
     "less": operator.lt,
     "less_equal": operator.le,
     "greater": operator.gt,
@@ -53,21 +54,38 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "left_shift": operator.lshift,
     "right_shift": operator.rshift,
     "where": where,
-    "clip": arithmetic.clamp,
+    "clip": lambda a, low, high: arithmetic.smallest(arithmetic.largest(a, low), high),
     "round": partial(function, "rint"),
 }
 
 
+# These give the same relative precision whatever the size of their operands.
+_SCALING = "multiply", "divide", "power", "hypot", "arctan2"
+
+
 def expression(value: object) -> Expr:
+    """Return a value that the user's function gave, as an expression in the precision of its pixels."""
+    if isinstance(value, Number):
+        return value._beside_pixels()
     return value._expr if isinstance(value, Value) else wrap(value)
 
 
 def _apply(name: str, *args: object) -> Value:
     if name not in _UFUNCS:
         raise GraphError(f"np.{name} cannot be used on pixels; use {one_of(sorted(_UFUNCS))}")
-    exprs = [arg._expr if isinstance(arg, Value) else arg for arg in args]
-    beside = next(each for each in exprs if isinstance(each, Expr))
-    return Value(_UFUNCS[name](*(wrap(each, beside) for each in exprs)))
+    numbers = [arg for arg in args if isinstance(arg, Number)]
+    pixels = [arg._expr for arg in args if isinstance(arg, Value) and not isinstance(arg, Number)]
+    adds_integers = name not in _SCALING and any(each.dtype.kind in "iu" for each in pixels)
+
+    def operand(arg: object) -> object:
+        if isinstance(arg, Number) and pixels:
+            return arg._beside_pixels(adds_integers=adds_integers)
+        return arg._expr if isinstance(arg, Value) else arg
+
+    exprs = [operand(arg) for arg in args]
+    beside = max((each for each in exprs if isinstance(each, Expr)), key=lambda each: each.dtype.itemsize)
+    result = _UFUNCS[name](*(wrap(each, beside) for each in exprs))
+    return Value(result) if pixels else Number(result, numbers[0]._types)
 
 
 class Value(np.lib.mixins.NDArrayOperatorsMixin):
@@ -95,6 +113,25 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
         raise GraphError("a pixel is not a Python number; use NumPy's functions (np.sqrt, np.floor) on it")
 
     __int__ = __index__ = __float__
+
+
+class Number(Value):
+    """A number of 64 bits that is the same at every pixel: a `Param`, or a number that Python gave.
+
+    Arithmetic among such numbers keeps all their digits, and only what meets a pixel is rounded to float32.
+    `types` are those of the kernel's images, which may call for more digits than that.
+    """
+
+    def __init__(self, expr: Expr, types: Collection[DType]) -> None:
+        super().__init__(expr)
+        self._types = types
+
+    def _beside_pixels(self, *, adds_integers: bool = False) -> Expr:
+        has_64_bits = any(dtype.itemsize > 4 for dtype in self._types)
+        has_long_integers = any(dtype.kind in "iu" and dtype.itemsize == 4 for dtype in self._types)
+        if self._expr.dtype.itemsize <= 4 or has_64_bits or (adds_integers and has_long_integers):
+            return self._expr
+        return convert(self._expr, FLOAT)
 
 
 class Pixel(Value):

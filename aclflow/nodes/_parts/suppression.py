@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from ...compiler.dialect import kernel_source
@@ -11,22 +13,37 @@ from ...graph.routine import Launch, Target, lone_group, routine
 from ...graph.spec import plain_spec, records_spec
 from ...graph.tensor import Tensor
 from ...layers.suppression import winners
-from .strongest import selection
+from .strongest import MAX_CAPACITY, selection
 
-MAX_CONTENDERS = 4096  # each survivor is compared with all that are left
+MAX_CONTENDERS = MAX_CAPACITY  # boxes above the threshold; a real detector gives far fewer
+# Each survivor is compared with all the boxes that are left. Once the result is full, the search goes on only to
+# count the other survivors, and it gives that up after about this many comparisons.
+_COUNTING_COMPARISONS = 1 << 27
 
 
 def _contest(room: int, target: Target, *, ranked: bool) -> Launch:
     source, group = kernel_source("suppress_records") + kernel_source("suppress"), lone_group(target)
     scratch = dict.fromkeys(["waiting"] if ranked else ["waiting", "alive"], plain_spec((room,), np.int32))
-    return Launch(source, "suppress", group, group, {"RANKED": int(ranked)}, scratch=scratch)
+    return Launch(
+        source,
+        "suppress",
+        group,
+        group,
+        {"RANKED": int(ranked)},
+        {"comparisons": _COUNTING_COMPARISONS},
+        scratch,
+    )
+
+
+def _most_winners(boxes: int, capacity: int) -> int:
+    return max(capacity, _COUNTING_COMPARISONS // max(boxes, 1))
 
 
 def _suppress(
     boxes: Array, records: Array, max_overlap: float, min_distance: float, capacity: int, **_: int
 ) -> None:
     found, _total = unpack_records(boxes, DETECTION)
-    left = found[np.sort(winners(found, max_overlap, min_distance))]
+    left = found[np.sort(winners(found, max_overlap, min_distance, _most_winners(len(found), capacity)))]
     pack_records(left[keep_strongest(left["score"], capacity)], len(left), records)
 
 
@@ -34,10 +51,11 @@ def suppressed(boxes: Tensor, max_overlap: Expr, min_distance: Expr, capacity: i
     """The `DETECTION`s that no stronger survivor of their class removes, in the order they had.
 
     One removes another if their intersection over union is above `max_overlap`, or their centres are
-    less than `min_distance` apart. `boxes` has room for at most `MAX_CONTENDERS`.
+    less than `min_distance` apart.
     """
     [room] = boxes.spec.shape
-    rows = -(-room // 32)
+    per_row = max(32, math.isqrt(room))
+    rows = -(-room // per_row)
     return routine(
         "suppress",
         {"boxes": boxes},
@@ -47,11 +65,12 @@ def suppressed(boxes: Tensor, max_overlap: Expr, min_distance: Expr, capacity: i
             "min_distance": min_distance,
             "capacity": capacity,
             "height": rows,
+            "per_row": per_row,
         },
         numpy=_suppress,
         launches=lambda target: [
             _contest(room, target, ranked=False),
-            *selection(kernel_source("suppress_records"), rows, 32, target),
+            *selection(kernel_source("suppress_records"), rows, per_row, target),
         ],
     )[0]
 
@@ -60,7 +79,7 @@ def _rank(
     boxes: Array, geometry: Array, records: Array, max_overlap: float, capacity: int, **_: float
 ) -> None:
     found, _total = unpack_records(boxes, DETECTION)
-    left = found[winners(found, max_overlap)]
+    left = found[winners(found, max_overlap, most=_most_winners(len(found), capacity))]
     for start, size, limit in zip("xy", ("width", "height"), geometry[4:6], strict=True):
         if limit > 0:
             end = np.minimum(left[start] + left[size], limit)

@@ -10,13 +10,14 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from ...compiler.network.host_steps import is_host_number
 from ...graph.errors import GraphError, brief
 from ...graph.limits import MAX_SIDE
 from ...graph.network import Symbol
 from ...graph.params import Param
 from ...graph.records import DType
 from ...graph.stream import Stream
-from ...layers.formulas import as_type
+from ...layers.formulas import as_type, number_as
 from .._parts import checks as check
 from .._parts.network import network, tensor
 
@@ -64,16 +65,38 @@ def converted(x: Symbol, dtype: DType, name: str = "a constant") -> Symbol:
     return result
 
 
-def alike(symbols: Sequence[Symbol]) -> list[Symbol]:
-    """Constants take the type of the streams, which must agree unless they are all floats."""
-    first, *others = [each for each in symbols if each.value is None] or [
-        max(symbols, key=lambda each: "buif".index(each.dtype.kind))
+def _with_numbers_narrowed(symbols: Sequence[Symbol]) -> list[Symbol]:
+    """Give Python's numbers the type of the tensors that they meet, or among themselves the widest type."""
+    if not (numbers := set(filter(is_host_number, symbols))):
+        return list(symbols)
+    others = [each for each in symbols if each not in numbers]
+    tensors = [e for e in others if e.value is None] or [
+        e for e in others if e.shape and e.dtype.itemsize <= 4
     ]
+    if tensors:
+        dtype = np.result_type(*(each.dtype for each in tensors))
+        return [number_as(each, dtype) if each in numbers else each for each in symbols]
+    dtype = np.result_type(*(each.dtype for each in symbols))
+    return [as_type(each, dtype) for each in symbols]
+
+
+def alike(symbols: Sequence[Symbol]) -> list[Symbol]:
+    """Return the symbols in one type. Constants take that of the streams, which must agree unless all are floats."""
+    symbols = _with_numbers_narrowed(symbols)
+    streams = [each for each in symbols if each.value is None]
+    first, *others = streams or [max(symbols, key=lambda each: "buif".index(each.dtype.kind))]
     for other in others:
         if other.dtype != first.dtype and not other.dtype.kind == first.dtype.kind == "f":
             raise GraphError(f"{first} and {other} must have one type; convert one with nn.cast")
     dtype = np.result_type(first.dtype, *(each.dtype for each in others))
+    if not streams and dtype == np.float64:
+        dtype = np.dtype(np.float32)
     return [as_type(each, dtype) if each.value is None else converted(each, dtype) for each in symbols]
+
+
+def in_32_bits(symbol: Symbol) -> Symbol:
+    """Return one of Python's numbers as int32 or float32, and any other symbol as it is."""
+    return number_as(symbol, np.dtype(f"{symbol.dtype.kind}4")) if is_host_number(symbol) else symbol
 
 
 def layer(
@@ -91,6 +114,8 @@ def layer(
     }
 
     def checked(x: Symbol, *rest: Symbol) -> Symbol:
+        if x.shape and x.dtype.itemsize <= 4:  # Python's numbers are narrowed to suit the tensor
+            rest = tuple(map(in_32_bits, rest))
         return define(holding(x, kinds), **dict(zip(given, rest, strict=True)))
 
     return network(checked, check.stream(s), *given.values(), device=device)

@@ -14,7 +14,7 @@ from ...layers import formulas as f
 from .._parts import checks as check
 from .._parts.build import node
 from .._parts.network import network, tensor
-from ._arguments import Weights, alike, holding, layer
+from ._arguments import Weights, alike, holding, in_32_bits, layer
 
 _TYPES = "bool uint8 int8 uint16 int16 uint32 int32 int64 float16 float32"
 _OF_FLOATS = "That function of each element, which must be a float."
@@ -53,7 +53,7 @@ def _binary(name: str, formula: Callable[[Symbol, Symbol], Symbol], kinds: str, 
         return formula(*(holding(each, kinds) for each in alike(operands)))
 
     def build(a: Weights, b: Weights, *, device: str | None = None) -> Stream:
-        return network(define, tensor("a", a), tensor("b", b), device=device)
+        return network(define, tensor("a", a, exact=True), tensor("b", b, exact=True), device=device)
 
     named: Binary = _named(build, name, doc)
     return named
@@ -106,9 +106,14 @@ def select(condition: Weights, a: Weights, b: Weights, *, device: str | None = N
     """`a` where the boolean `condition` is true and `b` elsewhere, with NumPy's broadcasting."""
 
     def define(where: Symbol, *choices: Symbol) -> Symbol:
+        if where.shape and not any(each.shape and each.value is None for each in choices):
+            choices = tuple(
+                e if e.dtype.kind != "f" else in_32_bits(e) for e in choices
+            )  # they make a tensor
         return f.select(holding(where, "booleans"), *alike(choices))
 
-    return network(define, tensor("condition", condition), tensor("a", a), tensor("b", b), device=device)
+    choices = tensor("a", a, exact=True), tensor("b", b, exact=True)
+    return network(define, tensor("condition", condition), *choices, device=device)
 
 
 @node
@@ -117,16 +122,24 @@ def clip(
 ) -> Stream:
     """`s` held between `low` and `high`: a bounded ReLU. ReLU6 is `clip(s, 0, 6)`."""
 
-    def define(x: Symbol, **bounds: Symbol) -> Symbol:
-        x, *ends = alike([x, *bounds.values()])
+    bounds = {
+        name: tensor(name, e, exact=True) for name, e in (("low", low), ("high", high)) if e is not None
+    }
+
+    def define(x: Symbol, *limits: Symbol) -> Symbol:
+        x, *ends = alike([holding(x, "numbers"), *limits])
         given = dict(zip(bounds, ends, strict=True))
         return f.clipped(x, given.get("low"), given.get("high"))
 
-    return layer(define, s, "numbers", device, ("low", "high"), low=low, high=high)
+    return network(define, check.stream(s), *bounds.values(), device=device)
 
 
 @node
 def cast(s: Stream, dtype: npt.DTypeLike, *, device: str | None = None) -> Stream:
-    """`s` in another type. Fractions are cut off and integers wrap round; `quantize` rounds and saturates."""
+    """`s` in another type. Fractions are cut off and integers wrap round; `quantize` rounds and saturates.
+
+    Floats beyond the range of int64 saturate, and NaN gives 0. Beyond a narrower integer type they give no
+    particular value.
+    """
     chosen = check.data_type(dtype, list(map(np.dtype, _TYPES.split())))
     return layer(lambda x: f.as_type(x, chosen), s, "anything", device)

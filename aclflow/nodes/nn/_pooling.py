@@ -10,6 +10,7 @@ from ...graph.limits import MAX_SIDE
 from ...graph.network import Symbol
 from ...graph.stream import Stream
 from ...layers import reductions
+from ...layers.formulas import as_type
 from ...layers.pooling import Window, norm_pool, pool
 from .._parts import checks as check
 from .._parts.build import node
@@ -118,15 +119,18 @@ def global_max_pool(s: Stream, *, device: str | None = None) -> Stream:
 def reduce(
     s: Stream, kind: str, *, axis: Sides | None = None, keepdims: bool = False, device: str | None = None
 ) -> Stream:
-    """One value, in the type of `s`, for the elements along an axis, several, or by default all.
+    """One value for the elements along an axis, several, or by default all.
 
     `kind` is `"sum"`, `"mean"`, `"product"`, `"max"`, `"min"`, `"sum_square"`, `"l1"`, `"l2"`, `"log_sum"` or
-    `"log_sum_exp"`.
+    `"log_sum_exp"`. Sums, products and norms of integers are int64, as in NumPy, so they do not wrap round at
+    the width of `s`. All other results have the type of `s`.
     """
     check.choice("kind", kind, reductions.KINDS)
     axes = None if axis is None else sides("axis", axis, 1 - MAX_SIDE)
 
     def define(x: Symbol) -> Symbol:
+        if x.dtype.kind in "iu" and kind in ("sum", "product", "sum_square", "l1", "l2"):
+            x = as_type(x, "int64")
         return reductions.reduce(x, kind, range(x.ndim) if axes is None else axes, keepdims=keepdims)
 
     return layer(define, s, "anything" if kind in ("max", "min") else "numbers", device)

@@ -29,6 +29,10 @@ def _limits(threshold: float, max_overlap: float, capacity: int) -> tuple[float,
     return least, overlap, check.fixed("capacity", capacity, 1, _MAX_CAPACITY)
 
 
+def _contenders(count: int | None) -> int | None:
+    return None if count is None else check.fixed("contenders", count)
+
+
 def _check_scores(scores: Symbol, least_classes: int) -> None:
     if scores.ndim != 3 or scores.shape[2] < least_classes:
         raise GraphError(
@@ -54,16 +58,17 @@ def nms(
     *,
     threshold: float = -math.inf,
     max_overlap: float = 0.5,
-    contenders: int = 4096,
+    contenders: int | None = None,
     capacity: int = 100,
     device: str | None = None,
 ) -> tuple[Stream, ...]:
     """`indices, count`: the boxes that survive non-maximum suppression, strongest first, and then -1.
 
-    `boxes` are corners `(..., N, 4)` and `scores` are `(..., N)`. Of the `contenders` strongest that score above
-    `threshold`, one removes any weaker one if their intersection over union is above `max_overlap`.
+    `boxes` are corners `(..., N, 4)` and `scores` are `(..., N)`. Of those that score above `threshold`, one
+    removes any weaker one if their intersection over union is above `max_overlap`. If `contenders` is given, only
+    that many of the strongest take part.
     """
-    layer, most = Suppress(*_limits(threshold, max_overlap, capacity)), check.fixed("contenders", contenders)
+    layer, most = Suppress(*_limits(threshold, max_overlap, capacity)), _contenders(contenders)
 
     def define(corners: Symbol, strengths: Symbol) -> Sequence[Symbol]:
         if corners.shape != (*strengths.shape, 4) or not strengths.ndim:
@@ -177,7 +182,7 @@ def detection_post_process(
     threshold: float = 0.01,
     max_overlap: float = 0.6,
     per_class: bool = False,
-    contenders: int = 4096,
+    contenders: int | None = None,
     capacity: int = 100,
     device: str | None = None,
 ) -> tuple[Stream, ...]:
@@ -186,7 +191,7 @@ def detection_post_process(
     The first column of `scores` is the background, and classes count from the next. A box has only its best class,
     and may remove a box of any class, unless `per_class`. Offsets and priors with y first give corners with y first.
     """
-    layer, most = Suppress(*_limits(threshold, max_overlap, capacity)), check.fixed("contenders", contenders)
+    layer, most = Suppress(*_limits(threshold, max_overlap, capacity)), _contenders(contenders)
     decode = DecodeBoxes(four_variances(variances), centred=True)
 
     def define(strengths: Symbol, moves: Symbol, anchors: Symbol) -> Sequence[Symbol]:

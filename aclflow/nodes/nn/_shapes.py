@@ -106,7 +106,7 @@ def _joined(
 ) -> Stream:
     if not isinstance(parts, list | tuple):
         raise GraphError(f"parts must be a list of streams and arrays, not {brief(parts)}")
-    axis, operands = signed("axis", axis), [tensor("each part", each) for each in parts]
+    axis, operands = signed("axis", axis), [tensor("each part", each, exact=True) for each in parts]
     return network(lambda *symbols: join(alike(symbols), axis), *operands, device=device)
 
 

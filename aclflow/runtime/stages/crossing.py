@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 from typing import TypeAlias
 
 import numpy as np
@@ -27,16 +27,31 @@ Arriving: TypeAlias = tuple[Value, HostView, DeviceTensor, bool]
 
 
 def describe_value(value: Value, port: Port) -> Spec:
-    """Describe what Python made, now that a device is to read it. Python's numbers travel in 32 bits."""
+    """Describe what Python made, now that a device is to read it. Python's numbers keep their 64 bits."""
     data = value.data
     if isinstance(data, np.ndarray):
         value.spec = describe(data.shape, data.dtype)
     elif isinstance(data, Real | np.bool_):
-        whole = isinstance(data, int | np.integer | np.bool_) and -(1 << 31) <= int(data) < 1 << 31
-        value.spec = plain_spec((), np.int32 if whole else np.float32)
+        value.spec = plain_spec((), _number_type(data, port))
     else:
         raise GraphError(f"it needs an array, and {port.node} gave {brief(data)}")
     return value.spec
+
+
+def _number_type(number: Real | np.bool_, port: Port) -> type[np.generic]:
+    if isinstance(number, bool | np.bool_):
+        return np.int32
+    if not isinstance(number, Integral):
+        return np.float64
+    whole = int(number)
+    if -(1 << 63) <= whole < 1 << 63:
+        return np.int64
+    if whole.bit_length() < 1024 and float(whole) == whole:
+        return np.float64
+    raise GraphError(
+        f"{port.node} gave a whole number of {whole.bit_length()} bits, which neither int64 nor float64 holds; "
+        "round it with float(), or compute with it in n.map"
+    )
 
 
 def receive_small(value: Value, view: HostView) -> None:
@@ -67,6 +82,13 @@ async def fetch(value: Value, ticket: Ticket, session: Session) -> None:
     await result_of(device.transfer(ticket.slot, view, tensor, upload=False))
     device.downloads += 1
     receive_small(value, view)
+
+
+async def fetch_all(ports: Iterable[Port], ticket: Ticket, session: Session) -> None:
+    """Make sure that the host has the frame's values for `ports`."""
+    for port in ports:
+        if (value := ticket.values[port]).data is ON_DEVICE:
+            await fetch(value, ticket, session)
 
 
 async def stage_inputs(

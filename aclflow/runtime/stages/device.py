@@ -10,15 +10,14 @@ import trio
 from ...compiler.stages import Stage
 from ...devices.backend import Backend, Completion, HostView, Job
 from ...graph.errors import DeviceError, Error, blame
-from ...graph.spec import Spec
 from ...graph.stream import Port
 from ..device_use import OverLimit
 from ..session import Session
-from ..ticket import Ticket, Value
+from ..ticket import FrameOverLimit, Ticket, Value
 from ..waking import completed, result_of
-from .crossing import claim, receive_small, stage_inputs, submit_with_uploads, upload_elsewhere
+from .crossing import claim, fetch_all, receive_small, stage_inputs, submit_with_uploads, upload_elsewhere
 from .jobs import arguments_for, changed_tables, outputs_of, workspace_for
-from .planned import PlannedStage
+from .planned import Key, PlannedStage
 from .residence import Residence
 from .states import States
 
@@ -40,7 +39,7 @@ class DeviceStage(PlannedStage):
         super().start_over()
 
     def blame(self, error: BaseException) -> Error:
-        refusal = DeviceError(str(error)) if isinstance(error, OverLimit) else error
+        refusal = FrameOverLimit(str(error)) if isinstance(error, OverLimit) else error
         return blame(self.stage.nodes[-1], refusal, DeviceError)
 
     def fail(self, ticket: Ticket, error: BaseException) -> None:
@@ -83,7 +82,7 @@ class DeviceStage(PlannedStage):
             self.finish(ticket, await result_of(completion), note)
         return await self._launch(last, ticket)
 
-    async def _prepare(self, ticket: Ticket, key: tuple[Spec, ...]) -> list[Residence]:
+    async def _prepare(self, ticket: Ticket, key: Key) -> list[Residence]:
         session = self.session
         if key != self._latest_key:
             await self._change_plan(key)
@@ -111,8 +110,10 @@ class DeviceStage(PlannedStage):
         program, backend = segment.program, segment.backend
         residence.ticket = ticket
         workspace = await workspace_for(residence, self._workspace_slot(ticket))
+        ticket.has_changed_state |= bool(program.states)
         states = [await self._states.memory(carried, device, ticket) for carried in program.states]
         arriving = await stage_inputs(residence, workspace, ticket, self.session)
+        await fetch_all(program.numbers, ticket, self.session)
         inputs = [ticket.values[port] for port in program.inputs]
         while work := upload_elsewhere(inputs, ticket.slot):
             await self.wait_for(work)

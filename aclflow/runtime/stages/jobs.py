@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ...compiler.hoisting import HostExpression
 from ...devices.backend import DeviceTensor, HostView
 from ...devices.pool import host_view
 from ...graph.params import Param
@@ -56,13 +57,19 @@ def changed_tables(residence: Residence, workspace: Workspace, ticket: Ticket) -
 
 
 def arguments_for(residence: Residence, ticket: Ticket, fresh: set[State]) -> Mapping[Argument, float]:
-    """The frame's scalars: the very same mapping as before if nothing has changed."""
-    known = residence.arguments
-    if known is None or known[0] is not ticket.params or known[1] != fresh:
+    """Return the frame's scalars. It is the very same mapping as before if nothing can have changed."""
+    known, ports = residence.arguments, residence.segment.program.numbers
+    if known is None or known[0] is not ticket.params or known[1] != fresh or ports:
+        numbers: dict[Port | Param, Any] = {port: ticket.values[port].data for port in ports}
+        numbers.update(ticket.params.items())
+
+        def value_of(source: object) -> object:
+            if isinstance(source, HostExpression):
+                return numbers
+            return ticket.params[source] if isinstance(source, Param) else source in fresh
+
         arguments = {
-            each: each.derive(
-                ticket.params[each.source] if isinstance(each.source, Param) else each.source in fresh
-            )
+            each: each.derive(value_of(each.source))
             for function in residence.segment.functions
             for each in function.arguments
         }

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import trio
 
 from ...compiler.network.batch import PRESENT
+from ...compiler.network.program import Net
+from ...compiler.network.ranges import Obstacle
 from ...compiler.stages import Stage
 from ...devices.backend import Backend, Job
-from ...graph.spec import Spec
+from ...graph.intervals import Interval
 from ...graph.stream import Port
 from ..session import Session
 from ..ticket import Ticket
@@ -21,7 +25,9 @@ from .crossing import claim, stage_inputs, submit_with_uploads, upload_elsewhere
 from .device import DeviceStage
 from .jobs import outputs_of, workspace_for
 from .lanes import Lane, room_for
+from .network_inputs import RangedValue, run_host_steps, verdict_for
 from .network_plans import BatchPlan, NetworkPlan
+from .planned import Key
 from .residence import Residence
 
 # A batch is planned for the next of these sizes, so that few plans are made and little work is idle.
@@ -30,15 +36,18 @@ _MOST_ON_CPU = 4
 _LANES = 2  # one batch is copied while another computes
 _LANE_BYTES = 1 << 29
 _ARGUMENTS = [{PRESENT: count} for count in range(_SIZES[-1] + 1)]
-Key = tuple[Spec, ...]
 
 
 @dataclass(eq=False)
 class _Waiting:
-    """`key` describes the inputs, and is None if the frame is skipped. `work` is set once it has started."""
+    """`key` describes the inputs, and is None if the frame is skipped. `work` is set once it has started.
+
+    `ranges` are those of the frame's int64 outputs.
+    """
 
     ticket: Ticket
-    key: Key | None
+    key: Key | None = None
+    ranges: Mapping[Port, Interval] = field(default_factory=dict)
     began: float = 0.0
     work: Any = None
 
@@ -49,17 +58,23 @@ class NetworkStage(DeviceStage):
         self.networks: dict[Residence, NetworkPlan] = {}
         self._most: dict[Residence, int] = {}
         self._lanes: dict[Backend, deque[Lane]] = {}
+        self._nets: dict[Key, Net] = {}
 
-    def _residences(self, specs: dict[Port, Spec]) -> list[Residence]:
-        session = self.session
+    def _net(self, key: Key) -> Net:
+        specs = self._specs(key)
+        return self._remembered(specs, partial(Net, self.stage.nodes, specs, list(self.stage.exports)), Net)
+
+    def _residences(self, key: Key) -> list[Residence]:
+        session, net = self.session, self._net(key)
+        obstacle = key[-1] if isinstance(key[-1], Obstacle) else None
 
         def make() -> NetworkPlan:
-            made = NetworkPlan(self.stage, self._backend, specs, session.homes.moves, session.tuner)
+            made = NetworkPlan(self.stage, self._backend, net, obstacle, session.homes.moves, session.tuner)
             if not self.plans:
                 made.compile_for_any_rows(session.tuner)
             return made
 
-        plan = self._remembered(specs, make)
+        plan = self._remembered(self._specs(key), make, net, obstacle)
         residence = Residence(plan.edges, session.use(plan.edges.backend))
         self.networks[residence] = plan
         return [residence]
@@ -78,16 +93,34 @@ class NetworkStage(DeviceStage):
     async def _take(self, waiting: deque[_Waiting]) -> bool:
         if (ticket := await self.links.next()) is None:
             return False
-        key = None
+        taken = _Waiting(ticket)
         if self.seen < ticket.number < self.session.paused_at:
             self.seen = ticket.number
             try:
                 if self.session.is_wanted(ticket) and ticket.has(self._gates):
-                    key = self._key(ticket)
+                    await self._examine(taken)
             except Exception as error:
                 self.fail(ticket, error)
-        waiting.append(_Waiting(ticket, key))
+        waiting.append(taken)
         return True
+
+    async def _examine(self, frame: _Waiting) -> None:
+        """Do the host's part of the network for `frame`, and set the key of the plan that does the rest."""
+        ticket = frame.ticket
+        key: Key = self._key(ticket)
+        if (net := self._nets.get(key)) is None:
+            net = await result_of(self.session.builder.submit(self._net, key))
+            in_use = {plan.net for plan in self.networks.values()}
+            self._nets = {**{k: each for k, each in self._nets.items() if each in in_use}, key: net}
+        if net.host.steps:
+            await run_host_steps(net, ticket, self.session)
+        if self._backend.target.language != "numpy":
+            obstacle, ranges = verdict_for(net, ticket)
+            frame.ranges = {
+                port: ranges[net.symbol(port)] for port in net.outputs if net.symbol(port) in ranges
+            }
+            key = key if obstacle is None else (*key, obstacle)
+        frame.key = key
 
     async def _start_batch(self, first: _Waiting, waiting: deque[_Waiting]) -> None:
         members = [first]
@@ -147,7 +180,7 @@ class NetworkStage(DeviceStage):
             arriving += await stage_inputs(residence, workspace, member.ticket, self.session)
             outputs, leaving = outputs_of(residence, workspace)
             downloads += leaving
-            notes.append(outputs)
+            notes.append([(p, RangedValue.of(v, member.ranges.get(p)), view) for p, v, view in outputs])
         inputs = [member.ticket.values[port] for member in members for port in program.inputs]
         while work := upload_elsewhere(inputs, slot):
             await self.wait_for(work)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 from ...compiler.choices import Chooser
 from ...compiler.memory import MemoryPlan
 from ...compiler.network.program import Batch, Net
+from ...compiler.network.ranges import Obstacle
 from ...compiler.program import Program
 from ...compiler.stages import Stage
 from ...devices.backend import Backend, Function
@@ -17,8 +17,8 @@ from ...devices.forking import renewed
 from ...devices.tuning.tuner import Tuner
 from ...graph.errors import Error
 from ...graph.settings import Table
-from ...graph.spec import Spec, plain_spec
-from ...graph.stream import Node, Port
+from ...graph.spec import plain_spec
+from ...graph.stream import Node
 from ...graph.tensor import Storage, View
 from ..homes import Moves
 from .segments import Segment, configure, plan_scratch
@@ -34,14 +34,18 @@ class BatchPlan:
 
 
 class NetworkPlan:
-    """Compiled code and no memory, for all the runs of a graph. `edges` is a frame's way in and out."""
+    """Compiled code and no memory, for all the runs of a graph. `edges` is a frame's way in and out.
+
+    With an `obstacle` from the analysis of ranges, the plan is for NumPy, which computes in 64 bits.
+    """
 
     def __init__(
-        self, stage: Stage, backend: Backend, specs: Mapping[Port, Spec], moves: Moves, tuner: Tuner
+        self, stage: Stage, backend: Backend, net: Net, obstacle: Obstacle | None, moves: Moves, tuner: Tuner
     ) -> None:
-        self.net = Net(stage.nodes, specs, list(stage.exports))
-        home = backend
+        self.net, home = net, backend
         moved: dict[Node, str] = {}
+        while obstacle is not None and home.target.language != "numpy":
+            home = moves.after(home, net.owner(obstacle.serial), obstacle.reason, moved)
         while True:
             batch = self._lower(home, 1, tuner)
             obstacles = ((batch.owners[step], home.validate(step)) for step in batch.steps)
@@ -81,7 +85,7 @@ class NetworkPlan:
         for rows in (1, 2) if padded and backend.target.language != "numpy" else ():
             specs = {
                 port: plain_spec((rows, *spec.shape[1:]), spec.dtype) if port in padded else spec
-                for port, spec in net.inputs.items()
+                for port, spec in net.specs.items()
             }
             with suppress(Error):  # the frame that has so many boxes will report it
                 other = Net(net.nodes, specs, list(net.outputs))

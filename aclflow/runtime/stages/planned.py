@@ -6,9 +6,10 @@ import itertools
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from ...compiler import registry
+from ...compiler.network.ranges import Obstacle
 from ...compiler.stages import Stage, imports
 from ...graph.errors import GraphError
 from ...graph.spec import Spec
@@ -25,16 +26,18 @@ from .stage import StageTask
 
 T = TypeVar("T")
 _KEPT_PLANS = 256
+# The descriptions of a stage's inputs, and then any reason why a network needs 64 bits for the frame.
+Key: TypeAlias = tuple[Spec | Obstacle, ...]
 
 
 class PlannedStage(StageTask):
     def __init__(self, stage: Stage, session: Session) -> None:
         super().__init__(stage, session)
-        self.plans: dict[tuple[Spec | None, ...], list[Residence]] = {}
+        self.plans: dict[Key, list[Residence]] = {}
         self.latest: list[Residence] = []
         self._backend, self._imports = session.homes.of(stage.nodes[0]), imports(stage.nodes)
         self.device = self._backend.name
-        self._latest_key: tuple[Spec | None, ...] | None = None
+        self._latest_key: Key | None = None
 
     def start_over(self) -> None:
         """Drop all plans, and take the tickets in flight again on what is now the stage's device."""
@@ -53,14 +56,13 @@ class PlannedStage(StageTask):
         except GraphError as error:
             raise error._at(next(node for node in self.stage.nodes if port in node.needs)) from None
 
-    async def _change_plan(self, key: tuple[Spec, ...]) -> None:
+    async def _change_plan(self, key: Key) -> None:
         self.latest, self._latest_key = self.plans.get(key) or await self._plan(key), key
         for residence in self.latest:
             residence.device.tenants[residence] = residence.device.tenants.pop(residence, None)
 
-    async def _plan(self, key: tuple[Spec, ...]) -> list[Residence]:
-        specs = dict(zip(self._imports, key, strict=True))
-        plan: list[Residence] = await result_of(self.session.builder.submit(self._residences, specs))
+    async def _plan(self, key: Key) -> list[Residence]:
+        plan: list[Residence] = await result_of(self.session.builder.submit(self._residences, key))
         self._drop_unused()
         self.plans[key] = plan
         return plan
@@ -73,8 +75,11 @@ class PlannedStage(StageTask):
                 for residence in self.plans.pop(key):
                     self._discard(residence)
 
-    def _residences(self, specs: dict[Port, Spec]) -> list[Residence]:
-        session = self.session
+    def _specs(self, key: Key) -> dict[Port, Spec]:
+        return {port: spec for port, spec in zip(self._imports, key, strict=False) if isinstance(spec, Spec)}
+
+    def _residences(self, key: Key) -> list[Residence]:
+        session, specs = self.session, self._specs(key)
         stage, backend, tuner = self.stage, self._backend, session.tuner
         registered = tuple(registry.candidates(node.name, backend.kind) for node in stage.nodes)
         segments = self._remembered(

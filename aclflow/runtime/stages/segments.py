@@ -13,9 +13,11 @@ from ...compiler.memory import MemoryPlan, lifetimes
 from ...compiler.program import Program, lower
 from ...compiler.render.step import tunable
 from ...compiler.stages import Stage, imports, summarize
+from ...devices import catalog
 from ...devices.backend import Backend, Function
 from ...devices.tuning.tuner import Tuner
 from ...graph.errors import DeviceError, blaming
+from ...graph.settings import is_wide_number
 from ...graph.spec import Spec
 from ...graph.stream import Node, Port
 from ...graph.tensor import Storage
@@ -53,6 +55,12 @@ def _lower(
 
 def _obstacle(program: Program, backend: Backend) -> str | None:
     return next(filter(None, map(backend.validate, program.steps)), None)
+
+
+def _has_only_numbers(node: Node, specs: Mapping[Port, Spec], program: Program) -> bool:
+    """Return whether all that `node` takes and gives are single numbers, of which some have 64 bits."""
+    ends = [*(specs[port] for port in imports([node])), *(view.spec for view in program.outputs.values())]
+    return not any(spec.shape for spec in ends) and any(map(is_wide_number, ends))
 
 
 def configure(backend: Backend, steps: Iterable[tuple[Step, Node]], tuner: Tuner) -> list[Function]:
@@ -98,7 +106,11 @@ def plan_segments(
             alone = _lower([node], specs, [port for port in wanted if port.node is node], home)
             if (reason := _obstacle(alone, home)) is None:
                 break
-            home = moves.after(home, node, reason, moved)
+            # Arithmetic on single numbers is the host's work, so `strict` allows this move.
+            if home.name != "cpu" and _has_only_numbers(node, specs, alone):
+                home, moved[node] = catalog.resolve("cpu"), "the host computes single numbers of 64 bits"
+            else:
+                home = moves.after(home, node, reason, moved)
         homes[node] = home
         specs.update({port: view.spec for port, view in alone.outputs.items()})
 
