@@ -8,12 +8,20 @@ from .tensor import Storage, Tensor, computed, serials, stored
 
 
 class State:
-    """`before` is what the last frame left, or `initial` on a first frame. Set `after` for the next one."""
+    """A tensor that each frame of a source leaves for the next one.
+
+    `before` is what the last frame left, or `initial` on the first frame and at a discontinuity. Set `after`
+    to what the next frame is to find.
+
+    A routine can avoid a copy of `before` by taking `stored` as an input and `fresh` as a scalar. The buffer
+    holds rubbish whenever `fresh` is 1.
+    """
 
     def __init__(self, initial: Tensor) -> None:
         self.serial = next(serials)
         self.storage = Storage(initial.spec, self)
-        self.fresh = convert(make("argument", (), INT, (0, 1), Argument(self, int)), BOOL)
-        pairs = zip(initial.channels, stored(self.storage).channels, strict=True)
-        self.before = computed(initial.spec, [where(self.fresh, new.here, old.here) for new, old in pairs])
+        self.stored = stored(self.storage)
+        self.fresh = make("argument", (), INT, (0, 1), Argument(self, int))
+        fresh, pairs = convert(self.fresh, BOOL), zip(initial.channels, self.stored.channels, strict=True)
+        self.before = computed(initial.spec, [where(fresh, new.here, old.here) for new, old in pairs])
         self.after = self.before
