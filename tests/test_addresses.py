@@ -4,6 +4,7 @@ import itertools
 import json
 import logging
 import re
+from functools import partial
 
 import av.logging
 import pytest
@@ -11,7 +12,7 @@ from cameras import http_server, respond
 from test_http_cameras import snapshots
 from test_odd_files import read
 
-from aclflow import Graph, GraphError
+from aclflow import Graph, GraphError, Param
 from aclflow import nodes as n
 from aclflow.cli.sources import open_sources
 from aclflow.graph.errors import redact
@@ -115,3 +116,22 @@ def test_cameras_that_differ_only_in_secrets_have_their_own_names_and_show_none(
     assert len(list(tmp_path.glob("*.mkv"))) == 2
     files = [(tmp_path / name).read_text() for name in ("r", "trace.json")]
     assert "hunter" not in f"{shown} {caplog.text} {files} {list(tmp_path.iterdir())}"
+
+
+def test_a_source_that_is_named_by_its_address_shows_no_secret(tmp_path):
+    names = [f"rtsp://admin:hunter{each}@camera/a" for each in (1, 2, 3)]
+    shown = [f"rtsp://admin:***@camera/a{number}" for number in ("", "#2", "#3")]
+    level, small = Param(1), partial(n.pattern, width=64, height=48)
+    cameras = n.merge({name: small() for name in names[:2]})
+    levels = n.map(lambda _, value: value, cameras, level)
+    with Graph(n.write_jsonl(tmp_path / "r", {"level": levels}), level=levels).run("cpu") as run:
+        run.add_source(names[2], small())
+        run.set({level: 7}, source=names[1])
+        assert next(frame.source for frame in run if frame["level"] == 7) == shown[1]
+        next(frame for frame in run if frame.source == shown[2])
+        assert list(run.stats().sources) == shown
+        assert "hunter" not in run.explain() + repr(run.plan())
+        run.remove_source(names[0])
+        run.remove_source(shown[2])
+        assert list(run.stats().sources) == shown[1:2]
+    assert "hunter" not in (tmp_path / "r").read_text()

@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from feeds import Client, loopback, until
+from footage import make, number_of, played
+from support import finish
 
 from aclflow import Graph, Item
 from aclflow import nodes as n
@@ -185,6 +187,23 @@ def mended(stamps, period=0.1):
 def test_one_stray_stamp_moves_no_frame(place, shift, start):
     times = start + np.arange(20) / 10
     assert mended(times + shift * (np.arange(20) == place)) == pytest.approx(times)
+
+
+@pytest.mark.parametrize("suffix", ["mkv", "ts"])
+@pytest.mark.parametrize("place", [0, 12])
+def test_one_stray_stamp_in_a_file_moves_neither_frames_nor_clips(tmp_path, suffix, place):
+    def stray(packets):
+        packets[place].pts += round(5000 / packets[place].time_base)
+        return packets
+
+    video = n.video(make(tmp_path / f"a.{suffix}", edit=stray))
+    trigger = n.map(lambda picture: number_of(picture) == 15, video)
+    frames = finish(
+        Graph(n.write_clips(video, trigger, clip := tmp_path / "b.mp4", before=9, after=9), t=trigger)
+    )[0]
+    assert np.diff([frame.time for frame in frames]) == pytest.approx([0.1] * 29, abs=1e-3)
+    numbers, shown, _ = zip(*played(clip), strict=True)
+    assert (list(numbers), shown) == (list(range(30)), pytest.approx(np.arange(30) / 10, abs=1e-3))
 
 
 def test_a_pause_is_kept_and_a_reset_is_bridged():

@@ -281,6 +281,12 @@ def test_a_pixels_aspect_ratio_travels_with_the_image(tmp_path, change, ratio):
     assert shown_ratio(tmp_path / "b.mp4") == ratio
 
 
+def test_a_recording_keeps_the_aspect_ratio(tmp_path):
+    finish(Graph(n.record(tmp_path / "a.msgpack", {"image": anamorphic(tmp_path / "a.mp4")})))
+    finish(Graph(n.write_video(n.replay(tmp_path / "a.msgpack")["image"], tmp_path / "b.mp4")))
+    assert shown_ratio(tmp_path / "b.mp4") == 2
+
+
 def test_a_turned_video_has_its_aspect_ratio_turned(tmp_path):
     finish(Graph(n.write_video(anamorphic(tmp_path / "a.mp4", rotation=90), tmp_path / "b.mp4")))
     assert shown_ratio(tmp_path / "b.mp4") == 0.5

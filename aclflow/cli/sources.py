@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,7 +28,7 @@ def _opened(word: str) -> tuple[Stream, str, str]:
         return n.images(word), Path(word).resolve().name if Path(word).is_dir() else word, word
     stream = n.video(word)
     label = source_of(stream._origin).label
-    return stream, label, label if "://" in word else word
+    return stream, label, word if os.path.lexists(word) else label
 
 
 def open_sources(words: Sequence[str], *, endless: bool = False) -> Stream:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from ..graph.errors import Error, GraphError, brief
-from ..graph.joins import source_of
+from ..graph.joins import SourceNames, source_of
 from ..graph.operations import Sink
 from ..graph.params import Param
 from ..graph.stream import Stream
@@ -57,6 +57,7 @@ class ClusterRun(ClusterBlock):
             return Staff(ledger, self._job, job.options.device, address, timeout, sinks)
 
         super().__init__(ledger, hire, Page(preview) if preview else None, Showing(self, ledger))
+        self._names = SourceNames()
         for name, source in sources.items():
             self._add(name, source)
 
@@ -114,12 +115,12 @@ class ClusterRun(ClusterBlock):
         params = {self._showing.param(key) if isinstance(key, str) else key: v for key, v in values.items()}
         with self._ledger.lock:
             if source is not None:
-                self._ledger.find(source)
+                self._ledger.find(source := self._names.find(source))
             self._ledger.parameters.set(params, source)
 
     def _add(self, name: str, source: Given) -> None:
         stream = checked(name, source)
-        modules = self._modules
+        name, modules = self._names.add(name, self._ledger.cameras), self._modules
         if stream._origin.name == "frames":
             modules = [*modules, *own_modules(stream._origin.options.values())]
         self._ledger.add(
@@ -136,7 +137,8 @@ class ClusterRun(ClusterBlock):
 
     def remove_source(self, name: str) -> Awaitable[None]:
         """Stop a source, and forget it. Results that have reached this process still arrive."""
-        self._ledger.remove(name)
+        self._ledger.remove(name := self._names.find(name))
+        self._names.remove(name)
         return _Done()
 
     def placement(self) -> dict[str, str | None]:

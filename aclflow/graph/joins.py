@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .datum import Capture
-from .errors import GraphError, brief
+from .errors import GraphError, brief, redact
 from .operations import Input, Source, SourceContext
 from .stream import Node, Port, Stream
 
@@ -19,6 +19,32 @@ def unused_name(name: str, taken: Container[str]) -> str:
     """`name`, or else the first of `name#2`, `name#3` and so on that is free."""
     names = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
     return next(each for each in names if each not in taken)
+
+
+class SourceNames:
+    """The names under which a run shows its sources.
+
+    People often name a camera by its address. Such a name is shown with its secrets hidden, and with a number if
+    it would then be another's. Either form of the name finds the source.
+    """
+
+    def __init__(self) -> None:
+        self._shown: dict[str, str] = {}
+
+    def add(self, name: str, taken: Container[str]) -> str:
+        """Returns the name to show for a new source, where `taken` holds those that are in use."""
+        if name not in self._shown and (hidden := redact(name)) != name:
+            given = set(self._shown.values())
+            choices = itertools.chain([hidden], (f"{hidden}#{number}" for number in itertools.count(2)))
+            self._shown[name] = next(each for each in choices if each not in taken and each not in given)
+        return self.find(name)
+
+    def find(self, name: str) -> str:
+        """Returns the name that is shown for either form of a name."""
+        return self._shown.get(name, name) if isinstance(name, str) else name
+
+    def remove(self, shown: str) -> None:
+        self._shown = {name: each for name, each in self._shown.items() if each != shown}
 
 
 def _through_parts(_: SourceContext) -> Generator[Capture, None, None]:

@@ -47,7 +47,7 @@ class SourceContext(Protocol):
         """Correct `Source.live` before the first frame, where it shows only once the source is open."""
 
     def now(self) -> float:
-        """The one clock of live sources."""
+        """Returns a time that never steps. The run converts the times of a source that uses it to Unix time."""
 
     def wait_for_delivery(self) -> None:
         """Wait until each frame so far has been dropped or has passed every sink, or until `stopping`."""

@@ -73,7 +73,7 @@ class CopiedClip:
         codec.height, codec.width = size
         codec.extradata = _headers(tape, first) or codec.extradata
         if tape.aspect:
-            codec.sample_aspect_ratio = tape.aspect
+            self._file.set_aspect(tape.aspect)
         if (
             codec.name == "hevc"
             and format in _ISO_FORMATS

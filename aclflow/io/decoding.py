@@ -14,7 +14,7 @@ import av
 from .alpha import codec_for
 from .connection import Broken, Connection
 from .tape import Coded, Place, Tape
-from .timing import PacketClock
+from .timing import PacketClock, without_strays
 
 _USUAL_RATE, _MAX_RATE = 25, 1000
 _MAX_THREADS, _LIVE_THREADS = 16, 4
@@ -73,8 +73,8 @@ class Decoder:
         broken = None
         try:
             try:
-                for packet in self._connection.packets(self._count_damage):
-                    self._record(packet)
+                for packet, seconds in self._stamped_packets():
+                    self._record(packet, seconds)
                     yield from self._decode(self._codec, packet)
             except Broken as error:
                 broken = str(error)
@@ -87,12 +87,20 @@ class Decoder:
     def _seconds(self, stamp: int | None) -> float | None:
         return None if stamp is None else stamp * self._tick[0] / self._tick[1]
 
-    def _record(self, packet: av.Packet[av.VideoStream]) -> None:
+    def _stamp_of(self, packet: av.Packet[av.VideoStream]) -> float | None:
+        return self._seconds(packet.pts if self._unused is None else packet.dts) if self._stamped else None
+
+    def _stamped_packets(self) -> Iterator[tuple[av.Packet[av.VideoStream], float | None]]:
+        """Yields each packet with its stamp in seconds. A live packet is never held back to check that."""
+        packets = self._connection.packets(self._count_damage)
+        if self._live:
+            return ((packet, self._stamp_of(packet)) for packet in packets)
+        return without_strays(packets, self._stamp_of, self.period, reordered=True)
+
+    def _record(self, packet: av.Packet[av.VideoStream], seconds: float | None) -> None:
         pts, key = packet.pts, packet.is_keyframe
-        stamp = pts if self._unused is None else packet.dts
-        if self._unused is not None and stamp is not None:
-            self._unused.append(stamp)
-        seconds = self._seconds(stamp) if self._stamped else None
+        if self._unused is not None and packet.dts is not None:
+            self._unused.append(packet.dts)
         shown = self._clock.time(seconds, key, time.monotonic() if self._live else None)
         data = bytes(packet) if self._keeps_data else b""
         self._last = self._tape.add(Coded(data, shown, key, pts, packet.is_discard), self._last)

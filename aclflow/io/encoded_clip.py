@@ -68,7 +68,7 @@ class EncodedClip:
         codec.colorspace, codec.color_range = first.colorspace, first.color_range
         codec.color_trc, codec.color_primaries = first.color_trc, first.color_primaries
         if self._tape.aspect:
-            codec.sample_aspect_ratio = self._tape.aspect
+            self._file.set_aspect(self._tape.aspect)
         stream.set_display_matrix(display_matrix(first))
         self._stream = stream
         return stream

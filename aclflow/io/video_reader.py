@@ -19,7 +19,7 @@ from .locations import Location, Reading
 from .pictures import VideoPictures
 from .playout import Playout
 from .repeats import Repeats
-from .timing import FrameClock
+from .timing import FrameClock, without_strays
 from .warner import Warner
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
@@ -125,7 +125,12 @@ class VideoReader:
             watched = arriving and self._reconnects and self._location.kind not in ("pipe", "device")
             patience = self._patience if watched else math.inf
             self._picture_due = time.monotonic() + patience
-            for frame, stamp, place in decoder.frames():
+            stamped = (
+                ((each, each.stamp) for each in decoder.frames())
+                if arriving
+                else without_strays(decoder.frames(), lambda each: each.stamp, decoder.period)
+            )
+            for (frame, _, place), stamp in stamped:
                 first = self._frames == before
                 self._frames, self._failure = self._frames + 1, None
                 yield Capture(

@@ -60,6 +60,9 @@ class Encoder:
         elif moment.discontinuity:
             meta["discontinuity"] = True
         meta["formats"] = formats
+        shaped = ((name, v.spec.aspect) for name, v in named if v and v.spec and v.spec.aspect != 1)
+        if aspects := {name: [aspect.numerator, aspect.denominator] for name, aspect in shaped}:
+            meta["aspects"] = aspects
         packer = msgpack.Packer(autoreset=False, unicode_errors="replace", buf_size=1 << 12)
         packer.pack_map_header(1 + len(named))
         packer.pack(META)

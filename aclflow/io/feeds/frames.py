@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -31,6 +33,10 @@ def _is_text(value: object) -> bool:
     return isinstance(value, str) and 0 < len(value) <= MAX_TEXT
 
 
+def _is_ratio(value: object) -> bool:
+    return type(value) is list and len(value) == 2 and all(type(v) is int and 0 < v < 1 << 31 for v in value)
+
+
 _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
     "version": (lambda v: type(v) is int and v >= 1, "a whole number from 1 up"),
     "index": (lambda v: type(v) is int and v >= 0, "a whole number from 0 up"),
@@ -42,6 +48,10 @@ _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
     ),
     "discontinuity": (lambda v: type(v) is bool, "true or false"),
     "error": (_is_text, "text"),
+    "aspects": (
+        lambda v: type(v) is dict and all(map(_is_ratio, v.values())),
+        "a map from names to a pixel's width and height, such as [16, 11]",
+    ),
 }
 
 
@@ -55,6 +65,7 @@ class Meta(NamedTuple):
     formats: dict[Any, Any] | None = None
     discontinuity: bool | None = None
     error: str | None = None
+    aspects: dict[Any, Any] | None = None
     token: bytes | None = None
 
     @classmethod
@@ -139,6 +150,9 @@ class FrameReader:
                     values[name] = self._datum(value, text_of(formats.get(name)), meta.formats is None)
                 except GraphError as error:
                     raise BadMessage(f"in {name!r}, {error}") from None
+        for name, ratio in text_keys(meta.aspects or {}).items():
+            if (image := values.get(name)) and image.spec and image.spec.format:
+                image.spec = replace(image.spec, aspect=Fraction(*ratio))
         self._expected = [each.spec for each in values.values() if each.spec and not each.spec.records]
         return values
 

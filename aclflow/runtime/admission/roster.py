@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from ...graph.errors import Error, GraphError, brief, printable
-from ...graph.joins import Merge, Sync, check_member, source_of
+from ...graph.joins import Merge, SourceNames, Sync, check_member, source_of
 from ...graph.operations import Input, Source
 from ...graph.params import Param
 from ...graph.stream import Node, Port, Stream
@@ -71,10 +71,11 @@ class Roster:
         self._blueprint, self._trace, self._parameters = session.blueprint, session.options.trace, parameters
         self._running: dict[str | None, tuple[Member, Crew | Matcher]] = {}
         self._started = self._sealed = False
+        self._names = SourceNames()
         if self.merge is None:
             self._enrol(Member(None, self._own_ports(source)), self._blueprint.origin, source)
         for name, streams in members.items():
-            self._enrol_member(name, streams)
+            self._enrol_member(self._names.add(name, members), streams)
 
     def _own_ports(self, source: Source) -> list[tuple[str, Port]]:
         blueprint = self._blueprint
@@ -160,6 +161,7 @@ class Roster:
                     raise GraphError(
                         "the run has ended; add sources while it still has one, or before reading"
                     )
+                name = self._names.add(name, self.lobby.listed)
                 if name in self._running or name in self.lobby.in_use:
                     raise GraphError(
                         f"a source is already named {brief(name)}; remove it, or use another name"
@@ -174,12 +176,14 @@ class Roster:
     def remove(self, name: str) -> None:
         merge, lobby = self._merge("remove sources"), self.lobby
         with lobby.lock:
+            name = self._names.find(name)
             accounts = *lobby.listed.values(), *lobby.in_use.values()
             members = {each.member for each in accounts if each.member.name == name}
             if not members and self.outcomes.failure_of(name) is None:
                 raise unknown_source(name, {str(each.member.name): None for each in accounts})
             _, crew = self._running.pop(name, (None, None))
             self.outcomes.forget(name)
+            self._names.remove(name)
             for member in members:
                 lobby.dismiss(member)
             if crew is not None:
@@ -190,6 +194,7 @@ class Roster:
 
     def set(self, values: Mapping[Param, Any], name: str) -> None:
         with self.lobby.lock:
+            name = self._names.find(name)
             if not isinstance(name, str) or name not in self.lobby.listed:
                 raise unknown_source(name, self.lobby.listed)
             self._parameters.set(values, name)
