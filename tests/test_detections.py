@@ -151,7 +151,7 @@ def test_thresholds_may_be_params_and_nonsense_is_left_out(device):
         same(rows(found), opencv_detections(corners[5:], scores[5:], threshold.value, overlap.value), 1e-5)
 
 
-def test_only_the_strongest_contend_and_ties_go_to_the_first(device):
+def test_all_boxes_contend_and_ties_go_to_the_first(device):
     places = np.arange(5000, dtype="f4")[:, None]
     scores = np.where(places % 10 == 0, 0.6, 0.7).astype("f4")
 
@@ -162,7 +162,7 @@ def test_only_the_strongest_contend_and_ties_go_to_the_first(device):
     found, total = apply(
         build, scores, places * np.float32([1, 0, 1, 0]) + np.float32([0, 0, 1, 1]), device=device
     )
-    assert total == 4096
+    assert total == 5000
     same(found["x"], places[scores > 0.65][:4096])
 
 

@@ -24,8 +24,8 @@ from aclflow import Graph
 from aclflow import nodes as n
 
 DOCS = ROOT / "docs"
-# What a snippet may print on stderr. The stand-in models state no preprocessing.
-NOTICES = r"watch it at \S+\n|\S+ does not state all of its preprocessing, .*\n"
+# What a snippet may print on stderr. The stand-in models state no preprocessing, and a page may write a file twice.
+NOTICES = r"watch it at \S+\n|\S+ does not state all of its preprocessing, .*\n|\S+ already existed, and .*\n"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 

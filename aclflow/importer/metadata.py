@@ -13,7 +13,7 @@ class Metadata:
     """A model's metadata properties. Keys are in lower case, since ONNX's image keys ignore case."""
 
     def __init__(self, proto: onnx.ModelProto) -> None:
-        self._text = {each.key.lower(): each.value for each in proto.metadata_props}
+        self._text: dict[str, str] = {each.key.lower(): each.value for each in proto.metadata_props}
 
     def text(self, key: str) -> str:
         """Returns a property as it is written, or an empty string if the model has none."""

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from ..graph.errors import GraphError, brief
@@ -18,8 +19,9 @@ Labels = list[str] | dict[int, str]
 _NUMBER_FIRST = re.compile(r'"?(\d{1,9})"?(?:(\s*[:,;=|)\t]|\.(?!\d)|\s+[-\u2013]\s)\s*|\s+)(\S.*)')
 _NUMBER_LAST = re.compile(r'(\S.*?)\s*[:,;=\t]\s*"?(\d{1,9})"?')
 _YAML_START = re.compile(r"names\s*:|- |\{|\[(?!.*\]\s*\w)|---$")
+_MOST_TITLE_LINES = 3
 _LIST_KEYS = ("names", "id2label", "label_names", "labels", "classes", "categories")
-_NUMBER_COLUMN = re.compile(r"(?i)(class|label|category)?[ _]?(id|index|idx|number|no\.?|#)|")
+_NUMBER_COLUMN = re.compile(r"(?i)(class|label|category)?[ _]?(id|index|idx|number|no\.|#)")
 _NAME_COLUMN = re.compile(r"(?i)(class|label|category|display)?[ _]?(name|label|class|category)s?")
 
 
@@ -101,18 +103,18 @@ def _by_number(pairs: Iterable[tuple[object, object]]) -> dict[int, str]:
 
 def _from_table(lines: Sequence[str]) -> Labels | None:
     """Returns the names in a table whose header has a column of numbers and one of names, or None if it is none."""
-    for delimiter in ",;\t ":
-        header = [cell.strip() for cell in next(csv.reader(lines[:1], delimiter=delimiter))]
-        numbers = [k for k, cell in enumerate(header) if _NUMBER_COLUMN.fullmatch(cell)]
+    for start, delimiter in product(range(min(len(lines), _MOST_TITLE_LINES + 1)), ",;\t"):
+        header = [cell.strip() for cell in next(csv.reader([lines[start]], delimiter=delimiter))]
+        # pandas leaves its column of numbers without a heading.
+        numbers = [k for k, cell in enumerate(header) if _NUMBER_COLUMN.fullmatch(cell) or not (k or cell)]
         names = [k for k, cell in enumerate(header) if _NAME_COLUMN.fullmatch(cell)]
-        if numbers and names and delimiter == " ":
-            return _numbered(lines[1:])
         if numbers and names:
-            rows = list(csv.reader(lines[1:], delimiter=delimiter, skipinitialspace=True))
-            if all(
-                len(row) > max(numbers[0], names[-1]) and _is_number(row[numbers[0]].strip()) for row in rows
-            ):
-                return _by_number((row[numbers[0]].strip(), row[names[-1]].strip()) for row in rows)
+            rows = list(csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True))
+            if not rows or any(len(row) <= max(numbers[0], names[-1]) for row in rows):
+                raise ValueError("its header must be followed by rows that each have a number and a name")
+            return _by_number(
+                (row[numbers[0]].strip().removesuffix(".0"), row[names[-1]].strip()) for row in rows
+            )
     return None
 
 

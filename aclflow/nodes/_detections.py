@@ -37,7 +37,7 @@ def detections(
     boxes, end-to-end) are refused, and so is a frame whose scores or boxes are outside the layout's ranges.
     A `layout` that you give is trusted.
 
-    Of the 4,096 strongest boxes that score above `threshold`, one removes any weaker one of its class if their
+    Of the boxes that score above `threshold`, one removes any weaker one of its class if their
     intersection over union is above `max_overlap`.
 
     `geometry` comes from `letterbox`. For `"ssd"` it may instead be the image that was stretched to make the input.

@@ -106,7 +106,7 @@ def guess_layout(
         )
     if len(shapes) > 1:
         if len(shapes[0]) > 1 and shapes[1] == (*shapes[0][:-1], 4) and not has_priors:
-            _check_ssd(*shapes[0][-2:], size, origin, given)
+            _check_ssd(shapes[0][-2], shapes[0][-1], size, origin, given)
         return "ssd"
     return _yolo_layout(shapes[0][-2], shapes[0][-1], size, origin, given)
 

@@ -80,13 +80,16 @@ def marked(
     def by_anchor(values: Array) -> Array:
         return values.reshape(-1, anchors).T if by_column else values.reshape(anchors, -1)
 
-    def numpy(scores: Array, boxes: Array, records: Array, threshold: float, **_: float) -> None:
+    def numpy(
+        scores: Array, boxes: Array, found: Array, records: Array, threshold: float, **_: float
+    ) -> None:
         scores = by_anchor(scores)[:, first_score:]
         a, b, c, d = by_anchor(boxes)[:, :4].T
         sums = abs(a) + abs(b) + abs(c) + abs(d)
         present = (sums > 0) & (sums < 3e38)
         count, large = present.sum(), (present & (sums > _LARGEST_SUM)).sum()
         first_raised, last_raised = (scores[:, [0, -1]] > np.float32(_RAISED)).sum(0)
+        records[:] = found
         total = records[:4].view(np.int32)
         if np.isfinite(scores[(scores < -_SLACK) | (scores > 1 + _SLACK)]).any():
             total[0] = _Fault.NOT_PROBABILITIES
@@ -110,15 +113,15 @@ def marked(
         group = (1 if target.schedule == "strips" else 32,)
         return [
             Launch(source, "count_ranges", (rows,), group, codes, sizes, scratch),
-            Launch(source, "mark_records", (1,), (1,), codes, sizes),
+            Launch(source, "mark_records", group, group, codes, sizes),
         ]
 
     values = head.scores.spec.shape[-2 if by_column else -1]
     step = 1 if by_column else values
     return routine(
         "ranges",
-        {"scores": head.scores, "boxes": head.boxes},
-        {"records": found},
+        {"scores": head.scores, "boxes": head.boxes, "found": found},
+        {"records": found.spec},
         scalars={
             "anchors": anchors,
             "first_score": first_score,
