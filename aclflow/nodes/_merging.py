@@ -38,7 +38,8 @@ def merge(sources: Mapping[str, Stream | tuple[Stream, ...]]) -> Stream | tuple[
 
     Each source has its own state, params and statistics, and one that stalls or fails leaves the others
     running. `run.add_source` and `run.remove_source` change them during a run, so the dict may be empty.
-    A name that is an address is shown with its password hidden. If each source is a tuple, such as `sync` gives, so is the result.
+    A name that is an address is shown with its password hidden. If each source is a tuple,
+    such as `sync` gives, so is the result.
     """
     if not isinstance(sources, Mapping):
         raise GraphError(f"it takes a dict from names to sources, not {brief(sources)}")
