@@ -256,6 +256,7 @@ def test_a_file_gives_the_samples_that_were_written(read, make, expected, tolera
         ("RGBA", "AVIF", {}, "RGBA", 0),
         ("LA", "JPEG2000", {}, "RGBA", 0),
         ("1", "PPM", {}, "L", 0),
+        ("1", "XBM", {}, "L", 0),
         *[("RGB", format, {}, "RGB", 0) for format in ("BMP", "DIB", "PCX", "WEBP", "DDS", "SGI")],
         *[("RGBA", format, {}, "RGBA", 0) for format in ("TGA", "QOI")],
     ],

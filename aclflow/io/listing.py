@@ -12,9 +12,7 @@ from .images.formats import SUFFIXES, format_of_file, is_animation
 
 _log = logging.getLogger("aclflow")
 _RAW_SUFFIXES = ".3fr .arw .cr2 .cr3 .crw .dng .iiq .nef .nrw .orf .pef .raf .raw .rw2 .srw .x3f"
-_OTHER_SUFFIXES = (
-    ".cur .dcm .dpx .emf .eps .exr .fit .fits .hdr .heics .icns .jls .jxl .jxr .svg .wmf .xbm .xcf"
-)
+_OTHER_SUFFIXES = ".cur .dcm .dpx .emf .eps .exr .fit .fits .hdr .heics .icns .jls .jxl .jxr .svg .wmf .xcf"
 _UNREAD_SUFFIXES = frozenset(f"{_RAW_SUFFIXES} {_OTHER_SUFFIXES}".split())
 _LABEL_SUFFIXES = {
     ".csv",

@@ -84,6 +84,7 @@ FORMATS = (
     Format("DDS", ".dds", rb"DDS \x7c", plugin="Dds"),
     Format("Sun raster", ".ras", rb"\x59\xa6\x6a\x95", plugin="Sun"),
     Format("XPM", ".xpm", rb"/\* XPM \*/", plugin="Xpm"),
+    Format("XBM", ".xbm", rb"\s*#define\s+\S*_width\s", plugin="Xbm"),
     # Pillow would cut SGI's 16-bit samples to 8, so only files with one byte a sample match.
     Format("8-bit SGI", ".sgi", rb"\x01\xda[\0\x01]\x01", plugin="Sgi", weak=True),
     Format("DIB", ".dib", rb"[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0", plugin="Dib", weak=True),

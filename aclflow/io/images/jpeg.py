@@ -1,4 +1,4 @@
-"""Reads JPEG: with Pillow, or with imagecodecs where samples do not have 8 bits."""
+"""Reads JPEG with libjpeg-turbo: through imagecodecs, which is the quicker, or through Pillow if it is CMYK."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ from dataclasses import dataclass
 import imagecodecs
 import numpy as np
 
-from ...graph.limits import check_size
 from ...graph.records import Array
 from . import pillow
-from .picture import Contents, CutShort, Picture, Unreadable, check_dimensions
+from .picture import Contents, CutShort, Picture, check_dimensions
 from .samples import stretched, upright
 
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")  # any but the restart markers, which lie within a scan
@@ -77,14 +76,11 @@ def is_motion_jpeg(data: bytes) -> bool:
 
 
 def _decode(data: bytes, layout: _Layout, max_pixels: int) -> Array:
-    if layout.bits == 8:
-        image = pillow.open_as("Jpeg", data)
-        image.decodermaxblock = len(data)  # libjpeg cannot take arithmetic coding a block at a time
-        return pillow.samples_of(image, max_pixels)
     if layout.channels not in (1, 3):
-        raise Unreadable(f"it has {layout.channels} channels of {layout.bits} bits; save it as gray or RGB")
-    check_size((layout.height, layout.width, layout.channels), np.dtype(np.uint16))
-    return stretched(imagecodecs.jpeg8_decode(data), (1 << layout.bits) - 1)
+        return pillow.samples_of(pillow.open_as("Jpeg", data), max_pixels)
+    shape = (layout.height, layout.width, 3) if layout.channels == 3 else (layout.height, layout.width)
+    samples = np.empty(shape, np.uint8 if layout.bits <= 8 else np.uint16)
+    return stretched(imagecodecs.jpeg8_decode(data, out=samples), (1 << layout.bits) - 1)
 
 
 def _picture(data: bytes, layout: _Layout, max_pixels: int) -> Picture:
@@ -93,10 +89,11 @@ def _picture(data: bytes, layout: _Layout, max_pixels: int) -> Picture:
         raise CutShort
     body = data[layout.start : layout.end]
     samples = _decode(body + _END_MARKER, layout, max_pixels)
-    # When libjpeg runs out of data it paints the rest mid-gray and reports no error. Some cameras leave out
-    # the end marker of a whole picture, so that proves nothing. A picture is whole if more data changes nothing.
-    # That does not hold for arithmetic coding, whose decoder always reads on.
-    suspect = not layout.closed or (layout.process < _FIRST_ARITHMETIC and (samples[-1, -1] == 128).all())
+    # When libjpeg runs out of data it paints the rest mid-gray and reports no error. The lack of an end marker
+    # proves nothing, since some cameras leave it out. So a doubtful picture is decoded again with more data, and
+    # is whole if that changes nothing. The test does not work for arithmetic coding, whose decoder reads on.
+    ends_gray = (samples[-1, -1] >> 8 * (samples.itemsize - 1) == 128).all()
+    suspect = not layout.closed or (ends_gray and layout.process < _FIRST_ARITHMETIC)
     if suspect and not np.array_equal(samples, _decode(body + _FILLER + _END_MARKER, layout, max_pixels)):
         raise CutShort
     return Picture(upright(samples, pillow.orientation_in(layout.exif, layout.xmp)))
