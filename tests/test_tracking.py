@@ -1,9 +1,15 @@
+import manual
 import numpy as np
 import pytest
 from support import finish, on, stream
 
 from aclflow import DETECTION, Graph, GraphError, Param
 from aclflow import nodes as n
+from aclflow.graph.datum import Capture, Datum
+from aclflow.graph.operations import Source
+from aclflow.graph.spec import describe
+from aclflow.graph.stream import Node, Port, Stream
+from aclflow.runtime import counts
 
 
 def frame(*boxes):
@@ -79,6 +85,71 @@ def test_four_passing_cars_get_four_lasting_ids(data, device):
     frames, _, _ = finish(Graph(cars=n.track(n.blobs(n.foreground(video), min_area=200))), device)
     sightings = np.bincount(np.concatenate([each["cars"]["track_id"] for each in frames]))
     assert np.count_nonzero(sightings > 15) == 4
+
+
+def squares(count, side=32):
+    """A mask with `count` separate squares."""
+    mask = np.zeros((side, side), "uint8")
+    mask[4:8, 4 : 4 + 8 * count] = np.tile([255] * 4 + [0] * 4, count)
+    return mask
+
+
+def reconnecting(*connections):
+    """A source that gives each list of pictures in turn, with a discontinuity between them."""
+
+    def read(_):
+        for number, pictures in enumerate(connections):
+            for index, picture in enumerate(pictures):
+                datum = Datum(picture, describe(picture.shape, picture.dtype))
+                yield Capture({"": datum}, discontinuity=number > 0 and index == 0)
+
+    return Stream(Port(Node("camera", Source(read, "camera"))))
+
+
+def test_tracks_end_at_a_reconnect_and_ids_go_on(device):
+    source = reconnecting([squares(2)] * 2, [squares(0)], [squares(2), squares(3)], [squares(1)])
+    frames = finish(Graph(boxes=n.track(n.blobs(source))), device, strict=True)[0]
+    assert [f["boxes"]["track_id"].tolist() for f in frames] == [[1, 2], [1, 2], [], [3, 4], [3, 4, 5], [6]]
+
+
+@pytest.mark.parametrize("options", [{}, {"fuse": False}])
+def test_ids_go_on_after_a_change_of_size(device, options):
+    masks = [squares(2, side) for side in (32, 32, 48, 48, 32)]
+    found = stream(lambda s: n.track(n.blobs(s)), masks, device=device, **options)
+    assert [each["track_id"].tolist() for each in found] == [[1, 2], [1, 2], [3, 4], [3, 4], [5, 6]]
+
+
+def test_ids_go_on_when_plans_are_dropped_for_memory():
+    def run(sides, **options):
+        graph = Graph(boxes=n.track(n.blobs(n.frames([squares(1, side) for side in sides]))))
+        frames, stats, _ = finish(graph, **options)
+        return [each["boxes"]["track_id"].item() for each in frames], stats.devices["cpu"]
+
+    sides = [500, 501, 502, 503] * 2
+    limit = run(sides[3:4], depth=1)[1].peak_bytes * 3 // 2
+    found, stats = run(sides, memory_limit=limit)
+    assert found == list(range(1, 9))
+    assert stats.allocations > run(sides[:4], memory_limit=limit)[1].allocations
+
+
+def test_the_tutorials_tally_goes_on_counting_across_a_reconnect():
+    [text] = [
+        text for _, text in manual.snippets(manual.ROOT / "docs" / "tutorial.md") if "class Tally" in text
+    ]
+    exec(text, tutorial := {})
+    street = [f["s"] for f in finish(Graph(s=n.pattern(count=30)))[0]]  # two cars enter
+    frames = finish(Graph(total=tutorial["traffic"](reconnecting(street, street))["total"]))[0]
+    assert [frames[index]["total"] for index in (29, 30, 59)] == [2, 2, 4]
+
+
+def test_counts_take_bounded_memory_and_never_fall(monkeypatch):
+    monkeypatch.setattr(counts, "_KEPT", 2)
+    known = counts.Counts()
+    for source, count in [("a", 7), ("b", 3), ("b", 2)]:
+        known.advance("ids", source, count)
+    assert [known.of(source)["ids"] for source in "abc"] == [7, 3, 0]
+    known.advance("ids", "c", 1)
+    assert [known.of(source)["ids"] for source in "abcd"] == [7, 3, 1, 7]
 
 
 def test_it_takes_only_detections():

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from .expr import BOOL, INT, convert, make, where
 from .settings import Argument
-from .tensor import Storage, Tensor, computed, serials, stored
+from .spec import plain_spec
+from .tensor import Storage, Tensor, computed, constant_tensor, serials, stored
 
 
 class State:
@@ -25,3 +26,16 @@ class State:
         fresh, pairs = convert(self.fresh, BOOL), zip(initial.channels, self.stored.channels, strict=True)
         self.before = computed(initial.spec, [where(fresh, new.here, old.here) for new, old in pairs])
         self.after = self.before
+
+
+class Counter(State):
+    """One int32 for each source, which starts at 0 and must never fall.
+
+    Unlike other state, it goes on across discontinuities, on another device, and when a source is added again
+    under the same name. A frame that takes it past `limit` fails with the message `problem`.
+    """
+
+    def __init__(self, limit: int, problem: str) -> None:
+        super().__init__(constant_tensor(plain_spec((1,), INT)))
+        self.limit, self.problem = limit, problem
+        self.before = self.after = self.stored

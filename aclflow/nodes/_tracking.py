@@ -12,7 +12,7 @@ from ..graph.records import DETECTION, HEADER_WORDS, Array, pack_records, packed
 from ..graph.routine import Launch, Target, routine
 from ..graph.settings import derived, whole
 from ..graph.spec import plain_spec
-from ..graph.state import State
+from ..graph.state import Counter, State
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor, constant_tensor
 from ._parts import checks as check
@@ -32,7 +32,7 @@ _TRACK = np.dtype(
     ]
 )
 _STEPS = 1 << 12  # overlaps are whole numbers of these, so that every device ranks them alike
-_LAST_ID = (1 << 30) - 1  # counted from 0; ids then start again
+_LAST_ID = 2_000_000_000  # which leaves an int32 room for the ids of the frame that passes it
 _MAX_TRACKS = 1 << 12
 _MAX_PATIENCE = 1 << 20
 
@@ -63,7 +63,15 @@ def _matches(boxes: Array, tracks: Array, least: int) -> tuple[list[int], list[i
 
 
 def _follow(
-    boxes: Array, before: Array, named: Array, after: Array, least: int, patience: int, capacity: int
+    boxes: Array,
+    before: Array,
+    ids_before: Array,
+    named: Array,
+    after: Array,
+    ids_after: Array,
+    least: int,
+    patience: int,
+    capacity: int,
 ) -> None:
     found, total = unpack_records(boxes, DETECTION)
     old = before[HEADER_WORDS:].view(_TRACK)[: before[0]].copy()
@@ -77,12 +85,14 @@ def _follow(
     new["velocity"][own] = old["velocity"][kept] + np.ldexp(surprise, -halvings[:, None])
     new["name"][own], new["matched"][own] = old["name"][kept], 1
     newcomers = np.flatnonzero(new["matched"] == 0)
-    new["name"][newcomers] = 1 + ((before[1] + np.arange(len(newcomers))) & _LAST_ID)
+    last_id = min(ids_before[0], _LAST_ID)
+    new["name"][newcomers] = last_id + 1 + np.arange(len(newcomers))
+    ids_after[0] = max(ids_before[0], last_id + len(newcomers))
 
     unseen = np.delete(old, kept)
     unseen["missed"] += 1
     tracks = np.concatenate([new, unseen[unseen["missed"] <= patience]])[:capacity]
-    after[:2] = len(tracks), (before[1] + len(newcomers)) & _LAST_ID
+    after[0] = len(tracks)
     after[HEADER_WORDS:].view(_TRACK)[: len(tracks)] = tracks
     found["track_id"] = -1
     found["track_id"][:capacity] = new["name"]
@@ -101,9 +111,13 @@ def track(
     """The same `DETECTION` records, each with a `track_id` that stays with its object from frame to frame.
 
     Each track is expected to keep its velocity. Boxes and tracks of one `idx_class` are paired, greatest
-    intersection over union first, down to `min_overlap`; a box left over starts a track. Ids count up from 1
-    for each source. A track outlasts `patience` frames without a box. Of more than `capacity` tracks, those
-    unseen for longest end first, and boxes after the first `capacity` of a frame get the id -1.
+    intersection over union first, down to `min_overlap`; a box left over starts a track. A track outlasts
+    `patience` frames without a box. Of more than `capacity` tracks, those unseen for longest end first, and
+    boxes after the first `capacity` of a frame get the id -1.
+
+    Ids count up from 1 for each source, and none is used twice for one source name within a run. At a
+    discontinuity all tracks end, and the ids go on from the last one. Needing more than two billion ids for
+    one source is an error.
 
     Accuracy: every device gives the same ids.
     """
@@ -128,10 +142,11 @@ def track(
 
         spec = plain_spec((packed_words(_TRACK, capacity),), INT)
         tracks = State(constant_tensor(spec))
-        named, tracks.after = routine(
+        ids = Counter(_LAST_ID, f"track has given this source all its {_LAST_ID:,} ids; start a new run")
+        named, tracks.after, ids.after = routine(
             "track",
-            {"boxes": found, "before": tracks.before},
-            {"named": found.spec, "after": spec},
+            {"boxes": found, "before": tracks.before, "ids_before": ids.before},
+            {"named": found.spec, "after": spec, "ids_after": ids.before.spec},
             scalars={
                 "least": derived(min_overlap, lambda share: max(math.floor(share * _STEPS), 1), INT),
                 "patience": whole(patience, (0, _MAX_PATIENCE)),

@@ -13,6 +13,7 @@ from ...devices.backend import DeviceTensor, HostView
 from ...devices.pool import SPARE_BYTES, Pool
 from ...graph.settings import Argument
 from ...graph.spec import Spec
+from ...graph.state import Counter
 from ...graph.stream import Port
 from ...graph.tensor import Storage
 from ..device_use import DeviceUse
@@ -122,6 +123,9 @@ class Residence:
             if table.params:
                 await self._add_tensor(workspace, storage)
                 await self.add_view(workspace, storage)
+        for carried in segment.program.states:
+            if isinstance(carried.state, Counter):
+                await self.add_view(workspace, carried.after)
         for port, (storage, spec) in segment.program.outputs.items():
             if port not in segment.to_host or not device.allocator.shares_memory:
                 await self._add_tensor(workspace, storage)

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from ...compiler.program import Carried
-from ...devices.backend import Backend, Completion, DeviceTensor
+from ...devices.backend import Backend, Completion, DeviceTensor, HostView
+from ...graph.errors import GraphError
 from ...graph.spec import Spec
+from ...graph.state import Counter
+from ..counts import Counts
 from ..device_use import DeviceUse
 from ..ticket import Ticket
+from ..waking import result_of
+from .residence import Workspace, fill
 
 
 @dataclass(eq=False)
@@ -25,9 +33,36 @@ class Memory:
     writer: int = 0  # the ticket of that write
 
 
+@dataclass(eq=False)
+class Reading:
+    """A counter's value on its way to the host. It is in `view` once `work` has succeeded."""
+
+    key: tuple[Hashable, str]
+    counter: Counter
+    view: HostView
+    work: Completion
+
+    @property
+    def count(self) -> int:
+        return int(self.view.memory[:4].view(np.int32)[0])
+
+
+def counter_downloads(states: Sequence[Carried], workspace: Workspace) -> list[tuple[HostView, DeviceTensor]]:
+    """Return the downloads that bring a frame's counters to the host.
+
+    Every frame makes them, because nothing can be read from a device after it has failed.
+    """
+    counters = [each.after for each in states if isinstance(each.state, Counter)]
+    return [(workspace.views[storage], workspace.tensors[storage]) for storage in counters]
+
+
 class States:
+    """The memory of each state of one stage, for each source."""
+
     def __init__(self) -> None:
         self._memories: dict[tuple[Hashable, str], Memory] = {}
+        self._counts = Counts()
+        self._unread: dict[tuple[Hashable, str], Reading] = {}  # the latest of each counter, until recorded
 
     async def memory(self, carried: Carried, device: DeviceUse, ticket: Ticket) -> Memory:
         key, spec = (carried.key, ticket.moment.source), carried.state.storage.spec
@@ -38,7 +73,48 @@ class States:
             self._drop(key)
         create = partial(device.backend.create_tensor, spec.nbytes)
         buffers = await device.allocate(2 * spec.nbytes, 2, lambda: (create(), create()))
+        if isinstance(carried.state, Counter):
+            try:
+                await self._restore(key, buffers, device, ticket.slot)
+            except BaseException:
+                device.refund(2 * spec.nbytes)
+                raise
         return self._memories.setdefault(key, Memory(spec, device, buffers))
+
+    async def _restore(
+        self, key: tuple[Hashable, str], buffers: Sequence[DeviceTensor], device: DeviceUse, slot: int
+    ) -> None:
+        """Fill a counter's new buffers with the value that it had reached."""
+        counter, source = key
+        if (reading := self._unread.get(key)) is not None:
+            with suppress(Exception):  # that frame reports its own failure
+                await result_of(reading.work)
+                if self._unread.get(key) is reading:
+                    self.record(reading)
+        view = await device.allocate(0, 1, partial(device.host_view, 4))
+        fill(view, np.int32(self._counts.of(source).get(counter, 0)))
+        for buffer in buffers:
+            await result_of(device.transfer(slot, view, buffer, upload=True))
+
+    def readings(
+        self, states: Sequence[Carried], workspace: Workspace, source: str, work: Completion
+    ) -> list[Reading]:
+        """Return what to `record` after `work`, which is the job that has the `counter_downloads`."""
+        readings = [
+            Reading((each.key, source), each.state, workspace.views[each.after], work)
+            for each in states
+            if isinstance(each.state, Counter)
+        ]
+        self._unread.update((reading.key, reading) for reading in readings)
+        return readings
+
+    def record(self, reading: Reading) -> None:
+        """Keep a counter's value on the host. It raises `GraphError` if the counter has passed its limit."""
+        if self._unread.get(reading.key) is reading:
+            del self._unread[reading.key]
+        self._counts.advance(*reading.key, reading.count)
+        if reading.count > reading.counter.limit:
+            raise GraphError(reading.counter.problem)
 
     def written_by(self, ticket: Ticket) -> list[Memory]:
         return [memory for memory in self._memories.values() if memory.writer == ticket.number]
@@ -51,6 +127,7 @@ class States:
             self._drop(key)
 
     def release(self) -> None:
+        self._unread.clear()
         for key in list(self._memories):
             self._drop(key)
 
