@@ -111,6 +111,7 @@ GENERATED = {
     "halves": case(lambda s: n.cast(n.magnitude(s, s), "float16"), REAL),
     "lookup": case(lambda s: n.lookup(s, np.arange(256, dtype=np.uint8)[::-1]), SMALL),
     "state": case(lambda s: [n.running_average(s), n.absdiff(s, n.previous(s))], SMALL, tolerance=1),
+    "sums": case(lambda s: [n.accumulate(s), n.running_average(s, 1e-4)], SMALL),
 }
 VISION = {
     "histogram": case(n.histogram, LARGE),

@@ -47,7 +47,7 @@ def test_what_may_not_fit_moves_or_is_refused(every_device, name):
 def test_a_64_bit_image_moves_to_the_cpu(driver):
     graph = Graph(result=n.subtract(n.input("x"), Param(2**40 - 1)))
     assert graph.apply(x=LARGE[None], device=driver)["result"].tolist() == [(LARGE - (2**40 - 1)).tolist()]
-    with pytest.raises(DeviceError, match="it has no .*int64"):
+    with pytest.raises(DeviceError, match=r"it has no .*int64"):
         graph.apply(x=LARGE[None], device=driver, strict=True)
 
 

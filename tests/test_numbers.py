@@ -157,6 +157,10 @@ def test_sums_keep_growing(device):
     same(stream(n.accumulate_squared, frames, device=device)[-1], np.full((2, 3), 2**26 + 80, np.float32))
 
 
+def test_a_sum_takes_one_launch(driver):
+    assert finish(Graph(sum=n.accumulate(n.frames([GRAY]))), driver)[2].count("accumulate: 1 launch") == 1
+
+
 @pytest.mark.parametrize("alpha", [5e-6, Param(5e-6)])
 def test_an_average_follows_at_a_tiny_rate(device, alpha):
     frames = [np.full((2, 3), value, np.uint8) for value in (200, *[201] * 100)]

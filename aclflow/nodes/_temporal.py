@@ -57,7 +57,8 @@ def _add_compensated(sums: State, terms: list[Expr]) -> Tensor:
         total, rest = _two_sum(rough, error + carried.here)
         totals.append(total)
         rests.append(rest)
-    sums.after, lost.after = computed(spec, totals), computed(spec, rests)
+    # Made in this order, the two share one kernel, which then updates both in place.
+    lost.after, sums.after = computed(spec, rests), computed(spec, totals)
     return sums.after
 
 
