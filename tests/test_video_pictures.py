@@ -7,7 +7,9 @@ from fractions import Fraction
 
 import av
 import cv2
+import imagecodecs
 import numpy as np
+import pillow_heif
 import pytest
 from footage import numbered
 from PIL import Image, ImageCms
@@ -121,6 +123,21 @@ def test_networks_and_written_files_get_the_tone_mapped_picture(tmp_path, pixels
 def test_the_hdr_charts_have_their_saturation(data, name):
     picture = first(a=n.video(data / "awkward" / name))["a"]
     assert cv2.cvtColor(picture, cv2.COLOR_RGB2HSV)[..., 1].mean() / 255 == pytest.approx(0.6, abs=0.04)
+
+
+@pytest.mark.parametrize("format", ["avif", "heic"])
+def test_an_hdr_photograph_is_tone_mapped_too(tmp_path, format):
+    signal = np.kron(signal_of((PATCHES / 255) ** 2.4, PQ, BT2020), np.ones((64, 16, 1)))
+    path = tmp_path / f"a.{format}"
+    if format == "avif":
+        samples = np.uint16(np.rint(signal * 1023))
+        path.write_bytes(
+            imagecodecs.avif_encode(samples, 100, bitspersample=10, primaries=BT2020, transfer=PQ)
+        )
+    else:
+        photo = pillow_heif.from_bytes("RGB;16", signal.shape[1::-1], np.uint16(signal * 65535).tobytes())
+        photo.save(path, quality=-1, chroma=444, color_primaries=BT2020, transfer_characteristics=PQ)
+    same(first(a=n.images(path))["a"][32, 8::16], PATCHES * np.uint16(257), 3 * 257)
 
 
 def test_colours_that_cannot_be_converted_are_refused(tmp_path):

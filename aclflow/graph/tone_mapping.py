@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .records import Array
-from .spec import Spec
 
 _WHITE_NITS, _PQ_NITS, _HLG_NITS = 203, 10_000, 1000
 _DISPLAY_GAMMA, _HLG_GAMMA = 2.4, 1.2
@@ -25,6 +24,8 @@ _PRIMARIES = {
     "bt2020": ((0.708, 0.292), (0.170, 0.797), (0.131, 0.046)),
     "p3": ((0.680, 0.320), (0.265, 0.690), (0.150, 0.060)),
 }
+_TRANSFER_CODES = {16: "pq", 18: "hlg"}
+_PRIMARY_CODES = {1: "bt709", 9: "bt2020", 11: "p3", 12: "p3"}
 _TO_LIGHT, _TO_SIGNAL = range(2)  # These are the rows of `curves`.
 
 
@@ -78,8 +79,10 @@ def _mixed(weights: Array, colours: Sequence[Any]) -> Any:
     return red + green + blue
 
 
-def standard_colours(samples: Sequence[Any], spec: Spec, bits: int, arithmetic: Arithmetic) -> list[Any]:
-    """Converts 16-bit red, green and blue of the transfer and primaries of `spec` to BT.709.
+def standard_colours(
+    samples: Sequence[Any], transfer: str, primaries: str, bits: int, arithmetic: Arithmetic
+) -> list[Any]:
+    """Converts 16-bit red, green and blue of this transfer and these primaries to BT.709.
 
     The results are floats from 0 to the largest sample of `bits`. All three are compressed by one factor, so a
     highlight keeps its hue. Colours outside BT.709 are clipped.
@@ -87,10 +90,10 @@ def standard_colours(samples: Sequence[Any], spec: Spec, bits: int, arithmetic: 
     minimum, maximum, sqrt, truncate, read = arithmetic
     last = (1 << _index_bits(bits)) - 1
     light = [read(_TO_LIGHT, sample >> (16 - _index_bits(bits))) for sample in samples]
-    if spec.primaries != "bt709":
-        rows = np.linalg.solve(_to_xyz("bt709"), _to_xyz(spec.primaries))
+    if primaries != "bt709":
+        rows = np.linalg.solve(_to_xyz("bt709"), _to_xyz(primaries))
         light = [maximum(_mixed(row, light), 0.0) for row in rows]
-    if spec.transfer != "sdr":
+    if transfer != "sdr":
         peak = maximum(maximum(light[0], light[1]), maximum(light[2], _KNEE))
         shifted = peak + (1 - 2 * _KNEE)
         factor = (shifted - (1 - _KNEE) ** 2) / (shifted * peak)
@@ -98,9 +101,15 @@ def standard_colours(samples: Sequence[Any], spec: Spec, bits: int, arithmetic: 
     return [read(_TO_SIGNAL, truncate(sqrt(minimum(colour, 1.0)) * last + 0.5)) for colour in light]
 
 
-def standard_array(samples: Array, spec: Spec) -> Array:
-    """Converts a 16-bit RGB array of the transfer and primaries of `spec` to 8-bit BT.709, in NumPy."""
-    table = curves(spec.transfer, 8)
+def standard_array(samples: Array, transfer: str, primaries: str, bits: int) -> Array:
+    """Converts a 16-bit RGB array to BT.709 samples of 8 or 16 bits, in NumPy."""
+    table = curves(transfer, bits)
     arithmetic = Arithmetic(np.minimum, np.maximum, np.sqrt, np.int32, lambda row, index: table[row][index])
-    colours = standard_colours(list(np.moveaxis(samples, -1, 0)), spec, 8, arithmetic)
-    return np.asarray(np.rint(np.stack(colours, axis=-1)), np.uint8)
+    colours = standard_colours(list(np.moveaxis(samples, -1, 0)), transfer, primaries, bits, arithmetic)
+    return np.asarray(np.rint(np.stack(colours, axis=-1)), np.uint8 if bits == 8 else np.uint16)
+
+
+def named_light(transfer: int, primaries: int) -> tuple[str, str]:
+    """Returns the transfer and the primaries that have these numbers in ITU-T H.273, as a `Spec` names them."""
+    name = _TRANSFER_CODES.get(transfer, "sdr")
+    return name, _PRIMARY_CODES.get(primaries, "bt709" if name == "sdr" else "bt2020")

@@ -141,7 +141,10 @@ class ClipWriter:
                 return
             place = old.place  # the video has no frame near this one
         if not isinstance(place, Place):
-            raise SinkError(f"{moment.source!r} has no packets to copy; it takes n.video, or a merge of them")
+            raise SinkError(
+                f"{moment.source!r} has no packets to copy; give n.video of a video file or a camera, "
+                "or use write_video"
+            )
         if old is None or old.place.tape is not place.tape or old.place.size != place.size:
             resized = old is not None and old.place.tape is place.tape
             if old is not None:

@@ -108,6 +108,7 @@ class Connection:
             check_interruptible()
         cover = av.stream.Disposition.attached_pic
         streams = [each for each in self.container.streams.video if not each.disposition & cover]
+        streams = [each for each in streams if each.frames != 1] or streams  # HEIF lists its covers first.
         if not streams or (codec := streams[0].codec_context) is None or codec.name in _TEXT_CODECS:
             raise Broken(self._silence(began) or "it holds no video that can be decoded")
         self.stream = streams[0]

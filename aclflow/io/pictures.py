@@ -17,6 +17,7 @@ from ..graph.formats import video_matrix
 from ..graph.operations import SourceContext
 from ..graph.records import Array
 from ..graph.spec import SQUARE, Spec, image_spec
+from ..graph.tone_mapping import named_light
 from .orientation import UPRIGHT, Orientation, orientation_of
 
 # FFmpeg's names for aclflow's formats. A planar one takes its depth as a suffix.
@@ -46,8 +47,6 @@ _MATRICES = {code: name for name, code in MATRIX_CODES.items()} | {5: "bt601", 1
 _UNSTATED, _YCGCO = 2, 8
 _UNSUPPORTED_MATRICES = {14: "ICtCp", 15: "Dolby Vision profile 5"}
 _DOLBY_TAGS = "dvh1", "dvhe"
-_TRANSFERS = {16: "pq", 18: "hlg"}
-_PRIMARIES = {1: "bt709", 9: "bt2020", 11: "p3", 12: "p3"}
 LIMITED_RANGE, FULL_RANGE = 1, 2
 _WIDEST_PIXEL = 10  # Beyond this, a stated aspect ratio is a camera's mistake.
 
@@ -124,12 +123,12 @@ def _describe(tags: _Tags, transposed: bool, aspect: tuple[int, int]) -> tuple[s
     spec = image_spec(*size, format, np.float32) if bits == 32 else image_spec(*size, format).at_depth(bits)
     shape = Fraction(*aspect[:: -1 if transposed else 1])
     spec = replace(spec, decoded=True, aspect=SQUARE if shape == 1 else shape)
-    hdr, jpeg = tags.transfer in _TRANSFERS, tags.pixels.startswith("yuvj")
     if format != "gray":
-        primaries = _PRIMARIES.get(tags.primaries, "bt2020" if hdr else "bt709")
-        spec = replace(spec, transfer=_TRANSFERS.get(tags.transfer, "sdr"), primaries=primaries)
+        transfer, primaries = named_light(tags.transfer, tags.primaries)
+        spec = replace(spec, transfer=transfer, primaries=primaries)
     if spec.family == "yuv":
-        usual = "bt2020" if hdr else "bt601" if jpeg else video_matrix(tags.height)
+        jpeg = tags.pixels.startswith("yuvj")
+        usual = "bt2020" if spec.transfer != "sdr" else "bt601" if jpeg else video_matrix(tags.height)
         full_range = jpeg or tags.levels == FULL_RANGE
         spec = replace(spec, matrix=_MATRICES.get(tags.matrix, usual), full_range=full_range)
     luma_only = spec.family == "yuv" and tags.pixels.startswith("gray")

@@ -55,10 +55,15 @@ def video(
 ) -> Stream:
     """The frames of a file, an RTSP or HTTP address, a V4L2 camera, a pipe, or standard input (`"-"`).
 
-    Cameras are live, and `reconnect` for ever; files and pipes lose nothing and keep their own times. A source
-    that is silent for `timeout` seconds has disconnected: by default 10 for an address, and never for a pipe.
-    RTSP's `transport` is "tcp" or "udp". `hardware` decodes on a GPU where one can. `options` go to FFmpeg's
-    demuxer. `pace` holds a file to the speed of playback. [Cameras and files](cameras.md) has the details.
+    Cameras are live, and `reconnect` for ever. Files and pipes lose nothing and keep their own times. An HTTP
+    address may give a file, MJPEG, HLS, or a single JPEG or PNG, which is then fetched five times a second.
+    A source that is silent for `timeout` seconds has disconnected. The default is 10 for an address, or three
+    segments of HLS if that is longer, and a pipe has none. RTSP's `transport` is "tcp" or "udp". `hardware`
+    decodes on a GPU where one can. `options` go to FFmpeg's demuxer and protocol, and one that neither has is
+    refused. `pace` holds a file to the speed of playback. [Cameras and files](cameras.md) has the details.
+
+    Frames are 8-bit RGB, with HDR tone-mapped, and `convert` gives more bits or alpha. Gray video of more than
+    8 bits, such as heat or depth, keeps its samples as uint16.
 
     An image file is read as `images` reads it, and gives every picture that it holds. An animation keeps its own
     times, and the pictures of a stack come 30 to a second.

@@ -63,7 +63,8 @@ def _tone_mapped(array: Array, spec: Spec, width: int, height: int) -> av.VideoF
     source = to_frame(array, spec)
     levels = source.color_range if spec.family == "yuv" else FULL_RANGE
     deep = source.reformat(width, height, "rgb48le", src_color_range=levels, interpolation="AREA", threads=1)
-    return _frame(standard_array(deep.to_ndarray(), spec), image_spec(height, width, "rgb"))
+    samples = standard_array(deep.to_ndarray(), spec.transfer, spec.primaries, 8)
+    return _frame(samples, image_spec(height, width, "rgb"))
 
 
 def encode(array: Array, spec: Spec, width: int) -> bytes:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import io
 import re
 from collections.abc import Iterator
 
+import av
 import imagecodecs
 import numpy as np
 from PIL import ImageFile
 
 from ...graph.limits import check_size
+from ..versions import LENIENT_TAGS
 from . import pillow
-from .picture import Contents, Picture, check_dimensions
-from .samples import stretched, upright, without_gray_alpha
+from .picture import Contents, Picture, Unreadable, check_dimensions
+from .samples import stretched, tone_mapped, upright, without_gray_alpha
 
 _CONFIGURATION = re.compile(rb"av1C\x81.(.)", re.DOTALL)
 _HIGH_DEPTH, _TWELVE_BITS = 0x40, 0x20
@@ -24,17 +27,27 @@ def _bit_depth(data: bytes) -> int:
     return max((12 if each & _TWELVE_BITS else 10 for each in flags if each & _HIGH_DEPTH), default=8)
 
 
+def _colour_codes(data: bytes) -> tuple[int, int]:
+    """Returns the codes of the main picture's transfer and primaries, which only FFmpeg's demuxer reports."""
+    try:
+        with av.open(io.BytesIO(data), "r", format="mov", **LENIENT_TAGS) as container:
+            codec = container.streams.video[0].codec_context
+            return codec.color_trc, codec.color_primaries
+    except (av.FFmpegError, IndexError):
+        raise Unreadable("its colours are not stated in a form that can be read") from None
+
+
 def _deep_frames(data: bytes, image: ImageFile.ImageFile, count: int, bits: int) -> Iterator[Picture]:
     # imagecodecs corrupts memory when it is asked for one frame of a sequence, so all are decoded at once.
     check_size((count, image.height, image.width, len(image.getbands())), np.dtype(np.uint16))
     frames = imagecodecs.avif_decode(data).reshape(count, image.height, image.width, -1)
     white = 255 if frames.dtype == np.uint8 else (1 << bits) - 1  # only a gain map may have been deep
-    orientation = pillow.orientation_of(image)
+    orientation, codes = pillow.orientation_of(image), _colour_codes(data)
     for index, frame in enumerate(frames):
         if count > 1:  # Pillow tells a frame's duration only once it has decoded the frame
             image.seek(index)
             image.load()
-        samples = without_gray_alpha(stretched(frame, white))
+        samples = tone_mapped(without_gray_alpha(stretched(frame, white)), *codes)
         yield Picture(upright(samples, orientation), image.info.get("duration", 0) / 1000)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...graph.limits import check_size
 from .picture import Contents, Picture, Unreadable, check_dimensions
-from .samples import stretched, unpremultiplied, without_gray_alpha
+from .samples import stretched, tone_mapped, unpremultiplied, without_gray_alpha
 
 
 def _picture(image: Any, max_pixels: int) -> Picture:
@@ -18,7 +18,10 @@ def _picture(image: Any, max_pixels: int) -> Picture:
     image.load()  # NumPy would hide its errors
     # libheif has turned the picture as the container says. EXIF only repeats that, and must not be applied.
     samples = stretched(np.asarray(image), (1 << bits) - 1)
-    return Picture(without_gray_alpha(unpremultiplied(samples) if image.premultiplied_alpha else samples))
+    samples = without_gray_alpha(unpremultiplied(samples) if image.premultiplied_alpha else samples)
+    if tags := image.info.get("nclx_profile"):
+        samples = tone_mapped(samples, tags["transfer_characteristics"], tags["color_primaries"])
+    return Picture(samples)
 
 
 def read(data: bytes, max_pixels: int) -> Contents:

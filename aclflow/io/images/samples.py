@@ -5,6 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from ...graph.records import Array
+from ...graph.tone_mapping import named_light, standard_array
+
+_BAND_ROWS = 64
 
 # For each EXIF orientation: whether rows and columns swap, and then the steps down and across.
 _ORIENTATIONS: dict[object, tuple[bool, int, int]] = {
@@ -87,3 +90,15 @@ def composited(top: Array, bottom: Array) -> Array:
     alpha = upper + lower
     colour = (top[..., :3] * upper + bottom[..., :3] * lower) / np.where(alpha > 0, alpha, 1)
     return _rounded(np.concatenate([colour, alpha * scale], axis=-1), top)
+
+
+def tone_mapped(samples: Array, transfer_code: int, primaries_code: int) -> Array:
+    """Converts 16-bit HDR colours to BT.709, as for video, and leaves others alone. The codes are ITU-T H.273's."""
+    transfer, primaries = named_light(transfer_code, primaries_code)
+    if transfer == "sdr" or samples.dtype != np.uint16 or samples.shape[2:] not in ((3,), (4,)):
+        return samples
+    result = samples.copy()
+    for top in range(0, len(result), _BAND_ROWS):  # Bands keep a large photograph's floats small.
+        band = result[top : top + _BAND_ROWS, :, :3]
+        band[:] = standard_array(band, transfer, primaries, 16)
+    return result

@@ -120,7 +120,8 @@ def _tone_mapped(image: Tensor, bits: int) -> Tensor:
         arithmetic = Arithmetic(minimum, maximum, sqrt, lambda x: convert(x, INT, (0, last)), entries.at)
         target = deep.spec.at_depth(bits)
         alpha = [stretched(each, deep.spec.limits, target.limits[1]) for each in samples[3:]]
-        image.derived[key] = computed(target, standard_colours(samples[:3], spec, bits, arithmetic) + alpha)
+        colours = standard_colours(samples[:3], spec.transfer, spec.primaries, bits, arithmetic)
+        image.derived[key] = computed(target, colours + alpha)
     return image.derived[key]
 
 
