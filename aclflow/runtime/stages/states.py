@@ -62,7 +62,7 @@ class States:
     def __init__(self) -> None:
         self._memories: dict[tuple[Hashable, str], Memory] = {}
         self._counts = Counts()
-        self._unread: dict[tuple[Hashable, str], Reading] = {}  # the latest of each counter, until recorded
+        self._unread: dict[int, list[Reading]] = {}  # by the number of their ticket, while it is at work
 
     async def memory(self, carried: Carried, device: DeviceUse, ticket: Ticket) -> Memory:
         key, spec = (carried.key, ticket.moment.source), carried.state.storage.spec
@@ -86,35 +86,39 @@ class States:
     ) -> None:
         """Fill a counter's new buffers with the value that it had reached."""
         counter, source = key
-        if (reading := self._unread.get(key)) is not None:
-            with suppress(Exception):  # that frame reports its own failure
-                await result_of(reading.work)
-                if self._unread.get(key) is reading:
-                    self.record(reading)
+        # Frames that used its former buffers may still be at work.
+        for number, readings in list(self._unread.items()):
+            for reading in (each for each in readings if each.key == key):
+                with suppress(Exception):  # that frame reports its own failure
+                    await result_of(reading.work)
+                    if number in self._unread:  # or else it is recorded, and its view may be another frame's
+                        self._counts.advance(counter, source, reading.count)
         view = await device.allocate(0, 1, partial(device.host_view, 4))
         fill(view, np.int32(self._counts.of(source).get(counter, 0)))
         for buffer in buffers:
             await result_of(device.transfer(slot, view, buffer, upload=True))
 
-    def readings(
-        self, states: Sequence[Carried], workspace: Workspace, source: str, work: Completion
-    ) -> list[Reading]:
-        """Return what to `record` after `work`, which is the job that has the `counter_downloads`."""
+    def expect(
+        self, states: Sequence[Carried], workspace: Workspace, ticket: Ticket, work: Completion
+    ) -> None:
+        """Note that `work` has the ticket's `counter_downloads`. Call `record` or `discard` when it ends."""
         readings = [
-            Reading((each.key, source), each.state, workspace.views[each.after], work)
+            Reading((each.key, ticket.moment.source), each.state, workspace.views[each.after], work)
             for each in states
             if isinstance(each.state, Counter)
         ]
-        self._unread.update((reading.key, reading) for reading in readings)
-        return readings
+        if readings:
+            self._unread[ticket.number] = readings
 
-    def record(self, reading: Reading) -> None:
-        """Keep a counter's value on the host. It raises `GraphError` if the counter has passed its limit."""
-        if self._unread.get(reading.key) is reading:
-            del self._unread[reading.key]
-        self._counts.advance(*reading.key, reading.count)
-        if reading.count > reading.counter.limit:
-            raise GraphError(reading.counter.problem)
+    def record(self, ticket: Ticket) -> None:
+        """Keep the ticket's counters on the host. It raises `GraphError` if one has passed its limit."""
+        for reading in self._unread.pop(ticket.number, ()):
+            self._counts.advance(*reading.key, reading.count)
+            if reading.count > reading.counter.limit:
+                raise GraphError(reading.counter.problem)
+
+    def discard(self, ticket: Ticket) -> None:
+        self._unread.pop(ticket.number, None)
 
     def written_by(self, ticket: Ticket) -> list[Memory]:
         return [memory for memory in self._memories.values() if memory.writer == ticket.number]
