@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from ._preprocessing import Statement, Unsupported, statements
 from .graph.errors import GraphError, printable
 from .graph.network import Shape, Symbol
 from .graph.stream import Stream
+from .nodes._letterbox import letterbox_bytes
 from .nodes._onnx import open_model
 from .nodes._parts import checks as check
 
@@ -121,14 +122,17 @@ class ImageModel:
         """Returns the model's input as float32 in NCHW order, and the geometry."""
         (width, height), options = self.size, self._colours(usual)
         options["fit"] = self._setting("fit", usual["fit"])
+        letterbox: Callable[..., tuple[Stream, Stream]] = (
+            n.letterbox if "std" in self._given else letterbox_bytes
+        )
         if (stated := self._statement("fit")) is None:
-            return n.letterbox(frames, width=width, height=height, **options)
+            return letterbox(frames, width=width, height=height, **options)
         if stated.kept == (1, 1):
-            return n.letterbox(frames, width=width, height=height, value=stated.padding, **options)
+            return letterbox(frames, width=width, height=height, value=stated.padding, **options)
         if self._task == "detect":
             raise _cannot_follow(stated, "a centre crop, which would hide the edges from a detector", "fit=")
         across, down = int(width / stated.kept[0] + 1e-6), int(height / stated.kept[1] + 1e-6)
-        tensor, geometry = n.letterbox(frames, width=across, height=down, **options)
+        tensor, geometry = letterbox(frames, width=across, height=down, **options)
         centre = n.crop(tensor, x=(across - width) // 2, y=(down - height) // 2, width=width, height=height)
         return centre, geometry
 

@@ -36,7 +36,7 @@ def edges(
     frames: Stream, low: float | Param = 50, high: float | Param = 150, size: int = 5
 ) -> dict[str, Stream]:
     """Canny's edges, after a Gaussian blur over `size` pixels."""
-    return {"video": n.canny(n.gaussian(n.convert(frames, "gray"), size=size), low=low, high=high)}
+    return {"video": n.canny(n.gaussian(n.convert(frames, "gray", bits=8), size=size), low=low, high=high)}
 
 
 def flow(
@@ -46,7 +46,7 @@ def flow(
 
     As in OpenCV, a change of exposure passes for motion on plain ground. A higher `quality` leaves such corners out.
     """
-    now = n.convert(frames, "gray")
+    now = n.convert(frames, "gray", bits=8)
     before = n.previous(now)
     origins = n.harris_corners(before, quality=quality, min_distance=min_distance, capacity=capacity)
     points = n.optical_flow(before, now, origins)
@@ -57,7 +57,7 @@ def stabilize(
     frames: Stream, smoothing: float | Param = 0.95, limit: float | Param = 0.1
 ) -> dict[str, Stream]:
     """The video with the camera's shake taken out. `motion` is the 2x3 matrix from the frame before."""
-    gray = n.convert(frames, "gray")
+    gray = n.convert(frames, "gray", bits=8)
     # Tracking only the detail keeps a change of exposure from passing for motion.
     now = n.add_weighted(gray, n.box(gray, 31), alpha=4, beta=-4, offset=128)
     before = n.previous(now)

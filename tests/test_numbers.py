@@ -5,6 +5,7 @@ import operator
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
+from onnx_support import saved
 from support import apply, finish, noise, same, stream
 
 import aclflow
@@ -262,3 +263,17 @@ def test_every_box_takes_part_in_suppression(device):
     corners = np.hstack([boxes[:, :2] - 10, boxes[:, :2] + 10])
     indices, count = apply(n.nn.nms, corners, boxes[:, 4].copy(), device=device)
     assert indices[:count].tolist() == [0, 4999]
+
+
+def test_int32_is_scaled_into_float64_with_all_its_digits():
+    same(apply(lambda s: n.cast(s, "float64", offset=0.5), EDGES, device="cpu"), EDGES + 0.5)
+
+
+def test_a_number_that_a_models_input_cannot_hold_is_refused(tmp_path, device):
+    model = saved("g (int32[2] x, int32 k) => (int32[2] y) { y = Add(x, k) }", tmp_path)
+    graph, x = Graph(y=n.onnx(model, n.input("x"), n.input("k"))["y"]), np.int32([1, 2])
+    assert graph.apply(x=x, k=5, device=device)["y"].tolist() == [6, 7]
+    with pytest.raises(GraphError, match="does not fit int32"):
+        graph.apply(x=x, k=2**32 + 5, device=device)
+    with pytest.raises(GraphError, match="cannot hold"):
+        n.onnx(model, n.input("x"), 2**32 + 5)

@@ -85,3 +85,12 @@ def test_a_model_that_leaves_a_named_device_for_onnx_runtime_warns_once(tmp_path
     assert all(
         "runs on ONNX Runtime and not on cpu, as aclflow lacks Det" in each for each in caplog.messages
     )
+
+
+def test_a_model_that_leaves_a_named_device_for_another_warns_once(driver, tmp_path, caplog):
+    model = saved(tmp_path, "g (int64[N] x) => (int64[N] y) { y = Mul(x, x) }")
+    graph = Graph(y=n.onnx(model, n.input("x"))["y"])
+    for count in (1, 2, 2):
+        assert graph.apply(x=np.full(count, 1 << 20), device=driver)["y"].tolist() == [1 << 40] * count
+    [message] = caplog.messages
+    assert f"runs on cpu and not on {driver}, as " in message

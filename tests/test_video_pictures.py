@@ -11,11 +11,12 @@ import imagecodecs
 import numpy as np
 import pillow_heif
 import pytest
+import skimage.data
 from footage import numbered
 from PIL import Image, ImageCms
 from support import finish, noise, same
 
-from aclflow import DETECTION, Graph, SourceError
+from aclflow import DETECTION, Graph, GraphError, SourceError, pipelines
 from aclflow import nodes as n
 
 PQ, HLG, BT2020, P3 = 16, 18, 9, 12
@@ -353,3 +354,29 @@ def test_the_live_page_shows_video_as_a_player_does(tmp_path):
         np.full((side, side), level, np.uint8) for side, level in ((16, 126), (8, 128), (8, 128), (16, 255))
     ]
     same(on_the_page(n.video(write(tmp_path / "d.mkv", planes, "yuva420p")))[8, 8], np.uint8([128] * 3), 3)
+
+
+@pytest.mark.parametrize("name", ["motion", "edges", "flow", "stabilize"])
+def test_built_in_pipelines_take_16_bit_gray_video(tmp_path, name):
+    gray = cv2.cvtColor(numbered(9), cv2.COLOR_RGB2GRAY)
+    video = n.video(write(tmp_path / "a.mkv", [gray * np.uint16(257)], "gray16le", count=2))
+    deep, plain = (getattr(pipelines, name)(s) for s in (video, n.frames([gray] * 2)))
+    ours = finish(Graph(n.write_video(deep["video"], tmp_path / "b.mp4"), **deep))[0][-1]
+    for key, expected in finish(Graph(**plain))[0][-1].items():
+        if key != "video":
+            np.testing.assert_array_equal(ours[key], expected)
+        else:
+            same(np.uint8(ours[key] // 257) if ours[key].dtype == np.uint16 else ours[key], expected, 1)
+
+
+def test_detect_finds_the_same_face_in_16_bits_and_refuses_pixels_of_unknown_range(data):
+    def boxes(picture, **options):
+        found = pipelines.detect(n.frames([picture]), data / "models" / "version-RFB-320.onnx", **options)
+        return first(boxes=found["boxes"])["boxes"]
+
+    expected = boxes(photo := skimage.data.astronaut())
+    assert expected["score"].max() > 0.99
+    np.testing.assert_array_equal(boxes(photo * np.uint16(257)), expected)
+    with pytest.raises(GraphError, match="range of float32 is unknown; give mean= and std="):
+        boxes(np.float32(photo / 255))
+    assert boxes(np.float32(photo / 255), mean=0.5, std=0.5)["x"] == pytest.approx(expected["x"], abs=1)

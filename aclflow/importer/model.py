@@ -118,7 +118,7 @@ class Model:
         scope = dict(self.fixed)
         for declared, symbol in zip(self.inputs, inputs, strict=True):
             if declared.takes_number(symbol.shape, symbol.dtype) and symbol.dtype != declared.dtype:
-                symbol = formulas.cast(symbol, dtype=declared.dtype)
+                symbol = formulas.number_as(symbol, declared.dtype)
             declared.check(symbol.shape, symbol.dtype)
             scope[declared.name] = symbol
         return scope

@@ -50,7 +50,11 @@ class Declared:
                 f"the model's input {brief(self.name)} must be a Stream or an array of numbers, not {brief(value)}"
             )
         if _converts(array.dtype, self.dtype):
-            array = array.astype(self.dtype)
+            given, array = array, array.astype(self.dtype)
+            if self.dtype.kind != "f" and (array != given).any():
+                raise GraphError(
+                    f"the model's input {brief(self.name)} is {self.dtype}, which cannot hold {brief(value)}"
+                )
         self.check(array.shape, array.dtype)
         return array
 

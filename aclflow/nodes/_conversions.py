@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import numpy.typing as npt
 
+from ..graph import expr
 from ..graph.arithmetic import as_float
 from ..graph.errors import GraphError
 from ..graph.expr import Expr, wrap
@@ -97,7 +98,7 @@ def cast(
             if is_fixed_at(scale, 1) and is_fixed_at(offset, 0) and (target.kind != "f" or factor == 1):
                 return value if factor == 1 else exactly(operator.mul, value, wrap(factor), overflow)
             wide = precision(source.spec.dtype, target)
-            return as_float(value) * factor * real(scale, wide) + real(offset, wide)
+            return expr.convert(value, wide) * factor * real(scale, wide) + real(offset, wide)
 
         return per_channel(source, lambda channel: fitted(converted(channel), spec, overflow), spec)
 

@@ -7,17 +7,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..graph.arithmetic import as_float
+from ..graph.errors import GraphError
 from ..graph.expr import INT, Expr, X, Y, convert, uniform, where
+from ..graph.formats import Coding
 from ..graph.records import Array
 from ..graph.spec import plain_spec
 from ..graph.stream import Stream
 from ..graph.tensor import Tensor, computed
 from ._parts import checks as check
 from ._parts.averaging import lookup
-from ._parts.build import array_of, compute, node
+from ._parts.build import Operand, array_of, compute, node
 from ._parts.checks import Numbers
-from ._parts.colour import colour_reader
-from ._parts.fitting import FITS, Fitting, geometry_stream
+from ._parts.colour import colour_reader, to_coding
+from ._parts.fitting import Fitting, geometry_stream
 from ._parts.operands import each_channel, raw_image
 from ._resize import WEIGHT_ONE, between
 
@@ -103,9 +105,48 @@ def letterbox(
 
     Accuracy: for uint8, equals `cv2.cvtColor`, `cv2.resize` and `cv2.copyMakeBorder`, then as `to_tensor`.
     """
-    fitting = Fitting(
-        check.fixed("width", width), check.fixed("height", height), check.choice("fit", fit, FITS)
-    )
+    return _letterboxed(raw_image(s), Fitting.checked(width, height, fit), mean, std, value, format, device)
+
+
+@node
+def letterbox_bytes(
+    s: Stream,
+    *,
+    width: int,
+    height: int,
+    mean: Numbers,
+    std: Numbers,
+    fit: str,
+    format: str,
+    value: int = 114,
+) -> tuple[Stream, Stream]:
+    """The same as `letterbox`, for a `mean` and a `std` that were stated for pixels from 0 to 255.
+
+    A 16-bit image is brought to that range. One whose type has no known white is refused.
+    """
+    image = raw_image(s)
+
+    def prepare(picture: Tensor) -> Tensor:
+        if (dtype := image.prepare(picture).spec.dtype) not in (np.uint8, np.uint16):
+            raise GraphError(
+                f"the model's preprocessing is for pixels from 0 to 255, and the range of {dtype} is unknown; "
+                "give mean= and std= for these pixels, or make them uint8 with n.cast"
+            )
+        return picture if dtype == np.uint8 else to_coding(picture, Coding(format, 8))
+
+    fitting = Fitting.checked(width, height, fit)
+    return _letterboxed(Operand(s, prepare), fitting, mean, std, value, format, None)
+
+
+def _letterboxed(
+    image: Operand,
+    fitting: Fitting,
+    mean: object,
+    std: object,
+    value: object,
+    format: str,
+    device: str | None,
+) -> tuple[Stream, Stream]:
     check_normalisation(mean, std, format)
     check.numbers("value", value)
 
@@ -113,5 +154,5 @@ def letterbox(
         values = _normalised(_fitted(picture, fitting, format, value), mean, std)
         return computed(plain_spec((1, len(values), fitting.height, fitting.width), np.float32), values)
 
-    tensor = compute(define, raw_image(s), gives=array_of(np.float32), device=device)
-    return tensor, geometry_stream(s, fitting, device)
+    tensor = compute(define, image, gives=array_of(np.float32), device=device, name="letterbox")
+    return tensor, geometry_stream(image.stream, fitting, device)

@@ -90,7 +90,8 @@ def _count_edges(seen: Array, expected: Array, changed: Array, twice_threshold: 
     outside = ~changed[near_ys, near_xs]
     now, then = (abs(side[:, near_ys, near_xs] - side[:, None, ys, xs]).max(0) for side in (seen, expected))
     least = twice_threshold // 8
-    return np.stack([outside, outside & (now > 2 * then + least), outside & (then > 2 * now + least)]).sum(1)
+    kinds = outside, outside & (now > 2 * then + least), outside & (then > 2 * now + least)
+    return np.asarray(np.sum(kinds, axis=1))
 
 
 def _choose_actions(changed: Array, rests: Array, edges: Array, patience: int, settling: bool) -> Array:

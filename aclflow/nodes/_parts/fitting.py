@@ -14,6 +14,7 @@ from ...graph.settings import table
 from ...graph.spec import Spec, describe, plain_spec
 from ...graph.stream import Stream
 from ...graph.tensor import Tensor
+from . import checks as check
 from .build import Operand, add_node, array_of, compute, output, regated
 
 FITS = ("pad", "stretch", "crop")
@@ -25,6 +26,10 @@ class Fitting:
     width: int
     height: int
     fit: str
+
+    @classmethod
+    def checked(cls, width: int, height: int, fit: str) -> Fitting:
+        return cls(check.fixed("width", width), check.fixed("height", height), check.choice("fit", fit, FITS))
 
     def spans(self, source: Spec) -> list[tuple[int, int]]:
         """Where the resized picture starts, and its size: across, then down."""
@@ -54,8 +59,10 @@ def geometry_stream(s: Stream, fitting: Fitting, device: str | None) -> Stream:
         return Datum(fitting.data.geometry(spec), GEOMETRY)
 
     if isinstance(s._port.node.operation, Compute | Network):
-        return compute(lambda t, f: f.table(t), s, fitting, gives=array_of(np.float32), device=device)
-    return output(add_node(Control(lambda: step), [s, fitting]), array_of(np.float32))
+        return compute(
+            lambda t, f: f.table(t), s, fitting, gives=array_of(np.float32), device=device, name="letterbox"
+        )
+    return output(add_node(Control(lambda: step), [s, fitting], name="letterbox"), array_of(np.float32))
 
 
 def geometry_operand(geometry: Stream) -> Operand:

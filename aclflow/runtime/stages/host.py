@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -15,7 +16,7 @@ from ...graph.datum import Datum
 from ...graph.errors import Error, GraphError, NodeError, blame
 from ...graph.operations import Control, Function
 from ...graph.params import Param
-from ...graph.spec import Spec
+from ...graph.spec import SQUARE, Spec
 from ...graph.stream import Port, Stream
 from ...io.warner import Warner
 from ..admission.intake import Intake, Shelf
@@ -126,6 +127,8 @@ class FunctionStage(HostStage[Function]):
         like = operands[self._node.operands.index(self._node.streams[0])].spec
         if operation.format is None and like and value.spec and like.format and _is_like(value.spec, like):
             value.spec = replace(like.typed(value.spec.dtype), shape=value.spec.shape)
+        if like and like.aspect != 1 and value.spec and value.spec.format:
+            value.spec = replace(value.spec, aspect=_aspect_of(value.spec, like))
         return value
 
     def finish(self, ticket: Ticket, result: Value | None, note: None) -> None:
@@ -147,6 +150,19 @@ def _is_like(result: Spec, source: Spec) -> bool:
     if source.family == "yuv":
         return (result.shape, result.dtype) == (source.shape, source.dtype)
     return result.format is not None and result.shape[2:] == source.shape[2:]
+
+
+def _aspect_of(result: Spec, source: Spec) -> Fraction:
+    """Infers the pixel aspect ratio of a function's result from its size and its first input.
+
+    A result in the proportions in which the input is shown has been made square, and one with the sides
+    swapped has been turned. Any other is taken to be a part of the input, or all of it scaled evenly.
+    """
+    if (result.height, result.width) == (source.height, source.width):
+        return source.aspect
+    if (result.width, result.height) == (source.height, source.width):
+        return 1 / source.aspect
+    return SQUARE if source.scaled_aspect(result.height, result.width) == 1 else source.aspect
 
 
 def _read_only(data: Any) -> Any:

@@ -18,6 +18,7 @@ from ...compiler.stages import Stage
 from ...devices.backend import Backend, Job
 from ...graph.intervals import Interval
 from ...graph.stream import Port
+from ..placement import warn_of_move
 from ..session import Session
 from ..ticket import Ticket
 from ..waking import result_of
@@ -75,6 +76,8 @@ class NetworkStage(DeviceStage):
             return made
 
         plan = self._remembered(self._specs(key), make, net, obstacle)
+        for node, reason in plan.edges.moved.items():
+            warn_of_move(node, session.options, plan.edges.backend.name, reason)
         residence = Residence(plan.edges, session.use(plan.edges.backend))
         self.networks[residence] = plan
         return [residence]
