@@ -39,7 +39,8 @@ class Regions:
     """Judges the changed regions of each frame on one cell in nine, as `changed_regions.py` does."""
 
     def __init__(self, seen):
-        self.anchors, self.rests = seen.copy(), np.zeros(seen.shape[:2], np.int32)
+        self.anchors = seen.copy()
+        self.rests = self.ages = np.zeros(seen.shape[:2], np.int32)
         self.coloured, self.settling = self.share_coloured(seen), 0
 
     @staticmethod
@@ -52,7 +53,7 @@ class Regions:
         excess = cv2.addWeighted(cv2.absdiff(seen, hoped), 1, cv2.absdiff(hoped, known), -0.5, 0)
         changed, moved = beyond(excess, THRESHOLD), beyond(cv2.absdiff(seen, self.anchors), THRESHOLD)
         cv2.copyTo(seen, moved, self.anchors)
-        self.rests = (self.rests + 1) * (changed > moved)
+        self.rests, self.ages = (self.rests + 1) * (moved == 0), (self.ages + 1) * (changed > 0)
         fewest, most = sorted((self.coloured, coloured := self.share_coloured(seen)))
         switched, self.coloured = most > max(1 / 3, 8 * fewest), coloured
         relit = switched or 3 * cv2.countNonZero(moved) > moved.size or max(gain, 1 / gain) > 4 / 3
@@ -68,26 +69,33 @@ class Regions:
         height, width = changed.shape
         here = np.flatnonzero(changed)
         ys, xs = np.divmod(here, width)
-        regions, rests = cv2.connectedComponents(changed)[1].take(here), self.rests.take(here)
+        regions, rests, ages = (
+            each.take(here) for each in (cv2.connectedComponents(changed)[1], self.rests, self.ages)
+        )
         near = here + np.array([-width * (ys > 0), width * (ys < height - 1), -1 * (xs > 0), xs < width - 1])
         sides, inner = np.nonzero(changed.take(near) == 0)
         now, then = (
             cv2.absdiff(each.take(here[inner], 0), each.take(near[sides, inner], 0)).max(1).astype(int)
             for each in (seen.reshape(-1, 3), hoped.reshape(-1, 3))
         )
-        size, moved, restless, waiting = (
-            np.bincount(regions, each) for each in (None, rests == 0, rests < 5, rests < PATIENCE)
+        size, moved, restless, waiting, recent = (
+            np.bincount(regions, each)
+            for each in (None, rests == 0, rests < 5, rests < PATIENCE, np.minimum(rests, ages) < 5)
         )
         outline, new, old = (
             np.bincount(regions[inner], each, len(size))
             for each in (None, now > 2 * then + THRESHOLD // 4, then > 2 * now + THRESHOLD // 4)
         )
         still, edgeless, settling = 8 * moved <= size, 4 * new < outline, self.settling > 0
-        absorbed = (still & (old > 2 * new) & (4 * old > outline)) | (32 * waiting <= size)
-        absorbed |= (32 * restless <= size) & (3 * old >= 2 * new)
-        absorbed |= (4 * restless <= size) & (edgeless | settling)
+        ghost, likely_ghost = (
+            still & (old > 2 * new) & (4 * old > outline),
+            (32 * restless <= size) & (3 * old >= 2 * new),
+        )
+        absorbed = ghost | (
+            (4 * recent <= size) & (likely_ghost | edgeless | settling | (32 * waiting <= size))
+        )
         actions = np.select([absorbed, still & edgeless, (size > 8) & (not settling)], [ABSORB, HIDE, HOLD])
-        return np.where(rests >= 8 * PATIENCE, ABSORB, actions[regions])
+        return np.where(ages >= 8 * PATIENCE, ABSORB, actions[regions])
 
 
 def cells_near(samples, side, shape):

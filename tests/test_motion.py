@@ -114,6 +114,23 @@ def test_what_pauses_stays_boxed(name):
     assert all(near(boxes, 80) for boxes in boxes_in(noisy([empty] + [with_object(empty, 80)] * 40, 2))[1:])
 
 
+def test_noise_does_not_keep_a_parked_object_out_of_the_background():
+    """One part of the object differs from the background by just the threshold, and so comes and goes."""
+    parked = scene(left=50)
+    parked[100:140, 80:110] = scene()[100:140, 80:110] + 28
+    found = boxes_in(noisy([picture[..., None] for picture in [scene()] + [parked] * 70], 3))
+    assert all(found[1:60])
+    assert not any(found[66:])
+
+
+def test_what_never_rests_becomes_background_after_eight_times_the_patience():
+    pictures = [scene(left=50) for _ in range(60)]
+    for picture in pictures[::2]:
+        picture[100:140, 50:65] = 160
+    masks = stream(lambda s: n.foreground(s, patience=5), [scene(), *pictures])
+    assert [mask[120, 72] for mask in masks[1:]] == [255] * 39 + [0] * 21
+
+
 def infrared(picture):
     """Each surface has its own brightness, and the camera's lamp lights the middle most."""
     y, x = np.mgrid[-1:1:144j, -1:1:192j]

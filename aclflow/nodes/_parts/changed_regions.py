@@ -34,11 +34,11 @@ _CLEAR_CHANGE = 32  # twice the least difference that counts towards starting af
 _TINT = 2  # channels that differ by no more than this are gray
 _SETTLING_FRAMES = 16  # how long the model learns quickly after the light has changed
 _BRIEF_REST = 5  # in frames
-_LONG_REST = 8  # in multiples of the patience; a sample then joins the model even if its region moves
-_MOST_REST = 1 << 20
+_OLD_AGE = 8  # in multiples of the patience; a sample then joins the model even if it moves
+_MOST_FRAMES = 1 << 20
 _SMALL_REGION = 8  # in samples
 _STATE_HEADER = 2  # words: the frames of settling that are left, and the number of coloured samples
-_WORK_WORDS = 13  # of scratch for each sample
+_WORK_WORDS = 14  # of scratch for each sample
 
 
 class Verdict(NamedTuple):
@@ -94,21 +94,35 @@ def _count_edges(seen: Array, expected: Array, changed: Array, twice_threshold: 
     return np.asarray(np.sum(kinds, axis=1))
 
 
-def _choose_actions(changed: Array, rests: Array, edges: Array, patience: int, settling: bool) -> Array:
-    """Return the action of each changed sample. `rests` has how long each has been still."""
+def _choose_actions(
+    changed: Array, rests: Array, ages: Array, edges: Array, patience: int, settling: bool
+) -> Array:
+    """Return the action of each changed sample.
+
+    `rests` has for how many frames each has been still, and `ages` for how many it has differed from the model.
+    Noise keeps resetting the age of a sample that is near the threshold, so only most of a region need be old.
+    """
     runs = find_runs(changed)
     regions = np.repeat(runs.roots, runs.lengths)
-    size, moved, restless, waiting, outline, new_edges, old_edges = (
+    brief = min(_BRIEF_REST, patience)
+    size, moved, restless, waiting, recent, outline, new_edges, old_edges = (
         np.bincount(regions, each)[regions]
-        for each in (None, rests == 0, rests < _BRIEF_REST, rests < patience, *edges)
+        for each in (
+            None,
+            rests == 0,
+            rests < brief,
+            rests < patience,
+            np.minimum(rests, ages) < brief,
+            *edges,
+        )
     )
-    still, edgeless = 8 * moved <= size, 4 * new_edges < outline
+    still, steady, edgeless = 8 * moved <= size, 4 * recent <= size, 4 * new_edges < outline
     ghost = still & (old_edges > 2 * new_edges) & (4 * old_edges > outline)
     likely_ghost = (32 * restless <= size) & (3 * old_edges >= 2 * new_edges)
-    lighting = (4 * restless <= size) & (edgeless | settling)
-    parked = (32 * waiting <= size) | (rests >= _LONG_REST * patience)
+    lighting, parked = edgeless | settling, 32 * waiting <= size
+    absorbed = ghost | (steady & (likely_ghost | lighting | parked)) | (ages >= _OLD_AGE * patience)
     return np.select(
-        [ghost | likely_ghost | lighting | parked, still & edgeless, (size > _SMALL_REGION) & (not settling)],
+        [absorbed, still & edgeless, (size > _SMALL_REGION) & (not settling)],
         [ABSORB, HIDE, HOLD],
     )
 
@@ -144,16 +158,17 @@ def _judge(
     coloured, shifts = _count_coloured(seen[sparse]), 8 * np.arange(len(seen), dtype=np.int32)[:, None, None]
     packed = np.bitwise_or.reduce(seen << shifts)
     settling, was_coloured = (0, coloured) if fresh else before[:_STATE_HEADER].tolist()
-    anchors, rests = (packed, 0) if fresh else before[_STATE_HEADER:].reshape(2, *changed.shape)
+    anchors, rests, ages = (packed, -1, 0) if fresh else before[_STATE_HEADER:].reshape(3, *changed.shape)
     moved = 2 * abs(seen - (anchors >> shifts & 255)).max(0) > twice_threshold
-    rests = np.where(changed & ~moved, np.minimum(rests + 1, _MOST_REST), 0)
+    rests = np.where(moved, 0, np.minimum(rests + 1, _MOST_FRAMES))
+    ages = np.where(changed, np.minimum(ages + 1, _MOST_FRAMES), 0)
 
     most, fewest = max(coloured, was_coloured), min(coloured, was_coloured)
     switched = 3 * most > seen[sparse][0].size and most > 8 * fewest  # to night mode, or back
     relit = switched or 3 * np.count_nonzero(moved) > size or 3 * max(gain, inverse_gain) > 4 << GAIN_BITS
     settling = _SETTLING_FRAMES if relit else max(settling - 1, 0)
     after[:_STATE_HEADER] = settling, coloured
-    after[_STATE_HEADER:].reshape(2, *changed.shape)[:] = np.where(moved, packed, anchors), rests
+    after[_STATE_HEADER:].reshape(3, *changed.shape)[:] = np.where(moved, packed, anchors), rests, ages
 
     if (8 if switched else 2) * np.count_nonzero(excess > max(twice_threshold, _CLEAR_CHANGE)) > size:
         actions[:], light[:] = ABSORB, (1 << GAIN_BITS, 1 << GAIN_BITS, settling)
@@ -162,7 +177,9 @@ def _judge(
     if changed.any():
         chosen = np.zeros(changed.shape, np.uint8)
         edges = _count_edges(seen, expected, changed, twice_threshold)
-        chosen[changed] = _choose_actions(changed, rests[changed], edges, patience, settling > 0)
+        chosen[changed] = _choose_actions(
+            changed, rests[changed], ages[changed], edges, patience, settling > 0
+        )
         _spread(chosen, actions)
 
 
@@ -189,8 +206,8 @@ def judge_regions(cells: Tensor, background: State, twice_threshold: Expr, patie
             "TINT": _TINT,
             "SETTLING_FRAMES": _SETTLING_FRAMES,
             "BRIEF_REST": _BRIEF_REST,
-            "LONG_REST": _LONG_REST,
-            "MOST_REST": _MOST_REST,
+            "OLD_AGE": _OLD_AGE,
+            "MOST_FRAMES": _MOST_FRAMES,
             "SMALL_REGION": _SMALL_REGION,
             "STATE_HEADER": _STATE_HEADER,
         }
@@ -201,7 +218,7 @@ def judge_regions(cells: Tensor, background: State, twice_threshold: Expr, patie
             Launch(kernel_source("changed_regions"), "judge_regions", group, group, constants, sizes, scratch)
         ]
 
-    samples = State(constant_tensor(plain_spec((_STATE_HEADER + 2 * rows * columns,), np.int32)))
+    samples = State(constant_tensor(plain_spec((_STATE_HEADER + 3 * rows * columns,), np.int32)))
     samples.after, actions, light = routine(
         "changed regions",
         {"cells": cells, "model": background.stored, "before": samples.stored},
