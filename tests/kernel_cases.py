@@ -140,7 +140,10 @@ VISION = {
         tolerance=0.05,
     ),
     "estimate_motion": case(n.estimate_motion, POINTS, shifted(POINTS), tolerance=0.01),
-    "foreground": case(n.foreground, SMALL),
+    # The sum doubles on the second frame, so that there are changed regions to judge.
+    "foreground": case(
+        lambda s: n.foreground(n.cast(n.accumulate(s), "uint8")), np.pad(SMALL // 2, ((9, 2), (2, 14)))
+    ),
     "track": case(lambda boxes: n.track(boxes, capacity=16), BOXES),
     "hog_detect": case(
         lambda s: n.hog_detect(s, HOG, threshold=-9, scale_step=1.4, capacity=8),

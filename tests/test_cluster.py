@@ -5,12 +5,13 @@ import sys
 import threading
 
 import footage
+import numpy as np
 import pytest
 from conftest import ROOT, missing
 from local_cluster import NAMESPACE, isolated
 from test_command import aclflow as command
 
-from aclflow import GraphError, Item, Param, SourceError, cluster, pipelines
+from aclflow import DETECTION, GraphError, Item, Param, SourceError, cluster, pipelines
 from aclflow import nodes as n
 from aclflow.cluster.ledger import Ledger
 from aclflow.cluster.messages import BACKLOG_FRAMES, Orders, Report
@@ -140,6 +141,30 @@ def test_a_name_that_is_used_again_starts_afresh(fleet):
     assert [frame.index for frame in running] == [0, 1, 2]
     with pytest.raises(GraphError, match="the run has ended"):
         running.run.add_source("b", n.pattern())
+
+
+def new_boxes(frames):
+    """Gives each frame a box that does not overlap the last one, so that each takes a new id."""
+    boxes = n.map(
+        lambda time: np.array([(round(time * 30) % 2 * 9, 0, 5, 5, 0, 1, -1)], DETECTION), n.time(frames)
+    )
+    return {"boxes": n.track(boxes, patience=0)}
+
+
+def test_ids_go_on_when_a_camera_moves_or_is_added_again(fleet):
+    running = fleet(new_boxes, {"a": n.pattern(width=16, height=16)}, actors=3)
+    frames = iter(running)
+    seen = [next(frames)]
+    running.ledger.lose(running.ledger.cameras["a"].post, "has died")
+    while not seen[-1].discontinuity:
+        seen.append(next(frames))
+    running.ledger.lose(running.ledger.cameras["a"].post, "has died")
+    running.run.remove_source("a")
+    running.run.add_source("a", n.pattern(width=16, height=16, count=3))
+    seen += frames
+    assert [frame.index for frame in seen[-3:]] == [0, 1, 2]
+    ids = [frame["boxes"]["track_id"].item() for frame in seen]
+    assert ids == sorted(set(ids))
 
 
 def test_a_missing_file_leaves_the_others_running(fleet, tmp_path):

@@ -125,7 +125,8 @@ def test_an_error_in_each_kind_of_stage(tmp_path_factory, caplog, kind, expected
 
     with flaky_devices("flaky") as [device], nothing_leaked(device):
         found, message = failure(device)
-    assert (found, indices, caplog.records) == (expected, [0, 1], [])
+    unexpected = [message for message in caplog.messages if "runs on ONNX Runtime" not in message]
+    assert (found, indices, unexpected) == (expected, [0, 1], [])
     assert "test_endings.py:" in message
 
 

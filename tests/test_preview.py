@@ -232,7 +232,7 @@ def test_metrics_and_health_follow_the_run_and_hide_passwords():
         each.labels["source"]: each.value for each in samples if each.name == "aclflow_source_frames_total"
     } == {
         "rtsp://admin:***@gate/1": 1,
-        "rtsp://admin:***@gate/1 #2": 2,
+        "rtsp://admin:***@gate/1#2": 2,
         r'a "b"\n\udc80': 3,
     }
 

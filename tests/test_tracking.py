@@ -1,6 +1,7 @@
 import manual
 import numpy as np
 import pytest
+from faults import CALLS, flaky_devices
 from support import finish, on, stream
 
 from aclflow import DETECTION, Graph, GraphError, Param
@@ -9,6 +10,7 @@ from aclflow.graph.datum import Capture, Datum
 from aclflow.graph.operations import Source
 from aclflow.graph.spec import describe
 from aclflow.graph.stream import Node, Port, Stream
+from aclflow.nodes import _tracking
 from aclflow.runtime import counts
 
 
@@ -130,6 +132,42 @@ def test_ids_go_on_when_plans_are_dropped_for_memory():
     found, stats = run(sides, memory_limit=limit)
     assert found == list(range(1, 9))
     assert stats.allocations > run(sides[:4], memory_limit=limit)[1].allocations
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_no_id_is_used_again_after_a_device_hands_over(call):
+    """The square jumps to and fro, so every frame takes a new id."""
+    masks = [np.roll(squares(1), 16 * (index % 2), 0) for index in range(12)]
+    tracks = n.track(n.blobs(n.frames(masks)), patience=0)
+    read_first = n.add(n.map(lambda boxes: boxes["track_id"].reshape(1, 1), tracks), 0)
+    with flaky_devices("first", "second") as (first, _):
+        for after in range(0, 24, 3):
+            first.break_at(call, after)
+            found = [f["tracks"]["track_id"].item() for f in finish(Graph(tracks=tracks), "auto", depth=4)[0]]
+            assert found == sorted(set(found)) and 12 <= found[-1] <= 12 + 4
+            first.break_at(call, after)
+            found = [f["ids"].item() for f in finish(Graph(ids=read_first), "auto", depth=4)[0]]
+            assert found == sorted(set(found)) and 12 <= found[-1] <= 12 + 4
+
+
+def test_ids_go_on_when_a_source_is_added_again_under_its_name(device):
+    found, graph = [], Graph(boxes=n.track(n.blobs(n.merge({"a": n.frames([squares(2)])}))))
+    with graph.run(device, strict=True) as run:
+        for frame in run:
+            found.append((frame.source, frame["boxes"]["track_id"].tolist()))
+            if len(found) < 4:
+                run.remove_source(frame.source)
+                run.add_source("aba"[len(found) - 1], n.frames([squares(2)]))
+    assert found == [("a", [1, 2]), ("a", [3, 4]), ("b", [1, 2]), ("a", [5, 6])]
+
+
+def test_running_out_of_ids_is_an_error(device, monkeypatch):
+    monkeypatch.setattr(_tracking, "_LAST_ID", 3)
+    with Graph(boxes=n.track(n.blobs(n.input("mask")))).run(device, strict=True) as run:
+        assert run.submit(mask=squares(3))["boxes"]["track_id"].tolist() == [1, 2, 3]
+        for _ in range(2):
+            with pytest.raises(GraphError, match="all its 3 ids; start a new run"):
+                run.submit(mask=squares(3).T.copy())
 
 
 def test_the_tutorials_tally_goes_on_counting_across_a_reconnect():

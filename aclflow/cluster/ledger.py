@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from ..graph.errors import Error, GraphError, SourceError, brief, printable
 from ..graph.params import Param
 from ..runtime.admission.roster import unknown_source
+from ..runtime.counts import Counts
 from ..runtime.frame import Frame
 from ..runtime.parameters import Parameters
 from ..runtime.reports.plan import Plan
@@ -44,7 +45,7 @@ class Ledger:
         self._first_sources = self._running = 0
         self._ended: dict[str, None] = {}
         self._failures: dict[str, tuple[Error, bool]] = {}
-        self._serials = itertools.count()
+        self._serials, self._counts = itertools.count(), Counts()
 
     def begin(self) -> None:
         """Until now no camera is given out, so that the first actor to start does not get them all."""
@@ -155,8 +156,9 @@ class Ledger:
             told = {serial: self.parameters.snapshot(each.name) for serial, each in post.cameras.items()}
             for serial, each in post.cameras.items():
                 if serial not in post.told:
+                    counts = self._counts.of(each.name)
                     orders.start.append(
-                        Start(serial, each.name, each.source, each.next_index, each.moves > 0)
+                        Start(serial, each.name, each.source, each.next_index, each.moves > 0, counts)
                     )
                 if told[serial] is not post.told.get(serial):
                     orders.values[serial] = [told[serial][param] for param in self.params]
@@ -173,6 +175,10 @@ class Ledger:
                     camera.next_index, camera.fruitless = frame.index + 1, 0
                     post.waiting, post.waiting_bytes = post.waiting + 1, post.waiting_bytes + nbytes
                     self.ready.append((frame, camera, post, nbytes))
+            for serial, counts in report.counts.items():
+                if camera := post.cameras.get(serial):
+                    for counter, count in counts.items():
+                        self._counts.advance(counter, camera.name, count)
             if report.stats:
                 self.totals.add(post.stats, report.stats, sum(bool(each.cameras) for each in self.posts))
                 post.stats = report.stats

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,13 +20,17 @@ def is_full(frames: int, nbytes: int) -> bool:
 
 
 class Start(NamedTuple):
-    """`serial` tells a camera from an earlier one of the same name. `source` is pickled."""
+    """`serial` tells a camera from an earlier one of the same name. `source` is pickled.
+
+    `counts` has the values from which its counters, such as that of track ids, go on.
+    """
 
     serial: int
     name: str
     source: bytes
     first: int
     moved: bool
+    counts: Mapping[Hashable, int]
 
 
 @dataclass
@@ -52,9 +56,13 @@ class Ending(NamedTuple):
 
 @dataclass
 class Report:
-    """Frames and errors are pickled. `sources` is the part of `stats` that is known by serial."""
+    """Frames and errors are pickled. `sources` is the part of `stats` that is known by serial.
+
+    `counts` has the counters of each camera in `frames`, at least as high as those frames left them.
+    """
 
     frames: list[tuple[int, bytes]] = field(default_factory=list)
+    counts: dict[int, Mapping[Hashable, int]] = field(default_factory=dict)
     endings: list[Ending] = field(default_factory=list)
     error: bytes | None = None
     stats: Stats | None = None

@@ -8,11 +8,12 @@ import pickle
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Hashable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
+from typing import cast
 
 from ..devices import catalog
 from ..graph.datum import Capture
@@ -87,7 +88,7 @@ class Worker:
             backend = catalog.resolve(device)
             options = replace(job.options, device=device)
             self._run = WatchedRun(blueprint, options, picture) if job.watched else Run(blueprint, options)
-            self._params = blueprint.params
+            self._params, self._nodes = blueprint.params, blueprint.nodes
             self._run.__enter__()
         except Exception as error:
             failure = error if isinstance(error, Error) else blame("the pipeline", error, NodeError)
@@ -133,6 +134,8 @@ class Worker:
                 self._changed.wait_for(lambda: self._is_full(2), began + orders.linger - time.monotonic())
                 report.frames, self._backlog, self._bytes = self._backlog, [], 0
                 self._changed.notify_all()
+                for serial in self._cameras.keys() & {serial for serial, _ in report.frames}:
+                    report.counts[serial] = self._counts_of(self._cameras[serial][0].name)
             if not self._backlog:
                 report.endings = [ending for serial in list(self._cameras) if (ending := self._end(serial))]
                 report.error = pack_error(self._error)
@@ -155,13 +158,23 @@ class Worker:
             if serial in starting or serial in self._cameras:
                 name = starting.get(serial) or self._cameras[serial][0].name
                 run._parameters.set(dict(zip(self._params, values, strict=True)), name)
-        for serial, name, source, first, moved in orders.start:
+        for serial, name, source, first, moved, counts in orders.start:
+            self._resume_counts(name, counts)
             camera = Resumed(serial, name, pickle.loads(source), first, moved)
             if not run._engine.finished.done():  # or else its own error is on the way
                 run.add_source(name, camera.stream)
                 self._cameras[serial] = camera, run._engine.roster.lobby.listed[name]
         if orders.pictures and self._encoding is None and time.monotonic() > self._rested_at:
             self._encoding = self._encoder.submit(self._encode, *orders.pictures)
+
+    def _counts_of(self, name: str) -> dict[Hashable, int]:
+        """Return a camera's counts, with each node as its place in the graph, which all actors agree on."""
+        counts = cast("dict[tuple[Node, int], int]", self._run._engine.session.counts.of(name))
+        return {(self._nodes.index(node), state): count for (node, state), count in counts.items()}
+
+    def _resume_counts(self, name: str, counts: Mapping[Hashable, int]) -> None:
+        for (place, state), count in cast("Mapping[tuple[int, int], int]", counts).items():
+            self._run._engine.session.counts.advance((self._nodes[place], state), name, count)
 
     def _encode(self, seen: Mapping[str, int | None], width: int) -> Mapping[str, Picture]:
         assert isinstance(self._run, WatchedRun)

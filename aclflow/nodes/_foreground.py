@@ -9,6 +9,7 @@ import numpy as np
 from ..graph.arithmetic import as_float, clamp, maximum, minimum, round_shift, total
 from ..graph.borders import REPLICATE
 from ..graph.expr import INT, Expr, X, Y, convert, uniform, where
+from ..graph.formats import Coding
 from ..graph.settings import derived, real, whole
 from ..graph.spec import image_spec, plain_spec
 from ..graph.state import State
@@ -18,7 +19,8 @@ from ._parts import checks as check
 from ._parts.build import array_of, compute, node
 from ._parts.changed_regions import ABSORB, BRIGHTEST, DARK, GAIN_BITS, HIDE, HOLD, judge_regions
 from ._parts.checks import Number
-from ._parts.operands import BYTES, image
+from ._parts.colour import to_coding
+from ._parts.operands import image, types
 from ._parts.separable import Pass, separable
 
 _MODEL_SIDE = 400  # cells along the longer side, so that every resolution behaves alike
@@ -116,6 +118,7 @@ def foreground(
     new view within a few frames, together with whatever is standing still in it.
 
     The mask is cleared of specks and gaps. It is made of about 400 square cells along its longer side.
+    A uint16 image is brought to 8 bits, so first stretch a thermal camera's narrow range with `cast`.
 
     Accuracy: OpenCV has no counterpart. Devices give the same mask, unless a driver fuses multiply-adds.
     """
@@ -124,6 +127,8 @@ def foreground(
     check.number("patience", patience, 1)
 
     def define(picture: Tensor) -> Tensor:
+        if picture.spec.dtype != np.uint8:
+            picture = to_coding(picture, Coding(bits=8))
         height, width = picture.spec.height, picture.spec.width
         step = max(1, round(max(height, width) / _MODEL_SIDE))
         twice_threshold = derived(threshold, lambda level: int(2 * min(level, 255)), INT, (0, 510))
@@ -131,4 +136,4 @@ def foreground(
         [cleaned] = _swept(mask, (minimum, _SPECK), (maximum, _SPECK + _GAP - 1), (minimum, _GAP)).channels
         return computed(image_spec(height, width, "gray"), [cleaned.at(Y // step, X // step)])
 
-    return compute(define, image(s, BYTES), gives=array_of(np.uint8), device=device)
+    return compute(define, image(s, types("uint8", "uint16")), gives=array_of(np.uint8), device=device)

@@ -10,6 +10,7 @@ from ..devices.workers import Workers
 from ..graph.errors import DeviceError, Error, blame, redact
 from .blueprint import Blueprint
 from .caller import CallerLoop
+from .counts import Counts
 from .device_use import DeviceUse
 from .homes import Homes
 from .options import Options
@@ -35,7 +36,7 @@ class Session:
         self.blueprint, self.options, self.depth = blueprint, options, depth
         self.homes, self.caller, self.builder = homes, caller, builder
         self.devices: dict[Backend, DeviceUse] = {}
-        self.trace = trace
+        self.trace, self.counts = trace, Counts()
         self.tuner = Tuner(options.tune, options.tuning_file)
         self.complete = False  # the source ended, and every frame got through
         self.admitted = self.passed = self.retired = (

@@ -19,7 +19,7 @@ from .crossing import claim, fetch_all, receive_small, stage_inputs, submit_with
 from .jobs import arguments_for, changed_tables, outputs_of, workspace_for
 from .planned import Key, PlannedStage
 from .residence import Residence
-from .states import States
+from .states import States, counter_downloads
 
 
 class _Paused(Exception):
@@ -30,7 +30,7 @@ class DeviceStage(PlannedStage):
     def __init__(self, stage: Stage, session: Session) -> None:
         super().__init__(stage, session)
         self.in_use: dict[str, list[Residence]] = {}  # under a memory limit, each source's latest plan
-        self._states = States()
+        self._states = States(session.counts)
         self._goes_singly = False  # the frame being started; decided once, as crowding can begin at any wait
 
     def start_over(self) -> None:
@@ -43,6 +43,7 @@ class DeviceStage(PlannedStage):
         return blame(self.stage.nodes[-1], refusal, DeviceError)
 
     def fail(self, ticket: Ticket, error: BaseException) -> None:
+        self._states.discard(ticket)
         if self._will_retry(ticket, error):
             self.seen = min(self.seen, ticket.number - 1)
             return self.session.pause(ticket)
@@ -131,6 +132,9 @@ class DeviceStage(PlannedStage):
             if memory.epoch != ticket.moment.epoch:
                 fresh.add(carried.state)
         outputs, downloads = outputs_of(residence, workspace)
+        if counters := counter_downloads(program.states, workspace):
+            downloads += counters
+            device.downloads += 0 if device.allocator.shares_memory else len(counters)
         job = Job(
             uploads, workspace.functions, tensors, arguments_for(residence, ticket, fresh), downloads, after
         )
@@ -139,6 +143,7 @@ class DeviceStage(PlannedStage):
             memory.epoch, memory.last_write, memory.writer = ticket.moment.epoch, completion, ticket.number
             if not carried.in_place:
                 memory.buffers = memory.buffers[::-1]
+        self._states.expect(program.states, workspace, ticket, completion)
         device.launches += segment.launches
         return completion, outputs
 
@@ -151,6 +156,7 @@ class DeviceStage(PlannedStage):
         return None
 
     def finish(self, ticket: Ticket, result: Any, note: list[tuple[Port, Value, HostView | None]]) -> None:
+        self._states.record(ticket)
         for port, value, small in note:
             if small is not None:
                 receive_small(value, small)

@@ -59,9 +59,9 @@ def counter_downloads(states: Sequence[Carried], workspace: Workspace) -> list[t
 class States:
     """The memory of each state of one stage, for each source."""
 
-    def __init__(self) -> None:
+    def __init__(self, counts: Counts) -> None:
         self._memories: dict[tuple[Hashable, str], Memory] = {}
-        self._counts = Counts()
+        self._counts = counts
         self._unread: dict[int, list[Reading]] = {}  # by the number of their ticket, while it is at work
 
     async def memory(self, carried: Carried, device: DeviceUse, ticket: Ticket) -> Memory:
