@@ -138,7 +138,7 @@ def _describe(tags: _Tags, transposed: bool, aspect: tuple[int, int]) -> tuple[s
 
 def _from_ycgco(planes: Array, spec: Spec, rgb: Array) -> None:
     """Converts YCgCo into `rgb`, since no `Spec` has that matrix."""
-    y, green, orange, *alpha = planes.reshape(-1, spec.height, spec.width).astype(np.float32)
+    y, green, orange, *alpha = planes.reshape(-1, spec.height, spec.width).astype(np.float64)
     step, peak, white = 1 << (spec.bit_depth - 8), spec.limits[1], np.iinfo(rgb.dtype).max
     black, span = (0, peak) if spec.full_range else (16 * step, 219 * step)
     y, green, orange = (y - black) / span, (green - 128 * step) / span, (orange - 128 * step) / span
