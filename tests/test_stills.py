@@ -403,6 +403,13 @@ def test_motion_jpeg_gives_every_picture(tmp_path, name):
         stream(n.decode, [path.read_bytes()])
 
 
+def test_a_preview_that_follows_a_photograph_is_left_out(as_file):
+    data = saved(RAMP, "JPEG", quality=95) + saved(RAMP[::4, ::4], "JPEG")
+    expected = [np.asarray(Image.open(io.BytesIO(data)))]
+    same(np.stack(pictures_of(n.images(as_file(data)))), expected, 1)
+    same(np.stack(stream(n.decode, [data])), expected, 1)
+
+
 def test_video_presents_a_still_as_it_presents_any_frame(as_file):
     def shown(data, **converted):
         video = n.video(as_file(data))

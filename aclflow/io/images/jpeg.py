@@ -102,6 +102,8 @@ def _picture(data: bytes, layout: _Layout, max_pixels: int) -> Picture:
 def read(data: bytes, max_pixels: int) -> Contents:
     """Reads a photograph without its attachments, or every picture of Motion JPEG."""
     layouts = list(_layouts(data))
-    if len(layouts) == 2 and not layouts[1].closed:  # a camera's buffer may end with part of another picture
+    first, last = layouts[0], layouts[-1]
+    # A camera may append a small preview without announcing it, or its buffer may end with part of another picture.
+    if len(layouts) == 2 and (last.width < first.width or not last.closed):
         layouts.pop()
     return Contents(len(layouts), (_picture(data, layout, max_pixels) for layout in layouts))
