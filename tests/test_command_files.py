@@ -102,6 +102,26 @@ def test_sources_come_from_a_list_and_from_the_command_line(command, tmp_path):
         assert "'empty.txt' is empty" in command("run edges --sources empty.txt")
 
 
+def test_a_pattern_in_a_list_gives_each_video_as_a_source(command, tmp_path):
+    Path("b.mp4").write_bytes(Path("a.mp4").read_bytes())
+    Path("list.txt").write_text("*.mp4  # both\n")
+    assert command("run edges --sources list.txt --results r.jsonl") == 0
+    assert sorted(line["source"] for line in lines_of(tmp_path / "r.jsonl")) == 3 * ["a.mp4"] + 3 * ["b.mp4"]
+
+
+def test_a_list_may_come_from_standard_input(command, tmp_path):
+    words = "-m aclflow run edges --sources - --results r.jsonl --device cpu"
+    subprocess.run([sys.executable, *words.split()], input=b"a.mp4\n", check=True)
+    assert [line["source"] for line in lines_of(tmp_path / "r.jsonl")] == 3 * ["a.mp4"]
+
+
+@pytest.mark.parametrize("name", ["scan.tif", "photo.HEIC", "a.webp"])
+def test_results_never_replace_an_image(command, name):
+    Path(name).write_bytes(b"pixels")
+    assert "would replace" in command(f"run edges a.mp4 --overwrite --results {name}")
+    assert Path(name).read_bytes() == b"pixels"
+
+
 CAMERA = "rtsp://admin:p%23w@127.0.0.1:9/live?channel=1"
 TYPED = {
     f"  {CAMERA}\t# the gate, ask me@example.com": CAMERA,
@@ -142,6 +162,7 @@ def test_a_list_as_people_type_and_save_it(tmp_path, monkeypatch, encoding, endi
     ("line", "cause"),
     [
         ("none.mp4", "there is no file 'none.mp4'"),
+        ("caf\u03b9.mp4", "save the list as UTF-8"),
         ("admin:secret@127.0.0.1/live", "neither a file nor an address"),
         ("password = secret", "neither a file nor an address"),
         ("rstp://admin:secret@127.0.0.1/live", "use a path, or an address"),

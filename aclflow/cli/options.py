@@ -11,10 +11,11 @@ import typer
 from .. import pipelines
 from ..graph.errors import GraphError
 from ..graph.operations import IfExists
+from ..io.images.formats import SUFFIXES
 
 INTERRUPTED = 130
 PIPELINES = f"{', '.join(pipelines.__all__)}, or file.py:function."
-_PRECIOUS = {".py", ".onnx", ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".ts", ".avi", ".jpg", ".jpeg", ".png"}
+_PRECIOUS = {".py", ".onnx", ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".ts", ".avi", *SUFFIXES}
 
 PipelineArgument = Annotated[str, typer.Argument(metavar="PIPELINE", help=PIPELINES)]
 DeviceOption = Annotated[str, typer.Option(help="auto, cpu, cl, gles, or one of several such as cl:1.")]

@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 import typer
 
 from ..graph.errors import GraphError, SourceError
+from ..io.images.formats import SUFFIXES
 from ..io.listing import list_images
 from ..io.locations import STANDARD_INPUT, locate_address
 from ..io.output_file import is_stream
@@ -42,13 +43,13 @@ def read_source_list(file: Path, *, must_exist: bool = True) -> list[str]:
     the current folder. A `GraphError` names the first line that is no source, without showing a password,
     or says that the list is empty. Without `must_exist`, a file may be one that only other machines have.
     """
+    file = Path("/dev/stdin") if str(file) == STANDARD_INPUT else file
     folders = [Path()] if is_stream(file) else list(dict.fromkeys([file.parent, Path()]))
     sources = []
     for number, typed in enumerate(re.split(r"\r\n|\r|\n", read_text(file)), 1):
         line = _INVISIBLE.sub("", typed).strip()
         try:
-            if source := _source(line, folders, must_exist):
-                sources.append(source)
+            sources += _sources(line, folders, must_exist)
         except GraphError as error:
             raise GraphError(f"line {number} of {str(file)!r}: {error}") from None
     if not sources:
@@ -56,18 +57,20 @@ def read_source_list(file: Path, *, must_exist: bool = True) -> list[str]:
     return sources
 
 
-def _source(line: str, folders: list[Path], must_exist: bool) -> str | None:
+def _sources(line: str, folders: list[Path], must_exist: bool) -> list[str]:
     if line.startswith("#"):
-        return None
+        return []
     quoted = _QUOTED.fullmatch(line)
     readings = [quoted[1].strip()] if quoted else list(_without_comment(line))
     if (shortest := readings[-1]) in ("", STANDARD_INPUT):
-        return shortest or None
+        return [shortest] if shortest else []
     if shortest.lower().startswith("file://"):
         readings = [unquote(urlsplit(shortest).path)]
     elif "://" in shortest:
-        return _address(shortest if quoted else _bare_address(line))
-    return _path([*readings, line], folders) or _missing(readings[-1], folders, must_exist)
+        return [_address(shortest if quoted else _bare_address(line))]
+    if path := _path([*readings, line], folders):
+        return [path]
+    return _matches(readings[-1], folders) or [_missing(readings[-1], folders[0], must_exist)]
 
 
 def _without_comment(line: str) -> Iterator[str]:
@@ -105,17 +108,23 @@ def _path(readings: list[str], folders: list[Path]) -> str | None:
     return None
 
 
-def _missing(text: str, folders: list[Path], must_exist: bool) -> str:
-    """Returns a pattern, a camera that may yet be plugged in, or a file elsewhere, and refuses anything else."""
-    may_be_secret = re.search(r"[:@=]", re.sub(r"^[A-Za-z]:\\", "", text))
+def _matches(text: str, folders: list[Path]) -> list[str]:
+    """Returns the sources of a pattern. One that finds images is a single source, and each video is its own."""
     if set(text) & set("*?["):
         for folder in folders:
             with suppress(SourceError, OSError, RuntimeError):
-                list_images(pattern := folder / Path(text).expanduser())
-                return str(pattern)
+                found = list_images(pattern := folder / Path(text).expanduser())
+                are_images = all(each.suffix.lower() in SUFFIXES for each in found)
+                return list(map(str, [pattern] if are_images else found))
+    return []
+
+
+def _missing(text: str, folder: Path, must_exist: bool) -> str:
+    """Returns a camera that may yet be plugged in or a file on another machine, and refuses anything else."""
     if text.startswith("/dev/") or (not must_exist and "@" not in text):
-        return str(folders[0] / text)
-    if may_be_secret:
+        return str(folder / text)
+    if re.search(r"[:@=]", re.sub(r"^[A-Za-z]:\\", "", text)):  # It may hold a password, so it is not shown.
         raise GraphError("it is neither a file nor an address; an address starts as rtsp:// or http:// does")
-    place = "" if Path(text).is_absolute() else f" in {str(folders[0].absolute())!r}"
-    raise GraphError(f"there is no file {text!r}{place}; {_ONE_SOURCE}")
+    place = "" if Path(text).is_absolute() else f" in {str(folder.absolute())!r}"
+    cure = _ONE_SOURCE if text.isascii() else "if its letters look wrong here, save the list as UTF-8"
+    raise GraphError(f"there is no file {text!r}{place}; {cure}")
