@@ -274,6 +274,15 @@ def test_an_option_that_ffmpeg_lacks_is_refused_as_the_node_is_built(name, cure)
         n.video("rtsp://127.0.0.1/a", options={name: 1})
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("probesize", "lots"), ("analyzeduration", -5), ("rtsp_transport", "tpc"), ("tls_verify", "never")],
+)
+def test_a_value_that_ffmpeg_does_not_accept_is_refused_as_the_node_is_built(name, value):
+    with pytest.raises(GraphError, match=f"options has '{name}' as '{value}'"):
+        n.video("rtsps://127.0.0.1/a", options={name: value})
+
+
 def test_an_option_that_this_source_does_not_use_is_refused_and_not_retried(tmp_path):
     with http_server(mjpeg(8)) as host:
         for uri, name in [
