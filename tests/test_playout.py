@@ -1,6 +1,7 @@
 """Live streams that arrive in bursts, on a clock that the tests control."""
 
 import itertools
+import threading
 import time
 
 import numpy as np
@@ -12,6 +13,7 @@ from aclflow import Graph
 from aclflow import nodes as n
 from aclflow.io import video_reader
 from aclflow.io.playout import Playout
+from aclflow.runtime.admission import reader
 
 PERIOD = 0.04
 
@@ -109,15 +111,22 @@ def test_a_jump_in_the_stamps_neither_stalls_nor_shows(jump):
 
 @pytest.fixture
 def fast_reader(monkeypatch):
-    """A playout's time passes only while it sleeps, and the reader then takes whatever is waiting."""
+    """A playout's time passes only while it sleeps, and the reader then takes whatever is waiting.
+
+    While the event that this returns is clear, time passes without waiting for the reader.
+    """
+    (keeps_up := threading.Event()).set()
 
     def playout(context, period, segmented):
         clock = Clock()
         clock.seconds, pass_time = context.now(), clock.sleep
-        clock.sleep = lambda seconds: context.wait_for_delivery() or pass_time(seconds)
+        clock.sleep = lambda seconds: (
+            (keeps_up.is_set() and context.wait_for_delivery()) or pass_time(seconds)
+        )
         return Playout(clock, period, segmented=segmented)
 
     monkeypatch.setattr(video_reader, "Playout", playout)
+    return keeps_up
 
 
 class Playlist:
@@ -159,6 +168,21 @@ def test_a_fast_reader_gets_every_frame_of_live_hls(tmp_path, fast_reader, kind)
     assert not any(frame.discontinuity for frame in frames)
 
 
+def test_live_hls_loses_no_frame_while_the_graph_warms_up(tmp_path, fast_reader, monkeypatch):
+    def warm_up(picture):
+        fast_reader.wait(0.3)
+        fast_reader.set()
+        return picture
+
+    fast_reader.clear()
+    monkeypatch.setattr(reader, "_WARM_UP_SECONDS", PATIENCE)
+    with (
+        http_server(Playlist(tmp_path)) as host,
+        Graph(picture=n.map(warm_up, n.video(f"http://{host}/a.m3u8"))).run("cpu") as run,
+    ):
+        assert [number_of(frame["picture"]) for frame in frames_until(run, 20)] == list(range(21))
+
+
 def test_live_hls_repeats_no_frame_after_a_reconnect_or_once_it_is_finished(tmp_path, fast_reader, caplog):
     playlist = Playlist(tmp_path)
     with http_server(playlist) as host, Graph(picture=n.video(f"http://{host}/a.m3u8")).run("cpu") as run:
@@ -175,6 +199,20 @@ def test_live_hls_repeats_no_frame_after_a_reconnect_or_once_it_is_finished(tmp_
         assert run.stats().frames == 40
     assert [number_of(frame["picture"]) for frame in frames] == list(range(40))
     assert [frame.index for frame in frames if frame.discontinuity] == [30]
+
+
+def test_a_playlist_is_known_by_its_contents(tmp_path):
+    playlist = Playlist(tmp_path)
+
+    def answer(request, closing):
+        request.path = request.path.replace("/live", "/a.m3u8")
+        playlist(request, closing)
+
+    with (
+        http_server(answer) as host,
+        Graph(picture=n.video(f"http://{host}/live", reconnect=False)).run("cpu") as run,
+    ):
+        assert number_of(next(iter(run))["picture"]) == 0
 
 
 def test_a_finished_playlist_is_a_file(tmp_path):

@@ -52,6 +52,12 @@ class SourceContext(Protocol):
     def wait_for_delivery(self) -> None:
         """Wait until each frame so far has been dropped or has passed every sink, or until `stopping`."""
 
+    def wait_for_warm_up(self) -> None:
+        """Gives the graph up to ten seconds to pass the first frame, for which it may have to compile.
+
+        It returns at once under `sync`, where a frame may be waiting for the ones after it.
+        """
+
     def count_damaged(self) -> None:
         """Count a packet or a message that was passed over."""
 

@@ -181,7 +181,8 @@ class Connection:
             stated = _SEGMENT_SECONDS.search(head)
             seconds = int(stated[1]) if stated else _USUAL_SEGMENT_SECONDS
             self._timeout = max(_NETWORK_TIMEOUT, _SILENT_SEGMENTS * seconds)
-        return location.target, None
+        # By itself, FFmpeg knows a playlist only if its name or its content type says so.
+        return location.target, "hls" if is_playlist else None
 
     def _silence(self, since: float) -> str | None:
         if self._timeout is None or self._location.kind == "file":

@@ -139,6 +139,8 @@ class VideoReader:
                     discontinuity=first and before > 0,
                     envelope=place,
                 )
+                if arriving and connection.is_segmented and self._frames == 1:
+                    context.wait_for_warm_up()  # unlike a camera, a playlist keeps its frames meanwhile
                 self._picture_due = time.monotonic() + patience
         if arriving and (not self._finite or self._reconnects):
             raise Broken("the stream ended")

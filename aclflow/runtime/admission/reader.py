@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("aclflow")
 _NEAR_SECONDS = 60.0  # a live source's own times follow the system clock if they are this near to it
+_WARM_UP_SECONDS, _POLL_SECONDS = 10.0, 0.01
 
 
 class Reader:
@@ -112,6 +113,14 @@ class Reader:
     def wait_for_delivery(self) -> None:
         for mailbox in self._book.mailboxes:
             mailbox.room.block_until(lambda box=mailbox: not box.ahead or self.stopping)  # type: ignore[misc]
+
+    def wait_for_warm_up(self) -> None:
+        if self._crew.outlet is not self._lobby:
+            return
+        deadline = time.monotonic() + _WARM_UP_SECONDS
+        while any(box.ahead for box in self._book.mailboxes) and time.monotonic() < deadline:
+            if self._stopping.wait(_POLL_SECONDS):
+                return
 
     def count_damaged(self) -> None:
         self._status.damaged += 1
