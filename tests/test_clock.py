@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from feeds import Client, loopback, until
+from feeds import Client, loopback
 from footage import make, number_of, played
 from support import finish
 
@@ -19,6 +19,7 @@ from aclflow.io.timing import FrameClock, PacketClock, without_strays
 from aclflow.nodes._parts.build import add_node, named_output
 from aclflow.runtime.admission import clock as clock_module
 from aclflow.runtime.admission.clock import LiveClock
+from aclflow.runtime.admission.follower import Follower
 from aclflow.runtime.admission.pacing import Pacer, with_strays_flagged
 
 DAY = 86400
@@ -137,22 +138,20 @@ def test_clients_and_submitted_frames_follow_it_too(system):
 
 @pytest.mark.parametrize("step", [DAY, -DAY])
 @pytest.mark.parametrize("follower", [pushed, anchored])
-def test_sync_matches_across_a_step_and_marks_one_frame(system, step, follower):
+def test_sync_matches_across_a_step_and_marks_one_frame(system, step, follower, monkeypatch):
     (leading, lead), (following, follow) = pushed(), follower()
+    put, arrived = Follower.put, queue.SimpleQueue()
+    monkeypatch.setattr(Follower, "put", lambda *given: put(*given) or arrived.put(None))
     with Graph(v=n.sync(leading, following, tolerance=600)[1]).run("cpu") as run:
         frames = []
         for number in range(4):
             follow(number)
-            until(lambda k=number: max(len(each.arrivals) for each in accounts(run)) > k)
+            arrived.get(timeout=60)
             system.ahead = step * (number >= 2)  # between the follower's frame and the leader's
             lead(number)
             frames.append(next(run))
         lead(None), follow(None)
     assert [(f["v"], f.discontinuity) for f in frames] == [(k, k == 2) for k in range(4)]
-
-
-def accounts(run):
-    return list(run._engine.roster.lobby.in_use.values())
 
 
 @pytest.mark.parametrize("shift", [1e6, -1e6, 60, -60])
