@@ -228,3 +228,26 @@ def test_a_later_frame_out_of_range_fails_after_the_frames_before_it():
     with pytest.raises(GraphError, match="outside 0 to 1"), graph.run("cpu") as run:
         counts.extend(frame["count"] for frame in run)
     assert counts == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("build", "count", "classes", "named"),
+    [
+        (yolov8, 16, 80, False),
+        (yolov5, 16, 80, False),
+        (yolov5, 100, 2, False),
+        (yolov5, 100, 1, True),
+        (yolov5, 300, 3, True),
+    ],
+)
+def test_plain_yolo_is_read_with_few_boxes(tmp_path, build, count, classes, named):
+    metadata = {"names": str(dict.fromkeys(range(classes), "thing"))} if named else {}
+    model = (net := Net()).save(tmp_path, build(net, classes=classes, count=count), **metadata)
+    same(rows(found(pipelines.detect, model)["boxes"]), [[80, 80, 40, 80, classes - 1, 0.9]], 1e-3)
+
+
+@pytest.mark.parametrize("shape", [(1, 100, 6), (1, 300, 7), (20, 7), (1, 1, 200, 7)])
+def test_a_list_of_finished_boxes_is_refused(tmp_path, shape):
+    model = (net := Net()).save(tmp_path, {"output": net.values(np.zeros(shape))})
+    with pytest.raises(GraphError, match="seems to be an end-to-end"):
+        found(pipelines.detect, model)

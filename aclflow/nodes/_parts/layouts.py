@@ -28,6 +28,7 @@ _STRIDES = [(8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (4, 8, 16, 32, 64), (8
 _ANCHORS_PER_CELL = 3  # in YOLOv3 to YOLOv7; later ones and YOLOX have one
 _MOST_QUERIES = 1000  # a model that selects its own boxes gives no more
 _MOST_VALUES = 1300  # for one box; LVIS has 1,203 classes
+_COCO_CLASSES = 80
 
 _DETR = "a DETR or one of its family (RT-DETR, D-FINE, RF-DETR)"
 _END_TO_END = "an end-to-end detector, which picks its own boxes"
@@ -108,6 +109,8 @@ def guess_layout(
         if len(shapes[0]) > 1 and shapes[1] == (*shapes[0][:-1], 4) and not has_priors:
             _check_ssd(shapes[0][-2], shapes[0][-1], size, origin, given)
         return "ssd"
+    if len(shapes[0]) != 3 and shapes[0][-1] == 7 and shapes[0][-2] <= _MOST_QUERIES:
+        raise _list_refusal(given)  # as Caffe, OpenVINO and YOLOv7 write it
     return _yolo_layout(shapes[0][-2], shapes[0][-1], size, origin, given)
 
 
@@ -137,25 +140,35 @@ def _unless(layout: str) -> str:
     return f"{_USE_ANOTHER}. If it does give {LAYOUTS[layout]}, say so with layout={layout!r}"
 
 
+def _list_refusal(given: str) -> GraphError:
+    cure = f"{_CURES[_END_TO_END]}. If it is a YOLOv5, say so with layout='yolov5'"
+    return refusal(_END_TO_END, f"{given}, which is a list of boxes with a score and a class", cure)
+
+
+def _fitting(rows: int, columns: int, classes: int) -> list[str]:
+    """Returns the YOLO layouts in which an output with these sides has this many classes."""
+    sides = {"yolov8": rows, "yolov5": columns}
+    return [layout for layout, values in sides.items() if values == FIRST_CLASS[layout] + classes]
+
+
 def _yolo_layout(
     rows: int, columns: int, size: tuple[int, int] | None, origin: Origin | None, given: str
 ) -> str:
     cells = _cell_counts(size)
     anchors = {_ANCHORS_PER_CELL * count for count in cells}
     names = origin.model.metadata.names if origin else None
-    fitting = [
-        layout
-        for layout, values in (("yolov8", rows), ("yolov5", columns))
-        if names and values == FIRST_CLASS[layout] + len(names)
-    ]
+    fitting = _fitting(rows, columns, len(names)) if names else []
     if len(fitting) == 1:
         [layout] = fitting
     elif rows in cells and columns in cells:
         raise GraphError(f"{given}, and either side may count its boxes; give layout='yolov8' or 'yolov5'")
     elif (rows in cells | anchors) != (columns in cells | anchors) and max(rows, columns) <= _MOST_VALUES:
-        layout = (
-            "yolov8" if columns in cells | anchors else "yolov5"
-        )  # a small input may have more classes than boxes
+        # A small input may have more classes than boxes.
+        layout = "yolov8" if columns in cells | anchors else "yolov5"
+    elif len(usual := _fitting(rows, columns, _COCO_CLASSES)) == 1 and max(rows, columns) <= _MOST_VALUES:
+        [layout] = usual
+    elif (rows > FIRST_CLASS["yolov8"]) != (columns > FIRST_CLASS["yolov5"]):
+        layout = "yolov8" if rows > FIRST_CLASS["yolov8"] else "yolov5"  # the other would have no classes
     else:
         layout = "yolov8" if rows < columns else "yolov5"
 
@@ -201,10 +214,11 @@ def _check_rows(
             f"{_USE_ANOTHER}. If each row is a decoded box in pixels, an objectness and class scores, give "
             "layout='yolov5' and the model's own preprocessing (for YOLOX, mean=0, std=1 and format='bgr')",
         )
-    if rows <= _MOST_QUERIES and columns in (6, 7) and (rows % 50 == 0 or not is_named):
-        cure = f"{_CURES[_END_TO_END]}. If it is a YOLOv5, say so with layout='yolov5'"
-        raise refusal(_END_TO_END, f"{given}, which is a list of boxes with a score and a class", cure)
-    if rows in (300, 900):
+    # An end-to-end model has six values for a box, or seven if it is rotated, whatever its number of classes.
+    is_usual_count = rows in (300, 900)
+    if (is_usual_count and columns <= 7) or (columns == 6 and rows <= _MOST_QUERIES and not is_named):
+        raise _list_refusal(given)
+    if is_usual_count and not is_named:
         raise refusal(
             f"{_DETR}, or {_END_TO_END}", f"{given}, which is a fixed number of boxes", _unless("yolov5")
         )
