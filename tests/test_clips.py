@@ -285,3 +285,12 @@ def test_a_clip_keeps_its_pixels_aspect_ratio(data, out, target):
     finish(Graph(n.write_clips(video, n.map(lambda _: True, video), out / f"a.{target}")))
     with av.open(str(out / f"a.{target}")) as clip:
         assert clip.streams.video[0].display_aspect_ratio == pytest.approx(16 / 9)
+
+
+def test_a_clip_of_webm_keeps_its_alpha(data, out):
+    video = n.video(data / "awkward" / "alpha.webm")
+    sink = n.write_clips(video, n.map(lambda _: True, video), out / "a.webm")
+    source = finish(Graph(sink, rgba=n.convert(video, "rgba")))[0]
+    copy = finish(Graph(rgba=n.convert(n.video(out / "a.webm"), "rgba")))[0]
+    assert source[0]["rgba"][..., 3].min() == 0
+    np.testing.assert_array_equal(*([frame["rgba"] for frame in frames] for frames in (copy, source)))

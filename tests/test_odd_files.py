@@ -245,3 +245,9 @@ def test_the_part_of_a_packet_that_ends_a_cut_transport_stream_is_never_decoded(
     path.write_bytes(whole[:-200])
     frames, stats = read(path, "cut short")
     assert (numbers(frames), stats.damaged) == (list(range(29)), 0)
+
+
+def test_longer_sound_does_not_raise_the_expected_frames(tmp_path):
+    path = make(tmp_path / "a.mp4", sound=5, muxing={"movflags": "frag_keyframe+empty_moov"})
+    frames, stats = read(path)
+    assert (len(frames), stats.expected) == (30, pytest.approx(30, abs=1))

@@ -16,6 +16,7 @@ import pillow_heif
 import pytest
 import skimage.data
 import tifffile
+from cameras import http_server, respond
 from footage import numbered
 from PIL import Image, ImageFile, ImageOps, ImageSequence
 from support import finish, noise, same, stream
@@ -424,8 +425,17 @@ def test_video_presents_a_still_as_it_presents_any_frame(as_file):
     same(shown(by_opencv(".png", DEEP[..., :3]), format="rgb", bits=16), DEEP[..., :3])
     for samples in (DEEP[..., 0], noise((48, 64), "i2"), FLOATS[..., 0], FLOATS):
         same(shown(tiff(samples, photometric="rgb" if samples.ndim == 3 else None)), samples)
+    for bands in (noise((48, 64, 2)), noise((48, 64, 6), "u2")):
+        same(shown(tiff(bands, photometric="minisblack", planarconfig="contig")), bands)
     with pytest.raises(SourceError, match="leave out the options framerate"):
         frames_of(n.video(as_file(tiff(RGB)), options={"framerate": 5}))
+
+
+@pytest.mark.parametrize("format", ["TIFF", "WEBP"])
+def test_video_gives_every_picture_of_a_file_on_a_web_server(format):
+    data = tiff(np.stack(STACK), tile=(16, 16)) if format == "TIFF" else animated(format, lossless=True)
+    with http_server(lambda request, _: respond(request, data)) as host:
+        same(np.stack(pictures_of(n.video(f"http://{host}/picture"))), STACK)
 
 
 def test_video_plays_an_animation_again_if_told_to_reconnect(as_file):

@@ -274,7 +274,7 @@ def anamorphic(path, **options):
 def shown_ratio(path):
     with av.open(str(path)) as container:
         stream = container.streams.video[0]
-        return stream.width * (stream.sample_aspect_ratio or 1) / stream.height
+        return stream.codec_context.width * (stream.sample_aspect_ratio or 1) / stream.codec_context.height
 
 
 @pytest.mark.parametrize(

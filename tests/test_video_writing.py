@@ -110,7 +110,9 @@ def test_a_copy_of_anamorphic_video_plays_as_16_to_9(tmp_path, data, name):
     finish(Graph(n.write_video(n.video(data / "awkward" / "anamorphic.mp4"), tmp_path / name)))
     with av.open(tmp_path / name) as written:
         video = written.streams.video[0]
-        assert video.sample_aspect_ratio * video.width / video.height == Fraction(16, 9)
+        assert video.sample_aspect_ratio * video.codec_context.width / video.codec_context.height == Fraction(
+            16, 9
+        )
 
 
 STEADY = [0, 0.1, 0.2, 0.3, 0.4, 0.5]

@@ -1,4 +1,4 @@
-"""Chooses a decoder that keeps a video's transparency."""
+"""Keeps the transparency of WebM video, in decoded frames and in copied packets."""
 
 from __future__ import annotations
 
@@ -8,11 +8,16 @@ import av
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
 
+def has_alpha(stream: av.VideoStream) -> bool:
+    """Whether the stream states that its packets have alpha beside them."""
+    tags = {key.lower(): value for key, value in stream.metadata.items()}
+    return stream.codec_context.name in _ALPHA_DECODERS and tags.get("alpha_mode") == "1"
+
+
 def codec_for(stream: av.VideoStream) -> av.VideoCodecContext:
     """Returns the stream's own decoder, or libvpx's where the stream states that it has alpha."""
     own = stream.codec_context
-    tags = {key.lower(): value for key, value in stream.metadata.items()}
-    if own.name not in _ALPHA_DECODERS or tags.get("alpha_mode") != "1":
+    if not has_alpha(stream):
         return own
     codec = av.CodecContext.create(_ALPHA_DECODERS[own.name], "r")
     assert isinstance(codec, av.VideoCodecContext)

@@ -72,6 +72,8 @@ class CopiedClip:
         codec = self._stream.codec_context
         codec.height, codec.width = size
         codec.extradata = _headers(tape, first) or codec.extradata
+        if tape.has_alpha:
+            self._stream.metadata["alpha_mode"] = "1"
         if tape.aspect:
             self._file.set_aspect(tape.aspect)
         if (

@@ -17,9 +17,11 @@ from typing import cast
 import av
 import av.logging
 
+from ..graph.limits import MAX_BYTES
 from ..graph.operations import SourceContext
 from .hardware import accelerator
 from .http_body import HttpBody
+from .images.formats import format_of
 from .input_options import check_options
 from .locations import Location, Reading
 from .picture_camera import PictureCamera
@@ -42,10 +44,18 @@ _SECURE = "https:", "rtmps:", "rtsps:"
 _LOCAL_ONLY = {"protocol_whitelist": "file,crypto,data"}  # what FFmpeg allows a playlist that is a file
 _NO_PROTOCOL = {"protocol_whitelist": "none"}  # what a server sends must not make FFmpeg open a local file
 _DEMUXERS = {"rtsp": "rtsp", "device": "video4linux2,v4l2"}  # those that are known before anything is read
+_MISREAD_IMAGES = "TIFF", "WebP", "AVIF", "HEIC"  # FFmpeg loses their tiles, pages, alpha or orientation
 
 
 class Broken(Exception):
     """A source could not be opened, or did not end as a whole file does. The text says why."""
+
+
+class HoldsImage(Exception):
+    """An address gave an image file that FFmpeg must not read. `data` is the whole file."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
 
 
 def _unlogged(packets: Iterator[av.Packet[av.VideoStream]]) -> Iterator[av.Packet[av.VideoStream]]:
@@ -169,6 +179,15 @@ class Connection:
                 raise OSError(None, "its answer holds no whole picture")
             self._pictures = itertools.chain([first], pictures)
             return io.BytesIO(first), "jpeg_pipe" if first.startswith(JPEG_START) else "png_pipe"
+        if (
+            body.size
+            and body.size <= MAX_BYTES
+            and (kind := format_of(head))
+            and kind.name in _MISREAD_IMAGES
+        ):
+            data = b"".join(iter(body.read, b""))
+            body.raise_failure()
+            raise HoldsImage(data)
         is_playlist = b"#EXTM3U" in head[:16]
         if body.size is None and not is_playlist and leading_text(head) < len(head):
             self._body = body  # a stream's server may answer only once

@@ -103,7 +103,9 @@ class Decoder:
             self._unused.append(packet.dts)
         shown = self._clock.time(seconds, key, time.monotonic() if self._live else None)
         data = bytes(packet) if self._keeps_data else b""
-        self._last = self._tape.add(Coded(data, shown, key, pts, packet.is_discard), self._last)
+        has_alpha = self._tape.has_alpha and packet.has_sidedata("matroska_block_additional")
+        alpha = packet.get_sidedata("matroska_block_additional") if has_alpha else None
+        self._last = self._tape.add(Coded(data, shown, key, pts, packet.is_discard, alpha), self._last)
         if not packet.is_discard:
             self._pending.append((pts, self._last))
 

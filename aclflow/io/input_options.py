@@ -104,6 +104,11 @@ def _classes(scheme: str | None, demuxer: str | None) -> set[int | None]:
     }
 
 
+def _decoder_names() -> set[str]:
+    """Returns the names of decoders' options, such as `flags`, which are no misspellings of a demuxer's."""
+    return _names_in(_function("avcodec_get_class", c_void_p)())
+
+
 def check_options(options: Mapping[str, str], scheme: str | None = None, demuxer: str | None = None) -> None:
     """Raises a `GraphError` for an option that neither the demuxer nor the scheme's protocols can take.
 
@@ -118,7 +123,7 @@ def check_options(options: Mapping[str, str], scheme: str | None = None, demuxer
             reader = "no demuxer or protocol of FFmpeg"
             if demuxer is not None:
                 reader = f"nothing that reads this source ({demuxer.partition(',')[0]}, from {scheme})"
-            close = difflib.get_close_matches(str(name), sorted(known), 1, 0.8)
+            close = [] if name in _decoder_names() else difflib.get_close_matches(str(name), known, 1, 0.8)
             cure = f"write {close[0]!r}, or leave it out" if close else "leave it out"
             raise GraphError(f"options has {brief(name)}, which {reader} uses; {cure}")
         owners = [each for each in classes if name in _names_in(each)]

@@ -42,7 +42,7 @@ def _datum(samples: Array, context: SourceContext, *, as_video: bool = False) ->
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _naming(path: Path | str) -> Iterator[None]:
     try:
         yield
     except (Unreadable, GraphError) as error:
@@ -75,6 +75,19 @@ def is_image_file(path: Path) -> bool:
         return True
 
 
+def timed_pictures(
+    name: Path | str, data: bytes, context: SourceContext, reading: Reading
+) -> Iterator[tuple[Datum, float]]:
+    """Yields the pictures of an image file as frames of video, each with the seconds for which it is shown."""
+    with _naming(name):
+        length, pictures = read_image(data, MAX_PIXELS)
+        if not reading.reconnect:
+            context.expect(length)
+        for samples, stated in pictures:
+            seconds = _STACK_SECONDS if stated is None else stated or _UNSTATED_SECONDS
+            yield _datum(samples, context, as_video=True), seconds
+
+
 def read_as_video(path: Path, reading: Reading, context: SourceContext) -> Generator[Capture, None, None]:
     """Yields the pictures of one image file, at the animation's own times if it has them.
 
@@ -88,15 +101,10 @@ def read_as_video(path: Path, reading: Reading, context: SourceContext) -> Gener
     time, warner = 0.0, Warner()
     while not context.stopping:
         try:
-            data = read_whole(path)
-            with _naming(path):
-                length, pictures = read_image(data, MAX_PIXELS)
-                if not reading.reconnect:
-                    context.expect(length)
-                for index, (samples, seconds) in enumerate(pictures):
-                    values = {"": _datum(samples, context, as_video=True)}
-                    yield Capture(values, round(time, 9), discontinuity=index == 0 and time > 0)
-                    time += _STACK_SECONDS if seconds is None else seconds or _UNSTATED_SECONDS
+            pictures = timed_pictures(path, read_whole(path), context, reading)
+            for index, (picture, seconds) in enumerate(pictures):
+                yield Capture({"": picture}, round(time, 9), discontinuity=index == 0 and time > 0)
+                time += seconds
         except SourceError as error:
             if not reading.reconnect:
                 raise

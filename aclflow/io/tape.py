@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import av
+from av.packet import PacketSideData
 
+from .alpha import has_alpha
 from .edits import last_hidden_reference
 
 MAX_BYTES = 128 << 20
@@ -24,6 +26,7 @@ class Coded(NamedTuple):
     """A packet. `time` is in seconds from the start of the tape, and `stamp` is as the source gave it.
 
     A `hidden` packet is one that an edit of its file has trimmed away. It is decoded but never shown.
+    `alpha` is the picture of transparency that WebM stores beside a packet.
     """
 
     data: bytes
@@ -31,15 +34,18 @@ class Coded(NamedTuple):
     key: bool
     stamp: int | None
     hidden: bool = False
+    alpha: PacketSideData | None = None
 
     @property
     def size(self) -> int:
-        return len(self.data) + _PACKET_OVERHEAD
+        return len(self.data) + _PACKET_OVERHEAD + (0 if self.alpha is None else self.alpha.data_size)
 
     def packet(self) -> av.Packet[av.stream.Stream]:
         packet = av.Packet(len(self.data))
         packet.update(self.data)
         packet.is_keyframe, packet.pts = self.key, self.stamp
+        if self.alpha is not None:
+            packet.set_sidedata(self.alpha)
         return packet
 
 
@@ -87,6 +93,7 @@ class Tape:
         self.template = copy_of(stream)
         self.period, self.reorder_depth, self.ended = period, 0, False
         self.aspect, self.last_hidden_reference = stream.sample_aspect_ratio, last_hidden_reference(stream)
+        self.has_alpha = has_alpha(stream)
         self._count = self._older_bytes = 0
         self._start: _Segment | None = _Segment(0) if drops else None
         self._forget_start_at = time.monotonic() + _START_SECONDS

@@ -13,12 +13,13 @@ import av
 from ..graph.datum import Capture
 from ..graph.errors import SourceError
 from ..graph.operations import SourceContext
-from .connection import Broken, Connection
+from .connection import Broken, Connection, HoldsImage
 from .decoding import Decoder
 from .locations import Location, Reading
 from .pictures import VideoPictures
 from .playout import Playout
 from .repeats import Repeats
+from .stills import timed_pictures
 from .timing import FrameClock, without_strays
 from .warner import Warner
 
@@ -34,7 +35,7 @@ class VideoReader:
         self._location, self._reading, self._context = location, reading, context
         self._pictures, self._clock = VideoPictures(context), FrameClock()
         self._finite = not location.is_camera
-        self._frames = 0
+        self._frames, self._image_time = 0, 0.0
         self._failure: str | None = None
         self._warner, self._repeats = Warner(), Repeats()
         # Sound, or packets that do not decode, keep a connection from ever being silent.
@@ -65,6 +66,8 @@ class VideoReader:
             began, before, failure = time.monotonic(), self._frames, None
             try:
                 yield from self._read_once()
+            except HoldsImage as image:
+                yield from self._read_image(image.data)
             except Broken as error:
                 failure = f"it gave no picture for {self._patience:g} s" if self._blind else str(error)
             if self._context.stopping:
@@ -94,6 +97,13 @@ class VideoReader:
         self._blind |= time.monotonic() > self._picture_due
         return self._blind or self._context.stopping
 
+    def _read_image(self, data: bytes) -> Iterator[Capture]:
+        self._finite, again = True, self._frames > 0
+        self._context.set_live(self._live)
+        for picture, seconds in timed_pictures(self._location.shown, data, self._context, self._reading):
+            yield Capture({"": picture}, round(self._image_time, 9), discontinuity=again)
+            self._frames, self._image_time, again = self._frames + 1, self._image_time + seconds, False
+
     def _read_once(self) -> Iterator[Capture]:
         context, before = self._context, self._frames
         # Opening an HTTP address includes the wait for its first picture.
@@ -117,7 +127,9 @@ class VideoReader:
                 on_damage=context.count_damaged,
             )
             if self._finite and not self._reconnects:
-                seconds = (connection.container.duration or 0) / av.time_base
+                stream = connection.stream  # Its own duration comes first, since sound may go on for longer.
+                own = float((stream.duration or 0) * (stream.time_base or 0))
+                seconds = own or (connection.container.duration or 0) / av.time_base
                 if expected := connection.frame_count or round(seconds / decoder.period):
                     context.expect(expected)
             self._clock.restart()

@@ -38,6 +38,8 @@ def _as_rgb(s: Stream) -> Stream:
 
     def define(picture: Tensor) -> Tensor:
         spec = picture.spec
+        if spec.format is None:  # The bands of a TIFF are not colours.
+            return picture
         measured = spec.family == "gray" and spec.dtype != np.uint8
         return to_format(picture, "gray" if measured else "rgb")
 
