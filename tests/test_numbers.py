@@ -277,3 +277,62 @@ def test_a_number_that_a_models_input_cannot_hold_is_refused(tmp_path, device):
         graph.apply(x=x, k=2**32 + 5, device=device)
     with pytest.raises(GraphError, match="cannot hold"):
         n.onnx(model, n.input("x"), 2**32 + 5)
+
+
+@pytest.mark.parametrize(
+    ("function", "strict"),
+    [
+        (lambda a, b: a * b // 65535, True),
+        (lambda a, b: (a - b) ** 2 // 65536 - b, True),
+        (lambda a, b: np.square(a) % 1000 - 500, True),
+        (lambda a, b: np.sqrt(a * b), True),
+        (lambda a, b: np.where(a > b, a * a, -b) // 4096, False),
+        (lambda a, b: np.minimum(a * b, b - a), False),
+        (lambda a, b: (a * a + b * b - 3 * a * b) // 2**20, False),
+        (lambda a, b: -(a**3) // 2**30, False),
+        (lambda a, b: a << 16 | b, True),
+        (lambda a, b: ((a - 32768) * 65536) ** 2, False),
+    ],
+)
+def test_products_of_16_bit_pixels_in_a_kernel_do_not_wrap(device, function, strict):
+    a, b = np.meshgrid(*[np.uint16([0, 1, 255, 46341, 60000, 65535])] * 2)
+    graph = Graph(y=aclflow.kernel(dtype="float32")(function)(n.input("a"), n.input("b")))
+    found = graph.apply(a=a, b=b, device=device, strict=strict)["y"]
+    np.testing.assert_allclose(found, function(np.int64(a), np.int64(b)), rtol=1e-6)
+
+
+def test_a_branch_in_a_kernel_may_give_a_large_product_or_a_negative_number(device):
+    signed_square = aclflow.kernel(dtype="float32")(lambda p: p * p if p > 9 else -p)
+    found = Graph(y=signed_square(n.input("p"))).apply(p=np.uint16([[5, 60000]]), device=device)
+    same(found["y"], np.float32([[-5, 3.6e9]]))
+
+
+@pytest.mark.parametrize(("dtype", "terms"), [("int16", 4), ("uint16", 2), ("uint8", 40_000)])
+def test_sums_of_products_of_narrow_integers_do_not_wrap(device, dtype, terms):
+    top = np.iinfo(dtype).max
+    row, bias = np.full((1, terms), top, dtype), np.int32([7])
+
+    def build(s):
+        planes, filters = n.nn.reshape(s, (1, terms, 1, 1)), row.reshape(1, terms, 1, 1)
+        return (
+            n.nn.add(n.nn.matmul(s, row.T), 7),
+            n.nn.fully_connected(s, row, bias),
+            n.nn.convolution(planes, filters, bias),
+            n.nn.transposed_convolution(planes, filters.reshape(terms, 1, 1, 1), bias),
+        )
+
+    found = Graph(**dict(zip("abcd", build(n.input("s")), strict=True))).apply(s=row, device=device)
+    assert [found[name].item() for name in "abcd"] == [terms * top * top + 7] * 4
+
+
+def test_a_count_scaled_by_a_fraction_keeps_its_fraction(device):
+    count = n.count_nonzero(n.input("mask"))
+    graph = Graph(
+        share=n.multiply(count, 1 / 4),
+        scaled=n.multiply(count, Param(0.5)),
+        less=n.subtract(count, 0.5),
+        whole=n.add(count, 1),
+    )
+    found = graph.apply(mask=np.uint8([[9, 9, 9, 0]]), device=device, strict=True)
+    assert [found[name] for name in ("share", "scaled", "less", "whole")] == [0.75, 1.5, 2.5, 4]
+    assert isinstance(found["whole"], int)

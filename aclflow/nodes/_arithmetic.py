@@ -31,7 +31,8 @@ def add(a: Stream, b: Stream | Numbers, *, overflow: str = "saturate", device: s
     constant `b` is rounded first for an integer image.
 
     Python's numbers, such as `map` and `time` give, are int64 or float64. Two single numbers are combined in the
-    wider of their types, so Unix times subtract exactly, and a whole one that meets a fraction gives a float.
+    wider of their types, so Unix times subtract exactly. A whole one that meets a fraction gives a float, and so
+    does a count.
 
     Accuracy: exact, and equals `cv2.add` for 8 and 16-bit integers and float32.
     """

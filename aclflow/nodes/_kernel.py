@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ..graph.errors import Error, GraphError, NodeError, call_site
-from ..graph.expr import BOOL, DOUBLE, Expr, convert, where
+from ..graph.expr import BOOL, DOUBLE, INT, Expr, convert, where
 from ..graph.params import Param
 from ..graph.records import DType
 from ..graph.settings import is_wide_number, one_value, real
@@ -22,7 +22,7 @@ from ._parts import checks as check
 from ._parts.build import compute
 from ._parts.edges import Edges
 from ._parts.operands import ANY, each_channel, values
-from ._parts.pixel import Number, Pixel, Value, trace_branches
+from ._parts.pixel import Number, Pixel, Value, has_32_bit_integers, trace_branches
 
 NodeFunction = Callable[..., Stream]
 
@@ -81,7 +81,9 @@ def _make_node(function: Callable[..., Any], dtype: DType | None, edges: Edges) 
         positional = len(operands) - len(names)
         try:
             results = trace_branches(
-                lambda: function(*given[:positional], **dict(zip(names, given[positional:], strict=True)))
+                lambda: function(*given[:positional], **dict(zip(names, given[positional:], strict=True))),
+                # With pixels of 32 bits almost any result could overflow, and no kernel would stay on a device.
+                wraps=dtype == INT or has_32_bit_integers(types),
             )
         except Error:
             raise

@@ -71,8 +71,8 @@ class Elementwise:
             kind = b._known.kind if a._known.kind == "number" else a._known.kind
             return compute(self._streams, first, second, gives=Known(kind), device=device)
         setting = b if isinstance(b, Param) else array_of_numbers("b", b)
-        # A whole number of 64 bits that meets a fraction becomes a float.
-        gives = Known(a._known.kind) if a._known.kind != "array" and a._known.dtype == LONG else like(a)
+        may_change = a._known.kind != "array" and self._becomes_float(a._known.dtype, setting)
+        gives = Known(a._known.kind) if may_change else like(a)
         return compute(self._constants, first, setting, gives=gives, device=device)
 
     def _beside(self, larger: Tensor, other: Tensor) -> list[Expr]:
@@ -135,9 +135,22 @@ class Elementwise:
         low, high = type_bounds(working_type(dtype))
         return bool(np.any((np.asarray(setting) < low) | (np.asarray(setting) > high)))
 
+    def _becomes_float(self, dtype: DType | None, setting: object) -> bool:
+        """Return whether a single whole number of `dtype` gives a float when it meets `setting`.
+
+        One of Python's does beside any float or param. An int32, such as a count, stays on its device unless it
+        meets a fraction or is scaled by a param.
+        """
+        if dtype is None or dtype not in (INT, LONG) or DOUBLE not in self.dtypes:
+            return False
+        if isinstance(setting, Param):
+            return dtype == LONG or self.fractions
+        given = np.asarray(setting)
+        return given.dtype.kind == "f" and (dtype == LONG or bool(np.any(given != np.rint(given))))
+
     def _as_float(self, whole: Tensor, setting: object) -> Tensor:
-        """Combine one int64 with a number that may have a fraction. If it has none, only the result is rounded."""
-        p = one_value(whole)
+        """Combine a whole number with one that may have a fraction. If it has none, only the result is rounded."""
+        p = convert(one_value(whole), LONG)
         [rounded], [given] = (each_channel("b", setting, 1, dtype) for dtype in (LONG, DOUBLE))
         exact, rough = convert(self.combine(p, rounded), DOUBLE), self.combine(p, given)
         is_exact = equal(given, rounded) & (abs(rough) < 2.0**63) & (abs(given) < 2.0**63)
@@ -145,8 +158,7 @@ class Elementwise:
 
     def _constants(self, first: Tensor, setting: object) -> Tensor:
         given = np.asarray(current(setting))
-        may_have_fraction = isinstance(setting, Param) or given.dtype.kind == "f"
-        if not first.spec.shape and first.spec.dtype == LONG and may_have_fraction and DOUBLE in self.dtypes:
+        if not first.spec.shape and self._becomes_float(first.spec.dtype, setting):
             return self._as_float(first, setting)
         spec, dtype = first.spec, self._constant_type(first.spec.dtype, setting)
         pixels = [channel.here for channel in first.channels]

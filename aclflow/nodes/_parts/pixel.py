@@ -5,21 +5,24 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NoReturn
 
 import numpy as np
 
 from ...graph import arithmetic
 from ...graph.borders import Border
+from ...graph.bounds import holds, hull, integer_bounds, type_bounds
 from ...graph.errors import GraphError, brief, one_of
-from ...graph.expr import BOOL, FLOAT, Expr, binary, convert, function, where, wrap
+from ...graph.expr import BOOL, FLOAT, INT, LONG, UINT, Expr, binary, convert, function, where, wrap
 from ...graph.records import DType
 from ...graph.tensor import Channel
 
 _MAX_PATHS = 256
 _MAX_REACH = 127
 _decide: ContextVar[Callable[[Expr], bool]] = ContextVar("decide")
+_wraps: ContextVar[bool] = ContextVar("wraps")
+_ARITHMETIC = {"add": "add", "subtract": "sub", "multiply": "mul"}
 
 _UFUNCS: dict[str, Callable[..., Any]] = {
     **{
@@ -35,7 +38,7 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "power": operator.pow,
     "negative": operator.neg,
     "absolute": abs,
-    "square": lambda a: a * a,
+    "square": lambda a: _compute("multiply", [a, a]),
     "ceil": partial(function, "ceil"),
     "hypot": lambda a, b: arithmetic.sqrt(arithmetic.as_float(a) ** 2 + arithmetic.as_float(b) ** 2),
     "arctan2": partial(binary, "atan2"),
@@ -63,11 +66,49 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
 _SCALING = "multiply", "divide", "power", "hypot", "arctan2"
 
 
+def has_32_bit_integers(types: Collection[DType]) -> bool:
+    return any(dtype.kind in "iu" and dtype.itemsize == 4 for dtype in types)
+
+
 def expression(value: object) -> Expr:
     """Return a value that the user's function gave, as an expression in the precision of its pixels."""
     if isinstance(value, Number):
         return value._beside_pixels()
     return value._expr if isinstance(value, Value) else wrap(value)
+
+
+def _exact(name: str, operands: list[Expr]) -> list[Expr]:
+    """Return integer operands in the first type that holds them and their result, unless they are to wrap round."""
+    if _wraps.get() or any(each.is_float or each.dtype == LONG for each in operands):
+        return operands
+    ranges = [each.bounds for each in operands]
+    low, high = ranges[0]
+    is_signed_square = name == "multiply" and operands[0] is operands[1] and low < 0
+    if is_signed_square and 2**31 <= max(-low, high) ** 2 < 2**32:
+        return _exact(name, [abs(operands[0])] * 2)  # a square has no sign, so it fits uint32
+    if name in _ARITHMETIC:
+        ranges.append(integer_bounds(_ARITHMETIC[name], *ranges))
+    elif name == "left_shift":
+        ranges.append(integer_bounds("shl", ranges[0], (0, min(max(ranges[1][1], 0), 63))))
+    elif name in ("negative", "invert"):
+        ranges.append((~high, -low))
+    elif name in ("absolute", "floor_divide"):
+        ranges.append((0, max(-low, 0)))
+    dtype = next((each for each in (INT, UINT) if holds(type_bounds(each), hull(*ranges))), LONG)
+    if dtype == INT and not any(each.dtype == UINT for each in operands):
+        return operands
+    return [each if each.dtype == BOOL else convert(each, dtype) for each in operands]
+
+
+def _compute(name: str, operands: list[Expr]) -> Expr:
+    if name == "where" and len(operands) == 3:
+        return where(operands[0], *_exact(name, operands[1:]))
+    if name == "power" and not any(each.is_float for each in operands) and not _wraps.get():
+        base, exponent = operands
+        if exponent.op == "const" and exponent.value in range(2, 9):
+            return reduce(lambda a, b: _compute("multiply", [a, b]), [base] * exponent.value)
+    result: Expr = _UFUNCS[name](*_exact(name, operands))
+    return result
 
 
 def _apply(name: str, *args: object) -> Value:
@@ -84,7 +125,7 @@ def _apply(name: str, *args: object) -> Value:
 
     exprs = [operand(arg) for arg in args]
     beside = max((each for each in exprs if isinstance(each, Expr)), key=lambda each: each.dtype.itemsize)
-    result = _UFUNCS[name](*(wrap(each, beside) for each in exprs))
+    result = _compute(name, [wrap(each, beside) for each in exprs])
     return Value(result) if pixels else Number(result, numbers[0]._types)
 
 
@@ -128,8 +169,11 @@ class Number(Value):
 
     def _beside_pixels(self, *, adds_integers: bool = False) -> Expr:
         has_64_bits = any(dtype.itemsize > 4 for dtype in self._types)
-        has_long_integers = any(dtype.kind in "iu" and dtype.itemsize == 4 for dtype in self._types)
-        if self._expr.dtype.itemsize <= 4 or has_64_bits or (adds_integers and has_long_integers):
+        if (
+            self._expr.dtype.itemsize <= 4
+            or has_64_bits
+            or (adds_integers and has_32_bit_integers(self._types))
+        ):
             return self._expr
         return convert(self._expr, FLOAT)
 
@@ -159,8 +203,11 @@ class Pixel(Value):
         return iter(self.channels)
 
 
-def trace_branches(call: Callable[[], object]) -> list[Expr]:
-    """What `call` returns, for every way that its `if`s, `min`s and `and`s can go, joined by selects."""
+def trace_branches(call: Callable[[], object], *, wraps: bool) -> list[Expr]:
+    """Return what `call` returns, for every way that its `if`s, `min`s and `and`s can go, joined by selects.
+
+    With `wraps`, integers wrap round at 32 bits. Otherwise they take the type that their values need.
+    """
     paths = 0
 
     def follow(answers: dict[Expr, bool]) -> list[Expr]:
@@ -189,7 +236,11 @@ def trace_branches(call: Callable[[], object]) -> list[Expr]:
             others = follow({**{test: taken[test] for test in tests[:depth]}, tests[depth]: False})
             if len(others) != len(results):
                 raise GraphError("every branch must return the same number of channels")
-            results = [where(tests[depth], a, b) for a, b in zip(results, others, strict=True)]
+            results = [_compute("where", [tests[depth], *pair]) for pair in zip(results, others, strict=True)]
         return results
 
-    return follow({})
+    wrapping = _wraps.set(wraps)
+    try:
+        return follow({})
+    finally:
+        _wraps.reset(wrapping)

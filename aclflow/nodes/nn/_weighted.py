@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from ...graph.errors import GraphError, brief
+from ...graph.expr import INT, LONG
+from ...graph.intervals import Interval
 from ...graph.network import Symbol
 from ...graph.stream import Stream
 from ...layers import convolution as convolutions
 from ...layers import integer_products
 from ...layers import matmul as products
+from ...layers.formulas import as_type
 from ...layers.shapes import Reshape
 from ...layers.weighted_sum import is_narrow, sum_type
 from .._parts import checks as check
@@ -68,8 +72,17 @@ def _like(x: Symbol, other: Symbol, *, bias: bool = False) -> Symbol:
     return converted(other, sum_type(x.dtype), "bias") if bias else converted(other, x.dtype, "weights")
 
 
-def _typed(x: Symbol, weights: Symbol, bias: Symbol | None = None) -> tuple[Symbol, Symbol, Symbol | None]:
-    return x, _like(x, weights), bias and _like(x, bias, bias=True)
+def _typed(
+    terms: int, x: Symbol, weights: Symbol, bias: Symbol | None = None
+) -> tuple[Symbol, Symbol, Symbol | None]:
+    """Return the operands of sums of this many products. They become int64 if int32 sums could overflow."""
+    weights = _like(x, weights)
+    if is_narrow(x.dtype) and is_narrow(weights.dtype):
+        sums = Interval.of_type(x.dtype).times(Interval.of_type(weights.dtype)).sums(terms)
+        if not Interval.of_type(INT).holds(sums):
+            x, weights = as_type(x, LONG), as_type(weights, LONG)
+            bias = as_type(bias, LONG) if bias and bias.dtype == INT else bias
+    return x, weights, bias and _like(x, bias, bias=True)
 
 
 def _operands(s: Stream, weights: Weights, bias: Weights | None) -> list[object]:
@@ -93,7 +106,7 @@ def convolution(
 
     One or three spatial axes work too, and `groups=C` is a depthwise convolution. `padding` is zeros: one
     number, one for each axis, the starts of all axes and then their ends, or `"same"`. Arithmetic and
-    activations that follow run in the same kernel. 8-bit operands give exact int32 sums.
+    activations that follow run in the same kernel. Integers are summed as in `matmul`.
 
     `method` is `"direct"`, `"gemm"`, `"winograd"` (for 3x3), or `"auto"`, which chooses by the shape and the
     size of the batch. The methods round differently, by about 1e-5 of the largest output, and Winograd
@@ -102,7 +115,8 @@ def convolution(
     window = _Window(stride, padding, dilation, groups, method)
 
     def define(x: Symbol, *rest: Symbol) -> Symbol:
-        return convolutions.convolution(*_typed(x, *rest), **window.settings(x, rest[0]))
+        terms = math.prod(rest[0].shape[1:])
+        return convolutions.convolution(*_typed(terms, x, *rest), **window.settings(x, rest[0]))
 
     return network(define, *_operands(s, weights, bias), device=device)
 
@@ -130,8 +144,9 @@ def transposed_convolution(
     extra = sides("output_padding", output_padding, 0)
 
     def define(x: Symbol, *rest: Symbol) -> Symbol:
+        terms = math.prod(rest[0].shape[:1] + rest[0].shape[2:]) // window.groups
         return convolutions.transposed_convolution(
-            *_typed(x, *rest),
+            *_typed(terms, x, *rest),
             output_padding=each_axis("output_padding", extra, x),
             **window.settings(x, rest[0], transposed=True),
         )
@@ -197,16 +212,20 @@ def fully_connected(
             if x.ndim < 2 or x.size != x.shape[0] * w.shape[1]:
                 raise GraphError(f"weights of shape {w.shape} take {w.shape[1]} inputs, not shape {x.shape}")
             x = Reshape((x.shape[0], w.shape[1]))(x)
-        return products.matmul(*_typed(x, w, *rest), transpose_b=True)
+        return products.matmul(*_typed(w.shape[1], x, w, *rest), transpose_b=True)
 
     return network(define, *_operands(s, weights, bias), device=device)
 
 
 @node
 def matmul(a: Weights, b: Weights, *, device: str | None = None) -> Stream:
-    """`a @ b`, as in NumPy. Either may be an array. 8-bit operands give exact int32 sums."""
+    """`a @ b`, as in NumPy. Either may be an array.
+
+    Integers of 8 or 16 bits give exact sums. These are int32 if that holds any sum of their types, as it does for
+    up to 33,025 products of 8 bits, and otherwise int64.
+    """
 
     def define(x: Symbol, y: Symbol) -> Symbol:
-        return products.matmul(_like(y, x), _like(x, y))
+        return products.matmul(*_typed(math.prod(x.shape[-1:]), _like(y, x), y))
 
     return network(define, tensor("a", a), tensor("b", b), device=device)
