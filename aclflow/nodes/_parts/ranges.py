@@ -27,7 +27,7 @@ _SLACK = 0.01  # a quantised probability may be a little outside 0 to 1
 _LARGEST_SUM = 8.0  # of the four numbers of a box that is measured from 0 to 1, and may overhang the image
 _RAISED = 0.1  # a detector scores nearly all of its boxes below this, but an angle is seldom so small
 _FEWEST_FOR_ANGLE = 256  # with fewer boxes, one object may raise most of them
-_ROWS = {"strips": 16, "tiles": 512}
+_MOST_ITEMS, _GROUP = {"strips": 16, "tiles": 32768}, {"strips": 1, "tiles": 128}
 _COUNTS = 7
 
 
@@ -103,16 +103,13 @@ def marked(
             total[0] = _Fault.ANGLE
 
     def launches(target: Target) -> list[Launch]:
-        per_row = -(-anchors // _ROWS[target.schedule])
-        rows = -(-anchors // per_row)
+        per_item, group = -(-anchors // _MOST_ITEMS[target.schedule]), (_GROUP[target.schedule],)
+        groups = -(-anchors // (per_item * group[0]))
         source, codes = kernel_source("detection_ranges"), {fault.name: fault.value for fault in _Fault}
-        sizes, scratch = (
-            {"per_row": per_row, "height": rows},
-            {"counts": plain_spec((rows, _COUNTS), np.int32)},
-        )
-        group = (1 if target.schedule == "strips" else 32,)
+        sizes = {"per_item": per_item, "height": groups}
+        scratch = {"counts": plain_spec((groups, _COUNTS), np.int32)}
         return [
-            Launch(source, "count_ranges", (rows,), group, codes, sizes, scratch),
+            Launch(source, "count_ranges", (groups * group[0],), group, codes, sizes, scratch),
             Launch(source, "mark_records", group, group, codes, sizes),
         ]
 
