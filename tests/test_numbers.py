@@ -158,6 +158,16 @@ def test_sums_keep_growing(device):
     same(stream(n.accumulate_squared, frames, device=device)[-1], np.full((2, 3), 2**26 + 80, np.float32))
 
 
+@pytest.mark.parametrize(("dtype", "power"), [("uint16", 1), ("int16", 1), ("uint8", 2)])
+def test_sums_of_small_integers_are_the_true_sums_rounded_once(device, dtype, power):
+    frames = noise((1100, 2, 32), dtype) | np.iinfo(dtype).max // 2 + 1
+    frames = list(frames if dtype != "int16" else abs(frames) * np.int16([[1], [-1]]))
+    expected = np.cumsum(np.int64(frames) ** power, axis=0)
+    assert abs(expected[-1]).min() > 2**24
+    node = n.accumulate if power == 1 else n.accumulate_squared
+    same(np.array(stream(node, frames, device=device)), np.float32(expected))
+
+
 def test_a_sum_takes_one_launch(driver):
     assert finish(Graph(sum=n.accumulate(n.frames([GRAY]))), driver)[2].count("accumulate: 1 launch") == 1
 

@@ -47,14 +47,31 @@ def _two_sum(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     return total, where(abs(total) <= _LARGEST_FLOAT, lost, 0)
 
 
-def _add_compensated(sums: State, terms: list[Expr]) -> Tensor:
+def _add_any(old: Expr, carried: Expr, term: Expr) -> tuple[Expr, Expr]:
+    """Return the rounded sum of three floats, and what that rounding lost."""
+    rough, error = _two_sum(old, term)
+    return _two_sum(rough, error + carried)
+
+
+def _add_small(old: Expr, carried: Expr, term: Expr) -> tuple[Expr, Expr]:
+    """Do the same for terms that are whole numbers of up to 16 bits, in a third of the time.
+
+    Such a term and the carry add up exactly, and Dekker's shorter two-sum is then exact too.
+    """
+    one, step = uniform(1.0), term + carried
+    total = (old + step) * one
+    return total, step - (total - old) * one
+
+
+def _add_compensated(
+    sums: State, terms: list[Expr], add: Callable[[Expr, Expr, Expr], tuple[Expr, Expr]] = _add_any
+) -> Tensor:
     """Add `terms` to float32 `sums`, and carry what rounding loses into the next frame, so that no term is lost."""
     spec = sums.before.spec
     lost = State(constant_tensor(spec))
     totals, rests = [], []
     for old, carried, term in zip(sums.before.channels, lost.before.channels, terms, strict=True):
-        rough, error = _two_sum(old.here, term)
-        total, rest = _two_sum(rough, error + carried.here)
+        total, rest = add(old.here, carried.here, term)
         totals.append(total)
         rests.append(rest)
     # Made in this order, the two share one kernel, which then updates both in place.
@@ -63,8 +80,13 @@ def _add_compensated(sums: State, terms: list[Expr]) -> Tensor:
 
 
 def _accumulated(
-    s: Operand, dtype: npt.DTypeLike | None, term: Callable[[Expr, DType], Expr], device: str | None
+    s: Operand,
+    dtype: npt.DTypeLike | None,
+    term: Callable[[Expr, DType], Expr],
+    power: int,
+    device: str | None,
 ) -> Stream:
+    """Sum the `term` of each pixel, which is that pixel to a `power`, perhaps over a power of two."""
     chosen = None if dtype is None else check.data_type(dtype, _SUMS)
 
     def define(source: Tensor) -> Tensor:
@@ -72,7 +94,8 @@ def _accumulated(
         spec = replace(source.spec.typed(target), bits=None)
         sums, terms = State(constant_tensor(spec)), [term(new.here, target) for new in source.channels]
         if target == FLOAT:
-            return _add_compensated(sums, terms)
+            small = source.spec.dtype.kind != "f" and power * source.spec.dtype.itemsize <= 2
+            return _add_compensated(sums, terms, _add_small if small else _add_any)
         pairs = zip(sums.before.channels, terms, strict=True)
         sums.after = computed(spec, [exactly(operator.add, old.here, new) for old, new in pairs])
         return sums.after
@@ -96,7 +119,7 @@ def accumulate(s: Stream, *, dtype: npt.DTypeLike | None = None, device: str | N
     Accuracy: a float32 sum is the true sum rounded once, so it equals `cv2.accumulate` for whole numbers up to
     2**24. Sums in integers are exact.
     """
-    return _accumulated(values(s), dtype, _term, device)
+    return _accumulated(values(s), dtype, _term, 1, device)
 
 
 @node
@@ -119,7 +142,7 @@ def accumulate_squared(
         size = convert(abs(value), LONG if dtype == LONG else UINT)
         return _term(size * size >> shift, dtype)
 
-    return _accumulated(values(s, PIXELS), dtype, square, device)
+    return _accumulated(values(s, PIXELS), dtype, square, 2, device)
 
 
 @node
