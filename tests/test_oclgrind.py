@@ -36,6 +36,7 @@ def simulate(tmp_path):
         command = [sys.executable, Path(__file__).with_name("under_oclgrind.py"), schedule, *names]
         ended = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
         said = re.sub(r"\d+ warnings? generated\.\n", "", ended.stderr)
+        said = re.sub(r".* runs on cpu and not on oclgrind.*\n", "", said)  # That is aclflow's own warning.
         assert ended.returncode == 0, said[-2000:]
         parts = [part.partition("\n") for part in re.split("^== ", said, flags=re.MULTILINE)[1:]]
         assert [name for name, _, _ in parts] == list(names)
