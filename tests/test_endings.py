@@ -125,7 +125,7 @@ def test_an_error_in_each_kind_of_stage(tmp_path_factory, caplog, kind, expected
 
     with flaky_devices("flaky") as [device], nothing_leaked(device):
         found, message = failure(device)
-    unexpected = [message for message in caplog.messages if "runs on ONNX Runtime" not in message]
+    unexpected = [message for message in caplog.messages if "runs on another and not on" not in message]
     assert (found, indices, unexpected) == (expected, [0, 1], [])
     assert "test_endings.py:" in message
 
