@@ -42,7 +42,7 @@ def test_the_limits_admit_what_users_bring():
 AT_THE_LIMIT = {
     "canny": (1, lambda s: n.canny(s, low=50, high=150)),
     "median": (1, lambda s: n.median(s, size=7)),
-    "integral": (1, n.integral),
+    "integral": (1, lambda s: n.integral(s, dtype="uint32")),  # int64 sums would not fit in a tensor.
     "sobel": (1, lambda s: n.magnitude(*n.sobel(s))),
     "dilate": (1, lambda s: n.dilate(s, size=15)),
     "warp": (1, lambda s: n.warp_affine(s, np.eye(2, 3))),

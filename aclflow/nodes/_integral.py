@@ -97,7 +97,7 @@ def integral(s: Stream, *, dtype: npt.DTypeLike | None = None, device: str | Non
 
     Channels are summed apart. float32 gives float32. Unsigned integers give uint32 and signed ones int32, if that
     type holds every sum that an image of this size can have: up to 16.8 million pixels of 8 bits, or about 65,000
-    of 16 bits. Larger images give int64.
+    of 16 bits. Larger images give int64, and are refused if that would take 2 GiB.
 
     For integers, `dtype` may fix the type as int64 or as that 32-bit type. In 32 bits large sums wrap round, but
     the sum of any rectangle that fits the type still comes out right.
