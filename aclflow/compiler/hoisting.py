@@ -73,9 +73,8 @@ def hoist_numbers(kernel: Kernel, inputs: Mapping[Storage, Port]) -> list[HostEx
         return bool(expr.args) or expr.op in ("const", "uniform")
 
     def change(expr: Expr) -> Expr:
-        if expr.op == "load" and is_known(
-            expr
-        ):  # a single number lies at the origin, wherever it is read from
+        if expr.op == "load" and is_known(expr):
+            # A single number lies at the origin, wherever it is read from.
             return make("load", (const(0, INT), const(0, INT)), expr.dtype, expr.bounds, expr.value)
         if _is_wide(expr) or not any(map(_is_wide, expr.args)) or not all(map(is_known, walk([expr]))):
             return expr

@@ -109,7 +109,7 @@ def standard_array(samples: Array, transfer: str, primaries: str, bits: int) -> 
     return np.asarray(np.rint(np.stack(colours, axis=-1)), np.uint8 if bits == 8 else np.uint16)
 
 
-def named_light(transfer: int, primaries: int) -> tuple[str, str]:
+def transfer_and_primaries(transfer: int, primaries: int) -> tuple[str, str]:
     """Returns the transfer and the primaries that have these numbers in ITU-T H.273, as a `Spec` names them."""
     name = _TRANSFER_CODES.get(transfer, "sdr")
     return name, _PRIMARY_CODES.get(primaries, "bt709" if name == "sdr" else "bt2020")

@@ -76,19 +76,13 @@ class CopiedClip:
             self._stream.metadata["alpha_mode"] = "1"
         if tape.aspect:
             self._file.set_aspect(tape.aspect)
-        if (
-            codec.name == "hevc"
-            and format in _ISO_FORMATS
-            and len(codec.extradata or b"") > _EMPTY_HEVC_HEADER
-        ):
-            codec.codec_tag = "hvc1"  # Apple's players refuse FFmpeg's default, which is hev1.
+        if len(codec.extradata or b"") > _EMPTY_HEVC_HEADER:
+            self._file.tag_hevc()
         self._stream.time_base = TICK
         shown = (each.time for each in packets if not each.hidden and each.time >= first.time)
         self._key_time, self._start = first.time, min(shown, default=first.time)
-        self._step, lead = (
-            max(_LEAST_STEP, round(tape.period / TICK)),
-            round((first.time - self._start) / TICK),
-        )
+        self._step = max(_LEAST_STEP, round(tape.period / TICK))
+        lead = round((first.time - self._start) / TICK)
         # Cameras and Matroska give no decoding times. They are the showing times, sorted and delayed.
         self._times = [lead + number * self._step for number in range(-tape.reorder_depth, 0)]
         self._decoded_at: int | None = None

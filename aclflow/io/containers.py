@@ -107,6 +107,12 @@ class VideoFile:
             if not set_stream_aspect(self.container, aspect):
                 _warner.warn(f"with PyAV {av.__version__}, a WebM file cannot state its pixels' aspect ratio")
 
+    def tag_hevc(self) -> None:
+        """Tags H.265 in an MP4 or a MOV as hvc1, since Apple's players refuse FFmpeg's default, hev1."""
+        codec = self.container.streams.video[0].codec_context
+        if self._has_fragments and codec.codec.canonical_name == "hevc":
+            codec.codec_tag = "hvc1"
+
     def write(self, packet: av.Packet[Any]) -> None:
         if self._has_fragments:
             self._follow_on(packet)

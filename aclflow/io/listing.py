@@ -14,12 +14,8 @@ _log = logging.getLogger("aclflow")
 _RAW_SUFFIXES = ".3fr .arw .cr2 .cr3 .crw .dng .iiq .nef .nrw .orf .pef .raf .raw .rw2 .srw .x3f"
 _OTHER_SUFFIXES = ".cur .dcm .dpx .emf .eps .exr .fit .fits .hdr .heics .icns .jls .jxl .jxr .svg .wmf .xcf"
 _UNREAD_SUFFIXES = frozenset(f"{_RAW_SUFFIXES} {_OTHER_SUFFIXES}".split())
-_LABEL_SUFFIXES = {
-    ".csv",
-    ".json",
-    ".txt",
-    ".xml",
-}  # a data set has one for each image, so they are not opened
+# A data set has one of these for each image, so they are not opened.
+_LABEL_SUFFIXES = {".csv", ".json", ".txt", ".xml"}
 _NAMES_SHOWN = 5
 
 
@@ -60,9 +56,9 @@ def _visible(folder: Path) -> list[Path]:
         raise SourceError(f"cannot read {str(folder)!r}: {error.strerror}") from None
 
 
-def _left_out(folder: Path) -> str:
+def _left_out(entries: list[Path]) -> str:
     """A sentence about the files of a folder that look like pictures but are not listed, or "" if none do."""
-    others = (path for path in _visible(folder) if path.suffix.lower() not in SUFFIXES)
+    others = (path for path in entries if path.suffix.lower() not in SUFFIXES)
     pictures = sorted(filter(_looks_like_a_picture, others), key=_natural)
     if not pictures:
         return ""
@@ -82,8 +78,9 @@ def list_images(pattern: Path, *, warn: bool = False) -> list[Path]:
     """
     left_out = ""
     if pattern.is_dir():
-        found = [path for path in _visible(pattern) if path.suffix.lower() in SUFFIXES and not path.is_dir()]
-        left_out = _left_out(pattern) if warn else ""
+        entries = _visible(pattern)
+        found = [path for path in entries if path.suffix.lower() in SUFFIXES and not path.is_dir()]
+        left_out = _left_out(entries) if warn else ""
     elif pattern.exists():
         found = [pattern]
     else:

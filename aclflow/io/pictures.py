@@ -17,7 +17,7 @@ from ..graph.formats import video_matrix
 from ..graph.operations import SourceContext
 from ..graph.records import Array
 from ..graph.spec import SQUARE, Spec, image_spec
-from ..graph.tone_mapping import named_light
+from ..graph.tone_mapping import transfer_and_primaries
 from .orientation import UPRIGHT, Orientation, orientation_of
 
 # FFmpeg's names for aclflow's formats. A planar one takes its depth as a suffix.
@@ -124,7 +124,7 @@ def _describe(tags: _Tags, transposed: bool, aspect: tuple[int, int]) -> tuple[s
     shape = Fraction(*aspect[:: -1 if transposed else 1])
     spec = replace(spec, decoded=True, aspect=SQUARE if shape == 1 else shape)
     if format != "gray":
-        transfer, primaries = named_light(tags.transfer, tags.primaries)
+        transfer, primaries = transfer_and_primaries(tags.transfer, tags.primaries)
         spec = replace(spec, transfer=transfer, primaries=primaries)
     if spec.family == "yuv":
         jpeg = tags.pixels.startswith("yuvj")

@@ -29,7 +29,7 @@ class _Stamp:
     is_live: bool
 
 
-class Timeline:
+class OutputTimeline:
     """Turns the times of one source's frames into seconds from the start of a file.
 
     Frames keep their own times, pauses included, with these exceptions. A time that disagrees with the

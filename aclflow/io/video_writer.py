@@ -18,7 +18,7 @@ from .encoding import Encoding
 from .naming import PathPattern
 from .output_file import OutputFile
 from .pictures import MATRIX_CODES, to_frame
-from .timeline import Timeline
+from .timeline import OutputTimeline
 from .timing import longest_pause
 
 _log = logging.getLogger("aclflow")
@@ -31,13 +31,13 @@ class VideoWriter:
     """Encodes one source's frames into a file.
 
     The first frame sets the size and the pixel's aspect ratio, and other frames are scaled to that size.
-    A frame's duration is the gap to the next, so it is held until that one has its place on the `Timeline`,
+    A frame's duration is the gap to the next, so it is held until that one has its place on the `OutputTimeline`,
     or until none has come for a while.
     """
 
     def __init__(self, output: OutputFile, encoding: Encoding) -> None:
         self._output, self._encoding = output, encoding
-        self._timeline = Timeline(longest_pause(encoding.container))
+        self._timeline = OutputTimeline(longest_pause(encoding.container))
         self._source: str | None = None
         self._aspect = Fraction(1)
         self._file: VideoFile | None = None
@@ -106,8 +106,7 @@ class VideoWriter:
         codec.time_base = 1 / Fraction(counted) if encoding.counts_frames else TICK
         codec.colorspace, codec.color_range = first.colorspace, first.color_range
         codec.thread_type = "SLICE"
-        if encoding.codec.canonical_name == "hevc" and encoding.container in ("mp4", "mov"):
-            codec.codec_tag = "hvc1"  # Apple's players refuse FFmpeg's default, hev1
+        file.tag_hevc()
         file.set_aspect(self._aspect)
         encoding.open(codec)
         self._file = file

@@ -35,9 +35,8 @@ _RUNTIME_SECONDS = 50e-6  # about what a frame costs the runtime on any device
 _CLEAR_GAIN = 0.9
 
 _log = logging.getLogger("aclflow")
-_warned: WeakKeyDictionary[Node, set[str]] = (
-    WeakKeyDictionary()
-)  # the devices that each node is known to leave
+# The named devices that each node is known to leave.
+_warned: WeakKeyDictionary[Node, set[str]] = WeakKeyDictionary()
 
 
 def warn_of_move(node: Node, options: Options, destination: str, reason: str) -> None:

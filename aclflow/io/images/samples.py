@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...graph.records import Array
-from ...graph.tone_mapping import named_light, standard_array
+from ...graph.tone_mapping import standard_array, transfer_and_primaries
 
 _BAND_ROWS = 64
 
@@ -94,7 +94,7 @@ def composited(top: Array, bottom: Array) -> Array:
 
 def tone_mapped(samples: Array, transfer_code: int, primaries_code: int) -> Array:
     """Converts 16-bit HDR colours to BT.709, as for video, and leaves others alone. The codes are ITU-T H.273's."""
-    transfer, primaries = named_light(transfer_code, primaries_code)
+    transfer, primaries = transfer_and_primaries(transfer_code, primaries_code)
     if transfer == "sdr" or samples.dtype != np.uint16 or samples.shape[2:] not in ((3,), (4,)):
         return samples
     result = samples.copy()

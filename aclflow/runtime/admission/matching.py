@@ -36,9 +36,8 @@ class Matcher:
         self._changed = threading.Condition()
         self._pending: deque[Timed[Arrival]] = deque()
         self._timelines = Timelines()
-        self._turn = (
-            0.0  # since when the oldest leading frame has been next, with room to read those after it
-        )
+        # Since when the oldest leading frame has been next, with room to read those after it.
+        self._turn = 0.0
         self._closing: deque[Account] = deque()
         self._ended = self._stopping = False
         self._error: Error | None = None

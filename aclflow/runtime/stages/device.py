@@ -143,7 +143,8 @@ class DeviceStage(PlannedStage):
             memory.epoch, memory.last_write, memory.writer = ticket.moment.epoch, completion, ticket.number
             if not carried.in_place:
                 memory.buffers = memory.buffers[::-1]
-        self._states.expect(program.states, workspace, ticket, completion)
+        if counters:
+            self._states.expect(program.states, workspace, ticket, completion)
         device.launches += segment.launches
         return completion, outputs
 

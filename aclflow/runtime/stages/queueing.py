@@ -8,7 +8,6 @@ from typing import cast
 
 from ...compiler.stages import Stage
 from ...devices.backend import Completion
-from ...graph.errors import SinkError, blaming
 from ...graph.operations import QueueingWriter, Sink
 from ..session import Session
 from ..stats import StageStats
@@ -22,8 +21,7 @@ _RESERVE_SECONDS = 0.1  # of the time for ending a run, what flushing leaves to 
 class QueueingStage(SinkStage):
     def __init__(self, stage: Stage, session: Session, operation: Sink) -> None:
         super().__init__(stage, session, operation)
-        with blaming(self._node, SinkError):
-            self.queue = self._writer = cast(QueueingWriter, operation.open())
+        self.queue = cast(QueueingWriter, self._writer)
 
     async def start(self, ticket: Ticket) -> tuple[Completion, None]:
         return self._workers.submit(self._write, ticket, self._operands(ticket)), None

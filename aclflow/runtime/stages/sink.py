@@ -29,9 +29,8 @@ class SinkStage(HostStage[Sink]):
         self._workers = session.workers(self._node.name)
         self._failure: Exception | None = None  # one that no frame was there to carry
         self._has_frames = False
-        if not operation.queues:
-            with blaming(self._node, SinkError):
-                self._writer: Writer = session.blueprint.open_writer(self._node)
+        with blaming(self._node, SinkError):
+            self._writer: Writer = session.blueprint.open_writer(self._node)
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:

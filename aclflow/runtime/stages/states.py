@@ -102,13 +102,11 @@ class States:
         self, states: Sequence[Carried], workspace: Workspace, ticket: Ticket, work: Completion
     ) -> None:
         """Note that `work` has the ticket's `counter_downloads`. Call `record` or `discard` when it ends."""
-        readings = [
+        self._unread[ticket.number] = [
             Reading((each.key, ticket.moment.source), each.state, workspace.views[each.after], work)
             for each in states
             if isinstance(each.state, Counter)
         ]
-        if readings:
-            self._unread[ticket.number] = readings
 
     def record(self, ticket: Ticket) -> None:
         """Keep the ticket's counters on the host. It raises `GraphError` if one has passed its limit."""
