@@ -14,6 +14,7 @@ from aclflow import Graph, GraphError, pipelines
 from aclflow import nodes as n
 from aclflow._class_names import class_names
 from aclflow._model_files import ModelFiles
+from aclflow.io.text import read_text
 
 PICTURE = noise((32, 64, 3))
 MEAN, STD = np.array([0.4, 0.5, 0.6]), np.array([0.2, 0.3, 0.4])
@@ -268,3 +269,9 @@ def test_the_awkward_labels_files(data):
 
     assert read("labels_numbered.txt", 3) == read("labels_data.yaml", 3) == ["person", "café", "dog"]
     assert read("detect_comment.txt", 5) == ["person", "car", "dog", "cat", "bus"]
+
+
+@pytest.mark.parametrize("text", ["niño\nperro\n", "piéton\nvélo\n", "Fußgänger\nTür\n"])
+def test_a_short_list_that_windows_saved_keeps_its_letters(tmp_path, text):
+    (path := tmp_path / "labels.txt").write_bytes(text.encode("cp1252"))
+    assert read_text(path) == text

@@ -1,9 +1,11 @@
 """Image files of every format, through `images`, `decode` and `video`."""
 
 import io
+import os
 import struct
 import subprocess
 import sys
+import threading
 import tracemalloc
 import zlib
 from itertools import islice
@@ -600,3 +602,22 @@ def test_the_command_reads_animations_as_video_and_stacks_as_images(tmp_path):
         ]
         subprocess.run(command, cwd=tmp_path, check=True)
         assert len((tmp_path / f"{name}.jsonl").read_text().splitlines()) == 3
+
+
+def through_a_pipe(tmp_path, data):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_bytes, args=[data], daemon=True).start()
+    return [frame["picture"] for frame in finish(Graph(picture=n.video(pipe)))[0]]
+
+
+@pytest.mark.parametrize("name", ["turned.webp", "animated.webp", "tiled.tif", "stack.tif", "grid.heic"])
+def test_an_image_in_a_pipe_gives_what_its_file_does(data, tmp_path, name):
+    path = data / "awkward" / name
+    expected = [frame["picture"] for frame in finish(Graph(picture=n.video(path)))[0]]
+    same(np.array(through_a_pipe(tmp_path, path.read_bytes())), expected)
+
+
+def test_a_series_of_webp_pictures_in_a_pipe_is_video(tmp_path):
+    pictures = [noise((16, 24, 3), seed=seed) for seed in range(3)]
+    files = b"".join(imagecodecs.webp_encode(picture, lossless=True) for picture in pictures)
+    same(np.array(through_a_pipe(tmp_path, files)), pictures)

@@ -44,6 +44,7 @@ _SECURE = "https:", "rtmps:", "rtsps:"
 _LOCAL_ONLY = {"protocol_whitelist": "file,crypto,data"}  # what FFmpeg allows a playlist that is a file
 _NO_PROTOCOL = {"protocol_whitelist": "none"}  # what a server sends must not make FFmpeg open a local file
 _DEMUXERS = {"rtsp": "rtsp", "device": "video4linux2,v4l2"}  # those that are known before anything is read
+_SIGNATURE_BYTES = 64
 _MISREAD_IMAGES = "TIFF", "WebP", "AVIF", "HEIC"  # FFmpeg loses their tiles, pages, alpha or orientation
 
 
@@ -52,7 +53,7 @@ class Broken(Exception):
 
 
 class HoldsImage(Exception):
-    """An address gave an image file that FFmpeg must not read. `data` is the whole file."""
+    """An address or a pipe gave an image file that FFmpeg must not read. `data` is the whole file."""
 
     def __init__(self, data: bytes) -> None:
         self.data = data
@@ -66,6 +67,23 @@ def _unlogged(packets: Iterator[av.Packet[av.VideoStream]]) -> Iterator[av.Packe
         if packet is None:
             return
         yield packet
+
+
+def _is_misread(head: bytes) -> bool:
+    """Whether these are the first bytes of an image that must not go to FFmpeg."""
+    return (kind := format_of(head)) is not None and kind.name in _MISREAD_IMAGES
+
+
+def _lone_image(pipe: Pipe) -> bytes | None:
+    """Returns all that a pipe holds, if that is one image file which FFmpeg would misread."""
+    head = pipe.head(_SIGNATURE_BYTES)
+    if not _is_misread(head):
+        return None
+    # A WebP states its length. If more follows, the pipe holds a series of pictures, which is video.
+    is_webp = head.startswith(b"RIFF")
+    most = min(8 + int.from_bytes(head[4:8], "little"), MAX_BYTES) if is_webp else MAX_BYTES
+    data = pipe.head(most + 1)
+    return data if len(data) <= most else None
 
 
 class Connection:
@@ -139,8 +157,10 @@ class Connection:
             target = self._pipe = Pipe(self._location.target, self._timeout, self._is_stopping)
             self._resources.callback(self._pipe.release)
             options |= _LOCAL_ONLY
-            if self._pipe.starts_with(JPEG_START):  # FFmpeg would wait for a megabyte to be sure
+            if self._pipe.head(len(JPEG_START)) == JPEG_START:  # FFmpeg would wait for a megabyte to be sure
                 format = "mjpeg"
+            elif image := _lone_image(self._pipe):
+                raise HoldsImage(image)
         elif kind == "rtsp":
             options |= _RTSP | {"rtsp_transport": reading.transport}
         if self._location.target.startswith(_SECURE):
@@ -179,12 +199,7 @@ class Connection:
                 raise OSError(None, "its answer holds no whole picture")
             self._pictures = itertools.chain([first], pictures)
             return io.BytesIO(first), "jpeg_pipe" if first.startswith(JPEG_START) else "png_pipe"
-        if (
-            body.size
-            and body.size <= MAX_BYTES
-            and (kind := format_of(head))
-            and kind.name in _MISREAD_IMAGES
-        ):
+        if body.size and body.size <= MAX_BYTES and _is_misread(head):
             data = b"".join(iter(body.read, b""))
             body.raise_failure()
             raise HoldsImage(data)

@@ -20,7 +20,9 @@ def read_text(path: Path) -> str:
         raise GraphError(f"cannot read {str(path)!r}: {error.strerror}") from None
     if len(data) > _MAX_BYTES:
         raise GraphError(f"cannot read {str(path)!r}: a text file may have at most 16 MiB")
-    if (encoding := chardet.detect(data, max_bytes=_MAX_BYTES)["encoding"]) is None:
+    # With rare encodings among the choices, a short list that was saved on Windows is often taken for one.
+    found = chardet.detect(data, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=_MAX_BYTES)
+    if (encoding := found["encoding"]) is None:
         raise GraphError(f"cannot read {str(path)!r}: it is not a text file")
     try:
         return data.decode(encoding)

@@ -16,7 +16,7 @@ from ..graph.errors import SourceError
 from .locations import STANDARD_INPUT
 
 _POLL_MILLISECONDS = 50
-_HEAD_BYTES = 4096
+_HEAD_BYTES, _CHUNK_BYTES = 4096, 1 << 16
 _LEAP_SECONDS = 1e9
 
 
@@ -76,11 +76,13 @@ class Pipe:
         self._poll = select.poll()
         self._poll.register(self._descriptor, select.POLLIN)
 
-    def starts_with(self, signature: bytes) -> bool:
-        """Waits for so many bytes, which are still to be read afterwards."""
-        while self.size < len(signature) and (data := self._receive(len(signature) - self.size)):
-            self._unread += data
-        return self._unread == signature
+    def head(self, count: int) -> bytes:
+        """Returns the first `count` bytes, or all if the pipe ends sooner. They are still to be read afterwards."""
+        chunks = [self._unread]
+        while self.size < count and (data := self._receive(min(count - self.size, _CHUNK_BYTES))):
+            chunks.append(data)
+        self._unread = b"".join(chunks)
+        return self._unread[:count]
 
     def read(self, count: int) -> bytes:
         data, self._unread = self._unread[:count], self._unread[count:]
