@@ -621,3 +621,9 @@ def test_a_series_of_webp_pictures_in_a_pipe_is_video(tmp_path):
     pictures = [noise((16, 24, 3), seed=seed) for seed in range(3)]
     files = b"".join(imagecodecs.webp_encode(picture, lossless=True) for picture in pictures)
     same(np.array(through_a_pipe(tmp_path, files)), pictures)
+
+
+@pytest.mark.parametrize("name", ["tiled.tif", "grid.heic"])
+def test_a_series_of_other_images_in_a_pipe_is_refused_and_not_cut_to_its_first(data, tmp_path, name):
+    with pytest.raises(SourceError, match="several image files"):
+        through_a_pipe(tmp_path, (data / "awkward" / name).read_bytes() * 3)

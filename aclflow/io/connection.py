@@ -83,7 +83,14 @@ def _lone_image(pipe: Pipe) -> bytes | None:
     is_webp = head.startswith(b"RIFF")
     most = min(8 + int.from_bytes(head[4:8], "little"), MAX_BYTES) if is_webp else MAX_BYTES
     data = pipe.head(most + 1)
-    return data if len(data) <= most else None
+    if len(data) > most:
+        return None
+    # The others state no length, so only a repeat of the signature shows that more than one file was sent.
+    if not is_webp and data.count(head[4:12] if head[4:8] == b"ftyp" else head[:4]) > 1:
+        raise Broken(
+            "it seems to hold several image files; send them as PNG or JPEG, or read them from files"
+        )
+    return data
 
 
 class Connection:
