@@ -623,7 +623,7 @@ def test_a_series_of_webp_pictures_in_a_pipe_is_video(tmp_path):
     same(np.array(through_a_pipe(tmp_path, files)), pictures)
 
 
-@pytest.mark.parametrize("name", ["tiled.tif", "grid.heic"])
+@pytest.mark.parametrize("name", ["tiled.tif", "stack.tif", "grid.heic"])
 def test_a_series_of_other_images_in_a_pipe_is_refused_and_not_cut_to_its_first(data, tmp_path, name):
     with pytest.raises(SourceError, match="several image files"):
         through_a_pipe(tmp_path, (data / "awkward" / name).read_bytes() * 3)

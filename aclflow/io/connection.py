@@ -17,11 +17,13 @@ from typing import cast
 import av
 import av.logging
 
-from ..graph.limits import MAX_BYTES
+from ..graph.errors import GraphError
+from ..graph.limits import MAX_BYTES, MAX_PIXELS
 from ..graph.operations import SourceContext
 from .hardware import accelerator
 from .http_body import HttpBody
-from .images.formats import format_of
+from .images.formats import format_of, read_image
+from .images.picture import Unreadable
 from .input_options import check_options
 from .locations import Location, Reading
 from .picture_camera import PictureCamera
@@ -85,11 +87,14 @@ def _lone_image(pipe: Pipe) -> bytes | None:
     data = pipe.head(most + 1)
     if len(data) > most:
         return None
-    # The others state no length, so only a repeat of the signature shows that more than one file was sent.
-    if not is_webp and data.count(head[4:12] if head[4:8] == b"ftyp" else head[:4]) > 1:
-        raise Broken(
-            "it seems to hold several image files; send them as PNG or JPEG, or read them from files"
-        )
+    # The others state no length, so only more signatures than pictures show that several files were sent.
+    # One stack may have a signature for each of its pages.
+    signatures = 1 if is_webp else data.count(head[4:12] if head[4:8] == b"ftyp" else head[:4])
+    with suppress(Unreadable, GraphError):  # Reading the pictures reports these.
+        if signatures > 1 and signatures > read_image(data, MAX_PIXELS).length:
+            raise Broken(
+                "it seems to hold several image files; send them as PNG or JPEG, or read them from files"
+            )
     return data
 
 
