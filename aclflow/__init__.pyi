@@ -2,19 +2,19 @@ from . import backend, cluster, nodes, pipelines
 from ._facade import Graph, empty, register
 from .compiler.registry import Call
 from .devices.catalog import available_devices
-from .graph.datum import Item
 from .graph.errors import DeviceError, Error, GraphError, NodeError, SinkError, SourceError
 from .graph.params import Param
 from .graph.records import COORDINATES, DETECTION, KEYPOINT, SIZE
-from .graph.routine import Launch
 from .graph.stream import Stream
-from .nodes._kernel import kernel
-from .preview.settings import Preview
+from .graph.values import Item
+from .ir.routine import Launch
+from .nodes.pointwise.kernel import kernel
+from .observe.bottleneck import bottleneck
+from .observe.page.settings import Preview
+from .observe.plan import Plan
+from .observe.stats import Stats
 from .runtime.frame import Frame
-from .runtime.reports.bottleneck import bottleneck
-from .runtime.reports.plan import Plan
 from .runtime.run import Run
-from .runtime.stats import Stats
 
 __all__ = [
     "COORDINATES",

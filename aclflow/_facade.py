@@ -16,15 +16,15 @@ from .compiler import registry
 from .compiler.registry import Implementation
 from .devices import catalog
 from .devices.pool import pinned_array
-from .graph.errors import GraphError, SinkError, blaming, brief
+from .graph.errors import GraphError, SinkError, brief, wrapping_errors
 from .graph.limits import check_size
-from .graph.operations import Sink
+from .graph.operations import Write
 from .graph.placeholders import refuse
 from .graph.records import Array
 from .graph.stream import Node, Stream
 from .io.output_file import OutputFile
-from .nodes._parts import checks as check
-from .preview.settings import Preview
+from .nodes.build import checks as check
+from .observe.page.settings import Preview
 from .preview.watched import ServedRun
 from .runtime.blueprint import Blueprint
 from .runtime.frame import Frame
@@ -38,7 +38,7 @@ class Graph:
 
     def __init__(self, /, *sinks: Node, **results: Stream) -> None:
         for sink in sinks:
-            if not (isinstance(sink, Node) and isinstance(sink.operation, Sink)):
+            if not (isinstance(sink, Node) and isinstance(sink.operation, Write)):
                 hint = "; name a result, as in Graph(result=s)" if isinstance(sink, Stream) else ""
                 if isinstance(sink, Mapping):
                     hint = "; unpack named streams, as in Graph(**streams)"
@@ -79,7 +79,7 @@ class Graph:
         """
         options = _options(device, depth, fuse, strict, memory_limit, trace, tune, tuning_file)
         if options.trace is not None and os.path.isfile(options.trace):  # noqa: PTH113, which may raise
-            with blaming("trace=", SinkError):
+            with wrapping_errors("trace=", SinkError):
                 OutputFile(options.trace, "replace").close()  # refuses a file that another run is writing
         if preview is None:
             return Run(self._blueprint, options)

@@ -17,7 +17,7 @@ from .devices.backend import (
     TracedJob,
 )
 from .devices.catalog import add_backend
-from .graph.routine import Target
+from .ir.routine import Target
 
 __all__ = [
     "Allocator",

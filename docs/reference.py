@@ -15,17 +15,17 @@ from aclflow.graph.formats import PUBLIC_FORMATS
 
 # A node is filed under the first heading that names the start of its module.
 FAMILIES = {
-    "Sources": ["media", "sources", "merging"],
-    "Sinks": ["sinks"],
-    "Feeds": ["feeds"],
-    "Flow": ["python", "flow", "records"],
+    "Sources": ["media", "arrays", "merging"],
+    "Sinks": ["files"],
+    "Feeds": ["messages"],
+    "Flow": ["functions", "gating", "records"],
     "Pixels and colour": ["conversions", "thresholds", "arithmetic", "lookup", "channels"],
-    "Filters": ["filters", "rank", "convolution", "gradients", "canny"],
-    "Geometry": ["geometry", "resize", "warps", "pyramids"],
+    "Filters": ["smoothing", "rank", "convolution", "gradients", "canny"],
+    "Geometry": ["axes", "resize", "warps", "pyramids"],
     "Statistics": ["statistics", "histograms", "clahe", "integral", "min_max"],
-    "Over time": ["temporal", "foreground", "tracking", "stabilization"],
+    "Over time": ["accumulation", "foreground", "tracking", "stabilization"],
     "Features": ["blobs", "corners", "optical_flow", "hog"],
-    "Drawing": ["draw"],
+    "Drawing": ["overlays", "boxes"],
     "Networks": ["onnx", "letterbox", "detections", "crops", "labels"],
 }
 INTRODUCTION = """\
@@ -55,7 +55,7 @@ def public(module):
 
 
 def family(thing):
-    module = thing.__module__.rpartition("._")[2]
+    module = thing.__module__.rpartition(".")[2]
     [heading] = [heading for heading, starts in FAMILIES.items() if module.startswith(tuple(starts))]
     return heading
 

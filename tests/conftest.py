@@ -9,11 +9,11 @@ from pathlib import Path
 import cv2
 import pytest
 from hypothesis import HealthCheck, Phase, settings
-from twins import twin
 
-import aclflow
+from tests.support.environment import KINDS, ROOT, missing, require
+from tests.support.twins import twin
 
-pytest_plugins = ["poison"]
+pytest_plugins = ["tests.support.poison"]
 
 settings.register_profile(
     "quick",
@@ -32,9 +32,9 @@ cv2.setNumThreads(1)
 # A shell starts background jobs with Ctrl-C ignored, which the processes that tests interrupt would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-ROOT = Path(__file__).parent.parent
+# Tests start helper scripts, which import from `tests.support`.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 os.environ["ACLFLOW_TUNING_FILE"] = str(ROOT / "tests" / "absent.json")  # not the developer's own results
-KINDS = ("cpu", "cl", "gles")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -48,16 +48,6 @@ def pytest_collection_modifyitems(items):
         quick = {"cl": group[1::2] or group, "gles": group[::3]}.get(kind, group)
         for item in set(group) - set(quick):
             item.add_marker(pytest.mark.heavy)
-
-
-def missing(reason):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-
-
-def require(kind):
-    if not any(name.partition(":")[0] == kind for name in aclflow.available_devices()):
-        missing(f"there is no {kind} device; `aclflow devices` says what to install")
-    return kind
 
 
 @pytest.fixture(params=KINDS, scope="session")

@@ -11,17 +11,16 @@ import sys
 from functools import reduce
 
 import cv2
-import manual
 import numpy as np
 import pytest
-from conftest import require
-from manual import PAGES, ROOT
-from snippets import parse
-from support import noise
 
 import aclflow
 from aclflow import Graph
 from aclflow import nodes as n
+from tests.support import manual, noise
+from tests.support.environment import require
+from tests.support.manual import PAGES, ROOT
+from tests.support.snippets import parse
 
 DOCS = ROOT / "docs"
 # What a snippet may print on stderr. The stand-in models state no preprocessing, and a page may write a file twice.
@@ -31,7 +30,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 @pytest.fixture(scope="module")
 def runner():
-    command = [sys.executable, ROOT / "tests" / "snippets.py"]
+    command = [sys.executable, "-m", "tests.support.snippets"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
         yield child
 
@@ -107,7 +106,7 @@ def check_name(span):
 def test_what_is_named_exists(page):
     for span in manual.spans(page):
         if test := re.fullmatch(r"(test_\w+\.py)(?:::(\w+))?", span):
-            tree = ast.parse((ROOT / "tests" / test[1]).read_text())
+            tree = ast.parse(next((ROOT / "tests").rglob(test[1])).read_text())
             assert test[2] in [None, *(getattr(each, "name", "") for each in tree.body)], span
         elif path := re.match(r"(?:python )?((?:aclflow|benchmarks|docs|examples|kernels|tests)/\S*)", span):
             assert (ROOT / path[1]).exists(), span

@@ -16,7 +16,7 @@ import typer
 import aclflow
 from aclflow import Graph, cli
 from aclflow import nodes as n
-from aclflow.preview.metrics import exposition
+from aclflow.observe.page.metrics import exposition
 
 PINNED = Path(__file__).with_name("public_interface.txt")
 MADE_BY_ACLFLOW = {"Run", "ClusterRun", "Frame", "Stream", "Stats", "Plan", "Call"}

@@ -24,8 +24,8 @@ from ..io.output_file import OutputFile, is_stream
 from ..runtime.options import Options
 from ..runtime.run import Run
 from .assembly import assemble
+from .cluster import ClusterOption, on_cluster
 from .explain import explain
-from .fleet import ClusterOption, on_cluster
 from .options import (
     INTERRUPTED,
     DeviceOption,

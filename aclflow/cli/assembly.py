@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .. import nodes as n
-from .._calling import streams_of
 from ..graph.errors import GraphError
 from ..graph.operations import IfExists
 from ..graph.stream import Node, Stream
-from ..nodes._sinks import check_result_names
+from ..nodes.sinks.files import check_result_names
+from ..pipelines._calling import streams_of
 from .options import without_append
 from .pipeline import arguments_of, load
 from .sources import open_sources

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from .. import pipelines
-from .._calling import call
 from ..graph.errors import GraphError, one_of
 from ..graph.params import Param
+from ..pipelines._calling import call
 
 _MODULE = "pipeline"  # not "__main__", so a script's own main part is not run
 

@@ -16,8 +16,8 @@ from rich.table import Table
 from ..cluster import ClusterRun
 from ..graph.errors import printable
 from ..io.output_file import descriptor_of
+from ..observe.stats import SourceStats, Stats
 from ..runtime.run import Run
-from ..runtime.stats import SourceStats, Stats
 
 _ROWS = 20
 

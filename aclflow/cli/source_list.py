@@ -14,7 +14,7 @@ import typer
 
 from ..graph.errors import GraphError, SourceError
 from ..io.images.formats import SUFFIXES
-from ..io.listing import list_images
+from ..io.images.listing import list_images
 from ..io.locations import STANDARD_INPUT, locate_address
 from ..io.output_file import is_stream
 from ..io.text import read_text

@@ -11,7 +11,7 @@ from .. import nodes as n
 from ..graph.errors import GraphError
 from ..graph.joins import MAX_NAME, source_of, unused_name
 from ..graph.stream import Stream
-from ..io.listing import is_image_source
+from ..io.images.listing import is_image_source
 
 _SCENE_FRAMES = 300
 _LONGEST = MAX_NAME - 10  # leaves room for a number

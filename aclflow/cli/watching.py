@@ -12,7 +12,7 @@ import typer
 from .._facade import Graph
 from ..graph.errors import GraphError, brief
 from ..graph.stream import Node, Stream
-from ..preview.settings import Preview
+from ..observe.page.settings import Preview
 
 PreviewOption = Annotated[
     str | None,

@@ -10,9 +10,9 @@ from importlib.resources import files
 from typing import NamedTuple
 
 from ..graph.errors import GraphError
-from ..graph.expr import Expr
 from ..graph.records import DType
-from ..graph.tensor import Storage
+from ..ir.expr import Expr
+from ..ir.tensor import Storage
 
 _TYPES = {"b1": "bool", "u1": "uchar", "i1": "char", "u2": "ushort", "i2": "short", "u4": "uint", "i4": "int"}
 _TYPES |= {"f4": "float"}

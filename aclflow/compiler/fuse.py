@@ -13,11 +13,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..graph.borders import Border
-from ..graph.expr import walk
-from ..graph.routine import Routine, Target, buffer_words
 from ..graph.spec import Spec
-from ..graph.tensor import Plane, Storage
+from ..ir.borders import Border
+from ..ir.expr import walk
+from ..ir.routine import Routine, Target, buffer_words
+from ..ir.tensor import Plane, Storage
 from .inline import Group, build_kernel
 from .kernel import Level, Step
 from .reads import Reads, cost_of, reads_of

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from ..graph.expr import BOOL, INT, Expr, const, convert, make, rewrite, walk
 from ..graph.params import Param
-from ..graph.settings import Argument
 from ..graph.stream import Port
-from ..graph.tensor import Storage
+from ..ir.expr import BOOL, INT, Expr, const, convert, make, rewrite, walk
+from ..ir.settings import Argument
+from ..ir.tensor import Storage
 from .kernel import Kernel
 from .render.numpy_code import Evaluator
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..graph.expr import Expr, X, Y, walk
-from ..graph.routine import Routine, Target
-from ..graph.tensor import Storage
+from ..ir.expr import Expr, X, Y, walk
+from ..ir.routine import Routine, Target
+from ..ir.tensor import Storage
 from .kernel import Kernel, Step
 
 _WIDEST_VECTOR = 32  # a row of another length ends in a vector that overlaps the one before

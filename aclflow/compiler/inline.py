@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ..graph.borders import Border
-from ..graph.expr import Expr, X, Y, make, rewrite
-from ..graph.tensor import Domain, Plane, Read, load_with_border
+from ..ir.borders import Border
+from ..ir.expr import Expr, X, Y, make, rewrite
+from ..ir.tensor import Domain, Plane, Read, load_with_border
 from .kernel import Kernel, Level, Staged
 
 

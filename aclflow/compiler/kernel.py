@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from ..graph.borders import Border
-from ..graph.expr import Expr, walk
-from ..graph.routine import Launch, Routine, Target
-from ..graph.tensor import Domain, Plane, Storage
+from ..ir.borders import Border
+from ..ir.expr import Expr, walk
+from ..ir.routine import Launch, Routine, Target
+from ..ir.tensor import Domain, Plane, Storage
 from .dialect import Buffer, Dispatch
 
 Scheduled: TypeAlias = tuple[Launch, dict[str, Buffer]]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from ..graph.tensor import Storage
+from ..ir.tensor import Storage
 
 Affinity: TypeAlias = Literal["offset", "buffer"]
 

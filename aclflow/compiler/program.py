@@ -8,14 +8,14 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..graph.errors import GraphError, blaming
-from ..graph.operations import Compute
-from ..graph.routine import Routine, Target
-from ..graph.settings import Table, is_wide_number
+from ..graph.errors import GraphError, wrapping_errors
 from ..graph.spec import Spec
-from ..graph.state import State
 from ..graph.stream import Node, Port, Stream
-from ..graph.tensor import Plane, Storage, Tensor, View, serials, stored
+from ..ir.operations import Compute
+from ..ir.routine import Routine, Target
+from ..ir.settings import Table, is_wide_number
+from ..ir.state import State
+from ..ir.tensor import Plane, Storage, Tensor, View, serials, stored
 from . import registry
 from .fuse import fuse
 from .hoisting import hoist_numbers
@@ -63,7 +63,7 @@ def define(node: Node, tensors: Mapping[Port, Tensor], kind: str, target: Target
     """The outputs of a device node, given the tensors of its streams."""
     operation = node.operation
     assert isinstance(operation, Compute)
-    with blaming(node, GraphError):
+    with wrapping_errors(node, GraphError):
         operands = [tensors[item._port] if isinstance(item, Stream) else item for item in node.operands]
         arguments = operation.arguments(operands, target)
         inputs = [argument for argument in arguments if isinstance(argument, Tensor)]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ..graph.borders import Border
-from ..graph.expr import Expr, walk
-from ..graph.tensor import Plane
+from ..ir.borders import Border
+from ..ir.expr import Expr, walk
+from ..ir.tensor import Plane
 
 FUNCTIONS = "exp", "log", "sin", "cos", "tanh", "pow", "atan2", "half_bits", "half_value"
 _COSTS = {"const": 0, "uniform": 0, "argument": 0, "div": 4, "mod": 4, "fdiv": 4, "sqrt": 4, "load": 2}

@@ -8,14 +8,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..graph.errors import DeviceError, GraphError, blaming
+from ..graph.errors import DeviceError, GraphError, wrapping_errors
 from ..graph.params import Param
 from ..graph.records import Array
-from ..graph.routine import Launch, Target, routine
-from ..graph.settings import real
 from ..graph.spec import Spec
 from ..graph.stream import Node
-from ..graph.tensor import Tensor
+from ..ir.routine import Launch, Target, routine
+from ..ir.settings import real
+from ..ir.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def substitute(
     """`outputs` as the first implementation that accepts the call computes them, else unchanged."""
     call = Call(tuple(t.spec for t in inputs), tuple(t.spec for t in outputs), node.options, target)
     offers = (implementation(call) for implementation in candidates(node.name, kind))
-    with blaming(node, DeviceError):  # it stands for its device
+    with wrapping_errors(node, DeviceError):  # it stands for its device
         offer = next((offer for offer in offers if offer is not None), None)
     if offer is None:
         return outputs

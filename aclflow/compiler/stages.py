@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ..graph.operations import Input, Network, Source
+from ..graph.operations import Input, Read
 from ..graph.stream import Node, Port
+from ..ir.operations import Network
 
 
 @dataclass(eq=False)
@@ -47,7 +48,7 @@ def partition(
         kinds[node] = (isinstance(node.operation, Network), device_of(node), node.gates) if shares else node
         steps = (levels[port.node] + (kinds[port.node] != kinds[node]) for port in node.needs)
         levels[node] = max(steps, default=0)
-        if not isinstance(node.operation, Source | Input):
+        if not isinstance(node.operation, Read | Input):
             members[levels[node], kinds[node]].append(node)
 
     stages: list[Stage] = []

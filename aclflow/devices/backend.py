@@ -13,9 +13,9 @@ from ..compiler.kernel import Step
 from ..compiler.memory import Affinity, MemoryManager
 from ..compiler.render.step import obstacle
 from ..graph.records import Array
-from ..graph.routine import Target
-from ..graph.settings import Argument
-from ..graph.tensor import Storage
+from ..ir.routine import Target
+from ..ir.settings import Argument
+from ..ir.tensor import Storage
 
 DeviceTensor: TypeAlias = Any  # whatever a backend calls a range of its memory; freed when dropped
 
@@ -134,10 +134,18 @@ class Context(ABC):
     """What one run holds of a device. `clock` says where the times of its trace come from."""
 
     clock = "the host's clock"
+    saved_launches = 0  # how many launches `submit_batch` has saved so far by merging them
 
     @abstractmethod
     def submit(self, slot: int, job: Job) -> Completion:
         """Start `job` without waiting. It sees the uploads of the earlier jobs of its slot."""
+
+    def submit_batch(self, slot: int, jobs: Sequence[Job]) -> Sequence[Completion]:
+        """Starts jobs that replay one plan and do not depend on each other, and returns a completion for each.
+
+        Override it to pay for a flush, a fence or a launch once for the batch. Jobs may share a completion.
+        """
+        return [self.submit(slot, job) for job in jobs]
 
     @abstractmethod
     def close(self) -> None:
@@ -160,6 +168,7 @@ class Backend(ABC):
     driver = ""
     affinity: Affinity = "offset"
     poll_seconds = 0.0
+    merges_launches = False  # if set, a batch's tensors are cut from shared buffers with `create_subtensor`
     problem: str | None = None
 
     @property

@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from ..graph.errors import DeviceError, GraphError, blame, brief, one_of
+from ..graph.errors import DeviceError, GraphError, brief, one_of, wrap_error
+from ..system.forking import fork_safe, in_each_child, left_to_parent
 from .backend import RANK_GLES_GPU, RANK_NUMPY, Backend
 from .cpu import NumpyBackend
-from .forking import in_each_child, left_to_parent, renewed
-from .survey import survey
+from .probe import survey
 
 Driver: TypeAlias = tuple[Callable[[], list[tuple[str, int]]], Callable[[int, str, int], Backend]]
 
@@ -56,7 +56,7 @@ class Entry:
     touched: bool = False  # its driver has been loaded into this process
 
 
-_lock = renewed(threading.RLock())
+_lock = fork_safe(threading.RLock())
 _entries: dict[str, list[Entry]] = {}
 
 
@@ -137,7 +137,7 @@ def _open(entry: Entry) -> Backend:
                 entry.backend.initialize()
                 entry.initialized = True
             except Exception as error:
-                entry.problem, entry.broken = str(blame("it failed to open", error, DeviceError)), True
+                entry.problem, entry.broken = str(wrap_error("it failed to open", error, DeviceError)), True
         if entry.problem is not None or entry.backend is None:
             raise DeviceError(f"device {entry.name!r} cannot be used: {entry.problem}")
         return entry.backend

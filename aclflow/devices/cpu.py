@@ -12,7 +12,8 @@ from ..compiler.kernel import Step
 from ..compiler.render.bands import HostCall, render_numpy
 from ..graph.limits import MAX_BYTES
 from ..graph.records import Array
-from ..graph.routine import Target
+from ..ir.routine import Target
+from ..system.workers import Workers
 from .backend import (
     RANK_NUMPY,
     Allocator,
@@ -27,7 +28,6 @@ from .backend import (
     page_aligned,
 )
 from .tracing import pieces, this_thread
-from .workers import Workers
 
 
 class NumpyBackend(Backend):

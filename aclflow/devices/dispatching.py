@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from ..compiler.dialect import Dispatch
-from ..graph.expr import Expr
 from ..graph.limits import MAX_BYTES
-from ..graph.settings import Argument
+from ..ir.expr import Expr
+from ..ir.settings import Argument
 from .backend import PAGE, Function
 
 Compiled = TypeVar("Compiled")

@@ -12,8 +12,8 @@ import numpy as np
 
 from ..compiler.hoisting import HostExpression
 from ..graph.params import Param
-from ..graph.settings import Argument, Table, current
-from ..graph.tensor import Storage
+from ..ir.settings import Argument, Table, current
+from ..ir.tensor import Storage
 from .backend import Backend, DeviceTensor, Function, HostView, Job
 
 _MOST_REPEATS, _MOST_JOBS = 200, 32

@@ -20,7 +20,7 @@ _NUMBERED = re.compile(r"(.*)#\d+")
 _WROTE_TO_INPUT = re.compile(r"(?:array|destination) is read-only|array marked as readonly")  # NumPy, OpenCV
 _REDACTED_LENGTH = 4096  # the time to redact grows with its square
 _PACKAGE = Path(__file__).parent.parent
-_BUILDERS = tuple(str(_PACKAGE / part) for part in ("graph", "nodes", "_facade.py"))
+_BUILDERS = tuple(str(_PACKAGE / part) for part in ("graph", "ir", "nodes", "_facade.py"))
 
 
 def _redact_address(match: re.Match[str]) -> str:
@@ -104,7 +104,7 @@ class NodeError(Error):
     """A user's function failed. Its exception is the `__cause__`."""
 
 
-def blame(place: object, error: BaseException, kind: type[Error]) -> Error:
+def wrap_error(place: object, error: BaseException, kind: type[Error]) -> Error:
     """`error` as an aclflow error that names `place`; a foreign one becomes the cause of a `kind`."""
     if isinstance(error, Error) and kind is not NodeError:
         return error._at(place)
@@ -117,10 +117,10 @@ def blame(place: object, error: BaseException, kind: type[Error]) -> Error:
 
 
 @contextmanager
-def blaming(place: object, kind: type[Error]) -> Iterator[None]:
-    """Raises whatever fails in its block as `blame` gives it."""
+def wrapping_errors(place: object, kind: type[Error]) -> Iterator[None]:
+    """Raises whatever fails in its block as `wrap_error` gives it."""
     try:
         yield
     except Exception as error:
-        failure = blame(place, error, kind)
+        failure = wrap_error(place, error, kind)
         raise failure from failure.__cause__

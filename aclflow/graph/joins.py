@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Generator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
-from .datum import Capture
 from .errors import GraphError, brief, redact
-from .operations import Input, Source, SourceContext
+from .operations import Input, Read
 from .stream import Node, Port, Stream
 
 MAX_NAME = 200
@@ -47,17 +47,17 @@ class SourceNames:
         self._shown = {name: each for name, each in self._shown.items() if each != shown}
 
 
-def _through_parts(_: SourceContext) -> Generator[Capture, None, None]:
+def _through_parts() -> NoReturn:
     raise AssertionError("a run reads the parts of a join, not the join")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Intermittent(Source):
+class Intermittent(Read):
     """A source that may fall silent without ending, even if it is not live. `sync` gives up waiting for it."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Merge(Source):
+class Merge(Read):
     """Each member gives `width` values. Output `width + i` is there when value `i` is decoded video."""
 
     members: Mapping[str, Sequence[Stream]]
@@ -71,7 +71,7 @@ class Merge(Source):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Sync(Source):
+class Sync(Read):
     """Output `i` is the value of `taps[i]` that is nearest in time to the frame of the first.
 
     A `tolerance` of None follows the frame period.
@@ -94,12 +94,12 @@ class Sync(Source):
         )
 
 
-def _files(parts: Sequence[Source]) -> list[Path]:
+def _files(parts: Sequence[Read]) -> list[Path]:
     return [path for part in parts for path in part.files()]
 
 
-def source_of(node: Node) -> Source:
-    assert isinstance(node.operation, Source)
+def source_of(node: Node) -> Read:
+    assert isinstance(node.operation, Read)
     return node.operation
 
 
@@ -111,7 +111,7 @@ def check_source(value: object, what: str) -> Stream:
     node = value._port.node
     if isinstance(node.operation, Merge | Input):
         raise GraphError(f"{what} is {node}, which cannot be joined; give a source such as n.video(uri)")
-    if not isinstance(node.operation, Source) or value._gates - {value._port}:
+    if not isinstance(node.operation, Read) or value._gates - {value._port}:
         raise GraphError(
             f"{what} has been through other nodes; join the sources first, then apply nodes to what that gives"
         )

@@ -11,8 +11,8 @@ import onnx
 from onnx import AttributeProto, numpy_helper
 
 from ..graph.limits import check_size
-from ..graph.network import Symbol, constant
 from ..graph.records import Array
+from ..ir.network import Symbol, constant
 from .table import TABLE, OnnxNode
 
 Opsets = Mapping[str, int]

@@ -9,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ..graph.limits import check_size
-from ..graph.network import Symbol
+from ..ir.network import Symbol
 from .body import Body, attributes_of, bodies_of, opsets_of, read_nodes, schema_of
 from .table import Missing, OnnxNode, data_type
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..graph.limits import check_size, count_folded
-from ..graph.network import Symbol, constant, identity
+from ..ir.network import Symbol, constant, identity
 from .definitions import inferred
 from .table import OnnxNode
 

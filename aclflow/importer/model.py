@@ -11,8 +11,8 @@ import onnx
 
 from ..graph.errors import GraphError, brief
 from ..graph.limits import TooLarge, check_size, folding
-from ..graph.network import Shape, Symbol, constant
-from ..graph.operations import Fallback
+from ..ir.network import Shape, Symbol, constant
+from ..ir.operations import Fallback
 from ..layers import formulas
 from .body import opsets_of, read_graph
 from .loading import damaged, load

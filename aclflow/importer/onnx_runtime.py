@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ..devices.forking import left_to_parent, renewed
 from ..graph.errors import DeviceError, Error, GraphError
-from ..graph.network import Symbol
-from ..graph.operations import Fallback
 from ..graph.records import Array
+from ..ir.network import Symbol
+from ..ir.operations import Fallback
+from ..system.forking import fork_safe, left_to_parent
 from .loading import one_line
 from .rows import row_shape
 from .signature import Declared
@@ -38,7 +38,7 @@ class OnnxRuntime:
         self._proto, self._inputs, self._stacked = proto, inputs, stacked
         self._fixed = {name: each.value for name, each in fixed.items()}
         self._sessions: dict[tuple[int, int], Any] = {}  # by threads and process: a fork copies no threads
-        self._lock = renewed(threading.Lock())
+        self._lock = fork_safe(threading.Lock())
 
     def fallback(self, missing: Sequence[str]) -> Fallback:
         return Fallback("ONNX Runtime", self._start, self._stop, min(_cores(), _MOST_WORKERS), missing)

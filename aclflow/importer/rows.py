@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Collection
 
 from ..graph.errors import GraphError
-from ..graph.network import Shape, Symbol, constant
+from ..ir.network import Shape, Symbol, constant
 from ..layers.joining import concatenate
 from ..layers.shapes import Reshape, sliced
 from .body import Body

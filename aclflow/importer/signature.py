@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import onnx
 
 from ..graph.errors import GraphError, brief
-from ..graph.network import Shape, Symbol
 from ..graph.records import Array, DType, as_array
+from ..ir.network import Shape, Symbol
 from .table import data_type, shown_name
 
 

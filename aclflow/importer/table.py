@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 
 from ..graph.errors import GraphError, brief
-from ..graph.network import Symbol
 from ..graph.records import DType
+from ..ir.network import Symbol
 
 Translation: TypeAlias = Callable[..., Symbol | Sequence[Symbol | None]]
 T = TypeVar("T", bound=Translation)

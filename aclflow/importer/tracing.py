@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from ..graph.errors import GraphError, brief
-from ..graph.network import Symbol
+from ..ir.network import Symbol
 from ..layers import formulas
 from . import operators as operators
 from .body import Body, schema_of

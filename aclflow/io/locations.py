@@ -84,7 +84,7 @@ class Reading:
 
     def __post_init__(self) -> None:
         if self.options:
-            from .input_options import check_options
+            from .video.input_options import check_options
 
             check_options(self.options)
 

@@ -8,8 +8,8 @@ import re
 from datetime import UTC, datetime
 from pathlib import Path
 
-from ..graph.datum import Moment
 from ..graph.errors import GraphError, SinkError
+from ..graph.values import FrameInfo
 from .files import cannot_write
 
 WALL_CLOCK = 1e8  # times beyond this are dates
@@ -19,9 +19,9 @@ _UNSAFE = re.compile(r"^[.-]|[^\w .+=-]")
 _NAME_BYTES = 120
 
 
-def _text(name: str, style: str | None, moment: Moment) -> str:
+def _text(name: str, style: str | None, info: FrameInfo) -> str:
     """Whatever a source is called, this is one plain part of a file's name."""
-    value = getattr(moment, name)
+    value = getattr(info, name)
     if name != "time" or style:
         text = format(value, style or "")
     elif WALL_CLOCK < value < _LAST_DATE:
@@ -52,14 +52,14 @@ class PathPattern:
         self.fields = {field[1] for field in _FIELD.finditer(str(path))}
         self._folder = next(each for each in path.parents if not _FIELD.search(str(each)))
         try:
-            self._filled(Moment("", 0, 0.0, None, 0, False))
+            self._filled(FrameInfo("", 0, 0.0, None, 0, False))
         except ValueError as error:
             raise GraphError(
                 f"cannot fill in {str(path)!r} ({error}); write a field as {{time:.1f}}"
             ) from None
 
-    def _filled(self, moment: Moment) -> Path:
-        return Path(_FIELD.sub(lambda field: _text(field[1], field[2], moment), str(self.path)))
+    def _filled(self, info: FrameInfo) -> Path:
+        return Path(_FIELD.sub(lambda field: _text(field[1], field[2], info), str(self.path)))
 
     def check_folder(self) -> None:
         if not self._folder.is_dir():
@@ -67,10 +67,10 @@ class PathPattern:
         if not os.access(self._folder, os.W_OK):
             raise SinkError(f"cannot write {str(self.path)!r}: the folder is read-only")
 
-    def create(self, moment: Moment) -> Path:
+    def create(self, info: FrameInfo) -> Path:
         """Makes an empty file. If the name is taken, it gets `-2`, `-3` and so on."""
         self.check_folder()
-        path = wanted = self._filled(moment)
+        path = wanted = self._filled(info)
         try:
             wanted.parent.mkdir(parents=True, exist_ok=True)
             while True:

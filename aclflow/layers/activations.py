@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..graph.network import Symbol
+from ..ir.network import Symbol
 from .formulas import by_type, divide, erf, expm1, less, multiply, number, select, sigmoid
 from .pointwise import Formula
 

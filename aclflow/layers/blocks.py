@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..graph.errors import GraphError
-from ..graph.network import Shape, Symbol
+from ..ir.network import Shape, Symbol
 from .shapes import reshape, transpose
 
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..graph.errors import GraphError
-from ..graph.network import Shape, Symbol, Work
 from ..graph.records import Array
-from ..graph.routine import Launch
+from ..ir.network import Shape, Symbol, Work
+from ..ir.routine import Launch
 from . import formulas
 from .convolution_methods import candidates, chosen, objection
 from .convolution_shape import Geometry, geometry

@@ -12,8 +12,8 @@ import numpy as np
 
 from ..compiler.dialect import kernel_source
 from ..compiler.network.work import each_element
-from ..graph.network import Symbol, Work
-from ..graph.routine import Launch
+from ..ir.network import Symbol, Work
+from ..ir.routine import Launch
 from . import winograd
 from .convolution_shape import Axis, Geometry
 from .gemm import (

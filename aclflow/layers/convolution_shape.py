@@ -11,8 +11,8 @@ import numpy as np
 
 from ..graph.errors import GraphError
 from ..graph.limits import MAX_SIDE, TooLarge, check_size
-from ..graph.network import Shape, Symbol, constant
 from ..graph.records import Array
+from ..ir.network import Shape, Symbol, constant
 
 _COLUMN_BYTES = 1 << 25
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from ..graph.intervals import ANYTHING, Interval
+from ..ir.intervals import ANYTHING, Interval
 
 _FLOAT_INTEGERS = 1 << 24  # float32 holds every whole number up to this
 

@@ -9,8 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from ..graph.errors import GraphError
-from ..graph.network import Symbol, constant
 from ..graph.records import Array, DType
+from ..ir.network import Symbol, constant
 from .pointwise import Formula
 from .truncation import Truncate
 

@@ -10,9 +10,9 @@ import numpy as np
 from ..compiler.dialect import kernel_source
 from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
-from ..graph.network import Mover, Shape, Symbol, Work
 from ..graph.records import Array, DType
-from ..graph.routine import Launch
+from ..ir.network import Mover, Shape, Symbol, Work
+from ..ir.routine import Launch
 from .shapes import around, axis_of, reshape, sliced
 
 

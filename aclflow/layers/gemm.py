@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..compiler.dialect import kernel_source
-from ..graph.network import Placed
-from ..graph.routine import MAX_GROUPS, Launch, Target
+from ..ir.network import Placed
+from ..ir.routine import MAX_GROUPS, Launch, Target
 from .weighted_sum import Ending
 
 _QUAD_BYTES = 16

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..graph.errors import GraphError
-from ..graph.network import Symbol
+from ..ir.network import Symbol
 from . import formulas
 from .convolution import convolution
 from .matmul import matmul

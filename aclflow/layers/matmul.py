@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..graph.errors import GraphError
-from ..graph.network import Shape, Symbol, Work, constant
 from ..graph.records import Array
-from ..graph.routine import Launch
+from ..ir.network import Shape, Symbol, Work, constant
+from ..ir.routine import Launch
 from . import formulas
 from .gemm import USUAL_BOXES, Sizes, gemm_launch, gemm_sizes, strides, tiles
 from .joining import concatenate

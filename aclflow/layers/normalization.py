@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..graph.errors import GraphError
-from ..graph.network import Layer, Shape, Symbol, Work, constant
 from ..graph.records import Array, DType
-from ..graph.routine import Launch
+from ..ir.network import Layer, Shape, Symbol, Work, constant
+from ..ir.routine import Launch
 from . import formulas as f
 from .pooling import Window, pool
 from .reductions import SPAN, each_line, reduce

@@ -14,10 +14,10 @@ import numpy.typing as npt
 from ..compiler.dialect import kernel_source
 from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
-from ..graph.intervals import Interval
-from ..graph.network import Application, Layer, Shape, Symbol, Work
 from ..graph.records import Array, DType
-from ..graph.routine import Launch
+from ..ir.intervals import Interval
+from ..ir.network import Application, Layer, Shape, Symbol, Work
+from ..ir.routine import Launch
 from .formula_ranges import RANGES
 
 MAX_BUFFERS = 3  # with the output, as many as OpenGL ES 3.1 promises

@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ..graph.errors import GraphError
-from ..graph.network import Symbol, constant, counting
+from ..ir.network import Symbol, constant, counting
 from . import formulas as f
 from .gathering import gather
 from .pointwise import Formula

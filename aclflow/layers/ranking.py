@@ -10,10 +10,10 @@ import numpy as np
 from ..compiler.dialect import kernel_source
 from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
-from ..graph.intervals import Interval
-from ..graph.network import Layer, Shape, Symbol, Work
 from ..graph.records import Array, DType
-from ..graph.routine import Launch
+from ..ir.intervals import Interval
+from ..ir.network import Layer, Shape, Symbol, Work
+from ..ir.routine import Launch
 from .shapes import around, axis_of
 
 _LONGEST_LOOP = 1 << 15  # llvmpipe ends longer ones

@@ -11,10 +11,10 @@ import numpy as np
 from ..compiler.dialect import kernel_source
 from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
-from ..graph.intervals import Interval
-from ..graph.network import Layer, Shape, Symbol, Work, constant
 from ..graph.records import Array, DType
-from ..graph.routine import Launch
+from ..ir.intervals import Interval
+from ..ir.network import Layer, Shape, Symbol, Work, constant
+from ..ir.routine import Launch
 from . import formulas as f
 from .gathering import gather_elements
 from .shapes import around, axes_of, axis_of, reshape, transpose

@@ -11,9 +11,9 @@ import numpy as np
 from ..compiler.dialect import kernel_source
 from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
-from ..graph.network import Layer, Shape, Symbol, Work
 from ..graph.records import Array, DType
-from ..graph.routine import Launch
+from ..ir.network import Layer, Shape, Symbol, Work
+from ..ir.routine import Launch
 
 MOST_SAMPLES = 128  # along each side of a bin, so that a wild region takes bounded time
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..graph.errors import GraphError, one_of
 from ..graph.limits import MAX_SIDE, check_size
-from ..graph.network import Symbol
 from ..graph.records import Array
+from ..ir.network import Symbol
 from .formulas import as_type, number
 from .quantization import saturated
 from .resampling import Taps, resample

@@ -12,9 +12,9 @@ import numpy as np
 from ..compiler.network.layout import Copy
 from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
-from ..graph.network import Mover, Shape, Symbol, Work
 from ..graph.records import Array, DType
-from ..graph.routine import Launch
+from ..ir.network import Mover, Shape, Symbol, Work
+from ..ir.routine import Launch
 
 _USUAL_RANK = 4  # fewer axes are padded to this, so that they share a kernel
 

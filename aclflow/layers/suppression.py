@@ -10,9 +10,9 @@ import numpy as np
 from ..compiler.dialect import kernel_source
 from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
-from ..graph.network import Layer, Shape, Symbol, Work, constant, counting
 from ..graph.records import DETECTION, Array, DType
-from ..graph.routine import Launch, lone_group
+from ..ir.network import Layer, Shape, Symbol, Work, constant, counting
+from ..ir.routine import Launch, lone_group
 from .ranking import top_k
 from .shapes import expand
 

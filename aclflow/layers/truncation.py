@@ -9,11 +9,11 @@ import numpy as np
 
 from ..compiler.dialect import kernel_source
 from ..compiler.network.work import each_element
-from ..graph.expr import LONG
-from ..graph.intervals import Interval
-from ..graph.network import Layer, Shape, Symbol, Work
 from ..graph.records import Array, DType
-from ..graph.routine import Launch
+from ..ir.expr import LONG
+from ..ir.intervals import Interval
+from ..ir.network import Layer, Shape, Symbol, Work
+from ..ir.routine import Launch
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ import numpy as np
 
 from ..compiler.dialect import kernel_source
 from ..graph.errors import GraphError
-from ..graph.intervals import Interval
 from ..graph.limits import check_size
-from ..graph.network import Application, Layer, Shape, Symbol, Work, constant
 from ..graph.records import Array, DType
+from ..ir.intervals import Interval
+from ..ir.network import Application, Layer, Shape, Symbol, Work, constant
 from . import formulas
 from .pointwise import Formula, Pointwise, Term, is_scalar
 from .shapes import Reshape

@@ -9,9 +9,9 @@ import numpy as np
 
 from ..compiler.dialect import kernel_source
 from ..compiler.network.work import each_element
-from ..graph.network import Symbol, Work
 from ..graph.records import Array
-from ..graph.routine import Launch
+from ..ir.network import Symbol, Work
+from ..ir.routine import Launch
 from .convolution_shape import Geometry
 from .gemm import Sizes, Tile, gemm_launch, strides
 from .weighted_sum import Ending, sum_source

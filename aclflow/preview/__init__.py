@@ -1,1 +1,0 @@
-"""The live page. Only `server` and what it imports need the `preview` extra."""

@@ -10,12 +10,12 @@ from typing import Any
 
 from ..compiler.stages import Stage, summarize
 from ..devices.backend import Backend
-from ..graph.datum import Datum, Moment
-from ..graph.operations import Control, Input, Sink, Source
+from ..graph.operations import Control, Input, Read, Write
 from ..graph.spec import Spec
 from ..graph.stream import Node, Port, Stream
+from ..graph.values import Datum, FrameInfo
+from ..observe.page.subject import Picture
 from ..runtime.blueprint import Blueprint
-from .subject import Picture
 
 _KEPT_UNWATCHED = 32  # sources, as each picture that is kept holds a frame's memory
 _SMALLEST_SIDE = 8  # what is smaller is more likely a matrix
@@ -48,7 +48,7 @@ class Tap:
     """`blueprint` is the given one and a stage that looks at values which are on the host already."""
 
     def __init__(self, blueprint: Blueprint, picture: Stream | None) -> None:
-        from .jpeg import encode  # now, and not while the graph runs
+        from ..observe.page.jpeg import encode  # now, and not while the graph runs
 
         self._encode = encode
         self._kept: dict[str, _Kept] = {}
@@ -94,10 +94,10 @@ class Tap:
     def _start_gate(self) -> Any:
         """The first frame is drawn, so that a viewer's arrival never makes the graph wait for a compiler."""
         frames = itertools.count()
-        return lambda moment: _OPEN if not next(frames) or moment.source in self._asked else None
+        return lambda info: _OPEN if not next(frames) or info.source in self._asked else None
 
-    def _keep(self, moment: Moment, *values: Datum | None) -> None:
-        source, now = moment.source, time.monotonic()
+    def _keep(self, info: FrameInfo, *values: Datum | None) -> None:
+        source, now = info.source, time.monotonic()
         if now > self._sweep_at:
             self._sweep(now)
         kept = self._kept.get(source)
@@ -147,14 +147,14 @@ def _declared(blueprint: Blueprint) -> list[Stream]:
     """Where the user has made a picture, nothing else is shown: it may hide faces, say."""
     if "video" in blueprint.results:
         return [blueprint.results["video"]]
-    written = (node for node in blueprint.nodes if isinstance(node.operation, Sink))
+    written = (node for node in blueprint.nodes if isinstance(node.operation, Write))
     return [node.streams[0] for node in written if node.name == "write_video"]
 
 
 def _possible(blueprint: Blueprint) -> list[Stream]:
     """Best first. Only their values can show which are pictures."""
-    sunk = [s for node in blueprint.nodes if isinstance(node.operation, Sink) for s in node.streams]
-    read = [port for port in blueprint.used_ports if isinstance(port.node.operation, Source | Input)]
+    sunk = [s for node in blueprint.nodes if isinstance(node.operation, Write) for s in node.streams]
+    read = [port for port in blueprint.used_ports if isinstance(port.node.operation, Read | Input)]
     read.sort(key=lambda port: (port.node.serial, port.output))
     streams = [*blueprint.results.values(), *sunk, *map(Stream, read)]
     return [s for s in streams if s._known.kind in ("array", None)]

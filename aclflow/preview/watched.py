@@ -7,15 +7,15 @@ from dataclasses import replace
 from typing import Any, Self
 
 from ..graph.stream import Stream
+from ..observe.page.controls import Controls
+from ..observe.page.page import Page
+from ..observe.page.settings import Preview
+from ..observe.page.subject import Control, Picture
+from ..observe.plan import Plan
+from ..observe.stats import Stats
 from ..runtime.blueprint import Blueprint
 from ..runtime.options import Options
-from ..runtime.reports.plan import Plan
 from ..runtime.run import Run
-from ..runtime.stats import Stats
-from .controls import Controls
-from .page import Page
-from .settings import Preview
-from .subject import Control, Picture
 from .tap import OWN_STAGES, Tap
 
 

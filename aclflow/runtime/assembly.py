@@ -5,9 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from ..devices.workers import Workers
-from ..graph.errors import DeviceError, Error, SinkError, blame
-from ..graph.operations import Compute, Network, Source
+from ..graph.errors import DeviceError, Error, SinkError, wrap_error
+from ..graph.operations import Read
+from ..ir.operations import Compute, Network
+from ..observe.stats import Stats, latency_of
+from ..system.workers import Workers
 from .admission.answers import Answers
 from .admission.entrance import Entrance
 from .admission.requests import Requests
@@ -29,7 +31,6 @@ from .stages.host import FunctionStage
 from .stages.making import task_for
 from .stages.queueing import QueueingStage
 from .stages.stage import StageTask
-from .stats import Stats, latency_of
 
 _PATIENCE_SECONDS = 0.4  # for a source or a user's function to return, before its thread is left behind
 
@@ -59,7 +60,7 @@ class Assembly:
         blueprint.check_files(options.trace)
         homes = Homes(blueprint.nodes, options)
         source = self.requests.source if self.requests else blueprint.origin.operation
-        assert isinstance(source, Source)
+        assert isinstance(source, Read)
         depth = options.depth or default_depth(blueprint, source, homes.of(None))
         session = self.session = Session(blueprint, options, homes, depth, caller, self._builder, self._trace)
         self._has_session = True
@@ -120,7 +121,7 @@ class Assembly:
         try:
             step(*args)
         except Exception as error:
-            self.closing_error = self.closing_error or blame(place, error, kind)
+            self.closing_error = self.closing_error or wrap_error(place, error, kind)
 
     def _release(self) -> None:
         if self.assembled:

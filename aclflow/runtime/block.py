@@ -7,13 +7,13 @@ import threading
 from typing import Self
 
 from ..graph.errors import Error, GraphError, printable
+from ..system.waking import shielded
 from .blueprint import Blueprint
 from .caller import CallerLoop
 from .engine import Engine
 from .options import Options
 from .parameters import Parameters
 from .process import open_engines
-from .waking import shielded
 
 _log = logging.getLogger("aclflow")
 # The collector may close a generator that holds a run on one of that run's own threads, which cannot outwait it.

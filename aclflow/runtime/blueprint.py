@@ -11,7 +11,8 @@ from ..compiler.stages import Stage, partition
 from ..devices.backend import Backend
 from ..graph.errors import GraphError
 from ..graph.joins import Merge
-from ..graph.operations import Input, Sink, Source, Writer
+from ..graph.operations import Input, Read, Write
+from ..graph.protocols import Sink
 from ..graph.stream import Node, Stream, ancestry, common_origin
 from ..io.output_file import is_stream
 from .planner import Planner
@@ -44,13 +45,13 @@ class Blueprint:
         twin._shared_writers = {
             node: SharedWriter(node.operation)
             for node in self.nodes
-            if isinstance(node.operation, Sink) and node.operation.appends
+            if isinstance(node.operation, Write) and node.operation.appends
         }
         return twin
 
-    def open_writer(self, node: Node) -> Writer:
+    def open_writer(self, node: Node) -> Sink:
         """Returns the writer of a sink for one run, which must close it."""
-        assert isinstance(node.operation, Sink)
+        assert isinstance(node.operation, Write)
         shared = self._shared_writers.get(node)
         return shared.open() if shared else open_writer(node.operation)
 
@@ -60,7 +61,7 @@ class Blueprint:
         source = self.origin.operation
         if isinstance(source, Merge):
             return list(source.members)
-        return [source.label if isinstance(source, Source) else "input"]
+        return [source.label if isinstance(source, Read) else "input"]
 
     def stages(self, homes: Mapping[Node, Backend], *, fuse: bool) -> list[Stage]:
         """`homes` has the device of each node that runs on one."""
@@ -76,12 +77,12 @@ class Blueprint:
         """Refuse to write a file that the graph or an `added` source reads, or that it writes already."""
         outputs: list[tuple[object, Path]] = [(option, trace)] if trace else []
         outputs += [
-            (n, n.operation.file) for n in self.nodes if isinstance(n.operation, Sink) and n.operation.file
+            (n, n.operation.file) for n in self.nodes if isinstance(n.operation, Write) and n.operation.file
         ]
         uses = {
             _identity(path): f"the input of {node}"
             for node in (self.origin, *(added or {}).values())
-            if outputs and isinstance(node.operation, Source)
+            if outputs and isinstance(node.operation, Read)
             for path in node.operation.files()
         }
         for writer, path in outputs:

@@ -14,7 +14,7 @@ from typing import Any
 import sniffio
 import trio
 
-from .waking import Bell
+from ..system.waking import Notifier
 
 
 class CallerLoop(ABC):
@@ -26,7 +26,7 @@ class CallerLoop(ABC):
         self._context = contextvars.copy_context()
         self._cancels: dict[Future[Any], Callable[[], object]] = {}
         self._awaited: set[Future[Any]] = set()
-        self._endings = Bell()
+        self._endings = Notifier()
         self.cancelled = False
 
     @staticmethod
@@ -92,7 +92,7 @@ class CallerLoop(ABC):
         del self._cancels[future]
         if future.cancel():
             _discard(work, future)
-        self._endings.ring()
+        self._endings.notify()
 
 
 def _discard(work: Awaitable[Any], future: Future[Any]) -> None:

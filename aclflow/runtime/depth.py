@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from ..devices.backend import Backend
 from ..graph.joins import Merge
-from ..graph.operations import Function, Network, Source
+from ..graph.operations import Map, Read
+from ..ir.operations import Network
 from .blueprint import Blueprint
 from .options import MAX_DEPTH
 from .session import Session
@@ -17,7 +18,7 @@ _SHARED_BYTES, _OWN_BYTES = 32 << 20, 256 << 20
 _SLOW_SECONDS = 0.2
 
 
-def default_depth(blueprint: Blueprint, source: Source, backend: Backend) -> int:
+def default_depth(blueprint: Blueprint, source: Read, backend: Backend) -> int:
     """Every frame in flight adds to a live result's age, so live sources get few: about one each."""
     depth = _CPU
     if backend.is_gpu:
@@ -61,6 +62,6 @@ def lead_for(depth: int, backend: Backend) -> int:
 
 
 def _extra_workers(blueprint: Blueprint, backend: Backend) -> int:
-    workers = [node.operation.workers for node in blueprint.nodes if isinstance(node.operation, Function)]
+    workers = [node.operation.workers for node in blueprint.nodes if isinstance(node.operation, Map)]
     workers += [each.workers for each in map(fallback_of, blueprint.nodes) if each and not backend.is_gpu]
     return max(workers, default=1) - 1

@@ -8,12 +8,12 @@ from typing import Any, Protocol, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 from ..devices.backend import Backend, Completion, DeviceTensor, Function, HostView, Job
-from ..devices.workers import Workers
-from ..graph.tensor import Storage
+from ..ir.tensor import Storage
+from ..observe.stats import DeviceStats
+from ..system.waking import result_of
+from ..system.workers import Workers
 from .reports.trace import Trace
 from .reports.traced import TracedContext, named
-from .stats import DeviceStats
-from .waking import result_of
 
 T = TypeVar("T")
 _CACHE_BYTES = 1 << 30  # with no memory_limit, idle plans are dropped beyond this

@@ -11,13 +11,13 @@ from functools import partial
 
 import trio
 
-from ..graph.errors import Error, blame, printable
+from ..graph.errors import Error, printable, wrap_error
+from ..system.waking import OneShot, result_of
 from .assembly import Assembly
 from .blueprint import Blueprint
 from .caller import CallerLoop
 from .options import Options
 from .parameters import Parameters
-from .waking import Latch, result_of
 
 _log = logging.getLogger("aclflow")
 
@@ -29,7 +29,7 @@ class Engine(Assembly):
         self, blueprint: Blueprint, options: Options, parameters: Parameters, caller: CallerLoop | None
     ):
         super().__init__(blueprint, options, parameters)
-        self.started, self.finished = Latch(), Latch()
+        self.started, self.finished = OneShot(), OneShot()
         self.inherited, self._caller = False, caller
         self._cancel: Callable[[], object] | None = None
         self._stops_once_started = self._abandoned = False
@@ -82,7 +82,7 @@ class Engine(Assembly):
         except BaseException as error:
             while isinstance(error, BaseExceptionGroup):
                 error = error.exceptions[0]
-            self.error = blame("the run failed", error, Error) if not isinstance(error, Error) else error
+            self.error = wrap_error("the run failed", error, Error) if not isinstance(error, Error) else error
         self._ended, self._stopping, self._cancel = time.perf_counter(), True, None
         try:
             self._wind_down()
@@ -92,7 +92,7 @@ class Engine(Assembly):
             self.started.set()
             self.finished.set()
             if self.assembled:
-                self.outbox.bell.ring()
+                self.outbox.bell.notify()
 
     async def _main(self) -> None:
         async with trio.open_nursery() as nursery:

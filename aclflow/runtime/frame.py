@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
-from ..graph.datum import Moment
 from ..graph.errors import WrongUse, brief
 from ..graph.spec import Spec
+from ..graph.values import FrameInfo
 
 
 class Frame(Mapping[str, Any]):
@@ -21,11 +21,11 @@ class Frame(Mapping[str, Any]):
     __slots__ = ("_results", "_specs", "discontinuity", "index", "source", "tag", "time")
 
     def __init__(
-        self, results: dict[str, Any], moment: Moment, specs: Mapping[str, Spec | None] | None = None
+        self, results: dict[str, Any], info: FrameInfo, specs: Mapping[str, Spec | None] | None = None
     ) -> None:
         self._results, self._specs = results, specs
-        self.index, self.time, self.source = moment.index, moment.time, moment.source
-        self.tag, self.discontinuity = moment.tag, moment.discontinuity
+        self.index, self.time, self.source = info.index, info.time, info.source
+        self.tag, self.discontinuity = info.tag, info.discontinuity
 
     def __getitem__(self, name: str) -> Any:
         try:

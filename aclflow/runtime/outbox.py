@@ -9,13 +9,13 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from ..graph.errors import Error
-from ..io.warner import Warner
+from ..system.waking import Notifier
+from ..system.warning_limiter import WarningLimiter
 from .admission.answers import Answers
 from .frame import Frame
 from .session import Session
 from .stages.links import Links
 from .ticket import Ticket
-from .waking import Bell
 
 _LATENCY_SAMPLES = 4096
 
@@ -30,12 +30,12 @@ class Outbox:
         on_demand: Callable[[bool], None],
         answers: Answers,
     ) -> None:
-        self.links, self.bell = Links(), Bell()
+        self.links, self.bell = Links(), Notifier()
         self.frames = 0
         self.latencies: deque[float] = deque(maxlen=_LATENCY_SAMPLES)
         self._session, self._results = session, list(session.blueprint.results.items())
         self._retire, self._on_demand = retire, on_demand
-        self._answers, self._warner = answers, Warner()
+        self._answers, self._warnings = answers, WarningLimiter()
         self._ready: deque[Ticket] = deque()
         self._lock = threading.Lock()
         self._draining = False
@@ -52,7 +52,7 @@ class Outbox:
                 await resume(ticket, self.links)
                 continue
             session.passed = ticket.number
-            session.passage.ring()
+            session.passage.notify()
             if ticket.error is not None and not ticket.fails_alone:
                 return ticket.error
             if _has_frame(ticket):
@@ -67,13 +67,13 @@ class Outbox:
                 self._pass_over(ticket)
             else:
                 self._ready.append(ticket)
-                self.drain() if self._draining else self.bell.ring()
+                self.drain() if self._draining else self.bell.notify()
         return None
 
     def _pass_over(self, ticket: Ticket) -> None:
         if ticket.error and ticket.is_owed_answer:
-            self._warner.warn(f"a client's frame was answered with an error: {ticket.error}")
-            self._answers.refuse(ticket.moment, ticket.error)
+            self._warnings.warn(f"a client's frame was answered with an error: {ticket.error}")
+            self._answers.refuse(ticket.info, ticket.error)
         elif ticket.error and ticket.account and ticket.account.expel:
             ticket.account.expel(ticket.error)
         with self._lock:
@@ -91,7 +91,7 @@ class Outbox:
                 values[name], specs[name] = value.deliver(), value.spec
             else:
                 values[name] = None
-        return Frame(values, ticket.moment, specs)
+        return Frame(values, ticket.info, specs)
 
     def _count(self, ticket: Ticket) -> None:
         if ticket.account is not None and ticket.error is None:

@@ -8,8 +8,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from ..devices.forking import renewed
 from ..devices.tuning.tuner import Tuner
+from ..system.forking import fork_safe
 
 T = TypeVar("T")
 UNUSED_SECONDS = 30.0  # after which a plan makes way for a new one
@@ -19,7 +19,7 @@ _FEWEST_PLANS, _MOST_PLANS = 64, 2048
 class Planner:
     def __init__(self) -> None:
         self._plans: OrderedDict[tuple[object, ...], tuple[object, float]] = OrderedDict()
-        self._lock = renewed(threading.Lock())
+        self._lock = fork_safe(threading.Lock())
 
     def remembered(self, key: tuple[object, ...], make: Callable[[], T], tuner: Tuner) -> T:
         with tuner.holding(self._lock):

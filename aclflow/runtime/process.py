@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 from weakref import WeakSet
 
-from ..devices.forking import in_each_child, never_free
+from ..system.forking import in_each_child, never_free
 from .engine import Engine
 
 open_engines: WeakSet[Engine] = WeakSet()

@@ -10,9 +10,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ..graph.errors import DeviceError, blame
-from ..graph.operations import Function, Sink
+from ..graph.errors import DeviceError, wrap_error
+from ..graph.operations import Map, Write
 from ..graph.stream import Node
+from ..system.waking import result_of
 from .admission.account import Account
 from .admission.intake import Shelf
 from .admission.lobby import Lobby
@@ -23,7 +24,6 @@ from .stages.host import HostStage
 from .stages.links import Links
 from .stages.stage import StageTask
 from .ticket import ON_DEVICE, Ticket
-from .waking import result_of
 
 
 class Recovery:
@@ -68,7 +68,7 @@ class Recovery:
                     if value.data is ON_DEVICE:
                         await fetch(value, ticket, self._session)
                 except Exception as error:
-                    self._session.fail(ticket, blame(port.node, error, DeviceError))
+                    self._session.fail(ticket, wrap_error(port.node, error, DeviceError))
         for device in self._session.devices.values():
             device.vacate()
 
@@ -102,7 +102,7 @@ class Recovery:
             for node in reversed(task.stage.nodes):
                 if isinstance(task, DeviceStage):
                     pass  # it has started over
-                elif isinstance(node.operation, Function | Sink) or kept[node] >= held[0].number:
+                elif isinstance(node.operation, Map | Write) or kept[node] >= held[0].number:
                     kept[node] = task.seen
                 else:
                     task.seen = 0
@@ -120,10 +120,10 @@ class Recovery:
         for ticket in held:
             if ticket.account is not None and ticket.error is None:
                 firsts.setdefault(ticket.account, ticket)
-                ticket.moment.epoch += 1
+                ticket.info.epoch += 1
         self._lobby.breaks += 1
         for account, ticket in firsts.items():
-            ticket.moment.discontinuity = True
+            ticket.info.discontinuity = True
             account.epoch += 1
             account.breaks_seen += 1
         for stage in self._on_host:

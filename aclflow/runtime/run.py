@@ -9,16 +9,16 @@ from typing import Any, Self
 from ..graph.errors import Error, GraphError, brief
 from ..graph.params import Param
 from ..graph.stream import Stream
+from ..observe.plan import Plan
+from ..observe.stats import Stats
+from ..system.waking import checkpoint
 from .admission.requests import Requests
 from .admission.roster import unknown_source
 from .block import Block
 from .engine import Engine
 from .frame import Frame
 from .reports.explain import explain, kernel_sources
-from .reports.plan import Plan
 from .reports.planning import plan_of_run
-from .stats import Stats
-from .waking import checkpoint
 
 
 class _Done:

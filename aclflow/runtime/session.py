@@ -6,8 +6,9 @@ import math
 
 from ..devices.backend import Backend
 from ..devices.tuning.tuner import Tuner
-from ..devices.workers import Workers
-from ..graph.errors import DeviceError, Error, blame, redact
+from ..graph.errors import DeviceError, Error, redact, wrap_error
+from ..system.waking import Notifier
+from ..system.workers import Workers
 from .blueprint import Blueprint
 from .caller import CallerLoop
 from .counts import Counts
@@ -17,7 +18,6 @@ from .options import Options
 from .reports.trace import Trace
 from .reports.traced import TracedWorkers
 from .ticket import Ticket
-from .waking import Bell
 
 
 class Session:
@@ -42,7 +42,7 @@ class Session:
         self.admitted = self.passed = self.retired = (
             0  # tickets that left the entrance, the stages, the outbox
         )
-        self.passage, self.retirement = Bell(), Bell()
+        self.passage, self.retirement = Notifier(), Notifier()
         self.paused_at = math.inf  # tickets from this one on pass the stages untouched, and are sent again
         self.resumed_until = 0  # the last ticket that was
         # Under a memory limit, tickets up to this one entered before a stage's needs changed, so go singly.
@@ -62,7 +62,7 @@ class Session:
         try:
             return self.use(backend)
         except Exception as error:
-            failure = blame(backend.name, error, DeviceError)
+            failure = wrap_error(backend.name, error, DeviceError)
             if not self.homes.may_leave(backend):
                 raise failure from failure.__cause__
             self.homes.failing[backend] = str(failure)
@@ -71,7 +71,7 @@ class Session:
 
     def pause(self, ticket: Ticket) -> None:
         self.paused_at = min(self.paused_at, ticket.number)
-        self.retirement.ring()  # a stage may be waiting for this very ticket
+        self.retirement.notify()  # a stage may be waiting for this very ticket
 
     def resume(self) -> None:
         self.paused_at, self.resumed_until = math.inf, self.admitted

@@ -4,40 +4,40 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Sequence
 from contextlib import ExitStack
 
-from ..graph.datum import Datum, Moment
-from ..graph.operations import Sink, Writer
+from ..graph.operations import Write
+from ..graph.protocols import Sink
+from ..graph.values import FrameInfo
 from ..io.output_file import OutputFile
 
 
-def open_writer(sink: Sink) -> Writer:
+def open_writer(sink: Write) -> Sink:
     """Returns a new writer, which has the sink's file to itself until it is closed."""
-    return sink.open() if sink.file is None else _writer_on(OutputFile(sink.file, sink.if_exists), sink)
+    return sink.factory() if sink.file is None else _writer_on(OutputFile(sink.file, sink.if_exists), sink)
 
 
-def _writer_on(output: OutputFile, sink: Sink) -> Writer:
+def _writer_on(output: OutputFile, sink: Write) -> Sink:
     with ExitStack() as on_failure:
         on_failure.callback(output.close)
-        writer = sink.open(output)
+        writer = sink.factory(output)
         on_failure.pop_all()
     return writer
 
 
-class SharedWriter:
+class SharedWriter(Sink):
     """One sink's writer for all the calls of `apply` on a graph, from any number of threads.
 
     The sink's `if_exists` applies until something has been written, and later calls append. Each call
     uses `open` and `close` once, and the file is locked only while a call is in progress.
     """
 
-    def __init__(self, sink: Sink) -> None:
+    def __init__(self, sink: Write) -> None:
         self._sink, self._mutex = sink, threading.Lock()
         self._calls = 0
         self._left: os.stat_result | None = None
 
-    def open(self) -> Writer:
+    def open(self) -> Sink:
         assert self._sink.file is not None
         with self._mutex:
             if not self._calls:
@@ -47,9 +47,9 @@ class SharedWriter:
             self._calls += 1
         return self
 
-    def write(self, moment: Moment, values: Sequence[Datum | None]) -> None:
+    def write(self, info: FrameInfo, *values: object) -> None:
         with self._mutex:
-            self._writer.write(moment, values)
+            self._writer.write(info, *values)
 
     def close(self) -> None:
         with self._mutex:

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from ..devices.backend import Backend, Completion, DeviceTensor
-from ..graph.datum import Datum, Moment
 from ..graph.errors import DeviceError, Error, GraphError, SinkError, SourceError
 from ..graph.params import Param
 from ..graph.stream import Port, Stream
+from ..graph.values import Datum, FrameInfo
+from ..system.waking import OneShot
 from .admission.account import Account
-from .waking import Latch
 
 ON_DEVICE: Any = object()  # the `data` of a value that has no copy on the host
 
@@ -46,12 +46,12 @@ class Ticket:
 
     number: int
     slot: int
-    moment: Moment
+    info: FrameInfo
     params: Mapping[Param, Any]
     values: dict[Port, Value]
     started: float
     account: Account | None
-    reply: Latch | None = None
+    reply: OneShot | None = None
     error: Error | None = None
     retired: bool = False
     finished: float = 0.0

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...graph.expr import INT, make
-from ...graph.network import Symbol
 from ...graph.records import Array
-from ...graph.routine import Launch, Routine, Target
-from ...graph.settings import Argument
 from ...graph.spec import Spec
-from ...graph.tensor import Storage, View
+from ...ir.expr import INT, make
+from ...ir.network import Symbol
+from ...ir.routine import Launch, Routine, Target
+from ...ir.settings import Argument
+from ...ir.tensor import Storage, View
 from .work import frame_step
 
 PRESENT = Argument("frames present", int)  # a batch may be planned for more frames than it holds

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ...graph.network import Application, Symbol
 from ...graph.records import Array
-from ...graph.settings import is_wide_number
+from ...ir.network import Application, Symbol
+from ...ir.settings import is_wide_number
 from .passes import ordered
 
 

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...graph.network import Application, Mover, Shape, Symbol, Work
 from ...graph.records import Array, DType
-from ...graph.routine import Launch
+from ...ir.network import Application, Mover, Shape, Symbol, Work
+from ...ir.routine import Launch
 from ..dialect import kernel_source
 from .work import each_element
 

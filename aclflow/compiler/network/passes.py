@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from ...graph.network import Application, Symbol
+from ...ir.network import Application, Symbol
 
 
 def ordered(outputs: Iterable[Symbol]) -> list[Application]:

@@ -9,15 +9,15 @@ from functools import cache, partial
 
 import numpy as np
 
-from ...graph.errors import GraphError, blaming
-from ...graph.network import Placed, Shape, Symbol, next_serial
-from ...graph.operations import Network
+from ...graph.errors import GraphError, wrapping_errors
 from ...graph.records import DType
-from ...graph.routine import Routine, Target
-from ...graph.settings import Table
 from ...graph.spec import Spec, describe, plain_spec
 from ...graph.stream import Node, Port, Stream
-from ...graph.tensor import Storage
+from ...ir.network import Placed, Shape, Symbol, next_serial
+from ...ir.operations import Network
+from ...ir.routine import Routine, Target
+from ...ir.settings import Table
+from ...ir.tensor import Storage
 from ..choices import Tunable
 from .batch import moves
 from .host_steps import HostSteps
@@ -70,7 +70,7 @@ class Net:
         self.outputs: dict[Port, Spec] = {}
         for node in nodes:
             self._starts.append(next_serial())
-            with blaming(node, GraphError):
+            with wrapping_errors(node, GraphError):
                 self._define(node, exports)
         results = [self._symbols[port] for port in self.outputs]
         self.ports = {self._symbols[port]: port for port in specs}
@@ -137,7 +137,7 @@ class Net:
             owner = self.owner(step.serial)
             exact, steady = not self._exact.isdisjoint(step.outputs), any(s._padded for s in owner.streams)
             ways = tunable(step, locate, target, frames, exact=exact, steady=steady)
-            with blaming(owner, GraphError):
+            with wrapping_errors(owner, GraphError):
                 batch.steps.append(make(ways))
             batch.owners[batch.steps[-1]], batch.tunables[batch.steps[-1]] = owner, ways
         batch.steps += transfers(self.outputs, inward=False)

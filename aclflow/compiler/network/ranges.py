@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from ...graph.expr import DOUBLE, INT, LONG
-from ...graph.intervals import Interval
-from ...graph.network import Application, Symbol
+from ...ir.expr import DOUBLE, INT, LONG
+from ...ir.intervals import Interval
+from ...ir.network import Application, Symbol
 from .layout import Copy
 from .passes import ordered
 

@@ -10,12 +10,12 @@ from typing import TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from ...graph.expr import Operand
-from ...graph.network import Application, Placed, Shape, Symbol, Work
 from ...graph.records import Array, DType
-from ...graph.routine import MAX_GROUPS, Launch, Routine, Target
 from ...graph.spec import Spec, plain_spec
-from ...graph.tensor import Storage, View
+from ...ir.expr import Operand
+from ...ir.network import Application, Placed, Shape, Symbol, Work
+from ...ir.routine import MAX_GROUPS, Launch, Routine, Target
+from ...ir.tensor import Storage, View
 from ..choices import Chooser, Tunable
 
 T = TypeVar("T")

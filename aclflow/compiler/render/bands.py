@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ...graph.expr import ALONG_X, ALONG_Y, Expr, X, Y
 from ...graph.records import Array
-from ...graph.routine import Routine
-from ...graph.settings import Argument
-from ...graph.tensor import Plane, Storage, View
+from ...ir.expr import ALONG_X, ALONG_Y, Expr, X, Y
+from ...ir.routine import Routine
+from ...ir.settings import Argument
+from ...ir.tensor import Plane, Storage, View
 from ..kernel import Kernel, Level, Step, storage_of
 from .numpy_code import Evaluator
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...graph.expr import Expr, X, Y, walk
 from ...graph.records import Array
-from ...graph.tensor import Plane
+from ...ir.expr import Expr, X, Y, walk
+from ...ir.tensor import Plane
 from .numpy_code import Evaluator
 
 _UNKNOWN = ("z", "load", "staged", "argument")

@@ -12,10 +12,10 @@ from functools import cache, reduce
 from operator import or_
 from typing import NamedTuple
 
-from ...graph.arithmetic import clamp, wrap_around
-from ...graph.expr import ALONG_X, ALONG_Y, INT, UINT, Expr, X, Y, binary, convert, make, uniform, walk, where
-from ...graph.routine import MAX_GROUPS, Launch, Target
-from ...graph.tensor import Plane
+from ...ir.arithmetic import clamp, wrap_around
+from ...ir.expr import ALONG_X, ALONG_Y, INT, UINT, Expr, X, Y, binary, convert, make, uniform, walk, where
+from ...ir.routine import MAX_GROUPS, Launch, Target
+from ...ir.tensor import Plane
 from ..choices import Chooser
 from ..dialect import type_text
 from ..kernel import Kernel, Level, Scheduled

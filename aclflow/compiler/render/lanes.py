@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ...graph.bounds import hull, narrowest
-from ...graph.expr import BOOL, COMPARISONS, Expr
 from ...graph.records import DType
+from ...ir.expr import BOOL, COMPARISONS, Expr
 
 _SHORT = np.dtype(np.int16)
 # These give the right low bits from the low bits of their operands alone.

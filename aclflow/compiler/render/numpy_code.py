@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ...graph.expr import Expr, walk
 from ...graph.records import Array
+from ...ir.expr import Expr, walk
 from .lanes import lane_type
 
 _UFUNCS: dict[str, Any] = {

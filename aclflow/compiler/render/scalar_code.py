@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from ...graph.bounds import type_bounds
-from ...graph.expr import BOOL, COMPARISONS, FLOAT, INT, UINT, Expr, Z, uniform, walk, wrap
 from ...graph.records import DType
-from ...graph.tensor import Plane
+from ...ir.expr import BOOL, COMPARISONS, FLOAT, INT, UINT, Expr, Z, uniform, walk, wrap
+from ...ir.tensor import Plane
 from ..dialect import Buffer, type_text
 from ..kernel import storage_of
 

@@ -10,12 +10,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...graph.arithmetic import HALF
-from ...graph.expr import wrap
 from ...graph.records import HEADER_WORDS, DType
-from ...graph.routine import MAX_GROUPS, Launch, Routine, Target, as_scalar, buffer_words
 from ...graph.spec import Spec
-from ...graph.tensor import Storage
+from ...ir.arithmetic import HALF
+from ...ir.expr import wrap
+from ...ir.routine import MAX_GROUPS, Launch, Routine, Target, as_scalar, buffer_words
+from ...ir.tensor import Storage
 from ..choices import Chooser, Tunable
 from ..dialect import Buffer, Dispatch, has_type, translate, type_text
 from ..kernel import Kernel, Scheduled, Step

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...graph.arithmetic import minimum
-from ...graph.borders import inside
-from ...graph.expr import Expr, X, Y, make, rewrite, uniform
-from ...graph.routine import MAX_GROUPS, Launch, Target
-from ...graph.tensor import Plane
+from ...ir.arithmetic import minimum
+from ...ir.borders import inside
+from ...ir.expr import Expr, X, Y, make, rewrite, uniform
+from ...ir.routine import MAX_GROUPS, Launch, Target
+from ...ir.tensor import Plane
 from ..choices import Chooser
 from ..dialect import type_text
 from ..fuse import SMALLEST_TILE

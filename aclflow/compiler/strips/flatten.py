@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...graph.borders import Border
-from ...graph.expr import ALONG_X, Expr, X, make, rewrite
-from ...graph.tensor import Plane
+from ...ir.borders import Border
+from ...ir.expr import ALONG_X, Expr, X, make, rewrite
+from ...ir.tensor import Plane
 from ..kernel import Kernel, Level, Staged
 
 

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ...graph.expr import ALONG_X, Expr, X, Y, uniform, walk
-from ...graph.routine import Launch, Target
 from ...graph.spec import plain_spec
-from ...graph.tensor import Storage
+from ...ir.expr import ALONG_X, Expr, X, Y, uniform, walk
+from ...ir.routine import Launch, Target
+from ...ir.tensor import Storage
 from ..choices import Chooser, strip_heights, vector_widths
 from ..dialect import Buffer
 from ..kernel import Kernel, Level

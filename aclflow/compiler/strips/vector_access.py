@@ -8,12 +8,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ...graph.arithmetic import minimum, wrap_around
 from ...graph.bounds import Bounds
-from ...graph.expr import ALONG_X, ALONG_Y, INT, Expr, X, make, rewrite, uniform, walk
 from ...graph.records import Array
-from ...graph.settings import Table
-from ...graph.tensor import Plane
+from ...ir.arithmetic import minimum, wrap_around
+from ...ir.expr import ALONG_X, ALONG_Y, INT, Expr, X, make, rewrite, uniform, walk
+from ...ir.settings import Table
+from ...ir.tensor import Plane
 from ..kernel import storage_of
 from ..render.numpy_code import Evaluator
 from ..render.scalar_code import row_start

@@ -8,9 +8,9 @@ from itertools import accumulate, islice
 from typing import NamedTuple
 
 from ...graph.bounds import holds, narrowest, type_bounds
-from ...graph.expr import ALONG_X, ALONG_Y, BOOL, COMPARISONS, FLOAT, INT, UINT, Expr, uniform, walk
 from ...graph.records import DType
-from ...graph.tensor import Plane
+from ...ir.expr import ALONG_X, ALONG_Y, BOOL, COMPARISONS, FLOAT, INT, UINT, Expr, uniform, walk
+from ...ir.tensor import Plane
 from ..dialect import type_text
 from ..kernel import Level
 from ..reads import cost_of_each

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...graph.bounds import Bounds, holds, type_bounds
-from ...graph.expr import ALONG_X, ALONG_Y, INT, Expr, make, rewrite
+from ...ir.expr import ALONG_X, ALONG_Y, INT, Expr, make, rewrite
 from ..render.lanes import lane_type
 from .vector_text import Vector, VectorText, joined, shuffled
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from ...graph.records import DType
-from ...graph.tensor import Read
+from ...ir.tensor import Read
 from ..dialect import type_text
 from .vector_text import SIGNED, SLICE, Picks, Vector, VectorText, joined, shuffled
 

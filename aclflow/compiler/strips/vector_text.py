@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...graph.expr import FLOAT, INT
 from ...graph.records import DType
+from ...ir.expr import FLOAT, INT
 from ..dialect import kernel_source, type_text
 from ..render.scalar_code import Signature
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...graph.arithmetic import minimum, total
-from ...graph.expr import INT, Expr, const, make, uniform
 from ...graph.records import Array, DType
-from ...graph.tensor import Plane
+from ...ir.arithmetic import minimum, total
+from ...ir.expr import INT, Expr, const, make, uniform
+from ...ir.tensor import Plane
 from .vector_shuffles import sign_extended
 from .vector_text import REGISTER, SIGNED, SLICE, Vector, VectorText, joined, shuffled
 

@@ -13,7 +13,7 @@ from ...compiler.kernel import Step
 from ...compiler.memory import Affinity, MemoryManager
 from ...compiler.render.step import render
 from ...graph.errors import DeviceError
-from ...graph.routine import Target
+from ...ir.routine import Target
 from ..backend import DISCRETE_OPERATIONS, RANK_EMULATED, RANK_GLES_GPU, Allocator, Backend, Context, Function
 from ..dispatching import Dispatches, ProgramCache, usable_bytes, usable_group
 from . import gl as constants

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from ...graph.errors import DeviceError
-from ..workers import settle
+from ...system.workers import settle
 from . import gl as constants
 from .gl import Gl
 

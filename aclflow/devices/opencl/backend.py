@@ -12,7 +12,8 @@ from ...compiler.kernel import Step
 from ...compiler.render.step import render
 from ...graph.errors import DeviceError
 from ...graph.records import Array
-from ...graph.routine import Target
+from ...ir.routine import Target
+from ...system.forking import left_to_parent
 from ..backend import (
     DISCRETE_OPERATIONS,
     RANK_OPENCL_CPU,
@@ -26,7 +27,6 @@ from ..backend import (
     page_aligned,
 )
 from ..dispatching import ProgramCache, usable_bytes, usable_group
-from ..forking import left_to_parent
 from . import pocl_cache
 from .building import Builder
 from .calls import attempting, keep_invokers_in_memory

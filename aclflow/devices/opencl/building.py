@@ -15,7 +15,7 @@ from ...graph.errors import DeviceError
 from ..caches import recall, remember
 from . import pocl_cache, pocl_header
 from .calls import uncached_program
-from .pocl import Turnstile
+from .pocl import LaunchSerializer
 from .queues import Program
 
 
@@ -39,7 +39,7 @@ class Builder:
             lines = str(error).splitlines()
             complaint = next((line for line in lines if "error" in line), " ".join(lines[:1]))
             raise DeviceError(f"{self._name} could not compile a kernel: {complaint}") from error
-        return Program(built, Turnstile() if self._is_pocl else cl.enqueue_nd_range_kernel)
+        return Program(built, LaunchSerializer() if self._is_pocl else cl.enqueue_nd_range_kernel)
 
     def _build_quickly(self, source: str) -> Any:
         if " PoCL 3." in self._device.platform.version and source.startswith(kernel_source("prelude_opencl")):

@@ -12,7 +12,7 @@ from typing import Any
 import pyopencl as cl
 
 
-class Turnstile:
+class LaunchSerializer:
     """Stands in for `enqueue_nd_range_kernel` for one program. Launches of one size still overlap."""
 
     def __init__(self) -> None:

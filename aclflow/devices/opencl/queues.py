@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, NoReturn
 import pyopencl as cl
 
 from ...compiler.dialect import Dispatch
-from ...graph.settings import Argument
+from ...ir.settings import Argument
+from ...system.workers import Workers
 from ..backend import Completion, Context, Job
 from ..dispatching import Dispatches, scalar_bytes
-from ..workers import Workers
 from .calls import QuietLaunch, attempting, failure, status_text
 
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS

@@ -14,15 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from ...compiler.choices import Choice, Chooser, S, Tunable
+from ...system.forking import fork_safe
 from ..backend import Backend
-from ..forking import renewed
 from . import file as tuning_file
 from .file import Entry, Key
 from .progress import progress_bar
 from .search import MODES, Search, Stopped
 
 _POLL_SECONDS = 0.05
-_one_search = renewed(threading.Lock())  # two at once would time each other
+_one_search = fork_safe(threading.Lock())  # two at once would time each other
 _log = logging.getLogger("aclflow")
 
 

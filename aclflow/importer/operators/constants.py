@@ -8,7 +8,7 @@ import numpy as np
 
 from ...graph.errors import GraphError
 from ...graph.limits import check_size
-from ...graph.network import Symbol, constant, counting
+from ...ir.network import Symbol, constant, counting
 from ..table import Missing, OnnxNode, integers, operator
 
 

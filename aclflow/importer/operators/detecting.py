@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...graph.network import Symbol
+from ...ir.network import Symbol
 from ...layers.ranking import top_k
 from ...layers.regions import MOST_SAMPLES, RoiAlign
 from ..table import Missing, OnnxNode, integers, operator

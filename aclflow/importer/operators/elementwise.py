@@ -9,7 +9,7 @@ import numpy as np
 
 from ...graph.errors import GraphError
 from ...graph.limits import check_size
-from ...graph.network import Symbol, constant
+from ...ir.network import Symbol, constant
 from ...layers import activations
 from ...layers import formulas as f
 from ..table import Missing, OnnxNode, data_type, operator

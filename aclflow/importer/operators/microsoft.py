@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...graph.network import Symbol, constant
+from ...ir.network import Symbol, constant
 from ...layers import formulas
 from ...layers.integer_products import integer_matmul
 from ..body import standard

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...graph.errors import GraphError
-from ...graph.network import Symbol, constant
+from ...ir.network import Symbol, constant
 from ...layers import blocks, shapes
 from ...layers.gathering import gather, gather_elements
 from ...layers.joining import concatenate

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...graph.network import Symbol, constant, counting
+from ...ir.network import Symbol, constant, counting
 from ...layers import formulas as f
 from ...layers import normalization as norm
 from ...layers.quantization import dequantize, quantize, saturated

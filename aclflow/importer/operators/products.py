@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...graph.errors import GraphError
-from ...graph.network import Symbol, constant
+from ...ir.network import Symbol, constant
 from ...layers import formulas, integer_products
 from ...layers.convolution import convolution, transposed_convolution
 from ...layers.matmul import gemm, matmul

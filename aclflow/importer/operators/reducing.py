@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ...graph.errors import GraphError
-from ...graph.network import Symbol, constant, counting
+from ...ir.network import Symbol, constant, counting
 from ...layers import formulas as f
 from ...layers.gathering import gather
 from ...layers.pooling import Window, norm_pool, pool

@@ -7,7 +7,7 @@ import math
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ...graph.errors import GraphError
-from ...graph.network import Symbol
+from ...ir.network import Symbol
 from ...layers.shapes import Reshape
 from ..table import OnnxNode, integers, operator
 

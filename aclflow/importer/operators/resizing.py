@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from ...graph.errors import GraphError
-from ...graph.network import Symbol
+from ...ir.network import Symbol
 from ...layers.resizing import Resizer, Stretch, scaled_by
 from ...layers.shapes import axes_of
 from ..table import OnnxNode, numbers, operator

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...graph.errors import brief
-from ...graph.operations import SourceState
-from ..warner import Warner
+from ...graph.protocols import SourceState
+from ...system.warning_limiter import WarningLimiter
 from .arrays import BadMessage
 from .connection import Connection, reason
 from .encoder import notice
@@ -38,7 +38,7 @@ class Dialler:
         self._closed, self._lock = threading.Event(), threading.Lock()
         self._pause, self._connected_at = 0.0, math.inf
         self._warned: str | None = None
-        self._warner = Warner()
+        self._warnings = WarningLimiter()
 
     def dial(self) -> tuple[Connection, Parser] | None:
         """A connection that is past its greeting, or None once the dialler is closed."""
@@ -104,7 +104,7 @@ class Dialler:
         if self._report is not None:
             self._report("reconnecting", why)
         if why != self._warned:
-            self._warner.warn(f"no connection to {self._endpoint.address}: {why}; trying again")
+            self._warnings.warn(f"no connection to {self._endpoint.address}: {why}; trying again")
         self._warned = why
 
     def close(self) -> None:

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import msgpack
 import numpy as np
 
-from ...graph.datum import Datum, Moment
 from ...graph.errors import SinkError, brief
+from ...graph.values import Datum, FrameInfo
 from .arrays import Layout, array_bytes, array_fields
 from .parser import MAX_NESTING
 
@@ -41,23 +41,23 @@ class Encoder:
     def __init__(self, names: Sequence[str], *, lists: bool) -> None:
         self._names, self._lists = names, lists
 
-    def refusal(self, moment: Moment, reason: str) -> Parts:
+    def refusal(self, info: FrameInfo, reason: str) -> Parts:
         """Returns the answer to a frame that was not processed, with nil for each name."""
         error = reason if len(reason) <= MAX_TEXT else reason[: MAX_TEXT - 3] + "..."
-        return self.encode(moment, [None] * len(self._names), error)
+        return self.encode(info, [None] * len(self._names), error)
 
-    def encode(self, moment: Moment, values: Sequence[Datum | None], error: str | None = None) -> Parts:
+    def encode(self, info: FrameInfo, values: Sequence[Datum | None], error: str | None = None) -> Parts:
         named = list(zip(self._names, values, strict=True))
         formats = {name: v.spec.coding.text() for name, v in named if v and v.spec and v.spec.format}
         meta: dict[str, Any] = {
             "version": VERSION,
-            "index": moment.index % (1 << 64),  # a client may count from the largest that msgpack holds
-            "time": moment.time,
-            "source": moment.source[:MAX_TEXT],
+            "index": info.index % (1 << 64),  # a client may count from the largest that msgpack holds
+            "time": info.time,
+            "source": info.source[:MAX_TEXT],
         }
         if error is not None:
             meta["error"] = error
-        elif moment.discontinuity:
+        elif info.discontinuity:
             meta["discontinuity"] = True
         meta["formats"] = formats
         shaped = ((name, v.spec.aspect) for name, v in named if v and v.spec and v.spec.aspect != 1)
@@ -66,7 +66,7 @@ class Encoder:
         packer = msgpack.Packer(autoreset=False, unicode_errors="replace", buf_size=1 << 12)
         packer.pack_map_header(1 + len(named))
         packer.pack(META)
-        packer.pack(meta if type(moment.time) is float else self._plain(meta, 1))
+        packer.pack(meta if type(info.time) is float else self._plain(meta, 1))
         parts: Parts = []
         for name, value in named:
             packer.pack(name)

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...graph.datum import Capture, Datum
 from ...graph.errors import GraphError, brief
 from ...graph.formats import Coding
-from ...graph.operations import SourceContext
+from ...graph.protocols import ReadContext
 from ...graph.records import Array
 from ...graph.spec import Spec, describe
-from ..warner import Warner
+from ...graph.values import Capture, Datum
+from ...system.warning_limiter import WarningLimiter
 from .arrays import BadMessage, array_from_lists, text_keys, text_of
 from .encoder import MAX_TEXT, META, VERSION
 from .parser import Parser
@@ -97,10 +97,8 @@ class FrameReader:
     with an `error` instead, since the client may be owed an answer.
     """
 
-    def __init__(
-        self, parser: Parser, context: SourceContext, limit: int, *, of_client: bool = False
-    ) -> None:
-        self._of_client, self._warner = of_client, Warner()
+    def __init__(self, parser: Parser, context: ReadContext, limit: int, *, of_client: bool = False) -> None:
+        self._of_client, self._warnings = of_client, WarningLimiter()
         self._parser, self._context, self._limit = parser, context, limit
         self._expected: list[Spec] = []
         self._placed: list[Array] = []
@@ -137,7 +135,7 @@ class FrameReader:
                 raise
             capture.error = GraphError(f"the frame was refused, as {error}")
         if meta.error is not None and not self._of_client:
-            self._warner.warn(f"a frame has no values, as its sender could not process it: {meta.error}")
+            self._warnings.warn(f"a frame has no values, as its sender could not process it: {meta.error}")
         return capture
 
     def _values(self, message: dict[str, Any], meta: Meta) -> dict[str, Datum]:

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...graph.errors import Error
-from ..warner import Warner
+from ...system.warning_limiter import WarningLimiter
 from .arrays import BadMessage
 from .connection import Connection, reason
 from .encoder import notice
@@ -33,7 +33,7 @@ class Listener:
 
     def __init__(self, endpoint: Endpoint, failure: type[Error]) -> None:
         self.endpoint, self.address = endpoint, endpoint.address
-        self.closed, self._warner = False, Warner()
+        self.closed, self._warnings = False, WarningLimiter()
         self._clients: list[Connection] = []
         self._serials, self._lock = itertools.count(1), threading.Lock()
         self._file: tuple[Path, int] | None = None
@@ -82,7 +82,7 @@ class Listener:
                 except BlockingIOError:
                     break
                 except OSError as error:  # out of descriptors, or the client has left
-                    self._warner.warn(f"{self.address} could not take a client: {reason(error)}")
+                    self._warnings.warn(f"{self.address} could not take a client: {reason(error)}")
                     time.sleep(_POLL_MILLISECONDS / 1000)
                     break
                 name = f"{peer[0]}:{peer[1]}" if isinstance(peer, tuple) else f"client-{next(self._serials)}"
@@ -115,7 +115,7 @@ class Listener:
 
     def complain(self, client: str, why: str) -> None:
         if not self.closed:
-            self._warner.warn(f"{self.address} closed the connection of {client}: {why}")
+            self._warnings.warn(f"{self.address} closed the connection of {client}: {why}")
 
     def close(self) -> None:
         with self._lock:

@@ -7,12 +7,12 @@ import time
 from collections import deque
 from collections.abc import Generator
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from ...graph.datum import Capture
 from ...graph.errors import SourceError
-from ...graph.operations import Source, SourceContext
+from ...graph.protocols import ReadContext, Source
+from ...graph.values import Capture
 from .arrays import BadMessage
 from .connection import reason
 from .dialler import Dialler, Refused
@@ -53,7 +53,7 @@ class _Stamper:
         return capture
 
 
-def subscribe(endpoint: Endpoint, limit: int, context: SourceContext) -> Captures:
+def subscribe(endpoint: Endpoint, limit: int, context: ReadContext) -> Captures:
     """The frames of one listener, for as long as it comes back."""
     earlier: deque[str | None] = deque(maxlen=_KEPT_NAMES)
     with closing(Dialler(endpoint, context.report)) as dialler:
@@ -95,29 +95,29 @@ def _has_more(parser: Parser, peer: Peer) -> bool:
                 raise
 
 
-class Reception:
-    """Makes a source of each client of a listener. `client` has the options that they share."""
+class Reception(Source):
+    """A source that listens, and spawns a source for each client."""
 
-    def __init__(self, endpoint: Endpoint, limit: int, client: Source) -> None:
-        self._listener, self._limit, self._client = Listener(endpoint, SourceError), limit, client
+    def __init__(self, endpoint: Endpoint, limit: int) -> None:
+        self._listener, self._limit = Listener(endpoint, SourceError), limit
         self._threads, self._places = Threads("answer"), threading.Semaphore(_LARGE_PLACES)
         self._peers: list[Peer] = []
         self._names: deque[str | None] = deque(maxlen=_KEPT_NAMES)
         self._served = False
 
-    def serve(self, context: SourceContext) -> Captures:
+    def read(self, context: Any) -> Captures:
         listener = self._listener
         while not context.stopping:
             while client := listener.accept():
                 self._peers.append(peer := Peer(listener, *client, self._threads))
-                context.spawn(replace(self._client, read=partial(self._read, peer), label=peer.name))
+                context.spawn(partial(self._read, peer), peer.name)
             self._peers = [each for each in self._peers if not each.connection.closed.is_set()]
             if self._served and not self._peers and not listener.endpoint.reconnect:
                 break
             listener.wait()
         yield from ()
 
-    def _read(self, peer: Peer, context: SourceContext) -> Captures:
+    def _read(self, peer: Peer, context: ReadContext) -> Captures:
         context.on_stop(peer.end)
         try:
             try:
@@ -129,7 +129,7 @@ class Reception:
         finally:
             peer.end()
 
-    def _frames(self, peer: Peer, context: SourceContext) -> Captures:
+    def _frames(self, peer: Peer, context: ReadContext) -> Captures:
         connection, endpoint = peer.connection, self._listener.endpoint
         parser, large = Parser(connection.read_into), False
         self._listener.greet(connection, parser)
@@ -156,7 +156,7 @@ class Reception:
                     large, connection.deadline = False, None
                     self._places.release()
             if capture is not None:
-                capture.envelope, self._served = peer.request(), True
+                capture.metadata, self._served = peer.request(), True
                 yield stamper.stamp(capture)
             elif first and meta.token is not None:  # none is needed here, but it waits to be told so
                 connection.write(notice(), endpoint.timeout)

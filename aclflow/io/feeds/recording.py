@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import mmap
 import re
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
 
 import msgpack
 
-from ...graph.datum import Capture, Datum, Moment
 from ...graph.errors import SinkError, SourceError
-from ...graph.operations import SourceContext
+from ...graph.protocols import ReadContext, Sink
+from ...graph.values import Capture, FrameInfo
 from ..journal import Journal, end_of_data
 from ..output_file import OutputFile
 from .arrays import BadMessage
@@ -26,7 +26,7 @@ _META, _VERSION = b"\xa4meta", b"\xa7version"
 _FRAME_START = re.compile(_META + rb"[\x81-\x8f]" + _VERSION)
 
 
-class Recorder:
+class Recorder(Sink):
     """Writes frames to a recording.
 
     After another run's frames, each source's first frame is marked as a discontinuity, so that a replay
@@ -47,16 +47,18 @@ class Recorder:
             raise SinkError(f"cannot append to {str(self._output.path)!r}: {problem}; write to another file")
         return whole, b""
 
-    def write(self, moment: Moment, values: Sequence[Datum | None]) -> None:
-        if self._output.earlier is not None and moment.source not in self._sources:
-            self._sources.add(moment.source)
-            moment = replace(moment, discontinuity=True)
-        self._journal.append(self._encoder.encode(moment, values))
+    def write(self, info: FrameInfo, *_: object) -> None:
+        values = info.inputs
+        if self._output.earlier is not None and info.source not in self._sources:
+            self._sources.add(info.source)
+            info = replace(info, discontinuity=True)
+        self._journal.append(self._encoder.encode(info, values))
 
-    def write_empty(self) -> None:
-        self._journal.append([])
+    def finish(self) -> None:
+        if not self._output.is_started:
+            self._journal.append([])
 
-    def forget(self, source: str) -> None:
+    def end_source(self, source: str) -> None:
         self._sources.discard(source)
 
     def close(self) -> None:
@@ -96,7 +98,7 @@ def _is_unfinished_frame(content: mmap.mmap, start: int, end: int) -> bool:
     )
 
 
-def read_recording(path: Path, context: SourceContext, limit: int) -> Generator[Capture, None, None]:
+def read_recording(path: Path, context: ReadContext, limit: int) -> Generator[Capture, None, None]:
     frames = 0
     try:
         with path.open("rb", buffering=0) as file:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 
-from ...graph.datum import Datum, Moment
 from ...graph.errors import SinkError, printable
-from ..warner import Warner
+from ...graph.protocols import AnsweringSink, Sink
+from ...graph.values import FrameInfo
+from ...system.warning_limiter import WarningLimiter
 from .backlog import Backlog, Terms
 from .connection import Connection, reason
 from .dialler import Dialler, Refused
@@ -36,7 +37,7 @@ def _discard(connection: Connection, heard: Callable[[], object] = tuple) -> Non
         heard()
 
 
-class _Feed:
+class _Feed(Sink):
     def __init__(self, encoder: Encoder, terms: Terms) -> None:
         self._encoder, self._terms, self._threads = encoder, terms, Threads("send")
 
@@ -46,6 +47,21 @@ class _Feed:
 
     def _patience(self, seconds: float | None) -> float | None:
         return _LINGER_SECONDS if seconds is None and self._terms.drops else seconds
+
+    def _flush(self, seconds: float | None) -> None:
+        """Waits for the backlog to go out, now that no more frames will come. Any thread may call it, and again."""
+
+    def _disconnect(self) -> None:
+        """Gives up the backlog, which wakes a `write` or a `_flush` that is waiting."""
+
+    def finish(self) -> None:
+        self._flush(None)
+
+    def interrupt(self, seconds: float) -> None:
+        try:
+            self._flush(seconds)
+        finally:
+            self._disconnect()
 
     def close(self) -> None:
         self._threads.join(_LINGER_SECONDS / 10)
@@ -108,18 +124,19 @@ class Pusher(_Feed):
             refusal, self._refusal = self._refusal, None
             raise SinkError(str(refusal))
 
-    def write(self, moment: Moment, values: Sequence[Datum | None]) -> None:
+    def write(self, info: FrameInfo, *_: object) -> None:
+        values = info.inputs
         if any(values):
             self._backlog.wait_for_room()
             self._check()
-            self._backlog.put(self._encoder.encode(moment, values))
+            self._backlog.put(self._encoder.encode(info, values))
 
-    def flush(self, seconds: float | None) -> None:
+    def _flush(self, seconds: float | None) -> None:
         self._backlog.end()
         self._writing.join(self._patience(seconds))
         self._check()
 
-    def interrupt(self) -> None:
+    def _disconnect(self) -> None:
         self._dialler.close()
         self._backlog.close()
 
@@ -169,27 +186,28 @@ class Publisher(_Feed):
             self._peers = [each for each in self._peers if each is not peer]
         peer.close()
 
-    def write(self, moment: Moment, values: Sequence[Datum | None]) -> None:
+    def write(self, info: FrameInfo, *_: object) -> None:
+        values = info.inputs
         self._admit()  # whoever has connected by now gets this frame
         with self._changed:
             self._changed.wait_for(lambda: len(self._peers) >= self._min_clients or self._listener.closed)
             peers = list(self._peers)
         if peers and any(values):
-            message = self._encoder.encode(moment, values)
+            message = self._encoder.encode(info, values)
             for peer in peers:
                 peer.wait_for_room()
                 peer.put(message)
 
-    def flush(self, seconds: float | None) -> None:
+    def _flush(self, seconds: float | None) -> None:
         self._threads.join(self._patience(seconds), [peer.end() for peer in list(self._peers)])
 
-    def interrupt(self) -> None:
+    def _disconnect(self) -> None:
         self._listener.close()
         with self._changed:
             self._changed.notify_all()
 
 
-class Answerer(_Feed):
+class Answerer(_Feed, AnsweringSink):
     """Sends one answer for each frame to the client that it came from, in the order of that client's frames.
 
     It never waits: a client that is slow to read is not read from, which slows no other.
@@ -197,37 +215,32 @@ class Answerer(_Feed):
 
     def __init__(self, endpoint: Endpoint, encoder: Encoder, terms: Terms) -> None:
         super().__init__(encoder, terms)
-        self._address, self._warner = endpoint.address, Warner()
+        self._address, self._warnings = endpoint.address, WarningLimiter()
 
-    def answers(self, envelope: object) -> bool:
-        if isinstance(envelope, Request) and envelope.peer.listener.endpoint.address == self._address:
-            envelope.peer.expect_answers(self, self._terms)
+    def answers(self, metadata: object) -> bool:
+        if isinstance(metadata, Request) and metadata.peer.listener.endpoint.address == self._address:
+            metadata.peer.expect_answers(self, self._terms)
             return True
         return False
 
-    def write(self, moment: Moment, values: Sequence[Datum | None]) -> None:
-        if not self.answers(moment.envelope):
+    def write(self, info: FrameInfo, *_: object) -> None:
+        values = info.inputs
+        if not self.answers(info.metadata):
             return
         try:
-            message = self._encoder.encode(moment, values)
+            message = self._encoder.encode(info, values)
         except SinkError as error:
-            self._warner.warn(f"a client's frame was answered with an error: {error}")
-            self.refuse(moment, error)
+            self._warnings.warn(f"a client's frame was answered with an error: {error}")
+            self.refuse(info, error)
         else:
-            self._answer(moment, message)
+            self._answer(info, message)
 
-    def refuse(self, moment: Moment, reason: object) -> None:
-        self._answer(moment, self._encoder.refusal(moment, _for_client(reason)))
+    def refuse(self, info: FrameInfo, reason: object) -> None:
+        self._answer(info, self._encoder.refusal(info, _for_client(reason)))
 
-    def _answer(self, moment: Moment, message: Parts) -> None:
-        peer, number = moment.envelope
+    def _answer(self, info: FrameInfo, message: Parts) -> None:
+        peer, number = info.metadata
         stand_in = None
         if self._terms.drops:
-            stand_in = self._encoder.refusal(moment, "the answer was dropped, as the client is slow to read")
+            stand_in = self._encoder.refusal(info, "the answer was dropped, as the client is slow to read")
         peer.answer(self, number, message, stand_in)
-
-    def flush(self, seconds: float | None) -> None:
-        """The connections are the source's, and it finishes them."""
-
-    def interrupt(self) -> None:
-        pass

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...graph.records import Array
-from ...graph.tone_mapping import standard_array, transfer_and_primaries
+from ...ir.tone_mapping import standard_array, transfer_and_primaries
 
 _BAND_ROWS = 64
 

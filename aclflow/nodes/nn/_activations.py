@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...graph.network import Symbol
 from ...graph.stream import Stream
+from ...ir.network import Symbol
 from ...layers import activations, formulas
 from ...layers.normalization import normalize
 from ...layers.shapes import along
-from .._parts.build import node
+from ..build.construction import node
 from ._arguments import Weights, layer, real, signed
 from ._elementwise import unary
 

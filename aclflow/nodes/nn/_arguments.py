@@ -13,13 +13,13 @@ import numpy.typing as npt
 from ...compiler.network.host_steps import is_host_number
 from ...graph.errors import GraphError, brief
 from ...graph.limits import MAX_SIDE
-from ...graph.network import Symbol
 from ...graph.params import Param
 from ...graph.records import DType
 from ...graph.stream import Stream
+from ...ir.network import Symbol
 from ...layers.formulas import as_type, number_as
-from .._parts import checks as check
-from .._parts.network import network, tensor
+from ..build import checks as check
+from ..build.network import network, tensor
 
 Weights: TypeAlias = Stream | Param | npt.ArrayLike
 Sides: TypeAlias = int | Sequence[int]

@@ -8,12 +8,12 @@ from typing import Any, Protocol
 import numpy as np
 import numpy.typing as npt
 
-from ...graph.network import Symbol
 from ...graph.stream import Stream
+from ...ir.network import Symbol
 from ...layers import formulas as f
-from .._parts import checks as check
-from .._parts.build import node
-from .._parts.network import network, tensor
+from ..build import checks as check
+from ..build.construction import node
+from ..build.network import network, tensor
 from ._arguments import Weights, alike, holding, in_32_bits, layer
 
 _TYPES = "bool uint8 int8 uint16 int16 uint32 int32 int64 float16 float32"

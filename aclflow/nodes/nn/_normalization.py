@@ -6,14 +6,14 @@ import numpy as np
 import numpy.typing as npt
 
 from ...graph.errors import GraphError
-from ...graph.network import Symbol
 from ...graph.stream import Stream
+from ...ir.network import Symbol
 from ...layers import formulas as f
 from ...layers import normalization as norm
 from ...layers import quantization
 from ...layers.shapes import along, axis_of
-from .._parts import checks as check
-from .._parts.build import node
+from ..build import checks as check
+from ..build.construction import node
 from ._arguments import Weights, converted, layer, real, signed
 
 _OPTIONAL = "scale", "bias"

@@ -7,13 +7,13 @@ from functools import partial
 
 from ...graph.errors import GraphError
 from ...graph.limits import MAX_SIDE
-from ...graph.network import Symbol
 from ...graph.stream import Stream
+from ...ir.network import Symbol
 from ...layers import reductions
 from ...layers.formulas import as_type
 from ...layers.pooling import Window, norm_pool, pool
-from .._parts import checks as check
-from .._parts.build import node
+from ..build import checks as check
+from ..build.construction import node
 from ._arguments import Sides, each_axis, layer, sides, signed
 
 

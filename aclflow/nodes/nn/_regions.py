@@ -7,15 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...graph.errors import GraphError, brief
-from ...graph.network import Symbol, constant
 from ...graph.stream import Stream
+from ...ir.network import Symbol, constant
 from ...layers import boxes as box_layers
 from ...layers.formulas import select, sigmoid
 from ...layers.regions import MOST_SAMPLES, RoiAlign
 from ...layers.shapes import reshape
-from .._parts import checks as check
-from .._parts.build import node
-from .._parts.network import network, tensor
+from ..build import checks as check
+from ..build.construction import node
+from ..build.network import network, tensor
 from ._arguments import Weights, real
 
 

@@ -9,15 +9,15 @@ import numpy as np
 import numpy.typing as npt
 
 from ...graph.errors import GraphError
-from ...graph.network import Symbol, constant
 from ...graph.stream import Stream
+from ...ir.network import Symbol, constant
 from ...layers import ranking
 from ...layers.boxes import DecodeBoxes, tiled
 from ...layers.shapes import reshape, sliced, transpose
 from ...layers.suppression import Suppress
-from .._parts import checks as check
-from .._parts.build import node
-from .._parts.network import network_many, tensor
+from ..build import checks as check
+from ..build.construction import node
+from ..build.network import network_many, tensor
 from ._arguments import Weights, real, signed
 from ._regions import check_features, four_variances
 

@@ -9,12 +9,12 @@ from numbers import Integral
 
 from ...graph.errors import GraphError, brief
 from ...graph.limits import MAX_SIDE
-from ...graph.network import Symbol
 from ...graph.stream import Stream
+from ...ir.network import Symbol
 from ...layers import gathering, joining, shapes
-from .._parts import checks as check
-from .._parts.build import node
-from .._parts.network import network, network_many, tensor
+from ..build import checks as check
+from ..build.construction import node
+from ..build.network import network, network_many, tensor
 from ._arguments import Sides, Weights, alike, layer, sides, signed
 
 _MOST_PARTS = 4096

@@ -9,12 +9,12 @@ import numpy as np
 
 from ...graph.errors import GraphError, brief
 from ...graph.limits import MAX_SIDE
-from ...graph.network import Symbol
 from ...graph.stream import Stream
+from ...ir.network import Symbol
 from ...layers import blocks, resampling
 from ...layers.resizing import COORDINATES, MODES, ROUNDINGS, Resizer, Stretch, scaled_by
-from .._parts import checks as check
-from .._parts.build import node
+from ..build import checks as check
+from ..build.construction import node
 from ._arguments import Sides, Weights, alike, each_axis, layer, sides
 
 

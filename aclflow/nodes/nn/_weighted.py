@@ -9,19 +9,19 @@ import numpy as np
 import numpy.typing as npt
 
 from ...graph.errors import GraphError, brief
-from ...graph.expr import INT, LONG
-from ...graph.intervals import Interval
-from ...graph.network import Symbol
 from ...graph.stream import Stream
+from ...ir.expr import INT, LONG
+from ...ir.intervals import Interval
+from ...ir.network import Symbol
 from ...layers import convolution as convolutions
 from ...layers import integer_products
 from ...layers import matmul as products
 from ...layers.formulas import as_type
 from ...layers.shapes import Reshape
 from ...layers.weighted_sum import is_narrow, sum_type
-from .._parts import checks as check
-from .._parts.build import node
-from .._parts.network import network, tensor
+from ..build import checks as check
+from ..build.construction import node
+from ..build.network import network, tensor
 from ._arguments import Sides, Weights, converted, each_axis, sides
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ...graph.errors import Error, redact
 from ...graph.spec import Spec
 from ...graph.stream import Port
-from ..stats import SourceStats
+from ...observe.stats import SourceStats
 from .pacing import Pacer
 
 if TYPE_CHECKING:

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Protocol, runtime_checkable
 
-from ...graph.datum import Moment
+from ...graph.values import FrameInfo
 
 
 @runtime_checkable
 class AnsweringWriter(Protocol):
     """A sink's writer that sends each frame's values back to whoever sent the frame."""
 
-    def answers(self, envelope: object) -> bool:
+    def answers(self, metadata: object) -> bool:
         """Returns whether it owes an answer to the frame with this envelope."""
 
-    def refuse(self, moment: Moment, reason: object) -> None:
+    def refuse(self, info: FrameInfo, reason: object) -> None:
         """Answers with `reason`, unless the frame has its answer. Any thread may call it; it never waits."""
 
 
@@ -25,10 +25,10 @@ class Answers:
     def __init__(self, writers: Iterable[object] = ()) -> None:
         self._writers = [each for each in writers if isinstance(each, AnsweringWriter)]
 
-    def is_owed(self, envelope: object) -> bool:
-        return envelope is not None and any(writer.answers(envelope) for writer in self._writers)
+    def is_owed(self, metadata: object) -> bool:
+        return metadata is not None and any(writer.answers(metadata) for writer in self._writers)
 
-    def refuse(self, moment: Moment, reason: object) -> None:
+    def refuse(self, info: FrameInfo, reason: object) -> None:
         for writer in self._writers:
-            if writer.answers(moment.envelope):
-                writer.refuse(moment, reason)
+            if writer.answers(info.metadata):
+                writer.refuse(info, reason)

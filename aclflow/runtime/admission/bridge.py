@@ -9,12 +9,12 @@ from queue import SimpleQueue
 from typing import Any
 
 from ...graph.errors import SourceError
-from ...graph.operations import SourceContext
+from ...graph.protocols import ReadContext
+from ...system.waking import completed
 from ..caller import CallerLoop
-from ..waking import completed
 
 
-def iterate(items: AsyncIterable[Any], caller: CallerLoop, context: SourceContext) -> Iterator[Any]:
+def iterate(items: AsyncIterable[Any], caller: CallerLoop, context: ReadContext) -> Iterator[Any]:
     """One task does all the iterating, as generators that hold cancel scopes require."""
     offers: SimpleQueue[tuple[Any, Future[None]] | None] = SimpleQueue()
 

@@ -6,8 +6,8 @@ import os
 
 import numpy as np
 
-from ...devices.workers import Workers
 from ...graph.records import Array
+from ...system.workers import Workers
 
 _BYTES_PER_THREAD = 3 << 20  # a smaller share is copied before another thread has woken
 _THREADS = min(4, (os.cpu_count() or 1) // 2)

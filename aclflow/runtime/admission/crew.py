@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection
 from typing import Protocol
 
 from ...graph.errors import Error
-from ...graph.operations import Source
+from ...graph.operations import Read
 from ...graph.stream import Node
-from ...io.warner import Warner
+from ...system.warning_limiter import WarningLimiter
 from ..caller import CallerLoop
 from ..reports.trace import Trace
 from .account import Account, Member
@@ -61,7 +61,7 @@ class Crew:
         site: Site,
         member: Member,
         node: Node,
-        source: Source,
+        source: Read,
         outlet: Outlet,
         on_done: Callable[[Error | None], None],
         wanted: Collection[str],
@@ -72,7 +72,7 @@ class Crew:
         self.leads = leads
         self.prefix = "" if member.name is None else f"{member.name}/"
         self.place = node if member.name is None else f"{node}, as the source {member.name!r}"
-        self.warner, self._kind = Warner(), node.name
+        self.warning_limiter, self._kind = WarningLimiter(), node.name
         self._on_done: Callable[[Error | None], None] | None = on_done
         self._lock, self._stopping = threading.Lock(), threading.Event()
         own = member.name if leads else None
@@ -93,7 +93,7 @@ class Crew:
         for reader in readers:
             reader.stop()
 
-    def spawn(self, source: Source) -> None:
+    def spawn(self, source: Read) -> None:
         while self.site.lobby.lingering >= _MAX_LINGERING and not self._stopping.wait(_POLL_SECONDS):
             pass
         reader = Reader(self, source, self.prefix + source.label, spawned=True)
@@ -112,6 +112,6 @@ class Crew:
         if fatal:
             self.stop()
         elif error:
-            self.warner.warn(f"the source {reader.name!r} failed: {error}")
+            self.warning_limiter.warn(f"the source {reader.name!r} failed: {error}")
         if on_done:
             on_done(fatal)

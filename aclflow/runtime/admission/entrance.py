@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...graph.datum import Moment
 from ...graph.spec import Spec
 from ...graph.stream import Port
+from ...graph.values import FrameInfo
 from ..depth import Throttle, depth_for_size, lead_for
 from ..parameters import Snapshot
 from ..session import Session
@@ -45,13 +45,13 @@ class Entrance:
     def retire(self, ticket: Ticket) -> None:
         """Hand a ticket back, from any one thread at a time. Tickets return in the order they left."""
         ticket.values.clear()
-        ticket.moment.envelope, ticket.moment.envelopes = None, ()
+        ticket.info.metadata, ticket.info.synced_metadata = None, ()
         ticket.retired = True
         self._throttle.observe(ticket.finished - ticket.started)
         self._session.retired += 1
-        self._session.retirement.ring()
+        self._session.retirement.notify()
         if self._has_news() or self._session.options.memory_limit is not None:
-            self._bell.ring()
+            self._bell.notify()
         if ticket.account is not None:
             if ticket.error and ticket.account.expel:
                 self._lobby.count_dropped(ticket.account)
@@ -61,7 +61,7 @@ class Entrance:
     def on_demand(self, demanded: bool) -> None:
         self._demanded = demanded
         if demanded and self._roster.is_spent:
-            self._bell.ring()
+            self._bell.notify()
 
     def _in_flight_under(self, count: int) -> Callable[[], bool]:
         return lambda: self._session.admitted - self._session.retired < count
@@ -91,7 +91,7 @@ class Entrance:
                 number = self._session.admitted = self._session.admitted + 1
                 self._measuring = True
                 self._trials.pop(taken, None)
-                self.links.forward(Ticket(number, 0, Moment(taken, 0, 0, None, 0, False), {}, {}, 0, None))
+                self.links.forward(Ticket(number, 0, FrameInfo(taken, 0, 0, None, 0, False), {}, {}, 0, None))
             elif taken is not None:
                 await self._admit(*taken)
             del taken
@@ -119,7 +119,7 @@ class Entrance:
         is_new = not account.specs and bool(images)
         if account.specs != images or not session.admitted:
             await self._fit_depth(sum(each.spec.nbytes for each in values.values() if each.spec))
-        is_owed = self._lobby.answers.is_owed(capture.envelope)
+        is_owed = self._lobby.answers.is_owed(capture.metadata)
         specs_before = dict(account.specs) if is_owed else account.specs
         changed = _update(account.specs, images)
         if session.options.memory_limit is not None and (
@@ -131,14 +131,12 @@ class Entrance:
         account.breaks_seen += breaks
         account.epoch += broken
         identity = account.name, arrival.number, arrival.time, capture.tag
-        moment = Moment(*identity, account.epoch, broken, capture.envelope, arrival.envelopes)
+        info = FrameInfo(*identity, account.epoch, broken, capture.metadata, arrival.synced_metadata)
         now, arrived = time.perf_counter(), arrival.arrived
         self.waited += now - (arrived if arrived > self._admitted_at else self._admitted_at)
         self._admitted_at, started = now, arrived if account.mailbox.live else now
         number = session.admitted = session.admitted + 1
-        ticket = Ticket(
-            number, number % self._window, moment, params, values, started, account, capture.reply
-        )
+        ticket = Ticket(number, number % self._window, info, params, values, started, account, capture.reply)
         if is_owed:
             ticket.is_owed_answer = True
             if broken or specs_before != account.specs:

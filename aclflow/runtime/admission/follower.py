@@ -105,7 +105,7 @@ class Follower:
         account = arrival.account
         account.dropped += arrival is not self._matched
         account.mailbox.retired += 1
-        account.mailbox.room.ring()
+        account.mailbox.room.notify()
 
     def deadline(self, leading: Timed[Arrival], since: float) -> float:
         """Returns the time on the performance counter until which `leading` waits for this follower."""

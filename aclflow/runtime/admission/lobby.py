@@ -5,11 +5,11 @@ from __future__ import annotations
 import threading
 from collections import deque
 
-from ...graph.datum import Moment
 from ...graph.joins import unused_name
+from ...graph.values import FrameInfo
+from ...observe.stats import SourceStats
+from ...system.waking import Notifier
 from ..parameters import Parameters, Snapshot
-from ..stats import SourceStats
-from ..waking import Bell
 from .account import Account, Member, Status
 from .answers import Answers
 from .mailbox import Arrival, Mailbox
@@ -26,7 +26,7 @@ class Lobby:
     """
 
     def __init__(
-        self, lead: int, parameters: Parameters, bell: Bell, sources: int, answers: Answers | None = None
+        self, lead: int, parameters: Parameters, bell: Notifier, sources: int, answers: Answers | None = None
     ) -> None:
         self.answers = answers or Answers()
         self.ready: deque[Mailbox] = deque()
@@ -78,7 +78,7 @@ class Lobby:
                 self.lingering += 1
                 if not account.waiting:
                     self._depart(account)
-        self._bell.ring()
+        self._bell.notify()
 
     def dismiss(self, member: Member) -> None:
         """Drop the frames that wait, and free the member's names at once."""
@@ -130,7 +130,7 @@ class Lobby:
         least = self.lead // 4 if mailbox.waiting else 0
         has_several = self.lead - mailbox.ahead > least and 2 * len(mailbox.waiting) < self._share
         if has_several or mailbox.lookahead:
-            mailbox.room.ring()
+            mailbox.room.notify()
 
     def put(self, arrival: Arrival) -> None:
         account = arrival.account
@@ -146,7 +146,7 @@ class Lobby:
                 return None
             mailbox.queued = True
             self.ready.append(mailbox)
-        return self._bell.ring()
+        return self._bell.notify()
 
     def take(self, now: float) -> tuple[Arrival, Snapshot] | str | None:
         """A name that has departed, or else the frame whose turn it is, unless that one is too old."""
@@ -168,9 +168,9 @@ class Lobby:
         return taken
 
     def drop(self, arrival: Arrival) -> None:
-        if self.answers.is_owed(envelope := arrival.capture.envelope):
-            moment = Moment(arrival.account.name, arrival.number, arrival.time, None, 0, False, envelope)
-            self.answers.refuse(moment, "the frame was dropped, as the graph is behind")
+        if self.answers.is_owed(metadata := arrival.capture.metadata):
+            info = FrameInfo(arrival.account.name, arrival.number, arrival.time, None, 0, False, metadata)
+            self.answers.refuse(info, "the frame was dropped, as the graph is behind")
         with self.lock:
             self.count_dropped(arrival.account)
             arrival.account.mailbox.dropped += 1

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ...graph.datum import Capture
-from ..waking import Bell
+from ...graph.values import Capture
+from ...system.waking import Notifier
 from .account import Account
 
 
@@ -18,7 +18,7 @@ class Arrival(NamedTuple):
     time: float  # of the frame, as `Frame.time`
     arrived: float  # on the performance counter
     breaks: int  # the discontinuities that its source has reported so far
-    envelopes: Sequence[Any] = ()
+    synced_metadata: Sequence[Any] = ()
     counter: float | None = None  # its time on the performance counter, if the live clock dated it
     period: float | None = None  # if its time is only its index times this
     held: float = 0.0  # the seconds for which it waited to be matched
@@ -37,13 +37,13 @@ class Mailbox:
     Each counter has one writer at a time: `read` the reader, `retired` whoever hands tickets back.
     """
 
-    def __init__(self, *, live: bool, max_age: float | None, room: Bell | None = None) -> None:
+    def __init__(self, *, live: bool, max_age: float | None, room: Notifier | None = None) -> None:
         self.live, self.max_age = live, max_age
         self.waiting: deque[Arrival] = deque()
         self.read = self.retired = self.dropped = 0
         self.lookahead = 0  # frames that it may read beyond the usual limit
         self.queued = False  # it has a place among those that are ready
-        self.room = room or Bell()
+        self.room = room or Notifier()
 
     @property
     def ahead(self) -> int:

@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
-from ...graph.datum import Datum
 from ...graph.errors import Error
 from ...graph.joins import Sync, source_of
+from ...graph.values import Datum
 from ..ticket import Value
 from .account import Account, Member
 from .crew import Site
@@ -137,10 +137,10 @@ class Matcher:
         leading, found = timed.frame, {node: each.match(timed) for node, each in self._followers.items()}
         found[self._leader] = leading
         values: dict[str, Datum] = {}
-        envelopes = []
+        synced_metadata = []
         for name, tap in zip(self._sync.outputs, self._sync.taps, strict=True):
             arrival = found[tap.node]
-            envelopes.append(arrival and arrival.capture.envelope)
+            synced_metadata.append(arrival and arrival.capture.metadata)
             datum = arrival.capture.values.get(source_of(tap.node).outputs[tap.output]) if arrival else None
             if datum is not None:  # a follower's frame may serve again, so the caller must get a copy
                 alone = arrival is leading and self._sync.taps.count(tap) == 1
@@ -148,5 +148,5 @@ class Matcher:
         breaks = leading.breaks + sum(each.breaks for each in self._followers.values())
         capture = replace(leading.capture, values=values)
         return leading._replace(
-            capture=capture, breaks=breaks, envelopes=envelopes, held=now - leading.arrived
+            capture=capture, breaks=breaks, synced_metadata=synced_metadata, held=now - leading.arrived
         )

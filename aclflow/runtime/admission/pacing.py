@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from ...graph.datum import Capture
-from ...io.timing import without_strays
+from ...graph.values import Capture
+from ...io.video.timing import without_strays
 
 _LATE_SECONDS = 1.0  # a frame this late sets the pace anew, so that a stall is not followed by a rush
 _LONGEST_PAUSE = 3600.0  # a frame that is further ahead shows that its clock was set

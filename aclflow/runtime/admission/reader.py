@@ -11,11 +11,13 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ...graph.datum import Capture
-from ...graph.errors import Error, SourceError, blame
-from ...graph.operations import Source, SourceState
-from ...io.warner import Warner
-from ..heap import trim_heap
+from ...graph.errors import Error, SourceError, wrap_error
+from ...graph.operations import Read
+from ...graph.protocols import GeneratorSource, SourceState
+from ...graph.values import Capture
+from ...system.cores import usable_cores
+from ...system.heap import trim_heap
+from ...system.warning_limiter import WarningLimiter
 from ..reports.traced import traced_reads
 from .account import Account, Status
 from .book import Book
@@ -33,10 +35,10 @@ _WARM_UP_SECONDS, _POLL_SECONDS = 10.0, 0.01
 
 
 class Reader:
-    """Also the source's `SourceContext`."""
+    """Also the source's `ReadContext`."""
 
     def __init__(
-        self, crew: Crew, source: Source, name: str, *, keeps_name: bool = False, spawned: bool = False
+        self, crew: Crew, source: Read, name: str, *, keeps_name: bool = False, spawned: bool = False
     ) -> None:
         self.source, self.name, self.wanted = source, name, crew.wanted
         self.opened: Any = None
@@ -49,7 +51,7 @@ class Reader:
         self._mailbox = Mailbox(live=source.live, max_age=source.max_age)
         expel = crew.member.reject and partial(crew.member.reject, crew.member, self._status)
         if spawned:
-            expel = partial(_expel, weakref.ref(self), self._status, crew.warner)
+            expel = partial(_expel, weakref.ref(self), self._status, crew.warning_limiter)
         self._book = Book(
             crew, name, self._status, self._mailbox, expel, keeps_name=keeps_name, listed=not source.spawns
         )
@@ -66,17 +68,17 @@ class Reader:
 
     def start(self, kind: str) -> None:
         try:
-            self.opened = self._resources.enter_context(self.source.open())
+            self.opened = self._resources.enter_context(closing(self.source.factory()))
             self._crew.site.launch(self._serve, kind)
         except Exception as error:
-            self._failure = blame(self._crew.place, error, SourceError)
+            self._failure = wrap_error(self._crew.place, error, SourceError)
             self._serve()
 
     def stop(self) -> None:
         with self._lock:
             self._stopping.set()
             callbacks, self._callbacks = self._callbacks, []
-        self._mailbox.room.ring()
+        self._mailbox.room.notify()
         for callback in callbacks:
             try:
                 callback()
@@ -128,21 +130,29 @@ class Reader:
     def sleep(self, seconds: float) -> None:
         self._stopping.wait(min(seconds, threading.TIMEOUT_MAX))
 
-    def spawn(self, source: Source) -> None:
-        self._crew.spawn(source)
+    @property
+    def threads(self) -> int:
+        cores, count = usable_cores(), len(self._lobby.in_use)
+        return 1 if count >= max(2, cores) else cores // max(1, count) + 1
+
+    def spawn(self, read: Any, name: str) -> None:
+        self._crew.spawn(Read(GeneratorSource.factory(read), name, self.source.live, self.source.max_age))
 
     def iterate(self, items: AsyncIterable[Any]) -> Iterator[Any]:
         return iterate(items, self._crew.site.caller, self)
 
     def _serve(self) -> None:
         try:
-            with self._resources, closing(self.source.read(self)) as captures:
+            with (
+                self._resources,
+                closing(iter(self.opened.read(self)) if self.opened else (x for x in "")) as captures,
+            ):
                 if self._failure is None:
                     trace = self._crew.site.trace
                     self._pump(traced_reads(trace, self.name, captures) if trace else captures)
         except BaseException as error:
             if not self.stopping:
-                self._failure = blame(self._crew.place, error, SourceError)
+                self._failure = wrap_error(self._crew.place, error, SourceError)
         failure = self._failure
         self._status.report("failed" if failure else "ended", failure or self._status.error)
         self._callbacks, self.opened = [], None
@@ -165,7 +175,7 @@ class Reader:
             if is_new := self._status.state != "running":
                 self._status.report("running")
             account = self._book.account(capture.source)
-            if capture.error is None or (self._crew.leads and self._lobby.answers.is_owed(capture.envelope)):
+            if capture.error is None or (self._crew.leads and self._lobby.answers.is_owed(capture.metadata)):
                 self._crew.outlet.put(self._stamp(capture, account, is_stray))
             else:
                 assert account.expel is not None
@@ -205,10 +215,12 @@ def _unflagged(capture: Capture) -> tuple[Capture, bool]:
     return capture, False
 
 
-def _expel(reference: weakref.ref[Reader], status: Status, warner: Warner, error: Error) -> None:
+def _expel(
+    reference: weakref.ref[Reader], status: Status, warning_limiter: WarningLimiter, error: Error
+) -> None:
     """Statistics outlive a reader, and must not keep it and its source alive."""
     if status.state != "failed":
-        warner.warn(f"a source was ended, since the graph cannot take its frame: {error}")
+        warning_limiter.warn(f"a source was ended, since the graph cannot take its frame: {error}")
         status.report("failed", error)
     if reader := reference():
         reader.stop()

@@ -7,42 +7,43 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ...graph.datum import Capture, Item
-from ...graph.errors import Error, GraphError, SourceError, blame
-from ...graph.operations import Input, Source, SourceContext
+from ...graph.errors import Error, GraphError, SourceError, wrap_error
+from ...graph.operations import Input, Read
+from ...graph.protocols import GeneratorSource, ReadContext
 from ...graph.stream import Node
-from ..waking import Bell, Latch
+from ...graph.values import Capture, Item
+from ...system.waking import Notifier, OneShot
 
 
 class Requests:
     """Each waiting request is a waiting caller, which is what bounds the queue."""
 
     def __init__(self, inputs: Sequence[Node]) -> None:
-        self.source = Source(self._read, "input")
+        self.source = Read(GeneratorSource.factory(self._read), "input")
         self._inputs = {
             node.operation.name: (node, node.operation)
             for node in inputs
             if isinstance(node.operation, Input)
         }
-        self._waiting: OrderedDict[Latch, Mapping[str, Any]] = OrderedDict()
-        self._unanswered: set[Latch] = set()
+        self._waiting: OrderedDict[OneShot, Mapping[str, Any]] = OrderedDict()
+        self._unanswered: set[OneShot] = set()
         self._closed: Error | None = None
-        self._bell = Bell()
+        self._bell = Notifier()
 
     @contextmanager
-    def asking(self, values: Mapping[str, Any]) -> Iterator[Latch]:
+    def asking(self, values: Mapping[str, Any]) -> Iterator[OneShot]:
         """Gives the reply, to be set to a frame or an error. Leaving withdraws a request that still waits."""
         if values.keys() != self._inputs.keys():
             raise GraphError(
                 f"this graph takes the inputs {sorted(self._inputs)}, and was given {sorted(values)}"
             )
-        reply = Latch()
+        reply = OneShot()
         try:
             self._unanswered.add(reply)
             if self._closed is not None:
                 raise self._closed.with_traceback(None)
             self._waiting[reply] = values
-            self._bell.ring()
+            self._bell.notify()
             yield reply
         finally:
             self._unanswered.discard(reply)
@@ -50,11 +51,11 @@ class Requests:
 
     def close(self, error: Error | None) -> None:
         self._closed = error or GraphError("the run has closed; submit inside its `with` block")
-        self._bell.ring()
+        self._bell.notify()
         for reply in self._unanswered.copy():
             reply.set(self._closed)
 
-    def _next(self) -> tuple[Latch, Mapping[str, Any]] | None:
+    def _next(self) -> tuple[OneShot, Mapping[str, Any]] | None:
         while self._closed is None:
             try:
                 return self._waiting.popitem(last=False)
@@ -62,7 +63,7 @@ class Requests:
                 self._bell.block_until(lambda: self._waiting or self._closed)
         return None
 
-    def _read(self, context: SourceContext) -> Generator[Capture, None, None]:
+    def _read(self, context: ReadContext) -> Generator[Capture, None, None]:
         while (request := self._next()) is not None:
             reply, values = request
             capture = Capture({}, reply=reply)
@@ -73,7 +74,7 @@ class Requests:
                 try:
                     capture.values[name] = context.adopt(value, operation.format)
                 except Exception as error:
-                    reply.set(blame(node, error, SourceError))
+                    reply.set(wrap_error(node, error, SourceError))
             if not reply.done():
                 yield capture
             del request, values, reply, capture, value

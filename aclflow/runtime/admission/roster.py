@@ -11,14 +11,14 @@ from typing import Any
 
 from ...graph.errors import Error, GraphError, brief, printable
 from ...graph.joins import Merge, SourceNames, Sync, check_member, source_of
-from ...graph.operations import Input, Source
+from ...graph.operations import Input, Read
 from ...graph.params import Param
 from ...graph.stream import Node, Port, Stream
+from ...system.waking import Notifier
 from ..depth import depth_for_size, lead_for
 from ..device_use import DeviceUse
 from ..parameters import Parameters
 from ..session import Session
-from ..waking import Bell
 from .account import Member, Status
 from .answers import Answers
 from .crew import Crew, Site
@@ -53,9 +53,9 @@ class Roster:
     """`is_spent` once no source is left to read. The lobby's lock guards it too."""
 
     def __init__(
-        self, session: Session, source: Source, device: DeviceUse, parameters: Parameters, answers: Answers
+        self, session: Session, source: Read, device: DeviceUse, parameters: Parameters, answers: Answers
     ) -> None:
-        self.label, self.bell = source.label, Bell()
+        self.label, self.bell = source.label, Notifier()
         self.merge = source if isinstance(source, Merge) else None
         self.is_spent, self.outcomes = False, Outcomes()
         members = self.merge.members if self.merge else {}
@@ -77,7 +77,7 @@ class Roster:
         for name, streams in members.items():
             self._enrol_member(self._names.add(name, members), streams)
 
-    def _own_ports(self, source: Source) -> list[tuple[str, Port]]:
+    def _own_ports(self, source: Read) -> list[tuple[str, Port]]:
         blueprint = self._blueprint
         if blueprint.inputs:
             return [(n.operation.name, Port(n)) for n in blueprint.inputs if isinstance(n.operation, Input)]
@@ -91,7 +91,7 @@ class Roster:
         marks = [Port(origin, len(streams) + place) for place, s in enumerate(streams) if s._present]
         return self._enrol(Member(name, ports, marks, partial(_reject, weakref.ref(self))), node, source)
 
-    def _enrol(self, member: Member, node: Node, source: Source) -> Crew | Matcher:
+    def _enrol(self, member: Member, node: Node, source: Read) -> Crew | Matcher:
         site, on_done = self._site, partial(self._on_done, member)
         crew: Crew | Matcher
         if isinstance(source, Sync):
@@ -113,7 +113,7 @@ class Roster:
             _, crew = self._running.pop(member.name)
             self.is_spent, member.was_live = not self._running, crew.live
             self.outcomes.ended(member, error)
-        self.bell.ring()
+        self.bell.notify()
 
     def reject(self, member: Member, error: Error) -> None:
         """End a source whose frame the graph cannot take. It may have been read to its end already."""
@@ -190,7 +190,7 @@ class Roster:
                 self.is_spent = not self._running and bool(merge.members)
         if crew is not None:
             crew.stop()
-        self.bell.ring()
+        self.bell.notify()
 
     def set(self, values: Mapping[Param, Any], name: str) -> None:
         with self.lobby.lock:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ...compiler.stages import summarize
 from ...devices.dispatching import Dispatches
-from ...graph.routine import Routine
+from ...ir.routine import Routine
 from ..session import Session
 from ..stages.device import DeviceStage
 from ..stages.fallback import FallbackStage

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ...compiler.stages import Stage, partition
 from ...graph.errors import redact
-from ...graph.operations import Compute, Network, Source
+from ...graph.operations import Read
 from ...graph.stream import Node
+from ...ir.operations import Compute, Network
+from ...observe.plan import RESULTS, SOURCE, Plan, PlannedKernel, PlannedStage
 from ..blueprint import Blueprint
 from ..stages.device import DeviceStage
 from ..stages.network import NetworkStage
 from ..stages.stage import StageTask
-from .plan import RESULTS, SOURCE, Plan, PlannedKernel, PlannedStage
 
 
 def plan_of_run(blueprint: Blueprint, sources: Iterable[str], tasks: Sequence[StageTask]) -> Plan:
@@ -67,5 +68,5 @@ def _plan(
 def _stage(stage: Stage, kernels: tuple[PlannedKernel, ...]) -> PlannedStage:
     homes, first = {kernel.device for kernel in kernels}, stage.nodes[0]
     device = homes.pop() if len(homes) == 1 else stage.device or "host"
-    gated = any(not isinstance(gate.node.operation, Source) for gate in first.gates)
+    gated = any(not isinstance(gate.node.operation, Read) for gate in first.gates)
     return PlannedStage(stage.name, device, _names(stage.nodes), kernels, first.site, gated)

@@ -35,7 +35,7 @@ class Span(NamedTuple):
 
 
 def frame_of(ticket: Ticket) -> tuple[str, int]:
-    return ticket.moment.source, ticket.moment.index
+    return ticket.info.source, ticket.info.index
 
 
 class Trace:

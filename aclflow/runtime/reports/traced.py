@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 from ...devices.backend import Backend, Completion, Context, Function, Job, TracedJob
 from ...devices.dispatching import Dispatches
 from ...devices.tracing import this_thread
-from ...devices.workers import Workers
-from ...graph.datum import Capture
+from ...graph.values import Capture
+from ...system.workers import Workers
 from ..ticket import Ticket
 from .trace import Span, Trace, frame_of
 

@@ -15,10 +15,10 @@ from ...graph.errors import GraphError, brief
 from ...graph.records import pack_records, unpack_records
 from ...graph.spec import Spec, describe, plain_spec
 from ...graph.stream import Port
+from ...system.waking import result_of
 from ..device_use import DeviceUse
 from ..session import Session
 from ..ticket import ON_DEVICE, Ticket, Value
-from ..waking import result_of
 from .residence import Residence, Workspace, fill
 
 _QUICK_BYTES = 1 << 18  # copying this much takes less time than handing it to a thread

@@ -9,12 +9,12 @@ import trio
 
 from ...compiler.stages import Stage
 from ...devices.backend import Backend, Completion, HostView, Job
-from ...graph.errors import DeviceError, Error, blame
+from ...graph.errors import DeviceError, Error, wrap_error
 from ...graph.stream import Port
+from ...system.waking import completed, result_of
 from ..device_use import OverLimit
 from ..session import Session
 from ..ticket import FrameOverLimit, Ticket, Value
-from ..waking import completed, result_of
 from .crossing import claim, fetch_all, receive_small, stage_inputs, submit_with_uploads, upload_elsewhere
 from .jobs import arguments_for, changed_tables, outputs_of, workspace_for
 from .planned import Key, PlannedStage
@@ -38,9 +38,9 @@ class DeviceStage(PlannedStage):
         self.in_use = {}
         super().start_over()
 
-    def blame(self, error: BaseException) -> Error:
+    def wrap_error(self, error: BaseException) -> Error:
         refusal = FrameOverLimit(str(error)) if isinstance(error, OverLimit) else error
-        return blame(self.stage.nodes[-1], refusal, DeviceError)
+        return wrap_error(self.stage.nodes[-1], refusal, DeviceError)
 
     def fail(self, ticket: Ticket, error: BaseException) -> None:
         self._states.discard(ticket)
@@ -61,7 +61,9 @@ class DeviceStage(PlannedStage):
             return (
                 is_crowded and ticket.number > session.resumed_until and not self._states.written_by(ticket)
             )
-        if not isinstance(failure := self.blame(error), DeviceError) or not homes.may_leave(self._backend):
+        if not isinstance(failure := self.wrap_error(error), DeviceError) or not homes.may_leave(
+            self._backend
+        ):
             return False
         used = {each.device.backend for each in self.plans.get(self._key(ticket), ())}
         if not homes.may_leave(culprit := used.pop() if len(used) == 1 else self._backend):
@@ -87,7 +89,7 @@ class DeviceStage(PlannedStage):
         session = self.session
         if key != self._latest_key:
             await self._change_plan(key)
-        source = ticket.moment.source
+        source = ticket.info.source
         if session.options.memory_limit is not None and self.in_use.get(source) is not self.latest:
             if self.in_use:
                 session.crowded_until = session.admitted
@@ -129,7 +131,7 @@ class DeviceStage(PlannedStage):
             tensors[carried.state.storage] = memory.buffers[0]
             tensors[carried.after] = memory.buffers[not carried.in_place]
             after = memory.last_write or after
-            if memory.epoch != ticket.moment.epoch:
+            if memory.epoch != ticket.info.epoch:
                 fresh.add(carried.state)
         outputs, downloads = outputs_of(residence, workspace)
         if counters := counter_downloads(program.states, workspace):
@@ -140,7 +142,7 @@ class DeviceStage(PlannedStage):
         )
         completion = submit_with_uploads(device, ticket.slot, job, uploaded)
         for carried, memory in zip(program.states, states, strict=True):
-            memory.epoch, memory.last_write, memory.writer = ticket.moment.epoch, completion, ticket.number
+            memory.epoch, memory.last_write, memory.writer = ticket.info.epoch, completion, ticket.number
             if not carried.in_place:
                 memory.buffers = memory.buffers[::-1]
         if counters:

@@ -10,10 +10,10 @@ import numpy as np
 from ...compiler.network.program import result_spec
 from ...compiler.stages import Stage
 from ...devices.backend import Completion
-from ...graph.errors import DeviceError, Error, GraphError, blame
-from ...graph.operations import Fallback, Network
+from ...graph.errors import DeviceError, Error, GraphError, wrap_error
 from ...graph.records import Array
 from ...graph.stream import Node, Port
+from ...ir.operations import Fallback, Network
 from ..placement import warn_of_move
 from ..session import Session
 from ..ticket import Ticket, Value
@@ -82,8 +82,8 @@ class FallbackStage(StageTask):
         for number, array in enumerate(result):
             ticket.values[Port(self._node, number)] = _value(array)
 
-    def blame(self, error: BaseException) -> Error:
-        return blame(self._node, error, GraphError)
+    def wrap_error(self, error: BaseException) -> Error:
+        return wrap_error(self._node, error, GraphError)
 
     def close(self, deadline: float) -> None:
         self._workers.close(deadline)

@@ -12,13 +12,13 @@ import numpy as np
 
 from ...compiler.stages import Stage
 from ...devices.backend import Completion
-from ...graph.datum import Datum
-from ...graph.errors import Error, GraphError, NodeError, blame
-from ...graph.operations import Control, Function
+from ...graph.errors import Error, GraphError, NodeError, wrap_error
+from ...graph.operations import Control, Map
 from ...graph.params import Param
 from ...graph.spec import SQUARE, Spec
 from ...graph.stream import Port, Stream
-from ...io.warner import Warner
+from ...graph.values import Datum
+from ...system.warning_limiter import WarningLimiter
 from ..admission.intake import Intake, Shelf
 from ..depth import depth_for_size
 from ..device_use import DeviceUse
@@ -56,15 +56,15 @@ class HostStage(StageTask, Generic[Kind]):
         If a client's frame restarts the state and then fails, the client's epoch goes back. So the callable
         that such a frame replaces is kept until the next.
         """
-        moment = ticket.moment
-        if (replaced := self._replaced.pop(moment.source, None)) and replaced[0] == moment.epoch:
-            self._steps[moment.source] = replaced
-        known = self._steps.get(moment.source)
-        if known is None or (restarts and (known[0] != moment.epoch or (replaced and moment.discontinuity))):
+        info = ticket.info
+        if (replaced := self._replaced.pop(info.source, None)) and replaced[0] == info.epoch:
+            self._steps[info.source] = replaced
+        known = self._steps.get(info.source)
+        if known is None or (restarts and (known[0] != info.epoch or (replaced and info.discontinuity))):
             if known and ticket.is_owed_answer:
-                is_second_try = replaced and known[0] == moment.epoch
-                self._replaced[moment.source] = replaced if replaced and is_second_try else known
-            known = self._steps[moment.source] = moment.epoch, start()
+                is_second_try = replaced and known[0] == info.epoch
+                self._replaced[info.source] = replaced if replaced and is_second_try else known
+            known = self._steps[info.source] = info.epoch, start()
         return known[1]
 
     def _drop_step(self, source: str) -> None:
@@ -82,24 +82,24 @@ class ControlStage(HostStage[Control]):
     async def start(self, ticket: Ticket) -> None:
         step = self._step(ticket, self._operation.start, True)
         if self._operation.chooses:
-            if (chosen := step(ticket.moment, *map(ticket.read, self._node.streams))) is not None:
+            if (chosen := step(ticket.info, *map(ticket.read, self._node.streams))) is not None:
                 ticket.values[Port(self._node)] = chosen
-        elif (datum := step(ticket.moment, *self._operands(ticket))) is not None:
+        elif (datum := step(ticket.info, *self._operands(ticket))) is not None:
             ticket.values[Port(self._node)] = Value(datum.data, datum.spec, datum.total, shared=True)
 
     def forget(self, source: str) -> None:
         self._drop_step(source)
 
-    def blame(self, error: BaseException) -> Error:
-        return blame(self._node, error, GraphError)
+    def wrap_error(self, error: BaseException) -> Error:
+        return wrap_error(self._node, error, GraphError)
 
 
-class FunctionStage(HostStage[Function]):
-    def __init__(self, stage: Stage, session: Session, operation: Function, device: DeviceUse) -> None:
+class FunctionStage(HostStage[Map]):
+    def __init__(self, stage: Stage, session: Session, operation: Map, device: DeviceUse) -> None:
         super().__init__(stage, session, operation)
         self._workers = session.workers(self._node.name, min(operation.workers, session.depth))
         self.shelf = Shelf(device, lambda size: depth_for_size(session, device.backend, size) + 1)
-        self._intake, self._warner = Intake(self.shelf), Warner()
+        self._intake, self._warnings = Intake(self.shelf), WarningLimiter()
 
     async def start(self, ticket: Ticket) -> tuple[Completion, None]:
         return self._workers.submit(self._call, ticket, self._operands(ticket)), None
@@ -109,7 +109,7 @@ class FunctionStage(HostStage[Function]):
         return self._workers.submit(self._drop_step, source)
 
     def _call(self, ticket: Ticket, operands: list[Datum]) -> Value | None:
-        operation, moment = self._operation, ticket.moment
+        operation, info = self._operation, ticket.info
         if not self.session.is_wanted(ticket):
             return None
         try:
@@ -119,9 +119,11 @@ class FunctionStage(HostStage[Function]):
                 result = self.session.caller.spawn(result).result()
         except BaseException as error:
             if not (operation.skips_errors and isinstance(error, Exception)):
-                self.session.fail(ticket, blame(f"{self._node}, on frame {moment.index}", error, NodeError))
+                self.session.fail(
+                    ticket, wrap_error(f"{self._node}, on frame {info.index}", error, NodeError)
+                )
             elif not self.session.caller.cancelled:
-                self._warner.warn(blame(f"{self._node} skipped frame {moment.index}", error, NodeError))
+                self._warnings.warn(wrap_error(f"{self._node} skipped frame {info.index}", error, NodeError))
             return None
         value = self._intake.adopt(result, operation.format)
         like = operands[self._node.operands.index(self._node.streams[0])].spec
@@ -135,8 +137,8 @@ class FunctionStage(HostStage[Function]):
         if result is not None:
             ticket.values[Port(self._node)] = result
 
-    def blame(self, error: BaseException) -> Error:
-        return blame(self._node, error, GraphError)
+    def wrap_error(self, error: BaseException) -> Error:
+        return wrap_error(self._node, error, GraphError)
 
     def close(self, deadline: float) -> None:
         self._workers.close(deadline)

@@ -9,9 +9,9 @@ from ...compiler.hoisting import HostExpression
 from ...devices.backend import DeviceTensor, HostView
 from ...devices.pool import host_view
 from ...graph.params import Param
-from ...graph.settings import Argument
-from ...graph.state import State
 from ...graph.stream import Port
+from ...ir.settings import Argument
+from ...ir.state import State
 from ..ticket import ON_DEVICE, Ticket, Value
 from .residence import Residence, Workspace, fill
 

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from ...devices.backend import Completion, DeviceTensor, HostView
-from ...graph.settings import Table
-from ...graph.tensor import Storage
+from ...ir.settings import Table
+from ...ir.tensor import Storage
+from ...system.waking import result_of
 from ..device_use import DeviceUse, uploaded
-from ..waking import result_of
 from .network_plans import BatchPlan
 from .residence import fill
 

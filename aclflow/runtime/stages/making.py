@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ...compiler.stages import Stage
-from ...graph.operations import Control, Function, Network, Sink
+from ...graph.operations import Control, Map, Write
 from ...graph.stream import Node
+from ...ir.operations import Network
 from ..device_use import DeviceUse
 from ..session import Session
 from .device import DeviceStage
@@ -23,10 +24,10 @@ def task_for(stage: Stage, session: Session, intake: DeviceUse, fallbacks: Mappi
     match stage.nodes[0].operation:
         case Control() as control:
             return ControlStage(stage, session, control)
-        case Function() as function:
+        case Map() as function:
             return FunctionStage(stage, session, function, intake)
-        case Sink() as sink:
-            return (QueueingStage if sink.queues else SinkStage)(stage, session, sink)
+        case Write() as sink:
+            return (QueueingStage if sink.sees_skipped else SinkStage)(stage, session, sink)
         case Network() if stage.device is None:
             return FallbackStage(stage, session, fallbacks[stage.nodes[0]])
         case Network():

@@ -16,12 +16,12 @@ from ...compiler.network.program import Net
 from ...compiler.network.ranges import Obstacle
 from ...compiler.stages import Stage
 from ...devices.backend import Backend, Job
-from ...graph.intervals import Interval
 from ...graph.stream import Port
+from ...ir.intervals import Interval
+from ...system.waking import result_of
 from ..placement import warn_of_move
 from ..session import Session
 from ..ticket import Ticket
-from ..waking import result_of
 from .crossing import claim, stage_inputs, submit_with_uploads, upload_elsewhere
 from .device import DeviceStage
 from .jobs import outputs_of, workspace_for
@@ -88,7 +88,7 @@ class NetworkStage(DeviceStage):
             if (first := waiting[0]).key is not None and not first.began:
                 await self._start_batch(first, waiting)
             elif first.ticket.account is None:
-                self.forget(first.ticket.moment.source)
+                self.forget(first.ticket.info.source)
             waiting.popleft()
             started.send_nowait((first.ticket, first.began, first.work))
             del first

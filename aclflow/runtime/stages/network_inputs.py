@@ -8,10 +8,10 @@ import numpy as np
 
 from ...compiler.network.program import Net
 from ...compiler.network.ranges import Verdict
-from ...graph.errors import GraphError, blaming
-from ...graph.intervals import Interval
-from ...graph.network import Symbol
+from ...graph.errors import GraphError, wrapping_errors
 from ...graph.records import Array
+from ...ir.intervals import Interval
+from ...ir.network import Symbol
 from ..session import Session
 from ..ticket import ON_DEVICE, Ticket, Value
 from .crossing import fetch_all
@@ -40,7 +40,7 @@ async def run_host_steps(net: Net, ticket: Ticket, session: Session) -> None:
         each: np.asarray(ticket.values[net.ports[each]].data, each.dtype) for each in net.host.inputs
     }
     for step in net.host.steps:
-        with blaming(net.owner(step.serial), GraphError):
+        with wrapping_errors(net.owner(step.serial), GraphError):
             net.host.run(step, values)
     for each in net.host.results:
         ticket.values[net.ports[each]] = Value(values[each], net.inputs[net.ports[each]])

@@ -13,13 +13,13 @@ from ...compiler.network.ranges import Obstacle
 from ...compiler.program import Program
 from ...compiler.stages import Stage
 from ...devices.backend import Backend, Function
-from ...devices.forking import renewed
 from ...devices.tuning.tuner import Tuner
 from ...graph.errors import Error
-from ...graph.settings import Table
 from ...graph.spec import plain_spec
 from ...graph.stream import Node
-from ...graph.tensor import Storage, View
+from ...ir.settings import Table
+from ...ir.tensor import Storage, View
+from ...system.forking import fork_safe
 from ..homes import Moves
 from .segments import Segment, configure, plan_scratch
 
@@ -53,7 +53,7 @@ class NetworkPlan:
             if node is None:
                 break
             home = moves.after(home, node, str(reason), moved)
-        self._backend, self._lock = home, renewed(threading.Lock())
+        self._backend, self._lock = home, fork_safe(threading.Lock())
         self.batches = {1: self._configure(batch, tuner)}
         [single] = self.batches[1].batch.members
         program = Program(

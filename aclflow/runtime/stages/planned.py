@@ -14,11 +14,11 @@ from ...compiler.stages import Stage, imports
 from ...graph.errors import GraphError
 from ...graph.spec import Spec
 from ...graph.stream import Port
+from ...system.waking import result_of
 from ..placement import cheapest, is_movable
 from ..planner import UNUSED_SECONDS
 from ..session import Session
 from ..ticket import Ticket
-from ..waking import result_of
 from .crossing import describe_value
 from .residence import Residence
 from .segments import plan_segments

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import time
 from dataclasses import replace
-from typing import cast
 
 from ...compiler.stages import Stage
 from ...devices.backend import Completion
-from ...graph.operations import QueueingWriter, Sink
+from ...graph.operations import Write
+from ...observe.stats import StageStats
+from ...system.waking import result_of
 from ..session import Session
-from ..stats import StageStats
 from ..ticket import Ticket
-from ..waking import result_of
 from .sink import SinkStage
 
 _RESERVE_SECONDS = 0.1  # of the time for ending a run, what flushing leaves to the rest
 
 
 class QueueingStage(SinkStage):
-    def __init__(self, stage: Stage, session: Session, operation: Sink) -> None:
+    def __init__(self, stage: Stage, session: Session, operation: Write) -> None:
         super().__init__(stage, session, operation)
-        self.queue = cast(QueueingWriter, self._writer)
+        self.queue = self._writer
 
     async def start(self, ticket: Ticket) -> tuple[Completion, None]:
         return self._workers.submit(self._write, ticket, self._operands(ticket)), None
@@ -31,17 +30,16 @@ class QueueingStage(SinkStage):
 
     def _flush(self, seconds: float | None) -> None:
         try:
-            self.queue.flush(seconds)
+            self.queue.finish() if seconds is None else self.queue.interrupt(seconds)
         except Exception as error:
             self._failure = self._failure or error
 
     def close(self, deadline: float) -> None:
         self._flush(max(0.0, deadline - time.monotonic() - _RESERVE_SECONDS))
-        self.queue.interrupt()
         self._workers.close(time.monotonic() + _RESERVE_SECONDS)
         self.queue.close()
         if self._failure is not None:
-            raise self.blame(self._failure)
+            raise self.wrap_error(self._failure)
 
     def stats(self, elapsed: float) -> StageStats:
         return replace(super().stats(elapsed), dropped=self.queue.dropped)

@@ -11,14 +11,14 @@ import numpy as np
 
 from ...devices.backend import DeviceTensor, HostView
 from ...devices.pool import SPARE_BYTES, Pool
-from ...graph.settings import Argument
 from ...graph.spec import Spec
-from ...graph.state import Counter
 from ...graph.stream import Port
-from ...graph.tensor import Storage
+from ...ir.settings import Argument
+from ...ir.state import Counter
+from ...ir.tensor import Storage
+from ...system.waking import result_of
 from ..device_use import DeviceUse
 from ..ticket import Ticket
-from ..waking import result_of
 from .segments import Segment
 
 T = TypeVar("T")

@@ -16,11 +16,11 @@ from ...compiler.stages import Stage, imports, summarize
 from ...devices import catalog
 from ...devices.backend import Backend, Function
 from ...devices.tuning.tuner import Tuner
-from ...graph.errors import DeviceError, blaming
-from ...graph.settings import is_wide_number
+from ...graph.errors import DeviceError, wrapping_errors
 from ...graph.spec import Spec
 from ...graph.stream import Node, Port
-from ...graph.tensor import Storage
+from ...ir.settings import is_wide_number
+from ...ir.tensor import Storage
 from ..homes import Moves
 
 
@@ -68,7 +68,7 @@ def configure(backend: Backend, steps: Iterable[tuple[Step, Node]], tuner: Tuner
     functions = []
     for step, owner in steps:
         tuner.check()
-        with blaming(owner, DeviceError):
+        with wrapping_errors(owner, DeviceError):
             functions.append(backend.configure(step))
     return functions
 

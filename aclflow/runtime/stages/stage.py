@@ -11,11 +11,11 @@ import trio
 from ...compiler.stages import Stage
 from ...devices.backend import Completion
 from ...graph.errors import Error
+from ...observe.stats import StageStats
+from ...system.waking import completed
 from ..reports.trace import Span, frame_of
 from ..session import Session
-from ..stats import StageStats
 from ..ticket import Ticket
-from ..waking import completed
 from .links import Links, receive
 
 
@@ -40,10 +40,10 @@ class StageTask(ABC):
         """Put the outcome into the ticket."""
 
     @abstractmethod
-    def blame(self, error: BaseException) -> Error: ...
+    def wrap_error(self, error: BaseException) -> Error: ...
 
     def fail(self, ticket: Ticket, error: BaseException) -> None:
-        self.session.fail(ticket, self.blame(error))
+        self.session.fail(ticket, self.wrap_error(error))
 
     def forget(self, source: str) -> Completion | None:
         """Let go of what is kept for a source that has gone. A later frame of that name is another's."""
@@ -71,7 +71,7 @@ class StageTask(ABC):
                 continue
             self.seen = ticket.number
             if ticket.account is None:
-                forgetting = self.forget(ticket.moment.source)
+                forgetting = self.forget(ticket.info.source)
                 work = None if forgetting is None else (forgetting, None)
             elif self.session.is_wanted(ticket) and ticket.has(self._gates):
                 began = time.perf_counter()

@@ -13,11 +13,11 @@ from ...compiler.program import Carried
 from ...devices.backend import Backend, Completion, DeviceTensor, HostView
 from ...graph.errors import GraphError
 from ...graph.spec import Spec
-from ...graph.state import Counter
+from ...ir.state import Counter
+from ...system.waking import result_of
 from ..counts import Counts
 from ..device_use import DeviceUse
 from ..ticket import Ticket
-from ..waking import result_of
 from .residence import Workspace, fill
 
 
@@ -65,7 +65,7 @@ class States:
         self._unread: dict[int, list[Reading]] = {}  # by the number of their ticket, while it is at work
 
     async def memory(self, carried: Carried, device: DeviceUse, ticket: Ticket) -> Memory:
-        key, spec = (carried.key, ticket.moment.source), carried.state.storage.spec
+        key, spec = (carried.key, ticket.info.source), carried.state.storage.spec
         memory = self._memories.get(key)
         if memory is not None and memory.device is device and (memory.spec is spec or memory.spec == spec):
             return memory
@@ -103,7 +103,7 @@ class States:
     ) -> None:
         """Note that `work` has the ticket's `counter_downloads`. Call `record` or `discard` when it ends."""
         self._unread[ticket.number] = [
-            Reading((each.key, ticket.moment.source), each.state, workspace.views[each.after], work)
+            Reading((each.key, ticket.info.source), each.state, workspace.views[each.after], work)
             for each in states
             if isinstance(each.state, Counter)
         ]

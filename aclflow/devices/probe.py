@@ -1,0 +1,107 @@
+"""Finds out which devices work. Drivers are tried in another process, since a broken one can abort it."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .caches import recall, remember
+
+_TIMEOUT_SECONDS = 120
+_DRIVER_VARIABLE = re.compile(
+    r"(OCL|POCL_|PYOPENCL_|RUSTICL_|LD_|EGL_|__EGL|MESA_|LIBGL_|GALLIUM_|CUDA_|NVIDIA_|ROCR_|GPU_)"
+)
+_BOOT = Path("/proc/sys/kernel/random/boot_id")
+_DRIVER_PLACES = ("/etc/ld.so.cache", "/etc/OpenCL/vendors", "/usr/share/glvnd/egl_vendor.d", "/dev/dri")
+
+
+class Finding(NamedTuple):
+    """One device. `problem` says how it failed, if it did."""
+
+    description: str
+    rank: int
+    problem: str | None
+
+
+def survey(kind: str, *, fresh: bool = False) -> list[Finding]:
+    """The devices of a kind. A survey without failures is remembered until the system changes or restarts."""
+    facts = kind, _system()
+    if not fresh and (known := recall("devices", facts)):
+        return [Finding(*fields) for fields in json.loads(known)]
+    findings = _try_all(kind)
+    failed = any(finding.problem and finding.description for finding in findings)
+    remember("devices", facts, b"" if failed else json.dumps(findings).encode())
+    return findings
+
+
+def _system() -> list[object]:
+    modules = [find_spec(name) for name in ("pyopencl", "moderngl")]
+    folders = [Path(module.origin).parent for module in modules if module and module.origin]
+    places: list[str | Path] = [
+        *_DRIVER_PLACES,
+        __file__,
+        shutil.which("ld") or "",
+        *folders,
+        *(f / ".libs" for f in folders),
+    ]
+    facts: list[object] = [
+        sys.executable,
+        sorted(v for v in os.environ.items() if _DRIVER_VARIABLE.match(v[0])),
+    ]
+    for place in filter(None, places):
+        with suppress(OSError):
+            facts.append((str(place), Path(place).stat().st_mtime_ns))
+    with suppress(OSError):
+        facts.append(_BOOT.read_text())
+    return facts
+
+
+def _try_all(kind: str) -> list[Finding]:
+    """A trial prints the list of devices, then a verdict on each. If it dies, the next takes up the rest."""
+    findings: list[Finding] = []
+    while True:
+        reports, failure = _trial(kind, len(findings))
+        if not reports:
+            return [*findings, Finding("unknown device", 1 << 10, failure)]
+        devices, *verdicts = reports
+        verdicts.append(failure)
+        findings += [
+            Finding(device[0], device[1], verdict)
+            for device, verdict in zip(devices[len(findings) :], verdicts, strict=False)
+        ]
+        if len(findings) >= len(devices):
+            return findings
+
+
+def _trial(kind: str, first: int) -> tuple[list[Any], str]:
+    # A warm kernel cache would hide a missing linker.
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "POCL_KERNEL_CACHE": "0"}
+    command = [sys.executable, "-P", "-m", "aclflow.devices.probe_process", kind, str(first)]
+    try:
+        ended = subprocess.run(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            start_new_session=True,  # so that a Ctrl-C is not taken for a crash
+            timeout=_TIMEOUT_SECONDS,
+        )
+        output = ended.stdout
+        said = " ".join(ended.stderr.decode(errors="replace").strip().splitlines()[-2:])
+        failure = f"its driver crashed ({said or f'exit status {ended.returncode}'})"
+    except subprocess.TimeoutExpired as expired:
+        output, failure = expired.stdout or b"", f"its driver hung for {_TIMEOUT_SECONDS} s"
+    except OSError as error:
+        output, failure = b"", f"no process could be started to try its driver ({error.strerror})"
+    prefix = b"aclflow "  # drivers print too
+    return [
+        json.loads(line[len(prefix) :]) for line in output.splitlines() if line.startswith(prefix)
+    ], failure

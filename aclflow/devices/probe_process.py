@@ -1,0 +1,59 @@
+"""Run as a program by `survey`: compiles and checks one kernel on each device of a kind."""
+
+from __future__ import annotations
+
+import json
+import sys
+
+import numpy as np
+
+from ..compiler.fuse import fuse
+from ..graph.errors import DeviceError
+from ..graph.spec import image_spec
+from ..ir.tensor import Storage, per_channel, stored
+from .backend import Backend, HostView, Job
+from .catalog import load_driver
+
+
+def _exercise(backend: Backend) -> None:
+    backend.initialize()
+    spec = image_spec(4, 64, "gray")
+    image = stored(source := Storage(spec))
+    inverse = per_channel(image, lambda channel: 255 - channel.here)
+    result = inverse.dense()
+    [step] = fuse([*image.planes, *inverse.planes], inverse.planes, backend.target)
+    function = backend.configure(step)
+    allocator = backend.allocator()
+    tensors = {storage: backend.create_tensor(storage.spec.nbytes) for storage in function.storages}
+    blocks = [allocator.allocate_host(spec.nbytes) for _ in range(2)]
+    sent, received = (HostView(block.memory[: spec.nbytes], block) for block in blocks)
+    if allocator.shares_memory:  # as in a run, which relies on the device seeing the host's writes
+        tensors |= {source: allocator.share(sent), result: allocator.share(received)}
+    sent.memory[:], received.memory[:] = np.arange(spec.nbytes), 0
+    context = backend.setup_context(1)
+    job = Job([(sent, tensors[source])], [function.instantiate()], tensors, {}, [(received, tensors[result])])
+    context.submit(0, job).result()
+    context.close()
+    if not np.array_equal(received.memory, 255 - sent.memory):
+        raise DeviceError("its driver computed a wrong result")
+
+
+def _report(value: object) -> None:
+    print("\naclflow", json.dumps(value), flush=True)
+
+
+def main(kind: str, first: int) -> None:
+    list_devices, open_backend = load_driver(kind)
+    devices = list_devices()
+    _report(devices)
+    for index, device in list(enumerate(devices))[first:]:
+        try:
+            _exercise(open_backend(index, *device))
+        except Exception as error:
+            _report(" ".join(str(error).split()) or type(error).__name__)
+        else:
+            _report(None)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))

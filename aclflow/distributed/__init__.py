@@ -1,0 +1,1 @@
+"""Runs that share their sources among worker processes or the nodes of a Ray cluster."""

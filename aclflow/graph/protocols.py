@@ -1,0 +1,156 @@
+"""The protocols of sources and sinks, which the built-in ones and those of users both follow."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterable, Callable, Collection, Iterable, Iterator
+from functools import partial
+from typing import Any, Literal, Protocol, TypeAlias
+
+from .records import Array
+from .spec import Spec
+from .values import Datum, FrameInfo
+
+SourceState: TypeAlias = Literal["connecting", "running", "reconnecting"]
+
+
+class SourceContext(Protocol):
+    """What a run offers to a source. Call its methods from the source's `read`."""
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the run is ending or the source has been removed."""
+
+    def on_stop(self, callback: Callable[[], object]) -> None:
+        """Has another thread call `callback` when the source is to stop. Use it to wake a read that is blocked.
+
+        The callback must not block.
+        """
+
+    def sleep(self, seconds: float) -> None:
+        """Waits for this long, or until the source is to stop."""
+
+    def expect(self, frames: int) -> None:
+        """States how many frames there will be, for the statistics and the progress bar."""
+
+    def report(self, state: SourceState, reason: object = None) -> None:
+        """Sets the source's state in the statistics. Yielding a frame sets it to "running"."""
+
+    def count_damaged(self) -> None:
+        """Counts a packet or a message that could not be read and was left out."""
+
+
+class ReadContext(SourceContext, Protocol):
+    """A `SourceContext` with the further services that the built-in sources use."""
+
+    @property
+    def wanted(self) -> Collection[str]:
+        """The names of the outputs that the graph reads."""
+
+    @property
+    def threads(self) -> int:
+        """The source's share of the cores. At 1, a decoder should start no threads of its own."""
+
+    def allocate(self, spec: Spec) -> Array:
+        """Returns pooled memory, which the run's device uploads with no further copy."""
+
+    def adopt(self, value: object, format: str | None, *, copy: bool = True) -> Datum:
+        """Describes a user's value. With `copy`, the result is safe from whatever the user does next."""
+
+    def iterate(self, items: AsyncIterable[Any]) -> Iterator[Any]:
+        """Yields the items of an async iterable, which runs on the caller's event loop."""
+
+    def set_live(self, live: bool) -> None:
+        """Corrects `Read.live` before the first frame, for a source that knows only once it is open."""
+
+    def now(self) -> float:
+        """Returns a time that never steps. The run converts the times of a source that uses it to Unix time."""
+
+    def wait_for_delivery(self) -> None:
+        """Waits until each frame so far has been dropped or has passed every sink, or until `stopping`."""
+
+    def wait_for_warm_up(self) -> None:
+        """Gives the graph up to ten seconds to pass the first frame, for which it may have to compile.
+
+        It returns at once under `sync`, where a frame may be waiting for the ones after it.
+        """
+
+    def spawn(self, read: Callable[[ReadContext], Iterable[Any]], name: str) -> None:
+        """Adds a source to the run, which has its own thread and the options of this one.
+
+        Its failure is logged and ends it alone, and so does a frame of it that the graph cannot take. This
+        call waits while many such sources have ended and still have frames to deliver.
+        """
+
+
+class Source(ABC):
+    """Gives frames to a graph. `nodes.read` makes a stream of one.
+
+    A run makes one instance, and calls `read` and then `close` on a thread other than the caller's. Any
+    object that has `read` will do, so deriving from this class is optional.
+    """
+
+    @abstractmethod
+    def read(self, context: SourceContext) -> Iterable[Any]:
+        """Yields the frames, each an array or other value, or an `Item`. Returning ends the source."""
+
+    def close(self) -> None:  # noqa: B027
+        """Releases what the source holds. It is called once, however `read` ended."""
+
+
+class GeneratorSource(Source):
+    """A built-in source that is only a generator function."""
+
+    def __init__(self, function: Callable[[Any], Iterable[Any]]) -> None:
+        self._function = function
+
+    @classmethod
+    def factory(cls, function: Callable[[ReadContext], Iterable[Any]]) -> Callable[[], Source]:
+        return partial(cls, function)
+
+    def read(self, context: SourceContext) -> Iterable[Any]:
+        return self._function(context)
+
+
+class Sink(ABC):
+    """Takes values out of a graph. `nodes.write` makes a node of one.
+
+    A run makes one instance as it starts. All methods but `interrupt` are called on the sink's own thread, one
+    at a time. Any object that has `write` and `close` will do, so deriving from this class is optional.
+    """
+
+    @abstractmethod
+    def write(self, frame: FrameInfo, /, *values: Any) -> None:
+        """Takes one frame's values, which are read-only. A value that was skipped is None."""
+
+    def close(self) -> None:  # noqa: B027
+        """Finishes the output. It is called once, however the run ended."""
+
+    def save(self) -> None:  # noqa: B027
+        """Stores what the sink is holding back, so that a crash does not lose it. It is called four times a second."""
+
+    def end_source(self, source: str) -> None:  # noqa: B027
+        """Releases what is kept for a source that has gone. A later frame with that name is another source's."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Is called before `close` if the sources have ended by themselves and every frame has been written."""
+
+    def interrupt(self, seconds: float) -> None:  # noqa: B027
+        """Is called on another thread as the run ends, and should wake a blocked call within `seconds`."""
+
+    @property
+    def dropped(self) -> int:
+        """The number of frames that the sink has chosen to drop, for the statistics."""
+        return 0
+
+
+class AnsweringSink(Sink):
+    """A sink that sends each frame's values back to the client that sent the frame."""
+
+    @abstractmethod
+    def answers(self, metadata: object) -> bool:
+        """Returns whether it owes an answer to the frame that has this metadata."""
+
+    @abstractmethod
+    def refuse(self, frame: FrameInfo, reason: object) -> None:
+        """Answers with `reason`, unless the frame has its answer. Any thread may call it, and it never waits."""

@@ -1,0 +1,76 @@
+"""One frame's values on the host, as sources, sinks and Python nodes see them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from .errors import Error, GraphError, brief
+from .spec import Spec
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """An array for `nodes.frames`, with its time in seconds and a tag that comes back on its `Frame`."""
+
+    array: Any
+    time: float | None = None
+    tag: Any = None
+
+    def __post_init__(self) -> None:
+        if self.time is not None:
+            if not isinstance(self.time, Real) or not math.isfinite(self.time):
+                raise GraphError(f"an Item's time is a number of seconds, not {brief(self.time)}")
+            object.__setattr__(self, "time", float(self.time))
+
+
+@dataclass(slots=True)
+class Datum:
+    """A value. `spec` is None where it has not been described; `total` counts records before any cut."""
+
+    data: Any
+    spec: Spec | None = None
+    total: int | None = None
+
+
+@dataclass(slots=True)
+class Capture:
+    """What a source yields: a value for each of its outputs, by name. A name that is missing is a skip.
+
+    `metadata` travels to the sinks untouched. `source` and `index` replace the frame's own, where one
+    source carries several cameras; state, discontinuities and statistics then follow that name.
+    A frame with no `time` is dated by its arrival if its source is live or it is `timed_on_arrival`.
+    A client's frame has an `error` if its message was sound but lacked what the graph reads.
+    """
+
+    values: dict[str, Datum]
+    time: float | None = None
+    tag: Any = None
+    reply: Any = None  # where the results go, for a frame that was submitted
+    discontinuity: bool = False  # if this frame is dropped, the next one carries the mark
+    metadata: Any = None
+    source: str | None = None
+    index: int | None = None
+    timed_on_arrival: bool = False
+    error: Error | None = None
+
+
+@dataclass(slots=True)
+class FrameInfo:
+    """Says which frame this is. `source`, `index`, `time`, `tag` and `discontinuity` are as in `Frame`.
+
+    `epoch` rises at each discontinuity of the source. The other fields serve the built-in sinks.
+    """
+
+    source: str
+    index: int
+    time: float
+    tag: Any
+    epoch: int
+    discontinuity: bool
+    metadata: Any = None  # that of the frame's `Capture`
+    synced_metadata: Sequence[Any] = ()  # under `sync`, that of each stream; None where it is skipped
+    inputs: Sequence[Datum | None] = ()  # for a sink, its values with their descriptions

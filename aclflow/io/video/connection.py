@@ -1,0 +1,339 @@
+"""One opening of a file, pipe, device or address, and the packets of its video."""
+
+from __future__ import annotations
+
+import errno
+import io
+import itertools
+import os
+import re
+import ssl
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import cast
+
+import av
+import av.logging
+
+from ...graph.errors import GraphError
+from ...graph.limits import MAX_BYTES, MAX_PIXELS
+from ...graph.protocols import ReadContext
+from ..images.formats import format_of, read_image
+from ..images.picture import Unreadable
+from ..locations import Location, Reading
+from .hardware import accelerator
+from .http_body import HttpBody
+from .input_options import check_options
+from .picture_camera import PictureCamera
+from .picture_splitter import JPEG_START, holds_pictures, leading_text
+from .repeats import Repeats
+from .truncation import ends_early
+from .versions import LENIENT_TAGS, literal_file
+from .waiting import Pipe, check_interruptible, interruptible
+
+_NETWORK_TIMEOUT = 10.0
+_SEGMENT_SECONDS = re.compile(rb"#EXT-X-TARGETDURATION: *(\d{1,4})")
+_USUAL_SEGMENT_SECONDS, _SILENT_SEGMENTS = 10, 3
+_SLACK_SECONDS = 1
+# By default FFmpeg studies seconds of a stream before it gives the first frame.
+_QUICK_START = {"analyzeduration": "100000", "fpsprobesize": "0"}
+_RTSP = {"probesize": "32", "allowed_media_types": "video"}  # the server has described the stream already
+_CUT, _UNREADABLE = "it is cut short", "it is cut short or damaged, or is no video"
+_TEXT_CODECS = "ansi", "bintext", "idf", "xbin"  # with these, FFmpeg makes a video of any text file
+_SECURE = "https:", "rtmps:", "rtsps:"
+_LOCAL_ONLY = {"protocol_whitelist": "file,crypto,data"}  # what FFmpeg allows a playlist that is a file
+_NO_PROTOCOL = {"protocol_whitelist": "none"}  # what a server sends must not make FFmpeg open a local file
+_DEMUXERS = {"rtsp": "rtsp", "device": "video4linux2,v4l2"}  # those that are known before anything is read
+_SIGNATURE_BYTES = 64
+_MISREAD_IMAGES = "TIFF", "WebP", "AVIF", "HEIC"  # FFmpeg loses their tiles, pages, alpha or orientation
+
+
+class Broken(Exception):
+    """A source could not be opened, or did not end as a whole file does. The text says why."""
+
+
+class HoldsImage(Exception):
+    """An address or a pipe gave an image file that FFmpeg must not read. `data` is the whole file."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+
+def _unlogged(packets: Iterator[av.Packet[av.VideoStream]]) -> Iterator[av.Packet[av.VideoStream]]:
+    """Keeps the reading of each packet out of FFmpeg's log, which shows the address of every request."""
+    while True:
+        with av.logging.Capture():
+            packet = next(packets, None)
+        if packet is None:
+            return
+        yield packet
+
+
+def _is_misread(head: bytes) -> bool:
+    """Whether these are the first bytes of an image that must not go to FFmpeg."""
+    return (kind := format_of(head)) is not None and kind.name in _MISREAD_IMAGES
+
+
+def _lone_image(pipe: Pipe) -> bytes | None:
+    """Returns all that a pipe holds, if that is one image file which FFmpeg would misread."""
+    head = pipe.head(_SIGNATURE_BYTES)
+    if not _is_misread(head):
+        return None
+    # A WebP states its length. If more follows, the pipe holds a series of pictures, which is video.
+    is_webp = head.startswith(b"RIFF")
+    most = min(8 + int.from_bytes(head[4:8], "little"), MAX_BYTES) if is_webp else MAX_BYTES
+    data = pipe.head(most + 1)
+    if len(data) > most:
+        return None
+    # The others state no length, so only more signatures than pictures show that several files were sent.
+    # One stack may have a signature for each of its pages.
+    signatures = 1 if is_webp else data.count(head[4:12] if head[4:8] == b"ftyp" else head[:4])
+    with suppress(Unreadable, GraphError):  # Reading the pictures reports these.
+        if signatures > 1 and signatures > read_image(data, MAX_PIXELS).length:
+            raise Broken(
+                "it seems to hold several image files; send them as PNG or JPEG, or read them from files"
+            )
+    return data
+
+
+class Connection:
+    """One opening of a source. `open` sets `container` and `stream`, and `packets` then reads the stream.
+
+    Reads give up once `is_stopping` returns true. FFmpeg's exceptions quote the address with its password, so
+    failures are raised as `Broken`, without even a context. `repeats` lasts as long as the source does.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        reading: Reading,
+        context: ReadContext,
+        is_stopping: Callable[[], bool],
+        repeats: Repeats,
+    ) -> None:
+        self._location, self._reading, self._is_stopping = location, reading, is_stopping
+        self._context, self._repeats = context, repeats
+        local = location.kind in ("file", "pipe")
+        self._timeout = reading.timeout or (None if local else _NETWORK_TIMEOUT)
+        self._body: HttpBody | None = None  # set if the container reads from it
+        self._pictures: Iterator[bytes] | None = None  # set if the container only describes the first of them
+        self._pipe: Pipe | None = None
+        self._file: int | None = None
+        self._resources = ExitStack()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def open(self) -> None:
+        """Raises `Broken` if another attempt might succeed, and `GraphError` for an option that nothing uses."""
+        location, began, failure = self._location, time.monotonic(), None
+        check_options(self._reading.options, location.scheme, _DEMUXERS.get(location.kind))
+        self._resources.enter_context(interruptible(self._is_stopping))
+        try:
+            with av.logging.Capture():  # where a user has turned FFmpeg's log on, it would show the address
+                self.container = self._resources.enter_context(self._open_container())
+        except (av.FFmpegError, OSError) as error:
+            unreadable = isinstance(error, av.InvalidDataError | EOFError)
+            failure = self._silence(began) or (_UNREADABLE if unreadable else error.strerror or _UNREADABLE)
+            if error.errno == errno.EIO and self._location.target.startswith(_SECURE):
+                failure += (
+                    "; its certificate may be unknown, so name the signer's in options={'ca_file': path}"
+                )
+        if failure is not None:
+            raise Broken(failure + location.advice)
+        check_options(self._reading.options, location.scheme, self.container.format.name)
+        if location.kind not in ("file", "pipe"):
+            check_interruptible()
+        cover = av.stream.Disposition.attached_pic
+        streams = [each for each in self.container.streams.video if not each.disposition & cover]
+        streams = [each for each in streams if each.frames != 1] or streams  # HEIF lists its covers first.
+        if not streams or (codec := streams[0].codec_context) is None or codec.name in _TEXT_CODECS:
+            raise Broken(self._silence(began) or "it holds no video that can be decoded")
+        self.stream = streams[0]
+
+    def _open_container(self) -> av.container.InputContainer:
+        kind, reading = self._location.kind, self._reading
+        target: str | Path | Pipe | HttpBody | io.BytesIO = self._location.target
+        format = "v4l2" if kind == "device" else None
+        options = dict(_QUICK_START) if self._location.is_camera or kind == "pipe" or reading.live else {}
+        if kind == "file":
+            # It stays open for a look at its end, by when it may have been moved.
+            file = self._resources.enter_context(Path(self._location.target).open("rb"))  # noqa: SIM115
+            if not file.read(1):
+                raise Broken("the file is empty")
+            self._file = file.fileno()
+            target, options = literal_file(self._location.target)
+        elif kind == "pipe":
+            target = self._pipe = Pipe(self._location.target, self._timeout, self._is_stopping)
+            self._resources.callback(self._pipe.release)
+            options |= _LOCAL_ONLY
+            if self._pipe.head(len(JPEG_START)) == JPEG_START:  # FFmpeg would wait for a megabyte to be sure
+                format = "mjpeg"
+            elif image := _lone_image(self._pipe):
+                raise HoldsImage(image)
+        elif kind == "rtsp":
+            options |= _RTSP | {"rtsp_transport": reading.transport}
+        if self._location.target.startswith(_SECURE):
+            options["tls_verify"] = "1"  # PyAV 18 would not
+            if signers := ssl.get_default_verify_paths().cafile:
+                options["ca_file"] = signers
+        if kind == "http":
+            target, format = self._request(options | dict(reading.options))
+            options |= {} if isinstance(target, str) else _NO_PROTOCOL
+        container: av.container.InputContainer = av.open(
+            target,
+            "r",
+            format=format,
+            container_options=options | dict(reading.options),
+            timeout=None if kind in ("file", "pipe") else self._timeout,
+            **LENIENT_TAGS,
+            hwaccel=accelerator() if reading.hardware else None,
+        )
+        return container
+
+    def _request(self, options: dict[str, str]) -> tuple[str | HttpBody | io.BytesIO, str | None]:
+        """Looks at what an HTTP address gives, and returns what FFmpeg is to open, and in which format."""
+        location = self._location
+
+        def ask() -> HttpBody:
+            return HttpBody(location.target, f"stream{location.suffix}", options, self._timeout)
+
+        body = ask()
+        self._resources.callback(body.release)
+        head = body.head()
+        if holds_pictures(head):
+            camera = PictureCamera(body, None if self._reading.live is False else ask, self._context)
+            self._resources.callback(camera.release)
+            pictures = iter(camera)
+            if (first := next(pictures, None)) is None:
+                raise OSError(None, "its answer holds no whole picture")
+            self._pictures = itertools.chain([first], pictures)
+            return io.BytesIO(first), "jpeg_pipe" if first.startswith(JPEG_START) else "png_pipe"
+        if body.size and body.size <= MAX_BYTES and _is_misread(head):
+            data = b"".join(iter(body.read, b""))
+            body.raise_failure()
+            raise HoldsImage(data)
+        is_playlist = b"#EXTM3U" in head[:16]
+        if body.size is None and not is_playlist and leading_text(head) < len(head):
+            self._body = body  # a stream's server may answer only once
+            return body, None
+        if body.size is None:
+            body.raise_failure()
+        # FFmpeg needs the address itself, to seek in a file and to fetch what a playlist names.
+        body.release()
+        if is_playlist and self._reading.timeout is None:  # nothing comes while the next segment is made
+            stated = _SEGMENT_SECONDS.search(head)
+            seconds = int(stated[1]) if stated else _USUAL_SEGMENT_SECONDS
+            self._timeout = max(_NETWORK_TIMEOUT, _SILENT_SEGMENTS * seconds)
+        # By itself, FFmpeg knows a playlist only if its name or its content type says so.
+        return location.target, "hls" if is_playlist else None
+
+    def _silence(self, since: float) -> str | None:
+        if self._timeout is None or self._location.kind == "file":
+            return None
+        silent = self._pipe.timed_out if self._pipe else time.monotonic() - since >= self._timeout
+        return f"it sent nothing for {self._timeout:g} s" if silent else None
+
+    @property
+    def is_pipe(self) -> bool:
+        return self._pipe is not None
+
+    @property
+    def is_segmented(self) -> bool:
+        """Whether it is a playlist of segments, each of which arrives all at once."""
+        return self.container.format.name in ("hls", "dash")
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether it is a file, wherever it is. A playlist is one once it has been finished."""
+        if self._location.kind != "http":
+            return not self._location.is_camera
+        container = self.container
+        if self._pictures is not None:
+            return False
+        if self.is_segmented:
+            return bool(container.duration)
+        if container.size is not None:  # some cameras state a huge length, but they have no duration
+            return bool(container.duration) or not self._location.is_camera
+        # A live MP4 has the duration of its first fragment, and no count of frames.
+        return bool(self.stream.frames if container.format.name.startswith("mov") else container.duration)
+
+    @property
+    def frame_count(self) -> int:
+        """The number of frames that the container says it shows, or 0 if it does not say."""
+        if self.stream.frames and self.container.format.name.startswith("mov"):
+            # A file that was trimmed without encoding keeps frames that its edit list hides.
+            return sum(entry.size > 0 and not entry.is_discard for entry in self.stream.index_entries)
+        return self.stream.frames
+
+    def packets(self, on_damage: Callable[[], None]) -> Iterator[av.Packet[av.VideoStream]]:
+        """Yields the video's packets. After the last whole one it raises `Broken`, unless the end is proper."""
+        count, short, last, failure = 0, False, None, None
+        # These also mark whole packets, as where two files were joined, so there the decoder judges.
+        trusts_marks = self.container.format.name not in ("mpeg", "mpegts", "hls", "rtsp")
+        since = time.monotonic()
+        try:
+            for packet in self._demux():
+                if packet.size:
+                    if short:  # so that one was not the cut end
+                        on_damage()
+                    count, last, short = count + 1, packet, trusts_marks and packet.is_corrupt
+                    if not short:
+                        yield packet
+                    since = time.monotonic()
+        except av.FFmpegError as error:
+            unmeasured = self._location.kind == "http" and self.container.size is None
+            if not (unmeasured and error.errno == errno.EIO):  # as FFmpeg takes the end of such an answer
+                failure = f"{_CUT} or damaged ({error.strerror})" if self.is_finite else error.strerror
+        failure = self._silence(since) or failure
+        if failure is None and self.is_finite and (short or self._lacks_its_end(count, last)):
+            failure = _CUT
+        if failure is not None:
+            raise Broken(failure)
+
+    def _track(self) -> Iterator[av.Packet[av.VideoStream]]:
+        if self._pictures is not None:
+            for number, picture in enumerate(self._pictures):
+                packet = cast("av.Packet[av.VideoStream]", av.Packet(len(picture)))
+                packet.update(picture)
+                packet.stream, packet.pts, packet.is_keyframe = self.stream, number, True
+                yield packet
+            return
+        with suppress(IndexError):  # PyAV's, after the last packet, if another track began in mid-stream
+            yield from self.container.demux(self.stream)
+        if self._body is not None:
+            self._body.raise_failure()
+
+    def _demux(self) -> Iterator[av.Packet[av.VideoStream]]:
+        packets, held = self._track(), None
+        if not self._location.is_local:
+            packets = _unlogged(packets)
+        if self.is_segmented and not self.is_finite:
+            packets = self._repeats.leave_out(packets)
+        if self._file is None or self.container.format.name != "mpegts":
+            yield from packets
+            return
+        # A cut transport stream ends in part of a packet, which a threaded decoder may patch up unmarked.
+        for packet in (each for each in packets if each.size):
+            if held is not None:
+                yield held
+            held = packet
+        if self._lacks_its_end(0, None):
+            raise Broken(_CUT)
+        if held is not None:
+            yield held
+
+    def _lacks_its_end(self, count: int, last: av.Packet[av.VideoStream] | None) -> bool:
+        format = self.container.format.name
+        if (file := self._file) is not None:
+            return ends_early(format, lambda at, count: os.pread(file, count, at), os.fstat(file).st_size)
+        if self._pipe and ends_early(format, self._pipe.peek, self._pipe.size):
+            return True
+        if format.startswith("mov"):
+            return count < sum(entry.size > 0 for entry in self.stream.index_entries)
+        if format.startswith("matroska") and not self._pipe and last and len(self.container.streams) == 1:
+            reached = ((last.pts or 0) + 4 * (last.duration or 0)) * last.time_base
+            return reached + _SLACK_SECONDS < (self.container.duration or 0) / av.time_base
+        return False

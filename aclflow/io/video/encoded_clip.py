@@ -1,0 +1,91 @@
+"""Writes a clip by decoding its packets and encoding the pictures again."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from pathlib import Path
+
+import av
+
+from .containers import TICK, VideoFile
+from .orientation import display_matrix
+from .packet_buffer import Coded, PacketBuffer, copy_of
+
+# Both are close to lossless, and hold no frame back, so that a crash loses none.
+_H264 = "libx264", {"preset": "veryfast", "crf": "14", "tune": "zerolatency"}
+_VP9 = "libvpx-vp9", {"deadline": "realtime", "cpu-used": "6", "crf": "15", "b": "0", "lag-in-frames": "0"}
+
+
+class EncodedClip:
+    """A clip of an edited video, for when a copy of its packets would show frames that the edit hides.
+
+    It takes the same packets as a `CopiedClip`, from a key frame on, and starts at time 0 with the first
+    frame that is shown.
+    """
+
+    def __init__(self, path: Path, format: str, tape: PacketBuffer) -> None:
+        self._file, self._tape, self._format = VideoFile(path, format), tape, format
+        self._decoder = copy_of(tape.template).codec_context
+        self._decoder.thread_count = 1
+        self._stream: av.VideoStream | None = None
+        self._offset = 0.0
+        self._last_time: float | None = None
+
+    def write(self, coded: Coded) -> None:
+        packet = coded.packet()
+        packet.pts = None if coded.hidden else coded.stamp  # So a frame with no stamp is a hidden one.
+        self._decode(packet)
+
+    def _decode(self, packet: av.Packet[av.stream.Stream] | None) -> None:
+        try:
+            frames = self._decoder.decode(packet)
+        except av.FFmpegError:  # The reader has counted this packet as damaged.
+            return
+        for frame in frames:
+            if frame.pts is not None:
+                frame.pts, frame.time_base = round(self._time_of(frame.pts) / TICK), TICK
+                frame.pict_type = av.video.frame.PictureType.NONE
+                self._encode(self._stream or self._add_stream(frame), frame)
+
+    def _time_of(self, stamp: int) -> float:
+        """Returns a frame's time in the clip. FFmpeg's stamps may go back where two edits meet."""
+        seconds, last = float(stamp * (self._tape.template.time_base or TICK)), self._last_time
+        if last is None or seconds + self._offset < last + self._tape.period / 10:
+            self._offset = (0.0 if last is None else last + self._tape.period) - seconds
+        self._last_time = seconds + self._offset
+        return self._last_time
+
+    def _add_stream(self, first: av.VideoFrame) -> av.VideoStream:
+        encoder, options = _VP9 if self._format == "webm" else _H264
+        rate = Fraction(1 / self._tape.period).limit_denominator(1001)
+        stream = self._file.container.add_stream(encoder, rate, options)
+        assert isinstance(stream, av.VideoStream)
+        codec = stream.codec_context
+        formats = [each.name for each in codec.codec.video_formats or ()]
+        codec.width, codec.height, codec.thread_type = first.width, first.height, "SLICE"
+        codec.pix_fmt = first.format.name if first.format.name in formats else "yuv444p"
+        codec.time_base = 1 / rate if self._format == "avi" else TICK
+        codec.colorspace, codec.color_range = first.colorspace, first.color_range
+        codec.color_trc, codec.color_primaries = first.color_trc, first.color_primaries
+        if self._tape.aspect:
+            self._file.set_aspect(self._tape.aspect)
+        stream.set_display_matrix(display_matrix(first))
+        self._stream = stream
+        return stream
+
+    def _encode(self, stream: av.VideoStream, frame: av.VideoFrame | None) -> None:
+        for packet in stream.encode(frame):
+            packet.duration = round(self._tape.period / packet.time_base)
+            self._file.write(packet)
+
+    def save(self) -> None:
+        if self._file.is_quiet:
+            self._file.save()
+
+    def close(self) -> None:
+        try:
+            self._decode(None)
+            if self._stream is not None:
+                self._encode(self._stream, None)
+        finally:
+            self._file.close()

@@ -1,0 +1,1 @@
+"""What a device computes, as symbols: pixel expressions, tensors and networks."""

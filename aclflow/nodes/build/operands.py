@@ -1,0 +1,142 @@
+"""What kinds of stream a node takes. Each is checked as early as it can be known."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from functools import partial
+
+import numpy as np
+
+from ...graph.bounds import type_bounds
+from ...graph.errors import GraphError, brief, one_of
+from ...graph.records import DType, type_name
+from ...graph.stream import Known
+from ...ir.arithmetic import working_type
+from ...ir.expr import FLOAT, Expr
+from ...ir.settings import current, derived
+from ...ir.tensor import Tensor
+from ..colour._colour import as_seen, is_colour_video, to_format
+from . import checks as check
+from .construction import Operand, known_from
+
+
+def types(*names: str) -> tuple[DType, ...]:
+    return tuple(map(np.dtype, names))
+
+
+BYTES = types("uint8")
+FLOATS = types("float16", "float32", "float64")
+PIXELS = (*types("uint8", "int8", "uint16", "int16"), *FLOATS)
+NUMBERS = (*types("uint8", "int8", "uint16", "int16", "int32", "uint32", "int64"), *FLOATS)
+ANY = (*NUMBERS, np.dtype(bool))
+_ENCODED = "yuv", "bayer"  # families whose arrays do not hold one colour at each position
+_KINDS = {"array": "an array", "number": "one number", "records": "records", "text": "text"}
+
+
+def _operand(
+    value: object,
+    needs: str,
+    kinds: Collection[str],
+    dtypes: Collection[DType],
+    adapt: Callable[[Tensor], Tensor],
+) -> Operand:
+    def verify(known: Known) -> None:
+        if known.kind is not None and known.kind not in kinds:
+            hint = ""
+            if "records" in kinds:
+                hint = f"; in Python, start from np.zeros(count, aclflow.{type_name(next(iter(dtypes)))})"
+            raise GraphError(f"it takes {needs}, not {known.spec or _KINDS[known.kind]}{hint}")
+        if known.dtype is not None and known.dtype not in dtypes:
+            hint = "" if known.kind == "records" else "; change it with n.cast"
+            raise GraphError(f"it takes {one_of(map(type_name, dtypes))}, not {type_name(known.dtype)}{hint}")
+
+    def prepare(tensor: Tensor) -> Tensor:
+        spec = tensor.spec
+        verify(known_from(spec.at_depth(8) if is_colour_video(spec) else spec))
+        return adapt(tensor)
+
+    verify(check.stream(value)._known)
+    return Operand(check.stream(value), prepare)
+
+
+def _spatial(tensor: Tensor, *, tensors: bool) -> Tensor:
+    if not (tensor.spec.is_image or (tensors and len(tensor.spec.shape) > 3)):
+        also = " or an NCHW tensor" if tensors else ""
+        raise GraphError(
+            f"it takes an (H, W) or (H, W, C) image of up to 4 channels{also}, not {tensor.spec}"
+        )
+    return tensor
+
+
+def _single(tensor: Tensor) -> Tensor:
+    if tensor.spec.family in _ENCODED or tensor.spec.decoded:
+        return to_format(tensor, "gray")
+    if _spatial(tensor, tensors=False).spec.channels != 1:
+        raise GraphError(f'it takes one channel, not {tensor.spec}; use n.convert(s, "gray") first')
+    return tensor
+
+
+def values(s: object, dtypes: Collection[DType] = NUMBERS) -> Operand:
+    """An array of any shape, or one number. YUV and Bayer become RGB."""
+    return _operand(s, "an array or a number", ("array", "number"), dtypes, as_seen)
+
+
+def planes(s: object, dtypes: Collection[DType] = PIXELS) -> Operand:
+    """An image, or a tensor whose last two axes are treated as one. YUV and Bayer become RGB."""
+    return _operand(s, "an image", ("array",), dtypes, lambda t: _spatial(as_seen(t), tensors=True))
+
+
+def image(s: object, dtypes: Collection[DType] = PIXELS) -> Operand:
+    """An image. YUV and Bayer become RGB."""
+    return _operand(s, "an image", ("array",), dtypes, lambda t: _spatial(as_seen(t), tensors=False))
+
+
+def raw_image(s: object, dtypes: Collection[DType] = PIXELS) -> Operand:
+    """An image in whatever format it has."""
+    return _operand(s, "an image", ("array",), dtypes, partial(_spatial, tensors=False))
+
+
+def gray(s: object, dtypes: Collection[DType] = PIXELS) -> Operand:
+    """An image of one channel. Video, YUV and Bayer become gray."""
+    return _operand(s, "an image", ("array",), dtypes, _single)
+
+
+def records(s: object, *dtypes: DType) -> Operand:
+    return _operand(
+        s, f"{one_of(map(type_name, dtypes))} records", ("records",), dtypes, lambda tensor: tensor
+    )
+
+
+def check_count(name: str, setting: object, count: int) -> int:
+    """How many values a setting has, which is one or `count`."""
+    given = np.size(current(setting))
+    if given not in (1, count):
+        raise GraphError(
+            f"{name}={brief(setting)} has {given} values; give one, or one for each of {count} channels"
+        )
+    return given
+
+
+def each_channel(name: str, setting: object, count: int, dtype: DType = FLOAT) -> list[Expr]:
+    """A setting of one number, or of one for each channel, as `count` expressions that suit `dtype`."""
+    given = check_count(name, setting, count)
+    wide = working_type(dtype)
+    low, high = type_bounds(dtype)
+
+    def element(number: int, value: object) -> float:
+        picked: float = np.asarray(value).item(number % given)
+        return picked if wide.kind == "f" else round(min(max(picked, low), high)) if picked == picked else 0
+
+    return [derived(setting, partial(element, number), wide, (low, high)) for number in range(count)]
+
+
+def matching(first: Tensor, second: Tensor) -> list[Expr]:
+    """The values of `second` beside each channel of `first`: the same pixel, or its one number."""
+    count = len(first.channels)
+    if second.spec.shape == ():
+        return [second.channels[0].at(0, 0)] * count
+    if first.spec.family == second.spec.family == "rgb" and first.spec.shape == second.spec.shape:
+        second = to_format(second, str(first.spec.format))
+    if first.spec.layouts != second.spec.layouts:
+        raise GraphError(f"its inputs must have the same shape, and are {first.spec} and {second.spec}")
+    return [channel.here for channel in second.channels]

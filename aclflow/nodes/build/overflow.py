@@ -1,0 +1,46 @@
+"""What becomes of a result that its type cannot hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ...graph.bounds import type_bounds
+from ...graph.params import Param
+from ...graph.records import DType
+from ...graph.spec import Spec
+from ...ir.arithmetic import as_float, saturate, working_type, wrap_around
+from ...ir.expr import DOUBLE, FLOAT, LONG, Expr, const, where
+
+OVERFLOWS = "saturate", "wrap"
+
+
+def is_fixed_at(setting: object, value: float) -> bool:
+    return not isinstance(setting, Param) and bool(setting == value)
+
+
+def precision(*dtypes: DType) -> DType:
+    """The float in which values of these types are scaled."""
+    return DOUBLE if any(dtype.itemsize > 4 for dtype in dtypes) else FLOAT
+
+
+def exactly(combine: Callable[[Expr, Expr], Expr], p: Expr, q: Expr, overflow: str = "saturate") -> Expr:
+    """`combine` of two values. Saturation holds even where it overflows the integers that devices have."""
+    result = combine(p, q)
+    low, high = type_bounds(result.dtype)
+    if result.is_float or overflow == "wrap" or result.bounds != (low, high):
+        return result
+    # A result that has wrapped is wrong by a multiple of its type's span, which floats cannot miss.
+    rough = combine(as_float(p), as_float(q))
+    extreme = where(rough < 0, const(low, result.dtype), const(high, result.dtype))
+    return where(abs(rough - as_float(result)) > (high - low) / 2, extreme, result)
+
+
+def fitted(value: Expr, spec: Spec, overflow: str = "saturate") -> Expr:
+    """`value` within the type and bit depth of `spec`. A float is rounded to 32 bits before it wraps."""
+    if spec.dtype.kind not in "iu":
+        return value
+    if overflow == "saturate":
+        return saturate(value, spec.dtype, spec.limits)
+    if value.is_float:
+        value = saturate(value, LONG if value.dtype == DOUBLE else working_type(spec.dtype))
+    return value & spec.limits[1] if spec.bits else wrap_around(value, spec.dtype)

@@ -1,0 +1,100 @@
+"""Removes detections that lie too near a stronger one."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ...compiler.dialect import kernel_source
+from ...graph.records import DETECTION, Array, keep_strongest, pack_records, unpack_records
+from ...graph.spec import plain_spec, records_spec
+from ...ir.expr import Expr
+from ...ir.routine import Launch, Target, lone_group, routine
+from ...ir.tensor import Tensor
+from ...layers.suppression import winners
+from .strongest import MAX_CAPACITY, selection
+
+MAX_CONTENDERS = MAX_CAPACITY  # boxes above the threshold; a real detector gives far fewer
+# Each survivor is compared with all the boxes that are left. Once the result is full, the search goes on only to
+# count the other survivors, and it gives that up after about this many comparisons.
+_COUNTING_COMPARISONS = 1 << 27
+
+
+def _contest(room: int, target: Target, *, ranked: bool) -> Launch:
+    source, group = kernel_source("suppress_records") + kernel_source("suppress"), lone_group(target)
+    scratch = dict.fromkeys(["waiting"] if ranked else ["waiting", "alive"], plain_spec((room,), np.int32))
+    return Launch(
+        source,
+        "suppress",
+        group,
+        group,
+        {"RANKED": int(ranked)},
+        {"comparisons": _COUNTING_COMPARISONS},
+        scratch,
+    )
+
+
+def _most_winners(boxes: int, capacity: int) -> int:
+    return max(capacity, _COUNTING_COMPARISONS // max(boxes, 1))
+
+
+def _suppress(
+    boxes: Array, records: Array, max_overlap: float, min_distance: float, capacity: int, **_: int
+) -> None:
+    found, _total = unpack_records(boxes, DETECTION)
+    left = found[np.sort(winners(found, max_overlap, min_distance, _most_winners(len(found), capacity)))]
+    pack_records(left[keep_strongest(left["score"], capacity)], len(left), records)
+
+
+def suppressed(boxes: Tensor, max_overlap: Expr, min_distance: Expr, capacity: int) -> Tensor:
+    """The `DETECTION`s that no stronger survivor of their class removes, in the order they had.
+
+    One removes another if their intersection over union is above `max_overlap`, or their centres are
+    less than `min_distance` apart.
+    """
+    [room] = boxes.spec.shape
+    per_row = max(32, math.isqrt(room))
+    rows = -(-room // per_row)
+    return routine(
+        "suppress",
+        {"boxes": boxes},
+        {"records": records_spec(DETECTION, capacity)},
+        scalars={
+            "max_overlap": max_overlap,
+            "min_distance": min_distance,
+            "capacity": capacity,
+            "height": rows,
+            "per_row": per_row,
+        },
+        numpy=_suppress,
+        launches=lambda target: [
+            _contest(room, target, ranked=False),
+            *selection(kernel_source("suppress_records"), rows, per_row, target),
+        ],
+    )[0]
+
+
+def _rank(
+    boxes: Array, geometry: Array, records: Array, max_overlap: float, capacity: int, **_: float
+) -> None:
+    found, _total = unpack_records(boxes, DETECTION)
+    left = found[winners(found, max_overlap, most=_most_winners(len(found), capacity))]
+    for start, size, limit in zip("xy", ("width", "height"), geometry[4:6], strict=True):
+        if limit > 0:
+            end = np.minimum(left[start] + left[size], limit)
+            left[start] = left[start].clip(0)
+            left[size] = end - left[start]
+    pack_records(left[:capacity], len(left), records)
+
+
+def ranked_survivors(boxes: Tensor, geometry: Tensor, max_overlap: Expr, capacity: int) -> Tensor:
+    """As `suppressed`, but strongest first, and then cut to the source that `geometry` describes, if any."""
+    return routine(
+        "suppress",
+        {"boxes": boxes, "geometry": geometry},
+        {"records": records_spec(DETECTION, capacity)},
+        scalars={"max_overlap": max_overlap, "min_distance": 0.0, "capacity": capacity},
+        numpy=_rank,
+        launches=lambda target: [_contest(boxes.spec.shape[0], target, ranked=True)],
+    )[0]

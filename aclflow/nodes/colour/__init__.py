@@ -1,0 +1,1 @@
+"""Nodes that convert between formats and pick channels."""

@@ -1,0 +1,1 @@
+"""Nodes that skip frames or call the functions of users."""

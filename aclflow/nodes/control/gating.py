@@ -1,0 +1,165 @@
+"""Skipping work, and values that carry over between frames."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...graph.errors import GraphError, brief
+from ...graph.operations import Control, Map
+from ...graph.params import Param
+from ...graph.spec import plain_spec
+from ...graph.stream import Known, Stream
+from ...graph.values import Datum, FrameInfo
+from ...ir.state import State
+from ...ir.tensor import Tensor
+from ..build import checks as check
+from ..build.construction import add_node, compute, like, node, output, regated
+
+Step = Callable[..., Datum | None]
+_OPEN = Datum(True)
+
+
+def _is_true(_: FrameInfo, condition: Datum) -> Datum | None:
+    value = condition.data
+    if isinstance(value, np.ndarray) and (value.dtype.names or (condition.spec and condition.spec.records)):
+        value = len(value)
+    elif isinstance(value, np.ndarray) and value.size != 1:
+        raise GraphError(f"a condition is one value or records, not {brief(value)}; try n.count_nonzero")
+    return _OPEN if value else None
+
+
+@node
+def when(condition: Stream | Param, s: Stream) -> Stream:
+    """`s` on frames where `condition` is true, non-zero or non-empty. On others, what reads it is skipped.
+
+    To compare a number with a level, use `threshold(number, level)` as the condition.
+    """
+    s = check.stream(s, "s")
+    if isinstance(condition, Param):
+        return regated(s, output(add_node(Control(lambda: _is_true), [condition], origin=s), may_skip=True))
+    derived = check.stream(condition, "condition")._derived
+    if "gate" not in derived:  # nodes behind one condition then share a stage
+        derived["gate"] = output(add_node(Control(lambda: _is_true), [condition]), may_skip=True)
+    return regated(s, derived["gate"])
+
+
+@node
+def every(s: Stream, k: int | Param) -> Stream:
+    """The first of every `k` values of `s`; the rest are skipped."""
+    check.number("k", k, 1) if isinstance(k, Param) else check.fixed("k", k, 1, 1 << 62)
+
+    def start() -> Step:
+        passed_over = float("inf")
+
+        def step(_: FrameInfo, period: Datum) -> Datum | None:
+            nonlocal passed_over
+            passed_over = 0 if passed_over + 1 >= period.data else passed_over + 1
+            return None if passed_over else _OPEN
+
+        return step
+
+    return regated(s, output(add_node(Control(start), [k], follows=[check.stream(s)]), may_skip=True))
+
+
+@node
+def otherwise(s: Stream, default: Any) -> Stream:
+    """`s`, or `default` where `s` is skipped. The default may be a value, a `Param` or another stream.
+
+    An array of the shape and type that `s` last had is taken to have its format too.
+    """
+    s = check.stream(s)._presented()
+    if isinstance(default, Stream):
+        default = default._presented()
+    elif isinstance(default, np.ndarray):
+        default = np.array(default, order="C")
+
+    def start() -> Step:
+        spec = s._known.spec
+
+        def step(_: FrameInfo, value: Datum | None, fallback: Datum | None) -> Datum | None:
+            nonlocal spec
+            if value is not None:
+                spec = value.spec
+            elif (
+                fallback and spec and fallback.spec is None and isinstance(array := fallback.data, np.ndarray)
+            ):
+                return Datum(array, spec if (array.shape, array.dtype) == (spec.shape, spec.dtype) else None)
+            return value or fallback
+
+        return step
+
+    may_skip = isinstance(default, Stream) and bool(default._gates)
+    return output(add_node(Control(start), [s, default], follows=[]), may_skip=may_skip)
+
+
+@node
+def hold(s: Stream) -> Stream:
+    """The latest value of `s`. It is skipped until there has been one."""
+
+    def start() -> Step:
+        held: Datum | None = None
+
+        def step(_: FrameInfo, value: Datum | None) -> Datum | None:
+            nonlocal held
+            held = value or held
+            return held
+
+        return step
+
+    s = check.stream(s)._presented()
+    return output(add_node(Control(start), [s], follows=[]), like(s), may_skip=True)
+
+
+def _on_device(s: Stream) -> bool:
+    """What Python nodes give may be any object, so it stays on the host."""
+    return not isinstance(s._port.node.operation, Control | Map) or s._known.kind == "array"
+
+
+@node
+def previous(s: Stream, *, device: str | None = None) -> Stream:
+    """The value of `s` on the last frame that had one; on a first frame, `s` itself.
+
+    What a Python node gave stays on the host unless `device` is given, so it may be any object.
+
+    Accuracy: an exact copy.
+    """
+
+    def define(now: Tensor) -> Tensor:
+        state = State(now)
+        state.after = now
+        return state.before
+
+    def start() -> Step:
+        last: Datum | None = None
+
+        def step(_: FrameInfo, now: Datum) -> Datum:
+            nonlocal last
+            before, last = last or now, now
+            images = all(each.spec and each.spec.is_image for each in (before, now))
+            return now if images and before.spec != now.spec else before
+
+        return step
+
+    if _on_device(check.stream(s)) or device is not None:
+        return replace(compute(define, s, gives=like(s), device=device), _present=s._unpadded()._present)
+    return output(add_node(Control(start), [s]), s._known)
+
+
+@node
+def time(s: Stream) -> Stream:
+    """The time in seconds of each frame of `s`, as float64."""
+    precise = plain_spec((), np.float64)  # float32 would round a date to two minutes
+    clock = Control(lambda: lambda now: Datum(now.time, precise))
+    return output(add_node(clock, follows=[check.stream(s)]), Known("number"))
+
+
+@node
+def source(s: Stream) -> Stream:
+    """The name of the source of each frame of `s`."""
+    return output(
+        add_node(Control(lambda: lambda now: Datum(now.source)), follows=[check.stream(s)]), Known("text")
+    )

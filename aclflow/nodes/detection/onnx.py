@@ -1,0 +1,109 @@
+"""Imports ONNX models."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+import numpy.typing as npt
+
+from ...compiler.network.program import input_symbol
+from ...graph.errors import GraphError, brief, one_of
+from ...graph.params import Param
+from ...graph.stream import Node, Stream
+from ..build import checks as check
+from ..build.construction import node
+from ..build.network import network_many, param_stream
+from ._layouts import Origin
+
+if TYPE_CHECKING:
+    from ...importer.model import Model
+
+_models: WeakKeyDictionary[Node, Model] = WeakKeyDictionary()
+
+
+class Outputs(Mapping[str, Stream]):
+    """A model's outputs, by name or by position."""
+
+    def __init__(self, names: Sequence[str], streams: Sequence[Stream]) -> None:
+        self._ordered, self._named = streams, dict(zip(names, streams, strict=True))
+
+    def __getitem__(self, key: str | int) -> Stream:
+        if isinstance(key, Integral) and -len(self._ordered) <= int(key) < len(self._ordered):
+            return self._ordered[int(key)]
+        if isinstance(key, str) and key in self._named:
+            return self._named[key]
+        names = one_of(map(repr, self._named))
+        raise _NoOutput(f"the model has no output {brief(key)}; ask for {names}")._at(
+            self._ordered[0]._port.node
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._named)
+
+    def __len__(self) -> int:
+        return len(self._named)
+
+    def __repr__(self) -> str:
+        return f"<outputs {', '.join(map(repr, self._named))} of a model>"
+
+
+class _NoOutput(GraphError, KeyError):
+    """Also a `KeyError`, as `in` and `get` expect."""
+
+    __str__ = GraphError.__str__
+
+
+def open_model(path: check.PathLike, *, float16: bool = False) -> Model:
+    try:
+        from ...importer.model import Model
+    except ModuleNotFoundError as error:
+        raise GraphError(f"an ONNX model needs {error.name}; install aclflow with its `onnx` extra") from None
+    return Model(check.file_path(path), float16=float16)
+
+
+def origin_of(streams: Sequence[Stream]) -> Origin | None:
+    """Returns the model whose outputs these streams are, or None unless all come straight from one `onnx` node."""
+    node = streams[0]._port.node
+    if (model := _models.get(node)) is None or any(each._port.node is not node for each in streams):
+        return None
+    return Origin(model, [model.body.outputs[each._port.output] for each in streams])
+
+
+@node
+def onnx(
+    path: check.PathLike,
+    *inputs: Stream | Param | npt.ArrayLike,
+    float16: bool = False,
+    device: str | None = None,
+) -> Outputs:
+    """The outputs of an ONNX model: a mapping of streams, by name or by position.
+
+    `inputs` are in the model's order. Each is a stream of tensors, a `Param`, or an array that is a constant.
+    `float16` stores a float32 model's weights and activations in half the memory; its inputs and outputs
+    stay float32. With `auto` and no GPU, or for an operator that aclflow lacks, the model runs on ONNX Runtime.
+    It needs the extra `onnx`. See [Networks](networks.md).
+
+    Accuracy: ONNX's backend cases pass for the operators that it runs, and networks agree with ONNX Runtime.
+    """
+    model = open_model(path, float16=float16)
+    model.check_count(len(inputs))
+    for each in inputs:
+        if isinstance(each, tuple) and any(isinstance(part, Stream) for part in each):
+            check.stream(each, "an input")  # both results of `letterbox`
+    inputs = tuple(
+        param_stream(each, declared.dtype, inputs) if isinstance(each, Param) else each
+        for each, declared in zip(inputs, model.inputs, strict=True)
+    )
+    model.fix({k: each for k, each in enumerate(inputs) if not isinstance(each, Stream)})
+    streams = [each if each._padded else each._presented() for each in inputs if isinstance(each, Stream)]
+    model.stack([position for position, each in enumerate(streams) if each._padded])
+    known = [None if each._known.spec is None else input_symbol(each._known.spec) for each in streams]
+    names = model.body.outputs
+    made = network_many(
+        model.define, *streams, count=len(names), device=device, fallback=model.fallback(known)
+    )
+    _models[made[0]._port.node] = model
+    return Outputs(names, made)

@@ -1,0 +1,1 @@
+"""Nodes that draw on images."""

@@ -1,0 +1,67 @@
+"""What the drawing nodes share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ...compiler.dialect import kernel_source
+from ...graph.errors import GraphError, brief
+from ...graph.formats import FORMATS
+from ...graph.records import Array
+from ...graph.spec import Spec
+from ...ir.routine import Launch, Target
+from ...ir.settings import current
+from ..build import checks as check
+
+LUMA = np.array([0.299, 0.587, 0.114])
+_FAR = 1e8
+_MAX_GROUPS = 1024
+
+
+def check_color(color: object) -> None:
+    check.numbers("color", color)
+    if np.size(current(color)) not in (1, 3):
+        raise GraphError(f"color={brief(color)} is not valid; use red, green and blue, or one gray level")
+
+
+def rgb(color: object) -> Array:
+    return np.broadcast_to(np.nan_to_num(np.asarray(color, np.float64)).clip(0, 255), 3)
+
+
+def ink(color: object, spec: Spec) -> Array:
+    """An RGB colour, on a scale of 0 to 255, as one pixel of `spec`."""
+    if spec.format is None or spec.family not in ("gray", "rgb"):
+        raise GraphError(f"cannot draw on {spec}; convert it to gray or RGB")
+    levels = rgb(color)
+    by_letter = dict(zip("rgbay", (*levels, 255, LUMA @ levels), strict=True))
+    pixel = np.array([by_letter[letter] for letter in FORMATS[spec.format].planes[0][0]])
+    if spec.dtype.kind != "f":
+        pixel = np.rint(pixel * min((1 << spec.bit_depth) - 1, np.iinfo(spec.dtype).max) / 255)
+    return np.asarray(pixel, spec.dtype)
+
+
+def _bounded(*positions: Array) -> Array:
+    """A row for each record. What is not a number lands far outside any image."""
+    return np.asarray(np.fmin(np.fmax(np.stack(positions, 1), -_FAR), _FAR), np.float32)
+
+
+def nearest_pixels(points: Array) -> Array:
+    return np.rint(_bounded(points["x"], points["y"])).astype(np.int64)
+
+
+def box_corners(boxes: Array) -> Array:
+    """Left, top, right and bottom."""
+    with np.errstate(all="ignore"):
+        return _bounded(boxes["x"], boxes["y"], boxes["x"] + boxes["width"], boxes["y"] + boxes["height"])
+
+
+def record_launch(
+    source: str, entry: str, capacity: int, target: Target, constants: Mapping[str, int]
+) -> Launch:
+    """A launch whose groups take turns at the records."""
+    strips = target.schedule == "strips"
+    group = (1, 1) if strips else (16, 8)
+    groups = min(capacity, target.cores if strips else _MAX_GROUPS)
+    return Launch(kernel_source("canvas") + source, entry, (groups * group[0], group[1]), group, constants)

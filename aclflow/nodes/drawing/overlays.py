@@ -1,0 +1,187 @@
+"""Annotations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from ...compiler.dialect import kernel_source
+from ...graph.params import Param
+from ...graph.records import COORDINATES, KEYPOINT, Array, unpack_records
+from ...graph.stream import Stream
+from ...ir.arithmetic import as_float, round_shift
+from ...ir.expr import INT, Expr, where
+from ...ir.routine import routine
+from ...ir.settings import derived, real, table, whole
+from ...ir.tensor import Channel, Tensor, per_channel
+from ..build import checks as check
+from ..build.checks import Number, Numbers
+from ..build.construction import compute, like, node
+from ..build.masks import check_fit, mask_operand
+from ..build.operands import image, records
+from ._canvas import check_color, ink, nearest_pixels, record_launch
+
+_MAX_RADIUS = _MAX_THICKNESS = 255
+_LONGEST = (1 << 15) - 1  # a line's arithmetic then fits 32 bits
+_OPACITY_BITS = 7  # a byte's difference times this fits 16 bits
+
+
+def _put(canvas: Array, columns: Array, rows: Array, colour: Array) -> None:
+    inside = (columns >= 0) & (columns < canvas.shape[1]) & (rows >= 0) & (rows < len(canvas))
+    canvas[rows[inside], columns[inside]] = colour
+
+
+def _discs(canvas: Array, centres: Array, radius: int, colour: Array) -> None:
+    offsets = np.arange(-radius, radius + 1)
+    for dy in offsets:
+        columns = centres[:, :1] + offsets[offsets**2 + dy**2 <= radius**2]
+        _put(canvas, columns, np.broadcast_to(centres[:, 1:] + dy, columns.shape), colour)
+
+
+def _segments(canvas: Array, starts: Array, ends: Array, thickness: int, colour: Array) -> None:
+    """Bresenham's lines, each from its left end."""
+    leftward = ends[:, :1] < starts[:, :1]
+    origins, spans = np.where(leftward, ends, starts), np.where(leftward, starts - ends, ends - starts)
+    counts = abs(spans).max(1) + 1
+    line = np.repeat(np.arange(len(spans)), np.where(counts <= _LONGEST + 1, counts, 0))
+    along, steps = np.arange(len(line)) - np.searchsorted(line, line), counts[line] - 1
+    (left, top), (across, down) = origins[line].T, spans[line].T
+    aside = (2 * np.minimum(across, abs(down)) * along + (steps - 1).clip(0)) // (2 * steps).clip(1)
+    level = steps == across
+    columns, rows = left + np.where(level, along, aside), top + np.sign(down) * np.where(level, aside, along)
+    for k in range(-(thickness // 2), (thickness + 1) // 2):
+        _put(canvas, columns + k * ~level, rows + k * level, colour)
+
+
+def _marked(
+    entry: str,
+    picture: Tensor,
+    inputs: Mapping[str, Tensor],
+    color: object,
+    sizes: Mapping[str, Expr],
+    numpy: Callable[..., None],
+) -> Tensor:
+    spec, points = picture.spec, inputs["points"].spec
+    constants = {"CHANNELS": spec.channels, "FIELDS": points.dtype.itemsize // 4, "LONGEST": _LONGEST}
+    return routine(
+        entry,
+        {**inputs, "inks": table(ink, color, spec)},
+        {"canvas": picture},
+        scalars={**sizes, "height": spec.height, "width": spec.width},
+        numpy=numpy,
+        launches=lambda target: [
+            record_launch(kernel_source("draw_points"), entry, points.shape[0], target, constants)
+        ],
+    )[0]
+
+
+@node
+def draw_points(
+    s: Stream,
+    points: Stream,
+    *,
+    color: Numbers = (0, 255, 0),
+    radius: int | Param = 3,
+    device: str | None = None,
+) -> Stream:
+    """The image with a disc on each `KEYPOINT` or `COORDINATES` record.
+
+    `color` is RGB from 0 to 255, and `radius=0` marks one pixel. Points are drawn whatever their
+    `tracking_status`.
+
+    Accuracy: equals a filled `cv2.circle` at the nearest pixel.
+    """
+    check_color(color)
+    check.number("radius", radius, 0, _MAX_RADIUS)
+
+    def define(picture: Tensor, marks: Tensor) -> Tensor:
+        def draw(points: Array, inks: Array, canvas: Array, radius: int, **_: object) -> None:
+            found = unpack_records(points, marks.spec.dtype)[0]
+            _discs(canvas, nearest_pixels(found), int(radius), inks)
+
+        sizes = {"radius": whole(radius, (0, _MAX_RADIUS))}
+        return _marked("draw_points", picture, {"points": marks}, color, sizes, draw)
+
+    return compute(define, image(s), records(points, KEYPOINT, COORDINATES), gives=like(s), device=device)
+
+
+def _draw_tracks(
+    origins: Array, points: Array, inks: Array, canvas: Array, radius: int, thickness: int, **_: object
+) -> None:
+    before, after = (unpack_records(each, KEYPOINT)[0] for each in (origins, points))
+    followed = np.flatnonzero(after["tracking_status"][: len(before)])
+    starts, ends = (nearest_pixels(each[followed]) for each in (before, after))
+    _segments(canvas, starts, ends, int(thickness), inks)
+    _discs(canvas, ends, int(radius), inks)
+
+
+@node
+def draw_tracks(
+    s: Stream,
+    before: Stream,
+    after: Stream,
+    *,
+    color: Numbers = (0, 255, 0),
+    thickness: int | Param = 1,
+    radius: int | Param = 2,
+    device: str | None = None,
+) -> Stream:
+    """The image with a line from each `KEYPOINT` of `before` to its match in `after`, and a disc there.
+
+    Points are matched by their place in the arrays, as `optical_flow` gives them. One that has no match, or
+    whose `tracking_status` in `after` is 0, is left out, and so is a line over 32,767 pixels long.
+    `thickness` is measured along a row or a column, whichever is shorter. `color` is RGB from 0 to 255.
+
+    Accuracy: equals `cv2.line` and a filled `cv2.circle` at `thickness=1`, if both ends are in the image.
+    """
+    check_color(color)
+    check.number("thickness", thickness, 1, _MAX_THICKNESS)
+    check.number("radius", radius, 0, _MAX_RADIUS)
+
+    def define(picture: Tensor, origins: Tensor, points: Tensor) -> Tensor:
+        inputs = {"origins": origins, "points": points}
+        sizes = {
+            "radius": whole(radius, (0, _MAX_RADIUS)),
+            "thickness": whole(thickness, (1, _MAX_THICKNESS)),
+        }
+        return _marked("draw_tracks", picture, inputs, color, sizes, _draw_tracks)
+
+    ends = records(before, KEYPOINT), records(after, KEYPOINT)
+    return compute(define, image(s), *ends, gives=like(s), device=device)
+
+
+@node
+def draw_mask(
+    s: Stream,
+    mask: Stream,
+    *,
+    color: Numbers = (0, 255, 0),
+    opacity: Number = 0.5,
+    device: str | None = None,
+) -> Stream:
+    """The image, tinted where `mask` is not zero.
+
+    `mask` has one channel and the image's size. `color` is RGB from 0 to 255; `opacity=1` paints it solid.
+
+    Accuracy: within 1 of `cv2.addWeighted` of the image and the colour.
+    """
+    check_color(color)
+    check.number("opacity", opacity, 0, 1)
+    check.stream(mask, "mask")
+
+    def define(picture: Tensor, marks: Tensor) -> Tensor:
+        check_fit(marks, picture)
+        covered, [inks] = marks.channels[0].here, table(ink, color, picture.spec).channels
+
+        def tinted(channel: Channel) -> Expr:
+            step = inks.at(0, channel.number) - channel.here
+            if picture.spec.dtype.itemsize > 1:
+                return where(covered, channel.here + as_float(step) * real(opacity), channel.here)
+            solid = 1 << _OPACITY_BITS
+            weight = derived(opacity, lambda share: round(share * solid), INT, (0, solid))
+            return channel.here + round_shift(step * where(covered, weight, 0), _OPACITY_BITS)
+
+        return per_channel(picture, tinted)
+
+    return compute(define, image(s), mask_operand(mask), gives=like(s), device=device)

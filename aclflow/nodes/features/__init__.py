@@ -1,0 +1,1 @@
+"""Corners, optical flow and histograms of oriented gradients."""

@@ -1,0 +1,144 @@
+"""Corner detectors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ...graph.records import KEYPOINT, Array
+from ...graph.spec import image_spec
+from ...graph.stream import Stream
+from ...ir.arithmetic import as_float, maximum, minimum, total
+from ...ir.borders import REFLECT, REPLICATE, inside
+from ...ir.expr import Expr, X, Y, where
+from ...ir.settings import real, table, whole
+from ...ir.tensor import Channel, Tensor, computed
+from ..build import checks as check
+from ..build.checks import Number
+from ..build.construction import compute, node, records_of
+from ..build.operands import BYTES, gray, types
+from ..build.strongest import MAX_CAPACITY
+from ..filters._gradient import gradients, sobel_taps
+from ..filters._separable import Pass, separable
+from ._peaks import fast_points, harris_points
+
+_HALF_CIRCLE = (-3, 0), (-3, 1), (-2, 2), (-1, 3), (0, 3), (1, 3), (2, 2), (3, 1)
+_CIRCLE = *_HALF_CIRCLE, *((-dy, -dx) for dy, dx in _HALF_CIRCLE)
+_MAX_DISTANCE = 30_000  # the kernels square distances in 32 bits
+
+
+def _best_arc(circle: Sequence[Expr], worst: Callable[..., Expr], best: Callable[..., Expr]) -> Expr:
+    """The `best` of the `worst` pixel of each arc of nine. Arcs share their runs of two, four and eight."""
+    runs = [worst(circle[start], circle[start + 1]) for start in range(0, 16, 2)]
+    for step in (1, 2):
+        runs = [worst(run, runs[(k + step) % 8]) for k, run in enumerate(runs)]
+    return best(
+        *(worst(run, best(circle[2 * k - 1], circle[(2 * k + 8) % 16])) for k, run in enumerate(runs))
+    )
+
+
+def _contrast(channel: Channel) -> Expr:
+    """The most by which a whole arc is brighter, or darker, than the centre."""
+    circle, centre = [channel.near(dy, dx, REPLICATE) for dy, dx in _CIRCLE], channel.here
+    bright, dark = _best_arc(circle, minimum, maximum), _best_arc(circle, maximum, minimum)
+    # No difference is negative, which the mask tells the compiler so that it keeps to bytes.
+    return maximum((maximum(bright, centre) - centre) & 255, (centre - minimum(dark, centre)) & 255)
+
+
+def _inner_columns(width: int) -> Array:
+    """Which columns have room for the circle. Comparing positions instead would halve the vectors' lanes."""
+    columns = np.zeros(width, np.uint8)
+    columns[3:-3] = 1
+    return columns
+
+
+def _greatest_neighbour(channel: Channel) -> Expr:
+    return maximum(*(channel.near(dy, dx) for dy in (-1, 0, 1) for dx in (-1, 0, 1) if dy or dx))
+
+
+@node
+def fast_corners(
+    s: Stream,
+    threshold: Number = 10,
+    *,
+    suppress: bool = True,
+    capacity: int = 8192,
+    device: str | None = None,
+) -> Stream:
+    """A `KEYPOINT` at each FAST-9 corner of a uint8 gray image, in raster order.
+
+    At a corner, nine adjacent pixels of the circle of radius 3 are all brighter, or all darker, than the
+    centre by more than `threshold`. `strength` is the greatest threshold at which that holds. With
+    `suppress`, a corner must be stronger than its eight neighbours. Past `capacity`, the strongest are kept.
+
+    Accuracy: equals `cv2.FastFeatureDetector`, except that `strength` is also given without `suppress`.
+    """
+    check.number("threshold", threshold, 0, 255)
+    capacity = check.fixed("capacity", capacity, 1, MAX_CAPACITY)
+
+    def define(picture: Tensor) -> Tensor:
+        height, width = picture.spec.height, picture.spec.width
+        spec, contrast = image_spec(height, width, "gray"), _contrast(picture.channels[0])
+        within = inside(Y - 3, height - 6) & (table(_inner_columns, width).channels[0].at(0, X) > 0)
+        peaks = computed(
+            spec, [where(within & (contrast > whole(threshold, (0, 255), "floor")), contrast, 0)]
+        )
+        if suppress:
+            [score] = peaks.channels
+            rival = maximum(_greatest_neighbour(score), 1)
+            peaks = computed(spec, [where(score.here > rival, score.here, 0)])
+        return fast_points(peaks, capacity)
+
+    return compute(define, gray(s, BYTES), gives=records_of(KEYPOINT), device=device)
+
+
+def _harris_response(picture: Tensor, block_size: int, gradient_size: int, k: Expr) -> Expr:
+    dx, dy = (as_float(each) for [each] in gradients(picture, sobel_taps(gradient_size), REFLECT))
+    spec = image_spec(picture.spec.height, picture.spec.width, "rgb", np.float32)
+    block = Pass(block_size, total)
+    sums = separable(computed(spec, [dx * dx, dx * dy, dy * dy]), block, block, REFLECT)
+    unit = (1 << gradient_size - 1) * block_size * (255 if picture.spec.dtype == np.uint8 else 1)
+    xx, xy, yy = (each * unit**-2 for each in sums)
+    return xx * yy - xy * xy - k * (xx + yy) * (xx + yy)
+
+
+@node
+def harris_corners(
+    s: Stream,
+    *,
+    quality: Number = 0.01,
+    min_distance: Number = 5,
+    block_size: int = 3,
+    gradient_size: int = 3,
+    k: Number = 0.04,
+    capacity: int = 4096,
+    device: str | None = None,
+) -> Stream:
+    """A `KEYPOINT` at each Harris corner of a uint8 or float32 gray image, in raster order.
+
+    `strength` is the response `det - k * trace**2` of Sobel gradients of `gradient_size` (3, 5 or 7), summed
+    over `block_size` by `block_size` pixels. A corner is a local maximum above `quality` times the image's
+    greatest response, with no stronger corner nearer than `min_distance`. Past `capacity`, the strongest
+    are kept. llvmpipe, the software OpenGL driver, cannot run long loops: at 1080p, a `min_distance` well over
+    100 or a frame-wide pattern of equals under 16 pixels apart is a `DeviceError` there.
+
+    Accuracy: the corners of `cv2.goodFeaturesToTrack` with `useHarrisDetector`, which lists them strongest
+    first, except where rounding decides between responses; these agree within 1e-5 of the greatest.
+    """
+    check.number("quality", quality, 0, 1)
+    check.number("min_distance", min_distance, 0, _MAX_DISTANCE)
+    check.number("k", k, 0, 0.25)
+    block_size = check.fixed("block_size", block_size, 2, 63)
+    gradient_size = check.fixed("gradient_size", gradient_size, 3, 7, odd=True)
+    capacity = check.fixed("capacity", capacity, 1, MAX_CAPACITY)
+
+    def define(picture: Tensor) -> Tensor:
+        spec = image_spec(picture.spec.height, picture.spec.width, "gray", np.float32)
+        [response] = computed(spec, [_harris_response(picture, block_size, gradient_size, real(k))]).channels
+        is_peak = (response.here >= _greatest_neighbour(response)) & (response.here > 0)
+        return harris_points(
+            computed(spec, [where(is_peak, response.here, 0)]), quality, min_distance, capacity
+        )
+
+    return compute(define, gray(s, types("uint8", "float32")), gives=records_of(KEYPOINT), device=device)

@@ -1,0 +1,175 @@
+"""Histograms of oriented gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...graph.errors import GraphError, brief
+from ...graph.records import DETECTION
+from ...graph.spec import records_spec
+from ...graph.stream import Stream
+from ...ir.expr import where
+from ...ir.settings import real
+from ...ir.tensor import Tensor, constant_tensor, per_channel
+from ..build import checks as check
+from ..build.borders import Edges
+from ..build.checks import Number, Numbers
+from ..build.construction import array_of, compute, compute_many, node, records_of
+from ..build.operands import BYTES, image
+from ..build.overflow import is_fixed_at
+from ..build.strongest import MAX_CAPACITY
+from ..build.suppression import MAX_CONTENDERS, suppressed
+from ._hog_blocks import BlockGrid, gradients
+from ._hog_scales import shrunk, sizes
+from ._hog_windows import Detector, Scan, passing
+from .hog_model import HogModel, Weights
+
+
+@node
+def hog_gradient(
+    s: Stream,
+    *,
+    signed: bool = False,
+    gamma: bool = True,
+    border: str = "reflect",
+    value: Numbers = 0,
+    device: str | None = None,
+) -> tuple[Stream, Stream]:
+    """The float32 `magnitude, phase` of a uint8 image's gradient, as HOG bins it.
+
+    The gradient is the difference of a pixel's two neighbours, after square roots if `gamma`, in the
+    colour where it is steepest; blue wins a tie, then green, and alpha is ignored. The phase is in
+    degrees from the x axis towards the y axis: under 360 if `signed`, else under 180.
+
+    Accuracy: the magnitude is within 0.0001 and the phase within 0.01 degrees of the formula.
+    """
+    edges = Edges(border, value)
+
+    def define(pixels: Tensor) -> list[Tensor]:
+        magnitude, phase = gradients(pixels, edges, gamma=gamma)
+        if not signed:
+            phase = per_channel(phase, lambda angle: where(angle.here < 180, angle.here, angle.here - 180))
+        return [magnitude, phase]
+
+    magnitude, phase = compute_many(define, image(s, BYTES), gives=[array_of(np.float32)] * 2, device=device)
+    return magnitude, phase
+
+
+@node
+def hog_descriptor(
+    s: Stream,
+    model: HogModel | None = None,
+    *,
+    border: str = "reflect",
+    value: Numbers = 0,
+    device: str | None = None,
+) -> Stream:
+    """The normalised HOG blocks of a whole uint8 image, as float32 `(rows, columns, values)`.
+
+    `model` is a `HogModel`, by default OpenCV's; its window and weights play no part. Blocks lie a
+    block stride apart, and the image must hold at least one. The descriptor of a window, in the order of
+    OpenCV's and of a model's weights, is its blocks by column: by default,
+    `blocks[r : r + 15, c : c + 7].swapaxes(0, 1).ravel()`.
+
+    Accuracy: within 0.001 of `cv2.HOGDescriptor.compute`, except that OpenCV gives red the ties in the
+    last `width % 4` columns of a colour image, and goes on using the first `clip` that its process saw.
+    """
+    edges = Edges(border, value)
+    if not isinstance(model, HogModel | None):
+        raise GraphError(f"model must be an n.HogModel, not {brief(model)}")
+    settings = model or HogModel()
+
+    def define(pixels: Tensor) -> Tensor:
+        grid = BlockGrid.of(settings, [axis.block_stride for axis in settings._axes])
+        if pixels.spec.width < grid.across.block or pixels.spec.height < grid.down.block:
+            raise GraphError(
+                f"{pixels.spec} is too small; it must hold a block of {grid.across.block}x{grid.down.block}"
+            )
+        return grid.blocks(gradients(pixels, edges, gamma=grid.gamma))
+
+    return compute(define, image(s, BYTES), gives=array_of(np.float32), device=device)
+
+
+def _models(given: Any) -> list[HogModel]:
+    several = isinstance(given, list | tuple) and not any(map(np.isscalar, given))
+    listed = given if several else [given]
+    models = [each if isinstance(each, HogModel) else HogModel(each) for each in listed]
+    if not models or any(model.weights is None for model in models):
+        raise GraphError(
+            f"model={brief(given)} has no weights; give an array, an n.HogModel with some, or a list of those"
+        )
+    return models
+
+
+def _level_scores(pixels: Tensor, edges: Edges, scans: Sequence[Scan]) -> dict[Scan, Tensor]:
+    """The scores of `scans` in one image. Nothing that they share is made twice."""
+    grids = dict.fromkeys(scan.detector.grid for scan in scans)
+    slopes = {gamma: gradients(pixels, edges, gamma=gamma) for gamma in {grid.gamma for grid in grids}}
+    slack = max(scan.detector.overrun for scan in scans)
+    blocks = {grid: grid.blocks(slopes[grid.gamma], planar=True, slack=slack) for grid in grids}
+    return {scan: scan.scores(blocks[scan.detector.grid]) for scan in scans}
+
+
+@node
+def hog_detect(
+    s: Stream,
+    model: HogModel | Weights | Sequence[HogModel | Weights],
+    *,
+    threshold: Number = 0,
+    scale_step: float = 1.05,
+    levels: int = 64,
+    max_overlap: Number = 0.3,
+    min_distance: Number = 0,
+    capacity: int = 1024,
+    border: str = "reflect",
+    value: Numbers = 0,
+    device: str | None = None,
+) -> Stream:
+    """A `DETECTION` for each window of a uint8 image, at any scale, that a linear HOG detector accepts.
+
+    `model` is a `HogModel`, or plain weights for the default one, such as the 3,781 of
+    `cv2.HOGDescriptor.getDefaultPeopleDetector()`. In a list, each one's position is its `idx_class`, and
+    they share gradients and, where their settings agree, blocks. A window is accepted if its `score` is
+    at least `threshold`. The image is scanned at up to `levels` sizes, each `scale_step` times smaller
+    than the last, for as long as the window fits; one smaller than the window gives no detections.
+    Boxes are whole pixels of the source, in order of scale, class, row and column. No window reaches
+    outside the image, so use `fill_border` to find things that nearly fill it.
+
+    Then, strongest first, each box left removes those of its class whose intersection over union with it
+    is above `max_overlap`, or whose centre is less than `min_distance` from its own. `n.count`
+    counts the survivors. `max_overlap=1` alone keeps every window.
+
+    Accuracy: before suppression, which replaces OpenCV's grouping, the boxes are those of
+    `cv2.HOGDescriptor.detectMultiScale` and the people detector's scores within 0.005, with the
+    exceptions that `hog_descriptor` states.
+    """
+    models, edges = _models(model), Edges(border, value)
+    check.number("threshold", threshold)
+    check.number("scale_step", check.positive("scale_step", scale_step), 1)
+    check.number("max_overlap", max_overlap, 0, 1)
+    check.number("min_distance", min_distance, 0)
+    levels, capacity = (
+        check.fixed("levels", levels, 1, 256),
+        check.fixed("capacity", capacity, 1, MAX_CAPACITY),
+    )
+
+    def define(pixels: Tensor) -> Tensor:
+        detectors = [Detector(each, number) for number, each in enumerate(models)]
+        scores: dict[Scan, Tensor] = {}
+        for height, width, scans in sizes(pixels.spec, detectors, float(scale_step), levels):
+            scores |= _level_scores(shrunk(pixels, height, width), edges, scans)
+        if not scores:
+            return constant_tensor(records_spec(DETECTION, capacity))
+        strongest = partial(passing, scores, pixels.spec, real(threshold))
+        if is_fixed_at(max_overlap, 1) and is_fixed_at(min_distance, 0):
+            return strongest(capacity)
+        windows = sum(scan.rows * scan.columns for scan in scores)
+        return suppressed(
+            strongest(min(windows, MAX_CONTENDERS)), real(max_overlap), real(min_distance), capacity
+        )
+
+    return compute(define, image(s, BYTES), gives=records_of(DETECTION), device=device)

@@ -1,0 +1,1 @@
+"""Nodes that receive, send, record and replay msgpack feeds."""

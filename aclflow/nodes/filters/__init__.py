@@ -1,0 +1,1 @@
+"""Nodes that compute each pixel from a window around it."""

@@ -1,0 +1,59 @@
+"""The gradient of an image, and its direction."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from ...graph.records import DType
+from ...ir.arithmetic import as_float, largest, smallest
+from ...ir.borders import Border
+from ...ir.expr import Expr, where, wrap
+from ...ir.tensor import Tensor
+from ._separable import separable, weighted
+
+# An odd polynomial for the arctangent from 0 to 1, in radians, highest power first.
+_ARCTANGENT = (-0.01146545, 0.05194963, -0.11572863, 0.19323498, -0.33256827, 0.99997449)
+
+
+class Taps(NamedTuple):
+    """The weights of a gradient filter: across the direction of change, and along it."""
+
+    smooth: Sequence[int]
+    slope: Sequence[int]
+
+    def result_type(self, dtype: DType) -> DType:
+        if dtype.kind == "f":
+            return np.promote_types(dtype, np.float32)
+        gain = sum(self.smooth) * sum(weight for weight in self.slope if weight > 0)
+        return np.dtype(np.int16 if gain << 8 * dtype.itemsize <= 1 << 15 else np.int32)
+
+
+def sobel_taps(size: int) -> Taps:
+    slope = np.convolve([math.comb(size - 2, k) for k in range(size - 1)], [-1, 1])
+    return Taps([math.comb(size - 1, k) for k in range(size)], slope.tolist())
+
+
+def gradients(source: Tensor, taps: Taps, border: Border) -> tuple[list[Expr], list[Expr]]:
+    """`dx` and `dy` of each channel."""
+    smooth, slope = map(weighted, taps)
+    return separable(source, smooth, slope, border), separable(source, slope, smooth, border)
+
+
+def direction(dx: Expr, dy: Expr, turn: float, *, signed: bool = True) -> Expr:
+    """The angle of a gradient, from 0 to below `turn`; or to below half of that, if opposites are alike."""
+    dx, dy = as_float(dx), as_float(dy)
+    across, down = abs(dx), abs(dy)
+    ratio = smallest(across, down) / largest(across, down, 1e-37)
+    terms = (wrap(coefficient * turn / math.tau) for coefficient in _ARCTANGENT)
+    series = reduce(lambda higher, term: higher * (ratio * ratio) + term, terms)
+    angle = where(down > across, turn / 4 - series * ratio, series * ratio)
+    if signed:
+        angle = where(dx < 0, turn / 2 - angle, angle)
+    span = turn if signed else turn / 2
+    angle = where(dy < 0 if signed else (dx < 0) ^ (dy < 0), span - angle, angle)
+    return where(angle >= span, 0, angle)

@@ -1,0 +1,109 @@
+"""Canny's edge detector."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ...graph.spec import image_spec
+from ...graph.stream import Stream
+from ...ir.arithmetic import maximum, minimum
+from ...ir.borders import Border
+from ...ir.expr import INT, Expr, where, wrap
+from ...ir.settings import derived
+from ...ir.tensor import Channel, Tensor, computed, computed_plane
+from ..build import checks as check
+from ..build.borders import Edges
+from ..build.checks import Number, Numbers
+from ..build.construction import array_of, compute, node
+from ..build.operands import BYTES, raw_image
+from ..build.rounding import nearest_quotient
+from ..colour._colour import to_format
+from ._gradient import gradients, sobel_taps
+from ._hysteresis import STRONG, WEAK, hysteresis
+
+_TAN_22_5 = 27146  # in 65,536ths
+_SHRINK = {3: 1, 5: 1, 7: 16}  # OpenCV divides the widest gradient, so that it fits 16 bits
+_ACROSS, _DOWN, _FALLING, _RISING = range(4)
+_FLAT = Border("constant", (wrap(0), wrap(0)))
+
+
+def _strongest_gradient(source: Tensor, size: int, norm: str, border: Border) -> tuple[Expr, Expr, Expr]:
+    """The strength, `dx` and `dy` of the first channel that no other exceeds. An L2 strength is squared."""
+    found = []
+    for pair in zip(*gradients(source, sobel_taps(size), border), strict=True):
+        dx, dy = (nearest_quotient(each, _SHRINK[size]) for each in pair)
+        found.append((abs(dx) + abs(dy) if norm == "l1" else abs(dx) ** 2 + abs(dy) ** 2, dx, dy))
+    strength, dx, dy = found[0]
+    for other, other_dx, other_dy in found[1:]:
+        dx, dy = where(other > strength, other_dx, dx), where(other > strength, other_dy, dy)
+        strength = maximum(strength, other)
+    return strength, dx, dy
+
+
+def _sector(dx: Expr, dy: Expr) -> Expr:
+    """The nearest of four directions. tan 67.5° is tan 22.5° + 2."""
+    shallow = abs(dx) * _TAN_22_5 >> 16
+    diagonal = where((dx ^ dy) < 0, _RISING, _FALLING)
+    return where(abs(dy) <= shallow, _ACROSS, where(abs(dy) > shallow + 2 * abs(dx), _DOWN, diagonal))
+
+
+def _bar(strength: Channel, sector: Expr) -> Expr:
+    """What a pixel must exceed to be a ridge. Of two equals along an axis, the first is one."""
+
+    def beside(dy: int, dx: int) -> Expr:
+        after = strength.near(dy, dx, _FLAT)
+        return maximum(strength.near(-dy, -dx, _FLAT), after if dy and dx else after - 1)
+
+    straight = where(sector < _DOWN, beside(0, 1), beside(1, 0))
+    return where(sector < _FALLING, straight, where(sector < _RISING, beside(1, 1), beside(1, -1)))
+
+
+def _level(setting: object, size: int, norm: str, most: int) -> Expr:
+    def as_strength(level: float) -> int:
+        level = min(level / _SHRINK[size], most)
+        return math.floor(level if norm == "l1" else min(level * level, most))
+
+    return derived(setting, as_strength, INT, (0, most))
+
+
+@node
+def canny(
+    s: Stream,
+    low: Number,
+    high: Number,
+    *,
+    size: int = 3,
+    norm: str = "l1",
+    border: str = "replicate",
+    value: Numbers = 0,
+    device: str | None = None,
+) -> Stream:
+    """Thin edges, as a gray uint8 image: 255 on an edge, else 0.
+
+    An edge is a ridge of the Sobel gradient (`size` 3, 5 or 7; `norm` `"l1"` or `"l2"`) that is above `high`,
+    or above `low` and joined to such a ridge by a chain of any length. The levels may be `Param`s, and the
+    smaller serves as `low`. Nothing is blurred first. `s` is uint8; video, YUV and Bayer become gray, and in
+    other colour images each pixel takes its strongest channel.
+
+    Accuracy: equals `cv2.Canny`.
+    """
+    check.number("low", low, 0)
+    check.number("high", high, 0)
+    size, edges = check.fixed("size", size, 3, 7, odd=True), Edges(border, value)
+    check.choice("norm", norm, ("l1", "l2"))
+
+    def define(source: Tensor) -> Tensor:
+        if source.spec.family in ("yuv", "bayer") or source.spec.decoded:
+            source = to_format(source, "gray")
+        spec, domain = image_spec(source.spec.height, source.spec.width, "gray"), source.planes[0].domain
+        steepness, dx, dy = _strongest_gradient(source, size, norm, edges.of(source))
+        strength, sector = computed_plane(domain, [steepness, _sector(dx, dy)])
+        levels = [_level(each, size, norm, steepness.bounds[1]) for each in (low, high)]
+        here = strength.here
+        ridge = here > maximum(_bar(strength, sector.here), minimum(*levels))
+        marks = computed(spec, [where(ridge, where(here > maximum(*levels), STRONG, WEAK), 0)])
+        return computed(spec, [where(hysteresis(marks), 255, 0)])
+
+    return compute(define, raw_image(s, BYTES), gives=array_of(np.uint8), device=device)

@@ -1,0 +1,144 @@
+"""Derivatives, and what is made from them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...graph.errors import GraphError
+from ...graph.records import DType
+from ...graph.stream import Known, Stream
+from ...ir.arithmetic import as_float, maximum, minimum, sqrt
+from ...ir.expr import INT, UINT, Expr, convert, function
+from ...ir.tensor import Tensor, computed
+from ..build import checks as check
+from ..build.borders import Edges
+from ..build.checks import Numbers
+from ..build.construction import array_of, compute, compute_many, like, node
+from ..build.operands import FLOATS, matching, planes, types, values
+from ._gradient import Taps, direction, gradients, sobel_taps
+
+_GRADIENTS = (*types("int16", "int32"), *FLOATS)
+_SCHARR = Taps((3, 10, 3), (-1, 0, 1))
+_TURNS = {"radians": math.tau, "degrees": 360.0, "byte": 256.0}
+
+
+def _gradient_node(s: Stream, taps: Taps, edges: Edges, device: str | None) -> tuple[Stream, Stream]:
+    def define(source: Tensor) -> list[Tensor]:
+        spec = source.spec.typed(taps.result_type(source.spec.dtype))
+        return [computed(spec, each) for each in gradients(source, taps, edges.of(source))]
+
+    operand = planes(s)
+    known = array_of(None if s._known.dtype is None else taps.result_type(s._known.dtype))
+    dx, dy = compute_many(define, operand, gives=[known, known], device=device)
+    return dx, dy
+
+
+@node
+def sobel(
+    s: Stream, size: int = 3, *, border: str = "reflect", value: Numbers = 0, device: str | None = None
+) -> tuple[Stream, Stream]:
+    """The gradients `dx, dy` by Sobel's filter, positive where the image brightens rightward and downward.
+
+    `size` is 3, 5 or 7. They are int16 for 8-bit images, int32 at size 7 and for 16-bit images, and
+    floats for floats. Nothing is scaled.
+
+    Accuracy: equals `cv2.Sobel` for integers; for floats, within 1e-5 of the largest result.
+    """
+    taps = sobel_taps(check.fixed("size", size, 3, 7, odd=True))
+    return _gradient_node(s, taps, Edges(border, value), device)
+
+
+@node
+def scharr(
+    s: Stream, *, border: str = "reflect", value: Numbers = 0, device: str | None = None
+) -> tuple[Stream, Stream]:
+    """The gradients `dx, dy` by Scharr's 3 by 3 filter, whose directions are truer than Sobel's.
+
+    Signs and types are those of `sobel`.
+
+    Accuracy: equals `cv2.Scharr` for integers; for floats, within 1e-5 of the largest result.
+    """
+    return _gradient_node(s, _SCHARR, Edges(border, value), device)
+
+
+@node
+def derivative(
+    s: Stream, *, border: str = "reflect", value: Numbers = 0, device: str | None = None
+) -> tuple[Stream, Stream]:
+    """The gradients `dx, dy` with no smoothing: the next pixel less the one before.
+
+    Types are those of `sobel`.
+
+    Accuracy: equals `cv2.Sobel` with `ksize=1`.
+    """
+    return _gradient_node(s, Taps((1,), (-1, 0, 1)), Edges(border, value), device)
+
+
+def _pairs(dx: Tensor, dy: Tensor) -> Iterator[tuple[Expr, Expr]]:
+    if dx.spec.dtype != dy.spec.dtype:
+        raise GraphError(f"dx and dy must have the same type, and are {dx.spec} and {dy.spec}")
+    return zip((channel.here for channel in dx.channels), matching(dx, dy), strict=True)
+
+
+def _size(value: Expr) -> Expr:
+    """Return `|value|`, in a type that also holds the sum of two such sizes."""
+    if value.is_float or max(map(abs, value.bounds)) < 1 << 30:
+        return abs(value)
+    return convert(abs(maximum(value, 1 - (1 << 31))), UINT)
+
+
+def _length(dx: Expr, dy: Expr, dtype: DType) -> Expr:
+    """For 16 bits, the nearest integer exactly, however a device's square root rounds."""
+    if dtype != np.int16:
+        return sqrt(as_float(dx) ** 2 + as_float(dy) ** 2)
+    square = minimum(abs(dx), 32767) ** 2 + minimum(abs(dy), 32767) ** 2
+    guess = convert(function("floor", sqrt(square)), INT, (0, math.isqrt(square.bounds[1]) + 1))
+    return guess + (guess * guess + guess < square)
+
+
+@node
+def magnitude(dx: Stream, dy: Stream, norm: str = "l2", *, device: str | None = None) -> Stream:
+    """The length of a gradient, rounded and saturated to the type of `dx`.
+
+    `norm` is `"l2"`, or `"l1"` for `|dx| + |dy|`. `dx` and `dy` are both int16, int32 or floats.
+
+    Accuracy: the nearest integer for int16; else within 1 part in 100,000 of `cv2.magnitude` before rounding.
+    """
+    check.choice("norm", norm, ("l1", "l2"))
+
+    def define(first: Tensor, second: Tensor) -> Tensor:
+        pairs = _pairs(first, second)
+        lengths = [_length(a, b, first.spec.dtype) if norm == "l2" else _size(a) + _size(b) for a, b in pairs]
+        return computed(first.spec, lengths)
+
+    return compute(define, values(dx, _GRADIENTS), values(dy, _GRADIENTS), gives=like(dx), device=device)
+
+
+@node
+def phase(
+    dx: Stream, dy: Stream, *, unit: str = "radians", signed: bool = True, device: str | None = None
+) -> Stream:
+    """The direction of a gradient: 0 where it points right or is zero, a quarter turn where it points down.
+
+    `unit` is `"radians"` or `"degrees"`, which give float32, or `"byte"`, which gives uint8 in 256ths of a
+    turn. Angles are less than a whole turn. With `signed=False` opposite directions are alike, and angles
+    are less than half a turn. `dx` and `dy` are both int16, int32 or floats.
+
+    Accuracy: within 1e-5 radians of the true angle before any rounding, and 1e-3 of `cv2.phase`.
+    """
+    turn = _TURNS[check.choice("unit", unit, _TURNS)]
+    dtype = np.dtype(np.uint8 if unit == "byte" else np.float32)
+
+    def define(first: Tensor, second: Tensor) -> Tensor:
+        angles = [direction(a, b, turn, signed=signed) for a, b in _pairs(first, second)]
+        if unit == "byte":
+            angles = [
+                convert(maximum(angle + 0.5, 0), INT, (0, 256)) & (255 if signed else 127) for angle in angles
+            ]
+        return computed(first.spec.typed(dtype), angles)
+
+    operands = values(dx, _GRADIENTS), values(dy, _GRADIENTS)
+    return compute(define, *operands, gives=Known(dx._known.kind, dtype), device=device)

@@ -1,0 +1,1 @@
+"""Nodes that move, resize, crop and warp images."""

@@ -1,0 +1,74 @@
+"""Where a picture lies in a network's input."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...graph.errors import GraphError, brief
+from ...graph.operations import Control
+from ...graph.records import Array
+from ...graph.spec import Spec, describe, plain_spec
+from ...graph.stream import Stream
+from ...graph.values import Datum, FrameInfo
+from ...ir.operations import Compute, Network
+from ...ir.settings import table
+from ...ir.tensor import Tensor
+from ..build import checks as check
+from ..build.construction import Operand, add_node, array_of, compute, output, regated
+
+FITS = ("pad", "stretch", "crop")
+GEOMETRY = plain_spec((8,), np.float32)
+
+
+@dataclass(frozen=True)
+class Fitting:
+    width: int
+    height: int
+    fit: str
+
+    @classmethod
+    def checked(cls, width: int, height: int, fit: str) -> Fitting:
+        return cls(check.fixed("width", width), check.fixed("height", height), check.choice("fit", fit, FITS))
+
+    def spans(self, source: Spec) -> list[tuple[int, int]]:
+        """Where the resized picture starts, and its size: across, then down."""
+        sides = (self.width, source.width * float(source.aspect)), (self.height, source.height)
+        scale = (min if self.fit == "pad" else max)(room / size for room, size in sides)
+        sizes = [room if self.fit == "stretch" else max(1, round(size * scale)) for room, size in sides]
+        return [(int((room - size) / 2), size) for (room, _), size in zip(sides, sizes, strict=True)]
+
+    def geometry(self, source: Spec) -> Array:
+        (left, across), (top, down) = self.spans(source)
+        scales = across / source.width, down / source.height
+        return np.array(
+            [*scales, left, top, source.width, source.height, self.width, self.height], np.float32
+        )
+
+    def table(self, source: Tensor) -> Tensor:
+        return table(self.geometry, source.spec)
+
+
+def geometry_stream(s: Stream, fitting: Fitting, device: str | None) -> Stream:
+    """It is worked out wherever `s` was made, so that it moves no pixels."""
+
+    def step(_: FrameInfo, picture: Datum, fitting: Datum) -> Datum:
+        if not isinstance(picture.data, np.ndarray):
+            raise GraphError(f"it takes an image, not {brief(picture.data)}")
+        spec = picture.spec or describe(picture.data.shape, picture.data.dtype)
+        return Datum(fitting.data.geometry(spec), GEOMETRY)
+
+    if isinstance(s._port.node.operation, Compute | Network):
+        return compute(
+            lambda t, f: f.table(t), s, fitting, gives=array_of(np.float32), device=device, name="letterbox"
+        )
+    return output(add_node(Control(lambda: step), [s, fitting], name="letterbox"), array_of(np.float32))
+
+
+def geometry_operand(geometry: Stream) -> Operand:
+    """The geometry, or the picture that it comes from: a size is known to a plan, and needs no upload."""
+    match geometry._port.node.operands:
+        case (Stream() as picture, Fitting() as fitting):
+            return Operand(regated(picture, geometry), fitting.table)
+    return Operand(geometry, lambda tensor: tensor)

@@ -1,0 +1,39 @@
+"""Tensors with a row for each box. Networks see them padded to few sizes, and all else sees the true rows."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from ...graph.errors import GraphError
+from ...graph.operations import Control
+from ...graph.spec import plain_spec
+from ...graph.stream import Known, Stream
+from ...graph.values import Datum, FrameInfo
+from ..build.construction import add_node, output
+
+
+def room_for(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def _trim(_: FrameInfo, padded: Datum, boxes: Datum) -> Datum:
+    count = len(boxes.data)
+    if np.shape(padded.data)[:1] != (room_for(count),):
+        raise GraphError(
+            f"a network that reads crops must keep their first axis, one row for each box, but for "
+            f"{room_for(count)} rows it gave shape {np.shape(padded.data)}"
+        )
+    rows = padded.data[:count]
+    return Datum(rows, plain_spec(rows.shape, rows.dtype) if count else None)
+
+
+def with_rows(padded: Stream, boxes: Stream) -> Stream:
+    """`padded`, which has `room_for` the `boxes` along its first axis."""
+
+    def present(s: Stream) -> Stream:
+        operands = [replace(s, _present=None, _padded=False), boxes]
+        return output(add_node(Control(lambda: _trim), operands, name="rows"), Known("array", s._known.dtype))
+
+    return replace(padded, _present=present, _padded=True)

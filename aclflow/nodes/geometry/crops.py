@@ -1,0 +1,124 @@
+"""The contents of boxes, as a batch for a second network."""
+
+from __future__ import annotations
+
+import numpy as np
+import numpy.typing as npt
+
+from ...compiler.dialect import kernel_source
+from ...graph.errors import GraphError, brief
+from ...graph.operations import Control
+from ...graph.records import DETECTION, Array
+from ...graph.spec import plain_spec
+from ...graph.stream import Stream
+from ...graph.values import Datum, FrameInfo
+from ...ir.routine import Launch, Target, routine
+from ...ir.settings import table
+from ...ir.tensor import Tensor, per_channel
+from ..build import checks as check
+from ..build.checks import Numbers
+from ..build.construction import add_node, array_of, compute, node, output
+from ..build.operands import check_count, raw_image, records
+from ..colour._colour import network_colours
+from ._rows import room_for, with_rows
+from .letterbox import check_normalisation
+
+_MOST_LINES = 1 << 16  # of crops along one axis of a launch, which has room for few groups
+
+
+def _sides(_: FrameInfo, boxes: Datum) -> Datum:
+    """The boxes, and empty ones to fill the room. A box that is not a number lies outside any image."""
+    found = boxes.data
+    if not isinstance(found, np.ndarray) or found.dtype != DETECTION or found.ndim != 1:
+        raise GraphError(f"it takes DETECTION records, not {brief(found)}")
+    sides = np.zeros((room_for(len(found)), 4), np.float32)
+    for column, name in enumerate(("x", "y", "width", "height")):
+        sides[: len(found), column] = found[name]
+    sides[~np.isfinite(sides).all(1)] = -2, -2, 0, 0
+    return Datum(sides, plain_spec(sides.shape, np.float32))
+
+
+def _taps(start: Array, extent: Array, count: int, pixels: int) -> tuple[Array, Array]:
+    """The pixel before each output and how far past it that lies, as `place_of` in the kernel."""
+    margin = extent.clip(0, 1) * 0.5
+    along = (np.arange(count, dtype=np.float32) + 0.5) * (extent / count)
+    places = (start + along.clip(margin, np.maximum(extent - margin, margin)) - 0.5).clip(-2, pixels)
+    return np.floor(places).astype(np.intp), places - np.floor(places)
+
+
+@np.errstate(all="ignore")
+def _cut(picture: Array, sides: Array, levels: Array, cut: Array, rows: int, columns: int, **_: int) -> None:
+    pixels, (mean, std, value) = picture.reshape(rows, columns, -1), levels
+
+    def read(y: Array, x: Array) -> Array:
+        inside = ((y >= 0) & (y < rows))[:, None] & (x >= 0) & (x < columns)
+        found = pixels[np.ix_(y.clip(0, rows - 1), x.clip(0, columns - 1))]
+        return np.asarray(np.where(inside[..., None], found, value))
+
+    def between(first: Array, second: Array, part: Array) -> Array:
+        return np.asarray(first + part * (second - first))
+
+    for crop, box in zip(cut, sides, strict=True):
+        x, across = _taps(box[:1], box[2:3], crop.shape[2], columns)
+        y, down = _taps(box[1:2], box[3:], crop.shape[1], rows)
+        upper, lower = (between(read(row, x), read(row, x + 1), across[:, None]) for row in (y, y + 1))
+        crop[:] = ((between(upper, lower, down[:, None, None]) - mean) / std).transpose(2, 0, 1)
+
+
+@node
+def crops(
+    s: Stream,
+    boxes: Stream,
+    *,
+    width: int,
+    height: int,
+    mean: Numbers = 0,
+    std: Numbers = 1,
+    value: Numbers = 0,
+    format: str = "rgb",
+    device: str | None = None,
+) -> Stream:
+    """float32 `(N, C, height, width)`: what is in each of the N `DETECTION`s, stretched to that size.
+
+    N may be 0. What lies outside the image is `value`. `mean`, `std` and `format` are as in `letterbox`.
+
+    A network that reads the crops gives one row for each box too, and the crops stay on the device. There, N
+    is rounded up to a power of two, so that few plans are made: a layer must not mix rows. No kernel is compiled
+    as N changes. Other device nodes get exactly N rows and cannot take none; skip those frames with
+    `n.when(boxes, ...)`.
+
+    Accuracy: within 0.01 of `cv2.resize` of the box's pixels as float32, before `mean` and `std`.
+    """
+    width, height = check.fixed("width", width), check.fixed("height", height)
+    check_normalisation(mean, std, format)
+    check.numbers("value", value)
+    check_count("value", value, count := 1 if format == "gray" else 3)
+
+    def levels(*settings: npt.ArrayLike) -> Array:
+        return np.array([np.broadcast_to(each, count) for each in settings], np.float32)
+
+    # A pixel expression would be fused differently for different numbers of boxes, and so compiled again.
+    def define(picture: Tensor, sides: Tensor) -> Tensor:
+        colours, [room, _] = network_colours(picture, format), sides.spec.shape
+        if colours.spec.dtype.kind == "f" and colours.spec.dtype != np.float32:
+            colours = per_channel(colours, lambda channel: channel.here, colours.spec.typed(np.float32))
+        run = min(room, max(1, _MOST_LINES // height))
+
+        def launches(target: Target) -> list[Launch]:
+            lanes = 1 if target.schedule == "strips" else 32
+            grid = lanes, run * height, -(-room // run)
+            return [Launch(kernel_source("crops"), "crops", grid, (lanes, 4), {"CHANNELS": count})]
+
+        sizes = {"width": width, "height": height, "box_count": room, "boxes_in_run": run}
+        return routine(
+            "crops",
+            {"picture": colours, "sides": sides, "levels": table(levels, mean, std, value)},
+            {"cut": plain_spec((room, count, height, width), np.float32)},
+            scalars={**sizes, "rows": colours.spec.height, "columns": colours.spec.width},
+            numpy=_cut,
+            launches=launches,
+        )[0]
+
+    boxes = records(check.stream(boxes, "boxes"), DETECTION).stream
+    sides = output(add_node(Control(lambda: _sides), [boxes]))
+    return with_rows(compute(define, raw_image(s), sides, gives=array_of(np.float32), device=device), boxes)

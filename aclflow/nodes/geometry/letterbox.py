@@ -1,0 +1,158 @@
+"""From a frame to a network's input, in one pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...graph.errors import GraphError
+from ...graph.formats import Coding
+from ...graph.records import Array
+from ...graph.spec import plain_spec
+from ...graph.stream import Stream
+from ...ir.arithmetic import as_float
+from ...ir.expr import INT, Expr, X, Y, convert, uniform, where
+from ...ir.tensor import Tensor, computed
+from ..build import checks as check
+from ..build.checks import Numbers
+from ..build.construction import Operand, array_of, compute, node
+from ..build.operands import each_channel, raw_image
+from ..colour._colour import colour_reader, to_coding
+from ._averaging import lookup
+from ._fitting import Fitting, geometry_stream
+from .resize import WEIGHT_ONE, between
+
+FORMATS = ("rgb", "bgr", "gray")
+
+
+def check_normalisation(mean: object, std: object, format: str) -> None:
+    check.numbers("mean", mean)
+    check.numbers("std", std, nonzero=True)
+    count = 1 if check.choice("format", format, FORMATS) == "gray" else 3
+    each_channel("mean", mean, count)
+    each_channel("std", std, count)
+
+
+def _normalised(values: Sequence[Expr], mean: object, std: object) -> list[Expr]:
+    means, spreads = each_channel("mean", mean, len(values)), each_channel("std", std, len(values))
+    return [(as_float(v) - centre) / spread for v, centre, spread in zip(values, means, spreads, strict=True)]
+
+
+def _axis(size: int, span: tuple[int, int], room: int, *, across: bool) -> Array:
+    """For each output, two pixels and their weights, as `cv2.resize` has them. Padding has no weight."""
+    start, count = span
+    first, past = between(size, count)
+    if across:
+        past[(first < 0) | (first >= size - 1)] = 0
+    taps = np.stack([first.clip(0, size - 1), (first + 1).clip(0, size - 1), 1 - past, past])
+    places = np.arange(room) - start
+    taps = taps[:, places.clip(0, count - 1)]
+    taps[2:] *= (places >= 0) & (places < count)
+    return taps
+
+
+def _fitted(picture: Tensor, fitting: Fitting, format: str, value: object) -> list[Expr]:
+    """Colours are converted where they are read, so that no more of a large frame is touched than is needed."""
+    read, dtype = colour_reader(picture, format)
+    exact, spec, (across, down) = dtype == np.uint8, picture.spec, fitting.spans(picture.spec)
+    one = WEIGHT_ONE if exact else 1 << 24
+
+    def taps(table: Array, position: Expr) -> list[Expr]:
+        first, second, *weights = lookup(np.rint(table * [[1], [1], [one], [one]]).astype(np.int32), position)
+        return [first, second, *(w & (2 * one - 1) if exact else as_float(w) * (1 / one) for w in weights)]
+
+    left, _, of_left, of_right = taps(_axis(spec.width, across, fitting.width, across=True), X)
+    top, bottom, of_top, of_bottom = taps(_axis(spec.height, down, fitting.height, across=False), Y)
+    right = left + convert(left < uniform(spec.width - 1), INT)
+
+    def blend(a: Expr, b: Expr, c: Expr, d: Expr) -> Expr:
+        upper, lower = a * of_left + b * of_right, c * of_left + d * of_right
+        if not exact:
+            return upper * of_top + lower * of_bottom
+        return (((upper >> 4) * of_top >> 16) + ((lower >> 4) * of_bottom >> 16) + 2) >> 2
+
+    colours = list(map(blend, read(top, left), read(top, right), read(bottom, left), read(bottom, right)))
+    if fitting.fit != "pad":
+        return colours
+    inside = (of_left + of_right > 0) & (of_top + of_bottom > 0)
+    fills = each_channel("value", value, len(colours))
+    return [where(inside, colour, fill) for colour, fill in zip(colours, fills, strict=True)]
+
+
+@node
+def letterbox(
+    s: Stream,
+    *,
+    width: int,
+    height: int,
+    mean: Numbers = 0,
+    std: Numbers = 1,
+    fit: str = "pad",
+    value: Numbers = 114,
+    format: str = "rgb",
+    device: str | None = None,
+) -> tuple[Stream, Stream]:
+    """`tensor, geometry`: the image as a network's float32 `(1, C, height, width)` input, and where it lies in it.
+
+    `fit="pad"` keeps the image's proportions and centres it between bars of `value`, `"crop"` keeps them and cuts
+    off what does not fit, and `"stretch"` fills the input. The proportions are those in which it is shown, if its
+    pixels are not square. The channels are those of `format` (`rgb`, `bgr` or `gray`), each as
+    `(pixel - mean) / std`. Video of more than 8 bits is brought to 8. From YUV it is all one launch.
+
+    `geometry` is what `detections` needs: float32 `scale_x, scale_y, left, top`, then the width and height of the
+    image, then those of the input. A place `x` in the image is at `x * scale_x + left` in the input.
+
+    Accuracy: for uint8, equals `cv2.cvtColor`, `cv2.resize` and `cv2.copyMakeBorder`, then as `to_tensor`.
+    """
+    return _letterboxed(raw_image(s), Fitting.checked(width, height, fit), mean, std, value, format, device)
+
+
+@node
+def letterbox_bytes(
+    s: Stream,
+    *,
+    width: int,
+    height: int,
+    mean: Numbers,
+    std: Numbers,
+    fit: str,
+    format: str,
+    value: int = 114,
+) -> tuple[Stream, Stream]:
+    """The same as `letterbox`, for a `mean` and a `std` that were stated for pixels from 0 to 255.
+
+    A 16-bit image is brought to that range. One whose type has no known white is refused.
+    """
+    image = raw_image(s)
+
+    def prepare(picture: Tensor) -> Tensor:
+        if (dtype := image.prepare(picture).spec.dtype) not in (np.uint8, np.uint16):
+            raise GraphError(
+                f"the model's preprocessing is for pixels from 0 to 255, and the range of {dtype} is unknown; "
+                "give mean= and std= for these pixels, or make them uint8 with n.cast"
+            )
+        return picture if dtype == np.uint8 else to_coding(picture, Coding(format, 8))
+
+    fitting = Fitting.checked(width, height, fit)
+    return _letterboxed(Operand(s, prepare), fitting, mean, std, value, format, None)
+
+
+def _letterboxed(
+    image: Operand,
+    fitting: Fitting,
+    mean: object,
+    std: object,
+    value: object,
+    format: str,
+    device: str | None,
+) -> tuple[Stream, Stream]:
+    check_normalisation(mean, std, format)
+    check.numbers("value", value)
+
+    def define(picture: Tensor) -> Tensor:
+        values = _normalised(_fitted(picture, fitting, format, value), mean, std)
+        return computed(plain_spec((1, len(values), fitting.height, fitting.width), np.float32), values)
+
+    tensor = compute(define, image, gives=array_of(np.float32), device=device, name="letterbox")
+    return tensor, geometry_stream(image.stream, fitting, device)

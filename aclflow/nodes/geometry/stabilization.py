@@ -1,0 +1,170 @@
+"""A camera's motion, and the warp that takes the shake out of it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...compiler.dialect import kernel_source
+from ...graph.errors import GraphError
+from ...graph.records import COORDINATES, KEYPOINT, Array, unpack_records
+from ...graph.spec import plain_spec
+from ...graph.stream import Stream
+from ...ir.arithmetic import equal, maximum, minimum, total
+from ...ir.expr import Expr, X, Y, uniform, where
+from ...ir.routine import Launch, Target, routine
+from ...ir.settings import real
+from ...ir.state import State
+from ...ir.tensor import Tensor, computed, constant_tensor
+from ..build import checks as check
+from ..build.checks import Number
+from ..build.construction import compute, known_from, node
+from ..build.operands import ANY, FLOATS, raw_image, records, values
+
+_MATRIX = plain_spec((2, 3), np.float32)
+_GUESSES = 256  # enough to draw two good pairs when only one in five is good
+_JUDGES = 128  # pairs that score each guess
+_GRADES = 64.0  # scores are whole numbers, so that the order of a sum cannot change the winner
+_SEARCH = 16
+_REFITS = 2
+_MIN_SPREAD = 1.0  # in square pixels: points nearer together than this fix no turn or scale
+
+
+def _drawn(tracked: Array) -> Array:
+    """Two pairs for each guess, the same on every device."""
+    mixed = np.arange(1, 2 * _GUESSES + 1, dtype=np.uint32) * np.uint32(2654435761)
+    pairs = ((mixed ^ mixed >> 15) * np.uint32(2246822519) >> 8) % len(tracked)
+    for _ in range(_SEARCH):
+        pairs = (pairs + ~tracked[pairs]) % len(tracked)
+    return np.asarray(pairs).reshape(-1, 2).T
+
+
+def _fit(starts: Array, ends: Array, tracked: Array, tolerance: float) -> tuple[complex, complex]:
+    """With points as complex numbers, the `turn` and `shift` for which `ends = turn * starts + shift`."""
+
+    def closeness(turn: Array | complex, shift: Array | complex, stride: int = 1) -> Array:
+        miss = abs(turn * starts[::stride] + shift - ends[::stride]) ** 2 / tolerance**2
+        return np.where(tracked[::stride] & (miss < 1), 1 - miss, 0)
+
+    first, second = _drawn(tracked)
+    spans = starts[second] - starts[first]
+    turns = np.where(abs(spans) ** 2 >= _MIN_SPREAD, (ends[second] - ends[first]) / spans, 1)
+    shifts = ends[first] - turns * starts[first]
+    grades = closeness(turns[:, None], shifts[:, None], -(-len(starts) // _JUDGES)) * _GRADES
+    score, best = max(zip(grades.astype(int).sum(axis=1), range(_GUESSES), strict=True))
+    turn, shift = (turns[best], shifts[best]) if score else (1, 0)
+    for _ in range(_REFITS):
+        if (near := closeness(turn, shift) > 0).any():
+            centred = starts[near] - starts[near].mean()
+            spread = (abs(centred) ** 2).mean()
+            turn = (centred.conj() * ends[near]).mean() / spread if spread >= _MIN_SPREAD else 1
+            shift = (ends[near] - turn * starts[near]).mean()
+    return complex(turn), complex(shift)
+
+
+def _fit_motion(before: Array, after: Array, motion: Array, whole_points: int, tolerance: float) -> None:
+    sides = (
+        unpack_records(before, COORDINATES if whole_points else KEYPOINT)[0],
+        unpack_records(after, KEYPOINT)[0],
+    )
+    pairs = min(map(len, sides))
+    with np.errstate(all="ignore"):  # lost points may hold anything
+        starts, ends = (side["x"][:pairs].astype(float) + 1j * side["y"][:pairs] for side in sides)
+        tracked = sides[1]["tracking_status"][:pairs] != 0
+        turn, shift = _fit(starts, ends, tracked, tolerance) if pairs else (1 + 0j, 0j)
+    motion[:] = (turn.real, -turn.imag, shift.real), (turn.imag, turn.real, shift.imag)
+
+
+def _launches(target: Target) -> list[Launch]:
+    group = (1 if target.schedule == "strips" else min(target.max_group, _GUESSES),)
+    constants = {
+        "GUESSES": _GUESSES,
+        "JUDGES": _JUDGES,
+        "GRADES": _GRADES,
+        "SEARCH": _SEARCH,
+        "REFITS": _REFITS,
+        "MIN_SPREAD": _MIN_SPREAD,
+    }
+    return [Launch(kernel_source("estimate_motion"), "fit_motion", group, group, constants)]
+
+
+@node
+def estimate_motion(
+    before: Stream, after: Stream, *, tolerance: Number = 2, device: str | None = None
+) -> Stream:
+    """The float32 2x3 matrix of the turn, scale and shift that takes most points of `before` to those of `after`.
+
+    These are the points given to `optical_flow`, and its result. Points whose `tracking_status` in `after` is
+    0 play no part, nor do those that miss the majority's motion by more than `tolerance` pixels, such as
+    points on things that move. With no point, it is the identity. The same points always give the same matrix.
+
+    Accuracy: places points within 0.1 pixels of `cv2.estimateAffinePartial2D`, where the outliers are distinct.
+    """
+    check.number("tolerance", tolerance, 0.01)
+
+    def define(starts: Tensor, ends: Tensor) -> Tensor:
+        return routine(
+            "estimate_motion",
+            {"before": starts, "after": ends},
+            {"motion": _MATRIX},
+            scalars={"whole_points": int(starts.spec.dtype == COORDINATES), "tolerance": real(tolerance)},
+            numpy=_fit_motion,
+            launches=_launches,
+        )[0]
+
+    operands = records(before, KEYPOINT, COORDINATES), records(after, KEYPOINT)
+    return compute(define, *operands, gives=known_from(_MATRIX), device=device)
+
+
+def _undone(offset: Tensor, motion: Tensor) -> Tensor:
+    """`(identity + offset) @ inverse(motion) - identity`, or `offset` if `motion` has no inverse."""
+    (a, b, tx), (c, d, ty) = ([motion.channels[0].at(y, x) for x in range(3)] for y in range(2))
+    determinant = a * d - b * c
+    inverse = [(d, -b, b * ty - d * tx), (-c, a, c * tx - a * ty)]
+    [old] = offset.channels
+
+    def column(row: tuple[Expr, Expr, Expr]) -> Expr:
+        return where(equal(X, 0), row[0], where(equal(X, 1), row[1], row[2])) / determinant
+
+    product = total((old.at(Y, k) + equal(Y, k)) * column(row) for k, row in enumerate(inverse))
+    moved = product + where(equal(X, 2), old.at(Y, 2), 0) - equal(X, Y)
+    usable = (abs(determinant) > 1e-6) & (total(map(abs, (a, b, c, d, tx, ty))) < 1e9)
+    return computed(_MATRIX, [where(usable, moved, old.here)])
+
+
+@node
+def steady_motion(
+    s: Stream, motion: Stream, *, smoothing: Number = 0.95, limit: Number = 0.1, device: str | None = None
+) -> Stream:
+    """The float32 2x3 matrix with which `warp_affine` takes the shake out of each frame of `s`.
+
+    `motion` is the 2x3 matrix from the frame before to this one, as `estimate_motion` gives it. Each frame
+    undoes it and keeps the share `smoothing` of the correction so far, so the view follows a pan about
+    `1 / (1 - smoothing)` frames late; 1 holds it still. No corner of the frame is moved by more than `limit`
+    times its width or height. No frame waits for a later one.
+
+    Accuracy: within 0.01 pixels of the same recurrence in float64.
+    """
+    check.number("smoothing", smoothing, 0, 1)
+    check.number("limit", limit, 0)
+
+    def define(picture: Tensor, step: Tensor) -> Tensor:
+        if step.spec.shape != _MATRIX.shape:
+            raise GraphError(f"motion must be a 2x3 matrix, not {step.spec}")
+        offset = State(constant_tensor(_MATRIX))  # the correction, less the identity
+        [wanted] = _undone(offset.before, step).channels
+        sides = [uniform(float(side)) for side in (picture.spec.width, picture.spec.height)]
+        furthest = maximum(
+            *(
+                abs(wanted.at(axis, 0) * x + wanted.at(axis, 1) * y + wanted.at(axis, 2)) / sides[axis]
+                for axis in range(2)
+                for x in (0, sides[0])
+                for y in (0, sides[1])
+            )
+        )
+        kept = minimum(real(smoothing), real(limit) / maximum(furthest, 1e-9))
+        offset.after = computed(_MATRIX, [wanted.here * kept])
+        return computed(_MATRIX, [offset.after.channels[0].here + equal(X, Y)])
+
+    return compute(
+        define, raw_image(s, ANY), values(motion, FLOATS), gives=known_from(_MATRIX), device=device
+    )

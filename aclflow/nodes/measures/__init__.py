@@ -1,0 +1,1 @@
+"""Nodes that count and measure the pixels of a whole image."""

@@ -1,0 +1,113 @@
+"""The extremes of an image, and where they lie."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...graph.bounds import type_bounds
+from ...graph.records import COORDINATES, Array, DType, pack_records
+from ...graph.spec import plain_spec, records_spec
+from ...graph.stream import Known, Stream
+from ...ir.arithmetic import working_type
+from ...ir.expr import INT
+from ...ir.routine import Launch, Target, routine
+from ...ir.tensor import Tensor
+from ..build import checks as check
+from ..build.construction import compute_many, node, records_of
+from ..build.masks import mask_operand, masked_inputs, picked
+from ..build.operands import NUMBERS, gray
+from ..build.strongest import MAX_CAPACITY
+from ._reduce import Chunks, without_halves
+
+_MOST_SHORT = (1 << 16) - 1024  # what 16 bits can count, in whole vectors
+
+
+def _locate(matches: Array, capacity: int, records: Array) -> None:
+    places = np.flatnonzero(matches)
+    found = np.zeros(min(len(places), capacity), COORDINATES)
+    found["y"], found["x"] = np.divmod(places[:capacity], matches.shape[1])
+    pack_records(found, len(places), records)
+
+
+def _min_max(
+    pixels: Array,
+    minimum: Array,
+    maximum: Array,
+    capacity: int,
+    width: int,
+    mask: Array | None = None,
+    **records: Array,
+) -> None:
+    values = picked(pixels, mask)
+    for result, pick, name in ((minimum, np.fmin, "at_minimum"), (maximum, np.fmax, "at_maximum")):
+        extreme = pick.reduce(values, axis=None) if len(values) else 0
+        result[...] = 0 if np.isnan(extreme) else extreme
+        if name in records:
+            matches = pixels.reshape(-1, width) == extreme
+            _locate(
+                matches if mask is None else matches & (mask.reshape(-1, width) != 0), capacity, records[name]
+            )
+
+
+def _extremes(picture: Tensor, mask: Tensor | None, capacity: int) -> list[Tensor]:
+    """The minimum and the maximum and, given any `capacity`, their locations."""
+    picture = without_halves(picture)
+    spec = picture.spec
+
+    def launches(target: Target) -> list[Launch]:
+        ordinal = INT if spec.dtype.kind == "f" else spec.dtype
+        low, high = type_bounds(ordinal)
+        constants: dict[str, float | DType] = {
+            "MASKED": mask is not None,
+            "FLOATS": spec.dtype.kind == "f",
+            "LOWEST": low,
+            "HIGHEST": high,
+        }
+        chunks = Chunks(
+            "min_max", target, spec.height * spec.width, _MOST_SHORT, {**constants, "ordinal": ordinal}
+        )
+        pairs = plain_spec((chunks.count + 1, 2), INT)
+        measure = chunks.each("measure_chunks", partials=pairs, tallies=pairs)
+        if capacity and target.schedule == "strips":
+            return [measure, chunks.once("merge_and_list", 2)]
+        listing = [chunks.each(entry, 2) for entry in ("count_hits", "list_hits") if capacity]
+        return [measure, chunks.once("merge_chunks", 2), *listing]
+
+    outputs = dict.fromkeys(("minimum", "maximum"), plain_spec((), working_type(spec.dtype)))
+    if capacity:
+        outputs |= dict.fromkeys(("at_minimum", "at_maximum"), records_spec(COORDINATES, capacity))
+    scalars = {"capacity": capacity, "width": spec.width}
+    return routine(
+        "min_max", masked_inputs(picture, mask), outputs, scalars=scalars, numpy=_min_max, launches=launches
+    )
+
+
+@node
+def min_max(s: Stream, *, mask: Stream | None = None, device: str | None = None) -> tuple[Stream, Stream]:
+    """The `minimum, maximum` of a gray image.
+
+    NaNs are passed over. With a `mask` of the image's size, only the pixels where that is not zero count. If
+    no pixel counts, both are 0.
+
+    Accuracy: equals `cv2.minMaxLoc`.
+    """
+    operands = gray(s, NUMBERS), mask_operand(mask), 0
+    minimum, maximum = compute_many(_extremes, *operands, gives=[Known("number")] * 2, device=device)
+    return minimum, maximum
+
+
+@node
+def min_max_locations(
+    s: Stream, *, mask: Stream | None = None, capacity: int = 1024, device: str | None = None
+) -> tuple[Stream, Stream, Stream, Stream]:
+    """The `minimum, maximum, at_minimum, at_maximum` of a gray image: its extremes, and where they lie.
+
+    The values and `mask` are those of `min_max`. The locations are `COORDINATES` of the first `capacity`
+    such pixels in raster order, and `count` of them gives the true total.
+
+    Accuracy: exact; the values and the first location of each equal `cv2.minMaxLoc`.
+    """
+    operands = gray(s, NUMBERS), mask_operand(mask), check.fixed("capacity", capacity, 1, MAX_CAPACITY)
+    gives = [Known("number")] * 2 + [records_of(COORDINATES)] * 2
+    minimum, maximum, at_minimum, at_maximum = compute_many(_extremes, *operands, gives=gives, device=device)
+    return minimum, maximum, at_minimum, at_maximum

@@ -1,0 +1,177 @@
+"""Arithmetic, logic and tables."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import partial
+
+from ...graph.bounds import type_bounds
+from ...graph.stream import Stream
+from ...ir.arithmetic import as_float, maximum, minimum
+from ...ir.expr import Expr, const, make
+from ...ir.settings import real
+from ...ir.tensor import Tensor, per_channel
+from ..build import checks as check
+from ..build.checks import Number, Numbers
+from ..build.construction import compute, like, node
+from ..build.operands import ANY, values
+from ..build.overflow import exactly, is_fixed_at
+from ._elementwise import Elementwise
+
+_INTEGERS = tuple(dtype for dtype in ANY if dtype.kind != "f")
+
+
+@node
+def add(a: Stream, b: Stream | Numbers, *, overflow: str = "saturate", device: str | None = None) -> Stream:
+    """`a + b`, saturated to the type and bit depth, or with `overflow="wrap"` its low bits.
+
+    `b` is a stream of the same shape or of one number a frame, a number, a number for each channel, or an
+    array. Two images give the wider of their types; otherwise the result has the image's type, and a
+    constant `b` is rounded first for an integer image.
+
+    Python's numbers, such as `map` and `time` give, are int64 or float64. Two single numbers are combined in the
+    wider of their types, so Unix times subtract exactly. A whole one that meets a fraction gives a float, and so
+    does a count.
+
+    Accuracy: exact, and equals `cv2.add` for 8 and 16-bit integers and float32.
+    """
+    return Elementwise(partial(exactly, operator.add, overflow=overflow), overflow).of(a, b, device)
+
+
+@node
+def subtract(
+    a: Stream, b: Stream | Numbers, *, overflow: str = "saturate", device: str | None = None
+) -> Stream:
+    """`a - b`, with the operands, types and `overflow` of `add`.
+
+    Accuracy: exact, and equals `cv2.subtract` for 8 and 16-bit integers and float32.
+    """
+    return Elementwise(partial(exactly, operator.sub, overflow=overflow), overflow).of(a, b, device)
+
+
+def _distance(p: Expr, q: Expr) -> Expr:
+    if p.is_float or q.is_float:
+        return abs(p - q)
+    larger, smaller = maximum(p, q), minimum(p, q)
+    # Intervals alone cannot show that this is never negative, and would widen its lanes.
+    return make("sub", (larger, smaller), larger.dtype, (0, larger.bounds[1] - smaller.bounds[0]))
+
+
+def _saturated_distance(p: Expr, q: Expr) -> Expr:
+    distance = _distance(p, q)
+    if distance.is_float or distance.bounds != type_bounds(distance.dtype):
+        return distance
+    return maximum(exactly(operator.sub, p, q), exactly(operator.sub, q, p))
+
+
+@node
+def absdiff(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Stream:
+    """`|a - b|`, saturated, with the operands and types of `add`.
+
+    Accuracy: exact, and equals `cv2.absdiff` for 8 and 16-bit integers and float32.
+    """
+    return Elementwise(_saturated_distance).of(a, b, device)
+
+
+@node
+def multiply(
+    a: Stream,
+    b: Stream | Numbers,
+    *,
+    scale: Number = 1,
+    overflow: str = "saturate",
+    device: str | None = None,
+) -> Stream:
+    """`a * b * scale`, rounded half to even, with the operands, types and `overflow` of `add`.
+
+    A constant `b` keeps its fraction. An image of one channel multiplies every channel of the other, so
+    `multiply(picture, mask, scale=1 / 255)` fades a picture by a mask.
+
+    Accuracy: exact for whole numbers with no `scale`; otherwise computed in float32, and within 1 of
+    `cv2.multiply` for 8 and 16-bit integers.
+    """
+    check.number("scale", scale)
+
+    def product(p: Expr, q: Expr) -> Expr:
+        if is_fixed_at(scale, 1):
+            return exactly(operator.mul, p, q, overflow)
+        unscaled = as_float(p) * as_float(q)
+        return unscaled * real(scale, unscaled.dtype)
+
+    return Elementwise(product, overflow, fractions=True, masks=True).of(a, b, device)
+
+
+@node
+def add_weighted(
+    a: Stream,
+    b: Stream | Numbers,
+    *,
+    alpha: Number = 0.5,
+    beta: Number | None = None,
+    offset: Number = 0,
+    device: str | None = None,
+) -> Stream:
+    """`a * alpha + b * beta + offset`, rounded and saturated, with the operands and types of `add`.
+
+    `beta` is `1 - alpha` unless given, which makes a cross-fade.
+
+    Accuracy: within 1 of `cv2.addWeighted` for 8 and 16-bit integers, and within rounding error for float32.
+    """
+    for name, value in (("alpha", alpha), ("beta", 0 if beta is None else beta), ("offset", offset)):
+        check.number(name, value)
+
+    def blend(p: Expr, q: Expr) -> Expr:
+        wide = max(as_float(p).dtype, as_float(q).dtype)
+        of_b = 1 - real(alpha, wide) if beta is None else real(beta, wide)
+        return p * real(alpha, wide) + (as_float(q) * of_b + real(offset, wide))
+
+    return Elementwise(blend, fractions=True).of(a, b, device)
+
+
+def _bitwise(combine: Callable[[Expr, Expr], Expr], a: Stream, b: object, device: str | None) -> Stream:
+    return Elementwise(combine, "wrap", _INTEGERS, masks=True).of(a, b, device)
+
+
+@node
+def bitwise_and(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Stream:
+    """`a & b` for integers and bool, with the operands and types of `add`.
+
+    An image of one channel applies to every channel of the other, so a uint8 mask cuts out part of a uint8
+    picture.
+
+    Accuracy: equals `cv2.bitwise_and`.
+    """
+    return _bitwise(operator.and_, a, b, device)
+
+
+@node
+def bitwise_or(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Stream:
+    """`a | b`, with the operands of `bitwise_and`.
+
+    Accuracy: equals `cv2.bitwise_or`.
+    """
+    return _bitwise(operator.or_, a, b, device)
+
+
+@node
+def bitwise_xor(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Stream:
+    """`a ^ b`, with the operands of `bitwise_and`.
+
+    Accuracy: equals `cv2.bitwise_xor`.
+    """
+    return _bitwise(operator.xor, a, b, device)
+
+
+@node
+def bitwise_not(s: Stream, *, device: str | None = None) -> Stream:
+    """Every bit inverted, for integers and bool: the negative of a picture, within its bit depth.
+
+    Accuracy: equals `cv2.bitwise_not` for images that use their whole type.
+    """
+
+    def define(source: Tensor) -> Tensor:
+        low, high = source.spec.limits
+        return per_channel(source, lambda c: const(low + high, c.here.dtype) - c.here)
+
+    return compute(define, values(s, _INTEGERS), gives=like(s), device=device)

@@ -1,0 +1,1 @@
+"""Nodes that take values out of a graph."""

@@ -1,0 +1,157 @@
+"""Sources that decode: cameras, video files and images."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from ...graph.errors import SourceError
+from ...graph.operations import Read
+from ...graph.protocols import GeneratorSource, ReadContext
+from ...graph.records import Array
+from ...graph.stream import Stream
+from ...io import locations
+from ...io.images.listing import list_images
+from ..build import checks as check
+from ..build.checks import PathLike
+from ..build.construction import array_of, node
+from ..control.functions import map as map_node
+from .arrays import Captures, _as_rgb, _source
+
+
+def _locate(uri: object) -> locations.Location:
+    if isinstance(uri, int) and not isinstance(uri, bool) and uri >= 0:
+        uri = f"/dev/video{uri}"
+    # A Path takes a slash out of an address, and the password must not pass for a name.
+    if isinstance(uri, Path) and re.match("[a-z]{3,5}:/", str(uri)) and not os.path.lexists(uri):
+        uri = str(uri).replace(":/", "://", 1)
+    if isinstance(uri, str):
+        if uri == locations.STANDARD_INPUT:
+            return locations.locate_standard_input()
+        if uri.startswith("file://"):
+            uri = unquote(urlsplit(uri).path)
+        elif "://" in uri:
+            return locations.locate_address(uri.strip())
+    return locations.locate_path(check.file_path(uri))
+
+
+@node
+def video(
+    uri: PathLike | int,
+    *,
+    live: bool | None = None,
+    reconnect: bool | None = None,
+    timeout: float | None = None,
+    transport: str = "tcp",
+    hardware: bool = False,
+    options: Mapping[str, object] | None = None,
+    max_age: float | None = None,
+    pace: bool = False,
+) -> Stream:
+    """The frames of a file, an RTSP or HTTP address, a V4L2 camera, a pipe, or standard input (`"-"`).
+
+    Cameras are live, and `reconnect` for ever. Files and pipes lose nothing and keep their own times. An HTTP
+    address may give a file, MJPEG, HLS, or a single JPEG or PNG, which is then fetched five times a second.
+    A source that is silent for `timeout` seconds has disconnected. The default is 10 for an address, or three
+    segments of HLS if that is longer, and a pipe has none. RTSP's `transport` is "tcp" or "udp". `hardware`
+    decodes on a GPU where one can. `options` go to FFmpeg's demuxer and protocol, and one that neither has is
+    refused. `pace` holds a file to the speed of playback. [Cameras and files](cameras.md) has the details.
+
+    Frames are 8-bit RGB, with HDR tone-mapped, and `convert` gives more bits or alpha. Gray video of more than
+    8 bits, such as heat or depth, keeps its samples as uint16.
+
+    An image file is read as `images` reads it, and gives every picture that it holds. An animation keeps its own
+    times, and the pictures of a stack come 30 to a second.
+    """
+    location = _locate(uri)
+    reading = locations.Reading(
+        live,
+        reconnect,
+        None if timeout is None else check.positive("timeout", timeout),
+        check.choice("transport", transport, ("tcp", "udp")),
+        hardware,
+        check.ffmpeg_options(options),
+    )
+
+    def read(context: ReadContext) -> Captures:
+        from ...io.images.stills import is_image_file, read_as_video
+        from ...io.video.reader import VideoReader
+
+        if location.kind == "file" and is_image_file(Path(location.target)):
+            yield from read_as_video(Path(location.target), reading, context)
+        else:
+            yield from VideoReader(location, reading, context).read()
+
+    files = [Path(location.target)] if location.kind == "file" else []
+    is_live = location.is_camera if live is None else live
+    source = Read(
+        GeneratorSource.factory(read),
+        location.label,
+        is_live,
+        max_age,
+        pace=pace,
+        files=lambda: files,
+        never_waits=bool(files) and not reconnect,
+    )
+    return replace(_source(source, array_of()), _present=_as_rgb)
+
+
+@node
+def images(
+    paths_or_glob: PathLike | Iterable[PathLike],
+    *,
+    fps: float = 30,
+    live: bool = False,
+    max_age: float | None = None,
+    pace: bool = False,
+) -> Stream:
+    """The pictures in image files, which are given as a list, a folder or a pattern.
+
+    It reads JPEG, PNG, TIFF, WebP, AVIF, GIF, BMP, JPEG 2000 and [more](cameras.md#still-images), and HEIC with the
+    `heic` extra. Each picture is upright, and is gray, RGB or RGBA of the type that the file stores. A stack or
+    an animation gives all of its pictures. A frame's `tag` is the path of its file, and its time follows `fps`.
+    """
+    single = isinstance(paths_or_glob, str | os.PathLike) or not isinstance(paths_or_glob, Iterable)
+    given = [check.file_path(each) for each in ([paths_or_glob] if single else paths_or_glob)]  # type: ignore[union-attr]
+
+    def read(context: ReadContext) -> Captures:
+        from ...io.images.stills import read_images
+
+        yield from read_images(list_images(given[0], warn=True) if single else given, context)
+
+    def files() -> list[Path]:
+        with suppress(SourceError):
+            return list_images(given[0]) if single else given
+        return []
+
+    return _source(
+        Read(GeneratorSource.factory(read), "images", live, max_age, fps, pace, files, never_waits=True),
+        array_of(),
+    )
+
+
+@node
+def decode(s: Stream, *, max_pixels: int = 1 << 26, workers: int = 1, on_error: str = "raise") -> Stream:
+    """Decodes a stream whose values are the bytes of image files, in any format that `images` reads.
+
+    A picture of more than `max_pixels` is refused before memory is taken for it. A stack or an animation is
+    refused too, since each value must give one picture. Bytes that are refused or damaged raise a `NodeError`,
+    which under `submit` fails that call alone. `workers` and `on_error` are as for `map`.
+    """
+    limit = check.fixed("max_pixels", max_pixels, 1, (1 << 31) - 1)
+
+    def decode_one(data: object) -> Array:
+        from ...io.images.stills import decode_image
+
+        return decode_image(data, limit)
+
+    pictures: Stream = inspect.unwrap(map_node)(
+        decode_one, check.stream(s), workers=workers, on_error=on_error
+    )
+    return replace(pictures, _known=array_of())

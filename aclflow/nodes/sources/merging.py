@@ -1,0 +1,84 @@
+"""Where several sources meet."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import overload
+
+from ...graph.errors import GraphError, brief
+from ...graph.joins import Merge, Sync, check_member, check_source
+from ...graph.operations import Control
+from ...graph.params import Param
+from ...graph.stream import Stream
+from ...graph.values import Datum, FrameInfo
+from ..build import checks as check
+from ..build.construction import add_node, like, node, output, regated
+from .arrays import _as_rgb
+
+
+def _first(_: FrameInfo, picture: Datum | None, other: Datum) -> Datum:
+    return picture or other
+
+
+def _video_as_rgb(is_video: Stream, s: Stream) -> Stream:
+    """Only frames of video are converted. What other sources give passes as it is, whatever it is."""
+    choice = Control(lambda: _first, chooses=True)
+    return output(add_node(choice, [_as_rgb(regated(s, is_video)), s], follows=[s], name="merge"), like(s))
+
+
+@overload
+def merge(sources: Mapping[str, Stream]) -> Stream: ...
+@overload
+def merge(sources: Mapping[str, tuple[Stream, ...]]) -> tuple[Stream, ...]: ...
+@node
+def merge(sources: Mapping[str, Stream | tuple[Stream, ...]]) -> Stream | tuple[Stream, ...]:
+    """One stream of the frames of many sources, which take turns. `Frame.source` is the name given here.
+
+    Each source has its own state, params and statistics, and one that stalls or fails leaves the others
+    running. `run.add_source` and `run.remove_source` change them during a run, so the dict may be empty.
+    A name that is an address is shown with its password hidden. If each source is a tuple,
+    such as `sync` gives, so is the result.
+    """
+    if not isinstance(sources, Mapping):
+        raise GraphError(f"it takes a dict from names to sources, not {brief(sources)}")
+    first = next(iter(sources.values()), None)
+    width = len(first) if isinstance(first, tuple) else 1
+    merged = add_node(Merge.of({name: check_member(name, s, width) for name, s in sources.items()}, width))
+    outputs = [output(merged, None, number, may_skip=True) for number in range(2 * width)]
+    streams = tuple(
+        replace(values, _present=partial(_video_as_rgb, is_video))
+        for values, is_video in zip(outputs[:width], outputs[width:], strict=True)
+    )
+    return streams if isinstance(first, tuple) else streams[0]
+
+
+@node
+def sync(*sources: Stream, tolerance: float | None = None) -> tuple[Stream, ...]:
+    """A stream for each source, with their frames matched by time.
+
+    The first source leads, and gives each frame its time. Each of the others gives its nearest frame, the
+    earlier of two as near, or is skipped if it has none within `tolerance` seconds. By default that is just
+    under one frame period, so cameras match at any rate and phase. Files are waited for, so they match the
+    same way on every run. A live follower with its own times may be up to a second late, and one that has
+    stalled is skipped. Matching goes on after a stray timestamp or a clock that resets.
+    [Matching by time](cameras.md#matching-by-time) has the details.
+    """
+    if not sources:
+        raise GraphError("it needs sources, as in n.sync(left, right)")
+    if isinstance(tolerance, Param):
+        raise GraphError("tolerance cannot be a Param; give a number of seconds")
+    if tolerance is not None:
+        check.number("tolerance", tolerance, 0)
+        tolerance = float(tolerance)
+    for place, each in enumerate(sources, 1):
+        if isinstance(check_source(each, f"argument {place}")._origin.operation, Sync):
+            raise GraphError(
+                f"argument {place} comes from {each._origin}; give all the sources to one n.sync"
+            )
+    synced = add_node(Sync.of([each._port for each in sources], tolerance))
+    return tuple(
+        replace(output(synced, s._known, place, may_skip=bool(place or s._gates)), _present=s._present)
+        for place, s in enumerate(sources)
+    )

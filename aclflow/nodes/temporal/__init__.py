@@ -1,0 +1,1 @@
+"""Nodes that accumulate frames or model a background."""

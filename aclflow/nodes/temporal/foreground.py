@@ -1,0 +1,139 @@
+"""Finds what is in front of a fixed camera's background."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ...graph.formats import Coding
+from ...graph.spec import image_spec, plain_spec
+from ...graph.stream import Stream
+from ...ir.arithmetic import as_float, clamp, maximum, minimum, round_shift, total
+from ...ir.borders import REPLICATE
+from ...ir.expr import INT, Expr, X, Y, convert, uniform, where
+from ...ir.settings import derived, real, whole
+from ...ir.state import State
+from ...ir.tensor import Channel, Tensor, computed, per_channel
+from ..build import checks as check
+from ..build.checks import Number
+from ..build.construction import array_of, compute, node
+from ..build.operands import image, types
+from ..colour._colour import to_coding
+from ..filters._separable import Pass, separable
+from ._changed_regions import ABSORB, BRIGHTEST, DARK, GAIN_BITS, HIDE, HOLD, judge_regions
+
+_MODEL_SIDE = 400  # cells along the longer side, so that every resolution behaves alike
+_LEAK = 1 / 64  # of the rate, at which the model learns even under an object
+_SETTLING_RATE = 0.25  # the least rate just after the light has changed
+_SPECK, _GAP = 3, 9  # in cells: thinner changes are noise, and nearer parts are one object
+
+
+def _cells(picture: Tensor, step: int) -> Tensor:
+    """Return one value for each square of `step` pixels, which is the mean of four pixels within it."""
+    spec = picture.spec
+    rows = [minimum(Y * step + step * k // 4, uniform(spec.height - 1)) for k in (1, 3)]
+    columns = [minimum(X * step + step * k // 4, uniform(spec.width - 1)) for k in (1, 3)]
+
+    def mean(channel: Channel) -> Expr:
+        return round_shift(total(channel.at(y, x) for y in rows for x in columns), 2)
+
+    # The channels are kept apart, which spares every later step from shuffling them.
+    shape = 1, spec.channels, -(-spec.height // step), -(-spec.width // step)
+    return per_channel(picture, mean, plain_spec(shape, spec.dtype))
+
+
+def _swept(source: Tensor, *sweeps: tuple[Callable[..., Expr], int]) -> Tensor:
+    for pick, size in sweeps:
+        window = Pass(size, lambda values, pick=pick: pick(*values))  # type: ignore[misc]
+        source = computed(source.spec, separable(source, window, window, REPLICATE))
+    return source
+
+
+def _here(tensor: Tensor) -> list[Expr]:
+    return [channel.here for channel in tensor.channels]
+
+
+def _rounded(level: Expr) -> Expr:
+    return convert(level + 0.5, INT, (0, 255))
+
+
+def _twice_excess(seen: Expr, expected: Channel, model: Expr) -> Expr:
+    """Return twice the amount by which one channel of a cell lies outside what the model allows."""
+    # A camera sways, so a cell may look like any of its neighbours in the model.
+    nearby = [expected.near(dy, dx, REPLICATE) for dy in (-1, 0, 1) for dx in (-1, 0, 1)]
+    # Exposure is not quite a gain, so half of the correction is allowed as well.
+    correction = abs(expected.here - _rounded(minimum(model, 255)))
+    return 2 * maximum(minimum(*nearby) - seen, seen - maximum(*nearby)) - correction
+
+
+def _changed(cells: Tensor, twice_threshold: Expr, rate: Expr, patience: Expr) -> Tensor:
+    """Return the mask of the cells that belong to objects, and update the background model."""
+    background = State(per_channel(cells, lambda channel: channel.here, cells.spec.typed(np.float32)))
+    verdict = judge_regions(cells, background, twice_threshold, patience)
+    gain, inverse_gain = (as_float(each) * 2.0**-GAIN_BITS for each in (verdict.gain, verdict.inverse_gain))
+    now = _here(cells)
+    model = [
+        where(background.fresh, seen, old) for seen, old in zip(now, _here(background.stored), strict=True)
+    ]
+    exposed = [clamp((value + DARK) * gain - DARK, 0, 255) for value in model]
+    expected = computed(cells.spec, [_rounded(value) for value in exposed])
+    excesses = map(_twice_excess, now, expected.channels, model)
+    mask_spec = image_spec(cells.spec.height, cells.spec.width, "gray")
+    differs = _here(computed(mask_spec, [where(maximum(*excesses) > twice_threshold, 255, 0)]))[0] > 0
+
+    absorbed, held = (verdict.action & ABSORB) > 0, differs | ((verdict.action & HOLD) > 0)
+    rate = where(verdict.settling, maximum(rate, _SETTLING_RATE), rate)
+    learnt = [
+        where(
+            absorbed,
+            clamp((seen + DARK) * inverse_gain - DARK, 0, BRIGHTEST),
+            value + rate * (where(held, hoped + _LEAK * (seen - hoped), seen) - value),
+        )
+        for seen, hoped, value in zip(now, exposed, model, strict=True)
+    ]
+    background.after = computed(background.before.spec, learnt)
+    shown = differs & ((verdict.action & (ABSORB | HIDE)) < 1)
+    return computed(mask_spec, [where(shown, 255, 0)])
+
+
+@node
+def foreground(
+    s: Stream,
+    threshold: Number = 25,
+    *,
+    rate: Number = 0.02,
+    patience: Number = 60,
+    device: str | None = None,
+) -> Stream:
+    """A uint8 mask of the objects that differ by more than `threshold` from a fixed camera's background.
+
+    The background model allows for exposure, and learns at `rate` a frame. An object becomes part of the
+    background once all of it has been still for `patience` frames. Someone who stands and fidgets stays in
+    the mask for up to eight times as long.
+
+    The place that an object has left is not marked once the object has moved clear of it, even if the object
+    was there from the first frame. Neither is a still shadow or patch of light with a soft outline. When the
+    light changes over much of the view, or the camera switches to night mode or back, the model learns the
+    new view within a few frames, together with whatever is standing still in it.
+
+    The mask is cleared of specks and gaps. It is made of about 400 square cells along its longer side.
+    A uint16 image is brought to 8 bits, so first stretch a thermal camera's narrow range with `cast`.
+
+    Accuracy: OpenCV has no counterpart. Devices give the same mask, unless a driver fuses multiply-adds.
+    """
+    check.number("threshold", threshold, 0)
+    check.number("rate", rate, 0, 1)
+    check.number("patience", patience, 1)
+
+    def define(picture: Tensor) -> Tensor:
+        if picture.spec.dtype != np.uint8:
+            picture = to_coding(picture, Coding(bits=8))
+        height, width = picture.spec.height, picture.spec.width
+        step = max(1, round(max(height, width) / _MODEL_SIDE))
+        twice_threshold = derived(threshold, lambda level: int(2 * min(level, 255)), INT, (0, 510))
+        mask = _changed(_cells(picture, step), twice_threshold, real(rate), whole(patience, (1, 0xFFFF)))
+        [cleaned] = _swept(mask, (minimum, _SPECK), (maximum, _SPECK + _GAP - 1), (minimum, _GAP)).channels
+        return computed(image_spec(height, width, "gray"), [cleaned.at(Y // step, X // step)])
+
+    return compute(define, image(s, types("uint8", "uint16")), gives=array_of(np.uint8), device=device)

@@ -1,0 +1,78 @@
+"""Says what limits a run, from its statistics."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .stats import Stats
+
+_MOST = 0.5  # of the time
+_SATURATED = 0.9
+_FEW_DROPS = 0.02  # of the frames
+
+
+@dataclass(frozen=True)
+class Bottleneck:
+    """`stage` is a key of `Stats.stages` if `kind` is "stage". `kind` is None while nothing flows."""
+
+    kind: Literal["source", "stage", "consumer"] | None
+    words: str
+    stage: str | None = None
+
+    def __str__(self) -> str:
+        return self.words
+
+
+def busy_shares(stats: Stats, since: Stats | None) -> dict[str, float]:
+    """A frame's time counts when it leaves the stage, so a short interval can hold more than its length."""
+    seconds = stats.elapsed - (since.elapsed if since else 0.0)
+    before = {name: stage.busy for name, stage in since.stages.items()} if since else {}
+    return {name: _share(stage.busy - before.get(name, 0.0), seconds) for name, stage in stats.stages.items()}
+
+
+def _share(part: float, whole: float) -> float:
+    return min(1.0, max(0.0, part / whole)) if whole > 0 else 0.0
+
+
+def bottleneck(stats: Stats, since: Stats | None = None) -> Bottleneck:
+    """What limited the run between two records of `run.stats()`, given in either order, or up to one."""
+    if since is not None and since.elapsed > stats.elapsed:
+        stats, since = since, stats
+
+    def change(field: str) -> float:
+        return float(getattr(stats, field) - getattr(since, field, 0))
+
+    frames, dropped = change("frames"), change("dropped")
+    entering, leaving = (
+        _share(change(each), change("elapsed")) for each in ("input_waiting", "output_waiting")
+    )
+    shares = busy_shares(stats, since)
+    name = max(shares, key=shares.__getitem__, default="")
+    busy = shares.get(name, 0.0)
+    losing = dropped > _FEW_DROPS * frames
+    loss = f", and {_share(dropped, dropped + frames):.0%} of the frames are dropped" if losing else ""
+    if leaving > _MOST and busy < max(leaving, _SATURATED):
+        words = f"The consumer is the bottleneck: results wait to be taken {leaving:.0%} of the time{loss}."
+        return Bottleneck("consumer", words)
+    if not frames and not busy:
+        return _idle(stats)
+    held_up = entering > _MOST or (losing and busy > leaving)
+    if busy and (held_up or busy > _SATURATED):
+        place = "the host" if (device := stats.stages[name].device) == "host" else device
+        # A stage that takes several frames at once can be always busy, and still keep up.
+        verdict = "the bottleneck" if held_up else "the likely bottleneck"
+        words = f"Stage {name} is {verdict}: it is busy on {place} {busy:.0%} of the time{loss}."
+        if busy < _SATURATED and sum(shares.values()) > _SATURATED:
+            words += " More frames in flight (depth=) may let the stages overlap."
+        return Bottleneck("stage", words, name)
+    spare = f", and its busiest stage works {busy:.0%} of the time" if shares else ""
+    return Bottleneck("source", f"The source is the bottleneck: the graph waits for frames{spare}.")
+
+
+def _idle(stats: Stats) -> Bottleneck:
+    states = {source.state for source in stats.sources.values()}
+    if states & {"connecting", "reconnecting"} and "running" not in states:
+        return Bottleneck("source", "The source is the bottleneck: it is not connected.")
+    ended = states and "running" not in states
+    return Bottleneck(None, "Every source has ended." if ended else "No frame has come through in this time.")

@@ -1,0 +1,1 @@
+"""The live page. Only `server` and what it imports need the `preview` extra."""

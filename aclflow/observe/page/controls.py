@@ -1,0 +1,40 @@
+"""A graph's params by name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...graph.errors import GraphError, brief, one_of
+from ...graph.joins import unused_name
+from ...graph.params import Param
+from ...runtime.parameters import Snapshot
+from .subject import Control
+
+
+class Controls:
+    """A repeated name gets a number."""
+
+    def __init__(self, params: Sequence[Param]) -> None:
+        self._named: dict[str, Param] = {}
+        for param in params:
+            if param.name:
+                self._named[unused_name(str(param.name), self._named)] = param
+
+    def param(self, name: str) -> Param:
+        if name not in self._named:
+            valid = f"use {one_of(self._named)}" if self._named else "this graph has none with a name"
+            raise GraphError(f"no Param is named {brief(name)}; {valid}")
+        return self._named[name]
+
+    def of(self, values: Snapshot) -> list[Control]:
+        return [
+            Control(
+                name,
+                np.asarray(values[param]).tolist(),
+                *(limit if math.isfinite(limit) else None for limit in param._limits),
+            )
+            for name, param in self._named.items()
+        ]

@@ -1,0 +1,148 @@
+"""The page's routes. The browser asks for each update, so a slow one is sent less and nothing queues."""
+
+from __future__ import annotations
+
+import json
+import socket
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from importlib import resources
+from typing import Any
+
+import trio
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from ...graph.errors import Error, GraphError, brief
+from ...system.waking import result_of
+from ...system.workers import Workers
+from .connections import accept
+from .guard import Guard, refusal
+from .metrics import exposition
+from .subject import Subject
+from .view import View, shown
+
+_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/icon.svg": ("icon.svg", "image/svg+xml"),
+    **{
+        f"/{name}.js": (f"{name}.js", "text/javascript") for name in ("page", "common", "cameras", "controls")
+    },
+}
+_MAX_BODY, _MAX_PICTURES = 1 << 16, 64
+_NARROWEST, _WIDEST = 16, 1920
+_PATIENCE_SECONDS = 0.3
+_PICTURE_SHARE = 0.1  # of one core, for all viewers together
+
+
+def _json(content: object, status: int = 200) -> Response:
+    """In ASCII, since a name may hold half a surrogate pair."""
+    return Response(json.dumps(content), status, media_type="application/json")
+
+
+async def _body(request: Request) -> dict[str, Any]:
+    """Another site's form cannot send this type, even from a browser that leaves Origin out."""
+    if request.headers.get("content-type", "").partition(";")[0].strip() != "application/json":
+        raise HTTPException(415, "send application/json")
+    data = b""
+    async for chunk in request.stream():
+        if len(data := data + chunk) > _MAX_BODY:
+            raise HTTPException(413, f"send at most {_MAX_BODY:,} bytes")
+    try:
+        body = json.loads(data)
+    except (ValueError, RecursionError):
+        body = None
+    if not isinstance(body, dict):
+        raise GraphError("send a JSON object")
+    return body
+
+
+async def _refuse(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return refusal(error.status_code, error.detail)
+    return refusal(400 if isinstance(error, GraphError) else 503, shown(error))
+
+
+def _file(path: str, name: str, kind: str) -> Route:
+    async def give(_: Request) -> Response:
+        return Response(resources.files(__package__).joinpath("static", name).read_bytes(), media_type=kind)
+
+    return Route(path, give)
+
+
+class _Routes:
+    def __init__(self, subject: Subject, workers: Workers) -> None:
+        self._view, self._workers = View(subject), workers
+        self._encoder, self._rested_at = trio.Lock(), 0.0
+
+    async def _ask(self, function: Callable[..., Any], *args: object) -> Any:
+        return await result_of(self._workers.submit(function, *args))
+
+    async def state(self, request: Request) -> Response:
+        return _json(await self._ask(self._view.state, request.query_params.get("source")))
+
+    async def params(self, request: Request) -> Response:
+        source = request.query_params.get("source")
+        if request.method != "POST":
+            return _json(await self._ask(self._view.controls, source))
+        return _json(await self._ask(self._view.adjust, await _body(request), source))
+
+    async def pictures(self, request: Request) -> Response:
+        body = await _body(request)
+        seen, width = body.get("seen"), body.get("width")
+        if not isinstance(seen, dict) or len(seen) > _MAX_PICTURES:
+            raise GraphError(f"seen={brief(seen)} is not valid; map up to {_MAX_PICTURES} sources to serials")
+        if not isinstance(width, int) or not _NARROWEST <= width <= _WIDEST:
+            raise GraphError(f"width={brief(width)} is not valid; use {_NARROWEST} to {_WIDEST}")
+
+        def encode() -> Response:
+            began, spent = time.monotonic(), time.thread_time()
+            response = _json(self._view.pictures(seen, width))
+            self._rested_at = began + min(2.0, (time.thread_time() - spent) / _PICTURE_SHARE)
+            return response
+
+        async with self._encoder:
+            await trio.sleep(max(0.0, self._rested_at - time.monotonic()))
+            response: Response = await self._ask(encode)
+        return response
+
+    async def metrics(self, _: Request) -> Response:
+        text = await self._ask(lambda: exposition(self._view.stats()))
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def health(self, _: Request) -> Response:
+        """It needs no token, so it names nothing."""
+        states = Counter(each.state for each in (await self._ask(self._view.stats)).sources.values())
+        is_down = bool(states) and states.keys() <= {"failed", "reconnecting"}
+        return _json({"status": "down" if is_down else "ok", "sources": states}, 503 if is_down else 200)
+
+
+async def serve(
+    subject: Subject, listener: socket.socket, token: str | None, stopped: Callable[[], Awaitable[None]]
+) -> None:
+    workers = Workers("page", 2)  # trio's own would outlive the run
+    routes = _Routes(subject, workers)
+    app = Starlette(
+        routes=[
+            *(_file(path, *file) for path, file in _FILES.items()),
+            Route("/state", routes.state),
+            Route("/params", routes.params, methods=["GET", "POST"]),
+            Route("/pictures", routes.pictures, methods=["POST"]),
+            Route("/metrics", routes.metrics),
+            Route("/healthz", routes.health),
+        ],
+        exception_handlers=dict.fromkeys([Error, HTTPException, ClientDisconnect], _refuse),
+    )
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(accept, Guard(app, token, listener.getsockname()[1]), listener)
+            await stopped()
+            nursery.cancel_scope.cancel()
+    finally:
+        workers.close(time.monotonic() + _PATIENCE_SECONDS)

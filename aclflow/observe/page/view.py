@@ -1,0 +1,113 @@
+"""A subject as the page sees it: plain values, under names that hold no password."""
+
+from __future__ import annotations
+
+import base64
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from ...graph.errors import printable, redact
+from ...runtime.admission.roster import unknown_source
+from ..bottleneck import bottleneck, busy_shares
+from ..stats import Stats
+from .subject import Subject
+
+_RECENT_SECONDS, _SAMPLE_SECONDS = 3.0, 0.25
+_MOST_CONTROL_VALUES = 64
+
+
+def shown(text: object) -> str:
+    return printable(redact(str(text)))
+
+
+def _real_names(names: Iterable[str]) -> dict[str, str]:
+    """From the name shown. Two that differ only in their passwords are told apart by a number."""
+    real: dict[str, str] = {}
+    for name in names:
+        label, number = shown(name), 1
+        while label in real:
+            label = f"{shown(name)} #{(number := number + 1)}"
+        real[label] = name
+    return real
+
+
+class View:
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self._lock = subject, threading.Lock()
+        self._samples: deque[tuple[float, Stats]] = deque()
+        self._real: dict[str, str] = {}
+        self._overview: dict[str, Any] = {}
+
+    def stats(self) -> Stats:
+        stats = self._subject.stats()
+        self._real = real = _real_names(stats.sources)
+        return replace(stats, sources={label: stats.sources[name] for label, name in real.items()})
+
+    def _source(self, label: str | None) -> str | None:
+        if label is not None and label not in self._real and label not in self.stats().sources:
+            raise unknown_source(label, self._real)
+        return None if label is None else self._real.get(label, label)
+
+    def state(self, source: str | None) -> dict[str, Any]:
+        """Viewers share one sample, so many cost no more than one."""
+        with self._lock:
+            now, samples = time.monotonic(), self._samples
+            if not samples or now - samples[-1][0] > _SAMPLE_SECONDS:
+                while samples and now - samples[0][0] > _RECENT_SECONDS:
+                    samples.popleft()
+                self._overview = self._describe(stats := self.stats(), samples[0][1] if samples else None)
+                samples.append((now, stats))
+            overview = self._overview
+        return overview | {"params": self.controls(source if source in self._real else None)}
+
+    def _describe(self, stats: Stats, since: Stats | None) -> dict[str, Any]:
+        plan = replace(self._subject.plan(), sources=tuple(stats.sources))
+        seconds = stats.elapsed - (since.elapsed if since else 0.0)
+        shares, limit = busy_shares(stats, since), bottleneck(stats, since)
+        return {
+            "elapsed": stats.elapsed,
+            "frames": stats.frames,
+            "dropped": stats.dropped,
+            "rate": max(0, stats.frames - (since.frames if since else 0)) / seconds if seconds > 0 else 0,
+            "latency": asdict(stats.latency),
+            "sources": [
+                asdict(each) | {"name": name, "error": each.error and shown(each.error)}
+                for name, each in stats.sources.items()
+            ],
+            "stages": [
+                asdict(each) | {"name": shown(name), "share": shares[name]}
+                for name, each in stats.stages.items()
+            ],
+            "devices": [asdict(each) | {"name": shown(name)} for name, each in stats.devices.items()],
+            "bottleneck": {"kind": limit.kind, "words": shown(limit.words)},
+            "drawing": plan.svg(stats, since=since, across=True),
+        }
+
+    def controls(self, source: str | None) -> list[dict[str, Any]]:
+        controls = self._subject.controls(self._source(source))
+        return [each._asdict() | {"value": _typable(each.value)} for each in controls]
+
+    def adjust(self, values: Mapping[str, Any], source: str | None) -> list[dict[str, Any]]:
+        self._subject.adjust(values, self._source(source))
+        return self.controls(source)
+
+    def pictures(self, seen: Mapping[str, int | None], width: int) -> list[dict[str, Any]]:
+        if seen.keys() - self._real.keys():
+            self.stats()
+        labels = {name: label for label, name in self._real.items() if label in seen}
+        found = self._subject.pictures({name: seen[label] for name, label in labels.items()}, width)
+        return [
+            {"source": labels[name], "serial": serial, "jpeg": base64.b64encode(jpeg).decode()}
+            for name, (serial, jpeg) in found.items()
+        ]
+
+
+def _typable(value: Any) -> Any:
+    """JSON has no infinity, and an array as large as a network's weights is nothing to type."""
+    return np.nan_to_num(value).tolist() if np.size(value) <= _MOST_CONTROL_VALUES else None

@@ -1,0 +1,1 @@
+"""Compiles stages for their inputs, chooses their devices, and keeps the results for later runs."""

@@ -1,0 +1,1 @@
+"""Threads, wake-ups, forks, cores and other dealings with the process."""

@@ -1,0 +1,195 @@
+import numpy as np
+import pytest
+
+from aclflow import DETECTION, Graph, GraphError, Param
+from aclflow import nodes as n
+from aclflow.graph.operations import Read
+from aclflow.graph.protocols import GeneratorSource
+from aclflow.graph.spec import describe
+from aclflow.graph.stream import Node, Port, Stream
+from aclflow.graph.values import Capture, Datum
+from aclflow.nodes.detection import tracking as _tracking
+from aclflow.runtime import counts
+from tests.support import finish, manual, on, stream
+from tests.support.faults import CALLS, flaky_devices
+
+
+def frame(*boxes):
+    """Boxes of 20 by 20, each given as (x, y) or (x, y, class)."""
+    return np.array([(x, y, 20, 20, sum(kind), 0.5, 77) for x, y, *kind in boxes], DETECTION)
+
+
+def tracked(frames, device, **options):
+    def build(s):
+        return n.track(n.map(lambda number: frames[int(number[0, 0])], s), **options)
+
+    return stream(build, [np.full((1, 1), i, "int32") for i in range(len(frames))], device=device)
+
+
+def ids(frames, device, **options):
+    return [boxes["track_id"].tolist() for boxes in tracked(frames, device, **options)]
+
+
+def test_ids_follow_boxes_in_any_order_and_all_else_is_unchanged(device):
+    frames = [frame(), frame((0, 0), (50, 0)), frame((53, 2), (90, 90), (2, 1))]
+    results = tracked(frames, device)
+    assert [each["track_id"].tolist() for each in results] == [[], [1, 2], [2, 3, 1]]
+    results[2]["track_id"] = 77
+    assert results[2].tolist() == frames[2].tolist()
+
+
+def test_boxes_that_cross_keep_their_ids(device):
+    frames = [frame((10 * t, 0), (110 - 10 * t, 3)) for t in range(12)]
+    assert ids(frames, device) == [[1, 2]] * 12
+
+
+@pytest.mark.parametrize(("gap", "expected"), [(4, 1), (5, 2)])
+def test_a_moving_box_is_found_again_within_patience(device, gap, expected):
+    frames = [frame() if 3 <= t < 3 + gap else frame((12 * t, 5 * t)) for t in range(4 + gap)]
+    assert ids(frames, device, patience=Param(4))[-1] == [expected]
+
+
+def test_the_greatest_overlap_wins_and_the_loser_takes_its_next_best(device):
+    assert ids([frame((0, 0), (14, 0)), frame((5, 0), (1, 0))], device) == [[1, 2], [2, 1]]
+
+
+def test_classes_and_slight_overlaps_are_not_matched(device):
+    frames = [frame((0, 0), (100, 0), (200, 0)), frame((0, 0, 1), (110, 0), (211, 0))]
+    assert ids(frames, device, min_overlap=1 / 3) == [[1, 2, 3], [4, 2, 5]]
+
+
+def test_past_capacity_the_longest_unseen_end_first(device):
+    places = [(0, 0), (50, 0), (100, 0)]
+    frames = [*map(frame, places), frame(*places[:2]), frame(*places)]
+    assert ids(frames, device, capacity=2) == [[1], [2], [3], [4, 2], [4, 2, -1]]
+
+
+def test_senseless_boxes_match_nothing(device):
+    odd = frame((np.nan, 0), (np.inf, 0), (0, 0), (0, 0), (0, 0))
+    odd["width"][2:4], odd["height"][2:4] = (0, -9), (5, -9)
+    assert ids([odd, odd], device) == [[1, 2, 3, 4, 5], [6, 7, 8, 9, 5]]
+
+
+def test_a_crowd_gets_the_same_ids_on_every_device(driver):
+    random, frames = np.random.default_rng(0), []
+    starts, steps = random.uniform(0, 300, (900, 2)), random.uniform(-5, 5, (900, 2))
+    for t, count in enumerate((200, 220, 900, 800, 0, 850, 30, 500, 700, 700)):
+        places = starts + t * steps + random.normal(0, 1.5, starts.shape)
+        frames.append(frame(*random.permutation(places)[:count], *[(5, 5)] * 20))
+    expected = ids(frames, "cpu")
+    assert ids(frames, driver) == expected
+    assert all(len(set(each)) == len(each) for each in expected)
+
+
+@on("cl")
+def test_four_passing_cars_get_four_lasting_ids(data, device):
+    video = n.video(data / "video" / "car-detection.mp4")
+    frames, _, _ = finish(Graph(cars=n.track(n.blobs(n.foreground(video), min_area=200))), device)
+    sightings = np.bincount(np.concatenate([each["cars"]["track_id"] for each in frames]))
+    assert np.count_nonzero(sightings > 15) == 4
+
+
+def squares(count, side=32):
+    """A mask with `count` separate squares."""
+    mask = np.zeros((side, side), "uint8")
+    mask[4:8, 4 : 4 + 8 * count] = np.tile([255] * 4 + [0] * 4, count)
+    return mask
+
+
+def reconnecting(*connections):
+    """A source that gives each list of pictures in turn, with a discontinuity between them."""
+
+    def read(_):
+        for number, pictures in enumerate(connections):
+            for index, picture in enumerate(pictures):
+                datum = Datum(picture, describe(picture.shape, picture.dtype))
+                yield Capture({"": datum}, discontinuity=number > 0 and index == 0)
+
+    return Stream(Port(Node("camera", Read(GeneratorSource.factory(read), "camera"))))
+
+
+def test_tracks_end_at_a_reconnect_and_ids_go_on(device):
+    source = reconnecting([squares(2)] * 2, [squares(0)], [squares(2), squares(3)], [squares(1)])
+    frames = finish(Graph(boxes=n.track(n.blobs(source))), device, strict=True)[0]
+    assert [f["boxes"]["track_id"].tolist() for f in frames] == [[1, 2], [1, 2], [], [3, 4], [3, 4, 5], [6]]
+
+
+@pytest.mark.parametrize("options", [{}, {"fuse": False}])
+def test_ids_go_on_after_a_change_of_size(device, options):
+    masks = [squares(2, side) for side in (32, 32, 48, 48, 32)]
+    found = stream(lambda s: n.track(n.blobs(s)), masks, device=device, **options)
+    assert [each["track_id"].tolist() for each in found] == [[1, 2], [1, 2], [3, 4], [3, 4], [5, 6]]
+
+
+def test_ids_go_on_when_plans_are_dropped_for_memory():
+    def run(sides, **options):
+        graph = Graph(boxes=n.track(n.blobs(n.frames([squares(1, side) for side in sides]))))
+        frames, stats, _ = finish(graph, **options)
+        return [each["boxes"]["track_id"].item() for each in frames], stats.devices["cpu"]
+
+    sides = [500, 501, 502, 503] * 2
+    limit = run(sides[3:4], depth=1)[1].peak_bytes * 3 // 2
+    found, stats = run(sides, memory_limit=limit)
+    assert found == list(range(1, 9))
+    assert stats.allocations > run(sides[:4], memory_limit=limit)[1].allocations
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_no_id_is_used_again_after_a_device_hands_over(call):
+    """The square jumps to and fro, so every frame takes a new id."""
+    masks = [np.roll(squares(1), 16 * (index % 2), 0) for index in range(12)]
+    tracks = n.track(n.blobs(n.frames(masks)), patience=0)
+    read_first = n.add(n.map(lambda boxes: boxes["track_id"].reshape(1, 1), tracks), 0)
+    with flaky_devices("first", "second") as (first, _):
+        for after in range(0, 24, 3):
+            first.break_at(call, after)
+            found = [f["tracks"]["track_id"].item() for f in finish(Graph(tracks=tracks), "auto", depth=4)[0]]
+            assert found == sorted(set(found)) and 12 <= found[-1] <= 12 + 4
+            first.break_at(call, after)
+            found = [f["ids"].item() for f in finish(Graph(ids=read_first), "auto", depth=4)[0]]
+            assert found == sorted(set(found)) and 12 <= found[-1] <= 12 + 4
+
+
+def test_ids_go_on_when_a_source_is_added_again_under_its_name(device):
+    found, graph = [], Graph(boxes=n.track(n.blobs(n.merge({"a": n.frames([squares(2)])}))))
+    with graph.run(device, strict=True) as run:
+        for frame in run:
+            found.append((frame.source, frame["boxes"]["track_id"].tolist()))
+            if len(found) < 4:
+                run.remove_source(frame.source)
+                run.add_source("aba"[len(found) - 1], n.frames([squares(2)]))
+    assert found == [("a", [1, 2]), ("a", [3, 4]), ("b", [1, 2]), ("a", [5, 6])]
+
+
+def test_running_out_of_ids_is_an_error(device, monkeypatch):
+    monkeypatch.setattr(_tracking, "_LAST_ID", 3)
+    with Graph(boxes=n.track(n.blobs(n.input("mask")))).run(device, strict=True) as run:
+        assert run.submit(mask=squares(3))["boxes"]["track_id"].tolist() == [1, 2, 3]
+        for _ in range(2):
+            with pytest.raises(GraphError, match="all its 3 ids; start a new run"):
+                run.submit(mask=squares(3).T.copy())
+
+
+def test_the_tutorials_tally_goes_on_counting_across_a_reconnect():
+    [text] = [
+        text for _, text in manual.snippets(manual.ROOT / "docs" / "tutorial.md") if "class Tally" in text
+    ]
+    exec(text, tutorial := {})
+    street = [f["s"] for f in finish(Graph(s=n.pattern(count=30)))[0]]  # two cars enter
+    frames = finish(Graph(total=tutorial["traffic"](reconnecting(street, street))["total"]))[0]
+    assert [frames[index]["total"] for index in (29, 30, 59)] == [2, 2, 4]
+
+
+def test_counts_take_bounded_memory_and_never_fall(monkeypatch):
+    monkeypatch.setattr(counts, "_KEPT", 2)
+    known = counts.Counts()
+    for source, count in [("a", 7), ("b", 3), ("b", 2)]:
+        known.advance("ids", source, count)
+    assert [known.of(source)["ids"] for source in "abc"] == [7, 3, 0]
+    known.advance("ids", "c", 1)
+    assert [known.of(source)["ids"] for source in "abcd"] == [7, 3, 1, 7]
+
+
+def test_it_takes_only_detections():
+    with pytest.raises(GraphError, match="DETECTION records"):
+        n.track(n.histogram(n.input("image")))

@@ -1,1 +1,0 @@
-"""Random graphs, each checked against its own unfused run on NumPy. `tests/many_graphs.py` runs any number."""

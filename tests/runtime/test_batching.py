@@ -1,0 +1,162 @@
+"""Networks in the stream: fusion, shared memory and batches."""
+
+import numpy as np
+import pyopencl as cl
+import pytest
+import trio
+import trio.testing
+from scipy.special import softmax
+
+from aclflow import DeviceError, Graph, GraphError
+from aclflow import nodes as n
+from aclflow.devices import catalog
+from aclflow.devices.opencl.calls import QuietLaunch
+from aclflow.ir.network import constant
+from aclflow.layers import formulas
+from aclflow.layers.shapes import Reshape
+from aclflow.nodes.build.network import network
+from aclflow.runtime.stages.device import DeviceStage
+from aclflow.runtime.stages.network import NetworkStage
+from tests.support import device_stats, finish, noise, same, stream
+from tests.support.environment import require
+
+SCALE = noise((3, 1, 1), np.float32, seed=99)
+
+
+def scaled(s):
+    def define(x):
+        flat = Reshape((x.size,))(formulas.relu(formulas.multiply(x, constant(SCALE))))
+        return formulas.add(flat, constant(1, np.float32))
+
+    return network(define, s, device=None)
+
+
+def expected(array):
+    return np.maximum(array * SCALE, 0).reshape(-1) + 1
+
+
+def test_waiting_frames_run_as_batches_in_order(device):
+    shapes = [(1, 3, 5, 7), (1, 3, 5, 7), (1, 3, 70, 70)]
+    arrays = [noise(shapes[seed % 3], np.float32, seed) for seed in range(60)]
+    frames, _, plan = finish(Graph(y=scaled(n.frames(arrays))), device, depth=12, strict=True)
+    for frame, array in zip(frames, arrays, strict=True):
+        same(frame["y"], expected(array), 0.01)
+    assert "planned for batches of 1, " in plan
+    assert "multiply+relu: 1 launch" in plan
+
+
+def two_layers(s):
+    return n.nn.softmax(n.nn.multiply(s, SCALE / 1000), axis=1)
+
+
+def two_layers_expected(array):
+    return softmax(array * (SCALE / 1000), axis=1)
+
+
+@pytest.mark.parametrize("copies", [False, True])
+def test_cameras_share_batches_and_one_upload_of_the_weights(driver, copying, copies):
+    arrays = {
+        name: [noise((1, 3, 40, 40), np.float32, 20 * k + i) for i in range(20)]
+        for k, name in enumerate("abc")
+    }
+    source = n.merge({name: n.frames(each) for name, each in arrays.items()})
+    graph = Graph(
+        y=two_layers(n.when(n.map(lambda t: round(t * 30) % 5, n.time(source)), source)), sum=n.add(source, 1)
+    )
+    device = copying(driver) if copies else driver
+    frames, stats, plan = finish(graph, device, depth=16, strict=True)
+    assert len(frames) == 60
+    for frame in frames:
+        array = arrays[frame.source][frame.index]
+        same(frame["sum"], array + 1)
+        if frame.index % 5:
+            same(frame["y"], two_layers_expected(array), 1e-5)
+        else:
+            assert frame["y"] is None
+    assert "planned for batches of 1, " in plan
+    assert device_stats(stats, device).uploads == 60 * (
+        copies or not catalog.resolve(device).allocator().shares_memory
+    )
+
+
+async def test_no_frame_is_held_back_and_a_bad_one_fails_alone(device):
+    arrays = [noise((1, 3, 4, 4), np.float32, seed) for seed in range(9)]
+    async with Graph(y=two_layers(n.input("x"))).run(device, depth=8, strict=True) as run:
+
+        async def good(array):
+            same((await run.submit(x=array))["y"], two_layers_expected(array), 1e-5)
+
+        async def bad():
+            with pytest.raises(GraphError, match="do not broadcast"):
+                await run.submit(x=np.zeros((1, 2, 4, 4), np.float32))
+
+        await good(arrays[0])
+        async with trio.open_nursery() as nursery:
+            for array in arrays:
+                nursery.start_soon(good, array)
+                nursery.start_soon(bad)
+
+
+def test_a_batch_that_is_planned_for_more_frames_than_it_holds(device, monkeypatch):
+    monkeypatch.setattr("aclflow.runtime.stages.network._SIZES", (1, 12))
+    monkeypatch.setattr("aclflow.runtime.stages.network._MOST_ON_CPU", 12)
+    arrays = [noise((1, 3, 3), np.uint8, seed) for seed in range(40)]
+    frames, _, plan = finish(
+        Graph(y=n.nn.flatten(n.nn.relu(n.frames(arrays)))), device, depth=12, strict=True
+    )
+    for frame, array in zip(frames, arrays, strict=True):
+        same(frame["y"], array.reshape(1, -1))
+    assert "batches of 1, 12" in plan
+
+
+@pytest.mark.parametrize(
+    ("build", "kind", "step"),
+    [(scaled, NetworkStage, "_batch_plan"), (lambda s: n.add(s, 1), DeviceStage, "_prepare")],
+    ids=["network", "pixels"],
+)
+def test_frames_keep_their_own_memory_if_another_stage_grows_as_they_start(monkeypatch, build, kind, step):
+    usual = getattr(kind, step)
+
+    async def then_another_stage_grows(stage, *arguments):
+        result = await usual(stage, *arguments)
+        await trio.testing.wait_all_tasks_blocked()  # so that more frames are admitted
+        if stage.seen > stage.session.crowded_until + 2:
+            stage.session.crowded_until = stage.session.admitted
+        return result
+
+    arrays = [noise((1, 3, 5, 7), np.float32, seed) for seed in range(100)]
+    apart = stream(build, arrays)
+    monkeypatch.setattr(kind, step, then_another_stage_grows)
+    same(np.stack(stream(build, arrays, depth=8, memory_limit=1 << 30)), np.stack(apart))
+
+
+def test_a_memory_limit_makes_batches_smaller_and_is_kept(device):
+    arrays = [noise((1, 3, 100, 100), np.float32, seed) for seed in range(16)]
+    limit = 8 * arrays[0].nbytes
+    frames, stats, _ = finish(Graph(y=two_layers(n.frames(arrays))), device, depth=8, memory_limit=limit)
+    same(frames[-1]["y"], two_layers_expected(arrays[-1]), 1e-5)
+    assert device_stats(stats, device).peak_bytes <= limit
+
+
+def test_runs_of_one_graph_share_its_weights(driver):
+    graph, allocations = Graph(y=two_layers(n.frames([noise((1, 3, 4, 4), np.float32)]))), []
+    for _ in range(2):
+        allocations.append(device_stats(finish(graph, driver)[1], driver).allocations)
+    assert allocations[1] == allocations[0] - 1
+
+
+def test_a_launch_past_pyopencl_runs_or_raises():
+    """PoCL's launches take another way, so no stream reaches this one without a GPU."""
+    context = catalog.resolve(require("cl"))._context
+    queue, memory = cl.CommandQueue(context), cl.Buffer(context, cl.mem_flags.READ_WRITE, 16)
+    kernel = (
+        cl.Program(context, "kernel void count(global int* a) { a[get_global_id(0)] = get_group_id(0); }")
+        .build()
+        .count
+    )
+    kernel.set_arg(0, memory)
+    QuietLaunch(kernel, (4, 1, 1), (2, 1, 1))(queue)
+    cl.enqueue_copy(queue, groups := np.empty(4, np.int32), memory)
+    assert groups.tolist() == [0, 0, 1, 1]
+    with pytest.raises(DeviceError, match="INVALID_WORK_GROUP_SIZE"):
+        QuietLaunch(kernel, (4, 1, 1), (1 << 20, 1, 1))(queue)
