@@ -8,7 +8,6 @@ import threading
 import time
 import weakref
 from collections import Counter, defaultdict
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -17,7 +16,7 @@ import trio
 from aclflow import Graph, GraphError, Item, Param, SourceError
 from aclflow import nodes as n
 from aclflow.graph.operations import Read, Write
-from aclflow.graph.protocols import GeneratorSource
+from aclflow.graph.protocols import GeneratorSource, Sink, Source
 from aclflow.graph.values import Capture, Datum
 from aclflow.nodes.build.construction import add_node, named_output
 from tests.support import device_stats, finish, noise, same
@@ -252,14 +251,14 @@ class Tally:
         return self.calls
 
 
-class Log:
+class Log(Sink):
     def __init__(self):
         self.events = []
 
-    def write(self, info, _):
+    def write(self, info, *_):
         self.events.append((info.source, info.index, info.metadata))
 
-    def forget(self, source):
+    def end_source(self, source):
         self.events.append((source, "gone"))
 
     def close(self):
@@ -447,22 +446,23 @@ def test_spawned_sources_fail_alone(caplog):
             yield from (Capture({"x": context.adopt(value, None)}) for value in values)
             context.wait_for_delivery()
 
-        return Read(GeneratorSource.factory(read), name)
+        return read, name
 
-    @contextmanager
-    def listening():
-        events.append("open")
-        yield "socket"
-        events.append("closed")
+    class Listener(Source):
+        def __init__(self):
+            events.append("open")
 
-    def listen(context):
-        events.append(context.opened)
-        context.spawn(client("good", *flat(1, 2, 3)))
-        context.spawn(client("bad", "no image", *flat(9)))
-        context.spawn(Read(GeneratorSource.factory(lambda _: dying(0)), "broken"))
-        yield from ()
+        def read(self, context):
+            events.append("socket")
+            context.spawn(*client("good", *flat(1, 2, 3)))
+            context.spawn(*client("bad", "no image", *flat(9)))
+            context.spawn(lambda _: dying(0), "broken")
+            yield from ()
 
-    graph = Graph(image=n.dilate(feed(listen, spawns=True, open=listening)))
+        def close(self):
+            events.append("closed")
+
+    graph = Graph(image=n.dilate(named_output(add_node(Read(Listener, "feed", spawns=True)), "x")))
     with caplog.at_level(logging.WARNING, "aclflow"), graph.run("cpu") as run:
         assert events[0] == "open"
         seen = by_source(run, lambda f: f["image"][0, 0])

@@ -99,7 +99,7 @@ def test_the_pixels_aspect_ratio_is_written(tmp_path, container, codec):
     writer = VideoWriter(OutputFile(tmp_path / "a", "keep"), Encoding(container, codec, {}))
     for index in range(3):
         picture = Datum(noise(SPEC.shape), replace(SPEC, aspect=Fraction(3, 2)))
-        writer.write(FrameInfo("a", index, index / 10, None, 0, False), [picture])
+        writer.write(FrameInfo("a", index, index / 10, None, 0, False, inputs=[picture]))
     writer.close()
     with av.open(tmp_path / "a") as written:
         assert written.streams.video[0].sample_aspect_ratio == Fraction(3, 2)
@@ -173,7 +173,9 @@ def camera(tmp_path, monkeypatch):
             elapsed += waited
             writer.save()
             time = clock.time() + (stray or {}).get(index, 0)
-            writer.write(FrameInfo("a", index, time, None, epoch, False), [Datum(noise(SPEC.shape), SPEC)])
+            writer.write(
+                FrameInfo("a", index, time, None, epoch, False, inputs=[Datum(noise(SPEC.shape), SPEC)])
+            )
         writer.close()
         return times_in(tmp_path / "a.mp4")
 
