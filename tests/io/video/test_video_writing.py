@@ -165,8 +165,8 @@ def camera(tmp_path, monkeypatch):
 
     def play(frames, stray=None):
         clock = SimpleNamespace(monotonic=lambda: elapsed, time=lambda: NOW + elapsed + error)
-        for module in ("timeline", "video_writer"):
-            monkeypatch.setattr(f"aclflow.io.{module}.time", clock)
+        for module in ("timeline", "writer"):
+            monkeypatch.setattr(f"aclflow.io.video.{module}.time", clock)
         writer = VideoWriter(OutputFile(tmp_path / "a.mp4", "replace"), Encoding("mp4", "libx264", {}))
         elapsed = 0
         for index, (waited, error, epoch) in enumerate(frames):  # noqa: B007, since the clock reads it
