@@ -40,6 +40,10 @@ class Read(Operation):
     never_waits: bool = False
     outputs: list[str] = field(default_factory=lambda: [""])
 
+    @property
+    def reads_files(self) -> bool:
+        return self.files is not tuple
+
 
 @dataclass(frozen=True)
 class Input(Operation):
@@ -89,6 +93,7 @@ class Write(Operation):
 
     A sink that `sees_skipped` is also given the frames in which all of its values are skipped. One that
     `may_block` depends on something other than a local disk, so a run that is stopping does not wait long for it.
+    One that `reads_packets` copies the compressed video in `FrameInfo.metadata`.
     """
 
     factory: Callable[..., Sink]
@@ -97,3 +102,4 @@ class Write(Operation):
     appends: bool = False
     sees_skipped: bool = False
     may_block: bool = False
+    reads_packets: bool = False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,7 @@ class Param:
     """
 
     name: str | None
+    _revision: ClassVar[int] = -1  # changes after any param is set, so that a run need not look at each one
 
     def __init__(self, value: Any, *, name: str | None = None) -> None:
         if not isinstance(name, str | None):
@@ -56,6 +57,7 @@ class Param:
     @value.setter
     def value(self, value: Any) -> None:
         self._current = self._assignment(value)
+        Param._revision = next(_stamps)
 
     def _numbers(self, value: object) -> Array:
         array = as_array(value)
@@ -75,7 +77,7 @@ class Param:
         return Assignment(next(_stamps), frozen)
 
     def _require(self, key: Hashable, check: Callable[[Any], object]) -> None:
-        """Hold this value and every later one to `check`, on behalf of a node that uses them."""
+        """Applies `check` to the current value and to every later one, on behalf of a node that uses them."""
         check(self.value)
         self._checks[key] = check
 
@@ -90,7 +92,7 @@ class Param:
 
 
 def check_switch(name: str, value: object) -> bool:
-    """Text such as "false" would count as true, and so would a `Param`."""
+    """Returns `value` as a bool. It refuses text such as "false", and a `Param`, which would count as true."""
     if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
         raise GraphError(f"{name}={brief(value)} is not valid; use True or False")
     return bool(value)

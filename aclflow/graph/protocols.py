@@ -11,7 +11,7 @@ from .records import Array
 from .spec import Spec
 from .values import Datum, FrameInfo
 
-SourceState: TypeAlias = Literal["connecting", "running", "reconnecting"]
+ConnectionState: TypeAlias = Literal["connecting", "running", "reconnecting"]
 
 
 class SourceContext(Protocol):
@@ -33,7 +33,7 @@ class SourceContext(Protocol):
     def expect(self, frames: int) -> None:
         """States how many frames there will be, for the statistics and the progress bar."""
 
-    def report(self, state: SourceState, reason: object = None) -> None:
+    def report(self, state: ConnectionState, reason: object = None) -> None:
         """Sets the source's state in the statistics. Yielding a frame sets it to "running"."""
 
     def count_damaged(self) -> None:

@@ -14,11 +14,15 @@ from .spec import Spec
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """An array for `nodes.frames`, with its time in seconds and a tag that comes back on its `Frame`."""
+    """An array for `nodes.frames`, `nodes.read` or `submit`, with its time in seconds and a tag.
+
+    The tag comes back on the item's `Frame`. With `discontinuity`, the source's state starts afresh at this item.
+    """
 
     array: Any
     time: float | None = None
     tag: Any = None
+    discontinuity: bool = False
 
     def __post_init__(self) -> None:
         if self.time is not None:
@@ -29,7 +33,10 @@ class Item:
 
 @dataclass(slots=True)
 class Datum:
-    """A value. `spec` is None where it has not been described; `total` counts records before any cut."""
+    """A value on the host, with its description.
+
+    `spec` is None if the value has not been described. For records, `total` is their number before any were cut.
+    """
 
     data: Any
     spec: Spec | None = None
@@ -49,7 +56,7 @@ class Capture:
     values: dict[str, Datum]
     time: float | None = None
     tag: Any = None
-    reply: Any = None  # where the results go, for a frame that was submitted
+    request: Any = None  # the call of `submit` that the frame came from
     discontinuity: bool = False  # if this frame is dropped, the next one carries the mark
     metadata: Any = None
     source: str | None = None

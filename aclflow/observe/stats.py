@@ -10,7 +10,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Latency:
-    """Seconds from a frame's admission (a live one's arrival) to its results, over the latest frames."""
+    """Percentiles of the seconds from a frame's admission (a live frame's arrival) to its results for recent frames."""
 
     p50: float
     p90: float
@@ -24,10 +24,11 @@ def latency_of(seconds: Sequence[float]) -> Latency:
 
 @dataclass(frozen=True)
 class SourceStats:
-    """`expected` is the number of frames in all, where the source knows it.
+    """The counts and the health of one source.
 
-    `state` is "connecting", "running", "reconnecting", "ended" or "failed", and `error` says why.
-    `damaged` counts packets passed over, and `rate` is the frames a second that it has given of late.
+    `state` is "waiting" (for its turn to be opened), "connecting", "running", "reconnecting", "ended" or "failed",
+    and `error` gives the reason for a fault. `expected` is the total number of frames, if the source knows it.
+    `damaged` counts packets that could not be read. `rate` is the frames per second over the last few seconds.
     """
 
     frames: int
@@ -42,18 +43,30 @@ class SourceStats:
 
 @dataclass(frozen=True)
 class StageStats:
-    """Seconds with a frame in hand (`busy`) and with none (`waiting`). `frames` leaves out skipped ones."""
+    """The work of one stage.
+
+    `frames` leaves out skipped frames. `busy` is the seconds in which the stage held a frame, and `waiting` those
+    in which it held none. The last three fields belong to sinks: `dropped` counts the frames that the sink did
+    not deliver, `queued` those that are waiting for it, and `stalled` is the seconds for which its present call
+    has been blocked, once that is over a second.
+    """
 
     device: str
     frames: int
     busy: float
     waiting: float
-    dropped: int = 0  # by `send`, for peers that were slow or left
+    dropped: int = 0
+    queued: int = 0
+    stalled: float = 0.0
 
 
 @dataclass(frozen=True)
 class DeviceStats:
-    """Transfers count copies of frames' values; memory that a device shares with the host needs none."""
+    """The work and the memory of one device in this run.
+
+    `uploads` and `downloads` count copies of frames' values, which a device that shares the host's memory does not
+    need. The frames of a batch may share a launch.
+    """
 
     launches: int
     uploads: int
@@ -65,10 +78,11 @@ class DeviceStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """`frames` counts those handed over or drained; `elapsed` is in seconds.
+    """The counts and times of a run so far.
 
-    So are `input_waiting`, in which a frame was waiting to enter the graph, and `output_waiting`, in which
-    a result was waiting for the caller.
+    `frames` counts those that the caller has taken or `wait` has discarded. `elapsed` is the seconds since the
+    run started. `input_waiting` is the seconds in which a frame was waiting to enter the graph, and
+    `output_waiting` those in which a result was waiting for the caller.
     """
 
     frames: int

@@ -1,1 +1,1 @@
-"""Tasks, channels, admission, the device scheduler, statistics and the three front ends."""
+"""Runs a graph: the scheduler, the sources and stages that it drives, and the memory that they use."""

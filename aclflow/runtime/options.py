@@ -9,6 +9,7 @@ from pathlib import Path
 from ..devices.catalog import check_name
 from ..devices.tuning.search import MODES
 from ..graph.errors import GraphError, brief, one_of
+from ..graph.operations import IfExists
 from ..graph.params import check_switch
 
 MAX_DEPTH = 256
@@ -16,6 +17,8 @@ MAX_DEPTH = 256
 
 @dataclass(frozen=True)
 class Options:
+    """The options of one run, as `Graph.run` describes them. Making it checks them."""
+
     device: str = "auto"
     depth: int | None = None
     fuse: bool = True
@@ -24,6 +27,7 @@ class Options:
     trace: Path | None = None
     tune: str | None = None
     tuning_file: Path | None = None
+    trace_if_exists: IfExists = "replace"
 
     def __post_init__(self) -> None:
         check_name(self.device)

@@ -6,16 +6,24 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Protocol
 
 import sniffio
 import trio
 
-from ..devices.backend import Completion
+
+class Work(Protocol):
+    """Something that another thread will finish, such as a `Future` or a device's job."""
+
+    def done(self) -> bool: ...
+
+    def add_done_callback(self, callback: Callable[[Any], object], /) -> None: ...
+
+    def result(self) -> Any: ...
 
 
 def _alarm() -> tuple[Callable[..., None], Callable[[], Awaitable[object]]]:
-    """A function for any thread to call, and one that puts this task to sleep until then."""
+    """Returns a function that any thread may call, and one that puts this task to sleep until that call."""
     if sniffio.current_async_library() == "trio":
         event: Any = trio.Event()
         schedule: Callable[..., object] = trio.lowlevel.current_trio_token().run_sync_soon
@@ -41,25 +49,29 @@ async def checkpoint() -> None:
 
 
 def shielded() -> AbstractContextManager[object]:
-    """Keeps trio's cancellation out. That of asyncio comes once, so it can be caught."""
+    """Returns a scope that trio does not cancel. asyncio needs none, since it cancels a task only once."""
     return trio.CancelScope(shield=True) if sniffio.current_async_library() == "trio" else nullcontext()
 
 
-async def completed(work: Completion) -> None:
-    """Asking first spares a thread's wake-up, which costs more than most kernels."""
+async def completed(work: Work) -> None:
+    """Waits until `work` has ended, whether it succeeded or not."""
     if not work.done():
         wake, sleep = _alarm()
         work.add_done_callback(wake)
         await sleep()
 
 
-async def result_of(work: Completion) -> Any:
+async def result_of(work: Work) -> Any:
     await completed(work)
     return work.result()
 
 
 class Notifier:
-    """Ring it after changing what a waiter's `ready` looks at. With no one waiting that costs nothing."""
+    """Lets threads and tasks wait for a condition that another thread makes true.
+
+    Call `notify` after changing anything that a waiter's `ready` function looks at. It takes no lock, and
+    costs nothing if no one is waiting.
+    """
 
     def __init__(self) -> None:
         self._sleepers: list[Callable[[], object]] = []
@@ -82,11 +94,11 @@ class Notifier:
 
     def block_until(self, ready: Callable[[], object]) -> None:
         while not ready():
-            rings: SimpleQueue[None] = SimpleQueue()
-            self._sleepers.append(wake := partial(rings.put, None))
+            wakes: SimpleQueue[None] = SimpleQueue()
+            self._sleepers.append(wake := partial(wakes.put, None))
             try:
                 if not ready():
-                    rings.get()
+                    wakes.get()
             finally:
                 self._forget(wake)
 
@@ -99,24 +111,24 @@ class Notifier:
 
 
 class OneShot:
-    """Something that happens once. Unlike a `Future` it has no lock, which Ctrl-C could leave held."""
+    """An event that happens once and carries a value. Unlike a `Future`, it has no lock for Ctrl-C to leave held."""
 
     def __init__(self) -> None:
         self._outcomes: list[Any] = []
-        self._bell = Notifier()
+        self._notifier = Notifier()
 
     def set(self, outcome: object = None) -> None:
-        """The first outcome stands."""
+        """Wakes the waiters. Only the outcome of the first call counts."""
         self._outcomes.append(outcome)
-        self._bell.notify()
+        self._notifier.notify()
 
     def done(self) -> bool:
         return bool(self._outcomes)
 
     def block(self) -> Any:
-        self._bell.block_until(self.done)
+        self._notifier.block_until(self.done)
         return self._outcomes[0]
 
     async def wait(self) -> Any:
-        await self._bell.until(self.done)
+        await self._notifier.until(self.done)
         return self._outcomes[0]

@@ -23,13 +23,13 @@ _BINARY = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _SAMPLE_BYTES = 1 << 12
 
 
-def _plain(value: Any) -> Any:
-    """Records become objects. JSON has no NaN or infinity, so those become null."""
+def to_json(value: Any) -> Any:
+    """Returns a value in the types of JSON. Records become objects, and NaN and infinity become null."""
     if isinstance(value, np.ndarray | np.generic):
         if (names := value.dtype.names) is not None:
             records: Any = value
             return (
-                list(map(_plain, records)) if value.ndim else {name: _plain(records[name]) for name in names}
+                list(map(to_json, records)) if value.ndim else {name: to_json(records[name]) for name in names}
             )
         if value.dtype.kind in "biu":
             return value.tolist()
@@ -37,14 +37,19 @@ def _plain(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): to_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [to_json(item) for item in value]
     if value is None or isinstance(value, int | str):
         return value
     if isinstance(value, PurePath):
         return str(value)
     raise SinkError(f"cannot write {brief(value)} as JSON; give numbers, text, arrays, lists or dicts")
+
+
+def frame_fields(index: int, time: float, source: str, discontinuity: bool) -> dict[str, Any]:
+    """Returns the fields with which a frame's line begins."""
+    return {"index": index, "time": time, "source": source} | ({"discontinuity": True} if discontinuity else {})
 
 
 class JsonlWriter(Sink):
@@ -73,18 +78,15 @@ class JsonlWriter(Sink):
         return end, b"\n"
 
     def write(self, info: FrameInfo, *_: object) -> None:
-        values = info.inputs
-        self.write_named(info, zip(self._names, values, strict=True))
+        self.write_named(info, zip(self._names, info.inputs, strict=True))
 
     def write_named(self, info: FrameInfo, values: Iterable[tuple[str, Datum | None]]) -> None:
-        line = {"index": info.index, "time": info.time, "source": info.source}
-        if info.discontinuity:
-            line["discontinuity"] = True
+        line = frame_fields(info.index, info.time, info.source, info.discontinuity)
         for name, value in values:
             if not self._images and value and value.spec and value.spec.format:
                 self._pictures.add(name)
             elif name not in FRAME_FIELDS and (value is not None or name not in self._pictures):
-                line[name] = value and _plain(value.data)
+                line[name] = value and to_json(value.data)
         self._journal.append([json.dumps(line, separators=(",", ":")).encode() + b"\n"])
 
     def finish(self) -> None:

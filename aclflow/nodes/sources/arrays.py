@@ -66,7 +66,7 @@ def _check_iterable(items: object, format: str | None) -> None:
 def _capture(item: object, context: ReadContext, coding: str | None, copy: bool) -> Capture:
     if not isinstance(item, Item):
         return Capture({"": context.adopt(item, coding, copy=copy)})
-    return Capture({"": context.adopt(item.array, coding, copy=copy)}, item.time, item.tag)
+    return Capture({"": context.adopt(item.array, coding, copy=copy)}, item.time, item.tag, discontinuity=item.discontinuity)
 
 
 @node

@@ -1,1 +1,1 @@
-"""The tasks that frames pass through, and the plans and memory that they hold."""
+"""The tasks that frames pass through."""

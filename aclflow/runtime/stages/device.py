@@ -1,169 +1,519 @@
-"""The stage that runs fused nodes on a device. Each frame replays a plan that was bound once."""
+"""The stage that runs vision nodes or a network on a device."""
 
 from __future__ import annotations
 
+import itertools
 import time
-from typing import Any
+from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral, Real
+from operator import attrgetter
 
-import trio
+import numpy as np
 
+from ...compiler.network.program import Net
 from ...compiler.stages import Stage
-from ...devices.backend import Backend, Completion, HostView, Job
-from ...graph.errors import DeviceError, Error, wrap_error
+from ...devices.backend import Backend, Completion
+from ...graph.errors import DeviceError, GraphError, brief, wrap_error
+from ...graph.spec import Spec, describe, plain_spec
 from ...graph.stream import Port
-from ...system.waking import completed, result_of
-from ..device_use import OverLimit
-from ..session import Session
-from ..ticket import FrameOverLimit, Ticket, Value
-from .crossing import claim, fetch_all, receive_small, stage_inputs, submit_with_uploads, upload_elsewhere
-from .jobs import arguments_for, changed_tables, outputs_of, workspace_for
-from .planned import Key, PlannedStage
-from .residence import Residence
-from .states import States, counter_downloads
+from ...ir.intervals import Interval
+from ...ir.operations import Network
+from ...observe.explain import StageReport
+from ...observe.traced_context import TracedContext
+from ...plans.networks import NetworkSegment
+from ...plans.planner import Planner
+from ...plans.segments import Segment
+from ..context import RunContext
+from ..device import Device, OverLimit
+from ..failures import FrameOverLimit
+from ..records import ON_DEVICE, InFlightFrame, SourceState, Value
+from .binding import Binder, Binding, StagePlan
+from .bound import BoundPlan, Slot
+from .network import BATCH_SIZES, BatchScratch, host_inputs, largest_batch, run_host_steps, verdict_for
+from .stage import StageTask
+
+_STARVED_SECONDS = 0.2
 
 
-class _Paused(Exception):
-    """The run paused while a frame was waiting for its turn."""
+@dataclass(eq=False, slots=True)
+class _Submission:
+    """Frames that are on a device, and that end together. `on_end` frees a network's scratch memory."""
+
+    binding: Binding
+    slots: list[Slot]
+    completion: Completion | None = None
+    on_end: Callable[[], None] | None = None
 
 
-class DeviceStage(PlannedStage):
-    def __init__(self, stage: Stage, session: Session) -> None:
-        super().__init__(stage, session)
-        self.in_use: dict[str, list[Residence]] = {}  # under a memory limit, each source's latest plan
-        self._states = States(session.counts)
-        self._goes_singly = False  # the frame being started; decided once, as crowding can begin at any wait
+class DeviceStage(StageTask):
+    """Launches the frames that are waiting as batches, by replaying bound plans.
 
-    def start_over(self) -> None:
-        self.release()
-        self.in_use = {}
-        super().start_over()
+    A frame that lacks a plan or memory waits while a task prepares that, and so do the later frames of its source.
+    All other frames go on. The frames of a batch are independent, so a plan with state takes one frame of each source
+    in a batch. `reread` has the ports that a later stage may read on the device.
+    """
 
-    def wrap_error(self, error: BaseException) -> Error:
-        refusal = FrameOverLimit(str(error)) if isinstance(error, OverLimit) else error
-        return wrap_error(self.stage.nodes[-1], refusal, DeviceError)
+    def __init__(self, stage: Stage, context: RunContext, number: int, reread: Collection[Port]) -> None:
+        super().__init__(stage, context, number)
+        self._backend = context.placement.device_of(stage.nodes[0])
+        self.device, self._memory = self._backend.name, context.memory
+        self._planner, self._binder = Planner(stage, context.placement, context.graph.plans), Binder(context, reread)
+        self._is_network = isinstance(stage.nodes[0].operation, Network)
+        self._plans: dict[Hashable, StagePlan] = {}
+        self._nets: dict[tuple[Spec, ...], Net] = {}
+        self._latest: dict[SourceState, StagePlan] = {}
+        self._shown: StagePlan | None = None
+        self._pending: list[InFlightFrame] = []  # in order, waiting to be launched
+        self._next: dict[InFlightFrame, Binding] = {}  # for each frame that has a plan, the segment that it is at
+        self._ranges: dict[InFlightFrame, Mapping[Port, Interval]] = {}  # of a network's int64 outputs
+        self._preparing: set[InFlightFrame] = set()
+        self._between: dict[SourceState, InFlightFrame] = {}  # on its way through a plan of several segments
+        self._compiling: set[tuple[Segment, int]] = set()  # larger batches, in the background
+        self._submitted: list[_Submission] = []  # not yet being waited for
+        self._running = 0
+        self._is_launching = self._is_called_again = False
+        context.memory.users.append(self)
 
-    def fail(self, ticket: Ticket, error: BaseException) -> None:
-        self._states.discard(ticket)
-        if self._will_retry(ticket, error):
-            self.seen = min(self.seen, ticket.number - 1)
-            return self.session.pause(ticket)
-        for memory in self._states.written_by(ticket):  # what it left is not to be trusted
-            memory.epoch = None
-        return super().fail(ticket, error)
+    @property
+    def is_running(self) -> bool:
+        return self._running > 0
 
-    def _will_retry(self, ticket: Ticket, error: BaseException) -> bool:
-        session, homes = self.session, self.session.homes
-        if isinstance(error, _Paused):
-            return True
-        if isinstance(error, OverLimit):
-            slots = (tenant.slots for device in session.devices.values() for tenant in device.tenants)
-            is_crowded = session.admitted > ticket.number or max(slots, default=0) > 1
-            return (
-                is_crowded and ticket.number > session.resumed_until and not self._states.written_by(ticket)
-            )
-        if not isinstance(failure := self.wrap_error(error), DeviceError) or not homes.may_leave(
-            self._backend
-        ):
+    def start(self, frames: list[InFlightFrame]) -> None:
+        self._pending += frames
+        self.launch_ready()
+
+    def tick(self, now: float) -> None:
+        self.launch_ready()
+
+    def launch_ready(self) -> None:
+        if not self._pending or self._memory.is_reclaiming:
+            return
+        self._is_called_again = True
+        if self._is_launching:
+            return
+        self._is_launching = True
+        while self._pending and self._is_called_again:
+            self._is_called_again = False
+            groups, passed = self._group_pending()
+            for binding, frames in groups.items():
+                self._pending += self._launch(binding, frames)
+            self._pending.sort(key=attrgetter("number"))
+            if passed:
+                self._leave(passed)
+            submitted, self._submitted = self._submitted, []
+            self._is_called_again |= bool(submitted or passed)
+            for submission in submitted:
+                self._wait_for(submission)
+        self._is_launching = False
+
+    def _group_pending(self) -> tuple[dict[Binding, list[InFlightFrame]], list[InFlightFrame]]:
+        """Takes from `_pending` the frames that may be launched, by segment, and those that need no more work."""
+        groups: dict[Binding, list[InFlightFrame]] = {}
+        taken: dict[SourceState, Binding | None] = {}  # None for a source whose frames must wait
+        passed, cutoff, waiting = [], self.context.failures.cutoff, []
+        for frame in self._pending:
+            source = frame.origin
+            if frame in self._preparing:
+                taken[source] = None
+            elif frame.error is not None or frame.number >= cutoff:
+                passed.append(frame)
+                continue
+            elif taken.get(source, True) is not None:
+                binding = self._next.get(frame) or self._plan(frame)
+                if binding is not None and taken.setdefault(source, binding) is binding:
+                    groups.setdefault(binding, []).append(frame)
+                    continue
+                taken[source] = None
+            waiting.append(frame)
+        self._pending = waiting
+        return groups, passed
+
+    # Finding the plan of a frame.
+
+    def _plan(self, frame: InFlightFrame) -> Binding | None:
+        """Returns the first segment of the frame's plan, or None if the frame has failed or must wait for it."""
+        specs: list[Spec] = []
+        try:
+            for port in self._planner.inputs:
+                specs.append((value := frame.values[port]).spec or self._describe(value, port))
+            plan = self._latest.get(frame.origin)
+            if plan is None or self._is_network or plan.specs != specs:
+                if (plan := self._look_up(frame, tuple(specs))) is None:
+                    return None
+                self._set_latest(frame.origin, plan)
+        except Exception as error:
+            self._fail([frame], error, self._backend)
+            return None
+        plan.users += 1
+        self._shown, self._next[frame] = plan, plan.bindings[0]
+        return plan.bindings[0]
+
+    def _describe(self, value: Value, port: Port) -> Spec:
+        """Describes what Python made, now that a device is to read it. Python's numbers keep their 64 bits."""
+        try:
+            if isinstance(data := value.data, np.ndarray):
+                value.spec = describe(data.shape, data.dtype)
+            elif isinstance(data, Real | np.bool_):
+                value.spec = plain_spec((), _number_type(data, port))
+            else:
+                raise GraphError(f"it needs an array, and {port.node} gave {brief(data)}")
+        except GraphError as error:
+            raise error._at(next(node for node in self.stage.nodes if port in node.needs)) from None
+        return value.spec
+
+    def _look_up(self, frame: InFlightFrame, specs: tuple[Spec, ...]) -> StagePlan | None:
+        key: Hashable = specs
+        make = partial(self._planner.pixels, specs)
+        if self._is_network:
+            if (net := self._nets.get(specs)) is None:
+                return self._prepare(frame, partial(self._analyse, specs), is_slow=True)
+            if net.host.steps:
+                numbers = [frame.values[port] for port in host_inputs(net)]
+                if any(value.data is ON_DEVICE for value in numbers):
+                    return self._prepare(frame, partial(self._memory.download, numbers))
+                run_host_steps(net, frame)
+            obstacle = None
+            if self._backend.target.language != "numpy":
+                obstacle, ranges = verdict_for(net, frame)
+                if ranges:
+                    symbols = ((port, net.symbol(port)) for port in net.outputs)
+                    self._ranges[frame] = {port: ranges[each] for port, each in symbols if each in ranges}
+            key, make = specs if obstacle is None else (*specs, obstacle), partial(self._planner.network, specs, net, obstacle)
+        if (plan := self._plans.get(key)) is None:
+            self._prepare(frame, partial(self._compile, frame.origin, key, specs, make), is_slow=True)
+        return plan
+
+    async def _analyse(self, specs: tuple[Spec, ...]) -> None:
+        net = await self._memory.run(self._planner.net, specs, workers=self.context.compiler)
+        planned = {tuple(plan.specs) for plan in self._plans.values()}
+        self._nets = {key: each for key, each in self._nets.items() if key in planned} | {specs: net}
+
+    async def _compile(
+        self, source: SourceState, key: Hashable, specs: Sequence[Spec], make: Callable[[], list[Segment]]
+    ) -> None:
+        segments = await self._memory.run(make, workers=self.context.compiler)
+        if key not in self._plans:
+            plan = self._plans[key] = StagePlan(key, list(specs), self._evict)
+            plan.bindings += [Binding(plan, segment, self.context.window.most) for segment in segments]
+            for binding, following in itertools.pairwise(plan.bindings):
+                binding.following = following
+            if isinstance(segment := segments[0], NetworkSegment):
+                plan.bindings[0].most_frames = largest_batch(segment, self._memory.limit)
+                self._nets[tuple(specs)] = segment.net
+        self._set_latest(source, self._plans[key])
+
+    def _set_latest(self, source: SourceState, plan: StagePlan) -> None:
+        if (earlier := self._latest.get(source)) is not plan:
+            self._latest[source], plan.users = plan, plan.users + 1
+            self._memory.idle_plans.pop(plan, None)
+            if earlier is not None:
+                self._unpin(earlier)
+
+    def _unpin(self, plan: StagePlan) -> None:
+        plan.users -= 1
+        if not plan.users:
+            self._memory.idle_plans.add(plan)
+            self._memory.fit_window()
+
+    def _evict(self, plan: StagePlan) -> None:
+        self._binder.unbind(self._plans.pop(plan.key).bindings)
+
+    def _prepare(self, frame: InFlightFrame, work: Callable[[], Awaitable[None]], *, is_slow: bool = False) -> None:
+        """Starts a task for work that a frame must wait for. If that `is_slow`, the frame's source is suspended."""
+        self._preparing.add(frame)
+        if is_slow:
+            self.context.admission.suspend(frame.queue)
+            self.context.inbox.wake()
+        self.context.nursery.start_soon(self._prepare_and_launch, frame, work, is_slow)
+
+    async def _prepare_and_launch(self, frame: InFlightFrame, work: Callable[[], Awaitable[None]], is_slow: bool) -> None:
+        binding = self._next.get(frame)
+        try:
+            await work()
+        except Exception as error:
+            self._fail([frame], error, binding.segment.backend if binding else self._backend)
+        self._preparing.discard(frame)
+        if binding is not None:
+            binding.is_preparing = False
+        if is_slow:
+            self.context.admission.resume(frame.queue)
+        self.launch_ready()
+        self._memory.launch_ready()
+        self.context.inbox.drain()
+
+    # Launching.
+
+    def _launch(self, binding: Binding, frames: list[InFlightFrame]) -> list[InFlightFrame]:
+        """Submits as many of the frames as it can, in batches. Returns the others."""
+        while frames and not binding.is_preparing:
+            bound, segment = binding.bound, binding.segment
+            size, scratch = self._batch_size(binding, len(frames)), None
+            if bound is None or self._binder.should_grow(binding, len(frames)) or self._is_starved(binding):
+                return self._allocate(binding, frames, size)
+            if isinstance(segment, NetworkSegment):
+                if size not in segment.batches:
+                    return self._allocate(binding, frames, size)
+                if (scratch := self._binder.networks.idle_scratch(bound.device, segment.batches[size])) is None:
+                    break
+                if segment.batches[size] not in scratch.jobs:
+                    return self._allocate(binding, frames, size)
+            slots, frames, unready = self._load(binding, bound, frames, min(size, len(bound.free)))
+            if slots:
+                self._submit(binding, bound, slots, scratch, size)
+            elif unready is None:
+                break
+            else:
+                return self._allocate(binding, frames, size, unready)
+        return frames
+
+    def _batch_size(self, binding: Binding, waiting: int) -> int:
+        window, segment = self.context.window, binding.segment
+        if not isinstance(segment, NetworkSegment):
+            # Several batches are then in flight, so that the device computes one while others are copied or taken.
+            return max(1, window.size // (4 if segment.backend.is_gpu else 2))
+        most = min(binding.most_frames, window.capacity)
+        fitting = [size for size in BATCH_SIZES if size <= most]
+        size = next((size for size in fitting if size >= waiting), fitting[-1])
+        if size in segment.batches or not window.has_live_sources:
+            return size
+        # A camera would drop frames if it waited for the compiler, so smaller batches serve meanwhile.
+        if (segment, size) not in self._compiling:
+            self._compiling.add((segment, size))
+            self.context.nursery.start_soon(self._compile_batch_beside, binding, segment, size)
+        return max(each for each in segment.batches.copy() if each < size)
+
+    def _is_starved(self, binding: Binding) -> bool:
+        """Returns whether frames have long waited for slots that later stages hold, and which may be waiting for them."""
+        assert binding.bound is not None
+        if binding.bound.free or binding.running:
+            binding.starved_since = None
             return False
-        used = {each.device.backend for each in self.plans.get(self._key(ticket), ())}
-        if not homes.may_leave(culprit := used.pop() if len(used) == 1 else self._backend):
-            return False
-        homes.failing.setdefault(culprit, str(failure))
-        return True
+        binding.starved_since = binding.starved_since or time.perf_counter()
+        return time.perf_counter() - binding.starved_since > _STARVED_SECONDS
 
-    def forget(self, source: str) -> None:
-        self.in_use.pop(source, None)
-        self._states.forget(source)
+    def _load(
+        self, binding: Binding, bound: BoundPlan, frames: Sequence[InFlightFrame], most: int
+    ) -> tuple[list[Slot], list[InFlightFrame], InFlightFrame | None]:
+        """Returns the slots of a batch, the frames that are left, and the first of those that lacks memory."""
+        slots: list[Slot] = []
+        left, unready, blocked = [], None, set()
+        in_turn = bool(bound.states) or len(binding.plan.bindings) > 1
+        for frame in frames:
+            source = frame.origin
+            if len(slots) == most or source in blocked or self._between.get(source, frame) is not frame:
+                left.append(frame)
+                continue
+            states = self._binder.states.find(source, bound.states, bound.device) if bound.states else ()
+            try:
+                slot = None if states is None else bound.load(frame, states)
+            except Exception as error:
+                slot = None
+                self._fail([frame], error, bound.device.backend)
+            if slot is None:
+                left.append(frame)
+                blocked.add(source)
+                is_uploading = any(frame.values[port].is_uploading for port in bound.segment.inputs)
+                if not (unready or is_uploading or self._is_called_again):
+                    unready = frame
+                continue
+            slots.append(slot)
+            if in_turn:
+                blocked.add(source)
+                self._between.pop(source, None)
+                if binding.following is not None:
+                    self._between[source] = frame
+        return slots, left, unready
 
-    def state_bytes(self, backend: Backend) -> int:
-        return self._states.nbytes(backend)
+    def _allocate(
+        self, binding: Binding, frames: list[InFlightFrame], size: int, first: InFlightFrame | None = None
+    ) -> list[InFlightFrame]:
+        """Has a task give the binding what the first frame lacks. Returns the frames, which wait meanwhile."""
+        frame, segment, waiting, binding.is_preparing = first or frames[0], binding.segment, len(frames), True
 
-    async def start(self, ticket: Ticket) -> tuple[Completion, Any]:
-        *earlier, last = await self._prepare(ticket, self._key(ticket))
-        for residence in earlier:
-            completion, note = await self._launch(residence, ticket)
-            self.finish(ticket, await result_of(completion), note)
-        return await self._launch(last, ticket)
+        async def work() -> None:
+            batch = await self._compile_batch(binding, segment, size) if isinstance(segment, NetworkSegment) else 1
+            await self._binder.prepare(binding, frame, waiting, batch)
 
-    async def _prepare(self, ticket: Ticket, key: Key) -> list[Residence]:
-        session = self.session
-        if key != self._latest_key:
-            await self._change_plan(key)
-        source = ticket.info.source
-        if session.options.memory_limit is not None and self.in_use.get(source) is not self.latest:
-            if self.in_use:
-                session.crowded_until = session.admitted
-            self.in_use[source] = self.latest
-        self._goes_singly = ticket.number <= session.crowded_until
-        if self._goes_singly:
-            number = ticket.number
-            await session.retirement.until(
-                lambda: session.retired == number - 1 or session.paused_at < number
-            )
-            if session.paused_at < number:
-                raise _Paused
-        return self.latest
+        self._prepare(frame, work)
+        return frames
 
-    def _workspace_slot(self, ticket: Ticket) -> int:
-        """Frames that go singly share one workspace."""
-        return 0 if self._goes_singly else ticket.slot
+    async def _compile_batch(self, binding: Binding, segment: NetworkSegment, size: int) -> int:
+        """Returns the size of batch to use, which is 1 if the device cannot take so many frames at once."""
+        compile_it = partial(segment.compile_batch, size, self.context.placement.tuner)
+        if size in segment.batches or await self._memory.run(compile_it, workers=self.context.compiler):
+            return size
+        binding.most_frames = min(binding.most_frames, max(each for each in BATCH_SIZES if each < size))
+        return 1
 
-    async def _launch(self, residence: Residence, ticket: Ticket) -> tuple[Completion, Any]:
-        segment, device = residence.segment, residence.device
-        program, backend = segment.program, segment.backend
-        residence.ticket = ticket
-        workspace = await workspace_for(residence, self._workspace_slot(ticket))
-        ticket.has_changed_state |= bool(program.states)
-        states = [await self._states.memory(carried, device, ticket) for carried in program.states]
-        arriving = await stage_inputs(residence, workspace, ticket, self.session)
-        await fetch_all(program.numbers, ticket, self.session)
-        inputs = [ticket.values[port] for port in program.inputs]
-        while work := upload_elsewhere(inputs, ticket.slot):
-            await self.wait_for(work)
+    async def _compile_batch_beside(self, binding: Binding, segment: NetworkSegment, size: int) -> None:
+        try:
+            await self._compile_batch(binding, segment, size)
+        except Exception:  # The sizes that are in use still work, and their frames will report a broken device.
+            binding.most_frames = min(binding.most_frames, size - 1)
+        self._compiling.discard((segment, size))
 
-        tensors, fresh, after = workspace.tensors, set(), None
-        uploads, uploaded = claim(arriving, device)
-        for value, storage in zip(inputs, program.inputs.values(), strict=True):
-            tensors[storage] = value.tensors[backend]
-        if workspace.params is not ticket.params:
-            uploads += changed_tables(residence, workspace, ticket)
-        for carried, memory in zip(program.states, states, strict=True):
-            tensors[carried.state.storage] = memory.buffers[0]
-            tensors[carried.after] = memory.buffers[not carried.in_place]
-            after = memory.last_write or after
-            if memory.epoch != ticket.info.epoch:
-                fresh.add(carried.state)
-        outputs, downloads = outputs_of(residence, workspace)
-        if counters := counter_downloads(program.states, workspace):
-            downloads += counters
-            device.downloads += 0 if device.allocator.shares_memory else len(counters)
-        job = Job(
-            uploads, workspace.functions, tensors, arguments_for(residence, ticket, fresh), downloads, after
-        )
-        completion = submit_with_uploads(device, ticket.slot, job, uploaded)
-        for carried, memory in zip(program.states, states, strict=True):
-            memory.epoch, memory.last_write, memory.writer = ticket.info.epoch, completion, ticket.number
-            if not carried.in_place:
-                memory.buffers = memory.buffers[::-1]
-        if counters:
-            self._states.expect(program.states, workspace, ticket, completion)
-        device.launches += segment.launches
-        return completion, outputs
+    def _submit(
+        self, binding: Binding, bound: BoundPlan, slots: list[Slot], scratch: BatchScratch | None, size: int
+    ) -> None:
+        device, segment, submission = bound.device, bound.segment, _Submission(binding, slots)
+        code, jobs = segment.code, list(map(attrgetter("job"), slots))
+        if scratch is not None and isinstance(segment, NetworkSegment):
+            code = segment.batches[size]
+            jobs = [scratch.load(segment, code, slots)]
+            submission.on_end = partial(scratch.unload, code, jobs[0])
+        if isinstance(device.context, TracedContext):
+            for job, slot in zip(jobs, slots, strict=False):
+                device.context.frames[id(job)] = slot.frame.source, slot.frame.index
+        bound.has_launched, binding.running, self._running = True, binding.running + len(slots), self._running + len(slots)
+        try:
+            completions = device.context.submit_batch(next(device.queues), jobs)
+        except Exception as error:
+            # Some of the jobs may have started, so their memory must not serve again.
+            self._binder.unbind([binding])
+            self._end(submission, error)
+            return
+        device.launches += code.launches * len(jobs)
+        if len(set(map(id, completions))) == 1:
+            submission.completion = completions[0]
+            self._submitted.append(submission)
+        else:
+            self._submitted += map(_Submission, itertools.repeat(binding), ([slot] for slot in slots), completions)
+        for slot, completion in zip(slots, completions, strict=False) if bound.states else ():
+            for buffers in slot.states:
+                buffers.last_write = completion
 
-    async def wait_for(self, work: Completion) -> None:
-        give_up = time.perf_counter() + self._backend.poll_seconds
-        while not work.done():
-            if time.perf_counter() >= give_up:
-                return await completed(work)
-            await trio.lowlevel.checkpoint()
-        return None
+    # Ending.
 
-    def finish(self, ticket: Ticket, result: Any, note: list[tuple[Port, Value, HostView | None]]) -> None:
-        self._states.record(ticket)
-        for port, value, small in note:
-            if small is not None:
-                receive_small(value, small)
-            ticket.values.setdefault(port, value)  # one that was read before a hand-over stays
+    def _wait_for(self, submission: _Submission) -> None:
+        completion, inbox = submission.completion, self.context.inbox
+        assert completion is not None
+        try:
+            # Asking again and again is sooner than a thread's wake-up, but only if the scheduler has nothing else to do.
+            is_alone = self.context.admission.in_flight == len(submission.slots)
+            give_up = time.perf_counter() + submission.binding.segment.backend.poll_seconds * is_alone
+            while not completion.done():
+                if inbox.is_waking or time.perf_counter() >= give_up:
+                    completion.add_done_callback(partial(inbox.post, self._on_done, submission))
+                    return
+        except Exception as error:
+            self._binder.unbind([submission.binding])
+            self._end(submission, error)
+            return
+        self._on_done(submission)
+
+    def _on_done(self, submission: _Submission, _: object = None) -> None:
+        failure = None
+        try:
+            assert submission.completion is not None
+            submission.completion.result()
+        except BaseException as error:  # A registered implementation may raise anything.
+            failure = error
+        self._end(submission, failure)
+
+    def _end(self, submission: _Submission, error: BaseException | None) -> None:
+        binding, slots = submission.binding, submission.slots
+        frames: list[InFlightFrame] = list(map(attrgetter("frame"), slots))
+        if submission.on_end is not None:
+            submission.on_end()
+        submission.slots, submission.completion, submission.on_end = [], None, None
+        binding.running, self._running = binding.running - len(slots), self._running - len(slots)
+        backend = binding.segment.backend
+        for frame, overflow in slots[0].plan.unload(slots, None if error else self.context.counters):
+            self._fail([frame], overflow, backend)
+        if error is not None:
+            self._fail(frames, error, backend)
+        self._memory.job_ended.notify()
+        if binding.following is None or error is not None:
+            self._leave(frames)
+        else:
+            self._next.update(dict.fromkeys(frames, binding.following))
+            self._pending = sorted([*self._pending, *frames], key=attrgetter("number"))
+        self._memory.launch_ready()
+
+    def _leave(self, frames: Sequence[InFlightFrame]) -> None:
+        for frame in frames:
+            if (binding := self._next.pop(frame, None)) is not None:
+                if binding.plan.users > 1:
+                    binding.plan.users -= 1
+                else:
+                    self._unpin(binding.plan)
+            if self._between and self._between.get(frame.origin) is frame:
+                del self._between[frame.origin]
+            for port, interval in self._ranges.pop(frame, {}).items() if self._ranges else ():
+                if port in frame.values:
+                    frame.values[port].interval = interval
+        self.finish(frames)
+
+    def _fail(self, frames: Sequence[InFlightFrame], error: BaseException, backend: Backend) -> None:
+        """Fails the frames, or has them sent again after a hand-over. They leave the stage by the usual way."""
+        failures, placement = self.context.failures, self.context.placement
+        is_over_limit = isinstance(error, OverLimit)
+        failure = wrap_error(self.stage.nodes[-1], FrameOverLimit(str(error)) if is_over_limit else error, DeviceError)
+        has_broken = isinstance(failure, DeviceError) and not is_over_limit
+        for frame in frames:
+            if has_broken and placement.may_hand_over(self._backend) and placement.may_hand_over(backend):
+                failures.pause(frame, backend, str(failure))
+            else:
+                failures.fail(frame, failure)
+        self._is_called_again = True
+
+    # Memory, and the end of a source, a device or the run.
+
+    def needs(self, device: Device) -> tuple[Mapping[Hashable, int], int]:
+        return self._binder.needs([plan for plan in self._plans.values() if plan.users], device)
+
+    async def unbind(self) -> None:
+        await self._binder.spill()
+        self._binder.unbind(binding for plan in self._plans.values() for binding in plan.bindings)
+
+    def forget(self, source: SourceState) -> None:
+        self._binder.states.forget(source)
+        if (plan := self._latest.pop(source, None)) is not None:
+            self._unpin(plan)
+
+    def restart(self, marked: Sequence[InFlightFrame]) -> None:
+        self._free_memory()
+        self._plans, self._shown = {}, None
+        self._backend = self.context.placement.device_of(self.stage.nodes[0])
+        self.device = self._backend.name
 
     def release(self) -> None:
-        self._states.release()
+        super().release()
+        self._pending, self._next, self._ranges, self._between = [], {}, {}, {}
+        self._preparing.clear()
+        self._free_memory()
+
+    def _free_memory(self) -> None:
+        for plan in self._plans.values():
+            with suppress(KeyError):
+                del self._memory.idle_plans[plan]
+            self._binder.unbind(plan.bindings)
+        self._latest = {}
+        self._binder.release()
+
+    def report(self) -> StageReport:
+        plans = {
+            ", ".join(map(str, key if isinstance(key, tuple) else ())): [each.segment for each in plan.bindings]
+            for key, plan in self._plans.copy().items()
+        }
+        latest = [each.segment for each in self._shown.bindings] if self._shown else []
+        return StageReport(self.stage, self.device, plans, latest)
+
+
+def _number_type(number: Real | np.bool_, port: Port) -> type[np.generic]:
+    if isinstance(number, bool | np.bool_):
+        return np.int32
+    if not isinstance(number, Integral):
+        return np.float64
+    whole = int(number)
+    if -(1 << 63) <= whole < 1 << 63:
+        return np.int64
+    if whole.bit_length() < 1024 and float(whole) == whole:
+        return np.float64
+    raise GraphError(
+        f"{port.node} gave a whole number of {whole.bit_length()} bits, which neither int64 nor float64 holds; "
+        "round it with float(), or compute with it in n.map"
+    )

@@ -1,153 +1,339 @@
-"""The stages that run on the host: decisions and users' functions."""
+"""The stages that run on the host: decisions, users' functions, and networks that another library runs."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection
+import time
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from ...compiler.network.program import result_spec
 from ...compiler.stages import Stage
-from ...devices.backend import Completion
-from ...graph.errors import Error, GraphError, NodeError, wrap_error
+from ...graph.errors import GraphError, NodeError, brief, wrap_error
 from ...graph.operations import Control, Map
 from ...graph.params import Param
+from ...graph.records import Array
 from ...graph.spec import SQUARE, Spec
 from ...graph.stream import Port, Stream
 from ...graph.values import Datum
+from ...ir.operations import Fallback
+from ...observe.explain import StageReport
 from ...system.warning_limiter import WarningLimiter
-from ..admission.intake import Intake, Shelf
-from ..depth import depth_for_size
-from ..device_use import DeviceUse
-from ..session import Session
-from ..ticket import Ticket, Value
+from ...system.workers import Workers
+from ..context import RunContext
+from ..host_pools import HostAllocator
+from ..records import InFlightFrame, SourceState, Value
 from .stage import StageTask
 
-Kind = TypeVar("Kind")
+Item = TypeVar("Item")
+_QUICK_SECONDS = 0.001  # Work that ends sooner than this is reported together with what follows it.
 
 
-class HostStage(StageTask, Generic[Kind]):
-    def __init__(self, stage: Stage, session: Session, operation: Kind) -> None:
-        super().__init__(stage, session)
-        self._node, self._operation = stage.nodes[0], operation
-        self._steps: dict[str, tuple[int, Callable[..., Any]]] = {}
-        self._replaced: dict[str, tuple[int, Callable[..., Any]]] = {}
+class HostStage(StageTask):
+    """A stage of one node on the host, which may keep a callable with state for each source."""
 
-    def _operands(self, ticket: Ticket, *, may_keep: bool = True) -> list[Datum | None]:
+    def __init__(self, stage: Stage, context: RunContext, number: int) -> None:
+        super().__init__(stage, context, number)
+        self.node = stage.nodes[0]
+        self._callables: dict[SourceState, tuple[int, Callable[..., Any]]] = {}  # with the epoch of each
+        self._replaced: dict[SourceState, tuple[int, Callable[..., Any]]] = {}  # by a client's frame on trial
+
+    def operands(self, frame: InFlightFrame, *, may_keep: bool = True) -> list[Any]:
+        """Returns a `Datum` for each of the node's operands, or None for a stream that is skipped."""
         operands: list[Datum | None] = []
-        for operand in self._node.operands:
+        for operand in self.node.operands:
             if not isinstance(operand, Stream):
-                operands.append(Datum(ticket.params[operand] if isinstance(operand, Param) else operand))
-            elif (value := ticket.read(operand)) is None:
+                operands.append(Datum(frame.params[operand] if isinstance(operand, Param) else operand))
+            elif (value := frame.read(operand)) is None:
                 operands.append(None)
             else:
                 value.shared |= may_keep
                 operands.append(Datum(value.data, value.spec, value.total))
         return operands
 
-    def _step(
-        self, ticket: Ticket, start: Callable[[], Callable[..., Any]], restarts: bool
+    def callable_for(
+        self, frame: InFlightFrame, start: Callable[[], Callable[..., Any]], *, restarts: bool
     ) -> Callable[..., Any]:
-        """Returns the callable that holds this node's state for the frame's source.
-
-        If a client's frame restarts the state and then fails, the client's epoch goes back. So the callable
-        that such a frame replaces is kept until the next.
-        """
-        info = ticket.info
-        if (replaced := self._replaced.pop(info.source, None)) and replaced[0] == info.epoch:
-            self._steps[info.source] = replaced
-        known = self._steps.get(info.source)
-        if known is None or (restarts and (known[0] != info.epoch or (replaced and info.discontinuity))):
-            if known and ticket.is_owed_answer:
-                is_second_try = replaced and known[0] == info.epoch
-                self._replaced[info.source] = replaced if replaced and is_second_try else known
-            known = self._steps[info.source] = info.epoch, start()
+        known = self._callables.get(frame.origin)
+        if known is None or (restarts and known[0] != frame.epoch):
+            if known and frame.is_owed_answer and frame.discontinuity:
+                self._replaced[frame.origin] = known
+            known = self._callables[frame.origin] = frame.epoch, start()
         return known[1]
 
-    def _drop_step(self, source: str) -> None:
-        self._steps.pop(source, None)
-        self._replaced.pop(source, None)
+    def end_trial(self, source: SourceState, *, undo: bool) -> None:
+        if (replaced := self._replaced.pop(source, None)) and undo:
+            self._callables[source] = replaced
 
-    def carry_on(self, sources: Collection[str]) -> None:
-        """It has had their frames that a hand-over marks, and must not start afresh on one that is unmarked."""
-        for source in self._steps.keys() & sources:
-            epoch, step = self._steps[source]
-            self._steps[source] = epoch + 1, step
+    def restart(self, marked: Sequence[InFlightFrame]) -> None:
+        """Keeps the callables that have already seen a marked frame, which would otherwise restart on the next."""
+        for frame in marked:
+            if frame.visited & self.bit and (known := self._callables.get(frame.origin)):
+                self._callables[frame.origin] = known[0] + 1, known[1]
 
+    def forget(self, source: SourceState) -> None:
+        self._callables.pop(source, None)
 
-class ControlStage(HostStage[Control]):
-    async def start(self, ticket: Ticket) -> None:
-        step = self._step(ticket, self._operation.start, True)
-        if self._operation.chooses:
-            if (chosen := step(ticket.info, *map(ticket.read, self._node.streams))) is not None:
-                ticket.values[Port(self._node)] = chosen
-        elif (datum := step(ticket.info, *self._operands(ticket))) is not None:
-            ticket.values[Port(self._node)] = Value(datum.data, datum.spec, datum.total, shared=True)
-
-    def forget(self, source: str) -> None:
-        self._drop_step(source)
-
-    def wrap_error(self, error: BaseException) -> Error:
-        return wrap_error(self._node, error, GraphError)
+    def release(self) -> None:
+        super().release()
+        self._callables, self._replaced = {}, {}
 
 
-class FunctionStage(HostStage[Map]):
-    def __init__(self, stage: Stage, session: Session, operation: Map, device: DeviceUse) -> None:
-        super().__init__(stage, session, operation)
-        self._workers = session.workers(self._node.name, min(operation.workers, session.depth))
-        self.shelf = Shelf(device, lambda size: depth_for_size(session, device.backend, size) + 1)
-        self._intake, self._warnings = Intake(self.shelf), WarningLimiter()
+class ControlStage(HostStage):
+    """Makes a quick decision for each frame, on the scheduler's thread."""
 
-    async def start(self, ticket: Ticket) -> tuple[Completion, None]:
-        return self._workers.submit(self._call, ticket, self._operands(ticket)), None
+    def __init__(self, stage: Stage, context: RunContext, number: int, operation: Control) -> None:
+        super().__init__(stage, context, number)
+        self._operation, self._port, self._streams = operation, Port(self.node), self.node.streams
 
-    def forget(self, source: str) -> Completion:
-        """The worker does it, after the calls that still need the state, so a finalizer may take its time."""
-        return self._workers.submit(self._drop_step, source)
+    def start(self, frames: list[InFlightFrame]) -> None:
+        operation, failures = self._operation, self.context.failures
+        for frame in frames:
+            try:
+                decide = self.callable_for(frame, operation.start, restarts=True)
+                if operation.chooses:
+                    if (chosen := decide(frame, *map(frame.read, self._streams))) is not None:
+                        frame.values[self._port] = chosen
+                elif (datum := decide(frame, *self.operands(frame))) is not None:
+                    frame.values[self._port] = Value(datum.data, datum.spec, datum.total, True)
+            except Exception as error:
+                failures.fail(frame, wrap_error(self.node, error, GraphError))
+        self.finish(frames)
 
-    def _call(self, ticket: Ticket, operands: list[Datum]) -> Value | None:
-        operation, info = self._operation, ticket.info
-        if not self.session.is_wanted(ticket):
-            return None
+
+class ResultDownloadStage(StageTask):
+    """Brings to the host the values that are results just as a source gave them, if it gave them on a device."""
+
+    def __init__(self, context: RunContext, number: int, ports: Sequence[Port]) -> None:
+        super().__init__(Stage("download", None), context, number)
+        self._reads = list(ports)
+
+    def _accept(self, frames: Sequence[InFlightFrame]) -> None:
+        self.start(list(frames))
+
+    def start(self, frames: list[InFlightFrame]) -> None:
+        self._forward(frames)
+
+
+class WorkerStage(HostStage, Generic[Item]):
+    """A stage that does its work on threads of its own, which report to the scheduler's inbox.
+
+    `queue` hands a frame and its `Item` to the threads. `work` is called there with up to `batch` of them.
+    """
+
+    def __init__(self, stage: Stage, context: RunContext, number: int, threads: int, batch: int = 1) -> None:
+        super().__init__(stage, context, number)
+        self.workers, self._batch = Workers(self.node.name, min(threads, context.window.most)), batch
+        self.is_stopping = False
+        self._queued: deque[tuple[InFlightFrame, Item]] = deque()
+        self._done: deque[tuple[InFlightFrame, Sequence[Value]]] = deque()
+        self._reported_at = 0.0
+
+    @abstractmethod
+    def work(self, items: Sequence[tuple[InFlightFrame, Item]]) -> Sequence[Sequence[Value]]:
+        """Returns the values of each frame. It records failures itself, and must not raise."""
+
+    def is_wanted(self, frame: InFlightFrame) -> bool:
+        return frame.error is None and frame.number < self.context.failures.failed_at and not self.is_stopping
+
+    def queue(self, items: Sequence[tuple[InFlightFrame, Item]]) -> None:
+        self._queued += items
+        for _ in items:
+            self.workers.post(self._work_once)
+
+    def _work_once(self) -> None:
+        items = []
         try:
-            function = self._step(ticket, operation.start, operation.restarts)
-            result = function(*[_read_only(operand.data) for operand in operands])
+            while len(items) < self._batch:
+                items.append(self._queued.popleft())
+        except IndexError:
+            if not items:
+                return
+        began, inbox = time.perf_counter(), self.context.inbox
+        for (frame, _), values in zip(items, self.work(items), strict=True):
+            self._done.append((frame, values))
+        if (trace := self.context.trace) is not None:
+            trace.add_host_work(self.node.name, began, items[0][0])
+        if not inbox.is_closed:
+            inbox.messages.append((self._collect,))
+        if (now := time.perf_counter()) - self._reported_at > _QUICK_SECONDS or not self._queued:
+            self._reported_at = now
+            inbox.wake()
+
+    def _collect(self) -> None:
+        frames = []
+        while self._done:
+            frame, values = self._done.popleft()
+            for number, value in enumerate(values):
+                frame.values[Port(self.node, number)] = value
+            frames.append(frame)
+        if frames:
+            self.on_worked(frames)
+
+    def on_worked(self, frames: Sequence[InFlightFrame]) -> None:
+        self.finish(frames)
+
+    def stop(self) -> None:
+        self.is_stopping = True
+        self.workers.shut_down()
+
+    def close(self, deadline: float) -> None:
+        self.workers.close(deadline)
+
+    def release(self) -> None:
+        super().release()
+        self._queued.clear()
+        self._done.clear()
+
+
+class MapStage(WorkerStage[list[Datum]]):
+    """Calls a user's function."""
+
+    def __init__(self, stage: Stage, context: RunContext, number: int, operation: Map) -> None:
+        super().__init__(stage, context, number, operation.workers, operation.batch or 1)
+        self._operation, self._allocator, self._warnings = operation, HostAllocator(context.pools), WarningLimiter()
+        self._is_stream = [isinstance(operand, Stream) for operand in self.node.operands]
+
+    def start(self, frames: list[InFlightFrame]) -> None:
+        self.queue([(frame, self.operands(frame)) for frame in frames])
+
+    def forget(self, source: SourceState) -> None:
+        """Drops the source's callable on a worker, so that its finalizer may take its time."""
+        if source in self._callables:
+            self.workers.post(super().forget, source)
+
+    def work(self, items: Sequence[tuple[InFlightFrame, list[Datum]]]) -> list[Sequence[Value]]:
+        if len(items) == 1:
+            return self._call(items) if self.is_wanted(items[0][0]) else [()]
+        # One call has one value for each param, so it takes only frames that agree on those.
+        groups: dict[object, list[tuple[InFlightFrame, list[Datum]]]] = {}
+        for item in items:
+            if self.is_wanted(item[0]):
+                key = tuple(id(each.data) for each, s in zip(item[1], self._is_stream, strict=True) if not s)
+                groups.setdefault(key, []).append(item)
+        values = {
+            frame: each for group in groups.values() for (frame, _), each in zip(group, self._call(group), strict=True)
+        }
+        return [values.get(frame, ()) for frame, _ in items]
+
+    def _call(self, items: Sequence[tuple[InFlightFrame, list[Datum]]]) -> list[Sequence[Value]]:
+        operation, (first, operands) = self._operation, items[0]
+        try:
+            function = self.callable_for(first, operation.start, restarts=operation.restarts)
+            arguments: list[Any] = [read_only(operand.data) for operand in operands]
+            for place, is_stream in enumerate(self._is_stream) if operation.batch else ():
+                if is_stream:
+                    arguments[place] = [read_only(each[place].data) for _, each in items]
+            result = function(*arguments)
             if inspect.isawaitable(result):
-                result = self.session.caller.spawn(result).result()
+                result = self.context.caller.spawn(result).result()
         except BaseException as error:
-            if not (operation.skips_errors and isinstance(error, Exception)):
-                self.session.fail(
-                    ticket, wrap_error(f"{self._node}, on frame {info.index}", error, NodeError)
-                )
-            elif not self.session.caller.cancelled:
-                self._warnings.warn(wrap_error(f"{self._node} skipped frame {info.index}", error, NodeError))
-            return None
-        value = self._intake.adopt(result, operation.format)
-        like = operands[self._node.operands.index(self._node.streams[0])].spec
-        if operation.format is None and like and value.spec and like.format and _is_like(value.spec, like):
+            if len(items) > 1:  # Each frame is tried alone, so that a failure reaches only the one that caused it.
+                return [self.work([item])[0] for item in items]
+            self._on_error(first, error)
+            return [()]
+        results = [result] if operation.batch is None else result
+        if not _has_length(results, len(items)):
+            problem = f"with batch=, it must return a list of {len(items)}, one for each frame, not {brief(result)}"
+            for frame, _ in items:
+                self.context.failures.fail(frame, GraphError(problem)._at(self.node))
+            return [()] * len(items)
+        return [self._values(*item, each) for item, each in zip(items, results, strict=True)]
+
+    def _on_error(self, frame: InFlightFrame, error: BaseException) -> None:
+        if not (self._operation.skips_errors and isinstance(error, Exception)):
+            self.context.failures.fail(frame, wrap_error(f"{self.node}, on frame {frame.index}", error, NodeError))
+        elif not self.context.caller.cancelled:
+            self._warnings.warn(wrap_error(f"{self.node} skipped frame {frame.index}", error, NodeError))
+
+    def _values(self, frame: InFlightFrame, operands: Sequence[Datum], result: Any) -> list[Value]:
+        count, like = self._operation.outputs, operands[self._is_stream.index(True)].spec
+        try:
+            if count is None:
+                return [self._value(result, like)]
+            if not (isinstance(result, tuple | list) and len(result) == count):
+                raise GraphError(f"with outputs={count}, it must return a tuple of {count}, not {brief(result)}")
+            return [self._value(each, like) for each in result]
+        except Exception as error:
+            self.context.failures.fail(frame, wrap_error(self.node, error, GraphError))
+            return []
+
+    def _value(self, result: object, like: Spec | None) -> Value:
+        format = self._operation.format
+        value = self._allocator.adopt(result, format)
+        if format is None and like and value.spec and like.format and _is_like(value.spec, like):
             value.spec = replace(like.typed(value.spec.dtype), shape=value.spec.shape)
         if like and like.aspect != 1 and value.spec and value.spec.format:
             value.spec = replace(value.spec, aspect=_aspect_of(value.spec, like))
         return value
 
-    def finish(self, ticket: Ticket, result: Value | None, note: None) -> None:
-        if result is not None:
-            ticket.values[Port(self._node)] = result
+    def close(self, deadline: float) -> None:
+        super().close(deadline)
+        self._allocator.close()
 
-    def wrap_error(self, error: BaseException) -> Error:
-        return wrap_error(self._node, error, GraphError)
+
+class FallbackStage(WorkerStage[list[Any]]):
+    """Runs a network with another library, for the given `reason`."""
+
+    def __init__(self, stage: Stage, context: RunContext, number: int, fallback: Fallback, reason: str) -> None:
+        super().__init__(stage, context, number, fallback.workers)
+        self._note = f"runs on {fallback.name}, as {reason}"
+        self._run: Callable[..., Sequence[Array]] | None = fallback.start(min(fallback.workers, context.window.most))
+
+    def start(self, frames: list[InFlightFrame]) -> None:
+        streams = self.node.streams
+        self.queue([(frame, [frame.values[stream._port].data for stream in streams]) for frame in frames])
+
+    def work(self, items: Sequence[tuple[InFlightFrame, list[Any]]]) -> list[Sequence[Value]]:
+        [(frame, inputs)] = items
+        try:
+            if (run := self._run) and self.is_wanted(frame):
+                return [[_network_result(each) for each in run(*inputs)]]
+        except BaseException as error:
+            self.context.failures.fail(frame, wrap_error(self.node, error, GraphError))
+        return [()]
 
     def close(self, deadline: float) -> None:
-        self._workers.close(deadline)
-        self._intake.close()
+        super().close(deadline)
+        self._run = None
+
+    def report(self) -> StageReport:
+        return StageReport(self.stage, note=self._note)
+
+
+def read_only(data: Any) -> Any:
+    if isinstance(data, np.ndarray):
+        data = data.view()
+        data.flags.writeable = False
+    return data
+
+
+def _has_length(results: Any, count: int) -> bool:
+    """Returns whether a batch's results are a list, a tuple or an array with one entry for each frame."""
+    return (isinstance(results, list | tuple) or getattr(results, "ndim", 0) > 0) and len(results) == count
+
+
+def _network_result(result: Array) -> Value:
+    """Describes a result as aclflow's own layers would, if they could have given it."""
+    if not isinstance(result, np.ndarray):
+        return Value(result)
+    if not result.ndim:
+        return Value(result.item())
+    try:
+        return Value(result, result_spec(result.shape, result.dtype))
+    except GraphError:
+        return Value(result)
 
 
 def _is_like(result: Spec, source: Spec) -> bool:
-    """Whether a function's result is taken to have the format of its first input."""
-    if source.family == "bayer":  # a mosaic and a gray mask made from it have one shape
+    """Returns whether a function's result is taken to have the format of its first input."""
+    if source.family == "bayer":  # A mosaic and a gray mask made from it have the same shape.
         return False
     if source.family == "yuv":
         return (result.shape, result.dtype) == (source.shape, source.dtype)
@@ -165,10 +351,3 @@ def _aspect_of(result: Spec, source: Spec) -> Fraction:
     if (result.width, result.height) == (source.height, source.width):
         return 1 / source.aspect
     return SQUARE if source.scaled_aspect(result.height, result.width) == 1 else source.aspect
-
-
-def _read_only(data: Any) -> Any:
-    if isinstance(data, np.ndarray):
-        data = data.view()
-        data.flags.writeable = False
-    return data

@@ -1,225 +1,204 @@
-"""The stage that runs a network. Frames that are waiting when the device has room run as one batch."""
+"""What a device stage needs for networks: the host's part of each frame, and the memory in which batches run."""
 
 from __future__ import annotations
 
-import time
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
 
-import trio
+import numpy as np
 
 from ...compiler.network.batch import PRESENT
 from ...compiler.network.program import Net
-from ...compiler.network.ranges import Obstacle
-from ...compiler.stages import Stage
-from ...devices.backend import Backend, Job
+from ...compiler.network.ranges import Verdict
+from ...devices.backend import DeviceTensor, HostView, Job
+from ...graph.errors import GraphError, wrapping_errors
+from ...graph.records import Array
 from ...graph.stream import Port
 from ...ir.intervals import Interval
-from ...system.waking import result_of
-from ..placement import warn_of_move
-from ..session import Session
-from ..ticket import Ticket
-from .crossing import claim, stage_inputs, submit_with_uploads, upload_elsewhere
-from .device import DeviceStage
-from .jobs import outputs_of, workspace_for
-from .lanes import Lane, room_for
-from .network_inputs import RangedValue, run_host_steps, verdict_for
-from .network_plans import BatchPlan, NetworkPlan
-from .planned import Key
-from .residence import Residence
+from ...ir.network import Symbol
+from ...ir.settings import Table
+from ...ir.tensor import Storage
+from ...plans.networks import BatchCode, NetworkSegment
+from ..device import Device, uploaded_weights
+from ..memory import Memory
+from ..records import ON_DEVICE, InFlightFrame, Value
+from .bound import Slot
 
-# A batch is planned for the next of these sizes, so that few plans are made and little work is idle.
-_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+# A batch runs the code for the next of these sizes, so that few plans are made and little work is wasted.
+BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _MOST_ON_CPU = 4
-_LANES = 2  # one batch is copied while another computes
-_LANE_BYTES = 1 << 29
-_ARGUMENTS = [{PRESENT: count} for count in range(_SIZES[-1] + 1)]
+_SCRATCH_SETS = 2  # One batch is copied while another computes.
+_SCRATCH_BYTES = 1 << 29
+_ARGUMENTS = [{PRESENT: count} for count in range(BATCH_SIZES[-1] + 1)]
+
+
+def host_inputs(net: Net) -> list[Port]:
+    """Returns the ports of the single numbers that the network computes with on the host."""
+    return [net.ports[each] for each in net.host.inputs]
+
+
+def run_host_steps(net: Net, frame: InFlightFrame) -> None:
+    """Computes the inputs that the network derives from single numbers, and adds them to the frame."""
+    values: dict[Symbol, Array] = {
+        each: np.asarray(frame.values[net.ports[each]].data, each.dtype) for each in net.host.inputs
+    }
+    for step in net.host.steps:
+        with wrapping_errors(net.owner(step.serial), GraphError):
+            net.host.run(step, values)
+    for each in net.host.results:
+        frame.values[net.ports[each]] = Value(values[each], net.inputs[net.ports[each]])
+
+
+def verdict_for(net: Net, frame: InFlightFrame) -> Verdict:
+    """Returns whether 32 bits are enough for this frame. Its values are looked at only if their types leave doubt."""
+    ranges = net.ranges
+    if ranges.for_any_input.obstacle is None and not ranges.for_any_input.outputs:
+        return ranges.for_any_input
+    known = {}
+    for symbol in ranges.inputs:
+        value = frame.values[net.ports[symbol]]
+        if value.interval is not None:
+            known[symbol] = value.interval
+        elif value.data is not ON_DEVICE and _is_worth_measuring(symbol, ranges.for_any_input):
+            known[symbol] = Interval.of_array(np.asarray(value.data, symbol.dtype))
+    return ranges.verdict(known)
+
+
+def _is_worth_measuring(symbol: Symbol, verdict: Verdict) -> bool:
+    """Pictures of 8 or 16 bits are large and fill their range. Else an int64 output's range may help the next stage."""
+    return symbol.dtype.itemsize >= 4 and (verdict.obstacle is not None or symbol.dtype.kind != "f")
+
+
+def largest_batch(segment: NetworkSegment, limit: int | None) -> int:
+    """Returns the most frames that a batch of this network may hold."""
+    backend, code = segment.backend, segment.batches[1]
+    budget = min(_SCRATCH_BYTES, backend.target.max_buffer_bytes)
+    if limit is not None:
+        budget = min(budget, (int(limit) - sum(each.spec.nbytes for each in code.constants)) // 4)
+    per_frame = sum(code.scratch.blocks) + sum(each.spec.nbytes for each in code.members[0].values())
+    most = min(BATCH_SIZES[-1] if backend.is_gpu else _MOST_ON_CPU, budget // per_frame)
+    return max(size for size in BATCH_SIZES if size <= max(1, most))
 
 
 @dataclass(eq=False)
-class _Waiting:
-    """`key` describes the inputs, and is None if the frame is skipped. `work` is set once it has started.
+class BatchScratch:
+    """The scratch memory of one batch at a time, and a prepared job for each code that has been bound to it.
 
-    `ranges` are those of the frame's int64 outputs.
+    All sizes of input and of batch share its blocks, which grow to the largest.
     """
 
-    ticket: Ticket
-    key: Key | None = None
-    ranges: Mapping[Port, Interval] = field(default_factory=dict)
-    began: float = 0.0
-    work: Any = None
+    device: Device
+    is_busy: bool = False
+    blocks: list[DeviceTensor] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    jobs: dict[BatchCode, Job] = field(default_factory=dict)
+
+    def load(self, segment: NetworkSegment, code: BatchCode, slots: Sequence[Slot]) -> Job:
+        """Returns the job that runs the frames of these slots as one batch. `unload` must follow its end."""
+        job, self.is_busy = self.jobs[code], True
+        singles, last = segment.batches[1].members[0].items(), len(slots) - 1
+        for place, member in enumerate(code.members):
+            tensors = slots[min(place, last)].job.tensors  # A batch that is not full repeats its last frame.
+            for port, single in singles:
+                job.tensors[member[port]] = tensors[single]
+        for slot in slots:
+            job.uploads += slot.job.uploads
+            job.downloads += slot.job.downloads
+        job.arguments = _ARGUMENTS[len(slots)]
+        return job
+
+    def unload(self, code: BatchCode, job: Job) -> None:
+        self.is_busy = False
+        del job.uploads[:], job.downloads[:]
+        for member in code.members:
+            job.tensors.update(dict.fromkeys(member.values()))
+
+    def free(self) -> None:
+        self.device.refund(sum(self.sizes))
+        self.blocks, self.sizes, self.jobs = [], [], {}
 
 
-class NetworkStage(DeviceStage):
-    def __init__(self, stage: Stage, session: Session) -> None:
-        super().__init__(stage, session)
-        self.networks: dict[Residence, NetworkPlan] = {}
-        self._most: dict[Residence, int] = {}
-        self._lanes: dict[Backend, deque[Lane]] = {}
-        self._nets: dict[Key, Net] = {}
+class NetworkMemory:
+    """The weights and the scratch memory of one network stage."""
 
-    def _net(self, key: Key) -> Net:
-        specs = self._specs(key)
-        return self._remembered(specs, partial(Net, self.stage.nodes, specs, list(self.stage.exports)), Net)
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._scratch: dict[Device, list[BatchScratch]] = {}
+        self._weights: dict[BatchCode, tuple[Device, Mapping[Storage, DeviceTensor]]] = {}
 
-    def _residences(self, key: Key) -> list[Residence]:
-        session, net = self.session, self._net(key)
-        obstacle = key[-1] if isinstance(key[-1], Obstacle) else None
+    def idle_scratch(self, device: Device, code: BatchCode) -> BatchScratch | None:
+        """Returns scratch memory that no batch is using, by preference one to which `code` is bound."""
+        sets = self._scratch.setdefault(device, [])
+        idle = [each for each in sets if not each.is_busy]
+        if not idle and len(sets) < (_SCRATCH_SETS if device.limit is None else 1):
+            sets.append(BatchScratch(device))
+            return sets[-1]
+        return next((each for each in idle if code in each.jobs), idle[0] if idle else None)
 
-        def make() -> NetworkPlan:
-            made = NetworkPlan(self.stage, self._backend, net, obstacle, session.homes.moves, session.tuner)
-            if not self.plans:
-                made.compile_for_any_rows(session.tuner)
-            return made
-
-        plan = self._remembered(self._specs(key), make, net, obstacle)
-        for node, reason in plan.edges.moved.items():
-            warn_of_move(node, session.options, plan.edges.backend.name, reason)
-        residence = Residence(plan.edges, session.use(plan.edges.backend))
-        self.networks[residence] = plan
-        return [residence]
-
-    async def _start_all(self, started: trio.MemorySendChannel[tuple[Ticket, float, Any]]) -> None:
-        waiting: deque[_Waiting] = deque()
-        while waiting or await self._take(waiting):
-            if (first := waiting[0]).key is not None and not first.began:
-                await self._start_batch(first, waiting)
-            elif first.ticket.account is None:
-                self.forget(first.ticket.info.source)
-            waiting.popleft()
-            started.send_nowait((first.ticket, first.began, first.work))
-            del first
-
-    async def _take(self, waiting: deque[_Waiting]) -> bool:
-        if (ticket := await self.links.next()) is None:
-            return False
-        taken = _Waiting(ticket)
-        if self.seen < ticket.number < self.session.paused_at:
-            self.seen = ticket.number
-            try:
-                if self.session.is_wanted(ticket) and ticket.has(self._gates):
-                    await self._examine(taken)
-            except Exception as error:
-                self.fail(ticket, error)
-        waiting.append(taken)
-        return True
-
-    async def _examine(self, frame: _Waiting) -> None:
-        """Do the host's part of the network for `frame`, and set the key of the plan that does the rest."""
-        ticket = frame.ticket
-        key: Key = self._key(ticket)
-        if (net := self._nets.get(key)) is None:
-            net = await result_of(self.session.builder.submit(self._net, key))
-            in_use = {plan.net for plan in self.networks.values()}
-            self._nets = {**{k: each for k, each in self._nets.items() if each in in_use}, key: net}
-        if net.host.steps:
-            await run_host_steps(net, ticket, self.session)
-        if self._backend.target.language != "numpy":
-            obstacle, ranges = verdict_for(net, ticket)
-            frame.ranges = {
-                port: ranges[net.symbol(port)] for port in net.outputs if net.symbol(port) in ranges
-            }
-            key = key if obstacle is None else (*key, obstacle)
-        frame.key = key
-
-    async def _start_batch(self, first: _Waiting, waiting: deque[_Waiting]) -> None:
-        members = [first]
-        first.began = time.perf_counter()
+    async def bind(self, device: Device, code: BatchCode) -> None:
+        """Binds `code` to idle scratch memory, if there is any."""
+        if code not in self._weights:
+            self._weights[code] = device, await self._upload_weights(device, code)
+        if (scratch := self.idle_scratch(device, code)) is None or code in scratch.jobs:
+            return
+        scratch.is_busy = True
         try:
-            assert first.key is not None
-            [residence] = await self._prepare(first.ticket, first.key)
-            lane = await self._free_lane(residence)
-            while self.links.ready and await self._take(waiting):
-                pass
-            if not self._goes_singly:
-                members += [each for each in waiting if each.key == first.key and not each.began]
-            plan = await self._batch_plan(residence, lane, len(members))
-            del members[len(plan.batch.members) :]
-            await self._launch_batch(residence, lane, plan, members)
-        except Exception as error:
-            for member in members:
-                self.fail(member.ticket, error)
-        for member in members:
-            member.began = first.began
+            await self._reserve(scratch, code.scratch.blocks)
+            scratch.jobs[code] = await self._memory.run(self._job, scratch, code)
+        finally:
+            scratch.is_busy = False
 
-    async def _free_lane(self, residence: Residence) -> Lane:
-        lanes = self._lanes.setdefault(residence.device.backend, deque())
-        if not lanes or (len(lanes) < _LANES and residence.device.limit is None and not lanes[0].idle):
-            lanes.appendleft(Lane(residence.device))
-        lanes.rotate(-1)
-        if (work := lanes[-1].work) is not None:
-            await self.wait_for(work)
-        return lanes[-1]
+    async def _reserve(self, scratch: BatchScratch, wanted: Sequence[int]) -> None:
+        device = scratch.device
+        for number, size in enumerate(wanted):
+            if number == len(scratch.sizes):
+                scratch.blocks.append(None)
+                scratch.sizes.append(0)
+            if size > scratch.sizes[number]:
+                device.charge(size - scratch.sizes[number])
+                scratch.jobs, scratch.blocks[number], scratch.sizes[number] = {}, None, size
+                try:
+                    [scratch.blocks[number]] = await self._memory.run(device.create_tensors, size, 1)
+                except BaseException:
+                    scratch.free()
+                    raise
 
-    async def _batch_plan(self, residence: Residence, lane: Lane, count: int) -> BatchPlan:
-        network, device = self.networks[residence], residence.device
-        if count == 1:
-            return network.batches[1]
-        if residence not in self._most:
-            most = min(_SIZES[-1] if device.backend.is_gpu else _MOST_ON_CPU, self.session.depth)
-            most = min(most, room_for(network.batches[1], device, _LANE_BYTES))
-            self._most[residence] = max(size for size in _SIZES if size <= most)
-        while True:
-            size = next(size for size in _SIZES if size >= min(count, self._most[residence]))
-            plan: BatchPlan | None = network.batches.get(size) or await result_of(
-                self.session.builder.submit(network.for_frames, size, self.session.tuner)
-            )
-            if plan is not None:
-                return plan
-            self._most[residence] = _SIZES[_SIZES.index(size) - 1]
+    def _job(self, scratch: BatchScratch, code: BatchCode) -> Job:
+        device, tensors = scratch.device, dict(self._weights[code][1])
+        for storage, (block, offset) in code.scratch.places.items():
+            tensors[storage] = device.backend.create_subtensor(scratch.blocks[block], offset, storage.spec.nbytes)
+        return Job([], list(map(device.instantiate, code.functions, code.names)), tensors, {}, [])
 
-    async def _launch_batch(
-        self, residence: Residence, lane: Lane, plan: BatchPlan, members: list[_Waiting]
-    ) -> None:
-        device, program, slot = residence.device, residence.segment.program, members[0].ticket.slot
-        residence.ticket = max(members[-1].ticket, residence.ticket or members[-1].ticket, key=_number)
-        functions, tensors = lane.bound.get(plan) or await lane.bind(plan, slot)
-        arriving, downloads, notes = [], [], []
-        for member in members:
-            workspace = await workspace_for(residence, self._workspace_slot(member.ticket))
-            arriving += await stage_inputs(residence, workspace, member.ticket, self.session)
-            outputs, leaving = outputs_of(residence, workspace)
-            downloads += leaving
-            notes.append([(p, RangedValue.of(v, member.ranges.get(p)), view) for p, v, view in outputs])
-        inputs = [member.ticket.values[port] for member in members for port in program.inputs]
-        while work := upload_elsewhere(inputs, slot):
-            await self.wait_for(work)
+    async def _upload_weights(self, device: Device, code: BatchCode) -> dict[Storage, DeviceTensor]:
+        def allocate(storage: Storage) -> tuple[HostView, DeviceTensor]:
+            assert isinstance(storage.origin, Table)
+            view = device.create_view(storage.spec.nbytes, np.asarray(storage.origin.derive()))
+            shared = device.allocator.share(view)
+            return view, device.backend.create_tensor(storage.spec.nbytes) if shared is None else shared
 
-        uploads, uploaded = claim(arriving, device)
-        for member, buffers, outputs in zip(members, plan.batch.members, notes, strict=False):
-            values = {port: member.ticket.values[port] for port in program.inputs}
-            values.update((port, value) for port, value, _ in outputs)
-            tensors.update((buffers[port], value.tensors[device.backend]) for port, value in values.items())
-        last = plan.batch.members[len(members) - 1]
-        for buffers in plan.batch.members[len(members) :]:
-            tensors.update({storage: tensors[last[port]] for port, storage in buffers.items()})
-        job = Job(uploads, functions, tensors, _ARGUMENTS[len(members)], downloads)
-        lane.work = submit_with_uploads(device, slot, job, uploaded)
-        for member, outputs in zip(members, notes, strict=True):
-            member.work = lane.work, outputs
-        device.launches += plan.launches
+        device.charge_weights(code.constants)
+        try:
+            for storage in code.constants:
+                if device.backend not in (copies := uploaded_weights.setdefault(storage, {})):
+                    view, tensor = await self._memory.run(allocate, storage)
+                    await device.transfer(uploads=[(view, tensor)])
+                    copies[device.backend] = tensor, view if device.allocator.shares_memory else None
+        except BaseException:
+            device.refund_weights(code.constants)
+            raise
+        return {storage: uploaded_weights[storage][device.backend][0] for storage in code.constants}
 
-    def _discard(self, residence: Residence) -> None:
-        super()._discard(residence)
-        self._most.pop(residence, None)
-        for plan in self.networks.pop(residence).batches.values():
-            for lane in self._lanes.get(residence.device.backend, ()):
-                lane.bound.pop(plan, None)
-
-    def state_bytes(self, backend: Backend) -> int:
-        lanes = self._lanes.get(backend, ())
-        weights = {each for lane in lanes for plan in lane.bound for each in plan.weights}
-        return sum(sum(lane.sizes) for lane in lanes) + sum(each.spec.nbytes for each in weights)
+    def unbind(self, segment: NetworkSegment) -> None:
+        """Frees what the segment's codes hold, and all idle scratch memory that no other code is bound to."""
+        for code in segment.batches.copy().values():
+            if code in self._weights:
+                self._weights.pop(code)[0].refund_weights(code.constants)
+            for scratch in (each for sets in self._scratch.values() for each in sets):
+                scratch.jobs.pop(code, None)
+                if not (scratch.jobs or scratch.is_busy):
+                    scratch.free()
 
     def release(self) -> None:
-        for lanes in self._lanes.values():
-            for lane in lanes:
-                lane.device.refund(sum(lane.sizes))
-        self._lanes.clear()
-
-
-def _number(ticket: Ticket) -> int:
-    return ticket.number
+        for scratch in (each for sets in self._scratch.values() for each in sets):
+            scratch.free()
+        self._scratch = {}

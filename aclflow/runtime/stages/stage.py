@@ -1,112 +1,185 @@
-"""What all stages do: take tickets in order, start work on them, and pass them on when it ends."""
+"""What all stages have in common: they take batches of frames from a channel, and pass each on when it is done."""
 
 from __future__ import annotations
 
+import math
 import time
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Sequence
+from typing import Protocol
 
 import trio
 
-from ...compiler.stages import Stage
-from ...devices.backend import Completion
-from ...graph.errors import Error
+from ...compiler.stages import Stage, imports
+from ...observe.explain import StageReport
 from ...observe.stats import StageStats
-from ...system.waking import completed
-from ..reports.trace import Span, frame_of
-from ..session import Session
-from ..ticket import Ticket
-from .links import Links, receive
+from ...observe.trace import Span
+from ..context import RunContext
+from ..records import InFlightFrame, SourceQueue, SourceState
+
+
+class Receiver(Protocol):
+    def receive(self, frames: Sequence[InFlightFrame]) -> None: ...
+
+
+class Join:
+    """Lets a frame through once it has come from each of several stages."""
+
+    def __init__(self, inputs: int) -> None:
+        self._inputs, self._arrivals = inputs, dict[InFlightFrame, int]()
+
+    def add(self, frames: Sequence[InFlightFrame]) -> list[InFlightFrame]:
+        complete = []
+        for frame in frames:
+            if (count := self._arrivals.pop(frame, 0) + 1) == self._inputs:
+                complete.append(frame)
+            else:
+                self._arrivals[frame] = count
+        return complete
 
 
 class StageTask(ABC):
-    """`seen` is the last ticket that it has worked on. After a pause some come again, and are passed on."""
+    """The trio task that runs one stage.
 
-    def __init__(self, stage: Stage, session: Session) -> None:
-        self.stage, self.session, self.links = stage, session, Links()
-        self.device, self.seen = "host", 0
-        self._gates = tuple(stage.nodes[0].gates)
-        self._group = f"stage {stage.name}"  # in a trace
-        self._frames, self._busy, self._busy_until = 0, 0.0, 0.0
+    Every frame passes every stage, even where it is skipped or has failed. A subclass implements `start`, and calls
+    `finish` for each frame that it was given, at any time and in any order. The frames of one `SourceQueue` then go
+    on in their own order, and never wait for those of another. `bit` is the stage's mark in `InFlightFrame.visited`.
+    """
+
+    stalled = 0.0  # the seconds for which a sink has been blocked
+
+    def __init__(self, stage: Stage, context: RunContext, number: int) -> None:
+        self.stage, self.context, self.bit = stage, context, 1 << number
+        self.device = "host"
+        self.outputs: list[Receiver] = []
+        self._gates = tuple(stage.nodes[0].gates) if stage.nodes else ()
+        self._reads = imports(stage.nodes) if stage.device is None else []  # on the host
+        self._join = Join(len(stage.upstream)) if len(stage.upstream) > 1 else None
+        # The window bounds what a channel holds, so a send never has to wait.
+        self._sender, self._receiver = trio.open_memory_channel[Sequence[InFlightFrame]](math.inf)
+        self._unread = 0
+        self._early: dict[tuple[SourceQueue, int], InFlightFrame] = {}  # finished before an earlier frame
+        self._frames = self._in_hand = 0
+        self._busy = self._busy_since = 0.0
+        self._began: dict[InFlightFrame, float] = {}  # for a trace
 
     @abstractmethod
-    async def start(self, ticket: Ticket) -> tuple[Completion, Any] | None:
-        """Begin the work; give its completion and a note for `finish`, or None if it is done already."""
+    def start(self, frames: list[InFlightFrame]) -> None:
+        """Begins the work on frames that have all of the stage's gates open. It must not wait."""
 
-    async def wait_for(self, work: Completion) -> None:
-        await completed(work)
+    async def open(self) -> None:  # noqa: B027
+        """Does what must succeed before the run's block is entered."""
 
-    def finish(self, ticket: Ticket, result: Any, note: Any) -> None:  # noqa: B027
-        """Put the outcome into the ticket."""
+    def tick(self, now: float) -> None:  # noqa: B027
+        """Is called about ten times a second."""
 
-    @abstractmethod
-    def wrap_error(self, error: BaseException) -> Error: ...
+    def forget(self, source: SourceState) -> None:  # noqa: B027
+        """Releases what is kept for a source whose last frame has left the stages."""
 
-    def fail(self, ticket: Ticket, error: BaseException) -> None:
-        self.session.fail(ticket, self.wrap_error(error))
+    def end_trial(self, source: SourceState, *, undo: bool) -> None:  # noqa: B027
+        """Keeps or undoes the restart of state that a client's latest frame caused, now that its outcome is known."""
 
-    def forget(self, source: str) -> Completion | None:
-        """Let go of what is kept for a source that has gone. A later frame of that name is another's."""
-        return None
+    def restart(self, marked: Sequence[InFlightFrame]) -> None:  # noqa: B027
+        """Prepares for a hand-over, after which the `marked` frames are the first of their sources."""
 
-    async def drain(self) -> None:  # noqa: B027
-        """Finish what outlasts the tickets. The run goes on until then, unless it is cancelled."""
+    async def complete(self) -> None:  # noqa: B027
+        """Finishes what outlasts the frames, after all sources have ended by themselves."""
+
+    def stop(self) -> None:  # noqa: B027
+        """Has the stage's threads begin to end, after its task has ended."""
 
     def close(self, deadline: float) -> None:  # noqa: B027
-        """End the stage's threads, after its task has ended."""
+        """Waits for the stage's threads. A user's code is left behind at `deadline`, on the monotonic clock."""
+
+    def release(self) -> None:
+        """Drops the frames and the memory of a run that has ended."""
+        self._receiver.close()
+        self._join, self._early, self._began = None, {}, {}
+
+    def receive(self, frames: Sequence[InFlightFrame]) -> None:
+        """Takes a batch from the scheduler or from an earlier stage."""
+        if complete := self._join.add(frames) if self._join else frames:
+            self._unread += 1
+            self._sender.send_nowait(complete)
 
     async def run(self) -> None:
-        """Starting runs ahead of finishing, so that several frames are in the stage at once."""
-        sender, receiver = trio.open_memory_channel[tuple[Ticket, float, Any]](self.session.depth)
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._finish_all, receiver)
-            with sender:
-                await self._start_all(sender)
-
-    async def _start_all(self, started: trio.MemorySendChannel[tuple[Ticket, float, Any]]) -> None:
-        while (ticket := await self.links.next()) is not None:
-            began, work = 0.0, None
-            if not self.seen < ticket.number < self.session.paused_at:
-                started.send_nowait((ticket, began, work))
-                continue
-            self.seen = ticket.number
-            if ticket.account is None:
-                forgetting = self.forget(ticket.info.source)
-                work = None if forgetting is None else (forgetting, None)
-            elif self.session.is_wanted(ticket) and ticket.has(self._gates):
-                began = time.perf_counter()
-                try:
-                    work = await self.start(ticket)
-                except Exception as error:
-                    self.fail(ticket, error)
-            started.send_nowait((ticket, began, work))
-
-    async def _finish_all(self, started: trio.MemoryReceiveChannel[tuple[Ticket, float, Any]]) -> None:
         while True:
-            try:
-                ticket, began, work = await receive(started)
-            except trio.EndOfChannel:
-                await self.drain()
-                return self.links.close()
-            if work is not None:
+            frames = [*await self._receiver.receive()]
+            for _ in range(self._unread - 1):
+                frames += self._receiver.receive_nowait()
+            self._unread = 0
+            if self._reads and self.context.pools.has_device_arrays:
+                await self._download(frames)
+            self._accept(frames)
+            del frames
+
+    async def _download(self, frames: Sequence[InFlightFrame]) -> None:
+        for frame in frames:
+            if frame.error is None and all(gate in frame.values for gate in self._gates):
                 try:
-                    await self.wait_for(work[0])
-                    self.finish(ticket, work[0].result(), work[1])
-                except trio.Cancelled:
-                    raise
-                except BaseException as error:  # a user's function may raise anything
-                    self.fail(ticket, error)
-            if began:
-                self._account(ticket, began, time.perf_counter())
-            self.links.forward(ticket)
-            del work
+                    await self.context.memory.download(map(frame.values.get, self._reads))
+                except Exception as error:
+                    self.context.failures.fail_download(frame, error)
 
-    def _account(self, ticket: Ticket, began: float, ended: float) -> None:
-        self._frames += 1
-        self._busy += ended - (began if began > self._busy_until else self._busy_until)
-        self._busy_until = ended
-        if self.session.trace is not None:
-            self.session.trace.add(Span(began, ended, self._group, None, None, frame_of(ticket)))
+    def _accept(self, frames: Sequence[InFlightFrame]) -> None:
+        wanted, passed = [], []
+        bit, cutoff = self.bit, self.context.failures.cutoff
+        for frame in frames:
+            if frame.number < cutoff and not frame.visited & bit and frame.error is None:
+                frame.visited |= bit
+                for gate in self._gates:
+                    if gate not in frame.values:
+                        break
+                else:
+                    wanted.append(frame)
+                    continue
+            passed.append(frame)
+        if passed:
+            self._forward(passed)
+        if wanted:
+            self._begin_work(wanted)
+            self.start(wanted)
 
-    def stats(self, elapsed: float) -> StageStats:
-        return StageStats(self.device, self._frames, self._busy, max(0.0, elapsed - self._busy))
+    def _begin_work(self, frames: Sequence[InFlightFrame]) -> None:
+        if not self._in_hand:
+            self._busy_since = time.perf_counter()
+        self._in_hand += len(frames)
+        if self.context.trace is not None:
+            self._began.update(dict.fromkeys(frames, time.perf_counter()))
+
+    def _end_work(self, frames: Sequence[InFlightFrame]) -> None:
+        now = time.perf_counter()
+        self._frames, self._in_hand = self._frames + len(frames), self._in_hand - len(frames)
+        self._busy, self._busy_since = self._busy + now - self._busy_since, now
+        if (trace := self.context.trace) is not None:
+            group = f"stage {self.stage.name}"
+            for frame in frames:
+                trace.add(Span(self._began.pop(frame), now, group, None, None, (frame.source, frame.index)))
+
+    def finish(self, frames: Sequence[InFlightFrame]) -> None:
+        """Passes on frames whose work has ended, well or not."""
+        self._end_work(frames)
+        self._forward(frames)
+
+    def _forward(self, frames: Sequence[InFlightFrame]) -> None:
+        in_order, early = [], self._early
+        for frame in frames:
+            queue, sequence = frame.queue, frame.sequence
+            if sequence != queue.forwarded.get(self.bit, 0):
+                early[queue, sequence] = frame
+                continue
+            in_order.append(frame)
+            while early and (queue, sequence + 1) in early:
+                sequence += 1
+                in_order.append(early.pop((queue, sequence)))
+            queue.forwarded[self.bit] = sequence + 1
+        if in_order:
+            for output in self.outputs:
+                output.receive(in_order)
+
+    def stats(self, now: float, elapsed: float) -> StageStats:
+        busy = self._busy + (max(0.0, now - self._busy_since) if self._in_hand else 0.0)
+        return StageStats(self.device, self._frames, busy, max(0.0, elapsed - busy))
+
+    def report(self) -> StageReport:
+        return StageReport(self.stage, self.device)

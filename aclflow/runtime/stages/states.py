@@ -3,136 +3,117 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ...compiler.program import Carried
-from ...devices.backend import Backend, Completion, DeviceTensor, HostView
-from ...graph.errors import GraphError
+from ...devices.backend import Completion, DeviceTensor
 from ...graph.spec import Spec
 from ...ir.state import Counter
-from ...system.waking import result_of
-from ..counts import Counts
-from ..device_use import DeviceUse
-from ..ticket import Ticket
-from .residence import Workspace, fill
+from ..context import RunContext
+from ..device import Device
+from ..records import SourceState
+
+_CHUNK_SOURCES, _CHUNK_BYTES = 32, 256 << 20
 
 
 @dataclass(eq=False)
-class Memory:
-    """The two buffers of one state for one source: a frame reads the first and writes the second."""
+class _Chunk:
+    """The buffers of one state for several sources. They are allocated together, so that one launch reaches all."""
 
-    spec: Spec
-    device: DeviceUse
-    buffers: tuple[DeviceTensor, DeviceTensor]
-    epoch: int | None = None
-    last_write: Completion | None = None
-    writer: int = 0  # the ticket of that write
-
-
-@dataclass(eq=False)
-class Reading:
-    """A counter's value on its way to the host. It is in `view` once `work` has succeeded."""
-
-    key: tuple[Hashable, str]
-    counter: Counter
-    view: HostView
-    work: Completion
+    device: Device
+    nbytes: int  # of one buffer
+    count: int
+    free: list[tuple[DeviceTensor, DeviceTensor]] = field(default_factory=list)
 
     @property
-    def count(self) -> int:
-        return int(self.view.memory[:4].view(np.int32)[0])
+    def total_bytes(self) -> int:
+        return 2 * self.count * self.nbytes
 
 
-def counter_downloads(states: Sequence[Carried], workspace: Workspace) -> list[tuple[HostView, DeviceTensor]]:
-    """Return the downloads that bring a frame's counters to the host.
+@dataclass(eq=False)
+class StateBuffers:
+    """The two buffers of one state for one source. A frame reads the first, and writes the second unless in place.
 
-    Every frame makes them, because nothing can be read from a device after it has failed.
+    `epoch` is that of the frame that wrote last, or None if the contents are not to be trusted. `last_write` is
+    that frame's job, and `writing` counts the frames whose jobs have not ended.
     """
-    counters = [each.after for each in states if isinstance(each.state, Counter)]
-    return [(workspace.views[storage], workspace.tensors[storage]) for storage in counters]
+
+    spec: Spec
+    chunk: _Chunk
+    tensors: tuple[DeviceTensor, DeviceTensor]
+    epoch: int | None = None
+    last_write: Completion | None = None
+    writing: int = 0
 
 
 class States:
-    """The memory of each state of one stage, for each source."""
+    """The buffers of each state of one stage, for each source."""
 
-    def __init__(self, counts: Counts) -> None:
-        self._memories: dict[tuple[Hashable, str], Memory] = {}
-        self._counts = counts
-        self._unread: dict[int, list[Reading]] = {}  # by the number of their ticket, while it is at work
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
+        self._buffers: dict[SourceState, dict[Hashable, StateBuffers]] = {}
+        self._chunks: dict[Hashable, list[_Chunk]] = {}
 
-    async def memory(self, carried: Carried, device: DeviceUse, ticket: Ticket) -> Memory:
-        key, spec = (carried.key, ticket.info.source), carried.state.storage.spec
-        memory = self._memories.get(key)
-        if memory is not None and memory.device is device and (memory.spec is spec or memory.spec == spec):
-            return memory
-        if memory is not None:
-            self._drop(key)
-        create = partial(device.backend.create_tensor, spec.nbytes)
-        buffers = await device.allocate(2 * spec.nbytes, 2, lambda: (create(), create()))
-        if isinstance(carried.state, Counter):
-            try:
-                await self._restore(key, buffers, device, ticket.slot)
-            except BaseException:
-                device.refund(2 * spec.nbytes)
-                raise
-        return self._memories.setdefault(key, Memory(spec, device, buffers))
+    def find(self, source: SourceState, states: Sequence[Carried], device: Device) -> list[StateBuffers] | None:
+        """Returns the source's buffers for these states, or None if some must be allocated first."""
+        own, found = self._buffers.get(source, {}), []
+        for carried in states:
+            buffers, spec = own.get(carried.key), carried.state.storage.spec
+            if buffers is None or buffers.chunk.device is not device or (buffers.spec is not spec and buffers.spec != spec):
+                return None
+            found.append(buffers)
+        return found
 
-    async def _restore(
-        self, key: tuple[Hashable, str], buffers: Sequence[DeviceTensor], device: DeviceUse, slot: int
-    ) -> None:
-        """Fill a counter's new buffers with the value that it had reached."""
-        counter, source = key
-        # Frames that used its former buffers may still be at work.
-        for number, readings in list(self._unread.items()):
-            for reading in (each for each in readings if each.key == key):
-                with suppress(Exception):  # that frame reports its own failure
-                    await result_of(reading.work)
-                    if number in self._unread:  # or else it is recorded, and its view may be another frame's
-                        self._counts.advance(counter, source, reading.count)
-        view = await device.allocate(0, 1, partial(device.host_view, 4))
-        fill(view, np.int32(self._counts.of(source).get(counter, 0)))
-        for buffer in buffers:
-            await result_of(device.transfer(slot, view, buffer, upload=True))
+    async def allocate(self, source: SourceState, states: Sequence[Carried], device: Device) -> None:
+        """Gives the source the buffers that it lacks. A counter's are filled with the value that it had reached."""
+        memory, own = self._context.memory, self._buffers.setdefault(source, {})
+        await memory.job_ended.until(lambda: not any(buffers.writing for buffers in own.values()))
+        for carried in [each for each in states if self.find(source, [each], device) is None]:
+            if carried.key in own:
+                self._free(carried.key, own.pop(carried.key))
+            spec = carried.state.storage.spec
+            chunk = await self._chunk_with_room(carried.key, spec.nbytes, device)
+            buffers = own[carried.key] = StateBuffers(spec, chunk, chunk.free.pop())
+            if isinstance(carried.state, Counter):
+                value = np.int32([self._context.counters.of(source.name).get(carried.key, 0)])
+                view = await memory.run(device.create_view, value.nbytes, value)
+                await device.transfer(uploads=[(view, tensor) for tensor in buffers.tensors])
 
-    def expect(
-        self, states: Sequence[Carried], workspace: Workspace, ticket: Ticket, work: Completion
-    ) -> None:
-        """Note that `work` has the ticket's `counter_downloads`. Call `record` or `discard` when it ends."""
-        self._unread[ticket.number] = [
-            Reading((each.key, ticket.info.source), each.state, workspace.views[each.after], work)
-            for each in states
-            if isinstance(each.state, Counter)
-        ]
+    async def _chunk_with_room(self, key: Hashable, nbytes: int, device: Device) -> _Chunk:
+        for chunk in self._chunks.get(key, ()):
+            if chunk.free and chunk.device is device and chunk.nbytes == nbytes:
+                return chunk
+        count = 1
+        if device.packs_tensors and not device.allocator.shares_memory and device.limit is None:
+            unserved = self._context.window.sources - sum(key in own for own in self._buffers.values())
+            count = max(1, min(unserved, _CHUNK_SOURCES, _CHUNK_BYTES // (2 * nbytes)))
+        chunk = _Chunk(device, nbytes, count)
+        device.charge(chunk.total_bytes)
+        try:
+            tensors = await self._context.memory.run(device.create_tensors, nbytes, 2 * count)
+        except BaseException:
+            device.refund(chunk.total_bytes)
+            raise
+        chunk.free += zip(tensors[::2], tensors[1::2], strict=True)
+        self._chunks.setdefault(key, []).append(chunk)
+        return chunk
 
-    def record(self, ticket: Ticket) -> None:
-        """Keep the ticket's counters on the host. It raises `GraphError` if one has passed its limit."""
-        for reading in self._unread.pop(ticket.number, ()):
-            self._counts.advance(*reading.key, reading.count)
-            if reading.count > reading.counter.limit:
-                raise GraphError(reading.counter.problem)
+    def _free(self, key: Hashable, buffers: StateBuffers) -> None:
+        chunk = buffers.chunk
+        chunk.free.append(buffers.tensors)
+        if len(chunk.free) == chunk.count:
+            self._chunks[key].remove(chunk)
+            chunk.device.refund(chunk.total_bytes)
 
-    def discard(self, ticket: Ticket) -> None:
-        self._unread.pop(ticket.number, None)
+    def nbytes(self, device: Device) -> int:
+        return sum(each.total_bytes for chunks in self._chunks.values() for each in chunks if each.device is device)
 
-    def written_by(self, ticket: Ticket) -> list[Memory]:
-        return [memory for memory in self._memories.values() if memory.writer == ticket.number]
-
-    def nbytes(self, backend: Backend) -> int:
-        return sum(2 * each.spec.nbytes for each in self._memories.values() if each.device.backend is backend)
-
-    def forget(self, source: str) -> None:
-        for key in [key for key in self._memories if key[1] == source]:
-            self._drop(key)
+    def forget(self, source: SourceState) -> None:
+        for key, buffers in self._buffers.pop(source, {}).items():
+            self._free(key, buffers)
 
     def release(self) -> None:
-        self._unread.clear()
-        for key in list(self._memories):
-            self._drop(key)
-
-    def _drop(self, key: tuple[Hashable, str]) -> None:
-        memory = self._memories.pop(key)
-        memory.device.refund(2 * memory.spec.nbytes)
+        for source in list(self._buffers):
+            self.forget(source)

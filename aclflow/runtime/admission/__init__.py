@@ -1,1 +1,0 @@
-"""From sources to tickets: readers, mailboxes, turns and the entrance."""

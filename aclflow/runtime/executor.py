@@ -1,0 +1,153 @@
+"""The interface between a `Run` and whatever carries it out."""
+
+from __future__ import annotations
+
+import atexit
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+from weakref import WeakSet
+
+from ..graph.errors import Error, GraphError, brief
+from ..graph.params import Param
+from ..observe.page.controls import Controls
+from ..observe.page.observed import Control, Picture
+from ..observe.plan import Plan
+from ..observe.stats import Stats
+from ..system.caller_loop import CallerLoop
+from ..system.forking import in_each_child, never_free
+from ..system.waking import Notifier, OneShot
+from .frame import Frame
+from .parameters import Parameters
+
+
+class Executor(ABC):
+    """Carries out one run: in this process, in worker processes, or on a cluster.
+
+    `start` and `stop` return at once, and any thread may call any method. `started` is set when the run is ready
+    for its caller or has failed to start, and `is_ready` says which. `finished` is set once files are closed and
+    threads have ended. `notifier` is notified when there is a new result, and after `finished` has been set.
+
+    `error` is what ended the stream, and `closing_error` is what went wrong in finishing files. `is_inherited` is
+    set in a forked child, which has none of the run's threads. An executor is also what the live page observes.
+    """
+
+    take: Callable[[], Frame | None]
+    """Returns the next result, or None if there is none yet. It is an attribute, which saves a call for each frame."""
+
+    def __init__(self, params: Sequence[Param]) -> None:
+        self.parameters, self._controls = Parameters(params), Controls(params)
+        self.started, self.finished, self.notifier = OneShot(), OneShot(), Notifier()
+        self.is_ready = self.is_inherited = self.is_abandoned = False
+        self.error: Error | None = None
+        self.closing_error: Error | None = None
+
+    @abstractmethod
+    def start(self, caller: CallerLoop | None) -> None:
+        """Begins the run. `caller` is the event loop that entered it, if any."""
+
+    @abstractmethod
+    def stop(self, *, once_started: bool = False) -> None:
+        """Has the run end. It takes no lock, so a signal handler may call it.
+
+        With `once_started`, a run that is still starting gets ready first, and then ends with no frame.
+        """
+
+    @abstractmethod
+    def join(self) -> None:
+        """Waits for a run that has been stopped, and frees its results and its memory. It may be called again."""
+
+    @abstractmethod
+    def has_results(self) -> bool: ...
+
+    @abstractmethod
+    def discard_results(self) -> None:
+        """Counts and drops the results that are waiting, and all that follow."""
+
+    @property
+    def takes_inputs(self) -> bool:
+        """Whether frames come from `submit`, and not from a source."""
+        return False
+
+    @abstractmethod
+    def submit(self, params: Mapping[Param, Any], inputs: Mapping[str, Any]) -> AbstractContextManager[OneShot]:
+        """Queues inputs, and gives the event that receives their `Frame` or their error."""
+
+    @abstractmethod
+    def set(self, values: Mapping[Param, Any], source: str | None) -> None:
+        """Changes params together. It may be called before `start`."""
+
+    @abstractmethod
+    def add_source(self, name: str, source: Any) -> None: ...
+
+    @abstractmethod
+    def remove_source(self, name: str) -> None: ...
+
+    @abstractmethod
+    def stats(self) -> Stats: ...
+
+    @abstractmethod
+    def plan(self) -> Plan: ...
+
+    @abstractmethod
+    def explain(self, *, kernels: bool) -> str: ...
+
+    @abstractmethod
+    def placement(self) -> dict[str, str | None]: ...
+
+    @abstractmethod
+    def pictures(self, seen: Mapping[str, int | None], width: int) -> Mapping[str, Picture]:
+        """Returns the latest picture of each source in `seen`, unless it has the serial given there."""
+
+    def controls(self, source: str | None) -> Sequence[Control]:
+        return self._controls.of(self.parameters.snapshot(source))
+
+    def adjust(self, values: Mapping[str, Any], source: str | None) -> None:
+        self.set(self.by_param(values, "set"), source)
+
+    def by_param(self, values: Mapping[Any, Any], method: str) -> dict[Param, Any]:
+        """Returns the values that a user gave to `method`, with each name replaced by the param that has it."""
+        if not isinstance(values, Mapping):
+            raise GraphError(f"{method} takes a dict, as in run.{method}({{param: value}}), not {brief(values)}")
+        return {self._controls.param(key) if isinstance(key, str) else key: v for key, v in values.items()}
+
+    def abandon(self) -> None:
+        """Stops a run whose caller has gone, so that an error in finishing its files is logged."""
+        self.is_abandoned = True
+        self.stop()
+
+    def close(self) -> None:
+        """Stops the run and waits for its end. One Ctrl-C does not cut that short, and a second one does."""
+        try:
+            self.stop()
+            self.join()
+        except BaseException:
+            self.stop()
+            self.join()
+            raise
+        finally:
+            if self.finished.done():
+                open_executors.discard(self)
+
+
+open_executors: WeakSet[Executor] = WeakSet()
+
+
+def _finish_files() -> None:
+    executors = list(open_executors)
+    for executor in executors:
+        executor.abandon()
+    for executor in executors:
+        executor.close()
+
+
+def _disown() -> None:
+    for executor in list(open_executors):
+        executor.is_inherited, executor.is_ready = True, False
+        never_free(executor)  # A sink's finalizer would write into the parent's file.
+    open_executors.clear()
+
+
+atexit.register(_finish_files)  # This is done once, since Python's list of these never shrinks.
+in_each_child(_disown)

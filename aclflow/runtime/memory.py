@@ -1,0 +1,174 @@
+"""The devices of a run, the cache of its bound plans, and what happens when memory runs short."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, Protocol, TypeVar
+
+import trio
+from cachetools import TTLCache
+
+from ..devices.backend import Backend
+from ..devices.pool import host_view, pinned_array
+from ..graph.errors import DeviceError, wrap_error
+from ..graph.records import unpack_records
+from ..observe.trace import Trace
+from ..plans.placement import Placement
+from ..system.waking import Notifier, result_of
+from ..system.workers import Workers
+from .device import Device
+from .records import ON_DEVICE, Value
+from .window import Window
+
+T = TypeVar("T")
+IDLE_BYTES, IDLE_SECONDS = 256 << 20, 30.0
+
+
+class IdlePlan(Protocol):
+    """A stage's plan for one description of its inputs, which no source is using at present."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def evict(self) -> None: ...
+
+
+class MemoryUser(Protocol):
+    """A device stage, as far as memory is concerned."""
+
+    @property
+    def is_running(self) -> bool:
+        """Whether it has a job on a device."""
+
+    def launch_ready(self) -> None:
+        """Starts the frames that were waiting for memory or for another stage."""
+
+    def needs(self, device: Device) -> tuple[Mapping[Hashable, int], int]:
+        """Returns the size of each thing that all frames share, and the bytes that each frame in flight adds."""
+
+    async def unbind(self) -> None:
+        """Frees all but its state. Values that frames have in its memory move to the host."""
+
+
+class IdlePlans(TTLCache[IdlePlan, int]):
+    """The cache of bound plans that are not in use, with their sizes. A plan that leaves it frees its memory."""
+
+    def __init__(self) -> None:
+        super().__init__(IDLE_BYTES, IDLE_SECONDS, getsizeof=int)
+
+    def add(self, plan: IdlePlan) -> None:
+        if (nbytes := plan.nbytes) > self.maxsize:
+            plan.evict()
+        else:
+            self[plan] = nbytes
+
+    def popitem(self) -> tuple[IdlePlan, int]:
+        plan, nbytes = super().popitem()
+        plan.evict()
+        return plan, nbytes
+
+    def expire(self, time: Any = None) -> list[tuple[IdlePlan, int]]:
+        expired = list(super().expire(time))
+        for plan, _ in expired:
+            plan.evict()
+        return expired
+
+    def evict_all(self) -> None:
+        while self:
+            self.popitem()
+
+
+class Memory:
+    """Opens the devices of a run, and shares their memory among its stages.
+
+    A stage allocates while it holds `lock`, through `run`, which waits on a thread of its own. No stage launches
+    while `is_reclaiming`.
+    """
+
+    def __init__(self, placement: Placement, window: Window, limit: int | None, trace: Trace | None, *, packs_tensors: bool) -> None:
+        self.limit, self._packs_tensors = limit, packs_tensors
+        self.devices: dict[Backend, Device] = {}
+        self.users: list[MemoryUser] = []
+        self.idle_plans = IdlePlans()
+        self.lock, self.is_reclaiming = trio.Lock(), False
+        self.job_ended = Notifier()
+        self.allocator = Workers("allocator")
+        self._placement, self._window, self._trace = placement, window, trace
+
+    def open(self, backend: Backend) -> Device:
+        """Returns the run's use of a backend. The first call waits for the driver, so make it through `run`."""
+        if backend not in self.devices:
+            self.devices[backend] = Device(backend, self._window.most, self.limit, self._trace, packs_tensors=self._packs_tensors)
+        return self.devices[backend]
+
+    def open_or_hand_over(self, backend: Backend) -> Device:
+        """Works like `open`, but goes on to the next device if this one refuses and may hand over."""
+        try:
+            return self.open(backend)
+        except Exception as error:
+            failure = wrap_error(backend.name, error, DeviceError)
+            if not self._placement.may_hand_over(backend):
+                raise failure from failure.__cause__
+        return self.open_or_hand_over(self._placement.hand_over({backend: str(failure)}))
+
+    async def run(self, function: Callable[..., T], *args: object, workers: Workers | None = None) -> T:
+        """Calls a function that waits for a driver, on the allocator's thread unless `workers` is given."""
+
+        def timed() -> T:
+            began = time.perf_counter()
+            try:
+                return function(*args)
+            finally:
+                if self._trace is not None:
+                    self._trace.add_host_work("prepare", began)
+
+        result: T = await result_of((workers or self.allocator).submit(timed))
+        return result
+
+    async def download(self, values: Iterable[Value | None]) -> None:
+        """Brings to the host those of the values that are only on a device."""
+        for value in values:
+            if value is None or value.data is not ON_DEVICE:
+                continue
+            backend, tensor, spec = value.backend, value.tensor, value.spec
+            assert backend is not None and spec is not None
+            device = await self.run(self.open, backend)
+            layout = ((spec.nbytes // 4,), spec.element) if spec.records else (spec.shape, spec.dtype)
+            array = await self.run(pinned_array, device.allocator, *layout)
+            await device.transfer(downloads=[(view := host_view(array), tensor)])
+            device.downloads += 1
+            if spec.records:
+                value.data, value.total = unpack_records(view.memory, spec.dtype)
+            else:
+                value.data = array if spec.shape else array.item()
+
+    def fit_window(self) -> None:
+        """Narrows or widens the window to the number of frames for which the plans in use have room."""
+        if self.limit is None:
+            return
+        fitting = self._window.most
+        for device in self.devices.copy().values():
+            shared: dict[Hashable, int] = {}
+            # A frame's input is held while it waits to enter, and again while it is in flight.
+            per_frame = 2 * self._window.frame_bytes
+            for user in self.users:
+                sizes, nbytes = user.needs(device)
+                shared.update(sizes)
+                per_frame += nbytes
+            fitting = min(fitting, (int(self.limit) - sum(shared.values())) // max(1, per_frame))
+        self._window.fit_memory(fitting)
+
+    async def reclaim(self) -> None:
+        """Waits for the devices to be idle, and then frees all memory but the state of the sources."""
+        self.is_reclaiming = True
+        try:
+            await self.job_ended.until(lambda: not any(user.is_running for user in self.users))
+            for user in self.users:
+                await user.unbind()
+        finally:
+            self.is_reclaiming = False
+
+    def launch_ready(self) -> None:
+        for user in self.users:
+            user.launch_ready()

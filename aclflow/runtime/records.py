@@ -1,0 +1,231 @@
+"""The records that the scheduler keeps of sources and frames.
+
+The scheduler's thread owns them. Where another thread writes a field, a comment says which, and no other
+thread writes that field.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from ..devices.backend import Backend, DeviceTensor
+from ..graph.errors import Error, redact
+from ..graph.params import Param
+from ..graph.spec import Spec
+from ..graph.stream import Port, Stream
+from ..graph.values import Datum, FrameInfo
+from ..ir.intervals import Interval
+from ..observe.stats import SourceStats
+from ..system.waking import Notifier, OneShot
+
+ON_DEVICE: Any = object()  # the `data` of a value that has no copy on the host
+_RATE_FRAMES, _RATE_SECONDS = 64, 5.0
+
+
+@dataclass(slots=True)
+class Value(Datum):
+    """One value of a frame in flight, which may be on the host, on a device, or on both.
+
+    If `shared` is set, something outside the frame may hold `data`, so the caller must be given a copy.
+    `tensor` is the copy on `backend`, and is not complete while `is_uploading`. `interval` is the range in
+    which a network's int64 output was proved to lie.
+    """
+
+    shared: bool = False
+    backend: Backend | None = None
+    tensor: DeviceTensor = None
+    is_uploading: bool = False
+    interval: Interval | None = None
+
+
+class Request(NamedTuple):
+    """A call of `submit`: the params that it sets, and the event that receives its `Frame` or its error."""
+
+    params: Mapping[Param, Any]
+    reply: OneShot
+
+
+@dataclass(eq=False)
+class SourceStatus:
+    """The health of one reader, which writes it. The scheduler only ever sets it to "failed"."""
+
+    state: str = "connecting"
+    error: str | None = None
+    expected: int | None = None
+    damaged: int = 0
+    reconnects: int = 0
+    _has_run: bool = False
+
+    def report(self, state: str, reason: object = None) -> None:
+        if self.state == "failed":
+            return
+        if state == "running":
+            self.reconnects += self._has_run and self.state != "running"
+            self._has_run = True
+        self.state, self.error = state, None if reason is None else redact(str(reason))
+
+
+@dataclass(eq=False)
+class SourceEntry:
+    """A source as the user gave it: a member of a merge, or the graph's only source, which has no `name`."""
+
+    name: str | None
+    is_removed: bool = False
+    has_failed: bool = False
+    is_live: bool = False
+
+
+class Continuation:
+    """Holds the call that resumes a paused reader. Several threads may try to take it, and exactly one succeeds."""
+
+    def __init__(self) -> None:
+        self.calls: list[Callable[[], object]] = []
+
+    def take(self) -> Callable[[], object] | None:
+        try:
+            return self.calls.pop()
+        except IndexError:
+            return None
+
+    def resume(self) -> None:
+        if call := self.take():
+            call()
+
+
+@dataclass(eq=False)
+class ReadCredit:
+    """The flow control of one reader, as counts of frames. It may read while `read` is less than `granted`."""
+
+    granted: int = 2  # More is granted once the size of the frames is known.
+    read: int = 0  # The reader writes this.
+    received: int = 0
+    done: int = 0  # dropped, or taken by the caller
+    lookahead: int = 0  # how many `sync` needs beyond the usual limit
+    paused: Continuation = field(default_factory=Continuation)
+    changed: Notifier | None = None  # The reader sets this if it waits for `done`.
+
+
+@dataclass(eq=False)
+class SourceQueue:
+    """The frames of one source that wait for admission, and the order of those that have been admitted.
+
+    Frames of one queue stay in order through every stage, but may overtake those of another. A live queue
+    keeps only its newest frame. A queue that has any `holds` is passed over.
+    """
+
+    credit: ReadCredit
+    is_live: bool  # The reader may correct this before its first frame.
+    max_age: float | None
+    waiting: deque[InFlightFrame] = field(default_factory=deque)
+    is_ready: bool = False  # whether it is in the rotation of the `AdmissionQueue`
+    holds: int = 0
+    admitted: int = 0
+    in_flight: int = 0
+    forwarded: dict[int, int] = field(default_factory=dict)  # how many frames have left each stage, by its bit
+    unwritten: deque[InFlightFrame] = field(default_factory=deque)  # past all stages, but waiting for a sink
+
+
+@dataclass(eq=False)
+class SourceState:
+    """Everything that belongs to one name in `Frame.source`. A reader that carries several cameras has several.
+
+    `receive` takes each of its frames from the inbox. `fail` ends this source alone, and is None if a failure
+    must end the run.
+    """
+
+    name: str
+    entry: SourceEntry
+    status: SourceStatus
+    queue: SourceQueue
+    receive: Callable[[InFlightFrame], None] | None
+    fail: Callable[[Error], None] | None
+    is_closed: bool = False  # whether no more frames will come
+    waiting: int = 0
+    in_stages: int = 0
+    has_entered: bool = False
+    dropped: int = 0
+    frames: int = 0  # Whoever takes the results writes this.
+    arrivals: deque[float] = field(default_factory=lambda: deque(maxlen=_RATE_FRAMES))  # from the reader
+
+    epoch: int = 0
+    breaks: int = 0  # that of the latest admitted frame
+    must_restart: bool = False  # whether its next frame is a discontinuity in any case
+    specs: list[Spec | None] | None = None  # those of the latest admitted frame
+    images: dict[Port, Spec] = field(default_factory=dict)  # the latest description of each image
+    frame_bytes: int = 0
+    params: Mapping[Param, Any] = field(default_factory=dict)
+    params_revision: object = None
+
+    def stats(self, now: float) -> SourceStats:
+        status = self.status
+        recent = [each for each in self.arrivals.copy() if 0 < now - each < _RATE_SECONDS]
+        rate = (len(recent) - 1) / (now - recent[0]) if recent else 0.0
+        health = status.state, status.error, status.damaged, status.reconnects
+        return SourceStats(self.frames, self.dropped, status.expected, *health, rate)
+
+
+class HeldSlot(Protocol):
+    """Device memory in which a frame has values that a later stage reads."""
+
+    def release(self) -> None: ...
+
+
+class InFlightFrame(FrameInfo):
+    """A frame from its reading to its delivery, and the values that it gathers on the way.
+
+    The reader makes it and hands it to the scheduler. A value that is missing from `values` was skipped.
+    Fields that few frames use have their defaults on the class, so that making a frame is quick.
+    """
+
+    # Set by the reader.
+    request: Request | None = None
+    is_owed_answer = False  # whether a client waits for its results
+    counter: float | None = None  # its time on the performance counter, if the live clock dated it
+    period: float | None = None  # set if its time is only its index times this
+    held = 0.0  # the seconds for which it waited under `sync`
+
+    # Set on admission.
+    number: int  # its place among all the frames of the run
+    sequence: int  # its place among those of its queue
+    params: Mapping[Param, Any]
+    started: float
+
+    # Set by the stages.
+    visited = 0  # a bit for each stage that has worked on it
+    writes = 0  # the sinks that must write it before it is delivered
+    slots: tuple[HeldSlot, ...] = ()
+    has_changed_state = False  # on a device
+    error: Error | None = None
+
+    def __init__(
+        self,
+        origin: SourceState,
+        index: int,
+        time: float,
+        tag: Any,
+        metadata: Any,
+        values: dict[Port, Value],
+        specs: list[Spec | None],
+        arrived: float,
+        breaks: int,
+    ) -> None:
+        self.origin, self.queue, self.values, self.specs = origin, origin.queue, values, specs
+        self.index, self.time, self.tag, self.metadata = index, time, tag, metadata
+        self.arrived = arrived  # on the performance counter
+        # Discontinuities are counted and not flagged, so that a dropped frame does not take one with it.
+        self.breaks = breaks
+        self.source, self.epoch, self.discontinuity = "", 0, False
+        self.synced_metadata: Sequence[Any] = ()
+        self.inputs = ()
+
+    def read(self, stream: Stream) -> Value | None:
+        """Returns the frame's value of a stream, or None if that is skipped."""
+        for gate in stream._gates:
+            if gate not in self.values:
+                return None
+        return self.values.get(stream._port)
+
+    __hash__, __eq__ = object.__hash__, object.__eq__

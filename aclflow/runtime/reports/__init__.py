@@ -1,1 +1,0 @@
-"""What a run says of itself: its plan as text or a drawing, its bottleneck and its trace."""

@@ -1,0 +1,1 @@
+"""Reads the sources of a run, and queues their frames for admission."""

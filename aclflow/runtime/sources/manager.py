@@ -1,0 +1,163 @@
+"""Starts, adds, removes and stops the sources of a run."""
+
+from __future__ import annotations
+
+import logging
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from ...graph.errors import Error, GraphError, brief, printable, unknown_source
+from ...graph.joins import Merge, SourceNames, Sync, source_of
+from ...graph.operations import Input, Read
+from ...graph.params import Param
+from ...graph.stream import Node, Port, Stream
+from ..context import RunContext
+from ..parameters import Parameters
+from ..records import SourceEntry, SourceState, SourceStatus
+from .clock import LiveClock
+from .group import GroupServices, ReaderGroup
+from .outcomes import Outcomes
+from .reader import ReaderSetup
+from .registry import SourceRegistry
+from .sync import Matcher
+from .threads import ReaderThreads
+
+_log = logging.getLogger("aclflow")
+
+
+class SourceManager:
+    """The sources that the user gave to one run. Its methods are called on the scheduler's thread.
+
+    `read` is the graph's origin. `is_spent` is set once no source is left to read, and `forget` is called for each
+    source whose last frame has left the stages.
+    """
+
+    def __init__(
+        self, context: RunContext, read: Read, parameters: Parameters, forget: Callable[[SourceState], None]
+    ) -> None:
+        self.is_merge, self.is_spent = isinstance(read, Merge), False
+        members = read.members if isinstance(read, Merge) else {}
+        self.registry = SourceRegistry(context, parameters, forget, len(members))
+        self.threads, self.outcomes = ReaderThreads(), Outcomes()
+        self._context, self._parameters, self._clock = context, parameters, LiveClock()
+        self._running: dict[str | None, tuple[SourceEntry, ReaderGroup | Matcher]] = {}
+        self._names, self._began_empty, self._is_sealed = SourceNames(), not members, False
+        if not self.is_merge:
+            self._add_entry(SourceEntry(None), context.graph.origin, read, self._own_ports(read), ())
+        for name, streams in members.items():
+            self._add_member(self._names.add(name, members), streams)
+        self.registry.update()
+
+    def _own_ports(self, read: Read) -> list[tuple[str, Port]]:
+        graph = self._context.graph
+        if graph.inputs:
+            return [(n.operation.name, Port(n)) for n in graph.inputs if isinstance(n.operation, Input)]
+        ports = [(name, Port(graph.origin, number)) for number, name in enumerate(read.outputs)]
+        return [(name, port) for name, port in ports if port in graph.used_ports or not name]
+
+    def _add_member(self, name: str, streams: Sequence[Stream]) -> None:
+        origin, node = self._context.graph.origin, streams[0]._origin
+        read = source_of(node)
+        ports = [(read.outputs[s._port.output], Port(origin, place)) for place, s in enumerate(streams)]
+        marks = [Port(origin, len(streams) + place) for place, s in enumerate(streams) if s._present]
+        self._add_entry(SourceEntry(name), node, read, ports, marks)
+
+    def _add_entry(
+        self, entry: SourceEntry, node: Node, read: Read, ports: Sequence[tuple[str, Port]], marks: Sequence[Port]
+    ) -> None:
+        fail = partial(self._fail_entry, entry) if self.is_merge else None
+        services, on_done = GroupServices(self.registry, self.threads, entry, fail), partial(self._on_done, entry)
+        setup = ReaderSetup(self._context, self._clock, node, entry.name, ports, marks)
+        readers: ReaderGroup | Matcher
+        if isinstance(read, Sync):
+            readers = Matcher(services, read, setup, on_done)
+        else:
+            receive = self._context.admission.receive
+            readers = ReaderGroup(services, read, setup, receive, self.registry.close, on_done)
+        self._running[entry.name], self.is_spent = (entry, readers), False
+
+    def _on_done(self, entry: SourceEntry, error: Error | None) -> None:
+        if entry.is_removed:
+            return
+        _, readers = self._running.pop(entry.name)
+        self.is_spent, entry.is_live = not self._running, readers.is_live
+        if error is not None:
+            entry.has_failed = True
+            self.outcomes.failed(entry.name, error, live=entry.is_live)
+            if self.is_merge:
+                _log.warning("%s", printable(error))
+                for each in _chain(error):
+                    traceback.clear_frames(each.__traceback__)
+        elif not entry.has_failed:
+            self.outcomes.succeeded()
+
+    def _fail_entry(self, entry: SourceEntry, status: SourceStatus, error: Error) -> None:
+        """Ends a member of a merge whose frame the graph cannot take. It may have been read to its end already."""
+        status.report("failed", error)
+        if entry.is_removed or entry.has_failed:
+            return
+        running, readers = self._running.get(entry.name, (None, None))
+        if readers is not None and running is entry:
+            entry.is_live = readers.is_live
+            readers.stop()
+        entry.has_failed = True
+        self.outcomes.failed(entry.name, error, live=entry.is_live, had_succeeded=running is not entry)
+        _log.warning("%s", printable(error))
+        for each in _chain(error):
+            each.__traceback__ = None  # Clearing its frames would end the coroutines of the stage.
+
+    def add(self, name: str, streams: Sequence[Stream]) -> None:
+        if self._is_sealed or self._context.inbox.is_closed:
+            raise GraphError("the run has ended; add sources while it still has one, or before reading")
+        name = self._names.add(name, self.registry.listed)
+        if name in self._running or name in self.registry.in_use:
+            raise GraphError(f"a source is already named {brief(name)}; remove it, or use another name")
+        self.outcomes.forget(name)
+        self._add_member(name, streams)
+        self.threads.start_added()
+
+    def remove(self, name: str) -> None:
+        name, registry = self._names.find(name), self.registry
+        sources = *registry.listed.values(), *registry.in_use.values()
+        entries = {each.entry for each in sources if each.entry.name == name}
+        if not entries and self.outcomes.failure_of(name) is None:
+            raise unknown_source(name, {str(each.entry.name): None for each in sources})
+        if self._context.inbox.is_closed:
+            return
+        self.outcomes.forget(name)
+        self._names.remove(name)
+        for entry in entries:
+            registry.remove(entry)
+        if name in self._running:
+            entry, readers = self._running.pop(name)
+            entry.is_removed, self.is_spent = True, not self._running and not self._began_empty
+            readers.stop()
+
+    def set(self, values: Mapping[Param, Any], name: str) -> None:
+        name = self._names.find(name)
+        if not isinstance(name, str) or name not in self.registry.listed:
+            raise unknown_source(name, self.registry.listed)
+        self._parameters.set(values, name)
+        if name not in self.registry.in_use:  # It has ended.
+            self._parameters.forget(name)
+
+    def seal(self) -> None:
+        """Refuses any further source."""
+        self._is_sealed = True
+
+    def close(self, deadline: float) -> None:
+        """Waits for the readers, which have been stopped, and drops the frames that never entered."""
+        self.threads.close(deadline)
+        for _, readers in self._running.values():
+            if isinstance(readers, Matcher):
+                readers.release()
+        for source in self.registry.in_use.values():
+            source.queue.waiting.clear()
+        self._running.clear()
+
+
+def _chain(error: Error) -> Iterable[BaseException]:
+    """Yields an error and its causes. A failure may be kept for months, and their tracebacks hold pictures."""
+    return filter(None, (error, error.__cause__, error.__context__))

@@ -1,0 +1,359 @@
+"""Pulls frames from one source, and posts them to the scheduler."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+from cachetools import LRUCache
+
+from ...graph.errors import Error, SourceError, wrap_error
+from ...graph.operations import Read
+from ...graph.protocols import ConnectionState, ReadContext, Source
+from ...graph.stream import Node, Port
+from ...graph.values import Capture
+from ...system.heap import trim_heap
+from ...system.waking import Notifier
+from ...system.workers import Workers
+from ..context import RunContext
+from ..host_pools import HostAllocator
+from ..records import Continuation, InFlightFrame, ReadCredit, SourceQueue, SourceState, SourceStatus, Value
+from .clock import LiveClock, Pacer, with_strays_flagged
+
+_log = logging.getLogger("aclflow")
+OPEN_GATE = Value(True, shared=True)
+_KEPT_CAMERAS = 256
+_TURN_SECONDS = 0.004  # for which a reader keeps a thread of the pool before it gives the others a turn
+_NEAR_SECONDS = 60.0  # A live source's own times follow the system clock if they are this near to it.
+_WARM_UP_SECONDS, _POLL_SECONDS = 10.0, 0.01
+
+
+@dataclass(frozen=True)
+class ReaderSetup:
+    """What the readers of one source node have in common.
+
+    `ports` says where each value of a `Capture` goes, and `marks` are gates that every frame opens. `member` is
+    the node's name in a merge. A reader that is not the leader of a `sync` has `leads` unset.
+    """
+
+    context: RunContext
+    clock: LiveClock
+    node: Node
+    member: str | None
+    ports: Sequence[tuple[str, Port]]
+    marks: Sequence[Port] = ()
+    is_synced: bool = False
+    leads: bool = True
+
+    @property
+    def place(self) -> object:
+        """The words that name the source in an error."""
+        return self.node if self.member is None else f"{self.node}, as the source {self.member!r}"
+
+
+class ReaderOwner(Protocol):
+    """The scheduler's side of a reader. The reader calls the first three itself, and posts the others."""
+
+    def new_source(self, reader: Reader, queue: SourceQueue, camera: str | None) -> SourceState: ...
+
+    def threads_per_source(self) -> int: ...
+
+    def spawn(self, reader: Reader, read: Callable[[ReadContext], Iterable[Any]], name: str) -> None: ...
+
+    def open_source(self, source: SourceState) -> None: ...
+
+    def withdraw_source(self, source: SourceState) -> None: ...
+
+    def evict_source(self, source: SourceState) -> None: ...
+
+    def on_kind_change(self) -> None: ...
+
+    def on_end(self, reader: Reader, sources: Sequence[SourceState], error: Error | None) -> None: ...
+
+
+@dataclass(eq=False)
+class _Camera:
+    """The reader's side of one name in `Frame.source`."""
+
+    source: SourceState
+    next_index: int = 0
+    breaks: int = 0
+    clock_steps: int | None = None  # those of the live clock at the last frame, if that frame's time followed it
+    pacer: Pacer = field(default_factory=Pacer)
+
+
+class Reader:
+    """Reads one `Source`, and is that source's `ReadContext`.
+
+    It works in turns on the `Workers` that it is started with, which are its own or a shared pool. A turn ends
+    when the reader has used up its credit, and the scheduler starts the next by granting more. On a shared pool a
+    turn also ends after a few milliseconds, and the scheduler is woken once for all the frames of the turn.
+
+    Frames that name no camera belong to `first`. With `keeps_name`, so do those of the first camera that is named.
+    """
+
+    def __init__(self, read: Read, setup: ReaderSetup, owner: ReaderOwner, name: str, *, keeps_name: bool) -> None:
+        self.read, self.name, self.status = read, name, SourceStatus()
+        self.wanted = {name for name, _ in setup.ports}
+        self.keeps_packets, self.stopping = setup.context.graph.keeps_packets, False
+        self._setup, self._owner, self._keeps_name = setup, owner, keeps_name
+        self._inbox, self._credit, self._timer = setup.context.inbox, ReadCredit(), Continuation()
+        self._allocator = HostAllocator(setup.context.pools)
+        self.allocate, self.adopt = self._allocator.allocate, self._allocator.adopt
+        self._queue = SourceQueue(self._credit, read.live, read.max_age)
+        self.first = owner.new_source(self, self._queue, None)
+        self._cameras: LRUCache[str | None, _Camera] = LRUCache(_KEPT_CAMERAS)
+        self._camera = self._cameras[None] = _Camera(self.first)
+        self._camera_name: str | None = None
+        self._source: Source | None = None
+        self._captures: Iterator[Capture | float] | None = None
+        self._resources, self.ended = ExitStack(), threading.Event()
+        self._workers: Workers | None = None
+        self._is_pooled = self._uses_steady_clock = False
+        self._stop_event, self._stop_callbacks = threading.Event(), list[Callable[[], object]]()
+
+    @property
+    def is_live(self) -> bool:
+        return self._queue.is_live
+
+    # The scheduler calls these.
+
+    def open(self) -> Source:
+        """Makes the source, if that has not been done. It may wait, so the scheduler calls it on another thread."""
+        if self._source is None:
+            self._source = self.read.factory()
+            self._resources.callback(self._source.close)
+        return self._source
+
+    def start(self, workers: Workers, *, is_pooled: bool) -> None:
+        self._workers, self._is_pooled = workers, is_pooled
+        self.status.report("connecting")
+        workers.post(self._take_turn)
+
+    def stop(self) -> None:
+        """Has the reader end. Any thread may call it."""
+        self.stopping = True
+        self._stop_event.set()
+        for continuation in self._credit.paused, self._timer:
+            continuation.resume()
+        if self._credit.changed is not None:
+            self._credit.changed.notify()
+        while self._stop_callbacks:
+            try:
+                self._stop_callbacks.pop()()
+            except IndexError:  # Another thread took the last one.
+                return
+            except Exception:
+                _log.exception("could not wake the source %r", self.name)
+
+    # The source calls these.
+
+    @property
+    def threads(self) -> int:
+        return self._owner.threads_per_source()
+
+    def on_stop(self, callback: Callable[[], object]) -> None:
+        self._stop_callbacks.append(callback)
+        if self.stopping:
+            self.stop()
+
+    def expect(self, frames: int) -> None:
+        self.status.expected = frames
+
+    def report(self, state: ConnectionState, reason: object = None) -> None:
+        self.status.report(state, reason)
+
+    def count_damaged(self) -> None:
+        self.status.damaged += 1
+
+    def set_live(self, live: bool) -> None:
+        self._queue.is_live = live
+        self._inbox.post(self._owner.on_kind_change)
+
+    def now(self) -> float:
+        self._uses_steady_clock = True
+        return self._setup.clock.steady()
+
+    def sleep(self, seconds: float) -> None:
+        self._stop_event.wait(min(seconds, threading.TIMEOUT_MAX))
+
+    def wait_for_delivery(self) -> None:
+        credit = self._credit
+        credit.changed = credit.changed or Notifier()
+        credit.changed.block_until(lambda: credit.done == credit.read or self.stopping)
+
+    def wait_for_warm_up(self) -> None:
+        deadline, credit = time.monotonic() + _WARM_UP_SECONDS, self._credit
+        while not (self._setup.is_synced or self.stopping or credit.done == credit.read):
+            if time.monotonic() > deadline:
+                return
+            self._stop_event.wait(_POLL_SECONDS)
+
+    def spawn(self, read: Callable[[ReadContext], Iterable[Any]], name: str) -> None:
+        self._owner.spawn(self, read, name)
+
+    def iterate(self, items: AsyncIterable[Any]) -> Iterator[Any]:
+        return self._setup.context.caller.iterate(items, self)
+
+    # The rest runs on the reader's thread.
+
+    def _take_turn(self) -> None:
+        failure = None
+        try:
+            try:
+                if not self.stopping and self._read_frames():
+                    return
+            except BaseException:
+                self._resources.close()
+                raise
+            self._resources.close()
+        except BaseException as error:
+            if not self.stopping:
+                failure = wrap_error(self._setup.place, error, SourceError)
+        self._end(failure)
+
+    def _begin(self) -> Iterator[Capture | float]:
+        captures = iter(self.open().read(self))
+        if close := getattr(captures, "close", None):
+            self._resources.callback(close)
+        if (trace := self._setup.context.trace) is not None:
+            captures = trace.timed_items(f"read {self.name}", captures)
+        return self._paced(captures) if self.read.pace else captures
+
+    def _read_frames(self) -> bool:
+        """Reads for one turn. Returns whether another turn will follow."""
+        if (captures := self._captures) is None:
+            captures = self._captures = self._begin()
+        assert self._workers is not None
+        credit, inbox, is_pooled = self._credit, self._inbox, self._is_pooled
+        turn_ends = time.perf_counter() + _TURN_SECONDS
+        while not self.stopping:
+            if credit.read >= credit.granted:
+                inbox.wake()
+                credit.paused.calls.append(partial(self._workers.post, self._take_turn))
+                # Credit may have come before the scheduler could see that this reader had paused.
+                if not (credit.read < credit.granted or self.stopping) or not credit.paused.take():
+                    return True
+                continue
+            capture = next(captures, None)
+            if not isinstance(capture, Capture):
+                if capture is None:
+                    return False
+                self._timer.calls.append(partial(self._workers.post, self._take_turn))
+                inbox.post(self._setup.context.call_later, capture - time.perf_counter(), self._timer.resume)
+                return not (self.stopping and self._timer.take())
+            now = self._post(capture)
+            del capture  # Its memory must be free to return to the pool while the next read waits.
+            if not is_pooled:
+                if not inbox.is_waking:
+                    inbox.wake()
+            elif now > turn_ends:
+                inbox.wake()
+                self._workers.post(self._take_turn)
+                return True
+        return False
+
+    def _paced(self, captures: Iterator[Capture]) -> Iterator[Capture | float]:
+        """Yields each frame when it is due. On a shared thread, it yields that time first and does not sleep."""
+        for capture, is_stray in with_strays_flagged(captures):
+            if not is_stray:
+                camera, now = self._camera_for(capture.source), time.perf_counter()
+                index = camera.next_index if capture.index is None else capture.index
+                own_time = index / self.read.fps if capture.time is None else capture.time
+                steps = self._setup.clock.read().steps
+                stepped = capture.time is not None and camera.clock_steps not in (None, steps)
+                if (wait := camera.pacer.wait(own_time, now, afresh=capture.discontinuity or stepped)) > 0:
+                    if self._is_pooled:
+                        yield now + wait
+                    else:
+                        self.sleep(wait)
+            yield capture
+
+    def _post(self, capture: Capture) -> float:
+        """Puts a frame in the inbox, and returns the time of its arrival."""
+        setup, status = self._setup, self.status
+        if status.state != "running":
+            status.report("running")
+            if self._queue.is_live:
+                trim_heap()
+        camera = self._camera if capture.source == self._camera_name else self._camera_for(capture.source)
+        source, metadata, is_owed_answer = camera.source, capture.metadata, False
+        for sink in setup.context.admission.answering if setup.leads else ():
+            is_owed_answer |= sink.answers(metadata)
+        if capture.error is not None and not is_owed_answer:
+            self._inbox.post(source.fail, capture.error)
+            self.stop()
+            return 0.0
+        values, specs = {}, []
+        for name, port in setup.ports:
+            if (datum := capture.values.get(name)) is not None:
+                values[port] = datum if type(datum) is Value else Value(datum.data, datum.spec, datum.total)
+            specs.append(datum and datum.spec)
+        for port in setup.marks:
+            values[port] = OPEN_GATE
+        index = camera.next_index if capture.index is None else capture.index
+        own_time = index / self.read.fps if capture.time is None else capture.time
+        camera.next_index, camera.breaks = index + 1, camera.breaks + capture.discontinuity
+        now = time.perf_counter()
+        frame = InFlightFrame(source, index, own_time, capture.tag, metadata, values, specs, now, camera.breaks)
+        if self._queue.is_live or self._uses_steady_clock or capture.timed_on_arrival or capture.request:
+            self._date(frame, capture, camera)
+        if setup.is_synced and capture.time is None and frame.counter is None:
+            frame.period = 1 / self.read.fps
+        if is_owed_answer:
+            frame.is_owed_answer, frame.error = True, capture.error
+        source.arrivals.append(now)
+        self._credit.read += 1
+        self._inbox.messages.append(frame)
+        return now
+
+    def _date(self, frame: InFlightFrame, capture: Capture, camera: _Camera) -> None:
+        """Puts a frame's time on the system clock if it has none of its own, and marks a step of that clock."""
+        clock, is_live = self._setup.clock, self._queue.is_live
+        now, frame.request = clock.read(), capture.request
+        frame.arrived = now.counter
+        if capture.time is None and (is_live or capture.timed_on_arrival or capture.request):
+            frame.counter = now.counter
+        elif self._uses_steady_clock:
+            frame.counter = clock.counter_at(frame.time)
+        if frame.counter is not None:
+            frame.time = now.time_at(frame.counter)
+        # Under `sync` a frame has the leader's time, so only the leader marks a step.
+        if self._setup.leads and camera.clock_steps not in (None, now.steps) and not capture.discontinuity:
+            frame.breaks = camera.breaks = camera.breaks + 1
+        follows = frame.counter is not None or (is_live and abs(frame.time - now.time) < _NEAR_SECONDS)
+        camera.clock_steps = now.steps if follows else None
+
+    def _camera_for(self, name: str | None) -> _Camera:
+        cameras, owner = self._cameras, self._owner
+        if name not in cameras and None in cameras and not cameras[None].source.arrivals:
+            unused = cameras.pop(None)
+            if self._keeps_name:
+                cameras[name] = unused
+            else:
+                self._inbox.post(owner.withdraw_source, unused.source)
+        if name not in cameras:
+            if len(cameras) == cameras.maxsize:
+                self._inbox.post(owner.evict_source, cameras.popitem()[1].source)
+            # Live cameras each keep their newest frame. Others share a queue, which keeps them in order.
+            queue = SourceQueue(self._credit, True, self.read.max_age) if self.is_live else self._queue
+            cameras[name] = _Camera(owner.new_source(self, queue, name))
+            self._inbox.post(owner.open_source, cameras[name].source)
+        self._camera, self._camera_name = cameras[name], name
+        return self._camera
+
+    def _end(self, failure: Error | None) -> None:
+        self._allocator.close()
+        self._source, self._captures, self._stop_callbacks = None, None, []
+        self.status.report("failed" if failure else "ended", failure or self.status.error)
+        sources = [camera.source for camera in self._cameras.values()]
+        self._inbox.post(self._owner.on_end, self, sources, failure)
+        if self._workers is not None and not self._is_pooled:
+            self._workers.shut_down()
+        self.ended.set()

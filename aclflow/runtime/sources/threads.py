@@ -1,0 +1,91 @@
+"""Gives threads to the readers of a run, and limits how many files are open."""
+
+from __future__ import annotations
+
+import time
+
+from ...system.cores import usable_cores
+from ...system.workers import Workers
+from .reader import Reader
+
+_LEAST_OPEN_FILES, _MOST_OPEN_FILES = 16, 64
+
+
+class ReaderThreads:
+    """Starts readers, each on a thread of its own or on a shared pool with a thread for each core.
+
+    The pool serves the sources that never wait, such as files. Only a few files for each core are open at a time,
+    and the others wait for their turn. A source that must keep up with a clock or with another source never waits.
+    """
+
+    def __init__(self) -> None:
+        self._cores = usable_cores()
+        self._pool, self._own = Workers("reader", max(2, self._cores)), list[Workers]()
+        self._most_files = min(max(_LEAST_OPEN_FILES, 2 * self._cores), _MOST_OPEN_FILES)
+        self._added: dict[Reader, str] = {}  # with the kind of their node
+        self._running: set[Reader] = set()
+        self._open_files: set[Reader] = set()
+        self._waiting_files: dict[Reader, None] = {}
+
+    def threads_per_source(self) -> int:
+        count = max(1, len(self._running))
+        # One more than its share keeps the cores busy while the reader copies a frame or waits for the interpreter.
+        return 1 if count >= max(2, self._cores) else self._cores // count + 1
+
+    def add(self, reader: Reader, kind: str, *, is_synced: bool) -> None:
+        """Takes a reader that `start_added` is to start, or that must wait until other files have ended."""
+        read = reader.read
+        if read.never_waits and read.reads_files and not (read.live or read.pace or is_synced):
+            if len(self._open_files) >= self._most_files:
+                self._waiting_files[reader] = None
+                reader.status.report("waiting")
+                return
+            self._open_files.add(reader)
+        self._added[reader] = kind
+        self._running.add(reader)
+
+    @property
+    def listeners(self) -> list[Reader]:
+        """The readers that have not started, and that must be open before the run's block is entered."""
+        return [reader for reader in self._added if reader.read.spawns]
+
+    def start_added(self) -> None:
+        added, self._added = self._added, {}
+        self._own = [each for each in self._own if each.is_alive]
+        for reader, kind in added.items():
+            if reader.read.never_waits and not reader.read.live:
+                reader.start(self._pool, is_pooled=True)
+            else:
+                self._own.append(own := Workers(kind))
+                reader.start(own, is_pooled=False)
+
+    def stop(self, reader: Reader) -> None:
+        reader.stop()
+        if reader in self._waiting_files:
+            self._start_file(reader)  # It ends at once, without opening its file.
+
+    def on_end(self, reader: Reader) -> None:
+        self._running.discard(reader)
+        self._open_files.discard(reader)
+        while self._waiting_files and len(self._open_files) < self._most_files:
+            self._open_files.add(following := next(iter(self._waiting_files)))
+            self._start_file(following)
+
+    def _start_file(self, reader: Reader) -> None:
+        del self._waiting_files[reader]
+        self._running.add(reader)
+        reader.start(self._pool, is_pooled=True)
+
+    def stop_all(self) -> None:
+        self._waiting_files.clear()
+        for reader in self._running:
+            reader.stop()
+        self.start_added()  # Each closes what it has opened.
+
+    def close(self, deadline: float) -> None:
+        """Waits for the readers to end. One that is stuck in a read is left behind, and ends when that returns."""
+        for reader in self._running:
+            reader.ended.wait(max(0.0, deadline - time.monotonic()))
+        for workers in self._pool, *self._own:
+            workers.close(deadline)
+        self._running, self._open_files = set(), set()
