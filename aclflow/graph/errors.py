@@ -19,6 +19,7 @@ _ADDRESS = re.compile(
 _NUMBERED = re.compile(r"(.*)#\d+")
 _WROTE_TO_INPUT = re.compile(r"(?:array|destination) is read-only|array marked as readonly")  # NumPy, OpenCV
 _REDACTED_LENGTH = 4096  # the time to redact grows with its square
+_NAMES_SHOWN = 20
 _PACKAGE = Path(__file__).parent.parent
 _BUILDERS = tuple(str(_PACKAGE / part) for part in ("graph", "ir", "nodes", "_facade.py"))
 
@@ -124,3 +125,10 @@ def wrapping_errors(place: object, kind: type[Error]) -> Iterator[None]:
     except Exception as error:
         failure = wrap_error(place, error, kind)
         raise failure from failure.__cause__
+
+
+def unknown_source(name: object, names: Iterable[str]) -> GraphError:
+    """Returns the error for a source that a run does not have. It lists the first few of `names`."""
+    known = list(names)
+    more = f" and {len(known) - _NAMES_SHOWN} more" if len(known) > _NAMES_SHOWN else ""
+    return GraphError(f"no source is named {brief(name)}; this run has {known[:_NAMES_SHOWN]}{more}")

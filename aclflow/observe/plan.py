@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import groupby
+from pathlib import PurePath
 
+from ..graph.errors import printable
+from .bottleneck import bottleneck, busy_shares
+from .plan_cards import MAX_ROWS, Card, Row, clipped, dot, first_rows, name_rows, wrapped
+from .plan_svg import svg
 from .stats import Stats
 
 # The two ends of `Plan.edges`. A stage's name begins with its number, so none is like these.
@@ -50,15 +56,37 @@ class Plan:
         With `stats` it shows each stage's busy and waiting time and marks the bottleneck, over the whole
         run or `since` an earlier record.
         """
-        from .plan_svg import svg
-
-        return svg(self, stats, since, across)
+        shares, marked = {}, None
+        if stats is not None:
+            shares, limit = busy_shares(stats, since), bottleneck(stats, since)
+            marked = {"source": SOURCE, "consumer": RESULTS}.get(limit.kind or "", limit.stage)
+        return svg(_cards(self), self.edges, shares, marked, across)
 
     def dot(self) -> str:
         """The drawing in Graphviz's language."""
-        from .plan_cards import dot
-
-        return dot(self)
+        return dot(_cards(self), self.edges)
 
     def _repr_svg_(self) -> str:
         return self.svg()
+
+
+def _cards(plan: Plan) -> list[Card]:
+    count = len(plan.sources)
+    cards = [Card(SOURCE, "Source" if count == 1 else f"{count:,} sources", "", name_rows(plan.sources))]
+    cards += map(_stage_card, plan.stages)
+    if plan.results:
+        cards.append(Card(RESULTS, "Results", "", name_rows(plan.results)))
+    return cards
+
+
+def _stage_card(stage: PlannedStage) -> Card:
+    rows = []
+    for (nodes, device), alike in groupby(stage.kernels, lambda kernel: (kernel.nodes, kernel.device)):
+        launches = sum(kernel.launches for kernel in alike)
+        rows.append(Row(wrapped(" + ".join(nodes) + f" ({launches:,} launches)" * (launches > 1)), device))
+    rows = rows or [Row(wrapped(", ".join(stage.nodes)))]
+    if stage.device == "host" and ":" in stage.site:
+        rows.append(Row([clipped(PurePath(stage.site).name)]))
+    title = f"Stage {stage.name.partition(':')[0]}{' · gated' * stage.gated}"
+    hint = printable(", ".join(stage.nodes))
+    return Card(stage.name, title, printable(stage.device), first_rows(rows, MAX_ROWS), hint, stage.gated)

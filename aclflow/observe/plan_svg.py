@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 
 from ..graph.errors import printable
-from .bottleneck import bottleneck, busy_shares
-from .plan import RESULTS, SOURCE, Plan
-from .plan_cards import Card, cards, colour
+from .plan_cards import Card, colour
 from .plan_layout import Point, lay_out
-from .stats import Stats
 
 _WIDTH, _HEAD, _LINE, _PAD, _METER, _MARGIN, _ARROW = 224, 26, 15, 8, 30, 8, 7
 _INNER = _WIDTH - 2 * _PAD
@@ -24,17 +21,23 @@ _DARK = (
 )
 
 
-def svg(plan: Plan, stats: Stats | None, since: Stats | None, across: bool) -> str:
+def svg(
+    cards: Sequence[Card],
+    edges: Sequence[tuple[str, str]],
+    shares: Mapping[str, float],
+    marked: str | None,
+    across: bool,
+) -> str:
+    """Returns the drawing, from top to bottom or `across`.
+
+    Each card that is named in `shares` gets a bar for its busy time. `marked` names the bottleneck's card.
+    """
+
     def turned(point: Point) -> Point:
         return point if across else (point[1], point[0])
 
-    shown = list(cards(plan))
-    shares, marked = {}, None
-    if stats is not None:
-        shares, limit = busy_shares(stats, since), bottleneck(stats, since)
-        marked = {"source": SOURCE, "consumer": RESULTS}.get(limit.kind or "", limit.stage)
-    heights = {card.name: _height(card, card.name in shares) for card in shown}
-    layout = lay_out({name: turned((_WIDTH, height)) for name, height in heights.items()}, plan.edges)
+    heights = {card.name: _height(card, card.name in shares) for card in cards}
+    layout = lay_out({name: turned((_WIDTH, height)) for name, height in heights.items()}, edges)
     width, height = (side + 2 * _MARGIN for side in turned(layout.size))
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" class="aclflow-plan" role="img" aria-label="The plan" '
@@ -44,7 +47,7 @@ def svg(plan: Plan, stats: Stats | None, since: Stats | None, across: bool) -> s
         *map(_edge, layout.routes),
         "</g>",
     ]
-    for card in shown:
+    for card in cards:
         x, y = turned(layout.corners[card.name])
         parts.append(
             f'<g class="box{" bottleneck" * (card.name == marked)}" data-name="{escape(printable(card.name))}" '

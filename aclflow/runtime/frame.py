@@ -48,11 +48,11 @@ class Frame(Mapping[str, Any]):
         return f"Frame(index={self.index}, time={self.time:.3f}, source={self.source!r}{results})"
 
     def _repr_html_(self) -> str:
-        from .._notebook import html
+        from ..observe.notebook import html
 
         return html(self, self._specs or {})
 
     def _repr_png_(self) -> bytes | None:
-        from .._notebook import pictures
+        from ..observe.notebook import pictures
 
         return next((png for _, png in pictures(self, self._specs or {})), None)

@@ -141,3 +141,14 @@ def test_a_frame_shows_its_images_in_their_true_colours():
     assert f"lit: {frame['lit']}" in page
     assert "<script>" not in page
     assert Graph(lit=n.count_nonzero(gray)).apply(image=rgb, device="cpu")._repr_png_() is None
+
+
+@pytest.mark.parametrize(
+    ("format", "code"),
+    [("hsv", cv2.COLOR_HSV2BGR), ("bayer_rggb", cv2.COLOR_BayerRGGB2BGR), ("yuyv", cv2.COLOR_YUV2BGR_YUYV)],
+)
+def test_a_frame_shows_other_formats_as_opencv_converts_them(format, code):
+    rgb = cv2.resize(noise((3, 3, 3)), (64, 48))
+    frame = Graph(out=n.convert(n.input("image"), format)).apply(image=rgb, device="cpu")
+    shown = cv2.imdecode(np.frombuffer(frame._repr_png_(), np.uint8), cv2.IMREAD_UNCHANGED)
+    same(shown[2:-2, 2:-2], cv2.cvtColor(frame["out"], code)[2:-2, 2:-2], 3)

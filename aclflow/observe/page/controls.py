@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from ...graph.errors import GraphError, brief, one_of
 from ...graph.joins import unused_name
 from ...graph.params import Param
-from ...runtime.parameters import Snapshot
 from .subject import Control
 
 
@@ -29,7 +29,7 @@ class Controls:
             raise GraphError(f"no Param is named {brief(name)}; {valid}")
         return self._named[name]
 
-    def of(self, values: Snapshot) -> list[Control]:
+    def of(self, values: Mapping[Param, Any]) -> list[Control]:
         return [
             Control(
                 name,

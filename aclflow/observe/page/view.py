@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ...graph.errors import printable, redact
-from ...runtime.admission.roster import unknown_source
+from ...graph.errors import printable, redact, unknown_source
 from ..bottleneck import bottleneck, busy_shares
 from ..stats import Stats
 from .subject import Subject
