@@ -1,6 +1,7 @@
 from . import nn as nn
 from .colour.channels import combine_channels as combine_channels
 from .colour.channels import extract_channel as extract_channel
+from .colour.convert import convert as convert
 from .control.functions import map as map
 from .control.functions import stateful as stateful
 from .control.gating import every as every
@@ -10,11 +11,13 @@ from .control.gating import previous as previous
 from .control.gating import source as source
 from .control.gating import time as time
 from .control.gating import when as when
+from .control.records import count as count
+from .control.records import records as records
+from .detection.crops import crops as crops
 from .detection.detections import detections as detections
 from .detection.labels import top_labels as top_labels
+from .detection.letterbox import letterbox as letterbox
 from .detection.onnx import onnx as onnx
-from .detection.records import count as count
-from .detection.records import records as records
 from .detection.tracking import track as track
 from .drawing.boxes import draw_boxes as draw_boxes
 from .drawing.overlays import draw_mask as draw_mask
@@ -52,8 +55,6 @@ from .geometry.axes import fill_border as fill_border
 from .geometry.axes import flip as flip
 from .geometry.axes import rotate as rotate
 from .geometry.axes import transpose as transpose
-from .geometry.crops import crops as crops
-from .geometry.letterbox import letterbox as letterbox
 from .geometry.resize import resize as resize
 from .geometry.stabilization import estimate_motion as estimate_motion
 from .geometry.stabilization import steady_motion as steady_motion
@@ -81,7 +82,6 @@ from .pointwise.arithmetic import bitwise_xor as bitwise_xor
 from .pointwise.arithmetic import multiply as multiply
 from .pointwise.arithmetic import subtract as subtract
 from .pointwise.conversions import cast as cast
-from .pointwise.conversions import convert as convert
 from .pointwise.conversions import to_tensor as to_tensor
 from .pointwise.lookup import lookup as lookup
 from .pointwise.thresholds import in_range as in_range

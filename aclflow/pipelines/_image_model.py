@@ -13,8 +13,8 @@ from ..graph.errors import GraphError, printable
 from ..graph.stream import Stream
 from ..ir.network import Shape, Symbol
 from ..nodes.build import checks as check
+from ..nodes.detection.letterbox import letterbox_bytes
 from ..nodes.detection.onnx import open_model
-from ..nodes.geometry.letterbox import letterbox_bytes
 from ._class_names import class_names
 from ._model_files import ModelFiles
 from ._preprocessing import Statement, Unsupported, statements

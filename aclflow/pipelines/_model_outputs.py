@@ -16,7 +16,14 @@ from ..graph.records import Array
 from ..ir.network import Shape
 from ..layers.boxes import prior_boxes
 from ..nodes.build import checks as check
-from ..nodes.detection._layouts import LAYOUTS, Origin, check_stated_task, classes_of, guess_layout, refusal
+from ..nodes.detection.layouts import (
+    LAYOUTS,
+    OutputOrigin,
+    check_stated_task,
+    classes_of,
+    guess_layout,
+    refusal,
+)
 from ._image_model import ImageModel
 
 _ULTRAFACE_SIZES = {8: (10, 16, 24), 16: (32, 48), 32: (64, 96), 64: (128, 192, 256)}  # by stride
@@ -51,7 +58,9 @@ def detector_of(
     shapes = net.output_shapes()
     outputs = _detector_outputs(net, shapes, layout)
     chosen = [shapes[name] for name in outputs]
-    layout = layout or guess_layout(chosen, net.size, Origin(model, outputs), has_priors=priors is not None)
+    layout = layout or guess_layout(
+        chosen, net.size, OutputOrigin(model, outputs), has_priors=priors is not None
+    )
     classes = classes_of(chosen, layout)
     if layout != "ssd":
         return Detector(layout, outputs, classes, priors=anchors)

@@ -11,7 +11,7 @@ from .operands import each_channel
 
 
 @dataclass(frozen=True)
-class Edges:
+class BorderOptions:
     border: str
     value: object
 
@@ -19,7 +19,7 @@ class Edges:
         check.choice("border", self.border, BORDER_MODES)
         check.numbers("value", self.value)
 
-    def of(self, tensor: Tensor) -> Border:
+    def for_tensor(self, tensor: Tensor) -> Border:
         """`undefined` replicates, which costs least and keeps every device's result the same."""
         if self.border != "constant":
             return REFLECT if self.border == "reflect" else REPLICATE

@@ -25,12 +25,12 @@ from .binding import bind
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Definition = Callable[..., Tensor | Sequence[Tensor]]
+TensorDefinition = Callable[..., Tensor | Sequence[Tensor]]
 
 _building: ContextVar[tuple[str, Mapping[str, object]]] = ContextVar("building")
 
 
-class Operand(NamedTuple):
+class StreamOperand(NamedTuple):
     """A stream, and what checks or converts its tensor before a definition sees it."""
 
     stream: Stream
@@ -99,13 +99,17 @@ def named_output(source: Node, name: str, known: Known | None = None) -> Stream:
 
 
 def compute_many(
-    define: Definition, *operands: object, gives: Sequence[Known], device: str | None, name: str | None = None
+    define: TensorDefinition,
+    *operands: object,
+    gives: Sequence[Known],
+    device: str | None,
+    name: str | None = None,
 ) -> tuple[Stream, ...]:
     """A device node with several outputs. Where its inputs are fully known, it is checked at once."""
-    typed = [Operand(each, _unchanged) if isinstance(each, Stream) else each for each in operands]
-    preparations = tuple(each.prepare for each in typed if isinstance(each, Operand))
+    typed = [StreamOperand(each, _unchanged) if isinstance(each, Stream) else each for each in operands]
+    preparations = tuple(each.prepare for each in typed if isinstance(each, StreamOperand))
     operation = Compute(functools.partial(_keeping_aspect, define), preparations)
-    plain = [each.stream._unpadded() if isinstance(each, Operand) else each for each in typed]
+    plain = [each.stream._unpadded() if isinstance(each, StreamOperand) else each for each in typed]
     made = add_node(operation, plain, device=device, name=name)
     if all(each._known.spec is not None for each in made.streams):
         tensors = [_blank(each._known.spec) if isinstance(each, Stream) else each for each in plain]
@@ -115,13 +119,13 @@ def compute_many(
 
 
 def compute(
-    define: Definition, *operands: object, gives: Known, device: str | None, name: str | None = None
+    define: TensorDefinition, *operands: object, gives: Known, device: str | None, name: str | None = None
 ) -> Stream:
     """A device node. `define` gets `operands`, with a tensor in place of each stream."""
     return compute_many(define, *operands, gives=[gives], device=device, name=name)[0]
 
 
-def _keeping_aspect(define: Definition, *operands: object) -> list[Tensor]:
+def _keeping_aspect(define: TensorDefinition, *operands: object) -> list[Tensor]:
     """Calls `define`, and gives the pixel aspect ratio of an input to each resulting image of that input's size."""
     made = define(*operands)
     results = [made] if isinstance(made, Tensor) else list(made)
@@ -163,7 +167,7 @@ def like(source: Stream) -> Known:
     return Known(source._known.kind, source._known.dtype)
 
 
-def regated(source: Stream, gate: Stream) -> Stream:
+def gated_by(source: Stream, gate: Stream) -> Stream:
     """The same values, skipped also wherever `gate` is."""
     common_origin([source._origin, gate._origin])
     return replace(source, _gates=source._gates | gate._gates, _derived={})

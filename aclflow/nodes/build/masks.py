@@ -9,15 +9,15 @@ from ...graph.records import Array
 from ...ir.expr import where
 from ...ir.tensor import Tensor, per_channel
 from . import checks as check
-from .construction import Operand
+from .construction import StreamOperand
 from .operands import ANY, gray
 
 
-def mask_operand(mask: object) -> Operand | None:
+def mask_operand(mask: object) -> StreamOperand | None:
     return None if mask is None else gray(check.stream(mask, "mask"), ANY)
 
 
-def check_fit(mask: Tensor, picture: Tensor) -> None:
+def check_mask_size(mask: Tensor, picture: Tensor) -> None:
     if mask.planes[0].domain != picture.planes[0].domain:
         raise GraphError(
             f"the mask is {mask.spec} and the image is {picture.spec}; give them one size with n.resize"
@@ -35,11 +35,11 @@ def masked_inputs(pixels: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
     """A routine's inputs: `pixels`, and `mask` as bytes if there is one."""
     if mask is None:
         return {"pixels": pixels}
-    check_fit(mask, pixels)
+    check_mask_size(mask, pixels)
     return {"pixels": pixels, "mask": nonzero_bytes(mask)}
 
 
-def picked(pixels: Array, mask: Array | None) -> Array:
+def masked_pixels(pixels: Array, mask: Array | None) -> Array:
     """A row of channels for each pixel that counts."""
     rows = pixels.reshape(pixels.shape[0] * pixels.shape[1], -1)
     return rows if mask is None else rows[mask.ravel() != 0]

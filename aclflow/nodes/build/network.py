@@ -21,7 +21,7 @@ from ...ir.network import Symbol, constant
 from ...ir.operations import Fallback, Network
 from .construction import add_node, known_from, output
 
-Definition = Callable[..., Symbol | Sequence[Symbol]]
+NetworkDefinition = Callable[..., Symbol | Sequence[Symbol]]
 _NO_STREAM = "at least one of its inputs must be a Stream"
 
 
@@ -60,7 +60,11 @@ def tensor(
 
 
 def network_many(
-    define: Definition, *operands: object, count: int, device: str | None, fallback: Fallback | None = None
+    define: NetworkDefinition,
+    *operands: object,
+    count: int,
+    device: str | None,
+    fallback: Fallback | None = None,
 ) -> tuple[Stream, ...]:
     """A network node with `count` outputs. `define` gets `operands`, with a symbol in place of each stream."""
     if not any(isinstance(each, Stream) for each in operands):
@@ -85,5 +89,5 @@ def network_many(
     return tuple(replace(each, _present=padded._present, _padded=True) for each in outputs)
 
 
-def network(define: Definition, *operands: object, device: str | None) -> Stream:
+def network(define: NetworkDefinition, *operands: object, device: str | None) -> Stream:
     return network_many(define, *operands, count=1, device=device)[0]

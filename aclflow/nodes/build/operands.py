@@ -15,9 +15,9 @@ from ...ir.arithmetic import working_type
 from ...ir.expr import FLOAT, Expr
 from ...ir.settings import current, derived
 from ...ir.tensor import Tensor
-from ..colour._colour import as_seen, is_colour_video, to_format
+from ..algorithms.colour import as_presented, is_colour_video, to_format
 from . import checks as check
-from .construction import Operand, known_from
+from .construction import StreamOperand, known_from
 
 
 def types(*names: str) -> tuple[DType, ...]:
@@ -39,7 +39,7 @@ def _operand(
     kinds: Collection[str],
     dtypes: Collection[DType],
     adapt: Callable[[Tensor], Tensor],
-) -> Operand:
+) -> StreamOperand:
     def verify(known: Known) -> None:
         if known.kind is not None and known.kind not in kinds:
             hint = ""
@@ -56,7 +56,7 @@ def _operand(
         return adapt(tensor)
 
     verify(check.stream(value)._known)
-    return Operand(check.stream(value), prepare)
+    return StreamOperand(check.stream(value), prepare)
 
 
 def _spatial(tensor: Tensor, *, tensors: bool) -> Tensor:
@@ -68,7 +68,7 @@ def _spatial(tensor: Tensor, *, tensors: bool) -> Tensor:
     return tensor
 
 
-def _single(tensor: Tensor) -> Tensor:
+def _single_channel(tensor: Tensor) -> Tensor:
     if tensor.spec.family in _ENCODED or tensor.spec.decoded:
         return to_format(tensor, "gray")
     if _spatial(tensor, tensors=False).spec.channels != 1:
@@ -76,32 +76,32 @@ def _single(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def values(s: object, dtypes: Collection[DType] = NUMBERS) -> Operand:
+def values(s: object, dtypes: Collection[DType] = NUMBERS) -> StreamOperand:
     """An array of any shape, or one number. YUV and Bayer become RGB."""
-    return _operand(s, "an array or a number", ("array", "number"), dtypes, as_seen)
+    return _operand(s, "an array or a number", ("array", "number"), dtypes, as_presented)
 
 
-def planes(s: object, dtypes: Collection[DType] = PIXELS) -> Operand:
+def planes(s: object, dtypes: Collection[DType] = PIXELS) -> StreamOperand:
     """An image, or a tensor whose last two axes are treated as one. YUV and Bayer become RGB."""
-    return _operand(s, "an image", ("array",), dtypes, lambda t: _spatial(as_seen(t), tensors=True))
+    return _operand(s, "an image", ("array",), dtypes, lambda t: _spatial(as_presented(t), tensors=True))
 
 
-def image(s: object, dtypes: Collection[DType] = PIXELS) -> Operand:
+def image(s: object, dtypes: Collection[DType] = PIXELS) -> StreamOperand:
     """An image. YUV and Bayer become RGB."""
-    return _operand(s, "an image", ("array",), dtypes, lambda t: _spatial(as_seen(t), tensors=False))
+    return _operand(s, "an image", ("array",), dtypes, lambda t: _spatial(as_presented(t), tensors=False))
 
 
-def raw_image(s: object, dtypes: Collection[DType] = PIXELS) -> Operand:
+def raw_image(s: object, dtypes: Collection[DType] = PIXELS) -> StreamOperand:
     """An image in whatever format it has."""
     return _operand(s, "an image", ("array",), dtypes, partial(_spatial, tensors=False))
 
 
-def gray(s: object, dtypes: Collection[DType] = PIXELS) -> Operand:
+def gray(s: object, dtypes: Collection[DType] = PIXELS) -> StreamOperand:
     """An image of one channel. Video, YUV and Bayer become gray."""
-    return _operand(s, "an image", ("array",), dtypes, _single)
+    return _operand(s, "an image", ("array",), dtypes, _single_channel)
 
 
-def records(s: object, *dtypes: DType) -> Operand:
+def records(s: object, *dtypes: DType) -> StreamOperand:
     return _operand(
         s, f"{one_of(map(type_name, dtypes))} records", ("records",), dtypes, lambda tensor: tensor
     )

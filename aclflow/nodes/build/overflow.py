@@ -23,7 +23,9 @@ def precision(*dtypes: DType) -> DType:
     return DOUBLE if any(dtype.itemsize > 4 for dtype in dtypes) else FLOAT
 
 
-def exactly(combine: Callable[[Expr, Expr], Expr], p: Expr, q: Expr, overflow: str = "saturate") -> Expr:
+def checked_arithmetic(
+    combine: Callable[[Expr, Expr], Expr], p: Expr, q: Expr, overflow: str = "saturate"
+) -> Expr:
     """`combine` of two values. Saturation holds even where it overflows the integers that devices have."""
     result = combine(p, q)
     low, high = type_bounds(result.dtype)
@@ -35,7 +37,7 @@ def exactly(combine: Callable[[Expr, Expr], Expr], p: Expr, q: Expr, overflow: s
     return where(abs(rough - as_float(result)) > (high - low) / 2, extreme, result)
 
 
-def fitted(value: Expr, spec: Spec, overflow: str = "saturate") -> Expr:
+def fit_to_type(value: Expr, spec: Spec, overflow: str = "saturate") -> Expr:
     """`value` within the type and bit depth of `spec`. A float is rounded to 32 bits before it wraps."""
     if spec.dtype.kind not in "iu":
         return value

@@ -10,12 +10,12 @@ from ...graph.spec import MAX_CHANNELS, Spec, describe, image_spec, stated
 from ...graph.stream import Stream
 from ...ir.expr import Operand, X, Y, where
 from ...ir.tensor import Channel, Plane, Tensor, computed, computed_plane
+from ..algorithms.bit_depth import padding_bits, to_high_bits, to_low_bits
+from ..algorithms.colour import is_colour_video, sample_at, to_format
 from ..build import checks as check
 from ..build.coding import check_coding
 from ..build.construction import array_of, compute, like, node
 from ..build.operands import ANY, gray, raw_image
-from ._colour import is_colour_video, sample_at, to_format
-from ._depth import lowered, raised, spare_bits
 
 
 def _letters(format: str | None) -> str:
@@ -30,7 +30,7 @@ def _size(spec: Spec, letter: str) -> tuple[int, int]:
     return spec.height // down, spec.width // across
 
 
-def _alone(channel: Channel, like: Spec) -> Tensor:
+def _as_gray_image(channel: Channel, like: Spec) -> Tensor:
     """A gray image. A channel that has a plane to itself is read where it lies."""
     plane = channel.plane
     spec = replace(describe(plane.domain[1:], like.dtype), bits=like.bits)
@@ -44,17 +44,17 @@ def _extracted(image: Tensor, channel: str | int) -> Tensor:
         image = to_format(image, "rgb")
     elif channel == "a" and is_colour_video(spec):
         image = to_format(image, "rgba")
-    image = lowered(image)
+    image = to_low_bits(image)
     spec, letters = image.spec, _letters(image.spec.format)
     valid = [*letters, *range(len(letters) or spec.channels)]
     if channel not in valid:
         raise GraphError(f"{spec} has no channel {channel!r}; use {one_of(map(repr, valid))}")
     number = letters.index(channel) if isinstance(channel, str) else channel
     if spec.family != "yuv":
-        return _alone(image.channels[number], spec)
+        return _as_gray_image(image.channels[number], spec)
     letter, stored = letters[number], FORMATS[str(spec.format)].letters
     if letter in stored:
-        return _alone(image.channels[stored.index(letter)], spec)
+        return _as_gray_image(image.channels[stored.index(letter)], spec)
     size = _size(spec, letter)
     return computed(
         replace(describe(size, spec.dtype), bits=spec.bits), [sample_at(image, letter, Y, 2 * X, size)]
@@ -113,7 +113,7 @@ def _combined(parts: tuple[Tensor, ...], coding: Coding) -> Tensor:
 
     layout = [held for held, _, _ in FORMATS[spec.format].planes] if spec.format else [letters]
     image = Tensor(spec, tuple(map(plane, layout)))
-    return raised(image, spec) if spare_bits(spec) else image
+    return to_high_bits(image, spec) if padding_bits(spec) else image
 
 
 @node

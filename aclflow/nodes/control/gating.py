@@ -17,9 +17,9 @@ from ...graph.values import Datum, FrameInfo
 from ...ir.state import State
 from ...ir.tensor import Tensor
 from ..build import checks as check
-from ..build.construction import add_node, compute, like, node, output, regated
+from ..build.construction import add_node, compute, gated_by, like, node, output
 
-Step = Callable[..., Datum | None]
+ControlFunction = Callable[..., Datum | None]
 _OPEN = Datum(True)
 
 
@@ -40,11 +40,11 @@ def when(condition: Stream | Param, s: Stream) -> Stream:
     """
     s = check.stream(s, "s")
     if isinstance(condition, Param):
-        return regated(s, output(add_node(Control(lambda: _is_true), [condition], origin=s), may_skip=True))
+        return gated_by(s, output(add_node(Control(lambda: _is_true), [condition], origin=s), may_skip=True))
     derived = check.stream(condition, "condition")._derived
     if "gate" not in derived:  # nodes behind one condition then share a stage
         derived["gate"] = output(add_node(Control(lambda: _is_true), [condition]), may_skip=True)
-    return regated(s, derived["gate"])
+    return gated_by(s, derived["gate"])
 
 
 @node
@@ -52,7 +52,7 @@ def every(s: Stream, k: int | Param) -> Stream:
     """The first of every `k` values of `s`; the rest are skipped."""
     check.number("k", k, 1) if isinstance(k, Param) else check.fixed("k", k, 1, 1 << 62)
 
-    def start() -> Step:
+    def start() -> ControlFunction:
         passed_over = float("inf")
 
         def step(_: FrameInfo, period: Datum) -> Datum | None:
@@ -62,7 +62,7 @@ def every(s: Stream, k: int | Param) -> Stream:
 
         return step
 
-    return regated(s, output(add_node(Control(start), [k], follows=[check.stream(s)]), may_skip=True))
+    return gated_by(s, output(add_node(Control(start), [k], follows=[check.stream(s)]), may_skip=True))
 
 
 @node
@@ -77,7 +77,7 @@ def otherwise(s: Stream, default: Any) -> Stream:
     elif isinstance(default, np.ndarray):
         default = np.array(default, order="C")
 
-    def start() -> Step:
+    def start() -> ControlFunction:
         spec = s._known.spec
 
         def step(_: FrameInfo, value: Datum | None, fallback: Datum | None) -> Datum | None:
@@ -100,7 +100,7 @@ def otherwise(s: Stream, default: Any) -> Stream:
 def hold(s: Stream) -> Stream:
     """The latest value of `s`. It is skipped until there has been one."""
 
-    def start() -> Step:
+    def start() -> ControlFunction:
         held: Datum | None = None
 
         def step(_: FrameInfo, value: Datum | None) -> Datum | None:
@@ -133,7 +133,7 @@ def previous(s: Stream, *, device: str | None = None) -> Stream:
         state.after = now
         return state.before
 
-    def start() -> Step:
+    def start() -> ControlFunction:
         last: Datum | None = None
 
         def step(_: FrameInfo, now: Datum) -> Datum:

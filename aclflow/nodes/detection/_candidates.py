@@ -14,9 +14,9 @@ from ...graph.spec import records_spec
 from ...ir.expr import Expr
 from ...ir.routine import Launch, Target, routine
 from ...ir.tensor import Tensor, per_channel
-from ..build.strongest import selection
-from ..build.suppression import MAX_CONTENDERS
-from ._layouts import FIRST_CLASS, classes_of
+from ..algorithms.strongest import selection
+from ..algorithms.suppression import MAX_CANDIDATES
+from .layouts import FIRST_CLASS, classes_of
 
 _CORNERS, _CENTRES, _OFFSETS = range(3)
 _MOST_ROWS = {
@@ -26,7 +26,7 @@ _MOST_ROWS = {
 
 
 @dataclass(frozen=True)
-class Head:
+class DetectionHead:
     """A detector's outputs. For YOLO, `scores` and `boxes` are one tensor."""
 
     layout: str
@@ -36,7 +36,7 @@ class Head:
     classes: int
 
 
-def head_of(outputs: Sequence[Tensor], layout: str) -> Head:
+def head_of(outputs: Sequence[Tensor], layout: str) -> DetectionHead:
     """Returns the outputs as float32, or raises a `GraphError` if their shapes do not suit `layout`."""
     shapes = [each.spec.shape for each in outputs]
     classes = classes_of(shapes, layout)
@@ -44,18 +44,18 @@ def head_of(outputs: Sequence[Tensor], layout: str) -> Head:
         t if t.spec.dtype == np.float32 else per_channel(t, lambda c: c.here, t.spec.typed(np.float32))
         for t in outputs
     ]
-    return Head(layout, floats[0], floats[-1], shapes[0][-1 if layout == "yolov8" else -2], classes)
+    return DetectionHead(layout, floats[0], floats[-1], shapes[0][-1 if layout == "yolov8" else -2], classes)
 
 
 def candidates(
-    head: Head,
+    head: DetectionHead,
     geometry: Tensor,
     threshold: Expr,
     background: int | None,
     priors: Tensor | None,
     variances: Sequence[float],
 ) -> Tensor:
-    """The `MAX_CONTENDERS` strongest `DETECTION`s. Those that are empty, or outside the source, are left out."""
+    """The `MAX_CANDIDATES` strongest `DETECTION`s. Those that are empty, or outside the source, are left out."""
     ssd, by_column = head.layout == "ssd", head.layout == "yolov8"
     anchors, classes, first = head.anchors, head.classes, FIRST_CLASS[head.layout]
     if priors is not None and priors.spec.shape not in ((anchors, 4), (1, anchors, 4)):
@@ -64,7 +64,7 @@ def candidates(
         raise GraphError(f"background={background} is not valid; the classes are 0 to {classes - 1}")
     ignored = background if ssd and classes > 1 and background is not None else -1
     coding = _OFFSETS if priors is not None else _CORNERS if ssd else _CENTRES
-    room = min(MAX_CONTENDERS, anchors * (classes if ssd else 1))
+    room = min(MAX_CANDIDATES, anchors * (classes if ssd else 1))
 
     def launches(target: Target) -> list[Launch]:
         per_row = -(-anchors // _MOST_ROWS[target.schedule])

@@ -20,18 +20,18 @@ from ...ir.expr import Expr
 from ...ir.routine import Launch, Target, routine
 from ...ir.tensor import Tensor
 from ..build.construction import add_node, output
-from ._candidates import Head
-from ._layouts import refusal
+from ._candidates import DetectionHead
+from .layouts import refusal
 
-_SLACK = 0.01  # a quantised probability may be a little outside 0 to 1
+_PROBABILITY_TOLERANCE = 0.01  # a quantised probability may be a little outside 0 to 1
 _LARGEST_SUM = 8.0  # of the four numbers of a box that is measured from 0 to 1, and may overhang the image
-_RAISED = 0.1  # a detector scores nearly all of its boxes below this, but an angle is seldom so small
+_HIGH_SCORE = 0.1  # a detector scores nearly all of its boxes below this, but an angle is seldom so small
 _FEWEST_FOR_ANGLE = 256  # with fewer boxes, one object may raise most of them
 _MOST_ITEMS, _GROUP = {"strips": 16, "tiles": 32768}, {"strips": 1, "tiles": 128}
 _COUNTS = 7
 
 
-class _Fault(IntEnum):
+class _RangeError(IntEnum):
     NOT_PROBABILITIES = -1
     NOT_CORNERS = -2
     NOT_FRACTIONS = -3
@@ -40,31 +40,37 @@ class _Fault(IntEnum):
 
 
 _MEANINGS: dict[int | None, tuple[str, str]] = {
-    _Fault.NOT_PROBABILITIES: (
+    _RangeError.NOT_PROBABILITIES: (
         "one that gives logits (DETR), or more than boxes and scores (YOLO pose, segmentation, rotated boxes)",
         "some of its scores are outside 0 to 1",
     ),
-    _Fault.NOT_CORNERS: (
+    _RangeError.NOT_CORNERS: (
         "one that gives centres and sizes (DETR, RT-DETR), or offsets that need priors=",
         "most of its boxes end before they start, so they are not corners",
     ),
-    _Fault.NOT_FRACTIONS: (
+    _RangeError.NOT_FRACTIONS: (
         "a detector other than SSD",
         "its boxes are in pixels, where SSD's are from 0 to 1",
     ),
-    _Fault.NOT_PIXELS: (
+    _RangeError.NOT_PIXELS: (
         "RT-DETR, or a YOLO with normalised or undecoded boxes",
         "its boxes are from 0 to 1, where YOLO's are in pixels",
     ),
-    _Fault.ANGLE: (
+    _RangeError.ANGLE: (
         "a YOLO rotated-box model",
         "its last value is high for most boxes, as an angle is and no score is",
     ),
 }
 
 
-def marked(
-    found: Tensor, head: Head, threshold: Expr, *, has_priors: bool, is_placed: bool, ends_in_scores: bool
+def mark_range_errors(
+    found: Tensor,
+    head: DetectionHead,
+    threshold: Expr,
+    *,
+    has_priors: bool,
+    is_placed: bool,
+    ends_in_scores: bool,
 ) -> Tensor:
     """Returns the detections `found`, with a fault's code for their total if `head` is out of range.
 
@@ -88,24 +94,26 @@ def marked(
         sums = abs(a) + abs(b) + abs(c) + abs(d)
         present = (sums > 0) & (sums < 3e38)
         count, large = present.sum(), (present & (sums > _LARGEST_SUM)).sum()
-        first_raised, last_raised = (scores[:, [0, -1]] > np.float32(_RAISED)).sum(0)
+        first_raised, last_raised = (scores[:, [0, -1]] > np.float32(_HIGH_SCORE)).sum(0)
         records[:] = found
         total = records[:4].view(np.int32)
-        if np.isfinite(scores[(scores < -_SLACK) | (scores > 1 + _SLACK)]).any():
-            total[0] = _Fault.NOT_PROBABILITIES
+        if np.isfinite(
+            scores[(scores < -_PROBABILITY_TOLERANCE) | (scores > 1 + _PROBABILITY_TOLERANCE)]
+        ).any():
+            total[0] = _RangeError.NOT_PROBABILITIES
         elif wants_corners and 2 * (present & ((c < a) | (d < b))).sum() > count:
-            total[0] = _Fault.NOT_CORNERS
+            total[0] = _RangeError.NOT_CORNERS
         elif wants_fractions and 2 * large > count:
-            total[0] = _Fault.NOT_FRACTIONS
+            total[0] = _RangeError.NOT_FRACTIONS
         elif wants_pixels and count and not large and (scores > np.float32(threshold)).any():
-            total[0] = _Fault.NOT_PIXELS
+            total[0] = _RangeError.NOT_PIXELS
         elif may_be_angle and 2 * last_raised > anchors and first_raised < last_raised // 10:
-            total[0] = _Fault.ANGLE
+            total[0] = _RangeError.ANGLE
 
     def launches(target: Target) -> list[Launch]:
         per_item, group = -(-anchors // _MOST_ITEMS[target.schedule]), (_GROUP[target.schedule],)
         groups = -(-anchors // (per_item * group[0]))
-        source, codes = kernel_source("detection_ranges"), {fault.name: fault.value for fault in _Fault}
+        source, codes = kernel_source("detection_ranges"), {fault.name: fault.value for fault in _RangeError}
         sizes = {"per_item": per_item, "height": groups}
         scratch = {"counts": plain_spec((groups, _COUNTS), np.int32)}
         return [
@@ -127,9 +135,9 @@ def marked(
             "box_step": 4 if ssd else step,
             "value_step": anchors if by_column else 1,
             "threshold": threshold,
-            "raised": _RAISED,
+            "raised": _HIGH_SCORE,
             "may_be_angle": int(may_be_angle),
-            "slack": _SLACK,
+            "slack": _PROBABILITY_TOLERANCE,
             "largest_sum": _LARGEST_SUM,
             "wants_corners": int(wants_corners),
             "wants_fractions": int(wants_fractions),
@@ -140,7 +148,7 @@ def marked(
     )[0]
 
 
-def refusing_marked(found: Stream) -> Stream:
+def raise_range_errors(found: Stream) -> Stream:
     """Returns the same detections, as a stream that fails on a frame where `marked` found a fault."""
 
     def step(_: FrameInfo, detections: Datum) -> Datum:

@@ -12,18 +12,18 @@ from ...graph.records import DETECTION, Array
 from ...graph.stream import Stream
 from ...ir.settings import real, table
 from ...ir.tensor import Tensor
+from ..algorithms.suppression import MAX_CANDIDATES, ranked_survivors
 from ..build import checks as check
 from ..build.checks import Number
 from ..build.construction import compute, records_of
 from ..build.operands import FLOATS, types, values
-from ..build.suppression import MAX_CONTENDERS, ranked_survivors
-from ..geometry._fitting import GEOMETRY, Fitting, geometry_operand
 from ._candidates import candidates, head_of
-from ._layouts import LAYOUTS, VALUE_AXIS, Origin, check_stated_task, guess_layout
-from ._ranges import marked, refusing_marked
+from ._fitting import GEOMETRY, LetterboxFit, geometry_operand
+from ._ranges import mark_range_errors, raise_range_errors
+from .layouts import LAYOUTS, VALUE_AXIS, OutputOrigin, check_stated_task, guess_layout
 from .onnx import origin_of
 
-_NO_SOURCE = np.array([1, 1, 0, 0, 0, 0, 1, 1], np.float32)
+_IDENTITY_GEOMETRY = np.array([1, 1, 0, 0, 0, 0, 1, 1], np.float32)
 
 
 def _check_priors(priors: npt.ArrayLike | None) -> Array | None:
@@ -40,9 +40,9 @@ def _check_priors(priors: npt.ArrayLike | None) -> Array | None:
     return array.reshape(-1, 4)
 
 
-def _placement(given: Tensor | None, layout: str) -> Tensor:
+def _geometry_tensor(given: Tensor | None, layout: str) -> Tensor:
     if given is None:
-        return table(np.asarray, _NO_SOURCE)
+        return table(np.asarray, _IDENTITY_GEOMETRY)
     if (given.spec.shape, given.spec.dtype) == (GEOMETRY.shape, GEOMETRY.dtype):
         return given
     if not given.spec.is_image:
@@ -52,13 +52,13 @@ def _placement(given: Tensor | None, layout: str) -> Tensor:
             "YOLO's boxes are in pixels of the network's input, so an image does not say where they lie; "
             'give the geometry of n.letterbox, with fit="stretch" if need be'
         )
-    return Fitting(1, 1, "stretch").table(given)
+    return LetterboxFit(1, 1, "stretch").table(given)
 
 
-def _input_size(geometry: Stream | None, origin: Origin | None) -> tuple[int, int] | None:
+def _input_size(geometry: Stream | None, origin: OutputOrigin | None) -> tuple[int, int] | None:
     """Returns the width and height of the network's input, if `letterbox` or the model fixes them."""
     for operand in geometry._port.node.operands if geometry is not None else ():
-        if isinstance(operand, Fitting):
+        if isinstance(operand, LetterboxFit):
             return operand.width, operand.height
     match origin.model.inputs[0].sides if origin else None:
         case (_, 1 | 3, int(height), int(width)) | (_, int(height), int(width), 1 | 3):
@@ -66,7 +66,7 @@ def _input_size(geometry: Stream | None, origin: Origin | None) -> tuple[int, in
     return None
 
 
-def _ends_in_sigmoid(origin: Origin | None) -> bool:
+def _ends_in_sigmoid(origin: OutputOrigin | None) -> bool:
     """Returns whether the graph shows the output to be YOLOv8's: computed boxes, and then only probabilities."""
     return origin is not None and origin.model.ends_in_probabilities(origin.outputs[0], VALUE_AXIS["yolov8"])
 
@@ -105,7 +105,7 @@ def detections(
     spreads = [check.positive("variances", each) for each in variances]
     anchors = values(priors, types("float32")) if isinstance(priors, Stream) else _check_priors(priors)
     background = None if background is None else check.fixed("background", background, 0)
-    capacity = check.fixed("capacity", capacity, 1, MAX_CONTENDERS)
+    capacity = check.fixed("capacity", capacity, 1, MAX_CANDIDATES)
     operands = [values(each, FLOATS) for each in outputs]
     placing = None if geometry is None else geometry_operand(check.stream(geometry, "geometry"))
     origin = origin_of(outputs)
@@ -123,13 +123,13 @@ def detections(
             )
         shapes = [each.spec.shape for each in tensors]
         head = head_of(tensors, layout or guess_layout(shapes, size, origin, has_priors=has_priors))
-        placed = _placement(placed, head.layout)
+        placed = _geometry_tensor(placed, head.layout)
         fixed = table(np.asarray, fixed) if isinstance(fixed, np.ndarray) else fixed
-        contenders = candidates(head, placed, real(threshold), background, fixed, spreads)
-        found = ranked_survivors(contenders, placed, real(max_overlap), capacity)
+        passing = candidates(head, placed, real(threshold), background, fixed, spreads)
+        found = ranked_survivors(passing, placed, real(max_overlap), capacity)
         if not checks_ranges:
             return found
-        return marked(
+        return mark_range_errors(
             found,
             head,
             real(threshold),
@@ -139,4 +139,4 @@ def detections(
         )
 
     boxes = compute(define, placing, anchors, *operands, gives=records_of(DETECTION), device=device)
-    return refusing_marked(boxes) if checks_ranges else boxes
+    return raise_range_errors(boxes) if checks_ranges else boxes

@@ -16,7 +16,7 @@ from ...graph.stream import Node, Stream
 from ..build import checks as check
 from ..build.construction import node
 from ..build.network import network_many, param_stream
-from ._layouts import Origin
+from .layouts import OutputOrigin
 
 if TYPE_CHECKING:
     from ...importer.model import Model
@@ -64,12 +64,12 @@ def open_model(path: check.PathLike, *, float16: bool = False) -> Model:
     return Model(check.file_path(path), float16=float16)
 
 
-def origin_of(streams: Sequence[Stream]) -> Origin | None:
+def origin_of(streams: Sequence[Stream]) -> OutputOrigin | None:
     """Returns the model whose outputs these streams are, or None unless all come straight from one `onnx` node."""
     node = streams[0]._port.node
     if (model := _models.get(node)) is None or any(each._port.node is not node for each in streams):
         return None
-    return Origin(model, [model.body.outputs[each._port.output] for each in streams])
+    return OutputOrigin(model, [model.body.outputs[each._port.output] for each in streams])
 
 
 @node

@@ -15,11 +15,11 @@ from ...ir.routine import Launch, Target, routine
 from ...ir.settings import derived, whole
 from ...ir.state import Counter, State
 from ...ir.tensor import Tensor, constant_tensor
+from ..algorithms.coordinates import box_corners
 from ..build import checks as check
 from ..build.checks import Number
 from ..build.construction import compute, node, records_of
 from ..build.operands import records
-from ..drawing._canvas import box_corners
 
 _TRACK = np.dtype(
     [
@@ -43,12 +43,12 @@ def _areas(corners: Array) -> Array:
 
 def _matches(boxes: Array, tracks: Array, least: int) -> tuple[list[int], list[int]]:
     """Which boxes go with which tracks, the pairs that overlap most being taken first."""
-    seen, hoped = boxes["corners"][:, None], tracks["corners"]
-    sides = np.minimum(seen[..., 2:], hoped[:, 2:]) - np.maximum(seen[..., :2], hoped[:, :2])
+    seen, predicted = boxes["corners"][:, None], tracks["corners"]
+    sides = np.minimum(seen[..., 2:], predicted[:, 2:]) - np.maximum(seen[..., :2], predicted[:, :2])
     shared = sides.clip(0).prod(2)
     box, track = np.nonzero((shared > 0) & (boxes["kind"][:, None] == tracks["kind"]))
     both = shared[box, track]
-    either = _areas(boxes["corners"])[box] + _areas(hoped)[track] - both
+    either = _areas(boxes["corners"])[box] + _areas(predicted)[track] - both
     steps = np.zeros_like(both)
     for bit in (_STEPS >> shift for shift in range(_STEPS.bit_length())):
         steps[(steps + bit) * either <= _STEPS * both] += bit
@@ -62,7 +62,7 @@ def _matches(boxes: Array, tracks: Array, least: int) -> tuple[list[int], list[i
     return list(box_of.values()), list(box_of)
 
 
-def _follow(
+def _update_tracks(
     boxes: Array,
     before: Array,
     ids_before: Array,
@@ -80,14 +80,14 @@ def _follow(
     new["corners"], new["kind"] = box_corners(found[:capacity]), found["idx_class"][:capacity]
 
     own, kept = _matches(new, old, least)
-    surprise = (new["corners"][own] - old["corners"][kept]).reshape(-1, 2, 2).sum(1)
+    residual = (new["corners"][own] - old["corners"][kept]).reshape(-1, 2, 2).sum(1)
     halvings = old["matched"][kept] + np.frexp(old["missed"][kept] + 1)[1]
-    new["velocity"][own] = old["velocity"][kept] + np.ldexp(surprise, -halvings[:, None])
+    new["velocity"][own] = old["velocity"][kept] + np.ldexp(residual, -halvings[:, None])
     new["name"][own], new["matched"][own] = old["name"][kept], 1
-    newcomers = np.flatnonzero(new["matched"] == 0)
+    unmatched = np.flatnonzero(new["matched"] == 0)
     last_id = min(ids_before[0], _LAST_ID)
-    new["name"][newcomers] = last_id + 1 + np.arange(len(newcomers))
-    ids_after[0] = max(ids_before[0], last_id + len(newcomers))
+    new["name"][unmatched] = last_id + 1 + np.arange(len(unmatched))
+    ids_after[0] = max(ids_before[0], last_id + len(unmatched))
 
     unseen = np.delete(old, kept)
     unseen["missed"] += 1
@@ -152,7 +152,7 @@ def track(
                 "patience": whole(patience, (0, _MAX_PATIENCE)),
                 "capacity": capacity,
             },
-            numpy=_follow,
+            numpy=_update_tracks,
             launches=launches,
         )
         return named

@@ -16,7 +16,6 @@ from ...ir.settings import current
 from ..build import checks as check
 
 LUMA = np.array([0.299, 0.587, 0.114])
-_FAR = 1e8
 _MAX_GROUPS = 1024
 
 
@@ -30,7 +29,7 @@ def rgb(color: object) -> Array:
     return np.broadcast_to(np.nan_to_num(np.asarray(color, np.float64)).clip(0, 255), 3)
 
 
-def ink(color: object, spec: Spec) -> Array:
+def colour_pixel(color: object, spec: Spec) -> Array:
     """An RGB colour, on a scale of 0 to 255, as one pixel of `spec`."""
     if spec.format is None or spec.family not in ("gray", "rgb"):
         raise GraphError(f"cannot draw on {spec}; convert it to gray or RGB")
@@ -40,21 +39,6 @@ def ink(color: object, spec: Spec) -> Array:
     if spec.dtype.kind != "f":
         pixel = np.rint(pixel * min((1 << spec.bit_depth) - 1, np.iinfo(spec.dtype).max) / 255)
     return np.asarray(pixel, spec.dtype)
-
-
-def _bounded(*positions: Array) -> Array:
-    """A row for each record. What is not a number lands far outside any image."""
-    return np.asarray(np.fmin(np.fmax(np.stack(positions, 1), -_FAR), _FAR), np.float32)
-
-
-def nearest_pixels(points: Array) -> Array:
-    return np.rint(_bounded(points["x"], points["y"])).astype(np.int64)
-
-
-def box_corners(boxes: Array) -> Array:
-    """Left, top, right and bottom."""
-    with np.errstate(all="ignore"):
-        return _bounded(boxes["x"], boxes["y"], boxes["x"] + boxes["width"], boxes["y"] + boxes["height"])
 
 
 def record_launch(

@@ -58,7 +58,7 @@ def glyphs() -> Array:
     return lit
 
 
-def spelled(text: str) -> bytes:
+def encode_text(text: str) -> bytes:
     """`text` in the font's characters: capitals without accents, and `?` for what it lacks."""
     letters = (
         each for each in unicodedata.normalize("NFKD", text).upper() if not unicodedata.combining(each)

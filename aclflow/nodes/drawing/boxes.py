@@ -18,12 +18,13 @@ from ...graph.stream import Stream
 from ...ir.routine import Launch, Target, routine
 from ...ir.settings import table, whole
 from ...ir.tensor import Tensor
+from ..algorithms.coordinates import box_corners
 from ..build import checks as check
 from ..build.checks import Numbers
 from ..build.construction import compute, like, node
 from ..build.operands import image, records
-from ._canvas import LUMA, box_corners, check_color, ink, record_launch, rgb
-from ._font import CELL_HEIGHT, CELL_WIDTH, glyphs, spelled
+from ._canvas import LUMA, check_color, colour_pixel, record_launch, rgb
+from ._font import CELL_HEIGHT, CELL_WIDTH, encode_text, glyphs
 
 _COLOUR_FIELDS = {"class": "idx_class", "track": "track_id"}
 _COLOURS = 16  # a power of two, so that any whole number picks one with its low bits
@@ -34,12 +35,12 @@ _PALETTE = [
 ]
 _PASSES = {"PAINT": 0, "CLEAR": 1, "CLAIM": 2, "PAINT_WON": 3}
 _LONGEST_NAME = 40
-_NUMBERS_ROOM = 36  # for a text's length, and the longest class number, track id and score
+_LABEL_OVERHEAD = 36  # for a text's length, and the longest class number, track id and score
 _MAX_TEXT_SCALE = 32
 
 
 @dataclass(frozen=True)
-class _Wording:
+class _LabelFormat:
     """What labels say."""
 
     labels: bool
@@ -66,36 +67,36 @@ class _Wording:
         return np.array([*starts, *b"".join(self.names)], np.int32)
 
 
-def _wording(labels: object, scores: bool) -> _Wording:
+def _label_format(labels: object, scores: bool) -> _LabelFormat:
     if isinstance(labels, bool):
-        return _Wording(labels, (), scores)
+        return _LabelFormat(labels, (), scores)
     names = list(labels) if isinstance(labels, Iterable) and not isinstance(labels, str | Mapping) else [None]
     if not all(isinstance(name, str) for name in names):
         raise GraphError(f"labels={brief(labels)} is not valid; use True, False or a list of class names")
-    return _Wording(True, tuple(spelled(str(name))[:_LONGEST_NAME] for name in names), scores)
+    return _LabelFormat(True, tuple(encode_text(str(name))[:_LONGEST_NAME] for name in names), scores)
 
 
-def _inks(color: object, spec: Spec) -> Array:
+def _colour_table(color: object, spec: Spec) -> Array:
     """Each colour, followed by black or white for text on it."""
     colours = _PALETTE if isinstance(color, str) else [color]
     pairs = ((each, 0 if LUMA @ rgb(each) >= 128 else 255) for each in colours)
-    return np.concatenate([ink(each, spec) for pair in pairs for each in pair])
+    return np.concatenate([colour_pixel(each, spec) for pair in pairs for each in pair])
 
 
 def _font_rows() -> Array:
     return np.asarray(glyphs() @ (1 << np.arange(CELL_WIDTH)), np.int32).ravel()
 
 
-def _write(canvas: Array, text: bytes, left: int, top: int, scale: int, inks: Array) -> None:
+def _draw_label(canvas: Array, text: bytes, left: int, top: int, scale: int, inks: Array) -> None:
     dots = np.pad(np.hstack(list(glyphs()[list(text)])), ((0, 0), (0, 1)))
-    plate = dots.repeat(scale, 0).repeat(scale, 1).astype(np.intp)
-    left, top = max(min(left, canvas.shape[1] - plate.shape[1]), 0), max(top - len(plate), 0)
-    area = canvas[top : top + len(plate), left : left + plate.shape[1]]
-    area[:] = inks[plate[: len(area), : area.shape[1]]]
+    bitmap = dots.repeat(scale, 0).repeat(scale, 1).astype(np.intp)
+    left, top = max(min(left, canvas.shape[1] - bitmap.shape[1]), 0), max(top - len(bitmap), 0)
+    area = canvas[top : top + len(bitmap), left : left + bitmap.shape[1]]
+    area[:] = inks[bitmap[: len(area), : area.shape[1]]]
 
 
 def _draw(
-    canvas: Array, found: Array, inks: Array, thickness: int, wording: _Wording, text_scale: int
+    canvas: Array, found: Array, inks: Array, thickness: int, label_format: _LabelFormat, text_scale: int
 ) -> None:
     """`inks` has a pair for each box."""
     corners = np.rint(box_corners(found)).astype(np.int64)
@@ -110,21 +111,21 @@ def _draw(
         ):
             canvas[max(y0, 0) : max(y1, 0), max(x0, 0) : max(x1, 0)] = inks[box, 0]
     for box in seen:
-        if text := wording.text(*found[["idx_class", "score", "track_id"]][box].tolist()):
-            _write(canvas, text, corners[box, 0], corners[box, 1], text_scale, inks[box])
+        if text := label_format.text(*found[["idx_class", "score", "track_id"]][box].tolist()):
+            _draw_label(canvas, text, corners[box, 0], corners[box, 1], text_scale, inks[box])
 
 
 def _launches(
-    spec: Spec, capacity: int, field: str | None, wording: _Wording, target: Target
+    spec: Spec, capacity: int, field: str | None, label_format: _LabelFormat, target: Target
 ) -> list[Launch]:
     source = kernel_source("boxes") + kernel_source("draw_boxes")
-    labelled = wording.labels or wording.scores
+    labelled = label_format.labels or label_format.scores
     constants = {"CHANNELS": spec.channels, "COLOURS": _COLOURS, "LABELLED": labelled, **_PASSES}
     constants |= {"CELL_WIDTH": CELL_WIDTH, "CELL_HEIGHT": CELL_HEIGHT}
     constants["COLOURED_BY"] = list(DETECTION.names or ()).index(field) if field else 0
-    room = _NUMBERS_ROOM + max(map(len, wording.names), default=0)
-    sizes = {"text_room": room, "name_count": len(wording.names)}
-    scalars = {"with_labels": int(wording.labels), "with_scores": int(wording.scores), **sizes}
+    room = _LABEL_OVERHEAD + max(map(len, label_format.names), default=0)
+    sizes = {"text_room": room, "name_count": len(label_format.names)}
+    scalars = {"with_labels": int(label_format.labels), "with_scores": int(label_format.scores), **sizes}
     passes = ("CLEAR", "CLAIM", "PAINT_WON") if labelled or field else ("PAINT",)
     launches = [
         record_launch(source, "draw_boxes", capacity, target, {**constants, "PASS": _PASSES[each]})
@@ -168,7 +169,7 @@ def draw_boxes(
         check_color(color)
     check.number("thickness", thickness, 1)
     check.number("text_scale", text_scale, 1, _MAX_TEXT_SCALE)
-    wording = _wording(labels, scores)
+    label_format = _label_format(labels, scores)
 
     def define(picture: Tensor, detections: Tensor) -> Tensor:
         spec = picture.spec
@@ -179,11 +180,11 @@ def draw_boxes(
             found = unpack_records(boxes, DETECTION)[0]
             picks = found[field] % _COLOURS if field else np.zeros(len(found), np.intp)
             pairs = inks.reshape(-1, 2, spec.channels)[picks]
-            _draw(np.atleast_3d(canvas), found, pairs, int(thickness), wording, int(text_scale))
+            _draw(np.atleast_3d(canvas), found, pairs, int(thickness), label_format, int(text_scale))
 
-        inputs = {"boxes": detections, "inks": table(_inks, color, spec)}
-        if wording.labels or wording.scores:
-            inputs |= {"font": table(_font_rows), "names": table(wording.name_table)}
+        inputs = {"boxes": detections, "inks": table(_colour_table, color, spec)}
+        if label_format.labels or label_format.scores:
+            inputs |= {"font": table(_font_rows), "names": table(label_format.name_table)}
         return routine(
             "draw_boxes",
             inputs,
@@ -195,7 +196,7 @@ def draw_boxes(
                 "width": spec.width,
             },
             numpy=draw,
-            launches=lambda target: _launches(spec, detections.spec.shape[0], field, wording, target),
+            launches=lambda target: _launches(spec, detections.spec.shape[0], field, label_format, target),
         )[0]
 
     return compute(define, image(s), records(boxes, DETECTION), gives=like(s), device=device)

@@ -15,15 +15,16 @@ from ...ir.expr import INT, Expr, where
 from ...ir.routine import routine
 from ...ir.settings import derived, real, table, whole
 from ...ir.tensor import Channel, Tensor, per_channel
+from ..algorithms.coordinates import nearest_pixels
 from ..build import checks as check
 from ..build.checks import Number, Numbers
 from ..build.construction import compute, like, node
-from ..build.masks import check_fit, mask_operand
+from ..build.masks import check_mask_size, mask_operand
 from ..build.operands import image, records
-from ._canvas import check_color, ink, nearest_pixels, record_launch
+from ._canvas import check_color, colour_pixel, record_launch
 
 _MAX_RADIUS = _MAX_THICKNESS = 255
-_LONGEST = (1 << 15) - 1  # a line's arithmetic then fits 32 bits
+_LONGEST_LINE = (1 << 15) - 1  # a line's arithmetic then fits 32 bits
 _OPACITY_BITS = 7  # a byte's difference times this fits 16 bits
 
 
@@ -44,7 +45,7 @@ def _segments(canvas: Array, starts: Array, ends: Array, thickness: int, colour:
     leftward = ends[:, :1] < starts[:, :1]
     origins, spans = np.where(leftward, ends, starts), np.where(leftward, starts - ends, ends - starts)
     counts = abs(spans).max(1) + 1
-    line = np.repeat(np.arange(len(spans)), np.where(counts <= _LONGEST + 1, counts, 0))
+    line = np.repeat(np.arange(len(spans)), np.where(counts <= _LONGEST_LINE + 1, counts, 0))
     along, steps = np.arange(len(line)) - np.searchsorted(line, line), counts[line] - 1
     (left, top), (across, down) = origins[line].T, spans[line].T
     aside = (2 * np.minimum(across, abs(down)) * along + (steps - 1).clip(0)) // (2 * steps).clip(1)
@@ -54,7 +55,7 @@ def _segments(canvas: Array, starts: Array, ends: Array, thickness: int, colour:
         _put(canvas, columns + k * ~level, rows + k * level, colour)
 
 
-def _marked(
+def _drawing_routine(
     entry: str,
     picture: Tensor,
     inputs: Mapping[str, Tensor],
@@ -63,10 +64,10 @@ def _marked(
     numpy: Callable[..., None],
 ) -> Tensor:
     spec, points = picture.spec, inputs["points"].spec
-    constants = {"CHANNELS": spec.channels, "FIELDS": points.dtype.itemsize // 4, "LONGEST": _LONGEST}
+    constants = {"CHANNELS": spec.channels, "FIELDS": points.dtype.itemsize // 4, "LONGEST": _LONGEST_LINE}
     return routine(
         entry,
-        {**inputs, "inks": table(ink, color, spec)},
+        {**inputs, "inks": table(colour_pixel, color, spec)},
         {"canvas": picture},
         scalars={**sizes, "height": spec.height, "width": spec.width},
         numpy=numpy,
@@ -101,7 +102,7 @@ def draw_points(
             _discs(canvas, nearest_pixels(found), int(radius), inks)
 
         sizes = {"radius": whole(radius, (0, _MAX_RADIUS))}
-        return _marked("draw_points", picture, {"points": marks}, color, sizes, draw)
+        return _drawing_routine("draw_points", picture, {"points": marks}, color, sizes, draw)
 
     return compute(define, image(s), records(points, KEYPOINT, COORDINATES), gives=like(s), device=device)
 
@@ -145,7 +146,7 @@ def draw_tracks(
             "radius": whole(radius, (0, _MAX_RADIUS)),
             "thickness": whole(thickness, (1, _MAX_THICKNESS)),
         }
-        return _marked("draw_tracks", picture, inputs, color, sizes, _draw_tracks)
+        return _drawing_routine("draw_tracks", picture, inputs, color, sizes, _draw_tracks)
 
     ends = records(before, KEYPOINT), records(after, KEYPOINT)
     return compute(define, image(s), *ends, gives=like(s), device=device)
@@ -171,8 +172,8 @@ def draw_mask(
     check.stream(mask, "mask")
 
     def define(picture: Tensor, marks: Tensor) -> Tensor:
-        check_fit(marks, picture)
-        covered, [inks] = marks.channels[0].here, table(ink, color, picture.spec).channels
+        check_mask_size(marks, picture)
+        covered, [inks] = marks.channels[0].here, table(colour_pixel, color, picture.spec).channels
 
         def tinted(channel: Channel) -> Expr:
             step = inks.at(0, channel.number) - channel.here

@@ -19,16 +19,16 @@ from ...ir.expr import where
 from ...ir.routine import Launch, Target, routine
 from ...ir.settings import table
 from ...ir.tensor import Tensor, computed, per_channel
-from ..build.borders import Edges
-from ..filters._gradient import direction
+from ..algorithms.gradient import direction
+from ..build.borders import BorderOptions
 from .hog_model import NORMS, SHARED_SUMS, HogModel
 
 _BLOCKS_PER_GROUP = 15  # at the usual sizes, 128 columns of pixels
 
 
-def gradients(image: Tensor, edges: Edges, *, gamma: bool) -> list[Tensor]:
+def polar_gradient(image: Tensor, borders: BorderOptions, *, gamma: bool) -> list[Tensor]:
     """The length and direction of the steepest colour's gradient. Blue wins a tie, then green."""
-    spec, border = image.spec, edges.of(image)
+    spec, border = image.spec, borders.for_tensor(image)
     if gamma:
         image = per_channel(image, lambda channel: sqrt(channel.here), spec.typed(np.float32))
         border = replace(border, values=tuple(map(sqrt, border.values)))
@@ -50,7 +50,7 @@ def gradients(image: Tensor, edges: Edges, *, gamma: bool) -> list[Tensor]:
     return [computed(plane, [sqrt(square)]), computed(plane, [direction(dx, dy, 360)])]
 
 
-class Side(NamedTuple):
+class BlockAxis(NamedTuple):
     """Along one axis: a block's pixels and cells, and the pixels from one block to the next."""
 
     block: int
@@ -72,8 +72,8 @@ class Side(NamedTuple):
 class BlockGrid:
     """All that decides an image's blocks. Models for which it is equal share them."""
 
-    across: Side
-    down: Side
+    across: BlockAxis
+    down: BlockAxis
     bins: int
     degrees: int
     sigma: float
@@ -84,7 +84,7 @@ class BlockGrid:
     @classmethod
     def of(cls, model: HogModel, steps: Sequence[int]) -> BlockGrid:
         across, down = (
-            Side(axis.block, axis.cells, step) for axis, step in zip(model._axes, steps, strict=True)
+            BlockAxis(axis.block, axis.cells, step) for axis, step in zip(model._axes, steps, strict=True)
         )
         sigma, degrees = model.sigma or (across.block + down.block) / 8, 360 if model.signed else 180
         return cls(across, down, int(model.bins), degrees, sigma, model.norm, float(model.clip), model.gamma)

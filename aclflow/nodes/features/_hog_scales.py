@@ -11,18 +11,19 @@ from ...ir.arithmetic import round_shift
 from ...ir.expr import INT, Expr, X, Y, convert, uniform
 from ...ir.settings import table
 from ...ir.tensor import Channel, Tensor, per_channel
-from ._hog_windows import Detector, Scan
+from ._hog_windows import HogDetector, WindowScan
 
 
 def sizes(
-    spec: Spec, detectors: Sequence[Detector], scale_step: float, levels: int
-) -> Iterator[tuple[int, int, list[Scan]]]:
+    spec: Spec, detectors: Sequence[HogDetector], scale_step: float, levels: int
+) -> Iterator[tuple[int, int, list[WindowScan]]]:
     """The height, width and scans of each scale at which some window fits."""
     scale = 1.0
     for _ in range(levels if scale_step > 1 else 1):
         height, width = round(spec.height / scale), round(spec.width / scale)
         scans = [
-            Scan(each, scale, each.down.windows(height), each.across.windows(width)) for each in detectors
+            WindowScan(each, scale, each.down.windows(height), each.across.windows(width))
+            for each in detectors
         ]
         if not (scans := [scan for scan in scans if scan.rows and scan.columns]):
             return

@@ -16,14 +16,14 @@ from ...ir.expr import Expr
 from ...ir.routine import Launch, Target, routine
 from ...ir.settings import table
 from ...ir.tensor import Tensor
-from ..build.strongest import selection
+from ..algorithms.strongest import selection
 from ._hog_blocks import BlockGrid
 from .hog_model import HogModel
 
 _CPU_RUN = 32  # windows scored together: enough vectors to hide the latency of each sum
 
 
-class Detector:
+class HogDetector:
     """A model, as one definition uses it at every scale."""
 
     def __init__(self, model: HogModel, idx_class: int) -> None:
@@ -41,10 +41,10 @@ class Detector:
         return _CPU_RUN * self.across.window_stride // self.across.grid_step
 
 
-class Scan(NamedTuple):
+class WindowScan(NamedTuple):
     """The windows of one detector in the image made `scale` times smaller."""
 
-    detector: Detector
+    detector: HogDetector
     scale: float
     rows: int
     columns: int
@@ -100,7 +100,7 @@ def _joined(tail: Tensor, head: Tensor) -> Tensor:
     )[0]
 
 
-def _described(scans: Sequence[Scan]) -> Array:
+def _scan_table(scans: Sequence[WindowScan]) -> Array:
     """A row for each scan, as `keep` in the kernel reads it."""
     lines, first = [], 0
     for detector, scale, rows, columns in scans:
@@ -135,7 +135,9 @@ def _select(
     pack_records(boxes, len(passed), records)
 
 
-def passing(scored: Mapping[Scan, Tensor], image: Spec, threshold: Expr, capacity: int) -> Tensor:
+def accepted_windows(
+    scored: Mapping[WindowScan, Tensor], image: Spec, threshold: Expr, capacity: int
+) -> Tensor:
     """Records, in the coordinates of `image`, of the strongest windows that reach `threshold`."""
     # Later scans are smaller, so joining from the end copies least.
     scans, scores = list(scored), reduce(_joined, reversed(list(scored.values())))
@@ -144,7 +146,7 @@ def passing(scored: Mapping[Scan, Tensor], image: Spec, threshold: Expr, capacit
     height = math.ceil(count / row_length)
     return routine(
         "hog_windows",
-        {"scores": scores, "scans": table(_described, scans)},
+        {"scores": scores, "scans": table(_scan_table, scans)},
         {"records": records_spec(DETECTION, capacity)},
         scalars={
             "threshold": threshold,

@@ -13,15 +13,15 @@ from ...ir.expr import INT
 from ...ir.routine import Launch, Target, lone_group, routine
 from ...ir.settings import derived, real
 from ...ir.tensor import Tensor, constant_tensor
+from ..algorithms.strongest import selection
 from ..build.checks import Number
-from ..build.strongest import selection
 
 # Four rounds decide nearly every corner of a photograph. GLSL has more, to leave less for the last
 # group, whose loops llvmpipe cuts short.
 _SPACING_ROUNDS = {"opencl": 4, "glsl": 10}
 
 
-class _Marks:
+class _CornerLaunches:
     """The launches that work on an image's corners as bits, 32 pixels to a word."""
 
     def __init__(self, kernel: str, image: Spec, capacity: int) -> None:
@@ -54,7 +54,7 @@ def _list_fast(peaks: Array, records: Array, capacity: int, width: int, **_: obj
 
 def fast_points(peaks: Tensor, capacity: int) -> Tensor:
     """A point for each non-zero byte of `peaks`, whose strength is one less."""
-    marks = _Marks("fast", peaks.spec, capacity)
+    marks = _CornerLaunches("fast", peaks.spec, capacity)
     return routine(
         "fast_corners",
         {"peaks": peaks},
@@ -90,7 +90,7 @@ def _list_harris(
 
 def harris_points(peaks: Tensor, quality: Number, min_distance: Number, capacity: int) -> Tensor:
     """A point for each of `peaks` that is above `quality` of the greatest, and near no stronger point."""
-    marks = _Marks("harris", peaks.spec, capacity)
+    marks = _CornerLaunches("harris", peaks.spec, capacity)
 
     def launches(target: Target) -> list[Launch]:
         rounds = range(1, _SPACING_ROUNDS[target.language] + 1)

@@ -14,13 +14,13 @@ from ...ir.borders import REFLECT, REPLICATE, inside
 from ...ir.expr import Expr, X, Y, where
 from ...ir.settings import real, table, whole
 from ...ir.tensor import Channel, Tensor, computed
+from ..algorithms.gradient import gradients, sobel_filter
+from ..algorithms.separable import Pass, separable
+from ..algorithms.strongest import MAX_CAPACITY
 from ..build import checks as check
 from ..build.checks import Number
 from ..build.construction import compute, node, records_of
 from ..build.operands import BYTES, gray, types
-from ..build.strongest import MAX_CAPACITY
-from ..filters._gradient import gradients, sobel_taps
-from ..filters._separable import Pass, separable
 from ._peaks import fast_points, harris_points
 
 _HALF_CIRCLE = (-3, 0), (-3, 1), (-2, 2), (-1, 3), (0, 3), (1, 3), (2, 2), (3, 1)
@@ -86,15 +86,15 @@ def fast_corners(
         )
         if suppress:
             [score] = peaks.channels
-            rival = maximum(_greatest_neighbour(score), 1)
-            peaks = computed(spec, [where(score.here > rival, score.here, 0)])
+            strongest_neighbour = maximum(_greatest_neighbour(score), 1)
+            peaks = computed(spec, [where(score.here > strongest_neighbour, score.here, 0)])
         return fast_points(peaks, capacity)
 
     return compute(define, gray(s, BYTES), gives=records_of(KEYPOINT), device=device)
 
 
 def _harris_response(picture: Tensor, block_size: int, gradient_size: int, k: Expr) -> Expr:
-    dx, dy = (as_float(each) for [each] in gradients(picture, sobel_taps(gradient_size), REFLECT))
+    dx, dy = (as_float(each) for [each] in gradients(picture, sobel_filter(gradient_size), REFLECT))
     spec = image_spec(picture.spec.height, picture.spec.width, "rgb", np.float32)
     block = Pass(block_size, total)
     sums = separable(computed(spec, [dx * dx, dx * dy, dy * dy]), block, block, REFLECT)

@@ -15,18 +15,18 @@ from ...graph.stream import Stream
 from ...ir.expr import where
 from ...ir.settings import real
 from ...ir.tensor import Tensor, constant_tensor, per_channel
+from ..algorithms.strongest import MAX_CAPACITY
+from ..algorithms.suppression import MAX_CANDIDATES, suppressed
 from ..build import checks as check
-from ..build.borders import Edges
+from ..build.borders import BorderOptions
 from ..build.checks import Number, Numbers
 from ..build.construction import array_of, compute, compute_many, node, records_of
 from ..build.operands import BYTES, image
 from ..build.overflow import is_fixed_at
-from ..build.strongest import MAX_CAPACITY
-from ..build.suppression import MAX_CONTENDERS, suppressed
-from ._hog_blocks import BlockGrid, gradients
+from ._hog_blocks import BlockGrid, polar_gradient
 from ._hog_scales import shrunk, sizes
-from ._hog_windows import Detector, Scan, passing
-from .hog_model import HogModel, Weights
+from ._hog_windows import HogDetector, WindowScan, accepted_windows
+from .hog_model import HogModel, HogWeights
 
 
 @node
@@ -47,10 +47,10 @@ def hog_gradient(
 
     Accuracy: the magnitude is within 0.0001 and the phase within 0.01 degrees of the formula.
     """
-    edges = Edges(border, value)
+    borders = BorderOptions(border, value)
 
     def define(pixels: Tensor) -> list[Tensor]:
-        magnitude, phase = gradients(pixels, edges, gamma=gamma)
+        magnitude, phase = polar_gradient(pixels, borders, gamma=gamma)
         if not signed:
             phase = per_channel(phase, lambda angle: where(angle.here < 180, angle.here, angle.here - 180))
         return [magnitude, phase]
@@ -78,7 +78,7 @@ def hog_descriptor(
     Accuracy: within 0.001 of `cv2.HOGDescriptor.compute`, except that OpenCV gives red the ties in the
     last `width % 4` columns of a colour image, and goes on using the first `clip` that its process saw.
     """
-    edges = Edges(border, value)
+    borders = BorderOptions(border, value)
     if not isinstance(model, HogModel | None):
         raise GraphError(f"model must be an n.HogModel, not {brief(model)}")
     settings = model or HogModel()
@@ -89,7 +89,7 @@ def hog_descriptor(
             raise GraphError(
                 f"{pixels.spec} is too small; it must hold a block of {grid.across.block}x{grid.down.block}"
             )
-        return grid.blocks(gradients(pixels, edges, gamma=grid.gamma))
+        return grid.blocks(polar_gradient(pixels, borders, gamma=grid.gamma))
 
     return compute(define, image(s, BYTES), gives=array_of(np.float32), device=device)
 
@@ -105,10 +105,12 @@ def _models(given: Any) -> list[HogModel]:
     return models
 
 
-def _level_scores(pixels: Tensor, edges: Edges, scans: Sequence[Scan]) -> dict[Scan, Tensor]:
+def _level_scores(
+    pixels: Tensor, borders: BorderOptions, scans: Sequence[WindowScan]
+) -> dict[WindowScan, Tensor]:
     """The scores of `scans` in one image. Nothing that they share is made twice."""
     grids = dict.fromkeys(scan.detector.grid for scan in scans)
-    slopes = {gamma: gradients(pixels, edges, gamma=gamma) for gamma in {grid.gamma for grid in grids}}
+    slopes = {gamma: polar_gradient(pixels, borders, gamma=gamma) for gamma in {grid.gamma for grid in grids}}
     slack = max(scan.detector.overrun for scan in scans)
     blocks = {grid: grid.blocks(slopes[grid.gamma], planar=True, slack=slack) for grid in grids}
     return {scan: scan.scores(blocks[scan.detector.grid]) for scan in scans}
@@ -117,7 +119,7 @@ def _level_scores(pixels: Tensor, edges: Edges, scans: Sequence[Scan]) -> dict[S
 @node
 def hog_detect(
     s: Stream,
-    model: HogModel | Weights | Sequence[HogModel | Weights],
+    model: HogModel | HogWeights | Sequence[HogModel | HogWeights],
     *,
     threshold: Number = 0,
     scale_step: float = 1.05,
@@ -147,7 +149,7 @@ def hog_detect(
     `cv2.HOGDescriptor.detectMultiScale` and the people detector's scores within 0.005, with the
     exceptions that `hog_descriptor` states.
     """
-    models, edges = _models(model), Edges(border, value)
+    models, borders = _models(model), BorderOptions(border, value)
     check.number("threshold", threshold)
     check.number("scale_step", check.positive("scale_step", scale_step), 1)
     check.number("max_overlap", max_overlap, 0, 1)
@@ -158,18 +160,18 @@ def hog_detect(
     )
 
     def define(pixels: Tensor) -> Tensor:
-        detectors = [Detector(each, number) for number, each in enumerate(models)]
-        scores: dict[Scan, Tensor] = {}
+        detectors = [HogDetector(each, number) for number, each in enumerate(models)]
+        scores: dict[WindowScan, Tensor] = {}
         for height, width, scans in sizes(pixels.spec, detectors, float(scale_step), levels):
-            scores |= _level_scores(shrunk(pixels, height, width), edges, scans)
+            scores |= _level_scores(shrunk(pixels, height, width), borders, scans)
         if not scores:
             return constant_tensor(records_spec(DETECTION, capacity))
-        strongest = partial(passing, scores, pixels.spec, real(threshold))
+        strongest = partial(accepted_windows, scores, pixels.spec, real(threshold))
         if is_fixed_at(max_overlap, 1) and is_fixed_at(min_distance, 0):
             return strongest(capacity)
         windows = sum(scan.rows * scan.columns for scan in scores)
         return suppressed(
-            strongest(min(windows, MAX_CONTENDERS)), real(max_overlap), real(min_distance), capacity
+            strongest(min(windows, MAX_CANDIDATES)), real(max_overlap), real(min_distance), capacity
         )
 
     return compute(define, image(s, BYTES), gives=records_of(DETECTION), device=device)

@@ -19,11 +19,11 @@ SHARED_SUMS = 4096  # the floats in the least shared memory that a device may ha
 # One invocation loops over each of these, and Mesa's CPU driver cuts long loops short.
 _MAX_CELLS, _MAX_BLOCK, _MAX_WEIGHTS = 8, 256, 40_000
 
-Extent: TypeAlias = int | tuple[int, int]
-Weights: TypeAlias = Array | Sequence[float] | Param
+HogSize: TypeAlias = int | tuple[int, int]
+HogWeights: TypeAlias = Array | Sequence[float] | Param
 
 
-class Axis(NamedTuple):
+class HogAxis(NamedTuple):
     """A model's sizes across, or down, in pixels."""
 
     window: int
@@ -74,13 +74,13 @@ class HogModel:
     Accuracy: that of the node it is given to.
     """
 
-    weights: Weights | None = field(default=None, repr=False)
+    weights: HogWeights | None = field(default=None, repr=False)
     _: KW_ONLY
-    window: Extent = (64, 128)
-    block: Extent = 16
-    block_stride: Extent = 8
-    cell: Extent = 8
-    window_stride: Extent | None = None
+    window: HogSize = (64, 128)
+    block: HogSize = 16
+    block_stride: HogSize = 8
+    cell: HogSize = 8
+    window_stride: HogSize | None = None
     bins: int = 9
     signed: bool = False
     gamma: bool = True
@@ -109,12 +109,12 @@ class HogModel:
         return across.blocks * down.blocks * across.cells * down.cells * self.bins
 
     @property
-    def _axes(self) -> tuple[Axis, Axis]:
-        sizes = {name: getattr(self, name) for name in Axis._fields}
+    def _axes(self) -> tuple[HogAxis, HogAxis]:
+        sizes = {name: getattr(self, name) for name in HogAxis._fields}
         if self.window_stride is None:
             sizes["window_stride"] = self.block_stride
         across, down = zip(*(_pair(name, size) for name, size in sizes.items()), strict=True)
-        return Axis(*across), Axis(*down)
+        return HogAxis(*across), HogAxis(*down)
 
     def _check_sizes(self) -> None:
         across, down = self._axes

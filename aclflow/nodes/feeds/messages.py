@@ -19,7 +19,7 @@ from ...io.output_file import OutputFile
 from ..build import checks as check
 from ..build.checks import PathLike
 from ..build.construction import add_node, node
-from ._feed_parts import Arrays, Feed, checked_endpoint, named_streams
+from ._arguments import Arrays, FeedStreams, checked_endpoint, named_streams
 
 if TYPE_CHECKING:
     import ssl
@@ -65,7 +65,7 @@ def receive(
     max_bytes: int = 256 << 20,
     live: bool = False,
     max_age: float | None = None,
-) -> Feed:
+) -> FeedStreams:
     """Frames that arrive as [msgpack](wire.md); `receive(address)[name]` is the stream of one value.
 
     `address` is `tcp://host:port`, `tls://host:port`, `unix://path`, or a socket that is listening. With
@@ -94,7 +94,7 @@ def receive(
     source = _Receiver(
         GeneratorSource.factory(read), str(where), live, max_age, outputs=[], endpoint=endpoint
     )
-    feed = Feed(replace(source, spawns=True, factory=reception) if listen else source)
+    feed = FeedStreams(replace(source, spawns=True, factory=reception) if listen else source)
     _without_token(feed._node)
     return feed
 
@@ -184,7 +184,7 @@ def replay(
     max_bytes: int = 4 << 30,
     live: bool = False,
     max_age: float | None = None,
-) -> Feed:
+) -> FeedStreams:
     """The frames of a recording, with their `index`, `time` and `source`; `replay(path)[name]` is a stream.
 
     It runs flat out, or with `pace` as it was recorded. A recording that was cut gives its whole frames,
@@ -198,7 +198,7 @@ def replay(
 
         yield from read_recording(file, context, limit)
 
-    return Feed(
+    return FeedStreams(
         Read(
             GeneratorSource.factory(read),
             file.name,

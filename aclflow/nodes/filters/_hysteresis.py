@@ -19,7 +19,7 @@ WEAK, STRONG = 1, 2
 _LEAST_STRIP = 32
 
 
-def _follow(mask: Array, edges: Array, height: int, width: int, pitch: int) -> None:
+def _keep_connected(mask: Array, edges: Array, height: int, width: int, pitch: int) -> None:
     marks = mask.reshape(height, width)
     runs = find_runs(marks)
     rows, columns = np.nonzero(marks)
@@ -53,7 +53,12 @@ def hysteresis(marks: Tensor) -> Expr:
 
     sizes = {"height": height, "width": width, "pitch": pitch}
     [edges] = routine(
-        "hysteresis", {"mask": marks}, {"edges": words}, scalars=sizes, numpy=_follow, launches=launches
+        "hysteresis",
+        {"mask": marks},
+        {"edges": words},
+        scalars=sizes,
+        numpy=_keep_connected,
+        launches=launches,
     )
     [eights] = edges.viewed(plain_spec((height, 4 * pitch), np.uint8)).channels
     return unequal(eights.at(Y, X >> 3) & (1 << (X & 7)), 0)

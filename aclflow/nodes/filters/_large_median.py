@@ -12,7 +12,7 @@ from ...ir.expr import Expr, where
 from ...ir.routine import Launch, Target, routine
 from ...ir.settings import table
 from ...ir.tensor import Channel, Tensor, per_channel
-from ._windows import Padded, padded
+from ._windows import PaddedImage, padded
 
 _LOOP_BUDGET = 65_000  # llvmpipe ends an invocation's loops soon after this many iterations in all
 _BINS = 256
@@ -21,7 +21,7 @@ _RUN = 32
 _SORTED_AT_ONCE = 1 << 22
 
 
-def _partition(image: Padded, footprint: Array, nan_keys: int, pixels: Array, medians: Array) -> None:
+def _partition(image: PaddedImage, footprint: Array, nan_keys: int, pixels: Array, medians: Array) -> None:
     windows, rank = image.windows(pixels, footprint.shape), int(footprint.sum()) // 2
     results = medians.reshape(windows.shape[:3])
     count = max(1, _SORTED_AT_ONCE // (2 * rank + 1))
@@ -40,14 +40,14 @@ def _partition(image: Padded, footprint: Array, nan_keys: int, pixels: Array, me
             results[plane, row, first : first + count] = middle
 
 
-def _slide_columns(image: Padded, shape: tuple[int, ...]) -> Launch:
+def _slide_columns(image: PaddedImage, shape: tuple[int, ...]) -> Launch:
     grid = -(-image.length // (image.step * _TILE)), image.step, image.depth
     scalars = {"channels": image.step, "box_height": shape[0], "box_width": shape[1]}
     scratch = {"column_counts": plain_spec((*grid, _TILE + shape[1], _BINS), np.uint8)}
     return Launch(kernel_source("median"), "slide_columns", grid, (1,), {"TILE": _TILE}, scalars, scratch)
 
 
-def _settle_bits(image: Padded, dtype: DType, nan_keys: int, target: Target) -> list[Launch]:
+def _settle_bits(image: PaddedImage, dtype: DType, nan_keys: int, target: Target) -> list[Launch]:
     run, group = (_RUN, (1,)) if target.schedule == "strips" else (1, (64,))
     bits = 8 * dtype.itemsize
     key = np.promote_types(dtype, np.uint16)  # wide enough to count the cells too
@@ -64,7 +64,7 @@ def _settle_bits(image: Padded, dtype: DType, nan_keys: int, target: Target) -> 
     return launches
 
 
-def _select(image: Padded, footprint: Array, spec: Spec, nan_keys: int = 0) -> Tensor:
+def _select(image: PaddedImage, footprint: Array, spec: Spec, nan_keys: int = 0) -> Tensor:
     """If the pixels are the keys of floats, `nan_keys` is how many at each end of their range stand for NaN."""
     dtype = spec.dtype
     ends = np.diff(footprint.astype(int), axis=0, prepend=0, append=0)
@@ -99,7 +99,7 @@ def _select(image: Padded, footprint: Array, spec: Spec, nan_keys: int = 0) -> T
     )[0]
 
 
-def _flipped(bits: Tensor, kind: str, *, back: bool) -> Tensor:
+def _sort_keys(bits: Tensor, kind: str, *, back: bool) -> Tensor:
     """Unsigned keys that are in the order of the values with these bits; or the bits of such keys."""
     top = 1 << 8 * bits.spec.dtype.itemsize - 1
 
@@ -116,7 +116,7 @@ def large_median(source: Tensor, footprint: Array, border: Border) -> Tensor:
     if spec.dtype.kind == "u" or spec.dtype.itemsize > 4:
         return _select(image, footprint, spec)
     key = np.dtype(f"u{spec.dtype.itemsize}")
-    keys = _flipped(image.pixels.viewed(image.pixels.spec.typed(key)), spec.dtype.kind, back=False)
+    keys = _sort_keys(image.pixels.viewed(image.pixels.spec.typed(key)), spec.dtype.kind, back=False)
     nan_keys = (1 << np.finfo(spec.dtype).nmant) - 1 if spec.dtype.kind == "f" else 0
     medians = _select(image._replace(pixels=keys), footprint, spec.typed(key), nan_keys)
-    return _flipped(medians, spec.dtype.kind, back=True).viewed(spec)
+    return _sort_keys(medians, spec.dtype.kind, back=True).viewed(spec)

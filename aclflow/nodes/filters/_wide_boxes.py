@@ -7,14 +7,14 @@ import math
 from ...ir.borders import Border
 from ...ir.expr import Expr, X, Y
 from ...ir.tensor import Channel, Plane, Tensor, computed_plane
-from ._separable import Pass, separable
+from ..algorithms.separable import Pass, separable
 
-_WIDEST_WRITTEN_OUT = 40  # about where the two ways are equally quick
+_WIDEST_UNROLLED = 40  # about where the two ways are equally quick
 
 
 def over_box(source: Tensor, down: Pass, across: Pass, border: Border) -> list[Expr]:
     """As `separable`, for passes that may also combine their own results."""
-    if max(down.size, across.size) <= _WIDEST_WRITTEN_OUT:
+    if max(down.size, across.size) <= _WIDEST_UNROLLED:
         return separable(source, down, across, border)
     results = []
     reach = down.size // 2, across.size // 2

@@ -63,7 +63,7 @@ def by_columns(
                 yield _summary_plane(plane, own, outer[number] if outer else (), border)
 
 
-class Padded(NamedTuple):
+class PaddedImage(NamedTuple):
     """An image with its border, as `depth` planes of rows in which the channels lie side by side.
 
     The window of element i of a row starts at element i of the padded row, `pitch` long.
@@ -96,7 +96,7 @@ class Padded(NamedTuple):
 
 def padded(
     source: Tensor, shape: tuple[int, ...], border: Border, dtype: DType, spare: tuple[int, int]
-) -> Padded:
+) -> PaddedImage:
     """`spare` more rows below and columns on the right let a kernel work in whole vectors."""
     spec, reach = source.spec, (shape[0] // 2 + spare[0], shape[1] // 2 + spare[1])
     y, x = Y - uniform(shape[0] // 2), X - uniform(shape[1] // 2)
@@ -106,4 +106,4 @@ def padded(
     pixels = per_channel(source, lambda channel: channel.sample(y, x, border, reach), larger)
     length = spec.width * spec.channels
     depth = math.prod(spec.shape) // (spec.height * length)
-    return Padded(pixels, depth, spec.height, length, larger.width * spec.channels, spec.channels)
+    return PaddedImage(pixels, depth, spec.height, length, larger.width * spec.channels, spec.channels)

@@ -13,26 +13,26 @@ from ...ir.borders import Border
 from ...ir.expr import INT, Expr, where, wrap
 from ...ir.settings import derived
 from ...ir.tensor import Channel, Tensor, computed, computed_plane
+from ..algorithms.colour import to_format
+from ..algorithms.gradient import gradients, sobel_filter
+from ..algorithms.rounding import nearest_quotient
 from ..build import checks as check
-from ..build.borders import Edges
+from ..build.borders import BorderOptions
 from ..build.checks import Number, Numbers
 from ..build.construction import array_of, compute, node
 from ..build.operands import BYTES, raw_image
-from ..build.rounding import nearest_quotient
-from ..colour._colour import to_format
-from ._gradient import gradients, sobel_taps
 from ._hysteresis import STRONG, WEAK, hysteresis
 
 _TAN_22_5 = 27146  # in 65,536ths
 _SHRINK = {3: 1, 5: 1, 7: 16}  # OpenCV divides the widest gradient, so that it fits 16 bits
 _ACROSS, _DOWN, _FALLING, _RISING = range(4)
-_FLAT = Border("constant", (wrap(0), wrap(0)))
+_ZERO_BORDER = Border("constant", (wrap(0), wrap(0)))
 
 
 def _strongest_gradient(source: Tensor, size: int, norm: str, border: Border) -> tuple[Expr, Expr, Expr]:
     """The strength, `dx` and `dy` of the first channel that no other exceeds. An L2 strength is squared."""
     found = []
-    for pair in zip(*gradients(source, sobel_taps(size), border), strict=True):
+    for pair in zip(*gradients(source, sobel_filter(size), border), strict=True):
         dx, dy = (nearest_quotient(each, _SHRINK[size]) for each in pair)
         found.append((abs(dx) + abs(dy) if norm == "l1" else abs(dx) ** 2 + abs(dy) ** 2, dx, dy))
     strength, dx, dy = found[0]
@@ -49,12 +49,12 @@ def _sector(dx: Expr, dy: Expr) -> Expr:
     return where(abs(dy) <= shallow, _ACROSS, where(abs(dy) > shallow + 2 * abs(dx), _DOWN, diagonal))
 
 
-def _bar(strength: Channel, sector: Expr) -> Expr:
+def _ridge_threshold(strength: Channel, sector: Expr) -> Expr:
     """What a pixel must exceed to be a ridge. Of two equals along an axis, the first is one."""
 
     def beside(dy: int, dx: int) -> Expr:
-        after = strength.near(dy, dx, _FLAT)
-        return maximum(strength.near(-dy, -dx, _FLAT), after if dy and dx else after - 1)
+        after = strength.near(dy, dx, _ZERO_BORDER)
+        return maximum(strength.near(-dy, -dx, _ZERO_BORDER), after if dy and dx else after - 1)
 
     straight = where(sector < _DOWN, beside(0, 1), beside(1, 0))
     return where(sector < _FALLING, straight, where(sector < _RISING, beside(1, 1), beside(1, -1)))
@@ -91,18 +91,18 @@ def canny(
     """
     check.number("low", low, 0)
     check.number("high", high, 0)
-    size, edges = check.fixed("size", size, 3, 7, odd=True), Edges(border, value)
+    size, borders = check.fixed("size", size, 3, 7, odd=True), BorderOptions(border, value)
     check.choice("norm", norm, ("l1", "l2"))
 
     def define(source: Tensor) -> Tensor:
         if source.spec.family in ("yuv", "bayer") or source.spec.decoded:
             source = to_format(source, "gray")
         spec, domain = image_spec(source.spec.height, source.spec.width, "gray"), source.planes[0].domain
-        steepness, dx, dy = _strongest_gradient(source, size, norm, edges.of(source))
+        steepness, dx, dy = _strongest_gradient(source, size, norm, borders.for_tensor(source))
         strength, sector = computed_plane(domain, [steepness, _sector(dx, dy)])
         levels = [_level(each, size, norm, steepness.bounds[1]) for each in (low, high)]
         here = strength.here
-        ridge = here > maximum(_bar(strength, sector.here), minimum(*levels))
+        ridge = here > maximum(_ridge_threshold(strength, sector.here), minimum(*levels))
         marks = computed(spec, [where(ridge, where(here > maximum(*levels), STRONG, WEAK), 0)])
         return computed(spec, [where(hysteresis(marks), 255, 0)])
 

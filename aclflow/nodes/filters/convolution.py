@@ -18,14 +18,14 @@ from ...ir.borders import Border
 from ...ir.expr import DOUBLE, FLOAT, INT, Expr
 from ...ir.settings import current, derived, table
 from ...ir.tensor import Tensor, computed, per_channel
+from ..algorithms.rounding import nearest_quotient
+from ..algorithms.separable import separable, weighted
 from ..build import checks as check
-from ..build.borders import Edges
+from ..build.borders import BorderOptions
 from ..build.checks import Number, Numbers
 from ..build.construction import array_of, compute, like, node
 from ..build.operands import PIXELS, planes, types
-from ..build.rounding import nearest_quotient
 from ._large_convolution import large_sums
-from ._separable import separable, weighted
 from ._windows import check_window
 
 _MOST_TAPS = 250  # over all channels; more take too long to compile as one expression
@@ -128,7 +128,7 @@ def convolve(
 
     Accuracy: exact as above; otherwise within 1 of `cv2.filter2D`, or for floats 1e-5 of the largest result.
     """
-    edges = Edges(border, value)
+    borders = BorderOptions(border, value)
     _check_divisor(divisor)
     target = None if dtype is None else check.data_type(dtype, (*PIXELS, *types("int32")))
     if isinstance(weights, Param):
@@ -136,7 +136,7 @@ def convolve(
     fixed = check_window("weights", current(weights))
 
     def define(source: Tensor) -> Tensor:
-        spec, beyond = source.spec.typed(target or source.spec.dtype), edges.of(source)
+        spec, beyond = source.spec.typed(target or source.spec.dtype), borders.for_tensor(source)
         precision = DOUBLE if source.spec.dtype == DOUBLE else FLOAT
         if isinstance(weights, Param):
             sums = _changing_sums(source, weights, precision, beyond)

@@ -13,22 +13,24 @@ from ...graph.stream import Known, Stream
 from ...ir.arithmetic import as_float, maximum, minimum, sqrt
 from ...ir.expr import INT, UINT, Expr, convert, function
 from ...ir.tensor import Tensor, computed
+from ..algorithms.gradient import GradientFilter, direction, gradients, sobel_filter
 from ..build import checks as check
-from ..build.borders import Edges
+from ..build.borders import BorderOptions
 from ..build.checks import Numbers
 from ..build.construction import array_of, compute, compute_many, like, node
 from ..build.operands import FLOATS, matching, planes, types, values
-from ._gradient import Taps, direction, gradients, sobel_taps
 
 _GRADIENTS = (*types("int16", "int32"), *FLOATS)
-_SCHARR = Taps((3, 10, 3), (-1, 0, 1))
+_SCHARR = GradientFilter((3, 10, 3), (-1, 0, 1))
 _TURNS = {"radians": math.tau, "degrees": 360.0, "byte": 256.0}
 
 
-def _gradient_node(s: Stream, taps: Taps, edges: Edges, device: str | None) -> tuple[Stream, Stream]:
+def _gradient_node(
+    s: Stream, taps: GradientFilter, borders: BorderOptions, device: str | None
+) -> tuple[Stream, Stream]:
     def define(source: Tensor) -> list[Tensor]:
         spec = source.spec.typed(taps.result_type(source.spec.dtype))
-        return [computed(spec, each) for each in gradients(source, taps, edges.of(source))]
+        return [computed(spec, each) for each in gradients(source, taps, borders.for_tensor(source))]
 
     operand = planes(s)
     known = array_of(None if s._known.dtype is None else taps.result_type(s._known.dtype))
@@ -47,8 +49,8 @@ def sobel(
 
     Accuracy: equals `cv2.Sobel` for integers; for floats, within 1e-5 of the largest result.
     """
-    taps = sobel_taps(check.fixed("size", size, 3, 7, odd=True))
-    return _gradient_node(s, taps, Edges(border, value), device)
+    taps = sobel_filter(check.fixed("size", size, 3, 7, odd=True))
+    return _gradient_node(s, taps, BorderOptions(border, value), device)
 
 
 @node
@@ -61,7 +63,7 @@ def scharr(
 
     Accuracy: equals `cv2.Scharr` for integers; for floats, within 1e-5 of the largest result.
     """
-    return _gradient_node(s, _SCHARR, Edges(border, value), device)
+    return _gradient_node(s, _SCHARR, BorderOptions(border, value), device)
 
 
 @node
@@ -74,7 +76,7 @@ def derivative(
 
     Accuracy: equals `cv2.Sobel` with `ksize=1`.
     """
-    return _gradient_node(s, Taps((1,), (-1, 0, 1)), Edges(border, value), device)
+    return _gradient_node(s, GradientFilter((1,), (-1, 0, 1)), BorderOptions(border, value), device)
 
 
 def _pairs(dx: Tensor, dy: Tensor) -> Iterator[tuple[Expr, Expr]]:

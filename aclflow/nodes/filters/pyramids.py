@@ -17,11 +17,11 @@ from ...ir.arithmetic import equal, round_shift, weighted_sum
 from ...ir.borders import REFLECT, REPLICATE, Border
 from ...ir.expr import Expr, X, Y, uniform, where
 from ...ir.tensor import Channel, Tensor, computed, computed_plane, per_channel
+from ..algorithms.separable import Pass, separable, weighted
 from ..build import checks as check
 from ..build.construction import array_of, compute, compute_many, like, node
 from ..build.operands import FLOATS, NUMBERS, planes, types
 from ..geometry.resize import resized
-from ._separable import Pass, separable, weighted
 
 _BINOMIAL = (1, 4, 6, 4, 1)
 _BORDERS = {"reflect": REFLECT, "replicate": REPLICATE, "undefined": REFLECT}

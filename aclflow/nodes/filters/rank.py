@@ -17,13 +17,13 @@ from ...ir.borders import REPLICATE, Border
 from ...ir.expr import Expr, where
 from ...ir.routine import Target
 from ...ir.tensor import Tensor, computed
+from ..algorithms.separable import Pass
 from ..build import checks as check
-from ..build.borders import Edges
+from ..build.borders import BorderOptions
 from ..build.checks import Numbers
 from ..build.construction import compute, like, node
 from ..build.operands import NUMBERS, planes
 from ._large_median import large_median
-from ._separable import Pass
 from ._sorting_networks import in_order, ranked
 from ._wide_boxes import over_box
 from ._windows import MAX_SIZE, by_columns, check_window
@@ -52,14 +52,14 @@ def _cells(size: int | None, footprint: str | npt.ArrayLike, *, odd: bool = Fals
     return np.asarray(cells)
 
 
-def _edges(border: str | None, value: Numbers) -> Edges | None:
-    return None if border is None else Edges(border, value)
+def _optional_border(border: str | None, value: Numbers) -> BorderOptions | None:
+    return None if border is None else BorderOptions(border, value)
 
 
-def _never_picked(source: Tensor, pick: _Pick) -> Border:
+def _neutral_border(source: Tensor, pick: _Pick) -> Border:
     dtype = source.spec.dtype
     lowest, highest = (-math.inf, math.inf) if dtype.kind == "f" else type_bounds(dtype)
-    return Edges("constant", lowest if pick is largest else highest).of(source)
+    return BorderOptions("constant", lowest if pick is largest else highest).for_tensor(source)
 
 
 def _column_summaries(
@@ -86,7 +86,7 @@ def _column_summaries(
         yield [[part(dx) for part in parts[places[rows]]] for dx, rows in columns.items()]
 
 
-def _picked(pick: _Pick, source: Tensor, cells: Array, border: Border) -> list[Expr]:
+def _window_extremes(pick: _Pick, source: Tensor, cells: Array, border: Border) -> list[Expr]:
     """Return `pick` of the cells of each window, for each channel."""
     if cells.all():
         down, across = (Pass(side, lambda values: pick(*values)) for side in cells.shape)
@@ -100,17 +100,17 @@ def _extreme(
     s: Stream,
     size: int | None,
     footprint: str | npt.ArrayLike,
-    edges: Edges | None,
+    borders: BorderOptions | None,
     device: str | None,
 ) -> Stream:
     cells = _cells(size, footprint)
 
     def define(source: Tensor) -> Tensor:
-        if edges is not None:
-            border = edges.of(source)
+        if borders is not None:
+            border = borders.for_tensor(source)
         else:  # under the named footprints, a replicated pixel is in the window already
-            border = REPLICATE if isinstance(footprint, str) else _never_picked(source, pick)
-        return computed(source.spec, _picked(pick, source, cells, border))
+            border = REPLICATE if isinstance(footprint, str) else _neutral_border(source, pick)
+        return computed(source.spec, _window_extremes(pick, source, cells, border))
 
     return compute(define, planes(s, NUMBERS), gives=like(s), device=device)
 
@@ -132,7 +132,7 @@ def erode(
 
     Accuracy: equals `cv2.erode` where there is no NaN.
     """
-    return _extreme(smallest, s, size, footprint, _edges(border, value), device)
+    return _extreme(smallest, s, size, footprint, _optional_border(border, value), device)
 
 
 @node
@@ -152,7 +152,7 @@ def dilate(
 
     Accuracy: equals `cv2.dilate` where there is no NaN.
     """
-    return _extreme(largest, s, size, footprint, _edges(border, value), device)
+    return _extreme(largest, s, size, footprint, _optional_border(border, value), device)
 
 
 @node
@@ -175,18 +175,18 @@ def median(
 
     Accuracy: exact, and so equal to `cv2.medianBlur` for a box.
     """
-    cells, edges = _cells(size, footprint, odd=True), Edges(border, value)
+    cells, borders = _cells(size, footprint, odd=True), BorderOptions(border, value)
     count = int(cells.sum())
 
     def define(source: Tensor, target: Target) -> Tensor:
-        beyond = edges.of(source)
+        beyond = borders.for_tensor(source)
         most = _LARGEST_SHADER_NETWORK if target.language == "glsl" else _LARGEST_NETWORK
         if count * len(source.channels) > most or cells.sum(axis=0).max() > _TALLEST_COLUMN:
             return large_median(source, cells, beyond)
         windows = _column_summaries(source, cells, in_order, beyond)
         medians = [ranked(columns, count // 2) for columns in windows]
         if source.spec.dtype.kind == "f":  # one pass for NaNs costs less than a test at each step of the sort
-            peaks = _picked(largest, source, cells, beyond)
+            peaks = _window_extremes(largest, source, cells, beyond)
             medians = [where(is_nan(peak), peak, each) for peak, each in zip(peaks, medians, strict=True)]
         return computed(source.spec, medians)
 
@@ -204,14 +204,14 @@ def suppress_non_maxima(
 
     Accuracy: exact.
     """
-    size, edges = check.fixed("size", size, 3, MAX_SIZE, odd=True), _edges(border, value)
+    size, borders = check.fixed("size", size, 3, MAX_SIZE, odd=True), _optional_border(border, value)
     reach = size // 2
 
     def halves(column: Sequence[Expr]) -> list[Expr]:
         return [largest(*column[:reach]), column[reach], largest(*column[reach + 1 :])]
 
     def define(source: Tensor) -> Tensor:
-        beyond = _never_picked(source, largest) if edges is None else edges.of(source)
+        beyond = _neutral_border(source, largest) if borders is None else borders.for_tensor(source)
         peaks = []
         for parts in by_columns(source, size, halves, beyond):
             above, row, below = ([part(dx) for dx in range(-reach, reach + 1)] for part in parts)

@@ -11,12 +11,12 @@ from ...graph.stream import Stream
 from ...ir.arithmetic import as_float, equal, round_shift, total
 from ...ir.expr import Expr
 from ...ir.tensor import Tensor, computed
+from ..algorithms.separable import Pass, separable, weighted
 from ..build import checks as check
-from ..build.borders import Edges
+from ..build.borders import BorderOptions
 from ..build.checks import Numbers
 from ..build.construction import compute, like, node
 from ..build.operands import planes
-from ._separable import Pass, separable, weighted
 from ._wide_boxes import over_box
 from ._windows import MAX_SIZE
 
@@ -62,7 +62,7 @@ def gaussian(
 
     Accuracy: equals `cv2.GaussianBlur` for uint8; within 1 for 16-bit integers, and 1e-3 for float32 pixels.
     """
-    size, edges = check.fixed("size", size, 1, MAX_SIZE, odd=True), Edges(border, value)
+    size, borders = check.fixed("size", size, 1, MAX_SIZE, odd=True), BorderOptions(border, value)
     weights = _gaussian_weights(size, None if sigma is None else check.positive("sigma", sigma))
 
     def define(source: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ def gaussian(
         dtype = source.spec.dtype
         exact = dtype == np.uint8 or (dtype == np.uint16 and bits < 16 and (weights * 256 == whole).all())
         taps = weighted([weight // common for weight in whole] if exact else weights.tolist())
-        sums = separable(source, taps, taps, edges.of(source))
+        sums = separable(source, taps, taps, borders.for_tensor(source))
         return computed(source.spec, [round_shift(each, bits) for each in sums] if exact else sums)
 
     return compute(define, planes(s), gives=like(s), device=device)
@@ -98,13 +98,13 @@ def box(
 
     Accuracy: equals `cv2.blur` for uint8 and int16; within 1e-3 for float32 pixels.
     """
-    size, edges = check.fixed("size", size, 1, MAX_SIZE), Edges(border, value)
+    size, borders = check.fixed("size", size, 1, MAX_SIZE), BorderOptions(border, value)
 
     def define(source: Tensor) -> Tensor:
         area = size * size
         exact = source.spec.dtype.kind != "f" and area << 8 * source.spec.dtype.itemsize < 1 << 31
         across = Pass(size, total if exact else lambda columns: total(map(as_float, columns)))
-        sums = over_box(source, Pass(size, total), across, edges.of(source))
+        sums = over_box(source, Pass(size, total), across, borders.for_tensor(source))
         return computed(source.spec, [_mean(each, area, source.spec.dtype) for each in sums])
 
     return compute(define, planes(s), gives=like(s), device=device)

@@ -6,21 +6,15 @@ import math
 
 import numpy as np
 
-from ...graph.records import Array, DType
+from ...graph.records import DType
 from ...ir.arithmetic import round_shift, total
 from ...ir.expr import FLOAT, Expr, X, Y
-from ...ir.settings import table
 from ...ir.tensor import Channel, Tensor, per_channel, stored
+from ..algorithms.interpolation import read_rows
 
 # Compile time grows steeply with the pixels that a kernel reads, so more are averaged in stored stages.
 _LONGEST_RUN = 8
 _LARGEST_BLOCK = 9
-
-
-def lookup(values: Array, position: Expr) -> list[Expr]:
-    """Each row of `values` at a position. Worked out on the host, they are the same on every device."""
-    [channel] = table(np.asarray, values).channels
-    return [channel.at(row, position) for row in range(len(values))]
 
 
 def averaged(source: Tensor, height: int, width: int) -> Tensor:
@@ -65,8 +59,8 @@ def _covered(size: int, count: int, position: Expr) -> list[tuple[Expr, Expr]]:
     first = np.minimum(start // count, size - taps)
     edges = (first + np.arange(taps + 1)[:, None]) * count
     shares = np.diff(edges.clip(start, start + size), axis=0) / size
-    [index] = lookup(first[None].astype(np.int32), position)
-    return [(index + k, share) for k, share in enumerate(lookup(shares.astype(np.float32), position))]
+    [index] = read_rows(first[None].astype(np.int32), position)
+    return [(index + k, share) for k, share in enumerate(read_rows(shares.astype(np.float32), position))]
 
 
 def _shrunk(source: Tensor, axis: Expr, count: int, dtype: DType) -> Tensor:

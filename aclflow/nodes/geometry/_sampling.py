@@ -14,29 +14,29 @@ from ...ir.borders import Border
 from ...ir.expr import FLOAT, INT, Expr, convert, function, uniform, where, wrap
 from ...ir.tensor import Channel, Tensor, per_channel
 from ..build import checks as check
-from ..build.borders import Edges
-from ..build.construction import Operand
+from ..build.borders import BorderOptions
+from ..build.construction import StreamOperand
 from ..build.operands import ANY, PIXELS, planes
 
 _TYPES = {"bilinear": PIXELS, "nearest": ANY}
 
 
 @dataclass(frozen=True)
-class Sampling:
+class Sampler:
     """The `method=`, `border=` and `value=` of a warp."""
 
     method: str
-    edges: Edges
+    borders: BorderOptions
 
     def __post_init__(self) -> None:
         check.choice("method", self.method, _TYPES)
 
-    def operand(self, s: object) -> Operand:
+    def operand(self, s: object) -> StreamOperand:
         return planes(s, _TYPES[self.method])
 
     def read(self, source: Tensor, y: Expr, x: Expr, spec: Spec, *, ties_up: bool = False) -> Tensor:
         """The tensor of `spec` that holds `source` at (y, x), which may be any floats, even NaN."""
-        border = self.edges.of(source)
+        border = self.borders.for_tensor(source)
         if self.method == "bilinear":
             return _bilinear(source, y, x, border, spec)
         if not ties_up:
@@ -78,14 +78,14 @@ def _nearest(source: Tensor, y: Expr, x: Expr, border: Border, spec: Spec) -> Te
     return per_channel(source, pick, spec)
 
 
-class _Axis(NamedTuple):
+class _AxisTaps(NamedTuple):
     """The pixels around a place with their weights, and the part of the whole weight that those make up."""
 
     taps: list[tuple[Expr, Expr]]
     cover: Expr
 
 
-def _axis(place: Expr, size: int, border: Border) -> _Axis:
+def _axis_taps(place: Expr, size: int, border: Border) -> _AxisTaps:
     """The two pixels are always neighbours inside the image, so that one read can fetch both."""
     if border.mode == "reflect":
         place = _reflected(place, size)
@@ -98,11 +98,11 @@ def _axis(place: Expr, size: int, border: Border) -> _Axis:
         cover = clamp(minimum(place + 1, uniform(float(size)) - place), 0.0, 1.0)
     else:
         weights, cover = [1 - past, past], wrap(1.0)
-    return _Axis([(first + step, weights[step]) for step in range(min(size, 2))], cover)
+    return _AxisTaps([(first + step, weights[step]) for step in range(min(size, 2))], cover)
 
 
 def _bilinear(source: Tensor, y: Expr, x: Expr, border: Border, spec: Spec) -> Tensor:
-    down, across = _axis(y, source.spec.height, border), _axis(x, source.spec.width, border)
+    down, across = _axis_taps(y, source.spec.height, border), _axis_taps(x, source.spec.width, border)
 
     def weigh(value: Expr, weight: Expr) -> Expr:
         product = as_float(value) * weight

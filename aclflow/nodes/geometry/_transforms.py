@@ -30,7 +30,7 @@ def array_setting(name: str, value: object, needs: str, accepts: Callable[[Array
     return array
 
 
-def squared(matrix: Array) -> Array:
+def as_3x3(matrix: Array) -> Array:
     """A 2x3 or 3x3 matrix as 3x3."""
     return np.vstack([matrix, np.eye(3)[len(matrix) :]])
 
@@ -38,7 +38,7 @@ def squared(matrix: Array) -> Array:
 def matrix_setting(name: str, value: object, rows: int, *, invertible: bool) -> Array | Param:
     def accepts(matrix: Array) -> object:
         sound = matrix.shape == (rows, 3) and np.isfinite(matrix).all()
-        return sound and (not invertible or np.linalg.det(squared(matrix)) != 0)
+        return sound and (not invertible or np.linalg.det(as_3x3(matrix)) != 0)
 
     needs = f"a {rows}x3 matrix of finite numbers{' that has an inverse' * invertible}"
     return array_setting(name, value, needs, accepts)

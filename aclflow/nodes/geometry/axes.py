@@ -16,12 +16,12 @@ from ...ir.expr import Expr, X, Y, uniform
 from ...ir.settings import current, whole
 from ...ir.tensor import Tensor, per_channel
 from ..build import checks as check
-from ..build.borders import Edges
+from ..build.borders import BorderOptions
 from ..build.checks import Number, Numbers
 from ..build.construction import compute, like, node
 from ..build.operands import ANY, planes
 from ._moving import bordered, transposed
-from ._sampling import Sampling
+from ._sampling import Sampler
 from ._transforms import from_host, transformed
 
 _MOST_DEGREES = 10**12
@@ -65,9 +65,12 @@ def fill_border(
 
     Accuracy: equals `cv2.copyMakeBorder`.
     """
-    width, edges = check.fixed("width", width, 0), Edges(border, value)
+    width, borders = check.fixed("width", width, 0), BorderOptions(border, value)
     return compute(
-        lambda source: bordered(source, width, edges.of(source)), planes(s, ANY), gives=like(s), device=device
+        lambda source: bordered(source, width, borders.for_tensor(source)),
+        planes(s, ANY),
+        gives=like(s),
+        device=device,
     )
 
 
@@ -127,7 +130,7 @@ def rotate(
 
     Accuracy: multiples of 90 degrees equal `cv2.rotate`; other angles are as accurate as `warp_affine`.
     """
-    sampling = Sampling(method, Edges(border, value))
+    sampler = Sampler(method, BorderOptions(border, value))
     check.number("degrees", degrees, -_MOST_DEGREES, _MOST_DEGREES)
     if expand:
         if isinstance(degrees, Param):
@@ -144,6 +147,6 @@ def rotate(
             return np.column_stack([turn, (size - 1 - turn @ (larger - 1)) / 2])
 
         y, x = transformed(from_host(matrix, degrees))
-        return sampling.read(source, y, x, source.spec.resized(*larger[::-1].tolist()), ties_up=True)
+        return sampler.read(source, y, x, source.spec.resized(*larger[::-1].tolist()), ties_up=True)
 
-    return compute(define, sampling.operand(s), gives=like(s), device=device)
+    return compute(define, sampler.operand(s), gives=like(s), device=device)

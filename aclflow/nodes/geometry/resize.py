@@ -12,27 +12,20 @@ from ...graph.stream import Stream
 from ...ir.arithmetic import as_float
 from ...ir.expr import INT, Expr, X, Y, convert, make, uniform
 from ...ir.tensor import Channel, Tensor, computed, computed_plane, per_channel
+from ..algorithms.interpolation import WEIGHT_ONE, linear_positions, read_rows
 from ..build import checks as check
 from ..build.construction import compute, like, node
 from ..build.operands import ANY, PIXELS, planes
-from ._averaging import averaged, lookup
-
-WEIGHT_ONE = 1 << 11  # OpenCV's fixed point for resizing bytes
+from ._averaging import averaged
 
 
 def _nearest(source: Tensor, height: int, width: int) -> Tensor:
     def index(size: int, count: int, position: Expr) -> Expr:
         places = np.minimum(np.floor(np.arange(count) * (1 / (count / size))), size - 1)
-        return lookup(places[None].astype(np.int32), position)[0]
+        return read_rows(places[None].astype(np.int32), position)[0]
 
     y, x = index(source.spec.height, height, Y), index(source.spec.width, width, X)
     return per_channel(source, lambda channel: channel.at(y, x), source.spec.resized(height, width))
-
-
-def between(size: int, count: int) -> tuple[Array, Array]:
-    """For each output, the pixel before it, which may be -1, and how far past that pixel it lies."""
-    place = ((np.arange(count) + 0.5) * (1 / (count / size)) - 0.5).astype(np.float32)
-    return np.floor(place).astype(np.int32), place - np.floor(place)
 
 
 def _overlap(size: int, count: int) -> tuple[Array, Array]:
@@ -54,17 +47,17 @@ def _interpolated(
     rows, down = places(spec.height, height)
     columns, across = places(spec.width, width)
     across[(columns < 0) | (columns >= spec.width - 1)] = 0
-    top, bottom = lookup(np.stack([rows, rows + 1]).clip(0, spec.height - 1), Y)
-    [left] = lookup(columns.clip(0, spec.width - 1)[None], X)
+    top, bottom = read_rows(np.stack([rows, rows + 1]).clip(0, spec.height - 1), Y)
+    [left] = read_rows(columns.clip(0, spec.width - 1)[None], X)
     right = left + convert(left < uniform(spec.width - 1), INT)
 
     def weights(fraction: Array, position: Expr) -> list[Expr]:
         pair = np.stack([1 - fraction, fraction])
         if not exact:
-            return lookup(pair, position)
+            return read_rows(pair, position)
         return [
             each & (2 * WEIGHT_ONE - 1)
-            for each in lookup(np.rint(pair * WEIGHT_ONE).astype(np.int32), position)
+            for each in read_rows(np.rint(pair * WEIGHT_ONE).astype(np.int32), position)
         ]
 
     (of_left, of_right), (of_top, of_bottom) = weights(across, X), weights(down, Y)
@@ -92,7 +85,7 @@ def _interpolated(
 def _bilinear(source: Tensor, height: int, width: int) -> Tensor:
     if (source.spec.height, source.spec.width) == (2 * height, 2 * width):
         return averaged(source, height, width)  # the same pixels, with no tables to look up
-    return _interpolated(source, height, width, between)
+    return _interpolated(source, height, width, linear_positions)
 
 
 def _area(source: Tensor, height: int, width: int) -> Tensor:

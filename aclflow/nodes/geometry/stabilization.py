@@ -21,19 +21,19 @@ from ..build.construction import compute, known_from, node
 from ..build.operands import ANY, FLOATS, raw_image, records, values
 
 _MATRIX = plain_spec((2, 3), np.float32)
-_GUESSES = 256  # enough to draw two good pairs when only one in five is good
-_JUDGES = 128  # pairs that score each guess
-_GRADES = 64.0  # scores are whole numbers, so that the order of a sum cannot change the winner
-_SEARCH = 16
+_HYPOTHESES = 256  # enough to draw two good pairs when only one in five is good
+_SCORING_PAIRS = 128  # pairs that score each guess
+_SCORE_STEPS = 64.0  # scores are whole numbers, so that the order of a sum cannot change the winner
+_SEARCH_STEPS = 16
 _REFITS = 2
 _MIN_SPREAD = 1.0  # in square pixels: points nearer together than this fix no turn or scale
 
 
-def _drawn(tracked: Array) -> Array:
+def _sample_pairs(tracked: Array) -> Array:
     """Two pairs for each guess, the same on every device."""
-    mixed = np.arange(1, 2 * _GUESSES + 1, dtype=np.uint32) * np.uint32(2654435761)
+    mixed = np.arange(1, 2 * _HYPOTHESES + 1, dtype=np.uint32) * np.uint32(2654435761)
     pairs = ((mixed ^ mixed >> 15) * np.uint32(2246822519) >> 8) % len(tracked)
-    for _ in range(_SEARCH):
+    for _ in range(_SEARCH_STEPS):
         pairs = (pairs + ~tracked[pairs]) % len(tracked)
     return np.asarray(pairs).reshape(-1, 2).T
 
@@ -45,12 +45,12 @@ def _fit(starts: Array, ends: Array, tracked: Array, tolerance: float) -> tuple[
         miss = abs(turn * starts[::stride] + shift - ends[::stride]) ** 2 / tolerance**2
         return np.where(tracked[::stride] & (miss < 1), 1 - miss, 0)
 
-    first, second = _drawn(tracked)
+    first, second = _sample_pairs(tracked)
     spans = starts[second] - starts[first]
     turns = np.where(abs(spans) ** 2 >= _MIN_SPREAD, (ends[second] - ends[first]) / spans, 1)
     shifts = ends[first] - turns * starts[first]
-    grades = closeness(turns[:, None], shifts[:, None], -(-len(starts) // _JUDGES)) * _GRADES
-    score, best = max(zip(grades.astype(int).sum(axis=1), range(_GUESSES), strict=True))
+    scores = closeness(turns[:, None], shifts[:, None], -(-len(starts) // _SCORING_PAIRS)) * _SCORE_STEPS
+    score, best = max(zip(scores.astype(int).sum(axis=1), range(_HYPOTHESES), strict=True))
     turn, shift = (turns[best], shifts[best]) if score else (1, 0)
     for _ in range(_REFITS):
         if (near := closeness(turn, shift) > 0).any():
@@ -75,12 +75,12 @@ def _fit_motion(before: Array, after: Array, motion: Array, whole_points: int, t
 
 
 def _launches(target: Target) -> list[Launch]:
-    group = (1 if target.schedule == "strips" else min(target.max_group, _GUESSES),)
+    group = (1 if target.schedule == "strips" else min(target.max_group, _HYPOTHESES),)
     constants = {
-        "GUESSES": _GUESSES,
-        "JUDGES": _JUDGES,
-        "GRADES": _GRADES,
-        "SEARCH": _SEARCH,
+        "GUESSES": _HYPOTHESES,
+        "JUDGES": _SCORING_PAIRS,
+        "GRADES": _SCORE_STEPS,
+        "SEARCH": _SEARCH_STEPS,
         "REFITS": _REFITS,
         "MIN_SPREAD": _MIN_SPREAD,
     }
@@ -115,7 +115,7 @@ def estimate_motion(
     return compute(define, *operands, gives=known_from(_MATRIX), device=device)
 
 
-def _undone(offset: Tensor, motion: Tensor) -> Tensor:
+def _compensated(offset: Tensor, motion: Tensor) -> Tensor:
     """`(identity + offset) @ inverse(motion) - identity`, or `offset` if `motion` has no inverse."""
     (a, b, tx), (c, d, ty) = ([motion.channels[0].at(y, x) for x in range(3)] for y in range(2))
     determinant = a * d - b * c
@@ -151,7 +151,7 @@ def steady_motion(
         if step.spec.shape != _MATRIX.shape:
             raise GraphError(f"motion must be a 2x3 matrix, not {step.spec}")
         offset = State(constant_tensor(_MATRIX))  # the correction, less the identity
-        [wanted] = _undone(offset.before, step).channels
+        [wanted] = _compensated(offset.before, step).channels
         sides = [uniform(float(side)) for side in (picture.spec.width, picture.spec.height)]
         furthest = maximum(
             *(

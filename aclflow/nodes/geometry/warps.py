@@ -11,21 +11,21 @@ from ...ir.expr import FLOAT, X, Y, convert
 from ...ir.settings import table
 from ...ir.tensor import Tensor
 from ..build import checks as check
-from ..build.borders import Edges
+from ..build.borders import BorderOptions
 from ..build.checks import Numbers
 from ..build.construction import compute, like, node
 from ..build.operands import FLOATS, values
 from ._lens import Lens
-from ._sampling import Sampling
+from ._sampling import Sampler
 from ._transforms import (
     Rows,
     Values,
     array_setting,
+    as_3x3,
     entries,
     from_host,
     inverted,
     matrix_setting,
-    squared,
     transformed,
 )
 
@@ -49,7 +49,7 @@ def remap(
     Accuracy: `nearest` equals `cv2.remap`; `bilinear` is within 1 of it for uint8 and uint16 and within a
     millionth of the range for float32, and does not round places to 1/32 pixel as OpenCV does for int16.
     """
-    sampling = Sampling(method, Edges(border, value))
+    sampler = Sampler(method, BorderOptions(border, value))
     maps = [
         values(each)
         if isinstance(each, Stream)
@@ -67,14 +67,14 @@ def remap(
                 f"map_x and map_y must have one (H, W) shape, not {xs.spec.shape} and {ys.spec.shape}"
             )
         y, x = (convert(each.channels[0].at(Y, X), FLOAT) for each in (ys, xs))
-        return sampling.read(source, y, x, source.spec.resized(*xs.spec.shape))
+        return sampler.read(source, y, x, source.spec.resized(*xs.spec.shape))
 
-    return compute(define, sampling.operand(s), *maps, gives=like(s), device=device)
+    return compute(define, sampler.operand(s), *maps, gives=like(s), device=device)
 
 
 def _output_to_input(matrix: object, rows: int, inverse: bool) -> Rows:
     def backwards(given: Array) -> Array:
-        return given if inverse else np.linalg.inv(squared(given))[:rows]
+        return given if inverse else np.linalg.inv(as_3x3(given))[:rows]
 
     if not isinstance(matrix, Tensor):
         return from_host(backwards, matrix)
@@ -89,7 +89,7 @@ def _warp(
     rows: int,
     inverse: bool,
     size: tuple[int | None, int | None],
-    sampling: Sampling,
+    sampler: Sampler,
     device: str | None,
 ) -> Stream:
     height, width = (
@@ -104,9 +104,9 @@ def _warp(
     def define(source: Tensor, given: object) -> Tensor:
         spec = source.spec.resized(height or source.spec.height, width or source.spec.width)
         y, x = transformed(_output_to_input(given, rows, inverse))
-        return sampling.read(source, y, x, spec, ties_up=rows == 2)
+        return sampler.read(source, y, x, spec, ties_up=rows == 2)
 
-    return compute(define, sampling.operand(s), matrix, gives=like(s), device=device)
+    return compute(define, sampler.operand(s), matrix, gives=like(s), device=device)
 
 
 @node
@@ -131,7 +131,9 @@ def warp_affine(
     Accuracy: `bilinear` is within 1 of `cv2.warpAffine` for uint8, with places computed in float32; `nearest`
     equals it except within 1/500 pixel of a tie.
     """
-    return _warp(s, matrix, 2, inverse, (height, width), Sampling(method, Edges(border, value)), device)
+    return _warp(
+        s, matrix, 2, inverse, (height, width), Sampler(method, BorderOptions(border, value)), device
+    )
 
 
 @node
@@ -154,7 +156,9 @@ def warp_perspective(
     Accuracy: `bilinear` is within 1 of `cv2.warpPerspective` for uint8, with places computed in float32;
     `nearest` equals it except within 1/500 pixel of a tie.
     """
-    return _warp(s, matrix, 3, inverse, (height, width), Sampling(method, Edges(border, value)), device)
+    return _warp(
+        s, matrix, 3, inverse, (height, width), Sampler(method, BorderOptions(border, value)), device
+    )
 
 
 @node
@@ -178,11 +182,11 @@ def undistort(
     Accuracy: for uint8, within 1 of `cv2.remap` with the float32 maps of `cv2.initUndistortRectifyMap`;
     `cv2.undistort` itself rounds places to 1/32 pixel.
     """
-    sampling = Sampling(method, Edges(border, value))
+    sampler = Sampler(method, BorderOptions(border, value))
     lens = Lens(camera_matrix, distortion, new_camera_matrix)
     return compute(
-        lambda source: sampling.read(source, *lens.places(), source.spec),
-        sampling.operand(s),
+        lambda source: sampler.read(source, *lens.places(), source.spec),
+        sampler.operand(s),
         gives=like(s),
         device=device,
     )

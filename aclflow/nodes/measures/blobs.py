@@ -13,12 +13,12 @@ from ...ir.expr import where
 from ...ir.routine import Launch, Target, routine
 from ...ir.settings import whole
 from ...ir.tensor import Tensor, per_channel
+from ..algorithms.strongest import MAX_CAPACITY, selection
 from ..build import checks as check
 from ..build.checks import Number
 from ..build.construction import compute, node, records_of
 from ..build.operands import ANY, gray
 from ..build.runs import RUNS_PER_WORD, each_word, find_runs, words_in
-from ..build.strongest import MAX_CAPACITY, selection
 
 
 def _label(

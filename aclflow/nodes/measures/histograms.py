@@ -18,7 +18,7 @@ from ...ir.settings import table
 from ...ir.tensor import Tensor, constant_tensor, per_channel
 from ..build import checks as check
 from ..build.construction import array_of, compute, node, number_of
-from ..build.masks import mask_operand, masked_inputs, picked
+from ..build.masks import mask_operand, masked_inputs, masked_pixels
 from ..build.operands import BYTES, gray, types
 
 _MAX_BINS = 1 << 16
@@ -32,7 +32,7 @@ def count_values(pixels: Tensor, bins: int, bin_of: Tensor | None, mask: Tensor 
     lowest = type_bounds(dtype)[0]
 
     def count(pixels: Array, counts: Array, bin_of: Array | None = None, mask: Array | None = None) -> None:
-        values = picked(pixels, mask).ravel()
+        values = masked_pixels(pixels, mask).ravel()
         values = values if lowest == 0 else values.astype(np.int32) - lowest
         by_value = np.bincount(values, minlength=1 << 8 * dtype.itemsize)
         counts[:] = by_value if bin_of is None else np.bincount(bin_of + 1, by_value, bins + 1)[1:]
@@ -102,7 +102,7 @@ def histogram(
     return compute(define, operand, mask_operand(mask), gives=array_of(np.uint32), device=device)
 
 
-def _spread(counts: Array, levels: Array, size: int) -> None:
+def _equalized_levels(counts: Array, levels: Array, size: int) -> None:
     first = np.flatnonzero(counts)[0]
     rest = np.float32(size - int(counts[first]))
     below = (np.cumsum(counts, dtype=np.int64) - int(counts[first])).clip(0).astype(np.float32)
@@ -124,7 +124,7 @@ def equalize(s: Stream, *, device: str | None = None) -> Stream:
             {"counts": count_values(pixels, 256, None)},
             {"levels": plain_spec((256,), np.int32)},
             scalars={"size": math.prod(pixels.spec.shape)},
-            numpy=_spread,
+            numpy=_equalized_levels,
             launches=lambda _: [Launch(kernel_source("equalize"), "spread", (256,))],
         )
         return per_channel(pixels, lambda channel: levels.channels[0].at(0, channel.here) & 255)

@@ -12,12 +12,12 @@ from ...ir.arithmetic import working_type
 from ...ir.expr import INT
 from ...ir.routine import Launch, Target, routine
 from ...ir.tensor import Tensor
+from ..algorithms.strongest import MAX_CAPACITY
 from ..build import checks as check
 from ..build.construction import compute_many, node, records_of
-from ..build.masks import mask_operand, masked_inputs, picked
+from ..build.masks import mask_operand, masked_inputs, masked_pixels
 from ..build.operands import NUMBERS, gray
-from ..build.strongest import MAX_CAPACITY
-from ._reduce import Chunks, without_halves
+from ._reduction import ChunkedReduction, widen_float16
 
 _MOST_SHORT = (1 << 16) - 1024  # what 16 bits can count, in whole vectors
 
@@ -38,7 +38,7 @@ def _min_max(
     mask: Array | None = None,
     **records: Array,
 ) -> None:
-    values = picked(pixels, mask)
+    values = masked_pixels(pixels, mask)
     for result, pick, name in ((minimum, np.fmin, "at_minimum"), (maximum, np.fmax, "at_maximum")):
         extreme = pick.reduce(values, axis=None) if len(values) else 0
         result[...] = 0 if np.isnan(extreme) else extreme
@@ -51,7 +51,7 @@ def _min_max(
 
 def _extremes(picture: Tensor, mask: Tensor | None, capacity: int) -> list[Tensor]:
     """The minimum and the maximum and, given any `capacity`, their locations."""
-    picture = without_halves(picture)
+    picture = widen_float16(picture)
     spec = picture.spec
 
     def launches(target: Target) -> list[Launch]:
@@ -63,7 +63,7 @@ def _extremes(picture: Tensor, mask: Tensor | None, capacity: int) -> list[Tenso
             "LOWEST": low,
             "HIGHEST": high,
         }
-        chunks = Chunks(
+        chunks = ChunkedReduction(
             "min_max", target, spec.height * spec.width, _MOST_SHORT, {**constants, "ordinal": ordinal}
         )
         pairs = plain_spec((chunks.count + 1, 2), INT)

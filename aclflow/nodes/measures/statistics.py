@@ -11,10 +11,10 @@ from ...ir.expr import FLOAT, INT
 from ...ir.routine import Launch, Target, routine
 from ...ir.tensor import Tensor
 from ..build.construction import compute, compute_many, node, number_of
-from ..build.masks import mask_operand, masked_inputs, nonzero_bytes, picked
+from ..build.masks import mask_operand, masked_inputs, masked_pixels, nonzero_bytes
 from ..build.operands import ANY, NUMBERS, image
 from ..build.overflow import precision
-from ._reduce import Chunks, without_halves
+from ._reduction import ChunkedReduction, widen_float16
 
 _LANES = 128  # bytes counted side by side, each up to 255
 _MOST_SQUARES = 1 << 16  # squared bytes that 32 bits can sum
@@ -22,7 +22,7 @@ _MOST_FLOATS = 1 << 12  # longer float32 sums lose digits
 
 
 def _mean_stddev(pixels: Array, mean: Array, stddev: Array, mask: Array | None = None) -> None:
-    rows = picked(pixels, mask)
+    rows = masked_pixels(pixels, mask)
     with np.errstate(all="ignore"):
         for result, measure in ((mean, np.mean), (stddev, np.std)):
             result.reshape(-1)[:] = [
@@ -48,7 +48,7 @@ def mean_stddev(s: Stream, *, mask: Stream | None = None, device: str | None = N
             constants = {"CHANNELS": spec.channels, "MASKED": mask is not None, "BYTES": small}
             constants["WHOLE"] = spec.dtype.kind != "f"
             strip = _MOST_SQUARES if small else _MOST_FLOATS
-            chunks = Chunks("mean_stddev", target, spec.height * spec.width, strip, constants)
+            chunks = ChunkedReduction("mean_stddev", target, spec.height * spec.width, strip, constants)
             partials = plain_spec((spec.channels, chunks.count, 3), FLOAT)
             return [
                 chunks.each("measure_chunks", spec.channels, partials=partials),
@@ -56,7 +56,7 @@ def mean_stddev(s: Stream, *, mask: Stream | None = None, device: str | None = N
             ]
 
         result = plain_spec((spec.channels,) if spec.channels > 1 else (), precision(spec.dtype))
-        inputs, outputs = masked_inputs(without_halves(picture), mask), {"mean": result, "stddev": result}
+        inputs, outputs = masked_inputs(widen_float16(picture), mask), {"mean": result, "stddev": result}
         return routine("mean_stddev", inputs, outputs, numpy=_mean_stddev, launches=launches)
 
     operands = image(s, NUMBERS), mask_operand(mask)
@@ -65,7 +65,7 @@ def mean_stddev(s: Stream, *, mask: Stream | None = None, device: str | None = N
 
 
 def _count_nonzero(pixels: Array, nonzero: Array, mask: Array | None = None) -> None:
-    nonzero[...] = np.count_nonzero(picked(pixels, mask))
+    nonzero[...] = np.count_nonzero(masked_pixels(pixels, mask))
 
 
 @node
@@ -84,7 +84,7 @@ def count_nonzero(s: Stream, *, mask: Stream | None = None, device: str | None =
         def launches(target: Target) -> list[Launch]:
             constants = {"CHANNELS": channels, "MASKED": mask is not None, "LANES": _LANES}
             size = spec.height * spec.width * spec.channels // channels
-            chunks = Chunks("count_nonzero", target, size, 255 * _LANES, constants)
+            chunks = ChunkedReduction("count_nonzero", target, size, 255 * _LANES, constants)
             partials = plain_spec((chunks.count,), INT)
             return [chunks.each("count_chunks", partials=partials), chunks.once("add_chunks")]
 

@@ -16,8 +16,8 @@ from ..build import checks as check
 from ..build.checks import Number, Numbers
 from ..build.construction import compute, like, node
 from ..build.operands import ANY, values
-from ..build.overflow import exactly, is_fixed_at
-from ._elementwise import Elementwise
+from ..build.overflow import checked_arithmetic, is_fixed_at
+from ._binary import BinaryOperation
 
 _INTEGERS = tuple(dtype for dtype in ANY if dtype.kind != "f")
 
@@ -36,7 +36,9 @@ def add(a: Stream, b: Stream | Numbers, *, overflow: str = "saturate", device: s
 
     Accuracy: exact, and equals `cv2.add` for 8 and 16-bit integers and float32.
     """
-    return Elementwise(partial(exactly, operator.add, overflow=overflow), overflow).of(a, b, device)
+    return BinaryOperation(partial(checked_arithmetic, operator.add, overflow=overflow), overflow).of(
+        a, b, device
+    )
 
 
 @node
@@ -47,7 +49,9 @@ def subtract(
 
     Accuracy: exact, and equals `cv2.subtract` for 8 and 16-bit integers and float32.
     """
-    return Elementwise(partial(exactly, operator.sub, overflow=overflow), overflow).of(a, b, device)
+    return BinaryOperation(partial(checked_arithmetic, operator.sub, overflow=overflow), overflow).of(
+        a, b, device
+    )
 
 
 def _distance(p: Expr, q: Expr) -> Expr:
@@ -62,7 +66,7 @@ def _saturated_distance(p: Expr, q: Expr) -> Expr:
     distance = _distance(p, q)
     if distance.is_float or distance.bounds != type_bounds(distance.dtype):
         return distance
-    return maximum(exactly(operator.sub, p, q), exactly(operator.sub, q, p))
+    return maximum(checked_arithmetic(operator.sub, p, q), checked_arithmetic(operator.sub, q, p))
 
 
 @node
@@ -71,7 +75,7 @@ def absdiff(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Str
 
     Accuracy: exact, and equals `cv2.absdiff` for 8 and 16-bit integers and float32.
     """
-    return Elementwise(_saturated_distance).of(a, b, device)
+    return BinaryOperation(_saturated_distance).of(a, b, device)
 
 
 @node
@@ -95,11 +99,11 @@ def multiply(
 
     def product(p: Expr, q: Expr) -> Expr:
         if is_fixed_at(scale, 1):
-            return exactly(operator.mul, p, q, overflow)
+            return checked_arithmetic(operator.mul, p, q, overflow)
         unscaled = as_float(p) * as_float(q)
         return unscaled * real(scale, unscaled.dtype)
 
-    return Elementwise(product, overflow, fractions=True, masks=True).of(a, b, device)
+    return BinaryOperation(product, overflow, fractions=True, masks=True).of(a, b, device)
 
 
 @node
@@ -126,11 +130,11 @@ def add_weighted(
         of_b = 1 - real(alpha, wide) if beta is None else real(beta, wide)
         return p * real(alpha, wide) + (as_float(q) * of_b + real(offset, wide))
 
-    return Elementwise(blend, fractions=True).of(a, b, device)
+    return BinaryOperation(blend, fractions=True).of(a, b, device)
 
 
 def _bitwise(combine: Callable[[Expr, Expr], Expr], a: Stream, b: object, device: str | None) -> Stream:
-    return Elementwise(combine, "wrap", _INTEGERS, masks=True).of(a, b, device)
+    return BinaryOperation(combine, "wrap", _INTEGERS, masks=True).of(a, b, device)
 
 
 @node

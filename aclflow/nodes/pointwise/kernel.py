@@ -19,45 +19,51 @@ from ...ir.expr import BOOL, DOUBLE, INT, Expr, convert, where
 from ...ir.settings import is_wide_number, one_value, real
 from ...ir.tensor import Tensor, blank, computed
 from ..build import checks as check
-from ..build.borders import Edges
+from ..build.borders import BorderOptions
 from ..build.construction import compute
 from ..build.operands import ANY, each_channel, values
-from ._pixel import Number, Pixel, Value, has_32_bit_integers, trace_branches
+from ._tracing import TracedNumber, TracedPixel, TracedValue, has_32_bit_integers, trace_branches
 
 NodeFunction = Callable[..., Stream]
 
 
-class _Traced(NamedTuple):
+class _ChannelTrace(NamedTuple):
     """What the function gives for one channel, and whether it `unpacked` a pixel's channels to get that."""
 
     results: list[Expr]
     unpacked: bool
 
 
-def _gives_whole_pixels(channels: list[_Traced]) -> bool:
+def _gives_whole_pixels(channels: list[_ChannelTrace]) -> bool:
     """Such a function gives the same whichever channel it is asked for, and not just because it is constant."""
     results, unpacked = channels[0]
     reads = unpacked or len(results) > 1 or bool(results[0].varies)
     return reads and all(each.results == results for each in channels)
 
 
-def _first(operands: Sequence[object]) -> Tensor:
+def _main_tensor(operands: Sequence[object]) -> Tensor:
     """The first stream of those with the most axes."""
     return max((each for each in operands if isinstance(each, Tensor)), key=lambda t: len(t.spec.shape))
 
 
-def _argument(operand: object, number: int, first: Tensor, types: set[DType], edges: Edges) -> object:
-    """What the user's function gets for one operand while channel `number` is computed. `types` are as for `Number`."""
+def _argument(
+    operand: object, number: int, first: Tensor, types: set[DType], borders: BorderOptions
+) -> object:
+    """What the user's function gets for one operand while channel `number` is computed. `types` are as for `TracedNumber`."""
     if isinstance(operand, Param):
-        return Number(each_channel("a Param", operand, len(first.channels), DOUBLE)[number], types)
+        return TracedNumber(each_channel("a Param", operand, len(first.channels), DOUBLE)[number], types)
     if not isinstance(operand, Tensor):
         return operand
     if operand.spec.shape == () != first.spec.shape:
-        return Number(one_value(operand), types) if is_wide_number(operand.spec) else Value(real(operand))
+        return (
+            TracedNumber(one_value(operand), types)
+            if is_wide_number(operand.spec)
+            else TracedValue(real(operand))
+        )
     channels = operand.channels
     if operand.planes[0].domain != first.planes[0].domain or len(channels) not in (1, len(first.channels)):
         raise GraphError(f"its inputs must have the same size, and are {first.spec} and {operand.spec}")
-    return Pixel(channels[number % len(channels)], edges.of(operand))
+    return TracedPixel(channels[number % len(channels)], borders.for_tensor(operand))
 
 
 def _result_spec(spec: Spec, channels: int) -> Spec:
@@ -69,15 +75,15 @@ def _result_spec(spec: Spec, channels: int) -> Spec:
     return replace(describe(shape, spec.dtype), bits=spec.bits)
 
 
-def _make_node(function: Callable[..., Any], dtype: DType | None, edges: Edges) -> NodeFunction:
-    def trace(names: list[str], operands: Sequence[object], number: int) -> _Traced:
-        first = _first(operands)
+def _make_node(function: Callable[..., Any], dtype: DType | None, borders: BorderOptions) -> NodeFunction:
+    def trace(names: list[str], operands: Sequence[object], number: int) -> _ChannelTrace:
+        first = _main_tensor(operands)
         types = {
             e.spec.dtype for e in operands if isinstance(e, Tensor) and (e.spec.shape or not first.spec.shape)
         }
         if dtype is not None and dtype.itemsize > 4:
             types.add(dtype)
-        given = [_argument(operand, number, first, types, edges) for operand in operands]
+        given = [_argument(operand, number, first, types, borders) for operand in operands]
         positional = len(operands) - len(names)
         try:
             results = trace_branches(
@@ -89,12 +95,12 @@ def _make_node(function: Callable[..., Any], dtype: DType | None, edges: Edges) 
             raise
         except Exception as error:
             raise NodeError(f"{type(error).__name__}: {error}") from error
-        return _Traced(results, any(isinstance(each, Pixel) and each._unpacked for each in given))
+        return _ChannelTrace(results, any(isinstance(each, TracedPixel) and each._unpacked for each in given))
 
     def define(names: list[str], *operands: object) -> Tensor:
         # Fusion knows more of the operands' values, which drops branches. The result's kind must not follow that.
         unknown = [blank(each.spec) if isinstance(each, Tensor) else each for each in operands]
-        first = _first(operands)
+        first = _main_tensor(operands)
         general = [trace(names, unknown, number) for number in range(len(first.channels))]
         if first.spec.is_image and _gives_whole_pixels(general):
             kinds, results = general[0].results, trace(names, operands, 0).results
@@ -146,7 +152,9 @@ def kernel(
     and 255 if the function returns a comparison.
     """
     make = functools.partial(
-        _make_node, dtype=None if dtype is None else check.data_type(dtype, ANY), edges=Edges(border, value)
+        _make_node,
+        dtype=None if dtype is None else check.data_type(dtype, ANY),
+        borders=BorderOptions(border, value),
     )
     if function is None:
         return make

@@ -20,7 +20,7 @@ from ..build import checks as check
 from ..build.coding import check_coding
 from ..build.construction import compute, node
 from ..build.operands import NUMBERS, types, values
-from ._elementwise import array_of_numbers, saturated_array
+from ._binary import array_of_numbers, saturated_array
 
 _INDICES = types("uint8", "int8", "uint16", "int16")
 

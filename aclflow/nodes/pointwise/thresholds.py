@@ -22,7 +22,7 @@ from ._levels import compared
 _MASK = np.dtype(np.uint8)
 
 
-def _marker(true_value: Number, false_value: Number) -> Callable[[Expr], Expr]:
+def _mask_values(true_value: Number, false_value: Number) -> Callable[[Expr], Expr]:
     check.number("true_value", true_value, 0, 255)
     check.number("false_value", false_value, 0, 255)
     return lambda passed: where(passed, whole(true_value, (0, 255)), whole(false_value, (0, 255)))
@@ -45,7 +45,7 @@ def threshold(
     """
     if not isinstance(level, Stream):
         check.number("level", level)
-    mark = _marker(true_value, false_value)
+    mark = _mask_values(true_value, false_value)
 
     def define(source: Tensor, level: object) -> Tensor:
         return per_channel(
@@ -75,7 +75,7 @@ def in_range(
     for name, bound in (("low", low), ("high", high)):
         if not isinstance(bound, Stream):
             check.numbers(name, bound)
-    mark = _marker(true_value, false_value)
+    mark = _mask_values(true_value, false_value)
 
     def define(source: Tensor, low: object, high: object) -> Tensor:
         spec = source.spec

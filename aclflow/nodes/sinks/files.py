@@ -25,11 +25,11 @@ from ...io.events.jsonl import FRAME_FIELDS, JsonlWriter
 from ...io.naming import PathPattern
 from ...io.output_file import OutputFile
 from ...ir.tensor import Tensor
+from ..algorithms.colour import convert_image
 from ..build import checks as check
 from ..build.checks import PathLike
 from ..build.construction import add_node, array_of, compute, node, output
 from ..build.operands import raw_image, types
-from ..colour._colour import recoded
 from ..control.gating import when
 
 _CONTAINERS = {
@@ -69,7 +69,7 @@ def _for_encoder(picture: Tensor) -> Tensor:
     """4:2:0 plays everywhere, but only 4:4:4 keeps an odd size."""
     height, width = picture.spec.height, picture.spec.width
     spec = image_spec(height, width, "i444" if height % 2 or width % 2 else "i420")
-    return recoded(
+    return convert_image(
         picture, replace(spec, matrix=video_matrix(height), aspect=picture.spec.aspect), average_chroma=True
     )
 

@@ -17,10 +17,10 @@ from ...graph.spec import image_spec
 from ...graph.stream import Known, Stream
 from ...graph.values import Capture, Datum, Item
 from ...ir.tensor import Tensor
+from ..algorithms.colour import to_format
 from ..build import checks as check
 from ..build.coding import check_coding
 from ..build.construction import add_node, array_of, compute, known_from, like, node, output
-from ..colour._colour import to_format
 from ._scene import Scene
 
 Captures = Generator[Capture, None, None]

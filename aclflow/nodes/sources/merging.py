@@ -14,7 +14,7 @@ from ...graph.params import Param
 from ...graph.stream import Stream
 from ...graph.values import Datum, FrameInfo
 from ..build import checks as check
-from ..build.construction import add_node, like, node, output, regated
+from ..build.construction import add_node, gated_by, like, node, output
 from .arrays import _as_rgb
 
 
@@ -25,7 +25,7 @@ def _first(_: FrameInfo, picture: Datum | None, other: Datum) -> Datum:
 def _video_as_rgb(is_video: Stream, s: Stream) -> Stream:
     """Only frames of video are converted. What other sources give passes as it is, whatever it is."""
     choice = Control(lambda: _first, chooses=True)
-    return output(add_node(choice, [_as_rgb(regated(s, is_video)), s], follows=[s], name="merge"), like(s))
+    return output(add_node(choice, [_as_rgb(gated_by(s, is_video)), s], follows=[s], name="merge"), like(s))
 
 
 @overload

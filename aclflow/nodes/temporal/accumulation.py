@@ -18,9 +18,9 @@ from ...ir.state import State
 from ...ir.tensor import Tensor, computed, constant_tensor, per_channel
 from ..build import checks as check
 from ..build.checks import Number
-from ..build.construction import Operand, compute, node
+from ..build.construction import StreamOperand, compute, node
 from ..build.operands import PIXELS, types, values
-from ..build.overflow import exactly, precision
+from ..build.overflow import checked_arithmetic, precision
 
 _SUMS = types("uint8", "uint16", "int16", "int32", "int64", "float32", "float64")
 _LARGEST_FLOAT = 3.4028234e38
@@ -80,7 +80,7 @@ def _add_compensated(
 
 
 def _accumulated(
-    s: Operand,
+    s: StreamOperand,
     dtype: npt.DTypeLike | None,
     term: Callable[[Expr, DType], Expr],
     power: int,
@@ -97,7 +97,7 @@ def _accumulated(
             small = source.spec.dtype.kind != "f" and power * source.spec.dtype.itemsize <= 2
             return _add_compensated(sums, terms, _add_small if small else _add_any)
         pairs = zip(sums.before.channels, terms, strict=True)
-        sums.after = computed(spec, [exactly(operator.add, old.here, new) for old, new in pairs])
+        sums.after = computed(spec, [checked_arithmetic(operator.add, old.here, new) for old, new in pairs])
         return sums.after
 
     return compute(define, s, gives=_known(s.stream, chosen), device=device)

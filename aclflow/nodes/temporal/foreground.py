@@ -15,12 +15,12 @@ from ...ir.expr import INT, Expr, X, Y, convert, uniform, where
 from ...ir.settings import derived, real, whole
 from ...ir.state import State
 from ...ir.tensor import Channel, Tensor, computed, per_channel
+from ..algorithms.colour import to_coding
+from ..algorithms.separable import Pass, separable
 from ..build import checks as check
 from ..build.checks import Number
 from ..build.construction import array_of, compute, node
 from ..build.operands import image, types
-from ..colour._colour import to_coding
-from ..filters._separable import Pass, separable
 from ._changed_regions import ABSORB, BRIGHTEST, DARK, GAIN_BITS, HIDE, HOLD, judge_regions
 
 _MODEL_SIDE = 400  # cells along the longer side, so that every resolution behaves alike

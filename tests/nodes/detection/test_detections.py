@@ -10,7 +10,7 @@ from aclflow.compiler.program import lower
 from aclflow.compiler.render.step import render
 from aclflow.graph.spec import describe, plain_spec
 from aclflow.ir.routine import Target
-from aclflow.nodes.geometry._rows import room_for
+from aclflow.nodes.detection._padding import padded_count
 from tests.support import apply, device_stats, finish, noise, same
 
 MEAN, STD = (120, 115, 100), (60, 57, 58)
@@ -209,7 +209,7 @@ def test_another_number_of_boxes_needs_no_new_kernel(format):
     def sources(count):
         cut = n.crops(n.input("image", format), n.input("boxes"), width=32, height=32)
         image = describe((180, 160, 3) if format == "rgb" else (270, 160), np.dtype("u1"), format)
-        specs = image, plain_spec((room_for(count), 4), "f4")
+        specs = image, plain_spec((padded_count(count), 4), "f4")
         made, target = cut._port.node, Target("opencl", "strips", max_buffers=8)
         ports = {each._port: spec for each, spec in zip(made.streams, specs, strict=True)}
         program = lower([made], ports, [cut._port], "cl", target)

@@ -43,18 +43,18 @@ def rescaled(image: Tensor, bits: int) -> Tensor:
     return computed(target, [_rescaled(channel.here, letter, spec, target) for channel, letter in pairs])
 
 
-def spare_bits(spec: Spec) -> int:
+def padding_bits(spec: Spec) -> int:
     """How many unused bits lie below each sample."""
     return MAX_BITS - (FORMATS[spec.format or "gray"].high_bits or MAX_BITS)
 
 
-def lowered(image: Tensor) -> Tensor:
+def to_low_bits(image: Tensor) -> Tensor:
     """`image` with its samples in the low bits of their words, which makes P010 into 10-bit NV12."""
-    if not (spare := spare_bits(image.spec)):
+    if not (spare := padding_bits(image.spec)):
         return image
     return per_channel(image, lambda channel: channel.here >> spare, replace(image.spec, format="nv12"))
 
 
-def raised(image: Tensor, target: Spec) -> Tensor:
+def to_high_bits(image: Tensor, target: Spec) -> Tensor:
     """The reverse of `lowered`."""
-    return per_channel(image, lambda c: minimum(c.here, target.limits[1]) << spare_bits(target), target)
+    return per_channel(image, lambda c: minimum(c.here, target.limits[1]) << padding_bits(target), target)

@@ -15,7 +15,7 @@ from ..build.construction import add_node, named_output
 Arrays = Literal["numpy", "lists"]
 
 
-class Feed:
+class FeedStreams:
     """A source of named values: `feed[name]` is the stream of one."""
 
     def __init__(self, source: Read) -> None:

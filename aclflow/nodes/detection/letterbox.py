@@ -14,14 +14,13 @@ from ...graph.stream import Stream
 from ...ir.arithmetic import as_float
 from ...ir.expr import INT, Expr, X, Y, convert, uniform, where
 from ...ir.tensor import Tensor, computed
+from ..algorithms.colour import colour_reader, to_coding
+from ..algorithms.interpolation import WEIGHT_ONE, linear_positions, read_rows
 from ..build import checks as check
 from ..build.checks import Numbers
-from ..build.construction import Operand, array_of, compute, node
+from ..build.construction import StreamOperand, array_of, compute, node
 from ..build.operands import each_channel, raw_image
-from ..colour._colour import colour_reader, to_coding
-from ._averaging import lookup
-from ._fitting import Fitting, geometry_stream
-from .resize import WEIGHT_ONE, between
+from ._fitting import LetterboxFit, geometry_stream
 
 FORMATS = ("rgb", "bgr", "gray")
 
@@ -42,7 +41,7 @@ def _normalised(values: Sequence[Expr], mean: object, std: object) -> list[Expr]
 def _axis(size: int, span: tuple[int, int], room: int, *, across: bool) -> Array:
     """For each output, two pixels and their weights, as `cv2.resize` has them. Padding has no weight."""
     start, count = span
-    first, past = between(size, count)
+    first, past = linear_positions(size, count)
     if across:
         past[(first < 0) | (first >= size - 1)] = 0
     taps = np.stack([first.clip(0, size - 1), (first + 1).clip(0, size - 1), 1 - past, past])
@@ -52,14 +51,16 @@ def _axis(size: int, span: tuple[int, int], room: int, *, across: bool) -> Array
     return taps
 
 
-def _fitted(picture: Tensor, fitting: Fitting, format: str, value: object) -> list[Expr]:
+def _fitted(picture: Tensor, fitting: LetterboxFit, format: str, value: object) -> list[Expr]:
     """Colours are converted where they are read, so that no more of a large frame is touched than is needed."""
     read, dtype = colour_reader(picture, format)
     exact, spec, (across, down) = dtype == np.uint8, picture.spec, fitting.spans(picture.spec)
     one = WEIGHT_ONE if exact else 1 << 24
 
     def taps(table: Array, position: Expr) -> list[Expr]:
-        first, second, *weights = lookup(np.rint(table * [[1], [1], [one], [one]]).astype(np.int32), position)
+        first, second, *weights = read_rows(
+            np.rint(table * [[1], [1], [one], [one]]).astype(np.int32), position
+        )
         return [first, second, *(w & (2 * one - 1) if exact else as_float(w) * (1 / one) for w in weights)]
 
     left, _, of_left, of_right = taps(_axis(spec.width, across, fitting.width, across=True), X)
@@ -105,7 +106,9 @@ def letterbox(
 
     Accuracy: for uint8, equals `cv2.cvtColor`, `cv2.resize` and `cv2.copyMakeBorder`, then as `to_tensor`.
     """
-    return _letterboxed(raw_image(s), Fitting.checked(width, height, fit), mean, std, value, format, device)
+    return _letterboxed(
+        raw_image(s), LetterboxFit.checked(width, height, fit), mean, std, value, format, device
+    )
 
 
 @node
@@ -134,13 +137,13 @@ def letterbox_bytes(
             )
         return picture if dtype == np.uint8 else to_coding(picture, Coding(format, 8))
 
-    fitting = Fitting.checked(width, height, fit)
-    return _letterboxed(Operand(s, prepare), fitting, mean, std, value, format, None)
+    fitting = LetterboxFit.checked(width, height, fit)
+    return _letterboxed(StreamOperand(s, prepare), fitting, mean, std, value, format, None)
 
 
 def _letterboxed(
-    image: Operand,
-    fitting: Fitting,
+    image: StreamOperand,
+    fitting: LetterboxFit,
     mean: object,
     std: object,
     value: object,

@@ -15,13 +15,13 @@ from ...ir.tensor import Tensor
 from ...layers.suppression import winners
 from .strongest import MAX_CAPACITY, selection
 
-MAX_CONTENDERS = MAX_CAPACITY  # boxes above the threshold; a real detector gives far fewer
+MAX_CANDIDATES = MAX_CAPACITY  # boxes above the threshold; a real detector gives far fewer
 # Each survivor is compared with all the boxes that are left. Once the result is full, the search goes on only to
 # count the other survivors, and it gives that up after about this many comparisons.
 _COUNTING_COMPARISONS = 1 << 27
 
 
-def _contest(room: int, target: Target, *, ranked: bool) -> Launch:
+def _suppression_launch(room: int, target: Target, *, ranked: bool) -> Launch:
     source, group = kernel_source("suppress_records") + kernel_source("suppress"), lone_group(target)
     scratch = dict.fromkeys(["waiting"] if ranked else ["waiting", "alive"], plain_spec((room,), np.int32))
     return Launch(
@@ -35,7 +35,7 @@ def _contest(room: int, target: Target, *, ranked: bool) -> Launch:
     )
 
 
-def _most_winners(boxes: int, capacity: int) -> int:
+def _survivor_limit(boxes: int, capacity: int) -> int:
     return max(capacity, _COUNTING_COMPARISONS // max(boxes, 1))
 
 
@@ -43,7 +43,7 @@ def _suppress(
     boxes: Array, records: Array, max_overlap: float, min_distance: float, capacity: int, **_: int
 ) -> None:
     found, _total = unpack_records(boxes, DETECTION)
-    left = found[np.sort(winners(found, max_overlap, min_distance, _most_winners(len(found), capacity)))]
+    left = found[np.sort(winners(found, max_overlap, min_distance, _survivor_limit(len(found), capacity)))]
     pack_records(left[keep_strongest(left["score"], capacity)], len(left), records)
 
 
@@ -69,7 +69,7 @@ def suppressed(boxes: Tensor, max_overlap: Expr, min_distance: Expr, capacity: i
         },
         numpy=_suppress,
         launches=lambda target: [
-            _contest(room, target, ranked=False),
+            _suppression_launch(room, target, ranked=False),
             *selection(kernel_source("suppress_records"), rows, per_row, target),
         ],
     )[0]
@@ -79,7 +79,7 @@ def _rank(
     boxes: Array, geometry: Array, records: Array, max_overlap: float, capacity: int, **_: float
 ) -> None:
     found, _total = unpack_records(boxes, DETECTION)
-    left = found[winners(found, max_overlap, most=_most_winners(len(found), capacity))]
+    left = found[winners(found, max_overlap, most=_survivor_limit(len(found), capacity))]
     for start, size, limit in zip("xy", ("width", "height"), geometry[4:6], strict=True):
         if limit > 0:
             end = np.minimum(left[start] + left[size], limit)
@@ -96,5 +96,5 @@ def ranked_survivors(boxes: Tensor, geometry: Tensor, max_overlap: Expr, capacit
         {"records": records_spec(DETECTION, capacity)},
         scalars={"max_overlap": max_overlap, "min_distance": 0.0, "capacity": capacity},
         numpy=_rank,
-        launches=lambda target: [_contest(boxes.spec.shape[0], target, ranked=True)],
+        launches=lambda target: [_suppression_launch(boxes.spec.shape[0], target, ranked=True)],
     )[0]

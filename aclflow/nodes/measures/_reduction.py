@@ -18,14 +18,14 @@ _LEAST_CHUNK = 32 * _GROUP
 _MOST_CHUNKS = 1024
 
 
-def without_halves(picture: Tensor) -> Tensor:
+def widen_float16(picture: Tensor) -> Tensor:
     if picture.spec.dtype != HALF:
         return picture
     return per_channel(picture, lambda channel: channel.here, picture.spec.typed(FLOAT))
 
 
 @dataclass(frozen=True)
-class Chunks:
+class ChunkedReduction:
     """The launches of `kernels/<name>.kernel` over `size` pixels. On a CPU a chunk is `strip` of them."""
 
     name: str

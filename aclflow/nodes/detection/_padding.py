@@ -14,22 +14,22 @@ from ...graph.values import Datum, FrameInfo
 from ..build.construction import add_node, output
 
 
-def room_for(count: int) -> int:
+def padded_count(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
 def _trim(_: FrameInfo, padded: Datum, boxes: Datum) -> Datum:
     count = len(boxes.data)
-    if np.shape(padded.data)[:1] != (room_for(count),):
+    if np.shape(padded.data)[:1] != (padded_count(count),):
         raise GraphError(
             f"a network that reads crops must keep their first axis, one row for each box, but for "
-            f"{room_for(count)} rows it gave shape {np.shape(padded.data)}"
+            f"{padded_count(count)} rows it gave shape {np.shape(padded.data)}"
         )
     rows = padded.data[:count]
     return Datum(rows, plain_spec(rows.shape, rows.dtype) if count else None)
 
 
-def with_rows(padded: Stream, boxes: Stream) -> Stream:
+def mark_padded(padded: Stream, boxes: Stream) -> Stream:
     """`padded`, which has `room_for` the `boxes` along its first axis."""
 
     def present(s: Stream) -> Stream:

@@ -15,12 +15,12 @@ from ...ir.expr import INT, Expr, Operand, X, Y, convert, where, wrap
 from ...ir.settings import table
 from ...ir.tensor import Channel, Tensor, computed
 from ...ir.tone_mapping import Arithmetic, curves, standard_colours
-from . import _yuv as _yuv
+from . import _yuv
 from ._bayer import demosaiced, mosaicked
-from ._depth import lowered, raised, rescaled, spare_bits, stretched
 from ._hsv import from_hsv, to_hsv
+from .bit_depth import padding_bits, rescaled, stretched, to_high_bits, to_low_bits
 
-Reader = Callable[[str], Expr]  # gives each letter of one pixel
+PixelReader = Callable[[str], Expr]  # gives each letter of one pixel
 
 _GRAY_WEIGHTS, _GRAY_SHIFT = (9798, 19235, 3735), 15
 _UNSIGNED, _FLOATS = ("uint8", "uint16"), ("float16", "float32", "float64")
@@ -40,13 +40,13 @@ def sample_at(image: Tensor, letter: str, y: Expr, x: Expr, size: tuple[int, int
     return Channel(image.planes[0], letters.index("c")).at(y, x // 2 * 2 + "uv".index(letter))
 
 
-def _rgb(spec: Spec, read: Reader) -> list[Expr]:
+def _rgb(spec: Spec, read: PixelReader) -> list[Expr]:
     if spec.family == "yuv":
         return _yuv.decode(read("y"), read("u"), read("v"), spec)
     return [read(letter) for letter in ("rgb" if spec.family == "rgb" else "yyy")]
 
 
-def _gray(spec: Spec, read: Reader) -> Expr:
+def _gray(spec: Spec, read: PixelReader) -> Expr:
     if spec.family == "yuv":
         return stretched(read("y"), _yuv.luma_span(spec), spec.limits[1])
     weights = (0.299, 0.587, 0.114) if spec.dtype.kind == "f" else _GRAY_WEIGHTS
@@ -54,7 +54,7 @@ def _gray(spec: Spec, read: Reader) -> Expr:
     return weighted if weighted.is_float else round_shift(weighted, _GRAY_SHIFT)
 
 
-def _value(spec: Spec, letter: str, target: Spec, pixels: Sequence[Reader]) -> Operand:
+def _sample(spec: Spec, letter: str, target: Spec, pixels: Sequence[PixelReader]) -> Operand:
     """One letter of `target`: for chroma, the mean over the `pixels` of `spec` that share it."""
     read = pixels[0]
     if letter == "a":
@@ -72,7 +72,7 @@ def _value(spec: Spec, letter: str, target: Spec, pixels: Sequence[Reader]) -> O
     return round_shift(total(samples), len(samples) // 2)
 
 
-def _places(spec: Spec, letter: str, target: Spec, average_chroma: bool) -> list[tuple[Expr, Expr]]:
+def _source_positions(spec: Spec, letter: str, target: Spec, average_chroma: bool) -> list[tuple[Expr, Expr]]:
     """The pixels that make a sample of `target`. For RGB to 4:2:0, OpenCV takes the first alone."""
     (down, across), (own_down, own_across) = (FORMATS[str(each.format)].steps for each in (target, spec))
     if letter not in "uvc":
@@ -95,13 +95,16 @@ def _rearranged(image: Tensor, target: Spec, average_chroma: bool) -> Tensor:
     values = []
     for (letters, _, _), layout in zip(FORMATS[str(target.format)].planes, target.layouts, strict=True):
         for letter in letters:
-            places, size = _places(spec, letter, target, average_chroma), (layout.height, layout.width)
+            places, size = (
+                _source_positions(spec, letter, target, average_chroma),
+                (layout.height, layout.width),
+            )
             pixels = [partial(sample_at, image, y=y, x=x, size=size) for y, x in places]
-            values.append(_value(spec, letter, target, pixels))
+            values.append(_sample(spec, letter, target, pixels))
     return computed(target, values)
 
 
-def _as(spec: Spec, format: str) -> Spec:
+def _with_format(spec: Spec, format: str) -> Spec:
     """An image of the same size and depth in another format."""
     plain = image_spec(spec.height, spec.width, format, spec.dtype)
     return replace(plain, bits=spec.bits, aspect=spec.aspect)
@@ -113,7 +116,7 @@ def _tone_mapped(image: Tensor, bits: int) -> Tensor:
         spec = image.spec
         format = "rgba" if "a" in FORMATS[str(spec.format)].letters else "rgb"
         coded = Tensor(replace(spec, transfer="sdr", primaries="bt709"), image.planes, image.storage)
-        deep = recoded(coded, _as(spec, format).at_depth(16))
+        deep = convert_image(coded, _with_format(spec, format).at_depth(16))
         samples = [channel.here for channel in deep.channels]
         [entries] = table(curves, spec.transfer, bits).channels
         last = curves(spec.transfer, bits).shape[1] - 1
@@ -137,33 +140,35 @@ def _check_types(spec: Spec, target: Spec) -> None:
             raise GraphError(f"{each.format} is converted as {one_of(valid)}, not {each.dtype}; {remedy}")
 
 
-def recoded(image: Tensor, target: Spec, *, average_chroma: bool = False) -> Tensor:
+def convert_image(image: Tensor, target: Spec, *, average_chroma: bool = False) -> Tensor:
     """`image` in the format, depth, matrix and range of `target`. HDR and wide gamuts become BT.709."""
     spec = image.spec
     if spec.format is None:
         raise GraphError(f"{spec} has no pixel format; give one with format= where it enters the graph")
     if spec.needs_tone_mapping:
         mapped = _tone_mapped(image, 8 if target.bit_depth == 8 else 16)
-        return recoded(mapped, target, average_chroma=average_chroma)
+        return convert_image(mapped, target, average_chroma=average_chroma)
     if (spec.coding, spec.dtype) == (target.coding, target.dtype):
         return Tensor(replace(spec, decoded=False), image.planes, image.storage)
     _check_types(spec, target)
     target = replace(target, aspect=spec.aspect)
 
     def step(source: Tensor, goal: Spec = target) -> Tensor:
-        return recoded(source, goal, average_chroma=average_chroma)
+        return convert_image(source, goal, average_chroma=average_chroma)
 
-    if spare_bits(spec):
-        return step(lowered(image))
-    if spare_bits(target):
-        return raised(step(image, replace(target, format="nv12")), target)
+    if padding_bits(spec):
+        return step(to_low_bits(image))
+    if padding_bits(target):
+        return to_high_bits(step(image, replace(target, format="nv12")), target)
     if spec.format != target.format:
         if spec.family == "hsv":
-            return step(from_hsv(image, _as(spec, "rgb")))
+            return step(from_hsv(image, _with_format(spec, "rgb")))
         if spec.family == "bayer":
-            return step(demosaiced(image, _as(spec, "gray" if target.family == "gray" else "rgb")))
+            return step(demosaiced(image, _with_format(spec, "gray" if target.family == "gray" else "rgb")))
         if target.family in ("hsv", "bayer"):
-            return (to_hsv if target.family == "hsv" else mosaicked)(step(image, _as(target, "rgb")), target)
+            return (to_hsv if target.family == "hsv" else mosaicked)(
+                step(image, _with_format(target, "rgb")), target
+            )
     # Colours are mixed at the greater of the two depths.
     if spec.bit_depth < target.bit_depth:
         return step(rescaled(image, target.bit_depth))
@@ -184,16 +189,16 @@ def to_coding(image: Tensor, coding: Coding) -> Tensor:
     """
     if coding not in image.derived:
         spec = image.spec
-        own = "rgb" if is_colour_video(spec) else "nv12" if spare_bits(spec) else spec.format or "gray"
+        own = "rgb" if is_colour_video(spec) else "nv12" if padding_bits(spec) else spec.format or "gray"
         format = coding.format or own
-        target = _as(spec, format)
+        target = _with_format(spec, format)
         if bits := coding.bits or FORMATS[format].high_bits or (8 if is_colour_video(spec) else None):
             target = target.at_depth(bits)
         if spec.family == target.family == "yuv":
             target = replace(target, matrix=spec.matrix, full_range=spec.full_range)
         full_range = target.full_range if coding.full_range is None else coding.full_range
         target = replace(target, matrix=coding.matrix or target.matrix, full_range=full_range)
-        image.derived[coding] = recoded(image, target)
+        image.derived[coding] = convert_image(image, target)
     return image.derived[coding]
 
 
@@ -201,7 +206,7 @@ def to_format(image: Tensor, format: str) -> Tensor:
     return to_coding(image, Coding(format))
 
 
-def as_seen(image: Tensor) -> Tensor:
+def as_presented(image: Tensor) -> Tensor:
     """`image` with one colour at each position: YUV, Bayer and decoded colour video become RGB."""
     if image.spec.family in ("yuv", "bayer") or is_colour_video(image.spec):
         return to_format(image, "rgb")
@@ -220,12 +225,12 @@ def colour_reader(image: Tensor, format: str) -> tuple[Callable[[Expr, Expr], li
     if image.spec.family not in ("gray", "rgb", "yuv") or not plain:
         image = network_colours(image, format)
         return lambda y, x: [channel.at(y, x) for channel in image.channels], image.spec.dtype
-    target, [(letters, _, _)] = _as(image.spec, format), FORMATS[format].planes
+    target, [(letters, _, _)] = _with_format(image.spec, format), FORMATS[format].planes
 
     def read(y: Expr, x: Expr) -> list[Expr]:
         pixel = partial(sample_at, image, y=y, x=x, size=(0, 0))
         if image.spec.format == format:
             return [pixel(letter) for letter in letters]
-        return [wrap(_value(image.spec, letter, target, [pixel])) for letter in letters]
+        return [wrap(_sample(image.spec, letter, target, [pixel])) for letter in letters]
 
     return read, image.spec.dtype

@@ -42,14 +42,14 @@ _USE_ANOTHER = (
     "Only SSD, YOLOv5 and YOLOv8 detection outputs are read; use such a model, "
     "or run this one with n.onnx and decode its outputs with n.map"
 )
-_CURES = {
+_REMEDIES = {
     _TASKS["classify"]: "Use the classify pipeline or n.top_labels",
     _END_TO_END: "Export it without that last step (NMS or end-to-end)",
 }
 
 
 @dataclass(frozen=True)
-class Origin:
+class OutputOrigin:
     """The ONNX model that made a detector's outputs, and their names in it."""
 
     model: Model
@@ -59,7 +59,7 @@ class Origin:
 def refusal(family: str, evidence: str, cure: str = "") -> GraphError:
     """Returns the error for a model that seems to be of `family`, because of `evidence`."""
     return GraphError(
-        f"the model seems to be {family}: {evidence}. {cure or _CURES.get(family, _USE_ANOTHER)}"
+        f"the model seems to be {family}: {evidence}. {cure or _REMEDIES.get(family, _USE_ANOTHER)}"
     )
 
 
@@ -88,7 +88,7 @@ def check_stated_task(model: Model) -> None:
 
 
 def guess_layout(
-    shapes: Sequence[Shape], size: tuple[int, int] | None, origin: Origin | None, *, has_priors: bool
+    shapes: Sequence[Shape], size: tuple[int, int] | None, origin: OutputOrigin | None, *, has_priors: bool
 ) -> str:
     """Returns the layout of outputs with these shapes, or raises a `GraphError` that says what they seem to be.
 
@@ -122,42 +122,42 @@ def _cell_counts(size: tuple[int, int] | None) -> set[int]:
 
 
 def _check_ssd(
-    boxes: int, classes: int, size: tuple[int, int] | None, origin: Origin | None, given: str
+    boxes: int, classes: int, size: tuple[int, int] | None, origin: OutputOrigin | None, given: str
 ) -> None:
     if origin is not None and origin.model.gives_probabilities(origin.outputs[1]):
         raise refusal(_DETR, "its boxes come from a sigmoid, so they are centres and sizes")
     if boxes <= _MOST_QUERIES and boxes % 100 == 0 and classes >= 80:
-        raise refusal(_DETR, f"{given}, which is a fixed number of queries", _unless("ssd"))
+        raise refusal(_DETR, f"{given}, which is a fixed number of queries", _override_hint("ssd"))
     if boxes in _cell_counts(size):
         raise refusal(
             "an anchor-free detector such as YOLO-NAS",
             f"{given}, which is a box for each grid cell",
-            _unless("ssd"),
+            _override_hint("ssd"),
         )
 
 
-def _unless(layout: str) -> str:
+def _override_hint(layout: str) -> str:
     return f"{_USE_ANOTHER}. If it does give {LAYOUTS[layout]}, say so with layout={layout!r}"
 
 
 def _list_refusal(given: str) -> GraphError:
-    cure = f"{_CURES[_END_TO_END]}. If it is a YOLOv5, say so with layout='yolov5'"
+    cure = f"{_REMEDIES[_END_TO_END]}. If it is a YOLOv5, say so with layout='yolov5'"
     return refusal(_END_TO_END, f"{given}, which is a list of boxes with a score and a class", cure)
 
 
-def _fitting(rows: int, columns: int, classes: int) -> list[str]:
+def _matching_layouts(rows: int, columns: int, classes: int) -> list[str]:
     """Returns the YOLO layouts in which an output with these sides has this many classes."""
     sides = {"yolov8": rows, "yolov5": columns}
     return [layout for layout, values in sides.items() if values == FIRST_CLASS[layout] + classes]
 
 
 def _yolo_layout(
-    rows: int, columns: int, size: tuple[int, int] | None, origin: Origin | None, given: str
+    rows: int, columns: int, size: tuple[int, int] | None, origin: OutputOrigin | None, given: str
 ) -> str:
     cells = _cell_counts(size)
     anchors = {_ANCHORS_PER_CELL * count for count in cells}
     names = origin.model.metadata.names if origin else None
-    fitting = _fitting(rows, columns, len(names)) if names else []
+    fitting = _matching_layouts(rows, columns, len(names)) if names else []
     if len(fitting) == 1:
         [layout] = fitting
     elif rows in cells and columns in cells:
@@ -165,7 +165,10 @@ def _yolo_layout(
     elif (rows in cells | anchors) != (columns in cells | anchors) and max(rows, columns) <= _MOST_VALUES:
         # A small input may have more classes than boxes.
         layout = "yolov8" if columns in cells | anchors else "yolov5"
-    elif len(usual := _fitting(rows, columns, _COCO_CLASSES)) == 1 and max(rows, columns) <= _MOST_VALUES:
+    elif (
+        len(usual := _matching_layouts(rows, columns, _COCO_CLASSES)) == 1
+        and max(rows, columns) <= _MOST_VALUES
+    ):
         [layout] = usual
     elif (rows > FIRST_CLASS["yolov8"]) != (columns > FIRST_CLASS["yolov5"]):
         layout = "yolov8" if rows > FIRST_CLASS["yolov8"] else "yolov5"  # the other would have no classes
@@ -176,11 +179,11 @@ def _yolo_layout(
         _check_rows(rows, columns, cells, origin, given, is_named=bool(fitting))
     if layout == "yolov8" and columns in anchors - cells and not fitting:
         raise refusal(
-            "a transposed YOLOv5", f"{given}, which is three boxes for each grid cell", _unless(layout)
+            "a transposed YOLOv5", f"{given}, which is three boxes for each grid cell", _override_hint(layout)
         )
     values = rows if layout == "yolov8" else columns
     if names and not fitting:
-        family = _with_extra_values(values - FIRST_CLASS[layout] - len(names))
+        family = _family_with_extra_values(values - FIRST_CLASS[layout] - len(names))
         raise refusal(family, f"it names {len(names):,} classes, but {given}")
     if (
         origin
@@ -188,12 +191,14 @@ def _yolo_layout(
         and origin.model.has_values_after_probabilities(origin.outputs[0], VALUE_AXIS[layout])
     ):
         raise refusal(
-            _with_extra_values(None), "other values follow each box's class scores", _unless(layout)
+            _family_with_extra_values(None),
+            "other values follow each box's class scores",
+            _override_hint(layout),
         )
     return layout
 
 
-def _with_extra_values(count: int | None) -> str:
+def _family_with_extra_values(count: int | None) -> str:
     if count is not None and count < 1:
         return "of an unknown kind"
     usual = {1: _TASKS["obb"], 32: _TASKS["segment"], 51: _TASKS["pose"]}
@@ -201,7 +206,7 @@ def _with_extra_values(count: int | None) -> str:
 
 
 def _check_rows(
-    rows: int, columns: int, cells: set[int], origin: Origin | None, given: str, *, is_named: bool
+    rows: int, columns: int, cells: set[int], origin: OutputOrigin | None, given: str, *, is_named: bool
 ) -> None:
     """Refuses the models that have a row for each box, as YOLOv5 has, but mean something else by it."""
     # Strides of 8, 16 and 32 make 21 cells for every 32x32 pixels, and YOLOv5 has three times as many boxes.
@@ -220,5 +225,7 @@ def _check_rows(
         raise _list_refusal(given)
     if is_usual_count and not is_named:
         raise refusal(
-            f"{_DETR}, or {_END_TO_END}", f"{given}, which is a fixed number of boxes", _unless("yolov5")
+            f"{_DETR}, or {_END_TO_END}",
+            f"{given}, which is a fixed number of boxes",
+            _override_hint("yolov5"),
         )

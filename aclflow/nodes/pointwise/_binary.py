@@ -21,7 +21,7 @@ from ...ir.tensor import Tensor, computed
 from ..build import checks as check
 from ..build.construction import compute, like
 from ..build.operands import NUMBERS, each_channel, matching, values
-from ..build.overflow import OVERFLOWS, fitted, precision
+from ..build.overflow import OVERFLOWS, fit_to_type, precision
 
 _SUMMABLE = tuple(dtype for dtype in NUMBERS if dtype != np.uint32)
 _WIDEST_STEP = 1 << 17  # adding more than this to 16 bits saturates all the same
@@ -54,7 +54,7 @@ def _common_spec(first: Spec, second: Spec) -> Spec:
 
 
 @dataclass(frozen=True)
-class Elementwise:
+class BinaryOperation:
     """`fractions` keeps the fractions of a `b` that is no stream; `masks` lets one channel stand for all."""
 
     combine: Callable[[Expr, Expr], Expr]
@@ -81,7 +81,7 @@ class Elementwise:
         return matching(larger, other)
 
     def _fitted(self, spec: Spec, p: Expr, q: Expr) -> Expr:
-        return fitted(self.combine(p, q), spec, self.overflow)
+        return fit_to_type(self.combine(p, q), spec, self.overflow)
 
     def _result(self, spec: Spec, first: list[Expr], second: list[Expr]) -> Tensor:
         return computed(spec, [self._fitted(spec, p, q) for p, q in zip(first, second, strict=True)])

@@ -14,9 +14,9 @@ from ...graph.stream import Known, Stream
 from ...graph.values import Datum, FrameInfo
 from ...ir.operations import Compute
 from ...ir.tensor import Tensor, computed
+from ..algorithms.strongest import MAX_CAPACITY
 from ..build import checks as check
 from ..build.construction import add_node, compute, node, number_of, output
-from ..build.strongest import MAX_CAPACITY
 
 
 @node

@@ -15,23 +15,23 @@ from ...graph.values import Datum, FrameInfo
 from ...ir.routine import Launch, Target, routine
 from ...ir.settings import table
 from ...ir.tensor import Tensor, per_channel
+from ..algorithms.colour import network_colours
 from ..build import checks as check
 from ..build.checks import Numbers
 from ..build.construction import add_node, array_of, compute, node, output
 from ..build.operands import check_count, raw_image, records
-from ..colour._colour import network_colours
-from ._rows import room_for, with_rows
+from ._padding import mark_padded, padded_count
 from .letterbox import check_normalisation
 
 _MOST_LINES = 1 << 16  # of crops along one axis of a launch, which has room for few groups
 
 
-def _sides(_: FrameInfo, boxes: Datum) -> Datum:
+def _padded_boxes(_: FrameInfo, boxes: Datum) -> Datum:
     """The boxes, and empty ones to fill the room. A box that is not a number lies outside any image."""
     found = boxes.data
     if not isinstance(found, np.ndarray) or found.dtype != DETECTION or found.ndim != 1:
         raise GraphError(f"it takes DETECTION records, not {brief(found)}")
-    sides = np.zeros((room_for(len(found)), 4), np.float32)
+    sides = np.zeros((padded_count(len(found)), 4), np.float32)
     for column, name in enumerate(("x", "y", "width", "height")):
         sides[: len(found), column] = found[name]
     sides[~np.isfinite(sides).all(1)] = -2, -2, 0, 0
@@ -120,5 +120,5 @@ def crops(
         )[0]
 
     boxes = records(check.stream(boxes, "boxes"), DETECTION).stream
-    sides = output(add_node(Control(lambda: _sides), [boxes]))
-    return with_rows(compute(define, raw_image(s), sides, gives=array_of(np.float32), device=device), boxes)
+    sides = output(add_node(Control(lambda: _padded_boxes), [boxes]))
+    return mark_padded(compute(define, raw_image(s), sides, gives=array_of(np.float32), device=device), boxes)

@@ -16,20 +16,20 @@ from ...ir.operations import Compute, Network
 from ...ir.settings import table
 from ...ir.tensor import Tensor
 from ..build import checks as check
-from ..build.construction import Operand, add_node, array_of, compute, output, regated
+from ..build.construction import StreamOperand, add_node, array_of, compute, gated_by, output
 
 FITS = ("pad", "stretch", "crop")
 GEOMETRY = plain_spec((8,), np.float32)
 
 
 @dataclass(frozen=True)
-class Fitting:
+class LetterboxFit:
     width: int
     height: int
     fit: str
 
     @classmethod
-    def checked(cls, width: int, height: int, fit: str) -> Fitting:
+    def checked(cls, width: int, height: int, fit: str) -> LetterboxFit:
         return cls(check.fixed("width", width), check.fixed("height", height), check.choice("fit", fit, FITS))
 
     def spans(self, source: Spec) -> list[tuple[int, int]]:
@@ -50,7 +50,7 @@ class Fitting:
         return table(self.geometry, source.spec)
 
 
-def geometry_stream(s: Stream, fitting: Fitting, device: str | None) -> Stream:
+def geometry_stream(s: Stream, fitting: LetterboxFit, device: str | None) -> Stream:
     """It is worked out wherever `s` was made, so that it moves no pixels."""
 
     def step(_: FrameInfo, picture: Datum, fitting: Datum) -> Datum:
@@ -66,9 +66,9 @@ def geometry_stream(s: Stream, fitting: Fitting, device: str | None) -> Stream:
     return output(add_node(Control(lambda: step), [s, fitting], name="letterbox"), array_of(np.float32))
 
 
-def geometry_operand(geometry: Stream) -> Operand:
+def geometry_operand(geometry: Stream) -> StreamOperand:
     """The geometry, or the picture that it comes from: a size is known to a plan, and needs no upload."""
     match geometry._port.node.operands:
-        case (Stream() as picture, Fitting() as fitting):
-            return Operand(regated(picture, geometry), fitting.table)
-    return Operand(geometry, lambda tensor: tensor)
+        case (Stream() as picture, LetterboxFit() as fitting):
+            return StreamOperand(gated_by(picture, geometry), fitting.table)
+    return StreamOperand(geometry, lambda tensor: tensor)

@@ -14,7 +14,7 @@ from ...ir.tensor import Tensor, computed, computed_plane
 _RED, _GREEN, _BLUE, _GRAY_SHIFT = 4899, 9617, 1868, 14
 
 
-class _Sites:
+class _BayerPattern:
     """What lies at each pixel of `row`. Columns come from a table of bytes, as X would widen CPU lanes."""
 
     def __init__(self, spec: Spec, row: Expr) -> None:
@@ -28,7 +28,7 @@ class _Sites:
         self.is_outer = flags.at(2, X) > 0
 
 
-def _fourfold(mosaic: Tensor, row: Expr, is_green: Expr) -> tuple[Expr, Expr, Expr]:
+def _neighbour_sums(mosaic: Tensor, row: Expr, is_green: Expr) -> tuple[Expr, Expr, Expr]:
     """Four times the row's own colour, green, and the colour that the row lacks."""
     [samples] = mosaic.channels
     reach = int(mosaic.spec.height <= 2), 0
@@ -50,8 +50,8 @@ def demosaiced(mosaic: Tensor, target: Spec) -> Tensor:
     """RGB or gray by bilinear interpolation. As in OpenCV, the outermost pixels repeat their neighbours."""
     spec = mosaic.spec
     row = clamp(Y, 1, uniform(spec.height - 2)) if spec.height > 2 else Y
-    sites = _Sites(spec, row)
-    colours, red_row = _fourfold(mosaic, row, sites.is_green), sites.in_red_row
+    sites = _BayerPattern(spec, row)
+    colours, red_row = _neighbour_sums(mosaic, row, sites.is_green), sites.in_red_row
     if target.family == "gray":
         weights = where(red_row, _RED, _BLUE), wrap(_GREEN), where(red_row, _BLUE, _RED)
         wide = [convert(colour, UINT) if spec.dtype == np.uint16 else colour for colour in colours]
@@ -66,5 +66,5 @@ def demosaiced(mosaic: Tensor, target: Spec) -> Tensor:
 
 def mosaicked(rgb: Tensor, target: Spec) -> Tensor:
     red, green, blue = (channel.here for channel in rgb.channels)
-    sites = _Sites(target, Y)
+    sites = _BayerPattern(target, Y)
     return computed(target, [where(sites.is_green, green, where(sites.in_red_row, red, blue))])

@@ -72,9 +72,9 @@ def has_32_bit_integers(types: Collection[DType]) -> bool:
 
 def expression(value: object) -> Expr:
     """Return a value that the user's function gave, as an expression in the precision of its pixels."""
-    if isinstance(value, Number):
+    if isinstance(value, TracedNumber):
         return value._beside_pixels()
-    return value._expr if isinstance(value, Value) else wrap(value)
+    return value._expr if isinstance(value, TracedValue) else wrap(value)
 
 
 def _exact(name: str, operands: list[Expr]) -> list[Expr]:
@@ -111,43 +111,43 @@ def _compute(name: str, operands: list[Expr]) -> Expr:
     return result
 
 
-def _apply(name: str, *args: object) -> Value:
+def _apply(name: str, *args: object) -> TracedValue:
     if name not in _UFUNCS:
         raise GraphError(f"np.{name} cannot be used on pixels; use {one_of(sorted(_UFUNCS))}")
-    numbers = [arg for arg in args if isinstance(arg, Number)]
-    pixels = [arg._expr for arg in args if isinstance(arg, Value) and not isinstance(arg, Number)]
+    numbers = [arg for arg in args if isinstance(arg, TracedNumber)]
+    pixels = [arg._expr for arg in args if isinstance(arg, TracedValue) and not isinstance(arg, TracedNumber)]
     adds_integers = name not in _SCALING and any(each.dtype.kind in "iu" for each in pixels)
 
     def operand(arg: object) -> object:
-        if isinstance(arg, Number) and pixels:
+        if isinstance(arg, TracedNumber) and pixels:
             return arg._beside_pixels(adds_integers=adds_integers)
-        return arg._expr if isinstance(arg, Value) else arg
+        return arg._expr if isinstance(arg, TracedValue) else arg
 
     exprs = [operand(arg) for arg in args]
     beside = max((each for each in exprs if isinstance(each, Expr)), key=lambda each: each.dtype.itemsize)
     result = _compute(name, [wrap(each, beside) for each in exprs])
-    return Value(result) if pixels else Number(result, numbers[0]._types)
+    return TracedValue(result) if pixels else TracedNumber(result, numbers[0]._types)
 
 
-class Value(np.lib.mixins.NDArrayOperatorsMixin):
+class TracedValue(np.lib.mixins.NDArrayOperatorsMixin):
     """A number at the pixel being computed. Python's operators reach it as NumPy's functions."""
 
     def __init__(self, expr: Expr) -> None:
         self._expr = expr
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **options: object) -> Value:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **options: object) -> TracedValue:
         return _apply(ufunc.__name__, *args)
 
     def __array_function__(
         self, called: Callable[..., Any], _: object, args: Sequence[object], __: object
-    ) -> Value:
+    ) -> TracedValue:
         return _apply(called.__name__, *args)
 
     def __bool__(self) -> bool:
         test = convert(self._expr, BOOL)
         return bool(test.value) if test.op == "const" else _decide.get()(test)
 
-    def __round__(self) -> Value:
+    def __round__(self) -> TracedValue:
         return _apply("rint", self)
 
     def __float__(self) -> NoReturn:
@@ -156,7 +156,7 @@ class Value(np.lib.mixins.NDArrayOperatorsMixin):
     __int__ = __index__ = __float__
 
 
-class Number(Value):
+class TracedNumber(TracedValue):
     """A number of 64 bits that is the same at every pixel: a `Param`, or a number that Python gave.
 
     Arithmetic among such numbers keeps all their digits, and only what meets a pixel is rounded to float32.
@@ -178,7 +178,7 @@ class Number(Value):
         return convert(self._expr, FLOAT)
 
 
-class Pixel(Value):
+class TracedPixel(TracedValue):
     """An input: `p[dy, dx]` is a neighbour, and `p.channels` has all the channels of this pixel."""
 
     def __init__(self, channel: Channel, border: Border) -> None:
@@ -186,20 +186,20 @@ class Pixel(Value):
         self._channel, self._border = channel, border
         self._unpacked = False
 
-    def __getitem__(self, offset: tuple[int, int]) -> Value:
+    def __getitem__(self, offset: tuple[int, int]) -> TracedValue:
         valid = isinstance(offset, tuple) and len(offset) == 2
         if not (valid and all(isinstance(d, int | np.integer) and abs(d) <= _MAX_REACH for d in offset)):
             raise GraphError(
                 f"a neighbour is p[dy, dx], with whole numbers up to {_MAX_REACH}, not {brief(offset)}"
             )
-        return Value(self._channel.near(int(offset[0]), int(offset[1]), self._border))
+        return TracedValue(self._channel.near(int(offset[0]), int(offset[1]), self._border))
 
     @property
-    def channels(self) -> tuple[Pixel, ...]:
+    def channels(self) -> tuple[TracedPixel, ...]:
         self._unpacked = True
-        return tuple(Pixel(channel, self._border) for channel in self._channel.plane)
+        return tuple(TracedPixel(channel, self._border) for channel in self._channel.plane)
 
-    def __iter__(self) -> Iterator[Pixel]:
+    def __iter__(self) -> Iterator[TracedPixel]:
         return iter(self.channels)
 
 

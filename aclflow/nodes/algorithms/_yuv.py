@@ -50,7 +50,9 @@ def _weights(spec: Spec, *, decoding: bool) -> Sequence[Sequence[float]]:
     ]
 
 
-def _mixed(values: Sequence[Expr], weights: Sequence[Operand], offset: int, spec: Spec, shift: int) -> Expr:
+def _weighted_sample(
+    values: Sequence[Expr], weights: Sequence[Operand], offset: int, spec: Spec, shift: int
+) -> Expr:
     """The weighted sum over `2**shift`, plus `offset`, as a sample of `spec`."""
     terms = [(value, weight) for value, weight in zip(values, weights, strict=True) if weight != 0]
     if spec.bit_depth > 8:
@@ -73,7 +75,9 @@ def decode(y: Expr, u: Expr, v: Expr, spec: Spec) -> list[Expr]:
         u - neutral(spec),
         v - neutral(spec),
     )
-    return [_mixed(centred, row, 0, spec, _fraction_bits(spec)) for row in _weights(spec, decoding=True)]
+    return [
+        _weighted_sample(centred, row, 0, spec, _fraction_bits(spec)) for row in _weights(spec, decoding=True)
+    ]
 
 
 def encode(pixels: Sequence[Sequence[Expr]], letter: str, spec: Spec) -> Expr:
@@ -85,7 +89,7 @@ def encode(pixels: Sequence[Sequence[Expr]], letter: str, spec: Spec) -> Expr:
     weights = alternating if letter == "c" else rows["yuv".index(letter)]
     offset = _levels(spec)[0] if letter == "y" else neutral(spec)
     sums = [total(colour) for colour in zip(*pixels, strict=True)]
-    return _mixed(sums, weights, offset, spec, shift + len(pixels) // 2)
+    return _weighted_sample(sums, weights, offset, spec, shift + len(pixels) // 2)
 
 
 def luma_span(spec: Spec) -> tuple[int, int]:

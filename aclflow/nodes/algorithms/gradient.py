@@ -14,13 +14,13 @@ from ...ir.arithmetic import as_float, largest, smallest
 from ...ir.borders import Border
 from ...ir.expr import Expr, where, wrap
 from ...ir.tensor import Tensor
-from ._separable import separable, weighted
+from .separable import separable, weighted
 
 # An odd polynomial for the arctangent from 0 to 1, in radians, highest power first.
 _ARCTANGENT = (-0.01146545, 0.05194963, -0.11572863, 0.19323498, -0.33256827, 0.99997449)
 
 
-class Taps(NamedTuple):
+class GradientFilter(NamedTuple):
     """The weights of a gradient filter: across the direction of change, and along it."""
 
     smooth: Sequence[int]
@@ -33,12 +33,12 @@ class Taps(NamedTuple):
         return np.dtype(np.int16 if gain << 8 * dtype.itemsize <= 1 << 15 else np.int32)
 
 
-def sobel_taps(size: int) -> Taps:
+def sobel_filter(size: int) -> GradientFilter:
     slope = np.convolve([math.comb(size - 2, k) for k in range(size - 1)], [-1, 1])
-    return Taps([math.comb(size - 1, k) for k in range(size)], slope.tolist())
+    return GradientFilter([math.comb(size - 1, k) for k in range(size)], slope.tolist())
 
 
-def gradients(source: Tensor, taps: Taps, border: Border) -> tuple[list[Expr], list[Expr]]:
+def gradients(source: Tensor, taps: GradientFilter, border: Border) -> tuple[list[Expr], list[Expr]]:
     """`dx` and `dy` of each channel."""
     smooth, slope = map(weighted, taps)
     return separable(source, smooth, slope, border), separable(source, slope, smooth, border)

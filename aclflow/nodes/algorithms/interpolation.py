@@ -1,0 +1,23 @@
+"""Tables of source positions and weights, for nodes that resize as OpenCV does."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...graph.records import Array
+from ...ir.expr import Expr
+from ...ir.settings import table
+
+WEIGHT_ONE = 1 << 11  # OpenCV's fixed point for resizing bytes
+
+
+def linear_positions(size: int, count: int) -> tuple[Array, Array]:
+    """For each output, the pixel before it, which may be -1, and how far past that pixel it lies."""
+    place = ((np.arange(count) + 0.5) * (1 / (count / size)) - 0.5).astype(np.float32)
+    return np.floor(place).astype(np.int32), place - np.floor(place)
+
+
+def read_rows(values: Array, position: Expr) -> list[Expr]:
+    """Each row of `values` at a position. Worked out on the host, they are the same on every device."""
+    [channel] = table(np.asarray, values).channels
+    return [channel.at(row, position) for row in range(len(values))]
