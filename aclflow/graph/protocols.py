@@ -51,6 +51,10 @@ class ReadContext(SourceContext, Protocol):
     def threads(self) -> int:
         """The source's share of the cores. At 1, a decoder should start no threads of its own."""
 
+    @property
+    def keeps_packets(self) -> bool:
+        """Whether a sink reads `FrameInfo.metadata`. If none does, a decoder need not keep its packets."""
+
     def allocate(self, spec: Spec) -> Array:
         """Returns pooled memory, which the run's device uploads with no further copy."""
 

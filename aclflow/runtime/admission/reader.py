@@ -37,6 +37,8 @@ _WARM_UP_SECONDS, _POLL_SECONDS = 10.0, 0.01
 class Reader:
     """Also the source's `ReadContext`."""
 
+    keeps_packets = True
+
     def __init__(
         self, crew: Crew, source: Read, name: str, *, keeps_name: bool = False, spawned: bool = False
     ) -> None:
