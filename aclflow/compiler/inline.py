@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ..ir.borders import Border
 from ..ir.expr import Expr, X, Y, make, rewrite
-from ..ir.tensor import Domain, Plane, Read, load_with_border
+from ..ir.tensor import Domain, Plane, PlaneRead, load_with_border
 from .kernel import Kernel, Level, Staged
 
 
@@ -50,7 +50,7 @@ def build_kernel(group: Group) -> Kernel:
     def read_here(expr: Expr) -> Expr:
         if expr.op != "tap":
             return read_anywhere(expr)
-        read: Read = expr.value
+        read: PlaneRead = expr.value
         plane, channel, dy, dx, border = read
         level = group.levels.get((plane, border)) if dy or dx else group.point_levels.get(plane)
         if level is not None:

@@ -90,17 +90,17 @@ def lower(
     claimed = set(inputs.values())
     for port in exports:
         program.outputs[port] = View(_own_storage(tensors[port], claimed), tensors[port].spec)
-    reach = _Reach(claimed)
-    reach.visit([view.storage for view in program.outputs.values()])
+    reachable = _Reachable(claimed)
+    reachable.visit([view.storage for view in program.outputs.values()])
 
-    program.inputs = {port: storage for port, storage in inputs.items() if storage in reach.storages}
-    program.tables = {each: each.origin for each in reach.storages if isinstance(each.origin, Table)}
-    required = {plane for storage in reach.storages for plane in storage.fill}
-    program.steps = fuse(reach.items, required, target)
+    program.inputs = {port: storage for port, storage in inputs.items() if storage in reachable.storages}
+    program.tables = {each: each.origin for each in reachable.storages if isinstance(each.origin, Table)}
+    required = {plane for storage in reachable.storages for plane in storage.fill}
+    program.steps = fuse(reachable.items, required, target)
     _pass_numbers_as_arguments(program)
     counts: Counter[Node] = Counter()
-    readers = Readers(program.steps if reach.states else ())
-    for state, after in sorted(reach.states, key=lambda pair: pair[0].serial):
+    readers = Readers(program.steps if reachable.states else ())
+    for state, after in sorted(reachable.states, key=lambda pair: pair[0].serial):
         counts[node := owner(state.serial)] += 1
         in_place = readers.update_in_place(state.storage, after, target)
         program.states.append(Carried((node, counts[node]), state, after, in_place))
@@ -134,7 +134,7 @@ def _own_storage(tensor: Tensor, claimed: set[Storage]) -> Storage:
     return storage
 
 
-class _Reach:
+class _Reachable:
     """Finds what the outputs depend on. All else is never computed."""
 
     def __init__(self, claimed: set[Storage]) -> None:
@@ -146,26 +146,26 @@ class _Reach:
     def visit(self, roots: Sequence[Storage]) -> None:
         stack: list[Storage | Plane | Routine] = list(roots)
         while stack:
-            thing = stack.pop()
-            if isinstance(thing, Storage):
-                if thing not in self.storages:
-                    self.storages[thing] = None
-                    stack += self._behind_storage(thing)
-            elif thing not in self.items:
-                self.items.add(thing)
-                if isinstance(thing, Routine):
-                    stack += [view.storage for view in (*thing.inputs.values(), *thing.outputs.values())]
-                elif thing.exprs:
-                    stack += reads_of(thing)
-                elif thing.storage is not None:
-                    stack.append(thing.storage)
+            item = stack.pop()
+            if isinstance(item, Storage):
+                if item not in self.storages:
+                    self.storages[item] = None
+                    stack += self._dependencies(item)
+            elif item not in self.items:
+                self.items.add(item)
+                if isinstance(item, Routine):
+                    stack += [view.storage for view in (*item.inputs.values(), *item.outputs.values())]
+                elif item.exprs:
+                    stack += reads_of(item)
+                elif item.storage is not None:
+                    stack.append(item.storage)
 
-    def _behind_storage(self, storage: Storage) -> list[Storage | Plane | Routine]:
-        behind: list[Storage | Plane | Routine] = list(storage.fill)
+    def _dependencies(self, storage: Storage) -> list[Storage | Plane | Routine]:
+        dependencies: list[Storage | Plane | Routine] = list(storage.fill)
         if isinstance(storage.origin, Routine):
-            behind.append(storage.origin)
+            dependencies.append(storage.origin)
         elif isinstance(storage.origin, State):
             after = _own_storage(storage.origin.after, self._claimed)
             self.states.append((storage.origin, after))
-            behind.append(after)
-        return behind
+            dependencies.append(after)
+        return dependencies

@@ -69,12 +69,12 @@ def substitute(
         {f"in{number}": tensor for number, tensor in enumerate(inputs)},
         {f"out{number}": spec for number, spec in enumerate(call.outputs)},
         scalars={name: real(value) for name, value in node.options.items() if isinstance(value, Param)},
-        numpy=_filling(offer, call) if callable(offer) else None,
+        numpy=_writing_outputs(offer, call) if callable(offer) else None,
         launches=lambda _: launches,
     )
 
 
-def _filling(function: Callable[..., Any], call: Call) -> Callable[..., None]:
+def _writing_outputs(function: Callable[..., Any], call: Call) -> Callable[..., None]:
     def fill(**named: Array) -> None:
         inputs = [named.pop(f"in{number}") for number in range(len(call.inputs))]
         outputs = [named.pop(f"out{number}") for number in range(len(call.outputs))]

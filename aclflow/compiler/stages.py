@@ -52,21 +52,21 @@ def partition(
             members[levels[node], kinds[node]].append(node)
 
     stages: list[Stage] = []
-    home: dict[Node, Stage] = {}
+    stage_of: dict[Node, Stage] = {}
     for key in sorted(members, key=lambda key: key[0]):
         group = members[key]
         device = device_of(group[0])
         stage = Stage(f"{len(stages) + 1}: {summarize(group)}", device, group)
         needed = sorted({port.node for node in group for port in node.needs}, key=lambda node: node.serial)
-        stage.upstream = list(dict.fromkeys(home[node] for node in needed if node in home))
+        stage.upstream = list(dict.fromkeys(stage_of[node] for node in needed if node in stage_of))
         for port in imports(group):
-            if (producer := home.get(port.node)) is not None:
+            if (producer := stage_of.get(port.node)) is not None:
                 producer.exports[port] = producer.exports.get(port, False) or producer.device != device
-        home.update(dict.fromkeys(group, stage))
+        stage_of.update(dict.fromkeys(group, stage))
         stages.append(stage)
     for port in results:
-        if port.node in home:
-            home[port.node].exports[port] = True
+        if port.node in stage_of:
+            stage_of[port.node].exports[port] = True
     return stages
 
 

@@ -21,7 +21,7 @@ _WROTE_TO_INPUT = re.compile(r"(?:array|destination) is read-only|array marked a
 _REDACTED_LENGTH = 4096  # the time to redact grows with its square
 _NAMES_SHOWN = 20
 _PACKAGE = Path(__file__).parent.parent
-_BUILDERS = tuple(str(_PACKAGE / part) for part in ("graph", "ir", "nodes", "_facade.py"))
+_GRAPH_BUILDING_CODE = tuple(str(_PACKAGE / part) for part in ("graph", "ir", "nodes", "_facade.py"))
 
 
 def _redact_address(match: re.Match[str]) -> str:
@@ -59,7 +59,7 @@ def brief(value: object) -> str:
 def call_site() -> str:
     """`file:line` of the user's code that is building a node."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_BUILDERS):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_GRAPH_BUILDING_CODE):
         frame = frame.f_back
     file = frame.f_code.co_filename
     return "built in" if Path(file).is_relative_to(_PACKAGE) else f"{file}:{frame.f_lineno}"

@@ -9,7 +9,7 @@ from .errors import GraphError, brief, one_of
 
 
 @dataclass(frozen=True)
-class Format:
+class PixelFormat:
     """`planes` holds, for each plane, its channel letters and the pixels across and down a sample.
 
     A format with `high_bits` keeps samples of that depth at the top of 16-bit words.
@@ -51,26 +51,26 @@ class Format:
 
 # "c" is U in even columns and V in odd ones; "m" is whichever colour the mosaic has there.
 PUBLIC_FORMATS = {
-    "gray": Format("gray", (("y", 1, 1),)),
-    "rgb": Format("rgb", (("rgb", 1, 1),)),
-    "bgr": Format("rgb", (("bgr", 1, 1),)),
-    "rgba": Format("rgb", (("rgba", 1, 1),)),
-    "bgra": Format("rgb", (("bgra", 1, 1),)),
-    "hsv": Format("hsv", (("hsv", 1, 1),)),
-    "nv12": Format("yuv", (("y", 1, 1), ("uv", 2, 2))),
-    "nv21": Format("yuv", (("y", 1, 1), ("vu", 2, 2))),
-    "p010": Format("yuv", (("y", 1, 1), ("uv", 2, 2)), high_bits=10),
-    "i420": Format("yuv", (("y", 1, 1), ("u", 2, 2), ("v", 2, 2))),
-    "i422": Format("yuv", (("y", 1, 1), ("u", 2, 1), ("v", 2, 1))),
-    "i444": Format("yuv", (("y", 1, 1), ("u", 1, 1), ("v", 1, 1))),
-    "yuv444": Format("yuv", (("yuv", 1, 1),)),
-    "yuyv": Format("yuv", (("yc", 1, 1),), width_step=2),
-    "uyvy": Format("yuv", (("cy", 1, 1),), width_step=2),
-    **{f"bayer_{cell}": Format("bayer", (("m", 1, 1),)) for cell in ("rggb", "bggr", "grbg", "gbrg")},
+    "gray": PixelFormat("gray", (("y", 1, 1),)),
+    "rgb": PixelFormat("rgb", (("rgb", 1, 1),)),
+    "bgr": PixelFormat("rgb", (("bgr", 1, 1),)),
+    "rgba": PixelFormat("rgb", (("rgba", 1, 1),)),
+    "bgra": PixelFormat("rgb", (("bgra", 1, 1),)),
+    "hsv": PixelFormat("hsv", (("hsv", 1, 1),)),
+    "nv12": PixelFormat("yuv", (("y", 1, 1), ("uv", 2, 2))),
+    "nv21": PixelFormat("yuv", (("y", 1, 1), ("vu", 2, 2))),
+    "p010": PixelFormat("yuv", (("y", 1, 1), ("uv", 2, 2)), high_bits=10),
+    "i420": PixelFormat("yuv", (("y", 1, 1), ("u", 2, 2), ("v", 2, 2))),
+    "i422": PixelFormat("yuv", (("y", 1, 1), ("u", 2, 1), ("v", 2, 1))),
+    "i444": PixelFormat("yuv", (("y", 1, 1), ("u", 1, 1), ("v", 1, 1))),
+    "yuv444": PixelFormat("yuv", (("yuv", 1, 1),)),
+    "yuyv": PixelFormat("yuv", (("yc", 1, 1),), width_step=2),
+    "uyvy": PixelFormat("yuv", (("cy", 1, 1),), width_step=2),
+    **{f"bayer_{cell}": PixelFormat("bayer", (("m", 1, 1),)) for cell in ("rggb", "bggr", "grbg", "gbrg")},
 }
 # Only decoders give these two, so users never see an array of either.
 FORMATS = PUBLIC_FORMATS | {
-    f"{name}a": Format("yuv", (*PUBLIC_FORMATS[name].planes, ("a", 1, 1))) for name in ("i420", "i444")
+    f"{name}a": PixelFormat("yuv", (*PUBLIC_FORMATS[name].planes, ("a", 1, 1))) for name in ("i420", "i444")
 }
 
 # The share of red and of blue in luma.

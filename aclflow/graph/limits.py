@@ -25,7 +25,7 @@ MAX_MODEL_NODES = 100_000
 # What a model's constants may grow to. 8-bit weights pass through several float32 tensors.
 MAX_FOLDED_BYTES, FOLDED_PER_BYTE = 1 << 32, 32
 
-_allowance: ContextVar[int | None] = ContextVar("allowance", default=None)
+_folding_budget: ContextVar[int | None] = ContextVar("folding budget", default=None)
 
 
 class TooLarge(GraphError):
@@ -62,19 +62,19 @@ def check_gates(count: int) -> None:
 @contextmanager
 def folding(model_bytes: int) -> Iterator[None]:
     """Within it, what is computed from a model's constants is counted."""
-    token = _allowance.set(MAX_FOLDED_BYTES + FOLDED_PER_BYTE * model_bytes)
+    token = _folding_budget.set(MAX_FOLDED_BYTES + FOLDED_PER_BYTE * model_bytes)
     try:
         yield
     finally:
-        _allowance.reset(token)
+        _folding_budget.reset(token)
 
 
 def count_folded(amount: int) -> None:
     """`amount` is bytes that are made, or as many steps of work."""
-    if (left := _allowance.get()) is not None:
+    if (left := _folding_budget.get()) is not None:
         if amount > left:
             raise TooLarge(
                 "what the model computes from its constants is too large; it may be "
                 f"{MAX_FOLDED_BYTES:,} bytes or steps, and {FOLDED_PER_BYTE} more for each byte of the model"
             )
-        _allowance.set(left - amount)
+        _folding_budget.set(left - amount)

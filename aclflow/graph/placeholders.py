@@ -37,21 +37,21 @@ _METHODS = {
 }
 
 
-def refuse(use: str, thing: object, reason: str, cure: str) -> NoReturn:
-    raise WrongUse(f"{use} does not work on {thing!r}, which {reason}; {cure}")._at(call_site())
+def refuse(use: str, thing: object, reason: str, advice: str) -> NoReturn:
+    raise WrongUse(f"{use} does not work on {thing!r}, which {reason}; {advice}")._at(call_site())
 
 
-def refuse_comparison(thing: object, other: object, reason: str, cure: str) -> None:
+def refuse_comparison(thing: object, other: object, reason: str, advice: str) -> None:
     """Refuse `thing == other` if `other` is a value, for which Python would answer False whatever it is."""
     if isinstance(other, Number | np.generic | np.ndarray | list | tuple):
-        refuse("== or !=", thing, reason, cure)
+        refuse("== or !=", thing, reason, advice)
 
 
-def placeholder(reason: str, usual_cure: str, cures: Mapping[str, str]) -> Callable[[T], T]:
+def placeholder(reason: str, default_advice: str, advice_by_use: Mapping[str, str]) -> Callable[[T], T]:
     """A class decorator. Type checkers do not see what it adds, so they still flag those uses."""
 
     def refusal(use: str) -> Callable[..., NoReturn]:
-        return lambda self, *_, **__: refuse(use, self, reason, cures.get(use, usual_cure))
+        return lambda self, *_, **__: refuse(use, self, reason, advice_by_use.get(use, default_advice))
 
     def decorate(kind: T) -> T:
         for use, names in _METHODS.items():

@@ -23,7 +23,7 @@ _NEARLY_SQUARE = 0.01  # Whole sizes cannot hit every ratio: 854x480 stands for 
 _USUAL_FORMATS = {1: "gray", 3: "rgb", 4: "rgba"}
 
 
-class Layout(NamedTuple):
+class PlaneLayout(NamedTuple):
     """Where one plane lies in a tensor: `offset` elements in, as dense (depth, height, width, channels)."""
 
     offset: int
@@ -120,24 +120,24 @@ class Spec:
         return Coding(self.format, self.bits, self.matrix, self.full_range)
 
     @cached_property
-    def layouts(self) -> tuple[Layout, ...]:
+    def layouts(self) -> tuple[PlaneLayout, ...]:
         if self.records:
-            return (Layout(0, 1, 1, self.nbytes // 4, 1),)
+            return (PlaneLayout(0, 1, 1, self.nbytes // 4, 1),)
         if self.format is not None:
             height, width = FORMATS[self.format].size(self.shape)
             layouts, offset = [], 0
             for letters, across, down in FORMATS[self.format].planes:
-                layouts.append(Layout(offset, 1, height // down, width // across, len(letters)))
+                layouts.append(PlaneLayout(offset, 1, height // down, width // across, len(letters)))
                 offset += math.prod(layouts[-1][1:])
             return tuple(layouts)
         if self.is_image:
-            return (Layout(0, 1, self.shape[0], self.shape[1], math.prod(self.shape[2:])),)
+            return (PlaneLayout(0, 1, self.shape[0], self.shape[1], math.prod(self.shape[2:])),)
         *outer, height, width = (1, 1, *self.shape)
         depth = math.prod(outer)
         if depth > MAX_CHANNELS:
-            return (Layout(0, depth, height, width, 1),)
+            return (PlaneLayout(0, depth, height, width, 1),)
         # A few planes are computed side by side, so that they share their coordinates and loads.
-        return tuple(Layout(z * height * width, 1, height, width, 1) for z in range(depth))
+        return tuple(PlaneLayout(z * height * width, 1, height, width, 1) for z in range(depth))
 
     def resized(self, height: int, width: int) -> Spec:
         """The same kind of image or tensor at another size."""

@@ -18,7 +18,7 @@ from .spec import Spec
 _serials = itertools.count()
 _NO_VALUE = "has no value until the graph runs"
 _USE_NODES = "use a node, or n.map(function, s), whose function gets each frame's value"
-_CURES = {
+_ADVICE = {
     "+": "use n.add(a, b)",
     "-": "use n.subtract(a, b), or n.bitwise_not(s) for a picture's negative",
     "*": "use n.multiply(a, b)",
@@ -94,7 +94,7 @@ class Node:
         return f"{self.name} ({self.site})"
 
 
-@placeholder(_NO_VALUE, _USE_NODES, _CURES)
+@placeholder(_NO_VALUE, _USE_NODES, _ADVICE)
 @dataclass(eq=False, repr=False)
 class Stream:
     """A value for each frame, yet to be computed. The functions in `aclflow.nodes` make and take streams.
@@ -131,8 +131,8 @@ class Stream:
     __hash__ = object.__hash__
 
     def __iter__(self) -> NoReturn:
-        cure = "get its values with `with Graph(result=s).run() as run: for frame in run: ...`"
-        refuse("iteration or unpacking", self, "is one stream", cure)
+        advice = "get its values with `with Graph(result=s).run() as run: for frame in run: ...`"
+        refuse("iteration or unpacking", self, "is one stream", advice)
 
     if not TYPE_CHECKING:  # it would make every name valid
 

@@ -17,7 +17,7 @@ _SHAPE_SIZE = 64  # larger constants say nothing of shapes
 
 
 @dataclass(frozen=True)
-class Function:
+class OnnxFunction:
     inputs: Sequence[str]
     body: Body
 
@@ -35,7 +35,7 @@ def has_function(node: OnnxNode) -> bool:
     )
 
 
-def function_of(node: OnnxNode, inputs: Sequence[Symbol | None]) -> Function:
+def function_of(node: OnnxNode, inputs: Sequence[Symbol | None]) -> OnnxFunction:
     key = tuple(each and (each.dtype, each.ndim) for each in inputs)
     if key not in node.expansions:
         proto = _function_proto(node, inputs)
@@ -43,8 +43,8 @@ def function_of(node: OnnxNode, inputs: Sequence[Symbol | None]) -> Function:
         _bind(proto.node, attributes_of(node.proto, node.opset), absent)
         wanted = [name if node.wants(k) else "" for k, name in enumerate(proto.output)]
         opsets = {"": node.opset} | opsets_of(proto.opset_import)
-        node.expansions[key] = Function(list(proto.input), read_nodes(proto.node, {}, wanted, opsets))
-    function: Function = node.expansions[key]
+        node.expansions[key] = OnnxFunction(list(proto.input), read_nodes(proto.node, {}, wanted, opsets))
+    function: OnnxFunction = node.expansions[key]
     return function
 
 

@@ -13,15 +13,15 @@ from .definitions import inferred
 from .table import OnnxNode
 
 # Only those whose time and memory follow from the sizes of their inputs and outputs.
-_WHOLE = (
+_VECTORISED = (
     "AffineGrid BlackmanWindow Cast CastLike Compress Concat CumProd CumSum DequantizeLinear Det Einsum Equal"
 )
-_WHOLE += (
+_VECTORISED += (
     " Expand EyeLike Flatten Gather HammingWindow HannWindow Identity NonZero OneHot QuantizeLinear Reshape"
 )
-_WHOLE += " Shape Size Slice Split Squeeze Tile Transpose Unsqueeze Where"
-_ONE_BY_ONE = "GatherElements GatherND ReverseSequence Scatter ScatterElements ScatterND Unique"
-_STEPS = dict.fromkeys(_WHOLE.split(), 1) | dict.fromkeys(_ONE_BY_ONE.split(), 64)  # for each element
+_VECTORISED += " Shape Size Slice Split Squeeze Tile Transpose Unsqueeze Where"
+_PYTHON_LOOPS = "GatherElements GatherND ReverseSequence Scatter ScatterElements ScatterND Unique"
+_STEPS = dict.fromkeys(_VECTORISED.split(), 1) | dict.fromkeys(_PYTHON_LOOPS.split(), 64)  # for each element
 _SELECTING = "Compress", "NonZero", "Unique"  # their shapes depend on the values
 
 
@@ -30,10 +30,10 @@ def folded(node: OnnxNode, inputs: Sequence[Symbol | None]) -> list[Symbol] | No
     given = {name: each for name, each in zip(node.inputs, inputs, strict=False) if each is not None}
     if node.operator not in _STEPS or not given or any(each.value is None for each in given.values()):
         return None
-    memory = max(given.values(), key=lambda each: each.size).derived
+    cache = max(given.values(), key=lambda each: each.size).derived
     key = node, *map(identity, given.values())
-    if not isinstance(results := memory.get(key), list):
-        results = memory[key] = _evaluated(node, given)
+    if not isinstance(results := cache.get(key), list):
+        results = cache[key] = _evaluated(node, given)
     return results
 
 

@@ -13,12 +13,12 @@ import onnx.inliner
 
 from ..graph.errors import GraphError, brief, printable
 from ..graph.limits import MAX_MODEL_BYTES, MAX_MODEL_NODES, TooLarge
-from .extent import extent_of
+from .inlined_size import inlined_size
 
 _LIMIT = "a model and its weights must be under 2 GiB"
 
 
-class _Span(NamedTuple):
+class _FileRange(NamedTuple):
     file: Path
     offset: int
     length: int
@@ -34,17 +34,17 @@ def load(path: Path) -> tuple[onnx.ModelProto, int]:
         model = onnx.load_model_from_string(path.read_bytes())
         if not model.graph.output:
             raise ValueError("it has no graph, or a graph with no outputs")
-        _check_extent(model, path)  # first, since the rest takes longer
+        _check_inlined_size(model, path)  # first, since the rest takes longer
         weights = [(tensor, _locate(tensor, path)) for tensor in _external_tensors(model)]
         if (size := size + sum(span.length for _, span in weights)) > MAX_MODEL_BYTES:
             raise TooLarge(f"{str(path)!r} and its external weights have {size:,} bytes; {_LIMIT}")
         for tensor, span in weights:
             _read_weights(tensor, span)
         if weights and model.functions:
-            _check_extent(model, path)
+            _check_inlined_size(model, path)
         _check(model)
-        _settle_weights(model)
-        _settle_padding(model)
+        _remove_weights_from_inputs(model)
+        _fix_same_padding(model)
         return onnx.inliner.inline_local_functions(model) if model.functions else model, size
     except GraphError:
         raise
@@ -54,15 +54,15 @@ def load(path: Path) -> tuple[onnx.ModelProto, int]:
         raise damaged(path, error) from error
 
 
-def _check_extent(model: onnx.ModelProto, path: Path) -> None:
-    extent, when = extent_of(model), " once its functions are written out" * bool(model.functions)
-    if extent.nodes > MAX_MODEL_NODES:
+def _check_inlined_size(model: onnx.ModelProto, path: Path) -> None:
+    size, when = inlined_size(model), " once its functions are written out" * bool(model.functions)
+    if size.nodes > MAX_MODEL_NODES:
         raise TooLarge(f"{str(path)!r} has too many nodes{when}; a model may have {MAX_MODEL_NODES:,}")
-    if extent.bytes > MAX_MODEL_BYTES:
+    if size.bytes > MAX_MODEL_BYTES:
         raise TooLarge(f"{str(path)!r} is too large{when}; {_LIMIT}")
 
 
-def _settle_weights(model: onnx.ModelProto) -> None:
+def _remove_weights_from_inputs(model: onnx.ModelProto) -> None:
     """ONNX Runtime neither folds nor rearranges weights that are also inputs, which can triple its time."""
     if model.ir_version > 3:  # earlier ones must list them, and are known not to mean it
         weights = {each.name for each in model.graph.initializer}
@@ -71,7 +71,7 @@ def _settle_weights(model: onnx.ModelProto) -> None:
         model.graph.input.extend(inputs)
 
 
-def _settle_padding(model: onnx.ModelProto) -> None:
+def _fix_same_padding(model: onnx.ModelProto) -> None:
     """TensorFlow subsamples with a window of 1 and SAME padding, which ONNX Runtime takes to be negative."""
     for node in model.graph.node:
         given = {each.name: each for each in node.attribute}
@@ -120,7 +120,7 @@ def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
                     pending += [value] if hasattr(value, "ListFields") else value
 
 
-def _locate(tensor: onnx.TensorProto, model: Path) -> _Span:
+def _locate(tensor: onnx.TensorProto, model: Path) -> _FileRange:
     facts = {each.key: each.value for each in tensor.external_data}
     location, name = facts.get("location", ""), brief(tensor.name)
     file = (model.parent / location).resolve()
@@ -143,10 +143,10 @@ def _locate(tensor: onnx.TensorProto, model: Path) -> _Span:
             f"the external weights {name} are bytes {offset:,} to {offset + length:,} of {str(file)!r}, "
             f"which has {size:,}; it is cut short, or is another model's"
         )
-    return _Span(file, offset, length)
+    return _FileRange(file, offset, length)
 
 
-def _read_weights(tensor: onnx.TensorProto, span: _Span) -> None:
+def _read_weights(tensor: onnx.TensorProto, span: _FileRange) -> None:
     with span.file.open("rb") as opened:
         opened.seek(span.offset)
         tensor.raw_data = opened.read(span.length)

@@ -18,14 +18,14 @@ from .body import opsets_of, read_graph
 from .loading import damaged, load
 from .metadata import Metadata
 from .onnx_runtime import OnnxRuntime
-from .provenance import Kind, kinds_of, selects_boxes
+from .probe import SupportProbe
+from .provenance import ValueKind, kinds_of, selects_boxes
 from .rows import trace_rows
 from .signature import declared as declared_as
 from .signature import inputs_of
-from .survey import Survey
 from .tracing import Tracer
 
-_TRIAL_LENGTHS = (224, 640, 32, 256)
+_PROBE_SIDES = (224, 640, 32, 256)
 
 
 class Model:
@@ -64,19 +64,19 @@ class Model:
 
     def gives_probabilities(self, output: str) -> bool:
         """Returns whether every value of an output comes from a sigmoid or a softmax."""
-        return kinds_of(self.body, output) == [Kind.PROBABILITY]
+        return kinds_of(self.body, output) == [ValueKind.PROBABILITY]
 
     def ends_in_convolutions(self, output: str) -> bool:
         """Returns whether every value of an output comes straight from a convolution."""
-        return kinds_of(self.body, output) == [Kind.CONVOLUTION]
+        return kinds_of(self.body, output) == [ValueKind.CONVOLUTION]
 
     def ends_in_probabilities(self, output: str, axis: int) -> bool:
         """Returns whether an output is, along `axis`, some computed values and then only probabilities."""
-        return kinds_of(self.body, output, axis) == [Kind.ARITHMETIC, Kind.PROBABILITY]
+        return kinds_of(self.body, output, axis) == [ValueKind.ARITHMETIC, ValueKind.PROBABILITY]
 
     def has_values_after_probabilities(self, output: str, axis: int) -> bool:
         """Returns whether an output has, along `axis`, probabilities between its first values and some others."""
-        return Kind.PROBABILITY in kinds_of(self.body, output, axis)[1:-1]
+        return ValueKind.PROBABILITY in kinds_of(self.body, output, axis)[1:-1]
 
     def output_shapes(self, *inputs: Symbol) -> dict[str, Shape]:
         """Returns the shape of each output for inputs like these, even where the file leaves sides open."""
@@ -142,28 +142,28 @@ class Model:
         pairs = [(d, None if d.name in self.stacked else s) for d, s in zip(self.inputs, known, strict=True)]
         certain = all(symbol is not None or declared.is_fixed for declared, symbol in pairs)
         runtime = OnnxRuntime(self.proto, self.inputs, self.fixed, self.stacked)
-        surveys: list[tuple[Survey, list[Symbol]]] = []
-        for length in _TRIAL_LENGTHS[: 1 if certain else None]:
-            trial = [symbol or declared.example(length) for declared, symbol in pairs]
+        probes: list[tuple[SupportProbe, list[Symbol]]] = []
+        for length in _PROBE_SIDES[: 1 if certain else None]:
+            examples = [symbol or declared.example(length) for declared, symbol in pairs]
             try:
-                surveys.append((self._survey(trial), trial))
+                probes.append((self._probe(examples), examples))
             except TooLarge:
-                if not surveys and (certain or length == _TRIAL_LENGTHS[-1]):
+                if not probes and (certain or length == _PROBE_SIDES[-1]):
                     raise
-            if surveys and not surveys[-1][0].failures:
+            if probes and not probes[-1][0].failures:
                 break
-        best = min((survey for survey, _ in surveys), key=lambda each: len(each.failures))
+        best = min((probe for probe, _ in probes), key=lambda each: len(each.failures))
         if best.failures and not best.missing:
-            last, trial = surveys[-1]
+            last, examples = probes[-1]
             node, failure = last.failures[0]
-            if runtime.runs(trial):  # so the model is sound
+            if runtime.runs(examples):  # so the model is sound
                 return runtime.fallback([f"{node.operator} as it is here ({failure})"])
             if certain:
                 raise failure
         return runtime.fallback(list(best.missing))
 
-    def _survey(self, inputs: Sequence[Symbol]) -> Survey:
+    def _probe(self, inputs: Sequence[Symbol]) -> SupportProbe:
         for each in inputs:
             check_size(each.shape, each.dtype)
         with folding(self._bytes):
-            return Survey(self.body, self._scope(inputs), float16=self.float16)
+            return SupportProbe(self.body, self._scope(inputs), float16=self.float16)

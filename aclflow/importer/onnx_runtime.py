@@ -14,24 +14,21 @@ from ..graph.errors import DeviceError, Error, GraphError
 from ..graph.records import Array
 from ..ir.network import Symbol
 from ..ir.operations import Fallback
+from ..system.cores import usable_cores
 from ..system.forking import fork_safe, left_to_parent
 from .loading import one_line
 from .rows import row_shape
-from .signature import Declared
+from .signature import TensorDeclaration
 
 _MOST_WORKERS = 8
 _FATAL_ONLY = 4  # its errors reach the caller as exceptions
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class OnnxRuntime:
     def __init__(
         self,
         proto: onnx.ModelProto,
-        inputs: Sequence[Declared],
+        inputs: Sequence[TensorDeclaration],
         fixed: Mapping[str, Symbol],
         stacked: Collection[str],
     ) -> None:
@@ -41,7 +38,7 @@ class OnnxRuntime:
         self._lock = fork_safe(threading.Lock())
 
     def fallback(self, missing: Sequence[str]) -> Fallback:
-        return Fallback("ONNX Runtime", self._start, self._stop, min(_cores(), _MOST_WORKERS), missing)
+        return Fallback("ONNX Runtime", self._start, self._stop, min(usable_cores(), _MOST_WORKERS), missing)
 
     def runs(self, inputs: Sequence[Symbol]) -> bool:
         """Whether it takes the model, and inputs like these."""
@@ -60,7 +57,7 @@ class OnnxRuntime:
     def _start(self, callers: int) -> Callable[..., Sequence[Array]]:
         # Frames side by side use the cores better than threads within a frame, which wait at every layer.
         # The callers share the session's threads, and it counts one of them among its own.
-        threads = max(1, _cores() - callers + 1)
+        threads = max(1, usable_cores() - callers + 1)
         with self._lock:
             if (key := (threads, os.getpid())) not in self._sessions:
                 self._sessions[key] = left_to_parent(self._session(threads))

@@ -14,7 +14,7 @@ _ARITHMETIC = {"Add", "Div", "Exp", "Gemm", "MatMul", "Mul", "Pow", "Sub"}
 _MOST_STEPS = 300  # bounds the search, since paths through concatenations can multiply
 
 
-class Kind(Enum):
+class ValueKind(Enum):
     """The last operator that changed some values."""
 
     PROBABILITY = "a sigmoid or a softmax"
@@ -23,37 +23,37 @@ class Kind(Enum):
     UNKNOWN = "a constant, an input or any other operator"
 
 
-_KINDS = dict.fromkeys(("Sigmoid", "Softmax", "QLinearSigmoid", "QLinearSoftmax"), Kind.PROBABILITY)
-_KINDS |= dict.fromkeys(("Conv", "QLinearConv"), Kind.CONVOLUTION)
-_KINDS |= dict.fromkeys(_ARITHMETIC, Kind.ARITHMETIC)
+_KINDS = dict.fromkeys(("Sigmoid", "Softmax", "QLinearSigmoid", "QLinearSoftmax"), ValueKind.PROBABILITY)
+_KINDS |= dict.fromkeys(("Conv", "QLinearConv"), ValueKind.CONVOLUTION)
+_KINDS |= dict.fromkeys(_ARITHMETIC, ValueKind.ARITHMETIC)
 
 
-def kinds_of(body: Body, output: str, axis: int | None = None) -> list[Kind]:
+def kinds_of(body: Body, output: str, axis: int | None = None) -> list[ValueKind]:
     """Returns the kind of each run of values that was concatenated into `output`, in order.
 
     `axis` is the axis of a three-dimensional output along which one box's values lie. Parts that are alike and
     are joined along any other axis are the levels of a feature pyramid, and are listed once.
     """
-    makers = {name: node for node in body.nodes for name in node.outputs}
+    producers = {name: node for node in body.nodes for name in node.outputs}
     steps = iter(range(_MOST_STEPS))
 
-    def follow(name: str, axis: int | None) -> list[Kind]:
-        if name not in makers or next(steps, None) is None:
-            return [Kind.UNKNOWN]
-        node = makers[name]
+    def follow(name: str, axis: int | None) -> list[ValueKind]:
+        if name not in producers or next(steps, None) is None:
+            return [ValueKind.UNKNOWN]
+        node = producers[name]
         operator = node.proto.op_type
         if operator in _CONVERSIONS | _REARRANGEMENTS and node.inputs:
             return follow(node.inputs[0], axis if operator in _CONVERSIONS else None)
         if operator in _SELECTIONS and node.inputs:
             whole = follow(node.inputs[0], None)
-            return whole if len(whole) == 1 else [Kind.UNKNOWN]
+            return whole if len(whole) == 1 else [ValueKind.UNKNOWN]
         if operator == "Concat" and node.inputs:
             parts = [follow(each, axis) for each in node.inputs]
             joins_values = axis is not None and node.get("axis") in (axis, axis - 3)
             if not joins_values and all(part == parts[0] for part in parts):
                 return parts[0]
             return [kind for kind, _ in groupby(chain(*parts))]
-        return [_KINDS.get(operator, Kind.UNKNOWN)]
+        return [_KINDS.get(operator, ValueKind.UNKNOWN)]
 
     return follow(output, axis)
 

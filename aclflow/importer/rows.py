@@ -11,7 +11,7 @@ from ..layers.joining import concatenate
 from ..layers.shapes import Reshape, sliced
 from .body import Body
 from .table import OnnxNode, integers
-from .tracing import Scope, Symbols, Tracer, layered
+from .tracing import Scope, Symbols, Tracer, nested_scope
 
 
 def row_shape(shape: Shape) -> Shape:
@@ -19,7 +19,7 @@ def row_shape(shape: Shape) -> Shape:
     return shape[1:] if shape[:1] == (1,) else shape
 
 
-class _Batched(Tracer):
+class _BatchTracer(Tracer):
     """Takes a reshape to a batch of 1 to mean `rows`, and notes the shape of each tensor."""
 
     def __init__(self, rows: int, *, float16: bool) -> None:
@@ -32,7 +32,7 @@ class _Batched(Tracer):
             x, target = (scope[name] for name in node.inputs)
             if x.value is None and target.value is not None and integers(target)[:1] == (1,):
                 batched = constant((self._rows, *integers(target)[1:]), target.dtype)
-                scope = layered({node.inputs[1]: batched}, scope)
+                scope = nested_scope({node.inputs[1]: batched}, scope)
         made = super().visit(node, scope)
         self.shapes += [each.shape for each in made if each is not None and each.value is None]
         return made
@@ -48,7 +48,7 @@ def trace_rows(body: Body, inputs: Scope, stacked: Collection[str], *, float16: 
             Reshape((1, *row_shape(each.shape)))(each) for each in tracer.results(body, {**inputs, **cut})
         ]
 
-    one, many = _Batched(1, float16=float16), _Batched(rows, float16=float16)
+    one, many = _BatchTracer(1, float16=float16), _BatchTracer(rows, float16=float16)
     first = alone(0, one)
     if all(shape[:1] == (1,) for shape in one.shapes) and all(each.value is None for each in first):
         with contextlib.suppress(GraphError):

@@ -13,7 +13,7 @@ from .table import data_type, shown_name
 
 
 @dataclass(frozen=True)
-class Declared:
+class TensorDeclaration:
     """A side is a number, or a name if it may vary. `sides` is None if even the rank may."""
 
     name: str
@@ -77,7 +77,7 @@ def _converts(given: DType, wanted: DType) -> bool:
     return given.kind in {"f": "fiu", "i": "iu", "u": "iu"}.get(wanted.kind, "")
 
 
-def declared(value: onnx.ValueInfoProto) -> Declared | None:
+def declared(value: onnx.ValueInfoProto) -> TensorDeclaration | None:
     """None for what is not a tensor."""
     tensor = value.type.tensor_type
     if not tensor.elem_type:
@@ -88,10 +88,12 @@ def declared(value: onnx.ValueInfoProto) -> Declared | None:
         else shown_name(side.dim_param or "any")
         for side in tensor.shape.dim
     )
-    return Declared(value.name, data_type(tensor.elem_type), sides if tensor.HasField("shape") else None)
+    return TensorDeclaration(
+        value.name, data_type(tensor.elem_type), sides if tensor.HasField("shape") else None
+    )
 
 
-def inputs_of(graph: onnx.GraphProto) -> list[Declared]:
+def inputs_of(graph: onnx.GraphProto) -> list[TensorDeclaration]:
     """Old models list their weights as inputs too."""
     weights = {each.name for each in graph.initializer} | {e.values.name for e in graph.sparse_initializer}
     found = []

@@ -54,12 +54,12 @@ class OnnxNode:
         return f"the {shown_name(self.operator)} node {brief(self.proto.name or next(iter(self.proto.output), ''))}"
 
 
-class Entry(NamedTuple):
+class OperatorEntry(NamedTuple):
     translate: Translation
     constants: Collection[int]
 
 
-TABLE: dict[str, Entry] = {}
+TABLE: dict[str, OperatorEntry] = {}
 
 
 def operator(*names: str, constants: Collection[int] = ()) -> Callable[[T], T]:
@@ -72,7 +72,7 @@ def operator(*names: str, constants: Collection[int] = ()) -> Callable[[T], T]:
     def enter(translate: T) -> T:
         for name in names:
             assert name not in TABLE, name
-            TABLE[name] = Entry(translate, constants)
+            TABLE[name] = OperatorEntry(translate, constants)
         return translate
 
     return enter

@@ -15,7 +15,7 @@ from . import operators as operators
 from .body import Body, schema_of
 from .definitions import function_of
 from .folding import folded
-from .table import TABLE, Entry, Missing, OnnxNode, integers, shown_name
+from .table import TABLE, Missing, OnnxNode, OperatorEntry, integers, shown_name
 
 Scope = Mapping[str, Symbol]
 Symbols = Sequence[Symbol | None]
@@ -25,7 +25,7 @@ _SHOWN_INPUTS = 9
 _OLDEST_OPSET = 7  # before it, broadcasting had other rules
 
 
-class Lack(GraphError):
+class UnsupportedNode(GraphError):
     """A node is valid, and aclflow cannot run it. `what` is the operator, and the feature if it is only that."""
 
     def __init__(self, node: OnnxNode, missing: Missing) -> None:
@@ -45,13 +45,13 @@ def _variable_input(node: OnnxNode, position: int) -> Missing:
 
 
 @contextmanager
-def blamed(node: OnnxNode, scope: Scope) -> Iterator[None]:
+def wrapping_node_errors(node: OnnxNode, scope: Scope) -> Iterator[None]:
     """Whatever fails within it becomes a `GraphError` that names the node."""
     try:
         yield
     except Missing as missing:
-        raise Lack(node, missing) from None
-    except Lack:
+        raise UnsupportedNode(node, missing) from None
+    except UnsupportedNode:
         raise
     except GraphError as error:
         raise type(error)(f"{node}: {error}") from error.__cause__
@@ -60,7 +60,7 @@ def blamed(node: OnnxNode, scope: Scope) -> Iterator[None]:
         raise GraphError(f"{node} cannot take {given}: {error}") from error
 
 
-def layered(inner: Scope, outer: Scope) -> ChainMap[str, Symbol]:
+def nested_scope(inner: Scope, outer: Scope) -> ChainMap[str, Symbol]:
     """A copy of the outer scope for each branch would take time by the square of a model's size."""
     return ChainMap(dict(inner), outer)  # type: ignore[arg-type]
 
@@ -81,7 +81,7 @@ class Tracer:
         return formulas.cast(symbol, dtype=np.float16) if narrows else symbol
 
     def run(self, body: Body, outer: Scope) -> Symbols:
-        scope = layered(body.constants, outer)
+        scope = nested_scope(body.constants, outer)
         for node in body.nodes:
             for name, symbol in zip(node.outputs, self.visit(node, scope), strict=False):
                 if name and symbol is not None:
@@ -89,7 +89,7 @@ class Tracer:
         return [scope.get(name) for name in body.outputs]
 
     def visit(self, node: OnnxNode, scope: Scope) -> Symbols:
-        with blamed(node, scope):
+        with wrapping_node_errors(node, scope):
             return self._outputs(node, scope)
 
     def _outputs(self, node: OnnxNode, scope: Scope) -> Symbols:
@@ -112,7 +112,7 @@ class Tracer:
             return results
 
 
-def _translated(node: OnnxNode, entry: Entry, inputs: Symbols) -> Symbols:
+def _translated(node: OnnxNode, entry: OperatorEntry, inputs: Symbols) -> Symbols:
     if node.opset < _OLDEST_OPSET and node.get("broadcast") and "axis" in node.attributes:
         raise Missing(f"with the broadcasting of opset {node.opset}")
     for position, symbol in enumerate(inputs):
@@ -134,5 +134,5 @@ def _expanded(node: OnnxNode, inputs: Symbols) -> Symbols:
     scope = {name: each for name, each in zip(function.inputs, inputs, strict=False) if each is not None}
     try:
         return Tracer().run(function.body, scope)
-    except Lack as lack:
-        raise Missing(f"(for want of {lack.what})") from None
+    except UnsupportedNode as unsupported:
+        raise Missing(f"(for want of {unsupported.what})") from None

@@ -16,7 +16,7 @@ import numpy as np
 from ..graph.bounds import Bounds, hull, narrowest, type_bounds
 from ..graph.limits import MAX_SIDE
 from ..graph.records import DType
-from ..graph.spec import Layout, Spec
+from ..graph.spec import PlaneLayout, Spec
 from .arithmetic import HALF, half_bits, half_value, saturate, working_type
 from .borders import REFLECT, Border, inside
 from .expr import ALONG_X, ALONG_Y, ALONG_Z, BOOL, INT, Expr, Operand, convert, make, where, wrap
@@ -47,7 +47,7 @@ class Domain(NamedTuple):
     width: int
 
 
-class Read(NamedTuple):
+class PlaneRead(NamedTuple):
     """The payload of a `tap` (an offset from here) or a `load` (whose operands are y and x)."""
 
     plane: Plane
@@ -80,11 +80,11 @@ class Plane:
     def load(self, channel: int, y: Expr, x: Expr) -> Expr:
         along = ALONG_Z if self.domain.depth > 1 else 0
         return make(
-            "load", (y, x), working_type(self.element), self.bounds(channel), Read(self, channel), along
+            "load", (y, x), working_type(self.element), self.bounds(channel), PlaneRead(self, channel), along
         )
 
     def tap(self, channel: int, dy: int = 0, dx: int = 0, border: Border = REFLECT) -> Expr:
-        read = Read(self, channel, dy, dx, border if dy or dx else REFLECT)
+        read = PlaneRead(self, channel, dy, dx, border if dy or dx else REFLECT)
         bounds = self.bounds(channel)
         if read.border.values:
             bounds = hull(bounds, read.border.values[channel].bounds)
@@ -148,7 +148,7 @@ def computed_plane(domain: Domain, values: Iterable[Operand], dtype: DType | Non
     return Plane(domain, len(exprs), dtype, tuple(encode(expr, dtype) for expr in exprs))
 
 
-def _domain(layout: Layout) -> Domain:
+def _domain(layout: PlaneLayout) -> Domain:
     return Domain(layout.depth, layout.height, layout.width)
 
 

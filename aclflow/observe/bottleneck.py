@@ -7,7 +7,7 @@ from typing import Literal
 
 from .stats import Stats
 
-_MOST = 0.5  # of the time
+_MAJORITY = 0.5  # of the time
 _SATURATED = 0.9
 _FEW_DROPS = 0.02  # of the frames
 
@@ -52,12 +52,12 @@ def bottleneck(stats: Stats, since: Stats | None = None) -> Bottleneck:
     busy = shares.get(name, 0.0)
     losing = dropped > _FEW_DROPS * frames
     loss = f", and {_share(dropped, dropped + frames):.0%} of the frames are dropped" if losing else ""
-    if leaving > _MOST and busy < max(leaving, _SATURATED):
+    if leaving > _MAJORITY and busy < max(leaving, _SATURATED):
         words = f"The consumer is the bottleneck: results wait to be taken {leaving:.0%} of the time{loss}."
         return Bottleneck("consumer", words)
     if not frames and not busy:
         return _idle(stats)
-    held_up = entering > _MOST or (losing and busy > leaving)
+    held_up = entering > _MAJORITY or (losing and busy > leaving)
     if busy and (held_up or busy > _SATURATED):
         place = "the host" if (device := stats.stages[name].device) == "host" else device
         # A stage that takes several frames at once can be always busy, and still keep up.

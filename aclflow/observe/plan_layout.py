@@ -12,7 +12,7 @@ Point = tuple[float, float]  # along the flow, and across it
 _STEP, _GAP = 44, 20
 
 
-class Layout(NamedTuple):
+class DrawingLayout(NamedTuple):
     """A route is an even number of points: straight through each layer, and curved between them."""
 
     corners: Mapping[str, Point]
@@ -20,7 +20,7 @@ class Layout(NamedTuple):
     size: Point
 
 
-def lay_out(sizes: Mapping[str, Point], edges: Sequence[tuple[str, str]]) -> Layout:
+def lay_out(sizes: Mapping[str, Point], edges: Sequence[tuple[str, str]]) -> DrawingLayout:
     """`sizes` lists each box after those that lead to it."""
     level: dict[str, int] = {}
     for name in sizes:
@@ -61,7 +61,7 @@ def lay_out(sizes: Mapping[str, Point], edges: Sequence[tuple[str, str]]) -> Lay
         route[0], route[-1] = (route[0][0] + extent[chain[0]][0], route[0][1]), route[-2]
         routes.append(route)
     corners = {name: (band[name][0], middle[name] - size[1] / 2 - low) for name, size in sizes.items()}
-    return Layout(corners, routes, (along - _STEP, high - low))
+    return DrawingLayout(corners, routes, (along - _STEP, high - low))
 
 
 def _spread(wanted: Mapping[Hashable, float], breadths: Mapping[Hashable, float]) -> dict[Hashable, float]:

@@ -144,11 +144,11 @@ def classify(
     outputs, geometry = net.run(frames, _IMAGENET)
     flat = n.nn.reshape(outputs[first], (-1,))
     named, classes, scores = node(ranked_classes)(flat, top, names, softmax=logits)
-    caption = n.map(_best_over_all, classes, scores, geometry)
+    caption = n.map(_caption_box, classes, scores, geometry)
     streams = {"video": n.draw_boxes(frames, caption, labels=names or True, scores=True)}
     streams |= {"classes": classes, "scores": scores}
     return streams if names is None else streams | {"labels": named}
 
 
-def _best_over_all(classes: Array, scores: Array, geometry: Array) -> Array:
+def _caption_box(classes: Array, scores: Array, geometry: Array) -> Array:
     return np.array([(0, 0, *geometry[4:6], classes[0], scores[0], -1)], DETECTION)

@@ -17,7 +17,7 @@ from ..nodes.detection.letterbox import letterbox_bytes
 from ..nodes.detection.onnx import open_model
 from ._class_names import class_names
 from ._model_files import ModelFiles
-from ._preprocessing import Statement, Unsupported, statements
+from ._preprocessing import StatedPreprocessing, Unsupported, stated_preprocessing
 
 _log = logging.getLogger("aclflow")
 _USUAL_SIDES = {"detect": 640, "classify": 224}
@@ -52,17 +52,17 @@ class ImageModel:
         order = ("height", "width", "channels") if channels_last else ("channels", "height", "width")
         return dict(zip(order, sides[1:], strict=True)), channels_last
 
-    def _statement(self, name: str) -> Statement | None:
+    def _stated(self, name: str) -> StatedPreprocessing | None:
         """Returns the most trusted source that states a setting, unless the user has given that setting."""
         if name in self._given:
             return None
-        stated = statements(self.model.metadata, self._files, classifies=self._task == "classify")
+        stated = stated_preprocessing(self.model.metadata, self._files, classifies=self._task == "classify")
         return next((each for each in stated if name in each.settings), None)
 
     def _setting(self, name: str, usual: Any) -> Any:
         if name in self._given:
             return self._given[name]
-        if (stated := self._statement(name)) is None:
+        if (stated := self._stated(name)) is None:
             return self._assumed.setdefault(name, usual)
         if isinstance(value := stated.settings[name], Unsupported):
             names = [f"{other}=" for other, each in stated.settings.items() if each == value]
@@ -98,7 +98,7 @@ class ImageModel:
         """Returns `format`, `mean` and `std`."""
         gray, dtype = self._input()[0]["channels"] == 1, self.model.inputs[0].dtype
         format = self._given.get("format", "gray") if gray else self._setting("format", "rgb")
-        if format == "gray" and not gray and (stated := self._statement("format")):
+        if format == "gray" and not gray and (stated := self._stated("format")):
             raise _cannot_follow(stated, "gray pixels for an input of three channels", "format=")
         options = {"format": format}
         if dtype == np.int8 and not self._given.keys() >= {"mean", "std"}:
@@ -112,7 +112,7 @@ class ImageModel:
             options[name] = self._setting(
                 name, round(float(np.mean(usual[name])), 3) if gray else usual[name]
             )
-            if gray and isinstance(options[name], tuple) and (stated := self._statement(name)):
+            if gray and isinstance(options[name], tuple) and (stated := self._stated(name)):
                 raise _cannot_follow(
                     stated, f"a {name} for three channels, where the input has one", f"{name}="
                 )
@@ -125,7 +125,7 @@ class ImageModel:
         letterbox: Callable[..., tuple[Stream, Stream]] = (
             n.letterbox if "std" in self._given else letterbox_bytes
         )
-        if (stated := self._statement("fit")) is None:
+        if (stated := self._stated("fit")) is None:
             return letterbox(frames, width=width, height=height, **options)
         if stated.kept == (1, 1):
             return letterbox(frames, width=width, height=height, value=stated.padding, **options)
@@ -157,7 +157,7 @@ class ImageModel:
         return outputs, geometry
 
 
-def _cannot_follow(stated: Statement, what: str, settings: str) -> GraphError:
+def _cannot_follow(stated: StatedPreprocessing, what: str, settings: str) -> GraphError:
     return GraphError(
         f"{stated.source} asks for preprocessing that aclflow cannot follow: {what}. "
         f"Give {settings} to use other preprocessing, or prepare the input yourself and run the model with n.onnx"

@@ -31,7 +31,7 @@ _BOXES = re.compile(r"(?i)box|loc|reg")
 
 
 @dataclass(frozen=True)
-class Detector:
+class DetectorOutputs:
     """How to read a detector. `outputs` names an SSD's scores and boxes, or a YOLO's one output."""
 
     layout: str
@@ -43,7 +43,7 @@ class Detector:
 
 def detector_of(
     net: ImageModel, layout: str | None, priors: check.PathLike | npt.ArrayLike | None
-) -> Detector:
+) -> DetectorOutputs:
     """Returns how to read the model's outputs, or raises a `GraphError` that says what the model seems to be.
 
     A `layout` settles what the shapes and the graph leave in doubt, but does not overrule the model's metadata.
@@ -63,10 +63,10 @@ def detector_of(
     )
     classes = classes_of(chosen, layout)
     if layout != "ssd":
-        return Detector(layout, outputs, classes, priors=anchors)
+        return DetectorOutputs(layout, outputs, classes, priors=anchors)
     if anchors is None and model.ends_in_convolutions(outputs[1]):
         anchors = _ultraface_priors(net.size, outputs[1], chosen[1][-2])
-    return Detector(layout, outputs, classes, model.ends_in_convolutions(outputs[0]), anchors)
+    return DetectorOutputs(layout, outputs, classes, model.ends_in_convolutions(outputs[0]), anchors)
 
 
 def _detector_outputs(net: ImageModel, shapes: Mapping[str, Shape], layout: str | None) -> list[str]:
@@ -118,21 +118,23 @@ def _ultraface_priors(size: tuple[int, int], output: str, count: int) -> Array:
 
 def classifier_of(net: ImageModel) -> tuple[str, int]:
     """Returns the output that holds a classifier's scores and its number of classes, or refuses another model."""
-    cure = "classify needs one score for each class; use detect for a detector, or run the model with n.onnx"
+    advice = (
+        "classify needs one score for each class; use detect for a detector, or run the model with n.onnx"
+    )
     if (task := net.model.metadata.task) not in ("", "classify"):
         family = "a detector" if task == "detect" else "no classifier"
-        raise refusal(family, f"its metadata gives the task {brief(task)}", cure)
+        raise refusal(family, f"its metadata gives the task {brief(task)}", advice)
     shapes = net.output_shapes()
     first, shape = next(iter(shapes.items()))
     given = f"it gives {' and '.join(map(str, list(shapes.values())[:6]))}"
     if len(shapes) > 1 and any(
         len(each) > 1 and each[-1] == 4 and each[:-1] != (1,) for each in shapes.values()
     ):
-        raise refusal("a detector", f"{given}, which includes boxes", cure)
+        raise refusal("a detector", f"{given}, which includes boxes", advice)
     if math.prod(shape) != max(shape, default=1):
-        raise refusal("a detector, or a model that gives features or masks", given, cure)
+        raise refusal("a detector, or a model that gives features or masks", given, advice)
     if not net.model.gives_floats(first) or net.model.is_selected(first):
         raise refusal(
-            "one that picks its own answers", f"its output {brief(first)} is not every class's score", cure
+            "one that picks its own answers", f"its output {brief(first)} is not every class's score", advice
         )
     return first, math.prod(shape)

@@ -43,7 +43,7 @@ class Unsupported:
 
 
 @dataclass
-class Statement:
+class StatedPreprocessing:
     """What one source says of a model's preprocessing.
 
     `settings` may hold `mean`, `std`, `format`, `fit`, `width` and `height`, as `letterbox` takes them. `kept` is
@@ -59,7 +59,9 @@ class Statement:
         self.settings |= dict.fromkeys(names, Unsupported(what))
 
 
-def statements(metadata: Metadata, files: ModelFiles, *, classifies: bool) -> Iterator[Statement]:
+def stated_preprocessing(
+    metadata: Metadata, files: ModelFiles, *, classifies: bool
+) -> Iterator[StatedPreprocessing]:
     """Yields what each source states, the most trusted first: a file beside a model may be another model's."""
     yield _from_image_metadata(metadata)
     yield _from_ultralytics(metadata, classifies)
@@ -69,8 +71,8 @@ def statements(metadata: Metadata, files: ModelFiles, *, classifies: bool) -> It
         yield _from_timm(config, repr(str(files.config_path)))
 
 
-def _from_image_metadata(metadata: Metadata) -> Statement:
-    stated = Statement("the model's image metadata")
+def _from_image_metadata(metadata: Metadata) -> StatedPreprocessing:
+    stated = StatedPreprocessing("the model's image metadata")
     if pixels := metadata.text("image.bitmappixelformat"):
         unknown = Unsupported(f"the pixel format {brief(pixels)}")
         stated.settings["format"] = _PIXEL_FORMATS.get(pixels.lower(), unknown)
@@ -83,9 +85,9 @@ def _from_image_metadata(metadata: Metadata) -> Statement:
     return stated
 
 
-def _from_ultralytics(metadata: Metadata, classifies: bool) -> Statement:
+def _from_ultralytics(metadata: Metadata, classifies: bool) -> StatedPreprocessing:
     """Ultralytics does not write its preprocessing down, but it is the same for all of its models of a task."""
-    stated = Statement("the model's Ultralytics metadata")
+    stated = StatedPreprocessing("the model's Ultralytics metadata")
     is_yolov5_detector = not classifies and metadata.text("stride") and metadata.names
     if metadata.task or is_yolov5_detector:
         stated.settings = {"mean": 0, "std": 255, "format": "rgb", "fit": "crop" if classifies else "pad"}
@@ -104,7 +106,9 @@ def _numbers(value: object) -> Array | None:
     return np.array(values, float) if valid else None
 
 
-def _set_scaling(stated: Statement, factor: object, mean: object, std: object, offset: float = 0) -> None:
+def _set_scaling(
+    stated: StatedPreprocessing, factor: object, mean: object, std: object, offset: float = 0
+) -> None:
     """Sets `mean` and `std` for a model that takes `(pixel * factor - offset - mean) / std`."""
     factors, means, spreads = _numbers(factor), _numbers(mean), _numbers(std)
     if factors is None or means is None or spreads is None or not (factors * spreads).all():
@@ -114,9 +118,9 @@ def _set_scaling(stated: Statement, factor: object, mean: object, std: object, o
         stated.settings[name] = float(values[0]) if len(set(values)) == 1 else tuple(values.tolist())
 
 
-def _from_image_processor(config: Mapping[str, Any], source: str) -> Statement:
+def _from_image_processor(config: Mapping[str, Any], source: str) -> StatedPreprocessing:
     config = {key: value for key, value in config.items() if value is not None}
-    stated = Statement(source, padding=0)
+    stated = StatedPreprocessing(source, padding=0)
     factor = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
     offset = 1 if config.get("rescale_offset") and config.get("do_rescale", True) else 0
     if config.get("do_normalize", "image_mean" in config or "image_std" in config):
@@ -150,7 +154,7 @@ def _sides(size: object) -> tuple[int, int] | None:
     return None
 
 
-def _set_resizing(stated: Statement, config: Mapping[str, Any]) -> None:
+def _set_resizing(stated: StatedPreprocessing, config: Mapping[str, Any]) -> None:
     size = config.get("size") if config.get("do_resize", True) else None
     if size is None:
         return
@@ -187,8 +191,8 @@ def _set_resizing(stated: Statement, config: Mapping[str, Any]) -> None:
             stated.refuse(f"the size {brief(size)}, which gives no input of one fixed shape", "fit")
 
 
-def _from_timm(config: Mapping[str, Any], source: str) -> Statement:
-    stated = Statement(source, {"format": "rgb"})
+def _from_timm(config: Mapping[str, Any], source: str) -> StatedPreprocessing:
+    stated = StatedPreprocessing(source, {"format": "rgb"})
     _set_scaling(stated, 1 / 255, config.get("mean"), config.get("std"))
     share, mode = config.get("crop_pct") or 0.875, config.get("crop_mode") or "center"
     if mode in ("center", "squash") and isinstance(share, int | float) and 0.1 < share <= 1:

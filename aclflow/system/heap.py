@@ -10,13 +10,13 @@ import ctypes
 import sys
 import time
 
-_SECONDS_APART = 15  # it takes some milliseconds
-_latest = time.monotonic()
+_INTERVAL_SECONDS = 15  # it takes some milliseconds
+_trimmed_at = time.monotonic()
 
 
 def trim_heap() -> None:
-    global _latest
-    if sys.platform == "linux" and time.monotonic() - _latest > _SECONDS_APART:
-        _latest = time.monotonic()
+    global _trimmed_at
+    if sys.platform == "linux" and time.monotonic() - _trimmed_at > _INTERVAL_SECONDS:
+        _trimmed_at = time.monotonic()
         if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
             libc.malloc_trim(0)

@@ -9,26 +9,26 @@ import time
 from ..graph.errors import printable
 
 _log = logging.getLogger("aclflow")
-_BURST, _SECONDS_EACH = 100, 60.0
+_BURST, _SECONDS_PER_TOKEN = 100, 60.0
 
 
 class WarningLimiter:
     """Logs a burst in full, and then one a minute. Any thread may use it."""
 
     def __init__(self) -> None:
-        self._allowance, self._asked_at = float(_BURST), time.monotonic()
+        self._tokens, self._refilled_at = float(_BURST), time.monotonic()
         self._unlogged = 0
         self._lock = threading.Lock()
 
-    def warn(self, words: object) -> None:
+    def warn(self, message: object) -> None:
         with self._lock:
             now = time.monotonic()
-            self._allowance = min(_BURST, self._allowance + (now - self._asked_at) / _SECONDS_EACH)
-            self._asked_at = now
-            if self._allowance < 1:
+            self._tokens = min(_BURST, self._tokens + (now - self._refilled_at) / _SECONDS_PER_TOKEN)
+            self._refilled_at = now
+            if self._tokens < 1:
                 self._unlogged += 1
                 return
-            self._allowance -= 1
+            self._tokens -= 1
             unlogged, self._unlogged = self._unlogged, 0
         note = f" (warnings not logged since the last: {unlogged:,})" if unlogged else ""
-        _log.warning("%s%s", printable(words), note)
+        _log.warning("%s%s", printable(message), note)

@@ -16,19 +16,21 @@ from ...ir.tensor import Storage, View
 from .work import frame_step
 
 PRESENT = Argument("frames present", int)  # a batch may be planned for more frames than it holds
-_MOST_AT_ONCE = 8
+_MAX_FRAMES_PER_LAUNCH = 8
 _GROUPS = 64
 
 
-def moves(singles: Sequence[Storage], batch: Storage, target: Target, *, inward: bool) -> list[Routine]:
-    count = min(_MOST_AT_ONCE, target.max_buffers - 1)
+def batch_copies(
+    singles: Sequence[Storage], batch: Storage, target: Target, *, inward: bool
+) -> list[Routine]:
+    count = min(_MAX_FRAMES_PER_LAUNCH, target.max_buffers - 1)
     return [
-        _move(singles[first : first + count], first, batch, inward, count, target)
+        _copy_step(singles[first : first + count], first, batch, inward, count, target)
         for first in range(0, len(singles), count)
     ]
 
 
-def _move(
+def _copy_step(
     singles: Sequence[Storage], first: int, batch: Storage, inward: bool, count: int, target: Target
 ) -> Routine:
     spec = singles[0].spec

@@ -27,7 +27,7 @@ class Copy(Mover):
         return [each_element(kernel_source("nn_copy"), entry, work)]
 
 
-class Layout:
+class TensorAliases:
     """`steps` are those left to run. Each of `outputs` is a root that is no input and no other output."""
 
     def __init__(self, steps: Sequence[Application], outputs: Sequence[Symbol]) -> None:

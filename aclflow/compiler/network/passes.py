@@ -35,12 +35,12 @@ def fused(outputs: Sequence[Symbol]) -> list[Application]:
 
 
 def _absorb_one(step: Application, readers: dict[Symbol, set[Application | None]]) -> bool:
-    makers = {each.step for each in step.inputs if each.step and readers[each] == {step}}
+    producers = {each.step for each in step.inputs if each.step and readers[each] == {step}}
     # The latest maker first: fusing an earlier one would keep its inputs alive for longer.
-    for maker in sorted(makers, key=lambda maker: -maker.serial):
-        if len(maker.outputs) == 1 and (merged := maker.layer.absorb(maker, step)) is not None:
-            for symbol in (*maker.inputs, *step.inputs):
-                readers[symbol] -= {maker, step}
+    for producer in sorted(producers, key=lambda producer: -producer.serial):
+        if len(producer.outputs) == 1 and (merged := producer.layer.absorb(producer, step)) is not None:
+            for symbol in (*producer.inputs, *step.inputs):
+                readers[symbol] -= {producer, step}
             step.layer, step.inputs = merged[0], tuple(merged[1])
             for symbol in step.inputs:
                 readers[symbol].add(step)

@@ -19,11 +19,11 @@ from ...ir.routine import Routine, Target
 from ...ir.settings import Table
 from ...ir.tensor import Storage
 from ..choices import Tunable
-from .batch import moves
+from .batch import batch_copies
 from .host_steps import HostSteps
-from .layout import Layout
+from .layout import TensorAliases
 from .passes import fused, ordered
-from .ranges import Ranges
+from .ranges import RangeAnalysis
 from .work import flat_spec, frame_step, tunable
 
 
@@ -79,13 +79,13 @@ class Net:
         for number, symbol in enumerate(self.host.results):
             self.ports[symbol] = port = Port(nodes[0], ~number)
             self._symbols[port], self.inputs[port] = symbol, plain_spec(symbol.shape, symbol.dtype)
-        self.ranges = Ranges(results)
+        self.ranges = RangeAnalysis(results)
         written = ordered(results)
         self.layers = len(written)
         self.activation_bytes = sum(s.size * s.dtype.itemsize for step in written for s in step.outputs)
         integers = [s for step in written for s in step.outputs if s.dtype.kind != "f"]
         self._exact = {symbol for step in ordered(integers) for symbol in step.outputs}
-        self._layout = Layout(fused(results), results)
+        self._aliases = TensorAliases(fused(results), results)
 
     def _define(self, node: Node, exports: Sequence[Port]) -> None:
         assert isinstance(node.operation, Network)
@@ -107,11 +107,11 @@ class Net:
 
     def lower(self, target: Target, frames: int, make: Callable[[Tunable[Routine]], Routine]) -> Batch:
         """One frame is read and written where it lies; several are gathered first, and scattered last."""
-        layout, specs = self._layout, {**self.inputs, **self.outputs}
+        aliases, specs = self._aliases, {**self.inputs, **self.outputs}
         batch = Batch([{port: Storage(spec) for port, spec in specs.items()} for _ in range(frames)])
-        edges = {port: self._symbols[port] for port in self.inputs}
-        edges.update(zip(self.outputs, layout.outputs, strict=True))
-        direct = {root: batch.members[0][port] for port, root in edges.items() if frames == 1}
+        boundary = {port: self._symbols[port] for port in self.inputs}
+        boundary.update(zip(self.outputs, aliases.outputs, strict=True))
+        direct = {root: batch.members[0][port] for port, root in boundary.items() if frames == 1}
 
         @cache
         def storage(root: Symbol) -> Storage:
@@ -120,26 +120,26 @@ class Net:
             return direct.get(root) or Storage(flat_spec(frames * frame_step(root), root.dtype))
 
         def locate(symbol: Symbol) -> tuple[Storage, Placed]:
-            root, start = layout.place(symbol)
+            root, start = aliases.place(symbol)
             return storage(root), Placed(symbol, start, frame_step(root) if root.value is None else 0)
 
         def transfers(ports: Mapping[Port, Spec], *, inward: bool) -> list[Routine]:
             return [
                 step
                 for port in (ports if frames > 1 else ())
-                for step in moves(
-                    [m[port] for m in batch.members], storage(edges[port]), target, inward=inward
+                for step in batch_copies(
+                    [m[port] for m in batch.members], storage(boundary[port]), target, inward=inward
                 )
             ]
 
         batch.steps += transfers(self.inputs, inward=True)
-        for step in layout.steps:
+        for step in aliases.steps:
             owner = self.owner(step.serial)
             exact, steady = not self._exact.isdisjoint(step.outputs), any(s._padded for s in owner.streams)
-            ways = tunable(step, locate, target, frames, exact=exact, steady=steady)
+            variants = tunable(step, locate, target, frames, exact=exact, steady=steady)
             with wrapping_errors(owner, GraphError):
-                batch.steps.append(make(ways))
-            batch.owners[batch.steps[-1]], batch.tunables[batch.steps[-1]] = owner, ways
+                batch.steps.append(make(variants))
+            batch.owners[batch.steps[-1]], batch.tunables[batch.steps[-1]] = owner, variants
         batch.steps += transfers(self.outputs, inward=False)
         return batch
 

@@ -19,7 +19,7 @@ from .passes import ordered
 
 _INT32 = Interval.of_type(INT)
 _LARGEST_MEASURED = 1 << 16  # larger float constants are weights, whose range proves nothing
-_KEPT_VERDICTS = 256
+_CACHED_VERDICTS = 256
 
 
 class Obstacle(NamedTuple):
@@ -39,7 +39,7 @@ class Verdict(NamedTuple):
     outputs: Mapping[Symbol, Interval]
 
 
-class Ranges:
+class RangeAnalysis:
     """The range analysis of one network. Make it before fusion, which changes the steps.
 
     `inputs` are those whose values can change the verdict.
@@ -48,10 +48,10 @@ class Ranges:
     def __init__(self, outputs: Sequence[Symbol]) -> None:
         steps = [s for s in ordered(outputs) if any(e.dtype.itemsize > 4 for e in (*s.inputs, *s.outputs))]
         # Only the range of an int64 matters, so the steps behind the other tensors are left out.
-        behind = ordered(e for s in steps for e in (*s.inputs, *s.outputs) if e.dtype == LONG)
+        ancestors = ordered(e for s in steps for e in (*s.inputs, *s.outputs) if e.dtype == LONG)
         self._steps = [
             Application(step.layer, step.inputs, step.outputs, step.serial)
-            for step in sorted({*steps, *behind}, key=lambda step: step.serial)
+            for step in sorted({*steps, *ancestors}, key=lambda step: step.serial)
         ]
         self._outputs = [each for each in outputs if each.dtype == LONG]
         leaves = dict.fromkeys(
@@ -63,7 +63,7 @@ class Ranges:
             for each in leaves
             if each.value is not None and (each.dtype.kind != "f" or each.size <= _LARGEST_MEASURED)
         }
-        self._cached = lru_cache(_KEPT_VERDICTS)(self._verdict)
+        self._cached = lru_cache(_CACHED_VERDICTS)(self._verdict)
         self.for_any_input = self.verdict({})
 
     def verdict(self, known: Mapping[Symbol, Interval]) -> Verdict:

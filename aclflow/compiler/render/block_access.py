@@ -13,11 +13,11 @@ from ...ir.expr import Expr, X, Y, walk
 from ...ir.tensor import Plane
 from .numpy_code import Evaluator
 
-_UNKNOWN = ("z", "load", "staged", "argument")
+_RUN_TIME_OPS = ("z", "load", "staged", "argument")
 WIDEST = 16  # bytes that a GPU moves in one instruction
 
 
-class Course(NamedTuple):
+class AccessPattern(NamedTuple):
     """Block `b` reads at `b * step + offset`, but the first block at `first`, and the last at its `last`."""
 
     step: int
@@ -28,14 +28,16 @@ class Course(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _positions(index: Expr, axis: Expr, size: int) -> Array | None:
-    if any(each.op in _UNKNOWN or each is (Y if axis is X else X) for each in walk([index])):
+    if any(each.op in _RUN_TIME_OPS or each is (Y if axis is X else X) for each in walk([index])):
         return None
     [values] = Evaluator([index])(lambda _: np.arange(size, dtype=np.int32))
     return np.broadcast_to(values, size).astype(np.int64)
 
 
 @lru_cache(maxsize=4096)
-def course(index: Expr, axis: Expr, size: int, block: int, place: int, limit: int) -> Course | None:
+def access_pattern(
+    index: Expr, axis: Expr, size: int, block: int, place: int, limit: int
+) -> AccessPattern | None:
     """The course of `index`, which is below `limit`, at `place` in each block of an axis of `size`."""
     if (positions := _positions(index, axis, size)) is None:
         return None
@@ -52,7 +54,7 @@ def course(index: Expr, axis: Expr, size: int, block: int, place: int, limit: in
         inside = max(0, min(distance, 2 * limit - 2 - distance))
         return (int(positions[at]) if 0 <= at < size else inside) - base
 
-    return Course(step, offset, edge(place, 0), edge(size - block + place, final))
+    return AccessPattern(step, offset, edge(place, 0), edge(size - block + place, final))
 
 
 def pixel_bytes(plane: Plane) -> int:

@@ -19,7 +19,7 @@ from ...ir.tensor import Plane
 from ..choices import Chooser
 from ..dialect import type_text
 from ..kernel import Kernel, Level, Scheduled
-from .block_access import WIDEST, Course, access_bytes, course, pixel_bytes
+from .block_access import WIDEST, AccessPattern, access_bytes, access_pattern, pixel_bytes
 from .scalar_code import Signature, Statements, row_start
 
 _FEWEST_PIXELS = 1 << 18  # smaller images need more work-items than blocks would give
@@ -27,7 +27,7 @@ _LOOKUP_SIZE = 1 << 16
 _GROUPS = (32, 4), (16, 4), (32, 8), (64, 2), (16, 8), (32, 2), (8, 8), (128, 1), (64, 4), (32, 1), (16, 16)
 
 
-class Block(NamedTuple):
+class BlockShape(NamedTuple):
     rows: int
     columns: int
 
@@ -40,11 +40,11 @@ class _Word(NamedTuple):
     lane: int
 
 
-class _Irregular(Exception):
+class _UnalignedAccess(Exception):
     pass
 
 
-def block_shapes(kernel: Kernel, target: Target) -> Iterator[Block]:
+def block_shapes(kernel: Kernel, target: Target) -> Iterator[BlockShape]:
     """The blocks that tile the kernel and are small enough, the likeliest to be fastest first."""
     depth, height, width = kernel.domain
     if depth * height * width < _FEWEST_PIXELS:
@@ -59,21 +59,21 @@ def block_shapes(kernel: Kernel, target: Target) -> Iterator[Block]:
     planes = [plane for plane in (*kernel.outputs, *kernel.loaded) if math.prod(plane.domain) > _LOOKUP_SIZE]
     widest = WIDEST // max(plane.element.itemsize for plane in planes)
     shapes = [
-        Block(r, c) for r in ((8, 6, 4, 2, 1) if stencil else (2, 1)) for c in (16, 8, 4) if c <= widest
+        BlockShape(r, c) for r in ((8, 6, 4, 2, 1) if stencil else (2, 1)) for c in (16, 8, 4) if c <= widest
     ]
     for rows, columns in sorted(shapes, key=lambda shape: (-shape.rows * shape.columns, -shape.columns)):
         tiles = not (height % rows or width % columns) and height >= 4 * rows and width >= 4 * columns
         cost = operations * (rows + halo_y) * (columns + halo_x)
         if tiles and halo_y < rows and halo_x < columns and cost <= target.item_operations:
-            yield Block(rows, columns)
+            yield BlockShape(rows, columns)
 
 
-def render_blocks(kernel: Kernel, target: Target, block: Block, choose: Chooser) -> Scheduled | None:
+def render_blocks(kernel: Kernel, target: Target, block: BlockShape, choose: Chooser) -> Scheduled | None:
     """None if the kernel's reads or writes do not line up with such blocks."""
-    writer = _Blocks(kernel, target, block)
+    writer = _BlockWriter(kernel, target, block)
     try:
         source = writer.source()
-    except _Irregular:
+    except _UnalignedAccess:
         return None
     depth, height, width = kernel.domain
     grid = width // block.columns, height // block.rows, depth
@@ -104,7 +104,7 @@ def _needed(roots: Sequence[Expr]) -> list[Expr]:
     return [expr for expr in ordered if expr in wanted]
 
 
-class _Axis:
+class _BlockAxis:
     """`index` numbers the blocks along one axis, and each is `block` long."""
 
     def __init__(self, index: Expr, size: int, block: int) -> None:
@@ -116,23 +116,23 @@ class _Axis:
         position = self.index * self.block + place
         return position if 0 <= place < self.block else clamp(position, 0, uniform(self.size - 1))
 
-    def course(self, index: Expr, place: int, limit: int) -> Course:
-        if (found := course(index, self.index, self.size, self.block, place, limit)) is None:
-            raise _Irregular
+    def access_pattern(self, index: Expr, place: int, limit: int) -> AccessPattern:
+        if (found := access_pattern(index, self.index, self.size, self.block, place, limit)) is None:
+            raise _UnalignedAccess
         return found
 
-    def beyond(self, place: int, mode: str) -> tuple[Expr, int]:
+    def border_at(self, place: int, mode: str) -> tuple[Expr, int]:
         """Whether `place`, which is outside the block, is outside the image too, and what stands for it then."""
         test, edge = (self.is_first, 0) if place < 0 else (self.is_last, self.block - 1)
         return test, 2 * edge - place if mode == "reflect" else edge
 
 
-class _Blocks:
-    def __init__(self, kernel: Kernel, target: Target, block: Block) -> None:
+class _BlockWriter:
+    def __init__(self, kernel: Kernel, target: Target, block: BlockShape) -> None:
         self.signature = Signature(kernel.outputs)
         self._kernel, self._has_vectors = kernel, target.language == "opencl"
-        self._down = _Axis(Y, kernel.domain.height, block.rows)
-        self._across = _Axis(X, kernel.domain.width, block.columns)
+        self._down = _BlockAxis(Y, kernel.domain.height, block.rows)
+        self._across = _BlockAxis(X, kernel.domain.width, block.columns)
         self._lines: list[str] = []
         self._statements = Statements(self.signature, lambda _, line: self._lines.append(line), self._read)
         self._vectors: dict[tuple[Plane, int, str], str] = {}
@@ -168,10 +168,10 @@ class _Blocks:
     def _level(self, level: Level, channel: int, row: int, column: int) -> Expr:
         border = level.border
 
-        def bordered(axis: _Axis, place: int, value: Callable[[int], Expr]) -> Expr:
+        def bordered(axis: _BlockAxis, place: int, value: Callable[[int], Expr]) -> Expr:
             if 0 <= place < axis.block:
                 return value(place)
-            outside, inner = axis.beyond(place, border.mode)
+            outside, inner = axis.border_at(place, border.mode)
             return where(outside, border.values[channel] if border.values else value(inner), value(place))
 
         def in_column(at: int) -> Expr:
@@ -182,14 +182,14 @@ class _Blocks:
     def _load(self, load: Expr, row: int, column: int) -> Expr:
         plane, channel = load.value[:2]
         down, across = self._down, self._across
-        step, offset, first, last = down.course(load.args[0], row, plane.domain.height)
+        step, offset, first, last = down.access_pattern(load.args[0], row, plane.domain.height)
         shift = where(down.is_first, first, where(down.is_last, last, offset))
         start = row_start(plane, Y * step + shift) * plane.element.itemsize
 
-        step, offset, first, last = across.course(load.args[1], column, plane.domain.width)
+        step, offset, first, last = across.access_pattern(load.args[1], column, plane.domain.width)
         whole = step * (across.size // across.block) <= plane.domain.width
         if step <= 0 or not whole or access_bytes(plane, step) < 4 or abs(offset) > 2 * step + WIDEST:
-            raise _Irregular
+            raise _UnalignedAccess
         own, at_first, at_last = (
             self._element(plane, start, step, k, channel) for k in (offset, first, last)
         )
@@ -225,7 +225,7 @@ class _Blocks:
     def _store(self, plane: Plane, exprs: tuple[Expr, ...], row: int) -> list[str]:
         columns, size = self._across.block, plane.element.itemsize
         if (width := access_bytes(plane, columns)) < 4:
-            raise _Irregular
+            raise _UnalignedAccess
         words = [value for column in range(columns) for value in self._at(exprs, row, column)]
         if size < 4:
             bits = [convert(value, UINT) & (1 << 8 * size) - 1 for value in words]

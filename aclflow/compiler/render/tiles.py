@@ -18,7 +18,7 @@ from ..fuse import SMALLEST_TILE
 from ..kernel import Kernel, Level, Scheduled
 from .scalar_code import Signature, Statements, element_index
 
-_RUN = 4
+_ITEM_PIXELS = 4
 _GROUPS = 128, 256, 64, 32
 _TILES = ((32, 64), (16, 64), (8, 64), SMALLEST_TILE)
 _OTHER_TILES = (
@@ -47,11 +47,11 @@ _PLAIN_TILES = (
 
 def render_tiles(kernel: Kernel, target: Target, choose: Chooser) -> Scheduled:
     rows, columns = choose("tile", _tiles(kernel, target))
-    across = columns // _RUN
+    across = columns // _ITEM_PIXELS
     group = choose(
         "group", [(across, max(1, min(min(size, target.max_group) // across, rows))) for size in _GROUPS]
     )
-    writer = _Tiles(kernel, rows, columns)
+    writer = _TileWriter(kernel, rows, columns)
     depth, height, width = kernel.domain
     grid = (-(-width // columns) * across, -(-height // rows) * group[1], depth)
     source = writer.source()
@@ -75,13 +75,13 @@ def _tiles(kernel: Kernel, target: Target) -> list[tuple[int, int]]:
         (rows, columns)
         for rows, columns in (_OTHER_TILES if kernel.levels else _PLAIN_TILES)
         if shared_bytes((rows, columns)) <= target.shared_bytes
-        and columns // _RUN <= target.max_group
+        and columns // _ITEM_PIXELS <= target.max_group
         and max(height / rows, width / columns) <= MAX_GROUPS
     ]
     return [default, *others]
 
 
-class _Tiles:
+class _TileWriter:
     def __init__(self, kernel: Kernel, height: int, width: int) -> None:
         self.height, self.width = height, width
         self.signature = Signature(kernel.outputs)
@@ -152,16 +152,18 @@ class _Tiles:
         body: list[str] = []
         stores: list[str] = []  # after every load, since state may be updated in place
         statements = self._statements(body)
-        ragged = width % _RUN != 0
+        ragged = width % _ITEM_PIXELS != 0
         for plane, exprs in self._kernel.outputs.items():
             last = uniform(width - 1) if ragged else None
-            values = [text for dx in range(_RUN) for text in statements.all(_shifted(exprs, dx, last))]
+            values = [
+                text for dx in range(_ITEM_PIXELS) for text in statements.all(_shifted(exprs, dx, last))
+            ]
             # Elements of the run that lie inside the row.
             count = statements((uniform(width) - X) * plane.channels) if ragged else None
             stores += self._store(plane, statements(element_index(plane, 0, Y, X)), values, count)
         bottom, right = self._statements([]).all([uniform(height), uniform(width)])
         return [
-            f"int x = left + local_x * {_RUN};",
+            f"int x = left + local_x * {_ITEM_PIXELS};",
             f"for (int y = top + local_y; y < top + {self.height} && y < {bottom} && x < {right}; y += GROUP_Y) {{",
             *(f"    {line}" for line in (*body, *stores)),
             "}",

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from ...graph.records import DType
-from ...ir.tensor import Read
+from ...ir.tensor import PlaneRead
 from ..dialect import type_text
 from .vector_text import SIGNED, SLICE, Picks, Vector, VectorText, joined, shuffled
 
@@ -46,7 +46,7 @@ def _plan(
     return places, picks
 
 
-def read_pattern(text: VectorText, start: str, read: Read, pixels: tuple[int, ...], use: int) -> Vector:
+def read_pattern(text: VectorText, start: str, read: PlaneRead, pixels: tuple[int, ...], use: int) -> Vector:
     """One channel of `pixels`, which count from `start`, in lanes of `use` bytes. It reads nothing beyond them."""
     element = read.plane.element
     width, size = element.itemsize, max(use, element.itemsize)

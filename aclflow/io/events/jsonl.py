@@ -15,7 +15,7 @@ import numpy as np
 from ...graph.errors import SinkError, brief
 from ...graph.protocols import Sink
 from ...graph.values import Datum, FrameInfo
-from ..journal import Journal, end_of_data
+from ..append_log import AppendLog, end_of_data
 from ..output_file import OutputFile
 
 FRAME_FIELDS = ("index", "time", "source", "discontinuity")
@@ -56,7 +56,7 @@ class JsonlWriter(Sink):
 
     def __init__(self, output: OutputFile, names: Sequence[str], *, images: bool) -> None:
         self._output, self._names, self._images = output, names, images
-        self._journal = Journal(output, self._inspect)
+        self._append_log = AppendLog(output, self._inspect)
         self._pictures: set[str] = set()
 
     def _inspect(self, content: mmap.mmap) -> tuple[int, bytes]:
@@ -85,11 +85,11 @@ class JsonlWriter(Sink):
                 self._pictures.add(name)
             elif name not in FRAME_FIELDS and (value is not None or name not in self._pictures):
                 line[name] = value and _plain(value.data)
-        self._journal.append([json.dumps(line, separators=(",", ":")).encode() + b"\n"])
+        self._append_log.append([json.dumps(line, separators=(",", ":")).encode() + b"\n"])
 
     def finish(self) -> None:
         if not self._output.is_started:
-            self._journal.append([])
+            self._append_log.append([])
 
     def close(self) -> None:
         self._output.close()

@@ -19,7 +19,7 @@ from ...graph.errors import brief
 from ...graph.limits import MAX_BYTES
 from ...graph.records import Array, DType
 
-Layout: TypeAlias = tuple[tuple[int, ...], DType]
+ArrayLayout: TypeAlias = tuple[tuple[int, ...], DType]
 
 _TYPE = re.compile(r"[<>|=]?[A-Zb-z?][A-Za-z]{0,9}\d{0,9}(\[([1-9]\d{0,8})?[A-Za-z]{1,2}\])?")
 _MAX_AXES, _MAX_TYPE_TEXT = 32, 8192
@@ -39,7 +39,7 @@ def text_keys(pairs: dict[Any, Any]) -> dict[Any, Any]:
     return {(k if type(k) is str else text_of(k)): value for k, value in pairs.items()}
 
 
-def array_bytes(array: Array) -> tuple[Layout, memoryview]:
+def array_bytes(array: Array) -> tuple[ArrayLayout, memoryview]:
     if array.dtype.names is not None:
         from numpy.lib.recfunctions import repack_fields
 
@@ -47,7 +47,7 @@ def array_bytes(array: Array) -> tuple[Layout, memoryview]:
     return (array.shape, array.dtype), np.asarray(array).ravel().view(np.uint8).data
 
 
-def array_fields(layout: Layout) -> dict[bytes, Any]:
+def array_fields(layout: ArrayLayout) -> dict[bytes, Any]:
     """An array's map without its last key, `data`."""
     shape, dtype = layout
     void = dtype.kind == "V"
@@ -103,7 +103,7 @@ def is_complex(pairs: dict[Any, Any]) -> bool:
     return pairs.get(b"complex") is True and isinstance(pairs.get(b"data"), str)
 
 
-def _layout(fields: dict[Any, Any], size: int) -> Layout:
+def _layout(fields: dict[Any, Any], size: int) -> ArrayLayout:
     dtype = _dtype("O" if text_of(fields.get("kind")) == "O" else fields.get("type"))
     shape = _sides(fields.get("shape"), 0) if fields["nd"] else ()
     if size != (needed := math.prod(shape) * dtype.itemsize):
@@ -118,7 +118,7 @@ def _layout(fields: dict[Any, Any], size: int) -> Layout:
 
 
 @lru_cache(maxsize=64)
-def announced(fields: bytes, size: int) -> Layout | None:
+def declared_layout(fields: bytes, size: int) -> ArrayLayout | None:
     """The array that a map will be, if `fields` is all of it but `size` bytes of `data`, its last value."""
     try:
         pairs = msgpack.unpackb(fields + b"\xc4\x00")
@@ -141,7 +141,7 @@ def _check_text(array: Array) -> None:
             raise BadMessage(f"its text holds {codes.max():#x}, which is no character")
 
 
-def laid_out(data: bytes | Array, layout: Layout) -> Any:
+def with_layout(data: bytes | Array, layout: ArrayLayout) -> Any:
     shape, dtype = layout
     if isinstance(data, np.ndarray) and (data.shape, data.dtype) == layout:
         return data
@@ -159,7 +159,7 @@ def array_from(pairs: dict[Any, Any]) -> Any:
     fields = text_keys(pairs)
     if not isinstance(data := fields.get("data"), bytes | np.ndarray):
         raise BadMessage(f"an array's data must be bin, not {type(data).__name__}")
-    return laid_out(data, _layout(fields, len(data) if isinstance(data, bytes) else data.nbytes))
+    return with_layout(data, _layout(fields, len(data) if isinstance(data, bytes) else data.nbytes))
 
 
 def leaves(rows: list[Any]) -> tuple[int, list[Any], set[type]]:

@@ -6,15 +6,15 @@ import threading
 from collections import deque
 from dataclasses import dataclass
 
-from .connection import Connection
+from .connection import SocketConnection
 from .encoder import Parts
 
 _MAX_MESSAGES = 256
-_MAX_STAND_INS = 1 << 14
+_MAX_REPLACEMENTS = 1 << 14
 
 
 @dataclass
-class Terms:
+class BacklogPolicy:
     """What a sink allows each of its peers, in bytes; and the messages that it has dropped for all of them."""
 
     limit: int
@@ -35,41 +35,41 @@ class Backlog:
     A message may have a stand-in, a short one that is written in its place if it is dropped.
     """
 
-    def __init__(self, terms: Terms) -> None:
-        self._terms = terms
+    def __init__(self, policy: BacklogPolicy) -> None:
+        self._policy = policy
         self._waiting: deque[tuple[Parts, Parts | None]] = deque()
-        self._stand_ins: deque[Parts] = deque()  # those of dropped messages, all older than any that waits
+        self._replacements: deque[Parts] = deque()  # those of dropped messages, all older than any that waits
         self._bytes = 0
         self._ended = self.closed = False
         self._changed = threading.Condition()
 
     def _has_room(self) -> bool:
-        return self._bytes < self._terms.limit and len(self._waiting) < _MAX_MESSAGES
+        return self._bytes < self._policy.limit and len(self._waiting) < _MAX_MESSAGES
 
     def _is_low(self) -> bool:
-        return 4 * self._bytes <= self._terms.limit and 4 * len(self._waiting) <= _MAX_MESSAGES
+        return 4 * self._bytes <= self._policy.limit and 4 * len(self._waiting) <= _MAX_MESSAGES
 
     def wait_for_room(self) -> None:
         """Once full, it waits for room for several, so that all before it wake once for those."""
-        if not self._terms.drops and not self._has_room():
+        if not self._policy.drops and not self._has_room():
             with self._changed:
                 self._changed.wait_for(self._is_low)
-        elif len(self._stand_ins) >= _MAX_STAND_INS:
+        elif len(self._replacements) >= _MAX_REPLACEMENTS:
             with self._changed:
-                self._changed.wait_for(lambda: not self._stand_ins)
+                self._changed.wait_for(lambda: not self._replacements)
 
-    def put(self, message: Parts, stand_in: Parts | None = None) -> None:
+    def put(self, message: Parts, replacement: Parts | None = None) -> None:
         """It never waits. If its terms are to drop, the oldest messages make way."""
         with self._changed:
             if self.closed:
                 return
-            while self._terms.drops and not self._has_room():
-                dropped, instead = self._waiting.popleft()
+            while self._policy.drops and not self._has_room():
+                dropped, substitute = self._waiting.popleft()
                 self._bytes -= sum(map(len, dropped))
-                self._terms.count(1)
-                if instead is not None:
-                    self._stand_ins.append(instead)
-            self._waiting.append((message, stand_in))
+                self._policy.count(1)
+                if substitute is not None:
+                    self._replacements.append(substitute)
+            self._waiting.append((message, replacement))
             self._bytes += sum(map(len, message))
             self._changed.notify_all()
 
@@ -79,22 +79,22 @@ class Backlog:
             self._changed.wait_for(lambda: self._waiting or self._ended)
             return bool(self._waiting)
 
-    def write_next(self, connection: Connection, patience: float | None) -> None:
+    def write_next(self, connection: SocketConnection, timeout: float | None) -> None:
         """A message that fails is not tried again: it may be why the peer hung up."""
         with self._changed:
             if not self._waiting:
                 return
-            if self._stand_ins:
-                message = self._stand_ins.popleft()
+            if self._replacements:
+                message = self._replacements.popleft()
             else:
                 message, _ = self._waiting.popleft()
                 self._bytes -= sum(map(len, message))
-            if self._is_low() or self._terms.drops:
+            if self._is_low() or self._policy.drops:
                 self._changed.notify_all()
         try:
-            connection.write(message, patience)
+            connection.write(message, timeout)
         except OSError:
-            self._terms.count(1)
+            self._policy.count(1)
             raise
 
     def end(self) -> None:
@@ -105,8 +105,8 @@ class Backlog:
 
     def close(self) -> None:
         with self._changed:
-            self._terms.count(len(self._waiting))
+            self._policy.count(len(self._waiting))
             self._waiting.clear()
-            self._stand_ins.clear()
+            self._replacements.clear()
             self._bytes, self._ended, self.closed = 0, True, True
             self._changed.notify_all()

@@ -32,7 +32,7 @@ def reason(error: BaseException) -> str:
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
-def _tune(raw: socket.socket) -> None:
+def _set_options(raw: socket.socket) -> None:
     with suppress(OSError):  # it is not connected yet, or no longer; or the system forbids the last option
         if raw.family == socket.AF_UNIX:
             raw.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER_BYTES)
@@ -44,24 +44,24 @@ def _tune(raw: socket.socket) -> None:
                 raw.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-class Connection:
-    """`patience` is the longest wait for bytes to read. Past the monotonic `deadline`, no read waits.
+class SocketConnection:
+    """`timeout` is the longest wait for bytes to read. Past the monotonic `deadline`, no read waits.
 
     A plain socket blocks, for a moment at a time, so that a frame takes few calls. TLS cannot read and write
     at once, so there the two share a lock, and wait outside it.
     """
 
     def __init__(self, raw: socket.socket) -> None:
-        self.patience: float | None = None
+        self.read_timeout: float | None = None
         self.deadline: float | None = None
         self.closed = threading.Event()
         self._socket, self._lock = raw, threading.Lock()
         self._reading, self._writing = threading.RLock(), threading.RLock()
-        self._all = socket.MSG_WAITALL.value
+        self._wait_all_flag = socket.MSG_WAITALL.value
         raw.setblocking(True)
         for limit in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             raw.setsockopt(socket.SOL_SOCKET, limit, struct.pack("ll", 0, 1000 * _POLL_MILLISECONDS))
-        _tune(raw)
+        _set_options(raw)
 
     def connect(self, target: Any, seconds: float) -> None:
         def step() -> None:
@@ -71,13 +71,13 @@ class Connection:
         self._socket.setblocking(False)
         self._attempt(step, select.POLLOUT, seconds, "it did not answer")
         self._socket.setblocking(True)
-        _tune(self._socket)
+        _set_options(self._socket)
 
     def secure(self, context: ssl.SSLContext, seconds: float, hostname: str | None = None) -> None:
         """The TLS handshake: as the client if there is a `hostname`."""
         with self._lock:
             self._socket.setblocking(False)
-            self._writing, self._all = self._reading, 0
+            self._writing, self._wait_all_flag = self._reading, 0
             secured = self._socket = context.wrap_socket(
                 self._socket, hostname is None, do_handshake_on_connect=False, server_hostname=hostname
             )
@@ -85,12 +85,12 @@ class Connection:
 
     def read_into(self, target: memoryview, promised: bool = False) -> int:
         """If enough bytes to fill `target` are `promised`, it may wait for more than the first."""
-        flags = self._all if promised else 0
+        flags = self._wait_all_flag if promised else 0
         return self._attempt(
-            lambda: self._socket.recv_into(target, 0, flags), select.POLLIN, self.patience, "it was idle"
+            lambda: self._socket.recv_into(target, 0, flags), select.POLLIN, self.read_timeout, "it was idle"
         )
 
-    def write(self, parts: Iterable[bytes | memoryview], patience: float | None = None) -> None:
+    def write(self, parts: Iterable[bytes | memoryview], timeout: float | None = None) -> None:
         rest = memoryview(b"")
 
         def step() -> int:
@@ -99,9 +99,9 @@ class Connection:
         for part in parts:
             rest = memoryview(part)
             while rest:
-                rest = rest[self._attempt(step, select.POLLOUT, patience, "it read nothing") :]
+                rest = rest[self._attempt(step, select.POLLOUT, timeout, "it read nothing") :]
 
-    def _attempt(self, step: Callable[[], T], event: int, seconds: float | None, lapse: str) -> T:
+    def _attempt(self, step: Callable[[], T], event: int, seconds: float | None, timeout_text: str) -> T:
         began, reads = time.monotonic(), event == select.POLLIN
         while True:
             if reads and self.deadline is not None and time.monotonic() > self.deadline:
@@ -120,7 +120,7 @@ class Connection:
                 poller = select.poll()
                 poller.register(self._socket, awaited)
             if seconds is not None and time.monotonic() - began >= seconds:
-                raise TimeoutError(f"{lapse} for {seconds:g} s")
+                raise TimeoutError(f"{timeout_text} for {seconds:g} s")
             poller.poll(_POLL_MILLISECONDS)
 
     def _shut(self, how: int) -> None:

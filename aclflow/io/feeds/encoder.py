@@ -13,7 +13,7 @@ import numpy as np
 
 from ...graph.errors import SinkError, brief
 from ...graph.values import Datum, FrameInfo
-from .arrays import Layout, array_bytes, array_fields
+from .arrays import ArrayLayout, array_bytes, array_fields
 from .parser import MAX_NESTING
 
 Parts: TypeAlias = list[bytes | memoryview]  # one message, to be written in order
@@ -25,13 +25,13 @@ _COPIED_BYTES = 1 << 16  # below this a copy costs less than another write
 _SCALARS = {bool, int, float, str, bytes, type(None), msgpack.ExtType, msgpack.Timestamp}
 
 
-def notice(**meta: object) -> Parts:
+def control_message(**meta: object) -> Parts:
     """A message that is no frame."""
     return [msgpack.packb({META: {"version": VERSION, **meta}})]
 
 
 @lru_cache(maxsize=64)
-def _array_header(layout: Layout, size: int) -> bytes:
+def _array_header(layout: ArrayLayout, size: int) -> bytes:
     """An array's map up to its bytes, which take the place of this nil."""
     packed: bytes = msgpack.packb({**array_fields(layout), b"data": None})
     return packed[:-1] + b"\xc6" + size.to_bytes(4)

@@ -25,7 +25,7 @@ from .parser import Parser
 _describe = lru_cache(maxsize=64)(describe)
 
 
-class Mismatch(BadMessage):
+class IncompatibleMessage(BadMessage):
     """The message is sound, but is not for this reader."""
 
 
@@ -77,7 +77,7 @@ class Meta(NamedTuple):
             raise BadMessage(f"its meta must be a map, not {type(given).__name__}")
         given = text_keys(given)
         if type(version := given.get("version")) is int and version > VERSION:
-            raise Mismatch(
+            raise IncompatibleMessage(
                 f"it is of version {version}, and this aclflow reads version {VERSION}; upgrade it"
             )
         fields: list[Any] = []
@@ -101,14 +101,14 @@ class FrameReader:
         self._of_client, self._warnings = of_client, WarningLimiter()
         self._parser, self._context, self._limit = parser, context, limit
         self._expected: list[Spec] = []
-        self._placed: list[Array] = []
-        parser.place = self._place
+        self._allocated: list[Array] = []
+        parser.allocate = self._allocate
 
-    def _place(self, size: int) -> Array | None:
+    def _allocate(self, size: int) -> Array | None:
         for position, spec in enumerate(self._expected):
             if spec.nbytes == size:
-                self._placed.append(self._context.allocate(self._expected.pop(position)))
-                return self._placed[-1]
+                self._allocated.append(self._context.allocate(self._expected.pop(position)))
+                return self._allocated[-1]
         return None
 
     def read(self) -> tuple[Meta, Capture | None]:
@@ -121,7 +121,7 @@ class FrameReader:
         except MemoryError:
             raise BadMessage("there is no memory for it") from None
         finally:
-            self._placed.clear()
+            self._allocated.clear()
 
     def _capture(self, message: dict[str, Any], meta: Meta) -> Capture:
         time = None if meta.time is None else float(meta.time)
@@ -142,7 +142,7 @@ class FrameReader:
         formats, values = text_keys(meta.formats or {}), {}
         for name in filter(None, self._context.wanted):
             if name not in message:
-                raise Mismatch(f"it has no {name!r}, only {brief(list(message))}")
+                raise IncompatibleMessage(f"it has no {name!r}, only {brief(list(message))}")
             if (value := message[name]) is not None:
                 try:
                     values[name] = self._datum(value, text_of(formats.get(name)), meta.formats is None)
@@ -158,6 +158,6 @@ class FrameReader:
         if type(value) is list and value and type(value[0]) is list and (format or guess):
             array = array_from_lists(value, Coding.parse(format or "").bits)
             value = value if array is None else array
-        if isinstance(value, np.ndarray) and any(value is each for each in self._placed):
+        if isinstance(value, np.ndarray) and any(value is each for each in self._allocated):
             return Datum(value, _describe(value.shape, value.dtype, format))
         return self._context.adopt(value, format) if format or isinstance(value, np.ndarray) else Datum(value)

@@ -16,15 +16,15 @@ from pathlib import Path
 from ...graph.errors import Error
 from ...system.warning_limiter import WarningLimiter
 from .arrays import BadMessage
-from .connection import Connection, reason
-from .encoder import notice
+from .connection import SocketConnection, reason
+from .encoder import control_message
 from .endpoint import Endpoint
 from .frames import Meta
 from .parser import Parser
 
 _log = logging.getLogger("aclflow")
-GREETING_SECONDS = 10
-GREETING_BYTES = 4096
+HANDSHAKE_SECONDS = 10
+HANDSHAKE_BYTES = 4096
 _POLL_MILLISECONDS = 100
 
 
@@ -34,7 +34,7 @@ class Listener:
     def __init__(self, endpoint: Endpoint, failure: type[Error]) -> None:
         self.endpoint, self.address = endpoint, endpoint.address
         self.closed, self._warnings = False, WarningLimiter()
-        self._clients: list[Connection] = []
+        self._clients: list[SocketConnection] = []
         self._serials, self._lock = itertools.count(1), threading.Lock()
         self._file: tuple[Path, int] | None = None
         try:
@@ -73,7 +73,7 @@ class Listener:
         """Until a client knocks, or for a moment."""
         self._poller.poll(_POLL_MILLISECONDS)
 
-    def accept(self) -> tuple[Connection, str] | None:
+    def accept(self) -> tuple[SocketConnection, str] | None:
         """A client that is waiting, and a name for it."""
         with self._lock:
             while not self.closed:
@@ -88,32 +88,35 @@ class Listener:
                 name = f"{peer[0]}:{peer[1]}" if isinstance(peer, tuple) else f"client-{next(self._serials)}"
                 self._clients = [each for each in self._clients if not each.closed.is_set()]
                 if len(self._clients) < self.endpoint.max_clients:
-                    self._clients.append(Connection(raw))
+                    self._clients.append(SocketConnection(raw))
                     return self._clients[-1], name
-                self.complain(name, f"it has max_clients={self.endpoint.max_clients} already")
+                self.warn_of_closing(name, f"it has max_clients={self.endpoint.max_clients} already")
                 raw.close()
         return None
 
-    def greet(self, connection: Connection, parser: Parser) -> None:
+    def handshake(self, connection: SocketConnection, parser: Parser) -> None:
         """The handshake and the token, where they are due. A stranger gets little time and memory."""
-        token, seconds = self.endpoint.token, min(GREETING_SECONDS, self.endpoint.timeout or GREETING_SECONDS)
+        token, seconds = (
+            self.endpoint.token,
+            min(HANDSHAKE_SECONDS, self.endpoint.timeout or HANDSHAKE_SECONDS),
+        )
         if self.endpoint.tls is not None:
             connection.secure(self.endpoint.tls, seconds)
         if token is None:
             return
         connection.deadline = time.monotonic() + seconds
         try:
-            given = Meta.taken_from(parser.message(GREETING_BYTES)).token
+            given = Meta.taken_from(parser.message(HANDSHAKE_BYTES)).token
         except (BadMessage, TimeoutError):
             given = None
         connection.deadline = None
         if given is None:
             raise PermissionError("it did not begin with a token")
         if not hmac.compare_digest(given, token.encode()):
-            connection.write(notice(error="the token is wrong"), seconds)
+            connection.write(control_message(error="the token is wrong"), seconds)
             raise PermissionError("its token is wrong")
 
-    def complain(self, client: str, why: str) -> None:
+    def warn_of_closing(self, client: str, why: str) -> None:
         if not self.closed:
             self._warnings.warn(f"{self.address} closed the connection of {client}: {why}")
 

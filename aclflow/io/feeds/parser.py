@@ -15,7 +15,7 @@ import msgpack
 import numpy as np
 
 from ...graph.records import Array
-from .arrays import BadMessage, announced, array_from, is_array, is_complex, laid_out, leaves
+from .arrays import BadMessage, array_from, declared_layout, is_array, is_complex, leaves, with_layout
 
 T = TypeVar("T", list[Any], dict[Any, Any])
 
@@ -43,18 +43,18 @@ _DATA = "data", b"data"
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
 
 
-class CutShort(BadMessage):
+class TruncatedMessage(BadMessage):
     def __init__(self) -> None:
         super().__init__("it is cut short")
 
 
-class _Finished(NamedTuple):
+class _ParsedArray(NamedTuple):
     """An array that has been read, as opposed to the bytes of a bin."""
 
     array: Any
 
 
-def _blank(size: int) -> Array:
+def _uninitialised(size: int) -> Array:
     """Its pages cost nothing until they are written, so a length that is only declared takes no memory."""
     return np.empty(size, np.uint8)
 
@@ -63,12 +63,12 @@ class Parser:
     """`read_into` fills the start of a buffer, and gives the number of bytes, which is 0 at the end.
     It is told whether the message promises enough to fill it.
 
-    `place` may offer an array to read so many bytes into. `grown` hears of the memory that a message takes.
+    `allocate` may offer an array to read so many bytes into. `on_growth` hears of the memory that a message takes.
     """
 
     def __init__(self, read_into: Callable[[memoryview, bool], int]) -> None:
-        self.place: Callable[[int], Array | None] = _blank
-        self.grown: Callable[[int], None] = lambda size: None
+        self.allocate: Callable[[int], Array | None] = _uninitialised
+        self.on_growth: Callable[[int], None] = lambda size: None
         self._read_into = read_into
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self._start = self._end = self._size = self._limit = 0
@@ -103,7 +103,7 @@ class Parser:
     def _count(self, size: int) -> None:
         self._check(size)
         self._size += size
-        self.grown(self._size)
+        self.on_growth(self._size)
 
     def _counted(self, container: T) -> T:
         self._size += _CONTAINER_BYTES + _ITEM_BYTES * len(container)
@@ -114,7 +114,7 @@ class Parser:
         while (held := self._end - self._start) < size:
             self._buffer[:held] = self._buffer[self._start : self._end]
             if not (count := self._read_into(self._buffer[held:], False)):
-                raise CutShort
+                raise TruncatedMessage
             self._start, self._end = 0, held + count
 
     def _take(self, size: int) -> memoryview:
@@ -134,13 +134,13 @@ class Parser:
 
     def _whole(self, most: int) -> list[Any]:
         """The next values, as far as they lie whole in the buffer. Skipping builds nothing, so it is safe."""
-        scout = msgpack.Unpacker(max_buffer_size=self._end - self._start)
-        scout.feed(self._buffer[self._start : self._end])
+        scanner = msgpack.Unpacker(max_buffer_size=self._end - self._start)
+        scanner.feed(self._buffer[self._start : self._end])
         count = size = 0
         try:
             while count < most:
-                scout.skip()
-                count, size = count + 1, scout.tell()
+                scanner.skip()
+                count, size = count + 1, scanner.tell()
         except msgpack.OutOfData:
             if not count:
                 return []
@@ -161,7 +161,7 @@ class Parser:
         header = bytes(self._take(1 + width))
         length = int.from_bytes(header[1:]) if width else first & 15
         if kind == "bin":
-            return [self._payload(length, self.place)]
+            return [self._payload(length, self.allocate)]
         if kind in ("str", "ext"):
             return [msgpack.unpackb(header + self._payload(length + (kind == "ext")).tobytes())]
         if depth >= MAX_NESTING:
@@ -175,28 +175,28 @@ class Parser:
         self._count(_CONTAINER_BYTES + _ITEM_BYTES * length)
         return [container]
 
-    def _array(self) -> _Finished | None:
+    def _array(self) -> _ParsedArray | None:
         """Frames repeat their arrays' headers, so each is judged once, and before its bytes are read."""
         if (found := _ARRAY.match(self._buffer, self._start, self._end)) is None:
             return None
         size = int.from_bytes(found[2] or found[3])
         self._check(size)
-        if (layout := announced(found[1], size)) is None:
+        if (layout := declared_layout(found[1], size)) is None:
             return None
         self._count(found.end() - self._start + _ARRAY_BYTES)
         self._start = found.end()
-        return _Finished(laid_out(self._payload(size, self.place), layout))
+        return _ParsedArray(with_layout(self._payload(size, self.allocate), layout))
 
-    def _payload(self, size: int, place: Callable[[int], Array | None] = _blank) -> Array:
+    def _payload(self, size: int, allocate: Callable[[int], Array | None] = _uninitialised) -> Array:
         self._check(size)
-        if (array := place(size)) is None:
-            array = _blank(size)
+        if (array := allocate(size)) is None:
+            array = _uninitialised(size)
         target = array.ravel().view(np.uint8).data
         done = min(size, self._end - self._start)
         target[:done] = self._take(done)
         while done < size:
             if not (count := self._read_into(target[done : done + _STEP_BYTES], True)):
-                raise CutShort
+                raise TruncatedMessage
             done += count
             self._count(count)
         return array
@@ -212,7 +212,7 @@ def _key(key: object) -> str | bytes:
 
 def _restored(value: Any, depth: int) -> Any:
     """`value`, which lies within `depth` containers, with arrays in place of their maps."""
-    if type(value) is _Finished:
+    if type(value) is _ParsedArray:
         return value.array
     if isinstance(value, np.ndarray):
         return value.tobytes()

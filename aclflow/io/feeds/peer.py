@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from .answer_order import AnswerOrder
-from .backlog import Backlog, Terms
-from .connection import Connection, reason
+from .backlog import Backlog, BacklogPolicy
+from .connection import SocketConnection, reason
 from .encoder import Parts
 from .listener import Listener
 
@@ -17,7 +17,7 @@ _MAX_EARLY_ANSWERS = 4096
 _POLL_SECONDS = 0.05
 
 
-class Threads:
+class ThreadGroup:
     def __init__(self, name: str) -> None:
         self._name, self._lock = f"aclflow {name}", threading.Lock()
         self._running: list[threading.Thread] = []
@@ -45,7 +45,9 @@ class Request(NamedTuple):
 class Peer:
     """A client of a listener. It has a backlog, and a thread to write that, from when a sink opens one."""
 
-    def __init__(self, listener: Listener, connection: Connection, name: str, threads: Threads) -> None:
+    def __init__(
+        self, listener: Listener, connection: SocketConnection, name: str, threads: ThreadGroup
+    ) -> None:
         self.listener, self.connection, self.name, self._threads = listener, connection, name, threads
         self._backlog: Backlog | None = None
         self._writing: threading.Thread | None = None
@@ -57,18 +59,18 @@ class Peer:
         self._requests += 1
         return Request(self, self._requests - 1)
 
-    def expect_answers(self, sink: object, terms: Terms) -> None:
+    def expect_answers(self, sink: object, policy: BacklogPolicy) -> None:
         """Notes that `sink` answers each of this client's frames."""
         if sink not in self._orders:
-            self.open_backlog(terms)
+            self.open_backlog(policy)
             with self._lock:
                 self._orders.setdefault(sink, AnswerOrder())
 
-    def answer(self, sink: object, number: int, message: Parts, stand_in: Parts | None) -> None:
+    def answer(self, sink: object, number: int, message: Parts, replacement: Parts | None) -> None:
         """Queues the answer once those to all earlier requests are queued. It never waits."""
         with self._lock:
             self.answered_at = time.monotonic()
-            for due in self._orders[sink].put(number, (message, stand_in)):
+            for due in self._orders[sink].put(number, (message, replacement)):
                 self.put(*due)
 
     @property
@@ -76,10 +78,10 @@ class Peer:
         with self._lock:
             return any(order.released < self._requests for order in self._orders.values())
 
-    def open_backlog(self, terms: Terms) -> None:
+    def open_backlog(self, policy: BacklogPolicy) -> None:
         with self._lock:
             if self._backlog is None and not self.connection.closed.is_set():
-                self._backlog = Backlog(terms)
+                self._backlog = Backlog(policy)
                 self._writing = self._threads.start(self._write_all, self._backlog)
 
     def _write_all(self, backlog: Backlog) -> None:
@@ -87,7 +89,7 @@ class Peer:
             while backlog.wait_for_message():
                 backlog.write_next(self.connection, self.listener.endpoint.timeout)
         except TimeoutError as error:
-            self.listener.complain(self.name, reason(error))
+            self.listener.warn_of_closing(self.name, reason(error))
         except OSError:  # it has left, but what it sent before that is still to be read
             return backlog.close()
         return self.close()
@@ -99,9 +101,9 @@ class Peer:
             if self.connection.closed.wait(_POLL_SECONDS):
                 return
 
-    def put(self, message: Parts, stand_in: Parts | None = None) -> None:
+    def put(self, message: Parts, replacement: Parts | None = None) -> None:
         if self._backlog is not None:
-            self._backlog.put(message, stand_in)
+            self._backlog.put(message, replacement)
 
     def end(self) -> threading.Thread | None:
         """Close once the backlog is written, which is when the thread returned ends."""

@@ -15,35 +15,35 @@ from ...graph.protocols import ReadContext, Source
 from ...graph.values import Capture
 from .arrays import BadMessage
 from .connection import reason
-from .dialler import Dialler, Refused
-from .encoder import notice
+from .connector import ConnectionFailed, Connector
+from .encoder import control_message
 from .endpoint import Endpoint
-from .frames import FrameReader, Mismatch
+from .frames import FrameReader, IncompatibleMessage
 from .listener import Listener
 from .parser import Parser
-from .peer import Peer, Threads
+from .peer import Peer, ThreadGroup
 
 Captures = Generator[Capture, None, None]
 
-_LARGE_BYTES, _LARGE_PLACES = 16 << 20, 4  # so many messages at a time may grow past this size
+_LARGE_BYTES, _LARGE_SLOTS = 16 << 20, 4  # so many messages at a time may grow past this size
 _KEPT_NAMES = 1024
 _POLL_SECONDS, _LINGER_SECONDS = 0.1, 0.25
 
 
-class _Stamper:
+class _FrameMarker:
     """Prepares the frames of one connection.
 
     Those with no time are dated by their arrival. The first frame of a source that an earlier connection
     carried is marked as a discontinuity.
     """
 
-    def __init__(self, earlier: deque[str | None], *, unnamed_return: bool) -> None:
-        self._earlier, self._unnamed_return = earlier, unnamed_return
+    def __init__(self, earlier: deque[str | None], *, marks_unnamed: bool) -> None:
+        self._earlier, self._marks_unnamed = earlier, marks_unnamed
         self._own: set[str | None] = set()
 
-    def stamp(self, capture: Capture) -> Capture:
+    def mark(self, capture: Capture) -> Capture:
         name = capture.source
-        if name not in self._own and len(self._own) < _KEPT_NAMES and (name or self._unnamed_return):
+        if name not in self._own and len(self._own) < _KEPT_NAMES and (name or self._marks_unnamed):
             self._own.add(name)
             if name in self._earlier.copy():
                 capture.discontinuity = True
@@ -56,31 +56,33 @@ class _Stamper:
 def subscribe(endpoint: Endpoint, limit: int, context: ReadContext) -> Captures:
     """The frames of one listener, for as long as it comes back."""
     earlier: deque[str | None] = deque(maxlen=_KEPT_NAMES)
-    with closing(Dialler(endpoint, context.report)) as dialler:
-        context.on_stop(dialler.close)
+    with closing(Connector(endpoint, context.report)) as connector:
+        context.on_stop(connector.close)
         try:
-            while dialled := dialler.dial():
-                connection, parser = dialled
+            while connected := connector.connect():
+                connection, parser = connected
                 reader = FrameReader(parser, context, limit)
-                stamper = _Stamper(earlier, unnamed_return=True)
+                marker = _FrameMarker(earlier, marks_unnamed=True)
                 try:
                     while parser.has_more():
-                        connection.patience = endpoint.timeout  # only within a message: results may be rare
+                        connection.read_timeout = (
+                            endpoint.timeout
+                        )  # only within a message: results may be rare
                         capture = reader.read()[1]
-                        connection.patience = None
+                        connection.read_timeout = None
                         if capture is not None:
-                            yield stamper.stamp(capture)
+                            yield marker.mark(capture)
                         del capture
-                except Mismatch as error:
+                except IncompatibleMessage as error:
                     raise SourceError(f"cannot read a message from {endpoint.address}: {error}") from None
                 except (OSError, BadMessage) as error:
-                    dialler.lost(error)
+                    connector.disconnected(error)
                     continue
                 if not endpoint.reconnect:
                     return
-                dialler.lost(None)
-        except Refused as refusal:
-            raise SourceError(str(refusal)) from None
+                connector.disconnected(None)
+        except ConnectionFailed as failure:
+            raise SourceError(str(failure)) from None
 
 
 def _has_more(parser: Parser, peer: Peer) -> bool:
@@ -95,12 +97,12 @@ def _has_more(parser: Parser, peer: Peer) -> bool:
                 raise
 
 
-class Reception(Source):
+class ServerSource(Source):
     """A source that listens, and spawns a source for each client."""
 
     def __init__(self, endpoint: Endpoint, limit: int) -> None:
         self._listener, self._limit = Listener(endpoint, SourceError), limit
-        self._threads, self._places = Threads("answer"), threading.Semaphore(_LARGE_PLACES)
+        self._threads, self._large_slots = ThreadGroup("answer"), threading.Semaphore(_LARGE_SLOTS)
         self._peers: list[Peer] = []
         self._names: deque[str | None] = deque(maxlen=_KEPT_NAMES)
         self._served = False
@@ -124,7 +126,7 @@ class Reception(Source):
                 yield from self._frames(peer, context)
             except (OSError, BadMessage) as error:
                 if not context.stopping and not peer.connection.closed.is_set():
-                    self._listener.complain(peer.name, reason(error))
+                    self._listener.warn_of_closing(peer.name, reason(error))
             context.wait_for_delivery()  # the frames that came whole are answered, however the stream ended
         finally:
             peer.end()
@@ -132,34 +134,34 @@ class Reception(Source):
     def _frames(self, peer: Peer, context: ReadContext) -> Captures:
         connection, endpoint = peer.connection, self._listener.endpoint
         parser, large = Parser(connection.read_into), False
-        self._listener.greet(connection, parser)
+        self._listener.handshake(connection, parser)
         if endpoint.token is not None:
-            connection.write(notice(), endpoint.timeout)
+            connection.write(control_message(), endpoint.timeout)
 
-        def grown(size: int) -> None:
+        def on_growth(size: int) -> None:
             nonlocal large
             while size > _LARGE_BYTES and not large:
-                large = self._places.acquire(timeout=_POLL_SECONDS)
+                large = self._large_slots.acquire(timeout=_POLL_SECONDS)
                 if connection.closed.is_set():
                     raise ConnectionAbortedError
                 if large and endpoint.timeout is not None:  # or a trickle would keep the place for ever
                     connection.deadline = time.monotonic() + endpoint.timeout
 
-        parser.grown, connection.patience = grown, endpoint.timeout
+        parser.on_growth, connection.read_timeout = on_growth, endpoint.timeout
         reader = FrameReader(parser, context, self._limit, of_client=True)
-        stamper, first = _Stamper(self._names, unnamed_return=False), endpoint.token is None
+        marker, first = _FrameMarker(self._names, marks_unnamed=False), endpoint.token is None
         while _has_more(parser, peer):
             try:
                 meta, capture = reader.read()
             finally:
                 if large:
                     large, connection.deadline = False, None
-                    self._places.release()
+                    self._large_slots.release()
             if capture is not None:
                 capture.metadata, self._served = peer.request(), True
-                yield stamper.stamp(capture)
+                yield marker.mark(capture)
             elif first and meta.token is not None:  # none is needed here, but it waits to be told so
-                connection.write(notice(), endpoint.timeout)
+                connection.write(control_message(), endpoint.timeout)
             first = False
             del capture
             peer.wait_for_room()

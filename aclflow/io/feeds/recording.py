@@ -13,12 +13,12 @@ import msgpack
 from ...graph.errors import SinkError, SourceError
 from ...graph.protocols import ReadContext, Sink
 from ...graph.values import Capture, FrameInfo
-from ..journal import Journal, end_of_data
+from ..append_log import AppendLog, end_of_data
 from ..output_file import OutputFile
 from .arrays import BadMessage
 from .encoder import Encoder
 from .frames import FrameReader
-from .parser import CutShort, Parser
+from .parser import Parser, TruncatedMessage
 
 # Every recorded frame starts with a map's header, "meta", another map's header, and "version".
 _MAP_HEADER = re.compile(rb"[\x82-\x8f]|\xde.{0,2}", re.DOTALL)
@@ -35,7 +35,7 @@ class Recorder(Sink):
 
     def __init__(self, output: OutputFile, encoder: Encoder) -> None:
         self._output, self._encoder = output, encoder
-        self._journal = Journal(output, self._inspect)
+        self._append_log = AppendLog(output, self._inspect)
         self._sources: set[str] = set()
 
     def _inspect(self, content: mmap.mmap) -> tuple[int, bytes]:
@@ -52,11 +52,11 @@ class Recorder(Sink):
         if self._output.earlier is not None and info.source not in self._sources:
             self._sources.add(info.source)
             info = replace(info, discontinuity=True)
-        self._journal.append(self._encoder.encode(info, values))
+        self._append_log.append(self._encoder.encode(info, values))
 
     def finish(self) -> None:
         if not self._output.is_started:
-            self._journal.append([])
+            self._append_log.append([])
 
     def end_source(self, source: str) -> None:
         self._sources.discard(source)
@@ -111,7 +111,7 @@ def read_recording(path: Path, context: ReadContext, limit: int) -> Generator[Ca
                 del capture
     except OSError as error:
         raise SourceError(f"cannot read {str(path)!r}: {error.strerror}") from None
-    except CutShort:
+    except TruncatedMessage:
         raise SourceError(f"{str(path)!r} is cut short: it ends within frame {frames + 1}") from None
     except BadMessage as error:
         raise SourceError(f"cannot read frame {frames + 1} of {str(path)!r}: {error}") from None

@@ -12,14 +12,14 @@ from ...graph.errors import SinkError, printable
 from ...graph.protocols import AnsweringSink, Sink
 from ...graph.values import FrameInfo
 from ...system.warning_limiter import WarningLimiter
-from .backlog import Backlog, Terms
-from .connection import Connection, reason
-from .dialler import Dialler, Refused
-from .encoder import Encoder, Parts, notice
+from .backlog import Backlog, BacklogPolicy
+from .connection import SocketConnection, reason
+from .connector import ConnectionFailed, Connector
+from .encoder import Encoder, Parts, control_message
 from .endpoint import Endpoint
 from .listener import Listener
 from .parser import Parser
-from .peer import Peer, Request, Threads
+from .peer import Peer, Request, ThreadGroup
 
 _LINGER_SECONDS = 1.0  # at the end of a stream, for a peer that the graph does not wait for
 _CALL_SITE = re.compile(r" \((?:built in|(?:[^()]|\([^()]*\))*?:\d+)\)| \(for the source .*\)$")
@@ -30,23 +30,23 @@ def _for_client(reason: object) -> str:
     return printable(_CALL_SITE.sub("", str(reason)[:4096]))
 
 
-def _discard(connection: Connection, heard: Callable[[], object] = tuple) -> None:
+def _discard(connection: SocketConnection, on_data: Callable[[], object] = tuple) -> None:
     """Read to the end. Bytes left unread would make a close reset the connection, and lose what is on its way."""
-    scrap = memoryview(bytearray(1 << 16))
-    while connection.read_into(scrap):
-        heard()
+    buffer = memoryview(bytearray(1 << 16))
+    while connection.read_into(buffer):
+        on_data()
 
 
-class _Feed(Sink):
-    def __init__(self, encoder: Encoder, terms: Terms) -> None:
-        self._encoder, self._terms, self._threads = encoder, terms, Threads("send")
+class _FeedSink(Sink):
+    def __init__(self, encoder: Encoder, policy: BacklogPolicy) -> None:
+        self._encoder, self._policy, self._threads = encoder, policy, ThreadGroup("send")
 
     @property
     def dropped(self) -> int:
-        return self._terms.dropped
+        return self._policy.dropped
 
-    def _patience(self, seconds: float | None) -> float | None:
-        return _LINGER_SECONDS if seconds is None and self._terms.drops else seconds
+    def _flush_timeout(self, seconds: float | None) -> float | None:
+        return _LINGER_SECONDS if seconds is None and self._policy.drops else seconds
 
     def _flush(self, seconds: float | None) -> None:
         """Waits for the backlog to go out, now that no more frames will come. Any thread may call it, and again."""
@@ -67,62 +67,62 @@ class _Feed(Sink):
         self._threads.join(_LINGER_SECONDS / 10)
 
 
-class Pusher(_Feed):
+class ClientSink(_FeedSink):
     """Sends to one listener. Frames wait for it while it is away."""
 
-    def __init__(self, endpoint: Endpoint, encoder: Encoder, terms: Terms) -> None:
-        super().__init__(encoder, terms)
-        self._dialler, self._backlog = Dialler(endpoint), Backlog(terms)
-        self._refusal: Refused | None = None
-        self._heard = 0.0
-        self._hangup: OSError | None = None
+    def __init__(self, endpoint: Endpoint, encoder: Encoder, policy: BacklogPolicy) -> None:
+        super().__init__(encoder, policy)
+        self._connector, self._backlog = Connector(endpoint), Backlog(policy)
+        self._failure: ConnectionFailed | None = None
+        self._last_read_at = 0.0
+        self._read_error: OSError | None = None
         self._writing = self._threads.start(self._serve)
 
     def _serve(self) -> None:
         try:
-            while (dialled := self._dialler.dial()) and not self._write_all(dialled[0]):
+            while (connected := self._connector.connect()) and not self._write_all(connected[0]):
                 if not self._backlog.wait_for_message():
                     return
-        except Refused as refusal:
-            self._refusal = refusal
+        except ConnectionFailed as failure:
+            self._failure = failure
         finally:
             self._backlog.close()
 
-    def _write_all(self, connection: Connection) -> bool:
+    def _write_all(self, connection: SocketConnection) -> bool:
         """Whether the connection lasted to the end of the stream."""
-        self._hangup = None
-        hearing = self._threads.start(self._hear, connection)
+        self._read_error = None
+        reading = self._threads.start(self._read_until_closed, connection)
         try:
             while self._backlog.wait_for_message():
                 if connection.closed.is_set():
-                    self._dialler.lost(self._hangup)
+                    self._connector.disconnected(self._read_error)
                     return False
                 self._backlog.write_next(connection, None)
         except OSError as error:
-            hearing.join(_LINGER_SECONDS / 10)  # it may know better why
-            self._dialler.lost(self._hangup or error)
+            reading.join(_LINGER_SECONDS / 10)  # it may know better why
+            self._connector.disconnected(self._read_error or error)
             return False
         connection.end_writing()
-        self._heard = time.monotonic()
-        while hearing.is_alive() and (left := self._heard + _LINGER_SECONDS - time.monotonic()) > 0:
-            hearing.join(left)
+        self._last_read_at = time.monotonic()
+        while reading.is_alive() and (left := self._last_read_at + _LINGER_SECONDS - time.monotonic()) > 0:
+            reading.join(left)
         # OpenSSL answers the end of our bytes with this alert.
-        if self._hangup and getattr(self._hangup, "reason", None) != "TLSV1_ALERT_DECODE_ERROR":
-            self._dialler.lost(self._hangup)
+        if self._read_error and getattr(self._read_error, "reason", None) != "TLSV1_ALERT_DECODE_ERROR":
+            self._connector.disconnected(self._read_error)
         return True
 
-    def _hear(self, connection: Connection) -> None:
+    def _read_until_closed(self, connection: SocketConnection) -> None:
         try:
-            _discard(connection, lambda: setattr(self, "_heard", time.monotonic()))
+            _discard(connection, lambda: setattr(self, "_last_read_at", time.monotonic()))
         except OSError as error:
             if not connection.closed.is_set():
-                self._hangup = error
+                self._read_error = error
         connection.close()
 
     def _check(self) -> None:
-        if self._refusal is not None:
-            refusal, self._refusal = self._refusal, None
-            raise SinkError(str(refusal))
+        if self._failure is not None:
+            failure, self._failure = self._failure, None
+            raise SinkError(str(failure))
 
     def write(self, info: FrameInfo, *_: object) -> None:
         values = info.inputs
@@ -133,19 +133,19 @@ class Pusher(_Feed):
 
     def _flush(self, seconds: float | None) -> None:
         self._backlog.end()
-        self._writing.join(self._patience(seconds))
+        self._writing.join(self._flush_timeout(seconds))
         self._check()
 
     def _disconnect(self) -> None:
-        self._dialler.close()
+        self._connector.close()
         self._backlog.close()
 
 
-class Publisher(_Feed):
+class BroadcastSink(_FeedSink):
     """Sends each frame to all who are connected."""
 
-    def __init__(self, endpoint: Endpoint, encoder: Encoder, terms: Terms, min_clients: int) -> None:
-        super().__init__(encoder, terms)
+    def __init__(self, endpoint: Endpoint, encoder: Encoder, policy: BacklogPolicy, min_clients: int) -> None:
+        super().__init__(encoder, policy)
         self._listener, self._min_clients = Listener(endpoint, SinkError), min_clients
         self._peers: list[Peer] = []
         self._changed = threading.Condition()
@@ -163,25 +163,25 @@ class Publisher(_Feed):
                 peer = Peer(self._listener, *client, self._threads)
                 if endpoint.token is None and endpoint.tls is None:
                     self._join(peer)
-                self._threads.start(self._hear, peer)
+                self._threads.start(self._read_until_closed, peer)
 
     def _join(self, peer: Peer) -> None:
         with self._changed:
-            peer.open_backlog(self._terms)
+            peer.open_backlog(self._policy)
             if self._listener.endpoint.token is not None:
-                peer.put(notice())
+                peer.put(control_message())
             self._peers.append(peer)
             self._changed.notify_all()
 
-    def _hear(self, peer: Peer) -> None:
+    def _read_until_closed(self, peer: Peer) -> None:
         try:
             if peer not in self._peers:
-                self._listener.greet(peer.connection, Parser(peer.connection.read_into))
+                self._listener.handshake(peer.connection, Parser(peer.connection.read_into))
                 self._join(peer)
             with suppress(OSError):
                 _discard(peer.connection)
         except OSError as error:
-            self._listener.complain(peer.name, reason(error))
+            self._listener.warn_of_closing(peer.name, reason(error))
         with self._changed:
             self._peers = [each for each in self._peers if each is not peer]
         peer.close()
@@ -199,7 +199,7 @@ class Publisher(_Feed):
                 peer.put(message)
 
     def _flush(self, seconds: float | None) -> None:
-        self._threads.join(self._patience(seconds), [peer.end() for peer in list(self._peers)])
+        self._threads.join(self._flush_timeout(seconds), [peer.end() for peer in list(self._peers)])
 
     def _disconnect(self) -> None:
         self._listener.close()
@@ -207,19 +207,19 @@ class Publisher(_Feed):
             self._changed.notify_all()
 
 
-class Answerer(_Feed, AnsweringSink):
+class ResponseSink(_FeedSink, AnsweringSink):
     """Sends one answer for each frame to the client that it came from, in the order of that client's frames.
 
     It never waits: a client that is slow to read is not read from, which slows no other.
     """
 
-    def __init__(self, endpoint: Endpoint, encoder: Encoder, terms: Terms) -> None:
-        super().__init__(encoder, terms)
+    def __init__(self, endpoint: Endpoint, encoder: Encoder, policy: BacklogPolicy) -> None:
+        super().__init__(encoder, policy)
         self._address, self._warnings = endpoint.address, WarningLimiter()
 
     def answers(self, metadata: object) -> bool:
         if isinstance(metadata, Request) and metadata.peer.listener.endpoint.address == self._address:
-            metadata.peer.expect_answers(self, self._terms)
+            metadata.peer.expect_answers(self, self._policy)
             return True
         return False
 
@@ -240,7 +240,7 @@ class Answerer(_Feed, AnsweringSink):
 
     def _answer(self, info: FrameInfo, message: Parts) -> None:
         peer, number = info.metadata
-        stand_in = None
-        if self._terms.drops:
-            stand_in = self._encoder.refusal(info, "the answer was dropped, as the client is slow to read")
-        peer.answer(self, number, message, stand_in)
+        replacement = None
+        if self._policy.drops:
+            replacement = self._encoder.refusal(info, "the answer was dropped, as the client is slow to read")
+        peer.answer(self, number, message, replacement)

@@ -14,7 +14,7 @@ from PIL import ImageFile
 from ...graph.limits import check_size
 from ..video.versions import LENIENT_TAGS
 from . import pillow
-from .picture import Contents, Picture, Unreadable, check_dimensions
+from .picture import DecodedPicture, ImageContents, Unreadable, check_dimensions
 from .samples import stretched, tone_mapped, upright, without_gray_alpha
 
 _CONFIGURATION = re.compile(rb"av1C\x81.(.)", re.DOTALL)
@@ -37,7 +37,7 @@ def _colour_codes(data: bytes) -> tuple[int, int]:
         raise Unreadable("its colours are not stated in a form that can be read") from None
 
 
-def _deep_frames(data: bytes, image: ImageFile.ImageFile, count: int, bits: int) -> Iterator[Picture]:
+def _deep_frames(data: bytes, image: ImageFile.ImageFile, count: int, bits: int) -> Iterator[DecodedPicture]:
     # imagecodecs corrupts memory when it is asked for one frame of a sequence, so all are decoded at once.
     check_size((count, image.height, image.width, len(image.getbands())), np.dtype(np.uint16))
     frames = imagecodecs.avif_decode(data).reshape(count, image.height, image.width, -1)
@@ -48,13 +48,13 @@ def _deep_frames(data: bytes, image: ImageFile.ImageFile, count: int, bits: int)
             image.seek(index)
             image.load()
         samples = tone_mapped(without_gray_alpha(stretched(frame, white)), *codes)
-        yield Picture(upright(samples, orientation), image.info.get("duration", 0) / 1000)
+        yield DecodedPicture(upright(samples, orientation), image.info.get("duration", 0) / 1000)
 
 
-def read(data: bytes, max_pixels: int) -> Contents:
+def read(data: bytes, max_pixels: int) -> ImageContents:
     image = pillow.open_as("Avif", data)
     check_dimensions(image.height, image.width, max_pixels)
     count: int = image.n_frames  # type: ignore[attr-defined]
     if (bits := _bit_depth(data)) > 8:
-        return Contents(count, _deep_frames(data, image, count, bits))
-    return Contents(count, pillow.frames_of(image, count, max_pixels))
+        return ImageContents(count, _deep_frames(data, image, count, bits))
+    return ImageContents(count, pillow.frames_of(image, count, max_pixels))

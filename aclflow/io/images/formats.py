@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...graph.errors import GraphError, printable
-from .picture import Contents, Picture, Unreadable
+from .picture import DecodedPicture, ImageContents, Unreadable
 
 _HEAD_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class Format:
+class ImageFormat:
     """One image format.
 
     `signature` is a regular expression for the start of a file. It is `weak` if a video may match it by chance.
@@ -30,20 +30,20 @@ class Format:
     plugin: str | None = None
     weak: bool = False
 
-    def read(self, data: bytes, max_pixels: int) -> Contents:
+    def read(self, data: bytes, max_pixels: int) -> ImageContents:
         module, function = self.reader.split(".")  # imported late, since each brings its own library
         reader = getattr(importlib.import_module(f".{module}", __package__), function)
-        with self._explaining():
+        with self._wrapping_errors():
             length, pictures = reader(*([self.plugin] if self.plugin else []), data, max_pixels)
 
-        def explained() -> Iterator[Picture]:
-            with self._explaining():
+        def checked_pictures() -> Iterator[DecodedPicture]:
+            with self._wrapping_errors():
                 yield from pictures
 
-        return Contents(length, explained())
+        return ImageContents(length, checked_pictures())
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _wrapping_errors(self) -> Iterator[None]:
         try:
             yield
         except Unreadable:
@@ -62,35 +62,35 @@ def _brands(names: bytes) -> bytes:
     return rb"\0\0..ftyp(?:.{4}){0,12}?(?:%b)" % names
 
 
-JPEG = Format("JPEG", ".jpg .jpeg .jpe .jfif .mpo", rb"\xff\xd8\xff", "jpeg.read")
+JPEG = ImageFormat("JPEG", ".jpg .jpeg .jpe .jfif .mpo", rb"\xff\xd8\xff", "jpeg.read")
 FORMATS = (
     JPEG,
-    Format("PNG", ".png .apng", rb"\x89PNG\r\n\x1a\n", "png.read"),
-    Format("TIFF", ".tif .tiff .btf", rb"II[*+]\0|MM\0[*+]", "tiff.read"),
-    Format("WebP", ".webp", rb"RIFF....WEBP", "webp.read"),
-    Format("AVIF", ".avif .avifs", _brands(b"avif|avis"), "avif.read"),
-    Format("HEIC", ".heic .heif .hif", _brands(b"hei[cxms]|mif1"), "heic.read"),
-    Format("GIF", ".gif", rb"GIF8[79]a", "pillow.read_gif"),
-    Format("BMP", ".bmp", rb"BM.{12}[\x0c-\x7c]\0\0\0", plugin="Bmp"),
-    Format(
+    ImageFormat("PNG", ".png .apng", rb"\x89PNG\r\n\x1a\n", "png.read"),
+    ImageFormat("TIFF", ".tif .tiff .btf", rb"II[*+]\0|MM\0[*+]", "tiff.read"),
+    ImageFormat("WebP", ".webp", rb"RIFF....WEBP", "webp.read"),
+    ImageFormat("AVIF", ".avif .avifs", _brands(b"avif|avis"), "avif.read"),
+    ImageFormat("HEIC", ".heic .heif .hif", _brands(b"hei[cxms]|mif1"), "heic.read"),
+    ImageFormat("GIF", ".gif", rb"GIF8[79]a", "pillow.read_gif"),
+    ImageFormat("BMP", ".bmp", rb"BM.{12}[\x0c-\x7c]\0\0\0", plugin="Bmp"),
+    ImageFormat(
         "JPEG 2000",
         ".jp2 .j2k .j2c .jpc .jpf .jpx",
         rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  (?!.{12}mjp2)",
         "jpeg2000.read",
     ),
-    Format("Netpbm", ".pbm .pgm .ppm .pnm .pam .pfm", rb"P[1-7fF][\s#]", "netpbm.read"),
-    Format("QOI", ".qoi", rb"qoif", plugin="Qoi"),
-    Format("PSD", ".psd", rb"8BPS", plugin="Psd"),
-    Format("DDS", ".dds", rb"DDS \x7c", plugin="Dds"),
-    Format("Sun raster", ".ras", rb"\x59\xa6\x6a\x95", plugin="Sun"),
-    Format("XPM", ".xpm", rb"/\* XPM \*/", plugin="Xpm"),
-    Format("XBM", ".xbm", rb"\s*#define\s+\S*_width\s", plugin="Xbm"),
+    ImageFormat("Netpbm", ".pbm .pgm .ppm .pnm .pam .pfm", rb"P[1-7fF][\s#]", "netpbm.read"),
+    ImageFormat("QOI", ".qoi", rb"qoif", plugin="Qoi"),
+    ImageFormat("PSD", ".psd", rb"8BPS", plugin="Psd"),
+    ImageFormat("DDS", ".dds", rb"DDS \x7c", plugin="Dds"),
+    ImageFormat("Sun raster", ".ras", rb"\x59\xa6\x6a\x95", plugin="Sun"),
+    ImageFormat("XPM", ".xpm", rb"/\* XPM \*/", plugin="Xpm"),
+    ImageFormat("XBM", ".xbm", rb"\s*#define\s+\S*_width\s", plugin="Xbm"),
     # Pillow would cut SGI's 16-bit samples to 8, so only files with one byte a sample match.
-    Format("8-bit SGI", ".sgi", rb"\x01\xda[\0\x01]\x01", plugin="Sgi", weak=True),
-    Format("DIB", ".dib", rb"[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0", plugin="Dib", weak=True),
-    Format("ICO", ".ico", rb"\0\0\x01\0[^\0]\0", "pillow.read_icon", weak=True),
-    Format("PCX", ".pcx", rb"\x0a[\0\x02\x03\x05]\x01[\x01\x02\x04\x08]", plugin="Pcx", weak=True),
-    Format(
+    ImageFormat("8-bit SGI", ".sgi", rb"\x01\xda[\0\x01]\x01", plugin="Sgi", weak=True),
+    ImageFormat("DIB", ".dib", rb"[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0", plugin="Dib", weak=True),
+    ImageFormat("ICO", ".ico", rb"\0\0\x01\0[^\0]\0", "pillow.read_icon", weak=True),
+    ImageFormat("PCX", ".pcx", rb"\x0a[\0\x02\x03\x05]\x01[\x01\x02\x04\x08]", plugin="Pcx", weak=True),
+    ImageFormat(
         "TGA",
         ".tga",
         rb".(?:\0[\x02\x03\n\v]|\x01[\x01\x02\x03\t\n\v]).{13}[\x01\x08\x10\x18\x20]",
@@ -110,7 +110,7 @@ def _starts_with(data: bytes, signature: bytes) -> bool:
     return re.match(signature, data, re.DOTALL) is not None
 
 
-def format_of(data: bytes) -> Format | None:
+def format_of(data: bytes) -> ImageFormat | None:
     """The format of the image that begins with `data`, or None if it is none of those that are read."""
     if _starts_with(data, _HEIF_SEQUENCE):
         return None
@@ -128,7 +128,7 @@ def _head(path: Path) -> bytes:
         return b""
 
 
-def format_of_file(path: Path) -> Format | None:
+def format_of_file(path: Path) -> ImageFormat | None:
     """The format of a file that is surely an image: a weak signature counts only with an image's suffix."""
     format = format_of(_head(path))
     return None if format and format.weak and path.suffix.lower() not in SUFFIXES else format
@@ -139,7 +139,7 @@ def is_animation(path: Path) -> bool:
     return _starts_with(_head(path), _ANIMATION + b"|" + _HEIF_SEQUENCE)
 
 
-def read_image(data: bytes, max_pixels: int) -> Contents:
+def read_image(data: bytes, max_pixels: int) -> ImageContents:
     """The pictures in the bytes of an image file. Every failure, here or while iterating, is `Unreadable`."""
     if format := format_of(data):
         return format.read(data, max_pixels)

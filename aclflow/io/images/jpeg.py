@@ -12,7 +12,7 @@ import numpy as np
 
 from ...graph.records import Array
 from . import pillow
-from .picture import Contents, CutShort, Picture, check_dimensions
+from .picture import DecodedPicture, ImageContents, TruncatedImage, check_dimensions
 from .samples import stretched, upright
 
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")  # any but the restart markers, which lie within a scan
@@ -26,7 +26,7 @@ _EXIF, _XMP = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
 
 
 @dataclass
-class _Layout:
+class _Markers:
     """What the markers of one picture say. `end` is where its data stops, before any end marker."""
 
     start: int
@@ -42,68 +42,72 @@ class _Layout:
     has_attachments: bool = False  # a preview, a gain map, a depth map or a second view follows it
 
 
-def _layout_at(data: bytes, start: int) -> _Layout:
-    layout, place = _Layout(start, len(data)), start + 2
+def _markers_at(data: bytes, start: int) -> _Markers:
+    markers, place = _Markers(start, len(data)), start + 2
     while found := _MARKER.search(data, place):
         code, place = found[0][1], found.end()
         if code in (_START, _END):
-            layout.end, layout.closed = found.start(), code == _END
+            markers.end, markers.closed = found.start(), code == _END
             break
         length = int.from_bytes(data[place : place + 2])
         body, place = data[place + 2 : place + length], place + length
-        if code in _FRAME_HEADERS and len(body) >= 6 and not layout.bits:
-            layout.bits, layout.height, layout.width, layout.channels = struct.unpack_from(">BHHB", body)
-            layout.process = code
+        if code in _FRAME_HEADERS and len(body) >= 6 and not markers.bits:
+            markers.bits, markers.height, markers.width, markers.channels = struct.unpack_from(">BHHB", body)
+            markers.process = code
         elif code == _APP1 and body.startswith(_EXIF):
-            layout.exif = layout.exif or body
+            markers.exif = markers.exif or body
         elif code == _APP1 and body.startswith(_XMP):
-            layout.xmp = body
-            layout.has_attachments |= b"Container:Directory" in body
+            markers.xmp = body
+            markers.has_attachments |= b"Container:Directory" in body
         elif code == _APP2 and body.startswith(b"MPF\0"):
-            layout.has_attachments = True
-    return layout
+            markers.has_attachments = True
+    return markers
 
 
-def _layouts(data: bytes) -> Iterator[_Layout]:
-    yield (layout := _layout_at(data, 0))
-    while not layout.has_attachments and (gap := _NEXT_PICTURE.match(data, layout.end + 2 * layout.closed)):
-        yield (layout := _layout_at(data, gap.end()))
+def _all_markers(data: bytes) -> Iterator[_Markers]:
+    yield (markers := _markers_at(data, 0))
+    while not markers.has_attachments and (
+        gap := _NEXT_PICTURE.match(data, markers.end + 2 * markers.closed)
+    ):
+        yield (markers := _markers_at(data, gap.end()))
 
 
 def is_motion_jpeg(data: bytes) -> bool:
     """Whether another picture follows the first, and is not an attachment to it."""
-    return any(layout.start for layout in _layouts(data))
+    return any(markers.start for markers in _all_markers(data))
 
 
-def _decode(data: bytes, layout: _Layout, max_pixels: int) -> Array:
-    if layout.channels not in (1, 3):
+def _decode(data: bytes, markers: _Markers, max_pixels: int) -> Array:
+    if markers.channels not in (1, 3):
         return pillow.samples_of(pillow.open_as("Jpeg", data), max_pixels)
-    shape = (layout.height, layout.width, 3) if layout.channels == 3 else (layout.height, layout.width)
-    samples = np.empty(shape, np.uint8 if layout.bits <= 8 else np.uint16)
-    return stretched(imagecodecs.jpeg8_decode(data, out=samples), (1 << layout.bits) - 1)
+    shape = (markers.height, markers.width, 3) if markers.channels == 3 else (markers.height, markers.width)
+    samples = np.empty(shape, np.uint8 if markers.bits <= 8 else np.uint16)
+    return stretched(imagecodecs.jpeg8_decode(data, out=samples), (1 << markers.bits) - 1)
 
 
-def _picture(data: bytes, layout: _Layout, max_pixels: int) -> Picture:
-    check_dimensions(layout.height, layout.width, max_pixels)
-    if not layout.closed and (layout.process in _PROGRESSIVE or not layout.bits):
-        raise CutShort
-    body = data[layout.start : layout.end]
-    samples = _decode(body + _END_MARKER, layout, max_pixels)
+def _picture(data: bytes, markers: _Markers, max_pixels: int) -> DecodedPicture:
+    check_dimensions(markers.height, markers.width, max_pixels)
+    if not markers.closed and (markers.process in _PROGRESSIVE or not markers.bits):
+        raise TruncatedImage
+    body = data[markers.start : markers.end]
+    samples = _decode(body + _END_MARKER, markers, max_pixels)
     # When libjpeg runs out of data it paints the rest mid-gray and reports no error. The lack of an end marker
     # proves nothing, since some cameras leave it out. So a doubtful picture is decoded again with more data, and
     # is whole if that changes nothing. The test does not work for arithmetic coding, whose decoder reads on.
     ends_gray = (samples[-1, -1] >> 8 * (samples.itemsize - 1) == 128).all()
-    suspect = not layout.closed or (ends_gray and layout.process < _FIRST_ARITHMETIC)
-    if suspect and not np.array_equal(samples, _decode(body + _FILLER + _END_MARKER, layout, max_pixels)):
-        raise CutShort
-    return Picture(upright(samples, pillow.orientation_in(layout.exif, layout.xmp)))
+    suspect = not markers.closed or (ends_gray and markers.process < _FIRST_ARITHMETIC)
+    if suspect and not np.array_equal(samples, _decode(body + _FILLER + _END_MARKER, markers, max_pixels)):
+        raise TruncatedImage
+    return DecodedPicture(upright(samples, pillow.orientation_in(markers.exif, markers.xmp)))
 
 
-def read(data: bytes, max_pixels: int) -> Contents:
+def read(data: bytes, max_pixels: int) -> ImageContents:
     """Reads a photograph without its attachments, or every picture of Motion JPEG."""
-    layouts = list(_layouts(data))
-    first, last = layouts[0], layouts[-1]
+    found_markers = list(_all_markers(data))
+    first, last = found_markers[0], found_markers[-1]
     # A camera may append a small preview without announcing it, or its buffer may end with part of another picture.
-    if len(layouts) == 2 and (last.width < first.width or not last.closed):
-        layouts.pop()
-    return Contents(len(layouts), (_picture(data, layout, max_pixels) for layout in layouts))
+    if len(found_markers) == 2 and (last.width < first.width or not last.closed):
+        found_markers.pop()
+    return ImageContents(
+        len(found_markers), (_picture(data, markers, max_pixels) for markers in found_markers)
+    )

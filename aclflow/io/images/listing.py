@@ -19,7 +19,7 @@ _LABEL_SUFFIXES = {".csv", ".json", ".txt", ".xml"}
 _NAMES_SHOWN = 5
 
 
-def _natural(path: Path) -> list[object]:
+def _natural_key(path: Path) -> list[object]:
     """A key for sorting that puts img2 before img10."""
     parts = re.split(r"(\d+)", str(path).casefold())
     return [int(part) if number % 2 else part for number, part in enumerate(parts)]
@@ -35,7 +35,7 @@ def is_image_source(name: str) -> bool:
     return path.suffix.lower() in SUFFIXES and not is_animation(path)
 
 
-def _widened(pattern: Path) -> str:
+def _glob_pattern(pattern: Path) -> str:
     """A folder that exists is no pattern, whatever its name holds, and `*.jpg` also finds `A.JPG`."""
     folder = next((each for each in pattern.parents if each.is_dir()), Path())
     rest, suffix = pattern.relative_to(folder), pattern.suffix.lower()
@@ -59,7 +59,7 @@ def _visible(folder: Path) -> list[Path]:
 def _left_out(entries: list[Path]) -> str:
     """A sentence about the files of a folder that look like pictures but are not listed, or "" if none do."""
     others = (path for path in entries if path.suffix.lower() not in SUFFIXES)
-    pictures = sorted(filter(_looks_like_a_picture, others), key=_natural)
+    pictures = sorted(filter(_looks_like_a_picture, others), key=_natural_key)
     if not pictures:
         return ""
     names = ", ".join(repr(path.name) for path in pictures[:_NAMES_SHOWN])
@@ -84,10 +84,10 @@ def list_images(pattern: Path, *, warn: bool = False) -> list[Path]:
     elif pattern.exists():
         found = [pattern]
     else:
-        matches = map(Path, glob.glob(_widened(pattern), recursive=True))  # noqa: PTH207 (it may be absolute)
+        matches = map(Path, glob.glob(_glob_pattern(pattern), recursive=True))  # noqa: PTH207 (it may be absolute)
         found = [path for path in matches if not path.is_dir()]
     if not found:
         raise SourceError(f"no image file was found at {str(pattern)!r}{left_out and '; '}{left_out}")
     if left_out:
         _log.warning("in %r, %s", str(pattern), left_out)
-    return sorted(found, key=_natural)
+    return sorted(found, key=_natural_key)

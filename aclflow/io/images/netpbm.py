@@ -14,7 +14,7 @@ import numpy as np
 
 from ...graph.limits import check_size
 from ...graph.records import Array
-from .picture import Contents, CutShort, Picture, check_dimensions
+from .picture import DecodedPicture, ImageContents, TruncatedImage, check_dimensions
 from .samples import stretched, without_gray_alpha
 
 _COMMENT = rb"#[^\r\n]*+"
@@ -77,7 +77,7 @@ def _headers(data: bytes) -> Iterator[_Header]:
         yield header
         place = len(data) if header.kind in _TEXTS else min(header.end, len(data))
     if not place or re.match(rb"P[1-7fF]\s", data[place : place + 3]):
-        raise CutShort
+        raise TruncatedImage
 
 
 def _stored(data: bytes, header: _Header) -> Array:
@@ -91,23 +91,23 @@ def _stored(data: bytes, header: _Header) -> Array:
         stored = memoryview(data)[header.start : header.end]
         samples = np.frombuffer(stored, header.dtype, len(stored) // header.dtype.itemsize)
     if samples.size < count:
-        raise CutShort
+        raise TruncatedImage
     return samples.reshape(header.stored_shape)
 
 
-def _picture(data: bytes, header: _Header, max_pixels: int) -> Picture:
+def _picture(data: bytes, header: _Header, max_pixels: int) -> DecodedPicture:
     height, width, _ = header.shape
     check_dimensions(height, width, max_pixels)
     check_size(header.shape, header.dtype)
     samples = _stored(data, header)
     if header.kind in _FLOATS:
-        return Picture(samples[::-1])  # its rows run upwards
+        return DecodedPicture(samples[::-1])  # its rows run upwards
     if header.kind == b"4":
         samples = np.unpackbits(samples, axis=1, count=width)
     samples = without_gray_alpha(stretched(samples, int(header.white)))
-    return Picture(~samples if header.kind in _BITMAPS else samples)
+    return DecodedPicture(~samples if header.kind in _BITMAPS else samples)
 
 
-def read(data: bytes, max_pixels: int) -> Contents:
+def read(data: bytes, max_pixels: int) -> ImageContents:
     headers = list(_headers(data))
-    return Contents(len(headers), (_picture(data, header, max_pixels) for header in headers))
+    return ImageContents(len(headers), (_picture(data, header, max_pixels) for header in headers))

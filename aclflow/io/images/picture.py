@@ -9,25 +9,25 @@ from ...graph.limits import MAX_PIXELS, check_pixels
 from ...graph.records import Array
 
 
-class Picture(NamedTuple):
+class DecodedPicture(NamedTuple):
     """One upright picture. In an animation, `seconds` is how long it is shown."""
 
     samples: Array
     seconds: float | None = None
 
 
-class Contents(NamedTuple):
+class ImageContents(NamedTuple):
     """The pictures of one file, each of which is decoded only when the iteration reaches it."""
 
     length: int
-    pictures: Iterable[Picture]
+    pictures: Iterable[DecodedPicture]
 
 
 class Unreadable(Exception):
     """An image cannot be read. The message is a clause that gives the reason, such as "it is cut short"."""
 
 
-class CutShort(Unreadable):
+class TruncatedImage(Unreadable):
     def __init__(self) -> None:
         super().__init__("it is cut short")
 

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import ExifTags, IcoImagePlugin, Image, ImageFile
 
 from ...graph.records import Array
-from .picture import Contents, CutShort, Picture, check_dimensions
+from .picture import DecodedPicture, ImageContents, TruncatedImage, check_dimensions
 from .samples import upright
 
 
@@ -71,34 +71,34 @@ def samples_of(image: Image.Image, max_pixels: int, mode: str | None = None) -> 
         file.exhausted = False
     image.load()
     if isinstance(file, _File) and file.exhausted and image.format != "JPEG2000":  # which always reads on
-        raise CutShort
+        raise TruncatedImage
     mode = mode or _usual_mode(image)
     return np.asarray(image if image.mode == mode else image.convert(mode))
 
 
-def frames_of(image: ImageFile.ImageFile, count: int, max_pixels: int) -> Iterator[Picture]:
+def frames_of(image: ImageFile.ImageFile, count: int, max_pixels: int) -> Iterator[DecodedPicture]:
     """The upright frames of an animation, all with the channels of the first."""
     mode, orientation = _usual_mode(image), orientation_of(image)
     for index in range(count):
         image.seek(index)
         samples = samples_of(image, max_pixels, mode)
-        yield Picture(upright(samples, orientation), image.info.get("duration", 0) / 1000)
+        yield DecodedPicture(upright(samples, orientation), image.info.get("duration", 0) / 1000)
 
 
-def read_single(plugin: str, data: bytes, max_pixels: int) -> Contents:
+def read_single(plugin: str, data: bytes, max_pixels: int) -> ImageContents:
     """Reads a format that holds one picture. That of a Photoshop file is the composite of its layers."""
     image = open_as(plugin, data)
-    return Contents(1, [Picture(upright(samples_of(image, max_pixels), orientation_of(image)))])
+    return ImageContents(1, [DecodedPicture(upright(samples_of(image, max_pixels), orientation_of(image)))])
 
 
-def read_icon(data: bytes, max_pixels: int) -> Contents:
+def read_icon(data: bytes, max_pixels: int) -> ImageContents:
     """Reads the largest of the sizes in which an icon holds its one picture."""
     # Pillow's plugin would decode the picture before its size could be checked.
     largest = IcoImagePlugin.IcoFile(_File(data)).frame(0)
-    return Contents(1, [Picture(samples_of(largest, max_pixels))])
+    return ImageContents(1, [DecodedPicture(samples_of(largest, max_pixels))])
 
 
-def read_gif(data: bytes, max_pixels: int) -> Contents:
+def read_gif(data: bytes, max_pixels: int) -> ImageContents:
     width, height = struct.unpack_from("<HH", data, 6)
     check_dimensions(height, width, max_pixels)  # opening it may already fill a canvas
     image = open_as("Gif", data)
@@ -108,9 +108,9 @@ def read_gif(data: bytes, max_pixels: int) -> Contents:
     # Pillow takes the end of the data for the end of the animation, though a trailer must mark that.
     cut = file.exhausted and (count > 1 or "loop" in image.info)
 
-    def pictures() -> Iterator[Picture]:
+    def pictures() -> Iterator[DecodedPicture]:
         yield from frames_of(image, count, max_pixels)
         if cut:
-            raise CutShort
+            raise TruncatedImage
 
-    return Contents(count, pictures())
+    return ImageContents(count, pictures())

@@ -18,7 +18,7 @@ import numpy as np
 from ...graph.limits import check_size
 from ...graph.records import Array
 from . import pillow
-from .picture import Contents, CutShort, Picture, Unreadable, check_dimensions
+from .picture import DecodedPicture, ImageContents, TruncatedImage, Unreadable, check_dimensions
 from .samples import composited, upright, without_gray_alpha
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
@@ -54,7 +54,7 @@ class _Png:
     def __init__(self, data: bytes, start: int) -> None:
         self._header = data[start + 16 : start + 29]
         if len(self._header) < 13:
-            raise CutShort
+            raise TruncatedImage
         self._width, self._height, self._bits, self._colour = struct.unpack_from(">IIBB", self._header)
         self._still = _Frame(self._width, self._height)
         self._frames: list[_Frame] = []
@@ -64,10 +64,10 @@ class _Png:
         self.end, kind = start + len(_SIGNATURE), b""
         while kind != b"IEND" and self.end + 12 <= len(data):
             length, kind = struct.unpack_from(">I4s", data, self.end)
-            self._sort(kind, memoryview(data)[self.end : self.end + length + 12], length)
+            self._add_chunk(kind, memoryview(data)[self.end : self.end + length + 12], length)
             self.end += length + 12
 
-    def _sort(self, kind: bytes, chunk: memoryview, length: int) -> None:
+    def _add_chunk(self, kind: bytes, chunk: memoryview, length: int) -> None:
         body = chunk[8:-4]
         if len(body) < length:
             return  # what depends on a chunk that is cut short fails for the lack of it
@@ -103,7 +103,7 @@ class _Png:
 
     def _decode(self, frame: _Frame) -> Array:
         if not frame.chunks:
-            raise CutShort
+            raise TruncatedImage
         return without_gray_alpha(imagecodecs.png_decode(self._assembled(frame, self._tables + frame.chunks)))
 
     def _orientation(self) -> object:
@@ -115,18 +115,20 @@ class _Png:
             return None
         return pillow.orientation_of(image)
 
-    def pictures(self, max_pixels: int) -> Iterator[Picture]:
+    def pictures(self, max_pixels: int) -> Iterator[DecodedPicture]:
         check_dimensions(self._height, self._width, max_pixels)
         shape = (self._height, self._width, _CHANNELS.get(self._colour, 4))
         check_size(shape, np.dtype(np.uint16 if self._bits > 8 else np.uint8))
         orientation = self._orientation()
         animated = self._declared_frames and self._frames
-        for samples, seconds in self._animation() if animated else [Picture(self._decode(self._still))]:
-            yield Picture(upright(samples, orientation), seconds)
+        for samples, seconds in (
+            self._animation() if animated else [DecodedPicture(self._decode(self._still))]
+        ):
+            yield DecodedPicture(upright(samples, orientation), seconds)
         if len(self) < self._declared_frames:
-            raise CutShort
+            raise TruncatedImage
 
-    def _animation(self) -> Iterator[Picture]:
+    def _animation(self) -> Iterator[DecodedPicture]:
         canvas = None
         for frame in self._frames:
             if frame.left + frame.width > self._width or frame.top + frame.height > self._height:
@@ -137,14 +139,16 @@ class _Png:
             region = canvas[frame.top : frame.top + frame.height, frame.left : frame.left + frame.width]
             before = region.copy()
             region[:] = composited(patch, before) if frame.blends and patch.shape[2:] == (4,) else patch
-            yield Picture(canvas.copy(), frame.delay / (frame.ticks_a_second or 100))
+            yield DecodedPicture(canvas.copy(), frame.delay / (frame.ticks_a_second or 100))
             if frame.disposal in (_CLEAR, _RESTORE):
                 region[:] = before if frame.disposal == _RESTORE else 0
 
 
-def read(data: bytes, max_pixels: int) -> Contents:
+def read(data: bytes, max_pixels: int) -> ImageContents:
     """Reads one PNG, or several that were written one after another."""
     files = [_Png(data, 0)]
     while data.startswith(_SIGNATURE, files[-1].end):
         files.append(_Png(data, files[-1].end))
-    return Contents(sum(map(len, files)), chain.from_iterable(file.pictures(max_pixels) for file in files))
+    return ImageContents(
+        sum(map(len, files)), chain.from_iterable(file.pictures(max_pixels) for file in files)
+    )

@@ -15,7 +15,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 from ...graph.limits import check_size
 from ...graph.records import Array
 from . import pillow
-from .picture import Contents, CutShort, Picture, Unreadable, check_dimensions
+from .picture import DecodedPicture, ImageContents, TruncatedImage, Unreadable, check_dimensions
 from .samples import from_cmyk, from_lab, full_scale, stretched, unpremultiplied, upright, without_gray_alpha
 
 _ORIENTATION = 274
@@ -41,7 +41,7 @@ def _all_pages(file: Any) -> list[Any]:
             break
         pages[page.offset] = page.aspage()
     if not pages:
-        raise CutShort
+        raise TruncatedImage
     return list(pages.values())
 
 
@@ -108,7 +108,7 @@ def _check(page: Any, data: bytes, max_pixels: int) -> None:
         or max(ends) > len(data)
         or (len(ends) < math.prod(page.chunked) and not _needs_libtiff(page))
     ):
-        raise CutShort
+        raise TruncatedImage
 
 
 def _needs_libtiff(page: Any) -> bool:
@@ -176,30 +176,32 @@ def _converted(stored: Array, page: Any) -> Array:
     )
 
 
-def _pictures_in(stored: Array, page: Any) -> Iterator[Picture]:
+def _pictures_in(stored: Array, page: Any) -> Iterator[DecodedPicture]:
     planes, depth, height, width, channels = page.shaped
     for layer in np.moveaxis(stored.reshape(planes, depth, height, width, channels), 0, -1):
         samples = _converted(layer.reshape(height, width, planes * channels), page)
-        yield Picture(upright(samples, page.tags.valueof(_ORIENTATION)))
+        yield DecodedPicture(upright(samples, page.tags.valueof(_ORIENTATION)))
 
 
-def _pictures_of(page: Any, repeats: int, data: bytes, max_pixels: int) -> Iterator[Picture]:
+def _pictures_of(page: Any, repeats: int, data: bytes, max_pixels: int) -> Iterator[DecodedPicture]:
     _check(page, data, max_pixels)
     if _needs_libtiff(page):
         image = pillow.open_as("Tiff", data)
         image.seek(page.index)
-        yield Picture(pillow.samples_of(image, max_pixels))  # Pillow turns a TIFF upright as it loads it
+        yield DecodedPicture(
+            pillow.samples_of(image, max_pixels)
+        )  # Pillow turns a TIFF upright as it loads it
     elif repeats > 1:
         dtype = page.dtype.newbyteorder(page.parent.byteorder)
         for index in range(repeats):
             if (start := page.dataoffsets[0] + index * page.nbytes) + page.nbytes > len(data):
-                raise CutShort
+                raise TruncatedImage
             yield from _pictures_in(np.frombuffer(data, dtype, page.size, start).astype(page.dtype), page)
     else:
         yield from _pictures_in(page.asarray(maxworkers=1), page)
 
 
-def read(data: bytes, max_pixels: int) -> Contents:
+def read(data: bytes, max_pixels: int) -> ImageContents:
     # These kinds of file would make tifffile open other files, or load pages without their tags.
     file = tifffile.TiffFile(
         io.BytesIO(data), is_ome=False, is_mmstack=False, is_ndtiff=False, is_scanimage=False
@@ -207,10 +209,10 @@ def read(data: bytes, max_pixels: int) -> Contents:
     pages = _main_pages(found := _all_pages(file))
     repeats = _pictures_after_one_page(file) if len(found) == 1 else 1
 
-    def pictures() -> Iterator[Picture]:
+    def pictures() -> Iterator[DecodedPicture]:
         for page in pages:
             yield from _pictures_of(page, repeats, data, max_pixels)
         if repeats == 1 and _has_lost_pages(found, data):
-            raise CutShort
+            raise TruncatedImage
 
-    return Contents(repeats * sum(page.imagedepth for page in pages), pictures())
+    return ImageContents(repeats * sum(page.imagedepth for page in pages), pictures())

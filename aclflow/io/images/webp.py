@@ -7,7 +7,7 @@ import struct
 import imagecodecs
 
 from . import pillow
-from .picture import Contents, CutShort, Picture, check_dimensions
+from .picture import DecodedPicture, ImageContents, TruncatedImage, check_dimensions
 from .samples import upright
 
 
@@ -16,7 +16,7 @@ def _chunks(data: bytes) -> dict[bytes, bytes]:
     chunks: dict[bytes, bytes] = {}
     place, end = 12, 8 + int.from_bytes(data[4:8], "little")
     if end > len(data):
-        raise CutShort
+        raise TruncatedImage
     while place + 8 <= end:
         kind, length = struct.unpack_from("<4sI", data, place)
         chunks.setdefault(kind, data[place + 8 : place + 8 + length])
@@ -34,12 +34,12 @@ def _height_and_width(chunks: dict[bytes, bytes]) -> tuple[int, int]:
     return height & 0x3FFF, width & 0x3FFF
 
 
-def read(data: bytes, max_pixels: int) -> Contents:
+def read(data: bytes, max_pixels: int) -> ImageContents:
     chunks = _chunks(data)
     check_dimensions(*_height_and_width(chunks), max_pixels)
     if b"ANMF" in chunks:
         image = pillow.open_as("WebP", data)
         count: int = image.n_frames  # type: ignore[attr-defined]
-        return Contents(count, pillow.frames_of(image, count, max_pixels))
+        return ImageContents(count, pillow.frames_of(image, count, max_pixels))
     orientation = pillow.orientation_in(chunks.get(b"EXIF"), chunks.get(b"XMP "))
-    return Contents(1, [Picture(upright(imagecodecs.webp_decode(data), orientation))])
+    return ImageContents(1, [DecodedPicture(upright(imagecodecs.webp_decode(data), orientation))])

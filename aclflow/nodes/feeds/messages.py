@@ -24,7 +24,7 @@ from ._arguments import Arrays, FeedStreams, checked_endpoint, named_streams
 if TYPE_CHECKING:
     import ssl
 
-    from ...io.feeds.receiving import Reception
+    from ...io.feeds.receiving import ServerSource
 
 
 _MOST_BYTES = 1 << 40
@@ -86,15 +86,15 @@ def receive(
 
         yield from subscribe(endpoint, limit, context)
 
-    def reception() -> Reception:
-        from ...io.feeds.receiving import Reception
+    def server() -> ServerSource:
+        from ...io.feeds.receiving import ServerSource
 
-        return Reception(endpoint, limit)
+        return ServerSource(endpoint, limit)
 
     source = _Receiver(
         GeneratorSource.factory(read), str(where), live, max_age, outputs=[], endpoint=endpoint
     )
-    feed = FeedStreams(replace(source, spawns=True, factory=reception) if listen else source)
+    feed = FeedStreams(replace(source, spawns=True, factory=server) if listen else source)
     _without_token(feed._node)
     return feed
 
@@ -141,12 +141,13 @@ def send(
     check.fixed("min_clients", min_clients, 0, max_clients if listen and shared is None else 0)
 
     def open_writer() -> Sink:
-        from ...io.feeds.backlog import Terms
+        from ...io.feeds.backlog import BacklogPolicy
         from ...io.feeds.encoder import Encoder
-        from ...io.feeds.sending import Answerer, Publisher, Pusher
+        from ...io.feeds.sending import BroadcastSink, ClientSink, ResponseSink
 
-        kind = Answerer if shared else partial(Publisher, min_clients=min_clients) if listen else Pusher
-        return kind(endpoint, Encoder(names, lists=arrays == "lists"), Terms(backlog, drops))
+        own_socket = partial(BroadcastSink, min_clients=min_clients) if listen else ClientSink
+        kind = ResponseSink if shared else own_socket
+        return kind(endpoint, Encoder(names, lists=arrays == "lists"), BacklogPolicy(backlog, drops))
 
     return _without_token(
         add_node(Write(open_writer, sees_skipped=True, may_block=True), operands, follows=[])

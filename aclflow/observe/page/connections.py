@@ -35,7 +35,7 @@ async def accept(app: Any, listener: socket.socket) -> None:
     config.errorlog, config.include_server_header = _log, False
     streams: list[trio.SocketStream] = []
 
-    async def attend(stream: Any) -> None:
+    async def serve_connection(stream: Any) -> None:
         streams.append(stream)
         if len(streams) > _MOST_CONNECTIONS:
             streams.pop(0).socket.close()
@@ -50,4 +50,6 @@ async def accept(app: Any, listener: socket.socket) -> None:
             if stream in streams:
                 streams.remove(stream)
 
-    await trio.serve_listeners(attend, [trio.SocketListener(trio.socket.from_stdlib_socket(listener))])
+    await trio.serve_listeners(
+        serve_connection, [trio.SocketListener(trio.socket.from_stdlib_socket(listener))]
+    )

@@ -38,7 +38,7 @@ def _names_loopback(host: str) -> bool:
         return False
 
 
-class Guard:
+class AccessGuard:
     """Another site can reach a loopback port by a name of its own that resolves there, which Host shows,
     or by its address, which Origin shows. With a token any Host will do, since that site lacks the token.
     """
@@ -58,12 +58,12 @@ class Guard:
                     headers.append("set-cookie", f"{self._cookie}={self._digest}; HttpOnly; SameSite=Strict")
             await send(message)
 
-        return await (self._objection(request) or self._app)(scope, receive, send_guarded)
+        return await (self._rejection(request) or self._app)(scope, receive, send_guarded)
 
     def _matches(self, digest: str) -> bool:
         return self._digest is not None and hmac.compare_digest(digest.encode(), self._digest.encode())
 
-    def _objection(self, request: HTTPConnection) -> Response | None:
+    def _rejection(self, request: HTTPConnection) -> Response | None:
         host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
         if self._digest is None and not _names_loopback(host):
             return refusal(403, "without a token, this page answers only to localhost and loopback addresses")

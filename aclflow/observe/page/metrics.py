@@ -44,7 +44,7 @@ _DEVICE: list[_Series] = [
 _QUANTILES = {"0.5": "p50", "0.9": "p90", "0.99": "p99", "1": "max"}
 
 
-def _each(label: str, series: list[_Series], records: Mapping[str, Any]) -> Iterator[Metric]:
+def _labelled_metrics(label: str, series: list[_Series], records: Mapping[str, Any]) -> Iterator[Metric]:
     for kind, name, field, words in series:
         family = kind(f"aclflow_{label}_{name}", words, labels=[label])
         for key, record in records.items():
@@ -70,9 +70,9 @@ class _Collector:
         for name, source in stats.sources.items():
             running.add_metric([name], source.state == "running")
         yield running
-        yield from _each("source", _SOURCE, stats.sources)
-        yield from _each("stage", _STAGE, stats.stages)
-        yield from _each("device", _DEVICE, stats.devices)
+        yield from _labelled_metrics("source", _SOURCE, stats.sources)
+        yield from _labelled_metrics("stage", _STAGE, stats.stages)
+        yield from _labelled_metrics("device", _DEVICE, stats.devices)
 
 
 def exposition(stats: Stats) -> bytes:

@@ -16,10 +16,10 @@ import trio
 from ...graph.errors import GraphError, SinkError
 from ...system.waking import completed
 from .settings import Preview
-from .subject import Subject
+from .subject import ObservedRun
 
 _log = logging.getLogger("aclflow")
-_EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class Page:
@@ -38,7 +38,7 @@ class Page:
         self._stop: Future[None] = Future()
 
     @contextmanager
-    def opening(self, subject: Subject) -> Iterator[None]:
+    def opening(self, run: ObservedRun) -> Iterator[None]:
         """Takes the port on entry. If the block succeeds, serves `subject` from then until `close`."""
         if self.url is not None:
             raise GraphError("a run can be entered once; call graph.run() again for another")
@@ -48,8 +48,10 @@ class Page:
         except BaseException:
             listener.close()
             raise
-        main = partial(self._serve, subject, listener, self._preview.token, partial(completed, self._stop))
-        self._thread = threading.Thread(target=_run, args=(main, listener), name="aclflow page", daemon=True)
+        main = partial(self._serve, run, listener, self._preview.token, partial(completed, self._stop))
+        self._thread = threading.Thread(
+            target=_serve_on_thread, args=(main, listener), name="aclflow page", daemon=True
+        )
         self._thread.start()
         _log.info("the preview is at %s", self.url)
 
@@ -64,7 +66,7 @@ class Page:
                 f"cannot serve the preview on port {port} of {host}: {reason.lower()}; "
                 "use another port, or 0 for any that is free"
             ) from None
-        host = _EVERYWHERE.get(host, host)
+        host = _LOOPBACK_FOR_WILDCARD.get(host, host)
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
         return listener
 
@@ -75,7 +77,7 @@ class Page:
             self._thread.join()
 
 
-def _run(main: Callable[[], object], listener: socket.socket) -> None:
+def _serve_on_thread(main: Callable[[], object], listener: socket.socket) -> None:
     with listener:
         try:
             trio.run(main)  # type: ignore[arg-type]

@@ -22,10 +22,10 @@ from ...graph.errors import Error, GraphError, brief
 from ...system.waking import result_of
 from ...system.workers import Workers
 from .connections import accept
-from .guard import Guard, refusal
+from .guard import AccessGuard, refusal
 from .metrics import exposition
-from .subject import Subject
-from .view import View, shown
+from .subject import ObservedRun
+from .view import PageModel, shown
 
 _FILES = {
     "/": ("index.html", "text/html"),
@@ -37,7 +37,7 @@ _FILES = {
 }
 _MAX_BODY, _MAX_PICTURES = 1 << 16, 64
 _NARROWEST, _WIDEST = 16, 1920
-_PATIENCE_SECONDS = 0.3
+_CLOSE_TIMEOUT_SECONDS = 0.3
 _PICTURE_SHARE = 0.1  # of one core, for all viewers together
 
 
@@ -70,28 +70,28 @@ async def _refuse(_: Request, error: Exception) -> Response:
 
 
 def _file(path: str, name: str, kind: str) -> Route:
-    async def give(_: Request) -> Response:
+    async def endpoint(_: Request) -> Response:
         return Response(resources.files(__package__).joinpath("static", name).read_bytes(), media_type=kind)
 
-    return Route(path, give)
+    return Route(path, endpoint)
 
 
 class _Routes:
-    def __init__(self, subject: Subject, workers: Workers) -> None:
-        self._view, self._workers = View(subject), workers
-        self._encoder, self._rested_at = trio.Lock(), 0.0
+    def __init__(self, run: ObservedRun, workers: Workers) -> None:
+        self._model, self._workers = PageModel(run), workers
+        self._encoding_lock, self._next_encode_at = trio.Lock(), 0.0
 
-    async def _ask(self, function: Callable[..., Any], *args: object) -> Any:
+    async def _call_in_worker(self, function: Callable[..., Any], *args: object) -> Any:
         return await result_of(self._workers.submit(function, *args))
 
     async def state(self, request: Request) -> Response:
-        return _json(await self._ask(self._view.state, request.query_params.get("source")))
+        return _json(await self._call_in_worker(self._model.state, request.query_params.get("source")))
 
     async def params(self, request: Request) -> Response:
         source = request.query_params.get("source")
         if request.method != "POST":
-            return _json(await self._ask(self._view.controls, source))
-        return _json(await self._ask(self._view.adjust, await _body(request), source))
+            return _json(await self._call_in_worker(self._model.controls, source))
+        return _json(await self._call_in_worker(self._model.adjust, await _body(request), source))
 
     async def pictures(self, request: Request) -> Response:
         body = await _body(request)
@@ -103,31 +103,33 @@ class _Routes:
 
         def encode() -> Response:
             began, spent = time.monotonic(), time.thread_time()
-            response = _json(self._view.pictures(seen, width))
-            self._rested_at = began + min(2.0, (time.thread_time() - spent) / _PICTURE_SHARE)
+            response = _json(self._model.pictures(seen, width))
+            self._next_encode_at = began + min(2.0, (time.thread_time() - spent) / _PICTURE_SHARE)
             return response
 
-        async with self._encoder:
-            await trio.sleep(max(0.0, self._rested_at - time.monotonic()))
-            response: Response = await self._ask(encode)
+        async with self._encoding_lock:
+            await trio.sleep(max(0.0, self._next_encode_at - time.monotonic()))
+            response: Response = await self._call_in_worker(encode)
         return response
 
     async def metrics(self, _: Request) -> Response:
-        text = await self._ask(lambda: exposition(self._view.stats()))
+        text = await self._call_in_worker(lambda: exposition(self._model.stats()))
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def health(self, _: Request) -> Response:
         """It needs no token, so it names nothing."""
-        states = Counter(each.state for each in (await self._ask(self._view.stats)).sources.values())
+        states = Counter(
+            each.state for each in (await self._call_in_worker(self._model.stats)).sources.values()
+        )
         is_down = bool(states) and states.keys() <= {"failed", "reconnecting"}
         return _json({"status": "down" if is_down else "ok", "sources": states}, 503 if is_down else 200)
 
 
 async def serve(
-    subject: Subject, listener: socket.socket, token: str | None, stopped: Callable[[], Awaitable[None]]
+    run: ObservedRun, listener: socket.socket, token: str | None, stopped: Callable[[], Awaitable[None]]
 ) -> None:
     workers = Workers("page", 2)  # trio's own would outlive the run
-    routes = _Routes(subject, workers)
+    routes = _Routes(run, workers)
     app = Starlette(
         routes=[
             *(_file(path, *file) for path, file in _FILES.items()),
@@ -141,8 +143,8 @@ async def serve(
     )
     try:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(accept, Guard(app, token, listener.getsockname()[1]), listener)
+            nursery.start_soon(accept, AccessGuard(app, token, listener.getsockname()[1]), listener)
             await stopped()
             nursery.cancel_scope.cancel()
     finally:
-        workers.close(time.monotonic() + _PATIENCE_SECONDS)
+        workers.close(time.monotonic() + _CLOSE_TIMEOUT_SECONDS)

@@ -25,7 +25,7 @@ class Picture(NamedTuple):
     jpeg: bytes
 
 
-class Subject(Protocol):
+class ObservedRun(Protocol):
     """Its methods are called on worker threads, so they may wait briefly. All that they give can be pickled."""
 
     def stats(self) -> Stats: ...

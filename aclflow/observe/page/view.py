@@ -15,7 +15,7 @@ import numpy as np
 from ...graph.errors import printable, redact, unknown_source
 from ..bottleneck import bottleneck, busy_shares
 from ..stats import Stats
-from .subject import Subject
+from .subject import ObservedRun
 
 _RECENT_SECONDS, _SAMPLE_SECONDS = 3.0, 0.25
 _MOST_CONTROL_VALUES = 64
@@ -36,15 +36,15 @@ def _real_names(names: Iterable[str]) -> dict[str, str]:
     return real
 
 
-class View:
-    def __init__(self, subject: Subject) -> None:
-        self._subject, self._lock = subject, threading.Lock()
+class PageModel:
+    def __init__(self, run: ObservedRun) -> None:
+        self._run, self._lock = run, threading.Lock()
         self._samples: deque[tuple[float, Stats]] = deque()
         self._real: dict[str, str] = {}
         self._overview: dict[str, Any] = {}
 
     def stats(self) -> Stats:
-        stats = self._subject.stats()
+        stats = self._run.stats()
         self._real = real = _real_names(stats.sources)
         return replace(stats, sources={label: stats.sources[name] for label, name in real.items()})
 
@@ -66,7 +66,7 @@ class View:
         return overview | {"params": self.controls(source if source in self._real else None)}
 
     def _describe(self, stats: Stats, since: Stats | None) -> dict[str, Any]:
-        plan = replace(self._subject.plan(), sources=tuple(stats.sources))
+        plan = replace(self._run.plan(), sources=tuple(stats.sources))
         seconds = stats.elapsed - (since.elapsed if since else 0.0)
         shares, limit = busy_shares(stats, since), bottleneck(stats, since)
         return {
@@ -89,24 +89,24 @@ class View:
         }
 
     def controls(self, source: str | None) -> list[dict[str, Any]]:
-        controls = self._subject.controls(self._source(source))
-        return [each._asdict() | {"value": _typable(each.value)} for each in controls]
+        controls = self._run.controls(self._source(source))
+        return [each._asdict() | {"value": _editable_value(each.value)} for each in controls]
 
     def adjust(self, values: Mapping[str, Any], source: str | None) -> list[dict[str, Any]]:
-        self._subject.adjust(values, self._source(source))
+        self._run.adjust(values, self._source(source))
         return self.controls(source)
 
     def pictures(self, seen: Mapping[str, int | None], width: int) -> list[dict[str, Any]]:
         if seen.keys() - self._real.keys():
             self.stats()
         labels = {name: label for label, name in self._real.items() if label in seen}
-        found = self._subject.pictures({name: seen[label] for name, label in labels.items()}, width)
+        found = self._run.pictures({name: seen[label] for name, label in labels.items()}, width)
         return [
             {"source": labels[name], "serial": serial, "jpeg": base64.b64encode(jpeg).decode()}
             for name, (serial, jpeg) in found.items()
         ]
 
 
-def _typable(value: Any) -> Any:
+def _editable_value(value: Any) -> Any:
     """JSON has no infinity, and an array as large as a network's weights is nothing to type."""
     return np.nan_to_num(value).tolist() if np.size(value) <= _MOST_CONTROL_VALUES else None

@@ -201,7 +201,7 @@ def test_declared_lengths_take_no_memory_and_hold_nobody_up(server):
 
 def test_large_messages_take_turns(server, monkeypatch):
     monkeypatch.setattr(receiving, "_LARGE_BYTES", 1000)
-    monkeypatch.setattr(receiving, "_LARGE_PLACES", 1)
+    monkeypatch.setattr(receiving, "_LARGE_SLOTS", 1)
     message = pack({"image": LARGE[:8]})
     with (
         serving(inverter(server)),

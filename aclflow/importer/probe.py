@@ -7,12 +7,12 @@ from ..graph.limits import TooLarge
 from .body import Body, bodies_of
 from .definitions import has_function, inferred
 from .table import TABLE, Missing, OnnxNode, shown_name
-from .tracing import Lack, Scope, Symbols, Tracer, blamed, check_type
+from .tracing import Scope, Symbols, Tracer, UnsupportedNode, check_type, wrapping_node_errors
 
 _ANY_SIDE = 4  # stands for a length that depends on the data
 
 
-class Survey(Tracer):
+class SupportProbe(Tracer):
     """A trace that goes on past what it cannot do. `failures` are the nodes that did not take their inputs."""
 
     def __init__(self, body: Body, inputs: Scope, *, float16: bool) -> None:
@@ -32,20 +32,20 @@ class Survey(Tracer):
         if all(name in scope for name in node.inputs if name):
             try:
                 return super().visit(node, scope)
-            except Lack as lack:
-                self.missing[lack.what] = None
+            except UnsupportedNode as unsupported:
+                self.missing[unsupported.what] = None
             except TooLarge:
                 raise
             except GraphError as error:
                 self.failures.append((node, error))
         else:
-            self._look_up(node)
+            self._check_name(node)
         for body in bodies_of(node):
             self.run(body, scope)
-        with blamed(node, scope):
+        with wrapping_node_errors(node, scope):
             return inferred(node, scope, _ANY_SIDE)  # so that the nodes after this one can be judged too
 
-    def _look_up(self, node: OnnxNode) -> None:
+    def _check_name(self, node: OnnxNode) -> None:
         """Without the shapes of its inputs, only a node's name can be judged."""
         if node.operator not in TABLE and node.operator != "If" and not has_function(node):
             self.missing[shown_name(node.operator)] = None

@@ -12,7 +12,7 @@ from ..graph.limits import TooLarge
 _MAX_NESTING = 100  # as in ONNX's checker
 
 
-class Extent(NamedTuple):
+class InlinedSize(NamedTuple):
     """`references` counts the attributes that a function's caller fills in."""
 
     nodes: int = 0
@@ -20,34 +20,34 @@ class Extent(NamedTuple):
     references: int = 0
 
 
-def _total(extents: Iterable[Extent]) -> Extent:
-    return Extent(*map(sum, zip(*extents, strict=True)))
+def _total(sizes: Iterable[InlinedSize]) -> InlinedSize:
+    return InlinedSize(*map(sum, zip(*sizes, strict=True)))
 
 
-class _Measurer:
+class _SizeCounter:
     def __init__(self, functions: Iterable[onnx.FunctionProto]) -> None:
         self._functions = {(each.domain, each.name, each.overload): each for each in functions}
-        self._known: dict[tuple[str, str, str], tuple[Extent, list[Extent]]] = {}
+        self._known: dict[tuple[str, str, str], tuple[InlinedSize, list[InlinedSize]]] = {}
 
-    def graph(self, graph: onnx.GraphProto, depth: int) -> Extent:
+    def graph(self, graph: onnx.GraphProto, depth: int) -> InlinedSize:
         weights = sum(each.ByteSize() for each in (*graph.initializer, *graph.sparse_initializer) if depth)
-        return _total([Extent(bytes=weights), self._nodes(graph.node, depth)])
+        return _total([InlinedSize(bytes=weights), self._nodes(graph.node, depth)])
 
-    def _nodes(self, nodes: Iterable[onnx.NodeProto], depth: int) -> Extent:
+    def _nodes(self, nodes: Iterable[onnx.NodeProto], depth: int) -> InlinedSize:
         if depth > _MAX_NESTING:
             raise TooLarge(f"the model's functions call themselves, or nest more than {_MAX_NESTING} deep")
         return _total([self._node(node, depth + 1) for node in nodes])
 
-    def _attribute(self, attribute: onnx.AttributeProto, depth: int) -> Extent:
+    def _attribute(self, attribute: onnx.AttributeProto, depth: int) -> InlinedSize:
         if attribute.ref_attr_name:
-            return Extent(references=1)
+            return InlinedSize(references=1)
         if graphs := [*attribute.graphs, *[attribute.g] * attribute.HasField("g")]:
             return _total([self.graph(each, depth) for each in graphs])
-        return Extent(bytes=attribute.ByteSize())
+        return InlinedSize(bytes=attribute.ByteSize())
 
-    def _node(self, node: onnx.NodeProto, depth: int) -> Extent:
+    def _node(self, node: onnx.NodeProto, depth: int) -> InlinedSize:
         attributes = [self._attribute(each, depth) for each in node.attribute]
-        own = Extent(
+        own = InlinedSize(
             1, sum(len(name) + 2 for name in (*node.input, *node.output, node.name, node.doc_string))
         )
         if (function := self._functions.get(key := (node.domain, node.op_type, node.overload))) is None:
@@ -57,9 +57,9 @@ class _Measurer:
             self._known[key] = self._nodes(function.node, depth), defaults
         body, defaults = self._known[key]
         filled = (body.references * max(column) for column in zip(*attributes, *defaults, strict=True))
-        return _total([own, body._replace(references=0), Extent(*filled)])
+        return _total([own, body._replace(references=0), InlinedSize(*filled)])
 
 
-def extent_of(model: onnx.ModelProto) -> Extent:
+def inlined_size(model: onnx.ModelProto) -> InlinedSize:
     """At most so much, apart from the weights of the main graph."""
-    return _Measurer(model.functions).graph(model.graph, 0)
+    return _SizeCounter(model.functions).graph(model.graph, 0)

@@ -27,7 +27,7 @@ def end_of_data(content: mmap.mmap) -> int:
     return 0
 
 
-class Journal:
+class AppendLog:
     """Writes entries to an output file. If the disk fills, the file is left with whole entries.
 
     When another run's file is appended to, `inspect` is given its content. It returns the size of the whole
@@ -49,7 +49,7 @@ class Journal:
         file, size = self._output.start(), None
         try:
             if self._repair is not None:
-                self._mend(file, *self._repair)
+                self._repair_end(file, *self._repair)
                 self._repair = None
             if not self._output.is_stream:
                 size = file.seek(0, os.SEEK_END)
@@ -61,7 +61,7 @@ class Journal:
                     file.truncate(size)
             raise cannot_write(self._output.path, error) from None
 
-    def _mend(self, file: FileIO, size: int, ending: bytes) -> None:
+    def _repair_end(self, file: FileIO, size: int, ending: bytes) -> None:
         if extra := file.seek(0, os.SEEK_END) - size:
             file.truncate(size)
             _log.warning(

@@ -14,42 +14,42 @@ from ...graph.errors import brief
 from ...graph.protocols import SourceState
 from ...system.warning_limiter import WarningLimiter
 from .arrays import BadMessage
-from .connection import Connection, reason
-from .encoder import notice
+from .connection import SocketConnection, reason
+from .encoder import control_message
 from .endpoint import Endpoint
 from .frames import Meta
-from .listener import GREETING_BYTES, GREETING_SECONDS
+from .listener import HANDSHAKE_BYTES, HANDSHAKE_SECONDS
 from .parser import Parser
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _TLS_HANGUPS = ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError
 
 
-class Refused(Exception):
+class ConnectionFailed(Exception):
     """Trying again would not help, or is not wanted."""
 
 
-class Dialler:
-    """One thread calls `dial` and `lost`; any may call `close`."""
+class Connector:
+    """One thread calls `connect` and `disconnected`; any may call `close`."""
 
     def __init__(self, endpoint: Endpoint, report: Callable[[SourceState, str], None] | None = None) -> None:
         self._endpoint, self._report = endpoint, report
-        self._connection: Connection | None = None
+        self._connection: SocketConnection | None = None
         self._closed, self._lock = threading.Event(), threading.Lock()
         self._pause, self._connected_at = 0.0, math.inf
         self._warned: str | None = None
         self._warnings = WarningLimiter()
 
-    def dial(self) -> tuple[Connection, Parser] | None:
+    def connect(self) -> tuple[SocketConnection, Parser] | None:
         """A connection that is past its greeting, or None once the dialler is closed."""
         while not self._closed.wait(self._pause):
             self._connected_at = math.inf
             try:
-                connection = self._connect()
+                connection = self._open()
                 parser = Parser(connection.read_into)
-                self._greet(connection, parser)
+                self._handshake(connection, parser)
             except (OSError, UnicodeError, BadMessage) as error:
-                self.lost(error)
+                self.disconnected(error)
             else:
                 self._connected_at = time.monotonic()
                 return connection, parser
@@ -62,42 +62,42 @@ class Dialler:
         else:
             yield from ((f, to) for f, *_, to in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
 
-    def _connect(self) -> Connection:
+    def _open(self) -> SocketConnection:
         for family, target in self._targets():
             with self._lock:
-                connection = self._connection = Connection(socket.socket(family))
+                connection = self._connection = SocketConnection(socket.socket(family))
                 if self._closed.is_set():
                     connection.close()
             try:
-                connection.connect(target, GREETING_SECONDS)
+                connection.connect(target, HANDSHAKE_SECONDS)
                 return connection
             except OSError as error:
                 connection.close()
                 failure = error
         raise failure
 
-    def _greet(self, connection: Connection, parser: Parser) -> None:
+    def _handshake(self, connection: SocketConnection, parser: Parser) -> None:
         endpoint = self._endpoint
         if endpoint.tls is not None or endpoint.address.scheme == "tls":
             context = endpoint.tls or ssl.create_default_context()
-            connection.secure(context, GREETING_SECONDS, endpoint.address.host)
+            connection.secure(context, HANDSHAKE_SECONDS, endpoint.address.host)
         if endpoint.token is not None:
-            connection.write(notice(token=endpoint.token), GREETING_SECONDS)
-            connection.deadline = time.monotonic() + GREETING_SECONDS
-            if (error := Meta.taken_from(parser.message(GREETING_BYTES)).error) is not None:
-                raise Refused(f"{endpoint.address} refused the connection: {brief(error)}")
+            connection.write(control_message(token=endpoint.token), HANDSHAKE_SECONDS)
+            connection.deadline = time.monotonic() + HANDSHAKE_SECONDS
+            if (error := Meta.taken_from(parser.message(HANDSHAKE_BYTES)).error) is not None:
+                raise ConnectionFailed(f"{endpoint.address} refused the connection: {brief(error)}")
             connection.deadline = None
 
-    def lost(self, error: BaseException | None) -> None:
-        """The connection has failed, or with no error, ended. The next `dial` waits longer if it was brief."""
+    def disconnected(self, error: BaseException | None) -> None:
+        """The connection has failed, or with no error, ended. The next `connect` waits longer if it was brief."""
         if self._connection is not None:
             self._connection.close()
         if self._closed.is_set():
             return
         why = "it closed the connection" if error is None else reason(error)
-        hopeless = isinstance(error, ssl.SSLError) and not isinstance(error, _TLS_HANGUPS)
-        if hopeless or not self._endpoint.reconnect:
-            raise Refused(f"no connection to {self._endpoint.address}: {why}")
+        is_permanent = isinstance(error, ssl.SSLError) and not isinstance(error, _TLS_HANGUPS)
+        if is_permanent or not self._endpoint.reconnect:
+            raise ConnectionFailed(f"no connection to {self._endpoint.address}: {why}")
         if time.monotonic() - self._connected_at > _LONGEST_PAUSE:
             self._pause, self._warned = 0.0, None
         self._pause = min(_LONGEST_PAUSE, 2 * self._pause or _FIRST_PAUSE)
