@@ -1,4 +1,7 @@
-"""Bayer mosaics. A format's name gives the colours of the top-left two by two pixels, row by row."""
+"""Converts Bayer mosaics to and from RGB.
+
+A format's name gives the colours of the top-left two by two pixels, row by row.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,11 @@ _RED, _GREEN, _BLUE, _GRAY_SHIFT = 4899, 9617, 1868, 14
 
 
 class _BayerPattern:
-    """What lies at each pixel of `row`. Columns come from a table of bytes, as X would widen CPU lanes."""
+    """Expressions that tell which colour the mosaic holds at each pixel of `row`.
+
+    The column tests are read from a table of bytes, because computing them from `X` would make the vector lanes
+    32 bits wide on a CPU.
+    """
 
     def __init__(self, spec: Spec, row: Expr) -> None:
         cell, columns = str(spec.format).removeprefix("bayer_"), np.arange(spec.width)
@@ -29,7 +36,7 @@ class _BayerPattern:
 
 
 def _neighbour_sums(mosaic: Tensor, row: Expr, is_green: Expr) -> tuple[Expr, Expr, Expr]:
-    """Four times the row's own colour, green, and the colour that the row lacks."""
+    """Returns the row's own colour (red or blue), green, and the colour that the row lacks, each times four."""
     [samples] = mosaic.channels
     reach = int(mosaic.spec.height <= 2), 0
     above, below = (samples.sample(row + dy, X, REFLECT, reach) for dy in (-1, 1))
@@ -47,7 +54,10 @@ def _divided(value: Expr, bits: int) -> Expr:
 
 
 def demosaiced(mosaic: Tensor, target: Spec) -> Tensor:
-    """RGB or gray by bilinear interpolation. As in OpenCV, the outermost pixels repeat their neighbours."""
+    """Converts a mosaic to RGB or gray by bilinear interpolation.
+
+    As in OpenCV, the outermost pixels repeat their inner neighbours.
+    """
     spec = mosaic.spec
     row = clamp(Y, 1, uniform(spec.height - 2)) if spec.height > 2 else Y
     sites = _BayerPattern(spec, row)
@@ -60,11 +70,12 @@ def demosaiced(mosaic: Tensor, target: Spec) -> Tensor:
         own, green, other = (_divided(colour, 2) for colour in colours)
         means = [where(red_row, own, other), green, where(red_row, other, own)]
     inner = computed_plane(mosaic.planes[0].domain, means, target.dtype)
-    # By reflection, the left neighbour is the inner one at both sides.
+    # The first and last columns copy their inner neighbour. With a reflected border, dx=-1 reads it in both.
     return computed(target, [where(sites.is_outer, each.near(0, -1, REFLECT), each.here) for each in inner])
 
 
 def mosaicked(rgb: Tensor, target: Spec) -> Tensor:
+    """Converts RGB to a mosaic by keeping one colour of each pixel."""
     red, green, blue = (channel.here for channel in rgb.channels)
     sites = _BayerPattern(target, Y)
     return computed(target, [where(sites.is_green, green, where(sites.in_red_row, red, blue))])

@@ -1,4 +1,4 @@
-"""Between RGB and OpenCV's HSV: hue is 0 to 179 in bytes, and in degrees in floats."""
+"""Converts between RGB and OpenCV's HSV. Hue runs from 0 to 179 in uint8, and is in degrees in floats."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _EPSILON = 2.0**-23
 
 
 def _ratio(value: Expr, scale: int, divisor: Expr) -> Expr:
-    """`value * scale / divisor` by a rounded reciprocal, as in OpenCV's tables.
+    """Returns `value * scale / divisor`, computed with a rounded reciprocal as OpenCV's tables do.
 
     No quotient lies within four ulp of a half, so a device's inexact division rounds the same way.
     """
@@ -44,7 +44,10 @@ def from_hsv(image: Tensor, target: Spec) -> Tensor:
         sector, hue = _SECTOR, where(hue < 6 * _SECTOR, hue, hue - 6 * _SECTOR)
 
     def primary(centre: int) -> Expr:
-        """It is at full strength within a sector of its own hue, and fades across the next."""
+        """Returns the primary colour whose hue is at `centre` sectors.
+
+        A primary is at full strength within one sector of its own hue, and fades across the next sector.
+        """
         apart = abs(hue - centre * sector)
         faded = clamp(minimum(apart, 6 * sector - apart) - sector, 0, sector)
         if hue.is_float:

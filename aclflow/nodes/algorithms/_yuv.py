@@ -1,4 +1,4 @@
-"""The arithmetic between YUV and RGB: OpenCV's fixed point for bytes, and float32 for deeper samples."""
+"""Converts between YUV and RGB, in OpenCV's fixed point for 8-bit samples and in float32 for deeper ones."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ...ir.arithmetic import as_float, clamp, maximum, saturate, total
 from ...ir.expr import Expr, Operand, X, where
 
 _SHIFT = 20
-# OpenCV rounds limited-range BT.601 to three decimals, and so must anything that is to equal it.
+# OpenCV rounds the weights of limited-range BT.601 to three decimals. Using the same ones gives equal results.
 _OPENCV_DECODING = (1220542, 0, 1673527), (1220542, -409993, -852492), (1220542, 2116026, 0)
 _OPENCV_ENCODING = (269484, 528482, 102760), (-155188, -305135, 460324), (460324, -385875, -74448)
 # Its weights for packed 4:2:2 are coarser still.
@@ -20,12 +20,12 @@ _OPENCV_PACKING, _PACKING_SHIFT = ((4211, 8258, 1606), (-2424, -4768, 7192), (71
 
 
 def neutral(spec: Spec) -> int:
-    """The chroma of gray."""
+    """Returns the chroma value of a pixel that has no colour."""
     return 1 << (spec.bit_depth - 1)
 
 
 def _levels(spec: Spec) -> tuple[int, int, int]:
-    """The luma of black, and the spans of luma and of chroma."""
+    """Returns the luma of black, the range of luma and the range of chroma."""
     if spec.full_range:
         return 0, spec.limits[1], spec.limits[1]
     step = 1 << (spec.bit_depth - 8)
@@ -37,7 +37,7 @@ def _follows_opencv(spec: Spec) -> bool:
 
 
 def _weights(spec: Spec, *, decoding: bool) -> Sequence[Sequence[float]]:
-    """Rows that give R, G and B from Y, U and V, or the reverse; in fixed point for bytes."""
+    """Returns the matrix from YUV to RGB if `decoding`, or else its inverse. It is in fixed point for 8 bits."""
     if _follows_opencv(spec):
         return _OPENCV_DECODING if decoding else _OPENCV_ENCODING
     (red, blue), (_, luma, chroma) = MATRICES[spec.matrix], _levels(spec)
@@ -53,13 +53,13 @@ def _weights(spec: Spec, *, decoding: bool) -> Sequence[Sequence[float]]:
 def _weighted_sample(
     values: Sequence[Expr], weights: Sequence[Operand], offset: int, spec: Spec, shift: int
 ) -> Expr:
-    """The weighted sum over `2**shift`, plus `offset`, as a sample of `spec`."""
+    """Returns the weighted sum divided by `2**shift`, plus `offset`, saturated to a sample of `spec`."""
     terms = [(value, weight) for value, weight in zip(values, weights, strict=True) if weight != 0]
     if spec.bit_depth > 8:
         mean = total(as_float(value) * weight for value, weight in terms) * 2.0**-shift
         return saturate(mean + offset, spec.dtype, spec.limits)
     first, *rest = (value * weight for value, weight in terms)
-    # The rounding joins the first term, so that red, green and blue share that sum.
+    # The rounding constant is added to the luma term, so that red, green and blue share that partial sum.
     return clamp((first + ((2 * offset + 1) << (shift - 1)) + total(rest)) >> shift, 0, 255)
 
 
@@ -68,7 +68,7 @@ def _fraction_bits(spec: Spec) -> int:
 
 
 def decode(y: Expr, u: Expr, v: Expr, spec: Spec) -> list[Expr]:
-    """Red, green and blue from the samples of `spec`."""
+    """Returns red, green and blue for the YUV samples of `spec`."""
     black = _levels(spec)[0]
     centred = (
         (maximum(y, black) if _follows_opencv(spec) else y) - black,
@@ -81,7 +81,10 @@ def decode(y: Expr, u: Expr, v: Expr, spec: Spec) -> list[Expr]:
 
 
 def encode(pixels: Sequence[Sequence[Expr]], letter: str, spec: Spec) -> Expr:
-    """The "y", "u", "v" or "c" sample of `spec` for the mean of 1, 2 or 4 RGB pixels."""
+    """Returns the sample named `letter` for the mean of 1, 2 or 4 RGB pixels.
+
+    `letter` is "y", "u", "v", or "c" for packed chroma, which is U in even columns and V in odd ones.
+    """
     rows, shift = _weights(spec, decoding=False), _fraction_bits(spec)
     if _follows_opencv(spec) and spec.format in ("yuyv", "uyvy"):
         rows, shift = _OPENCV_PACKING, _PACKING_SHIFT
@@ -93,6 +96,6 @@ def encode(pixels: Sequence[Sequence[Expr]], letter: str, spec: Spec) -> Expr:
 
 
 def luma_span(spec: Spec) -> tuple[int, int]:
-    """The luma of black and of white."""
+    """Returns the luma of black and of white."""
     black, span, _ = _levels(spec)
     return black, black + span

@@ -14,7 +14,7 @@ from ._yuv import neutral
 
 
 def stretched(value: Expr, span: Bounds, peak: int) -> Expr:
-    """The nearest of `0..peak` to where `value` lies in `span`."""
+    """Maps `value` linearly from the range `span` to `0..peak`, and rounds it to the nearest integer."""
     low, high = span
     inside = clamp(value, low, high) - low
     if peak % (high - low) == 0:
@@ -26,7 +26,7 @@ def _rescaled(value: Expr, letter: str, spec: Spec, target: Spec) -> Expr:
     own, peak = spec.limits[1], target.limits[1]
     if (
         spec.family == "yuv" and not spec.full_range and letter != "a"
-    ):  # its levels are defined to double with each bit
+    ):  # the standards define limited-range levels to double with each added bit
         more = target.bit_depth - spec.bit_depth
         return minimum(value << more if more > 0 else round_shift(value, -more), peak)
     if spec.family != "yuv" or letter in "ya":
@@ -36,7 +36,7 @@ def _rescaled(value: Expr, letter: str, spec: Spec, target: Spec) -> Expr:
 
 
 def rescaled(image: Tensor, bits: int) -> Tensor:
-    """The same picture in samples of another depth: black, white and gray stay what they are."""
+    """Converts `image` to another bit depth. Black, white and neutral gray keep their meaning."""
     spec, target = image.spec, replace(image.spec.at_depth(bits), decoded=False)
     assert spec.format is not None
     pairs = zip(image.channels, FORMATS[spec.format].letters, strict=True)
@@ -44,17 +44,17 @@ def rescaled(image: Tensor, bits: int) -> Tensor:
 
 
 def padding_bits(spec: Spec) -> int:
-    """How many unused bits lie below each sample."""
+    """Returns the number of unused low bits in each 16-bit sample. It is 6 for P010 and 0 for most formats."""
     return MAX_BITS - (FORMATS[spec.format or "gray"].high_bits or MAX_BITS)
 
 
 def to_low_bits(image: Tensor) -> Tensor:
-    """`image` with its samples in the low bits of their words, which makes P010 into 10-bit NV12."""
+    """Shifts the samples into the low bits of their words, which turns P010 into 10-bit NV12."""
     if not (spare := padding_bits(image.spec)):
         return image
     return per_channel(image, lambda channel: channel.here >> spare, replace(image.spec, format="nv12"))
 
 
 def to_high_bits(image: Tensor, target: Spec) -> Tensor:
-    """The reverse of `lowered`."""
+    """Shifts the samples into the high bits of their words, as `target` stores them."""
     return per_channel(image, lambda c: minimum(c.here, target.limits[1]) << padding_bits(target), target)

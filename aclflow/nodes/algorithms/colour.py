@@ -20,7 +20,7 @@ from ._bayer import demosaiced, mosaicked
 from ._hsv import from_hsv, to_hsv
 from .bit_depth import padding_bits, rescaled, stretched, to_high_bits, to_low_bits
 
-PixelReader = Callable[[str], Expr]  # gives each letter of one pixel
+PixelReader = Callable[[str], Expr]  # takes a channel's letter, such as "r", and gives its value at one pixel
 
 _GRAY_WEIGHTS, _GRAY_SHIFT = (9798, 19235, 3735), 15
 _UNSIGNED, _FLOATS = ("uint8", "uint16"), ("float16", "float32", "float64")
@@ -32,7 +32,10 @@ def _read(channel: Channel, y: Expr, x: Expr, size: tuple[int, int]) -> Expr:
 
 
 def sample_at(image: Tensor, letter: str, y: Expr, x: Expr, size: tuple[int, int]) -> Expr:
-    """A letter of the image's format, read from a plane of `size`. Chroma is enlarged by repetition."""
+    """Returns the channel named `letter` at the pixel (y, x), for use in a result plane of `size`.
+
+    Subsampled chroma is enlarged by repeating its samples.
+    """
     assert image.spec.format is not None
     for (letters, across, down), plane in zip(FORMATS[image.spec.format].planes, image.planes, strict=True):
         if letter in letters:
@@ -55,7 +58,10 @@ def _gray(spec: Spec, read: PixelReader) -> Expr:
 
 
 def _sample(spec: Spec, letter: str, target: Spec, pixels: Sequence[PixelReader]) -> Operand:
-    """One letter of `target`: for chroma, the mean over the `pixels` of `spec` that share it."""
+    """Returns one sample of the channel `letter` of `target`.
+
+    A chroma sample is the mean over `pixels`, the source pixels that share it. Other channels use the first one.
+    """
     read = pixels[0]
     if letter == "a":
         opaque = 1.0 if target.dtype.kind == "f" else target.limits[1]
@@ -73,7 +79,11 @@ def _sample(spec: Spec, letter: str, target: Spec, pixels: Sequence[PixelReader]
 
 
 def _source_positions(spec: Spec, letter: str, target: Spec, average_chroma: bool) -> list[tuple[Expr, Expr]]:
-    """The pixels that make a sample of `target`. For RGB to 4:2:0, OpenCV takes the first alone."""
+    """Returns the positions of the source pixels that contribute to one sample of `target`.
+
+    From RGB to 4:2:0, OpenCV uses only the first pixel of each block. So does this, unless `average_chroma` is
+    set.
+    """
     (down, across), (own_down, own_across) = (FORMATS[str(each.format)].steps for each in (target, spec))
     if letter not in "uvc":
         return [(Y, X)]
@@ -88,10 +98,10 @@ def _source_positions(spec: Spec, letter: str, target: Spec, average_chroma: boo
 
 
 def _rearranged(image: Tensor, target: Spec, average_chroma: bool) -> Tensor:
-    """Among gray, RGB and YUV of one depth."""
+    """Converts among gray, RGB and YUV formats of the same bit depth."""
     spec = image.spec
     if target.family == "gray" and spec.full_range and len(image.planes) > 1:
-        return image.viewed(target)  # the luma plane as it lies
+        return image.viewed(target)  # the luma plane is already the result, so nothing is copied
     values = []
     for (letters, _, _), layout in zip(FORMATS[str(target.format)].planes, target.layouts, strict=True):
         for letter in letters:
@@ -105,13 +115,13 @@ def _rearranged(image: Tensor, target: Spec, average_chroma: bool) -> Tensor:
 
 
 def _with_format(spec: Spec, format: str) -> Spec:
-    """An image of the same size and depth in another format."""
+    """Returns the description of an image of the same size and depth in another format."""
     plain = image_spec(spec.height, spec.width, format, spec.dtype)
     return replace(plain, bits=spec.bits, aspect=spec.aspect)
 
 
 def _tone_mapped(image: Tensor, bits: int) -> Tensor:
-    """HDR or wide-gamut video as BT.709 RGB of 8 or 16 bits, with its alpha if it has one."""
+    """Converts HDR or wide-gamut video to BT.709 RGB of 8 or 16 bits, and keeps its alpha if it has one."""
     if (key := ("tone mapped", bits)) not in image.derived:
         spec = image.spec
         format = "rgba" if "a" in FORMATS[str(spec.format)].letters else "rgb"
@@ -141,7 +151,7 @@ def _check_types(spec: Spec, target: Spec) -> None:
 
 
 def convert_image(image: Tensor, target: Spec, *, average_chroma: bool = False) -> Tensor:
-    """`image` in the format, depth, matrix and range of `target`. HDR and wide gamuts become BT.709."""
+    """Converts `image` to the format, depth, matrix and range of `target`. HDR and wide gamuts become BT.709."""
     spec = image.spec
     if spec.format is None:
         raise GraphError(f"{spec} has no pixel format; give one with format= where it enters the graph")
@@ -178,14 +188,15 @@ def convert_image(image: Tensor, target: Spec, *, average_chroma: bool = False) 
 
 
 def is_colour_video(spec: Spec) -> bool:
-    """Whether it is decoded video that users see as 8-bit RGB. Gray video of more bits keeps its samples."""
+    """Returns whether `spec` is decoded colour video, which users see as 8-bit RGB. Gray video keeps its depth."""
     return spec.decoded and spec.family != "gray"
 
 
 def to_coding(image: Tensor, coding: Coding) -> Tensor:
-    """`image` as `coding` describes it. What that leaves open stays as users see it.
+    """Converts `image` to `coding`. Readers that ask for the same coding share one conversion.
 
-    They see decoded colour video as 8-bit RGB. YUV that is made from anything else is limited-range BT.601.
+    A field that `coding` leaves open keeps the value that users see, so decoded colour video defaults to 8-bit
+    RGB. YUV that is made from another family of formats defaults to limited-range BT.601.
     """
     if coding not in image.derived:
         spec = image.spec
@@ -207,20 +218,23 @@ def to_format(image: Tensor, format: str) -> Tensor:
 
 
 def as_presented(image: Tensor) -> Tensor:
-    """`image` with one colour at each position: YUV, Bayer and decoded colour video become RGB."""
+    """Returns `image` with one colour at each position. YUV, Bayer and decoded colour video become RGB."""
     if image.spec.family in ("yuv", "bayer") or is_colour_video(image.spec):
         return to_format(image, "rgb")
     return to_coding(image, Coding()) if image.spec.decoded else image
 
 
 def network_colours(image: Tensor, format: str) -> Tensor:
-    """`image` in `format`, with deep video brought to the 8 bits that networks are trained on."""
+    """Converts `image` to `format`, and reduces deeper video to the 8 bits that networks are trained on."""
     deep = image.spec.dtype == "uint16" and (image.spec.decoded or image.spec.family == "yuv")
     return to_coding(image, Coding(format, 8 if deep else None))
 
 
 def colour_reader(image: Tensor, format: str) -> tuple[Callable[[Expr, Expr], list[Expr]], DType]:
-    """A function that gives `network_colours` at (y, x) and converts no other pixel, and the colours' type."""
+    """Returns a function that reads the channels of `network_colours` at (y, x), and their type.
+
+    For 8-bit gray, RGB and YUV, the function converts only the pixel that it reads, not the whole image.
+    """
     plain = image.spec.dtype == "uint8" and not image.spec.needs_tone_mapping
     if image.spec.family not in ("gray", "rgb", "yuv") or not plain:
         image = network_colours(image, format)

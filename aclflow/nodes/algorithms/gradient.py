@@ -21,12 +21,13 @@ _ARCTANGENT = (-0.01146545, 0.05194963, -0.11572863, 0.19323498, -0.33256827, 0.
 
 
 class GradientFilter(NamedTuple):
-    """The weights of a gradient filter: across the direction of change, and along it."""
+    """A separable gradient filter. `slope` weighs pixels along the derivative's axis, and `smooth` across it."""
 
     smooth: Sequence[int]
     slope: Sequence[int]
 
     def result_type(self, dtype: DType) -> DType:
+        """Returns the type that holds every gradient of an image of `dtype`."""
         if dtype.kind == "f":
             return np.promote_types(dtype, np.float32)
         gain = sum(self.smooth) * sum(weight for weight in self.slope if weight > 0)
@@ -39,13 +40,17 @@ def sobel_filter(size: int) -> GradientFilter:
 
 
 def gradients(source: Tensor, taps: GradientFilter, border: Border) -> tuple[list[Expr], list[Expr]]:
-    """`dx` and `dy` of each channel."""
+    """Returns the list of each channel's `dx`, and the list of each channel's `dy`."""
     smooth, slope = map(weighted, taps)
     return separable(source, smooth, slope, border), separable(source, slope, smooth, border)
 
 
 def direction(dx: Expr, dy: Expr, turn: float, *, signed: bool = True) -> Expr:
-    """The angle of a gradient, from 0 to below `turn`; or to below half of that, if opposites are alike."""
+    """Returns the angle of a gradient, in units of which `turn` make a full circle.
+
+    It is at least 0 and less than `turn`. Unless `signed`, opposite directions are equal, and it is less than
+    half of `turn`.
+    """
     dx, dy = as_float(dx), as_float(dy)
     across, down = abs(dx), abs(dy)
     ratio = smallest(across, down) / largest(across, down, 1e-37)

@@ -7,10 +7,11 @@ from ...ir.expr import Expr
 
 
 def nearest_quotient(value: Expr, divisor: int) -> Expr:
-    """`value / divisor`, halves rounded to even. The divisor is positive."""
+    """Returns `value / divisor` as an integer, with halves rounded to even. The divisor must be positive."""
     if divisor > 1 and divisor.bit_count() == 1:
         return (value + ((value // divisor) & 1) + (divisor // 2 - 1)) // divisor
-    # Division is cheapest where nothing is negative. An even lift keeps the way that halves go.
+    # Dividing is cheaper without negative numbers, so the quotient is offset by `lift`. That offset is even,
+    # so it does not change which way halves round.
     lift = 0 if divisor == 1 else -2 * (min(value.bounds[0], 0) // (2 * divisor))
     raised = value + (lift * divisor + divisor // 2)
     quotient = raised // divisor

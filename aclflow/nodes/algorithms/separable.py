@@ -1,4 +1,4 @@
-"""Filters that are one pass down the columns and one along the rows."""
+"""Separable filters, which make one pass down the columns and one along the rows."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from ...ir.tensor import Channel, Tensor, computed_plane, encode
 
 
 class Pass(NamedTuple):
-    """`combine` gets `size` neighbouring values. Of an even number, the extra one lies before the centre."""
+    """A one-dimensional filter, in which `combine` reduces `size` neighbouring values to one.
+
+    If `size` is even, the extra value lies before the centre.
+    """
 
     size: int
     combine: Callable[[Sequence[Expr]], Expr]
@@ -23,17 +26,18 @@ class Pass(NamedTuple):
 
 
 def weighted(weights: Sequence[float]) -> Pass:
+    """Returns the pass that computes a weighted sum."""
     return Pass(len(weights), lambda values: weighted_sum(weights, values))
 
 
 def separable(source: Tensor, down: Pass, across: Pass, border: Border) -> list[Expr]:
-    """The filtered value of each channel, in full precision."""
+    """Applies `down` and then `across`, and returns the value of each channel without rounding it."""
     results = []
     for plane in source.planes:
         columns = computed_plane(
             plane.domain, (down.combine([c.near(dy, 0, border) for dy in down.offsets]) for c in plane)
         )
-        # A column beyond a constant border is all that constant.
+        # Beyond a constant border, the first pass would have seen a whole column of that constant.
         outside = [half_value(value) if plane.dtype == HALF else value for value in border.values]
         beyond = Border(
             border.mode, tuple(encode(down.combine([v] * down.size), columns.dtype) for v in outside)

@@ -1,4 +1,4 @@
-"""Launches for `kernels/strongest.kernel`, which fills a bounded array with the strongest candidates."""
+"""Selects the strongest candidates into a bounded array of records, with `kernels/strongest.kernel`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,11 @@ MAX_CAPACITY = 1 << 20
 
 
 def selection(source: str, rows: int, most_per_row: int, target: Target) -> list[Launch]:
-    """`source` defines the hooks. The routine must have the output `records`, and `height` and `capacity`."""
+    """Returns the launches that select among `rows` rows of up to `most_per_row` candidates each.
+
+    `source` must define the functions that `strongest.kernel` calls. The routine must have an output named
+    `records`, and the scalars `height` and `capacity`.
+    """
     source += kernel_source("strongest")
     scratch = {
         "row_counts": plain_spec((rows + 1,), np.int32),

@@ -1,4 +1,4 @@
-"""Removes detections that lie too near a stronger one."""
+"""Non-maximum suppression, which removes the detections that are too near a stronger one."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from ...layers.suppression import winners
 from .strongest import MAX_CAPACITY, selection
 
 MAX_CANDIDATES = MAX_CAPACITY  # boxes above the threshold; a real detector gives far fewer
-# Each survivor is compared with all the boxes that are left. Once the result is full, the search goes on only to
-# count the other survivors, and it gives that up after about this many comparisons.
+# Each surviving box is compared with all the remaining ones. Once the result is full, the search continues only
+# to count the other survivors, and it stops counting after about this many comparisons.
 _COUNTING_COMPARISONS = 1 << 27
 
 
@@ -48,10 +48,10 @@ def _suppress(
 
 
 def suppressed(boxes: Tensor, max_overlap: Expr, min_distance: Expr, capacity: int) -> Tensor:
-    """The `DETECTION`s that no stronger survivor of their class removes, in the order they had.
+    """Returns the `DETECTION`s that survive non-maximum suppression within each class, in their original order.
 
-    One removes another if their intersection over union is above `max_overlap`, or their centres are
-    less than `min_distance` apart.
+    A surviving box removes a weaker one if their intersection over union is above `max_overlap`, or if their
+    centres are less than `min_distance` apart.
     """
     [room] = boxes.spec.shape
     per_row = max(32, math.isqrt(room))
@@ -89,7 +89,10 @@ def _rank(
 
 
 def ranked_survivors(boxes: Tensor, geometry: Tensor, max_overlap: Expr, capacity: int) -> Tensor:
-    """As `suppressed`, but strongest first, and then cut to the source that `geometry` describes, if any."""
+    """Returns the `DETECTION`s that survive non-maximum suppression by overlap, strongest first.
+
+    They are then clipped to the source image, if `geometry` gives its size.
+    """
     return routine(
         "suppress",
         {"boxes": boxes, "geometry": geometry},

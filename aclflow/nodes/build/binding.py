@@ -1,4 +1,4 @@
-"""Matches a call to a node's signature, and checks what the signature alone decides."""
+"""Binds the arguments of a call to a node function's signature, and makes the checks that need only the signature."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def _usage(name: str, signature: Signature) -> str:
 
 
 def _is_swapped(signature: Signature, args: Sequence[object]) -> bool:
-    """Whether a stream has changed places with a path, a function or a number."""
+    """Returns whether the first two arguments are a stream and a path, function or number in the wrong order."""
     if len(args) < 2:
         return False
     wanted = next(iter(signature.parameters.values())).annotation
@@ -30,6 +30,10 @@ def _is_swapped(signature: Signature, args: Sequence[object]) -> bool:
 def bind(
     name: str, signature: Signature, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> BoundArguments:
+    """Binds a call and fills in its defaults. A call that does not fit raises an error that shows the usage.
+
+    Arguments that are annotated as `bool` are checked too.
+    """
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:

@@ -12,6 +12,12 @@ from .operands import each_channel
 
 @dataclass(frozen=True)
 class BorderOptions:
+    """The `border=` and `value=` arguments of a node, which say what lies beyond the edges of an image.
+
+    `border` is `"reflect"`, `"replicate"`, `"constant"` or `"undefined"`. `value` fills a constant border, and is
+    one number or one for each channel. Anything else raises a `GraphError`.
+    """
+
     border: str
     value: object
 
@@ -20,7 +26,10 @@ class BorderOptions:
         check.numbers("value", self.value)
 
     def for_tensor(self, tensor: Tensor) -> Border:
-        """`undefined` replicates, which costs least and keeps every device's result the same."""
+        """Returns the border to pass to `Channel.near` when it reads `tensor`.
+
+        An undefined border is replicated, which costs least and gives the same result on every device.
+        """
         if self.border != "constant":
             return REFLECT if self.border == "reflect" else REPLICATE
         plane = tensor.planes[0]

@@ -1,4 +1,4 @@
-"""Checks of the arguments that users give to nodes."""
+"""Checks of the arguments that users give to nodes. Each raises a `GraphError` that says what is valid."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 
 def stream(value: object, name: str = "its input") -> Stream:
+    """Returns `value` if it is a `Stream`. The error for anything else says how to get one."""
     if isinstance(value, Stream):
         return value
     shown, hint = brief(value), ""
@@ -40,7 +41,11 @@ def stream(value: object, name: str = "its input") -> Stream:
 
 
 def fixed(name: str, value: object, low: int = 1, high: int = MAX_SIDE - 1, *, odd: bool = False) -> int:
-    """A whole number that decides a shape or the code, and so cannot change during a run."""
+    """Returns `value` as an `int` from `low` to `high`, which must be odd if `odd` is set.
+
+    Use it for a number that decides a shape or the generated code. Such a number cannot change during a run, so a
+    `Param` is refused.
+    """
     if isinstance(value, Param):
         raise GraphError(f"{name} decides a shape, so it cannot be a Param; give a whole number")
     if (
@@ -58,7 +63,7 @@ def fixed(name: str, value: object, low: int = 1, high: int = MAX_SIDE - 1, *, o
 
 
 def number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> None:
-    """A number, or a `Param` that is held to the same range from now on."""
+    """Checks that `value` is a number from `low` to `high`. A `Param` is also checked whenever it is set."""
     if isinstance(value, Param):
         value._require((name, low, high), lambda each: number(name, each, low, high))
         value._limits = max(low, value._limits[0]), min(high, value._limits[1])
@@ -74,7 +79,7 @@ def number(name: str, value: object, low: float = -math.inf, high: float = math.
 
 
 def numbers(name: str, value: object, *, nonzero: bool = False) -> None:
-    """One number, or one for each channel."""
+    """Checks that `value` is one number or a sequence of them. A `Param` is also checked whenever it is set."""
     if isinstance(value, Param):
         value._require((name, nonzero), lambda each: numbers(name, each, nonzero=nonzero))
         return
@@ -86,18 +91,21 @@ def numbers(name: str, value: object, *, nonzero: bool = False) -> None:
 
 
 def positive(name: str, value: object) -> float:
+    """Returns `value` as a float, which must be finite and above 0."""
     if not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise GraphError(f"{name}={brief(value)} is not valid; use a number above 0")
     return float(value)
 
 
 def choice(name: str, value: T, choices: Collection[T]) -> T:
+    """Returns `value`, which must be one of `choices`."""
     if not isinstance(value, str | int) or value not in choices:
         raise GraphError(f"{name}={brief(value)} is not valid; use {one_of(map(repr, choices))}")
     return value
 
 
 def data_type(value: npt.DTypeLike, choices: Collection[DType]) -> DType:
+    """Returns `value` as a NumPy type, which must be one of `choices`."""
     try:
         dtype: Any = np.dtype(value)
     except TypeError:
@@ -108,6 +116,7 @@ def data_type(value: npt.DTypeLike, choices: Collection[DType]) -> DType:
 
 
 def file_path(value: object) -> Path:
+    """Returns `value` as a local path, with `~` expanded. A URL is refused."""
     if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in os.fsdecode(value):
         raise GraphError(f"expected the path of a file, not {brief(value)}")
     if isinstance(value, str) and "://" in value:
@@ -121,6 +130,7 @@ def function(name: str, value: object) -> None:
 
 
 def ffmpeg_options(options: object) -> dict[str, str]:
+    """Returns a mapping of FFmpeg's options with its values as text. None gives an empty one."""
     if not isinstance(options, Mapping | None):
         raise GraphError(f"options={brief(options)} is not valid; use a dict of FFmpeg's options")
     return {key: str(value) for key, value in (options or {}).items()}

@@ -10,6 +10,7 @@ from . import checks as check
 def check_coding(
     format: str | None, bits: int | None = None, matrix: str | None = None, full_range: bool | None = None
 ) -> Coding:
+    """Checks that the four arguments are valid and agree with each other, and returns them as a `Coding`."""
     layout = None if format is None else PUBLIC_FORMATS[check_format(format)]
     if bits is not None:
         bits = check.fixed("bits", bits, MIN_BITS, MAX_BITS)

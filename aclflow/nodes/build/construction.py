@@ -1,4 +1,4 @@
-"""Makes nodes. A node's function checks its arguments, then hands `compute` a definition."""
+"""Creates the nodes of a graph. A node function checks its arguments, then passes a definition to `compute`."""
 
 from __future__ import annotations
 
@@ -31,14 +31,18 @@ _building: ContextVar[tuple[str, Mapping[str, object]]] = ContextVar("building")
 
 
 class StreamOperand(NamedTuple):
-    """A stream, and what checks or converts its tensor before a definition sees it."""
+    """A stream, paired with a function that checks or converts its tensor before a definition receives it."""
 
     stream: Stream
     prepare: Callable[[Tensor], Tensor]
 
 
 def node(build: Callable[P, R]) -> Callable[P, R]:
-    """Gives the nodes that `build` makes its name and options, and its errors the user's line."""
+    """Decorates a function that builds nodes.
+
+    The nodes that it creates are named after the function, and record its arguments as their options. An aclflow
+    error that it raises names the function and the user's line that called it.
+    """
     signature = inspect.signature(build)
 
     @functools.wraps(build)
@@ -68,7 +72,12 @@ def add_node(
     device: str | None = None,
     name: str | None = None,
 ) -> Node:
-    """A node that is skipped whenever one of `follows` is: by default, any of its operands."""
+    """Creates a node that applies `operation` to `operands`.
+
+    The node is skipped on a frame where any stream in `follows` is skipped. By default these are its operands.
+    `origin` ties the node to a stream's source without reading that stream. `name` defaults to the name of the
+    enclosing `@node` function.
+    """
     streams = [operand for operand in operands if isinstance(operand, Stream)]
     followed = streams if follows is None else list(follows)
     origins = [each._origin for each in (*streams, *followed, *([] if origin is None else [origin]))]
@@ -86,12 +95,13 @@ def add_node(
 
 
 def output(source: Node, known: Known | None = None, number: int = 0, *, may_skip: bool = False) -> Stream:
+    """Returns the stream of a node's output `number`. With `may_skip`, the node may give no value for a frame."""
     port = Port(source, number)
     return Stream(port, source.gates | {port} if may_skip else source.gates, known or Known())
 
 
 def named_output(source: Node, name: str, known: Known | None = None) -> Stream:
-    """The values that a source's captures hold under `name`. Frames that lack it are skipped."""
+    """Returns the stream of the values that a source gives under `name`. It skips the frames that lack one."""
     outputs = source_of(source).outputs
     if name not in outputs:
         outputs.append(name)
@@ -105,12 +115,16 @@ def compute_many(
     device: str | None,
     name: str | None = None,
 ) -> tuple[Stream, ...]:
-    """A device node with several outputs. Where its inputs are fully known, it is checked at once."""
+    """Creates a device node with several outputs, and returns a stream for each item of `gives`.
+
+    `define` returns a sequence of tensors. The rest is as for `compute`.
+    """
     typed = [StreamOperand(each, _unchanged) if isinstance(each, Stream) else each for each in operands]
     preparations = tuple(each.prepare for each in typed if isinstance(each, StreamOperand))
     operation = Compute(functools.partial(_keeping_aspect, define), preparations)
     plain = [each.stream._unpadded() if isinstance(each, StreamOperand) else each for each in typed]
     made = add_node(operation, plain, device=device, name=name)
+    # If every input is fully described, running the definition now reports its errors as the graph is built.
     if all(each._known.spec is not None for each in made.streams):
         tensors = [_blank(each._known.spec) if isinstance(each, Stream) else each for each in plain]
         results = operation.results(operation.arguments(tensors, Target("numpy")))
@@ -121,7 +135,15 @@ def compute_many(
 def compute(
     define: TensorDefinition, *operands: object, gives: Known, device: str | None, name: str | None = None
 ) -> Stream:
-    """A device node. `define` gets `operands`, with a tensor in place of each stream."""
+    """Creates a device node, and returns its stream.
+
+    `define` receives `operands`, with a `Tensor` in place of each stream, and returns a `Tensor`. It is called
+    while compiling and not for each frame, so it must have no side effects. If the class `Target` is an operand,
+    `define` receives the device's target in its place.
+
+    `gives` states what is already known of the result, so that later nodes can check their inputs as the graph is
+    built. Make it with `like`, `array_of` or `number_of`. `device` pins the node to a device, unless it is None.
+    """
     return compute_many(define, *operands, gives=[gives], device=device, name=name)[0]
 
 
@@ -148,26 +170,31 @@ def _blank(spec: Spec | None) -> Tensor:
 
 
 def known_from(spec: Spec) -> Known:
+    """States that a result has exactly the description `spec`."""
     return Known("records" if spec.records else "array" if spec.shape else "number", spec.dtype, spec)
 
 
 def array_of(dtype: npt.DTypeLike | None = None) -> Known:
+    """States that a result is an array, and gives its element type if that is known."""
     return Known("array", None if dtype is None else np.dtype(dtype))
 
 
 def number_of(dtype: npt.DTypeLike) -> Known:
+    """States that a result is one number of `dtype`."""
     return Known("number", np.dtype(dtype))
 
 
 def records_of(dtype: npt.DTypeLike) -> Known:
+    """States that a result is a bounded array of records of `dtype`."""
     return Known("records", np.dtype(dtype))
 
 
 def like(source: Stream) -> Known:
+    """States that a result has the same kind (array, number or records) and element type as `source`."""
     return Known(source._known.kind, source._known.dtype)
 
 
 def gated_by(source: Stream, gate: Stream) -> Stream:
-    """The same values, skipped also wherever `gate` is."""
+    """Returns a stream with the values of `source` that is also skipped wherever `gate` is skipped."""
     common_origin([source._origin, gate._origin])
     return replace(source, _gates=source._gates | gate._gates, _derived={})

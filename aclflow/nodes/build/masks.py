@@ -1,4 +1,4 @@
-"""The `mask` argument, which picks pixels of an image."""
+"""The `mask=` argument, which restricts a node to the pixels where a second image is not zero."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from .operands import ANY, gray
 
 
 def mask_operand(mask: object) -> StreamOperand | None:
+    """Returns the operand for an optional mask, which is an image of one channel and of any type."""
     return None if mask is None else gray(check.stream(mask, "mask"), ANY)
 
 
@@ -25,14 +26,14 @@ def check_mask_size(mask: Tensor, picture: Tensor) -> None:
 
 
 def nonzero_bytes(source: Tensor) -> Tensor:
-    """Bytes that are zero where `source` is."""
+    """Returns a uint8 tensor that is zero exactly where `source` is zero."""
     if source.spec.element == np.uint8:
         return source
     return per_channel(source, lambda channel: where(channel.here, 1, 0), source.spec.typed(np.uint8))
 
 
 def masked_inputs(pixels: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
-    """A routine's inputs: `pixels`, and `mask` as bytes if there is one."""
+    """Returns the inputs of a masked routine: `pixels`, and `mask` as uint8 if there is one."""
     if mask is None:
         return {"pixels": pixels}
     check_mask_size(mask, pixels)
@@ -40,6 +41,6 @@ def masked_inputs(pixels: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
 
 
 def masked_pixels(pixels: Array, mask: Array | None) -> Array:
-    """A row of channels for each pixel that counts."""
+    """Returns the pixels that `mask` selects, or all of them, with a row of channels for each."""
     rows = pixels.reshape(pixels.shape[0] * pixels.shape[1], -1)
     return rows if mask is None else rows[mask.ravel() != 0]

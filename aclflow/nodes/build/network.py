@@ -1,4 +1,4 @@
-"""Makes the nodes of networks."""
+"""Creates network nodes, whose definitions apply layers to symbols."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _check_whole(param: Param, dtype: DType, value: npt.ArrayLike) -> None:
 
 
 def param_stream(param: Param, dtype: npt.DTypeLike, beside: Iterable[object]) -> Stream:
-    """The param's value for each frame of the streams among `beside`."""
+    """Returns a stream of the value of `param`, with one value for each frame of the streams in `beside`."""
     if not (streams := [each for each in beside if isinstance(each, Stream)]):
         raise GraphError(_NO_STREAM)
     spec = plain_spec(np.shape(param.value), dtype)
@@ -45,9 +45,9 @@ def param_stream(param: Param, dtype: npt.DTypeLike, beside: Iterable[object]) -
 def tensor(
     name: str, value: Stream | Param | npt.ArrayLike, *, exact: bool = False
 ) -> Stream | Param | Symbol:
-    """Return a stream or a param as it is, and a copy of some numbers as a constant.
+    """Returns a stream or a param unchanged, and any other numbers as a constant that holds a copy of them.
 
-    float64 becomes float32, unless it is to stay `exact` because the caller gives it the type of another operand.
+    float64 becomes float32 unless `exact` is set, which is for callers that cast it to another operand's type.
     """
     if isinstance(value, Stream | Param):
         return value
@@ -66,7 +66,10 @@ def network_many(
     device: str | None,
     fallback: Fallback | None = None,
 ) -> tuple[Stream, ...]:
-    """A network node with `count` outputs. `define` gets `operands`, with a symbol in place of each stream."""
+    """Creates a network node with `count` outputs, and returns their streams.
+
+    `define` receives `operands`, with a symbol in place of each stream or param.
+    """
     if not any(isinstance(each, Stream) for each in operands):
         raise GraphError(_NO_STREAM)
     operands = tuple(
@@ -90,4 +93,5 @@ def network_many(
 
 
 def network(define: NetworkDefinition, *operands: object, device: str | None) -> Stream:
+    """Creates a network node with one output, as `network_many` does."""
     return network_many(define, *operands, count=1, device=device)[0]

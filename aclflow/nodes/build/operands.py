@@ -1,4 +1,7 @@
-"""What kinds of stream a node takes. Each is checked as early as it can be known."""
+"""Declares which kinds of stream a node accepts, and reads settings that have a value for each channel.
+
+A stream is checked as the graph is built if its type is known by then, and otherwise when the node is compiled.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +24,7 @@ from .construction import StreamOperand, known_from
 
 
 def types(*names: str) -> tuple[DType, ...]:
+    """Returns the NumPy types with these names, for the `dtypes` of an operand."""
     return tuple(map(np.dtype, names))
 
 
@@ -77,38 +81,42 @@ def _single_channel(tensor: Tensor) -> Tensor:
 
 
 def values(s: object, dtypes: Collection[DType] = NUMBERS) -> StreamOperand:
-    """An array of any shape, or one number. YUV and Bayer become RGB."""
+    """Returns an operand that accepts an array of any shape, or one number. Video, YUV and Bayer become RGB."""
     return _operand(s, "an array or a number", ("array", "number"), dtypes, as_presented)
 
 
 def planes(s: object, dtypes: Collection[DType] = PIXELS) -> StreamOperand:
-    """An image, or a tensor whose last two axes are treated as one. YUV and Bayer become RGB."""
+    """Returns an operand that accepts an image, or an NCHW tensor as a stack of images.
+
+    Video, YUV and Bayer become RGB.
+    """
     return _operand(s, "an image", ("array",), dtypes, lambda t: _spatial(as_presented(t), tensors=True))
 
 
 def image(s: object, dtypes: Collection[DType] = PIXELS) -> StreamOperand:
-    """An image. YUV and Bayer become RGB."""
+    """Returns an operand that accepts an image of up to four channels. Video, YUV and Bayer become RGB."""
     return _operand(s, "an image", ("array",), dtypes, lambda t: _spatial(as_presented(t), tensors=False))
 
 
 def raw_image(s: object, dtypes: Collection[DType] = PIXELS) -> StreamOperand:
-    """An image in whatever format it has."""
+    """Returns an operand that accepts an image in any format, and does not convert it."""
     return _operand(s, "an image", ("array",), dtypes, partial(_spatial, tensors=False))
 
 
 def gray(s: object, dtypes: Collection[DType] = PIXELS) -> StreamOperand:
-    """An image of one channel. Video, YUV and Bayer become gray."""
+    """Returns an operand that accepts an image of one channel. Video, YUV and Bayer become gray."""
     return _operand(s, "an image", ("array",), dtypes, _single_channel)
 
 
 def records(s: object, *dtypes: DType) -> StreamOperand:
+    """Returns an operand that accepts records of one of `dtypes`."""
     return _operand(
         s, f"{one_of(map(type_name, dtypes))} records", ("records",), dtypes, lambda tensor: tensor
     )
 
 
 def check_count(name: str, setting: object, count: int) -> int:
-    """How many values a setting has, which is one or `count`."""
+    """Returns the number of values in `setting`, which must be 1 or `count`."""
     given = np.size(current(setting))
     if given not in (1, count):
         raise GraphError(
@@ -118,7 +126,11 @@ def check_count(name: str, setting: object, count: int) -> int:
 
 
 def each_channel(name: str, setting: object, count: int, dtype: DType = FLOAT) -> list[Expr]:
-    """A setting of one number, or of one for each channel, as `count` expressions that suit `dtype`."""
+    """Returns an expression for each of `count` channels, from a setting of one number or of `count` numbers.
+
+    The setting may be a `Param`. For an integer `dtype`, the numbers are rounded and saturated to it. `name` is
+    the argument's name, for errors.
+    """
     given = check_count(name, setting, count)
     wide = working_type(dtype)
     low, high = type_bounds(dtype)
@@ -131,7 +143,10 @@ def each_channel(name: str, setting: object, count: int, dtype: DType = FLOAT) -
 
 
 def matching(first: Tensor, second: Tensor) -> list[Expr]:
-    """The values of `second` beside each channel of `first`: the same pixel, or its one number."""
+    """Returns the value of `second` that goes with each channel of `first`.
+
+    That is the same channel of the same pixel, or the only value of `second` if it is a single number.
+    """
     count = len(first.channels)
     if second.spec.shape == ():
         return [second.channels[0].at(0, 0)] * count

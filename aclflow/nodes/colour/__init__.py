@@ -1,1 +1,1 @@
-"""Nodes that convert between formats and pick channels."""
+"""Nodes that convert between pixel formats, and that split and combine channels."""

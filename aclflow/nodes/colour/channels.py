@@ -1,4 +1,4 @@
-"""Taking images apart into channels, and putting them together."""
+"""Nodes that split an image into channels, and combine channels into an image."""
 
 from __future__ import annotations
 
@@ -19,19 +19,20 @@ from ..build.operands import ANY, gray, raw_image
 
 
 def _letters(format: str | None) -> str:
-    """The channels of a format, in the order in which users count them."""
+    """Returns the letters of a format's channels, in the order in which users index them."""
     if format is None:
         return ""
     return "yuv" if FORMATS[format].family == "yuv" else FORMATS[format].planes[0][0]
 
 
 def _size(spec: Spec, letter: str) -> tuple[int, int]:
+    """Returns the height and width of the channel `letter`, which are smaller for subsampled chroma."""
     down, across = FORMATS[str(spec.format)].steps if spec.family == "yuv" and letter != "y" else (1, 1)
     return spec.height // down, spec.width // across
 
 
 def _as_gray_image(channel: Channel, like: Spec) -> Tensor:
-    """A gray image. A channel that has a plane to itself is read where it lies."""
+    """Returns one channel as a gray image. A channel that has its own plane is not copied."""
     plane = channel.plane
     spec = replace(describe(plane.domain[1:], like.dtype), bits=like.bits)
     return Tensor(spec, (plane,)) if plane.channels == 1 else computed(spec, [channel.here])
@@ -63,7 +64,7 @@ def _extracted(image: Tensor, channel: str | int) -> Tensor:
 
 @node
 def extract_channel(s: Stream, channel: str | int, *, device: str | None = None) -> Stream:
-    """One channel as a gray image: by its letter in the format ("r", "a", "u", "h", ...) or by its index.
+    """Extracts one channel as a gray image, by its letter in the format ("r", "a", "u", "h", ...) or by its index.
 
     "y", "u" and "v" give the samples of YUV as they are stored, so subsampled chroma keeps its smaller size,
     video keeps its depth and is not tone-mapped, and a plane is read in place by whatever follows. "r", "g" and
@@ -125,7 +126,7 @@ def combine_channels(
     full_range: bool | None = None,
     device: str | None = None,
 ) -> Stream:
-    """One image from gray images of one type: the reverse of `extract_channel`.
+    """Combines gray images of one type into one image. It is the reverse of `extract_channel`.
 
     They come in the order of the format's name (`bgr`: blue first), and for YUV as Y, U, V, with chroma at
     the size that the format stores. With no `format`, three are RGB and four RGBA. One channel with a Bayer

@@ -24,7 +24,7 @@ def convert(
     full_range: bool | None = None,
     device: str | None = None,
 ) -> Stream:
-    """The same picture in another pixel format, bit depth, colour matrix or range.
+    """Converts an image to another pixel format, bit depth, colour matrix or range.
 
     The formats are `gray`, `rgb`, `bgr`, `rgba`, `bgra`; `hsv`; planar `i420`, `i422`, `i444`; `nv12`,
     `nv21`, `p010` (10-bit NV12 in the high bits of uint16); packed `yuv444`, `yuyv`, `uyvy`; and

@@ -1,1 +1,1 @@
-"""Nodes that skip frames or call the functions of users."""
+"""Nodes that skip frames, call users' functions, and count or limit records."""

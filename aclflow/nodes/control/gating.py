@@ -1,4 +1,4 @@
-"""Skipping work, and values that carry over between frames."""
+"""Nodes that skip frames, carry values from one frame to the next, or give a frame's time and source."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _is_true(_: FrameInfo, condition: Datum) -> Datum | None:
 
 @node
 def when(condition: Stream | Param, s: Stream) -> Stream:
-    """`s` on frames where `condition` is true, non-zero or non-empty. On others, what reads it is skipped.
+    """Passes `s` on frames where `condition` is true, non-zero or non-empty. On others, its readers are skipped.
 
     To compare a number with a level, use `threshold(number, level)` as the condition.
     """
@@ -42,14 +42,14 @@ def when(condition: Stream | Param, s: Stream) -> Stream:
     if isinstance(condition, Param):
         return gated_by(s, output(add_node(Control(lambda: _is_true), [condition], origin=s), may_skip=True))
     derived = check.stream(condition, "condition")._derived
-    if "gate" not in derived:  # nodes behind one condition then share a stage
+    if "gate" not in derived:  # one gate for each condition lets the nodes behind it share a stage
         derived["gate"] = output(add_node(Control(lambda: _is_true), [condition]), may_skip=True)
     return gated_by(s, derived["gate"])
 
 
 @node
 def every(s: Stream, k: int | Param) -> Stream:
-    """The first of every `k` values of `s`; the rest are skipped."""
+    """Passes the first of every `k` values of `s`, and skips the rest."""
     check.number("k", k, 1) if isinstance(k, Param) else check.fixed("k", k, 1, 1 << 62)
 
     def start() -> ControlFunction:
@@ -67,7 +67,7 @@ def every(s: Stream, k: int | Param) -> Stream:
 
 @node
 def otherwise(s: Stream, default: Any) -> Stream:
-    """`s`, or `default` where `s` is skipped. The default may be a value, a `Param` or another stream.
+    """Gives `s`, or `default` where `s` is skipped. The default may be a value, a `Param` or another stream.
 
     An array of the shape and type that `s` last had is taken to have its format too.
     """
@@ -98,7 +98,7 @@ def otherwise(s: Stream, default: Any) -> Stream:
 
 @node
 def hold(s: Stream) -> Stream:
-    """The latest value of `s`. It is skipped until there has been one."""
+    """Gives the latest value of `s` on every frame. It is skipped until `s` has had a value."""
 
     def start() -> ControlFunction:
         held: Datum | None = None
@@ -115,15 +115,15 @@ def hold(s: Stream) -> Stream:
 
 
 def _on_device(s: Stream) -> bool:
-    """What Python nodes give may be any object, so it stays on the host."""
+    """Returns whether `s` can be kept on a device. The result of a Python node may be any object, so it cannot."""
     return not isinstance(s._port.node.operation, Control | Map) or s._known.kind == "array"
 
 
 @node
 def previous(s: Stream, *, device: str | None = None) -> Stream:
-    """The value of `s` on the last frame that had one; on a first frame, `s` itself.
+    """Gives the value of `s` on the last frame that had one. On a first frame, it gives `s` itself.
 
-    What a Python node gave stays on the host unless `device` is given, so it may be any object.
+    The result of a Python node stays on the host unless `device` is given, so it may be any object.
 
     Accuracy: an exact copy.
     """
@@ -151,15 +151,15 @@ def previous(s: Stream, *, device: str | None = None) -> Stream:
 
 @node
 def time(s: Stream) -> Stream:
-    """The time in seconds of each frame of `s`, as float64."""
-    precise = plain_spec((), np.float64)  # float32 would round a date to two minutes
+    """Gives the time in seconds of each frame of `s`, as float64."""
+    precise = plain_spec((), np.float64)  # float32 would round a Unix time to about two minutes
     clock = Control(lambda: lambda now: Datum(now.time, precise))
     return output(add_node(clock, follows=[check.stream(s)]), Known("number"))
 
 
 @node
 def source(s: Stream) -> Stream:
-    """The name of the source of each frame of `s`."""
+    """Gives the name of the source of each frame of `s`."""
     return output(
         add_node(Control(lambda: lambda now: Datum(now.source)), follows=[check.stream(s)]), Known("text")
     )

@@ -1,4 +1,4 @@
-"""Bounded arrays."""
+"""Nodes that count records, and that turn an array from Python into a bounded array of records."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ..build.construction import add_node, compute, node, number_of, output
 
 @node
 def count(s: Stream) -> Stream:
-    """How many records there were, before any were cut to fit `capacity`. For other values, their length.
+    """Counts the records in `s`, including any that were dropped to fit `capacity`. Other values give their length.
 
     It runs wherever `s` was made, so counting does not bring records to the host.
     """
@@ -45,9 +45,9 @@ def count(s: Stream) -> Stream:
 
 @node
 def records(s: Stream, capacity: int) -> Stream:
-    """A 1-D array from Python as a bounded one, of any record type or of plain numbers.
+    """Turns a 1-D array from Python, of any record type or of plain numbers, into one of at most `capacity` items.
 
-    Past `capacity`, those of the greatest `strength` or `score` are kept, or else the first.
+    Of more items, those with the greatest `strength` or `score` are kept, or the first ones if there is no such field.
     """
     capacity = check.fixed("capacity", capacity, 1, MAX_CAPACITY)
 

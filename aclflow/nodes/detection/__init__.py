@@ -1,1 +1,1 @@
-"""Models, and the nodes that turn their outputs into boxes, labels and tracks."""
+"""Nodes that prepare a model's input, run the model, and turn its outputs into boxes, labels and tracks."""

@@ -1,4 +1,4 @@
-"""Reads the outputs of a detector: the boxes whose scores pass a threshold, in the source's pixels."""
+"""Decodes a detector's outputs into the boxes whose scores pass a threshold, in the source image's pixels."""
 
 from __future__ import annotations
 
@@ -19,15 +19,13 @@ from ..algorithms.suppression import MAX_CANDIDATES
 from .layouts import FIRST_CLASS, classes_of
 
 _CORNERS, _CENTRES, _OFFSETS = range(3)
-_MOST_ROWS = {
-    "strips": 256,
-    "tiles": 2048,
-}  # each row that has a candidate adds up the counts of those before it
+# The anchors are split into few rows, because each row that has a candidate sums the counts of all earlier rows.
+_MOST_ROWS = {"strips": 256, "tiles": 2048}
 
 
 @dataclass(frozen=True)
 class DetectionHead:
-    """A detector's outputs. For YOLO, `scores` and `boxes` are one tensor."""
+    """A detector's output tensors and their layout. For YOLO, `scores` and `boxes` are the same tensor."""
 
     layout: str
     scores: Tensor
@@ -55,7 +53,10 @@ def candidates(
     priors: Tensor | None,
     variances: Sequence[float],
 ) -> Tensor:
-    """The `MAX_CANDIDATES` strongest `DETECTION`s. Those that are empty, or outside the source, are left out."""
+    """Returns the strongest `DETECTION`s above `threshold`, up to `MAX_CANDIDATES` of them.
+
+    Boxes that are empty, or wholly outside the source image, are left out.
+    """
     ssd, by_column = head.layout == "ssd", head.layout == "yolov8"
     anchors, classes, first = head.anchors, head.classes, FIRST_CLASS[head.layout]
     if priors is not None and priors.spec.shape not in ((anchors, 4), (1, anchors, 4)):

@@ -1,4 +1,4 @@
-"""Where a picture lies in a network's input."""
+"""Computes the position and scale of an image within a network's input."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ GEOMETRY = plain_spec((8,), np.float32)
 
 @dataclass(frozen=True)
 class LetterboxFit:
+    """The size of a network's input, and how an image is fitted to it: "pad", "stretch" or "crop"."""
+
     width: int
     height: int
     fit: str
@@ -33,13 +35,14 @@ class LetterboxFit:
         return cls(check.fixed("width", width), check.fixed("height", height), check.choice("fit", fit, FITS))
 
     def spans(self, source: Spec) -> list[tuple[int, int]]:
-        """Where the resized picture starts, and its size: across, then down."""
+        """Returns the start and the length of the resized image within the input, first across and then down."""
         sides = (self.width, source.width * float(source.aspect)), (self.height, source.height)
         scale = (min if self.fit == "pad" else max)(room / size for room, size in sides)
         sizes = [room if self.fit == "stretch" else max(1, round(size * scale)) for room, size in sides]
         return [(int((room - size) / 2), size) for (room, _), size in zip(sides, sizes, strict=True)]
 
     def geometry(self, source: Spec) -> Array:
+        """Returns the eight numbers that `letterbox` gives as its `geometry`."""
         (left, across), (top, down) = self.spans(source)
         scales = across / source.width, down / source.height
         return np.array(
@@ -51,7 +54,7 @@ class LetterboxFit:
 
 
 def geometry_stream(s: Stream, fitting: LetterboxFit, device: str | None) -> Stream:
-    """It is worked out wherever `s` was made, so that it moves no pixels."""
+    """Returns the stream of the geometry of `s`. It is computed where `s` was made, so no pixels are transferred."""
 
     def step(_: FrameInfo, picture: Datum, fitting: Datum) -> Datum:
         if not isinstance(picture.data, np.ndarray):
@@ -67,7 +70,11 @@ def geometry_stream(s: Stream, fitting: LetterboxFit, device: str | None) -> Str
 
 
 def geometry_operand(geometry: Stream) -> StreamOperand:
-    """The geometry, or the picture that it comes from: a size is known to a plan, and needs no upload."""
+    """Returns the operand through which a node reads a geometry stream.
+
+    If the stream comes straight from `letterbox`, the operand is the image instead. Its size is known when the
+    node is compiled, so the geometry becomes a constant and needs no upload for each frame.
+    """
     match geometry._port.node.operands:
         case (Stream() as picture, LetterboxFit() as fitting):
             return StreamOperand(gated_by(picture, geometry), fitting.table)

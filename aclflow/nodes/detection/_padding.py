@@ -1,4 +1,7 @@
-"""Tensors with a row for each box. Networks see them padded to few sizes, and all else sees the true rows."""
+"""Pads tensors that have a row for each box, so that a network is compiled for only a few batch sizes.
+
+Networks read the padded tensor. Every other reader gets it trimmed to the true number of boxes.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,7 @@ from ..build.construction import add_node, output
 
 
 def padded_count(count: int) -> int:
+    """Returns the number of rows that hold `count` boxes, which is the next power of two."""
     return 1 << max(count - 1, 0).bit_length()
 
 
@@ -30,7 +34,7 @@ def _trim(_: FrameInfo, padded: Datum, boxes: Datum) -> Datum:
 
 
 def mark_padded(padded: Stream, boxes: Stream) -> Stream:
-    """`padded`, which has `room_for` the `boxes` along its first axis."""
+    """Marks a stream as having `padded_count` rows for `boxes`, so that all readers but networks get it trimmed."""
 
     def present(s: Stream) -> Stream:
         operands = [replace(s, _present=None, _padded=False), boxes]

@@ -1,7 +1,7 @@
 """Checks on each frame that a detector's scores and boxes are in the ranges that its layout needs.
 
 A kernel cannot raise an error, so it writes a negative code over the total in the header of the detections.
-The code reaches the host with them, at no further transfer, and becomes the error there.
+The code reaches the host with the detections, so it needs no extra transfer, and a host node raises the error.
 """
 
 from __future__ import annotations
@@ -24,14 +24,17 @@ from ._candidates import DetectionHead
 from .layouts import refusal
 
 _PROBABILITY_TOLERANCE = 0.01  # a quantised probability may be a little outside 0 to 1
-_LARGEST_SUM = 8.0  # of the four numbers of a box that is measured from 0 to 1, and may overhang the image
+# The four numbers of a box in units of 0 to 1 sum to less than this, even if the box overhangs the image.
+_LARGEST_SUM = 8.0
 _HIGH_SCORE = 0.1  # a detector scores nearly all of its boxes below this, but an angle is seldom so small
-_FEWEST_FOR_ANGLE = 256  # with fewer boxes, one object may raise most of them
+_FEWEST_FOR_ANGLE = 256  # with fewer boxes, one object may give most of them a high score
 _MOST_ITEMS, _GROUP = {"strips": 16, "tiles": 32768}, {"strips": 1, "tiles": 128}
 _COUNTS = 7
 
 
 class _RangeError(IntEnum):
+    """The codes that replace the total in the header of the detections when a range check fails."""
+
     NOT_PROBABILITIES = -1
     NOT_CORNERS = -2
     NOT_FRACTIONS = -3
@@ -72,7 +75,7 @@ def mark_range_errors(
     is_placed: bool,
     ends_in_scores: bool,
 ) -> Tensor:
-    """Returns the detections `found`, with a fault's code for their total if `head` is out of range.
+    """Returns the detections `found`, with an error code in place of their total if `head` is out of range.
 
     The units of the boxes matter only if they are to be placed in an image, which `is_placed` says.
     `ends_in_scores` says that a box's last value is known to be a score, and not a rotated box's angle.
@@ -149,7 +152,7 @@ def mark_range_errors(
 
 
 def raise_range_errors(found: Stream) -> Stream:
-    """Returns the same detections, as a stream that fails on a frame where `marked` found a fault."""
+    """Returns the same detections, as a stream that fails on a frame that `mark_range_errors` marked."""
 
     def step(_: FrameInfo, detections: Datum) -> Datum:
         if detections.total in _MEANINGS:

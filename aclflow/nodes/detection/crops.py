@@ -1,4 +1,4 @@
-"""The contents of boxes, as a batch for a second network."""
+"""The node that cuts the contents of boxes out of an image, as a batch for a second network."""
 
 from __future__ import annotations
 
@@ -23,11 +23,14 @@ from ..build.operands import check_count, raw_image, records
 from ._padding import mark_padded, padded_count
 from .letterbox import check_normalisation
 
-_MOST_LINES = 1 << 16  # of crops along one axis of a launch, which has room for few groups
+_MOST_LINES = 1 << 16  # rows of crops along one axis of a launch, whose number of groups is limited
 
 
 def _padded_boxes(_: FrameInfo, boxes: Datum) -> Datum:
-    """The boxes, and empty ones to fill the room. A box that is not a number lies outside any image."""
+    """Returns the x, y, width and height of each box, followed by empty boxes up to `padded_count`.
+
+    A box with a NaN or an infinity is moved outside the image.
+    """
     found = boxes.data
     if not isinstance(found, np.ndarray) or found.dtype != DETECTION or found.ndim != 1:
         raise GraphError(f"it takes DETECTION records, not {brief(found)}")
@@ -39,7 +42,7 @@ def _padded_boxes(_: FrameInfo, boxes: Datum) -> Datum:
 
 
 def _taps(start: Array, extent: Array, count: int, pixels: int) -> tuple[Array, Array]:
-    """The pixel before each output and how far past it that lies, as `place_of` in the kernel."""
+    """Returns the source pixel before each output and the distance past it, as `place_of` does in the kernel."""
     margin = extent.clip(0, 1) * 0.5
     along = (np.arange(count, dtype=np.float32) + 0.5) * (extent / count)
     places = (start + along.clip(margin, np.maximum(extent - margin, margin)) - 0.5).clip(-2, pixels)
@@ -78,7 +81,7 @@ def crops(
     format: str = "rgb",
     device: str | None = None,
 ) -> Stream:
-    """float32 `(N, C, height, width)`: what is in each of the N `DETECTION`s, stretched to that size.
+    """Cuts out each of the N `DETECTION`s and stretches it to one size, giving float32 `(N, C, height, width)`.
 
     N may be 0. What lies outside the image is `value`. `mean`, `std` and `format` are as in `letterbox`.
 

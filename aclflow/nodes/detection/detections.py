@@ -1,4 +1,4 @@
-"""From a detector's outputs to boxes."""
+"""The node that turns a detector's outputs into boxes."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def detections(
     capacity: int = 300,
     device: str | None = None,
 ) -> Stream:
-    """A `DETECTION` for each object in a detector's `outputs`, strongest first, in the source's coordinates.
+    """Gives a `DETECTION` for each object in a detector's `outputs`, strongest first, in the source's coordinates.
 
     `"ssd"` takes scores `(1, N, classes)` and then boxes `(1, N, 4)`. These are corners from 0 to 1, or with
     `priors` (`(N, 4)`: centre and size, from 0 to 1) offsets that are scaled by `variances`. Every class counts

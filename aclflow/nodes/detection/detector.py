@@ -41,6 +41,7 @@ def _check_priors(priors: npt.ArrayLike | None) -> Array | None:
 
 
 def _geometry_tensor(given: Tensor | None, layout: str) -> Tensor:
+    """Returns the geometry that maps boxes to the source image, from the user's `geometry=` if there is one."""
     if given is None:
         return table(np.asarray, _IDENTITY_GEOMETRY)
     if (given.spec.shape, given.spec.dtype) == (GEOMETRY.shape, GEOMETRY.dtype):

@@ -1,4 +1,4 @@
-"""From a classifier's scores to its answers."""
+"""The node that turns a classifier's scores into its best classes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ from ..build.network import network_many
 def ranked_classes(
     s: Stream, k: int, names: Sequence[str] | None, *, softmax: bool, device: str | None = None
 ) -> tuple[Stream, Stream, Stream]:
-    """The classes as names if there are any, as numbers, and their scores."""
+    """Returns three streams for the `k` best classes: their labels, their numbers and their scores.
+
+    The labels are taken from `names`. Without `names`, they are the numbers.
+    """
     k = check.fixed("k", k)
     if names is not None and (
         not isinstance(names, list | tuple) or not all(isinstance(e, str) for e in names)
@@ -58,7 +61,7 @@ def top_labels(
     softmax: bool = False,
     device: str | None = None,
 ) -> tuple[Stream, Stream]:
-    """`labels, scores`: the `k` best classes of each row of a classifier's output, best first.
+    """Gives `labels, scores` for the `k` best classes of each row of a classifier's output, best first.
 
     `s` is `(N, classes)`, perhaps with further sides of 1, which gives `(N, k)`; or `(classes,)`, which gives `(k,)`.
     With fewer than `k` classes, all are given. `labels` are class numbers, or with `names` lists of those names.

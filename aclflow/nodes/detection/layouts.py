@@ -1,6 +1,7 @@
-"""Decides which layout a detector's outputs have, and refuses those that it cannot be sure of.
+"""Infers the layout of a detector's outputs, and refuses outputs whose layout is unsupported or uncertain.
 
-A refusal says what the model seems to be. To support one more family, return its layout where it is now refused.
+The error says what kind of model it seems to be. To support another kind, return its layout where it is now
+refused.
 """
 
 from __future__ import annotations
@@ -22,12 +23,12 @@ LAYOUTS = {
     "yolov8": "one tensor of shape (1, 4 + classes, boxes)",
 }
 FIRST_CLASS = {"ssd": 0, "yolov5": 5, "yolov8": 4}
-VALUE_AXIS = {"ssd": 2, "yolov5": 2, "yolov8": 1}  # along which the values of one box lie
+VALUE_AXIS = {"ssd": 2, "yolov5": 2, "yolov8": 1}  # the axis along which the values of one box lie
 
 _STRIDES = [(8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (4, 8, 16, 32, 64), (8, 16, 32, 64, 128), (16, 32)]
 _ANCHORS_PER_CELL = 3  # in YOLOv3 to YOLOv7; later ones and YOLOX have one
 _MOST_QUERIES = 1000  # a model that selects its own boxes gives no more
-_MOST_VALUES = 1300  # for one box; LVIS has 1,203 classes
+_MOST_VALUES = 1300  # the most values for one box; LVIS has 1,203 classes
 _COCO_CLASSES = 80
 
 _DETR = "a DETR or one of its family (RT-DETR, D-FINE, RF-DETR)"
@@ -57,7 +58,7 @@ class OutputOrigin:
 
 
 def refusal(family: str, evidence: str, cure: str = "") -> GraphError:
-    """Returns the error for a model that seems to be of `family`, because of `evidence`."""
+    """Returns the error for a model that seems to be of `family` because of `evidence`. `cure` says what to do."""
     return GraphError(
         f"the model seems to be {family}: {evidence}. {cure or _REMEDIES.get(family, _USE_ANOTHER)}"
     )
@@ -124,6 +125,7 @@ def _cell_counts(size: tuple[int, int] | None) -> set[int]:
 def _check_ssd(
     boxes: int, classes: int, size: tuple[int, int] | None, origin: OutputOrigin | None, given: str
 ) -> None:
+    """Refuses the models whose outputs have the shapes of SSD's, but another meaning."""
     if origin is not None and origin.model.gives_probabilities(origin.outputs[1]):
         raise refusal(_DETR, "its boxes come from a sigmoid, so they are centres and sizes")
     if boxes <= _MOST_QUERIES and boxes % 100 == 0 and classes >= 80:
@@ -137,6 +139,7 @@ def _check_ssd(
 
 
 def _override_hint(layout: str) -> str:
+    """Returns advice that tells the user how to force `layout`, in case the guess is wrong."""
     return f"{_USE_ANOTHER}. If it does give {LAYOUTS[layout]}, say so with layout={layout!r}"
 
 
@@ -199,6 +202,7 @@ def _yolo_layout(
 
 
 def _family_with_extra_values(count: int | None) -> str:
+    """Names the kind of YOLO model that has `count` more values for each box than a plain detector."""
     if count is not None and count < 1:
         return "of an unknown kind"
     usual = {1: _TASKS["obb"], 32: _TASKS["segment"], 51: _TASKS["pose"]}
@@ -208,7 +212,7 @@ def _family_with_extra_values(count: int | None) -> str:
 def _check_rows(
     rows: int, columns: int, cells: set[int], origin: OutputOrigin | None, given: str, *, is_named: bool
 ) -> None:
-    """Refuses the models that have a row for each box, as YOLOv5 has, but mean something else by it."""
+    """Refuses the models that have a row for each box, as YOLOv5 has, but whose rows have another meaning."""
     # Strides of 8, 16 and 32 make 21 cells for every 32x32 pixels, and YOLOv5 has three times as many boxes.
     one_per_cell = rows in cells if cells else rows % 21 == 0 and rows % 63 != 0 and rows % 255 != 0
     is_from_ultralytics = is_named and origin is not None and origin.model.metadata.text("stride")

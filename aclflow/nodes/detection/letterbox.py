@@ -1,4 +1,4 @@
-"""From a frame to a network's input, in one pass."""
+"""The node that converts, resizes and normalises a frame into a network's input, in one pass."""
 
 from __future__ import annotations
 
@@ -39,7 +39,10 @@ def _normalised(values: Sequence[Expr], mean: object, std: object) -> list[Expr]
 
 
 def _axis(size: int, span: tuple[int, int], room: int, *, across: bool) -> Array:
-    """For each output, two pixels and their weights, as `cv2.resize` has them. Padding has no weight."""
+    """Returns two source pixels and their weights for each output along one axis, as `cv2.resize` computes them.
+
+    Outputs in the padding have weights of zero.
+    """
     start, count = span
     first, past = linear_positions(size, count)
     if across:
@@ -52,7 +55,10 @@ def _axis(size: int, span: tuple[int, int], room: int, *, across: bool) -> Array
 
 
 def _fitted(picture: Tensor, fitting: LetterboxFit, format: str, value: object) -> list[Expr]:
-    """Colours are converted where they are read, so that no more of a large frame is touched than is needed."""
+    """Returns the channels of the resized and padded image.
+
+    Colours are converted only at the pixels that are sampled, so most of a large frame is never read.
+    """
     read, dtype = colour_reader(picture, format)
     exact, spec, (across, down) = dtype == np.uint8, picture.spec, fitting.spans(picture.spec)
     one = WEIGHT_ONE if exact else 1 << 24
@@ -94,7 +100,9 @@ def letterbox(
     format: str = "rgb",
     device: str | None = None,
 ) -> tuple[Stream, Stream]:
-    """`tensor, geometry`: the image as a network's float32 `(1, C, height, width)` input, and where it lies in it.
+    """Fits an image to a network's input, and gives `tensor, geometry`.
+
+    `tensor` is float32 `(1, C, height, width)`, and `geometry` says where the image lies in it.
 
     `fit="pad"` keeps the image's proportions and centres it between bars of `value`, `"crop"` keeps them and cuts
     off what does not fit, and `"stretch"` fills the input. The proportions are those in which it is shown, if its
@@ -123,9 +131,9 @@ def letterbox_bytes(
     format: str,
     value: int = 114,
 ) -> tuple[Stream, Stream]:
-    """The same as `letterbox`, for a `mean` and a `std` that were stated for pixels from 0 to 255.
+    """Does what `letterbox` does, for a `mean` and a `std` that assume pixels from 0 to 255.
 
-    A 16-bit image is brought to that range. One whose type has no known white is refused.
+    A uint16 image is rescaled to that range. Types other than uint8 and uint16 have no known range, and are refused.
     """
     image = raw_image(s)
 

@@ -25,7 +25,7 @@ _models: WeakKeyDictionary[Node, Model] = WeakKeyDictionary()
 
 
 class Outputs(Mapping[str, Stream]):
-    """A model's outputs, by name or by position."""
+    """The streams of a model's outputs, which are looked up by name or by position."""
 
     def __init__(self, names: Sequence[str], streams: Sequence[Stream]) -> None:
         self._ordered, self._named = streams, dict(zip(names, streams, strict=True))
@@ -51,12 +51,13 @@ class Outputs(Mapping[str, Stream]):
 
 
 class _NoOutput(GraphError, KeyError):
-    """Also a `KeyError`, as `in` and `get` expect."""
+    """The error for an output that the model lacks. It is also a `KeyError`, so that `in` and `get` work."""
 
     __str__ = GraphError.__str__
 
 
 def open_model(path: check.PathLike, *, float16: bool = False) -> Model:
+    """Loads an ONNX file. The importer is imported only here, because it needs the optional `onnx` package."""
     try:
         from ...importer.model import Model
     except ModuleNotFoundError as error:
@@ -79,7 +80,7 @@ def onnx(
     float16: bool = False,
     device: str | None = None,
 ) -> Outputs:
-    """The outputs of an ONNX model: a mapping of streams, by name or by position.
+    """Runs an ONNX model, and gives its outputs as a mapping of streams, by name or by position.
 
     `inputs` are in the model's order. Each is a stream of tensors, a `Param`, or an array that is a constant.
     `float16` stores a float32 model's weights and activations in half the memory; its inputs and outputs
@@ -92,7 +93,7 @@ def onnx(
     model.check_count(len(inputs))
     for each in inputs:
         if isinstance(each, tuple) and any(isinstance(part, Stream) for part in each):
-            check.stream(each, "an input")  # both results of `letterbox`
+            check.stream(each, "an input")  # explains the mistake of passing both results of `letterbox`
     inputs = tuple(
         param_stream(each, declared.dtype, inputs) if isinstance(each, Param) else each
         for each, declared in zip(inputs, model.inputs, strict=True)

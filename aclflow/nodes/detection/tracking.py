@@ -1,4 +1,4 @@
-"""Following boxes from frame to frame."""
+"""The node that tracks boxes from frame to frame, and its NumPy definition."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ _TRACK = np.dtype(
         ("matched", "i4"),
     ]
 )
-_STEPS = 1 << 12  # overlaps are whole numbers of these, so that every device ranks them alike
-_LAST_ID = 2_000_000_000  # which leaves an int32 room for the ids of the frame that passes it
+_STEPS = 1 << 12  # overlaps are rounded down to multiples of 1 / _STEPS, so every device ranks them alike
+_LAST_ID = 2_000_000_000  # low enough that int32 still holds the ids of the frame that exceeds it
 _MAX_TRACKS = 1 << 12
 _MAX_PATIENCE = 1 << 20
 
@@ -42,7 +42,7 @@ def _areas(corners: Array) -> Array:
 
 
 def _matches(boxes: Array, tracks: Array, least: int) -> tuple[list[int], list[int]]:
-    """Which boxes go with which tracks, the pairs that overlap most being taken first."""
+    """Pairs boxes with tracks greedily, greatest overlap first. Returns the box indices and the track indices."""
     seen, predicted = boxes["corners"][:, None], tracks["corners"]
     sides = np.minimum(seen[..., 2:], predicted[:, 2:]) - np.maximum(seen[..., :2], predicted[:, :2])
     shared = sides.clip(0).prod(2)
@@ -73,6 +73,7 @@ def _update_tracks(
     patience: int,
     capacity: int,
 ) -> None:
+    """Advances the tracks by one frame. It is the NumPy definition of `kernels/track.kernel`."""
     found, total = unpack_records(boxes, DETECTION)
     old = before[HEADER_WORDS:].view(_TRACK)[: before[0]].copy()
     old["corners"] += np.tile(old["velocity"], 2)
@@ -108,7 +109,7 @@ def track(
     capacity: int = 1024,
     device: str | None = None,
 ) -> Stream:
-    """The same `DETECTION` records, each with a `track_id` that stays with its object from frame to frame.
+    """Gives each `DETECTION` a `track_id` that stays with its object from frame to frame.
 
     Each track is expected to keep its velocity. Boxes and tracks of one `idx_class` are paired, greatest
     intersection over union first, down to `min_overlap`; a box left over starts a track. A track outlasts

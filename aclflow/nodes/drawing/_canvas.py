@@ -1,4 +1,4 @@
-"""What the drawing nodes share."""
+"""The colour handling and the launch that the drawing nodes share."""
 
 from __future__ import annotations
 
@@ -26,11 +26,12 @@ def check_color(color: object) -> None:
 
 
 def rgb(color: object) -> Array:
+    """Returns a colour or a gray level as three numbers from 0 to 255."""
     return np.broadcast_to(np.nan_to_num(np.asarray(color, np.float64)).clip(0, 255), 3)
 
 
 def colour_pixel(color: object, spec: Spec) -> Array:
-    """An RGB colour, on a scale of 0 to 255, as one pixel of `spec`."""
+    """Converts an RGB colour, on a scale of 0 to 255, to one pixel in the format and type of `spec`."""
     if spec.format is None or spec.family not in ("gray", "rgb"):
         raise GraphError(f"cannot draw on {spec}; convert it to gray or RGB")
     levels = rgb(color)
@@ -44,7 +45,7 @@ def colour_pixel(color: object, spec: Spec) -> Array:
 def record_launch(
     source: str, entry: str, capacity: int, target: Target, constants: Mapping[str, int]
 ) -> Launch:
-    """A launch whose groups take turns at the records."""
+    """Returns a launch that draws records. Each work-group draws one record at a time, until all are done."""
     strips = target.schedule == "strips"
     group = (1, 1) if strips else (16, 8)
     groups = min(capacity, target.cores if strips else _MAX_GROUPS)

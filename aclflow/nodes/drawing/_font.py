@@ -50,7 +50,7 @@ _CHARACTERS = frozenset("".join(_SHEETS))
 
 @cache
 def glyphs() -> Array:
-    """Which dots are lit, by ASCII code, row and column."""
+    """Returns the font as a boolean array, indexed by ASCII code, row and column."""
     lit = np.zeros((128, CELL_HEIGHT, CELL_WIDTH), bool)
     for characters, sheet in _SHEETS.items():
         dots = np.array([list(word) for word in sheet.split()]).reshape(CELL_HEIGHT - 2, len(characters), -1)
@@ -59,7 +59,7 @@ def glyphs() -> Array:
 
 
 def encode_text(text: str) -> bytes:
-    """`text` in the font's characters: capitals without accents, and `?` for what it lacks."""
+    """Encodes `text` in the font's characters: capitals without accents, and `?` for any that it lacks."""
     letters = (
         each for each in unicodedata.normalize("NFKD", text).upper() if not unicodedata.combining(each)
     )

@@ -1,4 +1,4 @@
-"""Boxes and their labels."""
+"""The node that draws boxes and their labels, and its NumPy definition."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ _PALETTE = [
 ]
 _PASSES = {"PAINT": 0, "CLEAR": 1, "CLAIM": 2, "PAINT_WON": 3}
 _LONGEST_NAME = 40
-_LABEL_OVERHEAD = 36  # for a text's length, and the longest class number, track id and score
+_LABEL_OVERHEAD = 36  # room for a label's length, and for the longest class number, track id and score
 _MAX_TEXT_SCALE = 32
 
 
 @dataclass(frozen=True)
 class _LabelFormat:
-    """What labels say."""
+    """The contents of a box's label: its class and track if `labels`, and its score if `scores`."""
 
     labels: bool
     names: tuple[bytes, ...]
@@ -62,7 +62,7 @@ class _LabelFormat:
         return b" ".join(filter(None, words))
 
     def name_table(self) -> Array:
-        """Where each name starts, where the last one ends, and then their characters."""
+        """Returns the names as one array: their offsets, the end of the last one, and then their characters."""
         starts = np.cumsum([len(self.names) + 1, *map(len, self.names)])
         return np.array([*starts, *b"".join(self.names)], np.int32)
 
@@ -77,7 +77,7 @@ def _label_format(labels: object, scores: bool) -> _LabelFormat:
 
 
 def _colour_table(color: object, spec: Spec) -> Array:
-    """Each colour, followed by black or white for text on it."""
+    """Returns each colour as a pixel, followed by a black or white pixel for text on that colour."""
     colours = _PALETTE if isinstance(color, str) else [color]
     pairs = ((each, 0 if LUMA @ rgb(each) >= 128 else 255) for each in colours)
     return np.concatenate([colour_pixel(each, spec) for pair in pairs for each in pair])
@@ -98,7 +98,7 @@ def _draw_label(canvas: Array, text: bytes, left: int, top: int, scale: int, ink
 def _draw(
     canvas: Array, found: Array, inks: Array, thickness: int, label_format: _LabelFormat, text_scale: int
 ) -> None:
-    """`inks` has a pair for each box."""
+    """Draws all outlines and then all labels. `inks` holds a box colour and a text colour for each box."""
     corners = np.rint(box_corners(found)).astype(np.int64)
     seen = np.flatnonzero((corners[:, :2].clip(0) < np.minimum(corners[:, 2:], canvas.shape[1::-1])).all(1))
     for box in seen:
@@ -152,7 +152,7 @@ def draw_boxes(
     text_scale: int | Param = 2,
     device: str | None = None,
 ) -> Stream:
-    """The image with each `DETECTION` outlined, inwards from its edges, and labelled if asked.
+    """Outlines each `DETECTION` on the image, inwards from the box's edges, and labels it if asked.
 
     `color` is RGB from 0 to 255, or `"class"` or `"track"` for one of 16 colours by `idx_class` or
     `track_id`. `labels=True` writes `#track_id` above a box that has one, and else its class number. A list

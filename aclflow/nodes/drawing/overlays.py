@@ -1,4 +1,4 @@
-"""Annotations."""
+"""Nodes that draw points, motion vectors and masks on an image."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ from ..build.operands import image, records
 from ._canvas import check_color, colour_pixel, record_launch
 
 _MAX_RADIUS = _MAX_THICKNESS = 255
-_LONGEST_LINE = (1 << 15) - 1  # a line's arithmetic then fits 32 bits
-_OPACITY_BITS = 7  # a byte's difference times this fits 16 bits
+_LONGEST_LINE = (1 << 15) - 1  # keeps the arithmetic of a line within 32 bits
+_OPACITY_BITS = 7  # the difference of two bytes times a weight of this many bits fits 16 bits
 
 
 def _put(canvas: Array, columns: Array, rows: Array, colour: Array) -> None:
@@ -41,7 +41,7 @@ def _discs(canvas: Array, centres: Array, radius: int, colour: Array) -> None:
 
 
 def _segments(canvas: Array, starts: Array, ends: Array, thickness: int, colour: Array) -> None:
-    """Bresenham's lines, each from its left end."""
+    """Draws lines by Bresenham's algorithm, each from its left end."""
     leftward = ends[:, :1] < starts[:, :1]
     origins, spans = np.where(leftward, ends, starts), np.where(leftward, starts - ends, ends - starts)
     counts = abs(spans).max(1) + 1
@@ -86,7 +86,7 @@ def draw_points(
     radius: int | Param = 3,
     device: str | None = None,
 ) -> Stream:
-    """The image with a disc on each `KEYPOINT` or `COORDINATES` record.
+    """Draws a disc on the image at each `KEYPOINT` or `COORDINATES` record.
 
     `color` is RGB from 0 to 255, and `radius=0` marks one pixel. Points are drawn whatever their
     `tracking_status`.
@@ -128,7 +128,7 @@ def draw_tracks(
     radius: int | Param = 2,
     device: str | None = None,
 ) -> Stream:
-    """The image with a line from each `KEYPOINT` of `before` to its match in `after`, and a disc there.
+    """Draws a line from each `KEYPOINT` of `before` to its match in `after`, and a disc at that end.
 
     Points are matched by their place in the arrays, as `optical_flow` gives them. One that has no match, or
     whose `tracking_status` in `after` is 0, is left out, and so is a line over 32,767 pixels long.
@@ -161,7 +161,7 @@ def draw_mask(
     opacity: Number = 0.5,
     device: str | None = None,
 ) -> Stream:
-    """The image, tinted where `mask` is not zero.
+    """Tints the image where `mask` is not zero.
 
     `mask` has one channel and the image's size. `color` is RGB from 0 to 255; `opacity=1` paints it solid.
 

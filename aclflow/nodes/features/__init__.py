@@ -1,1 +1,1 @@
-"""Corners, optical flow and histograms of oriented gradients."""
+"""Nodes for corners, optical flow and histograms of oriented gradients (HOG)."""

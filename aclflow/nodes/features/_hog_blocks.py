@@ -1,4 +1,4 @@
-"""From pixels to gradients, and from gradients to a grid of normalised block histograms."""
+"""Computes an image's gradients, and from them a grid of normalised HOG block histograms."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ from ..algorithms.gradient import direction
 from ..build.borders import BorderOptions
 from .hog_model import NORMS, SHARED_SUMS, HogModel
 
-_BLOCKS_PER_GROUP = 15  # at the usual sizes, 128 columns of pixels
+_BLOCKS_PER_GROUP = 15  # with the default model, this many blocks span 128 columns of pixels
 
 
 def polar_gradient(image: Tensor, borders: BorderOptions, *, gamma: bool) -> list[Tensor]:
-    """The length and direction of the steepest colour's gradient. Blue wins a tie, then green."""
+    """Returns the magnitude and phase of the gradient in the steepest colour. Blue wins a tie, then green."""
     spec, border = image.spec, borders.for_tensor(image)
     if gamma:
         image = per_channel(image, lambda channel: sqrt(channel.here), spec.typed(np.float32))
@@ -51,17 +51,18 @@ def polar_gradient(image: Tensor, borders: BorderOptions, *, gamma: bool) -> lis
 
 
 class BlockAxis(NamedTuple):
-    """Along one axis: a block's pixels and cells, and the pixels from one block to the next."""
+    """The layout of blocks along one axis: a block's size in pixels and in cells, and the step between blocks."""
 
     block: int
     cells: int
     step: int
 
     def count(self, size: int) -> int:
+        """Returns the number of blocks that fit in `size` pixels."""
         return (size - self.block) // self.step + 1
 
     def shares(self, sigma: float) -> Array:
-        """What each pixel gives each cell: a tent over the cell, times a Gaussian over the block."""
+        """Returns each pixel's weight in each cell: a triangle over the cell, times a Gaussian over the block."""
         pixels = np.arange(self.block)[:, None]
         tents = 1 - abs((pixels + 0.5) * self.cells / self.block - 0.5 - np.arange(self.cells))
         shares: Array = tents.clip(0) * np.exp(-0.5 * ((pixels - self.block / 2) / sigma) ** 2)
@@ -70,7 +71,7 @@ class BlockAxis(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockGrid:
-    """All that decides an image's blocks. Models for which it is equal share them."""
+    """The settings that determine an image's block histograms. Models with equal grids share those histograms."""
 
     across: BlockAxis
     down: BlockAxis
@@ -99,7 +100,10 @@ class BlockGrid:
         return {name: table(side.shares, self.sigma) for name, side in sides.items()}
 
     def blocks(self, gradient: Sequence[Tensor], *, planar: bool = False, slack: int = 0) -> Tensor:
-        """(rows, columns, features), or (rows, features, columns) if `planar`; then `slack` spares."""
+        """Returns the normalised histograms as (rows, columns, features), or (rows, features, columns) if `planar`.
+
+        Unwritten rows are added at the end, so that a kernel may read `slack` elements past the last block.
+        """
         magnitude, phase = gradient
         width = magnitude.spec.width
         rows, columns = self.down.count(magnitude.spec.height), self.across.count(width)

@@ -1,4 +1,4 @@
-"""The scales at which a HOG detector looks, and the image at each."""
+"""The image pyramid that a HOG detector scans."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ._hog_windows import HogDetector, WindowScan
 def sizes(
     spec: Spec, detectors: Sequence[HogDetector], scale_step: float, levels: int
 ) -> Iterator[tuple[int, int, list[WindowScan]]]:
-    """The height, width and scans of each scale at which some window fits."""
+    """Yields the height, the width and the scans of each scale at which some detector's window fits."""
     scale = 1.0
     for _ in range(levels if scale_step > 1 else 1):
         height, width = round(spec.height / scale), round(spec.width / scale)
@@ -32,7 +32,7 @@ def sizes(
 
 
 def _neighbours(size: int, count: int, position: Expr) -> tuple[Expr, Expr, Expr]:
-    """The pixels on either side of an output, and the second one's weight in 256ths."""
+    """Returns the source pixels on either side of an output, and the second one's weight in 256ths."""
     places = np.rint(((np.arange(count) + 0.5) * (1 / (count / size)) - 0.5) * 256).astype(np.uint32)
     place = table(np.asarray, places[None]).channels[0].at(0, position)
     before = convert(place >> 8, INT)
@@ -40,9 +40,9 @@ def _neighbours(size: int, count: int, position: Expr) -> tuple[Expr, Expr, Expr
 
 
 def shrunk(pixels: Tensor, height: int, width: int) -> Tensor:
-    """A uint8 image no larger than it was, by OpenCV's `INTER_LINEAR_EXACT`.
+    """Shrinks a uint8 image as OpenCV's `INTER_LINEAR_EXACT` does.
 
-    `resize` rounds otherwise, and normalising flat areas magnifies that: scores would move by 0.5.
+    `resize` rounds differently. Normalising a flat area magnifies that difference, and would move scores by 0.5.
     """
     if (height, width) == (pixels.spec.height, pixels.spec.width):
         return pixels

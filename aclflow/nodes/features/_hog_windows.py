@@ -24,7 +24,7 @@ _CPU_RUN = 32  # windows scored together: enough vectors to hide the latency of 
 
 
 class HogDetector:
-    """A model, as one definition uses it at every scale."""
+    """A model with the class that it detects. One is made for each compilation, and serves every scale."""
 
     def __init__(self, model: HogModel, idx_class: int) -> None:
         self.model, self.idx_class = model, idx_class
@@ -37,12 +37,12 @@ class HogDetector:
 
     @property
     def overrun(self) -> int:
-        """How far past the last block the last run of windows may read."""
+        """The number of elements past the last block that the last run of windows may read on a CPU."""
         return _CPU_RUN * self.across.window_stride // self.across.grid_step
 
 
 class WindowScan(NamedTuple):
-    """The windows of one detector in the image made `scale` times smaller."""
+    """The grid of windows that one detector scores in an image that was shrunk by `scale`."""
 
     detector: HogDetector
     scale: float
@@ -50,7 +50,7 @@ class WindowScan(NamedTuple):
     columns: int
 
     def scores(self, blocks: Tensor) -> Tensor:
-        """The score of each window in raster order."""
+        """Returns the score of each window, in raster order."""
         detector, rows, columns = self.detector, self.rows, self.columns
         sizes = {"FEATURES": detector.grid.features}
         for letter, axis in (("X", detector.across), ("Y", detector.down)):
@@ -84,6 +84,7 @@ class WindowScan(NamedTuple):
 
 
 def _joined(tail: Tensor, head: Tensor) -> Tensor:
+    """Returns the scores of `head` followed by those of `tail`."""
     [head_count], [tail_count] = head.spec.shape, tail.spec.shape
 
     def launches(target: Target) -> list[Launch]:
@@ -101,7 +102,7 @@ def _joined(tail: Tensor, head: Tensor) -> Tensor:
 
 
 def _scan_table(scans: Sequence[WindowScan]) -> Array:
-    """A row for each scan, as `keep` in the kernel reads it."""
+    """Returns a table with a row for each scan, in the layout that the kernel's `keep` function reads."""
     lines, first = [], 0
     for detector, scale, rows, columns in scans:
         across, down = detector.across, detector.down
@@ -138,7 +139,7 @@ def _select(
 def accepted_windows(
     scored: Mapping[WindowScan, Tensor], image: Spec, threshold: Expr, capacity: int
 ) -> Tensor:
-    """Records, in the coordinates of `image`, of the strongest windows that reach `threshold`."""
+    """Returns a record for each of the strongest windows that reach `threshold`, in the coordinates of `image`."""
     # Later scans are smaller, so joining from the end copies least.
     scans, scores = list(scored), reduce(_joined, reversed(list(scored.values())))
     [count] = scores.spec.shape

@@ -6,13 +6,13 @@ import numpy as np
 
 from ...graph.records import COORDINATES, KEYPOINT, Array, pack_records, unpack_records
 
-# OpenCV's limits: on the texture in a window, and on two steps that undo each other.
+# OpenCV's thresholds. The first two reject a window with too little texture. SWING detects two steps that cancel.
 LIMITS = {"MIN_EIGENVALUE": 1e-4, "MIN_DETERMINANT": 2.0**-23, "SWING": 0.01}
 _BATCH_CELLS = 1 << 18
 
 
 def positions(points: Array) -> Array:
-    """float32 `(x, y)` for each record."""
+    """Returns the `(x, y)` of each record, as float32."""
     return np.stack([points["x"], points["y"]], axis=1).astype(np.float32)
 
 
@@ -21,7 +21,10 @@ def _in_reach(corners: Array, image: Array, window: int) -> Array:
 
 
 def _patches(image: Array, corners: Array, offsets: Array) -> tuple[Array, Array]:
-    """The square of pixels at `offsets` from each corner, reflected at the edges, and which are inside."""
+    """Returns the square of pixels at `offsets` from each corner, and a mask of those that are inside the image.
+
+    Pixels outside the image are reflected.
+    """
     folded, inside = [], []
     for starts, size in zip(np.floor(corners).astype(int).T, image.shape[::-1], strict=True):
         places, period = starts[:, None] + offsets, max(2 * size - 2, 1)
@@ -32,6 +35,7 @@ def _patches(image: Array, corners: Array, offsets: Array) -> tuple[Array, Array
 
 
 def _blended(patches: Array, corners: Array, bits: int) -> Array:
+    """Interpolates patches bilinearly at the fractional part of `corners`, in OpenCV's fixed point."""
     across, down = (corners - np.floor(corners)).T[..., None, None]
     shares = (1 - across) * (1 - down), across * (1 - down), (1 - across) * down
     first, second, third = np.rint(np.array(shares) * 16384).astype(np.int32)
@@ -41,7 +45,7 @@ def _blended(patches: Array, corners: Array, bits: int) -> Array:
 
 
 def _scharr(patches: Array) -> Array:
-    """The gradient along the rows."""
+    """Returns the horizontal Scharr gradient of each patch."""
     rise = patches[:, :, 2:] - patches[:, :, :-2]
     return np.asarray(3 * (rise[:, :-2] + rise[:, 2:]) + 10 * rise[:, 1:-1])
 
@@ -53,7 +57,10 @@ def _product(first: Array, second: Array) -> Array:
 def _track(
     before: Array, after: Array, starts: Array, ends: Array, window: int, iterations: int, epsilon: float
 ) -> tuple[Array, Array, Array]:
-    """Moves on `ends`. Also gives which points had texture and stayed in reach, and their errors."""
+    """Refines the estimates in `ends`, and returns them with each point's status and error.
+
+    A status is true if the point's window had enough texture and stayed within reach of the image.
+    """
     middle = (window - 1) / 2
     found = _in_reach(starts - middle, before, window)
     corners = np.where(found[:, None], starts - middle, 0)
@@ -67,7 +74,7 @@ def _track(
     found &= (weakest >= LIMITS["MIN_EIGENVALUE"]) & (determinant >= LIMITS["MIN_DETERMINANT"])
 
     def compare(chosen: Array, corners: Array) -> tuple[Array, Array]:
-        """Those of `chosen` that are in reach, and how their windows have changed."""
+        """Returns those of `chosen` that are within reach of the image, and the differences of their windows."""
         found[chosen] = _in_reach(corners[chosen], after, window)
         chosen = chosen[found[chosen]]
         seen = _patches(after, corners[chosen], np.arange(window + 1))[0]

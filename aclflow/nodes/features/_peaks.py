@@ -16,13 +16,13 @@ from ...ir.tensor import Tensor, constant_tensor
 from ..algorithms.strongest import selection
 from ..build.checks import Number
 
-# Four rounds decide nearly every corner of a photograph. GLSL has more, to leave less for the last
-# group, whose loops llvmpipe cuts short.
+# Four parallel rounds of spacing decide nearly every corner of a photograph, and one work-group finishes the rest.
+# GLSL uses more rounds to leave that group less work, because llvmpipe cuts long loops short.
 _SPACING_ROUNDS = {"opencl": 4, "glsl": 10}
 
 
 class _CornerLaunches:
-    """The launches that work on an image's corners as bits, 32 pixels to a word."""
+    """Builds the launches that process an image's corners as a bit mask, with 32 pixels in each word."""
 
     def __init__(self, kernel: str, image: Spec, capacity: int) -> None:
         self.source = kernel_source(kernel) + kernel_source("corners")
@@ -53,7 +53,7 @@ def _list_fast(peaks: Array, records: Array, capacity: int, width: int, **_: obj
 
 
 def fast_points(peaks: Tensor, capacity: int) -> Tensor:
-    """A point for each non-zero byte of `peaks`, whose strength is one less."""
+    """Returns a keypoint for each non-zero byte of `peaks`. Its strength is that byte minus one."""
     marks = _CornerLaunches("fast", peaks.spec, capacity)
     return routine(
         "fast_corners",
@@ -66,7 +66,7 @@ def fast_points(peaks: Tensor, capacity: int) -> Tensor:
 
 
 def _spaced(pixels: Array, responses: Array, spacing: int, reach: int) -> Array:
-    """The `pixels` that are left when each, strongest first, rules out those too near it."""
+    """Returns the `pixels` that remain after each one, strongest first, removes the weaker ones near it."""
     height, width = responses.shape
     down, across = min(reach, height), min(reach, width)
     disc = np.arange(-down, down + 1)[:, None] ** 2 + np.arange(-across, across + 1) ** 2 < spacing
@@ -89,7 +89,10 @@ def _list_harris(
 
 
 def harris_points(peaks: Tensor, quality: Number, min_distance: Number, capacity: int) -> Tensor:
-    """A point for each of `peaks` that is above `quality` of the greatest, and near no stronger point."""
+    """Returns a keypoint for each peak that exceeds `quality` times the greatest one.
+
+    A peak within `min_distance` of a stronger keypoint is left out.
+    """
     marks = _CornerLaunches("harris", peaks.spec, capacity)
 
     def launches(target: Target) -> list[Launch]:

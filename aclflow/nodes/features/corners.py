@@ -29,7 +29,10 @@ _MAX_DISTANCE = 30_000  # the kernels square distances in 32 bits
 
 
 def _best_arc(circle: Sequence[Expr], worst: Callable[..., Expr], best: Callable[..., Expr]) -> Expr:
-    """The `best` of the `worst` pixel of each arc of nine. Arcs share their runs of two, four and eight."""
+    """Reduces each arc of nine pixels with `worst`, and reduces those results with `best`.
+
+    Neighbouring arcs share the partial results for their runs of two, four and eight pixels.
+    """
     runs = [worst(circle[start], circle[start + 1]) for start in range(0, 16, 2)]
     for step in (1, 2):
         runs = [worst(run, runs[(k + step) % 8]) for k, run in enumerate(runs)]
@@ -39,15 +42,18 @@ def _best_arc(circle: Sequence[Expr], worst: Callable[..., Expr], best: Callable
 
 
 def _contrast(channel: Channel) -> Expr:
-    """The most by which a whole arc is brighter, or darker, than the centre."""
+    """Returns the greatest amount by which a whole arc is brighter, or darker, than the centre."""
     circle, centre = [channel.near(dy, dx, REPLICATE) for dy, dx in _CIRCLE], channel.here
     bright, dark = _best_arc(circle, minimum, maximum), _best_arc(circle, maximum, minimum)
-    # No difference is negative, which the mask tells the compiler so that it keeps to bytes.
+    # Neither difference can be negative. Masking tells the compiler so, which lets it compute in bytes.
     return maximum((maximum(bright, centre) - centre) & 255, (centre - minimum(dark, centre)) & 255)
 
 
 def _inner_columns(width: int) -> Array:
-    """Which columns have room for the circle. Comparing positions instead would halve the vectors' lanes."""
+    """Returns a mask of the columns that have room for the circle.
+
+    Comparing `X` in the kernel instead would need wider lanes, and so halve the pixels in each vector.
+    """
     columns = np.zeros(width, np.uint8)
     columns[3:-3] = 1
     return columns
@@ -66,7 +72,7 @@ def fast_corners(
     capacity: int = 8192,
     device: str | None = None,
 ) -> Stream:
-    """A `KEYPOINT` at each FAST-9 corner of a uint8 gray image, in raster order.
+    """Finds the FAST-9 corners of a uint8 gray image, as `KEYPOINT`s in raster order.
 
     At a corner, nine adjacent pixels of the circle of radius 3 are all brighter, or all darker, than the
     centre by more than `threshold`. `strength` is the greatest threshold at which that holds. With
@@ -115,7 +121,7 @@ def harris_corners(
     capacity: int = 4096,
     device: str | None = None,
 ) -> Stream:
-    """A `KEYPOINT` at each Harris corner of a uint8 or float32 gray image, in raster order.
+    """Finds the Harris corners of a uint8 or float32 gray image, as `KEYPOINT`s in raster order.
 
     `strength` is the response `det - k * trace**2` of Sobel gradients of `gradient_size` (3, 5 or 7), summed
     over `block_size` by `block_size` pixels. A corner is a local maximum above `quality` times the image's

@@ -39,7 +39,7 @@ def hog_gradient(
     value: Numbers = 0,
     device: str | None = None,
 ) -> tuple[Stream, Stream]:
-    """The float32 `magnitude, phase` of a uint8 image's gradient, as HOG bins it.
+    """Gives the float32 `magnitude, phase` of a uint8 image's gradient, as HOG bins it.
 
     The gradient is the difference of a pixel's two neighbours, after square roots if `gamma`, in the
     colour where it is steepest; blue wins a tie, then green, and alpha is ignored. The phase is in
@@ -68,7 +68,7 @@ def hog_descriptor(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """The normalised HOG blocks of a whole uint8 image, as float32 `(rows, columns, values)`.
+    """Gives the normalised HOG blocks of a whole uint8 image, as float32 `(rows, columns, values)`.
 
     `model` is a `HogModel`, by default OpenCV's; its window and weights play no part. Blocks lie a
     block stride apart, and the image must hold at least one. The descriptor of a window, in the order of
@@ -108,7 +108,7 @@ def _models(given: Any) -> list[HogModel]:
 def _level_scores(
     pixels: Tensor, borders: BorderOptions, scans: Sequence[WindowScan]
 ) -> dict[WindowScan, Tensor]:
-    """The scores of `scans` in one image. Nothing that they share is made twice."""
+    """Returns the scores of each scan of one image. Gradients and blocks that scans share are computed once."""
     grids = dict.fromkeys(scan.detector.grid for scan in scans)
     slopes = {gamma: polar_gradient(pixels, borders, gamma=gamma) for gamma in {grid.gamma for grid in grids}}
     slack = max(scan.detector.overrun for scan in scans)
@@ -131,7 +131,7 @@ def hog_detect(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """A `DETECTION` for each window of a uint8 image, at any scale, that a linear HOG detector accepts.
+    """Gives a `DETECTION` for each window of a uint8 image, at any scale, that a linear HOG detector accepts.
 
     `model` is a `HogModel`, or plain weights for the default one, such as the 3,781 of
     `cv2.HOGDescriptor.getDefaultPeopleDetector()`. In a list, each one's position is its `idx_class`, and

@@ -15,7 +15,7 @@ from ...graph.records import Array
 from ..build import checks as check
 
 NORMS = ("l1", "l2", "l2hys")
-SHARED_SUMS = 4096  # the floats in the least shared memory that a device may have
+SHARED_SUMS = 4096  # the number of floats that fit in the smallest shared memory that a device may have
 # One invocation loops over each of these, and Mesa's CPU driver cuts long loops short.
 _MAX_CELLS, _MAX_BLOCK, _MAX_WEIGHTS = 8, 256, 40_000
 
@@ -24,7 +24,7 @@ HogWeights: TypeAlias = Array | Sequence[float] | Param
 
 
 class HogAxis(NamedTuple):
-    """A model's sizes across, or down, in pixels."""
+    """A model's sizes in pixels along one axis, horizontal or vertical."""
 
     window: int
     block: int
@@ -42,7 +42,7 @@ class HogAxis(NamedTuple):
 
     @property
     def grid_step(self) -> int:
-        """The distance between blocks at which every block of every window is one of them."""
+        """The largest step of a grid of blocks that includes every block of every window."""
         return math.gcd(self.block_stride, self.window_stride)
 
     def windows(self, size: int) -> int:
@@ -136,7 +136,7 @@ class HogModel:
             )
 
     def _with_bias(self, weights: Any) -> Array:
-        """A checked, read-only copy of `weights` that ends with the bias."""
+        """Checks `weights`, and returns a read-only copy that ends with the bias."""
         size = self.descriptor_size
         try:
             with np.errstate(over="ignore"):

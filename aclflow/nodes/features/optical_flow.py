@@ -25,7 +25,7 @@ _GROUPS_ACROSS = 1 << 15
 
 
 def _pyramid(picture: Tensor, levels: int, window: int) -> list[Tensor]:
-    """Like OpenCV's, it stops before a level that is no larger than the window."""
+    """Returns an image pyramid. Like OpenCV's, it stops before a level that is no larger than the window."""
     images = [picture]
     while len(images) < levels and (min(images[-1].spec.height, images[-1].spec.width) + 1) // 2 > window:
         images.append(halved(images[-1]))
@@ -52,7 +52,7 @@ def optical_flow(
     epsilon: Number = 0.01,
     device: str | None = None,
 ) -> Stream:
-    """Where each of `points` in the uint8 gray image `before` lies in `after`, by pyramidal Lucas-Kanade.
+    """Follows `points` from the uint8 gray image `before` to the image `after`, by pyramidal Lucas-Kanade.
 
     `points` are `KEYPOINT` or `COORDINATES` records, and each gives one `KEYPOINT`, in the same order and
     whatever its own status. `tracking_status` is 1 where the point was found, and 0 where its `window` by

@@ -1,4 +1,4 @@
-"""What the nodes of feeds take and give."""
+"""Checks the arguments of the feed nodes, and holds the streams that a feed gives."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Arrays = Literal["numpy", "lists"]
 
 
 class FeedStreams:
-    """A source of named values: `feed[name]` is the stream of one."""
+    """The streams of a source that gives named values. `feed[name]` is the stream of one value."""
 
     def __init__(self, source: Read) -> None:
         if source.max_age is not None:
@@ -44,6 +44,7 @@ def _check_name(name: object) -> None:
 
 
 def named_streams(streams: Mapping[str, Stream], arrays: Arrays) -> tuple[list[str], list[Stream]]:
+    """Checks the `streams` and `arrays` of a feed's sink, and returns the names and the streams as two lists."""
     check.choice("arrays", arrays, ("numpy", "lists"))
     if not isinstance(streams, Mapping) or not streams:
         raise GraphError(f"it takes a dict from names to streams, not {brief(streams)}")
@@ -53,6 +54,7 @@ def named_streams(streams: Mapping[str, Stream], arrays: Arrays) -> tuple[list[s
 
 
 def checked_endpoint(endpoint: Endpoint) -> Endpoint:
+    """Returns `endpoint` if its address, token and TLS settings are valid together, or raises a `GraphError`."""
     import ssl
 
     address, tls, token = endpoint.address, endpoint.tls, endpoint.token

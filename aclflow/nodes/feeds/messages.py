@@ -1,4 +1,4 @@
-"""Frames over sockets and in recordings, as msgpack."""
+"""Nodes that send frames over sockets, and store them in recordings, as msgpack messages."""
 
 from __future__ import annotations
 
@@ -32,10 +32,13 @@ _MOST_BYTES = 1 << 40
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Receiver(Intermittent):
+    """The source of a `receive` node. It keeps its endpoint so that `send` can answer on the same one."""
+
     endpoint: Endpoint
 
 
 def _receivers(origin: Node) -> Iterator[Endpoint]:
+    """Yields the endpoints on which the source `origin`, or any source that it joins, is listening."""
     match origin.operation:
         case _Receiver(endpoint=endpoint) if endpoint.listen:
             yield endpoint
@@ -47,6 +50,7 @@ def _receivers(origin: Node) -> Iterator[Endpoint]:
 
 
 def _without_token(made: Node) -> Node:
+    """Removes the token from a node's options, so that nothing that describes the node can show it."""
     made.options = {key: value for key, value in made.options.items() if key != "token"}
     return made
 
@@ -66,7 +70,7 @@ def receive(
     live: bool = False,
     max_age: float | None = None,
 ) -> FeedStreams:
-    """Frames that arrive as [msgpack](wire.md); `receive(address)[name]` is the stream of one value.
+    """Receives frames as [msgpack](wire.md). `receive(address)[name]` is the stream of one value.
 
     `address` is `tcp://host:port`, `tls://host:port`, `unix://path`, or a socket that is listening. With
     `listen`, each client is a source of its own, and beyond loopback it needs a `token`, or client
@@ -116,7 +120,7 @@ def send(
     min_clients: int = 0,
     max_clients: int = 64,
 ) -> Node:
-    """A sink that sends each frame's named values as [msgpack](wire.md).
+    """Makes a sink that sends each frame's named values as [msgpack](wire.md).
 
     With `listen`, a frame goes to whoever is connected, and waits until `min_clients` are. On the address of
     the graph's own listening `receive`, it goes back to the client that sent it, on the terms of that
@@ -158,7 +162,7 @@ def send(
 def record(
     path: PathLike, streams: Mapping[str, Stream], *, arrays: Arrays = "numpy", if_exists: IfExists = "keep"
 ) -> Node:
-    """A sink that writes what `send` would send to a file, for `replay`.
+    """Makes a sink that writes to a file what `send` would send, for `replay`.
 
     Nothing is compressed, and each frame is flushed. A frame whose values are all skipped is left out.
     `if_exists` is as for `write_jsonl`. Appending reads the file through once, to check that it is a
@@ -186,10 +190,10 @@ def replay(
     live: bool = False,
     max_age: float | None = None,
 ) -> FeedStreams:
-    """The frames of a recording, with their `index`, `time` and `source`; `replay(path)[name]` is a stream.
+    """Reads a recording's frames, with their `index`, `time` and `source`. `replay(path)[name]` is one value's stream.
 
-    It runs flat out, or with `pace` as it was recorded. A recording that was cut gives its whole frames,
-    then a `SourceError`. So does a frame of over `max_bytes`.
+    It runs as fast as it can, or with `pace` at the recorded rate. A truncated recording gives its complete
+    frames, and then a `SourceError`. A frame of over `max_bytes` is a `SourceError` too.
     """
     file = check.file_path(path)
     limit = check.fixed("max_bytes", max_bytes, 1, _MOST_BYTES)

@@ -1,4 +1,4 @@
-"""Follows weak edges out from strong ones, however far they run."""
+"""Canny's hysteresis step, which keeps the weak edges that are connected to a strong one at any distance."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _keep_connected(mask: Array, edges: Array, height: int, width: int, pitch: i
 
 
 def hysteresis(marks: Tensor) -> Expr:
-    """Whether this pixel of `marks` is `STRONG`, or joined to such a pixel through `WEAK` ones."""
+    """Returns whether each pixel of `marks` is `STRONG`, or is connected to such a pixel through `WEAK` ones."""
     height, width = marks.spec.height, marks.spec.width
     pitch = words_in(width)
     words = plain_spec((height, pitch), np.uint32)

@@ -1,4 +1,4 @@
-"""Weighted sums with too many terms for one expression, by `kernels/convolve.kernel`."""
+"""Convolutions with too many weights for one expression, computed by `kernels/convolve.kernel`."""
 
 from __future__ import annotations
 
@@ -12,12 +12,15 @@ from ...ir.settings import table
 from ...ir.tensor import Tensor
 from ._windows import padded
 
-_ROWS = 5  # that share their loads on a CPU; more would not fit its registers
-_SPAN = 64  # elements of a row to a work-group
+_ROWS = 5  # output rows that share their loads on a CPU; more would not fit in its registers
+_SPAN = 64  # elements of a row that one work-group computes
 
 
 def large_sums(source: Tensor, cells: Array, weights: object, precision: DType, border: Border) -> Tensor:
-    """`weights` is an array or a `Param`, and is zero wherever `cells` is false."""
+    """Returns the weighted sum of each window.
+
+    `weights` is an array or a `Param`, and must be zero wherever `cells` is false.
+    """
     image = padded(source, cells.shape, border, precision, (_ROWS - 1, _SPAN))
 
     def for_each_row(window: Array) -> Array:

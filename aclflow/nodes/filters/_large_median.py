@@ -1,4 +1,4 @@
-"""Medians of windows too large for a sorting network, by `kernels/median.kernel`."""
+"""Medians of windows that are too large for a sorting network, computed by `kernels/median.kernel`."""
 
 from __future__ import annotations
 
@@ -65,7 +65,11 @@ def _settle_bits(image: PaddedImage, dtype: DType, nan_keys: int, target: Target
 
 
 def _select(image: PaddedImage, footprint: Array, spec: Spec, nan_keys: int = 0) -> Tensor:
-    """If the pixels are the keys of floats, `nan_keys` is how many at each end of their range stand for NaN."""
+    """Returns the median of each window of a padded image.
+
+    If the pixels are sort keys of floats, `nan_keys` is the number of keys at each end of the range that are
+    NaNs.
+    """
     dtype = spec.dtype
     ends = np.diff(footprint.astype(int), axis=0, prepend=0, append=0)
     leaving, entering = ends[:-1] > 0, ends[1:] < 0
@@ -100,7 +104,10 @@ def _select(image: PaddedImage, footprint: Array, spec: Spec, nan_keys: int = 0)
 
 
 def _sort_keys(bits: Tensor, kind: str, *, back: bool) -> Tensor:
-    """Unsigned keys that are in the order of the values with these bits; or the bits of such keys."""
+    """Maps the bits of signed integers or floats to unsigned keys that sort in the same order.
+
+    With `back`, it maps such keys back to the original bits.
+    """
     top = 1 << 8 * bits.spec.dtype.itemsize - 1
 
     def flip(channel: Channel) -> Expr:

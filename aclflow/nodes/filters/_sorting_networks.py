@@ -1,4 +1,7 @@
-"""Sorting and selection made of minima and maxima. What no result depends on is never computed."""
+"""Sorting and selection networks, built from minima and maxima.
+
+They are expressions, so a comparison that no result depends on is never computed.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from ...ir.expr import Expr
 
 
 def _merged(first: Sequence[Expr], second: Sequence[Expr]) -> list[Expr]:
-    """Batcher's odd-even merge of two sorted lists."""
+    """Merges two sorted lists by Batcher's odd-even merge."""
     if not first or not second:
         return [*first, *second]
     if len(first) == len(second) == 1:
@@ -31,8 +34,8 @@ def in_order(values: Sequence[Expr]) -> list[Expr]:
 
 
 def ranked(lists: Sequence[Sequence[Expr]], rank: int) -> Expr:
-    """The value at index `rank` among all those of some sorted lists."""
+    """Returns the value that would be at index `rank` if the sorted `lists` were merged."""
     first, second = _all_merged(lists[:-1]), lists[-1]
-    # Any `rank + 1` values reach at least that high, and the smallest ones reach no higher.
+    # The answer is the smallest maximum of any `rank + 1` values. Only prefixes of the two lists need be tried.
     splits = range(max(0, rank + 1 - len(second)), min(len(first), rank + 1) + 1)
     return minimum(*(maximum(*first[:k][-1:], *second[: rank + 1 - k][-1:]) for k in splits))

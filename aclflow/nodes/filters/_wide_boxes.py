@@ -1,4 +1,4 @@
-"""Sums, minima and maxima over boxes too wide to write out cell by cell, which would take minutes to compile."""
+"""Sums, minima and maxima over boxes so wide that unrolling them cell by cell would take minutes to compile."""
 
 from __future__ import annotations
 
@@ -9,11 +9,14 @@ from ...ir.expr import Expr, X, Y
 from ...ir.tensor import Channel, Plane, Tensor, computed_plane
 from ..algorithms.separable import Pass, separable
 
-_WIDEST_UNROLLED = 40  # about where the two ways are equally quick
+_WIDEST_UNROLLED = 40  # at about this size, unrolling and working by runs are equally fast
 
 
 def over_box(source: Tensor, down: Pass, across: Pass, border: Border) -> list[Expr]:
-    """As `separable`, for passes that may also combine their own results."""
+    """Does what `separable` does, but handles wide windows in two steps.
+
+    Each pass must be associative, as a sum or a maximum is, because it is also applied to its own results.
+    """
     if max(down.size, across.size) <= _WIDEST_UNROLLED:
         return separable(source, down, across, border)
     results = []
@@ -28,7 +31,10 @@ def over_box(source: Tensor, down: Pass, across: Pass, border: Border) -> list[E
 
 
 def _by_runs(plane: Plane, along: Pass, dy: int, dx: int) -> list[Expr]:
-    """Each window that starts here, from about √size runs of as many cells, and the cells left over."""
+    """Reduces the window that starts at each pixel, in the direction (dy, dx).
+
+    It first reduces runs of about √size cells, and then combines about √size of those with the cells left over.
+    """
 
     def cells(channel: Channel, offsets: range) -> list[Expr]:
         return [channel.at(Y + dy * k, X + dx * k) for k in offsets]

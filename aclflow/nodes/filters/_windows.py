@@ -1,4 +1,8 @@
-"""Two ways to reach a window that is not separable: by its columns if small, and in a loop if large."""
+"""Helpers for windows that are not separable.
+
+A small window is unrolled by columns, which neighbouring windows share. A large one is looped over by a
+hand-written kernel, in a padded copy of the image.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ _Tap = Callable[[int], Expr]
 
 
 def check_window(name: str, value: object) -> Array:
-    """A copy of a user's footprint or weights."""
+    """Checks a user's footprint or weights, and returns a float64 copy."""
     array = as_array(value)
     fits = array.ndim == 2 and array.size > 0 and max(array.shape) <= MAX_SIZE
     if not fits or array.dtype.kind not in "biuf" or not np.isfinite(array).all():
@@ -43,9 +47,9 @@ def _summary_plane(plane: Plane, inner: Sequence[Expr], outer: Sequence[Expr], b
 def by_columns(
     source: Tensor, height: int, summarize: Callable[[Sequence[Expr]], Sequence[Expr]], border: Border
 ) -> Iterator[Sequence[_Tap]]:
-    """For each channel, the parts of a summary of `height` values in a column, as functions of `dx`.
+    """Applies `summarize` to the column of `height` values around each pixel, and yields its results by channel.
 
-    Neighbouring windows share these.
+    Each result is a function that reads it at a horizontal offset `dx`, so neighbouring windows share the work.
     """
     rows = range(-(height // 2), height - height // 2)
     for plane in source.planes:
@@ -64,9 +68,10 @@ def by_columns(
 
 
 class PaddedImage(NamedTuple):
-    """An image with its border, as `depth` planes of rows in which the channels lie side by side.
+    """An image with its border added, stored as `depth` planes of rows with interleaved channels.
 
-    The window of element i of a row starts at element i of the padded row, `pitch` long.
+    An unpadded row has `length` elements and a padded row has `pitch`. Neighbouring pixels are `step` elements
+    apart. The window of element i of a row starts at element i of the padded row.
     """
 
     pixels: Tensor
@@ -82,12 +87,12 @@ class PaddedImage(NamedTuple):
         return {"height": self.height, "row_length": self.length, "pitch": self.pitch, "padded_area": area}
 
     def offsets(self, *footprints: Array) -> Tensor:
-        """Where the cells of each footprint lie, in elements from the window's start."""
+        """Returns a table of the offset of each cell of each footprint, in elements from the window's start."""
         rows, columns = np.concatenate([np.nonzero(footprint) for footprint in footprints], axis=1)
         return table(lambda: (rows * self.pitch + columns * self.step).astype(np.int32))
 
     def windows(self, pixels: Array, shape: tuple[int, ...]) -> Array:
-        """A view of the padded `pixels` as (depth, height, length, window's rows, window's columns)."""
+        """Returns a view of the padded `pixels` as (depth, height, length, window's rows, window's columns)."""
         span = shape[0], (shape[1] - 1) * self.step + 1
         planes = pixels.reshape(self.depth, -1, self.pitch)
         view = np.lib.stride_tricks.sliding_window_view(planes, span, axis=(1, 2))
@@ -97,7 +102,10 @@ class PaddedImage(NamedTuple):
 def padded(
     source: Tensor, shape: tuple[int, ...], border: Border, dtype: DType, spare: tuple[int, int]
 ) -> PaddedImage:
-    """`spare` more rows below and columns on the right let a kernel work in whole vectors."""
+    """Pads `source` for a window of `shape`.
+
+    `spare` adds further rows below and columns on the right, so that a kernel can work in whole vectors.
+    """
     spec, reach = source.spec, (shape[0] // 2 + spare[0], shape[1] // 2 + spare[1])
     y, x = Y - uniform(shape[0] // 2), X - uniform(shape[1] // 2)
     larger = spec.resized(spec.height + shape[0] - 1 + spare[0], spec.width + shape[1] - 1 + spare[1]).typed(

@@ -30,7 +30,10 @@ _ZERO_BORDER = Border("constant", (wrap(0), wrap(0)))
 
 
 def _strongest_gradient(source: Tensor, size: int, norm: str, border: Border) -> tuple[Expr, Expr, Expr]:
-    """The strength, `dx` and `dy` of the first channel that no other exceeds. An L2 strength is squared."""
+    """Returns the strength, `dx` and `dy` of the channel with the strongest gradient.
+
+    The first channel wins a tie. An L2 strength is squared.
+    """
     found = []
     for pair in zip(*gradients(source, sobel_filter(size), border), strict=True):
         dx, dy = (nearest_quotient(each, _SHRINK[size]) for each in pair)
@@ -43,14 +46,17 @@ def _strongest_gradient(source: Tensor, size: int, norm: str, border: Border) ->
 
 
 def _sector(dx: Expr, dy: Expr) -> Expr:
-    """The nearest of four directions. tan 67.5° is tan 22.5° + 2."""
+    """Returns which of four directions is nearest to the gradient's. It uses tan 67.5° = tan 22.5° + 2."""
     shallow = abs(dx) * _TAN_22_5 >> 16
     diagonal = where((dx ^ dy) < 0, _RISING, _FALLING)
     return where(abs(dy) <= shallow, _ACROSS, where(abs(dy) > shallow + 2 * abs(dx), _DOWN, diagonal))
 
 
 def _ridge_threshold(strength: Channel, sector: Expr) -> Expr:
-    """What a pixel must exceed to be a ridge. Of two equals along an axis, the first is one."""
+    """Returns the strength that a pixel must exceed to be a local maximum along its gradient.
+
+    Of two equal neighbours in a row or a column, the first counts as the maximum.
+    """
 
     def beside(dy: int, dx: int) -> Expr:
         after = strength.near(dy, dx, _ZERO_BORDER)
@@ -61,6 +67,8 @@ def _ridge_threshold(strength: Channel, sector: Expr) -> Expr:
 
 
 def _level(setting: object, size: int, norm: str, most: int) -> Expr:
+    """Converts a user's threshold to the units of `_strongest_gradient`."""
+
     def as_strength(level: float) -> int:
         level = min(level / _SHRINK[size], most)
         return math.floor(level if norm == "l1" else min(level * level, most))
@@ -80,7 +88,7 @@ def canny(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """Thin edges, as a gray uint8 image: 255 on an edge, else 0.
+    """Finds thin edges, as a gray uint8 image that is 255 on an edge and 0 elsewhere.
 
     An edge is a ridge of the Sobel gradient (`size` 3, 5 or 7; `norm` `"l1"` or `"l2"`) that is above `high`,
     or above `low` and joined to such a ridge by a chain of any length. The levels may be `Param`s, and the

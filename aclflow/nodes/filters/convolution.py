@@ -28,7 +28,7 @@ from ..build.operands import PIXELS, planes, types
 from ._large_convolution import large_sums
 from ._windows import check_window
 
-_MOST_TAPS = 250  # over all channels; more take too long to compile as one expression
+_MOST_TAPS = 250  # counted over all channels; more take too long to compile as one expression
 _LARGEST_SUM = 1 << 29  # leaves room for rounding
 _FINEST_STEP = 1 << 16
 
@@ -43,7 +43,10 @@ def _check_divisor(divisor: object) -> None:
 
 
 def _as_fraction(weights: Array, divisor: float, dtype: DType) -> tuple[Array, int] | None:
-    """Whole weights over a positive whole divisor, if there are such and every sum fits 32 bits."""
+    """Returns the same filter as integer weights and a positive integer divisor.
+
+    It returns None if there is no such form, or if a sum might not fit in 32 bits.
+    """
     numbers = np.append(weights, divisor) * math.copysign(_FINEST_STEP, divisor)
     if dtype.kind == "f" or abs(numbers).max() >= 1 << 53 or (numbers % 1).any():
         return None
@@ -54,7 +57,10 @@ def _as_fraction(weights: Array, divisor: float, dtype: DType) -> tuple[Array, i
 
 
 def _factors(weights: Array, precision: DType) -> tuple[Array, Array] | None:
-    """A column and a row whose product is `weights`: exactly for integers, and as nearly as floats can tell."""
+    """Returns a column and a row whose outer product is `weights`, or None if the filter is not separable.
+
+    The product must be exact for integers, and equal within rounding error for floats.
+    """
     y, x = np.unravel_index(abs(weights).argmax(), weights.shape)
     if weights[y, x] == 0:
         return weights[:, x], weights[y]
@@ -75,7 +81,7 @@ def _looped_sums(
 
 
 def _taps(source: Tensor, cells: Array, precision: DType, border: Border) -> Iterator[list[Expr]]:
-    """The window of each channel. A pixel is made a float once, not by every window that holds it."""
+    """Yields the values in the window of each channel. A pixel is converted to float once, not once for each window."""
     if precision != INT and source.spec.dtype != precision:
         decode = half_value if source.spec.dtype == HALF else as_float
         border = Border(border.mode, tuple(map(decode, border.values)))
@@ -116,7 +122,7 @@ def convolve(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """The sum of a window's pixels times `weights`, over `divisor`, rounded and saturated to `dtype`.
+    """Sums each window's pixels times `weights`, divides by `divisor`, and rounds and saturates to `dtype`.
 
     `weights` is a 2-D array of up to 255 by 255, centred on `[rows // 2, columns // 2]`. As in OpenCV it is
     not flipped. Fixed weights that are a column times a row run as two passes. `weights` and `divisor` may be

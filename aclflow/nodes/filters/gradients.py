@@ -1,4 +1,4 @@
-"""Derivatives, and what is made from them."""
+"""Nodes that compute an image's gradients, and their magnitude and direction."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def _gradient_node(
 def sobel(
     s: Stream, size: int = 3, *, border: str = "reflect", value: Numbers = 0, device: str | None = None
 ) -> tuple[Stream, Stream]:
-    """The gradients `dx, dy` by Sobel's filter, positive where the image brightens rightward and downward.
+    """Gives the gradients `dx, dy` by Sobel's filter, positive where the image brightens rightward and downward.
 
     `size` is 3, 5 or 7. They are int16 for 8-bit images, int32 at size 7 and for 16-bit images, and
     floats for floats. Nothing is scaled.
@@ -57,7 +57,7 @@ def sobel(
 def scharr(
     s: Stream, *, border: str = "reflect", value: Numbers = 0, device: str | None = None
 ) -> tuple[Stream, Stream]:
-    """The gradients `dx, dy` by Scharr's 3 by 3 filter, whose directions are truer than Sobel's.
+    """Gives the gradients `dx, dy` by Scharr's 3 by 3 filter, whose directions are more accurate than Sobel's.
 
     Signs and types are those of `sobel`.
 
@@ -70,7 +70,7 @@ def scharr(
 def derivative(
     s: Stream, *, border: str = "reflect", value: Numbers = 0, device: str | None = None
 ) -> tuple[Stream, Stream]:
-    """The gradients `dx, dy` with no smoothing: the next pixel less the one before.
+    """Gives the gradients `dx, dy` with no smoothing: the next pixel minus the previous one.
 
     Types are those of `sobel`.
 
@@ -86,14 +86,14 @@ def _pairs(dx: Tensor, dy: Tensor) -> Iterator[tuple[Expr, Expr]]:
 
 
 def _size(value: Expr) -> Expr:
-    """Return `|value|`, in a type that also holds the sum of two such sizes."""
+    """Returns `|value|`, in a type that also holds the sum of two such values."""
     if value.is_float or max(map(abs, value.bounds)) < 1 << 30:
         return abs(value)
     return convert(abs(maximum(value, 1 - (1 << 31))), UINT)
 
 
 def _length(dx: Expr, dy: Expr, dtype: DType) -> Expr:
-    """For 16 bits, the nearest integer exactly, however a device's square root rounds."""
+    """Returns the Euclidean length. For int16 it is exactly the nearest integer, however a device rounds a root."""
     if dtype != np.int16:
         return sqrt(as_float(dx) ** 2 + as_float(dy) ** 2)
     square = minimum(abs(dx), 32767) ** 2 + minimum(abs(dy), 32767) ** 2
@@ -103,7 +103,7 @@ def _length(dx: Expr, dy: Expr, dtype: DType) -> Expr:
 
 @node
 def magnitude(dx: Stream, dy: Stream, norm: str = "l2", *, device: str | None = None) -> Stream:
-    """The length of a gradient, rounded and saturated to the type of `dx`.
+    """Gives the length of a gradient, rounded and saturated to the type of `dx`.
 
     `norm` is `"l2"`, or `"l1"` for `|dx| + |dy|`. `dx` and `dy` are both int16, int32 or floats.
 
@@ -123,7 +123,7 @@ def magnitude(dx: Stream, dy: Stream, norm: str = "l2", *, device: str | None = 
 def phase(
     dx: Stream, dy: Stream, *, unit: str = "radians", signed: bool = True, device: str | None = None
 ) -> Stream:
-    """The direction of a gradient: 0 where it points right or is zero, a quarter turn where it points down.
+    """Gives the direction of a gradient: 0 where it points right or is zero, a quarter turn where it points down.
 
     `unit` is `"radians"` or `"degrees"`, which give float32, or `"byte"`, which gives uint8 in 256ths of a
     turn. Angles are less than a whole turn. With `signed=False` opposite directions are alike, and angles

@@ -33,7 +33,7 @@ def _scaled(total: Expr, bits: int) -> Expr:
 
 
 def halved(source: Tensor, border: Border = REFLECT) -> Tensor:
-    """`source` blurred and at half its size, rounded up, as `cv2.pyrDown` makes it. No constant border."""
+    """Blurs `source` and halves its size, rounding up, as `cv2.pyrDown` does. The border must not be constant."""
     height, width = source.spec.height, source.spec.width
     spec = source.spec.resized((height + 1) // 2, (width + 1) // 2)
     rows = [border.fold(2 * Y + dy, height, abs(dy)) for dy in range(-2, 3)]
@@ -61,7 +61,10 @@ def halved(source: Tensor, border: Border = REFLECT) -> Tensor:
 
 
 def _spread(position: Expr) -> Pass:
-    """On pixels that were each repeated, what the binomial does to pixels with zeros between them."""
+    """Returns one pass of the blur in `cv2.pyrUp`, for an image that was enlarged by repeating its pixels.
+
+    OpenCV puts zeros between the pixels and applies the weights 1 4 6 4 1. On repeated pixels, 1 3 3 1 is equal.
+    """
 
     def combine(values: Sequence[Expr]) -> Expr:
         _, before, here, after, last = values
@@ -72,7 +75,7 @@ def _spread(position: Expr) -> Pass:
 
 
 def _doubled(source: Tensor, height: int, width: int) -> list[Expr]:
-    """Each channel at twice its size, or one pixel less, as `cv2.pyrUp` makes it."""
+    """Returns each channel enlarged to twice its size, or one pixel less, as `cv2.pyrUp` does."""
     repeated = per_channel(source, lambda c: c.at(Y >> 1, X >> 1), source.spec.resized(height, width))
     return [_scaled(each, 6) for each in separable(repeated, _spread(Y), _spread(X), REPLICATE)]
 
@@ -101,7 +104,7 @@ _SCALES = {"half": _halves, "orb": _orb_steps}
 def gaussian_pyramid(
     s: Stream, levels: int, *, scale: str = "half", border: str = "reflect", device: str | None = None
 ) -> tuple[Stream, ...]:
-    """`levels` streams: the image itself, then each a blurred and smaller copy of the one before.
+    """Gives `levels` streams: the image itself, then each a blurred and smaller copy of the one before.
 
     With `scale="half"` each side is halved, rounding up. With `"orb"` it shrinks by the fourth root of 2, so
     that every fourth level is a half. As in OpenCV, `border` cannot be `constant`.
@@ -118,13 +121,13 @@ def gaussian_pyramid(
 
 
 def _detail_type(dtype: DType) -> DType:
-    """The type that holds any difference of two pixels."""
+    """Returns the type that holds the difference of any two pixels of `dtype`."""
     return np.promote_types(dtype, np.float32) if dtype.kind == "f" else np.dtype(f"i{2 * dtype.itemsize}")
 
 
 @node
 def laplacian_pyramid(s: Stream, levels: int, *, device: str | None = None) -> tuple[Stream, ...]:
-    """`levels` streams: the detail at each scale, finest first, and last the small image that remains.
+    """Gives `levels` streams: the detail at each scale, finest first, and last the small image that remains.
 
     A detail is a level of `gaussian_pyramid` less the next level enlarged. All are int16 for 8-bit images,
     int32 for 16-bit ones and at least float32 for floats.
@@ -159,7 +162,7 @@ def _with_detail(coarse: Tensor, detail: Tensor) -> Tensor:
 def laplacian_reconstruct(
     pyramid: Sequence[Stream], *, dtype: npt.DTypeLike | None = None, device: str | None = None
 ) -> Stream:
-    """The image whose `laplacian_pyramid` is `pyramid`, whose levels may have been changed since.
+    """Rebuilds an image from the levels of its `laplacian_pyramid`, which may have been changed since.
 
     The result saturates to `dtype`, which unless given is uint8 for int16 levels, uint16 for int32 levels,
     and that of the levels for floats.

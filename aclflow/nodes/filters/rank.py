@@ -1,4 +1,4 @@
-"""Filters that put a window's pixels in order."""
+"""Rank filters, which give the minimum, the maximum or the median of a window."""
 
 from __future__ import annotations
 
@@ -28,14 +28,14 @@ from ._sorting_networks import in_order, ranked
 from ._wide_boxes import over_box
 from ._windows import MAX_SIZE, by_columns, check_window
 
-_LARGEST_NETWORK = 150  # cells, over all channels; larger ones take too long to compile
+_LARGEST_NETWORK = 150  # cells in a sorting network, over all channels; larger ones take too long to compile
 _LARGEST_SHADER_NETWORK = 75  # NVIDIA's shader compiler takes 7 s for 81 cells, and 30 s for 121
 _TALLEST_COLUMN = 15
 _Pick = Callable[..., Expr]
 
 
 def _cells(size: int | None, footprint: str | npt.ArrayLike, *, odd: bool = False) -> Array:
-    """The window as an array of truth values."""
+    """Checks `size` and `footprint`, and returns the window as a boolean array."""
     if getattr(size, "ndim", 0) == 2:
         raise GraphError(f"size is a number, not {brief(size)}; give a structuring element as footprint=")
     if isinstance(footprint, str):
@@ -57,6 +57,7 @@ def _optional_border(border: str | None, value: Numbers) -> BorderOptions | None
 
 
 def _neutral_border(source: Tensor, pick: _Pick) -> Border:
+    """Returns a constant border whose value `pick` never prefers to a pixel."""
     dtype = source.spec.dtype
     lowest, highest = (-math.inf, math.inf) if dtype.kind == "f" else type_bounds(dtype)
     return BorderOptions("constant", lowest if pick is largest else highest).for_tensor(source)
@@ -65,7 +66,10 @@ def _neutral_border(source: Tensor, pick: _Pick) -> Border:
 def _column_summaries(
     source: Tensor, cells: Array, summarize: Callable[[list[Expr]], list[Expr]], border: Border
 ) -> Iterator[list[list[Expr]]]:
-    """For each channel, `summarize` of the cells in each column. Columns that are alike share the work."""
+    """Yields, for each channel, the result of `summarize` for the cells in each column of the window.
+
+    Columns with the same pattern of cells share the work.
+    """
     height, width = cells.shape
     # From the centre outward, so that a longer column builds on a shorter one.
     outward = sorted(range(height), key=lambda row: abs(row - height // 2))
@@ -87,7 +91,7 @@ def _column_summaries(
 
 
 def _window_extremes(pick: _Pick, source: Tensor, cells: Array, border: Border) -> list[Expr]:
-    """Return `pick` of the cells of each window, for each channel."""
+    """Returns the minimum or the maximum of each window, as `pick` chooses, for each channel."""
     if cells.all():
         down, across = (Pass(side, lambda values: pick(*values)) for side in cells.shape)
         return over_box(source, down, across, border)
@@ -108,7 +112,7 @@ def _extreme(
     def define(source: Tensor) -> Tensor:
         if borders is not None:
             border = borders.for_tensor(source)
-        else:  # under the named footprints, a replicated pixel is in the window already
+        else:  # with a named footprint, a replicated pixel is already in the window, so it changes nothing
             border = REPLICATE if isinstance(footprint, str) else _neutral_border(source, pick)
         return computed(source.spec, _window_extremes(pick, source, cells, border))
 
@@ -125,7 +129,7 @@ def erode(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """The least pixel of a window, `size` by `size` (3 unless given).
+    """Gives the least pixel of each window of `size` by `size` (3 unless given).
 
     `footprint` picks the window's cells, as for `median`; a box may have an even size. Unless `border` is
     given, what lies beyond the edges plays no part. A window that holds a NaN gives NaN, as `np.min` does.
@@ -145,7 +149,7 @@ def dilate(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """The greatest pixel of a window, `size` by `size` (3 unless given).
+    """Gives the greatest pixel of each window of `size` by `size` (3 unless given).
 
     The arguments are those of `erode`. As in OpenCV, the footprint is not flipped. A window that holds a NaN
     gives NaN, as `np.max` does.
@@ -165,7 +169,7 @@ def median(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """The median of a window, `size` by `size` (odd, and 3 unless given), in each channel.
+    """Gives the median of each window of `size` by `size` (odd, and 3 unless given), in each channel.
 
     `footprint` picks the window's cells: `"box"` (all), `"cross"` (the middle row and column), `"disk"`
     (those within `size / 2` of the middle), or a 2-D array whose non-zero cells count, as
@@ -197,7 +201,7 @@ def median(
 def suppress_non_maxima(
     s: Stream, size: int = 3, *, border: str | None = None, value: Numbers = 0, device: str | None = None
 ) -> Stream:
-    """The pixels that are the greatest of the `size` by `size` around them, and 0 in place of the rest.
+    """Keeps the pixels that are the greatest of the `size` by `size` around them, and sets the rest to 0.
 
     Of equal neighbours, the last in raster order is kept. Unless `border` is given, what lies beyond the
     edges counts as the lowest value of the type. A pixel whose window holds a NaN becomes 0.

@@ -1,4 +1,4 @@
-"""Linear filters."""
+"""Gaussian and box blurs."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ def _gaussian_weights(size: int, sigma: float | None) -> Array:
 
 
 def _in_256ths(weights: Array) -> list[int]:
-    """Each rounding error is carried to the next weight, and the centre makes up the sum."""
+    """Rounds symmetric weights to integers that sum to 256.
+
+    Each rounding error is carried to the next weight, and the centre takes what remains.
+    """
     side, error = [], 0.0
     for weight in weights[: len(weights) // 2]:
         side.append(round(weight * 256 + error))
@@ -56,7 +59,7 @@ def gaussian(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """A Gaussian blur over `size` by `size` pixels.
+    """Applies a Gaussian blur over `size` by `size` pixels.
 
     `size` is odd, and `sigma` follows from it unless given.
 
@@ -79,7 +82,7 @@ def gaussian(
 
 
 def _mean(summed: Expr, area: int, dtype: DType) -> Expr:
-    """Rounded as OpenCV does, which differs by type and area where an even area gives ties."""
+    """Divides a sum by `area`, and rounds as OpenCV does. Its rule for ties depends on the type and the area."""
     if summed.is_float:
         return summed * (1 / area)
     if dtype == np.uint8 and 1 < area <= 256:
@@ -92,7 +95,7 @@ def _mean(summed: Expr, area: int, dtype: DType) -> Expr:
 def box(
     s: Stream, size: int = 3, *, border: str = "reflect", value: Numbers = 0, device: str | None = None
 ) -> Stream:
-    """The mean of `size` by `size` pixels, rounded.
+    """Gives the rounded mean of each window of `size` by `size` pixels.
 
     Of an even `size`, the extra row and column lie above and to the left.
 

@@ -1,4 +1,4 @@
-"""Shrinks an image by averaging all that each new pixel covers."""
+"""Shrinks an image by averaging the area that each new pixel covers."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from ...ir.expr import FLOAT, Expr, X, Y
 from ...ir.tensor import Channel, Tensor, per_channel, stored
 from ..algorithms.interpolation import read_rows
 
-# Compile time grows steeply with the pixels that a kernel reads, so more are averaged in stored stages.
+# Compile time grows steeply with the number of pixels that a kernel reads. Beyond these limits, the averaging is
+# split into steps whose results are stored.
 _LONGEST_RUN = 8
 _LARGEST_BLOCK = 9
 
 
 def averaged(source: Tensor, height: int, width: int) -> Tensor:
-    """`source` at a size that is no larger on either side."""
+    """Shrinks `source` to a size that is no larger on either side."""
     spec = source.spec
     if all(
         size % count == 0 and size <= _LONGEST_RUN * count
@@ -53,7 +54,10 @@ def _block_means(source: Tensor, height: int, width: int) -> Tensor:
 
 
 def _covered(size: int, count: int, position: Expr) -> list[tuple[Expr, Expr]]:
-    """The pixels that an output covers, each with its share. In `count`ths of a pixel, all is whole."""
+    """Returns the index and the weight of each source pixel that an output covers.
+
+    Positions are measured in units of 1 / `count` of a source pixel, so that they are all integers.
+    """
     start = np.arange(count) * size
     taps = math.ceil((size + count - math.gcd(size, count)) / count)
     first = np.minimum(start // count, size - taps)
@@ -64,7 +68,7 @@ def _covered(size: int, count: int, position: Expr) -> list[tuple[Expr, Expr]]:
 
 
 def _shrunk(source: Tensor, axis: Expr, count: int, dtype: DType) -> Tensor:
-    """`source` with `count` pixels along `axis`, which is X or Y."""
+    """Shrinks `source` to `count` pixels along `axis`, which is `X` or `Y`."""
     spec = source.spec
     size = spec.height if axis is Y else spec.width
     if size > _LONGEST_RUN * count:

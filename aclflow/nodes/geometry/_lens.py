@@ -20,18 +20,20 @@ def _is_distortion(array: Array) -> bool:
 
 
 def _tilt(about_x: float, about_y: float) -> Array:
-    """The homography from a sensor that faces the lens to one tilted by these angles."""
+    """Returns the homography from a sensor that faces the lens to one that is tilted by these angles."""
     cx, sx, cy, sy = math.cos(about_x), math.sin(about_x), math.cos(about_y), math.sin(about_y)
     return np.array([[cx, 0, 0], [-sx * sy, cy, 0], [sy, -cy * sx, cy * cx]])
 
 
 def _to_pixels(camera: Array, distortion: Array) -> Array:
-    """As in OpenCV, the camera's skew plays no part in this direction."""
+    """Returns the matrix from distorted camera coordinates to pixels. As in OpenCV, it ignores the camera's skew."""
     matrix = np.array([[camera[0, 0], 0, camera[0, 2]], [0, camera[1, 1], camera[1, 2]], [0, 0, 1]])
     return matrix @ _tilt(*distortion.flat[12:]) if distortion.size == 14 else matrix[:2]
 
 
 class Lens:
+    """The checked camera matrices and distortion coefficients of `undistort`. Each may be a `Param`."""
+
     def __init__(self, camera: object, distortion: object, new_camera: object) -> None:
         needs = f"{one_of(map(str, _COUNTS))} finite coefficients"
         self._distortion = array_setting("distortion", distortion, needs, _is_distortion)
@@ -40,7 +42,7 @@ class Lens:
             self._new_camera = _camera_setting("new_camera_matrix", new_camera)
 
     def places(self) -> tuple[Expr, Expr]:
-        """Where in the distorted image each pixel of the ideal one lies, as (y, x)."""
+        """Returns the position (y, x) in the distorted image of each pixel of the undistorted one."""
         y, x = transformed(from_host(lambda camera: np.linalg.inv(camera)[:2], self._new_camera))
         [[k1, k2, p1, p2, *more]] = from_host(lambda values: values.reshape(1, -1), self._distortion)
         r2, xy = x * x + y * y, 2 * x * y
@@ -55,7 +57,7 @@ class Lens:
 
 
 def _series(r2: Expr, coefficients: list[Expr]) -> Expr:
-    """The polynomial in `r2` with these coefficients, from the first power up."""
+    """Evaluates the polynomial in `r2` that has these coefficients, from the first power up."""
     first, *rest = coefficients
     return r2 * (first + _series(r2, rest) if rest else first)
 

@@ -1,4 +1,7 @@
-"""Transposing and adding a border. As pixel expressions they would gather each pixel alone on a CPU."""
+"""Hand-written kernels that transpose an image or add a border to it.
+
+As pixel expressions, these operations would load one pixel at a time on a CPU.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ _VECTOR_BYTES = 16
 
 
 def _in_bytes(spec: Spec) -> Spec:
-    """Planes, rows, pixels and bytes."""
+    """Describes the same memory as uint8 of shape (planes, rows, pixels, bytes of a pixel)."""
     pixel = spec.channels * spec.dtype.itemsize
     return plain_spec(
         (spec.nbytes // (spec.height * spec.width * pixel), spec.height, spec.width, pixel), np.uint8
@@ -52,7 +55,7 @@ def _moved(
 
 
 def transposed(source: Tensor, rows: bool = False, columns: bool = False) -> Tensor:
-    """The transpose of `source` with its `rows` or `columns` in reverse order."""
+    """Transposes `source`, after reversing the order of its `rows` or its `columns` if asked."""
 
     def copy(source: Array, result: Array) -> None:
         result[:] = source[:, :: -1 if rows else 1, :: -1 if columns else 1].swapaxes(1, 2)
@@ -65,7 +68,7 @@ def transposed(source: Tensor, rows: bool = False, columns: bool = False) -> Ten
 
 
 def bordered(source: Tensor, margin: int, border: Border) -> Tensor:
-    """`source` with `margin` more pixels on every side."""
+    """Returns `source` with `margin` more pixels on every side."""
 
     def copy(source: Array, result: Array, outside: Array | None = None) -> None:
         if outside is None:

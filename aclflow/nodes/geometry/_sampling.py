@@ -1,4 +1,4 @@
-"""Reads an image between its pixels, which is what every warp ends with."""
+"""Samples an image at fractional positions, which is the last step of every warp."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _TYPES = {"bilinear": PIXELS, "nearest": ANY}
 
 @dataclass(frozen=True)
 class Sampler:
-    """The `method=`, `border=` and `value=` of a warp."""
+    """The `method=`, `border=` and `value=` arguments of a warp, which say how it reads its source."""
 
     method: str
     borders: BorderOptions
@@ -32,10 +32,14 @@ class Sampler:
         check.choice("method", self.method, _TYPES)
 
     def operand(self, s: object) -> StreamOperand:
+        """Returns the operand for the source image. The types that it accepts depend on the method."""
         return planes(s, _TYPES[self.method])
 
     def read(self, source: Tensor, y: Expr, x: Expr, spec: Spec, *, ties_up: bool = False) -> Tensor:
-        """The tensor of `spec` that holds `source` at (y, x), which may be any floats, even NaN."""
+        """Returns a tensor of `spec` that holds `source` sampled at (y, x), which may be any floats, even NaN.
+
+        The nearest pixel is chosen by rounding halves to even, or upward with `ties_up`.
+        """
         border = self.borders.for_tensor(source)
         if self.method == "bilinear":
             return _bilinear(source, y, x, border, spec)
@@ -50,7 +54,7 @@ def _reflected(place: Expr, size: int) -> Expr:
 
 
 def _limited(place: Expr, last: float) -> Expr:
-    """A place from 0 to `last`. NaN gives 0."""
+    """Clamps a position to the range from 0 to `last`. A NaN gives 0."""
     return clamp(place, 0.0, uniform(float(last)))
 
 
@@ -79,14 +83,17 @@ def _nearest(source: Tensor, y: Expr, x: Expr, border: Border, spec: Spec) -> Te
 
 
 class _AxisTaps(NamedTuple):
-    """The pixels around a place with their weights, and the part of the whole weight that those make up."""
+    """The pixels on either side of a position along one axis, with their weights.
+
+    `cover` is the sum of those weights. The rest of the weight goes to a constant border.
+    """
 
     taps: list[tuple[Expr, Expr]]
     cover: Expr
 
 
 def _axis_taps(place: Expr, size: int, border: Border) -> _AxisTaps:
-    """The two pixels are always neighbours inside the image, so that one read can fetch both."""
+    """Returns the taps for a position. They are always neighbours inside the image, so one read can fetch both."""
     if border.mode == "reflect":
         place = _reflected(place, size)
     if not border.values:

@@ -20,7 +20,10 @@ Rows: TypeAlias = list[list[Expr]]
 
 
 def array_setting(name: str, value: object, needs: str, accepts: Callable[[Array], object]) -> Array | Param:
-    """A copy of an array that `accepts` passes, or a `Param` that is held to the same from now on."""
+    """Returns a copy of an array that passes the test `accepts`, or raises a `GraphError` that asks for `needs`.
+
+    A `Param` is returned as it is, and is tested now and whenever it is set.
+    """
     if isinstance(value, Param):
         value._require((name, needs), lambda each: array_setting(name, each, needs, accepts))
         return value
@@ -31,7 +34,7 @@ def array_setting(name: str, value: object, needs: str, accepts: Callable[[Array
 
 
 def as_3x3(matrix: Array) -> Array:
-    """A 2x3 or 3x3 matrix as 3x3."""
+    """Extends a 2x3 matrix to 3x3. A 3x3 matrix is unchanged."""
     return np.vstack([matrix, np.eye(3)[len(matrix) :]])
 
 
@@ -45,18 +48,22 @@ def matrix_setting(name: str, value: object, rows: int, *, invertible: bool) -> 
 
 
 def entries(matrix: Tensor) -> Rows:
+    """Returns the elements of a matrix tensor as rows of float expressions."""
     [channel] = matrix.channels
     height, width = matrix.spec.shape
     return [[convert(channel.at(row, column), FLOAT) for column in range(width)] for row in range(height)]
 
 
 def from_host(derive: Callable[..., Array], *settings: object) -> Rows:
-    """The matrix that `derive` makes of some values or `Param`s, worked out in double precision."""
+    """Returns the matrix that `derive` computes from values or `Param`s, on the host and in double precision."""
     return entries(table(lambda *values: derive(*values).astype(np.float32), *settings))
 
 
 def inverted(matrix: Rows) -> Rows:
-    """The inverse of an affine matrix, or a multiple of that of a 3x3 one. Zeros if there is none."""
+    """Returns the inverse of a 2x3 affine matrix, or a multiple of the inverse of a 3x3 one.
+
+    A singular matrix gives zeros.
+    """
     if len(matrix) == 2:
         (a, b, x), (c, d, y) = matrix
         determinant = a * d - b * c
@@ -72,6 +79,6 @@ def inverted(matrix: Rows) -> Rows:
 
 
 def transformed(matrix: Rows, y: Expr = Y, x: Expr = X) -> tuple[Expr, Expr]:
-    """Where a 2x3 or 3x3 matrix takes a place, as (y, x)."""
+    """Applies a 2x3 or 3x3 matrix to a position, and returns the result as (y, x)."""
     across, down, *depth = (a * x + (b * y + c) for a, b, c in matrix)
     return (down / depth[0], across / depth[0]) if depth else (down, across)

@@ -1,4 +1,4 @@
-"""Operations that move pixels."""
+"""Nodes that crop, pad, flip, transpose and rotate an image."""
 
 from __future__ import annotations
 
@@ -32,9 +32,9 @@ _FLIPS = {"horizontal": (False, True), "vertical": (True, False), "both": (True,
 def crop(
     s: Stream, *, x: int | Param = 0, y: int | Param = 0, width: int, height: int, device: str | None = None
 ) -> Stream:
-    """A rectangle of the image, read in place by whatever follows.
+    """Gives a rectangle of the image. The nodes that follow read it in place.
 
-    `x` and `y` are its top-left corner. One that a `Param` moves stops at the edges.
+    `x` and `y` are its top-left corner. A rectangle that a `Param` moves stops at the image's edges.
 
     Accuracy: exact.
     """
@@ -61,7 +61,7 @@ def crop(
 def fill_border(
     s: Stream, width: int, border: str = "reflect", value: Numbers = 0, *, device: str | None = None
 ) -> Stream:
-    """The image, or each plane of an NCHW tensor, with `width` more pixels on every side.
+    """Adds `width` pixels on every side of the image, or of each plane of an NCHW tensor.
 
     Accuracy: equals `cv2.copyMakeBorder`.
     """
@@ -82,7 +82,7 @@ def _flipped(source: Tensor, rows: bool, columns: bool) -> Tensor:
 
 @node
 def flip(s: Stream, direction: str = "horizontal", *, device: str | None = None) -> Stream:
-    """The mirror image: `horizontal` swaps left and right, `vertical` top and bottom, and `both` does both.
+    """Mirrors the image: `horizontal` swaps left and right, `vertical` top and bottom, and `both` does both.
 
     Accuracy: equals `cv2.flip`.
     """
@@ -92,7 +92,7 @@ def flip(s: Stream, direction: str = "horizontal", *, device: str | None = None)
 
 @node
 def transpose(s: Stream, *, device: str | None = None) -> Stream:
-    """The image, or each plane of an NCHW tensor, with its rows as columns.
+    """Swaps the rows and the columns of the image, or of each plane of an NCHW tensor.
 
     Accuracy: equals `cv2.transpose`.
     """
@@ -106,7 +106,7 @@ def _turned(source: Tensor, quarters: int) -> Tensor:
 
 
 def _rotation(degrees: float) -> Array:
-    """From the result's (x, y) to the input's."""
+    """Returns the 2x2 matrix that takes the result's (x, y) to the input's."""
     angle = math.radians(degrees % 360)
     return np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]]).round(15)
 
@@ -122,7 +122,7 @@ def rotate(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """The image turned anticlockwise about its centre.
+    """Turns the image anticlockwise about its centre.
 
     The result is just large enough to hold all of it, so a quarter turn swaps width and height. With
     `expand=False` it keeps the input's size, and `degrees` may be a `Param`. `method` is `bilinear` or

@@ -1,4 +1,4 @@
-"""Changes of size."""
+"""The node that resizes an image, by nearest-neighbour, bilinear or area interpolation."""
 
 from __future__ import annotations
 
@@ -29,14 +29,17 @@ def _nearest(source: Tensor, height: int, width: int) -> Tensor:
 
 
 def _overlap(size: int, count: int) -> tuple[Array, Array]:
-    """For each output, the pixel it starts in, and how much of it lies beyond that pixel."""
+    """Returns the source pixel in which each output starts, and the share of the output that lies past that pixel."""
     first = np.floor(np.arange(count) * (1 / (count / size)))
     beyond = (np.arange(count) + 1 - (first + 1) * (count / size)).astype(np.float32)
     return first.astype(np.int32), beyond.clip(0) % 1
 
 
 def _at_most(value: Expr, limit: int) -> Expr:
-    """Says what ranges alone cannot show, since they do not know that two weights add up to one."""
+    """Tells the compiler that `value` is from 0 to `limit`.
+
+    Its range analysis cannot prove this, because it does not know that two weights add up to one.
+    """
     return make(value.op, value.args, value.dtype, (0, min(limit, value.bounds[1])), value.value)
 
 
@@ -72,8 +75,8 @@ def _interpolated(
         upper, lower = channel.at(top, X) * of_top, channel.at(bottom, X) * of_bottom
         return _at_most(((upper >> 16) + (lower >> 16) + 2) >> 2, 255) if exact else upper + lower
 
-    # As planes of their own, the blended rows are stored when several rows of the result share each.
-    # An enlargement stores its channels apart, which spares interleaving them twice.
+    # The horizontal pass gets its own planes, so that it can be stored when several result rows read each row.
+    # An enlargement has one plane for each channel, which avoids interleaving the channels twice.
     groups: Iterable[Iterable[Channel]] = (
         [[each] for each in source.channels] if height > spec.height else source.planes
     )
@@ -98,7 +101,7 @@ _METHODS = {"nearest": (_nearest, ANY), "bilinear": (_bilinear, PIXELS), "area":
 
 
 def resized(source: Tensor, height: int, width: int, method: str = "bilinear") -> Tensor:
-    """`source` at another size, as `cv2.resize` makes it."""
+    """Resizes `source` as `cv2.resize` does."""
     if (height, width) == (source.spec.height, source.spec.width):
         return source
     result = _METHODS[method][0](source, height, width)
@@ -110,7 +113,7 @@ def resized(source: Tensor, height: int, width: int, method: str = "bilinear") -
 def resize(
     s: Stream, *, width: int, height: int, method: str = "bilinear", device: str | None = None
 ) -> Stream:
-    """The image, or each plane of an NCHW tensor, at another size.
+    """Resizes the image, or each plane of an NCHW tensor.
 
     `method` is `bilinear`, `nearest` or `area`. `area` averages all that a pixel covers, so it shrinks
     without aliasing; as in OpenCV, it reads only two pixels a side if either side grows. Where a video's pixels

@@ -1,4 +1,4 @@
-"""A camera's motion, and the warp that takes the shake out of it."""
+"""Nodes that estimate a camera's motion by RANSAC, and compute the warp that removes its shake."""
 
 from __future__ import annotations
 
@@ -22,15 +22,18 @@ from ..build.operands import ANY, FLOATS, raw_image, records, values
 
 _MATRIX = plain_spec((2, 3), np.float32)
 _HYPOTHESES = 256  # enough to draw two good pairs when only one in five is good
-_SCORING_PAIRS = 128  # pairs that score each guess
+_SCORING_PAIRS = 128  # the number of point pairs on which each hypothesis is scored
 _SCORE_STEPS = 64.0  # scores are whole numbers, so that the order of a sum cannot change the winner
 _SEARCH_STEPS = 16
 _REFITS = 2
-_MIN_SPREAD = 1.0  # in square pixels: points nearer together than this fix no turn or scale
+_MIN_SPREAD = 1.0  # in square pixels; points that are closer together determine no rotation or scale
 
 
 def _sample_pairs(tracked: Array) -> Array:
-    """Two pairs for each guess, the same on every device."""
+    """Picks two point pairs for each hypothesis, with a hash that gives the same ones on every device.
+
+    A pick that was not tracked moves on to the next pair, up to `_SEARCH_STEPS` times.
+    """
     mixed = np.arange(1, 2 * _HYPOTHESES + 1, dtype=np.uint32) * np.uint32(2654435761)
     pairs = ((mixed ^ mixed >> 15) * np.uint32(2246822519) >> 8) % len(tracked)
     for _ in range(_SEARCH_STEPS):
@@ -39,7 +42,7 @@ def _sample_pairs(tracked: Array) -> Array:
 
 
 def _fit(starts: Array, ends: Array, tracked: Array, tolerance: float) -> tuple[complex, complex]:
-    """With points as complex numbers, the `turn` and `shift` for which `ends = turn * starts + shift`."""
+    """Fits `ends = turn * starts + shift`, where points are complex numbers, and returns `turn` and `shift`."""
 
     def closeness(turn: Array | complex, shift: Array | complex, stride: int = 1) -> Array:
         miss = abs(turn * starts[::stride] + shift - ends[::stride]) ** 2 / tolerance**2
@@ -91,10 +94,12 @@ def _launches(target: Target) -> list[Launch]:
 def estimate_motion(
     before: Stream, after: Stream, *, tolerance: Number = 2, device: str | None = None
 ) -> Stream:
-    """The float32 2x3 matrix of the turn, scale and shift that takes most points of `before` to those of `after`.
+    """Estimates the rotation, scale and shift that take most points of `before` to those of `after`.
 
-    These are the points given to `optical_flow`, and its result. Points whose `tracking_status` in `after` is
-    0 play no part, nor do those that miss the majority's motion by more than `tolerance` pixels, such as
+    The result is a float32 2x3 matrix.
+
+    The inputs are the points given to `optical_flow`, and its result. Points whose `tracking_status` in `after`
+    is 0 play no part, nor do those that miss the majority's motion by more than `tolerance` pixels, such as
     points on things that move. With no point, it is the identity. The same points always give the same matrix.
 
     Accuracy: places points within 0.1 pixels of `cv2.estimateAffinePartial2D`, where the outliers are distinct.
@@ -116,7 +121,7 @@ def estimate_motion(
 
 
 def _compensated(offset: Tensor, motion: Tensor) -> Tensor:
-    """`(identity + offset) @ inverse(motion) - identity`, or `offset` if `motion` has no inverse."""
+    """Returns `(identity + offset) @ inverse(motion) - identity`, or `offset` if `motion` has no inverse."""
     (a, b, tx), (c, d, ty) = ([motion.channels[0].at(y, x) for x in range(3)] for y in range(2))
     determinant = a * d - b * c
     inverse = [(d, -b, b * ty - d * tx), (-c, a, c * tx - a * ty)]
@@ -135,7 +140,7 @@ def _compensated(offset: Tensor, motion: Tensor) -> Tensor:
 def steady_motion(
     s: Stream, motion: Stream, *, smoothing: Number = 0.95, limit: Number = 0.1, device: str | None = None
 ) -> Stream:
-    """The float32 2x3 matrix with which `warp_affine` takes the shake out of each frame of `s`.
+    """Gives the float32 2x3 matrix with which `warp_affine` takes the shake out of each frame of `s`.
 
     `motion` is the 2x3 matrix from the frame before to this one, as `estimate_motion` gives it. Each frame
     undoes it and keeps the share `smoothing` of the correction so far, so the view follows a pan about

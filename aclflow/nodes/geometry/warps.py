@@ -1,4 +1,4 @@
-"""Operations that sample an image at computed positions."""
+"""Nodes that sample an image at computed positions."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def remap(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """The image read at column `map_x[y, x]` and row `map_y[y, x]`, for each pixel of the result.
+    """Samples the image at column `map_x[y, x]` and row `map_y[y, x]`, for each pixel of the result.
 
     The maps have one (H, W) shape, which is the result's. Each is an array, a `Param` or a stream.
     `method` is `bilinear` or `nearest`. A place that is NaN counts as beyond the top or left edge.
@@ -122,7 +122,7 @@ def warp_affine(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """The image moved by a 2x3 matrix, which takes (x, y, 1) of the input to (x, y) of the result.
+    """Warps the image by a 2x3 matrix, which takes (x, y, 1) of the input to (x, y) of the result.
 
     With `inverse=True` it takes the result to the input instead. It is an array, a `Param`, or a stream of
     float32, which stays on the device. The result has the input's size unless given another. `method` is
@@ -149,7 +149,7 @@ def warp_perspective(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """The image moved by a 3x3 homography, which takes (x, y, 1) of the input to a multiple of the result's.
+    """Warps the image by a 3x3 homography, which takes (x, y, 1) of the input to a multiple of the result's.
 
     The other arguments are those of `warp_affine`.
 
@@ -173,7 +173,7 @@ def undistort(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """The image as a lens with no distortion would have seen it.
+    """Removes a lens's distortion from the image.
 
     `camera_matrix` (3x3) and `distortion` (4, 5, 8, 12 or 14 coefficients) are what `cv2.calibrateCamera`
     gives. `new_camera_matrix` is that of the result, if it differs. Each may be a `Param`. Places are

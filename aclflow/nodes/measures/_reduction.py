@@ -1,4 +1,4 @@
-"""Launches for reductions: a result for each chunk of an image, then one group that merges them."""
+"""Launches for reductions, which compute a partial result for each chunk of an image and then merge those."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def widen_float16(picture: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class ChunkedReduction:
-    """The launches of `kernels/<name>.kernel` over `size` pixels. On a CPU a chunk is `strip` of them."""
+    """Builds the launches of `kernels/<name>.kernel` over `size` pixels. On a CPU, a chunk has `strip` pixels."""
 
     name: str
     target: Target
@@ -45,10 +45,11 @@ class ChunkedReduction:
         return -(-self.size // self.length)
 
     def each(self, entry: str, across: int = 1, **scratch: Spec) -> Launch:
-        """`across` groups for each chunk."""
+        """Returns a launch with `across` work-groups for each chunk."""
         return self._launch(entry, across, self.count, scratch)
 
     def once(self, entry: str, across: int = 1) -> Launch:
+        """Returns a launch with `across` work-groups in all, to merge the partial results."""
         return self._launch(entry, across, 1, {})
 
     def _launch(self, entry: str, across: int, down: int, scratch: Mapping[str, Spec]) -> Launch:

@@ -1,4 +1,4 @@
-"""Histogram equalisation tile by tile, with limited contrast."""
+"""Contrast-limited adaptive histogram equalisation (CLAHE)."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ _BAND_PIXELS = {"strips": 1 << 18, "tiles": 1 << 12}
 
 
 def _tile_size(spec: Spec, across: int, down: int) -> tuple[int, int]:
-    """As in OpenCV, an image that does not divide along one axis grows along both."""
+    """Returns a tile's width and height. As in OpenCV, both axes are padded if either does not divide evenly."""
     grown = bool(spec.width % across or spec.height % down)
     return spec.width // across + grown, spec.height // down + grown
 
 
 def _levels(picture: Tensor, across: int, down: int, clip_limit: object) -> Channel:
-    """256 levels for each tile, with a row for each row of tiles."""
+    """Returns the lookup tables of the tiles, with 256 entries for each tile and a row for each row of tiles."""
     tile_width, tile_height = _tile_size(picture.spec, across, down)
     area = tile_width * tile_height
 
@@ -77,7 +77,10 @@ def _levels(picture: Tensor, across: int, down: int, clip_limit: object) -> Chan
 
 
 def _corners(levels: Channel, across: int, down: int) -> Channel:
-    """For each cell between tiles' centres, their four levels in a word, so that a pixel needs one look-up."""
+    """Packs the entries of each four neighbouring tiles into one word, so that a pixel needs only one lookup.
+
+    The result has a table for each cell, which is the rectangle between the centres of those four tiles.
+    """
     rows = maximum(Y - 1, 0), minimum(Y, uniform(down - 1))
     columns = maximum((X >> 8) - 1, 0), minimum(X >> 8, uniform(across - 1))
     word = convert(0, UINT)
@@ -88,7 +91,7 @@ def _corners(levels: Channel, across: int, down: int) -> Channel:
 
 
 def _cell(position: Expr, tile: int) -> tuple[Expr, Expr]:
-    """Which cell a position is in, and how far across it."""
+    """Returns the index of the cell that holds `position`, and the fraction of the way across that cell."""
     place = as_float(position) * uniform(float(np.float32(1) / np.float32(tile))) - 0.5
     before = function("floor", place)
     return convert(before, INT, (-1, _MAX_TILES)) + 1, place - before
@@ -98,7 +101,7 @@ def _cell(position: Expr, tile: int) -> tuple[Expr, Expr]:
 def clahe(
     s: Stream, *, clip_limit: Number = 40, tiles: int | tuple[int, int] = 8, device: str | None = None
 ) -> Stream:
-    """A uint8 gray image with its contrast raised locally: contrast-limited adaptive histogram equalisation.
+    """Raises the local contrast of a uint8 gray image, by contrast-limited adaptive histogram equalisation.
 
     `tiles` is how many there are along each side, or `(across, down)`. No bin of a tile's histogram may hold
     more than `clip_limit` times the average, and 0 means no limit. The default is OpenCV's; 2 to 4 is gentler.

@@ -1,4 +1,4 @@
-"""Histograms, and what is made from them."""
+"""Nodes that compute a histogram, and those that use one: equalisation and Otsu's threshold."""
 
 from __future__ import annotations
 
@@ -27,7 +27,11 @@ _MAX_LOCAL_BINS = 4096  # 16 KiB, all the shared memory that some devices have
 
 
 def count_values(pixels: Tensor, bins: int, bin_of: Tensor | None, mask: Tensor | None = None) -> Tensor:
-    """`bin_of` has the bin of each value of the type, or -1. Without it, a byte is its own bin."""
+    """Returns the histogram of `pixels`.
+
+    `bin_of` is a table of the bin of each value of the type, or -1 for none. Without it, each byte is its own
+    bin.
+    """
     size, dtype = math.prod(pixels.spec.shape), pixels.spec.dtype
     lowest = type_bounds(dtype)[0]
 
@@ -78,7 +82,7 @@ def histogram(
     mask: Stream | None = None,
     device: str | None = None,
 ) -> Stream:
-    """The uint32 counts of a gray image's values, in `bins` bins.
+    """Counts a gray image's values in `bins` bins, as uint32.
 
     A value `p` in `offset <= p < offset + range` goes to bin `(p - offset) * bins // range`. `range` is that
     of the bit depth unless given. It takes 8- and 16-bit integers. With a `mask` of the image's size, only
@@ -111,7 +115,7 @@ def _equalized_levels(counts: Array, levels: Array, size: int) -> None:
 
 @node
 def equalize(s: Stream, *, device: str | None = None) -> Stream:
-    """A gray image with its levels spread so that its histogram is as flat as it can be.
+    """Spreads the levels of a gray image, so that its histogram is as flat as it can be.
 
     It takes uint8, and video becomes gray.
 
@@ -144,7 +148,7 @@ def _best_split(counts: Array, level: Array) -> None:
 
 @node
 def otsu_level(s: Stream, *, mask: Stream | None = None, device: str | None = None) -> Stream:
-    """The level that best splits a uint8 gray image into dark and light, by Otsu's method.
+    """Finds the level that best splits a uint8 gray image into dark and light, by Otsu's method.
 
     Use it as `threshold(s, otsu_level(s))`. With a `mask` of the image's size, only the pixels where that is
     not zero count. A flat image gives 0.

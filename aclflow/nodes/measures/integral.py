@@ -64,13 +64,13 @@ def _sums(picture: Tensor, dtype: DType) -> Tensor:
 
 
 def _holds(dtype: DType, spec: Spec, count: int) -> bool:
-    """Return whether `dtype` holds every sum of `count` samples of `spec`."""
+    """Returns whether `dtype` holds every sum of `count` samples of `spec`."""
     low, high = type_bounds(spec.dtype)
     return holds(type_bounds(dtype), (low * count, high * count))
 
 
 def _wide_sums(picture: Tensor) -> Tensor:
-    """Return int64 sums. Devices have no such type, so they add the carries to the sums of 32 bits."""
+    """Returns the integral as int64. Devices have no such type, so they compute 32-bit sums and add the carries."""
     spec, narrow = picture.spec, _SUM_TYPES[picture.spec.dtype.kind]
     if not _holds(narrow, spec, spec.width):
         return _sums(picture, LONG)
@@ -93,7 +93,7 @@ def _wide_sums(picture: Tensor) -> Tensor:
 
 @node
 def integral(s: Stream, *, dtype: npt.DTypeLike | None = None, device: str | None = None) -> Stream:
-    """An image of the same size, where each pixel is the sum of those above and left of it, itself included.
+    """Gives an image of the same size, where each pixel is the sum of those above and left of it, itself included.
 
     Channels are summed apart. float32 gives float32. Unsigned integers give uint32 and signed ones int32, if that
     type holds every sum that an image of this size can have: up to 16.8 million pixels of 8 bits, or about 65,000

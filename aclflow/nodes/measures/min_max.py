@@ -1,4 +1,4 @@
-"""The extremes of an image, and where they lie."""
+"""Nodes that find an image's minimum and maximum, and their locations."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ..build.masks import mask_operand, masked_inputs, masked_pixels
 from ..build.operands import NUMBERS, gray
 from ._reduction import ChunkedReduction, widen_float16
 
-_MOST_SHORT = (1 << 16) - 1024  # what 16 bits can count, in whole vectors
+_MOST_SHORT = (1 << 16) - 1024  # the most pixels that a 16-bit counter can count, in whole vectors
 
 
 def _locate(matches: Array, capacity: int, records: Array) -> None:
@@ -50,7 +50,7 @@ def _min_max(
 
 
 def _extremes(picture: Tensor, mask: Tensor | None, capacity: int) -> list[Tensor]:
-    """The minimum and the maximum and, given any `capacity`, their locations."""
+    """Returns the minimum and the maximum, followed by their locations unless `capacity` is 0."""
     picture = widen_float16(picture)
     spec = picture.spec
 
@@ -84,7 +84,7 @@ def _extremes(picture: Tensor, mask: Tensor | None, capacity: int) -> list[Tenso
 
 @node
 def min_max(s: Stream, *, mask: Stream | None = None, device: str | None = None) -> tuple[Stream, Stream]:
-    """The `minimum, maximum` of a gray image.
+    """Gives the `minimum, maximum` of a gray image.
 
     NaNs are passed over. With a `mask` of the image's size, only the pixels where that is not zero count. If
     no pixel counts, both are 0.
@@ -100,7 +100,7 @@ def min_max(s: Stream, *, mask: Stream | None = None, device: str | None = None)
 def min_max_locations(
     s: Stream, *, mask: Stream | None = None, capacity: int = 1024, device: str | None = None
 ) -> tuple[Stream, Stream, Stream, Stream]:
-    """The `minimum, maximum, at_minimum, at_maximum` of a gray image: its extremes, and where they lie.
+    """Gives the `minimum, maximum, at_minimum, at_maximum` of a gray image: its extremes, and where they lie.
 
     The values and `mask` are those of `min_max`. The locations are `COORDINATES` of the first `capacity`
     such pixels in raster order, and `count` of them gives the true total.

@@ -1,4 +1,4 @@
-"""Numbers that sum up a whole image."""
+"""Nodes that compute an image's mean and standard deviation, and count its non-zero elements."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from ..build.operands import ANY, NUMBERS, image
 from ..build.overflow import precision
 from ._reduction import ChunkedReduction, widen_float16
 
-_LANES = 128  # bytes counted side by side, each up to 255
-_MOST_SQUARES = 1 << 16  # squared bytes that 32 bits can sum
+_LANES = 128  # the number of byte counters that run side by side, each up to 255
+_MOST_SQUARES = 1 << 16  # the most squared bytes whose sum fits in 32 bits
 _MOST_FLOATS = 1 << 12  # longer float32 sums lose digits
 
 
@@ -32,11 +32,11 @@ def _mean_stddev(pixels: Array, mean: Array, stddev: Array, mask: Array | None =
 
 @node
 def mean_stddev(s: Stream, *, mask: Stream | None = None, device: str | None = None) -> tuple[Stream, Stream]:
-    """The `mean, stddev` of an image's pixels, taken as a population.
+    """Gives the `mean, stddev` of an image's pixels, taken as a population.
 
-    They are floats for gray, and for colour arrays of one a channel: float32, or float64 for an image of 64 bits.
-    With a `mask` of the image's
-    size, only the pixels where that is not zero count; if there are none, both are 0.
+    Each is one float for a gray image, and an array with one for each channel for a colour image. They are
+    float32, or float64 for an image of 64 bits. With a `mask` of the image's size, only the pixels where that is
+    not zero count; if there are none, both are 0.
 
     Accuracy: differs from `cv2.meanStdDev` by at most 1e-5 of the larger of the two results, or by 1e-4.
     """
@@ -70,7 +70,7 @@ def _count_nonzero(pixels: Array, nonzero: Array, mask: Array | None = None) -> 
 
 @node
 def count_nonzero(s: Stream, *, mask: Stream | None = None, device: str | None = None) -> Stream:
-    """How many elements of an image are not zero, over all channels.
+    """Counts the elements of an image that are not zero, over all channels.
 
     With a `mask` of the image's size, only the pixels where that is not zero count.
 
@@ -79,7 +79,7 @@ def count_nonzero(s: Stream, *, mask: Stream | None = None, device: str | None =
 
     def define(picture: Tensor, mask: Tensor | None) -> Tensor:
         spec = picture.spec
-        channels = 1 if mask is None else spec.channels  # without a mask, an element is as good as a pixel
+        channels = 1 if mask is None else spec.channels  # without a mask, each element can count as a pixel
 
         def launches(target: Target) -> list[Launch]:
             constants = {"CHANNELS": channels, "MASKED": mask is not None, "LANES": _LANES}

@@ -1,1 +1,1 @@
-"""Nodes that compute each pixel from the same pixel of their inputs, and the kernels of users."""
+"""Nodes that compute each pixel from the same pixel of their inputs, and the `@kernel` decorator."""

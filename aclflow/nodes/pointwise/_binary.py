@@ -1,4 +1,7 @@
-"""Pairs a stream with a second operand: a stream, a number, a number for each channel or an array."""
+"""Builds the nodes of binary element-wise operations, and decides the types in which they are computed.
+
+The first operand is a stream. The second is a stream, a number, a number for each channel, or an array.
+"""
 
 from __future__ import annotations
 
@@ -24,11 +27,11 @@ from ..build.operands import NUMBERS, each_channel, matching, values
 from ..build.overflow import OVERFLOWS, fit_to_type, precision
 
 _SUMMABLE = tuple(dtype for dtype in NUMBERS if dtype != np.uint32)
-_WIDEST_STEP = 1 << 17  # adding more than this to 16 bits saturates all the same
+_WIDEST_STEP = 1 << 17  # adding this to any 16-bit value saturates, so larger constants can be clamped to it
 
 
 def array_of_numbers(name: str, value: object) -> Array:
-    """A copy, which the user cannot change under a run."""
+    """Returns a copy of `value` as an array, so that the user cannot change it during a run."""
     array = as_array(value)
     if array.dtype.kind not in "biuf" or not array.size:
         raise GraphError(f"{name} must hold numbers, not {brief(value)}")
@@ -36,6 +39,7 @@ def array_of_numbers(name: str, value: object) -> Array:
 
 
 def saturated_array(array: Array, dtype: DType) -> Array:
+    """Converts `array` to `dtype`. For an integer type, it rounds and saturates the values, and NaN becomes 0."""
     if dtype.kind == "f" or np.can_cast(array.dtype, dtype):
         return array.astype(dtype)
     limits = np.iinfo(dtype)
@@ -45,7 +49,7 @@ def saturated_array(array: Array, dtype: DType) -> Array:
 
 
 def _common_spec(first: Spec, second: Spec) -> Spec:
-    """NumPy's promotion, without going to 64 bits unless an input has."""
+    """Returns the description of the result by NumPy's promotion, but with 64 bits only if an input has them."""
     common = np.result_type(first.dtype, second.dtype)
     if common.itemsize > max(first.dtype.itemsize, second.dtype.itemsize, 4):
         common = np.dtype(f"{common.kind}4")
@@ -55,7 +59,11 @@ def _common_spec(first: Spec, second: Spec) -> Spec:
 
 @dataclass(frozen=True)
 class BinaryOperation:
-    """`fractions` keeps the fractions of a `b` that is no stream; `masks` lets one channel stand for all."""
+    """An element-wise operation `combine(a, b)`, with its rules for types and overflow.
+
+    With `fractions`, a constant `b` keeps its fraction beside an integer image. Otherwise it is rounded first.
+    With `masks`, an image of one channel applies to every channel of the other operand.
+    """
 
     combine: Callable[[Expr, Expr], Expr]
     overflow: str = "saturate"
@@ -64,6 +72,7 @@ class BinaryOperation:
     masks: bool = False
 
     def of(self, a: Stream, b: object, device: str | None) -> Stream:
+        """Creates the node for `a` and `b`, and returns its stream."""
         check.choice("overflow", self.overflow, OVERFLOWS)
         first = values(a, self.dtypes)
         if isinstance(b, Stream):
@@ -87,7 +96,7 @@ class BinaryOperation:
         return computed(spec, [self._fitted(spec, p, q) for p, q in zip(first, second, strict=True)])
 
     def _with_number(self, spec: Spec, number: Expr, combine: Callable[[Expr], Expr]) -> Expr:
-        """Return `combine` of a 64-bit number that meets elements of `spec`.
+        """Applies `combine` to a 64-bit number that is combined with elements of `spec`.
 
         The number is narrowed to the width of the elements, which keeps the work on a 32-bit device. Integers
         stay exact beside a whole number of any size.
@@ -117,7 +126,7 @@ class BinaryOperation:
         return self._result(spec, self._beside(larger, first), self._beside(larger, second))
 
     def _constant_type(self, dtype: DType, setting: object) -> DType:
-        """The type in which a constant meets pixels of `dtype`."""
+        """Returns the type in which a constant is combined with pixels of `dtype`."""
         given = np.asarray(current(setting))
         may_have_fraction = isinstance(setting, Param) or (given != np.rint(given)).any()
         if dtype.kind == "f" or (self.fractions and may_have_fraction):
@@ -127,7 +136,7 @@ class BinaryOperation:
         return INT if dtype.itemsize < 4 else dtype
 
     def _needs_64_bits(self, dtype: DType, setting: object) -> bool:
-        """Return whether `_constant_type` could lose digits of `setting` that matter to pixels of `dtype`."""
+        """Returns whether `_constant_type` could lose digits of `setting` that matter to pixels of `dtype`."""
         if dtype.kind == "f" or (dtype.itemsize < 4 and not self.fractions):
             return False
         if isinstance(setting, Param):
@@ -136,10 +145,10 @@ class BinaryOperation:
         return bool(np.any((np.asarray(setting) < low) | (np.asarray(setting) > high)))
 
     def _becomes_float(self, dtype: DType | None, setting: object) -> bool:
-        """Return whether a single whole number of `dtype` gives a float when it meets `setting`.
+        """Returns whether combining a single integer of `dtype` with `setting` gives a float.
 
-        One of Python's does beside any float or param. An int32, such as a count, stays on its device unless it
-        meets a fraction or is scaled by a param.
+        A Python integer, which is int64, gives a float with any float or param. An int32, such as a count, stays
+        an integer and so stays on its device, unless `setting` has a fraction or is a param that scales it.
         """
         if dtype is None or dtype not in (INT, LONG) or DOUBLE not in self.dtypes:
             return False
@@ -149,7 +158,10 @@ class BinaryOperation:
         return given.dtype.kind == "f" and (dtype == LONG or bool(np.any(given != np.rint(given))))
 
     def _as_float(self, whole: Tensor, setting: object) -> Tensor:
-        """Combine a whole number with one that may have a fraction. If it has none, only the result is rounded."""
+        """Combines a single integer with a number that may have a fraction, and gives float64.
+
+        If that number is whole, the operation is done in integers, and only its result is rounded.
+        """
         p = convert(one_value(whole), LONG)
         [rounded], [given] = (each_channel("b", setting, 1, dtype) for dtype in (LONG, DOUBLE))
         exact, rough = convert(self.combine(p, rounded), DOUBLE), self.combine(p, given)

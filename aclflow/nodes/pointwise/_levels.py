@@ -18,7 +18,10 @@ from ...ir.tensor import Tensor
 
 
 def compared(compare: Callable[[Any, Any], Operand], value: Expr, level: object, channel: int = 0) -> Expr:
-    """`>`, `>=` or `<=` against a number, a number for each channel, a `Param` or a tensor of one number."""
+    """Returns `compare(value, level)`, where `compare` is the operator `>`, `>=` or `<=`.
+
+    `level` is a number, a number for each channel, a `Param` or a tensor of one number.
+    """
     upward = compare is operator.ge
     rounded = math.ceil if upward else math.floor
     low, high = value.bounds
@@ -45,7 +48,7 @@ def compared(compare: Callable[[Any, Any], Operand], value: Expr, level: object,
             level, lambda v: rounded(min(max(own(v), bounds[0]), bounds[1])), value.dtype, bounds
         )
     passes = wrap(compare(value, nearest))
-    # No number of the pixels' type can stand for a level beyond that type.
+    # A level beyond the range of the pixels' type was clamped into it above, so that case needs its own test.
     if high == most if upward else low == least:
         if isinstance(level, Tensor):
             number = one_value(level)
@@ -58,6 +61,6 @@ def compared(compare: Callable[[Any, Any], Operand], value: Expr, level: object,
 
 
 def _above(number: Expr, most: int) -> Expr:
-    """A float with too few digits cannot hold `most`, but it can the next number."""
+    """Returns `number > most`. A float type too coarse to hold `most` can hold `most + 1`, a power of two."""
     is_coarse = number.is_float and most.bit_length() > np.finfo(number.dtype).nmant
     return number >= float(most + 1) if is_coarse else number > most

@@ -1,4 +1,4 @@
-"""The values that a user's `@kernel` function computes with."""
+"""Traces a user's `@kernel` function, by calling it with symbolic values that record its arithmetic."""
 
 from __future__ import annotations
 
@@ -71,14 +71,14 @@ def has_32_bit_integers(types: Collection[DType]) -> bool:
 
 
 def expression(value: object) -> Expr:
-    """Return a value that the user's function gave, as an expression in the precision of its pixels."""
+    """Converts a value that the user's function returned to an expression, in the precision of its pixels."""
     if isinstance(value, TracedNumber):
         return value._beside_pixels()
     return value._expr if isinstance(value, TracedValue) else wrap(value)
 
 
 def _exact(name: str, operands: list[Expr]) -> list[Expr]:
-    """Return integer operands in the first type that holds them and their result, unless they are to wrap round."""
+    """Converts integer operands to the first type that holds them and their result, unless they are to wrap round."""
     if _wraps.get() or any(each.is_float or each.dtype == LONG for each in operands):
         return operands
     ranges = [each.bounds for each in operands]
@@ -130,7 +130,7 @@ def _apply(name: str, *args: object) -> TracedValue:
 
 
 class TracedValue(np.lib.mixins.NDArrayOperatorsMixin):
-    """A number at the pixel being computed. Python's operators reach it as NumPy's functions."""
+    """A symbolic number at the pixel being computed. Python's operators reach it as NumPy's ufuncs."""
 
     def __init__(self, expr: Expr) -> None:
         self._expr = expr
@@ -157,10 +157,10 @@ class TracedValue(np.lib.mixins.NDArrayOperatorsMixin):
 
 
 class TracedNumber(TracedValue):
-    """A number of 64 bits that is the same at every pixel: a `Param`, or a number that Python gave.
+    """A symbolic 64-bit number that is the same at every pixel: a `Param`, or a number from Python.
 
-    Arithmetic among such numbers keeps all their digits, and only what meets a pixel is rounded to float32.
-    `types` are those of the kernel's images, which may call for more digits than that.
+    Arithmetic among such numbers keeps all their digits. One is rounded to float32 only when it is combined with
+    a pixel. `types` are the types of the kernel's images, and wide ones may prevent that rounding.
     """
 
     def __init__(self, expr: Expr, types: Collection[DType]) -> None:
@@ -179,7 +179,7 @@ class TracedNumber(TracedValue):
 
 
 class TracedPixel(TracedValue):
-    """An input: `p[dy, dx]` is a neighbour, and `p.channels` has all the channels of this pixel."""
+    """A symbolic pixel of an input image. `p[dy, dx]` is a neighbour, and `p.channels` has all of its channels."""
 
     def __init__(self, channel: Channel, border: Border) -> None:
         super().__init__(channel.here)
@@ -204,9 +204,10 @@ class TracedPixel(TracedValue):
 
 
 def trace_branches(call: Callable[[], object], *, wraps: bool) -> list[Expr]:
-    """Return what `call` returns, for every way that its `if`s, `min`s and `and`s can go, joined by selects.
+    """Traces `call` along every path that its `if`s, `min`s and `and`s can take, and joins the results with `where`.
 
-    With `wraps`, integers wrap round at 32 bits. Otherwise they take the type that their values need.
+    It returns an expression for each value that `call` returns. With `wraps`, integers wrap round at 32 bits.
+    Otherwise they take the type that their values need.
     """
     paths = 0
 

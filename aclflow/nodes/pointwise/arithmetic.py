@@ -1,4 +1,4 @@
-"""Arithmetic, logic and tables."""
+"""Nodes for element-wise arithmetic and bitwise logic."""
 
 from __future__ import annotations
 
@@ -24,15 +24,15 @@ _INTEGERS = tuple(dtype for dtype in ANY if dtype.kind != "f")
 
 @node
 def add(a: Stream, b: Stream | Numbers, *, overflow: str = "saturate", device: str | None = None) -> Stream:
-    """`a + b`, saturated to the type and bit depth, or with `overflow="wrap"` its low bits.
+    """Gives `a + b`, saturated to the type and bit depth, or with `overflow="wrap"` its low bits.
 
     `b` is a stream of the same shape or of one number a frame, a number, a number for each channel, or an
     array. Two images give the wider of their types; otherwise the result has the image's type, and a
     constant `b` is rounded first for an integer image.
 
     Python's numbers, such as `map` and `time` give, are int64 or float64. Two single numbers are combined in the
-    wider of their types, so Unix times subtract exactly. A whole one that meets a fraction gives a float, and so
-    does a count.
+    wider of their types, so Unix times subtract exactly. A single integer, such as a count, gives a float when it
+    is combined with a fraction.
 
     Accuracy: exact, and equals `cv2.add` for 8 and 16-bit integers and float32.
     """
@@ -45,7 +45,7 @@ def add(a: Stream, b: Stream | Numbers, *, overflow: str = "saturate", device: s
 def subtract(
     a: Stream, b: Stream | Numbers, *, overflow: str = "saturate", device: str | None = None
 ) -> Stream:
-    """`a - b`, with the operands, types and `overflow` of `add`.
+    """Gives `a - b`, with the operands, types and `overflow` of `add`.
 
     Accuracy: exact, and equals `cv2.subtract` for 8 and 16-bit integers and float32.
     """
@@ -58,7 +58,7 @@ def _distance(p: Expr, q: Expr) -> Expr:
     if p.is_float or q.is_float:
         return abs(p - q)
     larger, smaller = maximum(p, q), minimum(p, q)
-    # Intervals alone cannot show that this is never negative, and would widen its lanes.
+    # The range is stated because the compiler cannot prove that this is never negative, and would use wider lanes.
     return make("sub", (larger, smaller), larger.dtype, (0, larger.bounds[1] - smaller.bounds[0]))
 
 
@@ -71,7 +71,7 @@ def _saturated_distance(p: Expr, q: Expr) -> Expr:
 
 @node
 def absdiff(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Stream:
-    """`|a - b|`, saturated, with the operands and types of `add`.
+    """Gives `|a - b|`, saturated, with the operands and types of `add`.
 
     Accuracy: exact, and equals `cv2.absdiff` for 8 and 16-bit integers and float32.
     """
@@ -87,7 +87,7 @@ def multiply(
     overflow: str = "saturate",
     device: str | None = None,
 ) -> Stream:
-    """`a * b * scale`, rounded half to even, with the operands, types and `overflow` of `add`.
+    """Gives `a * b * scale`, rounded half to even, with the operands, types and `overflow` of `add`.
 
     A constant `b` keeps its fraction. An image of one channel multiplies every channel of the other, so
     `multiply(picture, mask, scale=1 / 255)` fades a picture by a mask.
@@ -116,7 +116,7 @@ def add_weighted(
     offset: Number = 0,
     device: str | None = None,
 ) -> Stream:
-    """`a * alpha + b * beta + offset`, rounded and saturated, with the operands and types of `add`.
+    """Gives `a * alpha + b * beta + offset`, rounded and saturated, with the operands and types of `add`.
 
     `beta` is `1 - alpha` unless given, which makes a cross-fade.
 
@@ -139,7 +139,7 @@ def _bitwise(combine: Callable[[Expr, Expr], Expr], a: Stream, b: object, device
 
 @node
 def bitwise_and(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Stream:
-    """`a & b` for integers and bool, with the operands and types of `add`.
+    """Gives `a & b` for integers and bool, with the operands and types of `add`.
 
     An image of one channel applies to every channel of the other, so a uint8 mask cuts out part of a uint8
     picture.
@@ -151,7 +151,7 @@ def bitwise_and(a: Stream, b: Stream | Numbers, *, device: str | None = None) ->
 
 @node
 def bitwise_or(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Stream:
-    """`a | b`, with the operands of `bitwise_and`.
+    """Gives `a | b`, with the operands of `bitwise_and`.
 
     Accuracy: equals `cv2.bitwise_or`.
     """
@@ -160,7 +160,7 @@ def bitwise_or(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> 
 
 @node
 def bitwise_xor(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Stream:
-    """`a ^ b`, with the operands of `bitwise_and`.
+    """Gives `a ^ b`, with the operands of `bitwise_and`.
 
     Accuracy: equals `cv2.bitwise_xor`.
     """
@@ -169,7 +169,7 @@ def bitwise_xor(a: Stream, b: Stream | Numbers, *, device: str | None = None) ->
 
 @node
 def bitwise_not(s: Stream, *, device: str | None = None) -> Stream:
-    """Every bit inverted, for integers and bool: the negative of a picture, within its bit depth.
+    """Inverts every bit of integers or bool, which gives the negative of a picture within its bit depth.
 
     Accuracy: equals `cv2.bitwise_not` for images that use their whole type.
     """

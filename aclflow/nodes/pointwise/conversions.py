@@ -1,4 +1,4 @@
-"""The same picture in another format or type."""
+"""Nodes that convert values to another type, and images to a network's tensors."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def cast(
     overflow: str = "saturate",
     device: str | None = None,
 ) -> Stream:
-    """The values in another type: `(s << shift) * scale + offset`, rounded half to even.
+    """Converts the values to another type, as `(s << shift) * scale + offset` rounded half to even.
 
     `shift` is for integers; a negative one shifts right, which rounds down. With `overflow="wrap"` an
     integer that does not fit keeps its low bits. The result has the whole range of `dtype`, whatever the
@@ -69,7 +69,7 @@ def cast(
 
 @node
 def to_tensor(s: Stream, mean: Numbers = 0, std: Numbers = 1, *, device: str | None = None) -> Stream:
-    """float32 `(1, C, H, W)` holding `(pixel - mean) / std`, with the channels in the image's own order.
+    """Converts an image to float32 `(1, C, H, W)` holding `(pixel - mean) / std`, in the image's order of channels.
 
     `mean` and `std` are each one number, or one for each channel. Video, YUV and Bayer become RGB.
 

@@ -1,4 +1,4 @@
-"""Nodes that users define by a function of one pixel."""
+"""The `@kernel` decorator, which makes a node from a user's function of one pixel."""
 
 from __future__ import annotations
 
@@ -28,28 +28,35 @@ NodeFunction = Callable[..., Stream]
 
 
 class _ChannelTrace(NamedTuple):
-    """What the function gives for one channel, and whether it `unpacked` a pixel's channels to get that."""
+    """The results of tracing the function for one channel, and whether it unpacked a pixel into its channels."""
 
     results: list[Expr]
     unpacked: bool
 
 
 def _gives_whole_pixels(channels: list[_ChannelTrace]) -> bool:
-    """Such a function gives the same whichever channel it is asked for, and not just because it is constant."""
+    """Returns whether the function computes a whole pixel, rather than one channel at a time.
+
+    Such a function gives the same results whichever channel it is traced for. A constant does so too, but does
+    not count.
+    """
     results, unpacked = channels[0]
     reads = unpacked or len(results) > 1 or bool(results[0].varies)
     return reads and all(each.results == results for each in channels)
 
 
 def _main_tensor(operands: Sequence[object]) -> Tensor:
-    """The first stream of those with the most axes."""
+    """Returns the tensor that decides the result's shape, which is the first of those with the most axes."""
     return max((each for each in operands if isinstance(each, Tensor)), key=lambda t: len(t.spec.shape))
 
 
 def _argument(
     operand: object, number: int, first: Tensor, types: set[DType], borders: BorderOptions
 ) -> object:
-    """What the user's function gets for one operand while channel `number` is computed. `types` are as for `TracedNumber`."""
+    """Returns what the user's function receives for one operand, while channel `number` is traced.
+
+    `types` are the types of the kernel's images.
+    """
     if isinstance(operand, Param):
         return TracedNumber(each_channel("a Param", operand, len(first.channels), DOUBLE)[number], types)
     if not isinstance(operand, Tensor):
@@ -98,7 +105,8 @@ def _make_node(function: Callable[..., Any], dtype: DType | None, borders: Borde
         return _ChannelTrace(results, any(isinstance(each, TracedPixel) and each._unpacked for each in given))
 
     def define(names: list[str], *operands: object) -> Tensor:
-        # Fusion knows more of the operands' values, which drops branches. The result's kind must not follow that.
+        # With fusion the operands' ranges are narrower, which removes branches from the trace. The result's type
+        # and channels must not depend on that, so they come from a trace on tensors with unknown values.
         unknown = [blank(each.spec) if isinstance(each, Tensor) else each for each in operands]
         first = _main_tensor(operands)
         general = [trace(names, unknown, number) for number in range(len(first.channels))]
@@ -146,7 +154,7 @@ def kernel(
     border: str = "reflect",
     value: float = 0,
 ) -> Any:
-    """Make a node from a function of one pixel. It runs on every device, and fuses with its neighbours.
+    """Makes a node from a function of one pixel. It runs on every device, and fuses with its neighbours.
 
     The result is rounded and saturated to `dtype`: by default the first stream's, or a uint8 mask of 0
     and 255 if the function returns a comparison.

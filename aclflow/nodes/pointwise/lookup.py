@@ -34,7 +34,7 @@ def lookup(
     bits: int | None = None,
     device: str | None = None,
 ) -> Stream:
-    """`table[s]`, for 8 and 16-bit integers.
+    """Gives `table[s]`, for 8 and 16-bit integers.
 
     A table of shape `(N, C)` has a column for each channel, or makes C channels of a gray image (a colour
     map). For signed types, 0 is entry `N // 2`. A value beyond the table takes the nearest entry.
@@ -64,7 +64,7 @@ def lookup(
         spec = stated(spec, coding)
 
         def words(entries: Array) -> Array:
-            """One row, of whole words: those are the quickest to gather."""
+            """Returns the table as one row of entries of at least 32 bits, which are the fastest to gather."""
             fitting = saturated_array(entries.T.reshape(-1), spec.dtype)
             return (fitting.clip(*spec.limits) if spec.bits else fitting).astype(working_type(spec.dtype))
 

@@ -1,4 +1,4 @@
-"""Masks of the pixels that pass a test."""
+"""Nodes that make a mask of the pixels that pass a comparison."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def threshold(
     false_value: Number = 0,
     device: str | None = None,
 ) -> Stream:
-    """uint8: `true_value` where `s` is above `level`, else `false_value`, in each channel.
+    """Gives uint8 that is `true_value` where `s` is above `level` and `false_value` elsewhere, in each channel.
 
     `level` may have a fraction, and may be a stream of one number a frame.
 
@@ -65,7 +65,7 @@ def in_range(
     false_value: Number = 0,
     device: str | None = None,
 ) -> Stream:
-    """A uint8 mask of one channel: `true_value` where every channel is from `low` to `high` inclusive.
+    """Gives a uint8 mask of one channel, with `true_value` where every channel is from `low` to `high` inclusive.
 
     Each bound is a number, a number for each channel, or a stream of one number a frame. An array that is no
     image is tested element by element.

@@ -1,4 +1,4 @@
-"""Where results go."""
+"""Sinks that write video, clips and JSON lines to files."""
 
 from __future__ import annotations
 
@@ -50,7 +50,11 @@ def _container(file: Path) -> str:
 
 
 def _has_packets(port: Port) -> bool:
-    """A merge may gain a video later, so one member is enough. Of a merged `sync`, only the leader keeps them."""
+    """Returns whether the source behind `port` keeps compressed packets that a clip can copy.
+
+    A merge may gain a video during the run, so it passes if it is empty or if any member has packets. Where the
+    members come from `sync`, only the first stream keeps them.
+    """
     source = port.node.operation
     if isinstance(source, Sync):
         return _has_packets(source.taps[port.output])
@@ -61,12 +65,12 @@ def _has_packets(port: Port) -> bool:
 
 
 def _is_gated(s: Stream) -> bool:
-    """Whether `when` may have picked one source out of several."""
+    """Returns whether `s` has passed through a gate such as `when`, which may select one source out of several."""
     return any(gate.node is not s._origin for gate in s._gates)
 
 
 def _for_encoder(picture: Tensor) -> Tensor:
-    """4:2:0 plays everywhere, but only 4:4:4 keeps an odd size."""
+    """Converts a picture to 4:2:0, which plays everywhere, or to 4:4:4 if a side is odd, which 4:2:0 cannot hold."""
     height, width = picture.spec.height, picture.spec.width
     spec = image_spec(height, width, "i444" if height % 2 or width % 2 else "i420")
     return convert_image(
@@ -83,7 +87,7 @@ def write_video(
     options: Mapping[str, object] | None = None,
     if_exists: Literal["keep", "replace", "error"] = "keep",
 ) -> Node:
-    """A sink that encodes images at their own times, in 8 bits: as H.264, or as VP9 in `.webm`.
+    """Makes a sink that encodes images at their own times, in 8 bits: as H.264, or as VP9 in `.webm`.
 
     The first frame sets the size and the pixel's aspect ratio, and other frames are scaled to that size.
     An odd size is stored as 4:4:4, which not all players show. Pauses are kept, but a stray time or a clock
@@ -124,7 +128,7 @@ def write_video(
 def write_clips(
     video: Stream, trigger: Stream | Param, path: PathLike, *, before: float = 5, after: float = 5
 ) -> Node:
-    """A sink that saves the video from `before` seconds ahead of each event to `after` seconds past it.
+    """Makes a sink that saves the video from `before` seconds ahead of each event to `after` seconds past it.
 
     `video` is `n.video` or a `merge` of them, whose packets are copied, not encoded again. So a clip begins at
     a key frame, and holds dropped frames too. An event is a frame whose `trigger` is true, non-zero or
@@ -156,7 +160,7 @@ def write_clips(
 def write_jsonl(
     path: PathLike, streams: Mapping[str, Stream], *, images: bool = True, if_exists: IfExists = "keep"
 ) -> Node:
-    """A sink that writes a line of JSON for each frame.
+    """Makes a sink that writes a line of JSON for each frame.
 
     A line holds `index`, `time`, `source`, `discontinuity` if that is set, and each named value. No value
     may take one of those four names. A skipped value is null, and a frame whose values are all skipped has

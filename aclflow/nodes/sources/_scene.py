@@ -11,7 +11,10 @@ from ...graph.records import Array
 
 
 class _Car(NamedTuple):
-    """Positions are shares of the picture; `speed` is in widths a frame, and negative to the left."""
+    """A car in the scene, which first appears after `delay` frames.
+
+    `lane` is a fraction of the picture's height. `speed` is in picture widths a frame, and negative to the left.
+    """
 
     lane: float
     speed: float
@@ -25,8 +28,8 @@ _CARS = (
     _Car(0.605, 0.0125, 36, (250, 196, 40)),
     _Car(0.395, -0.0105, 47, (70, 160, 250)),
 )
-_LAP = 1.5  # widths that a car covers before it comes again
-_DRAWN_PIXELS = 3840 * 2160  # a larger street would take minutes and gigabytes, so it is enlarged
+_LAP = 1.5  # the distance, in picture widths, that a car covers before it reappears
+_DRAWN_PIXELS = 3840 * 2160  # drawing more would take minutes and gigabytes, so a larger street is scaled up
 _CAR_LENGTH, _CAR_WIDTH = 0.15, 0.115
 
 
@@ -54,7 +57,7 @@ def _street(height: int, width: int) -> Array:
 
 
 def _body(car: _Car, height: int, width: int) -> tuple[Array, Array]:
-    """A car's pixels, and which of them are the car's."""
+    """Returns the image of a car, and a mask of its outline."""
     y, x = _grid(max(1, round(_CAR_WIDTH * height)), max(1, round(_CAR_LENGTH * width)))
     along, across = (2 * x - 1) * np.sign(car.speed), np.abs(2 * y - 1)
     pixels = np.array(car.colour) * (1 - 0.18 * across**2 + 0 * along)[..., None]
@@ -66,6 +69,8 @@ def _body(car: _Car, height: int, width: int) -> tuple[Array, Array]:
 
 
 class Scene:
+    """Draws the frames of the street at one size. The same index always gives the same picture."""
+
     def __init__(self, height: int, width: int) -> None:
         step = math.ceil(math.sqrt(height * width / _DRAWN_PIXELS))
         street = _street(-(-height // step), -(-width // step))

@@ -1,4 +1,4 @@
-"""Where frames come from."""
+"""Sources of arrays: from an iterable, from the caller of `apply` and `submit`, and from a generated scene."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ _RESERVED_INPUTS = ("device", "fuse", "strict", "memory_limit", "tune", "tuning_
 
 
 def _source(source: Read, known: Known | None = None) -> Stream:
+    """Checks the arguments that all sources share, creates the node, and returns its stream."""
     if source.max_age is not None:
         check.positive("max_age", source.max_age)
     check.positive("fps", source.fps)
@@ -35,7 +36,7 @@ def _source(source: Read, known: Known | None = None) -> Stream:
 
 
 def _as_rgb(s: Stream) -> Stream:
-    """Video as users see it: 8-bit RGB, unless it is gray and has more than 8 bits."""
+    """Converts decoded video to what users see: 8-bit RGB, unless it is gray and has more than 8 bits."""
 
     def define(picture: Tensor) -> Tensor:
         spec = picture.spec
@@ -83,7 +84,7 @@ def frames(
     max_age: float | None = None,
     pace: bool = False,
 ) -> Stream:
-    """Arrays or `Item`s from an iterable, or from a function that makes one for each run.
+    """Reads arrays or `Item`s from an iterable, or from a function that makes an iterable for each run.
 
     The producer may reuse an array once it is asked for the next; with `copy=False` it promises not to.
     Arrays are gray, RGB or RGBA by their shape unless `format` says otherwise. `bits` is the depth of
@@ -128,7 +129,7 @@ def input(
     matrix: str | None = None,
     full_range: bool | None = None,
 ) -> Stream:
-    """A value that `graph.apply` and `run.submit` are given under `name`.
+    """Gives the value that is passed to `graph.apply` or `run.submit` under `name`.
 
     `format`, `bits`, `matrix` and `full_range` describe an image, as they do for `frames`.
     """
@@ -151,7 +152,7 @@ def pattern(
     max_age: float | None = None,
     pace: bool = False,
 ) -> Stream:
-    """A generated RGB street with traffic, the same on every run. With no `count` it never ends."""
+    """Generates an RGB street with traffic, the same on every run. With no `count` it never ends."""
     spec = image_spec(check.fixed("height", height), check.fixed("width", width), "rgb")
     if count is not None:
         check.fixed("count", count, 0, 1 << 62)

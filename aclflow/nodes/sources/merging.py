@@ -1,4 +1,4 @@
-"""Where several sources meet."""
+"""Nodes that join several sources, by interleaving their frames or by matching them in time."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _first(_: FrameInfo, picture: Datum | None, other: Datum) -> Datum:
 
 
 def _video_as_rgb(is_video: Stream, s: Stream) -> Stream:
-    """Only frames of video are converted. What other sources give passes as it is, whatever it is."""
+    """Converts the frames of a merge that are decoded video to RGB. Values from other sources pass unchanged."""
     choice = Control(lambda: _first, chooses=True)
     return output(add_node(choice, [_as_rgb(gated_by(s, is_video)), s], follows=[s], name="merge"), like(s))
 
@@ -34,12 +34,12 @@ def merge(sources: Mapping[str, Stream]) -> Stream: ...
 def merge(sources: Mapping[str, tuple[Stream, ...]]) -> tuple[Stream, ...]: ...
 @node
 def merge(sources: Mapping[str, Stream | tuple[Stream, ...]]) -> Stream | tuple[Stream, ...]:
-    """One stream of the frames of many sources, which take turns. `Frame.source` is the name given here.
+    """Interleaves the frames of many sources in one stream. `Frame.source` is the name given here.
 
-    Each source has its own state, params and statistics, and one that stalls or fails leaves the others
-    running. `run.add_source` and `run.remove_source` change them during a run, so the dict may be empty.
-    A name that is an address is shown with its password hidden. If each source is a tuple,
-    such as `sync` gives, so is the result.
+    The sources take turns. Each has its own state, params and statistics, and one that stalls or fails leaves
+    the others running. `run.add_source` and `run.remove_source` change them during a run, so the dict may be
+    empty. A name that is an address is shown with its password hidden. If each source is a tuple, such as
+    `sync` gives, so is the result.
     """
     if not isinstance(sources, Mapping):
         raise GraphError(f"it takes a dict from names to sources, not {brief(sources)}")
@@ -56,7 +56,7 @@ def merge(sources: Mapping[str, Stream | tuple[Stream, ...]]) -> Stream | tuple[
 
 @node
 def sync(*sources: Stream, tolerance: float | None = None) -> tuple[Stream, ...]:
-    """A stream for each source, with their frames matched by time.
+    """Matches the frames of several sources by time, and gives a stream for each source.
 
     The first source leads, and gives each frame its time. Each of the others gives its nearest frame, the
     earlier of two as near, or is skipped if it has none within `tolerance` seconds. By default that is just

@@ -1,4 +1,4 @@
-"""Operations that remember earlier frames, on the device."""
+"""Nodes that keep a running sum or average of frames on the device."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ from ..build.overflow import checked_arithmetic, precision
 
 _SUMS = types("uint8", "uint16", "int16", "int32", "int64", "float32", "float64")
 _LARGEST_FLOAT = 3.4028234e38
-# A float32 average stops within 2**-24 / alpha of its goal, relatively. From this alpha up that does not show.
+# A float32 average stops moving when its relative distance from the input is below 2**-24 / alpha. That error is
+# negligible from this alpha up. Smaller ones use compensated summation.
 _LEAST_PLAIN_ALPHA = 1 / 64
 
 
@@ -38,7 +39,7 @@ def _known(s: Stream, dtype: DType | None) -> Known:
 
 
 def _two_sum(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    """Return the rounded sum of two floats, and exactly what that rounding lost (Knuth's two-sum)."""
+    """Returns the rounded sum of two floats, and the exact error of that rounding (Knuth's two-sum)."""
     # A shader compiler may simplify `(a + b) - a` to `b`. It cannot see through a factor that is an argument.
     one = uniform(1.0)
     total = (a + b) * one
@@ -48,13 +49,13 @@ def _two_sum(a: Expr, b: Expr) -> tuple[Expr, Expr]:
 
 
 def _add_any(old: Expr, carried: Expr, term: Expr) -> tuple[Expr, Expr]:
-    """Return the rounded sum of three floats, and what that rounding lost."""
+    """Returns the rounded sum of three floats, and the error of that rounding."""
     rough, error = _two_sum(old, term)
     return _two_sum(rough, error + carried)
 
 
 def _add_small(old: Expr, carried: Expr, term: Expr) -> tuple[Expr, Expr]:
-    """Do the same for terms that are whole numbers of up to 16 bits, in a third of the time.
+    """Does what `_add_any` does in a third of the time, for terms that are integers of up to 16 bits.
 
     Such a term and the carry add up exactly, and Dekker's shorter two-sum is then exact too.
     """
@@ -66,7 +67,7 @@ def _add_small(old: Expr, carried: Expr, term: Expr) -> tuple[Expr, Expr]:
 def _add_compensated(
     sums: State, terms: list[Expr], add: Callable[[Expr, Expr, Expr], tuple[Expr, Expr]] = _add_any
 ) -> Tensor:
-    """Add `terms` to float32 `sums`, and carry what rounding loses into the next frame, so that no term is lost."""
+    """Adds `terms` to float32 `sums`, and carries the rounding error into the next frame, so no term is lost."""
     spec = sums.before.spec
     lost = State(constant_tensor(spec))
     totals, rests = [], []
@@ -86,7 +87,10 @@ def _accumulated(
     power: int,
     device: str | None,
 ) -> Stream:
-    """Sum the `term` of each pixel, which is that pixel to a `power`, perhaps over a power of two."""
+    """Creates a node that sums the `term` of each pixel over the frames.
+
+    A term is the pixel raised to `power`, and may be divided by a power of two.
+    """
     chosen = None if dtype is None else check.data_type(dtype, _SUMS)
 
     def define(source: Tensor) -> Tensor:
@@ -104,13 +108,13 @@ def _accumulated(
 
 
 def _term(value: Expr, dtype: DType) -> Expr:
-    """`value` in the type in which a sum of `dtype` is computed."""
+    """Converts `value` to the type in which a sum of `dtype` is computed."""
     return saturate(value, working_type(dtype))
 
 
 @node
 def accumulate(s: Stream, *, dtype: npt.DTypeLike | None = None, device: str | None = None) -> Stream:
-    """The sum of this frame and all before it, pixel by pixel.
+    """Gives the sum of this frame and all before it, pixel by pixel.
 
     Unless `dtype` is given, the sum of arrays is float32 and the sum of single numbers is float64. A float32 sum
     is kept with twice its digits, so it goes on growing however small the terms are beside it. An integer `dtype`
@@ -126,7 +130,7 @@ def accumulate(s: Stream, *, dtype: npt.DTypeLike | None = None, device: str | N
 def accumulate_squared(
     s: Stream, *, shift: int = 0, dtype: npt.DTypeLike | None = None, device: str | None = None
 ) -> Stream:
-    """The sum of `s * s / 2**shift` over this frame and all before it, kept as `accumulate` keeps its sum.
+    """Gives the sum of `s * s / 2**shift` over this frame and all before it, kept as `accumulate` keeps its sum.
 
     For an integer `dtype`, each term is rounded down.
 
@@ -147,7 +151,7 @@ def accumulate_squared(
 
 @node
 def running_average(s: Stream, alpha: Number = 0.05, *, device: str | None = None) -> Stream:
-    """`(1 - alpha) * average + alpha * s`, starting from the first frame: the weighted accumulator.
+    """Gives the exponential moving average `(1 - alpha) * average + alpha * s`, starting from the first frame.
 
     The average of arrays is float32, and that of single numbers is float64. It follows `s` however small `alpha`
     is. It stays on the device, and starts afresh after a change of size or a reconnect.
