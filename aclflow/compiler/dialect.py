@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ..graph.errors import GraphError
 from ..graph.records import DType
 from ..ir.expr import Expr
+from ..ir.routine import Target
 from ..ir.tensor import Storage
 
 _TYPES = {"b1": "bool", "u1": "uchar", "i1": "char", "u2": "ushort", "i2": "short", "u4": "uint", "i4": "int"}
@@ -37,6 +38,11 @@ class Dispatch:
     Its arguments are `storages`, then `scalars`, then with `offsets` each storage's first byte in its buffer.
     A scalar has 32 bits, and is a float if it `is_float`. It is `job.arguments[scalar.value]` if its `op` is
     "argument", and else `scalar.value`.
+
+    With `frame_table`, which a `Target` must ask for, three arguments follow: a buffer of 64-bit integers, the
+    length of its rows, and `groups[2]`. The buffer is null for one frame. If the dispatch is `mergeable`, one launch
+    can instead cover several frames, stacked along the grid's third axis. Each offset is then an index into the
+    table, and frame `n` finds its first byte `n` rows further on.
     """
 
     source: str
@@ -46,11 +52,13 @@ class Dispatch:
     groups: tuple[int, int, int]
     group: tuple[int, int, int]
     offsets: bool
+    frame_table: bool = False
+    mergeable: bool = False
 
 
 @cache
 def kernel_source(name: str) -> str:
-    """The text of `kernels/<name>.kernel`."""
+    """Returns the text of `kernels/<name>.kernel`."""
     return files("aclflow.kernels").joinpath(f"{name}.kernel").read_text(encoding="utf-8")
 
 
@@ -63,7 +71,7 @@ def has_type(dtype: DType) -> bool:
 
 
 def translate(
-    language: str,
+    target: Target,
     source: str,
     entry: str,
     group: Sequence[int],
@@ -71,21 +79,23 @@ def translate(
     scalars: Mapping[str, Expr],
     constants: Mapping[str, str],
 ) -> tuple[str, list[str], list[str]]:
-    """The program that runs `entry`, and the names of the buffers and the scalars that it takes."""
+    """Returns the program that runs `entry`, and the names of the buffers and the scalars that it takes."""
     items, words = _needed_items(source, entry)
     buffers = {name: buffer for name, buffer in buffers.items() if name in words}
     scalars = {name: scalar for name, scalar in scalars.items() if name in words}
     sizes = {f"GROUP_{axis}": str(size) for axis, size in zip("XYZ", group, strict=True)}
     defines = [f"#define {name} {value}" for name, value in {**constants, **sizes}.items()]
-    write = _opencl if language == "opencl" else _glsl
-    header, body = write(items, entry, buffers, scalars)
-    lines = [kernel_source(f"prelude_{language}"), *defines, *header, *body]
+    if target.language == "opencl":
+        header, body = _opencl(items, entry, buffers, scalars, target.frame_table)
+    else:
+        header, body = _glsl(items, entry, buffers, scalars)
+    lines = [kernel_source(f"prelude_{target.language}"), *defines, *header, *body]
     return _ACCESS.sub(r"\2_\1(", "\n".join(lines)) + "\n", list(buffers), list(scalars)
 
 
 @lru_cache(maxsize=256)
 def _needed_items(source: str, entry: str) -> tuple[dict[str, str], set[str]]:
-    """The top-level items that `entry` uses, by name and in order, and every word in them."""
+    """Returns the top-level items that `entry` uses, by name and in order, and every word in them."""
     items = {}
     for text in _ITEM.findall(_COMMENT.sub("", kernel_source("common") + source)):
         declared = _DECLARED.search(text)
@@ -101,9 +111,13 @@ def _needed_items(source: str, entry: str) -> tuple[dict[str, str], set[str]]:
 
 
 def _opencl(
-    items: Mapping[str, str], entry: str, buffers: Mapping[str, Buffer], scalars: Mapping[str, Expr]
+    items: Mapping[str, str],
+    entry: str,
+    buffers: Mapping[str, Buffer],
+    scalars: Mapping[str, Expr],
+    frame_table: bool,
 ) -> tuple[list[str], list[str]]:
-    """OpenCL C has no global buffers, so every helper function is handed all of them."""
+    """Returns the definitions and the functions in OpenCL C. That has no global buffers, so helpers take them all."""
     header, parameters = [], {}
     for name, (_, dtype, written) in buffers.items():
         stored = type_text(dtype)
@@ -118,11 +132,14 @@ def _opencl(
         ]
     parameters |= {name: f"const {type_text(scalar.dtype)} {name}" for name, scalar in scalars.items()}
     wholes = [f"{text}_buffer" if name in buffers else text for name, text in parameters.items()]
-    signature = ", ".join([*wholes, *(f"const int {name}_offset" for name in buffers)])
-    declarations = [
-        f"{parameters[name]} = {name}_buffer + {name}_offset / {buffer.dtype.itemsize};"
-        for name, buffer in buffers.items()
-    ]
+    offsets = [f"const int {name}_offset" for name in buffers]
+    signature = ", ".join([*wholes, *offsets, *["FRAME_TABLE_ARGUMENTS"] * frame_table])
+    declarations = ["FIND_FRAME" if frame_table else "ONLY_FRAME"]
+    for name, buffer in buffers.items():
+        start = f"frame_start({name}_offset)" if frame_table else f"{name}_offset"
+        pointer = f"__global {'' if buffer.written else 'const '}{type_text(buffer.dtype)}*"
+        declarations.append(f"{parameters[name]} = ({pointer})((__global char*){name}_buffer + {start});")
+    parameters["frame_group_z"] = "const int frame_group_z"
     shared = [match for text in items.values() if (match := _SHARED.match(text))]
     parameters |= {match[2]: f"__local {match[1]}* {match[2]}" for match in shared}
     functions = {name: text for name, text in items.items() if text.endswith("}")}

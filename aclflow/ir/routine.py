@@ -34,6 +34,7 @@ class Target:
     max_buffer_bytes: int = 1 << 27
     item_operations: int = 1500  # before registers run out or compiling drags
     max_arguments: int = 128
+    frame_table: bool = False  # whether OpenCL kernels take the arguments for merged launches; see `Dispatch`
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,12 @@ def routine(
     launches: Callable[[Target], Sequence[Launch]] | None,
     scalars: Mapping[str, Operand] | None = None,
 ) -> list[Tensor]:
-    """The outputs of a hand-written step. An output given as a tensor starts as a copy of it."""
+    """Adds a hand-written step to a definition, and returns a tensor for each of its `outputs`.
+
+    An output is a `Spec`, or a tensor of which it starts as a copy. On `cpu`, `numpy` receives every input,
+    output and scalar as a keyword argument, and fills the outputs in place. For the other devices, `launches`
+    receives the `Target` and returns a list of `Launch`es, whose kernels see the same names.
+    """
     numbers = {key: as_scalar(value) for key, value in (scalars or {}).items()}
     sources = {key: View(tensor.dense(), tensor.spec) for key, tensor in inputs.items()}
     results = {

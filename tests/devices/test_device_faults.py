@@ -21,7 +21,7 @@ from aclflow.backend import Job, add_backend
 from aclflow.devices import caches, catalog
 from aclflow.devices.gles.egl import Egl
 from aclflow.devices.opencl import building, pocl_cache
-from aclflow.devices.opencl.queues import _Flight
+from aclflow.devices.opencl.queues import Batch
 from tests.devices.test_backends import carry_out, clean_registry, on_host  # noqa: F401
 from tests.support import apply, noise, same
 from tests.support.environment import require
@@ -78,12 +78,14 @@ def test_a_failed_event_fails_its_frame_even_if_the_last_one_ended_well():
     failed, fine = cl.UserEvent(backend._context), cl.UserEvent(backend._context)
     failed.set_status(cl.status_code.OUT_OF_RESOURCES)
     fine.set_status(cl.command_execution_status.COMPLETE)
-    flight = _Flight([failed, fine], failed, context, 0)
+    batch = Batch(context, context._queues[0], [Job((), (), {}, {}, ())])
+    batch.events = [failed, fine]
+    batch.queue.running.append(batch)
     with pytest.raises(DeviceError, match="running a frame: OUT_OF_RESOURCES"):
-        carry_out(SimpleNamespace(submit=lambda *_: flight), None)
-    assert flight.computed is None
+        carry_out(SimpleNamespace(submit=lambda *_: batch), None)
+    assert not batch.jobs
     context.close()
-    assert backend._idle_queues == []
+    assert not any(backend._shared.idle.values())
     works(backend.name)
 
 

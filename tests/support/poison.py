@@ -152,8 +152,16 @@ def _configure(backend, configure, step):
 
 def _setup(_, setup, slots):
     if (context := setup(slots)) is not None:
-        submit = context.submit
-        context.submit = lambda slot, job: submit(slot, _with_poison(job))
+        submit_batch = context.submit_batch
+        context.submit_batch = lambda slot, jobs: submit_batch(slot, [_with_poison(job) for job in jobs])
+    return context
+
+
+def _setup_tracing(_, setup, slots):
+    """A traced context gets its jobs one at a time."""
+    context = setup(slots)
+    submit = context.submit
+    context.submit = lambda slot, job: submit(slot, _with_poison(job))
     return context
 
 
@@ -183,5 +191,5 @@ _BACKEND_WRAPPERS = {
     "create_tensor": _create_tensor,
     "configure": _configure,
     "setup_context": _setup,
-    "setup_tracing": _setup,
+    "setup_tracing": _setup_tracing,
 }

@@ -25,10 +25,12 @@ from .scalar_code import literal
 from .tiles import render_tiles
 
 _NATIVE = re.compile(r"\A\s*#version\b|\b(__)?kernel\s+void\b")
+# A kernel that asks OpenCL itself for its place in the grid would see the other frames of a merged launch.
+_OWN_GRID = re.compile(r"\bget_(global|group|num)_")
 
 
 def obstacle(step: Step, target: Target) -> str | None:
-    """Why `target` cannot run `step`, or None if it can."""
+    """Returns why `target` cannot run `step`, or None if it can."""
     if isinstance(step, Routine):
         if (step.numpy if target.language == "numpy" else step.launches) is None:
             return f"{step.name} has no {target.language} implementation"
@@ -67,7 +69,7 @@ def _excess(dispatch: Dispatch, target: Target) -> str | None:
 
 
 def render(step: Step, target: Target) -> list[Dispatch]:
-    """A step's programs in the target's language, OpenCL C or GLSL ES, in the order in which to launch them."""
+    """Returns a step's programs in the target's language, OpenCL C or GLSL ES, in the order of their launches."""
     if target not in step.rendered:
         step.rendered[target] = _render(step, target)
     return list(step.rendered[target])
@@ -90,7 +92,7 @@ def _render(step: Step, target: Target) -> list[Dispatch]:
 
 def tunable(kernel: Kernel, name: str, target: Target) -> Tunable[Kernel]:
     def facts() -> object:
-        """The values of numbers are left out, so that another threshold shares the result."""
+        """Describes the kernel without the values of its numbers, so that another threshold shares the result."""
         return (
             [
                 (*plane.domain, plane.channels, str(plane.dtype))
@@ -146,8 +148,10 @@ def _dispatch(
             name: _constant(value) for name, value in {"HEADER": HEADER_WORDS, **launch.constants}.items()
         }
         source, buffer_names, scalar_names = translate(
-            target.language, launch.source, launch.entry, (gx, gy, gz), buffers, scalars, constants
+            target, launch.source, launch.entry, (gx, gy, gz), buffers, scalars, constants
         )
+    offsets = target.language == "opencl" and not native
+    frame_table = offsets and target.frame_table
     return Dispatch(
         source,
         launch.entry,
@@ -155,5 +159,7 @@ def _dispatch(
         tuple(scalars[name] for name in scalar_names),
         (-(-nx // gx), -(-ny // gy), -(-nz // gz)),
         (gx, gy, gz),
-        offsets=target.language == "opencl" and not native,
+        offsets,
+        frame_table,
+        mergeable=frame_table and not _OWN_GRID.search(launch.source),
     )

@@ -14,10 +14,11 @@ from ...compiler.memory import Affinity, MemoryManager
 from ...compiler.render.step import render
 from ...graph.errors import DeviceError
 from ...ir.routine import Target
+from ...system.cores import limited_driver_threads
 from ..backend import DISCRETE_OPERATIONS, RANK_EMULATED, RANK_GLES_GPU, Allocator, Backend, Context, Function
-from ..dispatching import Dispatches, ProgramCache, usable_bytes, usable_group
+from ..dispatching import ProgramCache, usable_bytes, usable_group
 from . import gl as constants
-from .contexts import Commands, Program, TracedCommands
+from .contexts import Commands, Program, ShaderFunction, TracedCommands
 from .egl import Egl
 from .gl import Gl
 from .llvmpipe import LoopWatch
@@ -31,7 +32,8 @@ _INTEGRATED = re.compile(f"{_EMULATED.pattern}|Mali|Adreno|V3D|PowerVR|Tegra|Int
 
 
 def _open(egl: Egl, display: ctypes.c_void_p) -> Any:
-    egl.make_current(display)
+    with limited_driver_threads("LP_NUM_THREADS"):
+        egl.make_current(display)
     moderngl.init_context(egl)
     context = moderngl.get_context()
     context.gc_mode = None
@@ -130,7 +132,7 @@ class GlesBackend(Backend):
         return MemoryManager(affinity, self._alignment, self.target.max_buffer_bytes)
 
     def configure(self, step: Step) -> Function:
-        return Dispatches(render(step, self.target), self._programs)
+        return ShaderFunction(render(step, self.target), self._programs)
 
     def _build(self, source: str) -> Program:
         glo = self._thread.call(self._gl.compile, self._watch.watched(source) if self._watch else source)

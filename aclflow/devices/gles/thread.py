@@ -7,12 +7,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from ...graph.errors import DeviceError
 from ...system.workers import settle
+from ..completion import HostCompletion
 from . import gl as constants
 from .gl import Gl
 
@@ -21,10 +21,12 @@ _WAIT_NANOSECONDS = 50_000  # the longest that a new job waits behind a wait for
 
 
 class GlThread:
+    """Runs calls in order on the thread to which the context is current."""
+
     def __init__(self, gl: Gl, name: str) -> None:
         self._gl = gl
         self._calls: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
-        self._fences: deque[tuple[int, Future[None], object]] = deque()
+        self._fences: deque[tuple[int, HostCompletion, object]] = deque()
         threading.Thread(target=self._serve, name=f"aclflow driver {name}", daemon=True).start()
 
     def call(self, function: Callable[..., T], *args: object) -> T:
@@ -32,20 +34,20 @@ class GlThread:
         self._calls.put((settle, future, function, *args))
         return future.result()
 
-    def fenced(self, commands: Callable[[T], None], job: T) -> Future[None]:
-        """Issue `commands`. The future ends when the device has carried them out."""
-        future: Future[None] = Future()
-        self._calls.put((self._issue, future, commands, job))
-        return future
+    def fenced(self, commands: Callable[[T], None], jobs: T) -> HostCompletion:
+        """Issues `commands(jobs)` and a fence, and keeps `jobs` alive until the device has passed that."""
+        completion = HostCompletion()
+        self._calls.put((self._issue, completion, commands, jobs))
+        return completion
 
     def on_death(self, owner: object, function: Callable[..., object], *args: object) -> None:
-        """Call `function` on this thread once `owner` is gone. A `SimpleQueue` is safe in a finalizer."""
+        """Calls `function` on this thread once `owner` is gone. A `SimpleQueue` is safe in a finalizer."""
         weakref.finalize(owner, self._calls.put, (function, *args)).atexit = False
 
-    def _issue(self, future: Future[None], commands: Callable[[T], None], job: T) -> None:
+    def _issue(self, completion: HostCompletion, commands: Callable[[T], None], jobs: T) -> None:
         fence = 0
         try:
-            commands(job)
+            commands(jobs)
             fence = self._gl.fence(constants.COMMANDS_COMPLETE, 0)
             self._gl.flush()
             self._gl.check("running a frame")
@@ -54,16 +56,18 @@ class GlThread:
             self._gl.finish()
             self._gl.delete_sync(fence)
             self._gl.take_error()
-            future.set_exception(error)
+            completion.finish(error)
         else:
-            self._fences.append((fence, future, job))
+            self._fences.append((fence, completion, jobs))
 
     def _serve(self) -> None:
         while True:
             if not self._fences or not self._calls.empty():
                 function, *args = self._calls.get()
-                with suppress(Exception):  # a failure to free something must not end the thread
+                try:  # noqa: SIM105 (`suppress` costs three calls)
                     function(*args)
+                except Exception:
+                    pass  # A failure to free something must not end the thread.
                 del function, args
             while self._fences and self._retire_oldest(_WAIT_NANOSECONDS * self._calls.empty()):
                 pass
@@ -74,12 +78,12 @@ class GlThread:
             status = self._gl.client_wait(self._fences[0][0], 0, nanoseconds)
         if status == constants.TIMEOUT_EXPIRED:
             return False
-        fence, future, _ = self._fences.popleft()
+        fence, completion = self._fences.popleft()[:2]
         self._gl.delete_sync(fence)
         try:
             self._gl.check_ending(status)
         except DeviceError as error:
-            future.set_exception(error)
+            completion.finish(error)
         else:
-            future.set_result(None)
+            completion.finish()
         return True

@@ -6,12 +6,12 @@ import ctypes
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from ..backend import Job
-from ..tracing import Piece
+from ..tracing import Command
 from . import gl as constants
 from .egl import Egl
 from .gl import Gl
@@ -24,20 +24,20 @@ _PATIENCE_NANOSECONDS = 10**9
 
 
 class Fences:
-    """Waits for each command in turn, which leaves the device idle between them."""
+    """A timer that waits for each command in turn, which leaves the device idle between them."""
 
     name = "fences, on the host's clock"
 
     def __init__(self, gl: Gl) -> None:
         self._gl = gl
 
-    def measure(self, pieces: Iterable[Piece], issue: Callable[[Job], None]) -> None:
+    def measure(self, commands: Sequence[Command], issue: Callable[[Job], None]) -> None:
         self._wait()  # for the commands of other runs
-        for piece in pieces:
+        for command in commands:
             began = time.perf_counter()
-            issue(piece.job)
+            issue(command.job)
             self._wait()
-            piece.record(_LANE, began, time.perf_counter())
+            command.record(_LANE, began, time.perf_counter())
 
     def _wait(self) -> None:
         gl = self._gl
@@ -48,11 +48,11 @@ class Fences:
         gl.delete_sync(fence)
 
     def collect(self) -> None:
-        """Nothing is outstanding."""
+        """Does nothing, since `measure` has recorded every command."""
 
 
 class TimerQueries:
-    """A timestamp before and after each command, read once the device has passed them. `bits` may be 0."""
+    """A timer that has the device stamp the time around each command. It is unusable if its counter has 0 `bits`."""
 
     name = EXTENSION
 
@@ -70,21 +70,20 @@ class TimerQueries:
         self._pending: deque[tuple[list[Callable[[str, float, float], None]], Any]] = deque()
         self._host_time, self._device_time = -math.inf, 0
 
-    def measure(self, pieces: Iterable[Piece], issue: Callable[[Job], None]) -> None:
+    def measure(self, commands: Sequence[Command], issue: Callable[[Job], None]) -> None:
         self.collect()
         if time.perf_counter() > self._host_time + _CALIBRATION_SECONDS:
             self._calibrate()
-        commands = list(pieces)
         queries = (c_uint * (len(commands) + 1))()
         self._create(len(queries), queries)
         self._stamp(queries[0], _TIMESTAMP)
-        for piece, query in zip(commands, queries[1:], strict=True):
-            issue(piece.job)
+        for command, query in zip(commands, queries[1:], strict=True):
+            issue(command.job)
             self._stamp(query, _TIMESTAMP)
-        self._pending.append(([piece.record for piece in commands], queries))
+        self._pending.append(([command.record for command in commands], queries))
 
     def _calibrate(self) -> None:
-        """The quickest of a few readings of both clocks is the closest."""
+        """Relates the two clocks by the quickest of a few readings, which is the most exact."""
         readings = [(time.perf_counter(), self._gl.limit(_TIMESTAMP), time.perf_counter()) for _ in range(3)]
         before, self._device_time, after = min(readings, key=lambda each: each[2] - each[0])
         self._host_time = (before + after) / 2

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from contextlib import suppress
 from typing import Any
 
@@ -14,23 +13,24 @@ from ...compiler.dialect import Dispatch, kernel_source
 from ...graph.errors import DeviceError
 from ..caches import recall, remember
 from . import pocl_cache, pocl_header
-from .calls import uncached_program
-from .pocl import LaunchSerializer
-from .queues import Program
+from .kernels import Program
+from .pocl import GridGuard, is_pocl
+from .workarounds import ignore_compiler_output, uncached_program
 
 
 class Builder:
+    """The compiler of one device. It caches binaries on disk if the driver does not."""
+
     def __init__(self, name: str, context: Any) -> None:
         self._name, self._context = name, context
         [self._device] = context.devices
-        self._is_pocl = self._device.platform.name == "Portable Computing Language"
+        self._is_pocl = is_pocl(self._device)
         self._options = ["-w"]
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
 
     def build(self, source: str) -> Program:
-        # NVIDIA's compiler has something to say of every kernel, even with -w.
-        warnings.filterwarnings("ignore", category=cl.CompilerWarning)
+        ignore_compiler_output()
         if self._is_pocl:
             pocl_cache.check_room()
         try:
@@ -39,7 +39,7 @@ class Builder:
             lines = str(error).splitlines()
             complaint = next((line for line in lines if "error" in line), " ".join(lines[:1]))
             raise DeviceError(f"{self._name} could not compile a kernel: {complaint}") from error
-        return Program(built, LaunchSerializer() if self._is_pocl else cl.enqueue_nd_range_kernel)
+        return Program(built, GridGuard() if self._is_pocl else None)
 
     def _build_quickly(self, source: str) -> Any:
         if " PoCL 3." in self._device.platform.version and source.startswith(kernel_source("prelude_opencl")):
@@ -61,7 +61,7 @@ class Builder:
         return built
 
     def obstacle(self, dispatch: Dispatch, program: Program) -> str | None:
-        """A kernel that needs many registers may be held to smaller groups than its device's."""
+        """Returns why the device cannot launch a built kernel, or None. Many registers can mean smaller groups."""
         kernel, asked = cl.Kernel(program.built, dispatch.entry), cl.kernel_work_group_info
         most = kernel.get_work_group_info(asked.WORK_GROUP_SIZE, self._device)
         if (items := math.prod(dispatch.group)) > most:

@@ -1,36 +1,42 @@
 """Keeps PoCL from running one kernel on two sizes of grid at once.
 
-It caches a kernel's code by the grid's size, but releases it without looking at that, and aborts the
-process when its counts then disagree.
+PoCL caches a kernel's machine code by the longest side of the grid, but releases it without looking at that, and
+aborts the process when its reference counts then disagree.
 """
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
 import pyopencl as cl
 
+_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 
-class LaunchSerializer:
-    """Stands in for `enqueue_nd_range_kernel` for one program. Launches of one size still overlap."""
+
+def is_pocl(device: Any) -> bool:
+    return bool(device.platform.name == "Portable Computing Language")
+
+
+class GridGuard:
+    """Orders the launches of one program behind those of another grid size. Launches of one size still overlap.
+
+    A launch may go ahead at once if its grid's longest side is `side` and its queue is in `queues`. Any other must
+    first `enter`. The caller holds the device's lock for its whole batch, so the `last_event` of every other queue
+    covers all that was launched there.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._grid: tuple[int, ...] | None = None
-        self._latest: dict[object, Any] = {}  # on each queue, of the current size
-        self._earlier: list[Any] = []  # the same, of the size before
+        self.side = 0
+        self.queues: set[Any] = set()
+        self._earlier: set[Any] = set()  # the queues that launched the size before
 
-    def __call__(
-        self, queue: Any, kernel: Any, grid: tuple[int, ...], group: tuple[int, ...], _: None, wait_for: Any
-    ) -> Any:
-        with self._lock:
-            if grid != self._grid:
-                self._grid, self._earlier, self._latest = grid, list(self._latest.values()), {}
-            if self._earlier:
-                self._earlier = [event for event in self._earlier if event.command_execution_status > 0]
-                wait_for = [*self._earlier, *(wait_for or ())]
-            event = self._latest[queue] = cl.enqueue_nd_range_kernel(
-                queue, kernel, grid, group, None, wait_for
-            )
-            return event
+    def enter(self, queue: Any, side: int) -> list[Any]:
+        """Admits `queue` to launch grids whose longest side is `side`, and returns the events to wait for."""
+        if side != self.side:
+            self.side, self.queues, self._earlier = side, set(), self.queues
+        self.queues.add(queue)
+        events = []
+        for other in self._earlier:
+            if other is not queue and (event := other.last_event) is not None and event.get_info(_STATUS) > 0:
+                events.append(event)
+        return events

@@ -1,4 +1,7 @@
-"""PoCL compiles through a folder. It hides if it cannot write there, and aborts the process on a damaged file."""
+"""Looks after the folder in which PoCL compiles and caches kernels.
+
+PoCL lists no device if it cannot write there, and it aborts the process on a damaged file.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ from functools import cache
 from pathlib import Path
 
 from ...graph.errors import DeviceError
+from ...system.environment import temporary_variables
 
 _VARIABLE = "POCL_CACHE_DIR"
 _ROOM_TO_START, _ROOM_TO_COMPILE = 32 << 20, 4 << 20
@@ -49,18 +53,9 @@ def _folder() -> Path:
 
 @contextmanager
 def usable_folder() -> Iterator[None]:
-    """PoCL, if it starts within this block, takes a temporary folder in place of one that it cannot use."""
-    if _folder() == _usual_folder():
+    """Gives PoCL a temporary folder in place of one that it cannot use, if it starts within the block."""
+    with temporary_variables({} if _folder() == _usual_folder() else {_VARIABLE: str(_folder())}):
         yield
-        return
-    before, os.environ[_VARIABLE] = os.environ.get(_VARIABLE), str(_folder())
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[_VARIABLE]
-        else:
-            os.environ[_VARIABLE] = before
 
 
 def check_room() -> None:
@@ -71,7 +66,7 @@ def check_room() -> None:
 
 
 def _is_whole_library(data: bytes) -> bool:
-    """The table of sections comes last. Only 64-bit libraries are measured."""
+    """Returns whether a library reaches the end of its section table, which comes last. Only 64-bit ELF is measured."""
     if len(data) < 64 or not data.startswith(b"\x7fELF"):
         return data.startswith(b"\xcf\xfa\xed\xfe")  # macOS has its own format
     start, size, count = struct.unpack_from("=Q10xHH", data, 40)
@@ -79,7 +74,7 @@ def _is_whole_library(data: bytes) -> bool:
 
 
 def _is_whole_bitcode(data: bytes) -> bool:
-    """Each block states its length in words, and the last two are tables of symbols and strings."""
+    """Returns whether the blocks of LLVM bitcode add up to its length, with the final symbol and string tables."""
     if not data.startswith(b"BC\xc0\xde"):
         return data.startswith(b"\xde\xc0\x17\x0b")  # macOS wraps it
     end, blocks = 4, 0
@@ -89,7 +84,7 @@ def _is_whole_bitcode(data: bytes) -> bool:
 
 
 def remove_damaged() -> None:
-    """Remove the kernels that were cut short or overwritten, as by a power cut. PoCL compiles them again."""
+    """Removes the kernels that were cut short or overwritten, as by a power cut. PoCL compiles them again."""
     tests = {".so": _is_whole_library, ".bc": _is_whole_bitcode}
     for program in (*_folder().glob("??/*/program.bc"), *_folder().glob("kcache/??/*/program.bc")):
         for path in (program, *program.parent.glob("*/*/*.so")):

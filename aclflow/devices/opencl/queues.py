@@ -1,197 +1,296 @@
-"""Replays jobs on OpenCL: a queue for each slot, so that frames overlap their transfers and kernels."""
+"""Replays batches of jobs on OpenCL. Batches in different queues overlap their transfers and kernels.
+
+This is the path of every frame, so it is written as a few flat loops: a Python call costs as much as a command.
+"""
 
 from __future__ import annotations
 
 import struct
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple, NoReturn
+from ctypes import byref, c_int, c_size_t, c_void_p
+from dataclasses import dataclass, field
+from operator import attrgetter
+from queue import SimpleQueue
+from typing import Any, NoReturn
 
 import pyopencl as cl
 
-from ...compiler.dialect import Dispatch
-from ...ir.settings import Argument
-from ...system.workers import Workers
-from ..backend import Completion, Context, Job
-from ..dispatching import Dispatches, scalar_bytes
-from .calls import QuietLaunch, attempting, failure, status_text
+from ...graph.errors import DeviceError
+from ..backend import Completion, Context, HostView, Job
+from ..completion import call_back
+from ..dispatching import scalar_bytes
+from .errors import attempting, frame_failure
+from .memory import DriverBlock, Memory, serials
+from .merging import Replay, merge
+from .workarounds import DriverCalls
 
-_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
-_LONG_JOB = 8  # launches; a shorter job is queued before another thread would have woken
-_PATIENCE = (
-    0.005  # seconds; a thread that is busy in Python keeps the GIL this long each time that it gets it
-)
+_HOLDING_GIL, _RELEASING_GIL = DriverCalls(releases_gil=False), DriverCalls(releases_gil=True)
+_STATUS, _STATUS_SIZE = int(cl.event_info.COMMAND_EXECUTION_STATUS), c_size_t(4)
+_INT = struct.Struct("i").pack
+_HANDLE = attrgetter("int_ptr")
+_FLAGS = cl.mem_flags
+_LONG_REPLAY = 8  # launches; a shorter replay is queued before another thread would have woken
+_SWITCH_SECONDS = 0.005  # A thread that is busy in Python keeps the GIL this long each time that it gets it.
+_WAITING_THREADS = 2
+_TABLE_BYTES = 1 << 14
 
 
-class Memory(NamedTuple):
-    """A buffer from `offset` on. Kernels add the offset: NVIDIA's driver crashes on overlapping sub-buffers.
+@dataclass
+class Device:
+    """What the contexts of one device share.
 
-    Host memory that is shared but not `coherent` is copied onto itself, which has OpenCL flush its caches.
+    `idle` has the queues that earlier runs have left, by their properties. PoCL has a `lock`, for `GridGuard`.
+    A CPU has `cache_bytes`, for `merge`.
     """
 
-    buffer: Any
-    offset: int = 0
-    coherent: bool = False
+    context: Any
+    lock: threading.Lock | None = None
+    cache_bytes: int | None = None
+    idle: dict[int, list[Queue]] = field(default_factory=dict)
 
 
-class Program(NamedTuple):
-    built: Any
-    enqueue: Callable[..., Any]
+class Queue:
+    """An in-order command queue. It keeps the jobs of its `running` batches, and so their memory, alive."""
+
+    def __init__(self, device: Device, properties: int) -> None:
+        self._device = device
+        self.commands = cl.CommandQueue(device.context, properties=properties)
+        self._handle = c_void_p(self.commands.int_ptr)
+        self.running: deque[Batch] = deque()
+        self.running_lock = threading.Lock()
+        self.last_event: Any = None
+        self._table_contents, self._table, self._table_serial = b"", None, 0
+
+    def enqueue(self, batch: Batch, replays: list[Replay], columns: int) -> None:
+        """Queues a batch and flushes it. Only its last launch and its last command get an event."""
+        uploads, downloads, waits = [], [], []
+        for job in batch.jobs:
+            for transfer in job.uploads:
+                if not transfer[1].coherent:
+                    uploads.append(transfer)
+            for transfer in job.downloads:
+                if not transfer[1].coherent:
+                    downloads.append(transfer)
+            if isinstance(after := job.after, Batch) and after.queue is not self and after.jobs:
+                waits += [] if after.events[-1] in waits else after.events[-1:]
+        computes = bool(replays[0][0])
+        if batch.table and batch.table != self._table_contents:
+            self._set_table(batch.table)
+        if uploads:
+            self._transfer(uploads, "write", None if computes or downloads or waits else batch.events)
+        if computes:
+            self._launch(replays, columns, waits, batch.events)
+        elif waits or not (uploads or downloads):
+            batch.events.append(cl.enqueue_marker(self.commands, waits))
+        if downloads:
+            self._transfer(downloads, "read", batch.events)
+        self.last_event = batch.events[-1]
+        self.commands.flush()
+
+    def _set_table(self, contents: bytes) -> None:
+        """Gives the next launches this frame table. The batch keeps `contents` alive."""
+        self._table_contents, context = b"", self._device.context
+        if self._device.cache_bytes is not None:  # On a CPU, a new buffer costs less than a command.
+            self._table = cl.Buffer(context, _FLAGS.READ_ONLY | _FLAGS.COPY_HOST_PTR, hostbuf=contents)
+            self._table_serial = next(serials)
+        else:
+            if self._table is None or self._table.size < len(contents):
+                self._table = cl.Buffer(context, _FLAGS.READ_ONLY, max(_TABLE_BYTES, 2 * len(contents)))
+                self._table_serial = next(serials)
+            assert self._table is not None
+            write, buffer = _HOLDING_GIL.write, self._table.int_ptr
+            if status := write(self._handle, buffer, 0, 0, len(contents), contents, 0, None, None):
+                raise frame_failure(status)
+        self._table_contents = contents
+
+    def _transfer(
+        self, transfers: list[tuple[HostView, Memory]], call: str, events: list[Any] | None
+    ) -> None:
+        """Queues copies with the driver's `call`, and appends the event of the last one to `events`, if given."""
+        queue, event, left = self._handle, c_void_p(), len(transfers)
+        quick, slow = getattr(_HOLDING_GIL, call), getattr(_RELEASING_GIL, call)
+        for (memory, block, offset), tensor in transfers:
+            if type(block) is DriverBlock:
+                copy, address = quick, block.address + offset
+            else:  # The driver may copy ordinary memory before it returns.
+                copy, address = slow, memory.__array_interface__["data"][0]
+            left -= 1
+            wanted = None if left or events is None else byref(event)
+            buffer = tensor.buffer.int_ptr
+            if status := copy(queue, buffer, 0, tensor.offset, memory.nbytes, address, 0, None, wanted):
+                raise frame_failure(status)
+        if events is not None:
+            events.append(cl.Event.from_int_ptr(event.value, False))
+
+    def _launch(self, replays: list[Replay], columns: int, waits: list[Any], events: list[Any]) -> None:
+        """Queues the launches of `replays` behind the events `waits`, and appends the last one's event to `events`."""
+        queue, event, left = self._handle, c_void_p(), 0
+        for replay in replays:
+            left += len(replay[0])
+        # A network's launches would keep the sources' threads from reading, so that no batch would gather.
+        is_long = len(replays[0][0]) >= _LONG_REPLAY and self._device.lock is None
+        release_until = time.perf_counter() + _SWITCH_SECONDS if is_long else 0
+        for kernels, tensors, arguments, frames in replays:
+            table, table_key = (self._table, (self._table_serial, columns)) if frames > 1 else (None, ())
+            for kernel in kernels:
+                set_arg, bound, offsets = kernel.set_arg, kernel.serials, kernel.offsets
+                for index, storage in enumerate(kernel.storages):
+                    tensor = tensors[storage]
+                    if tensor.serial != bound[index]:
+                        set_arg(index, tensor.buffer)
+                        bound[index] = tensor.serial
+                    if tensor.offset != offsets[index]:
+                        if kernel.offsets_at is None:
+                            raise DeviceError("a kernel in plain OpenCL C cannot be given part of a buffer")
+                        set_arg(kernel.offsets_at + index, _INT(tensor.offset))
+                        offsets[index] = tensor.offset
+                if arguments is not kernel.values:
+                    kernel.values = None
+                    for index, scalar in kernel.changing:
+                        set_arg(index, scalar_bytes(scalar, arguments))
+                    kernel.values = arguments
+                if table_key != kernel.table_key and kernel.table_at is not None:
+                    set_arg(kernel.table_at, table)
+                    set_arg(kernel.table_at + 1, _INT(columns))
+                    kernel.table_key = table_key
+                kernel.grid[2] = depth = kernel.depth * frames
+                if (guard := kernel.guard) is not None:
+                    side = max(kernel.side, depth)
+                    if side != guard.side or self not in guard.queues:
+                        waits += guard.enter(self, side)
+                wait_list = (c_void_p * len(waits))(*map(_HANDLE, waits)) if waits else None
+                left -= 1
+                calls = _RELEASING_GIL if is_long and time.perf_counter() < release_until else _HOLDING_GIL
+                wanted = None if left else byref(event)
+                if status := calls.launch(
+                    queue, kernel.handle, 3, None, kernel.grid, kernel.group, len(waits), wait_list, wanted
+                ):
+                    raise frame_failure(status)
+                waits = []
+        events.append(cl.Event.from_int_ptr(event.value, False))
+
+    def drain(self) -> None:
+        """Waits until the device has let go of the memory of every batch in the queue."""
+        try:
+            self.commands.finish()
+        finally:
+            self.last_event = None
+            with self.running_lock:
+                while self.running:
+                    self.running.pop().jobs = ()
 
 
-class KernelFunction(Dispatches[Program]):
-    @property
-    def takes_offsets(self) -> bool:
-        return all(dispatch.offsets for dispatch, _ in self.compiled)
+class Batch:
+    """The completion of a batch. The last of its `events` ends it, and it holds its `jobs` only until then."""
 
-    def instantiate(self) -> list[_Launch]:
-        with attempting("creating a kernel"):
-            return [_Launch(dispatch, program) for dispatch, program in self.compiled]
+    __slots__ = ("_context", "events", "jobs", "queue", "table")
 
-
-class _Launch:
-    """A kernel that remembers its arguments, so that a frame sets only those that changed."""
-
-    def __init__(self, dispatch: Dispatch, program: Program) -> None:
-        self._kernel, self._enqueue = cl.Kernel(program.built, dispatch.entry), program.enqueue
-        self._group = dispatch.group
-        self._grid = tuple(count * size for count, size in zip(dispatch.groups, dispatch.group, strict=True))
-        plain = program.enqueue is cl.enqueue_nd_range_kernel
-        self._quiet = QuietLaunch(self._kernel, self._grid, self._group) if plain else None
-        self._storages = list(enumerate(dispatch.storages))
-        self._tensors: list[Memory | None] = [None] * len(dispatch.storages)
-        self._arguments: Mapping[Argument, float] | None = None
-        self._offsets_at = len(dispatch.storages) + len(dispatch.scalars) if dispatch.offsets else None
-        self._changing = []
-        for index, scalar in enumerate(dispatch.scalars, len(dispatch.storages)):
-            if scalar.op == "argument":
-                self._changing.append((index, scalar))
-            else:
-                self._kernel.set_arg(index, scalar_bytes(scalar, {}))
-
-    def _bind(self, index: int, tensor: Memory) -> None:
-        before, self._tensors[index] = self._tensors[index], tensor
-        self._kernel.set_arg(index, tensor.buffer)
-        if self._offsets_at is not None and (before is None or before.offset != tensor.offset):
-            self._kernel.set_arg(self._offsets_at + index, struct.pack("i", tensor.offset))
-
-    def enqueue(self, queue: Any, job: Job, wait_for: list[Any] | None, quiet: bool) -> Any:
-        """Gives the launch's event, which a `quiet` one may lack."""
-        for index, storage in self._storages:
-            if (tensor := job.tensors[storage]) is not self._tensors[index]:
-                self._bind(index, tensor)
-        if job.arguments is not self._arguments:
-            self._arguments = job.arguments
-            for index, scalar in self._changing:
-                self._kernel.set_arg(index, scalar_bytes(scalar, job.arguments))
-        if quiet and self._quiet and not wait_for:
-            return self._quiet(queue)
-        return self._enqueue(queue, self._kernel, self._grid, self._group, None, wait_for)
-
-
-class _Flight:
-    """Keeps a job's events, since dropping that of a transfer waits for it."""
-
-    __slots__ = ("_queues", "_slot", "computed", "events")
-
-    def __init__(self, events: list[Any], computed: Any, queues: Queues, slot: int) -> None:
-        self.events, self.computed, self._queues, self._slot = events, computed, queues, slot
+    def __init__(self, context: Queues, queue: Queue, jobs: Sequence[Job], table: bytes = b"") -> None:
+        self._context, self.queue, self.jobs, self.table = context, queue, tuple(jobs), table
+        self.events: list[Any] = []
 
     def done(self) -> bool:
-        try:
-            return not self.events or self.events[-1].get_info(_STATUS) <= 0
-        except cl.Error:
-            return True
+        # It releases the GIL, since a run with one frame in flight asks in a tight loop.
+        status, event = c_int(), c_void_p(self.events[-1].int_ptr)
+        failed = _RELEASING_GIL.event_info(event, _STATUS, _STATUS_SIZE, byref(status), None)
+        return bool(failed) or status.value <= 0
 
     def add_done_callback(self, callback: Callable[[Any], object], /) -> None:
-        self._queues.waiter.submit(self._wait).add_done_callback(callback)
-
-    def _wait(self) -> None:
-        for event in self.events[-1:]:
-            event.wait()
+        self._context.notify(self, callback)
 
     def result(self) -> None:
-        """Every event is asked, since a queue may carry on after a command has failed."""
         try:
-            for event in self.events:
+            for event in self.events:  # A queue may carry on after a command has failed.
                 if (status := event.get_info(_STATUS)) > 0:
                     event.wait()
                 elif status:
-                    raise failure("running a frame", status_text(status))
-        except Exception as error:
-            self.computed = None  # a job that waited for it would fail too
-            self._queues.fail(self._slot, error)
+                    raise frame_failure(status)
+        except (cl.Error, DeviceError) as error:
+            self._context.fail(self.queue, error)
+        with self.queue.running_lock:
+            while self.jobs:  # The queue's earlier batches have ended too.
+                self.queue.running.popleft().jobs = ()
 
 
 class Queues(Context):
-    """`idle` has the queues that earlier runs have left."""
+    """A run's command queues, and the threads that wait for its batches to end."""
 
     properties = 0
 
-    def __init__(self, context: Any, idle: list[Any], slots: int) -> None:
-        self._idle, self._failed = idle, False
+    def __init__(self, device: Device, slots: int) -> None:
+        self._lock, self._cache_bytes = device.lock or threading.Lock(), device.cache_bytes
+        self._idle = device.idle.setdefault(self.properties, [])
+        self._failed = self._closed = False
         self._queues = []
         for _ in range(slots):
             try:
-                self._queues.append(idle.pop())
+                self._queues.append(self._idle.pop())
             except IndexError:
                 with attempting("creating a queue"):
-                    self._queues.append(cl.CommandQueue(context, properties=self.properties))
-        self.waiter = Workers("opencl", 2)
+                    self._queues.append(Queue(device, self.properties))
+        self._awaited: SimpleQueue[tuple[Batch, Callable[[Any], object]] | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
 
     def submit(self, slot: int, job: Job) -> Completion:
-        events: list[Any] = []
-        try:
-            return _Flight(events, self._enqueue(self._queues[slot], job, events), self, slot)
-        except Exception as error:
-            self.fail(slot, error)
+        return self.submit_batch(slot, (job,))[0]
 
-    def fail(self, slot: int, error: Exception) -> NoReturn:
-        """What is already queued must let go of the job's memory before that is reused."""
+    def submit_batch(self, slot: int, jobs: Sequence[Job]) -> Sequence[Completion]:
+        if not jobs:
+            return []
+        queue = self._queues[slot]
+        replays, table, columns = merge(jobs, self._cache_bytes)
+        batch = Batch(self, queue, jobs, table)
+        queue.running.append(batch)
+        with self._lock:
+            try:
+                queue.enqueue(batch, replays, columns)
+            except Exception as error:
+                self.fail(queue, error)
+        self.saved_launches += (len(jobs) - len(replays)) * len(replays[0][0])
+        return [batch] * len(jobs)
+
+    def fail(self, queue: Queue, error: Exception) -> NoReturn:
+        """Raises `error` once the commands already in `queue` have let go of their memory, which will be reused."""
         self._failed = True
         with suppress(cl.Error):
-            self._queues[slot].finish()
+            queue.drain()
         with attempting("running a frame"):
             raise error
 
-    @staticmethod
-    def _enqueue(queue: Any, job: Job, events: list[Any]) -> Any:
-        """Gives the event of the last launch."""
-        computed = None
-        for view, tensor in job.uploads:
-            if not tensor.coherent:
-                events.append(
-                    cl.enqueue_copy(
-                        queue, tensor.buffer, view.memory, dst_offset=tensor.offset, is_blocking=False
-                    )
-                )
-        after = job.after
-        wait_for = [after.computed] if isinstance(after, _Flight) and after.computed is not None else None
-        launches = [launch for function in job.functions for launch in function]
-        quiet_until = time.perf_counter() + _PATIENCE if len(launches) >= _LONG_JOB else 0
-        for launch in launches:
-            quiet = launch is not launches[-1] and time.perf_counter() < quiet_until
-            computed = launch.enqueue(queue, job, wait_for, quiet)
-            wait_for = None
-        if computed is not None:
-            events.append(computed)
-        for view, tensor in job.downloads:
-            if not tensor.coherent:
-                events.append(
-                    cl.enqueue_copy(
-                        queue, view.memory, tensor.buffer, src_offset=tensor.offset, is_blocking=False
-                    )
-                )
-        queue.flush()
-        return computed
+    def notify(self, batch: Batch, callback: Callable[[Any], object]) -> None:
+        """Has a thread wait for `batch` and then call `callback`. pyopencl would start a thread for each."""
+        if self._closed:
+            callback(batch)
+            return
+        if len(self._threads) < _WAITING_THREADS:
+            thread = threading.Thread(target=self._wait_for_batches, name="aclflow opencl", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        self._awaited.put((batch, callback))
+
+    def _wait_for_batches(self) -> None:
+        for batch, callback in iter(self._awaited.get, None):
+            try:  # noqa: SIM105 (`suppress` costs three calls)
+                batch.events[-1].wait()
+            except cl.Error:
+                pass  # `result` reports it.
+            call_back(callback, batch)
+            del batch, callback
 
     def close(self) -> None:
         try:
             with attempting("ending a run"), ExitStack() as each_one:
                 for queue in self._queues:
-                    each_one.callback(queue.finish)
-            if not self._failed:
+                    each_one.callback(queue.drain)
+            if not (self._failed or self._closed):
                 self._idle += self._queues
         finally:
-            self.waiter.close()
+            self._closed = True
+            for _ in self._threads:
+                self._awaited.put(None)
+            for thread in self._threads:
+                thread.join()

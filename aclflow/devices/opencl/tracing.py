@@ -4,61 +4,75 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import pyopencl as cl
 
-from ..backend import Completion, Job, TracedJob
-from ..tracing import Piece, pieces
-from .queues import Queues, _Flight
+from ..backend import Completion, Context, Job, TracedJob
+from ..tracing import Command, commands_of
+from .queues import Batch, Queues
 
 
-class _Command(NamedTuple):
-    """The host's clock read `before` and `after` it was queued."""
+class _Queued(NamedTuple):
+    """A command with its event, and the host's time just `before` and `after` it was queued."""
 
-    piece: Piece
+    command: Command
     event: Any
     before: float
     after: float
 
 
-class _TracedFlight(_Flight):
+class _TracedBatch(Batch):
     report: Callable[[], None] | None = None
 
     def result(self) -> None:
         super().result()
-        report, self.report = self.report, None  # the frames of a batch all ask
+        report, self.report = self.report, None  # It may be asked more than once.
         if report is not None:
             report()
 
 
 class TracedQueues(Queues):
-    """Each command is a job of its own, so that it has an event."""
+    """Queues that submit each command as a job of its own, so that it has an event."""
 
     clock = "OpenCL profiling events"
     properties = cl.command_queue_properties.PROFILING_ENABLE
     _offset = -math.inf  # from the device's clock to the host's
 
+    def submit_batch(self, slot: int, jobs: Sequence[Job]) -> Sequence[Completion]:
+        return Context.submit_batch(self, slot, jobs)
+
     def submit(self, slot: int, job: Job) -> Completion:
         assert isinstance(job, TracedJob)
-        commands, computed = [], None
-        for piece in pieces(job, lambda function: [[launch] for launch in function]):
-            before = time.perf_counter()
-            part = super().submit(slot, piece.job)
-            assert isinstance(part, _Flight)
-            commands += [_Command(piece, event, before, time.perf_counter()) for event in part.events]
-            computed = part.computed or computed
-        flight = _TracedFlight([command.event for command in commands], computed, self, slot)
-        flight.report = partial(self._report, f"queue {slot}", commands)
-        return flight
+        queued = []
+        for command in commands_of(job, lambda kernels: [[kernel] for kernel in kernels]):
+            if not any(tensor.coherent for _, tensor in (*command.job.uploads, *command.job.downloads)):
+                before = time.perf_counter()
+                queued.append(_Queued(command, self._event(slot, command.job), before, time.perf_counter()))
+        batch = _TracedBatch(self, self._queues[slot], [job])
+        batch.events = [each.event for each in queued] or [
+            self._event(slot, Job((), (), {}, {}, (), job.after))
+        ]
+        batch.report = partial(self._report, f"queue {slot}", queued)
+        batch.queue.running.append(batch)
+        return batch
 
-    def _report(self, lane: str, commands: list[_Command]) -> None:
-        """OpenCL 1.2 cannot be asked for its clock. Each command bounds the offset, which so follows drift."""
-        times = [command.event.profile for command in commands]
-        for command, profile in zip(commands, times, strict=True):
-            queued = profile.queued * 1e-9
-            self._offset = min(max(self._offset, command.before - queued), command.after - queued)
-        for command, profile in zip(commands, times, strict=True):
-            command.piece.record(lane, profile.start * 1e-9 + self._offset, profile.end * 1e-9 + self._offset)
+    def _event(self, slot: int, job: Job) -> Any:
+        [batch] = super().submit_batch(slot, [job])
+        assert isinstance(batch, Batch)
+        return batch.events[-1]
+
+    def _report(self, lane: str, queued: list[_Queued]) -> None:
+        """Records the commands on the host's clock.
+
+        OpenCL 1.2 cannot be asked for its own clock. Each command bounds the offset between the two, which
+        therefore follows their drift.
+        """
+        times = [each.event.profile for each in queued]
+        for each, profile in zip(queued, times, strict=True):
+            entered = profile.queued * 1e-9
+            self._offset = min(max(self._offset, each.before - entered), each.after - entered)
+        for each, profile in zip(queued, times, strict=True):
+            each.command.record(lane, profile.start * 1e-9 + self._offset, profile.end * 1e-9 + self._offset)

@@ -1,0 +1,58 @@
+"""Everything that bypasses pyopencl or reaches into its private parts, each with its reason."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import sys
+import warnings
+from ctypes import c_size_t, c_uint, c_void_p
+from functools import cache
+from typing import Any
+
+import pyopencl as cl
+
+
+class DriverCalls:
+    """The OpenCL functions that every frame needs, called through ctypes. Each returns OpenCL's status.
+
+    pyopencl makes an event for every command, which nearly doubles its cost on NVIDIA's driver, and it decides
+    which calls release the GIL. `launch` and `event_info` convert nothing, so pass their handles and sizes as
+    ctypes objects.
+    """
+
+    def __init__(self, *, releases_gil: bool) -> None:
+        # A lookup in pyopencl's own library finds the loader that it is linked with, except on Windows.
+        path = "OpenCL.dll" if sys.platform == "win32" else cl._cl.__file__
+        library = ctypes.CDLL(path) if releases_gil else ctypes.PyDLL(path)
+        self.launch, self.event_info = library.clEnqueueNDRangeKernel, library.clGetEventInfo
+        self.write, self.read = library.clEnqueueWriteBuffer, library.clEnqueueReadBuffer
+        transfer = c_void_p, c_void_p, c_uint, c_size_t, c_size_t, c_void_p, c_uint, c_void_p, c_void_p
+        self.write.argtypes = self.read.argtypes = transfer
+
+
+class _Invokers(dict[object, object]):
+    store_if_not_present = dict.setdefault
+
+
+@cache
+def keep_invokers_in_memory() -> None:
+    """Stops pyopencl from asking a database on disk about each kernel, which fails if it is damaged or read-only."""
+    setting, cl._PYOPENCL_NO_CACHE = getattr(cl, "_PYOPENCL_NO_CACHE", False), True
+    try:
+        vars(importlib.import_module("pyopencl.invoker"))["invoker_cache"] = _Invokers()
+    finally:
+        cl._PYOPENCL_NO_CACHE = setting
+
+
+def uncached_program(context: Any, source: str) -> Any:
+    """Returns a program that bypasses pyopencl's cache of binaries.
+
+    That cache has no checksums, and a killed process leaves its lock behind.
+    """
+    return cl.Program(cl._cl._Program(context, source))
+
+
+def ignore_compiler_output() -> None:
+    """Stops pyopencl from warning of a build log. NVIDIA's compiler writes one for every kernel, even with -w."""
+    warnings.filterwarnings("ignore", category=cl.CompilerWarning)
