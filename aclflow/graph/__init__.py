@@ -1,1 +1,1 @@
-"""What to compute: streams, nodes, tensor descriptions and pixel expressions. Plain data."""
+"""The user's graph as plain data: streams, nodes, tensor descriptions, params and errors."""

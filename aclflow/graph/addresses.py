@@ -30,7 +30,7 @@ def _split(address: str) -> tuple[str, str, str]:
 
 
 def may_have_split_password(address: str) -> bool:
-    """Whether a bare `/`, `?` or `#` may lie within a `user:password@`, where it would end the host's name.
+    """Returns whether the password may hold an unescaped `/`, `?` or `#`, which would end the host's name early.
 
     `rtsp://admin:123/45@camera` is such an address: by the standard its host is `admin` and its port is 123.
     """
@@ -43,7 +43,10 @@ def may_have_split_password(address: str) -> bool:
 
 
 def has_split_password(address: str) -> bool:
-    """Whether that is the likelier reading, so that the address must not be opened as the standard reads it."""
+    """Returns whether the password probably holds an unescaped `/`, `?` or `#`.
+
+    Such an address must not be opened, since the standard would read part of the credentials as the host.
+    """
     if not may_have_split_password(address):
         return False
     _, authority, tail = _split(address)
@@ -69,7 +72,7 @@ def _hide_fields(fields: str, separator: re.Pattern[str]) -> str:
 
 
 def _hide_path_and_query(text: str) -> str:
-    """Hides the values in the path and query of an address, but for harmless ones, and hides its fragment."""
+    """Hides the fragment of an address, and every value in its path and query that is not known to be harmless."""
     text, number_sign, fragment = text.partition("#")
     path, question_mark, query = text.partition("?")
     before, equals, _ = path.partition("=")

@@ -1,4 +1,4 @@
-"""The exceptions that aclflow raises, and how they name the place that caused them."""
+"""The exceptions that aclflow raises, and helpers for writing their messages."""
 
 from __future__ import annotations
 
@@ -36,18 +36,18 @@ def redact(text: str) -> str:
 
 
 def printable(value: object) -> str:
-    """Text that stays on its line, in a log or on a terminal."""
+    """Returns `value` as text with its control characters escaped, so that it stays on one line of a log."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(value))
 
 
 def one_of(choices: Iterable[object]) -> str:
-    """Spell out alternatives: `a, b or c`."""
+    """Returns the alternatives as a phrase, such as `a, b or c`."""
     *first, last = (str(choice) for choice in choices)
     return f"{', '.join(first)} or {last}" if first else last
 
 
 def brief(value: object) -> str:
-    """A user's value, short enough for a one-line message."""
+    """Returns a description of a user's value that is short enough for a one-line message, with secrets hidden."""
     if getattr(value, "ndim", 0) and not isinstance(value, type):
         return f"an array of shape {getattr(value, 'shape', '?')}"
     if isinstance(value, str | bytes | list):  # it may be a client's, and huge
@@ -57,7 +57,7 @@ def brief(value: object) -> str:
 
 
 def call_site() -> str:
-    """`file:line` of the user's code that is building a node."""
+    """Returns the `file:line` of the user's code that is building a node, or "built in" if aclflow is."""
     frame: FrameType = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_GRAPH_BUILDING_CODE):
         frame = frame.f_back
@@ -66,7 +66,7 @@ def call_site() -> str:
 
 
 class Error(Exception):
-    """The base of every error that aclflow raises."""
+    """The base class of every error that aclflow raises. Passwords and tokens in its message are hidden."""
 
     _located = False
 
@@ -74,7 +74,7 @@ class Error(Exception):
         super().__init__(redact(message))
 
     def _at(self, place: object) -> Self:
-        """Lead the message with the node at fault. The innermost claim stands."""
+        """Prefixes the message with the node or line at fault, and returns the error. Only the first call counts."""
         if not self._located:
             self._located = True
             self.args = (redact(f"{place}: {self.args[0]}"),)
@@ -82,31 +82,35 @@ class Error(Exception):
 
 
 class GraphError(Error):
-    """A wrong graph or argument."""
+    """Raised when a graph or an argument is not valid."""
 
 
 class WrongUse(GraphError, TypeError):
-    """Where Python would raise a `TypeError`, which code that probes an object expects."""
+    """A `GraphError` that is also a `TypeError`, which code that tries an operation on an object expects."""
 
 
 class SourceError(Error):
-    """A source could not be opened or read."""
+    """Raised when a source cannot be opened or read."""
 
 
 class SinkError(Error):
-    """A sink could not be opened or written."""
+    """Raised when a sink cannot be opened or written."""
 
 
 class DeviceError(Error):
-    """A device is missing, cannot run a node, or failed."""
+    """Raised when a device is missing, cannot run a node, or fails."""
 
 
 class NodeError(Error):
-    """A user's function failed. Its exception is the `__cause__`."""
+    """Raised when a user's function fails. The original exception is its `__cause__`."""
 
 
 def wrap_error(place: object, error: BaseException, kind: type[Error]) -> Error:
-    """`error` as an aclflow error that names `place`; a foreign one becomes the cause of a `kind`."""
+    """Returns `error` as an aclflow error whose message names `place`.
+
+    Any other exception becomes the cause of a new error of class `kind`. So does an aclflow error when `kind` is
+    `NodeError`, since it then came from the user's function.
+    """
     if isinstance(error, Error) and kind is not NodeError:
         return error._at(place)
     message = f"{type(error).__name__}: {error}"
@@ -119,7 +123,7 @@ def wrap_error(place: object, error: BaseException, kind: type[Error]) -> Error:
 
 @contextmanager
 def wrapping_errors(place: object, kind: type[Error]) -> Iterator[None]:
-    """Raises whatever fails in its block as `wrap_error` gives it."""
+    """Passes any exception from the block through `wrap_error`, and raises the result."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Pixel formats and how each lies in an array."""
+"""The pixel formats, and how each is laid out in an array."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from .errors import GraphError, brief, one_of
 
 @dataclass(frozen=True)
 class PixelFormat:
-    """`planes` holds, for each plane, its channel letters and the pixels across and down a sample.
+    """The layout of one pixel format.
 
-    A format with `high_bits` keeps samples of that depth at the top of 16-bit words.
+    `planes` has, for each plane, its channel letters and how many pixels across and down share one sample. A
+    format with `high_bits` keeps samples of that depth in the top bits of 16-bit words.
     """
 
     family: Literal["gray", "rgb", "yuv", "hsv", "bayer"]
@@ -22,7 +23,7 @@ class PixelFormat:
 
     @property
     def steps(self) -> tuple[int, int]:
-        """What the height and the width must be multiples of."""
+        """The numbers that the height and the width must be multiples of."""
         return (
             max(down for _, _, down in self.planes),
             max(self.width_step, *(across for _, across, _ in self.planes)),
@@ -30,7 +31,7 @@ class PixelFormat:
 
     @property
     def samples(self) -> float:
-        """Array elements for each pixel."""
+        """The number of array elements for each pixel."""
         return sum(len(letters) / (across * down) for letters, across, down in self.planes)
 
     @property
@@ -39,13 +40,16 @@ class PixelFormat:
         return "".join(letters for letters, _, _ in self.planes)
 
     def shape(self, height: int, width: int) -> tuple[int, ...]:
-        """Planes are stacked as extra rows; the channels of a lone plane are the last axis."""
+        """Returns the shape of the array that holds a picture of this size.
+
+        Several planes are stacked as extra rows. The channels of a single plane are the last axis.
+        """
         if len(self.planes) == 1 and self.samples > 1:
             return height, width, int(self.samples)
         return int(height * self.samples), width
 
     def size(self, shape: tuple[int, ...]) -> tuple[int, int]:
-        """The height and width of the picture in an array of `shape`."""
+        """Returns the height and width of the picture in an array of `shape`."""
         return (int(shape[0] / self.samples) if len(self.planes) > 1 else shape[0]), shape[1]
 
 
@@ -93,7 +97,10 @@ def check_format(name: object) -> str:
 
 
 class Coding(NamedTuple):
-    """What has been stated of an image; None leaves a part open. It travels as text: "i420 10-bit bt709"."""
+    """What is known of how an image's samples are encoded. A field that is None is not stated.
+
+    It is passed between nodes and over feeds as text, such as "i420 10-bit bt709".
+    """
 
     format: str | None = None
     bits: int | None = None
@@ -121,5 +128,5 @@ class Coding(NamedTuple):
 
 
 def video_matrix(height: int) -> str:
-    """The matrix that players assume for a video which states none."""
+    """Returns the matrix that players assume for a video which states none."""
     return "bt709" if height >= 720 else "bt601"

@@ -1,4 +1,4 @@
-"""How large a frame, a graph and a model may be. What is larger is refused before memory is taken for it."""
+"""The size limits of frames, graphs and models. They are checked before any memory is allocated."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from .records import DType
 # Kernels index with 32-bit integers. An element's index keeps a bit to spare, for loops that step past the end.
 MAX_BYTES = (1 << 31) - 1
 MAX_ELEMENTS = 1 << 30
-MAX_PIXELS = 1 << 28  # FFmpeg decodes no more
-MAX_SIDE = 1 << 24  # float32 tells no more places apart
+MAX_PIXELS = 1 << 28  # FFmpeg decodes nothing larger
+MAX_SIDE = 1 << 24  # float32 cannot represent larger coordinates exactly
 MAX_AXES = 64  # as in NumPy
 
 MAX_NODES = 10_000
-MAX_GATES = 256  # round one node. Each waits for all the outer ones, so the work grows by the square
+MAX_GATES = 256  # for one node; each gate depends on all the outer ones, so the work is quadratic
 
 MAX_MODEL_BYTES = (1 << 31) - (1 << 20)  # what one protobuf message can hold, less room to grow
 MAX_MODEL_NODES = 100_000
@@ -29,11 +29,14 @@ _folding_budget: ContextVar[int | None] = ContextVar("folding budget", default=N
 
 
 class TooLarge(GraphError):
-    """Something is past a limit, so there is no other way to try."""
+    """Raised when something exceeds a size limit. No other device or fallback is tried after it."""
 
 
 def check_size(shape: Sequence[int], dtype: DType) -> None:
-    """An empty side counts as one, since the others are still walked."""
+    """Raises `TooLarge` if a tensor exceeds the limits.
+
+    An empty axis counts as 1, since loops still run over the others.
+    """
     if len(shape) > MAX_AXES:
         raise TooLarge(f"a shape of {len(shape):,} axes is too long; a tensor may have {MAX_AXES}")
     elements = math.prod(max(side, 1) for side in shape)
@@ -61,7 +64,7 @@ def check_gates(count: int) -> None:
 
 @contextmanager
 def folding(model_bytes: int) -> Iterator[None]:
-    """Within it, what is computed from a model's constants is counted."""
+    """Limits the total work of folding a model's constants within the block, in proportion to the model's size."""
     token = _folding_budget.set(MAX_FOLDED_BYTES + FOLDED_PER_BYTE * model_bytes)
     try:
         yield
@@ -70,7 +73,7 @@ def folding(model_bytes: int) -> Iterator[None]:
 
 
 def count_folded(amount: int) -> None:
-    """`amount` is bytes that are made, or as many steps of work."""
+    """Charges `amount` bytes or steps to the budget of `folding`, and raises `TooLarge` once that is used up."""
     if (left := _folding_budget.get()) is not None:
         if amount > left:
             raise TooLarge(

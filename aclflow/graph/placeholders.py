@@ -1,4 +1,4 @@
-"""A `Stream` or a `Param` stands for values. What treats one as a value is told what to do instead."""
+"""Errors for code that treats a `Stream` or a `Param` as a value. Each message says what to do instead."""
 
 from __future__ import annotations
 
@@ -38,17 +38,22 @@ _METHODS = {
 
 
 def refuse(use: str, thing: object, reason: str, advice: str) -> NoReturn:
+    """Raises `WrongUse` for an operation that `thing` does not support, naming the user's line."""
     raise WrongUse(f"{use} does not work on {thing!r}, which {reason}; {advice}")._at(call_site())
 
 
 def refuse_comparison(thing: object, other: object, reason: str, advice: str) -> None:
-    """Refuse `thing == other` if `other` is a value, for which Python would answer False whatever it is."""
+    """Raises `WrongUse` if `thing` is compared with a value. Python would otherwise always answer False."""
     if isinstance(other, Number | np.generic | np.ndarray | list | tuple):
         refuse("== or !=", thing, reason, advice)
 
 
 def placeholder(reason: str, default_advice: str, advice_by_use: Mapping[str, str]) -> Callable[[T], T]:
-    """A class decorator. Type checkers do not see what it adds, so they still flag those uses."""
+    """Returns a class decorator that makes operators, indexing and conversions raise `WrongUse`.
+
+    The message gives `reason`, and then the advice for that use, or else `default_advice`. Type checkers do not
+    see the added methods, so they still flag those uses.
+    """
 
     def refusal(use: str) -> Callable[..., NoReturn]:
         return lambda self, *_, **__: refuse(use, self, reason, advice_by_use.get(use, default_advice))

@@ -56,24 +56,27 @@ def packed_words(dtype: DType, capacity: int) -> int:
 
 
 def pack_records(records: Array, total: int, packed: Array) -> None:
-    """Write `records` into the bytes `packed`."""
+    """Writes the header and `records` into the byte array `packed`. `total` includes records that did not fit."""
     packed[:HEADER_BYTES].view(np.int32)[:] = total, len(records), 0, 0
     packed[HEADER_BYTES : HEADER_BYTES + records.nbytes].view(records.dtype)[:] = records
 
 
 def unpack_records(packed: Array, dtype: DType) -> tuple[Array, int]:
-    """A copy of the records in the bytes `packed`, and their true total."""
+    """Returns a copy of the records in the byte array `packed`, and the total including any that did not fit."""
     total, stored = packed[:8].view(np.int32).tolist()
     return packed[HEADER_BYTES : HEADER_BYTES + stored * dtype.itemsize].copy().view(dtype), total
 
 
 def keep_strongest(strengths: Array, capacity: int) -> Array:
-    """The positions, rising, of the `capacity` largest strengths. The earlier one wins a tie."""
+    """Returns the indices of the `capacity` largest strengths, in ascending order. The earlier one wins a tie."""
     return np.sort(np.argsort(-strengths.astype(np.float64), kind="stable")[:capacity])
 
 
 def as_array(value: object) -> Array:
-    """A copy of what a user gave. If that is no array, such as a ragged list or a stream, its type is `object`."""
+    """Returns a copy of a user's value as an array.
+
+    A ragged list, a stream or the like gives one of type `object`.
+    """
     try:
         return np.array(value)
     except (TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""The description of a tensor: everything about a value but its contents."""
+"""The description of a tensor: its shape, type and meaning, without its contents."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _USUAL_FORMATS = {1: "gray", 3: "rgb", 4: "rgba"}
 
 
 class PlaneLayout(NamedTuple):
-    """Where one plane lies in a tensor: `offset` elements in, as dense (depth, height, width, channels)."""
+    """The position of one plane in a tensor. It starts at element `offset`, and is dense in the other four fields."""
 
     offset: int
     depth: int
@@ -35,13 +35,14 @@ class PlaneLayout(NamedTuple):
 
 @dataclass(frozen=True)
 class Spec:
-    """Shape, type and meaning of a dense array.
+    """The shape, type and meaning of a dense array.
 
-    `bits` is set where fewer than the type's are used. With `records`, the shape is `(capacity,)` and the
-    number of items varies from frame to frame. `aspect` is a pixel's width over its height.
+    `bits` is set if the samples use fewer bits than their type has. With `records`, the shape is `(capacity,)`
+    and the number of items varies from frame to frame. `aspect` is a pixel's width divided by its height.
 
-    `decoded` marks video as its decoder left it, which nodes convert when they read it. Only such an image has
-    a `transfer` other than "sdr" ("pq" or "hlg"), or `primaries` other than "bt709" ("bt2020" or "p3").
+    `decoded` marks video that is still in its decoder's format, which nodes convert when they read it. Only such
+    an image can have a `transfer` other than "sdr" ("pq" or "hlg"), or `primaries` other than "bt709" ("bt2020"
+    or "p3").
     """
 
     shape: tuple[int, ...]
@@ -73,7 +74,7 @@ class Spec:
 
     @property
     def element(self) -> DType:
-        """The type that kernels load and store: records are words."""
+        """The type that kernels load and store. Records are accessed as 32-bit words, and booleans as bytes."""
         if self.records:
             return np.dtype(np.int32)
         return np.dtype(np.uint8) if self.dtype.kind == "b" else self.dtype
@@ -114,13 +115,14 @@ class Spec:
 
     @property
     def coding(self) -> Coding:
-        """What `describe` must be told of an array to give this description."""
+        """The coding from which `describe` would produce this description."""
         if self.family != "yuv":
             return Coding(self.format, self.bits)
         return Coding(self.format, self.bits, self.matrix, self.full_range)
 
     @cached_property
     def layouts(self) -> tuple[PlaneLayout, ...]:
+        """The layout of each plane, in the order of memory."""
         if self.records:
             return (PlaneLayout(0, 1, 1, self.nbytes // 4, 1),)
         if self.format is not None:
@@ -140,7 +142,7 @@ class Spec:
         return tuple(PlaneLayout(z * height * width, 1, height, width, 1) for z in range(depth))
 
     def resized(self, height: int, width: int) -> Spec:
-        """The same kind of image or tensor at another size."""
+        """Returns the description of the same kind of image or tensor at another size."""
         if self.format is not None and len(FORMATS[self.format].planes) > 1:
             return replace(self, shape=FORMATS[self.format].shape(height, width))
         if self.is_image:
@@ -148,7 +150,7 @@ class Spec:
         return replace(self, shape=(*self.shape[:-2], height, width))
 
     def scaled_aspect(self, height: int, width: int) -> Fraction:
-        """The aspect ratio of the pixels after the whole picture is scaled to a new size.
+        """Returns the aspect ratio of the pixels after the whole picture is scaled to a new size.
 
         Square pixels stay square. Others change so that the picture is still shown in its proportions.
         """
@@ -158,11 +160,11 @@ class Spec:
         return SQUARE if abs(aspect - 1) < _NEARLY_SQUARE else aspect.limit_denominator(1000) or self.aspect
 
     def typed(self, dtype: npt.DTypeLike) -> Spec:
-        """The same shape and format, of another type."""
+        """Returns the same shape and format with another element type."""
         return self if np.dtype(dtype) == self.dtype else replace(self, dtype=np.dtype(dtype), bits=None)
 
     def at_depth(self, bits: int) -> Spec:
-        """The same shape and format, with unsigned samples of 8 to 16 bits."""
+        """Returns the same shape and format, with unsigned samples of 8 to 16 bits."""
         return replace(
             self, dtype=np.dtype(np.uint8 if bits == 8 else np.uint16), bits=bits if bits % 8 else None
         )
@@ -176,7 +178,7 @@ class Spec:
 
 
 def plain_spec(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Spec:
-    """An array that is not a picture."""
+    """Returns the description of an array that is not an image."""
     return Spec(shape, np.dtype(dtype))
 
 
@@ -194,9 +196,10 @@ def image_spec(height: int, width: int, format: str, dtype: npt.DTypeLike = np.u
 
 @lru_cache(maxsize=256)
 def describe(shape: tuple[int, ...], dtype: DType, format: str | None = None) -> Spec:
-    """The description of a user's array, which is gray, RGB or RGBA by its shape unless told.
+    """Returns the description of a user's array.
 
-    `format` is a format's name, or the text of a `Coding`.
+    `format` is a format's name, or the text of a `Coding`. Without one, an image is taken to be gray, RGB or RGBA
+    according to its shape.
     """
     check_size(shape, dtype)
     if dtype.names is not None and len(shape) == 1:
@@ -217,7 +220,7 @@ def describe(shape: tuple[int, ...], dtype: DType, format: str | None = None) ->
 
 
 def stated(spec: Spec, coding: Coding) -> Spec:
-    """`spec` with the depth, matrix and range that its samples are said to have already."""
+    """Returns `spec` labelled with the depth, matrix and range in `coding`. No samples are converted."""
     if bits := coding.bits or (FORMATS[spec.format].high_bits if spec.format else None):
         if (needed := spec.at_depth(bits).dtype) != spec.dtype:
             raise GraphError(f"{bits}-bit samples are held in {needed}, not {spec.dtype}")

@@ -36,14 +36,14 @@ _ADVICE = {
 
 
 class Port(NamedTuple):
-    """One output of a node: the name of a value within a frame."""
+    """One output of a node. It identifies a value within a frame."""
 
     node: Node
     output: int = 0
 
 
 class Known(NamedTuple):
-    """What is certain of a stream before any frame is seen."""
+    """What is known about a stream's values while the graph is being built. A field that is None is unknown."""
 
     kind: Literal["array", "number", "records", "text"] | None = None
     dtype: DType | None = None
@@ -52,10 +52,11 @@ class Known(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """One step of a graph. It is skipped on frames where any of its `gates` is.
+    """One step of a graph. It is skipped on every frame for which one of its `gates` has no value.
 
-    `operands` are streams, params and plain values. `options` are the other arguments that the user
-    gave, for the plan and for registered implementations.
+    `operands` are streams, params and plain values. `options` are the user's other arguments, which are kept for
+    the plan and for registered implementations. `origin` is the source node that its frames come from, and `site`
+    is the user's line that built it.
     """
 
     name: str
@@ -67,7 +68,7 @@ class Node:
     device: str | None = None
     site: str = ""
     serial: int = field(default_factory=_serials.__next__)
-    chain: int = field(init=False)  # the nodes on the longest path to here
+    chain: int = field(init=False)  # the number of nodes on the longest path that ends here
 
     def __post_init__(self) -> None:
         self.chain = 1 + max((stream._port.node.chain for stream in self.streams), default=0)
@@ -84,7 +85,7 @@ class Node:
 
     @property
     def needs(self) -> set[Port]:
-        """Every value that must be decided before this node runs."""
+        """The values that must have been computed or skipped before this node runs."""
         ports = set(self.gates)
         for stream in self.streams:
             ports |= {stream._port, *stream._gates}
@@ -97,9 +98,10 @@ class Node:
 @placeholder(_NO_VALUE, _USE_NODES, _ADVICE)
 @dataclass(eq=False, repr=False)
 class Stream:
-    """A value for each frame, yet to be computed. The functions in `aclflow.nodes` make and take streams.
+    """A placeholder for a value that is computed for each frame.
 
-    It has no operators, indices or attributes, and NumPy does not take it. The error names the node to use.
+    The functions in `aclflow.nodes` take and return streams. A stream has no operators, indices or attributes,
+    and cannot be passed to NumPy. Trying any of these raises an error that names the node to use instead.
     """
 
     _port: Port
@@ -114,7 +116,7 @@ class Stream:
         return self._port.node.origin or self._port.node
 
     def _presented(self) -> Stream:
-        """The stream as users see it: decoded video becomes RGB."""
+        """Returns the stream in the form that users see. Decoded video, for example, becomes RGB."""
         if self._present is None:
             return self
         if "presented" not in self._derived:
@@ -134,7 +136,7 @@ class Stream:
         advice = "get its values with `with Graph(result=s).run() as run: for frame in run: ...`"
         refuse("iteration or unpacking", self, "is one stream", advice)
 
-    if not TYPE_CHECKING:  # it would make every name valid
+    if not TYPE_CHECKING:  # type checkers would otherwise accept every attribute
 
         def __getattr__(self, name: str) -> NoReturn:
             raise AttributeError(f"a Stream has no attribute {name!r}, and {_NO_VALUE}; {_USE_NODES}")
@@ -144,7 +146,7 @@ class Stream:
 
 
 def common_origin(origins: Iterable[Node]) -> Node:
-    """The one source behind `origins`. All `input` nodes are one source."""
+    """Returns the source that all of `origins` share, or raises a `GraphError`. All `input` nodes count as one."""
     first, *others = origins
     for other in others:
         both_inputs = isinstance(first.operation, Input) and isinstance(other.operation, Input)
@@ -157,7 +159,7 @@ def common_origin(origins: Iterable[Node]) -> Node:
 
 
 def ancestry(roots: Iterable[Node]) -> list[Node]:
-    """`roots` and all that they need, each after its inputs."""
+    """Returns `roots` and every node that they depend on, each after its inputs."""
     found = set(roots)
     stack = list(found)
     while stack:

@@ -1,1 +1,1 @@
-"""What a device computes, as symbols: pixel expressions, tensors and networks."""
+"""The intermediate representation of device work: pixel expressions, symbolic tensors and networks."""

@@ -1,4 +1,4 @@
-"""What a plane holds beyond its edges."""
+"""Border modes, which define the values beyond the edges of a plane."""
 
 from __future__ import annotations
 
@@ -13,13 +13,15 @@ BORDER_MODES = ("reflect", "replicate", "constant", "undefined")
 
 @dataclass(frozen=True)
 class Border:
-    """`values` holds one expression a channel for `constant`; none of them varies across the plane."""
+    """A border mode. For `constant`, `values` has one expression for each channel, the same at every position."""
 
     mode: Literal["reflect", "replicate", "constant"] = "reflect"
     values: tuple[Expr, ...] = ()
 
     def fold(self, index: Expr, size: int, reach: int) -> Expr:
-        """The position inside `0..size` that stands for `index`, which is at most `reach` outside."""
+        """Returns the index below `size` that is read in place of `index`, which is at most `reach` outside the
+        plane.
+        """
         if reach == 0:
             return index
         last = uniform(size - 1)

@@ -14,10 +14,13 @@ from .tensor import Tensor
 
 @dataclass(frozen=True)
 class Compute(Operation):
-    """Device work. `define` gets the node's operands, with a tensor in place of each stream.
+    """An operation on pixels that runs on a device.
 
-    `prepare` checks or converts those tensors first, one function for each stream. A definition that depends on
-    the device has the class `Target` for an operand, and gets the device's. What it gives must not depend on it.
+    `define` is called with the node's operands, with a tensor in place of each stream. `prepare` has one function
+    for each stream, which checks or converts its tensor first.
+
+    A definition that depends on the device lists the class `Target` among its operands, and receives the device's
+    target in its place. Its results must be the same on every device.
     """
 
     define: Callable[..., Tensor | Sequence[Tensor]]
@@ -37,11 +40,13 @@ class Compute(Operation):
 
 @dataclass(frozen=True)
 class Fallback:
-    """Another library's way to run a network, and what aclflow lacks to run it itself.
+    """A way to run a network with another library. `missing` lists what aclflow lacks to run the network itself.
 
-    `start` is told how many threads, of at most `workers`, will call the function that it makes. It is
-    quick the second time, and raises `DeviceError` if the library is absent or refuses the network.
-    `stop` lets go of what has threads of its own; they end with the last function that uses them.
+    `start` returns a function that runs the network. Its argument is the number of threads that will call that
+    function, at most `workers`. It is quick on later calls, and raises `DeviceError` if the library is absent or
+    refuses the network.
+
+    `stop` releases whatever has threads of its own. Those threads end once no function from `start` uses them.
     """
 
     name: str
@@ -53,7 +58,10 @@ class Fallback:
 
 @dataclass(frozen=True)
 class Network(Operation):
-    """Device work that frames may share as a batch. `define` gets a symbol in place of each stream."""
+    """An operation that runs on a device and can process several frames as a batch.
+
+    `define` is called with the node's operands, with a symbol in place of each stream.
+    """
 
     define: Callable[..., Symbol | Sequence[Symbol]]
     fallback: Fallback | None = None

@@ -1,4 +1,4 @@
-"""Steps that are not pixel expressions: hand-written kernels beside a NumPy definition."""
+"""Steps that are not pixel expressions: hand-written kernels, each with an equivalent in NumPy."""
 
 from __future__ import annotations
 
@@ -17,11 +17,12 @@ MAX_GROUPS = 65_535  # along each axis of a launch: the least that OpenGL ES all
 
 @dataclass(frozen=True)
 class Target:
-    """What the compiler needs to know of a device. The defaults are the least that OpenGL ES 3.1 allows.
+    """The capabilities of a device that the compiler needs to know.
 
-    `schedule` is "strips" for a CPU, which has `cores`, and "tiles" for a GPU. A group has at most `max_group`
-    items and `shared_bytes` of shared memory. A launch has at most `max_buffers` buffers of `max_buffer_bytes`,
-    and `max_arguments` 32-bit words of arguments. `item_operations` is how many one item may unroll.
+    The defaults are the minimum that OpenGL ES 3.1 guarantees. `schedule` is "strips" for a CPU, which has
+    `cores` cores, and "tiles" for a GPU. A work-group has at most `max_group` items and `shared_bytes` of shared
+    memory. A launch has at most `max_buffers` buffers of `max_buffer_bytes` each, and `max_arguments` 32-bit
+    words of arguments. `item_operations` is the most operations that are unrolled into one work-item.
     """
 
     language: Literal["opencl", "glsl", "numpy"]
@@ -32,18 +33,19 @@ class Target:
     shared_bytes: int = 16384
     max_buffers: int = 4
     max_buffer_bytes: int = 1 << 27
-    item_operations: int = 1500  # before registers run out or compiling drags
+    item_operations: int = 1500  # with more, registers run out or compiling is slow
     max_arguments: int = 128
     frame_table: bool = False  # whether OpenCL kernels take the arguments for merged launches; see `Dispatch`
 
 
 @dataclass(frozen=True)
 class Launch:
-    """One run of the function `entry` in `source`, over at least `grid` items in groups of `group`.
+    """One launch of the kernel function `entry` in `source`, over at least `grid` work-items in groups of `group`.
 
-    `constants` are numbers or types that are compiled in, so put sizes in `scalars`, which are arguments.
-    `scratch` names buffers that the launches of one call share, and which hold rubbish at first. Each is
-    described as the `inputs` and `outputs` of a `Call` are, so `call.inputs[0]` asks for one of that size.
+    `constants` are numbers or types that are compiled into the kernel. `scalars` are passed as arguments, so use
+    them for sizes. `scratch` names buffers that the launches of one call share, and which start uninitialised.
+    Each is described in the same way as the `inputs` and `outputs` of a `Call`, so `call.inputs[0]` asks for a
+    buffer of that size.
     """
 
     source: str
@@ -65,7 +67,11 @@ def as_scalar(value: Operand) -> Expr:
 
 @dataclass(eq=False)
 class Routine:
-    """A step with whole tensors for operands. `numpy` gets every buffer and scalar as a keyword."""
+    """A hand-written step whose operands are whole tensors.
+
+    `launches` returns its kernel launches for a device. `numpy` runs it on the host, and is passed every buffer
+    and scalar as a keyword argument.
+    """
 
     name: str
     inputs: dict[str, View]
@@ -86,11 +92,9 @@ def routine(
     launches: Callable[[Target], Sequence[Launch]] | None,
     scalars: Mapping[str, Operand] | None = None,
 ) -> list[Tensor]:
-    """Adds a hand-written step to a definition, and returns a tensor for each of its `outputs`.
+    """Adds a hand-written step, and returns its outputs.
 
-    An output is a `Spec`, or a tensor of which it starts as a copy. On `cpu`, `numpy` receives every input,
-    output and scalar as a keyword argument, and fills the outputs in place. For the other devices, `launches`
-    receives the `Target` and returns a list of `Launch`es, whose kernels see the same names.
+    An output that is given as a tensor starts as a copy of it.
     """
     numbers = {key: as_scalar(value) for key, value in (scalars or {}).items()}
     sources = {key: View(tensor.dense(), tensor.spec) for key, tensor in inputs.items()}
@@ -107,10 +111,10 @@ def routine(
 
 
 def buffer_words(target: Target) -> int:
-    """A buffer's share of `max_arguments`: its address and its offset."""
+    """Returns how many of `max_arguments` words one buffer takes, for its address and its offset."""
     return 3 if target.language == "opencl" else 0
 
 
 def lone_group(target: Target) -> tuple[int]:
-    """The size of a group that does a whole launch's work."""
+    """Returns the work-group size for a launch that consists of a single group."""
     return (1 if target.schedule == "strips" else min(target.max_group, 1024),)

@@ -24,7 +24,7 @@ _SIMPLIFYING = -1, 0, 1, 255  # these let whole operations drop out
 
 @dataclass(frozen=True, eq=False)
 class Argument:
-    """A number handed to kernels with each frame: `derive` of the value of `source`."""
+    """A scalar that is passed to kernels with each frame. It is the result of `derive` on the value of `source`."""
 
     source: object
     derive: Callable[[Any], float]
@@ -32,18 +32,25 @@ class Argument:
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """`derive` of the values of `params`: uploaded ahead of the frames, and again when one changes."""
+    """An array that `derive` computes from the values of `params`.
+
+    It is uploaded once, and again when one changes.
+    """
 
     params: tuple[Param, ...]
     derive: Callable[..., Array]
 
 
 def current(setting: object) -> Any:
+    """Returns the present value of a `Param`, or a plain value unchanged."""
     return setting.value if isinstance(setting, Param) else setting
 
 
 def given(value: float, dtype: DType) -> Expr:
-    """A user's number. It stays out of the source, so a kernel is compiled once for all its values."""
+    """Returns a user's number as an expression.
+
+    Most numbers become kernel arguments rather than literals, so that one compiled kernel serves every value.
+    """
     exact = const(value, dtype)
     if exact.value in _SIMPLIFYING or dtype.itemsize > 4:  # only NumPy has 64 bits
         return exact
@@ -54,32 +61,36 @@ def given(value: float, dtype: DType) -> Expr:
 def derived(
     setting: object, derive: Callable[[Any], float], dtype: DType, bounds: Bounds | None = None
 ) -> Expr:
-    """`derive` of a value or a `Param`, worked out on the host."""
+    """Returns an expression for `derive` of a plain value or a `Param`. The host evaluates `derive`."""
     if isinstance(setting, Param):
         return make("argument", (), dtype, bounds, Argument(setting, derive))
     return given(derive(setting), dtype)
 
 
 def is_wide_number(value: Spec | Symbol) -> bool:
-    """Return whether `value` is one number of 64 bits, which is how Python's numbers are described."""
+    """Returns whether `value` is one number of 64 bits, which is how Python's numbers are described."""
     return not value.shape and value.dtype.itemsize > 4
 
 
 def one_value(tensor: Tensor) -> Expr:
+    """Returns the element of a tensor that holds a single number, or raises a `GraphError`."""
     if tensor.spec.records or math.prod(tensor.spec.shape) != 1:
         raise GraphError(f"expected one number for each frame, not {tensor.spec}")
     return tensor.channels[0].at(0, 0)
 
 
 def real(setting: object, dtype: DType = FLOAT) -> Expr:
-    """A number as a float."""
+    """Returns a plain number, a `Param` or a tensor of one element as a floating-point expression."""
     if isinstance(setting, Tensor):
         return convert(one_value(setting), dtype)
     return derived(setting, float, dtype)
 
 
 def whole(setting: object, bounds: Bounds, rounding: str = "rint", dtype: DType = INT) -> Expr:
-    """A number rounded (`rint`, `floor` or `ceil`) and clamped to `bounds`, which fit `dtype`."""
+    """Returns a number as an integer expression, clamped to `bounds`, which must fit in `dtype`.
+
+    `rounding` is "rint", "floor" or "ceil".
+    """
     if not isinstance(setting, Tensor):
         return derived(
             setting, lambda v: int(getattr(np, rounding)(np.clip(float(v), *bounds))), dtype, bounds
@@ -89,7 +100,7 @@ def whole(setting: object, bounds: Bounds, rounding: str = "rint", dtype: DType 
 
 
 def table(derive: Callable[..., Array], *settings: object) -> Tensor:
-    """The array that `derive` makes of some values or `Param`s. Its shape and type must not vary."""
+    """Returns a tensor that `derive` computes from plain values or `Param`s. Its shape and type must not vary."""
     params = tuple(setting for setting in settings if isinstance(setting, Param))
     example = derive(*map(current, settings))
 

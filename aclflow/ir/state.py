@@ -9,13 +9,13 @@ from .tensor import Storage, Tensor, computed, constant_tensor, serials, stored
 
 
 class State:
-    """A tensor that each frame of a source leaves for the next one.
+    """A tensor that is carried from each frame of a source to the next.
 
-    `before` is what the last frame left, or `initial` on the first frame and at a discontinuity. Set `after`
-    to what the next frame is to find.
+    `before` is the value that the previous frame left, or `initial` on the first frame and at a discontinuity.
+    Assign the value for the next frame to `after`.
 
-    A routine can avoid a copy of `before` by taking `stored` as an input and `fresh` as a scalar. The buffer
-    holds rubbish whenever `fresh` is 1.
+    A routine can avoid a copy of `before` by taking `stored` as an input and `fresh` as a scalar. The buffer is
+    uninitialised whenever `fresh` is 1.
     """
 
     def __init__(self, initial: Tensor) -> None:
@@ -29,9 +29,9 @@ class State:
 
 
 class Counter(State):
-    """One int32 for each source, which starts at 0 and must never fall.
+    """A state that holds one int32 for each source. It starts at 0 and must never decrease.
 
-    Unlike other state, it goes on across discontinuities, on another device, and when a source is added again
+    Unlike other state, it survives a discontinuity, a move to another device, and the source's being added again
     under the same name. A frame that takes it past `limit` fails with the message `problem`.
     """
 

@@ -1,7 +1,7 @@
-"""Symbolic tensors: what a node's definition receives and returns.
+"""Symbolic tensors, which a node's definition receives and returns.
 
-A tensor is a few planes. A plane is either an expression of position, which the compiler may fuse
-into its readers, or lies in a `Storage` that something else fills.
+A tensor consists of a few planes. A plane is either an expression of position, which the compiler may fuse into
+its readers, or a part of a `Storage` that something else fills.
 """
 
 from __future__ import annotations
@@ -21,13 +21,17 @@ from .arithmetic import HALF, half_bits, half_value, saturate, working_type
 from .borders import REFLECT, Border, inside
 from .expr import ALONG_X, ALONG_Y, ALONG_Z, BOOL, INT, Expr, Operand, convert, make, where, wrap
 
-# Things are numbered as they are made, which puts everything after what it reads.
+# Planes, routines and states are numbered as they are made, so sorting by number puts each after its inputs.
 serials = itertools.count()
 
 
 @dataclass(eq=False)
 class Storage:
-    """One dense buffer. `fill` is written into it first, then `origin` (a routine, table or state) acts."""
+    """One dense buffer.
+
+    The planes in `fill` are written into it first. Then its `origin`, which is a routine, a table or a state,
+    writes to it.
+    """
 
     spec: Spec
     origin: object = None
@@ -35,20 +39,26 @@ class Storage:
 
 
 class View(NamedTuple):
-    """A buffer, read as `spec`."""
+    """A buffer together with the description under which it is read."""
 
     storage: Storage
     spec: Spec
 
 
 class Domain(NamedTuple):
+    """The grid on which a plane is defined."""
+
     depth: int
     height: int
     width: int
 
 
 class PlaneRead(NamedTuple):
-    """The payload of a `tap` (an offset from here) or a `load` (whose operands are y and x)."""
+    """The payload of an expression that reads a plane.
+
+    A `tap` reads at the offset (`dy`, `dx`) from the position being computed. A `load` reads at the y and x that
+    are its operands.
+    """
 
     plane: Plane
     channel: int
@@ -59,7 +69,10 @@ class PlaneRead(NamedTuple):
 
 @dataclass(eq=False)
 class Plane:
-    """Interleaved channels on a grid. `exprs` gives their stored values, unless they are only in memory."""
+    """A grid of pixels with interleaved channels.
+
+    `exprs` defines the stored value of each channel. It is empty for a plane that exists only in memory.
+    """
 
     domain: Domain
     channels: int
@@ -71,7 +84,7 @@ class Plane:
 
     @property
     def element(self) -> DType:
-        """float16 is stored and moved as its bits."""
+        """The type in which samples are stored. float16 is stored and moved as its bits."""
         return np.dtype(np.uint16) if self.dtype == HALF else self.dtype
 
     def bounds(self, channel: int) -> Bounds:
@@ -98,12 +111,12 @@ class Plane:
 
 
 def encode(value: Operand, dtype: DType) -> Expr:
-    """`value` as it is stored in `dtype`."""
+    """Returns `value` as it is stored in `dtype`: saturated, or as the bits of a float16."""
     return half_bits(value) if dtype == HALF else saturate(value, dtype)
 
 
 class Channel(NamedTuple):
-    """One channel of a plane, read as values."""
+    """One channel of a plane. Its methods return expressions for its values, decoded from their stored form."""
 
     plane: Plane
     number: int
@@ -117,14 +130,15 @@ class Channel(NamedTuple):
         return self.near(0, 0)
 
     def near(self, dy: int, dx: int, border: Border = REFLECT) -> Expr:
+        """Returns the value `dy` rows and `dx` columns away from the position being computed."""
         return self._decode(self.plane.tap(self.number, dy, dx, border))
 
     def at(self, y: Operand, x: Operand) -> Expr:
-        """The value at any position, which must be inside the plane."""
+        """Returns the value at any position, which must be inside the plane."""
         return self._decode(self.plane.load(self.number, convert(y, INT), convert(x, INT)))
 
     def sample(self, y: Expr, x: Expr, border: Border, reach: tuple[int, int] = (MAX_SIDE, MAX_SIDE)) -> Expr:
-        """The value at a position up to `reach` rows and columns outside the plane."""
+        """Returns the value at a position up to `reach` rows and columns outside the plane."""
         return self._decode(load_with_border(self.plane, self.number, y, x, border, reach))
 
 
@@ -140,7 +154,7 @@ def load_with_border(
 
 
 def computed_plane(domain: Domain, values: Iterable[Operand], dtype: DType | None = None) -> Plane:
-    """A plane of `values` saturated to `dtype`, which by default is the narrowest that loses nothing."""
+    """Returns a plane of `values` saturated to `dtype`, which by default is the narrowest that loses nothing."""
     exprs = [convert(value, INT) if wrap(value).dtype == BOOL else wrap(value) for value in values]
     if dtype is None:
         floats = [expr.dtype for expr in exprs if expr.is_float]
@@ -154,7 +168,10 @@ def _domain(layout: PlaneLayout) -> Domain:
 
 @dataclass(eq=False)
 class Tensor:
-    """`derived` remembers tensors made from this one, so that several readers share a conversion."""
+    """A symbolic array: a description, and the planes that define its values.
+
+    `derived` caches tensors that were made from this one, so that several readers share one conversion.
+    """
 
     spec: Spec
     planes: tuple[Plane, ...]
@@ -167,13 +184,13 @@ class Tensor:
         return [channel for plane in self.planes for channel in plane]
 
     def dense(self) -> Storage:
-        """A buffer that holds this tensor."""
+        """Returns a buffer that holds this tensor, and assigns one if there is none yet."""
         if self.storage is None:
             self.storage = self._fill_storage(claim=True)
         return self.storage
 
     def copy_to_storage(self) -> Storage:
-        """A buffer of this tensor that nothing else reads, and that may therefore be changed."""
+        """Returns a buffer with a copy of this tensor. Nothing else reads it, so it may be modified."""
         return self._fill_storage(claim=False)
 
     def _fill_storage(self, *, claim: bool) -> Storage:
@@ -185,7 +202,7 @@ class Tensor:
         return storage
 
     def viewed(self, spec: Spec) -> Tensor:
-        """The first bytes of this tensor, read as `spec`."""
+        """Returns the first bytes of this tensor, reinterpreted as `spec`."""
         if spec.layouts == self.spec.layouts and spec.element == self.spec.element:
             return Tensor(spec, self.planes, self.storage)
         view = stored(self.dense(), spec)
@@ -193,19 +210,21 @@ class Tensor:
 
 
 def stored(storage: Storage, spec: Spec | None = None) -> Tensor:
-    """The tensor that lies in `storage`."""
+    """Returns the tensor that is held in `storage`."""
     spec = spec or storage.spec
     planes = (Plane(_domain(at), at.channels, spec.element, (), storage, at.offset) for at in spec.layouts)
     return Tensor(spec, tuple(planes), storage)
 
 
 def blank(spec: Spec) -> Tensor:
-    """A tensor of which nothing is known but its description."""
+    """Returns a tensor with this description and unknown contents."""
     return stored(Storage(spec))
 
 
 def computed(spec: Spec, values: Sequence[Operand]) -> Tensor:
-    """The tensor whose channels, in the order of memory, are `values` saturated to its type."""
+    """Returns returns a tensor of `spec` whose channels are the expressions `values`, rounded and saturated to its
+    type.
+    """
     if spec.dtype == BOOL:
         values = [convert(value, BOOL) for value in values]
     remaining = iter(values)
@@ -217,9 +236,13 @@ def computed(spec: Spec, values: Sequence[Operand]) -> Tensor:
 
 
 def per_channel(source: Tensor, value: Callable[[Channel], Operand], spec: Spec | None = None) -> Tensor:
-    """A tensor like `source`, or like `spec`, with `value` applied to each channel."""
+    """Returns returns a tensor whose channels are `value(channel)` for each channel of `source`.
+
+    The result is described by `spec`, or by default as `source` is, and is rounded and saturated to that type.
+    """
     return computed(spec or source.spec, [value(channel) for channel in source.channels])
 
 
 def constant_tensor(spec: Spec, value: Operand = 0) -> Tensor:
+    """Returns a tensor of `spec` in which every element is `value`."""
     return computed(spec, [value] * sum(layout.channels for layout in spec.layouts))

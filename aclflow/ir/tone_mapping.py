@@ -30,7 +30,7 @@ _TO_LIGHT, _TO_SIGNAL = range(2)  # These are the rows of `curves`.
 
 
 class Arithmetic(NamedTuple):
-    """The functions that differ between expressions and arrays. `read` takes a row of `curves` and an index."""
+    """The primitives that differ between expressions and arrays. `read` takes a row of `curves` and an index."""
 
     minimum: Callable[[Any, Any], Any]
     maximum: Callable[[Any, Any], Any]
@@ -59,7 +59,10 @@ def _to_light(signal: Array, transfer: str) -> Array:
 
 
 def _index_bits(bits: int) -> int:
-    """An 8-bit result needs only short tables, which stay in the processor's cache."""
+    """Returns the width of a table's index.
+
+    An 8-bit result needs only short tables, which stay in the CPU's cache.
+    """
     return 12 if bits == 8 else 16
 
 

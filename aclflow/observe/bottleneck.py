@@ -1,4 +1,4 @@
-"""Says what limits a run, from its statistics."""
+"""Finds what limits a run's speed, from its statistics."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ _FEW_DROPS = 0.02  # of the frames
 
 @dataclass(frozen=True)
 class Bottleneck:
-    """`stage` is a key of `Stats.stages` if `kind` is "stage". `kind` is None while nothing flows."""
+    """The part of a run that limits its speed, as `bottleneck` found it.
+
+    `kind` is "source", "stage" or "consumer", or None while no frames are flowing. If it is "stage", `stage` is
+    that stage's key in `Stats.stages`. `words` explains the finding, and is also what `str` returns.
+    """
 
     kind: Literal["source", "stage", "consumer"] | None
     words: str
@@ -25,7 +29,11 @@ class Bottleneck:
 
 
 def busy_shares(stats: Stats, since: Stats | None) -> dict[str, float]:
-    """A frame's time counts when it leaves the stage, so a short interval can hold more than its length."""
+    """Returns the fraction of the time that each stage was busy, over the whole run or `since` an earlier record.
+
+    A frame's time is counted when it leaves the stage, so a short interval can hold more busy time than its
+    length. Fractions are therefore capped at 1.
+    """
     seconds = stats.elapsed - (since.elapsed if since else 0.0)
     before = {name: stage.busy for name, stage in since.stages.items()} if since else {}
     return {name: _share(stage.busy - before.get(name, 0.0), seconds) for name, stage in stats.stages.items()}
@@ -36,7 +44,10 @@ def _share(part: float, whole: float) -> float:
 
 
 def bottleneck(stats: Stats, since: Stats | None = None) -> Bottleneck:
-    """What limited the run between two records of `run.stats()`, given in either order, or up to one."""
+    """Returns what limited a run's speed, from the records of `run.stats()`.
+
+    With one record it judges the run so far. With two, in either order, it judges the time between them.
+    """
     if since is not None and since.elapsed > stats.elapsed:
         stats, since = since, stats
 

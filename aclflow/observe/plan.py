@@ -18,7 +18,11 @@ SOURCE, RESULTS = "source", "results"
 
 @dataclass(frozen=True)
 class PlannedKernel:
-    """One step on a device. Several `nodes` have fused; `device` differs from the stage's if they moved."""
+    """One step that a stage runs on a device.
+
+    `nodes` names the nodes that were fused into it, and `launches` is its number of kernel launches. `device`
+    differs from the stage's if those nodes had to move to another device.
+    """
 
     nodes: tuple[str, ...]
     device: str
@@ -27,10 +31,11 @@ class PlannedKernel:
 
 @dataclass(frozen=True)
 class PlannedStage:
-    """`name` is its key in `Stats.stages`, and `device` is "host" for Python nodes and sinks.
+    """One stage of a plan: a group of nodes that run together.
 
-    `kernels` are those of the latest frame, so there are none before the first. `site` is the user's
-    line that built the first node, and a `gated` stage is skipped on some frames.
+    `name` is its key in `Stats.stages`, and `device` is "host" for Python nodes and sinks. `kernels` are those of
+    the latest frame, so there are none before the first. `site` is the user's line that built the first node. A
+    `gated` stage is skipped on some frames.
     """
 
     name: str
@@ -43,7 +48,11 @@ class PlannedStage:
 
 @dataclass(frozen=True)
 class Plan:
-    """Each stage comes after those that it reads. `edges` join stages by name, "source" and "results"."""
+    """How a graph is divided into stages and placed on devices. It is plain data, and can be pickled.
+
+    Each of `stages` comes after those that it reads. `edges` are pairs of stage names, in which "source" and
+    "results" stand for the two ends of the graph.
+    """
 
     sources: tuple[str, ...]
     stages: tuple[PlannedStage, ...]
@@ -51,10 +60,10 @@ class Plan:
     edges: tuple[tuple[str, str], ...]
 
     def svg(self, stats: Stats | None = None, *, since: Stats | None = None, across: bool = False) -> str:
-        """A drawing that needs no other file, from top to bottom or `across`.
+        """Returns a self-contained SVG drawing, which runs from top to bottom, or from left to right with `across`.
 
-        With `stats` it shows each stage's busy and waiting time and marks the bottleneck, over the whole
-        run or `since` an earlier record.
+        With `stats` it shows each stage's busy and waiting time and marks the bottleneck, over the whole run or
+        `since` an earlier record.
         """
         shares, marked = {}, None
         if stats is not None:
@@ -63,7 +72,7 @@ class Plan:
         return svg(_cards(self), self.edges, shares, marked, across)
 
     def dot(self) -> str:
-        """The drawing in Graphviz's language."""
+        """Returns the drawing in Graphviz's DOT language."""
         return dot(_cards(self), self.edges)
 
     def _repr_svg_(self) -> str:

@@ -1,4 +1,4 @@
-"""What each box of a plan's drawing says, and the drawing as DOT."""
+"""The cards, or labelled boxes, of which a plan's drawing consists, and their rendering as DOT."""
 
 from __future__ import annotations
 
@@ -18,13 +18,15 @@ _OTHER = ("#be185d",)
 
 
 class Row(NamedTuple):
-    """A row with a `device` is a kernel."""
+    """Some lines of text on a card. A row that has a `device` stands for a kernel."""
 
     lines: Sequence[str]
     device: str = ""
 
 
 class Card(NamedTuple):
+    """One box of a drawing. Edges refer to it by `name`, and `hint` is its tooltip."""
+
     name: str
     title: str
     device: str
@@ -34,7 +36,7 @@ class Card(NamedTuple):
 
 
 def colour(device: str) -> str:
-    """White text can be read on each."""
+    """Returns the colour of a device, which is dark enough for white text."""
     kind, _, number = device.partition(":")
     series = _SERIES.get(kind, _OTHER)
     index = int(number) if number.isdecimal() else 0
@@ -42,24 +44,28 @@ def colour(device: str) -> str:
 
 
 def clipped(text: str) -> str:
+    """Returns `text` shortened in the middle to fit on one line of a card."""
     text, half = printable(text), _LINE_LENGTH // 2
     return text if len(text) <= _LINE_LENGTH else f"{text[: half - 1]}…{text[-half:]}"
 
 
 def name_rows(names: Sequence[str]) -> list[Row]:
+    """Returns a row for each of the first few names, and one that counts the rest."""
     return first_rows([Row([clipped(name)]) for name in names], _MAX_NAMES)
 
 
 def first_rows(rows: list[Row], count: int) -> list[Row]:
+    """Returns the first `count` rows and one that counts the rest, or all the rows if that is no longer."""
     return rows if len(rows) <= count + 1 else [*rows[:count], Row([f"and {len(rows) - count:,} more"])]
 
 
 def wrapped(text: str) -> list[str]:
+    """Returns `text` wrapped to a card's width, and cut off after a few lines."""
     return textwrap.wrap(printable(text), _LINE_LENGTH, max_lines=_MAX_LINES, placeholder=" …")
 
 
 def dot(cards: Sequence[Card], edges: Sequence[tuple[str, str]]) -> str:
-    """Labels are Graphviz's HTML, in which only entities are special, and a backslash."""
+    """Returns the cards and the edges between them in Graphviz's DOT language."""
     lines = ["digraph plan {", '  node [shape=plain, fontname="Helvetica", fontsize=11];']
     lines.append(f'  edge [color="{_ENDS}"];')
     names = {}
@@ -78,4 +84,5 @@ def dot(cards: Sequence[Card], edges: Sequence[tuple[str, str]]) -> str:
 
 
 def _label(text: str) -> str:
+    """Escapes text for Graphviz's HTML labels, in which only entities and the backslash are special."""
     return escape(text, quote=False).replace("\\", "\\\\")

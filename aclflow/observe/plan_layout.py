@@ -1,4 +1,4 @@
-"""Lays boxes out in layers, so that every edge runs one way and round the boxes that it passes."""
+"""Lays out the boxes of a drawing in layers, so that all edges run in one direction and avoid other boxes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ _STEP, _GAP = 44, 20
 
 
 class DrawingLayout(NamedTuple):
-    """A route is an even number of points: straight through each layer, and curved between them."""
+    """The corner of each box, the route of each edge, and the size of the whole drawing.
+
+    A route has an even number of points. It runs straight through each layer, and curves between layers.
+    """
 
     corners: Mapping[str, Point]
     routes: Sequence[Sequence[Point]]
@@ -21,7 +24,7 @@ class DrawingLayout(NamedTuple):
 
 
 def lay_out(sizes: Mapping[str, Point], edges: Sequence[tuple[str, str]]) -> DrawingLayout:
-    """`sizes` lists each box after those that lead to it."""
+    """Returns a layout for boxes of these `sizes`, which must list each box after those with an edge to it."""
     level: dict[str, int] = {}
     for name in sizes:
         level[name] = max((level[start] + 1 for start, end in edges if end == name), default=0)
@@ -65,7 +68,7 @@ def lay_out(sizes: Mapping[str, Point], edges: Sequence[tuple[str, str]]) -> Dra
 
 
 def _spread(wanted: Mapping[Hashable, float], breadths: Mapping[Hashable, float]) -> dict[Hashable, float]:
-    """Middles that keep the boxes apart, and are on average where they are wanted."""
+    """Returns centres that keep the boxes apart, and whose average is that of the `wanted` centres."""
     middles, edge = {}, float("-inf")
     for each in sorted(wanted, key=wanted.__getitem__):
         middles[each] = max(wanted[each], edge + breadths[each] / 2)

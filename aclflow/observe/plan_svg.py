@@ -1,4 +1,4 @@
-"""A plan as SVG. Every word is on an opaque card, so it can be read on any background."""
+"""Draws a plan as SVG. All text is on opaque cards, so that it can be read on any background."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _WIDTH, _HEAD, _LINE, _PAD, _METER, _MARGIN, _ARROW = 224, 26, 15, 8, 30, 8, 7
 _INNER = _WIDTH - 2 * _PAD
 _EDGE, _INK, _FAINT, _ALARM = "#8b98ab", "#1e293b", "#64748b", "#ef4444"
 _MONO = 'font-family="ui-monospace,Menlo,Consolas,DejaVu Sans Mono,monospace" font-size="11"'
-# The light look is in attributes, which hold where styles are stripped or forbidden.
+# The light theme is set by attributes, which still apply where styles are stripped or forbidden.
 _DARK = (
     "<style>@media (prefers-color-scheme:dark){.aclflow-plan .card{fill:#1b2331}"
     ".aclflow-plan .words{fill:#e2e8f0}.aclflow-plan .times{fill:#a3b0c2}"
@@ -58,7 +58,7 @@ def svg(
 
 
 def _edge(route: Sequence[Point]) -> str:
-    """Drawn as if the flow were from left to right."""
+    """Returns the SVG of an arrow, for a flow from left to right. The caller transposes it for a vertical drawing."""
     *points, (tip, side) = route
     points[-1] = tip - _ARROW, side
     path = f"M{points[0][0]:.0f} {points[0][1]:.0f}"

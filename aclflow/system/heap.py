@@ -10,11 +10,12 @@ import ctypes
 import sys
 import time
 
-_INTERVAL_SECONDS = 15  # it takes some milliseconds
+_INTERVAL_SECONDS = 15  # a trim takes several milliseconds
 _trimmed_at = time.monotonic()
 
 
 def trim_heap() -> None:
+    """Returns free heap memory to the system. It does nothing without glibc, or if it has run recently."""
     global _trimmed_at
     if sys.platform == "linux" and time.monotonic() - _trimmed_at > _INTERVAL_SECONDS:
         _trimmed_at = time.monotonic()

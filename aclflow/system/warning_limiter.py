@@ -1,4 +1,4 @@
-"""Warnings that may repeat for months, and must not fill a disk."""
+"""Limits the rate of warnings that may repeat for months, so that they cannot fill a disk."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _BURST, _SECONDS_PER_TOKEN = 100, 60.0
 
 
 class WarningLimiter:
-    """Logs a burst in full, and then one a minute. Any thread may use it."""
+    """A token bucket for warnings. It logs the first 100, and then one a minute. It is thread-safe."""
 
     def __init__(self) -> None:
         self._tokens, self._refilled_at = float(_BURST), time.monotonic()
@@ -21,6 +21,7 @@ class WarningLimiter:
         self._lock = threading.Lock()
 
     def warn(self, message: object) -> None:
+        """Logs `message` if the rate allows it, with the number of warnings left out since the last one."""
         with self._lock:
             now = time.monotonic()
             self._tokens = min(_BURST, self._tokens + (now - self._refilled_at) / _SECONDS_PER_TOKEN)

@@ -1,1 +1,1 @@
-"""The live page. Only `server` and what it imports need the `preview` extra."""
+"""The live preview page. Only `server` and the modules that it imports need the `preview` extra."""

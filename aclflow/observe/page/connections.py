@@ -1,7 +1,7 @@
-"""Hypercorn's trio server, a connection at a time.
+"""Serves HTTP connections with Hypercorn's private trio classes.
 
-Its public `serve` ends altogether on some malformed requests, and cannot stop while a client is not reading.
-These classes are not public, which is why pyproject.toml holds Hypercorn to one minor version.
+Hypercorn's public `serve` stops altogether on some malformed requests, and cannot shut down while a client is not
+reading. Because the classes used here are private, pyproject.toml pins Hypercorn to one minor version.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ async def _close_when_cancelled(stream: trio.SocketStream) -> None:
 
 
 async def accept(app: Any, listener: socket.socket) -> None:
-    """Until it is cancelled."""
+    """Serves the ASGI `app` until cancelled. When there are too many connections, the oldest is closed."""
     config = Config()
     context: Any = WorkerContext(None)
     config.errorlog, config.include_server_header = _log, False

@@ -1,4 +1,4 @@
-"""A graph's params by name."""
+"""Exposes a graph's named params as the page's controls."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .subject import Control
 
 
 class Controls:
-    """A repeated name gets a number."""
+    """The params of a graph that have names, indexed by name. A repeated name gets a number as a suffix."""
 
     def __init__(self, params: Sequence[Param]) -> None:
         self._named: dict[str, Param] = {}
@@ -24,12 +24,14 @@ class Controls:
                 self._named[unused_name(str(param.name), self._named)] = param
 
     def param(self, name: str) -> Param:
+        """Returns the param with this name, or raises a `GraphError` that lists the valid names."""
         if name not in self._named:
             valid = f"use {one_of(self._named)}" if self._named else "this graph has none with a name"
             raise GraphError(f"no Param is named {brief(name)}; {valid}")
         return self._named[name]
 
     def of(self, values: Mapping[Param, Any]) -> list[Control]:
+        """Returns a control for each named param, with its value taken from `values`."""
         return [
             Control(
                 name,

@@ -1,4 +1,4 @@
-"""Who may use the page, and what a browser may do with it."""
+"""Access control and security headers for the page."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ _HEADERS = {
 
 
 def refusal(status: int, words: str) -> Response:
+    """Returns an error response with a JSON body."""
     return JSONResponse({"error": words}, status, {"www-authenticate": "Bearer"} if status == 401 else None)
 
 
@@ -39,13 +40,16 @@ def _names_loopback(host: str) -> bool:
 
 
 class AccessGuard:
-    """Another site can reach a loopback port by a name of its own that resolves there, which Host shows,
-    or by its address, which Origin shows. With a token any Host will do, since that site lacks the token.
+    """ASGI middleware that checks each request's host, origin and token, and adds security headers.
+
+    Another site can reach a loopback port in two ways. It can use a name of its own that resolves there, which
+    the Host header reveals, or the address itself, which the Origin header reveals. When there is a token, any
+    Host is accepted, since that site does not know the token.
     """
 
     def __init__(self, app: ASGIApp, token: str | None, port: int) -> None:
         self._app, self._digest = app, None if token is None else _digest(token)
-        self._cookie = f"aclflow_{port}"  # a host's ports share their cookies
+        self._cookie = f"aclflow_{port}"  # browsers share cookies between the ports of a host
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = HTTPConnection(scope)
@@ -64,6 +68,7 @@ class AccessGuard:
         return self._digest is not None and hmac.compare_digest(digest.encode(), self._digest.encode())
 
     def _rejection(self, request: HTTPConnection) -> Response | None:
+        """Returns the error response for a request that is not allowed, or None."""
         host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
         if self._digest is None and not _names_loopback(host):
             return refusal(403, "without a token, this page answers only to localhost and loopback addresses")

@@ -1,4 +1,4 @@
-"""A run's statistics for Prometheus."""
+"""Exports a run's statistics as Prometheus metrics."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..stats import Stats
 from .view import shown
 
 _Kind = type[CounterMetricFamily] | type[GaugeMetricFamily]
-_Series = tuple[_Kind, str, str, str]  # and its name, the field that it reads, and its help
+_Series = tuple[_Kind, str, str, str]  # metric type, name, field of the record, help text
 _COUNTER, _GAUGE = CounterMetricFamily, GaugeMetricFamily
 
 _RUN: list[_Series] = [
@@ -53,6 +53,8 @@ def _labelled_metrics(label: str, series: list[_Series], records: Mapping[str, A
 
 
 class _Collector:
+    """A Prometheus collector for one record of statistics."""
+
     def __init__(self, stats: Stats) -> None:
         self._stats = stats
 
@@ -76,5 +78,5 @@ class _Collector:
 
 
 def exposition(stats: Stats) -> bytes:
-    """No registry is used, so several runs in one process do not meet."""
+    """Returns `stats` in Prometheus's text format. It uses no registry, so several runs in a process do not clash."""
     return generate_latest(_Collector(stats))

@@ -1,4 +1,4 @@
-"""The page's port and its thread."""
+"""Opens the page's port, and runs its server on a thread."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class Page:
-    """`url` is known once the port is open. It never holds the token."""
+    """The web server of the live page. `url` is None until the port is open, and never includes the token."""
 
     def __init__(self, preview: Preview) -> None:
         try:
@@ -39,7 +39,7 @@ class Page:
 
     @contextmanager
     def opening(self, run: ObservedRun) -> Iterator[None]:
-        """Takes the port on entry. If the block succeeds, serves `subject` from then until `close`."""
+        """Opens the port on entry. If the block succeeds, serves the page for `run` from then until `close`."""
         if self.url is not None:
             raise GraphError("a run can be entered once; call graph.run() again for another")
         listener = self._listen()
@@ -71,6 +71,7 @@ class Page:
         return listener
 
     def close(self) -> None:
+        """Stops the server, and waits for its thread."""
         if self._thread is not None:
             if not self._stop.done():
                 self._stop.set_result(None)

@@ -1,4 +1,4 @@
-"""The page's routes. The browser asks for each update, so a slow one is sent less and nothing queues."""
+"""The page's HTTP routes. The browser polls for each update, so a slow one gets fewer and nothing queues up."""
 
 from __future__ import annotations
 
@@ -42,12 +42,15 @@ _PICTURE_SHARE = 0.1  # of one core, for all viewers together
 
 
 def _json(content: object, status: int = 200) -> Response:
-    """In ASCII, since a name may hold half a surrogate pair."""
+    """Returns a JSON response. It is encoded as ASCII, since a name may hold half of a surrogate pair."""
     return Response(json.dumps(content), status, media_type="application/json")
 
 
 async def _body(request: Request) -> dict[str, Any]:
-    """Another site's form cannot send this type, even from a browser that leaves Origin out."""
+    """Returns the JSON object in a request's body.
+
+    The content type must be JSON. A form on another site cannot send that, even from a browser that omits Origin.
+    """
     if request.headers.get("content-type", "").partition(";")[0].strip() != "application/json":
         raise HTTPException(415, "send application/json")
     data = b""
@@ -77,6 +80,8 @@ def _file(path: str, name: str, kind: str) -> Route:
 
 
 class _Routes:
+    """The handlers of the page's requests. They call into the run on worker threads, since it may block."""
+
     def __init__(self, run: ObservedRun, workers: Workers) -> None:
         self._model, self._workers = PageModel(run), workers
         self._encoding_lock, self._next_encode_at = trio.Lock(), 0.0
@@ -117,7 +122,7 @@ class _Routes:
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def health(self, _: Request) -> Response:
-        """It needs no token, so it names nothing."""
+        """Reports how many sources are in each state. This route needs no token, so it reveals no names."""
         states = Counter(
             each.state for each in (await self._call_in_worker(self._model.stats)).sources.values()
         )
@@ -128,7 +133,8 @@ class _Routes:
 async def serve(
     run: ObservedRun, listener: socket.socket, token: str | None, stopped: Callable[[], Awaitable[None]]
 ) -> None:
-    workers = Workers("page", 2)  # trio's own would outlive the run
+    """Serves the page on `listener` until `stopped` returns."""
+    workers = Workers("page", 2)  # trio's worker threads would outlive the run
     routes = _Routes(run, workers)
     app = Starlette(
         routes=[

@@ -1,4 +1,4 @@
-"""Where the page is served, and what it shows."""
+"""The settings of the live page."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ _SHORTEST_TOKEN = 8
 
 
 def is_loopback(host: str) -> bool:
-    """Judged by its spelling, since whoever owns a name decides what it resolves to."""
+    """Returns whether `host` is `localhost` or a loopback address.
+
+    No name is resolved, since the owner of a name decides what it resolves to.
+    """
     try:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -22,9 +25,10 @@ def is_loopback(host: str) -> bool:
 
 @dataclass(frozen=True)
 class Preview:
-    """For `graph.run(preview=...)`, where a port alone is not enough. Port 0 takes any that is free.
+    """Settings of the live page, for `graph.run(preview=...)` when a port number alone is not enough.
 
-    A `host` beyond loopback needs a `token`. `picture` is the stream to show, which need not be in the graph.
+    Port 0 picks any free port. A `host` other than loopback needs a `token`. `picture` is the stream to show,
+    which need not be part of the graph.
     """
 
     port: int

@@ -1,4 +1,4 @@
-"""What the page asks of the thing that it shows: one run, or a fleet of them."""
+"""The interface between the live page and the run that it shows."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from ..stats import Stats
 
 
 class Control(NamedTuple):
-    """A named `Param`, in plain numbers and lists. `low` and `high` are None where there is no limit."""
+    """A named `Param` and its value, in plain numbers and lists.
+
+    `low` and `high` are None where there is no limit.
+    """
 
     name: str
     value: Any
@@ -19,24 +22,31 @@ class Control(NamedTuple):
 
 
 class Picture(NamedTuple):
-    """`serial` changes whenever the picture does."""
+    """A source's latest picture as a JPEG. `serial` changes whenever the picture does."""
 
     serial: int
     jpeg: bytes
 
 
 class ObservedRun(Protocol):
-    """Its methods are called on worker threads, so they may wait briefly. All that they give can be pickled."""
+    """What the page needs from the run that it shows.
+
+    The methods are called on worker threads, so they may block briefly. Everything that they return can be
+    pickled.
+    """
 
     def stats(self) -> Stats: ...
 
     def plan(self) -> Plan: ...
 
     def controls(self, source: str | None) -> Sequence[Control]:
-        """The values that hold for one source, or for those with none of their own."""
+        """Returns the params with their values for one source, or with their shared values if `source` is None."""
 
     def adjust(self, values: Mapping[str, Any], source: str | None) -> None:
-        """Set params by name, all or none. A wrong name or value is a `GraphError`."""
+        """Sets params by name, all or none. A wrong name or value raises a `GraphError`."""
 
     def pictures(self, seen: Mapping[str, int | None], width: int) -> Mapping[str, Picture]:
-        """The latest of each source in `seen`, at most `width` across, unless it has the serial given there."""
+        """Returns the latest picture of each source in `seen`, at most `width` pixels wide.
+
+        `seen` has the serial of the picture that the viewer already has. A source with nothing newer is left out.
+        """

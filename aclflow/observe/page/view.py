@@ -1,4 +1,4 @@
-"""A subject as the page sees it: plain values, under names that hold no password."""
+"""Converts the state of a run into the plain values that the page shows."""
 
 from __future__ import annotations
 
@@ -22,11 +22,12 @@ _MOST_CONTROL_VALUES = 64
 
 
 def shown(text: object) -> str:
+    """Returns `text` as it may be shown: on one line, with secrets hidden."""
     return printable(redact(str(text)))
 
 
 def _real_names(names: Iterable[str]) -> dict[str, str]:
-    """From the name shown. Two that differ only in their passwords are told apart by a number."""
+    """Returns a mapping from displayed names to real ones. Names that differ only in a password get a number."""
     real: dict[str, str] = {}
     for name in names:
         label, number = shown(name), 1
@@ -37,6 +38,12 @@ def _real_names(names: Iterable[str]) -> dict[str, str]:
 
 
 class PageModel:
+    """The data behind the page, as values that can be sent as JSON.
+
+    The browser knows sources only by their displayed names, which hold no secrets. This class translates between
+    those and the real names.
+    """
+
     def __init__(self, run: ObservedRun) -> None:
         self._run, self._lock = run, threading.Lock()
         self._samples: deque[tuple[float, Stats]] = deque()
@@ -54,7 +61,10 @@ class PageModel:
         return None if label is None else self._real.get(label, label)
 
     def state(self, source: str | None) -> dict[str, Any]:
-        """Viewers share one sample, so many cost no more than one."""
+        """Returns the overview of the run and the params of `source`.
+
+        Viewers share one recent sample of the overview.
+        """
         with self._lock:
             now, samples = time.monotonic(), self._samples
             if not samples or now - samples[-1][0] > _SAMPLE_SECONDS:
@@ -108,5 +118,5 @@ class PageModel:
 
 
 def _editable_value(value: Any) -> Any:
-    """JSON has no infinity, and an array as large as a network's weights is nothing to type."""
+    """Returns a param's value for JSON, which has no infinity, or None if it is too large to edit by hand."""
     return np.nan_to_num(value).tolist() if np.size(value) <= _MOST_CONTROL_VALUES else None
