@@ -1,1 +1,1 @@
-"""From nodes to device source: placing, fusing, planning memory and rendering."""
+"""Compiles nodes into device source code: partitioning, fusion, memory planning and rendering."""

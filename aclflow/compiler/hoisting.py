@@ -40,7 +40,7 @@ class HostExpression:
                 self.params |= source.params
 
     def evaluate(self, numbers: Numbers) -> float:
-        """Return the expression's value, given the values of its ports and params."""
+        """Returns the expression's value, given the values of its ports and params."""
 
         def read(expr: Expr, *_: object) -> Any:
             if expr.op == "load":
@@ -55,7 +55,7 @@ class HostExpression:
 
 
 def hoist_numbers(kernel: Kernel, inputs: Mapping[Storage, Port]) -> list[HostExpression]:
-    """Replace each 32-bit value that `kernel` derives from 64-bit numbers alone by an argument.
+    """Replaces each 32-bit value that `kernel` derives from 64-bit numbers alone by an argument.
 
     `inputs` are the buffers that hold one 64-bit number for each frame. The kernel is changed in place, and the
     expressions that the host must now evaluate are returned.

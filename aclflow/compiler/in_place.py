@@ -1,4 +1,4 @@
-"""Finds state that can be updated where it lies, which halves the memory that a frame touches."""
+"""Finds state that can be updated in place, which halves the memory that a frame touches."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _WIDEST_VECTOR = 32  # a row of another length ends in a vector that overlaps th
 
 
 class Readers:
-    """Which steps read each buffer. It is found once, since a program may have thousands of states."""
+    """An index of the steps that read each buffer. It is built once, since a program may have thousands of states."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self._loads: dict[Storage | None, dict[Kernel, list[Expr]]] = defaultdict(lambda: defaultdict(list))
@@ -29,7 +29,10 @@ class Readers:
                 self._loads[load.value.plane.storage][step].append(load)
 
     def update_in_place(self, before: Storage, after: Storage, target: Target) -> bool:
-        """Point reads of `before` at `after`, if one kernel reads each pixel only to replace it."""
+        """Redirects the reads of `before` to `after` if that is safe, and returns whether it did.
+
+        It is safe if a single kernel reads `before`, and reads each pixel only to compute its replacement.
+        """
         if len(self._loads[before]) != 1 or before in self._elsewhere or after.origin is not None:
             return False
         [(kernel, loads)] = self._loads[before].items()

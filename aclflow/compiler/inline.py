@@ -1,4 +1,4 @@
-"""Turns the planes that fusion put together into one kernel's expressions."""
+"""Builds one kernel from a group of fused planes, by inlining their expressions."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from .kernel import Kernel, Level, Staged
 
 @dataclass(eq=False)
 class Group:
-    """A kernel in the making. A larger `position` runs earlier.
+    """The planes that fusion has assigned to one kernel so far. A group with a larger `position` runs earlier.
 
-    `inlined` planes are computed at the kernel's own positions and `sampled` ones wherever they are
-    read. The `frontier` is what it reads and has not taken in.
+    `inlined` planes are computed at the kernel's own positions, and `sampled` ones wherever they are read.
+    `frontier` holds the planes that the group reads but has not absorbed.
     """
 
     domain: Domain
@@ -31,6 +31,7 @@ class Group:
 
 
 def build_kernel(group: Group) -> Kernel:
+    """Returns the kernel of a group, with each read of a fused plane replaced by that plane's expression."""
     here: dict[Plane, tuple[Expr, ...]] = {}
     anywhere: dict[Plane, tuple[Expr, ...]] = {}
     moved: dict[tuple[Plane, Expr, Expr], tuple[Expr, ...]] = {}

@@ -1,4 +1,4 @@
-"""A fused kernel: what is computed, apart from how a device schedules it."""
+"""A fused kernel: what is computed, independently of how a device schedules it."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ Scheduled: TypeAlias = tuple[Launch, dict[str, Buffer]]
 
 @dataclass(eq=False)
 class Level:
-    """A plane that a stencil reads, held only in part: some rows on a CPU, a tile on a GPU.
+    """An intermediate plane that a stencil reads. Only part of it is kept: some rows on a CPU, or a tile on a GPU.
 
-    The halo is how far beyond an output pixel it is needed; `margin` is the farthest one read reaches
-    sideways.
+    `halo_y` and `halo_x` say how far from an output pixel it is needed. `margin` is the greatest horizontal
+    offset of any single read.
     """
 
     plane: Plane
@@ -31,7 +31,7 @@ class Level:
     pixel: int = 1  # columns to a pixel, in a flattened kernel
 
     def cells(self, height: int, width: int) -> int:
-        """The values held for a tile of outputs."""
+        """Returns the number of values that must be kept for a tile of outputs of this size."""
         return self.plane.channels * (height + 2 * self.halo_y) * (width + 2 * self.halo_x)
 
 
@@ -46,7 +46,11 @@ class Staged(NamedTuple):
 
 @dataclass(eq=False)
 class Kernel:
-    """Computes `levels` in order, then stores `outputs`. Its expressions read by `load` and `staged`."""
+    """Several planes fused into one step.
+
+    It computes `levels` in order, and then stores `outputs`. Its expressions read memory with `load`, and levels
+    with `staged`.
+    """
 
     domain: Domain
     levels: list[Level] = field(default_factory=list)

@@ -12,7 +12,7 @@ Affinity: TypeAlias = Literal["offset", "buffer"]
 
 
 class Lifetime(NamedTuple):
-    """The first and last step that touch a buffer."""
+    """The numbers of the first and the last step that use a buffer."""
 
     first: int
     last: int
@@ -27,6 +27,7 @@ class MemoryPlan:
 
 
 def lifetimes(steps: Iterable[Iterable[Storage]], supplied: Collection[Storage]) -> dict[Storage, Lifetime]:
+    """Returns the lifetime of each buffer that `steps` use, except those in `supplied`."""
     found: dict[Storage, Lifetime] = {}
     for number, storages in enumerate(steps):
         for storage in storages:
@@ -37,10 +38,10 @@ def lifetimes(steps: Iterable[Iterable[Storage]], supplied: Collection[Storage])
 
 @dataclass(frozen=True)
 class MemoryManager:
-    """Plans scratch memory as one arena with offsets (`offset`) or as separate blobs (`buffer`).
+    """Assigns scratch buffers to blocks of memory, which buffers share if they are never needed at once.
 
-    Blobs are arenas in which every buffer starts at 0. Offsets are multiples of `alignment`. An arena that
-    would outgrow `max_block` continues in a second one.
+    With the affinity "offset", buffers are placed in one arena at multiples of `alignment`, and a further arena
+    is started if it would exceed `max_block` bytes. With "buffer", every buffer starts at offset 0 of its block.
     """
 
     affinity: Affinity
@@ -48,9 +49,11 @@ class MemoryManager:
     max_block: int = 1 << 62
 
     def plan(self, spans: dict[Storage, Lifetime]) -> MemoryPlan:
-        """The `blocks` to allocate, in bytes, and the block and offset of each buffer in `places`.
+        """Returns the sizes of the `blocks` to allocate, in bytes, and the block and offset of each buffer in
+        `places`.
 
-        `spans` has the `first` and `last` step that uses each buffer. Those that never meet may share memory.
+        `spans` has the `first` and `last` step that uses each buffer. Buffers whose spans do not overlap may
+        share memory.
         """
         plan = MemoryPlan()
         alive: list[set[Storage]] = [

@@ -25,7 +25,11 @@ from .reads import reads_of
 
 
 class Carried(NamedTuple):
-    """A state's two buffers. `key` is the same in every program of the node that owns it."""
+    """A state that is carried between frames, and the buffer `after` that receives its next value.
+
+    `key` identifies the state in every program that is compiled for its node. With `in_place`, the old and the
+    new value share one buffer.
+    """
 
     key: Hashable
     state: State
@@ -35,9 +39,10 @@ class Carried(NamedTuple):
 
 @dataclass(eq=False)
 class Program:
-    """Steps in order, and the buffers through which they meet the rest of the run.
+    """The compiled form of some nodes: steps in order, and the buffers through which the runtime exchanges values.
 
-    `numbers` are the streams of one number a frame that reach the kernels as arguments, by way of the host.
+    `numbers` are the streams of one number for each frame, which the host passes to kernels as arguments.
+    `covers` lists the nodes that each step computes.
     """
 
     inputs: dict[Port, Storage] = field(default_factory=dict)
@@ -60,7 +65,7 @@ class Program:
 
 
 def define(node: Node, tensors: Mapping[Port, Tensor], kind: str, target: Target) -> list[Tensor]:
-    """The outputs of a device node, given the tensors of its streams."""
+    """Returns the output tensors of a device node, given the tensors of its streams."""
     operation = node.operation
     assert isinstance(operation, Compute)
     with wrapping_errors(node, GraphError):
@@ -73,7 +78,7 @@ def define(node: Node, tensors: Mapping[Port, Tensor], kind: str, target: Target
 def lower(
     nodes: Sequence[Node], specs: Mapping[Port, Spec], exports: Sequence[Port], kind: str, target: Target
 ) -> Program:
-    """The program that computes `exports` from values described by `specs`."""
+    """Compiles `nodes` into a program that computes `exports` from inputs described by `specs`."""
     inputs = {port: Storage(spec) for port, spec in specs.items()}
     tensors = {port: stored(storage) for port, storage in inputs.items()}
     starts = []
@@ -112,7 +117,7 @@ def lower(
 
 
 def _pass_numbers_as_arguments(program: Program) -> None:
-    """Have the host compute with 64-bit numbers, and drop the inputs that no step then reads from memory."""
+    """Moves arithmetic on 64-bit numbers to the host, and drops the inputs that no step then reads from memory."""
     numbers = {storage: port for port, storage in program.inputs.items() if is_wide_number(storage.spec)}
     read: set[Storage | None] = set()
     for step in program.steps:
@@ -126,7 +131,7 @@ def _pass_numbers_as_arguments(program: Program) -> None:
 
 
 def _own_storage(tensor: Tensor, claimed: set[Storage]) -> Storage:
-    """A buffer of `tensor` that is no other port of the program."""
+    """Returns a buffer of `tensor` that the program uses for no other input, output, table or state."""
     storage = tensor.dense()
     if storage in claimed or isinstance(storage.origin, Table | State):
         storage = tensor.copy_to_storage()
@@ -135,7 +140,7 @@ def _own_storage(tensor: Tensor, claimed: set[Storage]) -> Storage:
 
 
 class _Reachable:
-    """Finds what the outputs depend on. All else is never computed."""
+    """The planes, routines, buffers and states that the outputs depend on. Nothing else is computed."""
 
     def __init__(self, claimed: set[Storage]) -> None:
         self.items: set[Plane | Routine] = set()

@@ -1,4 +1,4 @@
-"""How one plane reads others, which is what fusion decides by."""
+"""Analyses how a plane reads other planes and what it costs to compute. Fusion decides by both."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ _COSTS |= dict.fromkeys(FUNCTIONS, 16)
 
 @dataclass
 class Reads:
-    """At the same position, within so many rows and columns under each border, or at computed positions."""
+    """The ways in which one plane reads another.
+
+    `point` is set if it reads at its own position. `stencils` has, for each border mode, the greatest offsets in
+    rows and columns. `samples` has the coordinates of reads at computed positions.
+    """
 
     point: bool = False
     stencils: dict[Border, tuple[int, int]] = field(default_factory=dict)
@@ -44,5 +48,5 @@ def cost_of_each(expr: Expr) -> int:
 
 
 def cost_of(plane: Plane) -> int:
-    """Roughly the operations in one pixel of `plane`, apart from those of what it reads."""
+    """Returns the approximate number of operations for one pixel of `plane`, without those of the planes it reads."""
     return sum(map(cost_of_each, walk(plane.exprs)))

@@ -20,9 +20,10 @@ from ..ir.tensor import Tensor
 
 @dataclass(frozen=True)
 class Call:
-    """One use of an operation: what it reads, what it must give, and its other arguments.
+    """One use of an operation, as it is described to a registered implementation.
 
-    Each of `inputs` and `outputs` has a `shape`, a `dtype`, a `format` (None if it is no image) and `nbytes`.
+    Each of `inputs` and `outputs` has a `shape`, a `dtype`, a `format` (None if it is not an image) and `nbytes`.
+    `options` holds the node's other arguments, and `target` describes the device.
     """
 
     inputs: tuple[Spec, ...]
@@ -46,17 +47,17 @@ def remove(operation: str, kind: str, implementation: Implementation) -> None:
 
 
 def candidates(operation: str, kind: str) -> tuple[Implementation, ...]:
-    """The latest comes first."""
+    """Returns the implementations of an operation for one kind of device, the most recently registered first."""
     return _registered.get((operation, kind), ())
 
 
 def substitute(
     node: Node, kind: str, target: Target, inputs: Sequence[Tensor], outputs: list[Tensor]
 ) -> list[Tensor]:
-    """`outputs` as the first implementation that accepts the call computes them, else unchanged."""
+    """Returns the outputs of the first registered implementation that accepts the call, or else `outputs`."""
     call = Call(tuple(t.spec for t in inputs), tuple(t.spec for t in outputs), node.options, target)
     offers = (implementation(call) for implementation in candidates(node.name, kind))
-    with wrapping_errors(node, DeviceError):  # it stands for its device
+    with wrapping_errors(node, DeviceError):  # a failing implementation counts as a failing device
         offer = next((offer for offer in offers if offer is not None), None)
     if offer is None:
         return outputs
@@ -75,6 +76,8 @@ def substitute(
 
 
 def _writing_outputs(function: Callable[..., Any], call: Call) -> Callable[..., None]:
+    """Adapts a function that returns arrays to a routine's convention of writing into its outputs."""
+
     def fill(**named: Array) -> None:
         inputs = [named.pop(f"in{number}") for number in range(len(call.inputs))]
         outputs = [named.pop(f"out{number}") for number in range(len(call.outputs))]

@@ -1,4 +1,4 @@
-"""Cuts a graph into stages, the units that run as tasks."""
+"""Partitions a graph into stages, each of which runs as one task."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..ir.operations import Network
 
 @dataclass(eq=False)
 class Stage:
-    """Nodes that run as one. `device` is None on the host.
+    """A group of nodes that run together. `device` is None for a stage on the host.
 
     `exports` maps each value that leaves the stage to whether anything needs it on the host.
     """
@@ -26,7 +26,7 @@ class Stage:
 
 
 def imports(nodes: Sequence[Node]) -> list[Port]:
-    """The values that `nodes` read and do not make."""
+    """Returns the values that `nodes` read and do not compute themselves."""
     own = set(nodes)
     ports = (stream._port for node in nodes for stream in node.streams)
     return list(dict.fromkeys(port for port in ports if port.node not in own))
@@ -35,10 +35,11 @@ def imports(nodes: Sequence[Node]) -> list[Port]:
 def partition(
     nodes: Sequence[Node], results: Iterable[Port], device_of: Callable[[Node], str | None], *, fuse: bool
 ) -> list[Stage]:
-    """The stages of `nodes`, each after those it waits for. Sources are the entrance, not stages.
+    """Returns the stages of `nodes`, each after those that it depends on. Sources belong to no stage.
 
-    Device nodes share a stage when their kind, device, gates and level agree. The level counts the most
-    boundaries on any path from the entrance, so it rises along every channel and no cycle can form.
+    Device nodes share a stage if they have the same kind, device, gates and level. A node's level is the greatest
+    number of stage boundaries on any path to it from the source. It rises along every edge between stages, so no
+    cycle can form.
     """
     kinds: dict[Node, Hashable] = {}
     levels: dict[Node, int] = {}
@@ -71,6 +72,7 @@ def partition(
 
 
 def summarize(nodes: Sequence[Node]) -> str:
+    """Returns the nodes' names joined by `+`, abbreviated if there are many."""
     names = [node.name for node in nodes]
     return (
         "+".join(names) if len(names) <= 6 else f"{'+'.join(names[:3])}+...+{names[-1]} ({len(names)} nodes)"

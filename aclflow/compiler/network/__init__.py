@@ -1,1 +1,1 @@
-"""The passes that turn layers into launches."""
+"""The compiler passes that turn a network's layers into kernel launches."""

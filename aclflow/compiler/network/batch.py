@@ -23,6 +23,7 @@ _GROUPS = 64
 def batch_copies(
     singles: Sequence[Storage], batch: Storage, target: Target, *, inward: bool
 ) -> list[Routine]:
+    """Returns the steps that gather the frames' buffers into `batch` if `inward`, or else scatter it to them."""
     count = min(_MAX_FRAMES_PER_LAUNCH, target.max_buffers - 1)
     return [
         _copy_step(singles[first : first + count], first, batch, inward, count, target)
@@ -37,7 +38,7 @@ def _copy_step(
     unit = np.dtype(np.uint8 if spec.nbytes % 4 else np.int32)
     size = spec.nbytes // unit.itemsize
     step = frame_step(Symbol(spec.shape, spec.dtype)) * spec.dtype.itemsize // unit.itemsize
-    # The last buffer is named again as often as it takes for all sizes of batch to share one kernel.
+    # The last buffer is repeated to fill the arguments, so that batches of every size share one kernel.
     padded = [*singles, *[singles[-1]] * (count - len(singles))]
     parts = {f"part{number}": storage for number, storage in enumerate(padded)}
     statement = "store(whole, at + i, load({}, i))" if inward else "store({}, i, load(whole, at + i))"

@@ -16,17 +16,17 @@ from .passes import ordered
 
 
 def is_host_number(symbol: Symbol) -> bool:
-    """Return whether `symbol` is a single 64-bit number that the host has: an input, or made from such inputs."""
+    """Returns whether `symbol` is a single 64-bit number that the host has: an input, or made from such inputs."""
     if symbol.value is not None or not is_wide_number(symbol):
         return False
     return all(e.value is not None or is_wide_number(e) for step in ordered([symbol]) for e in step.inputs)
 
 
 class HostSteps:
-    """The steps that read only constants and 64-bit values that come from single numbers.
+    """The steps of a network that read only constants and 64-bit values derived from single numbers.
 
-    Making it cuts them from the network. Their `results`, which the remaining steps read or which are outputs,
-    become inputs of the network. `inputs` are the numbers that they start from.
+    The constructor removes them from the network. Their `results`, which are outputs or are read by the remaining
+    steps, become inputs of the network. `inputs` are the numbers that they start from.
     """
 
     def __init__(self, inputs: Iterable[Symbol], outputs: Sequence[Symbol]) -> None:
@@ -47,7 +47,7 @@ class HostSteps:
 
     @staticmethod
     def run(step: Application, values: dict[Symbol, Array]) -> None:
-        """Add the outputs of `step` to `values`, which must hold its inputs."""
+        """Adds the outputs of `step` to `values`, which must hold its inputs."""
         operands = [values[each] if each.value is None else each.value for each in step.inputs]
         for symbol, array in zip(step.outputs, step.layer.evaluate(operands), strict=True):
             values[symbol] = np.array(array, symbol.dtype, order="C").reshape(symbol.shape)

@@ -1,4 +1,4 @@
-"""Decides which of a network's tensors lie within others, so that they need no copy and no memory."""
+"""Decides which tensors of a network are stored inside others, so that they need no copy and no memory."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from .work import each_element
 
 @dataclass(frozen=True)
 class Copy(Mover):
+    """A layer that copies its input, for a tensor that cannot be stored where it is needed."""
+
     def describe(self, *inputs: Symbol) -> Sequence[tuple[Shape, DType]]:
         return [(inputs[0].shape, inputs[0].dtype)]
 
@@ -28,7 +30,11 @@ class Copy(Mover):
 
 
 class TensorAliases:
-    """`steps` are those left to run. Each of `outputs` is a root that is no input and no other output."""
+    """Records which tensors share memory: views, parts of concatenations, and results computed in place.
+
+    A tensor that is stored inside no other is a root. `steps` are the steps that still have to run. Each of
+    `outputs` is a root that is neither an input nor another output.
+    """
 
     def __init__(self, steps: Sequence[Application], outputs: Sequence[Symbol]) -> None:
         self.steps: list[Application] = []
@@ -49,7 +55,7 @@ class TensorAliases:
         self._work_in_place()
 
     def place(self, symbol: Symbol) -> tuple[Symbol, int]:
-        """The outermost tensor round `symbol`, and the element of it at which `symbol` begins."""
+        """Returns the root that holds `symbol`, and the offset in elements at which `symbol` begins."""
         start = 0
         while symbol in self._within:
             symbol, offset = self._within[symbol]
@@ -63,7 +69,10 @@ class TensorAliases:
         return step.outputs[0]
 
     def _join(self, parts: Sequence[Symbol], whole: Symbol) -> None:
-        """A tensor moves into `whole` if all of it is there, in order: also one that was split before."""
+        """Stores the parts of a concatenation directly in `whole`, and copies those that cannot be.
+
+        A root is moved into `whole` if all of its elements appear there in order, even if it was split before.
+        """
         groups: dict[tuple[Symbol, int], list[tuple[Symbol, int]]] = defaultdict(list)
         for part, start in zip(parts, itertools.accumulate((p.size for p in parts), initial=0), strict=False):
             if part.size:
@@ -77,6 +86,7 @@ class TensorAliases:
                 self._within.update({self._copy(part): (whole, start) for part, start in members})
 
     def _work_in_place(self) -> None:
+        """Lets each step overwrite an input that no later step reads, where its layer allows that."""
         last_use = {
             self.place(each)[0]: number
             for number, step in enumerate(self.steps)

@@ -9,7 +9,7 @@ from ...ir.network import Application, Symbol
 
 
 def ordered(outputs: Iterable[Symbol]) -> list[Application]:
-    """The steps that `outputs` need, each after its inputs."""
+    """Returns the steps that `outputs` need, each after its inputs."""
     found: set[Application] = set()
     pending = [each.step for each in outputs if each.step]
     while pending:
@@ -20,7 +20,7 @@ def ordered(outputs: Iterable[Symbol]) -> list[Application]:
 
 
 def fused(outputs: Sequence[Symbol]) -> list[Application]:
-    """A fused step takes its reader's place and outputs."""
+    """Fuses steps into their only readers, and returns the remaining steps in order. The readers are modified."""
     steps = ordered(outputs)
     readers: dict[Symbol, set[Application | None]] = defaultdict(set)
     for symbol in outputs:
@@ -35,8 +35,9 @@ def fused(outputs: Sequence[Symbol]) -> list[Application]:
 
 
 def _absorb_one(step: Application, readers: dict[Symbol, set[Application | None]]) -> bool:
+    """Fuses one producer of an input into `step`, and returns whether there was one that could be fused."""
     producers = {each.step for each in step.inputs if each.step and readers[each] == {step}}
-    # The latest maker first: fusing an earlier one would keep its inputs alive for longer.
+    # The latest producer comes first: fusing an earlier one would keep its inputs alive for longer.
     for producer in sorted(producers, key=lambda producer: -producer.serial):
         if len(producer.outputs) == 1 and (merged := producer.layer.absorb(producer, step)) is not None:
             for symbol in (*producer.inputs, *step.inputs):

@@ -41,14 +41,21 @@ def output_spec(symbol: Symbol) -> Spec:
 
 
 def result_spec(shape: Shape, dtype: DType) -> Spec:
-    """Scores of shape (1, 1000) and boxes of shape (1, N, 4) are a batch of one, and not pictures one pixel high."""
+    """Returns the description of a network's result.
+
+    A first axis of 1, as in scores of shape (1, 1000) or boxes of shape (1, N, 4), means a batch of one and not
+    an image that is one pixel high.
+    """
     spec = describe(shape, dtype)
     return plain_spec(shape, dtype) if shape[:1] == (1,) else spec
 
 
 @dataclass(eq=False)
 class Batch:
-    """The steps for `len(members)` frames. A member has a buffer for each input and output of the network."""
+    """A network's steps for a batch of `len(members)` frames.
+
+    Each member has one frame's buffer for every input and output. `owners` has the node that each step came from.
+    """
 
     members: list[dict[Port, Storage]]
     steps: list[Routine] = field(default_factory=list)
@@ -57,10 +64,10 @@ class Batch:
 
 
 class Net:
-    """Network nodes, folded, fused and laid out for inputs of some description.
+    """A network of nodes after constant folding, fusion and layout, for inputs of fixed descriptions.
 
-    `specs` describes the streams that the nodes read. `inputs` describes what the device reads, where the results
-    of the `host` steps, under ports of their own, take the place of the numbers that they are made from.
+    `specs` describes the streams that the nodes read. `inputs` describes what the device reads. There the results
+    of the `host` steps, under ports of their own, replace the numbers that they are computed from.
     """
 
     def __init__(self, nodes: Sequence[Node], specs: Mapping[Port, Spec], exports: Sequence[Port]) -> None:
@@ -99,14 +106,18 @@ class Net:
                 self.outputs[port] = output_spec(symbol)
 
     def owner(self, serial: int) -> Node:
-        """Return the node that made the step with this serial number."""
+        """Returns the node that made the step with this serial number."""
         return self.nodes[bisect.bisect(self._starts, serial) - 1]
 
     def symbol(self, port: Port) -> Symbol:
         return self._symbols[port]
 
     def lower(self, target: Target, frames: int, make: Callable[[Tunable[Routine]], Routine]) -> Batch:
-        """One frame is read and written where it lies; several are gathered first, and scattered last."""
+        """Returns the steps for a batch of `frames`. `make` builds each step from its tunable variants.
+
+        A single frame is read and written in its own buffers. Several are gathered into one buffer first, and
+        scattered at the end.
+        """
         aliases, specs = self._aliases, {**self.inputs, **self.outputs}
         batch = Batch([{port: Storage(spec) for port, spec in specs.items()} for _ in range(frames)])
         boundary = {port: self._symbols[port] for port in self.inputs}
@@ -145,7 +156,7 @@ class Net:
 
 
 def _weights(symbol: Symbol) -> Storage:
-    """The one buffer of a constant, whatever plan reads it."""
+    """Returns the buffer of a constant, which all the plans that read it share."""
     if not isinstance(storage := symbol.derived.get(Storage), Storage):
         origin = Table((), partial(np.asarray, symbol.value))
         storage = symbol.derived[Storage] = Storage(flat_spec(frame_step(symbol), symbol.dtype), origin)

@@ -23,7 +23,7 @@ _CACHED_VERDICTS = 256
 
 
 class Obstacle(NamedTuple):
-    """Why a device of 32 bits cannot run the step with this serial number."""
+    """The reason why a 32-bit device cannot run the step with this serial number."""
 
     serial: int
     reason: str
@@ -33,16 +33,16 @@ class Obstacle(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """The first obstacle, if there is one, and else the ranges of the int64 outputs."""
+    """The result of range analysis: the first obstacle, or if there is none, the ranges of the int64 outputs."""
 
     obstacle: Obstacle | None
     outputs: Mapping[Symbol, Interval]
 
 
 class RangeAnalysis:
-    """The range analysis of one network. Make it before fusion, which changes the steps.
+    """The range analysis of one network. It must be created before fusion, which changes the steps.
 
-    `inputs` are those whose values can change the verdict.
+    `inputs` lists the inputs whose values can change the verdict.
     """
 
     def __init__(self, outputs: Sequence[Symbol]) -> None:
@@ -67,7 +67,7 @@ class RangeAnalysis:
         self.for_any_input = self.verdict({})
 
     def verdict(self, known: Mapping[Symbol, Interval]) -> Verdict:
-        """Return the verdict for inputs in the `known` ranges. The others may hold anything that their type does."""
+        """Returns the verdict for inputs in the `known` ranges. The others may hold any value of their type."""
         return self._cached(
             tuple(
                 _coarse(known[each]) if each in known else Interval.of_type(each.dtype)
@@ -77,7 +77,7 @@ class RangeAnalysis:
 
     def _verdict(self, inputs: tuple[Interval, ...]) -> Verdict:
         ranges = {**self._constants, **dict(zip(self.inputs, inputs, strict=True))}
-        saturated: set[Symbol] = set()  # their memory does not hold their true values either
+        saturated: set[Symbol] = set()  # tensors that are also stored saturated, not only read so
 
         def range_of(symbol: Symbol) -> Interval:
             return ranges.get(symbol) or Interval.of_type(symbol.dtype)
@@ -113,7 +113,7 @@ def _too_wide(step: Application) -> Obstacle:
 
 
 def _coarse(interval: Interval) -> Interval:
-    """Return a slightly wider interval with round ends, so that many frames share one verdict."""
+    """Returns a slightly wider interval with round ends, so that many frames share one verdict."""
 
     def rounded_up(end: float) -> float:
         if isinstance(end, float):

@@ -1,4 +1,4 @@
-"""Turns one step of a network into a routine, and gives its kernels their view of the operands."""
+"""Turns one step of a network into a routine, and generates the functions by which its kernels access operands."""
 
 from __future__ import annotations
 
@@ -34,9 +34,10 @@ def each_element(
     constants: Mapping[str, float | DType] | None = None,
     least_group: int = 1,
 ) -> Launch:
-    """A launch in which `element` runs to at least `size` (by default the output's), and `global_z` is the frame.
+    """Returns a launch with one work-item for each of `size` elements, by default those of the output.
 
-    Where some items work together, `least_group` is how many, and no smaller group is offered to the tuner.
+    In the kernel, `element` is the item's index, which may run past `size`, and `global_z` is the frame. If
+    several items cooperate, `least_group` says how many, and the tuner is offered no smaller group.
     """
     size = work.outputs[0].symbol.size if size is None else size
     group = work.choose(
@@ -55,22 +56,30 @@ def each_element(
 
 
 def frame_step(symbol: Symbol) -> int:
+    """Returns the distance in elements between consecutive frames of a tensor in a batch."""
     row = _ROW_BYTES // symbol.dtype.itemsize
     return max(1, -(-symbol.size // row)) * row
 
 
 def flat_spec(count: int, dtype: DType) -> Spec:
-    """At least `count` elements, in rows, since no side of a tensor may be very long."""
+    """Returns a description with at least `count` elements.
+
+    A large one has rows, since an axis's length is limited.
+    """
     row = 1 if count < 1 << 23 else 1024
     return plain_spec((max(1, -(-count // row)), row), dtype)
 
 
 def _stored(dtype: DType) -> DType:
-    """Devices hold 64-bit elements as pairs of words. They compute int64 in 32 bits, and only copy float64."""
+    """Returns the type in which a device accesses elements of `dtype`.
+
+    Devices hold 64-bit elements as pairs of words. They compute int64 in 32 bits, and only copy float64.
+    """
     return np.dtype(np.int32) if dtype.itemsize > 4 else dtype
 
 
 def _accessors(name: str, dtype: DType) -> str:
+    """Returns the source of the functions `{name}_get` and `{name}_set`, and of the macros that go with them."""
     at = f"{name}_at(frame, i)"
     kind, get, put = "int", f"int(load({name}, {at}))", f"store({name}, {at}, value)"
     if dtype == np.float16:
@@ -103,7 +112,10 @@ def tunable(
 
 
 class StepWork:
-    """The `Work` of one step. It is `exact` if integers are computed from its results."""
+    """The implementation of `Work` for one step of a network.
+
+    A step is `exact` if integers are computed from its results. The tuner may then not change how it rounds.
+    """
 
     def __init__(
         self,

@@ -24,7 +24,11 @@ Arguments = Mapping[Argument, float]
 
 @dataclass(frozen=True)
 class HostCall:
-    """`run` takes the bytes of each of `storages`, and the frame's `arguments`."""
+    """A step as a Python function on host memory.
+
+    `run` takes two mappings: from each of `storages` to its bytes, and from each of `arguments` to its value for
+    the frame.
+    """
 
     storages: list[Storage]
     arguments: list[Argument]
@@ -32,7 +36,7 @@ class HostCall:
 
 
 def render_numpy(step: Step) -> HostCall:
-    """A step as a Python function on host memory."""
+    """Returns a step as a Python function on host memory."""
     if isinstance(step, Routine):
         storages = [view.storage for view in (*step.inputs.values(), *step.outputs.values())]
         exprs, run = list(step.scalars.values()), _routine_runner(step)
@@ -88,6 +92,7 @@ def _kernel_runner(kernel: Kernel) -> Callable[[Memory, Arguments], None]:
 
 
 def _fold(level: Level, start: int, stop: int, size: int) -> Array:
+    """Returns the indices from `start` to `stop`, with those outside the plane mapped inside by the level's border."""
     index = np.arange(start, stop)
     if level.border.mode != "reflect" or size == 1:
         return index.clip(0, size - 1)
@@ -96,7 +101,7 @@ def _fold(level: Level, start: int, stop: int, size: int) -> Array:
 
 
 class _Band:
-    """Some rows of one kernel. Values broadcast as (depth, rows, columns)."""
+    """The evaluation of one kernel on a band of rows. Its arrays broadcast as (depth, rows, columns)."""
 
     def __init__(
         self, kernel: Kernel, arrays: Mapping[Plane, Array], arguments: Arguments, top: int, bottom: int
@@ -107,6 +112,7 @@ class _Band:
         self._staged: dict[Level, list[Array]] = {}
 
     def stage(self, level: Level, evaluator: Evaluator) -> None:
+        """Computes the part of a level that the band reads, padded by its border."""
         depth, height, width = self._kernel.domain
         start, stop, margin = self._top - level.halo_y, self._bottom + level.halo_y, level.margin
         first, last = self._rows = max(start, 0), min(stop, height)
@@ -159,6 +165,6 @@ class _Band:
 
 
 def _as_slice(rows: Array) -> slice | Array:
-    """A run of rows as a slice, which copies nothing."""
+    """Returns a run of rows as a slice, which copies nothing."""
     consecutive = (np.diff(rows.astype(np.intp)) == 1).all()
     return slice(int(rows[0]), int(rows[-1]) + 1) if consecutive else rows

@@ -1,4 +1,4 @@
-"""Finds loads that move in step with a work-item's block, which can then be read as whole aligned words."""
+"""Finds loads whose position is linear in a work-item's block number. These can be read as whole aligned words."""
 
 from __future__ import annotations
 
@@ -18,7 +18,11 @@ WIDEST = 16  # bytes that a GPU moves in one instruction
 
 
 class AccessPattern(NamedTuple):
-    """Block `b` reads at `b * step + offset`, but the first block at `first`, and the last at its `last`."""
+    """Where a load reads along one axis, as a function of the block number.
+
+    Block `b` reads at `b * step + offset`. At the edges, the first block uses `first` in place of `offset`, and
+    the last block uses `last`.
+    """
 
     step: int
     offset: int
@@ -28,6 +32,7 @@ class AccessPattern(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _positions(index: Expr, axis: Expr, size: int) -> Array | None:
+    """Returns the value of `index` at each position along `axis`, or None if it depends on anything else."""
     if any(each.op in _RUN_TIME_OPS or each is (Y if axis is X else X) for each in walk([index])):
         return None
     [values] = Evaluator([index])(lambda _: np.arange(size, dtype=np.int32))
@@ -38,7 +43,10 @@ def _positions(index: Expr, axis: Expr, size: int) -> Array | None:
 def access_pattern(
     index: Expr, axis: Expr, size: int, block: int, place: int, limit: int
 ) -> AccessPattern | None:
-    """The course of `index`, which is below `limit`, at `place` in each block of an axis of `size`."""
+    """Returns the pattern of `index` for the pixel at `place` in each block, or None if it is not linear.
+
+    The axis has `size` pixels in blocks of `block`, and `index` is always below `limit`.
+    """
     if (positions := _positions(index, axis, size)) is None:
         return None
     count = size // block
@@ -62,6 +70,6 @@ def pixel_bytes(plane: Plane) -> int:
 
 
 def access_bytes(plane: Plane, step: int) -> int:
-    """The widest access that is aligned for every block, when blocks lie `step` pixels apart."""
+    """Returns the width of the widest access that is aligned in every block, for blocks `step` pixels apart."""
     start = plane.offset * plane.element.itemsize
     return math.gcd(WIDEST, start, step * pixel_bytes(plane), plane.domain.width * pixel_bytes(plane))

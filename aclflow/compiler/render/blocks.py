@@ -1,7 +1,7 @@
-"""The GPU schedule for large images: a work-item makes a block of pixels, and holds its levels in registers.
+"""The GPU schedule for large images. Each work-item computes a block of pixels, and keeps its levels in registers.
 
-It reads and writes 16 bytes at a time and meets no barrier. Blocks tile the image exactly, so only the
-outermost ones reach past an edge, and they take the border's values from their own registers.
+It reads and writes 16 bytes at a time, and needs no barrier. Blocks tile the image exactly, so only the outermost
+ones reach past an edge, and they take the border's values from their own registers.
 """
 
 from __future__ import annotations
@@ -28,12 +28,14 @@ _GROUPS = (32, 4), (16, 4), (32, 8), (64, 2), (16, 8), (32, 2), (8, 8), (128, 1)
 
 
 class BlockShape(NamedTuple):
+    """The size of the block of pixels that one work-item computes."""
+
     rows: int
     columns: int
 
 
 class _Word(NamedTuple):
-    """The payload of a read of 32 bits: lane `lane` of the `lanes` whose index is its operand."""
+    """The payload of a 32-bit read: lane `lane` of a vector of `lanes` words, whose index is the read's operand."""
 
     plane: Plane
     lanes: int
@@ -41,11 +43,11 @@ class _Word(NamedTuple):
 
 
 class _UnalignedAccess(Exception):
-    pass
+    """Raised when a load or a store cannot be done in whole aligned words."""
 
 
 def block_shapes(kernel: Kernel, target: Target) -> Iterator[BlockShape]:
-    """The blocks that tile the kernel and are small enough, the likeliest to be fastest first."""
+    """Yields the block shapes that tile the image and are cheap enough, starting with the likely fastest."""
     depth, height, width = kernel.domain
     if depth * height * width < _FEWEST_PIXELS:
         return
@@ -69,7 +71,7 @@ def block_shapes(kernel: Kernel, target: Target) -> Iterator[BlockShape]:
 
 
 def render_blocks(kernel: Kernel, target: Target, block: BlockShape, choose: Chooser) -> Scheduled | None:
-    """None if the kernel's reads or writes do not line up with such blocks."""
+    """Returns the kernel's launch for this block shape, or None if its loads or stores do not line up with it."""
     writer = _BlockWriter(kernel, target, block)
     try:
         source = writer.source()
@@ -87,7 +89,7 @@ def render_blocks(kernel: Kernel, target: Target, block: BlockShape, choose: Cho
 
 
 def _is_streamed(expr: Expr) -> bool:
-    """Whether it reads an image along the row, and not a table or one value for the whole row."""
+    """Returns whether `expr` loads from an image along the row, rather than from a table or once for the row."""
     return (
         expr.op == "load"
         and bool(expr.varies & ALONG_X)
@@ -96,7 +98,7 @@ def _is_streamed(expr: Expr) -> bool:
 
 
 def _needed(roots: Sequence[Expr]) -> list[Expr]:
-    """Operands first, without the coordinates of streamed loads."""
+    """Returns the expressions that `roots` need, operands first, without the coordinates of streamed loads."""
     ordered, wanted = list(walk(roots)), set(roots)
     for expr in reversed(ordered):
         if expr in wanted and not _is_streamed(expr):
@@ -105,7 +107,7 @@ def _needed(roots: Sequence[Expr]) -> list[Expr]:
 
 
 class _BlockAxis:
-    """`index` numbers the blocks along one axis, and each is `block` long."""
+    """One axis of an image of `size` pixels, in blocks of `block`. `index` is the number of the current block."""
 
     def __init__(self, index: Expr, size: int, block: int) -> None:
         self.index, self.size, self.block = index, size, block
@@ -122,12 +124,14 @@ class _BlockAxis:
         return found
 
     def border_at(self, place: int, mode: str) -> tuple[Expr, int]:
-        """Whether `place`, which is outside the block, is outside the image too, and what stands for it then."""
+        """Returns, for a `place` outside the block, a test of whether it is outside the image, and its substitute."""
         test, edge = (self.is_first, 0) if place < 0 else (self.is_last, self.block - 1)
         return test, 2 * edge - place if mode == "reflect" else edge
 
 
 class _BlockWriter:
+    """Generates the source of a kernel in which each work-item computes one block."""
+
     def __init__(self, kernel: Kernel, target: Target, block: BlockShape) -> None:
         self.signature = Signature(kernel.outputs)
         self._kernel, self._has_vectors = kernel, target.language == "opencl"
@@ -152,7 +156,7 @@ class _BlockWriter:
         return "\n".join(["void fused() {", *(f"    {line}" for line in (*head, *self._lines)), "}"])
 
     def _evaluate(self, exprs: tuple[Expr, ...], row: int, column: int) -> tuple[Expr, ...]:
-        """`exprs` at a place in or near the block."""
+        """Returns `exprs` at a position in or near the block, counted from the block's corner."""
         moved = {X: self._across.position(column), Y: self._down.position(row)}
         for expr in self._order(exprs):
             if expr.op == "staged":
@@ -196,7 +200,7 @@ class _BlockWriter:
         return where(across.is_first, at_first, where(across.is_last, at_last, own))
 
     def _element(self, plane: Plane, start: Expr, step: int, pixel: int, channel: int) -> Expr:
-        """The element `pixel` pixels after the block's first, in the row that begins at byte `start`."""
+        """Returns the element `pixel` pixels after the block's first, in the row that begins at byte `start`."""
         size, span = plane.element.itemsize, step * pixel_bytes(plane)
         byte = pixel * pixel_bytes(plane) + channel * size
         width = access_bytes(plane, step) if 0 <= byte < span else 4

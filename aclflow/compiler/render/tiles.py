@@ -1,6 +1,6 @@
-"""The GPU schedule: a work-group makes a tile, and holds the kernel's levels in shared memory.
+"""The tiled GPU schedule. Each work-group computes a tile, and keeps the kernel's levels in shared memory.
 
-Each work-item makes four pixels side by side, so that it writes whole words even of 8-bit planes.
+Each work-item computes four adjacent pixels, so that it can write whole 32-bit words even to 8-bit planes.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ def render_tiles(kernel: Kernel, target: Target, choose: Chooser) -> Scheduled:
 
 
 def _tiles(kernel: Kernel, target: Target) -> list[tuple[int, int]]:
-    """The heights and widths of tiles that `target` can run, the default first."""
+    """Returns the heights and widths of tiles that `target` can run, the default first."""
 
     def shared_bytes(tile: tuple[int, int]) -> int:
         narrow = target.language == "opencl"
@@ -82,6 +82,8 @@ def _tiles(kernel: Kernel, target: Target) -> list[tuple[int, int]]:
 
 
 class _TileWriter:
+    """Generates the source of a kernel in which each work-group computes one tile."""
+
     def __init__(self, kernel: Kernel, height: int, width: int) -> None:
         self.height, self.width = height, width
         self.signature = Signature(kernel.outputs)
@@ -113,7 +115,7 @@ class _TileWriter:
         return f"{type_text(expr.dtype)}({self._names[level]}[(y - top) * {pitch} + x - left + {offset}])"
 
     def _fill(self, level: Level) -> list[str]:
-        """A cell beyond the plane's edge is computed at the position that its border folds it to."""
+        """Returns the code that fills a level. A cell outside the plane is computed where its border maps it."""
         _, height, width = self._kernel.domain
         rows, pitch = self.height + 2 * level.halo_y, self.width + 2 * level.halo_x
         folding: list[str] = []
@@ -187,7 +189,7 @@ class _TileWriter:
 
 
 def _shifted(exprs: Sequence[Expr], dx: int, last_column: Expr | None) -> tuple[Expr, ...]:
-    """`exprs` `dx` columns to the right. Past `last_column`, memory is read at that column."""
+    """Returns `exprs` moved `dx` columns to the right. Reads from memory are clamped to `last_column`."""
     column = X + dx if last_column is None or dx == 0 else minimum(X + dx, last_column)
 
     def shift(expr: Expr) -> Expr:
