@@ -20,7 +20,10 @@ Opsets = Mapping[str, int]
 
 @dataclass(eq=False)
 class Body:
-    """`nodes` are those that `outputs` need. `reads` are the names that it takes from outside."""
+    """The nodes of an ONNX graph, branch or function.
+
+    `nodes` holds only those that `outputs` depend on. `reads` are the names that it takes from an outer scope.
+    """
 
     nodes: Sequence[OnnxNode]
     constants: Mapping[str, Symbol]
@@ -37,7 +40,7 @@ def _domain(name: str) -> str:
 
 
 def schema_of(node: onnx.NodeProto, opset: int) -> Any:
-    """Its `OpSchema`, whose type stubs are incomplete, or None."""
+    """Returns the node's `OpSchema`, or None if ONNX has none. The type is `Any` since its stubs are incomplete."""
     try:
         return onnx.defs.get_schema(node.op_type, opset, _domain(node.domain))
     except onnx.defs.SchemaError:
@@ -53,6 +56,7 @@ def read_graph(graph: onnx.GraphProto, opsets: Opsets) -> Body:
 def read_nodes(
     protos: Sequence[onnx.NodeProto], constants: Mapping[str, Symbol], outputs: Sequence[str], opsets: Opsets
 ) -> Body:
+    """Returns the body made of those nodes that `outputs` depend on."""
     nodes, needed = [], set(outputs) - {""}
     for proto in reversed(protos):
         if needed.isdisjoint(proto.output):
@@ -74,14 +78,14 @@ def read_node(proto: onnx.NodeProto, wanted: Sequence[str], opsets: Opsets) -> O
 
 
 def attributes_of(node: onnx.NodeProto, opset: int) -> dict[str, AttributeProto]:
-    """Those that it has, and the defaults of the others."""
+    """Returns the node's attributes, with ONNX's defaults for those that it leaves out."""
     schema = schema_of(node, opset)
     defaults = {name: each.default_value for name, each in schema.attributes.items()} if schema else {}
     return {name: each for name, each in defaults.items() if each.type} | {a.name: a for a in node.attribute}
 
 
 def standard(name: str, *inputs: Symbol | None, **attributes: Any) -> Symbol:
-    """What one of ONNX's own operators gives, for a translation that is made of others."""
+    """Applies a standard ONNX operator and returns its first output, for translations that build on others."""
     node = read_node(onnx.helper.make_node(name, [], ["y"], **attributes), ["y"], {"": 21})
     made = TABLE[name].translate(node, *inputs)
     result = made if isinstance(made, Symbol) else made[0]
@@ -116,7 +120,7 @@ def _tensor(tensor: onnx.TensorProto) -> Symbol:
 
 
 def _array(tensor: onnx.TensorProto) -> Array:
-    if tensor.data_type == onnx.TensorProto.STRING:  # ONNX's own way pads them all to the longest
+    if tensor.data_type == onnx.TensorProto.STRING:  # `to_array` would pad them all to the longest
         return np.array([each.decode() for each in tensor.string_data], object).reshape(tensor.dims)
     return numpy_helper.to_array(tensor)
 

@@ -1,4 +1,4 @@
-"""ONNX's own definitions of operators that have no translation: as other operators, and their shapes."""
+"""Uses ONNX's own definitions for operators that have no translation: their function bodies and shape inference."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _SHAPE_SIZE = 64  # larger constants say nothing of shapes
 
 @dataclass(frozen=True)
 class OnnxFunction:
+    """The definition of an operator in terms of other operators. `inputs` are its parameters' names."""
+
     inputs: Sequence[str]
     body: Body
 
@@ -29,6 +31,7 @@ def type_of(symbol: Symbol | None) -> onnx.TypeProto:
 
 
 def has_function(node: OnnxNode) -> bool:
+    """Returns whether ONNX defines the node's operator in terms of other operators."""
     schema = schema_of(node.proto, node.opset)
     return bool(
         schema and (schema.function_opset_versions or schema.context_dependent_function_opset_versions)
@@ -36,6 +39,10 @@ def has_function(node: OnnxNode) -> bool:
 
 
 def function_of(node: OnnxNode, inputs: Sequence[Symbol | None]) -> OnnxFunction:
+    """Returns the definition of the node's operator for these inputs, or raises `Missing`.
+
+    It is cached on the node.
+    """
     key = tuple(each and (each.dtype, each.ndim) for each in inputs)
     if key not in node.expansions:
         proto = _function_proto(node, inputs)
@@ -72,7 +79,7 @@ def _nearest(versions: Sequence[int], opset: int) -> int:
 def _bind(
     nodes: Iterable[onnx.NodeProto], given: Mapping[str, onnx.AttributeProto], absent: set[str]
 ) -> None:
-    """Put the caller's attributes in a function's nodes, and take out the inputs that it leaves out."""
+    """Substitutes the caller's attributes into a function's nodes, and removes the inputs that the caller omits."""
     for node in nodes:
         node.input[:] = ["" if name in absent else name for name in node.input]
         for attribute in list(node.attribute):
@@ -87,7 +94,10 @@ def _bind(
 
 
 def inferred(node: OnnxNode, scope: Mapping[str, Symbol], any_side: int | None) -> list[Symbol | None]:
-    """The outputs by ONNX's rules, as far as they go. `any_side` stands for a length that they leave open."""
+    """Returns the node's outputs by ONNX's shape inference, with None for each that it cannot determine.
+
+    `any_side` is used for a length that inference leaves open. The list is empty if inference fails.
+    """
     schema = schema_of(node.proto, node.opset)
     if schema is None or bodies_of(node):
         return []

@@ -1,4 +1,4 @@
-"""Works out operators that have no translation, on constants, with ONNX's reference implementation."""
+"""Folds operators that have no translation and only constant inputs, with ONNX's reference implementation."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..ir.network import Symbol, constant, identity
 from .definitions import inferred
 from .table import OnnxNode
 
-# Only those whose time and memory follow from the sizes of their inputs and outputs.
+# Only operators whose time and memory follow from the sizes of their inputs and outputs.
 _VECTORISED = (
     "AffineGrid BlackmanWindow Cast CastLike Compress Concat CumProd CumSum DequantizeLinear Det Einsum Equal"
 )
@@ -21,12 +21,14 @@ _VECTORISED += (
 )
 _VECTORISED += " Shape Size Slice Split Squeeze Tile Transpose Unsqueeze Where"
 _PYTHON_LOOPS = "GatherElements GatherND ReverseSequence Scatter ScatterElements ScatterND Unique"
-_STEPS = dict.fromkeys(_VECTORISED.split(), 1) | dict.fromkeys(_PYTHON_LOOPS.split(), 64)  # for each element
+_STEPS = dict.fromkeys(_VECTORISED.split(), 1) | dict.fromkeys(
+    _PYTHON_LOOPS.split(), 64
+)  # the cost of one element
 _SELECTING = "Compress", "NonZero", "Unique"  # their shapes depend on the values
 
 
 def folded(node: OnnxNode, inputs: Sequence[Symbol | None]) -> list[Symbol] | None:
-    """The outputs, if the inputs are constants and the operator is one that is worked out."""
+    """Returns the node's outputs as constants, or None if an input is not constant or the operator cannot be folded."""
     given = {name: each for name, each in zip(node.inputs, inputs, strict=False) if each is not None}
     if node.operator not in _STEPS or not given or any(each.value is None for each in given.values()):
         return None
@@ -38,7 +40,7 @@ def folded(node: OnnxNode, inputs: Sequence[Symbol | None]) -> list[Symbol] | No
 
 
 def _products(equation: str, operands: Sequence[Symbol]) -> int:
-    """At most so many make up an Einsum."""
+    """Returns an upper bound on the number of products in an Einsum."""
     if "." in equation:
         return math.prod(each.size for each in operands)
     sides: dict[str, int] = {}

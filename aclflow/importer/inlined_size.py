@@ -1,4 +1,4 @@
-"""How large a model will be once its own functions are written out, which can double it at each level."""
+"""Estimates a model's size once its local functions are inlined, which can double it at each level of nesting."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MAX_NESTING = 100  # as in ONNX's checker
 
 
 class InlinedSize(NamedTuple):
-    """`references` counts the attributes that a function's caller fills in."""
+    """The size of a part of a model. `references` counts the attributes that a function's caller fills in."""
 
     nodes: int = 0
     bytes: int = 0
@@ -25,6 +25,8 @@ def _total(sizes: Iterable[InlinedSize]) -> InlinedSize:
 
 
 class _SizeCounter:
+    """Adds up the sizes of nodes without inlining them. Each function's body is measured only once."""
+
     def __init__(self, functions: Iterable[onnx.FunctionProto]) -> None:
         self._functions = {(each.domain, each.name, each.overload): each for each in functions}
         self._known: dict[tuple[str, str, str], tuple[InlinedSize, list[InlinedSize]]] = {}
@@ -61,5 +63,5 @@ class _SizeCounter:
 
 
 def inlined_size(model: onnx.ModelProto) -> InlinedSize:
-    """At most so much, apart from the weights of the main graph."""
+    """Returns an upper bound on the model's size after inlining, without the weights of the main graph."""
     return _SizeCounter(model.functions).graph(model.graph, 0)

@@ -1,4 +1,4 @@
-"""Reads a model's file and its external weights, and says what is wrong with them."""
+"""Reads and checks a model's file and its external weights."""
 
 from __future__ import annotations
 
@@ -19,13 +19,15 @@ _LIMIT = "a model and its weights must be under 2 GiB"
 
 
 class _FileRange(NamedTuple):
+    """The bytes of a file that hold one external tensor."""
+
     file: Path
     offset: int
     length: int
 
 
 def load(path: Path) -> tuple[onnx.ModelProto, int]:
-    """A checked model that holds all its weights, with its own functions written out, and the size of its files."""
+    """Returns the checked model, with external weights loaded and local functions inlined, and its files' total size."""
     try:
         if not path.is_file():
             raise GraphError(f"there is no file {str(path)!r}; give the path of an .onnx model")
@@ -63,8 +65,11 @@ def _check_inlined_size(model: onnx.ModelProto, path: Path) -> None:
 
 
 def _remove_weights_from_inputs(model: onnx.ModelProto) -> None:
-    """ONNX Runtime neither folds nor rearranges weights that are also inputs, which can triple its time."""
-    if model.ir_version > 3:  # earlier ones must list them, and are known not to mean it
+    """Removes the weights from the graph's list of inputs.
+
+    ONNX Runtime neither folds nor rearranges weights that are also inputs, which can triple its time.
+    """
+    if model.ir_version > 3:  # earlier versions must list them, and runtimes allow for that
         weights = {each.name for each in model.graph.initializer}
         inputs = [each for each in model.graph.input if each.name not in weights]
         del model.graph.input[:]
@@ -72,7 +77,10 @@ def _remove_weights_from_inputs(model: onnx.ModelProto) -> None:
 
 
 def _fix_same_padding(model: onnx.ModelProto) -> None:
-    """TensorFlow subsamples with a window of 1 and SAME padding, which ONNX Runtime takes to be negative."""
+    """Replaces SAME padding by VALID in pools with a window of 1.
+
+    TensorFlow subsamples with such pools, and ONNX Runtime computes a negative padding for them.
+    """
     for node in model.graph.node:
         given = {each.name: each for each in node.attribute}
         pools = node.op_type in ("AveragePool", "MaxPool") and {"auto_pad", "kernel_shape"} <= given.keys()
@@ -89,7 +97,7 @@ def one_line(error: Exception) -> str:
 
 
 def _check(model: onnx.ModelProto) -> None:
-    """ONNX's checker, but for two things that it asks and runtimes do not."""
+    """Runs ONNX's checker, without the demands that runtimes do not make: a graph name, shapes and known operators."""
     model.graph.name = model.graph.name or "graph"
     ends = [each.type for each in (*model.graph.input, *model.graph.output)]
     unshaped = [
@@ -108,7 +116,10 @@ def _check(model: onnx.ModelProto) -> None:
 
 
 def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Wherever they are, or a library would look for the rest in the working folder."""
+    """Yields every tensor with external data, at any depth.
+
+    None may be missed, or a library would later look for its file in the working folder.
+    """
     pending: deque[Any] = deque([model])
     while pending:
         if isinstance(part := pending.popleft(), onnx.TensorProto):
@@ -121,6 +132,7 @@ def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 
 def _locate(tensor: onnx.TensorProto, model: Path) -> _FileRange:
+    """Returns where a tensor's external data is, after checking that it exists within the model's folder."""
     facts = {each.key: each.value for each in tensor.external_data}
     location, name = facts.get("location", ""), brief(tensor.name)
     file = (model.parent / location).resolve()

@@ -1,4 +1,4 @@
-"""A model with its constant inputs: a definition for the devices, and the same for ONNX Runtime."""
+"""An ONNX model with its constant inputs bound, which runs as aclflow's layers or on ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -29,9 +29,10 @@ _PROBE_SIDES = (224, 640, 32, 256)
 
 
 class Model:
-    """`inputs` are those that streams supply, and `fixed` are the others.
+    """A loaded ONNX model.
 
-    The inputs in `stacked` are declared with a batch of 1, and take any number of rows all the same.
+    `inputs` are the inputs that streams supply, and `fixed` holds the values of the others. The inputs named in
+    `stacked` are declared with a batch of 1, but accept any number of rows.
     """
 
     def __init__(self, path: Path, *, float16: bool = False) -> None:
@@ -94,13 +95,14 @@ class Model:
         return dict(zip(self.body.outputs, shapes, strict=True))
 
     def check_count(self, count: int) -> None:
+        """Raises a `GraphError` unless the model takes `count` inputs."""
         if count != len(self.inputs):
             listed = "".join(f"; {brief(each.name)} is {each}" for each in self.inputs)
             plural = "s" * (len(self.inputs) != 1)
             raise GraphError(f"the model takes {len(self.inputs)} input{plural}, not {count}{listed}")
 
     def fix(self, values: Mapping[int, object]) -> None:
-        """Make constants of the inputs at some positions."""
+        """Binds the inputs at the given positions to constant values."""
         for position, value in values.items():
             array = self.inputs[position].converted(value)
             self.fixed[self.inputs[position].name] = constant(array)
@@ -108,7 +110,7 @@ class Model:
         self.inputs = [each for each in self.inputs if each.name not in self.fixed]
 
     def stack(self, positions: Collection[int]) -> None:
-        """Let the streams at some positions have any number of rows."""
+        """Lets the inputs at these positions take any number of rows, if they are declared with a batch of 1."""
         for position, declared in enumerate(self.inputs):
             if position in positions and declared.sides and declared.sides[0] == 1:
                 self.stacked.add(declared.name)
@@ -124,6 +126,7 @@ class Model:
         return scope
 
     def define(self, *inputs: Symbol) -> list[Symbol]:
+        """Applies the model's layers to `inputs`, and returns its outputs."""
         scope = self._scope(inputs)
         with folding(self._bytes):
             if self.stacked:
@@ -138,7 +141,11 @@ class Model:
         ]
 
     def fallback(self, known: Sequence[Symbol | None]) -> Fallback:
-        """`known` has those of the inputs whose shapes are certain already. The others are guessed."""
+        """Returns the fallback to ONNX Runtime, with a list of what aclflow lacks to run the model.
+
+        `known` has a symbol for each input whose shape is already certain, and None for the others. Several usual
+        sizes are tried for those.
+        """
         pairs = [(d, None if d.name in self.stacked else s) for d, s in zip(self.inputs, known, strict=True)]
         certain = all(symbol is not None or declared.is_fixed for declared, symbol in pairs)
         runtime = OnnxRuntime(self.proto, self.inputs, self.fixed, self.stacked)
@@ -156,7 +163,7 @@ class Model:
         if best.failures and not best.missing:
             last, examples = probes[-1]
             node, failure = last.failures[0]
-            if runtime.runs(examples):  # so the model is sound
+            if runtime.runs(examples):  # the model is valid, so the failure is aclflow's
                 return runtime.fallback([f"{node.operator} as it is here ({failure})"])
             if certain:
                 raise failure

@@ -25,6 +25,8 @@ _FATAL_ONLY = 4  # its errors reach the caller as exceptions
 
 
 class OnnxRuntime:
+    """Runs one model on ONNX Runtime's CPU provider. It keeps one session for each number of threads."""
+
     def __init__(
         self,
         proto: onnx.ModelProto,
@@ -41,7 +43,7 @@ class OnnxRuntime:
         return Fallback("ONNX Runtime", self._start, self._stop, min(usable_cores(), _MOST_WORKERS), missing)
 
     def runs(self, inputs: Sequence[Symbol]) -> bool:
-        """Whether it takes the model, and inputs like these."""
+        """Returns whether ONNX Runtime can load the model and run it on inputs of these shapes and types."""
         try:
             self._start(1)(*(np.ones(each.shape, each.dtype) for each in inputs))
         except Error:
@@ -51,10 +53,12 @@ class OnnxRuntime:
         return True
 
     def _stop(self) -> None:
+        """Drops the sessions that have threads of their own."""
         with self._lock:
             self._sessions = {key: each for key, each in self._sessions.items() if key[0] == 1}
 
     def _start(self, callers: int) -> Callable[..., Sequence[Array]]:
+        """Returns a function that runs the model, and that `callers` threads may call at once."""
         # Frames side by side use the cores better than threads within a frame, which wait at every layer.
         # The callers share the session's threads, and it counts one of them among its own.
         threads = max(1, usable_cores() - callers + 1)
@@ -85,6 +89,7 @@ class OnnxRuntime:
         return run
 
     def _by_rows(self, session: Any, feed: dict[str, Any]) -> list[Array]:
+        """Runs the model on each row of the stacked inputs in turn, and stacks the results."""
         rows = zip(*(feed[name][:, None] for name in self._stacked), strict=True)
         singles = [session.run(None, feed | dict(zip(self._stacked, row, strict=True))) for row in rows]
         return [

@@ -1,4 +1,4 @@
-"""Finds all that aclflow lacks to run a model, before any frame is seen."""
+"""Finds everything that aclflow lacks to run a model, before the first frame."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ _ANY_SIDE = 4  # stands for a length that depends on the data
 
 
 class SupportProbe(Tracer):
-    """A trace that goes on past what it cannot do. `failures` are the nodes that did not take their inputs."""
+    """A trace of a model that records problems and continues, instead of stopping at the first.
+
+    `missing` names the unsupported operators and features. `failures` lists the nodes that rejected their inputs.
+    """
 
     def __init__(self, body: Body, inputs: Scope, *, float16: bool) -> None:
         super().__init__(float16=float16)
@@ -43,9 +46,9 @@ class SupportProbe(Tracer):
         for body in bodies_of(node):
             self.run(body, scope)
         with wrapping_node_errors(node, scope):
-            return inferred(node, scope, _ANY_SIDE)  # so that the nodes after this one can be judged too
+            return inferred(node, scope, _ANY_SIDE)  # so that the nodes after this one can be checked too
 
     def _check_name(self, node: OnnxNode) -> None:
-        """Without the shapes of its inputs, only a node's name can be judged."""
+        """Records the node's operator if it is unknown. Without its inputs' shapes, only its name can be checked."""
         if node.operator not in TABLE and node.operator != "If" and not has_function(node):
             self.missing[shown_name(node.operator)] = None

@@ -15,7 +15,7 @@ _MOST_STEPS = 300  # bounds the search, since paths through concatenations can m
 
 
 class ValueKind(Enum):
-    """The last operator that changed some values."""
+    """The kind of operator that last changed some values."""
 
     PROBABILITY = "a sigmoid or a softmax"
     CONVOLUTION = "a convolution"

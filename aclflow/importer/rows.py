@@ -15,12 +15,15 @@ from .tracing import Scope, Symbols, Tracer, nested_scope
 
 
 def row_shape(shape: Shape) -> Shape:
-    """What one row gives, less its batch axis if the model kept that."""
+    """Returns the shape of one row's result, without its batch axis if the model kept that."""
     return shape[1:] if shape[:1] == (1,) else shape
 
 
 class _BatchTracer(Tracer):
-    """Takes a reshape to a batch of 1 to mean `rows`, and notes the shape of each tensor."""
+    """A tracer that runs a model exported for a batch of 1 on `rows` rows, and records each tensor's shape.
+
+    A reshape to a first axis of 1 is taken to mean the batch axis, and gets `rows` instead.
+    """
 
     def __init__(self, rows: int, *, float16: bool) -> None:
         super().__init__(float16=float16)
@@ -39,7 +42,10 @@ class _BatchTracer(Tracer):
 
 
 def trace_rows(body: Body, inputs: Scope, stacked: Collection[str], *, float16: bool) -> list[Symbol]:
-    """All rows go through together if every tensor keeps them as its first axis, and else one by one."""
+    """Returns the model's outputs for all the rows of the `stacked` inputs.
+
+    The rows run as one batch if every tensor keeps them as its first axis, and otherwise one at a time.
+    """
     rows = max(inputs[name].shape[0] for name in stacked)
 
     def alone(row: int, tracer: Tracer) -> list[Symbol]:

@@ -1,4 +1,4 @@
-"""What a model says of its inputs, and whether some tensors fit that."""
+"""The types and shapes that a model declares for its inputs and outputs, and checks of values against them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from .table import data_type, shown_name
 
 @dataclass(frozen=True)
 class TensorDeclaration:
-    """A side is a number, or a name if it may vary. `sides` is None if even the rank may."""
+    """The declared name, type and shape of a model's input or output.
+
+    Each of `sides` is a number, or a name if that length may vary. `sides` is None if the rank may vary too.
+    """
 
     name: str
     dtype: DType
@@ -30,7 +33,7 @@ class TensorDeclaration:
         return self.sides is not None and not any(isinstance(side, str) for side in self.sides)
 
     def example(self, length: int) -> Symbol:
-        """A likely input: one picture of three channels, as far as the model allows."""
+        """Returns a plausible input: one image with three channels and sides of `length`, as far as the model allows."""
         sides = self.sides if self.sides is not None else ("any",) * 4
         usual = (1, 3, length, length) if len(sides) == 4 else (1, *[2] * (len(sides) - 5), *[length] * 4)
         if len(sides) == 4 and isinstance(sides[1], str) and sides[3] in (1, 3):
@@ -39,11 +42,14 @@ class TensorDeclaration:
         return Symbol(shape, self.dtype)
 
     def takes_number(self, shape: Shape, dtype: DType) -> bool:
-        """A single number has no type of its own in a stream, so it takes the model's."""
+        """Returns whether a value is a single number that can be converted to the declared type.
+
+        A number in a stream has no fixed type of its own, so it takes the model's.
+        """
         return not shape and _converts(dtype, self.dtype)
 
     def converted(self, value: object) -> Array:
-        """A copy of a user's constant, in the model's type."""
+        """Returns a copy of a user's constant in the declared type, or raises a `GraphError` if it does not fit."""
         array = as_array(value)
         if array.dtype.kind in "OUS":
             raise GraphError(
@@ -59,6 +65,7 @@ class TensorDeclaration:
         return array
 
     def check(self, shape: Shape, dtype: DType) -> None:
+        """Raises a `GraphError` unless a tensor of this shape and type matches the declaration."""
         fits = self.sides is None or (
             len(shape) == len(self.sides)
             and all(
@@ -78,7 +85,7 @@ def _converts(given: DType, wanted: DType) -> bool:
 
 
 def declared(value: onnx.ValueInfoProto) -> TensorDeclaration | None:
-    """None for what is not a tensor."""
+    """Returns the declaration of a value, or None if it is not a tensor."""
     tensor = value.type.tensor_type
     if not tensor.elem_type:
         return None
@@ -94,7 +101,7 @@ def declared(value: onnx.ValueInfoProto) -> TensorDeclaration | None:
 
 
 def inputs_of(graph: onnx.GraphProto) -> list[TensorDeclaration]:
-    """Old models list their weights as inputs too."""
+    """Returns the declarations of a graph's inputs, without the weights that old models list among them."""
     weights = {each.name for each in graph.initializer} | {e.values.name for e in graph.sparse_initializer}
     found = []
     for value in graph.input:

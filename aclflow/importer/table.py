@@ -1,4 +1,4 @@
-"""The table of ONNX operators, and what a translation is given."""
+"""The registry that maps each ONNX operator to its translation into layers, and helpers for translations."""
 
 from __future__ import annotations
 
@@ -20,14 +20,18 @@ _MAX_SETTING = 4096
 
 
 class Missing(Exception):
-    """Valid ONNX that aclflow cannot run. The text completes "aclflow lacks Resize ...": "with cubic mode"."""
+    """Raised for valid ONNX that aclflow cannot run.
+
+    The message completes a sentence such as "aclflow lacks Resize ...", for example with "with cubic mode".
+    """
 
 
 @dataclass(eq=False)
 class OnnxNode:
-    """An attribute is an int, a float, a str, a constant symbol, or a tuple of those.
+    """One node of an ONNX graph, as a translation receives it. Indexing it gives an attribute.
 
-    Those that the model leaves out have the default that ONNX states for `opset`, if it states one.
+    An attribute is an int, a float, a str, a constant symbol, or a tuple of those. One that the model leaves out
+    has the default that ONNX states for `opset`, if there is one.
     """
 
     operator: str
@@ -47,7 +51,7 @@ class OnnxNode:
         return self.attributes.get(name, default)
 
     def wants(self, output: int) -> bool:
-        """Whether anything reads this output."""
+        """Returns whether anything reads this output."""
         return output < len(self.outputs) and bool(self.outputs[output])
 
     def __str__(self) -> str:
@@ -55,6 +59,8 @@ class OnnxNode:
 
 
 class OperatorEntry(NamedTuple):
+    """An operator's translation, and the positions of the inputs that must be constants."""
+
     translate: Translation
     constants: Collection[int]
 
@@ -63,10 +69,11 @@ TABLE: dict[str, OperatorEntry] = {}
 
 
 def operator(*names: str, constants: Collection[int] = ()) -> Callable[[T], T]:
-    """Enters `translate(node, *inputs)`. A name outside ONNX's own domain is like `com.microsoft.QGemm`.
+    """Returns a decorator that registers `translate(node, *inputs)` for the named operators.
 
-    An input that is left out is None, or is not passed if none follows. Those at the positions `constants`
-    are sure to have a `value`. Outputs that are not wanted may be None, or be left off the end.
+    A name outside ONNX's own domain is written like `com.microsoft.QGemm`. An omitted input is passed as None, or
+    not at all if no other follows it. The inputs at the positions in `constants` always have a `value`. Outputs
+    that are not wanted may be None, or be left off the end.
     """
 
     def enter(translate: T) -> T:
@@ -79,12 +86,12 @@ def operator(*names: str, constants: Collection[int] = ()) -> Callable[[T], T]:
 
 
 def shown_name(name: str) -> str:
-    """A name from a model, fit for a message."""
+    """Returns a name from a model in a form that is safe for a message."""
     return name if re.fullmatch(r"[\w.]{1,60}", name) else brief(name)
 
 
 def numbers(symbol: Symbol) -> list[float]:
-    """The elements of a constant that is a setting, such as a shape."""
+    """Returns the elements of a small constant that holds a setting, such as a shape."""
     assert symbol.value is not None
     if symbol.size > _MAX_SETTING:
         raise GraphError(f"{symbol} is too long for a setting; it may have {_MAX_SETTING:,} numbers")
@@ -96,7 +103,7 @@ def integers(symbol: Symbol) -> tuple[int, ...]:
 
 
 def data_type(code: int) -> DType:
-    """The type that a `TensorProto.DataType` names."""
+    """Returns the type that a `TensorProto.DataType` names."""
     try:
         return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
     except KeyError:

@@ -26,7 +26,10 @@ _OLDEST_OPSET = 7  # before it, broadcasting had other rules
 
 
 class UnsupportedNode(GraphError):
-    """A node is valid, and aclflow cannot run it. `what` is the operator, and the feature if it is only that."""
+    """Raised for a valid node that aclflow cannot run.
+
+    `what` names the operator, followed by the feature if only that feature is unsupported.
+    """
 
     def __init__(self, node: OnnxNode, missing: Missing) -> None:
         self.what = f"{shown_name(node.operator)} {missing}".rstrip()
@@ -34,6 +37,7 @@ class UnsupportedNode(GraphError):
 
 
 def check_type(symbol: Symbol, *, on_device: bool = False) -> None:
+    """Raises `Missing` for an unsupported element type. Constants may have more types, unless `on_device` is set."""
     if symbol.dtype not in (_ON_DEVICES if on_device or symbol.value is None else _IN_CONSTANTS):
         raise Missing(f"on {'strings' if symbol.dtype.kind in 'OUS' else symbol.dtype}")
 
@@ -46,7 +50,7 @@ def _variable_input(node: OnnxNode, position: int) -> Missing:
 
 @contextmanager
 def wrapping_node_errors(node: OnnxNode, scope: Scope) -> Iterator[None]:
-    """Whatever fails within it becomes a `GraphError` that names the node."""
+    """Turns any exception from the block into a `GraphError` that names the node."""
     try:
         yield
     except Missing as missing:
@@ -61,18 +65,21 @@ def wrapping_node_errors(node: OnnxNode, scope: Scope) -> Iterator[None]:
 
 
 def nested_scope(inner: Scope, outer: Scope) -> ChainMap[str, Symbol]:
-    """A copy of the outer scope for each branch would take time by the square of a model's size."""
+    """Returns a scope that falls back on `outer`. Copying `outer` for each branch would take quadratic time."""
     return ChainMap(dict(inner), outer)  # type: ignore[arg-type]
 
 
 class Tracer:
-    """With `float16`, what would be stored as float32 between the nodes is stored as float16."""
+    """Translates a model's nodes into layers, by running them in order on symbols.
+
+    With `float16`, the float32 tensors between nodes are stored as float16.
+    """
 
     def __init__(self, *, float16: bool = False) -> None:
         self._float16 = float16
 
     def results(self, body: Body, inputs: Scope) -> list[Symbol]:
-        """The outputs of a whole model, as they are stored."""
+        """Returns the outputs of a whole model, in the types in which they are stored."""
         stored = {name: self._stored(each) for name, each in inputs.items()}
         return [each for each in self.run(body, stored) if each is not None]
 
@@ -81,6 +88,7 @@ class Tracer:
         return formulas.cast(symbol, dtype=np.float16) if narrows else symbol
 
     def run(self, body: Body, outer: Scope) -> Symbols:
+        """Returns the outputs of a graph, branch or function, which reads its inputs from the `outer` scope."""
         scope = nested_scope(body.constants, outer)
         for node in body.nodes:
             for name, symbol in zip(node.outputs, self.visit(node, scope), strict=False):
@@ -89,6 +97,7 @@ class Tracer:
         return [scope.get(name) for name in body.outputs]
 
     def visit(self, node: OnnxNode, scope: Scope) -> Symbols:
+        """Returns the outputs of one node. Subclasses override it to observe or alter the trace."""
         with wrapping_node_errors(node, scope):
             return self._outputs(node, scope)
 
@@ -130,6 +139,7 @@ def _translated(node: OnnxNode, entry: OperatorEntry, inputs: Symbols) -> Symbol
 
 
 def _expanded(node: OnnxNode, inputs: Symbols) -> Symbols:
+    """Returns the outputs of a node that has no translation, by tracing ONNX's definition of its operator."""
     function = function_of(node, inputs)
     scope = {name: each for name, each in zip(function.inputs, inputs, strict=False) if each is not None}
     try:

@@ -35,16 +35,17 @@ def motion(frames: Stream, threshold: float | Param = 25, min_area: float | Para
 def edges(
     frames: Stream, low: float | Param = 50, high: float | Param = 150, size: int = 5
 ) -> dict[str, Stream]:
-    """Canny's edges, after a Gaussian blur over `size` pixels."""
+    """Finds edges with Canny's method, after a Gaussian blur over `size` pixels."""
     return {"video": n.canny(n.gaussian(n.convert(frames, "gray", bits=8), size=size), low=low, high=high)}
 
 
 def flow(
     frames: Stream, quality: float | Param = 0.001, min_distance: float | Param = 10, capacity: int = 500
 ) -> dict[str, Stream]:
-    """Corners tracked from each frame to the next: each of `points` is where that one of `origins` went.
+    """Tracks corners from each frame to the next. Each of `points` is the new position of that one of `origins`.
 
-    As in OpenCV, a change of exposure passes for motion on plain ground. A higher `quality` leaves such corners out.
+    As in OpenCV, a change of exposure can look like motion in areas with little texture. A higher `quality`
+    leaves out the corners there.
     """
     now = n.convert(frames, "gray", bits=8)
     before = n.previous(now)
@@ -56,7 +57,7 @@ def flow(
 def stabilize(
     frames: Stream, smoothing: float | Param = 0.95, limit: float | Param = 0.1
 ) -> dict[str, Stream]:
-    """The video with the camera's shake taken out. `motion` is the 2x3 matrix from the frame before."""
+    """Removes the camera's shake from the video. `motion` is the 2x3 matrix from the previous frame to this one."""
     gray = n.convert(frames, "gray", bits=8)
     # Tracking only the detail keeps a change of exposure from passing for motion.
     now = n.add_weighted(gray, n.box(gray, 31), alpha=4, beta=-4, offset=128)
@@ -84,10 +85,11 @@ def detect(
     fit: str | None = None,
     format: str | None = None,
 ) -> dict[str, Stream]:
-    """Boxes round what an SSD, YOLOv5 or YOLOv8 model in ONNX finds. Any other kind of model is refused.
+    """Finds objects with an SSD, YOLOv5 or YOLOv8 model in ONNX, and draws boxes round them.
 
-    Preprocessing and class names that you do not give come from the model's metadata or the files beside it, and a
-    warning lists what had to be assumed. [Networks](networks.md#built-in-pipelines) has the details.
+    Any other kind of model is refused. Preprocessing and class names that you do not give come from the model's
+    metadata or the files beside it, and a warning lists what had to be assumed.
+    [Networks](networks.md#built-in-pipelines) has the details.
     """
     given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
     net = ImageModel(model, "detect", given)
@@ -128,9 +130,10 @@ def classify(
     fit: str | None = None,
     format: str | None = None,
 ) -> dict[str, Stream]:
-    """The `top` classes of an ONNX classifier, best first, with their `scores` and, if they have names, `labels`.
+    """Classifies each frame with an ONNX model.
 
-    Preprocessing and class names are found as for `detect`. A model that is no classifier is refused.
+    It gives the `top` `classes`, best first, with their `scores` and, if they have names, their `labels`.
+    Preprocessing and class names are found as for `detect`. A model that is not a classifier is refused.
     """
     given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
     net = ImageModel(model, "classify", given)
@@ -151,4 +154,5 @@ def classify(
 
 
 def _caption_box(classes: Array, scores: Array, geometry: Array) -> Array:
+    """Returns one detection that covers the frame and has the best class, which `draw_boxes` shows as a caption."""
     return np.array([(0, 0, *geometry[4:6], classes[0], scores[0], -1)], DETECTION)

@@ -1,4 +1,4 @@
-"""Calls a pipeline function, and checks what it gives."""
+"""Calls a pipeline function, and checks its result."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from ..graph.stream import Stream
 
 
 def call(what: str, function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+    """Calls a user's function. An exception that is not aclflow's becomes a `NodeError` that names `what`."""
     try:
         return function(*args, **kwargs)
     except Error:
         raise
     except Exception as error:
-        # The command shows no traceback. There `what` begins with the user's file.
+        # The command line shows no traceback, so the message needs the line. There, `what` begins with the file.
         lines = [each.lineno for each in extract_tb(error.__traceback__) if what.startswith(each.filename)]
         raise wrap_error(f"{what}, line {lines[-1]}" if lines else what, error, NodeError) from error
 
@@ -24,6 +25,7 @@ def call(what: str, function: Callable[..., Any], /, *args: object, **kwargs: ob
 def streams_of(
     name: str, pipeline: Callable[..., Any], frames: Stream, arguments: Mapping[str, object]
 ) -> dict[str, Stream]:
+    """Calls a pipeline function, and returns its streams by name. A single stream is named "video"."""
     given = call(name, pipeline, frames, **arguments)
     streams = {"video": given} if isinstance(given, Stream) else given
     if not (

@@ -32,7 +32,7 @@ _BOXES = re.compile(r"(?i)box|loc|reg")
 
 @dataclass(frozen=True)
 class DetectorOutputs:
-    """How to read a detector. `outputs` names an SSD's scores and boxes, or a YOLO's one output."""
+    """How to read a detector's outputs. `outputs` names an SSD's scores and boxes, or a YOLO's one output."""
 
     layout: str
     outputs: list[str]

@@ -37,17 +37,18 @@ _KNOWN_SWITCHES |= {"do_convert_rgb", "do_convert_annotations", "do_reduce_label
 
 @dataclass(frozen=True)
 class Unsupported:
-    """Stands for a setting whose stated value cannot be followed. `what` describes that value."""
+    """A marker for a setting whose stated value aclflow cannot apply. `what` describes that value."""
 
     what: str
 
 
 @dataclass
 class StatedPreprocessing:
-    """What one source says of a model's preprocessing.
+    """The preprocessing that one source, such as a model's metadata or a configuration file, specifies.
 
     `settings` may hold `mean`, `std`, `format`, `fit`, `width` and `height`, as `letterbox` takes them. `kept` is
-    the share of the fitted image's width and height that a centre crop then keeps, and `padding` is the bars' value.
+    the fraction of the fitted image's width and height that a centre crop then keeps, and `padding` is the value
+    of the bars.
     """
 
     source: str
@@ -56,6 +57,7 @@ class StatedPreprocessing:
     padding: int = 114
 
     def refuse(self, what: str, *names: str) -> None:
+        """Marks the named settings as unsupported, for the reason `what`."""
         self.settings |= dict.fromkeys(names, Unsupported(what))
 
 
@@ -86,7 +88,7 @@ def _from_image_metadata(metadata: Metadata) -> StatedPreprocessing:
 
 
 def _from_ultralytics(metadata: Metadata, classifies: bool) -> StatedPreprocessing:
-    """Ultralytics does not write its preprocessing down, but it is the same for all of its models of a task."""
+    """Returns Ultralytics' preprocessing. Its metadata does not state it, but it is the same for each task."""
     stated = StatedPreprocessing("the model's Ultralytics metadata")
     is_yolov5_detector = not classifies and metadata.text("stride") and metadata.names
     if metadata.task or is_yolov5_detector:
