@@ -1,4 +1,4 @@
-"""A file of entries, such as lines, each of which is handed to the system as soon as it is written."""
+"""An append-only file of entries, such as lines. Each entry is written through to the operating system at once."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ def end_of_data(content: mmap.mmap) -> int:
 
 
 class AppendLog:
-    """Writes entries to an output file. If the disk fills, the file is left with whole entries.
+    """Appends entries to an output file. If the disk fills up, the file is left with only whole entries.
 
-    When another run's file is appended to, `inspect` is given its content. It returns the size of the whole
-    entries and any bytes that must follow them, or raises a `SinkError` if the file is of another kind.
-    An unfinished last entry is removed before the first new one is written.
+    When it appends to another run's file, it first passes the content to `inspect`. That returns the size of the
+    whole entries and any bytes that must follow them, or raises a `SinkError` if the file is of another kind. An
+    unfinished last entry is removed before the first new one is written.
     """
 
     def __init__(self, output: OutputFile, inspect: Callable[[mmap.mmap], tuple[int, bytes]]) -> None:
@@ -46,6 +46,7 @@ class AppendLog:
                 raise cannot_write(output.path, error) from None
 
     def append(self, parts: Iterable[bytes | memoryview]) -> None:
+        """Writes `parts` as one entry, or raises a `SinkError`."""
         file, size = self._output.start(), None
         try:
             if self._repair is not None:

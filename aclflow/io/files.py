@@ -1,4 +1,4 @@
-"""Opening users' files, with errors that name the cause."""
+"""Reads and writes users' files, with errors that name the cause."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from ..graph.limits import MAX_BYTES
 
 
 def read_whole(path: Path) -> bytes:
+    """Returns a file's bytes, or raises a `SourceError` if it is unreadable, empty or too large."""
     try:
         if (size := path.stat().st_size) > MAX_BYTES:
             raise SourceError(f"cannot read {str(path)!r}: it has {size:,} bytes, and must be under 2 GiB")
@@ -24,6 +25,7 @@ def read_whole(path: Path) -> bytes:
 
 
 def cannot_write(path: Path, error: OSError) -> SinkError:
+    """Returns the `SinkError` for a failed write to `path`."""
     cause = error.strerror if path.parent.is_dir() else f"there is no folder {str(path.parent)!r}"
     return SinkError(f"cannot write {str(path)!r}: {cause}")
 

@@ -1,4 +1,4 @@
-"""Paths with fields such as `{source}`, which give a new file each time."""
+"""Path patterns with fields such as `{source}`, which name a new file each time that they are filled in."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..graph.errors import GraphError, SinkError
 from ..graph.values import FrameInfo
 from .files import cannot_write
 
-WALL_CLOCK = 1e8  # times beyond this are dates
+WALL_CLOCK = 1e8  # larger times are taken to be Unix timestamps
 _LAST_DATE = 1e11
 _FIELD = re.compile(r"\{(source|time|index)(?::([^{}/]*))?\}")
 _UNSAFE = re.compile(r"^[.-]|[^\w .+=-]")
@@ -20,7 +20,7 @@ _NAME_BYTES = 120
 
 
 def _text(name: str, style: str | None, info: FrameInfo) -> str:
-    """Whatever a source is called, this is one plain part of a file's name."""
+    """Returns the value of a field as text that is safe within a file name, whatever the source is called."""
     value = getattr(info, name)
     if name != "time" or style:
         text = format(value, style or "")
@@ -32,7 +32,10 @@ def _text(name: str, style: str | None, info: FrameInfo) -> str:
 
 
 def _free_name(taken: Path) -> Path:
-    """By doubling and halving, since a year's clips may all want one name."""
+    """Returns `taken` with a number that is not in use.
+
+    It uses exponential and then binary search, since a year's clips may all have asked for the same name.
+    """
 
     def numbered(number: int) -> Path:
         return taken.with_stem(f"{taken.stem}-{number}")
@@ -47,6 +50,8 @@ def _free_name(taken: Path) -> Path:
 
 
 class PathPattern:
+    """A path that may have the fields `{source}`, `{time}` and `{index}`, each with an optional format."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.fields = {field[1] for field in _FIELD.finditer(str(path))}
@@ -62,13 +67,14 @@ class PathPattern:
         return Path(_FIELD.sub(lambda field: _text(field[1], field[2], info), str(self.path)))
 
     def check_folder(self) -> None:
+        """Raises a `SinkError` unless the deepest folder without a field exists and is writable."""
         if not self._folder.is_dir():
             raise SinkError(f"cannot write {str(self.path)!r}: there is no folder {str(self._folder)!r}")
         if not os.access(self._folder, os.W_OK):
             raise SinkError(f"cannot write {str(self.path)!r}: the folder is read-only")
 
     def create(self, info: FrameInfo) -> Path:
-        """Makes an empty file. If the name is taken, it gets `-2`, `-3` and so on."""
+        """Creates an empty file for a frame, and returns its path. A name that is taken gets `-2`, `-3` and so on."""
         self.check_folder()
         path = wanted = self._filled(info)
         try:

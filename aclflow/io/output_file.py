@@ -1,4 +1,4 @@
-"""The file that a run writes: it is locked against other runs, and what it held before is not lost."""
+"""The file that a run writes. It is locked against other runs, and its earlier content is not lost by accident."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _locked: weakref.WeakSet[FileIO] = weakref.WeakSet()
 
 
 def _close_inherited() -> None:
-    """A forked child would otherwise keep its parent's files locked after the parent was killed."""
+    """Closes the locked files in a forked child, which would otherwise hold the locks after its parent died."""
     for file in list(_locked):
         file.close()
 
@@ -53,14 +53,14 @@ def is_stream(path: Path) -> bool:
 
 
 class OutputFile:
-    """One run's exclusive use of a file.
+    """A file that one run has exclusive use of.
 
-    Making it locks the file, or raises a `SinkError` if another run has it. Nothing is renamed or erased
-    until `start`, so a run that ends sooner leaves everything as it was. The lock is the system's, on the
-    file itself: it covers all of the file's names, and ends with the process. A symbolic link is followed,
+    The constructor locks the file, or raises a `SinkError` if another run has it. Nothing is renamed or erased
+    until `start`, so a run that ends sooner leaves everything as it was. The lock is the operating system's, on
+    the file itself: it covers all of the file's names, and ends with the process. A symbolic link is followed,
     and stays in place. A pipe or a device is not locked, and is opened by `start`.
 
-    `left` is the `status` with which the same graph last closed this file, if it is now adding to it.
+    When a graph adds to a file that it wrote before, `left` is the `status` with which it closed the file.
     """
 
     def __init__(self, path: Path, if_exists: IfExists, left: os.stat_result | None = None) -> None:
@@ -197,7 +197,10 @@ def _is_unchanged(before: os.stat_result, now: os.stat_result) -> bool:
 
 
 def _reserve_numbered(path: Path) -> Path:
-    """Makes the first free one of `name.1.ext`, `name.2.ext` and so on, since renaming would replace a file."""
+    """Creates and returns the first free one of `name.1.ext`, `name.2.ext` and so on.
+
+    The name has to be reserved, since a rename silently replaces an existing file.
+    """
     numbers = itertools.count(1)
     while True:
         numbered = path.with_name(f"{path.stem}.{next(numbers)}{path.suffix}")

@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class AnswerOrder(Generic[T]):
-    """Takes answers to the requests numbered from 0 in any order, and releases each once, in turn."""
+    """A reorder buffer. It takes answers to requests numbered from 0 in any order, and releases them in order."""
 
     def __init__(self) -> None:
         self.released = 0

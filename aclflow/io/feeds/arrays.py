@@ -1,6 +1,6 @@
-"""Arrays in msgpack-numpy's layout, and as nested lists.
+"""Converts arrays to and from msgpack-numpy's layout and nested lists.
 
-msgpack-numpy itself is not used: it unpickles what a peer calls an object array.
+msgpack-numpy itself is not used, because it unpickles whatever a peer declares to be an object array.
 """
 
 from __future__ import annotations
@@ -23,15 +23,18 @@ ArrayLayout: TypeAlias = tuple[tuple[int, ...], DType]
 
 _TYPE = re.compile(r"[<>|=]?[A-Zb-z?][A-Za-z]{0,9}\d{0,9}(\[([1-9]\d{0,8})?[A-Za-z]{1,2}\])?")
 _MAX_AXES, _MAX_TYPE_TEXT = 32, 8192
-_MAX_EMPTY_ROWS = 1 << 16  # rows of nothing cost their sender no bytes, and whoever lists them memory
+_MAX_EMPTY_ROWS = 1 << 16  # empty rows take no bytes to send, but take memory once converted to lists
 
 
 class BadMessage(Exception):
-    """Its text is the reason, as in "the message is cut short"."""
+    """Raised for a message that cannot be accepted.
+
+    Its text is a clause with the reason, such as "it is cut short".
+    """
 
 
 def text_of(value: object) -> object:
-    """Some encoders write text as bin."""
+    """Decodes bytes as text, and returns other values unchanged. Some encoders write text as msgpack's bin type."""
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
@@ -40,6 +43,7 @@ def text_keys(pairs: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def array_bytes(array: Array) -> tuple[ArrayLayout, memoryview]:
+    """Returns an array's layout and its bytes, which are copied only if they are not contiguous or are records."""
     if array.dtype.names is not None:
         from numpy.lib.recfunctions import repack_fields
 
@@ -48,7 +52,7 @@ def array_bytes(array: Array) -> tuple[ArrayLayout, memoryview]:
 
 
 def array_fields(layout: ArrayLayout) -> dict[bytes, Any]:
-    """An array's map without its last key, `data`."""
+    """Returns the msgpack map of an array without its last key, `data`."""
     shape, dtype = layout
     void = dtype.kind == "V"
     kind = b"V" if void else b""
@@ -119,7 +123,10 @@ def _layout(fields: dict[Any, Any], size: int) -> ArrayLayout:
 
 @lru_cache(maxsize=64)
 def declared_layout(fields: bytes, size: int) -> ArrayLayout | None:
-    """The array that a map will be, if `fields` is all of it but `size` bytes of `data`, its last value."""
+    """Returns the layout that an array's header declares, or None if `fields` is not such a header.
+
+    `fields` is the packed map up to its last value, `data`, which has `size` bytes.
+    """
     try:
         pairs = msgpack.unpackb(fields + b"\xc4\x00")
     except (ValueError, msgpack.UnpackException):
@@ -131,7 +138,7 @@ def declared_layout(fields: bytes, size: int) -> ArrayLayout | None:
 
 
 def _check_text(array: Array) -> None:
-    """NumPy would make strings of any numbers, and Python cannot hold those."""
+    """Raises `BadMessage` if a text array holds invalid code points, which NumPy accepts and Python cannot hold."""
     for name in array.dtype.names or ():
         if array.dtype[name].base.kind in "UV":
             _check_text(array[name])
@@ -142,6 +149,7 @@ def _check_text(array: Array) -> None:
 
 
 def with_layout(data: bytes | Array, layout: ArrayLayout) -> Any:
+    """Returns `data` viewed as an array with this layout, or as a Python scalar if the shape is empty."""
     shape, dtype = layout
     if isinstance(data, np.ndarray) and (data.shape, data.dtype) == layout:
         return data
@@ -155,7 +163,7 @@ def with_layout(data: bytes | Array, layout: ArrayLayout) -> Any:
 
 
 def array_from(pairs: dict[Any, Any]) -> Any:
-    """The array or the number that a map stands for. Its data is bytes, or the array that they were read into."""
+    """Returns the array or number that a map encodes. Its data is bytes, or the array that they were read into."""
     fields = text_keys(pairs)
     if not isinstance(data := fields.get("data"), bytes | np.ndarray):
         raise BadMessage(f"an array's data must be bin, not {type(data).__name__}")
@@ -163,7 +171,10 @@ def array_from(pairs: dict[Any, Any]) -> Any:
 
 
 def leaves(rows: list[Any]) -> tuple[int, list[Any], set[type]]:
-    """How many levels of nothing but lists there are, the items below them, and the types of those."""
+    """Flattens nested lists.
+
+    It returns the number of levels that hold only lists, the items below, and their types.
+    """
     levels = 1
     while (kinds := set(map(type, rows))) == {list}:
         rows, levels = list(itertools.chain.from_iterable(rows)), levels + 1
@@ -171,7 +182,10 @@ def leaves(rows: list[Any]) -> tuple[int, list[Any], set[type]]:
 
 
 def array_from_lists(rows: list[Any], bits: int | None = None) -> Array | None:
-    """Lists state no type, so it is the first of bool, uint8, uint16, int32 and float32 that fits."""
+    """Returns nested lists as an array, or None if they are ragged or hold anything but numbers.
+
+    Lists state no type, so it is the first of bool, uint8, uint16, int32 and float32 that fits.
+    """
     _, numbers, kinds = leaves(rows)
     if not kinds or not kinds <= {bool, int, float}:
         return None

@@ -1,4 +1,4 @@
-"""The messages that wait for one peer."""
+"""The bounded queue of messages that are waiting to be sent to one peer."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ _MAX_REPLACEMENTS = 1 << 14
 
 @dataclass
 class BacklogPolicy:
-    """What a sink allows each of its peers, in bytes; and the messages that it has dropped for all of them."""
+    """The settings that all the backlogs of one sink share, and the number of messages that they have dropped.
+
+    `limit` is the size of each backlog in bytes. With `drops`, a full backlog drops its oldest messages instead
+    of making the sink wait.
+    """
 
     limit: int
     drops: bool
@@ -25,20 +29,22 @@ class BacklogPolicy:
         self._lock = threading.Lock()
 
     def count(self, messages: int) -> None:
+        """Adds to the number of dropped messages."""
         with self._lock:
             self.dropped += messages
 
 
 class Backlog:
-    """It is full at the limit, so it holds less than the limit and one message.
+    """A thread-safe queue of outgoing messages for one peer.
 
-    A message may have a stand-in, a short one that is written in its place if it is dropped.
+    It accepts messages until it reaches the policy's limit, so it can exceed that by less than one message. A
+    message may come with a replacement: a short message that is sent instead if the original is dropped.
     """
 
     def __init__(self, policy: BacklogPolicy) -> None:
         self._policy = policy
         self._waiting: deque[tuple[Parts, Parts | None]] = deque()
-        self._replacements: deque[Parts] = deque()  # those of dropped messages, all older than any that waits
+        self._replacements: deque[Parts] = deque()  # for dropped messages, so older than all in `_waiting`
         self._bytes = 0
         self._ended = self.closed = False
         self._changed = threading.Condition()
@@ -50,7 +56,10 @@ class Backlog:
         return 4 * self._bytes <= self._policy.limit and 4 * len(self._waiting) <= _MAX_MESSAGES
 
     def wait_for_room(self) -> None:
-        """Once full, it waits for room for several, so that all before it wake once for those."""
+        """Blocks if the backlog is full and may not drop, or if too many replacements are queued.
+
+        It then waits until the backlog is a quarter full, so that the producers wake once for several messages.
+        """
         if not self._policy.drops and not self._has_room():
             with self._changed:
                 self._changed.wait_for(self._is_low)
@@ -59,7 +68,7 @@ class Backlog:
                 self._changed.wait_for(lambda: not self._replacements)
 
     def put(self, message: Parts, replacement: Parts | None = None) -> None:
-        """It never waits. If its terms are to drop, the oldest messages make way."""
+        """Queues a message without blocking. If the policy is to drop, the oldest messages make room for it."""
         with self._changed:
             if self.closed:
                 return
@@ -74,13 +83,13 @@ class Backlog:
             self._changed.notify_all()
 
     def wait_for_message(self) -> bool:
-        """False if there will be no more."""
+        """Blocks until a message is queued and returns True, or returns False once there will be no more."""
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._ended)
             return bool(self._waiting)
 
     def write_next(self, connection: SocketConnection, timeout: float | None) -> None:
-        """A message that fails is not tried again: it may be why the peer hung up."""
+        """Writes the oldest message. One that fails is not retried, since it may be why the peer disconnected."""
         with self._changed:
             if not self._waiting:
                 return
@@ -98,12 +107,13 @@ class Backlog:
             raise
 
     def end(self) -> None:
-        """No more will be put, and what waits is still to be written."""
+        """Marks the end of the stream. Messages that are already queued are still written."""
         with self._changed:
             self._ended = True
             self._changed.notify_all()
 
     def close(self) -> None:
+        """Drops every queued message, and wakes all the threads that are waiting."""
         with self._changed:
             self._policy.count(len(self._waiting))
             self._waiting.clear()

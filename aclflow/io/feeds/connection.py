@@ -21,12 +21,13 @@ T = TypeVar("T")
 
 _POLL_MILLISECONDS = 200
 _UNIX_BUFFER_BYTES = 1 << 20  # unlike TCP's, it does not grow by itself
-# Keeping alive finds a peer that has lost its power. BBR would pace a link that has no wire.
+# Keepalive detects a peer that has lost power. On loopback, Reno avoids the needless pacing of BBR.
 _TCP_OPTIONS: dict[str, Any] = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 _LOOPBACK_OPTIONS = {"TCP_CONGESTION": b"reno"}
 
 
 def reason(error: BaseException) -> str:
+    """Returns a clause that explains a connection's failure."""
     if isinstance(error, BadMessage):
         return f"a message was refused, as {error}"
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
@@ -45,10 +46,13 @@ def _set_options(raw: socket.socket) -> None:
 
 
 class SocketConnection:
-    """`timeout` is the longest wait for bytes to read. Past the monotonic `deadline`, no read waits.
+    """A stream socket, optionally with TLS, that one thread reads while another writes. Any thread may close it.
 
-    A plain socket blocks, for a moment at a time, so that a frame takes few calls. TLS cannot read and write
-    at once, so there the two share a lock, and wait outside it.
+    `read_timeout` is the longest that a read waits for bytes, in seconds. Every read fails once the monotonic
+    clock has passed `deadline`.
+
+    A plain socket is blocking, with a short timeout, so that a frame takes few system calls. A TLS socket cannot
+    be read and written at once, so it is non-blocking: the two threads share a lock, and wait outside it.
     """
 
     def __init__(self, raw: socket.socket) -> None:
@@ -74,7 +78,7 @@ class SocketConnection:
         _set_options(self._socket)
 
     def secure(self, context: ssl.SSLContext, seconds: float, hostname: str | None = None) -> None:
-        """The TLS handshake: as the client if there is a `hostname`."""
+        """Performs the TLS handshake: as the client if there is a `hostname`, and otherwise as the server."""
         with self._lock:
             self._socket.setblocking(False)
             self._writing, self._wait_all_flag = self._reading, 0
@@ -84,13 +88,18 @@ class SocketConnection:
         self._attempt(secured.do_handshake, select.POLLIN, seconds, "it did not finish the TLS handshake")
 
     def read_into(self, target: memoryview, promised: bool = False) -> int:
-        """If enough bytes to fill `target` are `promised`, it may wait for more than the first."""
+        """Reads into `target`, and returns the number of bytes, which is 0 at the end of the stream.
+
+        `promised` says that the peer has announced enough bytes to fill `target`, so the call may wait for them
+        all.
+        """
         flags = self._wait_all_flag if promised else 0
         return self._attempt(
             lambda: self._socket.recv_into(target, 0, flags), select.POLLIN, self.read_timeout, "it was idle"
         )
 
     def write(self, parts: Iterable[bytes | memoryview], timeout: float | None = None) -> None:
+        """Writes all of `parts`, or raises `TimeoutError` if the peer accepts nothing for `timeout` seconds."""
         rest = memoryview(b"")
 
         def step() -> int:
@@ -102,6 +111,7 @@ class SocketConnection:
                 rest = rest[self._attempt(step, select.POLLOUT, timeout, "it read nothing") :]
 
     def _attempt(self, step: Callable[[], T], event: int, seconds: float | None, timeout_text: str) -> T:
+        """Repeats `step` until it no longer blocks, the connection is closed, or `seconds` have passed."""
         began, reads = time.monotonic(), event == select.POLLIN
         while True:
             if reads and self.deadline is not None and time.monotonic() > self.deadline:
@@ -125,7 +135,7 @@ class SocketConnection:
 
     def _shut(self, how: int) -> None:
         with suppress(OSError):
-            socket.socket.shutdown(self._socket, how)  # SSLSocket's own would go on in plain text
+            socket.socket.shutdown(self._socket, how)  # SSLSocket.shutdown would continue in plain text
 
     def end_writing(self) -> None:
         with self._lock:
@@ -134,6 +144,6 @@ class SocketConnection:
     def close(self) -> None:
         with self._lock:
             self.closed.set()
-            self._shut(socket.SHUT_RDWR)  # wakes those who hold the other locks
+            self._shut(socket.SHUT_RDWR)  # wakes the threads that hold the other locks
             with self._reading, self._writing:
                 self._socket.close()

@@ -1,4 +1,4 @@
-"""Connects to a listener, and again when the connection is lost."""
+"""Connects to a listener, and reconnects when the connection is lost."""
 
 from __future__ import annotations
 
@@ -26,11 +26,14 @@ _TLS_HANGUPS = ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError
 
 
 class ConnectionFailed(Exception):
-    """Trying again would not help, or is not wanted."""
+    """Raised when connecting has failed for good: a retry would not help, or reconnecting is turned off."""
 
 
 class Connector:
-    """One thread calls `connect` and `disconnected`; any may call `close`."""
+    """The client end of a feed. It connects to an endpoint, and retries with exponential backoff.
+
+    One thread calls `connect` and `disconnected`. Any thread may call `close`.
+    """
 
     def __init__(self, endpoint: Endpoint, report: Callable[[SourceState, str], None] | None = None) -> None:
         self._endpoint, self._report = endpoint, report
@@ -41,7 +44,7 @@ class Connector:
         self._warnings = WarningLimiter()
 
     def connect(self) -> tuple[SocketConnection, Parser] | None:
-        """A connection that is past its greeting, or None once the dialler is closed."""
+        """Returns a connection that has completed its handshake, and its parser, or None once `close` was called."""
         while not self._closed.wait(self._pause):
             self._connected_at = math.inf
             try:
@@ -89,7 +92,11 @@ class Connector:
             connection.deadline = None
 
     def disconnected(self, error: BaseException | None) -> None:
-        """The connection has failed, or with no error, ended. The next `connect` waits longer if it was brief."""
+        """Records that the connection has failed with `error`, or has ended if that is None.
+
+        It raises `ConnectionFailed` if there is to be no retry. If the connection was short-lived, the next
+        `connect` waits longer.
+        """
         if self._connection is not None:
             self._connection.close()
         if self._closed.is_set():

@@ -26,18 +26,20 @@ _SCALARS = {bool, int, float, str, bytes, type(None), msgpack.ExtType, msgpack.T
 
 
 def control_message(**meta: object) -> Parts:
-    """A message that is no frame."""
+    """Returns a message that has only `meta`, and is not a frame."""
     return [msgpack.packb({META: {"version": VERSION, **meta}})]
 
 
 @lru_cache(maxsize=64)
 def _array_header(layout: ArrayLayout, size: int) -> bytes:
-    """An array's map up to its bytes, which take the place of this nil."""
+    """Returns an array's packed map up to its bytes. It is packed with nil as the data, and the nil is cut off."""
     packed: bytes = msgpack.packb({**array_fields(layout), b"data": None})
     return packed[:-1] + b"\xc6" + size.to_bytes(4)
 
 
 class Encoder:
+    """Encodes each frame's values as one message, under `names`. With `lists`, arrays become nested lists."""
+
     def __init__(self, names: Sequence[str], *, lists: bool) -> None:
         self._names, self._lists = names, lists
 
@@ -47,6 +49,7 @@ class Encoder:
         return self.encode(info, [None] * len(self._names), error)
 
     def encode(self, info: FrameInfo, values: Sequence[Datum | None], error: str | None = None) -> Parts:
+        """Returns the message for one frame. Large arrays are referenced, not copied."""
         named = list(zip(self._names, values, strict=True))
         formats = {name: v.spec.coding.text() for name, v in named if v and v.spec and v.spec.format}
         meta: dict[str, Any] = {
@@ -86,7 +89,7 @@ class Encoder:
         return isinstance(value, np.ndarray) and value.ndim > 0 and not (self._lists or value.dtype.hasobject)
 
     def _plain(self, value: Any, depth: int) -> Any:
-        """`value`, which lies within `depth` containers, in the types that msgpack has."""
+        """Converts `value` to types that msgpack can pack. `depth` is the number of containers round it."""
         if type(value) in _SCALARS:
             return value
         if depth >= MAX_NESTING and isinstance(value, Mapping | list | tuple | np.ndarray):
@@ -113,7 +116,7 @@ class Encoder:
         )
 
     def _listed(self, value: Any, depth: int) -> Any:
-        """Records become maps."""
+        """Converts a NumPy array or scalar to lists and Python numbers. Records become maps."""
         if value.dtype.names is not None:
             return self._plain(list(value) if value.ndim else {k: value[k] for k in value.dtype.names}, depth)
         if value.dtype.kind in "fc":

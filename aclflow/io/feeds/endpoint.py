@@ -1,4 +1,4 @@
-"""Where a feed listens or connects, and on what terms."""
+"""The address at which a feed listens or connects, and its connection settings."""
 
 from __future__ import annotations
 
@@ -19,7 +19,11 @@ _SECRETS = re.compile(r"(?<=://).*@|\?.*")
 
 
 class Address(NamedTuple):
-    """`host` is the path of a Unix socket. `given` is a socket that the user has bound."""
+    """A parsed `tcp://`, `tls://` or `unix://` address.
+
+    For a Unix socket, `host` is its path. `given` is a listening socket that the user passed in place of an
+    address.
+    """
 
     scheme: str
     host: str
@@ -63,7 +67,7 @@ class Address(NamedTuple):
 
 @dataclass(frozen=True)
 class Endpoint:
-    """`timeout` is how long a peer may be idle, in seconds."""
+    """One end of a feed: its address and connection settings. `timeout` is the seconds that a peer may be idle."""
 
     address: Address
     listen: bool
@@ -75,7 +79,10 @@ class Endpoint:
     max_clients: int
 
     def check_exposure(self, host: str) -> None:
-        """Refuse to let strangers in at `host`, which is a number, or a name that has yet to be looked up."""
+        """Raises a `GraphError` if listening at `host` would admit other machines without authentication.
+
+        `host` is a numeric address, or a name that has not been resolved yet.
+        """
         if self.address.scheme == "unix" or self.token is not None or self.insecure:
             return
         if self.tls is not None and self.tls.verify_mode.name == "CERT_REQUIRED":

@@ -26,7 +26,7 @@ _describe = lru_cache(maxsize=64)(describe)
 
 
 class IncompatibleMessage(BadMessage):
-    """The message is sound, but is not for this reader."""
+    """Raised for a well-formed message that this reader cannot use: it is too new, or lacks a needed value."""
 
 
 def _is_text(value: object) -> bool:
@@ -56,7 +56,7 @@ _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 
 class Meta(NamedTuple):
-    """Its fields are in the order of `_VALID`."""
+    """The validated `meta` of a message. The fields before `token` are in the order of `_VALID`."""
 
     version: int | None = None
     number: int | None = None  # the index
@@ -70,6 +70,7 @@ class Meta(NamedTuple):
 
     @classmethod
     def taken_from(cls, message: dict[Any, Any]) -> Meta:
+        """Removes `meta` from a message and returns it, or raises `BadMessage` if it is not valid."""
         given = message.pop(META, message.pop(META.encode(), None))
         if given is None:
             return cls()
@@ -90,11 +91,13 @@ class Meta(NamedTuple):
 
 
 class FrameReader:
-    """An array of a size that the last frame had is read straight into pooled memory.
+    """Reads the messages of one connection or file as frames.
 
-    Any other is copied there once it has come whole, so that a peer cannot fill a pool by declaring lengths.
-    A sound message that lacks what the graph reads is a `BadMessage`. If it is a client's, it is a frame
-    with an `error` instead, since the client may be owed an answer.
+    An array of a size that the previous frame had is read straight into pooled memory. Any other is copied there
+    once it has fully arrived, so that a peer cannot fill a pool merely by declaring lengths.
+
+    A well-formed message that lacks what the graph reads raises `BadMessage`. With `of_client` it becomes a frame
+    with an `error` instead, since the client may be waiting for an answer.
     """
 
     def __init__(self, parser: Parser, context: ReadContext, limit: int, *, of_client: bool = False) -> None:
@@ -112,7 +115,7 @@ class FrameReader:
         return None
 
     def read(self) -> tuple[Meta, Capture | None]:
-        """The next message. One with nothing but `meta` is no frame."""
+        """Returns the next message's `meta` and its frame, which is None if the message has nothing but `meta`."""
         try:
             message = self._parser.message(self._limit)
             is_empty_request = self._of_client and not message

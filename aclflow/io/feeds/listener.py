@@ -1,4 +1,4 @@
-"""Listens at an address, and lets in the clients that may come."""
+"""Listens at an address, and accepts and authenticates clients."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ _POLL_MILLISECONDS = 100
 
 
 class Listener:
-    """It is listening once it is made. A failure to is raised as `failure`."""
+    """The listening socket of a feed.
+
+    The constructor binds it, and raises an error of class `failure` if it cannot.
+    """
 
     def __init__(self, endpoint: Endpoint, failure: type[Error]) -> None:
         self.endpoint, self.address = endpoint, endpoint.address
@@ -70,11 +73,11 @@ class Listener:
         return server
 
     def wait(self) -> None:
-        """Until a client knocks, or for a moment."""
+        """Waits until a client is ready to be accepted, or for a tenth of a second."""
         self._poller.poll(_POLL_MILLISECONDS)
 
     def accept(self) -> tuple[SocketConnection, str] | None:
-        """A client that is waiting, and a name for it."""
+        """Returns a waiting client's connection and name, or None if there is none. It does not wait for one."""
         with self._lock:
             while not self.closed:
                 try:
@@ -95,7 +98,11 @@ class Listener:
         return None
 
     def handshake(self, connection: SocketConnection, parser: Parser) -> None:
-        """The handshake and the token, where they are due. A stranger gets little time and memory."""
+        """Performs the TLS handshake and checks the client's token, if the endpoint has those.
+
+        A client gets little time and memory until it is authenticated. A missing or wrong token raises
+        `PermissionError`.
+        """
         token, seconds = (
             self.endpoint.token,
             min(HANDSHAKE_SECONDS, self.endpoint.timeout or HANDSHAKE_SECONDS),
@@ -117,6 +124,7 @@ class Listener:
             raise PermissionError("its token is wrong")
 
     def warn_of_closing(self, client: str, why: str) -> None:
+        """Logs why a client's connection was closed, unless the listener itself is closed."""
         if not self.closed:
             self._warnings.warn(f"{self.address} closed the connection of {client}: {why}")
 

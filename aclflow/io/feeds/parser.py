@@ -1,7 +1,7 @@
-"""Takes msgpack values from a stream of bytes, within limits.
+"""Parses msgpack messages from a stream of bytes, with limits on their size and depth.
 
-The msgpack library parses whatever lies whole in the buffer. It would gather a longer value in memory of
-its own, whatever its declared length, so the headers of those are read here: their length is checked first,
+The msgpack library parses every value that is complete in the buffer. It would collect a longer value in memory
+of its own, whatever its declared length, so the headers of those are parsed here. Their length is checked first,
 and an array's bytes go from the socket straight to where they will be used.
 """
 
@@ -21,7 +21,7 @@ T = TypeVar("T", list[Any], dict[Any, Any])
 
 MAX_NESTING = 32
 _BUFFER_BYTES = 1 << 16
-_FIRST_READ = 1 << 12  # of a message: what is read with an array's header has to be copied
+_FIRST_READ = 1 << 12  # small, since array bytes that arrive with a message's header must be copied
 _STEP_BYTES = 1 << 23
 _ITEM_BYTES, _CONTAINER_BYTES = 8, 64  # about what they take as Python objects
 # By a value's first byte: its kind, and the width of the length that follows.
@@ -44,26 +44,31 @@ _TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
 
 
 class TruncatedMessage(BadMessage):
+    """Raised when the stream ends within a message."""
+
     def __init__(self) -> None:
         super().__init__("it is cut short")
 
 
 class _ParsedArray(NamedTuple):
-    """An array that has been read, as opposed to the bytes of a bin."""
+    """Marks an array that is fully parsed, to tell it from an array that only holds the bytes of a bin."""
 
     array: Any
 
 
 def _uninitialised(size: int) -> Array:
-    """Its pages cost nothing until they are written, so a length that is only declared takes no memory."""
+    """Returns a byte array whose pages take no memory until written, so a length that is only declared is free."""
     return np.empty(size, np.uint8)
 
 
 class Parser:
-    """`read_into` fills the start of a buffer, and gives the number of bytes, which is 0 at the end.
-    It is told whether the message promises enough to fill it.
+    """An incremental parser for one stream of messages.
 
-    `allocate` may offer an array to read so many bytes into. `on_growth` hears of the memory that a message takes.
+    `read_into(buffer, promised)` must fill the start of a buffer and return the number of bytes, which is 0 at
+    the end of the stream. `promised` says that the message has declared enough bytes to fill the buffer.
+
+    Two hooks may be assigned. `allocate(size)` returns an array to read that many bytes into, or None.
+    `on_growth(size)` is called with the memory that the current message takes so far.
     """
 
     def __init__(self, read_into: Callable[[memoryview, bool], int]) -> None:
@@ -74,12 +79,13 @@ class Parser:
         self._start = self._end = self._size = self._limit = 0
 
     def has_more(self) -> bool:
-        """Waits for a message to begin, or for the stream to end."""
+        """Waits until a message begins and returns True, or returns False at the end of the stream."""
         if self._start == self._end:
             self._start, self._end = 0, self._read_into(self._buffer[:_FIRST_READ], False)
         return self._start < self._end
 
     def message(self, limit: int) -> dict[Any, Any]:
+        """Returns the next message, or raises `BadMessage` if it is malformed or takes more than `limit` bytes."""
         self._size, self._limit = 0, limit
         self._fill(1)
         if (first := self._buffer[self._start]) >> 4 != 8 and first not in (0xDE, 0xDF):
@@ -110,7 +116,7 @@ class Parser:
         return container
 
     def _fill(self, size: int) -> None:
-        """Wait until the buffer holds `size` bytes."""
+        """Waits until the buffer holds `size` bytes."""
         while (held := self._end - self._start) < size:
             self._buffer[:held] = self._buffer[self._start : self._end]
             if not (count := self._read_into(self._buffer[held:], False)):
@@ -133,7 +139,10 @@ class Parser:
         return items
 
     def _whole(self, most: int) -> list[Any]:
-        """The next values, as far as they lie whole in the buffer. Skipping builds nothing, so it is safe."""
+        """Returns up to `most` values that are complete in the buffer.
+
+        They are counted by skipping over them, which allocates nothing whatever lengths they declare.
+        """
         scanner = msgpack.Unpacker(max_buffer_size=self._end - self._start)
         scanner.feed(self._buffer[self._start : self._end])
         count = size = 0
@@ -146,11 +155,14 @@ class Parser:
                 return []
         packed = b"\xdd" + count.to_bytes(4) + self._take(size)
         items: list[Any] = msgpack.unpackb(packed, list_hook=self._counted, object_hook=self._counted)
-        self._count(-_CONTAINER_BYTES - _ITEM_BYTES * count)  # the list that gathered them is no part of it
+        self._count(-_CONTAINER_BYTES - _ITEM_BYTES * count)  # the temporary list is not counted
         return items
 
     def _partial(self, depth: int) -> list[Any]:
-        """The value of which only a part has come; or, for a short one, nothing but more bytes in the buffer."""
+        """Reads a value of which only the start is in the buffer, and returns it in a list.
+
+        For a short value it only reads more bytes into the buffer, and returns an empty list.
+        """
         if depth == 1 and (array := self._array()):
             return [array]
         first = self._buffer[self._start]
@@ -176,7 +188,10 @@ class Parser:
         return [container]
 
     def _array(self) -> _ParsedArray | None:
-        """Frames repeat their arrays' headers, so each is judged once, and before its bytes are read."""
+        """Reads an array that starts with the usual header, or returns None if the buffer starts with anything else.
+
+        The header is validated before the bytes are read. Frames repeat their headers, so that result is cached.
+        """
         if (found := _ARRAY.match(self._buffer, self._start, self._end)) is None:
             return None
         size = int.from_bytes(found[2] or found[3])
@@ -211,7 +226,10 @@ def _key(key: object) -> str | bytes:
 
 
 def _restored(value: Any, depth: int) -> Any:
-    """`value`, which lies within `depth` containers, with arrays in place of their maps."""
+    """Returns `value` with the maps that encode arrays replaced by arrays.
+
+    `depth` is the number of containers round it.
+    """
     if type(value) is _ParsedArray:
         return value.array
     if isinstance(value, np.ndarray):
@@ -234,5 +252,5 @@ def _restored(value: Any, depth: int) -> Any:
     if not holds_array:
         return value
     array = array_from(value)
-    # One that is a message's value is copied to a pool later. Deeper ones reach the user as they are.
+    # A top-level array is copied to a pool later. Deeper ones reach the user as they are.
     return np.require(array, requirements="W") if depth > 1 and isinstance(array, np.ndarray) else array

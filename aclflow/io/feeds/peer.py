@@ -1,4 +1,4 @@
-"""A listener's client, and the threads of a feed."""
+"""The server's end of one client's connection, and the threads of a feed."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _POLL_SECONDS = 0.05
 
 
 class ThreadGroup:
+    """A set of daemon threads that share a name and can be joined together."""
+
     def __init__(self, name: str) -> None:
         self._name, self._lock = f"aclflow {name}", threading.Lock()
         self._running: list[threading.Thread] = []
@@ -30,20 +32,21 @@ class ThreadGroup:
         return thread
 
     def join(self, seconds: float | None, only: Iterable[threading.Thread | None] | None = None) -> None:
+        """Waits for all the threads, or for those in `only`, for at most `seconds` in total."""
         began = time.monotonic()
         for thread in filter(None, self._running if only is None else only):
             thread.join(None if seconds is None else max(0, began + seconds - time.monotonic()))
 
 
 class Request(NamedTuple):
-    """The envelope of a client's frame: who sent it, and how many frames came before it."""
+    """The metadata of a client's frame: the client that sent it, and the number of its earlier frames."""
 
     peer: Peer
     number: int
 
 
 class Peer:
-    """A client of a listener. It has a backlog, and a thread to write that, from when a sink opens one."""
+    """One client of a listener. It gets a backlog, and a thread that writes it, when a sink calls `open_backlog`."""
 
     def __init__(
         self, listener: Listener, connection: SocketConnection, name: str, threads: ThreadGroup
@@ -56,6 +59,7 @@ class Peer:
         self._orders: dict[object, AnswerOrder[tuple[Parts, Parts | None]]] = {}
 
     def request(self) -> Request:
+        """Counts a frame from this client, and returns its metadata."""
         self._requests += 1
         return Request(self, self._requests - 1)
 
@@ -95,6 +99,7 @@ class Peer:
         return self.close()
 
     def wait_for_room(self) -> None:
+        """Blocks while the backlog is full, or while too many answers are waiting for an earlier one."""
         if self._backlog is not None:
             self._backlog.wait_for_room()
         while max(map(len, list(self._orders.values())), default=0) >= _MAX_EARLY_ANSWERS:
@@ -106,7 +111,10 @@ class Peer:
             self._backlog.put(message, replacement)
 
     def end(self) -> threading.Thread | None:
-        """Close once the backlog is written, which is when the thread returned ends."""
+        """Closes the connection once the backlog is written.
+
+        It returns the writing thread, which ends at that point.
+        """
         with self._lock:
             if self._backlog is None or self._backlog.closed:
                 self.connection.close()

@@ -25,16 +25,16 @@ from .peer import Peer, ThreadGroup
 
 Captures = Generator[Capture, None, None]
 
-_LARGE_BYTES, _LARGE_SLOTS = 16 << 20, 4  # so many messages at a time may grow past this size
+_LARGE_BYTES, _LARGE_SLOTS = 16 << 20, 4  # only this many messages at once may exceed this size
 _KEPT_NAMES = 1024
 _POLL_SECONDS, _LINGER_SECONDS = 0.1, 0.25
 
 
 class _FrameMarker:
-    """Prepares the frames of one connection.
+    """Marks the frames of one connection for timing and discontinuities.
 
-    Those with no time are dated by their arrival. The first frame of a source that an earlier connection
-    carried is marked as a discontinuity.
+    A frame with no time is to be timed by its arrival. The first frame of a source that an earlier connection
+    carried is marked as a discontinuity. Frames that name no source are marked so only with `marks_unnamed`.
     """
 
     def __init__(self, earlier: deque[str | None], *, marks_unnamed: bool) -> None:
@@ -54,7 +54,7 @@ class _FrameMarker:
 
 
 def subscribe(endpoint: Endpoint, limit: int, context: ReadContext) -> Captures:
-    """The frames of one listener, for as long as it comes back."""
+    """Connects to a listener and yields its frames, reconnecting if the endpoint allows that."""
     earlier: deque[str | None] = deque(maxlen=_KEPT_NAMES)
     with closing(Connector(endpoint, context.report)) as connector:
         context.on_stop(connector.close)
@@ -92,13 +92,13 @@ def _has_more(parser: Parser, peer: Peer) -> bool:
         try:
             return parser.has_more()
         except TimeoutError as error:
-            is_dead = error.errno is not None  # the system found that, and not our own limit
+            is_dead = error.errno is not None  # keepalive failed, as opposed to the idle timeout
             if is_dead or not (peer.awaits_answers or peer.answered_at > began):
                 raise
 
 
 class ServerSource(Source):
-    """A source that listens, and spawns a source for each client."""
+    """A source that listens for clients, and spawns a source for each."""
 
     def __init__(self, endpoint: Endpoint, limit: int) -> None:
         self._listener, self._limit = Listener(endpoint, SourceError), limit
@@ -144,7 +144,7 @@ class ServerSource(Source):
                 large = self._large_slots.acquire(timeout=_POLL_SECONDS)
                 if connection.closed.is_set():
                     raise ConnectionAbortedError
-                if large and endpoint.timeout is not None:  # or a trickle would keep the place for ever
+                if large and endpoint.timeout is not None:  # or a slow sender could hold the slot for ever
                     connection.deadline = time.monotonic() + endpoint.timeout
 
         parser.on_growth, connection.read_timeout = on_growth, endpoint.timeout
@@ -160,14 +160,14 @@ class ServerSource(Source):
             if capture is not None:
                 capture.metadata, self._served = peer.request(), True
                 yield marker.mark(capture)
-            elif first and meta.token is not None:  # none is needed here, but it waits to be told so
+            elif first and meta.token is not None:  # no token is needed, but the client awaits a reply
                 connection.write(control_message(), endpoint.timeout)
             first = False
             del capture
             peer.wait_for_room()
 
     def close(self) -> None:
-        """Answers that are on their way get a moment."""
+        """Gives queued answers a moment to be sent, and then closes every connection."""
         self._threads.join(_LINGER_SECONDS, [peer.end() for peer in self._peers])
         self._listener.close()
         self._threads.join(_POLL_SECONDS)

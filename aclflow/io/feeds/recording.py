@@ -1,4 +1,4 @@
-"""Recordings: the messages of a feed, in a file."""
+"""Writes and reads recordings, which are files that hold the messages of a feed."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ _FRAME_START = re.compile(_META + rb"[\x81-\x8f]" + _VERSION)
 
 
 class Recorder(Sink):
-    """Writes frames to a recording.
+    """A sink that writes frames to a recording.
 
-    After another run's frames, each source's first frame is marked as a discontinuity, so that a replay
-    does not carry state from one run into the next.
+    When it appends to another run's frames, each source's first frame is marked as a discontinuity, so that a
+    replay does not carry state from one run into the next.
     """
 
     def __init__(self, output: OutputFile, encoder: Encoder) -> None:
@@ -99,6 +99,7 @@ def _is_unfinished_frame(content: mmap.mmap, start: int, end: int) -> bool:
 
 
 def read_recording(path: Path, context: ReadContext, limit: int) -> Generator[Capture, None, None]:
+    """Yields the frames of a recording. `limit` is the most bytes that one message may take."""
     frames = 0
     try:
         with path.open("rb", buffering=0) as file:

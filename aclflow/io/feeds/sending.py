@@ -1,4 +1,4 @@
-"""The writers behind `send`. Each peer has a backlog, a thread that writes it and one that hears it leave."""
+"""The sinks behind `send`. Each peer has a backlog, a thread that writes it, and one that detects a disconnection."""
 
 from __future__ import annotations
 
@@ -31,13 +31,18 @@ def _for_client(reason: object) -> str:
 
 
 def _discard(connection: SocketConnection, on_data: Callable[[], object] = tuple) -> None:
-    """Read to the end. Bytes left unread would make a close reset the connection, and lose what is on its way."""
+    """Reads and discards bytes until the stream ends, and calls `on_data` after each read.
+
+    Closing a socket that has unread bytes would reset the connection, and lose what is still being sent.
+    """
     buffer = memoryview(bytearray(1 << 16))
     while connection.read_into(buffer):
         on_data()
 
 
 class _FeedSink(Sink):
+    """The base of the sinks that send over sockets. Subclasses define how to flush and how to disconnect."""
+
     def __init__(self, encoder: Encoder, policy: BacklogPolicy) -> None:
         self._encoder, self._policy, self._threads = encoder, policy, ThreadGroup("send")
 
@@ -49,10 +54,10 @@ class _FeedSink(Sink):
         return _LINGER_SECONDS if seconds is None and self._policy.drops else seconds
 
     def _flush(self, seconds: float | None) -> None:
-        """Waits for the backlog to go out, now that no more frames will come. Any thread may call it, and again."""
+        """Waits for the backlog to be sent, after the last frame. Any thread may call it, any number of times."""
 
     def _disconnect(self) -> None:
-        """Gives up the backlog, which wakes a `write` or a `_flush` that is waiting."""
+        """Drops the backlog, which wakes a `write` or a `_flush` that is waiting."""
 
     def finish(self) -> None:
         self._flush(None)
@@ -68,7 +73,7 @@ class _FeedSink(Sink):
 
 
 class ClientSink(_FeedSink):
-    """Sends to one listener. Frames wait for it while it is away."""
+    """A sink that connects to one listener and sends it each frame. Frames are queued while it is disconnected."""
 
     def __init__(self, endpoint: Endpoint, encoder: Encoder, policy: BacklogPolicy) -> None:
         super().__init__(encoder, policy)
@@ -89,7 +94,7 @@ class ClientSink(_FeedSink):
             self._backlog.close()
 
     def _write_all(self, connection: SocketConnection) -> bool:
-        """Whether the connection lasted to the end of the stream."""
+        """Writes the backlog, and returns whether the connection lasted until the end of the stream."""
         self._read_error = None
         reading = self._threads.start(self._read_until_closed, connection)
         try:
@@ -99,7 +104,7 @@ class ClientSink(_FeedSink):
                     return False
                 self._backlog.write_next(connection, None)
         except OSError as error:
-            reading.join(_LINGER_SECONDS / 10)  # it may know better why
+            reading.join(_LINGER_SECONDS / 10)  # the reading thread may have a more precise error
             self._connector.disconnected(self._read_error or error)
             return False
         connection.end_writing()
@@ -120,6 +125,7 @@ class ClientSink(_FeedSink):
         connection.close()
 
     def _check(self) -> None:
+        """Raises a `SinkError`, once, if connecting has failed for good."""
         if self._failure is not None:
             failure, self._failure = self._failure, None
             raise SinkError(str(failure))
@@ -142,7 +148,7 @@ class ClientSink(_FeedSink):
 
 
 class BroadcastSink(_FeedSink):
-    """Sends each frame to all who are connected."""
+    """A sink that listens, and sends each frame to every connected client. It waits until there are `min_clients`."""
 
     def __init__(self, endpoint: Endpoint, encoder: Encoder, policy: BacklogPolicy, min_clients: int) -> None:
         super().__init__(encoder, policy)
@@ -208,9 +214,10 @@ class BroadcastSink(_FeedSink):
 
 
 class ResponseSink(_FeedSink, AnsweringSink):
-    """Sends one answer for each frame to the client that it came from, in the order of that client's frames.
+    """A sink that answers each frame to the client that sent it, in the order of that client's frames.
 
-    It never waits: a client that is slow to read is not read from, which slows no other.
+    It never blocks. If a client is slow to read its answers, the server stops reading that client's frames, which
+    slows no other client.
     """
 
     def __init__(self, endpoint: Endpoint, encoder: Encoder, policy: BacklogPolicy) -> None:

@@ -22,7 +22,7 @@ _HIGH_DEPTH, _TWELVE_BITS = 0x40, 0x20
 
 
 def _bit_depth(data: bytes) -> int:
-    """The greatest depth of the file's AV1 streams, which neither library reports."""
+    """Returns the greatest depth of the file's AV1 streams, which neither library reports."""
     flags = [found[0] for found in _CONFIGURATION.findall(data)]
     return max((12 if each & _TWELVE_BITS else 10 for each in flags if each & _HIGH_DEPTH), default=8)
 

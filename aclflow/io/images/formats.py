@@ -44,6 +44,7 @@ class ImageFormat:
 
     @contextmanager
     def _wrapping_errors(self) -> Iterator[None]:
+        """Turns any exception from the block into `Unreadable`."""
         try:
             yield
         except Unreadable:
@@ -58,7 +59,7 @@ class ImageFormat:
 
 
 def _brands(names: bytes) -> bytes:
-    """The signature of an ISO media file whose main brand, or one of whose first other brands, is in `names`."""
+    """Returns the signature of an ISO media file whose main brand, or one of whose first other brands, is in `names`."""
     return rb"\0\0..ftyp(?:.{4}){0,12}?(?:%b)" % names
 
 
@@ -111,14 +112,14 @@ def _starts_with(data: bytes, signature: bytes) -> bool:
 
 
 def format_of(data: bytes) -> ImageFormat | None:
-    """The format of the image that begins with `data`, or None if it is none of those that are read."""
+    """Returns the format of the image that begins with `data`, or None if it is none of those that are read."""
     if _starts_with(data, _HEIF_SEQUENCE):
         return None
     return next((format for format in FORMATS if _starts_with(data, format.signature)), None)
 
 
 def _head(path: Path) -> bytes:
-    """The first bytes of a regular file. Any other gives none, since reading a pipe would take its data."""
+    """Returns the first bytes of a regular file, or none for any other, since reading a pipe would consume its data."""
     try:
         if not path.is_file():
             return b""
@@ -129,18 +130,18 @@ def _head(path: Path) -> bytes:
 
 
 def format_of_file(path: Path) -> ImageFormat | None:
-    """The format of a file that is surely an image: a weak signature counts only with an image's suffix."""
+    """Returns the format of a file that is surely an image: a weak signature counts only with an image's suffix."""
     format = format_of(_head(path))
     return None if format and format.weak and path.suffix.lower() not in SUFFIXES else format
 
 
 def is_animation(path: Path) -> bool:
-    """Whether a file's header allows for frames with times of their own."""
+    """Returns whether a file's header allows for frames with times of their own."""
     return _starts_with(_head(path), _ANIMATION + b"|" + _HEIF_SEQUENCE)
 
 
 def read_image(data: bytes, max_pixels: int) -> ImageContents:
-    """The pictures in the bytes of an image file. Every failure, here or while iterating, is `Unreadable`."""
+    """Returns the pictures in the bytes of an image file. Every failure, here or while iterating, is `Unreadable`."""
     if format := format_of(data):
         return format.read(data, max_pixels)
     if _starts_with(data, _HEIF_SEQUENCE):

@@ -27,7 +27,7 @@ _EXIF, _XMP = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
 
 @dataclass
 class _Markers:
-    """What the markers of one picture say. `end` is where its data stops, before any end marker."""
+    """The facts that the markers of one JPEG picture give. `end` is where its data stops, before any end marker."""
 
     start: int
     end: int
@@ -73,7 +73,7 @@ def _all_markers(data: bytes) -> Iterator[_Markers]:
 
 
 def is_motion_jpeg(data: bytes) -> bool:
-    """Whether another picture follows the first, and is not an attachment to it."""
+    """Returns whether another picture follows the first, and is not an attachment to it."""
     return any(markers.start for markers in _all_markers(data))
 
 

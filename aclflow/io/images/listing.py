@@ -20,13 +20,13 @@ _NAMES_SHOWN = 5
 
 
 def _natural_key(path: Path) -> list[object]:
-    """A key for sorting that puts img2 before img10."""
+    """Returns a key for sorting that puts img2 before img10."""
     parts = re.split(r"(\d+)", str(path).casefold())
     return [int(part) if number % 2 else part for number, part in enumerate(parts)]
 
 
 def is_image_source(name: str) -> bool:
-    """Whether a word on the command line is for `images`. An animation is for `video`, which keeps its times."""
+    """Returns whether a command-line argument is for `images`. An animation is for `video`, which keeps its times."""
     if "://" in name:
         return False
     path = Path(name)
@@ -36,7 +36,7 @@ def is_image_source(name: str) -> bool:
 
 
 def _glob_pattern(pattern: Path) -> str:
-    """A folder that exists is no pattern, whatever its name holds, and `*.jpg` also finds `A.JPG`."""
+    """Returns a user's pattern for `glob`. Existing folders are escaped, and `*.jpg` also matches `A.JPG`."""
     folder = next((each for each in pattern.parents if each.is_dir()), Path())
     rest, suffix = pattern.relative_to(folder), pattern.suffix.lower()
     if suffix in SUFFIXES:
@@ -57,7 +57,7 @@ def _visible(folder: Path) -> list[Path]:
 
 
 def _left_out(entries: list[Path]) -> str:
-    """A sentence about the files of a folder that look like pictures but are not listed, or "" if none do."""
+    """Returns a sentence about the files of a folder that look like pictures but are not listed, or "" if none do."""
     others = (path for path in entries if path.suffix.lower() not in SUFFIXES)
     pictures = sorted(filter(_looks_like_a_picture, others), key=_natural_key)
     if not pictures:
@@ -71,7 +71,7 @@ def _left_out(entries: list[Path]) -> str:
 
 
 def list_images(pattern: Path, *, warn: bool = False) -> list[Path]:
-    """The files that a folder, a pattern or one file's name stands for, in natural order.
+    """Returns the files that a folder, a pattern or one file's name stands for, in natural order.
 
     A folder gives the files whose suffix is that of a format that is read, except hidden ones. With `warn`, a
     warning names its other files that look like pictures.

@@ -29,7 +29,10 @@ _BITMAPS, _TEXTS, _FLOATS, _COLOURS = b"14", b"123", b"fF", b"36F"
 
 @dataclass
 class _Header:
-    """`white` is the greatest sample. In PFM it is a scale instead, whose sign gives the byte order."""
+    """The header of one Netpbm picture, whose samples begin at `start`.
+
+    `white` is the greatest sample. In PFM it is a scale instead, whose sign gives the byte order.
+    """
 
     kind: bytes
     shape: tuple[int, int, int]

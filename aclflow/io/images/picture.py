@@ -1,4 +1,4 @@
-"""What the reader of every image format gives and raises."""
+"""The results and the errors that the readers of all image formats share."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ class Unreadable(Exception):
 
 
 class TruncatedImage(Unreadable):
+    """Raised when an image's data ends too early."""
+
     def __init__(self) -> None:
         super().__init__("it is cut short")
 

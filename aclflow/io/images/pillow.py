@@ -20,7 +20,7 @@ from .samples import upright
 
 
 class _File(io.BytesIO):
-    """Notices a read past the end, which Pillow forgives if the program has set `LOAD_TRUNCATED_IMAGES`."""
+    """An in-memory file that records a read past its end, which Pillow ignores if `LOAD_TRUNCATED_IMAGES` is set."""
 
     exhausted = False
 
@@ -38,7 +38,7 @@ def open_as(plugin: str, data: bytes) -> ImageFile.ImageFile:
 
 
 def orientation_of(image: Image.Image) -> object:
-    """The orientation in an image's EXIF or XMP. Damaged metadata counts as none, as it does in viewers."""
+    """Returns the orientation in an image's EXIF or XMP. Damaged metadata counts as none, as it does in viewers."""
     try:
         # The PNG plugin's own method would decode the whole picture to look for metadata after it.
         return Image.Image.getexif(image).get(ExifTags.Base.Orientation)
@@ -47,7 +47,7 @@ def orientation_of(image: Image.Image) -> object:
 
 
 def orientation_in(exif: bytes | None, xmp: bytes | None) -> object:
-    """The orientation in metadata that has been taken out of its file."""
+    """Returns the orientation in metadata that has been taken out of its file."""
     holder = Image.Image()
     holder.info.update(exif=exif, xmp=xmp)
     return orientation_of(holder)
@@ -77,7 +77,7 @@ def samples_of(image: Image.Image, max_pixels: int, mode: str | None = None) -> 
 
 
 def frames_of(image: ImageFile.ImageFile, count: int, max_pixels: int) -> Iterator[DecodedPicture]:
-    """The upright frames of an animation, all with the channels of the first."""
+    """Yields the upright frames of an animation, all with the channels of the first."""
     mode, orientation = _usual_mode(image), orientation_of(image)
     for index in range(count):
         image.seek(index)

@@ -31,7 +31,7 @@ _METADATA_KEYS = (b"Raw profile type exif\0", b"XML:com.adobe.xmp\0", b"exif\0")
 
 @dataclass
 class _Frame:
-    """One region of the canvas and its IDAT chunks, in the order of the fields of an fcTL chunk."""
+    """One frame of an animated PNG and its IDAT chunks. The other fields are in the order of an fcTL chunk."""
 
     width: int
     height: int

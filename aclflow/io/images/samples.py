@@ -28,13 +28,16 @@ _D50_XYZ_TO_SRGB = (
 
 
 def upright(samples: Array, orientation: object) -> Array:
-    """A view of `samples` that is turned and mirrored as an EXIF orientation says. Invalid ones do nothing."""
+    """Returns a view of `samples` that is turned and mirrored as an EXIF orientation says.
+
+    Invalid ones do nothing.
+    """
     transposed, down, across = _ORIENTATIONS.get(orientation, (False, 1, 1))
     return (samples.swapaxes(0, 1) if transposed else samples)[::down, ::across]
 
 
 def stretched(samples: Array, white: int) -> Array:
-    """Samples from 0 to `white`, scaled to fill uint8, or uint16 if they need more than 8 bits."""
+    """Returns samples from 0 to `white`, scaled to fill uint8, or uint16 if they need more than 8 bits."""
     dtype, top = (np.uint8, 255) if white < 256 else (np.uint16, 65535)
     if white == top:
         return samples.astype(dtype, copy=False)
@@ -43,12 +46,12 @@ def stretched(samples: Array, white: int) -> Array:
 
 
 def without_gray_alpha(samples: Array) -> Array:
-    """Gray with alpha becomes RGBA, since no node takes two channels as a picture. Others are unchanged."""
+    """Converts gray with alpha to RGBA, since no node takes two channels as an image. Others are unchanged."""
     return samples[..., [0, 0, 0, 1]] if samples.shape[2:] == (2,) else samples
 
 
 def full_scale(samples: Array) -> float:
-    """The value that stands for white, or for opaque."""
+    """Returns the value that stands for white, or for opaque."""
     return 1.0 if samples.dtype.kind == "f" else np.iinfo(samples.dtype).max
 
 
@@ -67,13 +70,13 @@ def unpremultiplied(samples: Array) -> Array:
 
 
 def from_cmyk(inks: Array) -> Array:
-    """RGB by the plain formula, with no colour profile."""
+    """Returns rGB by the plain formula, with no colour profile."""
     left = full_scale(inks) - inks.astype(np.promote_types(inks.dtype, np.float32))
     return _rounded(left[..., :3] * (left[..., 3:] / full_scale(inks)), inks)
 
 
 def from_lab(lab: Array, like: Array) -> Array:
-    """sRGB of the same type as `like`, from CIE L*a*b* under D50 with L* from 0 to 100."""
+    """Converts CIE L*a*b* under D50, with L* from 0 to 100, to sRGB of the same type as `like`."""
     y = (lab[..., 0] + 16) / 116
     roots = np.stack([y + lab[..., 1] / 500, y, y - lab[..., 2] / 200], axis=-1)
     xyz = np.where(roots > 6 / 29, roots**3, (roots - 4 / 29) * (108 / 841))
@@ -83,7 +86,7 @@ def from_lab(lab: Array, like: Array) -> Array:
 
 
 def composited(top: Array, bottom: Array) -> Array:
-    """One RGBA picture laid over another. Neither is premultiplied, and nor is the result."""
+    """Returns one RGBA picture laid over another. Neither is premultiplied, and nor is the result."""
     scale = np.float32(full_scale(top))
     upper = top[..., 3:] / scale
     lower = bottom[..., 3:] / scale * (1 - upper)

@@ -34,7 +34,7 @@ _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 
 
 def _all_pages(file: Any) -> list[Any]:
-    """Each page once. tifffile would go round for ever in a file whose last page points back to another."""
+    """Returns each page once. tifffile would loop for ever in a file whose last page points back to another."""
     pages: dict[int, Any] = {}
     for page in file.pages:
         if page.offset in pages:
@@ -46,13 +46,13 @@ def _all_pages(file: Any) -> list[Any]:
 
 
 def _is_next_level(page: Any, above: Any) -> bool:
-    """Whether a page continues a pyramid that has no flags: it is tiled, and half the size of the one before."""
+    """Returns whether a page continues a pyramid that has no flags: it is tiled, and half the size of the one before."""
     sides = (page.imagelength, above.imagelength), (page.imagewidth, above.imagewidth)
     return bool(page.is_tiled) and all(abs(2 * side - whole) <= 1 for side, whole in sides)
 
 
 def _main_pages(pages: list[Any]) -> list[Any]:
-    """The pages that are pictures in their own right: not thumbnails, masks or the levels of a pyramid."""
+    """Returns the pages that are pictures in their own right: not thumbnails, masks or the levels of a pyramid."""
     first = pages[0]
     if first.is_dng or (first.is_reduced and first.subifds) or "CR2Slice" in pages[-1].tags:
         raise Unreadable("it is a camera's raw file; develop it, and save it as TIFF, PNG or JPEG")
@@ -67,7 +67,7 @@ def _main_pages(pages: list[Any]) -> list[Any]:
 
 
 def _has_lost_pages(pages: list[Any], data: bytes) -> bool:
-    """Whether the last page that was found points to another, which tifffile only logs."""
+    """Returns whether the last page that was found points to another, which tifffile only logs."""
     file, last = pages[-1].parent, pages[-1].offset
     order: Literal["little", "big"] = "little" if file.byteorder == "<" else "big"
     tags = int.from_bytes(data[last : last + file.tiff.tagnosize], order)
@@ -77,7 +77,7 @@ def _has_lost_pages(pages: list[Any], data: bytes) -> bool:
 
 
 def _pictures_after_one_page(file: Any) -> int:
-    """How many pictures share the first page's description, as in a large stack from ImageJ."""
+    """Returns how many pictures share the first page's description, as in a large stack from ImageJ."""
     first = file.pages.first
     if not first.is_final:
         return 1
@@ -118,7 +118,7 @@ def _needs_libtiff(page: Any) -> bool:
 
 
 def _lab(samples: Array, signed: bool) -> Array:
-    """The coordinates that integer samples stand for."""
+    """Returns the L*a*b* coordinates that integer samples encode."""
     lab, steps = samples.astype(np.float32), 1 << 8 * samples.itemsize
     lab[..., 0] *= 100 / (steps - 1)
     lab[..., 1:] = ((lab[..., 1:] + signed * steps // 2) % steps - steps // 2) * (256 / steps)
@@ -136,7 +136,7 @@ def _filled(samples: Array, page: Any, *, is_gray: bool = False) -> Array:
 
 
 def _colours(stored: Array, page: Any) -> Array:
-    """Gray or RGB, from the channels of a page that are not alpha."""
+    """Returns gray or RGB, from the channels of a page that are not alpha."""
     if page.photometric == PHOTOMETRIC.PALETTE:
         palette: Array = page.colormap.T
         # A palette should have 16 bits, but some programs write 8.
@@ -156,7 +156,10 @@ def _colours(stored: Array, page: Any) -> Array:
 
 
 def _converted(stored: Array, page: Any) -> Array:
-    """Gray, RGB or RGBA, from samples of shape (height, width, channels). Several gray bands stay as they are."""
+    """Returns gray, RGB or RGBA, from samples of shape (height, width, channels).
+
+    Several gray bands stay as they are.
+    """
     channels = _COLOUR_CHANNELS[page.photometric]
     # OpenCV writes RGBA without saying what the fourth channel is.
     unnamed = (EXTRASAMPLE.UNASSALPHA,) if (channels, stored.shape[2]) in ((1, 2), (3, 4)) else ()

@@ -12,7 +12,7 @@ from .samples import upright
 
 
 def _chunks(data: bytes) -> dict[bytes, bytes]:
-    """The body of the first chunk of each kind."""
+    """Returns the body of the first chunk of each kind."""
     chunks: dict[bytes, bytes] = {}
     place, end = 12, 8 + int.from_bytes(data[4:8], "little")
     if end > len(data):
