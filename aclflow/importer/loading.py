@@ -27,7 +27,7 @@ class _FileRange(NamedTuple):
 
 
 def load(path: Path) -> tuple[onnx.ModelProto, int]:
-    """Returns the checked model, with external weights loaded and local functions inlined, and its files' total size."""
+    """Returns the checked model, with its weights loaded and its functions inlined, and the size of its files."""
     try:
         if not path.is_file():
             raise GraphError(f"there is no file {str(path)!r}; give the path of an .onnx model")

@@ -33,7 +33,7 @@ class TensorDeclaration:
         return self.sides is not None and not any(isinstance(side, str) for side in self.sides)
 
     def example(self, length: int) -> Symbol:
-        """Returns a plausible input: one image with three channels and sides of `length`, as far as the model allows."""
+        """Returns a plausible input: one three-channel image with sides of `length`, where the model allows."""
         sides = self.sides if self.sides is not None else ("any",) * 4
         usual = (1, 3, length, length) if len(sides) == 4 else (1, *[2] * (len(sides) - 5), *[length] * 4)
         if len(sides) == 4 and isinstance(sides[1], str) and sides[3] in (1, 3):

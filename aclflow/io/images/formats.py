@@ -59,7 +59,7 @@ class ImageFormat:
 
 
 def _brands(names: bytes) -> bytes:
-    """Returns the signature of an ISO media file whose main brand, or one of whose first other brands, is in `names`."""
+    """Returns the signature of an ISO media file whose main brand, or an early other brand, is in `names`."""
     return rb"\0\0..ftyp(?:.{4}){0,12}?(?:%b)" % names
 
 

@@ -46,7 +46,7 @@ def _all_pages(file: Any) -> list[Any]:
 
 
 def _is_next_level(page: Any, above: Any) -> bool:
-    """Returns whether a page continues a pyramid that has no flags: it is tiled, and half the size of the one before."""
+    """Returns whether a page continues an unflagged pyramid: it is tiled, and half the size of the one before."""
     sides = (page.imagelength, above.imagelength), (page.imagewidth, above.imagewidth)
     return bool(page.is_tiled) and all(abs(2 * side - whole) <= 1 for side, whole in sides)
 
