@@ -26,7 +26,8 @@ class Read(Operation):
 
     A source that `spawns` only starts other sources. It is made before the run's block is entered, and is
     left out of the statistics. A source that `never_waits` reads only from memory or a local file, so it can
-    share a pool of threads with others. Any other source gets a thread of its own.
+    share a pool of threads with others. Any other source gets a thread of its own. A source that `has_packets`
+    decodes compressed video, whose packets a sink can copy.
     """
 
     factory: Callable[[], Source]
@@ -38,6 +39,7 @@ class Read(Operation):
     files: Callable[[], Sequence[Path]] = tuple
     spawns: bool = False
     never_waits: bool = False
+    has_packets: bool = False
     outputs: list[str] = field(default_factory=lambda: [""])
 
 
@@ -56,11 +58,13 @@ class Control(Operation):
     `start` makes one callable for each source, and a new one after each discontinuity. The callable gets the
     `FrameInfo` and the node's operands, and returns a datum, or None to skip the frame. An operand that is
     skipped, and is not among the node's gates, arrives as None. A node that `chooses` returns one of its
-    operands and keeps none of them, so the value needs no copy.
+    operands and keeps none of them, so the value needs no copy. If the node only gives a field of the frame,
+    such as its time, `frame_field` is that field's name.
     """
 
     start: Callable[[], Callable[..., Datum | None]]
     chooses: bool = False
+    frame_field: str | None = None
 
 
 @dataclass(frozen=True)

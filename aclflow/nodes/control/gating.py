@@ -153,13 +153,12 @@ def previous(s: Stream, *, device: str | None = None) -> Stream:
 def time(s: Stream) -> Stream:
     """Gives the time in seconds of each frame of `s`, as float64."""
     precise = plain_spec((), np.float64)  # float32 would round a Unix time to about two minutes
-    clock = Control(lambda: lambda now: Datum(now.time, precise))
+    clock = Control(lambda: lambda now: Datum(now.time, precise), frame_field="time")
     return output(add_node(clock, follows=[check.stream(s)]), Known("number"))
 
 
 @node
 def source(s: Stream) -> Stream:
     """Gives the name of the source of each frame of `s`."""
-    return output(
-        add_node(Control(lambda: lambda now: Datum(now.source)), follows=[check.stream(s)]), Known("text")
-    )
+    name = Control(lambda: lambda now: Datum(now.source), frame_field="source")
+    return output(add_node(name, follows=[check.stream(s)]), Known("text"))

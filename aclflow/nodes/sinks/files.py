@@ -61,7 +61,7 @@ def _has_packets(port: Port) -> bool:
     if isinstance(source, Merge):
         members = [streams[port.output]._port for streams in source.members.values()]
         return port.output == 0 and (not members or any(map(_has_packets, members)))
-    return port.node.name == "video" and isinstance(source, Read)
+    return isinstance(source, Read) and source.has_packets
 
 
 def _is_gated(s: Stream) -> bool:
@@ -188,8 +188,8 @@ def check_result_names(streams: Mapping[str, Stream]) -> None:
     for name, each in streams.items():
         if not isinstance(name, str):
             raise GraphError(f"{brief(name)} cannot name a value; use text")
-        origin = each._port.node
-        is_that_field = origin.name == name and isinstance(origin.operation, Control)  # as `n.time(s)` is
+        operation = each._port.node.operation
+        is_that_field = isinstance(operation, Control) and operation.frame_field == name
         if name in FRAME_FIELDS and not is_that_field:
             raise GraphError(
                 f"{name!r} cannot name a value, since each line has the frame's own {name}; "

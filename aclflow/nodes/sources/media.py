@@ -98,6 +98,7 @@ def video(
         pace=pace,
         files=lambda: files,
         never_waits=bool(files) and not reconnect,
+        has_packets=True,
     )
     return replace(_source(source, array_of()), _present=_as_rgb)
 
