@@ -12,21 +12,24 @@ import aclflow
 from aclflow import backend, cluster, nodes, pipelines
 from aclflow.cli import app
 from aclflow.graph.formats import PUBLIC_FORMATS
+from aclflow.ir.borders import REFLECT
+from aclflow.nodes import build
 
-# A node is filed under the first heading that names the start of its module.
+# The heading of each folder in aclflow/nodes/ that has public nodes.
 FAMILIES = {
-    "Sources": ["media", "arrays", "merging"],
-    "Sinks": ["files"],
-    "Feeds": ["messages"],
-    "Flow": ["functions", "gating", "records"],
-    "Pixels and colour": ["conversions", "thresholds", "arithmetic", "lookup", "channels"],
-    "Filters": ["smoothing", "rank", "convolution", "gradients", "canny"],
-    "Geometry": ["axes", "resize", "warps", "pyramids"],
-    "Statistics": ["statistics", "histograms", "clahe", "integral", "min_max"],
-    "Over time": ["accumulation", "foreground", "tracking", "stabilization"],
-    "Features": ["blobs", "corners", "optical_flow", "hog"],
-    "Drawing": ["overlays", "boxes"],
-    "Networks": ["onnx", "letterbox", "detections", "crops", "labels"],
+    "sources": "Sources",
+    "sinks": "Sinks",
+    "feeds": "Feeds",
+    "control": "Flow",
+    "colour": "Colour",
+    "pointwise": "Pixel by pixel",
+    "filters": "Filters",
+    "geometry": "Geometry",
+    "measures": "Measurements",
+    "temporal": "Over time",
+    "features": "Features",
+    "detection": "Models and detection",
+    "drawing": "Drawing",
 }
 INTRODUCTION = """\
 # Node reference
@@ -47,7 +50,59 @@ TOPICS = {
     "Errors": ["Error", "GraphError", "SourceError", "SinkError", "DeviceError", "NodeError"],
     "Kernels": ["kernel", "register", "Call", "Launch"],
 }
-MADE_BY_USERS = {"Graph", "Param", "Item", "Preview", "Launch"}
+MADE_BY_USERS = {"Graph", "Param", "Item", "Preview", "Launch", "BorderOptions", "State", "Counter"}
+# The compiler's own classes in aclflow.nodes.build. Only the members that are listed here are public.
+PARTLY_PUBLIC = {
+    "Tensor": (
+        "A symbolic image, array or number, which a definition receives and returns.",
+        {"spec": "Its `Spec`.", "channels": "The list of its `Channel`s, in the order of memory."},
+    ),
+    "Channel": (
+        "One channel of a `Tensor`. Reading it gives an `Expr`.",
+        {
+            "here": "The value at the position being computed. The result must have this tensor's size.",
+            "near": "The value at a fixed offset from that position. `border` comes from `BorderOptions`, "
+            "and by default reflects.",
+            "at": "The value at any position, which must be inside the tensor.",
+        },
+    ),
+    "Expr": (
+        "A symbolic number at each position. It has Python's arithmetic, bitwise and ordering operators, and `abs`. "
+        "Integers of up to 32 bits are computed in 32 bits, and wrap round. Use `equal` in place of `==`, and "
+        "`where` in place of `if`.",
+        {},
+    ),
+    "Spec": (
+        "The description of a tensor, without its contents.",
+        {
+            "shape": "Its shape, as in NumPy.",
+            "dtype": "Its NumPy type.",
+            "format": "Its [pixel format](nodes.md#formats), or None if it is not a picture.",
+            "height": "The number of rows.",
+            "width": "The number of columns.",
+            "channels": "The number of channels of an image.",
+            "resized": "Returns the same description at another size.",
+            "typed": "Returns the same description with another type.",
+        },
+    ),
+    "State": (
+        "A tensor that each frame of a source leaves for the next one.",
+        {
+            "before": "The tensor that the last frame left, or `initial` on a first frame and at a discontinuity.",
+            "after": "Set it to the tensor that the next frame is to find, which has the `Spec` of `initial`.",
+        },
+    ),
+    "Counter": (
+        "One int32 for each source, which starts at 0 and must never fall. Unlike a `State`, it goes on across "
+        "discontinuities, on another device, and when a source is added again under the same name. A frame that "
+        "takes it past `limit` fails with the message `problem`.",
+        {
+            "before": "The count that the last frame left, as a tensor of shape `(1,)`.",
+            "after": "Set it to the new count.",
+        },
+    ),
+}
+POSITIONS = {"X": "column", "Y": "row"}
 
 
 def public(module):
@@ -55,15 +110,16 @@ def public(module):
 
 
 def family(thing):
-    module = thing.__module__.rpartition(".")[2]
-    [heading] = [heading for heading, starts in FAMILIES.items() if module.startswith(tuple(starts))]
-    return heading
+    return FAMILIES[thing.__module__.removeprefix("aclflow.nodes.").partition(".")[0]]
 
 
 def call(name, thing, hidden="device"):
     signature = inspect.signature(thing)
     bare = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != hidden]
     text = str(signature.replace(parameters=bare, return_annotation=signature.empty))
+    for constant in ("PIXELS", "NUMBERS"):
+        text = text.replace(repr(getattr(build, constant)), constant)
+    text = re.sub(r"dtype\(('\w+')\)", r"\1", text).replace(repr(REFLECT), "...")
     return name + re.sub(r"<class 'numpy\.(\w+)'>", r"'\1'", text)
 
 
@@ -88,7 +144,7 @@ def layer_rows():
 
 def node_sections():
     yield INTRODUCTION
-    for heading in FAMILIES:
+    for heading in FAMILIES.values():
         members = {name: thing for name, thing in sorted(public(nodes).items()) if family(thing) == heading}
         rows = [
             (f"[`{name}`](#{name})", "cpu, cl, gles", parts(thing)[1])
@@ -178,6 +234,39 @@ def api_entry(name, thing):
             yield "\n".join(members(thing))
 
 
+def member_head(kind, name):
+    member = getattr(kind, name, None)
+    return call(name, member, "self") if inspect.isfunction(member) else name
+
+
+def build_entry(name):
+    """Describes one name in `aclflow.nodes.build`."""
+    thing = getattr(build, name)
+    if name in PARTLY_PUBLIC:
+        text, known = PARTLY_PUBLIC[name]
+        yield from (f"### {name}", f"`{call(name, thing)}`" * (name in MADE_BY_USERS), text)
+        yield "\n".join(f"- `{member_head(thing, member)}`: {meaning}" for member, meaning in known.items())
+    elif inspect.ismodule(thing):
+        yield from (f"### {name}", description(thing))
+        functions = {f"{name}.{each}": getattr(thing, each) for each in thing.__all__}
+        yield "\n".join(
+            f"- `{call(path, each)}`: {line(description(each))}" for path, each in functions.items()
+        )
+    else:
+        yield from api_entry(name, thing)
+
+
+def build_sections():
+    yield "## Writing operators\n\nThese are in `aclflow.nodes.build`. See [Extending aclflow](extending.md)."
+    sets = [name for name in build.__all__ if isinstance(getattr(build, name), tuple)]
+    rows = [(f"`{name}`", f"NumPy types: {', '.join(map(str, getattr(build, name)))}") for name in sets]
+    rows += [(f"`{name}`", f"The {axis} being computed, as an `Expr`") for name, axis in POSITIONS.items()]
+    yield table(["Constant", "Value"], rows)
+    for name in build.__all__:
+        if name not in sets and name not in POSITIONS:
+            yield from build_entry(name)
+
+
 def command_entry(name, command):
     def spelling(each):
         if each.param_type_name == "argument":
@@ -205,6 +294,7 @@ def api_sections():
     yield "## Clusters\n\nThese are in `aclflow.cluster`. See [Many machines](cluster.md)."
     yield from api_entry("cluster.run", cluster.run)
     yield from api_entry("ClusterRun", cluster.ClusterRun)
+    yield from build_sections()
     yield "## Backends\n\nThese are in `aclflow.backend`. See [Writing a backend](backends.md)."
     for name in backend.__all__:
         yield from api_entry(name, getattr(backend, name))

@@ -7,6 +7,7 @@ optional arguments at the end of one.
 import dataclasses
 import inspect
 import re
+import runpy
 import typing
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from aclflow.observe.page.metrics import exposition
 PINNED = Path(__file__).with_name("public_interface.txt")
 MADE_BY_ACLFLOW = {"Run", "ClusterRun", "Frame", "Stream", "Stats", "Plan", "Call"}
 MADE_BY_ACLFLOW |= {"Completion", "Dispatch", "HostCall", "Job", "TracedJob"}
+MADE_BY_ACLFLOW |= {"Tensor", "Channel", "Expr", "Spec"}
+PARTLY_PUBLIC = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "reference.py"))["PARTLY_PUBLIC"]
 
 
 def call(function):
@@ -42,8 +45,12 @@ def class_lines(path, kind, *, constructed):
         yield f"{path}({', '.join(base.__name__ for base in kind.__bases__)})"
         return
     yield path + (call(kind) if constructed else "")
-    hints = inspect.get_annotations(kind, eval_str=not constructed)
-    for name in sorted(name for name in {*vars(kind), *hints} if not name.startswith("_")):
+    if kind.__name__ in PARTLY_PUBLIC:
+        hints, names = {}, PARTLY_PUBLIC[kind.__name__][1]
+    else:
+        hints = inspect.get_annotations(kind, eval_str=not constructed)
+        names = [name for name in {*vars(kind), *hints} if not name.startswith("_")]
+    for name in sorted(names):
         member = vars(kind).get(name)
         yield f"{path}.{name}" + (call(member) if inspect.isfunction(member) else "")
         if path.startswith(("aclflow.Stats", "aclflow.Plan")):

@@ -60,6 +60,7 @@ def is_nan(value: Expr) -> Expr:
 
 
 def equal(a: Operand, b: Operand) -> Expr:
+    """Returns the comparison `a == b` as an expression. The operator `==` on expressions tests their identity."""
     return binary("eq", a, b)
 
 

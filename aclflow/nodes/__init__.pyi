@@ -1,3 +1,4 @@
+from . import build as build
 from . import nn as nn
 from .colour.channels import combine_channels as combine_channels
 from .colour.channels import extract_channel as extract_channel

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
-from inspect import BoundArguments, Signature
+from inspect import BoundArguments, Parameter, Signature, formatannotation
 from numbers import Real
 from os import PathLike
 
@@ -17,11 +18,17 @@ def _usage(name: str, signature: Signature) -> str:
     return f"call it as {name}{Signature(bare)}"
 
 
+def _annotation(parameter: Parameter) -> str:
+    """Returns a parameter's annotation as text without module names, whether or not Python has evaluated it."""
+    hint = parameter.annotation
+    return hint if isinstance(hint, str) else re.sub(r"\w+\.", "", formatannotation(hint))
+
+
 def _is_swapped(signature: Signature, args: Sequence[object]) -> bool:
     """Returns whether the first two arguments are a stream and a path, function or number in the wrong order."""
     if len(args) < 2:
         return False
-    wanted = next(iter(signature.parameters.values())).annotation
+    wanted = _annotation(next(iter(signature.parameters.values())))
     if isinstance(args[0], Stream):
         return "PathLike" in wanted or wanted.startswith("Callable")
     return wanted == "Stream" and isinstance(args[0], str | PathLike | Real) and isinstance(args[1], Stream)
@@ -42,7 +49,7 @@ def bind(
         raise GraphError(f"{brief(args[0])} cannot come first; {_usage(name, signature)}")
     bound.apply_defaults()
     for key, value in bound.arguments.items():
-        wanted = signature.parameters[key].annotation
+        wanted = _annotation(signature.parameters[key])
         if wanted == "bool" or (wanted == "bool | None" and value is not None):
             bound.arguments[key] = check_switch(key, value)
     return bound

@@ -18,6 +18,9 @@ from ...graph.params import Param
 from ...graph.records import Array, DType
 from ...graph.stream import Stream
 
+# The checks that are public, as `aclflow.nodes.build.checks`.
+__all__ = ["choice", "fixed", "number", "numbers", "positive"]
+
 T = TypeVar("T")
 Number: TypeAlias = float | Param
 Numbers: TypeAlias = float | Sequence[float] | Array | Param
