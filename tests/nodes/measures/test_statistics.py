@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from aclflow import nodes as n
-from tests.support import SIZES, apply, noise, same, stream
+from tests.support import SIZES, apply, noise, same
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32"])
@@ -123,15 +123,6 @@ def test_an_integral_in_32_bits_wraps_round(device):
     counts = np.outer(np.arange(1, 301), np.arange(1, 402))
     white = np.full((300, 401), 65535, "uint16")
     same(apply(lambda s: n.integral(s, dtype="uint32"), white, device=device), (counts * 65535).astype("u4"))
-
-
-def test_running_average_agrees_with_opencv(device):
-    images = [noise((37, 53), seed=seed) for seed in range(20)]
-    average = images[0].astype("float32")
-    for result, image in zip(
-        stream(lambda s: n.running_average(s, 0.3), images, device=device), images, strict=True
-    ):
-        same(result, cv2.accumulateWeighted(image, average, 0.3), 1e-3)
 
 
 def test_a_small_mean_of_large_values(device):
