@@ -18,6 +18,7 @@ from aclflow.devices import catalog
 from aclflow.graph.spec import describe, plain_spec
 from aclflow.ir.tensor import Storage
 from tests.support import apply, device_stats, finish, noise, same
+from tests.support.batches import on_host
 from tests.support.environment import KINDS, require
 from tests.support.faults import run_on_host
 
@@ -78,12 +79,6 @@ def context(backend):
     context = backend.setup_context(2)
     yield context
     context.close()
-
-
-def on_host(backend, array):
-    block = backend.allocator().allocate_host(array.nbytes)
-    block.memory[: array.nbytes] = array.reshape(-1).view(np.uint8)
-    return api.HostView(block.memory[: array.nbytes], block)
 
 
 def carry_out(context, job, slot=0):

@@ -22,8 +22,9 @@ from aclflow.devices import caches, catalog
 from aclflow.devices.gles.egl import Egl
 from aclflow.devices.opencl import building, pocl_cache
 from aclflow.devices.opencl.queues import Batch
-from tests.devices.test_backends import carry_out, clean_registry, on_host  # noqa: F401
+from tests.devices.test_backends import carry_out, clean_registry  # noqa: F401
 from tests.support import apply, noise, same
+from tests.support.batches import on_host
 from tests.support.environment import require
 
 IMAGE = noise((4, 4))

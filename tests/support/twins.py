@@ -7,12 +7,16 @@ from aclflow.backend import Target, add_backend
 from aclflow.devices import catalog
 
 
-@cache
 def twin(kind, *, copying=False, gpu=False, least=False):
     """The name of a twin of the device `kind`.
 
     It is `copying` as a discrete GPU is, takes a `gpu`'s schedules, or has the `least` limits that ES 3.1 allows.
     """
+    return _twin(kind, copying, gpu, least)
+
+
+@cache
+def _twin(kind, copying, gpu, least):
     real = catalog.resolve(kind)
     backend = type(real)(int(real.name.partition(":")[2]), real.description, 100, False if copying else None)
     backend.name = "copying_" * copying + "gpu_" * gpu + "least_" * least + kind
