@@ -9,26 +9,29 @@ import numpy as np
 from .records import DType
 
 Bounds = tuple[int, int]
-_NARROWEST_FIRST = [np.dtype(name) for name in ("u1", "i1", "i2", "u2", "i4", "u4", "i8")]
+_NARROWEST_FIRST = [np.dtype(name) for name in ("u1", "i1", "i2", "u2", "i4", "u4", "i8", "u8")]
 
 
 @cache
 def type_bounds(dtype: DType) -> Bounds:
-    """The range of an integer type. Floats have none, which is written (0, 0)."""
+    """Returns the range of an integer or boolean type. Floats have none, which is written (0, 0)."""
     if dtype.kind in "iu":
         return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
     return (0, 1) if dtype.kind == "b" else (0, 0)
 
 
 def holds(outer: Bounds, inner: Bounds) -> bool:
+    """Returns whether the range `outer` contains the range `inner`."""
     return outer[0] <= inner[0] and inner[1] <= outer[1]
 
 
 def hull(*intervals: Bounds) -> Bounds:
+    """Returns the smallest range that contains all of `intervals`."""
     return min(low for low, _ in intervals), max(high for _, high in intervals)
 
 
 def narrowest(bounds: Bounds) -> DType:
+    """Returns the smallest integer type that can hold every value in `bounds`."""
     return next(dtype for dtype in _NARROWEST_FIRST if holds(type_bounds(dtype), bounds))
 
 
@@ -37,7 +40,7 @@ def _extremes(*values: int) -> Bounds:
 
 
 def integer_bounds(op: str, a: Bounds, b: Bounds) -> Bounds:
-    """The range of `a op b` in unlimited precision. `div` and `mod` have a >= 0 and b > 0."""
+    """Returns the range of `a op b` in unlimited precision. `div` and `mod` require a >= 0 and b > 0."""
     match op:
         case "add":
             return a[0] + b[0], a[1] + b[1]

@@ -1,4 +1,4 @@
-"""Typed pixel expressions.
+"""Typed scalar expressions, which define both pixel operators and the element-wise layers of networks.
 
 Equal expressions are one object, so common subexpressions are shared and compared with `is`.
 Integers wrap at the width of their type; each knows its range, and constants fold as they are built.
@@ -19,7 +19,8 @@ from ..graph.limits import MAX_SIDE
 from ..graph.records import DType
 
 BOOL, INT, UINT, LONG, FLOAT, DOUBLE = (np.dtype(name) for name in ("?", "i4", "u4", "i8", "f4", "f8"))
-_RANK = {dtype: rank for rank, dtype in enumerate((BOOL, INT, UINT, LONG, FLOAT, DOUBLE))}
+ULONG = np.dtype("u8")  # only in networks that NumPy evaluates
+_RANK = {dtype: rank for rank, dtype in enumerate((BOOL, INT, UINT, LONG, ULONG, FLOAT, DOUBLE))}
 ALONG_X, ALONG_Y, ALONG_Z = 1, 2, 4
 COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
 BITWISE = ("and", "or", "xor")
@@ -38,7 +39,11 @@ def _reflected(op: str) -> Callable[[Expr, Operand], Expr]:
 
 
 class Expr:
-    """One value at each position of a plane. `varies` says along which axes it changes."""
+    """An expression with one value at each position of a plane, or at each element of a tensor.
+
+    It applies the operation `op` to `args`. `bounds` is the range of an integer's values, `value` holds what is not
+    an expression (such as a constant's number), and `varies` says along which axes of a plane the value changes.
+    """
 
     __slots__ = ("__weakref__", "args", "bounds", "dtype", "op", "value", "varies")
 
@@ -51,6 +56,11 @@ class Expr:
     @property
     def is_float(self) -> bool:
         return self.dtype.kind == "f"
+
+    @property
+    def operation(self) -> str:
+        """The name of the function for a call of the math library, and otherwise `op`."""
+        return str(self.value) if self.op == "call" else self.op
 
     __add__, __radd__ = _forward("add"), _reflected("add")
     __sub__, __rsub__ = _forward("sub"), _reflected("sub")
@@ -129,7 +139,10 @@ def const(value: float, dtype: DType) -> Expr:
 
 
 def uniform(value: float) -> Expr:
-    """A number that depends on a frame's size. It stays out of the source, so sizes share a kernel."""
+    """Returns an expression for a number that depends on a frame's size.
+
+    It is passed to the kernel as an argument, so that frames of different sizes share one compiled kernel.
+    """
     if isinstance(value, float):
         return make("uniform", (), FLOAT, value=float(np.float32(value)))
     return make("uniform", (), INT, (0, MAX_SIDE) if 0 <= value <= MAX_SIDE else None, value)
@@ -154,7 +167,7 @@ def wrap(value: object, beside: object = None) -> Expr:
         fitting = (kind for kind in (INT, UINT, LONG) if holds(type_bounds(kind), (int(value), int(value))))
         return const(int(value), next(fitting, DOUBLE))
     if isinstance(value, float | np.floating):
-        return const(float(value), DOUBLE if other in (LONG, DOUBLE) else FLOAT)
+        return const(float(value), DOUBLE if other.itemsize > 4 else FLOAT)
     raise GraphError(f"a pixel expression takes numbers, not {brief(value)}")
 
 
@@ -173,12 +186,13 @@ def convert(value: Operand, dtype: DType, bounds: Bounds | None = None) -> Expr:
 def _promote(first: Operand, second: Operand, least: DType) -> tuple[Expr, Expr]:
     a, b = wrap(first, second), wrap(second, first)
     dtype = max(a.dtype, b.dtype, least, key=_RANK.__getitem__)
-    if dtype == FLOAT and LONG in (a.dtype, b.dtype):
+    if dtype == FLOAT and max(a.dtype.itemsize, b.dtype.itemsize) > 4:
         dtype = DOUBLE
     return convert(a, dtype), convert(b, dtype)
 
 
 def where(condition: Operand, chosen: Operand, otherwise: Operand) -> Expr:
+    """Returns `chosen` where `condition` is true or non-zero, and `otherwise` elsewhere."""
     test = convert(condition, BOOL)
     a, b = _promote(chosen, otherwise, BOOL)
     if test.op == "const" or a is b:
@@ -192,6 +206,24 @@ def function(name: str, value: Operand) -> Expr:
     """`sqrt`, `floor`, `rint` or another function of one float."""
     a = _promote(value, value, FLOAT)[0]
     return make(name, (a,), a.dtype)
+
+
+def variable(name: Hashable, dtype: DType, bounds: Bounds | None = None) -> Expr:
+    """Returns an input of an expression. Kernels refer to it by `name`, and NumPy's evaluator asks for its value."""
+    return make("variable", (), dtype, bounds, name)
+
+
+def call(name: str, *operands: Operand, least: DType = INT, result: DType | None = None) -> Expr:
+    """Returns a call of a function of the math library. See `ir/math_library.py` for the functions.
+
+    The operands are converted to one type, which is at least `least`. That is the result's type too, unless
+    `result` gives another.
+    """
+    widest = wrap(operands[0])
+    for operand in operands:
+        widest = _promote(widest, operand, least)[0]
+    args = tuple(convert(wrap(operand, widest), widest.dtype) for operand in operands)
+    return make("call", args, widest.dtype if result is None else result, value=name)
 
 
 def binary(op: str, first: Operand, second: Operand) -> Expr:

@@ -1,62 +1,87 @@
-"""The activation functions. Their parameters are operands after the first."""
+"""The activation functions. A function's parameters, such as a slope, are the operands after the first."""
 
 from __future__ import annotations
 
-import numpy as np
-
-from ..ir.network import Symbol
-from .formulas import by_type, divide, erf, expm1, less, multiply, number, select, sigmoid
-from .pointwise import Formula
-
-leaky_relu = Formula(
-    "leaky relu",
-    by_type("{0} < 0.0f ? {0} * {1} : {0}", "{0} < 0 ? {0} * {1} : {0}", "{0}"),
-    lambda x, slope: np.where(x < 0, x * slope, x),
-)
-thresholded_relu = Formula(
-    "thresholded relu",
-    "!is_nan({0}) && {0} > {1} ? {0} : 0.0f",
-    lambda x, threshold: np.where(x > threshold, x, 0),
-)
-elu = Formula(
-    "elu",
-    "{0} < 0.0f ? {1} * exp_less_one({0}) : {0}",
-    lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x),
-)
-hard_sigmoid = Formula(
-    "hard sigmoid",
-    "is_nan({0}) ? {0} : clamp({0} * {1} + {2}, 0.0f, 1.0f)",
-    lambda x, alpha, beta: np.clip(x * alpha + beta, 0, 1),
-)
-hard_swish = Formula(
-    "hard swish",
-    "{0} * clamp({0} * 0.16666667f + 0.5f, 0.0f, 1.0f)",
-    lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
-)
-silu = Formula("silu", "{0} * sigmoid({0})", lambda x: x * sigmoid.numpy(x))
-softplus = Formula("softplus", "softplus({0})", lambda x: np.logaddexp(x, 0))
-softsign = Formula("softsign", "{0} / (1.0f + fabs({0}))", lambda x: x / (1 + np.abs(x)))
-mish = Formula("mish", "{0} * hyperbolic_tangent(softplus({0}))", lambda x: x * np.tanh(np.logaddexp(x, 0)))
-gelu = Formula("gelu", "gelu({0})", lambda x: x * 0.5 * (1 + erf.numpy(x * 0.5**0.5)))
-gelu_tanh = Formula(
-    "gelu",
-    "{0} * sigmoid({0} * (1.5957691f + 0.071354816f * {0} * {0}))",
-    lambda x: x * sigmoid.numpy(x * (1.5957691216 + 0.0713548163 * x * x)),
-)
-shrink = Formula(
-    "shrink",
-    "float({0}) < -{1} ? float({0}) + {2} : float({0}) > {1} ? float({0}) - {2} : 0.0f",
-    lambda x, limit, bias: np.where(x < -limit, x + bias, np.where(x > limit, x - bias, 0)),
-)
+from ..ir.arithmetic import as_float, largest
+from ..ir.expr import Expr, function, where
+from ..ir.math_library import divide, expm1, fast_clip, fast_less, log1p, propagate_nan, tanh
+from .formulas import erfc_of_size, sigmoid
+from .pointwise import elementwise
 
 
-def celu(x: Symbol, alpha: Symbol) -> Symbol:
-    return select(less(x, number(0)), multiply(expm1(divide(x, alpha)), alpha), x)
+@elementwise
+def leaky_relu(x: Expr, slope: Expr) -> Expr:
+    return where(fast_less(x, 0), x * slope, x)
 
 
-def selu(x: Symbol, alpha: Symbol, gamma: Symbol) -> Symbol:
-    return multiply(elu(x, alpha), gamma)
+@elementwise
+def thresholded_relu(x: Expr, threshold: Expr) -> Expr:
+    return where(x > threshold, x, 0)
 
 
-def swish(x: Symbol, alpha: Symbol) -> Symbol:
-    return multiply(x, sigmoid(multiply(x, alpha)))
+@elementwise
+def elu(x: Expr, alpha: Expr) -> Expr:
+    return where(fast_less(x, 0), alpha * expm1(x), x)
+
+
+@elementwise
+def celu(x: Expr, alpha: Expr) -> Expr:
+    return where(x < 0, alpha * expm1(divide(x, alpha)), x)
+
+
+@elementwise
+def selu(x: Expr, alpha: Expr, gamma: Expr) -> Expr:
+    return elu.define(x, alpha) * gamma
+
+
+@elementwise
+def hard_sigmoid(x: Expr, alpha: Expr, beta: Expr) -> Expr:
+    return propagate_nan(x, fast_clip(x * alpha + beta, 0, 1))
+
+
+@elementwise
+def hard_swish(x: Expr) -> Expr:
+    return x * fast_clip(x * (1 / 6) + 0.5, 0, 1)
+
+
+@elementwise
+def silu(x: Expr) -> Expr:
+    return x * sigmoid.define(x)
+
+
+@elementwise
+def swish(x: Expr, alpha: Expr) -> Expr:
+    return x * sigmoid.define(x * alpha)
+
+
+@elementwise
+def softplus(x: Expr) -> Expr:
+    return largest(x, 0) + log1p(function("exp", -abs(x)))
+
+
+@elementwise
+def softsign(x: Expr) -> Expr:
+    return x / (1 + abs(x))
+
+
+@elementwise
+def mish(x: Expr) -> Expr:
+    return x * tanh(softplus.define(x))
+
+
+@elementwise
+def gelu(x: Expr) -> Expr:
+    tail = 0.5 * erfc_of_size(x * 0.5**0.5)
+    return x * where(fast_less(x, 0), tail, 1 - tail)
+
+
+@elementwise(name="gelu")
+def gelu_tanh(x: Expr) -> Expr:
+    """Returns the usual approximation of GELU with tanh, using `(1 + tanh(u)) / 2 == sigmoid(2 * u)`."""
+    return x * sigmoid.define(x * (1.5957691216 + 0.0713548163 * x * x))
+
+
+@elementwise
+def shrink(x: Expr, limit: Expr, bias: Expr) -> Expr:
+    x = as_float(x)
+    return where(x < -limit, x + bias, where(x > limit, x - bias, 0))

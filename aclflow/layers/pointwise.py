@@ -1,4 +1,9 @@
-"""Element-wise layers with NumPy's broadcasting. A chain of them is one kernel, or the end of another."""
+"""Element-wise layers, with NumPy's broadcasting.
+
+Each is defined once, as a function on `Expr` with the decorator `elementwise`. Its kernel source, its NumPy evaluation
+and the range of its values all come from that function. A chain of these layers is fused into one kernel, or into the
+end of the kernel of a convolution or a matrix product.
+"""
 
 from __future__ import annotations
 
@@ -6,49 +11,85 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, overload
 
 import numpy as np
 import numpy.typing as npt
 
-from ..compiler.dialect import kernel_source
+from ..compiler.dialect import kernel_source, type_text
 from ..compiler.network.work import each_element
+from ..compiler.render.scalar_code import Signature, Statements
 from ..graph.errors import GraphError
 from ..graph.records import Array, DType
+from ..ir.expr import BOOL, LONG, Expr, convert, walk
+from ..ir.expr_ranges import range_of
 from ..ir.intervals import Interval
 from ..ir.network import Application, Layer, Shape, Symbol, Work
 from ..ir.routine import Launch
-from .formula_ranges import RANGES
+from .lowering import Definition, device_operand, device_result, kernel_type, numpy_expression, numpy_function
 
 MAX_BUFFERS = 3  # with the output, as many as OpenGL ES 3.1 promises
 _MAX_TERMS = 32
 _INT32 = np.iinfo(np.int32)
 _WITHIN_INT32 = Interval(_INT32.min + 1, _INT32.max - 1)  # no saturated value equals any of these
-_ORDERING = "maximum", "minimum", "clip", "relu", "select", "sign", "floor", "ceil", "round"
+# These operations give the saturated result when they are given saturated operands.
+_ORDERING = "variable", "const", "min", "max", "select", "sign"
 
 
 @dataclass(frozen=True)
 class Formula:
-    """`code` is a kernel expression in `{0}`, `{1}`, ..., which are each a `float`, `int` or `uint`.
+    """An element-wise operation. Calling it on symbols adds it to a network.
 
-    As a function it gets the types of the result and of the operands. It may call `kernels/nn_math.kernel`.
+    `define` maps the operands, as expressions, to the result, and other definitions may call it. It is traced once for
+    each combination of types, so it may test `is_float`. `must_fit` makes NumPy raise a `GraphError` if the result's
+    type cannot hold the result. `elementwise` describes the other fields.
     """
 
     name: str
-    code: str | Callable[..., str]
-    numpy: Callable[..., Any]
-    gives: DType | None = None
+    define: Definition
+    dtype: DType | None = None
+    limits: Interval | None = None
+    must_fit: bool = False
 
     def __call__(self, *inputs: Symbol, dtype: npt.DTypeLike | None = None) -> Symbol:
-        """The result has the type of the first input unless told, or that is a float constant."""
+        """Returns the result as `dtype`. The default is the formula's own type, or else `leading_type(inputs)`."""
         result = np.dtype(
-            next(each for each in (dtype, self.gives, leading_type(inputs)) if each is not None)
+            next(each for each in (dtype, self.dtype, leading_type(inputs)) if each is not None)
         )
         return Pointwise((Term(self, tuple(range(len(inputs))), result),))(*inputs)
 
 
+@overload
+def elementwise(define: Definition, /) -> Formula: ...
+@overload
+def elementwise(
+    *, name: str | None = None, dtype: DType | None = None, limits: Interval | None = None
+) -> Callable[[Definition], Formula]: ...
+def elementwise(
+    define: Definition | None = None,
+    /,
+    *,
+    name: str | None = None,
+    dtype: DType | None = None,
+    limits: Interval | None = None,
+) -> Formula | Callable[[Definition], Formula]:
+    """Turns a function on expressions into an element-wise layer.
+
+    `name` is shown in plans, and defaults to the function's. `dtype` is the type of the result, if that does not follow
+    the operands. `limits` is the range of the result, for a function whose range interval arithmetic cannot find.
+    """
+
+    def decorate(function: Definition) -> Formula:
+        return Formula(name or function.__name__.replace("_", " "), function, dtype, limits)
+
+    return decorate if define is None else decorate(define)
+
+
 class Term(NamedTuple):
-    """An operand `k` is input `k`, and `~k` is the value of term `k`."""
+    """One use of a formula in a `Pointwise` layer, with a result of type `dtype`.
+
+    In `operands`, `k` stands for input `k` of the layer, and `~k` for the result of its term `k`.
+    """
 
     formula: Formula
     operands: tuple[int, ...]
@@ -56,23 +97,19 @@ class Term(NamedTuple):
 
 
 def is_scalar(symbol: Symbol) -> bool:
-    """Such a constant is an argument of the kernel, and takes no buffer."""
+    """Returns whether `symbol` is a constant of one element, which a kernel takes as an argument and not a buffer."""
     return symbol.value is not None and symbol.size == 1
 
 
 def leading_type(symbols: Sequence[Symbol]) -> DType:
-    """The type of the first, except that a float constant yields to the width of floats that are computed."""
+    """Returns the type of the first symbol. If that is a float, the first float that is not a constant decides."""
     floats = [each.dtype for each in symbols if each.dtype.kind == "f" and each.value is None]
     return floats[0] if floats and symbols[0].dtype.kind == "f" else symbols[0].dtype
 
 
-def working_type(dtype: DType) -> str:
-    return "float" if dtype.kind == "f" else "int"
-
-
 @dataclass(frozen=True)
 class Pointwise(Layer):
-    """The value of the last of `terms`."""
+    """A chain of element-wise operations that runs as one layer. Its output is the result of the last of `terms`."""
 
     terms: tuple[Term, ...]
 
@@ -87,29 +124,40 @@ class Pointwise(Layer):
         except ValueError:
             raise GraphError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast") from None
 
+    def _operand_types(self, term: Term, inputs: Sequence[Symbol]) -> tuple[DType, ...]:
+        return tuple(inputs[k].dtype if k >= 0 else self.terms[~k].dtype for k in term.operands)
+
     def numpy(self, *inputs: Array) -> Array:
         values: list[Array] = []
         for formula, operands, dtype in self.terms:
             given = [inputs[k] if k >= 0 else values[~k] for k in operands]
-            result = formula.numpy(*(a.astype(np.float32) if a.dtype == np.float16 else a for a in given))
-            values.append(np.asarray(result).astype(dtype, copy=False))
-        return np.broadcast_to(values[-1], np.broadcast_shapes(*(each.shape for each in inputs)))
+            result = numpy_function(formula.define, tuple([each.dtype for each in given]), dtype)(given)
+            values.append(result.astype(dtype, copy=False))
+            if formula.must_fit and values[-1] != result:
+                raise GraphError(f"the number {result} does not fit {dtype}, the type that it must take here")
+        output = values[-1]
+        if all(each.shape in (output.shape, ()) for each in inputs):
+            return output
+        return np.broadcast_to(output, np.broadcast_shapes(*(each.shape for each in inputs)))
 
     def ranges(self, inputs: Sequence[Symbol], given: Sequence[Interval]) -> Sequence[Interval]:
         found: list[Interval] = []
-        for formula, operands, dtype in self.terms:
-            rule = RANGES.get(formula.name)
-            ranges = (given[k] if k >= 0 else found[~k] for k in operands)
-            found.append(Interval.of_type(dtype) if rule is None else rule(*ranges).as_type(dtype))
+        for term in self.terms:
+            expr = numpy_expression(term.formula.define, self._operand_types(term, inputs))
+            operands = [given[k] if k >= 0 else found[~k] for k in term.operands]
+            found.append((term.formula.limits or range_of(expr, operands)).as_type(term.dtype))
         return found[-1:]
 
     def allows_saturation(self, inputs: Sequence[Symbol], given: Sequence[Interval]) -> bool:
         if len(self.terms) > 1:
             return False
-        [(formula, _, dtype)] = self.terms
-        if dtype.kind == "b":  # a comparison, or a test for zero
+        [term] = self.terms
+        if term.dtype == BOOL:  # a comparison, or a test for zero
             return sum(not _WITHIN_INT32.holds(each) for each in given) <= 1
-        return formula.name in _ORDERING and dtype == np.int64
+        expr = numpy_expression(term.formula.define, self._operand_types(term, inputs))
+        return term.dtype == LONG and all(
+            each.dtype in (LONG, BOOL) and each.operation in _ORDERING for each in walk([expr])
+        )
 
     def launches(self, work: Work) -> Sequence[Launch]:
         inputs = [each.symbol for each in work.inputs]
@@ -122,14 +170,15 @@ class Pointwise(Layer):
     def function(
         self, name: str, inputs: Sequence[Symbol], buffers: Sequence[str | None], shape: Shape
     ) -> tuple[str, dict[str, float]]:
-        """The source of `name(frame, i)`, which gives element `i` of `shape`, and the scalars that it needs.
+        """Returns the source of a kernel function `name(frame, i)`, and the scalars that it needs.
 
-        `buffers` names each input's operand. If one is None, its value is a third argument of the function.
+        The function computes element `i` of an output of `shape`. `buffers` has the name of the operand that each input
+        is read from. Where a name is None, the function takes that input's value as a further argument.
         """
         scalars: dict[str, float] = {}
         lines, parameters = [], "int frame, int i"
         for number, (symbol, buffer) in enumerate(zip(inputs, buffers, strict=True)):
-            declared = f"{working_type(symbol.dtype)} given{number}"
+            declared = f"{type_text(kernel_type(symbol.dtype))} given{number}"
             if buffer is None:
                 parameters += f", {declared}"
             elif is_scalar(symbol):
@@ -138,23 +187,30 @@ class Pointwise(Layer):
             else:
                 index = _broadcast_index(f"{name}_{number}", symbol.shape, shape, scalars)
                 lines.append(f"{declared} = {buffer}_get(frame, {index});")
-        for number, (formula, operands, dtype) in enumerate(self.terms):
-            types = [inputs[k].dtype if k >= 0 else self.terms[~k].dtype for k in operands]
-            code = formula.code if isinstance(formula.code, str) else formula.code(dtype, *types)
-            names = [f"given{k}" if k >= 0 else f"term{~k}" for k in operands]
-            code = code.format(
-                *(f"uint({n})" if t == np.uint32 else n for n, t in zip(names, types, strict=True))
-            )
-            lines.append(f"{working_type(dtype)} term{number} = {_as(dtype, code)};")
-        lines.append(f"return term{len(self.terms) - 1};")
+        result = self._device_expression(inputs)
+        # `exact` would forbid fused multiply-adds, also in the sums of a convolution that this function finishes.
+        render = Statements(Signature(()), lambda _, line: lines.append(line), exact=False)
+        lines.append(f"return {render(result)};")
         body = "".join(f"    {line}\n" for line in lines)
-        head = f"{working_type(self.terms[-1].dtype)} {name}({parameters})"
+        head = f"{type_text(result.dtype)} {name}({parameters})"
         return f"{kernel_source('nn_math')}{head} {{\n{body}}}\n", scalars
+
+    def _device_expression(self, inputs: Sequence[Symbol]) -> Expr:
+        """Returns the whole chain as one expression in the kernel's variables `given0`, `given1` and so on."""
+        given = [device_operand(f"given{number}", each.dtype) for number, each in enumerate(inputs)]
+        values: list[Expr] = []
+        for term in self.terms:
+            value = term.formula.define(*(given[k] if k >= 0 else values[~k] for k in term.operands))
+            values.append(device_result(value, self._operand_types(term, inputs), term.dtype))
+        return convert(values[-1], kernel_type(self.terms[-1].dtype))
 
     def then(
         self, inputs: Sequence[Symbol], result: Symbol, reader: Pointwise, reads: Sequence[Symbol]
     ) -> tuple[Pointwise, list[Symbol]]:
-        """This layer, which makes `result` of `inputs`, and then `reader` of `reads`. `inputs` stay first."""
+        """Returns this layer fused with the layer `reader` that follows it, and the inputs of the fused layer.
+
+        This layer computes `result` from `inputs`, and `reader` reads `reads`. The fused inputs start with `inputs`.
+        """
         merged = [
             *inputs,
             *dict.fromkeys(each for each in reads if each is not result and each not in inputs),
@@ -181,6 +237,7 @@ class Pointwise(Layer):
 
 
 def _number(symbol: Symbol) -> float:
+    """Returns a constant of one element as a kernel's argument: uint32 as its bits, and int64 saturated to 32 bits."""
     assert symbol.value is not None
     if symbol.dtype.kind == "f":
         return float(symbol.value.item())
@@ -189,18 +246,11 @@ def _number(symbol: Symbol) -> float:
     return max(_INT32.min, min(int(symbol.value.item()), _INT32.max))
 
 
-def _as(dtype: DType, code: str) -> str:
-    """Narrow integers wrap round, as NumPy's do. float16 is rounded only where it is stored."""
-    if dtype.kind == "b":
-        return f"int(bool({code}))"
-    if dtype.kind == "f" or dtype.itemsize >= 4:
-        return f"{working_type(dtype)}({code})"
-    mask, sign = (1 << 8 * dtype.itemsize) - 1, (dtype.kind == "i") << 8 * dtype.itemsize - 1
-    return f"((int({code}) & {mask}) ^ {sign}) - {sign}" if sign else f"int({code}) & {mask}"
-
-
 def _broadcast_index(name: str, own: Shape, shape: Shape, scalars: dict[str, float]) -> str:
-    """The element of a tensor of shape `own` that lines up with element `i` of `shape`."""
+    """Returns the source of the index into a tensor of shape `own` that broadcasts to element `i` of `shape`.
+
+    The sizes that it needs are added to `scalars`, under names that start with `name`.
+    """
     if math.prod(own) == math.prod(shape):
         return "i"
     sides = [pair for pair in itertools.zip_longest(own[::-1], shape[::-1], fillvalue=1) if pair[1] > 1]

@@ -6,10 +6,12 @@ import numpy as np
 import numpy.typing as npt
 
 from ..graph.errors import GraphError
+from ..ir.arithmetic import clamp
+from ..ir.expr import Expr
 from ..ir.network import Symbol, constant, counting
 from . import formulas as f
 from .gathering import gather
-from .pointwise import Formula
+from .pointwise import elementwise
 from .shapes import along, axis_of
 
 
@@ -28,14 +30,12 @@ def saturated(x: Symbol, dtype: npt.DTypeLike, offset: Symbol | None = None) -> 
     limits = np.iinfo(np.dtype(dtype).name)
     whole = f.rint(x) if offset is None else f.add(f.rint(x), f.as_type(offset, np.float32))
     highest = np.nextafter(np.float32(limits.max + 1), np.float32(0))
-    return _held(whole, f.number(limits.min), f.number(float(highest)), dtype=dtype)
+    return _saturate(whole, f.number(limits.min), f.number(float(highest)), dtype=dtype)
 
 
-_held = Formula(
-    "saturate",
-    "is_nan({0}) ? {1} : clamp({0}, {1}, {2})",
-    lambda x, low, high: np.fmin(np.fmax(x, low), high),
-)
+@elementwise(name="saturate")
+def _saturate(x: Expr, low: Expr, high: Expr) -> Expr:
+    return clamp(x, low, high)
 
 
 def quantize(x: Symbol, scale: Symbol, zero_point: Symbol, axis: int = 1, block: int = 0) -> Symbol:

@@ -1,4 +1,4 @@
-"""The narrowest type in which an operation gives the right answer. Narrow lanes make wide vectors."""
+"""Finds the narrowest type in which an operation gives the right result, so that a vector holds more lanes."""
 
 from __future__ import annotations
 
@@ -10,16 +10,19 @@ from ...ir.expr import BOOL, COMPARISONS, Expr
 
 _SHORT = np.dtype(np.int16)
 # These give the right low bits from the low bits of their operands alone.
-_MODULAR = ("add", "sub", "mul", "shl", "and", "or", "xor", "select")
+MODULAR = ("add", "sub", "mul", "shl", "and", "or", "xor", "select")
 
 
 def lane_type(expr: Expr) -> DType:
-    """The type to which the operands of `expr` are converted; for all but a comparison, its result's too."""
+    """Returns the type to which the operands of `expr` are converted.
+
+    Except in a comparison, it is the result's too.
+    """
     sample = expr.args[0] if expr.op in COMPARISONS else expr
     if sample.is_float or sample.dtype == BOOL or any(arg.is_float for arg in expr.args):
         return sample.dtype
     bounds = expr.bounds
-    if expr.op not in _MODULAR:
+    if expr.op not in MODULAR:
         bounds = hull(bounds, *(arg.bounds for arg in expr.args))
     dtype = narrowest(bounds)
     if dtype.itemsize == 1 and expr.op in ("mul", "shl", "shr", "div", "mod"):

@@ -1,4 +1,4 @@
-"""Renders pixel expressions as statements in the dialect that OpenCL C and GLSL ES share."""
+"""Renders expressions as statements in the dialect that OpenCL C and GLSL ES share."""
 
 from __future__ import annotations
 
@@ -78,15 +78,21 @@ def element_index(plane: Plane, channel: int, y: Expr, x: Expr) -> Expr:
 
 
 class Statements:
-    """Declares each expression once. `emit` receives the line, and `leaf` spells what only a schedule can."""
+    """Renders expressions as declarations of variables, one for each distinct expression.
+
+    `emit` receives each declaration. `leaf` renders the reads of staged values, which only a schedule knows how to
+    find. If `exact` is false, a shader compiler may contract and reorder the arithmetic on floats.
+    """
 
     def __init__(
         self,
         signature: Signature,
         emit: Callable[[Expr, str], None],
         leaf: Callable[[Expr, Sequence[str]], str] | None = None,
+        *,
+        exact: bool = True,
     ) -> None:
-        self._signature, self._emit, self._leaf = signature, emit, leaf
+        self._signature, self._emit, self._leaf, self._exact = signature, emit, leaf, exact
         self._texts: dict[Expr, str] = {}
 
     def __call__(self, value: Expr | int) -> str:
@@ -105,9 +111,11 @@ class Statements:
             return self._signature.scalar(expr)
         if expr.op in ("x", "y", "z"):
             return expr.op
+        if expr.op == "variable":
+            return str(expr.value)
         text = self._text(expr, [self._texts[arg] for arg in expr.args])
         name = self._signature.fresh("t")
-        qualifier = "exact " if expr.dtype == FLOAT else ""
+        qualifier = "exact " if self._exact and expr.dtype == FLOAT else ""
         self._emit(expr, f"{qualifier}{type_text(expr.dtype)} {name} = {text};")
         return name
 
@@ -119,6 +127,8 @@ class Statements:
         if op == "staged":
             assert self._leaf is not None
             return self._leaf(expr, args)
+        if op == "call":  # kernels/nn_math.kernel has the function, once for each type of operand
+            return f"{expr.value}_{type_text(expr.args[0].dtype)}({', '.join(args)})"
         if expr.dtype == BOOL and op in _LOGICAL:
             return f"{args[0]} {_LOGICAL[op]} {args[1]}"
         if op in ("add", "sub", "mul", "shl") and expr.dtype == INT and expr.bounds == type_bounds(INT):
