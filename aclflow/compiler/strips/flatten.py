@@ -14,11 +14,11 @@ from ..kernel import Kernel, Level, Staged
 
 
 class _Unlike(Exception):
-    pass
+    """Raised when the channels turn out not to be computed alike."""
 
 
 def flattened(kernel: Kernel) -> Kernel:
-    """An equivalent kernel of one channel, or `kernel` itself."""
+    """Returns an equivalent kernel of one channel, or `kernel` itself if its channels are computed differently."""
     count = next(iter(kernel.outputs)).channels
     if count == 1 or any(X in e.args and (e.op != "load" or e.args[0] is X) for e in kernel.exprs):
         return kernel

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ...ir.arithmetic import clamp, maximum
 from ...ir.expr import ALONG_X, ALONG_Y, Expr, Y, rewrite, uniform, walk
@@ -11,7 +11,10 @@ from ...ir.tensor import Plane
 
 
 def rows_read(exprs: Sequence[Expr]) -> list[tuple[Plane, Expr]]:
-    """Those that a strip is unlikely to have met before: of a stencil's rows, only the lowest."""
+    """Returns the rows that `exprs` read and that the strip is unlikely to have read before.
+
+    Of a stencil's rows that is only the lowest, since the others were read for the output row above.
+    """
     rows: dict[Plane, dict[Expr, None]] = defaultdict(dict)
     for expr in walk(exprs):
         if (
@@ -21,13 +24,16 @@ def rows_read(exprs: Sequence[Expr]) -> list[tuple[Plane, Expr]]:
         ):
             rows[expr.value.plane][expr.args[0]] = None
     return [
-        (plane, row)
-        for plane, own in rows.items()
-        for row in (own if any(expr.op == "load" for expr in walk(own)) else [maximum(*own)])
+        (plane, row) for plane, own in rows.items() for row in (own if _may_skip(own) else [maximum(*own)])
     ]
 
 
+def _may_skip(rows: Iterable[Expr]) -> bool:
+    """Returns whether these rows can advance by more than one for each row of the output."""
+    return any(expr.op == "load" or (expr.op == "mul" and expr.varies & ALONG_Y) for expr in walk(rows))
+
+
 def later(row: Expr, ahead: int, height: int) -> Expr:
-    """What `row` will be so many rows on."""
+    """Returns what `row` will be when the loop is `ahead` rows further down."""
     y = clamp(Y + ahead, 0, uniform(height - 1))
     return rewrite([row], lambda expr: y if expr is Y else expr)[0]

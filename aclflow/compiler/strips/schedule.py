@@ -1,11 +1,13 @@
-"""The CPU schedule: a work-item makes a strip of rows, with each level as a ring of padded lines.
+"""The CPU schedule, in which each work-item computes a strip of whole rows.
 
-Every row is one loop of whole vectors. The last vector steps back to end with the row, so a few
-pixels are computed twice and none is read or written out of bounds.
+A level, which is an intermediate plane that a stencil reads, is held as a ring buffer of padded lines. Every row
+is one loop of whole vectors. The last vector steps back to end with the row, so a few pixels are computed twice
+and none is read or written out of bounds.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -13,26 +15,29 @@ import numpy as np
 from ...graph.spec import plain_spec
 from ...ir.expr import ALONG_X, Expr, X, Y, uniform, walk
 from ...ir.routine import Launch, Target
-from ...ir.tensor import Storage
+from ...ir.tensor import Plane, Storage
 from ..choices import Chooser, strip_heights, vector_widths
 from ..dialect import Buffer
 from ..kernel import Kernel, Level
 from ..reads import FUNCTIONS
 from ..render.scalar_code import Signature, row_start
+from . import even_odd
 from .flatten import flattened
 from .prefetch import later, rows_read
 from .rings import Ring, shared_loops, whole_lines
 from .vector_access import is_gathered
 from .vector_code import Columns, Line, RowLoop
-from .vector_text import AS_WRITTEN, vector_definitions
+from .vector_text import AS_WRITTEN, Lanes, is_wide, register_definitions
 
 _STRIPS_PER_CORE = 4  # enough that a core which is busy elsewhere holds no frame back
 _MIN_STRIP_PIXELS = 1 << 16  # less than this is not worth waking another core
 _CROWDED = 160  # values in a gathering loop, beyond which 16 lanes of each spill out of the registers
+_NARROW_MARGIN = 2  # columns
 _ROOMY = 64  # wide values, beyond which 32 lanes of each take long to compile
 
 
 def strip_height(kernel: Kernel, target: Target) -> int:
+    """Returns a height that gives each core several strips, unless they would be small or mostly overlap."""
     depth, height, width = kernel.domain
     halo = max((level.halo_y for level in kernel.levels), default=0)
     return max(
@@ -40,29 +45,51 @@ def strip_height(kernel: Kernel, target: Target) -> int:
     )
 
 
-def lane_count(kernel: Kernel) -> int:
-    """32 where pixels are narrow, 8 where gathers crowd the registers, and 1 for rows too short for vectors."""
-    width = kernel.domain.width
+def lane_count(exprs: Sequence[Expr], written: Iterable[Plane], width: int) -> int:
+    """Returns how many columns to compute at once, given every expression of a loop and the planes it writes.
+
+    That is 32 where pixels are narrow, 8 where gathers crowd the registers, 1 for rows that are too short for
+    vectors, and otherwise 16.
+    """
     if width < 16:
         return 1
-    moving = [expr for expr in kernel.exprs if expr.varies & ALONG_X]
+    moving = [expr for expr in exprs if expr.varies & ALONG_X]
     if any(is_gathered(expr, 16, width) for expr in moving):
         return 8 if len(moving) > _CROWDED else 16
     positions = set(walk(arg for expr in moving if expr.op == "load" for arg in expr.args))
-    wide = [e for e in moving if e not in positions and (e.is_float or e.bounds[1] - e.bounds[0] > 0xFFFF)]
+    wide = [e for e in moving if e not in positions and is_wide(e)]
     # Packing and interleaving bytes take as many steps for 32 lanes as for 16, which outweighs some spills.
-    packs = all(plane.element.itemsize == 1 for plane in kernel.outputs)
+    packs = all(plane.element.itemsize == 1 for plane in written)
     narrow = not wide or (packs and len(wide) <= _ROOMY and not any(e.op in FUNCTIONS for e in wide))
     return 32 if narrow and width >= 32 and not any(is_gathered(expr, 32, width) for expr in moving) else 16
 
 
+def _loop_lanes(kernel: Kernel, passes: Sequence[Sequence[Level]], choose: Chooser) -> list[Lanes]:
+    """Returns the lanes of each of `passes` and then of the outputs' loop.
+
+    The kernel as a whole sets the least number, which is the one that a tuner may change. A loop that is simple
+    enough takes more.
+    """
+    width = kernel.domain.width
+    least = lane_count(kernel.exprs, kernel.outputs, width)
+    chosen = choose("lanes", vector_widths(least, kernel))
+    loops = [([e for level in each for e in level.exprs], [level.plane for level in each]) for each in passes]
+    loops.append((kernel.values, list(kernel.outputs)))
+    own = (lane_count(list(walk(roots)), written, width) for roots, written in loops)
+    counts = [count if count > least else chosen for count in own]
+    split = even_odd.suits(kernel, counts)
+    return [Lanes(count, split) for count in counts]
+
+
 def render_strips(kernel: Kernel, target: Target, choose: Chooser) -> tuple[Launch, dict[str, Buffer]]:
+    """Returns the launch that computes `kernel` on a CPU, and its buffers by name."""
     kernel = flattened(kernel)
     depth, height, _ = kernel.domain
-    lanes = choose("lanes", vector_widths(lane_count(kernel), kernel))
+    passes = shared_loops(kernel.levels)
+    lanes = _loop_lanes(kernel, passes, choose)
     rows = choose("rows", strip_heights(strip_height(kernel, target), kernel))
     strips = -(-height // rows)
-    writer = _Strips(kernel, rows, strips, lanes)
+    writer = _Strips(kernel, rows, strips, passes, lanes)
     source = writer.source()
     lines = Storage(plain_spec((strips * depth, max(writer.scratch_bytes, 1)), np.uint8))
     buffers = {**writer.signature.buffers, "lines": Buffer(lines, np.dtype(np.uint8), True)}
@@ -74,24 +101,45 @@ def _indent(lines: Iterable[str]) -> list[str]:
 
 
 class _Strips:
-    def __init__(self, kernel: Kernel, rows: int, strips: int, lanes: int) -> None:
+    """Writes the source of one kernel, whose `strips` work-items compute `rows` rows each.
+
+    Each of `passes` is a group of levels that share a loop. `lanes` has an entry for each, and one for the outputs.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        rows: int,
+        strips: int,
+        passes: Sequence[Sequence[Level]],
+        lanes: Sequence[Lanes],
+    ) -> None:
         self.signature = Signature(kernel.outputs)
         self._kernel, self._rows, self._strips, self._lanes = kernel, rows, strips, lanes
-        self._columns = Columns(self.signature, lanes, kernel.domain.width, self._line_of)
+        self._passes = passes
+        self._columns = {each: Columns(self.signature, each, kernel.domain.width) for each in lanes}
         # A level runs `halo_y` rows ahead of the output, and keeps lines until its last reader is past.
         oldest = {level: level.halo_y for level in kernel.levels}
         for ahead, exprs in [*((level.halo_y, level.exprs) for level in kernel.levels), (0, kernel.values)]:
             for read in (expr.value for expr in walk(exprs) if expr.op == "staged"):
                 oldest[read.level] = min(oldest[read.level], ahead - abs(read.dy))
         self._rings = {
-            level: Ring(f"level{number}", level, level.halo_y - oldest[level] + 1, *kernel.domain[1:])
+            level: Ring(
+                f"level{number}",
+                level,
+                level.halo_y - oldest[level] + 1,
+                *kernel.domain[1:],
+                lanes[0].even_odd,
+            )
             for number, level in enumerate(kernel.levels)
         }
 
     @property
     def scratch_bytes(self) -> int:
-        """Of one strip, once the source is written."""
-        kept = self._columns.column_bytes * whole_lines(self._kernel.domain.width)
+        """The scratch memory that one strip needs. It is known only once the loops have been written."""
+        kept = sum(each.column_bytes for each in self._columns.values()) * whole_lines(
+            self._kernel.domain.width
+        )
         return sum(ring.nbytes for ring in self._rings.values()) + kept
 
     def _size(self, value: int) -> str:
@@ -106,11 +154,11 @@ class _Strips:
             )
             body += self._constant_edges(ring)
             offset += ring.nbytes
-        passes = shared_loops(self._kernel.levels)
-        loops = [(levels[0].halo_y, self._loop()) for levels in passes] + [(0, self._loop())]
-        if self._lanes > 1:
+        leads = [*(levels[0].halo_y for levels in self._passes), 0]
+        loops = list(zip(leads, map(self._loop, self._lanes), strict=True))
+        if self._lanes[-1].number > 1:
             self._prefetch(loops)
-        for levels, (ahead, loop) in zip(passes, loops, strict=False):
+        for levels, (ahead, loop) in zip(self._passes, loops, strict=False):
             needed = f"y >= 0 && y >= first - {ahead} && y < {height}"
             steps += [
                 f"y = row + {ahead};",
@@ -119,17 +167,21 @@ class _Strips:
                 "}",
             ]
         steps += ["y = row;", "if (y >= first) {", *_indent(self._output_row(loops[-1][1])), "}"]
-        if self._columns.column_bytes:
-            body += [
-                f"__global uchar* columns = own + {self._size(offset)};",
-                f"const int column_bytes = {self._columns.column_bytes};",
-                *self._columns.text(),
-            ]
+        for columns in self._columns.values():
+            if columns.column_bytes:
+                body += [
+                    f"__global uchar* {columns.name} = own + {self._size(offset)};",
+                    f"const int {columns.name}_bytes = {columns.column_bytes};",
+                    "{",
+                    *_indent(columns.text()),
+                    "}",
+                ]
+                offset += columns.column_bytes * whole_lines(self._kernel.domain.width)
         halo = max((level.halo_y for level in self._rings), default=0)
         body += [f"for (int row = first - {2 * halo}, y; row < end; row++) {{", *_indent(steps), "}"]
         number = f"(long)(z * {self._size(self._strips)} + strip)"
         body[:0] = [
-            *vector_definitions(self._lanes),
+            *register_definitions(),
             f"const int first = strip * {rows};",
             f"const int end = first + {rows} < {height} ? first + {rows} : {height};",
             f"__global uchar* own = lines + {number} * {self._size(self.scratch_bytes)};",
@@ -138,17 +190,17 @@ class _Strips:
         entry = ["void fused() {", "    make_strip(global_x, global_y);", "}"]
         return "\n".join(["outlined void make_strip(int strip, int z) {", *_indent(body), "}", *entry])
 
-    def _loop(self) -> RowLoop:
-        return RowLoop(self.signature, self._lanes, self._kernel.domain.width, self._line_of, self._columns)
-
-    def _line_of(self, level: Level, channel: int, dy: int) -> tuple[str, Expr]:
-        """The ring that holds the line `dy` rows from this one, and where that line starts."""
-        ring = self._rings[level]
-        return ring.name, ring.start(channel, dy)
+    def _loop(self, lanes: Lanes) -> RowLoop:
+        return RowLoop(
+            self.signature, lanes, self._kernel.domain.width, self._rings, self._columns.get(lanes)
+        )
 
     def _constant_edges(self, ring: Ring) -> list[str]:
-        """Writes the constant everywhere once; rows then overwrite all but the margins and the extra line."""
-        loop, pitch = self._loop(), self._size(ring.pitch)
+        """Returns the statements that fill a ring with its border's constant, if it has one.
+
+        Rows then overwrite all but the margins and the extra line.
+        """
+        loop, pitch = self._loop(Lanes(1)), self._size(ring.pitch)
         values = loop.scalars.all(ring.level.border.values)
         fills = [
             f"for (int line = 0; line < {ring.lines}; line++) for (int x = 0; x < {pitch}; x++) "
@@ -158,12 +210,18 @@ class _Strips:
         return [*loop.before, *fills]
 
     def _prefetch(self, loops: Sequence[tuple[int, RowLoop]]) -> None:
-        """Shares out among the loops, each so many rows ahead, the memory that the next row will touch."""
+        """Spreads prefetches of the next row's memory over `loops`.
+
+        Each loop comes with its lead, which is how many rows it runs ahead of the output.
+        """
         kernel = self._kernel
         readers = [*((level.halo_y, level.exprs) for level in kernel.levels), (0, kernel.values)]
-        wanted = [(plane, row, ahead) for ahead, exprs in readers for plane, row in rows_read(exprs)]
-        wanted += [(plane, Y, 0) for plane in kernel.outputs]
-        for number, (plane, row, ahead) in enumerate(wanted):
+        wanted: dict[tuple[Plane, Expr], int] = {}  # for each row, the lead of the loop that reaches it first
+        for ahead, exprs in readers:
+            for read in rows_read(exprs):
+                wanted[read] = max(ahead, wanted.get(read, 0))
+        wanted |= {(plane, Y): 0 for plane in kernel.outputs}
+        for number, ((plane, row), ahead) in enumerate(wanted.items()):
             own, loop = loops[(number + 1) % len(loops)]
             loop.prefetch(plane, later(row, ahead - own + 1, kernel.domain.height))
 
@@ -172,10 +230,10 @@ class _Strips:
         for level in levels:
             ring = self._rings[level]
             lines = [
-                loop.pointer(ring.type, *self._line_of(level, c, 0)) for c in range(level.plane.channels)
+                loop.pointer(ring.type, ring.name, ring.start(c, 0)) for c in range(level.plane.channels)
             ]
             writes += [
-                Line(line, [value], level.plane.element)
+                Line(line, [value], level.plane.element, ring)
                 for line, value in zip(lines, level.exprs, strict=True)
             ]
             if level.margin and not level.border.values:
@@ -184,14 +242,16 @@ class _Strips:
         return loop.text() + margins
 
     def _margins(self, level: Level, lines: list[str]) -> list[str]:
-        loop, width = self._loop(), self._kernel.domain.width // level.pixel
-        for outer in (-1 - X, X + uniform(width)):
+        """Returns the loop that extends each of `lines` to the left and right, as the level's border asks."""
+        loop, width = self._loop(Lanes(1)), self._kernel.domain.width // level.pixel
+        ring = self._rings[level]
+        for outer, k in itertools.product((-1 - X, X + uniform(width)), range(level.pixel)):
             inner = level.border.fold(outer, width, level.margin)
-            to, source = loop.scalars.all([outer * level.pixel, inner * level.pixel])
-            loop.body += [
-                f"{line}[{to} + {k}] = {line}[{source} + {k}];" for line in lines for k in range(level.pixel)
-            ]
-        head = f"{AS_WRITTEN} for (int x = 0; x < {level.margin}; x++) {{"
+            to, source = loop.scalars.all([ring.index(each * level.pixel + k) for each in (outer, inner)])
+            loop.body += [f"{line}[{to}] = {line}[{source}];" for line in lines]
+        # Unrolling a few steps lets the compiler work out their places once for the whole strip.
+        pragma = '_Pragma("unroll")' if level.margin * level.pixel <= _NARROW_MARGIN else AS_WRITTEN
+        head = f"{pragma} for (int x = 0; x < {level.margin}; x++) {{"
         return [*loop.before, head, *_indent(loop.body), "}"]
 
     def _output_row(self, loop: RowLoop) -> list[str]:

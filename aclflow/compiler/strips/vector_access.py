@@ -24,7 +24,7 @@ _patterns: WeakKeyDictionary[Expr, dict[tuple[int, int], tuple[int, ...] | None]
 
 
 def _is_fixed(expr: Expr) -> bool:
-    """Whether `expr` is known before any frame is, if its operands are."""
+    """Returns whether `expr` can be evaluated at compile time, provided that its operands can."""
     if expr.op != "load":
         return expr.op not in ("y", "z", "staged", "argument")
     plane = expr.value.plane
@@ -33,7 +33,7 @@ def _is_fixed(expr: Expr) -> bool:
 
 
 def _in_each_lane(exprs: Sequence[Expr], lanes: int, width: int) -> Array:
-    """The values of fixed expressions, with the axes expression, vector and lane."""
+    """Evaluates expressions at compile time, into an array with the axes expression, vector and lane."""
     starts = np.minimum(np.arange(0, width, lanes), width - lanes)
     columns = (starts[:, None] + np.arange(lanes)).astype(np.int32)
 
@@ -50,7 +50,7 @@ def _in_each_lane(exprs: Sequence[Expr], lanes: int, width: int) -> Array:
 
 
 def lane_pattern(load: Expr, lanes: int, width: int) -> tuple[int, ...] | None:
-    """Each lane's column less the first lane's, if that is the same for every vector of a row."""
+    """Returns each lane's column relative to the first lane's, or None if that differs between vectors."""
     row, column = load.args
     if row.varies & ALONG_X:
         return None
@@ -78,7 +78,7 @@ def is_gathered(expr: Expr, lanes: int, width: int) -> bool:
 
 
 def _distance(a: Expr, b: Expr) -> Bounds | None:
-    """The range of `a - b`, where their form shows that they stay close."""
+    """Returns the range of `a - b` if their form shows that they stay close, and otherwise None."""
     if a is b:
         return 0, 0
     if a.op == "add" and b in a.args:
@@ -95,7 +95,7 @@ def _index(load: Expr) -> Expr:
 
 
 def with_picks(exprs: Sequence[Expr], lanes: int, width: int) -> tuple[Expr, ...]:
-    """`exprs` with irregular loads as `pick`s, where windows can serve all those of a row."""
+    """Rewrites irregular loads as `pick`s, for each row whose loads all fit windows; see `vector_windows.py`."""
     rows: dict[tuple[Plane, Expr], list[Expr]] = defaultdict(list)
     for expr in walk(exprs):
         if (
@@ -126,7 +126,7 @@ def with_picks(exprs: Sequence[Expr], lanes: int, width: int) -> tuple[Expr, ...
 
 
 def with_gathers(exprs: Sequence[Expr], lanes: int, width: int) -> tuple[Expr, ...]:
-    """`exprs` with irregular loads as `gather`s, whose operands are a row's start and an index from there.
+    """Rewrites irregular loads as `gather`s, whose operands are a row's start and an index from there.
 
     Narrow elements are gathered a word at a time, which serves neighbouring pixels and channels too.
     """

@@ -1,40 +1,52 @@
-"""Renders one row's loop of vectors."""
+"""Renders the vector loop that computes one row."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, islice
 from typing import NamedTuple
 
 from ...graph.bounds import holds, narrowest, type_bounds
 from ...graph.records import DType
-from ...ir.expr import ALONG_X, ALONG_Y, BOOL, COMPARISONS, FLOAT, INT, UINT, Expr, uniform, walk
+from ...ir.expr import ALONG_X, ALONG_Y, BOOL, COMPARISONS, FLOAT, INT, UINT, Expr, uniform, walk, wrap
 from ...ir.tensor import Plane
 from ..dialect import type_text
 from ..kernel import Level
 from ..reads import cost_of_each
 from ..render.lanes import lane_type
 from ..render.scalar_code import OPERATORS, Signature, Statements, row_start
+from .rings import Ring
 from .vector_access import lane_pattern, with_gathers, with_picks
 from .vector_pairs import PAIR_OPS, high_factors, high_half, pair_operation, unclamped, with_dots
 from .vector_shuffles import interleaved_stores, read_pattern
-from .vector_text import AS_WRITTEN, BYTE, CACHE_LINE, SIGNED, SLICE, Vector, VectorText, vector_type
+from .vector_text import (
+    AS_WRITTEN,
+    BYTE,
+    CACHE_LINE,
+    SIGNED,
+    SLICE,
+    Lanes,
+    Vector,
+    VectorText,
+    joined,
+    vector_definitions,
+    vector_type,
+)
 from .vector_windows import least_of_each, picked
 
 _BUILTINS = {name: f"native({name})" for name in ("sqrt", "floor", "ceil", "rint")}
 _WORTH_KEEPING = 3  # operations that cost more than reading their result
 _READS = ("load", "gather", "pick")
 
-LineOf = Callable[[Level, int, int], tuple[str, Expr]]
-
 
 class Line(NamedTuple):
-    """A row to write, with its channels interleaved."""
+    """A row for a loop to write, with its channels interleaved. It lies in `ring`, or else in an output."""
 
     pointer: str
     channels: Sequence[Expr]
     dtype: DType
+    ring: Ring | None = None
 
 
 def _per_column(expr: Expr) -> bool:
@@ -42,34 +54,56 @@ def _per_column(expr: Expr) -> bool:
 
 
 class RowLoop(VectorText):
-    """The statements for one row. What is the same on every row is left to `columns`."""
+    """Builds the statements that compute one row.
+
+    Costly values that are the same on every row are computed once by `columns`, and only read here.
+    """
 
     def __init__(
-        self, signature: Signature, lanes: int, width: int, line_of: LineOf, columns: Columns | None = None
+        self,
+        signature: Signature,
+        lanes: Lanes,
+        width: int,
+        rings: Mapping[Level, Ring],
+        columns: Columns | None = None,
     ) -> None:
         super().__init__(signature, lanes)
         self.scalars = Statements(signature, self._place, self._first_lane)
         self._stores: list[str] = []  # after every load, since state may be updated in place
-        self._width, self._line_of, self._columns = width, line_of, columns
+        self._width, self._rings, self._columns = width, rings, columns
         self._vectors: dict[Expr, Vector] = {}
         self._widest_use: dict[Expr, int] = defaultdict(int)
 
     def text(self) -> list[str]:
-        last = f"{self.scalars(uniform(self._width))} - {self.lanes}"
+        """Returns the loop. Its body may use `x`, the first lane's column, and `turn`, the vector's number.
+
+        The counters are as wide as addresses, so that the compiler can use them as offsets as they are.
+        """
+        width = self.scalars(uniform(self._width))
+        counter, unit = ("pair", 2) if self.even_odd else ("x", 1)
+        step, end = self.lanes // unit, f"{width} / {unit}"
+        body = ["const long x = 2 * pair;"] * self.even_odd + self.body + self._stores
         # The outer loop runs again only for a last vector that steps back.
         return [
+            *vector_definitions(self.lanes),
             *self.before,
-            f"{AS_WRITTEN} for (int x = 0, turn = 0; turn * {self.lanes} < {last} + {self.lanes}; x = {last})",
-            f"{AS_WRITTEN} do {{",
-            *(f"    {line}" for line in (*self.body, *self._stores)),
-            f"}} while (turn++, (x += {self.lanes}) <= {last});",
+            f"{AS_WRITTEN} for (long {counter} = 0, turn = 0, last = {end} - {step};; {counter} = last) {{",
+            f"    {AS_WRITTEN} do {{",
+            *(f"        {line}" for line in body),
+            f"    }} while (turn++, ({counter} += {step}) <= last);",
+            f"    if ({counter} == last + {step}) break;",
+            "}",
         ]
 
     def prefetch(self, plane: Plane, y: Expr) -> None:
-        """Asks for a row of `plane`, a share with each vector."""
-        size = plane.channels * plane.element.itemsize * self.lanes
-        step = self.scalars(uniform(-(-size * plane.domain.width // self._width)))
-        place = f"(__global const uchar*){self.row(plane, row_start(plane, y))} + (long)turn * {step}"
+        """Prefetches row `y` of `plane`, an equal share with each vector."""
+        pixel = plane.channels * plane.element.itemsize
+        size = pixel * self.lanes
+        if plane.domain.width == self._width:
+            offset = f"x * {pixel}"
+        else:
+            offset = f"turn * {self.scalars(uniform(-(-size * plane.domain.width // self._width)))}"
+        place = f"(__global const uchar*){self.row(plane, row_start(plane, y))} + {offset}"
         self.body += [f"fetch_ahead({place} + {skip});" for skip in range(0, size, CACHE_LINE)]
 
     def _place(self, expr: Expr, line: str) -> None:
@@ -83,22 +117,32 @@ class RowLoop(VectorText):
         return self.declare(self.before, cast, f"({cast}){base} + {self.scalars(start)}")
 
     def write(self, lines: Sequence[Line]) -> None:
-        """Store all that the loop makes. It comes at once, so that the lines share their reads."""
+        """Computes and stores `lines`. Pass all of a loop's lines in one call, so that they share their reads."""
         exprs = tuple(expr for line in lines for expr in line.channels)
         if self.lanes > 1:
             exprs = with_gathers(
                 with_picks(with_dots(exprs), self.lanes, self._width), self.lanes, self._width
             )
         remaining = iter(exprs)
-        for pointer, channels, dtype in lines:
+        for pointer, channels, dtype, ring in lines:
             own = list(islice(remaining, len(channels)))
-            if self.lanes > 1:
+            if ring and ring.is_split:
+                [vector] = self._evaluate(own, dtype)
+                halves = zip(self._halves(ring, pointer, 0, dtype), ("lo", "hi"), strict=True)
+                self._stores += [f"{place} = {vector.name}.{half};" for place, half in halves]
+            elif self.lanes > 1:
                 self._stores += interleaved_stores(self, pointer, self._evaluate(own, dtype))
             else:  # vectors of one lane can crash LLVM
                 values = enumerate(self.scalars.all(own))
                 self._stores += [
                     f"{pointer}[x * {len(own)} + {channel}] = {value};" for channel, value in values
                 ]
+
+    def _halves(self, ring: Ring, line: str, dx: int, dtype: DType) -> list[str]:
+        """Returns the memory of a vector's even lanes and of its odd lanes, `dx` columns along a split line."""
+        name = type_text(dtype)
+        starts = self.scalars.all([ring.index(wrap(dx + lane)) for lane in (0, 1)])
+        return [f"*(__global h_{name}*)({line} + {start} + pair)" for start in starts]
 
     def _evaluate(self, roots: Sequence[Expr], dtype: DType) -> list[Vector]:
         ordered = [expr for expr in walk(roots) if expr.varies & ALONG_X]
@@ -121,7 +165,10 @@ class RowLoop(VectorText):
         return [self._stored(root, dtype) for root in roots]
 
     def _stored(self, expr: Expr, dtype: DType) -> Vector:
-        """Packing into bytes clamps for nothing, but clang seldom sees that it may pack."""
+        """Returns `expr` as the `dtype` in which it is stored.
+
+        The instructions that pack values into bytes also clamp them, but clang seldom sees that it may use them.
+        """
         if (
             dtype == BYTE
             and self.lanes >= SLICE
@@ -156,10 +203,12 @@ class RowLoop(VectorText):
     def _compute(self, expr: Expr) -> Vector:
         match expr.op:
             case "x":
-                return self.vector(INT, f"x + {self.each_lane(INT, str).name}")
+                columns = sorted(range(self.lanes), key=lambda column: self.even_odd and column % 2)
+                return self.vector(
+                    INT, f"(int)x + {self.each_lane(INT, lambda lane: str(columns[lane])).name}"
+                )
             case "staged":
-                element = expr.value.level.plane.element
-                return self.read(element, f"{self._staged_line(expr)} + x + {expr.value.dx}")
+                return self._staged(expr)
             case "load":
                 return self._load(expr)
             case "gather":
@@ -235,7 +284,15 @@ class RowLoop(VectorText):
 
     def _staged_line(self, expr: Expr) -> str:
         level, channel, dy, _ = expr.value
-        return self.pointer(type_text(level.plane.element), *self._line_of(level, channel, dy))
+        ring = self._rings[level]
+        return self.pointer(ring.type, ring.name, ring.start(channel, dy))
+
+    def _staged(self, expr: Expr) -> Vector:
+        level, dx, line = expr.value.level, expr.value.dx, self._staged_line(expr)
+        ring, element = self._rings[level], level.plane.element
+        if ring.is_split:
+            return self.vector(element, joined(self._halves(ring, line, dx, element), self.lanes // 2))
+        return self.read(element, f"{line} + x + {dx}")
 
     def _load(self, expr: Expr) -> Vector:
         plane, pattern = expr.value.plane, lane_pattern(expr, self.lanes, self._width)
@@ -268,21 +325,23 @@ class RowLoop(VectorText):
 
 
 class Columns(RowLoop):
-    """The loop that a strip runs once, for what depends on the column alone.
+    """A loop that each strip runs once, to precompute values that depend on the column alone.
 
-    It fills `columns` with `column_bytes` for each lane of each vector, and one vector's values lie together.
+    It fills the array called `name` with `column_bytes` for each lane of each vector. One vector's values lie
+    together.
     """
 
-    def __init__(self, signature: Signature, lanes: int, width: int, line_of: LineOf) -> None:
-        super().__init__(signature, lanes, width, line_of)
+    def __init__(self, signature: Signature, lanes: Lanes, width: int) -> None:
+        super().__init__(signature, lanes, width, {})
+        self.name = f"columns{self.lanes}"
         self.column_bytes = 0
         self._addresses: dict[tuple[Expr, DType], str] = {}
 
     def keep(self, expr: Expr, dtype: DType) -> str:
-        """Where any loop finds the vector of `expr`."""
+        """Precomputes `expr`, and returns the address at which a loop with the same lanes finds its vector."""
         if (expr, dtype) not in self._addresses:
             [value] = self._evaluate(with_gathers([expr], self.lanes, self._width), dtype)
-            place = f"(columns + ((long)turn * column_bytes + {self.column_bytes}) * {self.lanes})"
+            place = f"({self.name} + (turn * {self.name}_bytes + {self.column_bytes}) * {self.lanes})"
             self._stores.append(f"*(__global m_{type_text(dtype)}*){place} = {value.name};")
             self._addresses[expr, dtype] = f"(__global const {type_text(dtype)}*){place}"
             self.column_bytes += 4

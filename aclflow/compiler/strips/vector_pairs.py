@@ -20,7 +20,10 @@ def _is_pixel(expr: Expr) -> bool:
 
 
 def _factors(term: Expr) -> tuple[Expr, Expr] | None:
-    """A pixel and its weight, which costs nothing to pair since rows or columns share it."""
+    """Splits a product of shorts into a pixel and its weight, or returns None.
+
+    A weight is the same along a row or a column, so putting two in one word costs almost nothing.
+    """
     if term.op != "mul" or not all(holds(_SHORT, arg.bounds) for arg in term.args):
         return None
     weight, pixel = sorted(term.args, key=_is_pixel)
@@ -28,7 +31,7 @@ def _factors(term: Expr) -> tuple[Expr, Expr] | None:
 
 
 def unclamped(expr: Expr) -> tuple[Expr, Bounds] | None:
-    """The short that `expr` clamps between constants, and those."""
+    """Returns the value and the limits if `expr` clamps a short between two constants, and otherwise None."""
     if expr.op != "min" or (floored := expr.args[0]).op != "max":
         return None
     value, low, high = *floored.args, expr.args[1]
@@ -37,7 +40,7 @@ def unclamped(expr: Expr) -> tuple[Expr, Bounds] | None:
 
 
 def _cheap_pair(a: Expr, b: Expr) -> Expr | None:
-    """Both in one word, where that saves work: one shuffle reads both, or one clamp serves both."""
+    """Returns `a` and `b` in one word if one shuffle can read both or one clamp serves both, and otherwise None."""
     if a.op == b.op == "load":
         return (
             make("pair", (a, b), INT) if a.value.plane is b.value.plane and a.args[0] is b.args[0] else None
@@ -49,6 +52,8 @@ def _cheap_pair(a: Expr, b: Expr) -> Expr | None:
 
 
 def with_dots(exprs: Sequence[Expr]) -> tuple[Expr, ...]:
+    """Rewrites sums of two weighted pixels as `dot`s, where the pixels are cheap to pair."""
+
     def dot(expr: Expr) -> Expr:
         if expr.op != "add" or expr.dtype != INT or lane_type(expr).itemsize < 4:
             return expr
@@ -61,7 +66,7 @@ def with_dots(exprs: Sequence[Expr]) -> tuple[Expr, ...]:
 
 
 def high_factors(expr: Expr) -> tuple[Expr, ...]:
-    """The two shorts of whose product `expr` is the high half, or nothing."""
+    """Returns the two factors if `expr` is the high half of a product of shorts, and otherwise nothing."""
     product = expr.args[0] if expr.op == "shr" and expr.args[1].bounds == (16, 16) else expr
     fits = product is not expr and all(holds((0, _SHORT[1]), arg.bounds) for arg in product.args)
     return product.args if fits and product.op == "mul" else ()
@@ -73,12 +78,12 @@ def _each_register(text: VectorText, function: str, args: Sequence[str], results
 
 
 def high_half(text: VectorText, factors: Sequence[str]) -> Vector:
-    """For factors that are already words. Of shorts, clang finds this by itself."""
+    """Returns the high half of a product whose factors are held as words. For shorts, clang needs no help."""
     return _each_register(text, "high_half", factors, 16)
 
 
 def pair_operation(text: VectorText, expr: Expr, args: Sequence[str]) -> Vector:
-    """One of `PAIR_OPS`, given its operands as vectors of words."""
+    """Renders one of `PAIR_OPS`, given its operands as vectors of words."""
     if expr.op == "dot":
         return _each_register(text, "dot_pairs", args, 8)
 

@@ -16,7 +16,7 @@ from .vector_text import SIGNED, SLICE, Picks, Vector, VectorText, joined, shuff
 
 
 def sign_extended(text: VectorText, vector: Vector, element: DType) -> Vector:
-    """The values of `element`s that were padded with zeros to fill their lanes."""
+    """Restores the sign of `element`s that were padded with zeros to fill wider lanes."""
     spare = 8 * (vector.dtype.itemsize - element.itemsize)
     return (
         text.vector(vector.dtype, f"{vector.name} << {spare} >> {spare}")
@@ -29,7 +29,11 @@ def sign_extended(text: VectorText, vector: Vector, element: DType) -> Vector:
 def _plan(
     pixels: tuple[int, ...], stride: int, offset: int, width: int, size: int
 ) -> tuple[list[list[int]], Picks]:
-    """For each source, where each of its slices is read; and the picks from those, then from zeros. All in bytes."""
+    """Plans the loads and the shuffle that read a pattern. All sizes and places are in bytes.
+
+    The first result gives, for each source vector, where each of its slices is loaded from. The second is the
+    shuffle of those sources, which are followed by one vector of zeros.
+    """
     span, per_slice = (max(pixels) + 1) * stride, SLICE // size
     groups = [pixels[first : first + per_slice] for first in range(0, len(pixels), per_slice)]
     firsts = [min(group) * stride for group in groups]
@@ -47,7 +51,7 @@ def _plan(
 
 
 def read_pattern(text: VectorText, start: str, read: PlaneRead, pixels: tuple[int, ...], use: int) -> Vector:
-    """One channel of `pixels`, which count from `start`, in lanes of `use` bytes. It reads nothing beyond them."""
+    """Reads one channel of `pixels`, which count from `start`, into lanes of `use` bytes. It reads no further."""
     element = read.plane.element
     width, size = element.itemsize, max(use, element.itemsize)
     stride = read.plane.channels * width
@@ -68,7 +72,7 @@ def read_pattern(text: VectorText, start: str, read: PlaneRead, pixels: tuple[in
 
 
 def interleaved_stores(text: VectorText, line: str, channels: Sequence[Vector]) -> list[str]:
-    """The statements that store these vectors as the pixels of `line` from `x` on."""
+    """Returns the statements that store these vectors as the pixels of `line` from `x` on."""
     count, dtype = len(channels), channels[0].dtype
     if count == 1:
         return [f"*(__global m_{type_text(dtype)}*)({line} + x) = {channels[0].name};"]

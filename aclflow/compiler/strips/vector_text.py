@@ -1,4 +1,4 @@
-"""Declares variables of clang's vector types, each once.
+"""Writes OpenCL C statements on clang's vector types.
 
 OpenCL compilers for CPUs are built on clang, and do far better with its own vectors than with the
 language's vector built-ins, which end up as calls.
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...graph.records import DType
-from ...ir.expr import FLOAT, INT
+from ...ir.expr import FLOAT, INT, Expr
 from ..dialect import kernel_source, type_text
 from ..render.scalar_code import Signature
 
@@ -28,19 +28,39 @@ Picks = Sequence[tuple[int, int]]
 
 
 class Vector(NamedTuple):
-    """A variable. A truth value is all ones or all zeros in a signed type."""
+    """A vector variable in the source. A boolean lane is all ones or all zeros, in a signed type."""
 
     name: str
     dtype: DType
 
 
+class Lanes(NamedTuple):
+    """How many columns a loop computes at once, and whether it uses the layout of `even_odd.py`."""
+
+    number: int
+    even_odd: bool = False
+
+
+def is_wide(expr: Expr) -> bool:
+    """Returns whether the values of `expr` need more than 16 bits."""
+    return expr.is_float or expr.bounds[1] - expr.bounds[0] > 0xFFFF
+
+
+def register_definitions() -> list[str]:
+    """Returns the types and macros that work on whole registers, whatever the number of lanes."""
+    return kernel_source("vectors").splitlines()
+
+
 def vector_definitions(lanes: int) -> list[str]:
-    """`v_T` is a vector of T, and `m_T` the same in memory at any address."""
+    """Returns the types of one loop. `v_T` is a vector of T, and `m_T` is the same in memory at any address.
+
+    `h_T` is half of a vector of 32 lanes in memory.
+    """
     return [
-        *kernel_source("vectors").splitlines(),
         *(
             f"typedef {name} v_{name} __attribute__((ext_vector_type({lanes}))); "
-            f"typedef v_{name} m_{name} __attribute__((aligned(1), may_alias));"
+            f"typedef v_{name} m_{name} __attribute__((aligned(1), may_alias)); "
+            f"typedef {name}16 h_{name} __attribute__((aligned(1), may_alias));"
             for name in ("uchar", "char", "ushort", "short", "uint", "int", "float")
         ),
         f"typedef short v_pairs __attribute__((ext_vector_type({2 * lanes})));",
@@ -61,7 +81,7 @@ def shuffled(first: str, second: str, order: Iterable[int]) -> str:
 
 
 def joined(parts: Sequence[str], count: int) -> str:
-    """Vectors of `count` elements, end to end."""
+    """Returns the concatenation of `parts`, which are vectors of `count` elements each."""
     while len(parts) > 1:
         count *= 2
         parts = [shuffled(low, high, range(count)) for low, high in zip(parts[::2], parts[1::2], strict=True)]
@@ -69,12 +89,15 @@ def joined(parts: Sequence[str], count: int) -> str:
 
 
 class VectorText:
-    """The statements of a loop: `before` it, what does not vary along it, and its `body`."""
+    """Collects the statements of one loop, and declares each distinct value once.
 
-    def __init__(self, signature: Signature, lanes: int) -> None:
+    `body` has the statements inside the loop, and `before` has those that do not vary along it.
+    """
+
+    def __init__(self, signature: Signature, lanes: Lanes) -> None:
         self.before: list[str] = []
         self.body: list[str] = []
-        self.signature, self.lanes = signature, lanes
+        self.signature, self.lanes, self.even_odd = signature, lanes.number, lanes.even_odd
         self._declared: dict[str, str] = {}
         self._shuffled: dict[tuple[str, int], tuple[str, int]] = {}
 
@@ -99,7 +122,21 @@ class VectorText:
             return vector.name
         if (vector.dtype == FLOAT) != (dtype == FLOAT) and min(vector.dtype.itemsize, dtype.itemsize) < 4:
             vector = Vector(self.convert(vector, INT), INT)
+        if self.even_odd and (vector.dtype.itemsize == 1) != (dtype.itemsize == 1):
+            if dtype.itemsize > 1:
+                return self.convert(self._split_bytes(vector), dtype)
+            return self._merged_bytes(self.convert(vector, SIGNED[2]), dtype).name
         return self.vector(dtype, f"__builtin_convertvector({vector.name}, {vector_type(dtype)})").name
+
+    def _split_bytes(self, vector: Vector) -> Vector:
+        """Widens bytes to shorts, with the even columns first."""
+        words = f"as_{'u' if vector.dtype == BYTE else ''}short16({vector.name})"
+        halves = joined([f"{words} << 8 >> 8", f"{words} >> 8"], self.lanes // 2)
+        return self.reinterpreted(halves, SIGNED[2])
+
+    def _merged_bytes(self, shorts: str, dtype: DType) -> Vector:
+        """Narrows shorts that have the even columns first to bytes in their natural order."""
+        return self.reinterpreted(f"({shorts}.lo & (short)255) | {shorts}.hi << 8", dtype)
 
     def bytes(self, count: int, text: str) -> str:
         return self.declare(self.body, f"bytes{count}", text)
@@ -119,7 +156,10 @@ class VectorText:
         return self.vector(dtype, f"__builtin_astype({text}, {vector_type(dtype)})")
 
     def shuffle(self, sources: Sequence[str], picks: Picks) -> str:
-        """The bytes of which number i is byte `picks[i][1]` of source `picks[i][0]`. Shuffles of shuffles combine."""
+        """Returns a vector with one byte for each of `picks`, which are pairs of a source's number and an index.
+
+        A shuffle of an earlier shuffle reads that one's sources directly.
+        """
         count = len(picks)
         wanted = [self._shuffled.get((sources[source], at), (sources[source], at)) for source, at in picks]
         result, *others = dict.fromkeys(name for name, _ in wanted)
@@ -134,14 +174,18 @@ class VectorText:
         return result
 
     def registers(self, vector: Vector) -> list[str]:
-        """The parts of a vector that fill one register each."""
+        """Returns the parts of a vector that fill one register each."""
         parts = [vector.name]
         while len(parts) * REGISTER < self.lanes * vector.dtype.itemsize:
             parts = [f"{part}.{half}" for part in parts for half in ("lo", "hi")]
         return parts
 
     def nearest_bytes(self, vector: Vector) -> Vector:
-        """Of 16 or 32 lanes of signed shorts or ints."""
+        """Saturates 16 or 32 lanes of signed shorts or ints to bytes."""
         parts = self.registers(vector) * (REGISTER // self.lanes)
         packed = f"bytes_of_{type_text(vector.dtype)}s({', '.join(parts)})"
+        if self.even_odd:
+            name = self.vector(BYTE, packed).name
+            order = (lane // 2 + lane % 2 * self.lanes // 2 for lane in range(self.lanes))
+            return self.vector(BYTE, shuffled(name, name, order))
         return self.vector(BYTE, packed if self.lanes == REGISTER else f"{packed}.lo")

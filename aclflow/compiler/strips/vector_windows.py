@@ -1,6 +1,7 @@
 """Reads scattered pixels of a row by shuffling bytes, where a few lanes' pixels lie within 16 of them.
 
-Which bytes is the same on every row, as in a resize, so the shuffles are worked out once a strip.
+Those 16 bytes are called a window. The same columns are read on every row, as in a resize, so the shuffles are
+worked out once for each strip.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ class Windows(NamedTuple):
 
 
 def lanes_to_a_window(plane: Plane, indices: Array) -> int:
-    """How many neighbouring lanes always fit a window, or 0. `indices` has the axes read, vector and lane."""
+    """Returns how many neighbouring lanes always fit a window, or 0. `indices` has the axes read, vector, lane."""
     room = SLICE // plane.element.itemsize
     if plane.domain.width * plane.channels < room:
         return 0
@@ -51,7 +52,7 @@ def least_of_each(text: VectorText, values: str, count: int) -> Vector:
 
 
 def _order(offsets: Sequence[Expr], element: int, size: int) -> Expr:
-    """The bytes to pick for a lane of `size`, which the elements at `offsets` share, padded with zeros."""
+    """Returns the shuffle indices for a lane of `size` bytes that holds the elements at `offsets`, zero-padded."""
     share = size // len(offsets)
     fixed = bytes(byte if byte < element else 0x80 for byte in range(share)) * len(offsets)
     spread = element * int.from_bytes(b"\1" * element, "little")
@@ -60,7 +61,10 @@ def _order(offsets: Sequence[Expr], element: int, size: int) -> Expr:
 
 
 def picked(text: VectorText, pick: Expr, line: str, use: int, keep: Callable[[Expr, DType], str]) -> Vector:
-    """A `pick` from `line`, in lanes of `use` bytes if it can be. `keep` gives a value's address."""
+    """Renders a `pick` from `line`, in lanes of `use` bytes if possible.
+
+    `keep` precomputes a value for each column, and returns its address.
+    """
     plane, lowest, sharing = pick.value
     element, indices = plane.element, pick.args[1:]
     size = 4 if len(indices) > 1 else max(use, element.itemsize, REGISTER // text.lanes)
