@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ..graph.spec import Spec
 from ..ir.borders import Border
-from ..ir.expr import walk
+from ..ir.expr import Expr, walk
 from ..ir.routine import Routine, Target, buffer_words
 from ..ir.tensor import Plane, Storage
 from .inline import Group, build_kernel
@@ -32,7 +32,11 @@ SMALLEST_TILE = 8, 32
 
 
 class _Place(NamedTuple):
-    """Where a plane is evaluated: in a level, at the outputs (None), or at computed positions."""
+    """One place in a kernel where a plane is evaluated, and for how many pixels.
+
+    That is in the loop of `level`, or in that of the outputs if `level` is None. If `sampled`, the plane is
+    evaluated at computed positions instead of the kernel's own.
+    """
 
     group: Group
     level: Level | None
@@ -42,11 +46,16 @@ class _Place(NamedTuple):
 
 @dataclass
 class _Demand:
-    """All that one group asks of one plane."""
+    """All the ways in which one kernel reads one plane.
+
+    `points` are the loops that read it at their own position, and `levels` hold it for stencils. `sampled` counts
+    the pixels that are read at computed positions, and `positions` are those that have been counted.
+    """
 
     points: dict[Level | None, None] = field(default_factory=dict)
     levels: dict[Border, Level] = field(default_factory=dict)
     sampled: float = 0
+    positions: set[tuple[Level | None, tuple[Expr, ...]]] = field(default_factory=set)
 
     def widen(self, plane: Plane, border: Border, reader: Level | None, rows: int, columns: int) -> None:
         level = self.levels.setdefault(border, Level(plane, border))
@@ -56,12 +65,14 @@ class _Demand:
 
 
 def fuse(items: Iterable[Plane | Routine], required: Collection[Plane], target: Target) -> list[Step]:
-    """The steps that compute `items`, in order. `required` planes are stored whatever it costs."""
+    """Returns the steps that compute `items`, in order. `required` planes are stored whatever it costs."""
     fusion = _Fusion(sorted(items, key=lambda item: item.serial), required, target)
     return [step if isinstance(step, Routine) else build_kernel(step) for step in reversed(fusion.steps)]
 
 
 class _Fusion:
+    """One pass over a program's planes and routines. It leaves the `steps` in reverse order of execution."""
+
     def __init__(self, items: list[Plane | Routine], required: Collection[Plane], target: Target) -> None:
         self.steps: list[Group | Routine] = []
         self._target = target
@@ -174,7 +185,7 @@ class _Fusion:
         self._evaluate(plane, _Place(group, None, math.prod(plane.domain)))
 
     def _group_to_join(self, plane: Plane) -> Group | None:
-        """A kernel that can store `plane` beside its other outputs, and that shares work with it."""
+        """Returns a kernel that can store `plane` beside its other outputs and shares work with it, if any does."""
         demands = self._demands[plane]
         deadline = max((group.position for group in demands), default=-1)
         siblings = (group for source in self._reads[plane] for group in self._demands[source])
@@ -203,7 +214,13 @@ class _Fusion:
 
     @staticmethod
     def _ask(demand: _Demand, source: Plane, reads: Reads, place: _Place) -> None:
-        demand.sampled += place.pixels * (len(reads.samples) + (reads.point and place.sampled))
+        if place.sampled:
+            demand.sampled += place.pixels * (len(reads.samples) + reads.point)
+        else:
+            # Readers in one loop that sample the same position share one evaluation.
+            new = {(place.level, position) for position in reads.samples} - demand.positions
+            demand.positions |= new
+            demand.sampled += place.pixels * len(new)
         if reads.point and not place.sampled:
             demand.points[place.level] = None
         for border, (rows, columns) in reads.stencils.items():

@@ -12,6 +12,8 @@ from scipy import ndimage
 import aclflow
 from aclflow import Graph, Param
 from aclflow import nodes as n
+from aclflow.nodes.build import X, Y, array_of, compute, computed, maximum, node, plain_spec
+from aclflow.nodes.build import image as image_operand
 from tests.support import apply, device_stats, finish, noise, same
 
 
@@ -43,6 +45,23 @@ def test_sampling_fuses_where_that_costs_less(device):
         launches(lambda s: n.threshold(n.crop(s, x=3, y=1, width=40, height=9), 9), noise((70, 264)), device)
         == 1
     )
+
+
+def test_planes_that_sample_the_same_positions_share_what_they_sample(device):
+    @node
+    def halved_planes(s):
+        def define(rgb):
+            pixels = [
+                [channel.at(2 * Y + k // 2, 2 * X + k % 2) for k in range(4)] for channel in rgb.channels
+            ]
+            return computed(plain_spec((1, 3, 35, 132), np.uint8), [maximum(*each) for each in pixels])
+
+        return compute(define, image_operand(s), gives=array_of(np.uint8), device=None)
+
+    video = noise((105, 264))
+    expected = cv2.cvtColor(video, cv2.COLOR_YUV2RGB_NV12).reshape(35, 2, 132, 2, 3).max((1, 3))
+    same(apply(halved_planes, video, device=device, format="nv12"), expected.transpose(2, 0, 1)[None])
+    assert launches(halved_planes, video, device, "nv12") == 1
 
 
 def test_a_new_size_needs_no_new_kernel(driver):
@@ -233,5 +252,5 @@ def test_a_kernel_may_call_numpys_functions(device):
     ],
 )
 def test_a_kernel_that_cannot_be_traced_says_why(function, error, message):
-    with pytest.raises(error, match=rf"^<lambda> \(.*support.py.*{message}"):
+    with pytest.raises(error, match=rf"^<lambda> \(.*support.__init__.py.*{message}"):
         apply(aclflow.kernel(function), noise((4, 4)), device="cpu")
