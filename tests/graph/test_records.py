@@ -6,6 +6,7 @@ import aclflow
 from aclflow import DETECTION, Graph, Param
 from aclflow import nodes as n
 from tests.support import SIZES, apply, device_stats, finish, noise, same, stream
+from tests.support.kernel_cases import enlarged
 
 
 def regions(mask, min_area=1):
@@ -42,6 +43,37 @@ def test_blobs_equal_opencv(device):
         stream(lambda s: n.blobs(s, capacity=5000), masks, device=device), masks, strict=True
     ):
         assert listed(boxes) == regions(mask)
+
+
+def test_regions_are_joined_across_the_strips_of_a_large_mask(device):
+    mask = np.hstack([spiral(701), noise((701, 300)) > 140, np.eye(701)]).astype("uint8")
+    assert listed(apply(lambda s: n.blobs(s, capacity=20_000), mask, device=device)) == regions(mask)
+
+
+@pytest.mark.parametrize(
+    ("down", "across", "shape"), [(5, 5, (113, 346)), (2, 1, (46, 70)), (3, 4, (20, 99))]
+)
+def test_an_enlarged_mask_has_the_regions_of_its_pixels(device, down, across, shape):
+    """The first shape cuts its last cells short, and the last leaves most of the cells out."""
+    cells = (noise((23, 70)) > 170).astype("uint8")
+    mask = cells.repeat(down, 0).repeat(across, 1)[: shape[0], : shape[1]]
+
+    def build(s):
+        large = enlarged(s, down, across, shape)
+        return n.blobs(large, min_area=2 * down * across), large
+
+    boxes, large = apply(build, cells, device=device)
+    same(large, mask)
+    assert listed(boxes) == regions(mask, 2 * down * across) != []
+
+
+def test_an_enlargement_that_only_blobs_reads_is_never_computed(driver):
+    def launches(build):
+        masks = n.frames([noise((23, 70))])
+        return device_stats(finish(Graph(boxes=n.blobs(build(masks))), driver)[1], driver).launches
+
+    plain = launches(lambda s: n.threshold(s, 170))
+    assert launches(lambda s: enlarged(n.threshold(s, 170), 5, 5, (113, 346))) == plain
 
 
 def test_min_area_and_masks_of_other_types(device):

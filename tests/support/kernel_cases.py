@@ -21,7 +21,7 @@ from aclflow.compiler.render import step as rendering
 from aclflow.devices.tuning.search import every_way
 from aclflow.devices.tuning.tuner import Tuner
 from aclflow.graph.spec import plain_spec
-from aclflow.nodes import nn
+from aclflow.nodes import build, nn
 
 random = np.random.default_rng(0)
 
@@ -78,6 +78,18 @@ def edges(s):
     return n.threshold(n.magnitude(*n.sobel(n.gaussian(s, size=3)), norm="l1"), 90)
 
 
+@build.node
+def enlarged(s, down, across, shape):
+    """Repeats each pixel of a mask into a cell of `down` by `across` pixels, and cuts the result to `shape`."""
+
+    def define(mask):
+        return build.computed(
+            plain_spec(shape, np.uint8), [mask.channels[0].at(build.Y // down, build.X // across)]
+        )
+
+    return build.compute(define, build.gray(s), gives=build.array_of(np.uint8), device=None)
+
+
 def convolution(method, filters=FILTERS, **window):
     return lambda s: nn.relu(nn.convolution(s, filters, filters[:, 0, 0, 0], method=method, **window))
 
@@ -131,6 +143,7 @@ VISION = {
     "integral, int64": case(lambda s: n.integral(s, dtype="int64"), SMALL),
     "integral, colour": case(n.integral, RGB.astype(np.float32)),
     "blobs": case(lambda s: n.blobs(s, min_area=2, capacity=6), MASK),
+    "blobs of cells": case(lambda s: n.blobs(enlarged(s, 3, 2, (19, 133)), min_area=7, capacity=6), MASK[:7]),
     "canny": case(lambda s: n.canny(s, 300, 900), pixels(37, 41)),
     "fast_corners": case(lambda s: n.fast_corners(s, capacity=10), GRAY),
     "harris_corners": case(lambda s: n.harris_corners(s, min_distance=6, capacity=64), GRAY),
@@ -225,6 +238,7 @@ _LOWERED = {
     "aclflow.compiler.render.blocks._FEWEST_PIXELS": 512,
     "aclflow.compiler.render.blocks._LOOKUP_SIZE": 256,
     "aclflow.compiler.strips.schedule._MIN_STRIP_PIXELS": 64,
+    "aclflow.nodes.measures.blobs._LEAST_STRIP_WORDS": 24,
     "aclflow.nodes.measures.integral._LEAST_STRIP": 64,
     "aclflow.nodes.filters._hysteresis._LEAST_STRIP": 8,
     "aclflow.nodes.geometry._moving._STRIP": 16,
@@ -293,7 +307,7 @@ def _kernel_files():
 def programs_that_exist():
     """The kernels that Python writes, and each function in kernels/ that takes nothing and has no caller.
 
-    `merge_chunks` has one, and is launched too.
+    `merge_chunks` and `keep_strongest` have one, and are launched too.
     """
     texts = _kernel_files()
     code = "".join(path.read_text() for path in Path(aclflow.__file__).parent.rglob("*.py"))
@@ -302,7 +316,8 @@ def programs_that_exist():
         f"{name}.{entry}"
         for name, text in texts.items()
         for entry in re.findall(r"^void (\w+)\(\) \{", text, re.MULTILINE)
-        if not any(f"{entry}();" in other for other in texts.values()) or entry == "merge_chunks"
+        if not any(f"{entry}();" in other for other in texts.values())
+        or entry in ("merge_chunks", "keep_strongest")
     }
 
 
@@ -334,6 +349,7 @@ def within_least_shared_memory(shader):
 
 
 ONLY_ON_CPUS = {
+    *("blob_strips.box_regions", "blob_strips.label_strips"),
     *("strips", "convolve.sum_rows_together", "hysteresis.flood_seams", "hysteresis.flood_strips"),
     *("integral.scan_bands", "integral.sum_bands", "median.slide_columns", "min_max.merge_and_list"),
     *(
@@ -344,6 +360,7 @@ ONLY_ON_CPUS = {
     ),
 }
 ONLY_ON_GPUS = {
+    *("blobs.bound_runs", "blobs.finish_boxes", "blobs.measure_areas", "blobs.pack_rows", "runs.merge_runs"),
     *("tiles", "blocks", "convolve.sum_windows", "hysteresis.keep_marked", "hysteresis.mark_regions"),
     *("hysteresis.split_words", "integral.scan_columns", "integral.scan_rows", "integral.sum_band_columns"),
     *("min_max.count_hits", "min_max.list_hits", "moving.move_words", "nn_gemm.multiply_tiles"),

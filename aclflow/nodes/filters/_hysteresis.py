@@ -13,7 +13,7 @@ from ...ir.arithmetic import unequal
 from ...ir.expr import Expr, X, Y
 from ...ir.routine import Launch, Target, routine
 from ...ir.tensor import Tensor
-from ..build.runs import RUNS_PER_WORD, each_word, find_runs, words_in
+from ..algorithms.runs import RUNS_PER_WORD, each_word, find_runs, words_in
 
 WEAK, STRONG = 1, 2
 _LEAST_STRIP = 32
@@ -41,9 +41,7 @@ def hysteresis(marks: Tensor) -> Expr:
         source, kinds = kernel_source("runs") + kernel_source("hysteresis"), {"WEAK": WEAK, "STRONG": STRONG}
         if target.schedule != "strips":
             entries = ("split_words", "merge_runs", "mark_regions", "keep_marked")
-            return [
-                replace(each_word(source, entry, height, pitch, target), constants=kinds) for entry in entries
-            ]
+            return [replace(each_word(source, entry, height, pitch), constants=kinds) for entry in entries]
         strip = max(-(-height // (2 * target.cores)), _LEAST_STRIP)
         scratch = {"bits": words, "pending": plain_spec((height, pitch * RUNS_PER_WORD), np.int32)}
         return [

@@ -20,7 +20,7 @@ from ...ir.expr import Expr, X, Y
 from ...ir.routine import Launch, Target, lone_group, routine
 from ...ir.state import State
 from ...ir.tensor import Tensor, constant_tensor
-from ..build.runs import find_runs
+from ..algorithms.runs import find_runs
 
 # What to do with a cell: copy it into the model, leave it out of the mask, or keep the model from learning it.
 ABSORB, HIDE, HOLD = 1, 2, 4

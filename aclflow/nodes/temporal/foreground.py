@@ -29,11 +29,18 @@ _SETTLING_RATE = 0.25  # the least rate just after the light has changed
 _SPECK, _GAP = 3, 9  # in cells: thinner changes are noise, and nearer parts are one object
 
 
+def _sample_positions(cell: Expr, size: int, step: int) -> list[Expr]:
+    """Return the two pixels that a cell samples along an axis of `size` pixels."""
+    positions = [cell * step + step * k // 4 for k in (1, 3)]
+    if step == 2 and size % 2 == 0:
+        return positions  # with no limit in the way, the compiler sees that the two share a chroma sample
+    return [minimum(each, uniform(size - 1)) for each in positions]
+
+
 def _cells(picture: Tensor, step: int) -> Tensor:
     """Return one value for each square of `step` pixels, which is the mean of four pixels within it."""
     spec = picture.spec
-    rows = [minimum(Y * step + step * k // 4, uniform(spec.height - 1)) for k in (1, 3)]
-    columns = [minimum(X * step + step * k // 4, uniform(spec.width - 1)) for k in (1, 3)]
+    rows, columns = _sample_positions(Y, spec.height, step), _sample_positions(X, spec.width, step)
 
     def mean(channel: Channel) -> Expr:
         return round_shift(total(channel.at(y, x) for y in rows for x in columns), 2)

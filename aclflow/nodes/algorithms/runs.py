@@ -1,4 +1,4 @@
-"""8-connected regions, found from runs of set pixels: in NumPy, and as launches of `kernels/runs.kernel`."""
+"""Finds 8-connected regions by joining runs of set pixels, in NumPy or with `kernels/runs.kernel`."""
 
 from __future__ import annotations
 
@@ -7,14 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from ...graph.records import Array
-from ...graph.spec import plain_spec
-from ...ir.routine import Launch, Target
+from ...graph.spec import Spec, plain_spec
+from ...ir.routine import Launch
 
 RUNS_PER_WORD = 16
 
 
 class Runs(NamedTuple):
-    """Runs in raster order. `roots` has, for each, the number of the first run of its region."""
+    """The horizontal runs of set pixels in a mask, in raster order.
+
+    Each array has one entry for each run. `roots` gives the number of the first run of the same region.
+    """
 
     rows: Array
     lefts: Array
@@ -23,7 +26,7 @@ class Runs(NamedTuple):
 
 
 def _roots(count: int, first: Array, second: Array) -> Array:
-    """For each of `count` things, the lowest that the links from `first` to `second` join it to."""
+    """Returns the lowest node of each node's component, in a graph with an edge from `first[i]` to `second[i]`."""
     roots = np.arange(count)
     while len(first):
         np.minimum.at(roots, np.maximum(first, second), np.minimum(first, second))
@@ -50,13 +53,19 @@ def find_runs(mask: Array) -> Runs:
 
 
 def words_in(width: int) -> int:
+    """Returns how many words hold a row of `width` pixels, at one bit a pixel."""
     return -(-width // 32)
 
 
-def each_word(source: str, entry: str, height: int, pitch: int, target: Target) -> Launch:
-    """The routine must have the input `mask`, and the scalars `height`, `width` and `pitch`."""
+def run_buffers(height: int, pitch: int) -> dict[str, Spec]:
+    """Returns the scratch buffers of `kernels/runs.kernel` for `height` rows of `pitch` words."""
     runs = plain_spec((height, pitch * RUNS_PER_WORD), np.int32)
-    scratch = {"bits": plain_spec((height, pitch), np.uint32), "parents": runs, "tallies": runs}
-    # A CPU reads long rows faster.
-    group = (64, 4) if target.schedule == "strips" and target.max_group >= 256 else (16, 8)
-    return Launch(source, entry, (pitch, height), group, scratch=scratch)
+    return {"bits": plain_spec((height, pitch), np.uint32), "parents": runs, "tallies": runs}
+
+
+def each_word(source: str, entry: str, height: int, pitch: int) -> Launch:
+    """Returns a launch for a GPU, with one item for each word of the mask.
+
+    The routine must have the input `mask`, and the scalars `height`, `width` and `pitch`.
+    """
+    return Launch(source, entry, (pitch, height), (16, 8), scratch=run_buffers(height, pitch))
