@@ -31,27 +31,27 @@ _LOW_WORD = "low word"
 
 
 def minimum(first: Operand, *rest: Operand) -> Expr:
-    """Return the least value. Devices disagree about a NaN, so use `smallest` where one may occur."""
+    """Returns the least value. Devices disagree about a NaN, so use `smallest` where one may occur."""
     return reduce(lambda a, b: binary("min", a, b), rest, wrap(first))
 
 
 def maximum(first: Operand, *rest: Operand) -> Expr:
-    """Return the greatest value. Devices disagree about a NaN, so use `largest` where one may occur."""
+    """Returns the greatest value. Devices disagree about a NaN, so use `largest` where one may occur."""
     return reduce(lambda a, b: binary("max", a, b), rest, wrap(first))
 
 
 def smallest(first: Operand, *rest: Operand) -> Expr:
-    """Return the least value, or NaN if any of them is NaN. For integers it is the same as `minimum`."""
+    """Returns the least value, or NaN if any of them is NaN. For integers it is the same as `minimum`."""
     return reduce(lambda a, b: binary("smaller", a, b), rest, wrap(first))
 
 
 def largest(first: Operand, *rest: Operand) -> Expr:
-    """Return the greatest value, or NaN if any of them is NaN. For integers it is the same as `maximum`."""
+    """Returns the greatest value, or NaN if any of them is NaN. For integers it is the same as `maximum`."""
     return reduce(lambda a, b: binary("larger", a, b), rest, wrap(first))
 
 
 def clamp(value: Operand, low: Operand, high: Operand) -> Expr:
-    """Return `value` held between two limits. A NaN becomes `low`."""
+    """Returns `value` held between two limits. A NaN becomes `low`."""
     return binary("min", binary("max", value, low), high)
 
 
@@ -74,7 +74,7 @@ def total(terms: Iterable[Operand]) -> Expr:
 
 
 def weighted_sum(weights: Iterable[float], values: Iterable[Expr]) -> Expr:
-    """The sum of products. Values whose weights are equal in size share one multiplication."""
+    """Returns the sum of the products. Values whose weights are equal in size share one multiplication."""
     groups: dict[float, list[tuple[bool, Expr]]] = {}
     for weight, value in zip(weights, values, strict=True):
         if weight:
@@ -99,7 +99,7 @@ def as_float(value: Operand) -> Expr:
 
 
 def low_word(value: Expr, dtype: DType) -> Expr:
-    """Return the low 32 bits of a 64-bit integer, as a stand-in for it in 32-bit arithmetic.
+    """Returns the low 32 bits of a 64-bit integer, as a stand-in for it in 32-bit arithmetic.
 
     `as_float` of the stand-in gives the size of the whole number, which lets a caller detect an overflow.
     """
@@ -107,28 +107,30 @@ def low_word(value: Expr, dtype: DType) -> Expr:
 
 
 def round_shift(value: Expr, bits: int) -> Expr:
-    """`value / 2**bits`, halves rounded up."""
+    """Returns `value / 2**bits`, with halves rounded up."""
     return (value + (1 << bits >> 1)) >> bits
 
 
 def working_type(stored: DType) -> DType:
-    """The type in which elements stored as `stored` are computed."""
+    """Returns the type in which elements stored as `stored` are computed."""
     if stored.kind == "f":
         return DOUBLE if stored == DOUBLE else FLOAT
     return stored if stored in (UINT, LONG) else INT
 
 
 def half_value(bits: Expr) -> Expr:
+    """Returns the value of the float16 that has these bits."""
     return make("half_value", (bits,), FLOAT)
 
 
 def half_bits(value: Operand) -> Expr:
+    """Returns the bits of the float16 that is nearest to `value`."""
     a = convert(value, FLOAT)
     return a.args[0] if a.op == "half_value" else make("half_bits", (a,), INT, (0, 0xFFFF))
 
 
 def saturate(value: Operand, dtype: DType, limits: Bounds | None = None) -> Expr:
-    """The nearest value that `dtype` holds, within `limits`. Halves round to even; NaN gives the lowest."""
+    """Returns the nearest value that `dtype` holds, within `limits`. Halves round to even, and NaN gives the lowest."""
     a = wrap(value)
     if dtype.kind == "b":
         return convert(convert(a, BOOL), INT)
@@ -151,7 +153,7 @@ def saturate(value: Operand, dtype: DType, limits: Bounds | None = None) -> Expr
 
 
 def wrap_around(value: Expr, dtype: DType) -> Expr:
-    """The low bits of an integer, as `dtype` reads them."""
+    """Returns the low bits of an integer, interpreted as `dtype`."""
     low, high = type_bounds(dtype)
     if dtype.itemsize >= 4 or holds((low, high), value.bounds):
         return convert(value, working_type(dtype))

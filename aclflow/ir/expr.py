@@ -99,7 +99,11 @@ class Expr:
 
 
 def _identity(value: object) -> Hashable:
-    """Stands for `value` and keeps no plane alive: state leads back to its readers, whose entries would never go."""
+    """Returns a key for `value` that keeps no plane alive.
+
+    A plane of state refers back to the expressions that read it, so a strong reference would keep their entries in
+    the table for ever.
+    """
     if isinstance(value, tuple):
         return tuple(map(_identity, value))
     if isinstance(value, float):
@@ -115,7 +119,7 @@ def make(
     value: Hashable = None,
     varies: int = 0,
 ) -> Expr:
-    """The one expression with these parts. Bounds that overflow `dtype` become its whole range."""
+    """Returns the unique expression with these parts. Bounds that overflow `dtype` become its whole range."""
     limits = type_bounds(dtype)
     if bounds is None or not holds(limits, bounds):
         bounds = limits
@@ -139,9 +143,9 @@ def const(value: float, dtype: DType) -> Expr:
 
 
 def uniform(value: float) -> Expr:
-    """Returns an expression for a number that depends on a frame's size.
+    """Returns a number that depends on a frame's size.
 
-    It is passed to the kernel as an argument, so that frames of different sizes share one compiled kernel.
+    It is passed as an argument, so that all sizes share a kernel.
     """
     if isinstance(value, float):
         return make("uniform", (), FLOAT, value=float(np.float32(value)))
@@ -155,7 +159,7 @@ X, Y, Z = (
 
 
 def wrap(value: object, beside: object = None) -> Expr:
-    """`value` as an expression. A Python number keeps the precision of the operand `beside` it."""
+    """Returns `value` as an expression. A Python number takes the precision of the operand `beside` it."""
     if isinstance(value, Expr):
         return value
     if isinstance(value, bool | np.bool_):
@@ -172,7 +176,10 @@ def wrap(value: object, beside: object = None) -> Expr:
 
 
 def convert(value: Operand, dtype: DType, bounds: Bounds | None = None) -> Expr:
-    """C's conversion: floats truncate and must fit (`bounds` says where they lie); integers wrap."""
+    """Converts `value` as C does.
+
+    Integers wrap round. Floats are truncated and must fit, and `bounds` is their range.
+    """
     a = wrap(value)
     if a.dtype == dtype:
         return a
@@ -203,7 +210,7 @@ def where(condition: Operand, chosen: Operand, otherwise: Operand) -> Expr:
 
 
 def function(name: str, value: Operand) -> Expr:
-    """`sqrt`, `floor`, `rint` or another function of one float."""
+    """Returns `sqrt`, `floor`, `rint` or another built-in function of one float."""
     a = _promote(value, value, FLOAT)[0]
     return make(name, (a,), a.dtype)
 
@@ -306,7 +313,10 @@ def _with_constant(op: str, a: Expr, k: int) -> Expr | None:
 
 
 def _floor_divide(op: str, a: Expr, b: Expr) -> Expr:
-    """Python's `//` and `%` from division of magnitudes, the only kind every device defines. x // 0 is 0."""
+    """Returns Python's `//` or `%`, or 0 for a divisor of 0.
+
+    It divides the magnitudes, since that is the only division that every device defines.
+    """
     if a.dtype == LONG:
         return make(op, (a, b), LONG)
     size, step = convert(abs(a), UINT), binary("max", convert(abs(b), UINT), 1)
@@ -317,7 +327,7 @@ def _floor_divide(op: str, a: Expr, b: Expr) -> Expr:
 
 
 def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
-    """Every expression under `roots`, once, operands first. Not recursive: chains can be long."""
+    """Yields every expression under `roots` once, operands first. It is not recursive, since chains can be long."""
     seen: set[Expr] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -331,7 +341,10 @@ def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
 
 
 def rewrite(roots: Iterable[Expr], change: Callable[[Expr], Expr]) -> tuple[Expr, ...]:
-    """`roots` with `change` applied to every expression but sums, operands first."""
+    """Returns `roots` with `change` applied to every expression, operands first.
+
+    A sum whose operands changed is only rebuilt, and is not passed to `change`.
+    """
     roots = tuple(roots)
     new: dict[Expr, Expr] = {}
     for expr in walk(roots):

@@ -21,7 +21,7 @@ class Interval(NamedTuple):
 
     @classmethod
     def around(cls, *values: float) -> Interval:
-        """Return the least interval that holds `values`. If any is NaN, nothing is known."""
+        """Returns the least interval that holds `values`. If any is NaN, nothing is known."""
         return cls(min(values), max(values)) if all(each == each for each in values) else ANYTHING
 
     @classmethod
@@ -53,11 +53,11 @@ class Interval(NamedTuple):
         return Interval.around(*(a * b for a in self for b in other))
 
     def sums(self, count: int) -> Interval:
-        """Return the range of a sum of at most `count` such values."""
+        """Returns the range of a sum of at most `count` such values."""
         return self.times(Interval(0, count))
 
     def as_type(self, dtype: DType) -> Interval:
-        """Return the range once the values are stored in `dtype`, where floats are rounded and integers wrap."""
+        """Returns the range once the values are stored in `dtype`, where floats are rounded and integers wrap."""
         limits = Interval.of_type(dtype)
         if not math.isfinite(self.size) and dtype.kind != "f":
             return limits

@@ -1,4 +1,7 @@
-"""Networks as plain data: layers applied to symbols. Shapes are those of one frame, whatever is batched."""
+"""The intermediate representation of networks: layers applied to symbols.
+
+Shapes are those of one frame, however many frames are batched.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,10 @@ _serials = itertools.count()
 
 @dataclass(eq=False, repr=False)
 class Symbol:
-    """A tensor of a network: a constant if it has a `value`, an input if no `step` makes it."""
+    """A tensor of a network.
+
+    It is a constant if it has a `value`, the output of `step` if it has one, or else an input.
+    """
 
     shape: Shape
     dtype: DType
@@ -41,7 +47,10 @@ class Symbol:
         return len(self.shape)
 
     def derive(self, key: Hashable, transform: Callable[[Array], Array]) -> Symbol:
-        """A constant made from this one, once for each `key`, so that all plans share its upload."""
+        """Returns `transform` of this constant.
+
+        It is computed once for each `key`, so that all plans share its upload.
+        """
         assert self.value is not None
         if not isinstance(made := self.derived.get(key), Symbol):
             made = self.derived[key] = constant(transform(self.value))
@@ -58,19 +67,22 @@ def constant(value: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> Symbol
 
 
 def identity(fixed: Symbol) -> Hashable:
-    """Small constants are made anew for each size of input, so they are told apart by their contents."""
+    """Returns a cache key for a constant.
+
+    Small constants are made anew for each size of input, so their key is their contents.
+    """
     return fixed if fixed.size > 16 else (fixed.shape, fixed.dtype, np.asarray(fixed.value).tobytes())
 
 
 def counting(count: int) -> Array:
-    """The numbers from 0, if a tensor can hold so many."""
+    """Returns `np.arange(count)`, after checking that a tensor may be that large."""
     check_size((count,), np.dtype(np.int64))
     return np.arange(count)
 
 
 @dataclass(eq=False)
 class Application:
-    """One use of a layer."""
+    """One use of a layer in a network, with its inputs and outputs. `serial` orders the uses by creation."""
 
     layer: Layer
     inputs: tuple[Symbol, ...]
@@ -83,7 +95,10 @@ def next_serial() -> int:
 
 
 class Placed(NamedTuple):
-    """A symbol in a buffer: element `i` of frame `f` is at `start + f * step + i`. A constant's step is 0."""
+    """The location of a symbol in a buffer.
+
+    Element `i` of frame `f` is at `start + f * step + i`. A constant's step is 0.
+    """
 
     symbol: Symbol
     start: int
@@ -99,13 +114,13 @@ class Placed(NamedTuple):
 
 
 class Work(Protocol):
-    """What a layer is to compute on a device: its outputs, for each of `frames` frames.
+    """The context in which a layer makes its launches: the device, the number of frames, and the operands.
 
-    Kernels know the operands as `in0`, `in1`, ..., `out0`, .... For each there is `NAME_type` (`float` or
-    `int`), `NAME_get(frame, i)`, `NAME_set(frame, i, value)`, and `NAME_at(frame, i)`, the index into the
-    buffer `NAME`. The scalar `frames` is always there.
+    Kernels know the operands as `in0`, `in1`, ..., `out0` and so on. For each there is `NAME_type` (`float` or
+    `int`), `NAME_get(frame, i)`, `NAME_set(frame, i, value)`, and `NAME_at(frame, i)`, which is the index into the
+    buffer `NAME`. The scalar `frames` is always defined.
 
-    If it is `steady`, its rows are boxes: the source of its kernels must not depend on how many there are.
+    If `steady` is true, the rows of the tensors are boxes, and the kernels' source must not depend on their number.
     """
 
     target: Target
@@ -115,70 +130,78 @@ class Work(Protocol):
     outputs: Sequence[Placed]
 
     def bind(self, name: str, weights: Symbol) -> Placed:
-        """Make one more constant known to the kernels. Operands that no kernel names are not uploaded."""
+        """Makes a further constant available to the kernels. Operands that no kernel names are not uploaded."""
 
     def scratch(self, name: str, shape: Shape, dtype: npt.DTypeLike) -> Placed:
-        """Make room for one more tensor for each frame, which this layer's launches share."""
+        """Allocates a temporary tensor for each frame, which this layer's launches share."""
 
     def choose(self, knob: str, options: Iterable[T], *, rounds: bool = False) -> T:
-        """The first of `options`, unless tuning found another faster. They are numbers, words or tuples of them.
+        """Returns the first of `options`, unless tuning found another to be faster.
 
-        `rounds` says that they differ in how floats are rounded.
+        Options are numbers, words or tuples of them. `rounds` says that they differ in how floats are rounded.
         """
 
 
 class Layer(ABC):
-    """An operator and its attributes. Subclasses are frozen dataclasses, so that equal layers fold once.
+    """An operator of a network, with its attributes.
+
+    Subclasses are frozen dataclasses, so that equal layers on the same constants are folded only once.
 
     Devices compute int64 in 32 bits. A layer runs on them only where `ranges` or `allows_saturation` proves that
-    this changes nothing, so a layer that defines neither is safe. One that writes all 64 bits of its outputs says
-    so with `stores_64_bits`.
+    this changes nothing, so a layer that defines neither is safe. A layer that writes all 64 bits of its outputs
+    says so with `stores_64_bits`.
     """
 
     stores_64_bits: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
-        """For the plan."""
+        """The name that plans show."""
         return "".join(f" {c.lower()}" if c.isupper() else c for c in type(self).__name__).strip(" _")
 
     @abstractmethod
     def describe(self, *inputs: Symbol) -> Sequence[tuple[Shape, DType]]:
-        """The outputs for these inputs, or a `GraphError` that says what is wrong with them."""
+        """Returns the shapes and types of the outputs, or raises a `GraphError` if the inputs are wrong."""
 
     @abstractmethod
     def numpy(self, *inputs: Array) -> Array | Sequence[Array]:
-        """The outputs for one frame. It also folds constants, which may be empty or of 64 bits."""
+        """Computes the outputs for one frame. It also folds constants, which may be empty or have 64-bit types."""
 
     @abstractmethod
     def launches(self, work: Work) -> Sequence[Launch]: ...
 
     def effort(self, *inputs: Symbol) -> int:
-        """About how many steps `numpy` takes, beyond writing the outputs."""
+        """Returns roughly how many operations `numpy` takes, apart from writing the outputs."""
         return sum(each.size for each in inputs)
 
     def ranges(self, inputs: Sequence[Symbol], given: Sequence[Interval]) -> Sequence[Interval]:
-        """Return the ranges of the first outputs, before they are stored in their types, for inputs in `given`."""
+        """Returns the ranges of the first outputs, before they are stored in their types, for inputs in `given`."""
         return ()
 
     def allows_saturation(self, inputs: Sequence[Symbol], given: Sequence[Interval]) -> bool:
-        """Return whether saturating the int64 inputs to 32 bits does no more than saturate the outputs."""
+        """Returns whether saturating the int64 inputs to 32 bits does no more than saturate the outputs."""
         return False
 
     def absorb(self, own: Application, reader: Application) -> tuple[Layer, Sequence[Symbol]] | None:
-        """A layer, and its inputs, that gives the outputs of `reader`, the only reader of this one's."""
+        """Returns this layer fused with `reader`, and the fused layer's inputs, or None if they cannot be fused.
+
+        `own` is the use of this layer, and `reader` is the only reader of its outputs.
+        """
         return None
 
     def views(self, *inputs: Symbol) -> Sequence[int] | None:
-        """Where each output begins within the first input, if all are runs of its elements."""
+        """Returns the offset of each output within the first input, if every output is a contiguous part of it."""
         return None
 
     def joins(self, *inputs: Symbol) -> bool:
-        """Whether the output is the inputs' elements back to back."""
+        """Returns whether the output is simply the elements of the inputs, one input after another."""
         return False
 
     def overwrites(self, *inputs: Symbol) -> Sequence[int]:
-        """The inputs of which each element is read only to give the same element of the output."""
+        """Returns the positions of the inputs that the output may overwrite.
+
+        Each element of such an input is read only to compute the same element of the output.
+        """
         return ()
 
     def __call__(self, *inputs: Symbol) -> Symbol:
@@ -186,7 +209,7 @@ class Layer(ABC):
         return output
 
     def apply(self, *inputs: Symbol) -> tuple[Symbol, ...]:
-        """The outputs. They are constants if the inputs are."""
+        """Adds this layer to the network and returns its outputs, which are constants if all inputs are."""
         described = [(tuple(map(int, shape)), np.dtype(dtype)) for shape, dtype in self.describe(*inputs)]
         for shape, dtype in described:
             check_size(shape, dtype)

@@ -1,1 +1,1 @@
-"""The operators of networks. Each has a NumPy definition beside its kernels, and no notion of a stream."""
+"""The operators of networks. Each has a NumPy implementation and kernels, and works on tensors, not on streams."""

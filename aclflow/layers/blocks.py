@@ -1,4 +1,4 @@
-"""Moves of blocks between the batch, the channels and the picture of NCHW tensors."""
+"""Layers that move blocks of elements between the batch, channel and spatial axes of NCHW tensors."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from .shapes import reshape, transpose
 
 
 def _sides(x: Symbol, divisors: Shape) -> list[int]:
-    """The sides of `x`, each over its divisor."""
+    """Returns each side of `x` divided by its divisor, which must divide it exactly."""
     if x.ndim != len(divisors):
         raise GraphError(f"it takes a tensor of shape (N, C, H, W), not {x}")
     for name, side, divisor in zip(("batch", "channels", "height", "width"), x.shape, divisors, strict=True):
@@ -18,6 +18,7 @@ def _sides(x: Symbol, divisors: Shape) -> list[int]:
 
 
 def _moved(x: Symbol, parts: Shape, order: Shape, shape: Shape) -> Symbol:
+    """Returns `x` reshaped to `parts`, transposed to `order`, and reshaped to `shape`."""
     return reshape(transpose(reshape(x, parts), order), shape)
 
 
@@ -27,7 +28,10 @@ def shuffle_channels(x: Symbol, groups: int) -> Symbol:
 
 
 def space_to_depth(x: Symbol, block: int, *, channel_first: bool = False) -> Symbol:
-    """With `channel_first`, the new channels of each old one are neighbours."""
+    """Moves each square of `block` by `block` pixels into the channels.
+
+    With `channel_first`, the new channels that come from one old channel are adjacent.
+    """
     n, c, h, w = _sides(x, (1, 1, block, block))
     order = (0, 1, 3, 5, 2, 4) if channel_first else (0, 3, 5, 1, 2, 4)
     return _moved(x, (n, c, h, block, w, block), order, (n, c * block * block, h, w))

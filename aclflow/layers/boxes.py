@@ -1,4 +1,4 @@
-"""Prior boxes, and the boxes that a network's offsets make of them."""
+"""Prior (anchor) boxes, and the layer that decodes a network's offsets from them into boxes."""
 
 from __future__ import annotations
 
@@ -15,11 +15,14 @@ from ..graph.records import Array, DType
 from ..ir.network import Layer, Shape, Symbol, Work
 from ..ir.routine import Launch
 
-MOST_GROWTH = math.log(1000 / 16)  # as in Detectron and ACL
+MOST_GROWTH = math.log(1000 / 16)  # the limit on the logarithm of a box's scale, as in Detectron and ACL
 
 
 def tiled(shapes: Array, columns: int, rows: int, steps: tuple[float, float], *, sides: int) -> Array:
-    """`shapes` moved to each cell in raster order. The first `sides` numbers of a box are places."""
+    """Returns a copy of the boxes `shapes` for each cell of a grid, in raster order.
+
+    The first `sides` numbers of a box are coordinates, and move with the cell. The others are sizes, and stay.
+    """
     y, x = np.indices((rows, columns, 1))[:2]
     moves = np.stack([x * steps[0], y * steps[1]] * 2, -1) * (np.arange(4) < sides)
     return np.asarray(moves + shapes, np.float32).reshape(-1, 4)
@@ -34,7 +37,10 @@ def prior_boxes(
     step: float | None = None,
     offset: float = 0.5,
 ) -> Array:
-    """Centres and sizes as fractions of the image, in Caffe's order. `cells` and `image` are across, then down."""
+    """Returns the centres and sizes of prior boxes as fractions of the image, in Caffe's order.
+
+    `cells` and `image` are each (width, height).
+    """
     sizes = []
     for number, size in enumerate(min_sizes):
         squares = [size, *(math.sqrt(size * larger) for larger in max_sizes[number : number + 1])]
@@ -47,9 +53,11 @@ def prior_boxes(
 
 @dataclass(frozen=True)
 class DecodeBoxes(Layer):
-    """Corners from offsets and priors, which are corners unless `centred`. A limit of 0 cuts nothing.
+    """Computes the corners of boxes from a network's offsets and the prior boxes.
 
-    With `inclusive`, a box's last pixel is part of it, so that it is one wider than its corners are apart.
+    The priors are corners, or centres and sizes if `centred` is true. With `inclusive`, a box includes its last
+    pixel, so that it is one pixel larger than the distance between its corners. Boxes are clipped to the width and
+    height in `limits`, where 0 means no limit.
     """
 
     variances: tuple[float, ...]

@@ -11,8 +11,8 @@ from ..graph.records import Array
 from ..ir.network import Shape, Symbol, Work
 from ..ir.routine import Launch
 from . import formulas
-from .convolution_methods import candidates, chosen, objection
-from .convolution_shape import Geometry, geometry
+from .convolution_methods import candidates, chosen, unmet_requirement
+from .convolution_shape import ConvolutionGeometry, geometry
 from .shapes import Reshape
 from .weighted_sum import WeightedSum
 
@@ -22,7 +22,9 @@ Numbers = Sequence[int] | None
 
 @dataclass(frozen=True)
 class Convolution(WeightedSum):
-    geometry: Geometry
+    """A convolution or transposed convolution, computed by `method`, which is one of `METHODS`."""
+
+    geometry: ConvolutionGeometry
     method: str = "auto"
 
     @property
@@ -30,7 +32,7 @@ class Convolution(WeightedSum):
         return self._named("transposed convolution" if self.geometry.transposed else "convolution")
 
     def shape(self, first: Symbol, second: Symbol) -> Shape:
-        if self.method != "auto" and (reason := objection(self.method, self.geometry, second)):
+        if self.method != "auto" and (reason := unmet_requirement(self.method, self.geometry, second)):
             raise GraphError(f"method={self.method!r} needs {reason}; use 'auto'")
         return self.geometry.shape
 
@@ -61,7 +63,7 @@ class Convolution(WeightedSum):
 
     def launches(self, work: Work) -> Sequence[Launch]:
         found = [each for each in candidates(self.geometry, work) if self.method in ("auto", each.method)]
-        return chosen(found, work).launches(self.geometry, work, self.ending(work))
+        return chosen(found, work).launches(self.geometry, work, self.output_code(work))
 
 
 def convolution(
@@ -75,7 +77,10 @@ def convolution(
     groups: int = 1,
     method: str = "auto",
 ) -> Symbol:
-    """`weights` are (filters, channels / groups, ...). `pads` has the starts of all axes, then their ends."""
+    """Returns the convolution of `x` with `weights` of shape (filters, channels / groups, ...).
+
+    `pads` lists the padding at the start of each axis, and then that at the end of each.
+    """
     found = geometry(x.shape, weights.shape, *_filled(x, strides, pads, dilations), groups, transposed=False)
     return _convolve(Convolution(found, method), x, weights, bias)
 
@@ -92,7 +97,10 @@ def transposed_convolution(
     output_padding: Numbers = None,
     method: str = "auto",
 ) -> Symbol:
-    """`weights` are (channels, filters / groups, ...). `pads` are cut from the output, and may be negative."""
+    """Returns the transposed convolution of `x` with `weights` of shape (channels, filters / groups, ...).
+
+    `pads` are removed from the output, and may be negative.
+    """
     strides, pads, dilations = _filled(x, strides, pads, dilations)
     if output_padding and len(pads) == 2 * (rank := x.ndim - 2):
         if len(output_padding) != rank:
@@ -106,6 +114,8 @@ def transposed_convolution(
 
 
 def _filled(x: Symbol, strides: Numbers, pads: Numbers, dilations: Numbers) -> tuple[Shape, Shape, Shape]:
+    """Returns the strides, pads and dilations, with defaults for those that are not given."""
+
     def filled(values: Numbers, default: Shape) -> Shape:
         return tuple(map(int, values or default * (x.ndim - 2)))
 

@@ -1,4 +1,4 @@
-"""Which inputs each output of a convolution reads, and its definition in NumPy."""
+"""The geometry of a convolution: which inputs each output reads. It also has the NumPy implementation."""
 
 from __future__ import annotations
 
@@ -17,8 +17,12 @@ from ..ir.network import Shape, Symbol, constant
 _COLUMN_BYTES = 1 << 25
 
 
-class Axis(NamedTuple):
-    """One spatial axis: `side` inputs give `made` outputs. `pad` is that at the start."""
+class ConvolutionAxis(NamedTuple):
+    """One spatial axis of a convolution.
+
+    `side` is the length of the input and `made` that of the output. `taps` is the filter's size, and `pad` is the
+    padding at the start.
+    """
 
     side: int = 1
     made: int = 1
@@ -29,18 +33,22 @@ class Axis(NamedTuple):
 
     @property
     def reach(self) -> int:
+        """The length of input that one window spans, with its dilation."""
         return (self.taps - 1) * self.dilation + 1
 
 
 @dataclass(frozen=True)
-class Geometry:
-    """A convolution of `images` images, with `channels` inputs and `filters` outputs in each of its `groups`."""
+class ConvolutionGeometry:
+    """The sizes of a convolution of a batch of `images`.
+
+    Each of its `groups` has `channels` input channels and `filters` output channels.
+    """
 
     images: int
     groups: int
     channels: int
     filters: int
-    axes: tuple[Axis, ...]
+    axes: tuple[ConvolutionAxis, ...]
     transposed: bool
 
     @property
@@ -48,8 +56,9 @@ class Geometry:
         return (self.images, self.groups * self.filters, *(axis.made for axis in self.axes))
 
     @property
-    def three_axes(self) -> tuple[Axis, ...]:
-        return (Axis(),) * (3 - len(self.axes)) + self.axes
+    def three_axes(self) -> tuple[ConvolutionAxis, ...]:
+        """The axes as depth, height and width, where the missing ones have length 1."""
+        return (ConvolutionAxis(),) * (3 - len(self.axes)) + self.axes
 
     @property
     def taps(self) -> int:
@@ -57,20 +66,26 @@ class Geometry:
 
     @property
     def volume(self) -> int:
+        """The number of elements in one channel of the input."""
         return math.prod(axis.side for axis in self.axes)
 
     @property
     def made_volume(self) -> int:
+        """The number of elements in one channel of the output."""
         return math.prod(axis.made for axis in self.axes)
 
     @property
     def covered(self) -> Shape:
-        """The sides of what the windows cover, padding included."""
+        """The shape of the region that the windows cover, including the padding."""
         return tuple((a.made - 1) * (1 if self.transposed else a.stride) + a.reach for a in self.axes)
 
     @cached_property
     def tap_table(self) -> Symbol:
-        """For each channel and tap: its distance from the window's origin, and a bit for its place on each axis."""
+        """A constant with two integers for each channel and tap of a filter.
+
+        The first is the tap's offset in the input from the window's origin. The second has one bit set for each
+        axis, which marks the tap's position on that axis.
+        """
         shifts, needs = np.arange(self.channels), np.zeros(self.channels, int)
         for axis in self.three_axes:
             taps = np.arange(axis.taps)
@@ -80,7 +95,7 @@ class Geometry:
         return constant(np.stack([shifts, needs], axis=-1), np.int32)
 
     def matrices(self, weights: Array) -> Array:
-        """The weights by group, filter, channel and tap."""
+        """Returns the weights with the axes (group, filter, channel, tap)."""
         if self.transposed:
             return weights.reshape(self.groups, self.channels, self.filters, self.taps).swapaxes(1, 2)
         return weights.reshape(self.groups, self.filters, self.channels, self.taps)
@@ -106,7 +121,10 @@ class Geometry:
         return np.reshape(np.asarray(total), self.shape)
 
     def _padded(self, x: Array) -> Array:
-        """All that the windows cover. If transposed, the inputs lie a stride apart with zeros between."""
+        """Returns the region that the windows cover, padded with zeros.
+
+        For a transposed convolution, the inputs are placed a stride apart, with zeros between them.
+        """
         sides, targets, sources = self.covered, [], []
         for axis, side in zip(self.axes, sides, strict=True):
             gap = axis.stride if self.transposed else 1
@@ -122,14 +140,17 @@ class Geometry:
         return padded
 
 
-def _reads(axis: Axis, tap: int, step: int) -> slice:
+def _reads(axis: ConvolutionAxis, tap: int, step: int) -> slice:
     return slice(tap * axis.dilation, tap * axis.dilation + (axis.made - 1) * step + 1, step)
 
 
 def geometry(
     x: Shape, weights: Shape, strides: Shape, pads: Shape, dilations: Shape, groups: int, transposed: bool
-) -> Geometry:
-    """`pads` has the starts of all axes, then their ends."""
+) -> ConvolutionGeometry:
+    """Returns the geometry for an input of shape `x`, or raises a `GraphError` if the arguments do not agree.
+
+    `pads` lists the padding at the start of each axis, and then that at the end of each.
+    """
     rank = len(x) - 2
     if not 1 <= rank <= 3 or len(weights) != len(x):
         raise GraphError(
@@ -157,7 +178,7 @@ def geometry(
         )
     axes = []
     for number, side in enumerate(x[2:]):
-        axis = Axis(side, 0, weights[2 + number], strides[number], pads[number], dilations[number])
+        axis = ConvolutionAxis(side, 0, weights[2 + number], strides[number], pads[number], dilations[number])
         spare = pads[number] + pads[rank + number] - axis.reach
         made = (side - 1) * axis.stride - spare if transposed else (side + spare) // axis.stride + 1
         if made < 1:
@@ -166,6 +187,6 @@ def geometry(
                 f"with dilations {dilations} and padding {pads}"
             )
         axes.append(axis._replace(made=made))
-    found = Geometry(x[0], groups, channels, filters, tuple(axes), transposed)
+    found = ConvolutionGeometry(x[0], groups, channels, filters, tuple(axes), transposed)
     check_size((*(() if transposed else x[:2]), *found.covered), np.dtype(np.uint8))
     return found

@@ -1,4 +1,7 @@
-"""Reading by index. Negative indices count from the end; those of a stream are held to the axis."""
+"""Layers that read a tensor by index.
+
+Negative indices count from the end. Indices that are computed at run time are clamped to the axis.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from .shapes import around, axis_of, reshape, sliced
 
 @dataclass(frozen=True)
 class Gather(Mover):
-    """With `elements` there is an index for each element of the output, and otherwise for each slice."""
+    """Selects slices along `axis` by index. With `elements`, each element of the output has an index of its own."""
 
     axis: int
     elements: bool = False

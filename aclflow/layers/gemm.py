@@ -1,4 +1,4 @@
-"""Launches of the one matrix-multiplying kernel, and the tiles that it may work in."""
+"""Launches of the matrix multiplication (GEMM) kernel, and the choice of its tile size."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from typing import NamedTuple
 from ..compiler.dialect import kernel_source
 from ..ir.network import Placed
 from ..ir.routine import MAX_GROUPS, Launch, Target
-from .weighted_sum import Ending
+from .weighted_sum import OutputCode
 
 _QUAD_BYTES = 16
 _LANES, _STRIP_ROWS, _STRIP_STAGE = 16, 192, 128
-_USUAL_CORES = 32  # OpenGL ES does not tell
+_USUAL_CORES = 32  # assumed for OpenGL ES, which does not report the number
 LAUNCH_NS = 8000
-USUAL_BOXES = 8  # what `steady` work is estimated for
+USUAL_BOXES = 8  # the number of rows assumed when `Work.steady` forbids using the actual number
 
 
-class Sizes(NamedTuple):
-    """`matrices` products of (rows, depth) by (depth, columns)."""
+class GemmSizes(NamedTuple):
+    """The sizes of a batch of `matrices` products, each of a (rows, depth) matrix by a (depth, columns) matrix."""
 
     matrices: int
     rows: int
@@ -28,7 +28,12 @@ class Sizes(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """How a GPU's group works: see kernels/nn_gemm.kernel. It holds `stage` elements of the depth at a time."""
+    """The block of a matrix product that one work group of a GPU computes. See `kernels/nn_gemm.kernel`.
+
+    The group has `slices` sets of `items_y` by `items_x` items, which divide the depth among them. Each item
+    computes `row_quads` by `column_quads` blocks of 4x4 results. The group holds `stage` elements of the depth in
+    shared memory at a time.
+    """
 
     items_y: int
     items_x: int
@@ -70,8 +75,11 @@ def cores(target: Target) -> int:
     return _USUAL_CORES if target.language == "glsl" else target.cores
 
 
-def tiles(sizes: Sizes, target: Target) -> list[tuple[float, Tile | None]]:
-    """The tiles that `target` can run, each with an estimate in nanoseconds. A CPU has only None."""
+def tiles(sizes: GemmSizes, target: Target) -> list[tuple[float, Tile | None]]:
+    """Returns the tiles that `target` can run, each after its estimated time in nanoseconds.
+
+    A CPU does not use tiles, so its only entry has None.
+    """
     if target.schedule == "strips":
         strips = sizes.matrices * math.ceil(sizes.columns / _LANES)
         return [(strips * (sizes.depth * (0.4 * sizes.rows + 8) + 15 * sizes.rows) / target.cores, None)]
@@ -80,11 +88,14 @@ def tiles(sizes: Sizes, target: Target) -> list[tuple[float, Tile | None]]:
         for tile in _TILES
         if tile.group <= target.max_group and tile.shared_quads * _QUAD_BYTES <= target.shared_bytes
     ]
-    return fitting or [(math.inf, _TILES[-1])]  # which the device then refuses, with the reason
+    return fitting or [(math.inf, _TILES[-1])]  # the device will refuse this tile and say why
 
 
-def _estimate(sizes: Sizes, tile: Tile, cores: int) -> float:
-    """The factors are fitted to timings on an NVIDIA H200. Few groups wait on memory, and many on each other."""
+def _estimate(sizes: GemmSizes, tile: Tile, cores: int) -> float:
+    """Returns the time of a product in nanoseconds. The factors are fitted to timings on an NVIDIA H200.
+
+    With few work groups the time is set by the latency of memory, and with many by their competing for cores.
+    """
     groups = sizes.matrices * math.ceil(sizes.rows / tile.rows) * math.ceil(sizes.columns / tile.columns)
     turns, area = math.ceil(sizes.depth / tile.stage), tile.rows * tile.columns
     turn = tile.stage * (0.0041 * area + 0.1 * tile.rows + 0.12 * tile.columns)
@@ -94,12 +105,12 @@ def _estimate(sizes: Sizes, tile: Tile, cores: int) -> float:
 
 
 def loads_vectors(operand: Placed) -> int:
-    """Whether a CPU's kernel can sum the elements as they are stored."""
+    """Returns 1 if the operand is stored in the type of the sums, so that a CPU can load vectors of it directly."""
     return int(operand.dtype in ("float32", "int32"))
 
 
-def gemm_sizes(left: Placed, frames: int, each: Sizes) -> Sizes:
-    """The products for all `frames`, which become more columns if they share `left`."""
+def gemm_sizes(left: Placed, frames: int, each: GemmSizes) -> GemmSizes:
+    """Returns the sizes of the products for all `frames`. Frames that share `left` become further columns."""
     if left.step:
         return each._replace(matrices=each.matrices * frames)
     return each._replace(columns=each.columns * frames)
@@ -107,15 +118,19 @@ def gemm_sizes(left: Placed, frames: int, each: Sizes) -> Sizes:
 
 def gemm_launch(
     layout: str,
-    ending: Ending,
-    each: Sizes,
-    whole: Sizes,
+    output_code: OutputCode,
+    each: GemmSizes,
+    whole: GemmSizes,
     tile: Tile | None,
     right: Placed,
     scalars: Mapping[str, float],
     constants: Mapping[str, float] | None = None,
 ) -> Launch:
-    """Multiplies the operands bound as `left` and `right`. The kernel file `layout` says where elements are."""
+    """Returns the launch that multiplies the operands bound as `left` and `right`.
+
+    `layout` names the kernel file that locates their elements. `each` has the sizes for one frame, and `whole`
+    those for all frames.
+    """
     if tile is None:
         entry, group, rows, columns = "multiply_strips", 1, _STRIP_ROWS, _LANES
         shape = {
@@ -144,15 +159,15 @@ def gemm_launch(
         "right_end": (frames - 1) * right.step + right.symbol.size,
     }
     return Launch(
-        ending.source + kernel_source(layout) + kernel_source("nn_gemm"),
+        output_code.source + kernel_source(layout) + kernel_source("nn_gemm"),
         entry,
         (math.ceil(count / lines) * group, lines),
         (group,),
         {**shape, **(constants or {})},
-        {**counts, **ending.scalars, **scalars},
+        {**counts, **output_code.scalars, **scalars},
     )
 
 
 def strides(name: str, **steps: int) -> dict[str, int]:
-    """Scalars that say how far apart the elements of `name` are along each axis."""
+    """Returns the kernel arguments that give the stride of the operand `name` along each axis."""
     return {f"{name}_{axis}": step for axis, step in steps.items()}

@@ -16,11 +16,12 @@ from .shapes import along, reshape
 
 
 def _along(name: str, values: Symbol, operand: Symbol, axis: int) -> Symbol:
-    """Values with several axes already broadcast to the operand."""
+    """Returns `values` shaped to broadcast along `axis`. Values with several axes are taken to broadcast already."""
     return values if values.ndim > 1 and values.size > 1 else along(values, operand, axis, name)
 
 
 def _centred(operand: Symbol, zero: Symbol | None, axis: int) -> Symbol:
+    """Returns the 8-bit operand minus its zero point, as int16."""
     if operand.dtype not in (np.uint8, np.int8):
         raise GraphError(f"it takes uint8 or int8 tensors, not {operand.dtype}")
     wide = formulas.cast(operand, dtype=np.int16)
@@ -28,6 +29,7 @@ def _centred(operand: Symbol, zero: Symbol | None, axis: int) -> Symbol:
 
 
 def _requantized(sums: Symbol, first: Symbol, second: Symbol, scale: Symbol, zero: Symbol) -> Symbol:
+    """Returns int32 sums of operands with the scales `first` and `second`, quantized to `scale` and `zero`."""
     if zero.dtype not in (np.uint8, np.int8) or (scale.size, zero.size) != (1, 1):
         raise GraphError(f"the result takes one scale and one 8-bit zero point, not {scale} and {zero}")
     first, second, scale = (formulas.as_type(each, np.float32) for each in (first, second, scale))
@@ -45,7 +47,7 @@ def integer_convolution(
     bias: Symbol | None = None,
     **window: Any,
 ) -> Symbol:
-    """The int32 convolution of the operands less their zero points. `window` goes to `convolution`."""
+    """Returns the int32 convolution of the operands minus their zero points. `window` is passed to `convolution`."""
     centred = _centred(x, x_zero, 1 - x.ndim), _centred(weights, weights_zero, -weights.ndim)
     return convolution(*centred, bias, **window)
 
@@ -53,7 +55,10 @@ def integer_convolution(
 def integer_matmul(
     a: Symbol, b: Symbol, a_zero: Symbol | None = None, b_zero: Symbol | None = None
 ) -> Symbol:
-    """The int32 product of the operands less their zero points, which may be by row of `a` and column of `b`."""
+    """Returns the int32 product of the operands minus their zero points.
+
+    There may be a zero point for each row of `a`, and for each column of `b`.
+    """
     return matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
 
 
@@ -69,7 +74,10 @@ def quantized_convolution(
     bias: Symbol | None = None,
     **window: Any,
 ) -> Symbol:
-    """The weights may have a scale and a zero point for each filter. `bias` is int32."""
+    """Returns the 8-bit result of a convolution of 8-bit operands, as ONNX's QLinearConv does.
+
+    The weights may have a scale and a zero point for each filter. `bias` is int32.
+    """
     if x_scale.size != 1:
         raise GraphError(f"the input takes one scale, not {x_scale}")
     sums = integer_convolution(x, weights, x_zero, weights_zero, bias, **window)

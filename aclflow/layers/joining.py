@@ -1,4 +1,4 @@
-"""Concatenation."""
+"""Layers that concatenate and stack tensors."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .formulas import as_type
 from .pointwise import leading_type
 from .shapes import around, axis_of, reshape
 
-_MOST_PARTS = 7  # that one kernel reads, since a device may allow it only eight buffers
+_MOST_PARTS = 7  # inputs of one kernel, since a device may allow it only eight buffers
 
 
 @dataclass(frozen=True)

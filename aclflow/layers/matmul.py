@@ -13,7 +13,7 @@ from ..graph.records import Array
 from ..ir.network import Shape, Symbol, Work, constant
 from ..ir.routine import Launch
 from . import formulas
-from .gemm import USUAL_BOXES, Sizes, gemm_launch, gemm_sizes, strides, tiles
+from .gemm import USUAL_BOXES, GemmSizes, gemm_launch, gemm_sizes, strides, tiles
 from .joining import concatenate
 from .shapes import Reshape, expand, sliced
 from .weighted_sum import WeightedSum
@@ -24,7 +24,7 @@ _MOST_WEIGHT_BYTES = 1 << 27  # the largest buffer that OpenGL ES 3.1 promises
 
 @dataclass(frozen=True)
 class Matmul(WeightedSum):
-    """Each operand is one matrix, or has as many as the result."""
+    """A batch of matrix products. Each operand is either a single matrix or has as many matrices as the result."""
 
     transpose_a: bool = False
     transpose_b: bool = False
@@ -58,7 +58,10 @@ class Matmul(WeightedSum):
         )
 
     def biased(self, first: Symbol, second: Symbol, bias: Symbol | None) -> Symbol:
-        """Weights that are too large for one buffer are cut into blocks of columns."""
+        """Returns the product plus `bias`.
+
+        Weights that are too large for one buffer are split into blocks of columns.
+        """
         whole = super().biased(first, second, bias)
         columns, weight_bytes = whole.shape[-1], second.size * second.dtype.itemsize
         if second.value is None or weight_bytes <= _MOST_WEIGHT_BYTES:
@@ -91,7 +94,7 @@ class Matmul(WeightedSum):
         )
         sides = [(a, a_steps, rows, columns), (b, b_steps, columns, 1)]
         (left, lefts, height, down), (right, rights, width, across) = sides[::-1] if swapped else sides
-        each = Sizes(count, height, width, depth)
+        each = GemmSizes(count, height, width, depth)
         whole = gemm_sizes(work.bind("left", left), work.frames, each)
         scalars = {
             **strides("left", batch=lefts[0], row=lefts[1], depth=lefts[2]),
@@ -100,11 +103,11 @@ class Matmul(WeightedSum):
             **strides("channel", batch=0, row=int(swapped), column=int(not swapped)),
             "run_length": width,
         }
-        usual = Sizes(1, columns, USUAL_BOXES, depth) if work.steady else whole
+        usual = GemmSizes(1, columns, USUAL_BOXES, depth) if work.steady else whole
         ranked = [tile for _, tile in sorted(tiles(usual, work.target), key=lambda pair: pair[0])]
         tile = work.choose("block", ranked, rounds=a.dtype.kind == "f")
-        ending = self.ending(work)
-        return [gemm_launch("nn_strided", ending, each, whole, tile, work.bind("right", right), scalars)]
+        output_code = self.output_code(work)
+        return [gemm_launch("nn_strided", output_code, each, whole, tile, work.bind("right", right), scalars)]
 
 
 def _batch_shape(a: Symbol, b: Symbol) -> Shape:
@@ -115,7 +118,7 @@ def _batch_shape(a: Symbol, b: Symbol) -> Shape:
 
 
 def matmul(a: Symbol, b: Symbol, bias: Symbol | None = None, *, transpose_b: bool = False) -> Symbol:
-    """`a @ b + bias`."""
+    """Returns `a @ b + bias`, with NumPy's rules for vectors and for broadcasting."""
     if not a.ndim or not b.ndim:
         raise GraphError(f"cannot multiply shapes {a.shape} and {b.shape}: each needs at least one axis")
     left = Reshape((1, a.size))(a) if a.ndim == 1 else a
@@ -139,7 +142,7 @@ def gemm(
     transpose_a: bool = False,
     transpose_b: bool = False,
 ) -> Symbol:
-    """`alpha * a @ b + beta * c`, for two matrices."""
+    """Returns `alpha * a @ b + beta * c` for two matrices `a` and `b`."""
     if (a.ndim, b.ndim) != (2, 2):
         raise GraphError(f"it multiplies two matrices, not shapes {a.shape} and {b.shape}")
     layer = Matmul(bool(transpose_a), bool(transpose_b))

@@ -1,4 +1,4 @@
-"""Softmax, and the normalisations."""
+"""Softmax and the normalization layers."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ KINDS = ("softmax", "log softmax", "standardize", "rms norm")
 
 @dataclass(frozen=True)
 class Normalize(Layer):
-    """Along the middle of three axes, in one launch."""
+    """Applies one of `KINDS` along the middle axis of a tensor of three axes, in a single launch."""
 
     kind: str
     epsilon: float
@@ -52,7 +52,7 @@ class Normalize(Layer):
 
 
 def _in_steps(x: Symbol, kind: str, epsilon: float) -> Symbol:
-    """`Normalize` for long lines."""
+    """Returns the same as `Normalize`, from separate reductions, for an axis that is too long for one launch."""
     if kind.endswith("softmax"):
         x = f.subtract(x, reduce(x, "max", [1]))
         total = reduce(powers := f.exp(x), "sum", [1])
@@ -63,7 +63,7 @@ def _in_steps(x: Symbol, kind: str, epsilon: float) -> Symbol:
 
 
 def normalize(x: Symbol, kind: str, first: int, last: int, epsilon: float = 0) -> Symbol:
-    """One of `KINDS`, over the axes from `first` to `last` taken together."""
+    """Returns `x` normalized by one of `KINDS` over the axes from `first` to `last`, taken together."""
     lines = reshape(x, around(x.shape, axis_of(x, first), axis_of(x, last)))
     if lines.shape[1] > SPAN:
         return reshape(f.as_type(_in_steps(f.widened(lines), kind, epsilon), x.dtype), x.shape)
@@ -71,7 +71,7 @@ def normalize(x: Symbol, kind: str, first: int, last: int, epsilon: float = 0) -
 
 
 def scaled(x: Symbol, scale: Symbol | None, bias: Symbol | None, axis: int | None = None) -> Symbol:
-    """`x * scale + bias`. They lie along `axis`, or else broadcast to `x`."""
+    """Returns `x * scale + bias`. Both lie along `axis` if it is given, and otherwise must broadcast to `x`."""
     for name, values, formula in (("scale", scale, f.multiply), ("bias", bias, f.add)):
         if values is not None:
             result = formula(x, values if axis is None else along(values, x, axis, name))
@@ -84,14 +84,17 @@ def scaled(x: Symbol, scale: Symbol | None, bias: Symbol | None, axis: int | Non
 def batch_norm(
     x: Symbol, scale: Symbol, bias: Symbol, mean: Symbol, variance: Symbol, epsilon: float
 ) -> Symbol:
-    """The others broadcast to `x`. If they are constants, this is one multiplication and one addition."""
+    """Returns the batch normalization of `x`, to which the other tensors must broadcast.
+
+    If they are constants, it takes one multiplication and one addition at run time.
+    """
     scale, bias, mean, variance = map(f.widened, (scale, bias, mean, variance))
     factor = f.divide(scale, f.sqrt(f.add(variance, f.number(epsilon))))
     return scaled(x, factor, f.subtract(bias, f.multiply(mean, factor)))
 
 
 def standardize_groups(x: Symbol, groups: int, epsilon: float) -> Symbol:
-    """Each group of channels of each item gets mean 0 and variance 1."""
+    """Returns `x` with mean 0 and variance 1 in each group of channels of each item of the batch."""
     channels = x.shape[axis_of(x, 1)]
     if groups < 1 or channels % groups:
         raise GraphError(f"the {channels} channels of {x} do not make {groups} equal groups")
@@ -100,7 +103,7 @@ def standardize_groups(x: Symbol, groups: int, epsilon: float) -> Symbol:
 
 
 def unit_length(x: Symbol, kind: str, axis: int, least: float = 0) -> Symbol:
-    """`x` over its "l1" or "l2" norm along `axis`, taken as at least `least`. Zeros stay zeros."""
+    """Returns `x` divided by its "l1" or "l2" norm along `axis`, or by `least` if that is more. Zeros stay zeros."""
     wide = f.widened(x)
     floor = constant(max(least, float(np.finfo(wide.dtype).tiny)), wide.dtype)
     return f.divide(x, f.maximum(reduce(wide, kind, [axis]), floor))
@@ -109,7 +112,10 @@ def unit_length(x: Symbol, kind: str, axis: int, least: float = 0) -> Symbol:
 def local_response_norm(
     x: Symbol, first: int, last: int, size: int, alpha: float, beta: float, bias: float
 ) -> Symbol:
-    """`x / (bias + alpha * mean(x ** 2)) ** beta`, over `size` neighbours on the axes from `first` to `last`."""
+    """Returns `x / (bias + alpha * mean(x ** 2)) ** beta`.
+
+    The mean is over `size` neighbours along each of the axes from `first` to `last`.
+    """
     first, last = axis_of(x, first), axis_of(x, last)
     outer, _, inner = around(x.shape, first, last)
     sides, window = x.shape[first : last + 1], Window(size, before=(size - 1) // 2, after=size // 2)

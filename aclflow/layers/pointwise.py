@@ -28,7 +28,7 @@ from ..ir.network import Application, Layer, Shape, Symbol, Work
 from ..ir.routine import Launch
 from .lowering import Definition, device_operand, device_result, kernel_type, numpy_expression, numpy_function
 
-MAX_BUFFERS = 3  # with the output, as many as OpenGL ES 3.1 promises
+MAX_BUFFERS = 3  # inputs; with the output, that is all the buffers that OpenGL ES 3.1 guarantees
 _MAX_TERMS = 32
 _INT32 = np.iinfo(np.int32)
 _WITHIN_INT32 = Interval(_INT32.min + 1, _INT32.max - 1)  # no saturated value equals any of these

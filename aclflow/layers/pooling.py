@@ -1,4 +1,4 @@
-"""Pooling over the axes after the first two."""
+"""Pooling over the spatial axes, which are those after the batch and the channels."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ from .reductions import reduce
 
 KINDS = ("max", "argmax", "average", "sum")
 _MAX_AXES = 3
-_MAX_WINDOW = 16_384  # llvmpipe ends a kernel's loops after 65,535 turns in all
+_MAX_WINDOW = 16_384  # llvmpipe stops a kernel's loops after 65,535 iterations in total
 
 
 class Window(NamedTuple):
-    """How a window moves along one axis, which is padded `before` and `after`."""
+    """The size and movement of a pooling window along one axis. `before` and `after` are the axis's padding."""
 
     size: int = 1
     stride: int = 1
@@ -42,21 +42,24 @@ class Window(NamedTuple):
         return (self.size - 1) * self.dilation + 1
 
     def positions(self, side: int, ceil: bool) -> int:
-        """Rounding up adds a window that overhangs the padding, unless it would start after the input."""
+        """Returns the number of windows on an axis of length `side`.
+
+        With `ceil`, a last window may reach beyond the padding, unless it would start after the end of the input.
+        """
         room = side + self.before + self.after - self.extent
         count = (-(-room // self.stride) if ceil else room // self.stride) + 1
         return count - (ceil and (count - 1) * self.stride >= side + self.before)
 
     def keeping(self, side: int, *, more_before: bool = False) -> Window:
-        """Padded so that there are `ceil(side / stride)` windows."""
+        """Returns this window with the padding that gives `ceil(side / stride)` positions ("same" padding)."""
         total = max(0, (side - 1) // self.stride * self.stride + self.extent - side)
         before = (total + more_before) // 2
         return self._replace(before=before, after=total - before)
 
 
 @dataclass(frozen=True)
-class Pool(Layer):
-    """`argmax` gives places in the whole flattened input."""
+class Pooling(Layer):
+    """Reduces each window by one of `KINDS`. The kind "argmax" gives indices into the whole flattened input."""
 
     kind: str
     windows: tuple[Window, ...]
@@ -101,7 +104,7 @@ class Pool(Layer):
         ]
 
     def _taps(self, x: Array, fill: float, *, padding_too: bool = False) -> Iterator[Array]:
-        """For each place in a window, that element of every window."""
+        """Yields an array for each position within a window, which holds that element of every window."""
         pairs = list(zip(self.windows, self._counts(x.shape), strict=True))
         inside = [(0, 0), (0, 0), *((w.before, w.after) for w in self.windows)]
         x = np.pad(x, inside, constant_values=1 if padding_too else fill)
@@ -160,11 +163,11 @@ def pool(
     whole = [(side, 1, 0, 0) for side in x.shape[2:]]
     if windows and kind != "argmax" and [(w.size, w.dilation, w.before, w.after) for w in windows] == whole:
         return reduce(x, "mean" if kind == "average" else kind, range(2, x.ndim))
-    return Pool(kind, tuple(windows), ceil, counts_padding)(x)
+    return Pooling(kind, tuple(windows), ceil, counts_padding)(x)
 
 
 def norm_pool(x: Symbol, power: float, windows: Sequence[Window], *, ceil: bool = False) -> Symbol:
-    """The p-norm of each window."""
+    """Returns the p-norm of each window, where p is `power`."""
     if not power > 0:
         raise GraphError(f"p={power} is not valid; use a number above 0")
     total = pool(f.power(f.absolute(f.widened(x)), f.number(power)), "sum", windows, ceil=ceil)

@@ -1,4 +1,4 @@
-"""Between floats and the integers that stand for them: `real = scale * (whole - zero_point)`."""
+"""Conversions between floats and quantized integers, where `real = scale * (integer - zero_point)`."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from .shapes import along, axis_of
 
 
 def _lined_up(values: Symbol, x: Symbol, axis: int, block: int, name: str) -> Symbol:
+    """Returns scales or zero points shaped to broadcast against `x`. Each is repeated over its `block`, if any."""
     if not block or values.size == 1:
         return along(values, x, axis, name)
     axis = axis_of(x, axis)
@@ -26,7 +27,7 @@ def _lined_up(values: Symbol, x: Symbol, axis: int, block: int, name: str) -> Sy
 
 
 def saturated(x: Symbol, dtype: npt.DTypeLike, offset: Symbol | None = None) -> Symbol:
-    """Floats rounded, ties to even, moved by `offset`, and held to the range of an integer type."""
+    """Returns the floats `x` rounded with ties to even, plus `offset`, and clamped to the integer type `dtype`."""
     limits = np.iinfo(np.dtype(dtype).name)
     whole = f.rint(x) if offset is None else f.add(f.rint(x), f.as_type(offset, np.float32))
     highest = np.nextafter(np.float32(limits.max + 1), np.float32(0))
@@ -39,14 +40,18 @@ def _saturate(x: Expr, low: Expr, high: Expr) -> Expr:
 
 
 def quantize(x: Symbol, scale: Symbol, zero_point: Symbol, axis: int = 1, block: int = 0) -> Symbol:
-    """The result has the type of `zero_point`. Both are for all of `x`, along `axis`, or for blocks along it."""
+    """Returns `x` quantized to the type of `zero_point`.
+
+    `scale` and `zero_point` each have one value, or one for each index along `axis`, or one for each `block` of
+    indices along it.
+    """
     scale = f.as_type(_lined_up(scale, x, axis, block, "scale"), np.float32)
     offset = _lined_up(zero_point, x, axis, block, "zero_point")
     return saturated(f.divide(f.as_type(x, np.float32), scale), zero_point.dtype, offset)
 
 
 def dequantize(x: Symbol, scale: Symbol, zero_point: Symbol, axis: int = 1, block: int = 0) -> Symbol:
-    """The result has the type of `scale`."""
+    """Returns the real values of `x`, in the type of `scale`. The arguments are as for `quantize`."""
     offset = f.as_type(_lined_up(zero_point, x, axis, block, "zero_point"), np.float32)
     steps = f.subtract(f.as_type(x, np.float32), offset)
     return f.multiply(steps, _lined_up(scale, x, axis, block, "scale"), dtype=scale.dtype)

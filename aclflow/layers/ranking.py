@@ -1,4 +1,4 @@
-"""The largest or smallest elements along an axis."""
+"""The layer that finds the largest or smallest elements along an axis."""
 
 from __future__ import annotations
 
@@ -16,12 +16,15 @@ from ..ir.network import Layer, Shape, Symbol, Work
 from ..ir.routine import Launch
 from .shapes import around, axis_of
 
-_LONGEST_LOOP = 1 << 15  # llvmpipe ends longer ones
+_LONGEST_LOOP = 1 << 15  # llvmpipe stops longer loops early
 
 
 @dataclass(frozen=True)
 class TopK(Layer):
-    """Values and their places, in order. The earlier one wins a tie, and NaN is the largest."""
+    """Finds the `k` largest or smallest values along `axis`, in order, and their indices.
+
+    Of equal values the earlier comes first. NaN counts as the largest value.
+    """
 
     k: int
     axis: int

@@ -19,9 +19,10 @@ from . import formulas as f
 from .gathering import gather_elements
 from .shapes import around, axes_of, axis_of, reshape, transpose
 
-SPAN = 8192  # longer lines go in parts: for parallelism, for precision, and since llvmpipe cuts loops short
+# Longer lines are reduced in parts, for parallelism and precision, and because llvmpipe stops long loops early.
+SPAN = 8192
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "product": np.multiply, "max": np.maximum, "min": np.minimum}
-_BUSY_ITEMS = 1 << 15  # about as many as fill a GPU
+_BUSY_ITEMS = 1 << 15  # about as many work items as keep a GPU busy
 _MOST_LANES = 128
 KINDS = (*_UFUNCS, "mean", "sum_square", "l1", "l2", "log_sum", "log_sum_exp")
 
@@ -29,7 +30,11 @@ KINDS = (*_UFUNCS, "mean", "sum_square", "l1", "l2", "log_sum", "log_sum_exp")
 def each_line(
     entry: str, work: Work, parts: int, scalars: Mapping[str, float], *, places: bool = False
 ) -> Launch:
-    """A launch of `kernels/nn_reduce.kernel`, for an input of shape (outer, extent, inner)."""
+    """Returns a launch of `entry` in `kernels/nn_reduce.kernel`, for an input of shape (outer, extent, inner).
+
+    A line is the elements along the middle axis, and each is split into `parts`. With `places`, the kernel finds
+    indices and not values.
+    """
     (outer, extent, inner), dtype = work.inputs[0].shape, work.inputs[0].dtype
     lines, together = outer * parts * inner, work.target.schedule != "strips"
     # The number of frames plays no part, so that a frame's sums do not depend on its batch.
@@ -57,7 +62,11 @@ def each_line(
 
 @dataclass(frozen=True)
 class Reduce(Layer):
-    """Each `SPAN` elements along the middle of three axes become one: their result, or its first or last `place`."""
+    """Reduces each run of `SPAN` elements along the middle axis of a tensor of three axes.
+
+    The result is divided by `divisor`. If `place` is "first" or "last", the output is instead the index of the
+    first or last element that equals the result.
+    """
 
     kind: str
     divisor: int = 1
@@ -104,7 +113,7 @@ class Reduce(Layer):
 
 
 def _lines(x: Symbol, axes: Sequence[int]) -> Symbol:
-    """`x` as (outer, extent, inner), with `axes` in the middle."""
+    """Returns `x` with the shape (outer, extent, inner), where the middle axis holds all of `axes`."""
     long = sorted(axis for axis in axes if x.shape[axis] != 1)
     extent = math.prod(x.shape[axis] for axis in long)
     if long and around(x.shape, long[0], long[-1])[1] == extent:
@@ -114,6 +123,7 @@ def _lines(x: Symbol, axes: Sequence[int]) -> Symbol:
 
 
 def _of_nothing(kind: str, dtype: DType) -> float:
+    """Returns the result of reducing no elements."""
     if kind in ("sum", "product"):
         return kind == "product"
     if dtype.kind in "iu":
@@ -122,6 +132,7 @@ def _of_nothing(kind: str, dtype: DType) -> float:
 
 
 def _reduced(x: Symbol, kind: str, divisor: int = 1) -> Symbol:
+    """Returns the reduction along the middle axis by one of `_UFUNCS`, in several passes if the axis is long."""
     outer, extent, inner = x.shape
     if not extent:
         return constant(np.full((outer, 1, inner), _of_nothing(kind, x.dtype), x.dtype))
@@ -131,6 +142,7 @@ def _reduced(x: Symbol, kind: str, divisor: int = 1) -> Symbol:
 
 
 def _composed(x: Symbol, kind: str) -> Symbol:
+    """Returns the reduction along the middle axis by any of `KINDS`, possibly in a wider type than `x` has."""
     if kind in _UFUNCS:
         return _reduced(x, kind)
     if kind == "mean" and x.dtype.kind == "f" and x.size:
@@ -157,13 +169,13 @@ def _shape_left(x: Symbol, axes: Sequence[int], keepdims: bool) -> list[int]:
 
 
 def reduce(x: Symbol, kind: str, axes: Iterable[int], *, keepdims: bool = True) -> Symbol:
-    """`kind` is one of `KINDS`. The result has the type of `x`."""
+    """Returns `x` reduced along `axes` by one of `KINDS`. The result has the type of `x`."""
     axes = axes_of(x, axes)
     return reshape(f.as_type(_composed(_lines(x, axes), kind), x.dtype), _shape_left(x, axes, keepdims))
 
 
 def place_of(x: Symbol, kind: str, axis: int, *, keepdims: bool = True, last: bool = False) -> Symbol:
-    """Where along `axis` the first or last "max" or "min" is, as int64."""
+    """Returns the int64 index along `axis` of the first or last extreme value, where `kind` is "max" or "min"."""
     axis = axis_of(x, axis)
     if not x.shape[axis]:
         raise GraphError(f"axis {axis} of {x} is empty")

@@ -1,4 +1,4 @@
-"""Features pooled over regions."""
+"""The layer that pools features over regions of interest."""
 
 from __future__ import annotations
 
@@ -15,12 +15,15 @@ from ..graph.records import Array, DType
 from ..ir.network import Layer, Shape, Symbol, Work
 from ..ir.routine import Launch
 
-MOST_SAMPLES = 128  # along each side of a bin, so that a wild region takes bounded time
+MOST_SAMPLES = 128  # along each side of a bin, so that a huge region takes bounded time
 
 
 @dataclass(frozen=True)
 class RoiAlign(Layer):
-    """ONNX's operator, on features, corners and the item of each region. `samples=0` takes one for each pixel."""
+    """ONNX's RoiAlign. Its inputs are the features, the corners of the regions, and each region's index in the batch.
+
+    `samples` is the number of samples along each side of a bin, and 0 means one for each pixel.
+    """
 
     width: int
     height: int
@@ -49,7 +52,7 @@ class RoiAlign(Layer):
         return 16 * math.prod(shape) * (self.samples or MOST_SAMPLES) ** 2  # four corners, in float32
 
     def _taps(self, start: Array, end: Array, bins: int, size: int) -> list[tuple[Array, Array]]:
-        """The pixel before each sample of each bin and the one after, with their weights."""
+        """Returns the indices and weights of the pixels before and after each sample of each bin on one axis."""
         step = (end - start if self.aligned else np.maximum(end - start, 1)) / np.float32(bins)
         count = self.samples or (int(np.ceil(min(step, MOST_SAMPLES))) if step > 0 else 0)
         edges = start + np.arange(bins, dtype=np.float32)[:, None] * step

@@ -1,4 +1,4 @@
-"""Reads axes through tables of places and weights, which is all that padding and resizing do."""
+"""Resampling of axes through tables of indices and weights. Padding and resizing are both built on it."""
 
 from __future__ import annotations
 
@@ -20,27 +20,36 @@ from ..ir.routine import Launch
 from .formulas import as_type
 from .shapes import around, axes_of, expand, reshape, sliced
 
-_MOST_TAPS_AT_ONCE = 64  # past this, one axis after the other is less work
+_MOST_TAPS_AT_ONCE = 64  # with more taps, resampling one axis after the other is less work
 PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
-class Taps(NamedTuple):
-    """Both are (outputs, taps). An output whose places are negative is filled."""
+class SamplingTable(NamedTuple):
+    """The input indices (`places`) and weights that give each output along one axis.
+
+    Both arrays have the shape (outputs, taps). An output whose indices are negative gets the fill value.
+    """
 
     places: Array
     weights: Array
 
     @classmethod
-    def picking(cls, places: Array) -> Taps:
+    def picking(cls, places: Array) -> SamplingTable:
+        """Returns the table in which each output is a copy of the one input at its index in `places`."""
         return cls(places[:, None], np.ones((len(places), 1)))
 
     def packed(self) -> Array:
+        """Returns the table as the kernel reads it: int32 pairs of an index and the bits of a float32 weight."""
         return np.stack([self.places.astype(np.int32), self.weights.astype(np.float32).view(np.int32)], -1)
 
 
 @dataclass(frozen=True)
 class Resample(Layer):
-    """Of the middle axes of (outer, height, width, inner). `rows` and `columns` are the shapes of their taps."""
+    """Resamples the two middle axes of a tensor of shape (outer, height, width, inner).
+
+    Its inputs are the tensor, the packed tables of both axes, and the fill value. `rows` and `columns` are the
+    shapes of the two tables.
+    """
 
     rows: Shape
     columns: Shape
@@ -81,12 +90,12 @@ class Resample(Layer):
         return [each_element(kernel_source("nn_resample"), entry, work, scalars=scalars)]
 
 
-def resample(x: Symbol, taps: Mapping[int, Taps], fill: Symbol) -> Symbol:
-    """`x` read through the taps of some of its axes, two neighbouring axes at a time."""
+def resample(x: Symbol, taps: Mapping[int, SamplingTable], fill: Symbol) -> Symbol:
+    """Returns `x` resampled along each axis that has a table in `taps`. Adjacent axes are done two at a time."""
     pending, fill = dict(sorted(taps.items())), as_type(reshape(fill, ()), x.dtype)
     while pending:
         last, columns = pending.popitem()
-        first, rows = last, Taps.picking(np.zeros(1))
+        first, rows = last, SamplingTable.picking(np.zeros(1))
         before = pending.get(last - 1)
         if before and before.places.shape[1] * columns.places.shape[1] <= _MOST_TAPS_AT_ONCE:
             first, rows = pending.popitem()
@@ -99,7 +108,7 @@ def resample(x: Symbol, taps: Mapping[int, Taps], fill: Symbol) -> Symbol:
 
 
 def pad(x: Symbol, widths: Mapping[int, Sequence[int]], mode: str, fill: Symbol) -> Symbol:
-    """`widths` has the amounts before and after for some of the axes. Negative amounts crop."""
+    """Returns `x` padded by `widths`, which maps axes to the amounts before and after. Negative amounts crop."""
     widths = dict(zip(axes_of(x, widths), widths.values(), strict=True))
     shape = [side + sum(widths.get(axis, ())) for axis, side in enumerate(x.shape)]
     if mode not in PAD_MODES or fill.size != 1 or not all(0 <= side < MAX_SIDE for side in shape):
@@ -117,5 +126,5 @@ def pad(x: Symbol, widths: Mapping[int, Sequence[int]], mode: str, fill: Symbol)
             options = {"constant_values": -1} if mode == "constant" else {}
             amounts = max(before, 0), max(after, 0)
             places = np.pad(np.arange(x.shape[axis]), amounts, mode, **options)  # type: ignore[call-overload]
-            taps[axis] = Taps.picking(places)
+            taps[axis] = SamplingTable.picking(places)
     return resample(x, taps, fill)

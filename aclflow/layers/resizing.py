@@ -15,7 +15,7 @@ from ..graph.records import Array
 from ..ir.network import Symbol
 from .formulas import as_type, number
 from .quantization import saturated
-from .resampling import Taps, resample
+from .resampling import SamplingTable, resample
 
 MODES = ("nearest", "linear", "cubic")
 COORDINATES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
@@ -29,22 +29,27 @@ _CROP = "tf_crop_and_resize"
 _MOST_TAPS = 16_384
 
 
-class Stretch(NamedTuple):
-    """What becomes of one axis. `region` is the part that `tf_crop_and_resize` reads, in fractions."""
+class AxisResize(NamedTuple):
+    """The new size and the scale of one resized axis.
+
+    `region` is the part of the axis that `tf_crop_and_resize` reads, as fractions of its length.
+    """
 
     size: int
     scale: float
     region: tuple[float, float] = (0, 1)
 
 
-def scaled_by(side: int, scale: float) -> Stretch:
+def scaled_by(side: int, scale: float) -> AxisResize:
     if not 0 < scale < MAX_SIDE:
         raise GraphError(f"a scale of {scale} is not valid; use a number above 0")
-    return Stretch(int(np.float32(side) * np.float32(scale)), scale)
+    return AxisResize(int(np.float32(side) * np.float32(scale)), scale)
 
 
 @dataclass(frozen=True)
 class Resizer:
+    """The options of ONNX's Resize. Calling it resizes a tensor along the given axes."""
+
     mode: str = "nearest"
     coordinates: str = "half_pixel"
     rounding: str = "round_prefer_floor"
@@ -53,7 +58,7 @@ class Resizer:
     antialias: bool = False
     fill: float = 0
 
-    def __call__(self, x: Symbol, stretches: Mapping[int, Stretch]) -> Symbol:
+    def __call__(self, x: Symbol, stretches: Mapping[int, AxisResize]) -> Symbol:
         known = MODES, (*COORDINATES, "tf_half_pixel_for_nn", _CROP), ROUNDINGS
         for value, choices in zip((self.mode, self.coordinates, self.rounding), known, strict=True):
             if value not in choices:
@@ -63,14 +68,14 @@ class Resizer:
         for axis, stretch in stretches.items():
             if not (x.size and 0 < stretch.size < MAX_SIDE):
                 raise GraphError(f"axis {axis} of {x} cannot be resized to {stretch.size}")
-            if stretch != Stretch(x.shape[axis], 1):
+            if stretch != AxisResize(x.shape[axis], 1):
                 taps[axis] = self._taps(x.shape[axis], stretch)
         if self.mode == "nearest" or x.dtype.kind == "f":
             return resample(x, taps, number(self.fill))
         return saturated(resample(as_type(x, np.float32), taps, number(self.fill)), x.dtype)
 
-    def _centres(self, side: int, stretch: Stretch) -> Array:
-        """Where each output lies in the input. In float32, so that ties fall as ONNX Runtime's do."""
+    def _centres(self, side: int, stretch: AxisResize) -> Array:
+        """Returns the position in the input of each output. It uses float32, so that ties fall as in ONNX Runtime."""
         size, scale, (start, end) = stretch
         steps, length = np.arange(size, dtype=np.float32), side * scale
         if self.coordinates == _CROP:
@@ -83,10 +88,10 @@ class Resizer:
         shift = side / 2 * (1 - size / length) if self.coordinates == "half_pixel_symmetric" else 0
         return (steps + 0.5) / scale + (shift if self.coordinates == "tf_half_pixel_for_nn" else shift - 0.5)
 
-    def _taps(self, side: int, stretch: Stretch) -> Taps:
+    def _taps(self, side: int, stretch: AxisResize) -> SamplingTable:
         centres = self._centres(side, stretch).astype(np.float64)
         if self.mode == "nearest":
-            places, weights = Taps.picking(ROUNDINGS[self.rounding](centres))
+            places, weights = SamplingTable.picking(ROUNDINGS[self.rounding](centres))
         else:
             narrowing = min(stretch.scale, 1) if self.antialias else 1
             reach = (1 if self.mode == "linear" else 2) / narrowing
@@ -101,7 +106,7 @@ class Resizer:
         places = np.clip(places, 0, side - 1)
         if self.coordinates == _CROP:
             places[(centres < 0) | (centres > side - 1)] = -1
-        return Taps(places, weights)
+        return SamplingTable(places, weights)
 
     def _weight(self, distance: Array) -> Array:
         if self.mode == "linear":

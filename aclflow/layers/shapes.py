@@ -1,4 +1,4 @@
-"""Layers that only say where elements are."""
+"""Layers that reshape, transpose, slice and repeat a tensor without changing its values."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..graph.records import Array, DType
 from ..ir.network import Mover, Shape, Symbol, Work
 from ..ir.routine import Launch
 
-_USUAL_RANK = 4  # fewer axes are padded to this, so that they share a kernel
+_USUAL_RANK = 4  # views with fewer axes are padded to this many, so that they share a kernel
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,10 @@ class Reshape(Copy):
 
 @dataclass(frozen=True)
 class Rearrange(Mover):
-    """Walks the input from element `start`, along `axes` that are each a length and a stride."""
+    """Copies a strided view of the input.
+
+    The view begins at element `start`, and `axes` has its lengths and strides.
+    """
 
     shape: Shape
     axes: tuple[tuple[int, int], ...]
@@ -71,6 +74,7 @@ class Rearrange(Mover):
 
 
 def _walk(x: Symbol, axes: Iterable[tuple[int, int]], start: int = 0) -> Symbol:
+    """Returns the strided view of `x` with these lengths and strides, after merging the axes that are contiguous."""
     axes = list(axes)
     merged: list[tuple[int, int]] = []
     for side, stride in axes:
@@ -86,7 +90,7 @@ def _strides(shape: Shape) -> list[int]:
 
 
 def axis_of(x: Symbol, axis: int, *, extra: int = 0) -> int:
-    """`axis` counted from the front, in a result that has `extra` more axes than `x`."""
+    """Returns `axis` counted from the front, for a result that has `extra` more axes than `x`."""
     rank = x.ndim + extra
     if not -rank <= axis < rank:
         raise GraphError(f"{x} has no axis {axis}" + (f"; use {-rank} to {rank - 1}" if rank else ""))
@@ -102,7 +106,7 @@ def axes_of(x: Symbol, axes: Iterable[int]) -> list[int]:
 
 
 def around(shape: Shape, first: int, last: int | None = None) -> tuple[int, int, int]:
-    """The number of elements before, in and after the axes from `first` to `last`."""
+    """Returns the products of the sides before, within and after the axes from `first` to `last`."""
     end = (first if last is None else last) + 1
     return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
 
@@ -113,7 +117,7 @@ def reshape(x: Symbol, shape: Iterable[int]) -> Symbol:
 
 
 def along(values: Symbol, x: Symbol, axis: int, name: str) -> Symbol:
-    """`values`, which are one number or one for each place on `axis` of `x`, shaped to broadcast against it."""
+    """Returns `values` shaped to broadcast against `x`. They must be one number, or one for each index along `axis`."""
     if values.size == 1:
         return reshape(values, ())
     axis = axis_of(x, axis)
@@ -132,7 +136,7 @@ def transpose(x: Symbol, order: Sequence[int]) -> Symbol:
 
 
 def sliced(x: Symbol, cuts: Mapping[int, slice]) -> Symbol:
-    """`cuts` has a slice, as Python reads it, for some of the axes."""
+    """Returns a slice of `x`. `cuts` maps axes to slices, which mean what they do in Python."""
     by_axis = dict(zip(axes_of(x, cuts), cuts.values(), strict=True))
     if any(cut.step == 0 for cut in cuts.values()):
         raise GraphError("a slice's step must not be 0")
@@ -145,7 +149,7 @@ def sliced(x: Symbol, cuts: Mapping[int, slice]) -> Symbol:
 
 
 def indexed(x: Symbol, index: tuple[Any, ...]) -> Symbol:
-    """`x[index]`, for NumPy's basic indices."""
+    """Returns `x[index]`, for NumPy's basic indexing."""
     try:
         shape = np.broadcast_to(0, x.shape)[index].shape
     except (IndexError, ValueError) as error:
@@ -158,7 +162,7 @@ def indexed(x: Symbol, index: tuple[Any, ...]) -> Symbol:
 
 
 def shares(side: int, count: int) -> list[int]:
-    """`side` in `count` equal parts, of which the last may be smaller."""
+    """Returns the lengths of `count` equal parts of `side`. The last part may be shorter."""
     size = -(-side // count)
     return [max(0, min(size, side - k * size)) for k in range(count)]
 

@@ -21,7 +21,10 @@ _MOST_COMPARISONS = 50_000_000  # in a group of 1,024 this stays within llvmpipe
 
 
 def winners(boxes: Array, max_overlap: float, min_distance: float = 0, most: int | None = None) -> Array:
-    """The positions, strongest first, of the `DETECTION`s that no stronger survivor of their class removes."""
+    """Returns the indices of the `DETECTION` records that survive suppression, highest score first.
+
+    A box is removed if it overlaps, or is too near to, a surviving box of its class with a higher score.
+    """
     starts, sizes = np.stack([boxes["x"], boxes["y"]]), np.stack([boxes["width"], boxes["height"]])
     ends, areas, classes = starts + sizes, sizes.prod(0), boxes["idx_class"]
     kept: list[int] = []
@@ -40,10 +43,13 @@ def winners(boxes: Array, max_overlap: float, min_distance: float = 0, most: int
 
 @dataclass(frozen=True)
 class Suppress(Layer):
-    """The boxes, scores, classes and indices of the winners, strongest first, and how many they are.
+    """Non-maximum suppression within each class.
 
-    The inputs are corners `(B, N, 4)`, the scores `(B, classes, K)` of the contenders, their boxes' indices, and
-    perhaps the class `(B, N)` to report for each box. Spare places hold zeros, and the class and index -1.
+    The inputs are the corners `(B, N, 4)`, the scores `(B, classes, K)` of the candidates, the indices of the
+    candidates' boxes, and optionally the class `(B, N)` to report for each box.
+
+    The outputs are the boxes, scores, classes and indices of the survivors, highest score first, and their number.
+    Unused entries hold zeros, with -1 for the class and the index.
     """
 
     threshold: float
@@ -117,9 +123,9 @@ class Suppress(Layer):
     def among(
         self, boxes: Symbol, scores: Symbol, contenders: int | None, *labels: Symbol
     ) -> tuple[Symbol, ...]:
-        """The outputs for the `contenders` highest of each class of `scores`, which are `(B, classes, N)`.
+        """Returns the outputs, where the candidates are the `contenders` highest scores of each class, or all if None.
 
-        With None, all the boxes take part.
+        `scores` has the shape `(B, classes, N)`.
         """
         items, _, count = scores.shape
         if boxes.shape != (items, count, 4) or {boxes.dtype.kind, scores.dtype.kind} != {"f"}:

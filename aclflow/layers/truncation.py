@@ -18,7 +18,7 @@ from ..ir.routine import Launch
 
 @dataclass(frozen=True)
 class Truncate(Layer):
-    """Floats as int64, with their fractions cut off. Values beyond int64 saturate, and NaN gives 0.
+    """Converts floats to int64 by dropping their fractions. Values beyond int64 saturate, and NaN gives 0.
 
     Unlike the other layers, it is exact in all 64 bits on every device.
     """

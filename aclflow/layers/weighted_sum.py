@@ -1,4 +1,4 @@
-"""What convolutions and matrix products share: the element-wise layers after them run in their kernels."""
+"""The base class of convolutions and matrix products, whose kernels also run the element-wise layers after them."""
 
 from __future__ import annotations
 
@@ -20,13 +20,16 @@ from . import formulas
 from .pointwise import Formula, Pointwise, Term, is_scalar
 from .shapes import Reshape
 
-_MAX_EXTRAS = 3  # buffers, which leaves five of eight for operands and scratch
+_MAX_EXTRAS = 3  # buffers that an epilogue may read, which leaves five of eight for operands and scratch
 _MAX_TERMS = 16
 _PRODUCTS_IN_A_STEP = 16
 
 
-class Ending(NamedTuple):
-    """The source of `finish(frame, i, channel, sum)`, which stores an output, and the scalars that it needs."""
+class OutputCode(NamedTuple):
+    """The source of the kernel function that stores an output, and the scalars that it needs.
+
+    The function is `finish(frame, i, channel, sum)`. It applies the layer's epilogue to the sum first.
+    """
 
     source: str
     scalars: dict[str, float]
@@ -41,6 +44,7 @@ def sum_type(dtype: DType) -> DType:
 
 
 def sum_source(dtype: DType) -> str:
+    """Returns the kernel source that defines the types and functions for summing products of `dtype`."""
     floating = dtype.kind == "f"
     scalar, quad = ("float", "vec4") if floating else ("int", "ivec4")
     return (
@@ -50,7 +54,11 @@ def sum_source(dtype: DType) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class WeightedSum(Layer):
-    """Sums of products of the first two inputs. `epilogue` takes the sums and then the other inputs."""
+    """A layer whose outputs are sums of products of its first two inputs.
+
+    `epilogue` holds the element-wise layers that were fused into it. Its inputs are the sums, followed by this
+    layer's remaining inputs.
+    """
 
     epilogue: Pointwise | None = None
 
@@ -59,18 +67,18 @@ class WeightedSum(Layer):
 
     @abstractmethod
     def depth(self, first: Symbol) -> int:
-        """The number of products in each sum."""
+        """Returns the number of products in each sum."""
 
     @abstractmethod
     def sums(self, first: Array, second: Array) -> Array: ...
 
     @abstractmethod
     def channel_axis(self) -> int:
-        """The axis of the output that a bias runs along."""
+        """Returns the axis of the output along which a bias runs."""
 
     @abstractmethod
     def scaled(self, weights: Symbol, factors: Symbol) -> Symbol:
-        """The weights that give each channel times its factor."""
+        """Returns the weights that multiply each channel of the output by its factor."""
 
     def _named(self, name: str) -> str:
         return name if self.epilogue is None else f"{name}+{self.epilogue.name}"
@@ -111,7 +119,7 @@ class WeightedSum(Layer):
         return self.epilogue.ranges([total, *inputs[2:]], [sums.as_type(total.dtype), *given[2:]])
 
     def biased(self, first: Symbol, second: Symbol, bias: Symbol | None) -> Symbol:
-        """The output, with a `bias` that broadcasts to it."""
+        """Returns the output plus `bias`, which must broadcast to it."""
         [(shape, dtype)] = self.describe(first, second)
         if bias is not None and bias.dtype != dtype:
             raise GraphError(f"the bias must be {dtype}, not {bias.dtype}")
@@ -125,7 +133,7 @@ class WeightedSum(Layer):
             self(first, second) if bias is None else replace(self, epilogue=_bias(dtype))(first, second, bias)
         )
 
-    def ending(self, work: Work) -> Ending:
+    def output_code(self, work: Work) -> OutputCode:
         output, scalars = work.outputs[0], dict[str, float]()
         source, value = sum_source(work.inputs[0].dtype), "total"
         if self.epilogue is not None:
@@ -143,9 +151,10 @@ class WeightedSum(Layer):
             reads = "".join(f", {n}_get(frame, {'channel' if extras[n].size > 1 else 0})" for n in direct)
             source, value = source + function, f"epilogue(frame, i, total{reads})"
         source += f"void finish(int frame, int i, int channel, SUM total) {{\n    out0_set(frame, i, {value});\n}}\n"
-        return Ending(source, scalars)
+        return OutputCode(source, scalars)
 
     def _by_channel(self, operand: Symbol, shape: Shape) -> bool:
+        """Returns whether `operand` has one value, or one for each channel of an output of `shape`."""
         sides = (1,) * (len(shape) - operand.ndim) + operand.shape
         return operand.size == 1 or (len(shape) > 1 and operand.size == sides[self.channel_axis()])
 
@@ -166,7 +175,11 @@ class WeightedSum(Layer):
     def _into_weights(
         self, own: Application, reader: Pointwise, reads: Sequence[Symbol]
     ) -> tuple[Layer, Sequence[Symbol]] | None:
-        """Arithmetic with a constant for each channel, as in batch norm, costs nothing at run time."""
+        """Folds `reader` into the weights and the bias, and returns the new layer and its inputs, or None.
+
+        This is possible if `reader` is arithmetic with a constant for each channel, as batch normalization is. It
+        then costs nothing at run time.
+        """
         [result], (first, weights, *extras) = own.outputs, own.inputs
         dtype, others = weights.dtype, [each for each in reads if each is not result]
         if dtype.kind != "f" or weights.value is None or self.epilogue not in (None, _bias(dtype)):
@@ -195,7 +208,10 @@ def _broadcasts(own: Shape, shape: Shape) -> bool:
 
 
 def _linear(layer: Pointwise, reads: Sequence[Symbol], result: Symbol) -> list[tuple[Formula, Symbol]] | None:
-    """The layer as operations on `result` in turn, if each is arithmetic with one of the other `reads`."""
+    """Returns `layer` as a list of operations that are applied to `result` in turn, each with its other operand.
+
+    It returns None unless each term adds, subtracts, multiplies or divides by one of the other `reads`.
+    """
     line = []
     for number, (formula, operands, dtype) in enumerate(layer.terms):
         if formula.name not in ("add", "subtract", "multiply", "divide") or dtype != result.dtype:

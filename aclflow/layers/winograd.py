@@ -12,15 +12,16 @@ from ..compiler.network.work import each_element
 from ..graph.records import Array
 from ..ir.network import Symbol, Work
 from ..ir.routine import Launch
-from .convolution_shape import Geometry
-from .gemm import Sizes, Tile, gemm_launch, strides
-from .weighted_sum import Ending, sum_source
+from .convolution_shape import ConvolutionGeometry
+from .gemm import GemmSizes, Tile, gemm_launch, strides
+from .weighted_sum import OutputCode, sum_source
 
-_NEAR, _FAR = 0.625, 1.5  # these points lose less to rounding than 1 and 2
+_NEAR, _FAR = 0.625, 1.5  # these interpolation points give smaller rounding errors than 1 and 2
 _STORE = "void finish(int frame, int i, int channel, float total) {\n    products_set(0, i, total);\n}\n"
 
 
-def suits(g: Geometry, weights: Symbol) -> bool:
+def suits(g: ConvolutionGeometry, weights: Symbol) -> bool:
+    """Returns whether Winograd's method can compute this convolution."""
     window = [(axis.taps, axis.stride, axis.dilation) for axis in g.axes] == [(3, 1, 1)] * 2
     return (
         window
@@ -31,21 +32,23 @@ def suits(g: Geometry, weights: Symbol) -> bool:
     )
 
 
-def sizes(g: Geometry, frames: int) -> Sizes:
-    return Sizes(
+def sizes(g: ConvolutionGeometry, frames: int) -> GemmSizes:
+    """Returns the sizes of the 36 matrix products, which have one column for each 4x4 patch of the output."""
+    return GemmSizes(
         36, g.filters, frames * g.images * math.prod(math.ceil(a.made / 4) for a in g.axes), g.channels
     )
 
 
 def _transformed(weights: Array) -> Array:
-    """By the two points, the channel and the filter."""
+    """Returns the weights in Winograd's domain, ordered by the two interpolation points, the channel and the filter."""
     points = [0, _NEAR, -_NEAR, _FAR, -_FAR]
     rows = [np.array([1, p, p * p]) / math.prod(p - q for q in points if q != p) for p in points]
     each = np.array([*rows, [0, 0, 1]])
     return (np.kron(each, each) @ weights.T.swapaxes(0, 1).reshape(9, -1)).astype(np.float32)
 
 
-def launches(tile: Tile | None, g: Geometry, work: Work, ending: Ending) -> list[Launch]:
+def launches(tile: Tile | None, g: ConvolutionGeometry, work: Work, output_code: OutputCode) -> list[Launch]:
+    """Returns the launches that transform the input, multiply the matrices, and transform the products back."""
     whole, (high, wide) = sizes(g, work.frames), g.axes
     patches, weights = whole.columns, work.inputs[1].symbol
     if tile is None:
@@ -70,11 +73,11 @@ def launches(tile: Tile | None, g: Geometry, work: Work, ending: Ending) -> list
         "images": g.images,
         "channels_in": g.channels,
         "channels_out": g.filters,
-        **ending.scalars,
+        **output_code.scalars,
     }
 
     def transform(entry: str, channels: int) -> Launch:
-        source, points = ending.source + kernel_source("nn_winograd"), {"NEAR": _NEAR, "FAR": _FAR}
+        source, points = output_code.source + kernel_source("nn_winograd"), {"NEAR": _NEAR, "FAR": _FAR}
         launch = each_element(source, entry, work, channels * patches, scalars=scalars, constants=points)
         return replace(launch, grid=launch.grid[:2])
 
@@ -87,7 +90,7 @@ def launches(tile: Tile | None, g: Geometry, work: Work, ending: Ending) -> list
         "run_length": patches,
         "right_end": 36 * g.channels * patches,
     }
-    store = Ending(sum_source(right.dtype) + _STORE, {})
+    store = OutputCode(sum_source(right.dtype) + _STORE, {})
     return [
         transform("spread_patches", g.channels),
         gemm_launch("nn_strided", store, whole, whole, tile, right, layout),

@@ -42,7 +42,7 @@ def literal(value: float, dtype: DType) -> str:
 
 
 class Signature:
-    """The buffers and scalars that a kernel's text refers to, named as they are first met."""
+    """The buffers and scalars that a kernel's source refers to. Each gets its name when it is first used."""
 
     def __init__(self, written: Iterable[Plane]) -> None:
         self.buffers: dict[str, Buffer] = {}
@@ -67,7 +67,7 @@ class Signature:
 
 
 def row_start(plane: Plane, y: Expr) -> Expr:
-    """The index in its buffer of the first element of row `y`."""
+    """Returns the index of the first element of row `y` in the plane's buffer."""
     _, height, width = plane.domain
     rows = y + Z * uniform(height) if plane.domain.depth > 1 else y
     return rows * uniform(width * plane.channels) + (uniform(plane.offset) if plane.offset else 0)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ...graph.errors import GraphError
 from ...ir.network import Symbol
-from ...layers.resizing import Resizer, Stretch, scaled_by
+from ...layers.resizing import AxisResize, Resizer, scaled_by
 from ...layers.shapes import axes_of
 from ..table import OnnxNode, numbers, operator
 
@@ -31,12 +31,12 @@ def _resize(node: OnnxNode, x: Symbol, *operands: Symbol | None) -> Symbol:
     sides = [x.shape[axis] for axis in axes]
     if len(sizes or scales) != len(axes):
         raise GraphError(f"it needs a scale or a size for each of {len(axes)} axes")
-    stretches = [Stretch(int(size), size / max(side, 1)) for size, side in zip(sizes, sides, strict=False)]
+    stretches = [AxisResize(int(size), size / max(side, 1)) for size, side in zip(sizes, sides, strict=False)]
     if not sizes:
         stretches = list(map(scaled_by, sides, scales))
     elif (policy := node.get("keep_aspect_ratio_policy", "stretch")) != "stretch":
         scale = (min if policy == "not_larger" else max)(each.scale for each in stretches)
-        stretches = [Stretch(math.floor(side * scale + 0.5), scale) for side in sides]
+        stretches = [AxisResize(math.floor(side * scale + 0.5), scale) for side in sides]
     coordinates = node["coordinate_transformation_mode"]
     if region and coordinates == "tf_crop_and_resize":
         regions = zip(stretches, region[: len(axes)], region[len(axes) :], strict=True)

@@ -12,7 +12,7 @@ from ...graph.limits import MAX_SIDE
 from ...graph.stream import Stream
 from ...ir.network import Symbol
 from ...layers import blocks, resampling
-from ...layers.resizing import COORDINATES, MODES, ROUNDINGS, Resizer, Stretch, scaled_by
+from ...layers.resizing import COORDINATES, MODES, ROUNDINGS, AxisResize, Resizer, scaled_by
 from ..build import checks as check
 from ..build.construction import node
 from ._arguments import Sides, Weights, alike, each_axis, layer, sides
@@ -82,7 +82,7 @@ def resize(
 
     def define(x: Symbol) -> Symbol:
         each = zip(_last_axes(x, len(sizes)), sizes, strict=True)
-        return resizer(x, {axis: Stretch(size, size / x.shape[axis]) for axis, size in each})
+        return resizer(x, {axis: AxisResize(size, size / x.shape[axis]) for axis, size in each})
 
     return layer(define, s, "anything" if mode == "nearest" else "numbers", device)
 
