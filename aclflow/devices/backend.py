@@ -27,7 +27,7 @@ PAGE = 4096
 
 @dataclass(eq=False)
 class HostBlock:
-    """Host memory from `owner`, and the device's own name for it."""
+    """Host memory that the allocator `owner` has made. `handle` is the device's tensor for it, if it has one."""
 
     memory: Array
     owner: Allocator
@@ -43,7 +43,7 @@ class HostView(NamedTuple):
 
 
 def page_aligned(nbytes: int) -> Array:
-    """Drivers adopt host memory without copying only if it is whole pages."""
+    """Returns at least `nbytes` in whole pages, since drivers adopt only such memory without copying it."""
     size = -(-nbytes // PAGE) * PAGE
     memory = np.empty(size + PAGE, np.uint8)
     start = -memory.ctypes.data % PAGE
@@ -51,20 +51,20 @@ def page_aligned(nbytes: int) -> Array:
 
 
 class Allocator(ABC):
-    """Host memory that suits a device. With `shares_memory`, kernels can use it in place."""
+    """The source of host memory that suits a device. With `shares_memory`, kernels can use that in place."""
 
     shares_memory = False
 
     @abstractmethod
     def allocate_host(self, nbytes: int) -> HostBlock:
-        """Memory that is pinned, mapped or shared. It must stay valid while `memory` is referenced."""
+        """Returns memory that is pinned, mapped or shared. It must stay valid while `memory` is referenced."""
 
     def owns(self, view: HostView) -> bool:
-        """Whether `view` can be transferred without the caller waiting."""
+        """Returns whether `view` can be transferred without the caller waiting."""
         return view.block is not None and view.block.owner is self
 
     def share(self, view: HostView) -> DeviceTensor | None:
-        """A tensor that is the very memory of `view`, or None if it has to be copied."""
+        """Returns a tensor that is the very memory of `view`, or None if it has to be copied."""
         if self.shares_memory and view.block is not None and view.block.owner is self and view.offset == 0:
             return view.block.handle
         return None
@@ -87,7 +87,7 @@ class Function(ABC):
         return True
 
     def instantiate(self) -> Any:
-        """The copy that one slot uses, where arguments can stay set from frame to frame."""
+        """Returns the copy that one job uses. Arguments may stay set in it, but it must keep no tensor alive."""
         return self
 
 
@@ -95,20 +95,21 @@ class Completion(Protocol):
     """The end of a job. A `concurrent.futures.Future` is one."""
 
     def done(self) -> bool:
-        """Whether the job has ended, well or not. It must not wait."""
+        """Returns whether the job has ended, well or not. It must not wait."""
 
     def add_done_callback(self, callback: Callable[[Any], object], /) -> None:
-        """Call `callback` with one argument when the job ends, on any thread; at once if it has."""
+        """Calls `callback` with one argument when the job ends, on any thread; at once if it has."""
 
     def result(self) -> Any:
-        """Wait until the job has ended, and raise its failure if it had one."""
+        """Waits until the job has ended, and raises its failure if it had one."""
 
 
 @dataclass(slots=True)
 class Job:
     """One frame's work for one stage. `functions` are instances, and must not start before `after` ends.
 
-    Transfers are listed for shared memory too, where they need no more than to make it coherent.
+    Transfers are listed for shared memory too, where they only have to make it coherent. The runtime reuses a job
+    and changes it in place, but never while it runs. If values may differ, `arguments` is another object.
     """
 
     uploads: Sequence[tuple[HostView, DeviceTensor]]
@@ -138,7 +139,7 @@ class Context(ABC):
 
     @abstractmethod
     def submit(self, slot: int, job: Job) -> Completion:
-        """Start `job` without waiting. It sees the uploads of the earlier jobs of its slot."""
+        """Starts `job` without waiting. It sees the uploads of the earlier jobs of its slot."""
 
     def submit_batch(self, slot: int, jobs: Sequence[Job]) -> Sequence[Completion]:
         """Starts jobs that replay one plan and do not depend on each other, and returns a completion for each.
@@ -149,7 +150,7 @@ class Context(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Wait until the device has let go of this run's memory, and end this run's threads."""
+        """Waits until the device has let go of this run's memory, and ends this run's threads."""
 
 
 class Backend(ABC):
@@ -182,41 +183,41 @@ class Backend(ABC):
         return self.rank < RANK_OPENCL_CPU
 
     def is_supported(self) -> bool:
-        """Whether it can be used here. If not, `problem` says why."""
+        """Returns whether it can be used here. If not, `problem` says why."""
         return self.problem is None
 
     @abstractmethod
     def initialize(self) -> None:
-        """Open the driver. It is called once, before any other use."""
+        """Opens the driver. It is called once, before any other use."""
 
     @abstractmethod
     def setup_context(self, slots: int) -> Context:
-        """Queues and threads for a run with `slots` frames in flight."""
+        """Returns the queues and threads of a run that submits to the slots from 0 to `slots - 1`."""
 
     def setup_tracing(self, slots: int) -> Context | None:
-        """A context that records the commands of its `TracedJob`s. With None, whole jobs are timed."""
+        """Returns a context that records the commands of its `TracedJob`s. With None, whole jobs are timed."""
         return None
 
     @abstractmethod
     def allocator(self) -> Allocator:
-        """The source of its host memory: the same object on every call."""
+        """Returns the source of its host memory, which is the same object on every call."""
 
     @abstractmethod
     def create_tensor(self, nbytes: int) -> DeviceTensor:
-        """Device memory, as any object. It may hold rubbish, and is freed when it is dropped."""
+        """Returns device memory, as any object. It may hold rubbish, and is freed when it is dropped."""
 
     @abstractmethod
     def create_subtensor(self, parent: DeviceTensor, offset: int, nbytes: int) -> DeviceTensor:
-        """Part of a tensor, sharing its memory. `offset` keeps the memory manager's alignment."""
+        """Returns part of a tensor, sharing its memory. `offset` keeps the memory manager's alignment."""
 
     def validate(self, step: Step) -> str | None:
-        """Why this device cannot run `step`, or None if it can."""
+        """Returns why this device cannot run `step`, or None if it can."""
         return obstacle(step, self.target)
 
     @abstractmethod
     def configure(self, step: Step) -> Function:
-        """Render and compile a step that `validate` accepted."""
+        """Renders and compiles a step that `validate` accepted."""
 
     def create_memory_manager(self, affinity: Affinity) -> MemoryManager:
-        """The planner of a stage's scratch memory. Override it to give another alignment."""
+        """Returns the planner of a stage's scratch memory. Override it to give another alignment."""
         return MemoryManager(affinity, max_block=self.target.max_buffer_bytes)

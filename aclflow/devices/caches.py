@@ -1,4 +1,4 @@
-"""Where aclflow keeps what it can make again. A folder that is damaged, full or read-only only costs time."""
+"""The cache on disk, for what aclflow can make again. A folder that is damaged, full or read-only only costs time."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def _path(subject: str, facts: object) -> Path:
 
 
 def recall(subject: str, facts: object) -> bytes:
-    """What was remembered for these `facts`, or nothing."""
+    """Returns the data cached for these `facts`, or no bytes if there is none or it is damaged."""
     try:
         stored = _path(subject, facts).read_bytes()
     except OSError:
@@ -31,7 +31,7 @@ def recall(subject: str, facts: object) -> bytes:
 
 
 def remember(subject: str, facts: object, data: bytes) -> None:
-    """Other processes see all of `data` or none of it, and need no lock."""
+    """Caches `data` atomically, so that other processes see all of it or none, and need no lock."""
     path = _path(subject, facts)
     draft = path.with_suffix(f".{uuid.uuid4().hex}")
     with suppress(OSError):

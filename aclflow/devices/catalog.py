@@ -13,7 +13,7 @@ from ..graph.errors import DeviceError, GraphError, brief, one_of, wrap_error
 from ..system.forking import fork_safe, in_each_child, left_to_parent
 from .backend import RANK_GLES_GPU, RANK_NUMPY, Backend
 from .cpu import NumpyBackend
-from .probe import survey
+from .probe import probe_devices
 
 Driver: TypeAlias = tuple[Callable[[], list[tuple[str, int]]], Callable[[int, str, int], Backend]]
 
@@ -31,7 +31,7 @@ _FORKED = (
 
 
 def load_driver(kind: str) -> Driver:
-    """Imported only when asked for, so that `cpu` needs no driver at all."""
+    """Imports the backend of a kind, which is put off until now so that `cpu` needs no driver at all."""
     if kind == "cl":
         from .opencl import backend as opencl
 
@@ -53,7 +53,7 @@ class Entry:
     backend: Backend | None = None
     initialized: bool = False
     reported: bool = False
-    touched: bool = False  # its driver has been loaded into this process
+    driver_loaded: bool = False
 
 
 _lock = fork_safe(threading.RLock())
@@ -61,7 +61,7 @@ _entries: dict[str, list[Entry]] = {}
 
 
 def add_backend(backend: Backend) -> None:
-    """Make a device from outside aclflow available under `backend.name`."""
+    """Makes a device from outside aclflow available under `backend.name`."""
     if not re.fullmatch(r"[a-z]\w*(:\d+)?", backend.name) or backend.kind in (*_ADVICE, "auto"):
         raise GraphError(
             f"a new device needs a name of its own, such as 'npu' or 'npu:0', not {backend.name!r}"
@@ -77,17 +77,17 @@ def add_backend(backend: Backend) -> None:
 add_backend(NumpyBackend())
 
 
-def _disown_drivers() -> None:
-    """In a forked child. OpenCL and OpenGL ES can be one driver, so neither is used after the other."""
-    if any(entry.touched for entries in _entries.values() for entry in entries):
+def _disable_drivers() -> None:
+    """Disables both kinds in a forked child if its parent opened either, since they can be one driver."""
+    if any(entry.driver_loaded for entries in _entries.values() for entry in entries):
         for kind in _ADVICE:
             entries = _entries.get(kind) or [Entry(kind, "", _LAST_RANK)]
             _entries[kind] = [
-                replace(each, problem=_FORKED, broken=each.touched, reported=False) for each in entries
+                replace(each, problem=_FORKED, broken=each.driver_loaded, reported=False) for each in entries
             ]
 
 
-in_each_child(_disown_drivers)
+in_each_child(_disable_drivers)
 
 
 def _kinds() -> list[str]:
@@ -106,7 +106,7 @@ def _of_kind(kind: str, *, fresh: bool = False) -> list[Entry]:
     with _lock:
         if kind not in _entries:
             found = []
-            for index, (description, rank, problem) in enumerate(survey(kind, fresh=fresh)):
+            for index, (description, rank, problem) in enumerate(probe_devices(kind, fresh=fresh)):
                 if problem is not None:
                     problem += f"; {_LINKER_ADVICE if re.search('link|ld', problem) else _ADVICE[kind]}"
                 broken = bool(problem and description)
@@ -116,12 +116,12 @@ def _of_kind(kind: str, *, fresh: bool = False) -> list[Entry]:
 
 
 def inventory(*, fresh: bool = False) -> list[Entry]:
-    """Every device, working or not, the fastest first."""
+    """Returns every device, working or not, the fastest first."""
     return sorted((entry for kind in _kinds() for entry in _of_kind(kind, fresh=fresh)), key=lambda e: e.rank)
 
 
 def available_devices() -> list[str]:
-    """The names of the devices that work, in the order that `device="auto"` prefers them."""
+    """Returns the names of the devices that work, in the order that `device="auto"` prefers them."""
     return [entry.name for entry in inventory() if entry.problem is None]
 
 
@@ -131,7 +131,7 @@ def _open(entry: Entry) -> Backend:
             try:
                 if entry.backend is None:
                     kind, _, index = entry.name.partition(":")
-                    entry.touched = True
+                    entry.driver_loaded = True
                     made = load_driver(kind)[1](int(index), entry.description, entry.rank)
                     entry.backend = left_to_parent(made)
                 entry.backend.initialize()
@@ -160,7 +160,7 @@ def _first_working(entries: list[Entry]) -> Backend:
 
 
 def resolve(device: str, failed: Collection[str] = ()) -> Backend:
-    """The initialized backend that a name stands for. `auto` passes over those that have `failed`."""
+    """Returns the initialized backend that a name stands for. `auto` passes over those that have `failed`."""
     kind, _, index = check_name(device).partition(":")
     if kind == "auto":
         # Nothing in OpenGL ES beats a GPU's OpenCL, so its drivers need not be tried then.
@@ -183,7 +183,7 @@ def resolve(device: str, failed: Collection[str] = ()) -> Backend:
 
 
 def next_after(backend: Backend, failed: Collection[str] = ()) -> Backend | None:
-    """The device to which a node moves when `backend` cannot run it. NumPy is the last."""
+    """Returns the device to which a node moves when `backend` cannot run it. NumPy is the last."""
     if backend.name == "cpu":
         return None
     between = [entry for entry in _of_kind("cl") if backend.rank < entry.rank < RANK_NUMPY]

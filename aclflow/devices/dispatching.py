@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import struct
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Generic, TypeVar
+
+import cachetools
 
 from ..compiler.dialect import Dispatch
 from ..graph.limits import MAX_BYTES
@@ -15,39 +17,44 @@ from ..ir.settings import Argument
 from .backend import PAGE, Function
 
 Compiled = TypeVar("Compiled")
-_KEPT_PROGRAMS = 1024
+_CACHE_BYTES = 256 << 20
+# Drivers do not tell what a program takes, so that is estimated from the length of its source.
+_BYTES_PER_PROGRAM, _BYTES_PER_CHARACTER = 128 << 10, 16
 
 
 def usable_group(*limits: int) -> int:
-    """Kernels halve their groups, so they need a power of two."""
+    """Returns the largest power of two within `limits`, since kernels halve their groups."""
     return 1 << min(limits).bit_length() - 1
 
 
 def usable_bytes(limit: int) -> int:
-    """Buffers are rounded up, at most to whole pages."""
+    """Returns the size of the largest tensor that is within `limit` even when rounded up to whole pages."""
     return min(limit // PAGE * PAGE, MAX_BYTES)
 
 
 class ProgramCache(Generic[Compiled]):
-    """Compiled programs by source, the least recently used dropped first."""
+    """Compiled programs by source. Beyond `max_bytes`, the least recently used are dropped.
 
-    def __init__(self, build: Callable[[str], Compiled]) -> None:
-        self._build = build
-        self._programs: OrderedDict[str, Compiled] = OrderedDict()
-        self._lock = threading.Lock()
+    A build holds up only the threads that want the same program.
+    """
+
+    def __init__(self, build: Callable[[str], Compiled], max_bytes: int = _CACHE_BYTES) -> None:
+        self._programs: cachetools.LRUCache[str, tuple[Compiled, int]] = cachetools.LRUCache(
+            max_bytes, itemgetter(1)
+        )
+
+        @cachetools.cached(self._programs, key=str, condition=threading.Condition())
+        def sized(source: str) -> tuple[Compiled, int]:
+            return build(source), _BYTES_PER_PROGRAM + _BYTES_PER_CHARACTER * len(source)
+
+        self._sized = sized
 
     def __getitem__(self, source: str) -> Compiled:
-        with self._lock:
-            if source not in self._programs:
-                self._programs[source] = self._build(source)
-                if len(self._programs) > _KEPT_PROGRAMS:
-                    self._programs.popitem(last=False)
-            self._programs.move_to_end(source)
-            return self._programs[source]
+        return self._sized(source)[0]
 
 
 class Dispatches(Function, Generic[Compiled]):
-    """A step as launches of compiled programs."""
+    """A configured step that is a list of launches. `compiled` pairs each `Dispatch` with its program."""
 
     def __init__(self, dispatches: Sequence[Dispatch], programs: ProgramCache[Compiled]) -> None:
         self.compiled = [(dispatch, programs[dispatch.source]) for dispatch in dispatches]
@@ -57,6 +64,7 @@ class Dispatches(Function, Generic[Compiled]):
 
 
 def scalar_bytes(scalar: Expr, arguments: Mapping[Argument, float]) -> bytes:
+    """Returns the 32 bits that a kernel gets for `scalar`."""
     value = arguments[scalar.value] if scalar.op == "argument" else scalar.value
     if scalar.is_float:
         return struct.pack("f", value)

@@ -23,26 +23,26 @@ _BOOT = Path("/proc/sys/kernel/random/boot_id")
 _DRIVER_PLACES = ("/etc/ld.so.cache", "/etc/OpenCL/vendors", "/usr/share/glvnd/egl_vendor.d", "/dev/dri")
 
 
-class Finding(NamedTuple):
-    """One device. `problem` says how it failed, if it did."""
+class ProbedDevice(NamedTuple):
+    """A device as the probe found it. `problem` says how it failed, if it did."""
 
     description: str
     rank: int
     problem: str | None
 
 
-def survey(kind: str, *, fresh: bool = False) -> list[Finding]:
-    """The devices of a kind. A survey without failures is remembered until the system changes or restarts."""
-    facts = kind, _system()
+def probe_devices(kind: str, *, fresh: bool = False) -> list[ProbedDevice]:
+    """Returns the devices of a kind. A result without failures is cached until the system changes or restarts."""
+    facts = kind, _system_fingerprint()
     if not fresh and (known := recall("devices", facts)):
-        return [Finding(*fields) for fields in json.loads(known)]
-    findings = _try_all(kind)
-    failed = any(finding.problem and finding.description for finding in findings)
-    remember("devices", facts, b"" if failed else json.dumps(findings).encode())
-    return findings
+        return [ProbedDevice(*fields) for fields in json.loads(known)]
+    probed = _probe_all(kind)
+    failed = any(each.problem and each.description for each in probed)
+    remember("devices", facts, b"" if failed else json.dumps(probed).encode())
+    return probed
 
 
-def _system() -> list[object]:
+def _system_fingerprint() -> list[object]:
     modules = [find_spec(name) for name in ("pyopencl", "moderngl")]
     folders = [Path(module.origin).parent for module in modules if module and module.origin]
     places: list[str | Path] = [
@@ -64,24 +64,27 @@ def _system() -> list[object]:
     return facts
 
 
-def _try_all(kind: str) -> list[Finding]:
-    """A trial prints the list of devices, then a verdict on each. If it dies, the next takes up the rest."""
-    findings: list[Finding] = []
+def _probe_all(kind: str) -> list[ProbedDevice]:
+    """Probes every device of a kind.
+
+    A probe process prints the list of devices, then the problem of each. If it dies, another probes the rest.
+    """
+    probed: list[ProbedDevice] = []
     while True:
-        reports, failure = _trial(kind, len(findings))
+        reports, failure = _run_probe(kind, len(probed))
         if not reports:
-            return [*findings, Finding("unknown device", 1 << 10, failure)]
-        devices, *verdicts = reports
-        verdicts.append(failure)
-        findings += [
-            Finding(device[0], device[1], verdict)
-            for device, verdict in zip(devices[len(findings) :], verdicts, strict=False)
+            return [*probed, ProbedDevice("unknown device", 1 << 10, failure)]
+        devices, *problems = reports
+        problems.append(failure)
+        probed += [
+            ProbedDevice(device[0], device[1], problem)
+            for device, problem in zip(devices[len(probed) :], problems, strict=False)
         ]
-        if len(findings) >= len(devices):
-            return findings
+        if len(probed) >= len(devices):
+            return probed
 
 
-def _trial(kind: str, first: int) -> tuple[list[Any], str]:
+def _run_probe(kind: str, first: int) -> tuple[list[Any], str]:
     # A warm kernel cache would hide a missing linker.
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "POCL_KERNEL_CACHE": "0"}
     command = [sys.executable, "-P", "-m", "aclflow.devices.probe_process", kind, str(first)]

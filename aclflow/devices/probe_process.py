@@ -1,4 +1,4 @@
-"""Run as a program by `survey`: compiles and checks one kernel on each device of a kind."""
+"""The program that `probe_devices` runs. It compiles and checks one kernel on each device of a kind."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ _MOST_REPEATS, _MOST_JOBS = 200, 32
 
 
 def _example(argument: Argument) -> float:
-    """Return a value that `argument` can have, for a job that belongs to no frame."""
+    """Returns a value that `argument` can have, for a job that belongs to no frame."""
     source = argument.source
     if isinstance(source, HostExpression):
         return source.evaluate(
@@ -31,7 +31,10 @@ def _example(argument: Argument) -> float:
 
 
 class Stopwatch:
-    """Buffers hold zeros, and tables their values. Use it in a `with` block. `check` may raise before any job."""
+    """A context manager that times functions on buffers of zeros, with tables that hold their real values.
+
+    `check` is called before each job, and may raise to stop the timing.
+    """
 
     def __init__(self, backend: Backend, check: Callable[[], None] = lambda: None) -> None:
         self._check = check
@@ -52,7 +55,7 @@ class Stopwatch:
         rounds: int = 3,
         too_slow: float = math.inf,
     ) -> float:
-        """The shortest time of one run of `functions`, in rounds that each last `at_least` seconds."""
+        """Returns the shortest time of one run of `functions`, in rounds that each last `at_least` seconds."""
         job = self._job(functions)
 
         def timed(repeats: int) -> float:
@@ -65,7 +68,7 @@ class Stopwatch:
         return min(timed(repeats) for _ in range(rounds))
 
     def keep_only(self, functions: Sequence[Function]) -> None:
-        """Free the buffers of all other functions."""
+        """Frees the buffers of all other functions."""
         self._tensors = {
             s: self._tensors[s] for each in functions for s in each.storages if s in self._tensors
         }
@@ -73,7 +76,7 @@ class Stopwatch:
     def frame_seconds(
         self, functions: Sequence[Function], inputs: Sequence[Storage], outputs: Sequence[Storage]
     ) -> tuple[float, float]:
-        """What a frame of a stream costs in kernels, and in the slower of its two transfers. They overlap."""
+        """Returns the times of a frame's kernels and of the slower of its two transfers, which a stream overlaps."""
         computing = self._job(functions)
         transfers = []
         if not self._backend.allocator().shares_memory:
@@ -82,7 +85,7 @@ class Stopwatch:
                 for each in (inputs, outputs)
             )
             transfers = [Job(up, (), {}, {}, ()), Job((), (), {}, {}, down)]
-        return self._in_turn(computing), max(map(self._in_turn, transfers), default=0.0)
+        return self._back_to_back(computing), max(map(self._back_to_back, transfers), default=0.0)
 
     def _job(self, functions: Sequence[Function]) -> Job:
         for storage in {storage for function in functions for storage in function.storages}:
@@ -92,7 +95,7 @@ class Stopwatch:
         arguments = {each: _example(each) for function in functions for each in function.arguments}
         return Job((), instances, self._tensors, arguments, ())
 
-    def _in_turn(self, job: Job) -> float:
+    def _back_to_back(self, job: Job) -> float:
         self._run(job)
         count = max(1, min(_MOST_JOBS, round(0.005 / self._run(job))))
         return min(self._run(job, count) for _ in range(3)) / count

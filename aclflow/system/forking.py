@@ -1,4 +1,4 @@
-"""What a forked child does with what it inherits. It has its parent's locks and handles, but not its threads."""
+"""Makes a forked child safe. It has its parent's locks and handles, but not its threads."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ _has_driver = False
 
 
 def fork_safe(lock: T) -> T:
-    """`lock`, which is open in a child even if a thread of the parent held it."""
+    """Returns `lock`, and has it unlocked in a child even if a thread of the parent held it."""
     _locks.add(lock)
     return lock
 
 
 def left_to_parent(holder: T) -> T:
-    """`holder`, which a child never frees: that would call a driver whose threads have gone."""
+    """Returns `holder`, and keeps a child from freeing it, which would call a driver whose threads have gone."""
     global _has_driver
     _has_driver = True
     _handles.add(holder)
@@ -48,7 +48,10 @@ def _enter_child() -> None:
 
 
 def _skip_exit_handlers() -> None:
-    """A driver's handler waits for its threads. C calls the latest one first, after Python has cleaned up."""
+    """Skips C's exit handlers, since a driver's would wait for threads that the child lacks.
+
+    C calls the latest handler first, after Python has cleaned up, so this adds one that exits at once.
+    """
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):  # glibc's, which passes on the status
         libc.on_exit(libc._exit, None)

@@ -65,12 +65,14 @@ import os, subprocess
 from pathlib import Path
 from aclflow.devices import catalog
 from aclflow.system.cores import limit_cores
-before = subprocess.check_output("env")
+def variables():
+    return {line for line in subprocess.check_output("env").split() if b"THREAD" in line or b"COUNT" in line}
+before = variables()
 limit_cores(1)
 print(*(catalog.resolve(kind).target.cores for kind in ("cpu", "cl")))
 catalog.resolve("gles")
 print(sum(path.read_text().startswith("llvmpipe") for path in Path("/proc/self/task").glob("*/comm")))
-print({line for line in subprocess.check_output("env").split() if b"THREAD" in line or b"COUNT" in line} - set(before.split()))
+print(variables() - before)
 """
 
 

@@ -54,14 +54,14 @@ def test_faulty_kernels_are_caught_and_some_of_aclflows_pass(simulate):
         "divergence": "Work-group divergence",
         "uninitialised": "Uninitialized value written",
     }
-    complaints, ran = simulate("tiles", *expected, "narrow", "blobs", "track")
+    complaints, ran = simulate("tiles", *expected, "narrow", "blobs", "track", "merged state")
     assert complaints.keys() == expected.keys()
     assert all(expected[name] in text for name, text in complaints.items())
     assert {"tiles", "runs.merge_runs", "track.match_boxes"} <= ran
 
 
 def test_some_of_the_forms_for_cpus_pass(simulate):
-    assert simulate("strips", "small median", "integral") == (
+    assert simulate("strips", "small median", "integral", "merged narrow") == (
         {},
         {"strips", "integral.sum_bands", "integral.scan_bands"},
     )
@@ -74,6 +74,23 @@ def test_every_kernel_passes(simulate, schedule, absent):
     assert complaints == {}
     assert ran == programs_that_exist() - absent
     assert ONLY_ON_CPUS.isdisjoint(ONLY_ON_GPUS)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("schedule", ["tiles", "strips"])
+def test_merged_launches_pass(simulate, schedule):
+    names = (
+        "edges",
+        "edges in blocks",
+        "video",
+        "state",
+        "histogram",
+        "blobs",
+        "foreground",
+        "track",
+        "draw_boxes",
+    )
+    assert simulate(schedule, *(f"merged {name}" for name in names))[0] == {}
 
 
 @pytest.mark.heavy

@@ -8,18 +8,18 @@ import os
 import sys
 import traceback
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pyopencl as cl
 
 import aclflow
 from aclflow import nodes as n
-from aclflow.backend import add_backend
+from aclflow.backend import Context, add_backend
 from aclflow.devices import catalog
 from aclflow.devices.opencl import backend as opencl
 from aclflow.devices.stopwatch import Stopwatch
 from aclflow.system.workers import Workers
+from tests.support.batches import check_batches
 from tests.support.kernel_cases import (
     CASES,
     TUNED,
@@ -41,12 +41,32 @@ FAULTY = {
 }
 
 
+class OnOneThread(Context):
+    def __init__(self, queues, thread):
+        self._queues, self._thread = queues, thread
+
+    def submit(self, slot, job):
+        return self.submit_batch(slot, [job])[0]
+
+    def submit_batch(self, slot, jobs):
+        return [self._thread.submit(self._run, slot, list(jobs))] * len(jobs)
+
+    def _run(self, slot, jobs):
+        self._queues.submit_batch(slot, jobs)[0].result()
+        self.saved_launches = self._queues.saved_launches
+
+    def close(self):
+        self._thread.submit(self._queues.close).result()
+
+
 class Simulated(opencl.OpenCLBackend):
     """Each tensor is a buffer of its exact size, so that no access past its end lands in a neighbour.
 
     Oclgrind's check of uninitialised values works only on the thread that made the context, and takes a new buffer
     for one that was freed. So each case has a device of its own, which frees nothing.
     """
+
+    merges_launches = False
 
     def __init__(self, name):
         [(description, _)] = opencl.list_devices()
@@ -70,14 +90,15 @@ class Simulated(opencl.OpenCLBackend):
         return tensor
 
     def setup_context(self, slots):
-        queues = super().setup_context(slots)
-        return SimpleNamespace(
-            submit=partial(self._thread.submit, lambda *job: queues.submit(*job).result()),
-            close=partial(self._keep, queues.close),
-        )
+        return OnOneThread(super().setup_context(slots), self._thread)
 
     def create_subtensor(self, parent, offset, nbytes):
-        return self.create_tensor(nbytes)
+        """Merged launches need real parts, and a frame that strays into another's then shows as a race."""
+        return (
+            super().create_subtensor(parent, offset, nbytes)
+            if self.merges_launches
+            else self.create_tensor(nbytes)
+        )
 
     def configure(self, step):
         function = super().configure(step)
@@ -99,6 +120,10 @@ def run(backend, name):
         outcome(case(lambda s: n.add(s, 1), np.zeros((8, 8), np.int32)), backend.name, strict=True)
     elif name == "batch":
         run_steps(backend, batched_steps(backend.target))
+    elif name.startswith("merged "):
+        backend.merges_launches = True
+        plan, saved = check_batches(backend, CASES[name.removeprefix("merged ")], count=2)
+        assert saved == 2 * plan.launches
     elif name == "tuning":
         run_steps(backend, [step for each in TUNED for step in other_ways(CASES[each], backend.name)])
     else:
@@ -112,7 +137,9 @@ def main(schedule, *names):
         for number, name in enumerate(names):
             print(f"== {name}", file=sys.stderr, flush=True)
             # This check misreads a CPU's shuffles of vectors, and objects to copying a table's unused tracks.
-            os.environ["OCLGRIND_UNINITIALIZED"] = str(int(schedule == "tiles" and name != "track"))
+            # It also reports a buffer that was uploaded in parts.
+            checked = schedule == "tiles" and name != "track" and not name.startswith("merged ")
+            os.environ["OCLGRIND_UNINITIALIZED"] = str(int(checked))
             add_backend(Simulated(f"oclgrind{number}"))
             try:
                 run(backend := catalog.resolve(f"oclgrind{number}"), name)

@@ -42,7 +42,7 @@ def _open(egl: Egl, display: ctypes.c_void_p) -> Any:
 
 
 def list_devices() -> list[tuple[str, int]]:
-    """The description and rank of each device. This loads every installed driver."""
+    """Returns the description and rank of each device. This loads every installed driver."""
     try:
         egl = Egl()
     except OSError:
@@ -60,7 +60,7 @@ def list_devices() -> list[tuple[str, int]]:
 
 
 class GlesBackend(Backend):
-    """A tensor is a range of a buffer. `shares_memory` overrides what the renderer's name suggests."""
+    """One OpenGL ES device. `shares_memory` overrides what the renderer's name suggests."""
 
     def __init__(self, index: int, description: str, rank: int, shares_memory: bool | None = None) -> None:
         self.name, self.description, self.rank = f"gles:{index}", description or "unknown device", rank
@@ -79,12 +79,22 @@ class GlesBackend(Backend):
             self.target = replace(self.target, max_buffers=self.target.max_buffers - 1)
             self._watch = LoopWatch(self._gl, self._memory, binding=self.target.max_buffers)
             self._thread.call(self._watch.start)
+        self._compiler = self._start_compiler()
         self._programs = ProgramCache(self._build)
+
+    def _start_compiler(self) -> GlThread:
+        """Returns a thread with a shared context, on which a compile holds up no frame, or else the main one."""
+        thread = GlThread(self._gl, f"{self.name} compiler")
+        try:
+            thread.call(self._egl.make_current, *self._thread.call(self._egl.current))
+        except DeviceError:
+            return self._thread
+        return thread
 
     def _open(self, egl: Egl) -> None:
         context, _, extensions = _open(egl, egl.displays()[self._index])
         gl, limit = self._gl, self._gl.limit
-        gl.take_up(extensions)
+        gl.attach(extensions)
         self._memory = (
             MappedMemory(gl, self._thread, context, self._shares_memory)
             if constants.BUFFER_STORAGE in extensions
@@ -135,7 +145,12 @@ class GlesBackend(Backend):
         return ShaderFunction(render(step, self.target), self._programs)
 
     def _build(self, source: str) -> Program:
-        glo = self._thread.call(self._gl.compile, self._watch.watched(source) if self._watch else source)
-        program = Program(glo, self._thread.call(self._gl.uniform_location, glo, b"scalars") >= 0)
-        self._thread.on_death(program, self._gl.delete_program, program.glo)
+        program = self._compiler.call(self._compile, self._watch.watched(source) if self._watch else source)
+        self._thread.on_collection(program, self._gl.delete_program, program.glo)
+        return program
+
+    def _compile(self, source: str) -> Program:
+        glo = self._gl.compile(source)
+        program = Program(glo, self._gl.uniform_location(glo, b"scalars") >= 0)
+        self._gl.finish()  # Only then is another context sure to see it.
         return program

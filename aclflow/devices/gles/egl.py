@@ -20,12 +20,13 @@ def _attributes(*pairs: int) -> Any:
 
 
 class Egl:
-    """Also the loader that moderngl asks for its functions."""
+    """The EGL library. It is also the loader that moderngl asks for its functions."""
 
     def __init__(self) -> None:
         self._library = ctypes.CDLL("libEGL.so.1")
         self._library.eglGetProcAddress.restype = c_void_p
         self._library.eglQueryString.restype = c_char_p
+        self._library.eglGetCurrentDisplay.restype = self._library.eglGetCurrentContext.restype = c_void_p
         self._library.eglCreatePbufferSurface.restype = c_void_p
         self._library.eglGetDisplay.restype = self._library.eglCreateContext.restype = c_void_p
 
@@ -33,17 +34,17 @@ class Egl:
         return self._library.eglGetProcAddress(c_char_p(name.encode())) or 0
 
     def __enter__(self) -> None:
-        """moderngl enters its loader; the context is always current on its thread."""
+        """Does nothing. moderngl enters its loader, but the context is always current on its thread."""
 
     def __exit__(self, *_: object) -> None:
         return None
 
     def _extensions(self, display: c_void_p | None) -> set[str]:
-        """A function's address proves nothing: EGL may give one for any name."""
+        """Returns the extensions on offer. A function's address proves nothing, as EGL may give one for any name."""
         return set((self._library.eglQueryString(display, _EXTENSIONS) or b"").decode().split())
 
     def displays(self) -> list[c_void_p]:
-        """One for each device. Where the driver cannot list them, the one that needs no screen, or the default."""
+        """Returns a display for each device or, if those cannot be listed, the surfaceless or the default one."""
         offered = self._extensions(None)
         display_of = ctypes.CFUNCTYPE(c_void_p, c_uint, c_void_p, c_void_p)(
             self.load_opengl_function("eglGetPlatformDisplayEXT")
@@ -63,8 +64,8 @@ class Egl:
             return [c_void_p(display_of(_PLATFORM_SURFACELESS, None, None))]
         return [c_void_p(display)] if (display := self._library.eglGetDisplay(None)) else []
 
-    def make_current(self, display: c_void_p) -> None:
-        """Give this thread an ES 3.1 context, for the rest of the process."""
+    def make_current(self, display: c_void_p, shared: c_void_p | None = None) -> None:
+        """Gives this thread an ES 3.1 context for the rest of the process, with the objects of `shared`, if any."""
         egl, config, count = self._library, c_void_p(), c_int(0)
         self._check("eglInitialize", egl.eglInitialize(display, None, None))
         self._check("eglBindAPI", egl.eglBindAPI(_OPENGL_ES_API))
@@ -75,14 +76,18 @@ class Egl:
         version, context, surface = (_MAJOR_VERSION, 3, _MINOR_VERSION, 1), None, c_void_p()
         if "EGL_EXT_create_context_robustness" in offered:  # otherwise a reset of the GPU goes unreported
             watchful = _attributes(*version, _RESET_NOTIFICATION, _LOSE_CONTEXT_ON_RESET)
-            context = egl.eglCreateContext(display, config, None, watchful)
-        context = context or egl.eglCreateContext(display, config, None, _attributes(*version))
+            context = egl.eglCreateContext(display, config, shared, watchful)
+        context = context or egl.eglCreateContext(display, config, shared, _attributes(*version))
         self._check("eglCreateContext", context)
         if needs_surface:
             surface = c_void_p(
                 egl.eglCreatePbufferSurface(display, config, _attributes(_WIDTH, 1, _HEIGHT, 1))
             )
         self._check("eglMakeCurrent", egl.eglMakeCurrent(display, surface, surface, c_void_p(context)))
+
+    def current(self) -> tuple[c_void_p, c_void_p]:
+        """Returns this thread's display and context."""
+        return c_void_p(self._library.eglGetCurrentDisplay()), c_void_p(self._library.eglGetCurrentContext())
 
     def _check(self, call: str, succeeded: object) -> None:
         if not succeeded:

@@ -13,7 +13,7 @@ from .egl import Egl
 STORAGE_BUFFER, COPY_READ_BUFFER, COPY_WRITE_BUFFER = 0x90D2, 0x8F36, 0x8F37
 BUFFER_STORAGE = "GL_EXT_buffer_storage"
 DYNAMIC_COPY, MAP_READ = 0x88EA, 0x1
-MAP_FOR_GOOD = MAP_READ | 0x2 | 0x40 | 0x80  # write, persistent, coherent
+MAP_PERSISTENTLY = MAP_READ | 0x2 | 0x40 | 0x80  # write, persistent, coherent
 CLIENT_STORAGE = 0x200
 COMMANDS_COMPLETE, TIMEOUT_EXPIRED, WAIT_FAILED = 0x9117, 0x911B, 0x911D
 MAX_STORAGE_BLOCKS, MAX_STORAGE_BINDINGS, MAX_BLOCK_SIZE = 0x90DB, 0x90DD, 0x90DE
@@ -33,7 +33,7 @@ _COMPUTE_SHADER, _LINK_STATUS, _LOG_BYTES = 0x91B9, 0x8B82, 4096
 
 
 class Gl:
-    """Calls that may take long release the GIL. Quick ones keep it, as winning it back costs more."""
+    """The driver's functions. Those that may take long release the GIL; for the rest, winning it back costs more."""
 
     def __init__(self, egl: Egl, *, emulated: bool) -> None:
         def slow(name: str, result: type | None, *args: type) -> Callable[..., Any]:
@@ -77,8 +77,8 @@ class Gl:
         self._get_program = slow("GetProgramiv", None, c_uint, c_uint, c_void_p)
         self._get_log = slow("GetProgramInfoLog", None, c_uint, c_int, c_void_p, c_void_p)
 
-    def take_up(self, extensions: Collection[str]) -> None:
-        """Start to use the current context."""
+    def attach(self, extensions: Collection[str]) -> None:
+        """Starts to use the current context."""
         self.take_error()
         self.buffer_barriers |= _MAPPED_BARRIER * (BUFFER_STORAGE in extensions)
         self._was_reset = next((call for name, call in self._reset_calls.items() if name in extensions), bool)
@@ -94,7 +94,7 @@ class Gl:
         return value.value
 
     def take_error(self) -> int:
-        """The first error since the last call. None is left over to fail another job."""
+        """Returns the first error since the last call, and clears the rest so that they fail no other job."""
         first: int = self._get_error()
         for _ in range(_MOST_ERRORS if first else 0):
             self._get_error()
@@ -105,8 +105,8 @@ class Gl:
         if (code := self.take_error()) or not succeeded:
             raise DeviceError(f"OpenGL ES failed while {doing}: {_ERRORS.get(code, f'error {code:#x}')}")
 
-    def check_ending(self, status: int) -> None:
-        """A reset of the GPU ends every fence as if its commands had run."""
+    def check_fence(self, status: int) -> None:
+        """Raises if the context is lost, since a reset of the GPU ends every fence as if its commands had run."""
         if status == WAIT_FAILED or self._was_reset():
             self._lost = True
         if self._lost:

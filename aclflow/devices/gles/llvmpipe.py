@@ -26,7 +26,7 @@ void main() {
 
 
 class LoopWatch:
-    """The flag keeps `binding` for itself. `start` and `check` are called on the context's thread."""
+    """The flag that shaders raise, which occupies `binding`. Call `start` and `check` on the context's thread."""
 
     def __init__(self, gl: Gl, memory: PlainMemory, binding: int) -> None:
         self._gl, self._memory, self._binding = gl, memory, binding

@@ -17,12 +17,14 @@ _READ, _WRITE = constants.COPY_READ_BUFFER, constants.COPY_WRITE_BUFFER
 
 @dataclass(eq=False)
 class Buffer:
-    """A buffer, which is deleted when this dies."""
+    """The name of a buffer, which is deleted when this object is collected."""
 
     glo: int
 
 
 class Range(NamedTuple):
+    """A tensor: some bytes of a buffer."""
+
     buffer: Buffer
     offset: int
     nbytes: int
@@ -33,9 +35,9 @@ def whole_words(nbytes: int) -> int:
 
 
 class PlainMemory(Allocator):
-    """What OpenGL ES 3.1 alone has: a download holds up the context until its kernels have ended.
+    """The allocator for OpenGL ES 3.1 with no extension, where a download blocks until the kernels have ended.
 
-    All but `allocate_host` is called on the context's thread.
+    Every method but `allocate_host` must be called on the context's thread.
     """
 
     def __init__(self, gl: Gl, thread: GlThread, context: Any) -> None:
@@ -49,7 +51,7 @@ class PlainMemory(Allocator):
         self._gl.check(doing := f"allocating {nbytes:,} bytes")
         owned = self._context.buffer(reserve=4)
         buffer = Buffer(owned.glo)
-        self._thread.on_death(buffer, owned.release)
+        self._thread.on_collection(buffer, owned.release)
         self._gl.bind_buffer(_WRITE, buffer.glo)
         self._reserve(nbytes, flags)
         self._gl.check(doing)
@@ -70,7 +72,7 @@ class PlainMemory(Allocator):
 
 
 class MappedMemory(PlainMemory):
-    """With GL_EXT_buffer_storage, host memory is a buffer that stays mapped, and no transfer waits."""
+    """The allocator for GL_EXT_buffer_storage. Host memory is a buffer that stays mapped, so no transfer waits."""
 
     def __init__(self, gl: Gl, thread: GlThread, context: Any, shares_memory: bool) -> None:
         super().__init__(gl, thread, context)
@@ -80,8 +82,8 @@ class MappedMemory(PlainMemory):
         return self._thread.call(self._create_mapped, whole_words(nbytes))
 
     def _create_mapped(self, nbytes: int) -> HostBlock:
-        tensor = self.create(nbytes, constants.MAP_FOR_GOOD | constants.CLIENT_STORAGE)
-        address = self._gl.map_range(_WRITE, 0, nbytes, constants.MAP_FOR_GOOD)
+        tensor = self.create(nbytes, constants.MAP_PERSISTENTLY | constants.CLIENT_STORAGE)
+        address = self._gl.map_range(_WRITE, 0, nbytes, constants.MAP_PERSISTENTLY)
         self._gl.check(f"mapping {nbytes:,} bytes", succeeded=address)
         return HostBlock(np.asarray(_Mapping(tensor, address)), self, tensor)
 

@@ -40,8 +40,8 @@ class GlThread:
         self._calls.put((self._issue, completion, commands, jobs))
         return completion
 
-    def on_death(self, owner: object, function: Callable[..., object], *args: object) -> None:
-        """Calls `function` on this thread once `owner` is gone. A `SimpleQueue` is safe in a finalizer."""
+    def on_collection(self, owner: object, function: Callable[..., object], *args: object) -> None:
+        """Calls `function` on this thread once `owner` has been collected. A `SimpleQueue` is safe in a finalizer."""
         weakref.finalize(owner, self._calls.put, (function, *args)).atexit = False
 
     def _issue(self, completion: HostCompletion, commands: Callable[[T], None], jobs: T) -> None:
@@ -81,7 +81,7 @@ class GlThread:
         fence, completion = self._fences.popleft()[:2]
         self._gl.delete_sync(fence)
         try:
-            self._gl.check_ending(status)
+            self._gl.check_fence(status)
         except DeviceError as error:
             completion.finish(error)
         else:

@@ -13,6 +13,7 @@ from ...compiler.render.step import render
 from ...graph.errors import DeviceError
 from ...ir.routine import Target
 from ...system.cores import limited_driver_threads
+from ...system.environment import temporary_variables
 from ..backend import (
     DISCRETE_OPERATIONS,
     RANK_OPENCL_CPU,
@@ -28,13 +29,14 @@ from .building import Builder
 from .kernels import KernelFunction
 from .memory import Memory, OpenCLAllocator
 from .pocl import is_pocl
+from .pocl_precompiler import Precompiler
 from .queues import Device, Queues
-from .signals import handlers_kept
+from .signals import preserved_handlers
 from .tracing import TracedQueues
 from .workarounds import keep_invokers_in_memory
 
 _GPU_POLL_SECONDS = 300e-6
-_CACHE_BYTES_PER_CORE = 2 << 20
+_CACHE_BYTES_PER_CORE = 4 << 20
 _TABLE_WORDS = 6  # the arguments of a frame table, with their padding
 
 
@@ -42,7 +44,7 @@ def _devices() -> list[Any]:
     devices = []
     threads = limited_driver_threads("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")
     # The loader raises an error when there are no platforms. A broken platform must not hide the rest.
-    with handlers_kept(), pocl_cache.usable_folder(), threads, suppress(cl.Error):
+    with preserved_handlers(), temporary_variables(pocl_cache.variables()), threads, suppress(cl.Error):
         for platform in cl.get_platforms():
             with suppress(cl.Error):
                 devices += platform.get_devices()
@@ -84,7 +86,7 @@ class OpenCLBackend(Backend):
 
     def initialize(self) -> None:
         device = self._device = _find(self._index, self.description)
-        with handlers_kept():
+        with preserved_handlers():
             self._context = cl.Context([device])
         keep_invokers_in_memory()
         self.driver = f"{device.driver_version} ({device.platform.version})"
@@ -115,6 +117,7 @@ class OpenCLBackend(Backend):
             self._context,
             threading.Lock() if is_pocl(device) else None,
             _CACHE_BYTES_PER_CORE * device.max_compute_units if coherent else None,
+            Precompiler(device.platform.version) if is_pocl(device) and _is_cpu(device) else None,
         )
         self.poll_seconds = 0 if _is_cpu(device) else _GPU_POLL_SECONDS
 
@@ -142,4 +145,8 @@ class OpenCLBackend(Backend):
         return reason
 
     def configure(self, step: Step) -> Function:
-        return KernelFunction(render(step, self.target), self._programs)
+        function = KernelFunction(render(step, self.target), self._programs)
+        if (precompiler := self._shared.precompiler) is not None:
+            for dispatch, program in function.compiled:
+                precompiler.prepare(dispatch, program)
+        return function

@@ -34,18 +34,20 @@ class Builder:
         if self._is_pocl:
             pocl_cache.check_room()
         try:
-            built = self._build_quickly(source) or self._compile(source, self._options)
+            return self._build_quickly(source) or self._program(source, self._options)
         except cl.Error as error:
             lines = str(error).splitlines()
             complaint = next((line for line in lines if "error" in line), " ".join(lines[:1]))
             raise DeviceError(f"{self._name} could not compile a kernel: {complaint}") from error
-        return Program(built, GridGuard() if self._is_pocl else None)
 
-    def _build_quickly(self, source: str) -> Any:
+    def _build_quickly(self, source: str) -> Program | None:
         if " PoCL 3." in self._device.platform.version and source.startswith(kernel_source("prelude_opencl")):
             with suppress(cl.Error):
-                return self._compile(pocl_header.declared(source), [*self._options, pocl_header.OPTION])
+                return self._program(pocl_header.declared(source), [*self._options, pocl_header.OPTION])
         return None
+
+    def _program(self, source: str, options: list[str]) -> Program:
+        return Program(self._compile(source, options), options, GridGuard() if self._is_pocl else None)
 
     def _compile(self, source: str, options: list[str]) -> Any:
         device = self._device

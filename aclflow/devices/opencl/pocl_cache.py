@@ -5,18 +5,17 @@ PoCL lists no device if it cannot write there, and it aborts the process on a da
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shutil
 import struct
 import tempfile
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from ...graph.errors import DeviceError
-from ...system.environment import temporary_variables
 
 _VARIABLE = "POCL_CACHE_DIR"
 _ROOM_TO_START, _ROOM_TO_COMPILE = 32 << 20, 4 << 20
@@ -51,11 +50,25 @@ def _folder() -> Path:
     return _usual_folder()
 
 
-@contextmanager
-def usable_folder() -> Iterator[None]:
-    """Gives PoCL a temporary folder in place of one that it cannot use, if it starts within the block."""
-    with temporary_variables({} if _folder() == _usual_folder() else {_VARIABLE: str(_folder())}):
-        yield
+def variables() -> dict[str, str]:
+    """Returns the environment variables that give PoCL a temporary folder in place of one that it cannot use."""
+    return {} if _folder() == _usual_folder() else {_VARIABLE: str(_folder())}
+
+
+def note_kernel(facts: object) -> bool:
+    """Notes that the kernel with these `facts` is about to be cached, and returns whether it is new to the cache.
+
+    PoCL does not tell where it keeps a kernel. The notes lie in its folder, so that they are deleted with that.
+    """
+    note = _folder() / "aclflow" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    if os.environ.get("POCL_KERNEL_CACHE") == "0":
+        return False
+    try:
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.touch(exist_ok=False)
+    except OSError:
+        return False
+    return True
 
 
 def check_room() -> None:

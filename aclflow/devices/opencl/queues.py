@@ -26,6 +26,7 @@ from ..dispatching import scalar_bytes
 from .errors import attempting, frame_failure
 from .memory import DriverBlock, Memory, serials
 from .merging import Replay, merge
+from .pocl_precompiler import Precompiler
 from .workarounds import DriverCalls
 
 _HOLDING_GIL, _RELEASING_GIL = DriverCalls(releases_gil=False), DriverCalls(releases_gil=True)
@@ -50,6 +51,7 @@ class Device:
     context: Any
     lock: threading.Lock | None = None
     cache_bytes: int | None = None
+    precompiler: Precompiler | None = None
     idle: dict[int, list[Queue]] = field(default_factory=dict)
 
 
@@ -234,6 +236,9 @@ class Queues(Context):
                     self._queues.append(Queue(device, self.properties))
         self._awaited: SimpleQueue[tuple[Batch, Callable[[Any], object]] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
+        self.batches, self.last_submission, self._precompiler = 0, 0.0, device.precompiler
+        if self._precompiler is not None:
+            self._precompiler.add(self)
 
     def submit(self, slot: int, job: Job) -> Completion:
         return self.submit_batch(slot, (job,))[0]
@@ -250,6 +255,7 @@ class Queues(Context):
                 queue.enqueue(batch, replays, columns)
             except Exception as error:
                 self.fail(queue, error)
+        self.batches, self.last_submission = self.batches + 1, time.monotonic()
         self.saved_launches += (len(jobs) - len(replays)) * len(replays[0][0])
         return [batch] * len(jobs)
 
@@ -290,6 +296,8 @@ class Queues(Context):
                 self._idle += self._queues
         finally:
             self._closed = True
+            if self._precompiler is not None:
+                self._precompiler.remove(self)
             for _ in self._threads:
                 self._awaited.put(None)
             for thread in self._threads:

@@ -1,7 +1,7 @@
-"""PoCL's compiler takes over the process's signal handlers; this gives them back.
+"""Keeps PoCL away from the process's signals.
 
-The threads that it starts run a linker, whose death aborts the process. They pass on their blocked signals, so
-that a Ctrl-C for the whole process group spares it.
+Its compiler replaces their handlers. Its threads also run a linker, whose death aborts the process. The linker
+inherits their blocked signals, so that a Ctrl-C for the whole process group spares it.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ _ACTION_BYTES = 256  # room for any platform's struct sigaction
 
 
 @contextmanager
-def handlers_kept() -> Iterator[None]:
+def preserved_handlers() -> Iterator[None]:
+    """Restores the signal handlers after the block, and blocks the ending signals in threads started within it."""
     if sys.platform == "win32":
         yield
         return

@@ -36,7 +36,10 @@ class Entry(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """`problem` says why there are no entries. `damaged` says that the file was once a tuning file of this version."""
+    """What was read from a tuning file.
+
+    `problem` says why there are no entries, and `damaged` that it was once a tuning file of this version.
+    """
 
     entries: Mapping[Key, Entry]
     problem: str = ""
@@ -55,7 +58,7 @@ def default_path() -> Path:
 
 
 def stamp(path: Path) -> tuple[int, ...] | None:
-    """It changes whenever the file does."""
+    """Returns a value that changes whenever the file does."""
     try:
         status = path.stat()
     except OSError:
@@ -65,7 +68,7 @@ def stamp(path: Path) -> tuple[int, ...] | None:
 
 @lru_cache(maxsize=8)
 def load(path: Path, version: object) -> Mapping[Key, Entry]:
-    """Each `version` of a file is read, and warned of, once."""
+    """Returns a file's entries. Each `version` of it is read, and warned of, only once."""
     contents = _read(path)
     if contents.problem:
         _log.warning("aclflow is ignoring the tuning file %r: %s", str(path), contents.problem)
@@ -109,7 +112,7 @@ def _parse(item: dict[str, object]) -> tuple[Key, Entry]:
 
 
 def add(path: Path, found: Mapping[Key, Entry]) -> str | None:
-    """Merge `found` with what is in the file now, or say why that cannot be done."""
+    """Merges `found` with what is in the file now. It returns the reason if that cannot be done."""
     from filelock import FileLock, Timeout
 
     real = Path(os.path.realpath(path))

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def progress_bar(device: str, total: int) -> Iterator[Callable[[int, str], None]]:
-    """Gives a function of how many kernels are done and what is being tried. It draws only on a terminal."""
+    """Yields a function that shows how many kernels are done and what is being tried, on a terminal only."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield lambda *_: None
         return

@@ -16,7 +16,7 @@ _HOPELESS, _JOB_SECONDS = 3, 0.002  # a candidate is dropped after one run that 
 
 
 class Mode(NamedTuple):
-    """`options` of each knob are tried, a knob at a time; None tries every combination."""
+    """How thorough a search is. It tries `options` values of one knob at a time, or every combination if None."""
 
     options: int | None
     seconds: float  # of one round of timing
@@ -31,7 +31,7 @@ class Stopped(BaseException):
 
 
 def every_way(tunable: Tunable[Any], choice: Choice | None = None) -> Iterator[tuple[Chooser, Any]]:
-    """Each valid combination of the knobs that `choice` leaves open and its step, the default first."""
+    """Yields each valid combination of the knobs that `choice` leaves open, with its step. The default is first."""
     chooser = Chooser(choice or {})
     step = tunable.make(chooser)
     if not chooser.honoured:
@@ -46,7 +46,7 @@ def every_way(tunable: Tunable[Any], choice: Choice | None = None) -> Iterator[t
 
 
 class Search:
-    """`choice` is the best so far, and empty for the default. A run with it takes `seconds`."""
+    """The search for one step's fastest form. `choice` is the best so far (empty for the default), at `seconds`."""
 
     def __init__(
         self, backend: Backend, tunable: Tunable[Any], mode: Mode, check: Callable[[], None]
@@ -69,12 +69,12 @@ class Search:
                 with suppress(Exception):
                     if self._backend.validate(step) is None:
                         candidate = self._backend.configure(step)
-                        if won := self._contest(stopwatch, candidate, best, self._mode.repeats):
+                        if won := self._compare(stopwatch, candidate, best, self._mode.repeats):
                             best, self._best, self.choice = candidate, chooser, chooser.choice
                             self.seconds = won[0]
                 stopwatch.keep_only([default, best])
             # Among many candidates, one can win by luck.
-            if best is not default and (won := self._contest(stopwatch, best, default, _FINAL_REPEATS)):
+            if best is not default and (won := self._compare(stopwatch, best, default, _FINAL_REPEATS)):
                 self.seconds, self.default_seconds = won
             else:
                 self.choice, self.seconds = {}, self.default_seconds
@@ -82,19 +82,19 @@ class Search:
     def _time(self, stopwatch: Stopwatch, function: Function, too_slow: float = math.inf) -> float:
         return stopwatch.seconds([function], at_least=self._mode.seconds, too_slow=too_slow)
 
-    def _contest(
-        self, stopwatch: Stopwatch, candidate: Function, holder: Function, repeats: int
+    def _compare(
+        self, stopwatch: Stopwatch, candidate: Function, best: Function, repeats: int
     ) -> tuple[float, float] | None:
-        """The times of both, if the candidate is clearly faster in each of their turns."""
+        """Times the two in turns, and returns both times if the candidate is clearly faster in every turn."""
         ours, theirs = [], []
         for _ in range(1 + repeats):
             ours.append(self._time(stopwatch, candidate, _HOPELESS * self.seconds + _JOB_SECONDS))
             if ours[-1] > _HOPELESS * self.seconds:
                 return None
-            theirs.append(self._time(stopwatch, holder))
+            theirs.append(self._time(stopwatch, best))
             if ours[-1] > _CLEAR_GAIN * theirs[-1]:
                 return None
-        # A busy machine only ever adds time, so the holder is judged by its shortest.
+        # A busy machine only ever adds time, so the best is judged by its shortest.
         usual = sorted(ours)[len(ours) // 2]
         return (usual, min(theirs)) if usual <= _CLEAR_GAIN * min(theirs) else None
 

@@ -1,4 +1,4 @@
-"""What one run knows of tuning: it looks results up, and with a mode it searches for those that are missing."""
+"""Looks up tuning results for a run and, if it has a mode, searches for those that are missing."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _warn_once(message: str) -> None:
 
 
 class Tuner:
-    """`used` has the results that the run's plans have met."""
+    """One run's access to the tuning file. `used` has the results that the run's plans have looked up."""
 
     def __init__(self, mode: str | None, path: Path | None) -> None:
         if path is None and (named := os.environ.get("ACLFLOW_TUNING_FILE")):
@@ -51,7 +51,7 @@ class Tuner:
 
     @property
     def key(self) -> object:
-        """Runs with equal keys can share plans."""
+        """A value that is equal for runs whose tuning lets them share plans."""
         return self._mode, self.path, self._stamp
 
     @cached_property
@@ -68,7 +68,7 @@ class Tuner:
 
     @contextmanager
     def holding(self, lock: threading.Lock) -> Iterator[None]:
-        """Another run may hold `lock` for as long as it tunes, which must not keep this one from ending."""
+        """Holds `lock`, or raises if the run ends first. Another run may hold it for as long as it tunes."""
         while not lock.acquire(timeout=_POLL_SECONDS):
             self.check()
         try:
@@ -77,7 +77,7 @@ class Tuner:
             lock.release()
 
     def tuned(self, backend: Backend, tunable: Tunable[S]) -> S | None:
-        """The step as tuning chose, or None for the default."""
+        """Returns the step as tuning chose it, or None for the default."""
         if backend.target.language == "numpy" or not self._entries:
             return None
         if (entry := self._entries.get(key := _key(backend, tunable))) is None:
@@ -99,7 +99,7 @@ class Tuner:
             )
 
     def search(self, backend: Backend, tunables: Iterable[Tunable[Any]]) -> bool:
-        """Tune those that have not been tuned as thoroughly before, and say whether there were any."""
+        """Tunes the steps that have not been tuned as thoroughly before, and returns whether there were any."""
         if self._mode is None or backend.target.language == "numpy":
             return False
         keyed = {_key(backend, tunable): tunable for tunable in tunables}
@@ -151,7 +151,7 @@ class Tuner:
 
 
 def _rank(mode: str | None) -> int:
-    """How thorough a search was. One that was interrupted is the least."""
+    """Returns how thorough a search was. An interrupted one ranks lowest."""
     return list(MODES).index(mode) if mode in MODES else -1
 
 
@@ -162,7 +162,7 @@ def _key(backend: Backend, tunable: Tunable[Any]) -> Key:
 
 
 def _made(backend: Backend, tunable: Tunable[S], choice: Choice) -> S | None:
-    """None if `choice` is not valid for this step on this device."""
+    """Returns the step made with `choice`, or None if that is not valid for it on this device."""
     with suppress(Exception):
         step = tunable.make(chooser := Chooser(choice))
         if chooser.honoured and backend.validate(step) is None:
