@@ -1,12 +1,14 @@
 from . import backend, cluster, nodes, pipelines
 from ._facade import Graph, empty, register
+from ._version import __version__
 from .compiler.registry import Call
 from .devices.catalog import available_devices
 from .graph.errors import DeviceError, Error, GraphError, NodeError, SinkError, SourceError
 from .graph.params import Param
+from .graph.protocols import Sink, Source, SourceContext
 from .graph.records import COORDINATES, DETECTION, KEYPOINT, SIZE
 from .graph.stream import Stream
-from .graph.values import Item
+from .graph.values import FrameInfo, Item
 from .ir.routine import Launch
 from .nodes.pointwise.kernel import kernel
 from .observe.bottleneck import bottleneck
@@ -25,6 +27,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "Frame",
+    "FrameInfo",
     "Graph",
     "GraphError",
     "Item",
@@ -34,10 +37,14 @@ __all__ = [
     "Plan",
     "Preview",
     "Run",
+    "Sink",
     "SinkError",
+    "Source",
+    "SourceContext",
     "SourceError",
     "Stats",
     "Stream",
+    "__version__",
     "available_devices",
     "backend",
     "bottleneck",

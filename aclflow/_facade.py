@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -16,25 +14,27 @@ from .compiler import registry
 from .compiler.registry import Implementation
 from .devices import catalog
 from .devices.pool import pinned_array
-from .graph.errors import GraphError, SinkError, brief, wrapping_errors
+from .graph.errors import GraphError, brief
 from .graph.limits import check_size
 from .graph.operations import Write
 from .graph.placeholders import refuse
 from .graph.records import Array
 from .graph.stream import Node, Stream
-from .io.output_file import OutputFile
+from .io.file_sinks import SharedSink
 from .nodes.build import checks as check
+from .observe.explain import plan_of_graph
+from .observe.page.page import Page
 from .observe.page.settings import Preview
-from .preview.watched import ServedRun
-from .runtime.blueprint import Blueprint
+from .observe.page.tap import Tap
+from .plans.checked_graph import CheckedGraph
 from .runtime.frame import Frame
+from .runtime.local import LocalExecutor
 from .runtime.options import Options
-from .runtime.reports.planning import plan_of_graph
 from .runtime.run import Run
 
 
 class Graph:
-    """What to compute: sinks are positional, and results are named. It can be run any number of times."""
+    """A description of what to compute, made of sinks and named results. It can be run any number of times."""
 
     def __init__(self, /, *sinks: Node, **results: Stream) -> None:
         for sink in sinks:
@@ -51,9 +51,13 @@ class Graph:
             check.stream(result, f"the result {name!r}")
         if not sinks and not results:
             raise GraphError("a graph needs a sink or a named result, as in Graph(edges=s)")
-        self._blueprint = Blueprint(sinks, {name: result._presented() for name, result in results.items()})
-        self._blueprint.check_files()
-        self._applied = self._blueprint.appending()
+        self._checked = CheckedGraph(sinks, {name: result._presented() for name, result in results.items()})
+        self._checked.check_files()
+        self._shared_sinks = {
+            node: SharedSink(node.operation)
+            for node in self._checked.nodes
+            if isinstance(node.operation, Write) and node.operation.appends
+        }
 
     def run(
         self,
@@ -68,7 +72,7 @@ class Graph:
         tune: str | bool | None = None,
         tuning_file: check.PathLike | None = None,
     ) -> Run:
-        """A run, to be entered with `with` or `async with`.
+        """Returns a run, to be entered with `with` or `async with`.
 
         `device` is "auto" or a kind or a name from `available_devices()`. `depth` is the number of frames in
         flight. Without `fuse`, each node is its own stage. With `strict`, a node that its device cannot run is an
@@ -78,12 +82,13 @@ class Graph:
         `preview` is a port on which to serve a live page, whose address is then `run.preview_url`.
         """
         options = _options(device, depth, fuse, strict, memory_limit, trace, tune, tuning_file)
-        if options.trace is not None and os.path.isfile(options.trace):  # noqa: PTH113, which may raise
-            with wrapping_errors("trace=", SinkError):
-                OutputFile(options.trace, "replace").close()  # refuses a file that another run is writing
+        return self._run(options, None if preview is None else Preview._of(preview))
+
+    def _run(self, options: Options, preview: Preview | None) -> Run:
         if preview is None:
-            return Run(self._blueprint, options)
-        return ServedRun(self._blueprint, options, Preview._of(preview))
+            return Run(LocalExecutor(self._checked, options))
+        page = Page(preview)
+        return Run(LocalExecutor(self._checked, options, tap=Tap(self._checked, preview.picture)), page)
 
     def apply(
         self,
@@ -97,18 +102,17 @@ class Graph:
         tuning_file: check.PathLike | None = None,
         **inputs: Any,
     ) -> Frame:
-        """The results for one set of inputs, with the options of `run`.
+        """Returns the results for one set of inputs, with the options of `run`.
 
         Calls share plans, and no state. They also share the files of `write_jsonl` and `record`: `if_exists`
         applies to the first call, and later calls append, from any number of threads.
         """
-        if not self._blueprint.inputs:
+        if not self._checked.inputs:
             raise GraphError(
-                f"this graph reads from {self._blueprint.origin}; build it on n.input(name) to apply it"
+                f"this graph reads from {self._checked.origin}; build it on n.input(name) to apply it"
             )
-        with Run(
-            self._applied, _options(device, 1, fuse, strict, memory_limit, None, tune, tuning_file)
-        ) as run:
+        options = _options(device, 1, fuse, strict, memory_limit, None, tune, tuning_file)
+        with Run(LocalExecutor(self._checked, options, shared_sinks=self._shared_sinks)) as run:
             frame: Frame = run.submit(**inputs)
         return frame
 
@@ -120,10 +124,10 @@ class Graph:
         __aiter__ = __enter__ = __exit__ = __aenter__ = __aexit__ = __iter__
 
     def __repr__(self) -> str:
-        return f"Graph(nodes={len(self._blueprint.nodes)}, results={list(self._blueprint.results)})"
+        return f"Graph(nodes={len(self._checked.nodes)}, results={list(self._checked.results)})"
 
     def _repr_svg_(self) -> str:
-        return plan_of_graph(self._blueprint).svg()
+        return plan_of_graph(self._checked).svg()
 
 
 def _options(
@@ -142,7 +146,7 @@ def _options(
 
 
 def empty(shape: int | Sequence[int], dtype: npt.DTypeLike = np.uint8, *, device: str = "auto") -> Array:
-    """An array in memory that `device` uploads from, or reads in place, with no copy."""
+    """Returns an array in memory that `device` uploads from, or reads in place, with no copy."""
     sides = tuple(
         check.fixed("shape", side, 0, 1 << 40) for side in (shape if isinstance(shape, Sequence) else [shape])
     )
@@ -155,11 +159,11 @@ def empty(shape: int | Sequence[int], dtype: npt.DTypeLike = np.uint8, *, device
     if kind.hasobject:
         raise GraphError(f"pinned memory holds numbers, not {kind}")
     check_size(sides, kind)
-    return pinned_array(catalog.resolve(device).allocator(), sides, kind, math.prod(sides) * kind.itemsize)
+    return pinned_array(catalog.resolve(device).allocator(), sides, kind)
 
 
 def register(operation: str | Callable[..., Any], device: str) -> Callable[[Implementation], Implementation]:
-    """A decorator that gives an operation a hand-written implementation for one kind of device.
+    """Returns a decorator that gives an operation a hand-written implementation for one kind of device.
 
     The function gets a `Call`. It returns a `Launch` or a list of them (for `cpu`, a function from the
     input arrays to the results), or None to leave this call to the next implementation.

@@ -45,7 +45,7 @@ def copy_bandwidth(backend, nbytes=1 << 28, repeats=20):
 def program_of(build, spec, backend):
     built = build(n.input("image"))
     streams = built if isinstance(built, tuple) else [built]
-    nodes = Graph(**{f"out{k}": s for k, s in enumerate(streams)})._blueprint.nodes
+    nodes = Graph(**{f"out{k}": s for k, s in enumerate(streams)})._checked.nodes
     inputs = {s._port: spec for node in nodes for s in node.streams if s._port.node.name == "input"}
     computed = [node for node in nodes if node.name != "input"]
     return lower(computed, inputs, [s._port for s in streams], backend.kind, backend.target)

@@ -5,9 +5,6 @@ from __future__ import annotations
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -16,18 +13,15 @@ from rich.console import Console
 from rich.table import Table
 
 from .._facade import Graph
-from ..cluster import ClusterRun
+from .._version import __version__
 from ..devices import catalog
 from ..graph.errors import Error, GraphError
-from ..graph.operations import IfExists
-from ..io.output_file import OutputFile, is_stream
 from ..runtime.options import Options
-from ..runtime.run import Run
 from .assembly import assemble
-from .cluster import ClusterOption, on_cluster
 from .explain import explain
 from .options import (
     INTERRUPTED,
+    ClusterOption,
     DeviceOption,
     OverwriteOption,
     PipelineArgument,
@@ -52,7 +46,7 @@ app = typer.Typer(
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print("aclflow", metadata.version("aclflow"))
+        print("aclflow", __version__)
         raise typer.Exit
 
 
@@ -69,16 +63,6 @@ def _terminate(number: int, _: object) -> None:
     """A service manager's stop finishes the files, as Ctrl-C does, and is a success. A repeat is ignored."""
     signal.signal(number, lambda *_: None)
     raise SystemExit(0)
-
-
-@contextmanager
-def _claimed_trace(path: Path | None, if_exists: IfExists) -> Iterator[Callable[[], object]]:
-    """Locks the file that the run writes as it ends, and gives the call that sets an earlier trace aside."""
-    if path is None or is_stream(path):
-        yield lambda: None
-    else:
-        with closing(OutputFile(path, without_append(if_exists))) as file:
-            yield file.start
 
 
 @app.command()
@@ -123,7 +107,7 @@ def run(
         words += read_source_list(listed, must_exist=cluster is None)
         if any(os.path.exists(path) and path.samefile(listed) for path in files):  # noqa: PTH110, which may raise
             raise GraphError(f"{str(listed)!r} is the list of sources; write to another file")
-    running: Run | ClusterRun
+    options = Options(device, trace=trace, trace_if_exists=without_append(if_exists))
     if cluster is None:
         sinks, streams = assemble(
             pipeline, words, settings, output, results, if_exists=if_exists, watched=bool(page)
@@ -131,14 +115,14 @@ def run(
         graph = Graph(*sinks, **({} if sinks else streams))
         if page and not output:
             graph, page = watched_graph(sinks, streams, page)
-        running = graph.run(device, trace=trace, preview=page)
+        running = graph._run(options, page)
     else:
-        options = Options(device, trace=trace)
+        from .cluster import on_cluster
+
         running = on_cluster(cluster, pipeline, words, settings, options, output, results, if_exists, page)
     signal.signal(signal.SIGTERM, _terminate)
     try:
-        with _claimed_trace(trace, if_exists) as start_trace:
-            drive(running, files, start_trace)
+        drive(running, files)
     except KeyboardInterrupt:
         raise typer.Exit(INTERRUPTED) from None
 

@@ -6,9 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Self
-
-import typer
+from typing import Self
 
 from .. import nodes as n
 from ..distributed.job import Job
@@ -30,11 +28,6 @@ from ..runtime.options import Options
 from .assembly import picture_of
 from .pipeline import arguments_of, load
 from .sources import open_sources
-
-ClusterOption = Annotated[
-    str | None,
-    typer.Option(metavar="ADDRESS", help="Share the sources out on a Ray cluster: HOST:PORT, or auto."),
-]
 
 
 def _sinks(output: Path | None, has_results: bool, _: Stream, streams: Mapping[str, Stream]) -> list[Node]:

@@ -43,7 +43,7 @@ def explain(
     check_text_files(files := {"--svg": svg, "--dot": dot})
     graph = Graph(**assemble(pipeline, sources or [], settings or [], None, None)[1])
     for option, path in files.items():
-        graph._blueprint.check_files(path, option=option)
+        graph._checked.check_files(path, option=option)
     if svg and dot and svg.resolve() == dot.resolve() and not is_stream(svg):
         raise GraphError(f"--svg and --dot both name {str(svg)!r}; give each a file")
     try:

@@ -18,6 +18,10 @@ PIPELINES = f"{', '.join(pipelines.__all__)}, or file.py:function."
 _PRECIOUS = {".py", ".onnx", ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".ts", ".avi", *SUFFIXES}
 
 PipelineArgument = Annotated[str, typer.Argument(metavar="PIPELINE", help=PIPELINES)]
+ClusterOption = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="Share the sources out on a Ray cluster: HOST:PORT, or auto."),
+]
 DeviceOption = Annotated[str, typer.Option(help="auto, cpu, cl, gles, or one of several such as cl:1.")]
 OverwriteOption = Annotated[
     bool, typer.Option("--overwrite", help="Replace existing files, instead of keeping them as NAME.1.EXT.")

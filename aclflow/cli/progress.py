@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -13,7 +13,6 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from ..cluster import ClusterRun
 from ..graph.errors import printable
 from ..io.output_file import descriptor_of
 from ..observe.stats import SourceStats, Stats
@@ -22,7 +21,7 @@ from ..runtime.run import Run
 _ROWS = 20
 
 
-def drive(run: Run | ClusterRun, files: Sequence[Path], on_start: Callable[[], object]) -> None:
+def drive(run: Run, files: Sequence[Path]) -> None:
     """Runs to the end and prints a summary, also if it is interrupted or loses one of several sources.
 
     The summary goes to standard error if one of the run's `files` is standard output.
@@ -32,7 +31,6 @@ def drive(run: Run | ClusterRun, files: Sequence[Path], on_start: Callable[[], o
     first = last = 0.0
     try:
         with run:
-            on_start()
             if run.preview_url:
                 errors.print(f"watch it at {run.preview_url}", soft_wrap=True)
             shown = (

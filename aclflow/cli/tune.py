@@ -19,6 +19,7 @@ from ..devices.tuning.file import Entry
 from ..devices.tuning.search import MODES
 from ..devices.tuning.tuner import Tuner, spell
 from ..graph.errors import Error, GraphError, SinkError, one_of
+from ..runtime.local import LocalExecutor
 from .assembly import assemble
 from .options import INTERRUPTED, PIPELINES, SettingsOption
 
@@ -50,7 +51,8 @@ def tune(
 
     def run_through(graph: Graph) -> None:
         with graph.run(device, tune=mode, tuning_file=file) as run:
-            tuners.append(run._engine.session.tuner)
+            assert isinstance(run._executor, LocalExecutor)
+            tuners.append(run._executor.tuner)
             for _ in itertools.islice(run, frames):
                 pass
 

@@ -1,4 +1,4 @@
-"""Cuts a graph into stages, the units that run as tasks."""
+"""Partitions a graph into stages, each of which runs as one task."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..ir.operations import Network
 
 @dataclass(eq=False)
 class Stage:
-    """Nodes that run as one. `device` is None on the host.
+    """A group of nodes that run together. `device` is None for a stage on the host.
 
     `exports` maps each value that leaves the stage to whether anything needs it on the host.
     """
@@ -26,7 +26,7 @@ class Stage:
 
 
 def imports(nodes: Sequence[Node]) -> list[Port]:
-    """The values that `nodes` read and do not make."""
+    """Returns the values that `nodes` read and do not compute themselves."""
     own = set(nodes)
     ports = (stream._port for node in nodes for stream in node.streams)
     return list(dict.fromkeys(port for port in ports if port.node not in own))
@@ -35,10 +35,11 @@ def imports(nodes: Sequence[Node]) -> list[Port]:
 def partition(
     nodes: Sequence[Node], results: Iterable[Port], device_of: Callable[[Node], str | None], *, fuse: bool
 ) -> list[Stage]:
-    """The stages of `nodes`, each after those it waits for. Sources are the entrance, not stages.
+    """Returns the stages of `nodes`, each after those that it depends on. Sources belong to no stage.
 
-    Device nodes share a stage when their kind, device, gates and level agree. The level counts the most
-    boundaries on any path from the entrance, so it rises along every channel and no cycle can form.
+    Device nodes share a stage if they have the same kind, device, gates and level. A node's level is the greatest
+    number of stage boundaries on any path to it from the source. It rises along every edge between stages, so no
+    cycle can form.
     """
     kinds: dict[Node, Hashable] = {}
     levels: dict[Node, int] = {}
@@ -52,25 +53,26 @@ def partition(
             members[levels[node], kinds[node]].append(node)
 
     stages: list[Stage] = []
-    home: dict[Node, Stage] = {}
+    stage_of: dict[Node, Stage] = {}
     for key in sorted(members, key=lambda key: key[0]):
         group = members[key]
         device = device_of(group[0])
         stage = Stage(f"{len(stages) + 1}: {summarize(group)}", device, group)
         needed = sorted({port.node for node in group for port in node.needs}, key=lambda node: node.serial)
-        stage.upstream = list(dict.fromkeys(home[node] for node in needed if node in home))
+        stage.upstream = list(dict.fromkeys(stage_of[node] for node in needed if node in stage_of))
         for port in imports(group):
-            if (producer := home.get(port.node)) is not None:
+            if (producer := stage_of.get(port.node)) is not None:
                 producer.exports[port] = producer.exports.get(port, False) or producer.device != device
-        home.update(dict.fromkeys(group, stage))
+        stage_of.update(dict.fromkeys(group, stage))
         stages.append(stage)
     for port in results:
-        if port.node in home:
-            home[port.node].exports[port] = True
+        if port.node in stage_of:
+            stage_of[port.node].exports[port] = True
     return stages
 
 
 def summarize(nodes: Sequence[Node]) -> str:
+    """Returns the nodes' names joined by `+`, abbreviated if there are many."""
     names = [node.name for node in nodes]
     return (
         "+".join(names) if len(names) <= 6 else f"{'+'.join(names[:3])}+...+{names[-1]} ({len(names)} nodes)"

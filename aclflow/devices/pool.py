@@ -41,7 +41,12 @@ class Lease:
 def _allocate(allocator: Allocator, shape: tuple[int, ...], dtype: DType) -> Block:
     nbytes = math.prod(shape) * dtype.itemsize
     block = allocator.allocate_host(max(nbytes, 1))
-    interface = {"version": 3, "shape": shape, "typestr": dtype.str, "data": (block.memory.ctypes.data, False)}
+    interface = {
+        "version": 3,
+        "shape": shape,
+        "typestr": dtype.str,
+        "data": (block.memory.ctypes.data, False),
+    }
     if dtype.names:
         interface["descr"] = dtype.descr
     view = HostView(block.memory[:nbytes], block)
@@ -65,7 +70,10 @@ def host_view(array: Array) -> HostView:
         owner = owner.base
     if not isinstance(owner, Lease):
         return HostView(array.reshape(-1).view(np.uint8))
-    offset, whole = array.__array_interface__["data"][0] - owner.__array_interface__["data"][0], owner.block.view
+    offset, whole = (
+        array.__array_interface__["data"][0] - owner.__array_interface__["data"][0],
+        owner.block.view,
+    )
     return HostView(whole.memory[offset : offset + array.nbytes], whole.block, offset)
 
 

@@ -48,7 +48,7 @@ class Job:
         results = {key: streams[key] for key in self._travelling(streams, bool(sinks))}
         if self.describes_pictures:
             results = {key: _described(s) for key, s in results.items()}
-        blueprint = Graph(*sinks, **results)._blueprint
+        blueprint = Graph(*sinks, **results)._checked
         if blueprint.origin is not origin:
             raise GraphError(f"{name} reads from {blueprint.origin}; use only the stream that it is given")
         for sink in sinks:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..observe.page.subject import Picture
+from ..observe.page.observed import Picture
 from ..observe.plan import Plan
 from ..observe.stats import SourceStats, Stats
 

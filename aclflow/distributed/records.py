@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from ..observe.page.subject import Picture
+from ..observe.page.observed import Picture
 from ..observe.stats import SourceStats, Stats
 from ..runtime.parameters import Snapshot
 

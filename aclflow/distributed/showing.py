@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..graph.params import Param
 from ..observe.page.controls import Controls
-from ..observe.page.subject import Control, Picture
+from ..observe.page.observed import Control, Picture
 from .ledger import Ledger
 from .records import Post
 

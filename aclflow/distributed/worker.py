@@ -21,7 +21,7 @@ from ..graph.operations import Read
 from ..graph.protocols import GeneratorSource, ReadContext
 from ..graph.stream import Node, Port, Stream
 from ..graph.values import Capture
-from ..observe.page.subject import Picture
+from ..observe.page.observed import Picture
 from ..preview.watched import WatchedRun
 from ..runtime.admission.account import Account
 from ..runtime.run import Run

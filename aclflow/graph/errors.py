@@ -1,4 +1,4 @@
-"""The exceptions that aclflow raises, and how they name the place that caused them."""
+"""The exceptions that aclflow raises, and helpers for writing their messages."""
 
 from __future__ import annotations
 
@@ -19,8 +19,9 @@ _ADDRESS = re.compile(
 _NUMBERED = re.compile(r"(.*)#\d+")
 _WROTE_TO_INPUT = re.compile(r"(?:array|destination) is read-only|array marked as readonly")  # NumPy, OpenCV
 _REDACTED_LENGTH = 4096  # the time to redact grows with its square
+_NAMES_SHOWN = 20
 _PACKAGE = Path(__file__).parent.parent
-_BUILDERS = tuple(str(_PACKAGE / part) for part in ("graph", "ir", "nodes", "_facade.py"))
+_GRAPH_BUILDING_CODE = tuple(str(_PACKAGE / part) for part in ("graph", "ir", "nodes", "_facade.py"))
 
 
 def _redact_address(match: re.Match[str]) -> str:
@@ -35,18 +36,18 @@ def redact(text: str) -> str:
 
 
 def printable(value: object) -> str:
-    """Text that stays on its line, in a log or on a terminal."""
+    """Returns `value` as text with its control characters escaped, so that it stays on one line of a log."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(value))
 
 
 def one_of(choices: Iterable[object]) -> str:
-    """Spell out alternatives: `a, b or c`."""
+    """Returns the alternatives as a phrase, such as `a, b or c`."""
     *first, last = (str(choice) for choice in choices)
     return f"{', '.join(first)} or {last}" if first else last
 
 
 def brief(value: object) -> str:
-    """A user's value, short enough for a one-line message."""
+    """Returns a description of a user's value that is short enough for a one-line message, with secrets hidden."""
     if getattr(value, "ndim", 0) and not isinstance(value, type):
         return f"an array of shape {getattr(value, 'shape', '?')}"
     if isinstance(value, str | bytes | list):  # it may be a client's, and huge
@@ -56,16 +57,16 @@ def brief(value: object) -> str:
 
 
 def call_site() -> str:
-    """`file:line` of the user's code that is building a node."""
+    """Returns the `file:line` of the user's code that is building a node, or "built in" if aclflow is."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_BUILDERS):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_GRAPH_BUILDING_CODE):
         frame = frame.f_back
     file = frame.f_code.co_filename
     return "built in" if Path(file).is_relative_to(_PACKAGE) else f"{file}:{frame.f_lineno}"
 
 
 class Error(Exception):
-    """The base of every error that aclflow raises."""
+    """The base class of every error that aclflow raises. Passwords and tokens in its message are hidden."""
 
     _located = False
 
@@ -73,7 +74,7 @@ class Error(Exception):
         super().__init__(redact(message))
 
     def _at(self, place: object) -> Self:
-        """Lead the message with the node at fault. The innermost claim stands."""
+        """Prefixes the message with the node or line at fault, and returns the error. Only the first call counts."""
         if not self._located:
             self._located = True
             self.args = (redact(f"{place}: {self.args[0]}"),)
@@ -81,31 +82,35 @@ class Error(Exception):
 
 
 class GraphError(Error):
-    """A wrong graph or argument."""
+    """Raised when a graph or an argument is not valid."""
 
 
 class WrongUse(GraphError, TypeError):
-    """Where Python would raise a `TypeError`, which code that probes an object expects."""
+    """A `GraphError` that is also a `TypeError`, which code that tries an operation on an object expects."""
 
 
 class SourceError(Error):
-    """A source could not be opened or read."""
+    """Raised when a source cannot be opened or read."""
 
 
 class SinkError(Error):
-    """A sink could not be opened or written."""
+    """Raised when a sink cannot be opened or written."""
 
 
 class DeviceError(Error):
-    """A device is missing, cannot run a node, or failed."""
+    """Raised when a device is missing, cannot run a node, or fails."""
 
 
 class NodeError(Error):
-    """A user's function failed. Its exception is the `__cause__`."""
+    """Raised when a user's function fails. The original exception is its `__cause__`."""
 
 
 def wrap_error(place: object, error: BaseException, kind: type[Error]) -> Error:
-    """`error` as an aclflow error that names `place`; a foreign one becomes the cause of a `kind`."""
+    """Returns `error` as an aclflow error whose message names `place`.
+
+    Any other exception becomes the cause of a new error of class `kind`. So does an aclflow error when `kind` is
+    `NodeError`, since it then came from the user's function.
+    """
     if isinstance(error, Error) and kind is not NodeError:
         return error._at(place)
     message = f"{type(error).__name__}: {error}"
@@ -118,9 +123,16 @@ def wrap_error(place: object, error: BaseException, kind: type[Error]) -> Error:
 
 @contextmanager
 def wrapping_errors(place: object, kind: type[Error]) -> Iterator[None]:
-    """Raises whatever fails in its block as `wrap_error` gives it."""
+    """Passes any exception from the block through `wrap_error`, and raises the result."""
     try:
         yield
     except Exception as error:
         failure = wrap_error(place, error, kind)
         raise failure from failure.__cause__
+
+
+def unknown_source(name: object, names: Iterable[str]) -> GraphError:
+    """Returns the error for a source that a run does not have. It lists the first few of `names`."""
+    known = list(names)
+    more = f" and {len(known) - _NAMES_SHOWN} more" if len(known) > _NAMES_SHOWN else ""
+    return GraphError(f"no source is named {brief(name)}; this run has {known[:_NAMES_SHOWN]}{more}")

@@ -1,4 +1,4 @@
-"""Pixel formats and how each lies in an array."""
+"""The pixel formats, and how each is laid out in an array."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from .errors import GraphError, brief, one_of
 
 
 @dataclass(frozen=True)
-class Format:
-    """`planes` holds, for each plane, its channel letters and the pixels across and down a sample.
+class PixelFormat:
+    """The layout of one pixel format.
 
-    A format with `high_bits` keeps samples of that depth at the top of 16-bit words.
+    `planes` has, for each plane, its channel letters and how many pixels across and down share one sample. A
+    format with `high_bits` keeps samples of that depth in the top bits of 16-bit words.
     """
 
     family: Literal["gray", "rgb", "yuv", "hsv", "bayer"]
@@ -22,7 +23,7 @@ class Format:
 
     @property
     def steps(self) -> tuple[int, int]:
-        """What the height and the width must be multiples of."""
+        """The numbers that the height and the width must be multiples of."""
         return (
             max(down for _, _, down in self.planes),
             max(self.width_step, *(across for _, across, _ in self.planes)),
@@ -30,7 +31,7 @@ class Format:
 
     @property
     def samples(self) -> float:
-        """Array elements for each pixel."""
+        """The number of array elements for each pixel."""
         return sum(len(letters) / (across * down) for letters, across, down in self.planes)
 
     @property
@@ -39,38 +40,41 @@ class Format:
         return "".join(letters for letters, _, _ in self.planes)
 
     def shape(self, height: int, width: int) -> tuple[int, ...]:
-        """Planes are stacked as extra rows; the channels of a lone plane are the last axis."""
+        """Returns the shape of the array that holds a picture of this size.
+
+        Several planes are stacked as extra rows. The channels of a single plane are the last axis.
+        """
         if len(self.planes) == 1 and self.samples > 1:
             return height, width, int(self.samples)
         return int(height * self.samples), width
 
     def size(self, shape: tuple[int, ...]) -> tuple[int, int]:
-        """The height and width of the picture in an array of `shape`."""
+        """Returns the height and width of the picture in an array of `shape`."""
         return (int(shape[0] / self.samples) if len(self.planes) > 1 else shape[0]), shape[1]
 
 
 # "c" is U in even columns and V in odd ones; "m" is whichever colour the mosaic has there.
 PUBLIC_FORMATS = {
-    "gray": Format("gray", (("y", 1, 1),)),
-    "rgb": Format("rgb", (("rgb", 1, 1),)),
-    "bgr": Format("rgb", (("bgr", 1, 1),)),
-    "rgba": Format("rgb", (("rgba", 1, 1),)),
-    "bgra": Format("rgb", (("bgra", 1, 1),)),
-    "hsv": Format("hsv", (("hsv", 1, 1),)),
-    "nv12": Format("yuv", (("y", 1, 1), ("uv", 2, 2))),
-    "nv21": Format("yuv", (("y", 1, 1), ("vu", 2, 2))),
-    "p010": Format("yuv", (("y", 1, 1), ("uv", 2, 2)), high_bits=10),
-    "i420": Format("yuv", (("y", 1, 1), ("u", 2, 2), ("v", 2, 2))),
-    "i422": Format("yuv", (("y", 1, 1), ("u", 2, 1), ("v", 2, 1))),
-    "i444": Format("yuv", (("y", 1, 1), ("u", 1, 1), ("v", 1, 1))),
-    "yuv444": Format("yuv", (("yuv", 1, 1),)),
-    "yuyv": Format("yuv", (("yc", 1, 1),), width_step=2),
-    "uyvy": Format("yuv", (("cy", 1, 1),), width_step=2),
-    **{f"bayer_{cell}": Format("bayer", (("m", 1, 1),)) for cell in ("rggb", "bggr", "grbg", "gbrg")},
+    "gray": PixelFormat("gray", (("y", 1, 1),)),
+    "rgb": PixelFormat("rgb", (("rgb", 1, 1),)),
+    "bgr": PixelFormat("rgb", (("bgr", 1, 1),)),
+    "rgba": PixelFormat("rgb", (("rgba", 1, 1),)),
+    "bgra": PixelFormat("rgb", (("bgra", 1, 1),)),
+    "hsv": PixelFormat("hsv", (("hsv", 1, 1),)),
+    "nv12": PixelFormat("yuv", (("y", 1, 1), ("uv", 2, 2))),
+    "nv21": PixelFormat("yuv", (("y", 1, 1), ("vu", 2, 2))),
+    "p010": PixelFormat("yuv", (("y", 1, 1), ("uv", 2, 2)), high_bits=10),
+    "i420": PixelFormat("yuv", (("y", 1, 1), ("u", 2, 2), ("v", 2, 2))),
+    "i422": PixelFormat("yuv", (("y", 1, 1), ("u", 2, 1), ("v", 2, 1))),
+    "i444": PixelFormat("yuv", (("y", 1, 1), ("u", 1, 1), ("v", 1, 1))),
+    "yuv444": PixelFormat("yuv", (("yuv", 1, 1),)),
+    "yuyv": PixelFormat("yuv", (("yc", 1, 1),), width_step=2),
+    "uyvy": PixelFormat("yuv", (("cy", 1, 1),), width_step=2),
+    **{f"bayer_{cell}": PixelFormat("bayer", (("m", 1, 1),)) for cell in ("rggb", "bggr", "grbg", "gbrg")},
 }
 # Only decoders give these two, so users never see an array of either.
 FORMATS = PUBLIC_FORMATS | {
-    f"{name}a": Format("yuv", (*PUBLIC_FORMATS[name].planes, ("a", 1, 1))) for name in ("i420", "i444")
+    f"{name}a": PixelFormat("yuv", (*PUBLIC_FORMATS[name].planes, ("a", 1, 1))) for name in ("i420", "i444")
 }
 
 # The share of red and of blue in luma.
@@ -93,7 +97,10 @@ def check_format(name: object) -> str:
 
 
 class Coding(NamedTuple):
-    """What has been stated of an image; None leaves a part open. It travels as text: "i420 10-bit bt709"."""
+    """What is known of how an image's samples are encoded. A field that is None is not stated.
+
+    It is passed between nodes and over feeds as text, such as "i420 10-bit bt709".
+    """
 
     format: str | None = None
     bits: int | None = None
@@ -121,5 +128,5 @@ class Coding(NamedTuple):
 
 
 def video_matrix(height: int) -> str:
-    """The matrix that players assume for a video which states none."""
+    """Returns the matrix that players assume for a video which states none."""
     return "bt709" if height >= 720 else "bt601"

@@ -7,6 +7,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from .errors import GraphError
+
+_DLPACK_CPU = 1
+
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
@@ -56,25 +60,45 @@ def packed_words(dtype: DType, capacity: int) -> int:
 
 
 def pack_records(records: Array, total: int, packed: Array) -> None:
-    """Write `records` into the bytes `packed`."""
+    """Writes the header and `records` into the byte array `packed`. `total` includes records that did not fit."""
     packed[:HEADER_BYTES].view(np.int32)[:] = total, len(records), 0, 0
     packed[HEADER_BYTES : HEADER_BYTES + records.nbytes].view(records.dtype)[:] = records
 
 
 def unpack_records(packed: Array, dtype: DType) -> tuple[Array, int]:
-    """A copy of the records in the bytes `packed`, and their true total."""
+    """Returns a copy of the records in the byte array `packed`, and the total including any that did not fit."""
     total, stored = packed[:8].view(np.int32).tolist()
     return packed[HEADER_BYTES : HEADER_BYTES + stored * dtype.itemsize].copy().view(dtype), total
 
 
 def keep_strongest(strengths: Array, capacity: int) -> Array:
-    """The positions, rising, of the `capacity` largest strengths. The earlier one wins a tie."""
+    """Returns the indices of the `capacity` largest strengths, in ascending order. The earlier one wins a tie."""
     return np.sort(np.argsort(-strengths.astype(np.float64), kind="stable")[:capacity])
 
 
+def from_foreign(value: Any) -> Any:
+    """Returns another library's array as NumPy's, if it has DLPack or the array interface, and else `value` itself."""
+    if isinstance(value, np.ndarray | np.generic | type):
+        return value
+    if hasattr(type(value), "__dlpack__"):
+        try:
+            # Only an array that is on a device is asked for a copy, since older exporters take no such argument.
+            is_on_host = value.__dlpack_device__()[0] == _DLPACK_CPU
+            return np.from_dlpack(value) if is_on_host else np.from_dlpack(value, device="cpu")
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            if not hasattr(value, "__array_interface__"):
+                raise GraphError(
+                    f"a {type(value).__name__} cannot be read through DLPack: {error}"
+                ) from error
+    return np.asarray(value) if getattr(value, "__array_interface__", None) else value
+
+
 def as_array(value: object) -> Array:
-    """A copy of what a user gave. If that is no array, such as a ragged list or a stream, its type is `object`."""
+    """Returns a copy of a user's value as an array.
+
+    A ragged list, a stream or the like gives one of type `object`.
+    """
     try:
-        return np.array(value)
+        return np.array(from_foreign(value))
     except (TypeError, ValueError):
         return np.array(None)

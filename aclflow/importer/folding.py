@@ -1,4 +1,4 @@
-"""Works out operators that have no translation, on constants, with ONNX's reference implementation."""
+"""Folds operators that have no translation and only constant inputs, with ONNX's reference implementation."""
 
 from __future__ import annotations
 
@@ -12,33 +12,35 @@ from ..ir.network import Symbol, constant, identity
 from .definitions import inferred
 from .table import OnnxNode
 
-# Only those whose time and memory follow from the sizes of their inputs and outputs.
-_WHOLE = (
+# Only operators whose time and memory follow from the sizes of their inputs and outputs.
+_VECTORISED = (
     "AffineGrid BlackmanWindow Cast CastLike Compress Concat CumProd CumSum DequantizeLinear Det Einsum Equal"
 )
-_WHOLE += (
+_VECTORISED += (
     " Expand EyeLike Flatten Gather HammingWindow HannWindow Identity NonZero OneHot QuantizeLinear Reshape"
 )
-_WHOLE += " Shape Size Slice Split Squeeze Tile Transpose Unsqueeze Where"
-_ONE_BY_ONE = "GatherElements GatherND ReverseSequence Scatter ScatterElements ScatterND Unique"
-_STEPS = dict.fromkeys(_WHOLE.split(), 1) | dict.fromkeys(_ONE_BY_ONE.split(), 64)  # for each element
+_VECTORISED += " Shape Size Slice Split Squeeze Tile Transpose Unsqueeze Where"
+_PYTHON_LOOPS = "GatherElements GatherND ReverseSequence Scatter ScatterElements ScatterND Unique"
+_STEPS = dict.fromkeys(_VECTORISED.split(), 1) | dict.fromkeys(
+    _PYTHON_LOOPS.split(), 64
+)  # the cost of one element
 _SELECTING = "Compress", "NonZero", "Unique"  # their shapes depend on the values
 
 
 def folded(node: OnnxNode, inputs: Sequence[Symbol | None]) -> list[Symbol] | None:
-    """The outputs, if the inputs are constants and the operator is one that is worked out."""
+    """Returns the node's outputs as constants, or None if an input is not constant or the operator cannot be folded."""
     given = {name: each for name, each in zip(node.inputs, inputs, strict=False) if each is not None}
     if node.operator not in _STEPS or not given or any(each.value is None for each in given.values()):
         return None
-    memory = max(given.values(), key=lambda each: each.size).derived
+    cache = max(given.values(), key=lambda each: each.size).derived
     key = node, *map(identity, given.values())
-    if not isinstance(results := memory.get(key), list):
-        results = memory[key] = _evaluated(node, given)
+    if not isinstance(results := cache.get(key), list):
+        results = cache[key] = _evaluated(node, given)
     return results
 
 
 def _products(equation: str, operands: Sequence[Symbol]) -> int:
-    """At most so many make up an Einsum."""
+    """Returns an upper bound on the number of products in an Einsum."""
     if "." in equation:
         return math.prod(each.size for each in operands)
     sides: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""A model with its constant inputs: a definition for the devices, and the same for ONNX Runtime."""
+"""An ONNX model with its constant inputs bound, which runs as aclflow's layers or on ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -18,20 +18,21 @@ from .body import opsets_of, read_graph
 from .loading import damaged, load
 from .metadata import Metadata
 from .onnx_runtime import OnnxRuntime
-from .provenance import Kind, kinds_of, selects_boxes
+from .probe import SupportProbe
+from .provenance import ValueKind, kinds_of, selects_boxes
 from .rows import trace_rows
 from .signature import declared as declared_as
 from .signature import inputs_of
-from .survey import Survey
 from .tracing import Tracer
 
-_TRIAL_LENGTHS = (224, 640, 32, 256)
+_PROBE_SIDES = (224, 640, 32, 256)
 
 
 class Model:
-    """`inputs` are those that streams supply, and `fixed` are the others.
+    """A loaded ONNX model.
 
-    The inputs in `stacked` are declared with a batch of 1, and take any number of rows all the same.
+    `inputs` are the inputs that streams supply, and `fixed` holds the values of the others. The inputs named in
+    `stacked` are declared with a batch of 1, but accept any number of rows.
     """
 
     def __init__(self, path: Path, *, float16: bool = False) -> None:
@@ -64,19 +65,19 @@ class Model:
 
     def gives_probabilities(self, output: str) -> bool:
         """Returns whether every value of an output comes from a sigmoid or a softmax."""
-        return kinds_of(self.body, output) == [Kind.PROBABILITY]
+        return kinds_of(self.body, output) == [ValueKind.PROBABILITY]
 
     def ends_in_convolutions(self, output: str) -> bool:
         """Returns whether every value of an output comes straight from a convolution."""
-        return kinds_of(self.body, output) == [Kind.CONVOLUTION]
+        return kinds_of(self.body, output) == [ValueKind.CONVOLUTION]
 
     def ends_in_probabilities(self, output: str, axis: int) -> bool:
         """Returns whether an output is, along `axis`, some computed values and then only probabilities."""
-        return kinds_of(self.body, output, axis) == [Kind.ARITHMETIC, Kind.PROBABILITY]
+        return kinds_of(self.body, output, axis) == [ValueKind.ARITHMETIC, ValueKind.PROBABILITY]
 
     def has_values_after_probabilities(self, output: str, axis: int) -> bool:
         """Returns whether an output has, along `axis`, probabilities between its first values and some others."""
-        return Kind.PROBABILITY in kinds_of(self.body, output, axis)[1:-1]
+        return ValueKind.PROBABILITY in kinds_of(self.body, output, axis)[1:-1]
 
     def output_shapes(self, *inputs: Symbol) -> dict[str, Shape]:
         """Returns the shape of each output for inputs like these, even where the file leaves sides open."""
@@ -94,13 +95,14 @@ class Model:
         return dict(zip(self.body.outputs, shapes, strict=True))
 
     def check_count(self, count: int) -> None:
+        """Raises a `GraphError` unless the model takes `count` inputs."""
         if count != len(self.inputs):
             listed = "".join(f"; {brief(each.name)} is {each}" for each in self.inputs)
             plural = "s" * (len(self.inputs) != 1)
             raise GraphError(f"the model takes {len(self.inputs)} input{plural}, not {count}{listed}")
 
     def fix(self, values: Mapping[int, object]) -> None:
-        """Make constants of the inputs at some positions."""
+        """Binds the inputs at the given positions to constant values."""
         for position, value in values.items():
             array = self.inputs[position].converted(value)
             self.fixed[self.inputs[position].name] = constant(array)
@@ -108,7 +110,7 @@ class Model:
         self.inputs = [each for each in self.inputs if each.name not in self.fixed]
 
     def stack(self, positions: Collection[int]) -> None:
-        """Let the streams at some positions have any number of rows."""
+        """Lets the inputs at these positions take any number of rows, if they are declared with a batch of 1."""
         for position, declared in enumerate(self.inputs):
             if position in positions and declared.sides and declared.sides[0] == 1:
                 self.stacked.add(declared.name)
@@ -124,6 +126,7 @@ class Model:
         return scope
 
     def define(self, *inputs: Symbol) -> list[Symbol]:
+        """Applies the model's layers to `inputs`, and returns its outputs."""
         scope = self._scope(inputs)
         with folding(self._bytes):
             if self.stacked:
@@ -138,32 +141,36 @@ class Model:
         ]
 
     def fallback(self, known: Sequence[Symbol | None]) -> Fallback:
-        """`known` has those of the inputs whose shapes are certain already. The others are guessed."""
+        """Returns the fallback to ONNX Runtime, with a list of what aclflow lacks to run the model.
+
+        `known` has a symbol for each input whose shape is already certain, and None for the others. Several usual
+        sizes are tried for those.
+        """
         pairs = [(d, None if d.name in self.stacked else s) for d, s in zip(self.inputs, known, strict=True)]
         certain = all(symbol is not None or declared.is_fixed for declared, symbol in pairs)
         runtime = OnnxRuntime(self.proto, self.inputs, self.fixed, self.stacked)
-        surveys: list[tuple[Survey, list[Symbol]]] = []
-        for length in _TRIAL_LENGTHS[: 1 if certain else None]:
-            trial = [symbol or declared.example(length) for declared, symbol in pairs]
+        probes: list[tuple[SupportProbe, list[Symbol]]] = []
+        for length in _PROBE_SIDES[: 1 if certain else None]:
+            examples = [symbol or declared.example(length) for declared, symbol in pairs]
             try:
-                surveys.append((self._survey(trial), trial))
+                probes.append((self._probe(examples), examples))
             except TooLarge:
-                if not surveys and (certain or length == _TRIAL_LENGTHS[-1]):
+                if not probes and (certain or length == _PROBE_SIDES[-1]):
                     raise
-            if surveys and not surveys[-1][0].failures:
+            if probes and not probes[-1][0].failures:
                 break
-        best = min((survey for survey, _ in surveys), key=lambda each: len(each.failures))
+        best = min((probe for probe, _ in probes), key=lambda each: len(each.failures))
         if best.failures and not best.missing:
-            last, trial = surveys[-1]
+            last, examples = probes[-1]
             node, failure = last.failures[0]
-            if runtime.runs(trial):  # so the model is sound
+            if runtime.runs(examples):  # the model is valid, so the failure is aclflow's
                 return runtime.fallback([f"{node.operator} as it is here ({failure})"])
             if certain:
                 raise failure
         return runtime.fallback(list(best.missing))
 
-    def _survey(self, inputs: Sequence[Symbol]) -> Survey:
+    def _probe(self, inputs: Sequence[Symbol]) -> SupportProbe:
         for each in inputs:
             check_size(each.shape, each.dtype)
         with folding(self._bytes):
-            return Survey(self.body, self._scope(inputs), float16=self.float16)
+            return SupportProbe(self.body, self._scope(inputs), float16=self.float16)

@@ -14,24 +14,23 @@ from ..graph.errors import DeviceError, Error, GraphError
 from ..graph.records import Array
 from ..ir.network import Symbol
 from ..ir.operations import Fallback
+from ..system.cores import usable_cores
 from ..system.forking import fork_safe, left_to_parent
 from .loading import one_line
 from .rows import row_shape
-from .signature import Declared
+from .signature import TensorDeclaration
 
 _MOST_WORKERS = 8
 _FATAL_ONLY = 4  # its errors reach the caller as exceptions
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class OnnxRuntime:
+    """Runs one model on ONNX Runtime's CPU provider. It keeps one session for each number of threads."""
+
     def __init__(
         self,
         proto: onnx.ModelProto,
-        inputs: Sequence[Declared],
+        inputs: Sequence[TensorDeclaration],
         fixed: Mapping[str, Symbol],
         stacked: Collection[str],
     ) -> None:
@@ -41,10 +40,10 @@ class OnnxRuntime:
         self._lock = fork_safe(threading.Lock())
 
     def fallback(self, missing: Sequence[str]) -> Fallback:
-        return Fallback("ONNX Runtime", self._start, self._stop, min(_cores(), _MOST_WORKERS), missing)
+        return Fallback("ONNX Runtime", self._start, self._stop, min(usable_cores(), _MOST_WORKERS), missing)
 
     def runs(self, inputs: Sequence[Symbol]) -> bool:
-        """Whether it takes the model, and inputs like these."""
+        """Returns whether ONNX Runtime can load the model and run it on inputs of these shapes and types."""
         try:
             self._start(1)(*(np.ones(each.shape, each.dtype) for each in inputs))
         except Error:
@@ -54,13 +53,15 @@ class OnnxRuntime:
         return True
 
     def _stop(self) -> None:
+        """Drops the sessions that have threads of their own."""
         with self._lock:
             self._sessions = {key: each for key, each in self._sessions.items() if key[0] == 1}
 
     def _start(self, callers: int) -> Callable[..., Sequence[Array]]:
+        """Returns a function that runs the model, and that `callers` threads may call at once."""
         # Frames side by side use the cores better than threads within a frame, which wait at every layer.
         # The callers share the session's threads, and it counts one of them among its own.
-        threads = max(1, _cores() - callers + 1)
+        threads = max(1, usable_cores() - callers + 1)
         with self._lock:
             if (key := (threads, os.getpid())) not in self._sessions:
                 self._sessions[key] = left_to_parent(self._session(threads))
@@ -88,6 +89,7 @@ class OnnxRuntime:
         return run
 
     def _by_rows(self, session: Any, feed: dict[str, Any]) -> list[Array]:
+        """Runs the model on each row of the stacked inputs in turn, and stacks the results."""
         rows = zip(*(feed[name][:, None] for name in self._stacked), strict=True)
         singles = [session.run(None, feed | dict(zip(self._stacked, row, strict=True))) for row in rows]
         return [

@@ -11,16 +11,19 @@ from ..layers.joining import concatenate
 from ..layers.shapes import Reshape, sliced
 from .body import Body
 from .table import OnnxNode, integers
-from .tracing import Scope, Symbols, Tracer, layered
+from .tracing import Scope, Symbols, Tracer, nested_scope
 
 
 def row_shape(shape: Shape) -> Shape:
-    """What one row gives, less its batch axis if the model kept that."""
+    """Returns the shape of one row's result, without its batch axis if the model kept that."""
     return shape[1:] if shape[:1] == (1,) else shape
 
 
-class _Batched(Tracer):
-    """Takes a reshape to a batch of 1 to mean `rows`, and notes the shape of each tensor."""
+class _BatchTracer(Tracer):
+    """A tracer that runs a model exported for a batch of 1 on `rows` rows, and records each tensor's shape.
+
+    A reshape to a first axis of 1 is taken to mean the batch axis, and gets `rows` instead.
+    """
 
     def __init__(self, rows: int, *, float16: bool) -> None:
         super().__init__(float16=float16)
@@ -32,14 +35,17 @@ class _Batched(Tracer):
             x, target = (scope[name] for name in node.inputs)
             if x.value is None and target.value is not None and integers(target)[:1] == (1,):
                 batched = constant((self._rows, *integers(target)[1:]), target.dtype)
-                scope = layered({node.inputs[1]: batched}, scope)
+                scope = nested_scope({node.inputs[1]: batched}, scope)
         made = super().visit(node, scope)
         self.shapes += [each.shape for each in made if each is not None and each.value is None]
         return made
 
 
 def trace_rows(body: Body, inputs: Scope, stacked: Collection[str], *, float16: bool) -> list[Symbol]:
-    """All rows go through together if every tensor keeps them as its first axis, and else one by one."""
+    """Returns the model's outputs for all the rows of the `stacked` inputs.
+
+    The rows run as one batch if every tensor keeps them as its first axis, and otherwise one at a time.
+    """
     rows = max(inputs[name].shape[0] for name in stacked)
 
     def alone(row: int, tracer: Tracer) -> list[Symbol]:
@@ -48,7 +54,7 @@ def trace_rows(body: Body, inputs: Scope, stacked: Collection[str], *, float16: 
             Reshape((1, *row_shape(each.shape)))(each) for each in tracer.results(body, {**inputs, **cut})
         ]
 
-    one, many = _Batched(1, float16=float16), _Batched(rows, float16=float16)
+    one, many = _BatchTracer(1, float16=float16), _BatchTracer(rows, float16=float16)
     first = alone(0, one)
     if all(shape[:1] == (1,) for shape in one.shapes) and all(each.value is None for each in first):
         with contextlib.suppress(GraphError):

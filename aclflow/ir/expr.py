@@ -1,4 +1,4 @@
-"""Typed pixel expressions.
+"""Typed scalar expressions, which define both pixel operators and the element-wise layers of networks.
 
 Equal expressions are one object, so common subexpressions are shared and compared with `is`.
 Integers wrap at the width of their type; each knows its range, and constants fold as they are built.
@@ -19,7 +19,8 @@ from ..graph.limits import MAX_SIDE
 from ..graph.records import DType
 
 BOOL, INT, UINT, LONG, FLOAT, DOUBLE = (np.dtype(name) for name in ("?", "i4", "u4", "i8", "f4", "f8"))
-_RANK = {dtype: rank for rank, dtype in enumerate((BOOL, INT, UINT, LONG, FLOAT, DOUBLE))}
+ULONG = np.dtype("u8")  # only in networks that NumPy evaluates
+_RANK = {dtype: rank for rank, dtype in enumerate((BOOL, INT, UINT, LONG, ULONG, FLOAT, DOUBLE))}
 ALONG_X, ALONG_Y, ALONG_Z = 1, 2, 4
 COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
 BITWISE = ("and", "or", "xor")
@@ -38,7 +39,11 @@ def _reflected(op: str) -> Callable[[Expr, Operand], Expr]:
 
 
 class Expr:
-    """One value at each position of a plane. `varies` says along which axes it changes."""
+    """An expression with one value at each position of a plane, or at each element of a tensor.
+
+    It applies the operation `op` to `args`. `bounds` is the range of an integer's values, `value` holds what is not
+    an expression (such as a constant's number), and `varies` says along which axes of a plane the value changes.
+    """
 
     __slots__ = ("__weakref__", "args", "bounds", "dtype", "op", "value", "varies")
 
@@ -51,6 +56,11 @@ class Expr:
     @property
     def is_float(self) -> bool:
         return self.dtype.kind == "f"
+
+    @property
+    def operation(self) -> str:
+        """The name of the function for a call of the math library, and otherwise `op`."""
+        return str(self.value) if self.op == "call" else self.op
 
     __add__, __radd__ = _forward("add"), _reflected("add")
     __sub__, __rsub__ = _forward("sub"), _reflected("sub")
@@ -89,7 +99,11 @@ class Expr:
 
 
 def _identity(value: object) -> Hashable:
-    """Stands for `value` and keeps no plane alive: state leads back to its readers, whose entries would never go."""
+    """Returns a key for `value` that keeps no plane alive.
+
+    A plane of state refers back to the expressions that read it, so a strong reference would keep their entries in
+    the table for ever.
+    """
     if isinstance(value, tuple):
         return tuple(map(_identity, value))
     if isinstance(value, float):
@@ -105,7 +119,7 @@ def make(
     value: Hashable = None,
     varies: int = 0,
 ) -> Expr:
-    """The one expression with these parts. Bounds that overflow `dtype` become its whole range."""
+    """Returns the unique expression with these parts. Bounds that overflow `dtype` become its whole range."""
     limits = type_bounds(dtype)
     if bounds is None or not holds(limits, bounds):
         bounds = limits
@@ -129,7 +143,10 @@ def const(value: float, dtype: DType) -> Expr:
 
 
 def uniform(value: float) -> Expr:
-    """A number that depends on a frame's size. It stays out of the source, so sizes share a kernel."""
+    """Returns a number that depends on a frame's size.
+
+    It is passed as an argument, so that all sizes share a kernel.
+    """
     if isinstance(value, float):
         return make("uniform", (), FLOAT, value=float(np.float32(value)))
     return make("uniform", (), INT, (0, MAX_SIDE) if 0 <= value <= MAX_SIDE else None, value)
@@ -142,7 +159,7 @@ X, Y, Z = (
 
 
 def wrap(value: object, beside: object = None) -> Expr:
-    """`value` as an expression. A Python number keeps the precision of the operand `beside` it."""
+    """Returns `value` as an expression. A Python number takes the precision of the operand `beside` it."""
     if isinstance(value, Expr):
         return value
     if isinstance(value, bool | np.bool_):
@@ -154,12 +171,15 @@ def wrap(value: object, beside: object = None) -> Expr:
         fitting = (kind for kind in (INT, UINT, LONG) if holds(type_bounds(kind), (int(value), int(value))))
         return const(int(value), next(fitting, DOUBLE))
     if isinstance(value, float | np.floating):
-        return const(float(value), DOUBLE if other in (LONG, DOUBLE) else FLOAT)
+        return const(float(value), DOUBLE if other.itemsize > 4 else FLOAT)
     raise GraphError(f"a pixel expression takes numbers, not {brief(value)}")
 
 
 def convert(value: Operand, dtype: DType, bounds: Bounds | None = None) -> Expr:
-    """C's conversion: floats truncate and must fit (`bounds` says where they lie); integers wrap."""
+    """Converts `value` as C does.
+
+    Integers wrap round. Floats are truncated and must fit, and `bounds` is their range.
+    """
     a = wrap(value)
     if a.dtype == dtype:
         return a
@@ -173,12 +193,13 @@ def convert(value: Operand, dtype: DType, bounds: Bounds | None = None) -> Expr:
 def _promote(first: Operand, second: Operand, least: DType) -> tuple[Expr, Expr]:
     a, b = wrap(first, second), wrap(second, first)
     dtype = max(a.dtype, b.dtype, least, key=_RANK.__getitem__)
-    if dtype == FLOAT and LONG in (a.dtype, b.dtype):
+    if dtype == FLOAT and max(a.dtype.itemsize, b.dtype.itemsize) > 4:
         dtype = DOUBLE
     return convert(a, dtype), convert(b, dtype)
 
 
 def where(condition: Operand, chosen: Operand, otherwise: Operand) -> Expr:
+    """Returns `chosen` where `condition` is true or non-zero, and `otherwise` elsewhere."""
     test = convert(condition, BOOL)
     a, b = _promote(chosen, otherwise, BOOL)
     if test.op == "const" or a is b:
@@ -189,9 +210,27 @@ def where(condition: Operand, chosen: Operand, otherwise: Operand) -> Expr:
 
 
 def function(name: str, value: Operand) -> Expr:
-    """`sqrt`, `floor`, `rint` or another function of one float."""
+    """Returns `sqrt`, `floor`, `rint` or another built-in function of one float."""
     a = _promote(value, value, FLOAT)[0]
     return make(name, (a,), a.dtype)
+
+
+def variable(name: Hashable, dtype: DType, bounds: Bounds | None = None) -> Expr:
+    """Returns an input of an expression. Kernels refer to it by `name`, and NumPy's evaluator asks for its value."""
+    return make("variable", (), dtype, bounds, name)
+
+
+def call(name: str, *operands: Operand, least: DType = INT, result: DType | None = None) -> Expr:
+    """Returns a call of a function of the math library. See `ir/math_library.py` for the functions.
+
+    The operands are converted to one type, which is at least `least`. That is the result's type too, unless
+    `result` gives another.
+    """
+    widest = wrap(operands[0])
+    for operand in operands:
+        widest = _promote(widest, operand, least)[0]
+    args = tuple(convert(wrap(operand, widest), widest.dtype) for operand in operands)
+    return make("call", args, widest.dtype if result is None else result, value=name)
 
 
 def binary(op: str, first: Operand, second: Operand) -> Expr:
@@ -274,7 +313,10 @@ def _with_constant(op: str, a: Expr, k: int) -> Expr | None:
 
 
 def _floor_divide(op: str, a: Expr, b: Expr) -> Expr:
-    """Python's `//` and `%` from division of magnitudes, the only kind every device defines. x // 0 is 0."""
+    """Returns Python's `//` or `%`, or 0 for a divisor of 0.
+
+    It divides the magnitudes, since that is the only division that every device defines.
+    """
     if a.dtype == LONG:
         return make(op, (a, b), LONG)
     size, step = convert(abs(a), UINT), binary("max", convert(abs(b), UINT), 1)
@@ -285,7 +327,7 @@ def _floor_divide(op: str, a: Expr, b: Expr) -> Expr:
 
 
 def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
-    """Every expression under `roots`, once, operands first. Not recursive: chains can be long."""
+    """Yields every expression under `roots` once, operands first. It is not recursive, since chains can be long."""
     seen: set[Expr] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -299,7 +341,10 @@ def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
 
 
 def rewrite(roots: Iterable[Expr], change: Callable[[Expr], Expr]) -> tuple[Expr, ...]:
-    """`roots` with `change` applied to every expression but sums, operands first."""
+    """Returns `roots` with `change` applied to every expression, operands first.
+
+    A sum whose operands changed is only rebuilt, and is not passed to `change`.
+    """
     roots = tuple(roots)
     new: dict[Expr, Expr] = {}
     for expr in walk(roots):

@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import groupby
+from pathlib import PurePath
 
+from ..graph.errors import printable
+from .bottleneck import bottleneck, busy_shares
+from .plan_cards import MAX_ROWS, Card, Row, clipped, dot, first_rows, name_rows, wrapped
+from .plan_svg import svg
 from .stats import Stats
 
 # The two ends of `Plan.edges`. A stage's name begins with its number, so none is like these.
@@ -12,7 +18,11 @@ SOURCE, RESULTS = "source", "results"
 
 @dataclass(frozen=True)
 class PlannedKernel:
-    """One step on a device. Several `nodes` have fused; `device` differs from the stage's if they moved."""
+    """One step that a stage runs on a device.
+
+    `nodes` names the nodes that were fused into it, and `launches` is its number of kernel launches. `device`
+    differs from the stage's if those nodes had to move to another device.
+    """
 
     nodes: tuple[str, ...]
     device: str
@@ -21,10 +31,11 @@ class PlannedKernel:
 
 @dataclass(frozen=True)
 class PlannedStage:
-    """`name` is its key in `Stats.stages`, and `device` is "host" for Python nodes and sinks.
+    """One stage of a plan: a group of nodes that run together.
 
-    `kernels` are those of the latest frame, so there are none before the first. `site` is the user's
-    line that built the first node, and a `gated` stage is skipped on some frames.
+    `name` is its key in `Stats.stages`, and `device` is "host" for Python nodes and sinks. `kernels` are those of
+    the latest frame, so there are none before the first. `site` is the user's line that built the first node. A
+    `gated` stage is skipped on some frames.
     """
 
     name: str
@@ -37,7 +48,11 @@ class PlannedStage:
 
 @dataclass(frozen=True)
 class Plan:
-    """Each stage comes after those that it reads. `edges` join stages by name, "source" and "results"."""
+    """How a graph is divided into stages and placed on devices. It is plain data, and can be pickled.
+
+    Each of `stages` comes after those that it reads. `edges` are pairs of stage names, in which "source" and
+    "results" stand for the two ends of the graph.
+    """
 
     sources: tuple[str, ...]
     stages: tuple[PlannedStage, ...]
@@ -45,20 +60,42 @@ class Plan:
     edges: tuple[tuple[str, str], ...]
 
     def svg(self, stats: Stats | None = None, *, since: Stats | None = None, across: bool = False) -> str:
-        """A drawing that needs no other file, from top to bottom or `across`.
+        """Returns a self-contained SVG drawing, which runs from top to bottom, or from left to right with `across`.
 
-        With `stats` it shows each stage's busy and waiting time and marks the bottleneck, over the whole
-        run or `since` an earlier record.
+        With `stats` it shows each stage's busy and waiting time and marks the bottleneck, over the whole run or
+        `since` an earlier record.
         """
-        from .plan_svg import svg
-
-        return svg(self, stats, since, across)
+        shares, marked = {}, None
+        if stats is not None:
+            shares, limit = busy_shares(stats, since), bottleneck(stats, since)
+            marked = {"source": SOURCE, "consumer": RESULTS}.get(limit.kind or "", limit.stage)
+        return svg(_cards(self), self.edges, shares, marked, across)
 
     def dot(self) -> str:
-        """The drawing in Graphviz's language."""
-        from .plan_cards import dot
-
-        return dot(self)
+        """Returns the drawing in Graphviz's DOT language."""
+        return dot(_cards(self), self.edges)
 
     def _repr_svg_(self) -> str:
         return self.svg()
+
+
+def _cards(plan: Plan) -> list[Card]:
+    count = len(plan.sources)
+    cards = [Card(SOURCE, "Source" if count == 1 else f"{count:,} sources", "", name_rows(plan.sources))]
+    cards += map(_stage_card, plan.stages)
+    if plan.results:
+        cards.append(Card(RESULTS, "Results", "", name_rows(plan.results)))
+    return cards
+
+
+def _stage_card(stage: PlannedStage) -> Card:
+    rows = []
+    for (nodes, device), alike in groupby(stage.kernels, lambda kernel: (kernel.nodes, kernel.device)):
+        launches = sum(kernel.launches for kernel in alike)
+        rows.append(Row(wrapped(" + ".join(nodes) + f" ({launches:,} launches)" * (launches > 1)), device))
+    rows = rows or [Row(wrapped(", ".join(stage.nodes)))]
+    if stage.device == "host" and ":" in stage.site:
+        rows.append(Row([clipped(PurePath(stage.site).name)]))
+    title = f"Stage {stage.name.partition(':')[0]}{' · gated' * stage.gated}"
+    hint = printable(", ".join(stage.nodes))
+    return Card(stage.name, title, printable(stage.device), first_rows(rows, MAX_ROWS), hint, stage.gated)

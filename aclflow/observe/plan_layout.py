@@ -1,4 +1,4 @@
-"""Lays boxes out in layers, so that every edge runs one way and round the boxes that it passes."""
+"""Lays out the boxes of a drawing in layers, so that all edges run in one direction and avoid other boxes."""
 
 from __future__ import annotations
 
@@ -12,16 +12,19 @@ Point = tuple[float, float]  # along the flow, and across it
 _STEP, _GAP = 44, 20
 
 
-class Layout(NamedTuple):
-    """A route is an even number of points: straight through each layer, and curved between them."""
+class DrawingLayout(NamedTuple):
+    """The corner of each box, the route of each edge, and the size of the whole drawing.
+
+    A route has an even number of points. It runs straight through each layer, and curves between layers.
+    """
 
     corners: Mapping[str, Point]
     routes: Sequence[Sequence[Point]]
     size: Point
 
 
-def lay_out(sizes: Mapping[str, Point], edges: Sequence[tuple[str, str]]) -> Layout:
-    """`sizes` lists each box after those that lead to it."""
+def lay_out(sizes: Mapping[str, Point], edges: Sequence[tuple[str, str]]) -> DrawingLayout:
+    """Returns a layout for boxes of these `sizes`, which must list each box after those with an edge to it."""
     level: dict[str, int] = {}
     for name in sizes:
         level[name] = max((level[start] + 1 for start, end in edges if end == name), default=0)
@@ -61,11 +64,11 @@ def lay_out(sizes: Mapping[str, Point], edges: Sequence[tuple[str, str]]) -> Lay
         route[0], route[-1] = (route[0][0] + extent[chain[0]][0], route[0][1]), route[-2]
         routes.append(route)
     corners = {name: (band[name][0], middle[name] - size[1] / 2 - low) for name, size in sizes.items()}
-    return Layout(corners, routes, (along - _STEP, high - low))
+    return DrawingLayout(corners, routes, (along - _STEP, high - low))
 
 
 def _spread(wanted: Mapping[Hashable, float], breadths: Mapping[Hashable, float]) -> dict[Hashable, float]:
-    """Middles that keep the boxes apart, and are on average where they are wanted."""
+    """Returns centres that keep the boxes apart, and whose average is that of the `wanted` centres."""
     middles, edge = {}, float("-inf")
     for each in sorted(wanted, key=wanted.__getitem__):
         middles[each] = max(wanted[each], edge + breadths[each] / 2)

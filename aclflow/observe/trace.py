@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import errno
 import json
-import os
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -53,7 +51,16 @@ class Trace:
 
     def add_host_work(self, name: str, began: float, frame: FrameInfo | None = None) -> None:
         """Adds a span on the calling thread's lane, from `began` until now."""
-        self.add(Span(began, time.perf_counter(), "host", this_thread(), name, frame and (frame.source, frame.index)))
+        self.add(
+            Span(
+                began,
+                time.perf_counter(),
+                "host",
+                this_thread(),
+                name,
+                (frame.source, frame.index) if frame else None,
+            )
+        )
 
     def timed_items(self, name: str, items: Iterator[T]) -> Iterator[T]:
         """Returns the items, with a span for the reading of each. It keeps none of them alive."""
@@ -69,7 +76,9 @@ class Trace:
     def write(self) -> None:
         events = ",\n".join(self._events())
         try:
-            write_all(self._output.start(), f'{{"displayTimeUnit": "ms", "traceEvents": [\n{events}\n]}}\n'.encode())
+            write_all(
+                self._output.start(), f'{{"displayTimeUnit": "ms", "traceEvents": [\n{events}\n]}}\n'.encode()
+            )
         except OSError as error:
             raise cannot_write(self._output.path, error) from None
 

@@ -37,17 +37,18 @@ _KNOWN_SWITCHES |= {"do_convert_rgb", "do_convert_annotations", "do_reduce_label
 
 @dataclass(frozen=True)
 class Unsupported:
-    """Stands for a setting whose stated value cannot be followed. `what` describes that value."""
+    """A marker for a setting whose stated value aclflow cannot apply. `what` describes that value."""
 
     what: str
 
 
 @dataclass
-class Statement:
-    """What one source says of a model's preprocessing.
+class StatedPreprocessing:
+    """The preprocessing that one source, such as a model's metadata or a configuration file, specifies.
 
     `settings` may hold `mean`, `std`, `format`, `fit`, `width` and `height`, as `letterbox` takes them. `kept` is
-    the share of the fitted image's width and height that a centre crop then keeps, and `padding` is the bars' value.
+    the fraction of the fitted image's width and height that a centre crop then keeps, and `padding` is the value
+    of the bars.
     """
 
     source: str
@@ -56,10 +57,13 @@ class Statement:
     padding: int = 114
 
     def refuse(self, what: str, *names: str) -> None:
+        """Marks the named settings as unsupported, for the reason `what`."""
         self.settings |= dict.fromkeys(names, Unsupported(what))
 
 
-def statements(metadata: Metadata, files: ModelFiles, *, classifies: bool) -> Iterator[Statement]:
+def stated_preprocessing(
+    metadata: Metadata, files: ModelFiles, *, classifies: bool
+) -> Iterator[StatedPreprocessing]:
     """Yields what each source states, the most trusted first: a file beside a model may be another model's."""
     yield _from_image_metadata(metadata)
     yield _from_ultralytics(metadata, classifies)
@@ -69,8 +73,8 @@ def statements(metadata: Metadata, files: ModelFiles, *, classifies: bool) -> It
         yield _from_timm(config, repr(str(files.config_path)))
 
 
-def _from_image_metadata(metadata: Metadata) -> Statement:
-    stated = Statement("the model's image metadata")
+def _from_image_metadata(metadata: Metadata) -> StatedPreprocessing:
+    stated = StatedPreprocessing("the model's image metadata")
     if pixels := metadata.text("image.bitmappixelformat"):
         unknown = Unsupported(f"the pixel format {brief(pixels)}")
         stated.settings["format"] = _PIXEL_FORMATS.get(pixels.lower(), unknown)
@@ -83,9 +87,9 @@ def _from_image_metadata(metadata: Metadata) -> Statement:
     return stated
 
 
-def _from_ultralytics(metadata: Metadata, classifies: bool) -> Statement:
-    """Ultralytics does not write its preprocessing down, but it is the same for all of its models of a task."""
-    stated = Statement("the model's Ultralytics metadata")
+def _from_ultralytics(metadata: Metadata, classifies: bool) -> StatedPreprocessing:
+    """Returns Ultralytics' preprocessing. Its metadata does not state it, but it is the same for each task."""
+    stated = StatedPreprocessing("the model's Ultralytics metadata")
     is_yolov5_detector = not classifies and metadata.text("stride") and metadata.names
     if metadata.task or is_yolov5_detector:
         stated.settings = {"mean": 0, "std": 255, "format": "rgb", "fit": "crop" if classifies else "pad"}
@@ -104,7 +108,9 @@ def _numbers(value: object) -> Array | None:
     return np.array(values, float) if valid else None
 
 
-def _set_scaling(stated: Statement, factor: object, mean: object, std: object, offset: float = 0) -> None:
+def _set_scaling(
+    stated: StatedPreprocessing, factor: object, mean: object, std: object, offset: float = 0
+) -> None:
     """Sets `mean` and `std` for a model that takes `(pixel * factor - offset - mean) / std`."""
     factors, means, spreads = _numbers(factor), _numbers(mean), _numbers(std)
     if factors is None or means is None or spreads is None or not (factors * spreads).all():
@@ -114,9 +120,9 @@ def _set_scaling(stated: Statement, factor: object, mean: object, std: object, o
         stated.settings[name] = float(values[0]) if len(set(values)) == 1 else tuple(values.tolist())
 
 
-def _from_image_processor(config: Mapping[str, Any], source: str) -> Statement:
+def _from_image_processor(config: Mapping[str, Any], source: str) -> StatedPreprocessing:
     config = {key: value for key, value in config.items() if value is not None}
-    stated = Statement(source, padding=0)
+    stated = StatedPreprocessing(source, padding=0)
     factor = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
     offset = 1 if config.get("rescale_offset") and config.get("do_rescale", True) else 0
     if config.get("do_normalize", "image_mean" in config or "image_std" in config):
@@ -150,7 +156,7 @@ def _sides(size: object) -> tuple[int, int] | None:
     return None
 
 
-def _set_resizing(stated: Statement, config: Mapping[str, Any]) -> None:
+def _set_resizing(stated: StatedPreprocessing, config: Mapping[str, Any]) -> None:
     size = config.get("size") if config.get("do_resize", True) else None
     if size is None:
         return
@@ -187,8 +193,8 @@ def _set_resizing(stated: Statement, config: Mapping[str, Any]) -> None:
             stated.refuse(f"the size {brief(size)}, which gives no input of one fixed shape", "fit")
 
 
-def _from_timm(config: Mapping[str, Any], source: str) -> Statement:
-    stated = Statement(source, {"format": "rgb"})
+def _from_timm(config: Mapping[str, Any], source: str) -> StatedPreprocessing:
+    stated = StatedPreprocessing(source, {"format": "rgb"})
     _set_scaling(stated, 1 / 255, config.get("mean"), config.get("std"))
     share, mode = config.get("crop_pct") or 0.875, config.get("crop_mode") or "center"
     if mode in ("center", "squash") and isinstance(share, int | float) and 0.1 < share <= 1:

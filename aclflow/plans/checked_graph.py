@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,7 +11,6 @@ from ..devices.backend import Backend
 from ..graph.errors import GraphError
 from ..graph.joins import Merge
 from ..graph.operations import Input, Read, Write
-from ..graph.protocols import Sink
 from ..graph.stream import Node, Stream, ancestry, common_origin
 from ..io.output_file import is_stream
 from .cache import PlanCache
@@ -40,7 +38,9 @@ class CheckedGraph:
                 )._at(node)
         self.params = list(dict.fromkeys(param for node in self.nodes for param in node.params))
         self.used_ports = {port for node in self.nodes for port in node.needs} | set(self.result_ports)
-        self.keeps_packets = any(isinstance(n.operation, Write) and n.operation.reads_packets for n in self.nodes)
+        self.keeps_packets = any(
+            isinstance(n.operation, Write) and n.operation.reads_packets for n in self.nodes
+        )
         self.plans = PlanCache()
         self._stages: dict[tuple[object, ...], list[Stage]] = {}
 

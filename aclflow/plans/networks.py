@@ -90,7 +90,9 @@ def _compile(backend: Backend, net: Net, batch: Batch, tuner: Tuner) -> BatchCod
     if tuner.search(backend, batch.tunables.values()):
         batch = lower_batch(backend, net, len(batch.members), tuner)
     functions = configure(backend, [(s, batch.owners.get(s, net.nodes[-1])) for s in batch.steps], tuner)
-    supplied = {each for function in functions for each in function.storages if isinstance(each.origin, Table)}
+    supplied = {
+        each for function in functions for each in function.storages if isinstance(each.origin, Table)
+    }
     supplied.update(storage for member in batch.members for storage in member.values())
     names = [step.name for step in batch.steps]
     notes = [batch.tunables[step].note if step in batch.tunables else "" for step in batch.steps]

@@ -172,7 +172,9 @@ class Placement:
             segments.append(compile_pixels(backend, nodes, program, to_host, reasons, self.tuner))
         return segments
 
-    def _place_node(self, stage: Stage, node: Node, specs: dict[Port, Spec], moved: dict[Node, str]) -> Backend:
+    def _place_node(
+        self, stage: Stage, node: Node, specs: dict[Port, Spec], moved: dict[Node, str]
+    ) -> Backend:
         read = dict.fromkeys([*stage.exports, *(s._port for each in stage.nodes for s in each.streams)])
         backend = self.device_of(stage.nodes[0])
         while True:

@@ -28,7 +28,15 @@ class Planner:
 
     def _key(self, specs: Sequence[Spec], *facts: object) -> tuple[object, ...]:
         backend, placement = self._placement.device_of(self._stage.nodes[0]), self._placement
-        return self._stage, backend, backend.affinity, tuple(specs), placement.strict, placement.failed, *facts
+        return (
+            self._stage,
+            backend,
+            backend.affinity,
+            tuple(specs),
+            placement.strict,
+            placement.failed,
+            *facts,
+        )
 
     def pixels(self, specs: Sequence[Spec]) -> list[Segment]:
         """Returns the segments of a stage of vision nodes."""
@@ -39,7 +47,9 @@ class Planner:
         segments = self._cache.get(key, partial(placement.place_pixels, stage, described), tuner)
         if not placement.is_movable(stage):
             return segments
-        return self._cache.get((key, "cheapest"), partial(placement.cheapest, stage, described, segments), tuner)
+        return self._cache.get(
+            (key, "cheapest"), partial(placement.cheapest, stage, described, segments), tuner
+        )
 
     def net(self, specs: Sequence[Spec]) -> Net:
         """Returns the layers of a network stage, which say whether a frame needs 64 bits."""

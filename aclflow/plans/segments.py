@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 from ..compiler.choices import Tunable
@@ -12,8 +11,7 @@ from ..compiler.kernel import Kernel, Step
 from ..compiler.memory import MemoryPlan, lifetimes
 from ..compiler.program import Program, lower
 from ..compiler.render.step import tunable
-from ..compiler.stages import Stage, imports, summarize
-from ..devices import catalog
+from ..compiler.stages import imports, summarize
 from ..devices.backend import Backend, Function
 from ..devices.tuning.tuner import Tuner
 from ..graph.errors import DeviceError, wrapping_errors
@@ -21,7 +19,6 @@ from ..graph.spec import Spec
 from ..graph.stream import Node, Port
 from ..ir.settings import Table
 from ..ir.tensor import Storage, View
-
 
 _OVERHEAD_BYTES = 1 << 16  # about what the Python objects of one compiled step take
 

@@ -22,7 +22,9 @@ _MOST_QUEUES = 8
 
 # Weights stay on a device for as long as their graph lives, so that its runs and calls of `apply` share them.
 # On a device that shares memory, the view keeps the host's side of the tensor alive.
-uploaded_weights: WeakKeyDictionary[Storage, dict[Backend, tuple[DeviceTensor, HostView | None]]] = WeakKeyDictionary()
+uploaded_weights: WeakKeyDictionary[Storage, dict[Backend, tuple[DeviceTensor, HostView | None]]] = (
+    WeakKeyDictionary()
+)
 
 
 class OverLimit(Exception):
@@ -37,7 +39,9 @@ class Device:
     `packs_tensors`, tensors that are made together are parts of one buffer, so that one launch can reach them all.
     """
 
-    def __init__(self, backend: Backend, depth: int, limit: int | None, trace: Trace | None, *, packs_tensors: bool) -> None:
+    def __init__(
+        self, backend: Backend, depth: int, limit: int | None, trace: Trace | None, *, packs_tensors: bool
+    ) -> None:
         self.packs_tensors = packs_tensors and backend.merges_launches and backend.affinity == "offset"
         self.backend, self.allocator, self.limit = backend, backend.allocator(), limit
         queues = min(depth, _MOST_QUEUES) if backend.is_gpu else depth

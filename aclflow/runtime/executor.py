@@ -71,7 +71,9 @@ class Executor(ABC):
         return False
 
     @abstractmethod
-    def submit(self, params: Mapping[Param, Any], inputs: Mapping[str, Any]) -> AbstractContextManager[OneShot]:
+    def submit(
+        self, params: Mapping[Param, Any], inputs: Mapping[str, Any]
+    ) -> AbstractContextManager[OneShot]:
         """Queues inputs, and gives the event that receives their `Frame` or their error."""
 
     @abstractmethod
@@ -109,7 +111,9 @@ class Executor(ABC):
     def by_param(self, values: Mapping[Any, Any], method: str) -> dict[Param, Any]:
         """Returns the values that a user gave to `method`, with each name replaced by the param that has it."""
         if not isinstance(values, Mapping):
-            raise GraphError(f"{method} takes a dict, as in run.{method}({{param: value}}), not {brief(values)}")
+            raise GraphError(
+                f"{method} takes a dict, as in run.{method}({{param: value}}), not {brief(values)}"
+            )
         return {self._controls.param(key) if isinstance(key, str) else key: v for key, v in values.items()}
 
     def abandon(self) -> None:

@@ -23,7 +23,9 @@ def spares_the_run(frame: InFlightFrame, error: Error) -> bool:
     """
     if frame.is_owed_answer:
         return isinstance(error, FrameOverLimit) or not isinstance(error, DeviceError | SinkError)
-    is_the_sources_fault = isinstance(error, GraphError | SourceError) or isinstance(error.__cause__, SourceError)
+    is_the_sources_fault = isinstance(error, GraphError | SourceError) or isinstance(
+        error.__cause__, SourceError
+    )
     return frame.request is not None or (frame.origin.fail is not None and is_the_sources_fault)
 
 
@@ -46,7 +48,9 @@ class Failures:
     def __init__(self) -> None:
         self.error: Error | None = None
         self.failed_at = self.paused_at = self.cutoff = math.inf
-        self.devices: dict[Backend, str] = {}  # those that have failed and are yet to hand over, with the reasons
+        self.devices: dict[
+            Backend, str
+        ] = {}  # those that have failed and are yet to hand over, with the reasons
         self._lock = threading.Lock()
 
     def fail(self, frame: InFlightFrame, error: Error) -> None:

@@ -55,7 +55,9 @@ class Frame(Mapping[str, Any]):
             if name not in FRAME_FIELDS:
                 line[name] = plain
             elif plain not in (None, getattr(self, name)):
-                raise GraphError(f"the result {name!r} would replace the frame's own {name}; give it another name")
+                raise GraphError(
+                    f"the result {name!r} would replace the frame's own {name}; give it another name"
+                )
         return line
 
     def __array__(self, *_: object, **__: object) -> NoReturn:

@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from ..graph.errors import SourceError, wrap_error
 from ..graph.operations import Map, Write
 from ..graph.stream import Node
 from .context import RunContext
@@ -31,7 +30,9 @@ async def hand_over(
     _rewind(stages, frames)
     for frame in frames:
         try:
-            await memory.download(frame.values.values())  # Only values that a source made on a device are left.
+            await memory.download(
+                frame.values.values()
+            )  # Only values that a source made on a device are left.
         except Exception as error:
             failures.fail_download(frame, error)
         for value in frame.values.values():
@@ -78,7 +79,9 @@ def _rewind(stages: Sequence[StageTask], frames: Sequence[InFlightFrame]) -> Non
                 del frame.values[port]
 
 
-def _mark_discontinuity(frames: Sequence[InFlightFrame], sources: Iterable[SourceState]) -> list[InFlightFrame]:
+def _mark_discontinuity(
+    frames: Sequence[InFlightFrame], sources: Iterable[SourceState]
+) -> list[InFlightFrame]:
     """Marks the next frame of every source as a discontinuity. Returns those of them that are among `frames`."""
     firsts: dict[SourceState, InFlightFrame] = {}
     for frame in frames:

@@ -211,8 +211,11 @@ class HostAllocator:
         if spec.records:
             return Value(value.astype(dtype, order="C"), spec)
         if not copy and dtype is value.dtype and (flags := value.flags).c_contiguous and flags.aligned:
-            allocator, lease = self._pools.device.allocator, value.base
-            if (type(lease) is Lease and lease.block.allocator is allocator) or allocator.owns(host_view(value)):
+            allocator = self._pools.device.allocator
+            lease: object = value.base
+            if (type(lease) is Lease and lease.block.allocator is allocator) or allocator.owns(
+                host_view(value)
+            ):
                 return Value(np.asarray(value), spec, None, True)
         self._pools.copy(array := self.allocate(spec), value)
         return Value(array, spec)

@@ -48,7 +48,6 @@ from .context import RunContext
 from .counters import Counters
 from .executor import Executor
 from .failures import Failures
-from .frame import Frame
 from .host_pools import HostPools
 from .inbox import Inbox
 from .memory import Memory
@@ -107,7 +106,9 @@ class LocalExecutor(Executor):
     # Starting.
 
     def start(self, caller: CallerLoop | None) -> None:
-        self._thread = threading.Thread(target=self._serve, args=(caller,), name="aclflow scheduler", daemon=True)
+        self._thread = threading.Thread(
+            target=self._serve, args=(caller,), name="aclflow scheduler", daemon=True
+        )
         self._thread.start()
 
     def _serve(self, caller: CallerLoop | None) -> None:
@@ -141,7 +142,9 @@ class LocalExecutor(Executor):
             for stage in self._stages:
                 await stage.open()
             sources = self._sources = SourceManager(context, self._read, self.parameters, self._forget)
-            scheduler = self._scheduler = Scheduler(context, sources, self._stages, self._results, self.parameters)
+            scheduler = self._scheduler = Scheduler(
+                context, sources, self._stages, self._results, self.parameters
+            )
             for stage in self._stages:
                 nursery.start_soon(stage.run)
                 if isinstance(stage, SinkStage):
@@ -171,7 +174,9 @@ class LocalExecutor(Executor):
         options = self._options
         self.graph.check_files(options.trace)
         measures = options.memory_limit is None
-        return Placement(self.graph.nodes, options.device, self.tuner, strict=options.strict, measures=measures)
+        return Placement(
+            self.graph.nodes, options.device, self.tuner, strict=options.strict, measures=measures
+        )
 
     def _build(self, placement: Placement, caller: CallerLoop, nursery: trio.Nursery) -> RunContext:
         """Makes the context and the stages. It waits for drivers and models, so it runs on the compiler's thread."""
@@ -182,10 +187,14 @@ class LocalExecutor(Executor):
         window = Window(options.depth, placement.device_of(None), graph.nodes)
         nodes = [node for node in graph.nodes if isinstance(node.operation, Compute | Network)]
         fallbacks = {node: why for node in nodes if (why := placement.reason_to_fall_back(node, window.most))}
-        stages = graph.stages({n: placement.device_of(n) for n in nodes if n not in fallbacks}, fuse=options.fuse)
+        stages = graph.stages(
+            {n: placement.device_of(n) for n in nodes if n not in fallbacks}, fuse=options.fuse
+        )
         # A registered implementation may be native source, which takes no offsets into its buffers.
         packs = not any(registry.candidates(node.name, placement.device_of(node).kind) for node in nodes)
-        memory = self._memory = Memory(placement, window, options.memory_limit, self._trace, packs_tensors=packs)
+        memory = self._memory = Memory(
+            placement, window, options.memory_limit, self._trace, packs_tensors=packs
+        )
         # Frames are read into the memory of the first device that will want them.
         first = placement.device_of(next((stage.nodes[0] for stage in stages if stage.device), None))
         pools = HostPools(memory.open_or_hand_over(first), window, reserves=self._requests is None)
@@ -315,9 +324,13 @@ class LocalExecutor(Executor):
     def takes_inputs(self) -> bool:
         return self._requests is not None
 
-    def submit(self, params: Mapping[Param, Any], inputs: Mapping[str, Any]) -> AbstractContextManager[OneShot]:
+    def submit(
+        self, params: Mapping[Param, Any], inputs: Mapping[str, Any]
+    ) -> AbstractContextManager[OneShot]:
         if self._requests is None:
-            raise GraphError(f"this graph reads from {self.graph.origin}; build it on n.input(name) to submit")
+            raise GraphError(
+                f"this graph reads from {self.graph.origin}; build it on n.input(name) to submit"
+            )
         checked = self.parameters.checked(params) if params else {}
         return self._requests.submitted({param: each.value for param, each in checked.items()}, inputs)
 

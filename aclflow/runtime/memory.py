@@ -86,7 +86,15 @@ class Memory:
     while `is_reclaiming`.
     """
 
-    def __init__(self, placement: Placement, window: Window, limit: int | None, trace: Trace | None, *, packs_tensors: bool) -> None:
+    def __init__(
+        self,
+        placement: Placement,
+        window: Window,
+        limit: int | None,
+        trace: Trace | None,
+        *,
+        packs_tensors: bool,
+    ) -> None:
         self.limit, self._packs_tensors = limit, packs_tensors
         self.devices: dict[Backend, Device] = {}
         self.users: list[MemoryUser] = []
@@ -99,7 +107,9 @@ class Memory:
     def open(self, backend: Backend) -> Device:
         """Returns the run's use of a backend. The first call waits for the driver, so make it through `run`."""
         if backend not in self.devices:
-            self.devices[backend] = Device(backend, self._window.most, self.limit, self._trace, packs_tensors=self._packs_tensors)
+            self.devices[backend] = Device(
+                backend, self._window.most, self.limit, self._trace, packs_tensors=self._packs_tensors
+            )
         return self.devices[backend]
 
     def open_or_hand_over(self, backend: Backend) -> Device:

@@ -33,7 +33,9 @@ class Parameters:
         """Returns the assignments of these values, or raises `GraphError` if a param or a value is wrong."""
         for param in values:
             if not any(param is known for known in self.params):
-                raise GraphError(f"{brief(param)} is not a Param of this graph, which has {list(self.params)}")
+                raise GraphError(
+                    f"{brief(param)} is not a Param of this graph, which has {list(self.params)}"
+                )
         return {param: param._assignment(value) for param, value in values.items()}
 
     def set(self, values: Mapping[Param, Any], source: str | None) -> None:

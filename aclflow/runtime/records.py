@@ -124,7 +124,9 @@ class SourceQueue:
     holds: int = 0
     admitted: int = 0
     in_flight: int = 0
-    forwarded: dict[int, int] = field(default_factory=dict)  # how many frames have left each stage, by its bit
+    forwarded: dict[int, int] = field(
+        default_factory=dict
+    )  # how many frames have left each stage, by its bit
     unwritten: deque[InFlightFrame] = field(default_factory=deque)  # past all stages, but waiting for a sink
 
 

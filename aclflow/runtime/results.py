@@ -41,7 +41,8 @@ class ResultQueue:
         """Takes frames that have succeeded. A submitted frame goes straight to its caller."""
         entries = []
         for frame in frames:
-            values, results, specs, shared = frame.values, {}, {}, []
+            results: dict[str, Any] = {}
+            values, specs, shared = frame.values, {}, []
             for name, port, gates in self._streams:
                 value = values.get(port)
                 for gate in gates:

@@ -50,7 +50,9 @@ class Run:
             if self._page is not None and not self._executor.is_inherited:
                 self._page.stop()
         elif self._warns_if_unused and not self._is_stopped:
-            _log.warning("a run was never entered, so it did nothing; use `with graph.run() as run: run.wait()`")
+            _log.warning(
+                "a run was never entered, so it did nothing; use `with graph.run() as run: run.wait()`"
+            )
 
     # Entering and leaving.
 
@@ -124,7 +126,9 @@ class Run:
         try:
             try:
                 await self._ending()
-            except BaseException:  # This is Ctrl-C or asyncio's cancellation. After a second one, `__exit__` blocks.
+            except (
+                BaseException
+            ):  # This is Ctrl-C or asyncio's cancellation. After a second one, `__exit__` blocks.
                 await self._ending()
                 raise
         except BaseException as error:
@@ -168,7 +172,9 @@ class Run:
 
     def _streaming(self) -> Executor:
         if self._ready().takes_inputs:
-            raise GraphError("this graph has inputs and no source; give it frames with run.submit or graph.apply")
+            raise GraphError(
+                "this graph has inputs and no source; give it frames with run.submit or graph.apply"
+            )
         return self._executor
 
     def _has_news(self) -> bool:

@@ -251,7 +251,9 @@ class Scheduler:
             source.fail(error)
 
     def _hand_over_when_gathered(self) -> None:
-        if not self._is_handing_over and len(self._paused) + self._admission.unwritten == len(self._unfinished):
+        if not self._is_handing_over and len(self._paused) + self._admission.unwritten == len(
+            self._unfinished
+        ):
             self._is_handing_over = True
             self._context.nursery.start_soon(self._hand_over)
 

@@ -17,7 +17,7 @@ from aclflow.devices.dispatching import ProgramCache
 from aclflow.graph.spec import plain_spec
 from aclflow.importer import onnx_runtime
 from aclflow.ir.routine import Target
-from aclflow.runtime import device_use
+from aclflow.runtime import device as run_device
 from tests.support import finish, noise, same
 from tests.support.onnx_support import saved
 
@@ -107,7 +107,7 @@ def test_a_model_with_its_own_suppression_gives_any_number_of_boxes(tmp_path):
 
 
 def test_onnx_runtimes_threads_end_with_the_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_runtime, "_cores", lambda: 12)
+    monkeypatch.setattr(onnx_runtime, "usable_cores", lambda: 12)
     scores = n.frames([np.ones((1, 1, 3), "f4")])
     graph = Graph(**n.onnx(suppressing(tmp_path), np.ones((1, 3, 4), "f4"), scores))
     with graph.run("cpu", depth=2) as run:
@@ -129,13 +129,13 @@ def test_same_pooling_of_one_element_subsamples(where, tmp_path):
 
 def test_weights_are_freed_with_their_graph():
     gc.collect()
-    before = set(device_use.uploaded)
+    before = set(run_device.uploaded_weights)
     graph = Graph(y=n.nn.convolution(n.input("x"), np.ones((2, 3, 3, 3))))
     graph.apply(x=TENSOR, device="cpu")
-    assert set(device_use.uploaded) > before
+    assert set(run_device.uploaded_weights) > before
     del graph
     gc.collect()
-    assert set(device_use.uploaded) == before
+    assert set(run_device.uploaded_weights) == before
 
 
 @pytest.mark.parametrize("where", ["cpu", "auto"])

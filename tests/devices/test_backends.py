@@ -18,6 +18,7 @@ from aclflow.devices import catalog
 from aclflow.graph.spec import describe, plain_spec
 from aclflow.ir.tensor import Storage
 from tests.support import apply, device_stats, finish, noise, same
+from tests.support.batches import on_host
 from tests.support.environment import KINDS, require
 from tests.support.faults import run_on_host
 
@@ -80,12 +81,6 @@ def context(backend):
     context.close()
 
 
-def on_host(backend, array):
-    block = backend.allocator().allocate_host(array.nbytes)
-    block.memory[: array.nbytes] = array.reshape(-1).view(np.uint8)
-    return api.HostView(block.memory[: array.nbytes], block)
-
-
 def carry_out(context, job, slot=0):
     completion, ended = context.submit(slot, job), Future()
     if not completion.done():
@@ -98,7 +93,7 @@ def carry_out(context, job, slot=0):
 def program_for(backend, build, image):
     source = n.input("image")
     result = build(source)
-    nodes = Graph(result=result)._blueprint.nodes[1:]
+    nodes = Graph(result=result)._checked.nodes[1:]
     return lower(
         nodes,
         {source._port: describe(image.shape, image.dtype)},

@@ -25,10 +25,10 @@ CONTAINERS = ("mp4", "mov", "mkv", "webm", "ts", "avi")
 def impatient(monkeypatch):
     for name in (
         "video_writer.QUIET_SECONDS",
-        "video_writer._FIRST_QUIET_SECONDS",
+        "writer._FIRST_QUIET_SECONDS",
         "containers.QUIET_SECONDS",
     ):
-        monkeypatch.setattr(f"aclflow.io.{name}", 0)
+        monkeypatch.setattr(f"aclflow.io.video.{name}", 0)
     monkeypatch.setattr("aclflow.runtime.stages.sink._SAVE_SECONDS", 0.01)
 
 

@@ -20,7 +20,7 @@ from aclflow import Graph
 from aclflow import nodes as n
 from aclflow.backend import add_backend
 from aclflow.devices import catalog
-from aclflow.runtime.reports import trace
+from aclflow.observe import trace
 from tests.devices.test_backends import Outsider
 from tests.support import device_stats, finish, noise, same
 from tests.support.environment import ROOT, require
@@ -196,4 +196,4 @@ def test_the_library_speaks_only_through_logging():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Call) and ast.unparse(node.func) in ("print", "warn", "warnings.warn")
     }
-    assert speakers == {"devices/trial.py"}  # a child process's answer to its parent
+    assert speakers == {"devices/probe_process.py"}  # a child process's answer to its parent

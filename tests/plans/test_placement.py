@@ -7,7 +7,7 @@ import pytest
 from aclflow import Graph
 from aclflow import nodes as n
 from aclflow.devices import caches, catalog
-from aclflow.runtime import placement
+from aclflow.plans import placement
 from tests.pipelines.test_model_pipelines import saved
 from tests.support import device_stats, finish, noise, same
 

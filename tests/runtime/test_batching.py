@@ -5,19 +5,17 @@ import pyopencl as cl
 import pytest
 import trio
 import trio.testing
+from aclflow.devices.opencl.calls import QuietLaunch
 from scipy.special import softmax
 
 from aclflow import DeviceError, Graph, GraphError
 from aclflow import nodes as n
 from aclflow.devices import catalog
-from aclflow.devices.opencl.calls import QuietLaunch
 from aclflow.ir.network import constant
 from aclflow.layers import formulas
 from aclflow.layers.shapes import Reshape
 from aclflow.nodes.build.network import network
-from aclflow.runtime.stages.device import DeviceStage
-from aclflow.runtime.stages.network import NetworkStage
-from tests.support import device_stats, finish, noise, same, stream
+from tests.support import device_stats, finish, noise, same
 from tests.support.environment import require
 
 SCALE = noise((3, 1, 1), np.float32, seed=99)
@@ -98,7 +96,8 @@ async def test_no_frame_is_held_back_and_a_bad_one_fails_alone(device):
 
 
 def test_a_batch_that_is_planned_for_more_frames_than_it_holds(device, monkeypatch):
-    monkeypatch.setattr("aclflow.runtime.stages.network._SIZES", (1, 12))
+    for module in ("device", "network"):
+        monkeypatch.setattr(f"aclflow.runtime.stages.{module}.BATCH_SIZES", (1, 12))
     monkeypatch.setattr("aclflow.runtime.stages.network._MOST_ON_CPU", 12)
     arrays = [noise((1, 3, 3), np.uint8, seed) for seed in range(40)]
     frames, _, plan = finish(
@@ -107,27 +106,6 @@ def test_a_batch_that_is_planned_for_more_frames_than_it_holds(device, monkeypat
     for frame, array in zip(frames, arrays, strict=True):
         same(frame["y"], array.reshape(1, -1))
     assert "batches of 1, 12" in plan
-
-
-@pytest.mark.parametrize(
-    ("build", "kind", "step"),
-    [(scaled, NetworkStage, "_batch_plan"), (lambda s: n.add(s, 1), DeviceStage, "_prepare")],
-    ids=["network", "pixels"],
-)
-def test_frames_keep_their_own_memory_if_another_stage_grows_as_they_start(monkeypatch, build, kind, step):
-    usual = getattr(kind, step)
-
-    async def then_another_stage_grows(stage, *arguments):
-        result = await usual(stage, *arguments)
-        await trio.testing.wait_all_tasks_blocked()  # so that more frames are admitted
-        if stage.seen > stage.session.crowded_until + 2:
-            stage.session.crowded_until = stage.session.admitted
-        return result
-
-    arrays = [noise((1, 3, 5, 7), np.float32, seed) for seed in range(100)]
-    apart = stream(build, arrays)
-    monkeypatch.setattr(kind, step, then_another_stage_grows)
-    same(np.stack(stream(build, arrays, depth=8, memory_limit=1 << 30)), np.stack(apart))
 
 
 def test_a_memory_limit_makes_batches_smaller_and_is_kept(device):

@@ -235,7 +235,7 @@ def test_a_run_that_is_dropped_ends_and_finishes_its_file(device, tmp_path):
 
 
 def test_the_collector_may_close_a_run_on_its_own_thread(device, monkeypatch):
-    monkeypatch.setattr("aclflow.runtime.block._COLLECTED_SECONDS", 0.01)
+    monkeypatch.setattr("aclflow.runtime.run._COLLECTED_SECONDS", 0.01)
     dropped = threading.Event()
 
     def camera():

@@ -15,10 +15,9 @@ from aclflow.graph.protocols import GeneratorSource
 from aclflow.graph.values import Capture, Datum
 from aclflow.io.video.timing import FrameClock, PacketClock, without_strays
 from aclflow.nodes.build.construction import add_node, named_output
-from aclflow.runtime.admission import clock as clock_module
-from aclflow.runtime.admission.clock import LiveClock
-from aclflow.runtime.admission.follower import Follower
-from aclflow.runtime.admission.pacing import Pacer, with_strays_flagged
+from aclflow.runtime.sources import clock as clock_module
+from aclflow.runtime.sources.clock import LiveClock, Pacer, with_strays_flagged
+from aclflow.runtime.sources.sync import Follower
 from tests.support import finish
 from tests.support.feeds import Client, loopback
 from tests.support.footage import make, number_of, played
@@ -141,8 +140,8 @@ def test_clients_and_submitted_frames_follow_it_too(system):
 @pytest.mark.parametrize("follower", [pushed, anchored])
 def test_sync_matches_across_a_step_and_marks_one_frame(system, step, follower, monkeypatch):
     (leading, lead), (following, follow) = pushed(), follower()
-    put, arrived = Follower.put, queue.SimpleQueue()
-    monkeypatch.setattr(Follower, "put", lambda *given: put(*given) or arrived.put(None))
+    put, arrived = Follower._receive, queue.SimpleQueue()
+    monkeypatch.setattr(Follower, "_receive", lambda *given: put(*given) or arrived.put(None))
     with Graph(v=n.sync(leading, following, tolerance=600)[1]).run("cpu") as run:
         frames = []
         for number in range(4):

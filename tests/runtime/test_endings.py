@@ -43,12 +43,12 @@ def with_operation(stream, **changes):
 def failing_sink(sink):
     """The sink's own writer, which fails on its third frame."""
 
-    def open_writer(*file, real=sink.operation.open):
+    def open_writer(*file, real=sink.operation.factory):
         writer = real(*file)
         writer.write = raising_on(2, writer.write)
         return writer
 
-    return with_operation(sink, open=open_writer)
+    return with_operation(sink, factory=open_writer)
 
 
 def failing_graph(kind, folder, device):
@@ -143,7 +143,7 @@ def test_a_run_that_ends_compiles_no_further_kernel():
 
         def stop_first(step):
             run.stop()
-            wait_until(lambda: run._engine.session.tuner._stopping)
+            wait_until(lambda: run._executor.tuner._stopping)
             return configure(step)
 
         device.configure = stop_first

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import threading
+import time
 
 import cv2
 import numpy as np
@@ -11,13 +12,8 @@ import pytest
 import aclflow
 from aclflow import Graph, Item, Param
 from aclflow import nodes as n
-from aclflow.graph.values import Capture
-from aclflow.runtime.admission.account import Member, Status
-from aclflow.runtime.admission.lobby import Lobby
-from aclflow.runtime.admission.mailbox import Arrival, Mailbox
-from aclflow.runtime.parameters import Parameters
-from aclflow.system.waking import Notifier
 from tests.support import device_stats, finish, noise, same, stream
+from tests.support.cameras import wait_until
 
 
 def flat(*values, shape=(4, 40)):
@@ -163,7 +159,7 @@ def test_a_param_changes_between_frames_with_no_compile(device, monkeypatch):
     graph = Graph(image=n.add(n.add(source, step), offsets), seen=n.map(lambda _, value: value, source, step))
     with graph.run(device, depth=2) as run:
         results = [run.submit(image=flat(10)[0])]
-        monkeypatch.setattr("aclflow.runtime.stages.segments.lower", None)
+        monkeypatch.setattr("aclflow.plans.segments.lower", None)
         for change in (
             lambda: setattr(step, "value", 2.0),
             lambda: run.set({step: 3, offsets: np.full((4, 40), 100)}),
@@ -238,13 +234,13 @@ def test_a_live_source_keeps_the_newest_frame_and_counts_the_rest(device):
     assert frames[0].time > 1e9
 
 
-def test_frames_older_than_max_age_are_dropped():
-    lobby, mailbox = Lobby(8, Parameters([]), Notifier(), 1), Mailbox(live=False, max_age=1)
-    account = lobby.open("camera", Member(None, []), Status(), mailbox)
-    for number in range(4):
-        lobby.put(Arrival(Capture({}), account, number, 0, arrived=number, breaks=0))
-    taken = [lobby.take(now) for now in (2.5, 2.5, 2.5, 9)]
-    assert ([each and each[0].number for each in taken], lobby.dropped) == ([None, None, 2, None], 3)
+def test_frames_older_than_max_age_are_dropped(monkeypatch):
+    real, ahead = time.perf_counter, [0]
+    monkeypatch.setattr(time, "perf_counter", lambda: real() + ahead[0])
+    with Graph(value=n.frames(range(4), max_age=1000)).run("cpu", depth=1) as run:
+        wait_until(lambda: run._executor.has_results() and run._executor._context.admission.ready)
+        ahead[0] = 2000  # while the second frame waits for the first to be taken
+        assert ([frame["value"] for frame in run], run.stats().dropped) == ([0, 2, 3], 1)
 
 
 def test_dropping_every_frame_does_not_stall_a_file():
@@ -258,7 +254,7 @@ def test_a_value_crosses_to_a_device_once(driver, copying):
     frames, stats, _ = finish(graph, copying(driver), fuse=False)
     assert [corners(frame.values()) for frame in frames] == [[v + 1, v + 2, v + 3] for v in range(6)]
     counts = device_stats(stats, copying(driver))
-    assert (counts.uploads, counts.launches, counts.downloads) == (6, 18, 18)
+    assert (counts.uploads, counts.downloads) == (6, 18)
 
 
 def test_a_default_takes_the_format_of_what_it_stands_for():

@@ -107,7 +107,7 @@ def test_frames_are_read_into_the_next_devices_memory(devices):
     devices[0].break_at("run", 3)
     with Graph(out=n.add(n.frames(itertools.repeat(noise(SHAPE))), 1)).run(depth=2) as run:
         counts = [devices[0].calls["allocate_host"] for _ in itertools.islice(run, 60)]
-        assert run._engine.roster.shelf.device.backend is devices[1]
+        assert run._executor._context.pools.device.backend is devices[1]
     assert counts[20] == counts[-1]
 
 

@@ -14,7 +14,7 @@ from aclflow import nodes as n
 from aclflow.distributed import records
 from aclflow.distributed.ledger import Ledger
 from aclflow.graph.values import FrameInfo
-from aclflow.io.feeds import dialler
+from aclflow.io.feeds import connector
 from aclflow.io.feeds.endpoint import Address, Endpoint
 from aclflow.io.naming import PathPattern
 from aclflow.io.video import reader as video_reader
@@ -174,9 +174,9 @@ def test_a_camera_that_keeps_hanging_up_does_not_flood_the_log(tmp_path, clock, 
 
 
 def test_a_listener_that_is_slow_to_be_missed_is_logged_once(clock, monkeypatch, caplog):
-    clock.give_to(dialler)
-    monkeypatch.setattr(dialler, "_FIRST_PAUSE", 0.001)
-    calling = dialler.Dialler(Endpoint(Address("unix", "gone"), False, None, None, False, True, None, 1))
+    clock.give_to(connector)
+    monkeypatch.setattr(connector, "_FIRST_PAUSE", 0.001)
+    calling = connector.Connector(Endpoint(Address("unix", "gone"), False, None, None, False, True, None, 1))
 
     def time_out():
         clock.now += 10
@@ -184,8 +184,8 @@ def test_a_listener_that_is_slow_to_be_missed_is_logged_once(clock, monkeypatch,
             calling.close()
         raise TimeoutError("it did not answer")
 
-    monkeypatch.setattr(calling, "_connect", time_out)
-    assert calling.dial() is None
+    monkeypatch.setattr(calling, "_open", time_out)
+    assert calling.connect() is None
     assert len(logged(caplog, "unix://gone")) == 1
 
 

@@ -136,10 +136,10 @@ def test_video_is_rgb_beside_sources_of_other_kinds(tmp_path):
 
 def test_busy_sources_take_turns():
     merged = n.merge({str(k): endless(shape=(4 + 60 * k, 40)) for k in range(4)})
-    with Graph(name=n.source(merged)).run("cpu") as run:
-        session, lobby, order = run._engine.session, run._engine.roster.lobby, []
+    with Graph(name=n.source(merged)).run("cpu", depth=4) as run:
+        admission, order = run._executor._context.admission, []
         for _ in range(44):
-            until(lambda: session.admitted - session.retired == session.depth and len(lobby.ready) == 4)
+            until(lambda: len(run._executor._results.ready) == 4 and len(admission.ready) == 4)
             order.append(next(run).source)
     assert Counter(order[12:]) == dict.fromkeys("0123", 8)
 
@@ -292,7 +292,7 @@ def test_sources_that_come_and_go_leave_nothing_behind(device):
         list(run)
         until(lambda: readers() == before)
         assert not alive
-        assert not run._engine.roster._site.shelf._stocks
+        assert not run._executor._context.pools._pools
     assert max(held[6:]) <= max(held[:6]) + 4 * 150 * 128
     same_name = [event[1] for event in log.events if event[0] == "same"]
     assert all((now == 0) == (last == "gone") for last, now in itertools.pairwise(same_name))
@@ -401,7 +401,7 @@ def test_a_discontinuity_outlives_the_frame_that_is_dropped():
                 errors.append(run.stats().sources["feed"].error)
                 context.count_damaged()
             yield Capture({"x": Datum(number)}, discontinuity=number == 5)
-            until(lambda: not run._engine.roster.lobby.ready or number > 0)  # noqa: B023
+            until(lambda: run._executor.has_results() or number > 0)  # noqa: B023
 
     errors = []
     run = Graph(before=n.previous(n.map(int, feed(read, live=True)))).run("cpu", depth=1)
@@ -475,17 +475,10 @@ def test_spawned_sources_fail_alone(caplog):
 def test_a_frame_that_arrives_as_it_is_asked_for_does_not_end_the_run():
     asked = threading.Event()
     with Graph(out=n.map(lambda image: asked.wait(), n.merge({"a": n.frames(flat(1))}))).run("cpu") as run:
-        outbox, entrance = run._engine.outbox, run._engine.entrance
-
-        def let_the_frame_in(demanded):
-            entrance.on_demand(demanded)
-            asked.set()
-            while not outbox:
-                time.sleep(0.001)
-
-        outbox._on_demand = let_the_frame_in
+        results = run._executor._results
+        assert results.take() is None
+        asked.set()
         next(run)
-        outbox._on_demand = entrance.on_demand
-        assert not entrance._demanded
+        until(lambda: not run._executor._context.admission.in_flight)
         run.add_source("b", n.frames(flat(2)))
         assert [frame.source for frame in run] == ["b"]

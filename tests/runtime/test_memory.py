@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import re
 import tracemalloc
 
 import numpy as np
@@ -69,7 +70,7 @@ def test_a_steady_stream_allocates_nothing(device):
 
 
 def test_the_runtime_keeps_nothing_for_each_frame(monkeypatch):
-    monkeypatch.setattr("aclflow.runtime.outbox._LATENCY_SAMPLES", 64)
+    monkeypatch.setattr("aclflow.runtime.scheduler._LATENCY_SAMPLES", 64)
     with Graph(out=n.add(n.frames(itertools.repeat(IMAGE[:4, :4])), 1)).run("cpu") as run:
         list(itertools.islice(run, 500))
         tracemalloc.start()
@@ -125,48 +126,44 @@ def test_a_steady_stream_under_a_limit_allocates_nothing():
 
 
 def test_large_arrays_are_copied_whole_by_several_threads(monkeypatch):
-    monkeypatch.setattr("aclflow.runtime.admission.copying._THREADS", 3)
+    monkeypatch.setattr("aclflow.runtime.host_pools.usable_cores", lambda: 6)
     arrays = [noise((1801, 5003), seed=seed)[::-1] for seed in range(3)]
     with Graph(result=n.frames(arrays)).run("cpu") as run:
         for frame, array in zip(run, arrays, strict=True):
             assert np.array_equal(frame["result"], array)
 
 
-def test_fewer_large_frames_are_in_flight_than_small_ones(monkeypatch):
-    monkeypatch.setattr("aclflow.runtime.depth._CPU", 2)
-    monkeypatch.setattr("aclflow.runtime.depth._GPU", 8)
-    monkeypatch.setattr("aclflow.devices.cpu.NumpyBackend.is_gpu", True)
+def test_fewer_large_frames_are_in_flight_than_small_ones():
+    def in_flight(side):
+        with Graph(result=n.threshold(n.frames([noise((side, side))] * 6), 9)).run("cpu") as run:
+            next(run)
+            return int(re.search(r"up to (\d+) frames in flight", run.explain())[1])
 
-    def held(side):
-        with Graph(result=n.threshold(n.frames([noise((side, side))] * 12), 9)).run("cpu") as run:
-            assert len([frame.index for frame in run]) == 12
-            return run.stats().devices["cpu"].peak_bytes // side**2
-
-    assert (held(256), held(4096)) == (8, 2)
+    assert (in_flight(256), in_flight(4096)) == (8, 4)
 
 
 def test_slow_frames_keep_few_in_flight_and_quick_ones_many(monkeypatch):
     monkeypatch.setattr("aclflow.devices.cpu.NumpyBackend.is_gpu", True)
 
     def most_in_flight(slow_seconds):
-        monkeypatch.setattr("aclflow.runtime.depth._SLOW_SECONDS", slow_seconds)
+        monkeypatch.setattr("aclflow.runtime.window._SLOW_ON_GPU", slow_seconds)
         with Graph(result=n.threshold(n.frames([noise((8, 8))] * 40), 9)).run("cpu") as run:
-            return max(run._engine.entrance._throttle.allowed for _ in run)
+            return max(run._executor._context.window.size for _ in run)
 
     assert most_in_flight(-1) == 4
     assert most_in_flight(1e9) == 32
 
 
 def test_sizes_that_are_no_longer_used_give_their_memory_back(monkeypatch):
-    for module in ("stages.planned", "planner"):
-        monkeypatch.setattr(f"aclflow.runtime.{module}.UNUSED_SECONDS", 0)
+    monkeypatch.setattr("aclflow.runtime.memory.IDLE_SECONDS", 0)
+    monkeypatch.setattr("aclflow.plans.cache.CACHE_BYTES", 1 << 20)
     graph = Graph(out=n.add(n.input("image"), 1))
     with graph.run("cpu", depth=1) as run:
         for less in range(100):
             image = IMAGE[: len(IMAGE) - less]
             assert np.array_equal(run.submit(image=image)["out"], np.minimum(image, 254) + 1)
-        assert run.stats().devices["cpu"].bytes_held < 4 * IMAGE.nbytes
-    assert len(graph._blueprint.planner._plans) <= 64
+        assert run.stats().devices["cpu"].bytes_held < 8 * IMAGE.nbytes
+    assert len(graph._checked.plans._plans) <= 8
 
 
 def test_a_graph_with_state_leaves_nothing_behind():

@@ -6,8 +6,8 @@ from collections import deque
 import numpy as np
 import pytest
 
-from aclflow.runtime.admission.pairing import Pairing, Timed
-from aclflow.runtime.admission.timeline import Timeline
+from aclflow.runtime.sources.pairing import Pairing, Timed
+from aclflow.runtime.sources.timeline import Timeline
 
 
 def simulate(leader, follower, tolerance=None, *, clocked=False):

@@ -12,11 +12,15 @@ from aclflow.graph.operations import Read
 from aclflow.graph.protocols import GeneratorSource
 from aclflow.graph.values import Capture, Datum
 from aclflow.nodes.build.construction import add_node, named_output
-from aclflow.runtime.admission.account import Member, Status
-from aclflow.runtime.admission.lobby import Lobby
-from aclflow.runtime.admission.mailbox import Arrival, Mailbox
-from aclflow.runtime.parameters import Parameters
-from aclflow.system.waking import Notifier
+from aclflow.runtime.admission import AdmissionQueue
+from aclflow.runtime.records import (
+    InFlightFrame,
+    ReadCredit,
+    SourceEntry,
+    SourceQueue,
+    SourceState,
+    SourceStatus,
+)
 from tests.runtime.test_many import by_source, dying, flat, until
 from tests.support import finish, same
 
@@ -191,14 +195,14 @@ def test_frames_a_little_out_of_order_hold_nothing_up():
 
 
 def test_a_live_leader_loses_no_frames_that_are_released_together():
-    lobby = Lobby(4, Parameters([]), Notifier(), 1)
-    mailbox = Mailbox(live=True, max_age=None)
-    account = lobby.open("leader", Member(None, []), Status(), mailbox)
+    admission, queue = AdmissionQueue(window=None), SourceQueue(ReadCredit(), is_live=True, max_age=None)
+    source = SourceState("leader", SourceEntry(None), SourceStatus(), queue, None, None)
 
     def release(number, at):
-        arrived = number / 10
-        lobby.put(Arrival(Capture({}), account, number, 0, arrived, 0, held=at - arrived))
-        return [each.number for each in mailbox.waiting]
+        frame = InFlightFrame(source, number, 0, None, None, {}, [], arrived=number / 10, breaks=0)
+        frame.held = at - frame.arrived
+        admission.put(frame)
+        return [each.index for each in queue.waiting]
 
     assert [release(number, 1.0) for number in range(3)][-1] == [0, 1, 2]
-    assert (release(20, 2.0), release(21, 2.1), account.dropped) == ([20], [21], 4)
+    assert (release(20, 2.0), release(21, 2.1), source.dropped) == ([20], [21], 4)

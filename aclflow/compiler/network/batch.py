@@ -16,26 +16,29 @@ from ...ir.tensor import Storage, View
 from .work import frame_step
 
 PRESENT = Argument("frames present", int)  # a batch may be planned for more frames than it holds
-_MOST_AT_ONCE = 8
+_MAX_FRAMES_PER_LAUNCH = 8
 _GROUPS = 64
 
 
-def moves(singles: Sequence[Storage], batch: Storage, target: Target, *, inward: bool) -> list[Routine]:
-    count = min(_MOST_AT_ONCE, target.max_buffers - 1)
+def batch_copies(
+    singles: Sequence[Storage], batch: Storage, target: Target, *, inward: bool
+) -> list[Routine]:
+    """Returns the steps that gather the frames' buffers into `batch` if `inward`, or else scatter it to them."""
+    count = min(_MAX_FRAMES_PER_LAUNCH, target.max_buffers - 1)
     return [
-        _move(singles[first : first + count], first, batch, inward, count, target)
+        _copy_step(singles[first : first + count], first, batch, inward, count, target)
         for first in range(0, len(singles), count)
     ]
 
 
-def _move(
+def _copy_step(
     singles: Sequence[Storage], first: int, batch: Storage, inward: bool, count: int, target: Target
 ) -> Routine:
     spec = singles[0].spec
     unit = np.dtype(np.uint8 if spec.nbytes % 4 else np.int32)
     size = spec.nbytes // unit.itemsize
     step = frame_step(Symbol(spec.shape, spec.dtype)) * spec.dtype.itemsize // unit.itemsize
-    # The last buffer is named again as often as it takes for all sizes of batch to share one kernel.
+    # The last buffer is repeated to fill the arguments, so that batches of every size share one kernel.
     padded = [*singles, *[singles[-1]] * (count - len(singles))]
     parts = {f"part{number}": storage for number, storage in enumerate(padded)}
     statement = "store(whole, at + i, load({}, i))" if inward else "store({}, i, load(whole, at + i))"

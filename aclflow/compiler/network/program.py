@@ -19,11 +19,11 @@ from ...ir.routine import Routine, Target
 from ...ir.settings import Table
 from ...ir.tensor import Storage
 from ..choices import Tunable
-from .batch import moves
+from .batch import batch_copies
 from .host_steps import HostSteps
-from .layout import Layout
+from .layout import TensorAliases
 from .passes import fused, ordered
-from .ranges import Ranges
+from .ranges import RangeAnalysis
 from .work import flat_spec, frame_step, tunable
 
 
@@ -41,14 +41,21 @@ def output_spec(symbol: Symbol) -> Spec:
 
 
 def result_spec(shape: Shape, dtype: DType) -> Spec:
-    """Scores of shape (1, 1000) and boxes of shape (1, N, 4) are a batch of one, and not pictures one pixel high."""
+    """Returns the description of a network's result.
+
+    A first axis of 1, as in scores of shape (1, 1000) or boxes of shape (1, N, 4), means a batch of one and not
+    an image that is one pixel high.
+    """
     spec = describe(shape, dtype)
     return plain_spec(shape, dtype) if shape[:1] == (1,) else spec
 
 
 @dataclass(eq=False)
 class Batch:
-    """The steps for `len(members)` frames. A member has a buffer for each input and output of the network."""
+    """A network's steps for a batch of `len(members)` frames.
+
+    Each member has one frame's buffer for every input and output. `owners` has the node that each step came from.
+    """
 
     members: list[dict[Port, Storage]]
     steps: list[Routine] = field(default_factory=list)
@@ -57,10 +64,10 @@ class Batch:
 
 
 class Net:
-    """Network nodes, folded, fused and laid out for inputs of some description.
+    """A network of nodes after constant folding, fusion and layout, for inputs of fixed descriptions.
 
-    `specs` describes the streams that the nodes read. `inputs` describes what the device reads, where the results
-    of the `host` steps, under ports of their own, take the place of the numbers that they are made from.
+    `specs` describes the streams that the nodes read. `inputs` describes what the device reads. There the results
+    of the `host` steps, under ports of their own, replace the numbers that they are computed from.
     """
 
     def __init__(self, nodes: Sequence[Node], specs: Mapping[Port, Spec], exports: Sequence[Port]) -> None:
@@ -79,13 +86,13 @@ class Net:
         for number, symbol in enumerate(self.host.results):
             self.ports[symbol] = port = Port(nodes[0], ~number)
             self._symbols[port], self.inputs[port] = symbol, plain_spec(symbol.shape, symbol.dtype)
-        self.ranges = Ranges(results)
+        self.ranges = RangeAnalysis(results)
         written = ordered(results)
         self.layers = len(written)
         self.activation_bytes = sum(s.size * s.dtype.itemsize for step in written for s in step.outputs)
         integers = [s for step in written for s in step.outputs if s.dtype.kind != "f"]
         self._exact = {symbol for step in ordered(integers) for symbol in step.outputs}
-        self._layout = Layout(fused(results), results)
+        self._aliases = TensorAliases(fused(results), results)
 
     def _define(self, node: Node, exports: Sequence[Port]) -> None:
         assert isinstance(node.operation, Network)
@@ -99,19 +106,23 @@ class Net:
                 self.outputs[port] = output_spec(symbol)
 
     def owner(self, serial: int) -> Node:
-        """Return the node that made the step with this serial number."""
+        """Returns the node that made the step with this serial number."""
         return self.nodes[bisect.bisect(self._starts, serial) - 1]
 
     def symbol(self, port: Port) -> Symbol:
         return self._symbols[port]
 
     def lower(self, target: Target, frames: int, make: Callable[[Tunable[Routine]], Routine]) -> Batch:
-        """One frame is read and written where it lies; several are gathered first, and scattered last."""
-        layout, specs = self._layout, {**self.inputs, **self.outputs}
+        """Returns the steps for a batch of `frames`. `make` builds each step from its tunable variants.
+
+        A single frame is read and written in its own buffers. Several are gathered into one buffer first, and
+        scattered at the end.
+        """
+        aliases, specs = self._aliases, {**self.inputs, **self.outputs}
         batch = Batch([{port: Storage(spec) for port, spec in specs.items()} for _ in range(frames)])
-        edges = {port: self._symbols[port] for port in self.inputs}
-        edges.update(zip(self.outputs, layout.outputs, strict=True))
-        direct = {root: batch.members[0][port] for port, root in edges.items() if frames == 1}
+        boundary = {port: self._symbols[port] for port in self.inputs}
+        boundary.update(zip(self.outputs, aliases.outputs, strict=True))
+        direct = {root: batch.members[0][port] for port, root in boundary.items() if frames == 1}
 
         @cache
         def storage(root: Symbol) -> Storage:
@@ -120,32 +131,32 @@ class Net:
             return direct.get(root) or Storage(flat_spec(frames * frame_step(root), root.dtype))
 
         def locate(symbol: Symbol) -> tuple[Storage, Placed]:
-            root, start = layout.place(symbol)
+            root, start = aliases.place(symbol)
             return storage(root), Placed(symbol, start, frame_step(root) if root.value is None else 0)
 
         def transfers(ports: Mapping[Port, Spec], *, inward: bool) -> list[Routine]:
             return [
                 step
                 for port in (ports if frames > 1 else ())
-                for step in moves(
-                    [m[port] for m in batch.members], storage(edges[port]), target, inward=inward
+                for step in batch_copies(
+                    [m[port] for m in batch.members], storage(boundary[port]), target, inward=inward
                 )
             ]
 
         batch.steps += transfers(self.inputs, inward=True)
-        for step in layout.steps:
+        for step in aliases.steps:
             owner = self.owner(step.serial)
             exact, steady = not self._exact.isdisjoint(step.outputs), any(s._padded for s in owner.streams)
-            ways = tunable(step, locate, target, frames, exact=exact, steady=steady)
+            variants = tunable(step, locate, target, frames, exact=exact, steady=steady)
             with wrapping_errors(owner, GraphError):
-                batch.steps.append(make(ways))
-            batch.owners[batch.steps[-1]], batch.tunables[batch.steps[-1]] = owner, ways
+                batch.steps.append(make(variants))
+            batch.owners[batch.steps[-1]], batch.tunables[batch.steps[-1]] = owner, variants
         batch.steps += transfers(self.outputs, inward=False)
         return batch
 
 
 def _weights(symbol: Symbol) -> Storage:
-    """The one buffer of a constant, whatever plan reads it."""
+    """Returns the buffer of a constant, which all the plans that read it share."""
     if not isinstance(storage := symbol.derived.get(Storage), Storage):
         origin = Table((), partial(np.asarray, symbol.value))
         storage = symbol.derived[Storage] = Storage(flat_spec(frame_step(symbol), symbol.dtype), origin)

@@ -19,11 +19,11 @@ from .passes import ordered
 
 _INT32 = Interval.of_type(INT)
 _LARGEST_MEASURED = 1 << 16  # larger float constants are weights, whose range proves nothing
-_KEPT_VERDICTS = 256
+_CACHED_VERDICTS = 256
 
 
 class Obstacle(NamedTuple):
-    """Why a device of 32 bits cannot run the step with this serial number."""
+    """The reason why a 32-bit device cannot run the step with this serial number."""
 
     serial: int
     reason: str
@@ -33,25 +33,25 @@ class Obstacle(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """The first obstacle, if there is one, and else the ranges of the int64 outputs."""
+    """The result of range analysis: the first obstacle, or if there is none, the ranges of the int64 outputs."""
 
     obstacle: Obstacle | None
     outputs: Mapping[Symbol, Interval]
 
 
-class Ranges:
-    """The range analysis of one network. Make it before fusion, which changes the steps.
+class RangeAnalysis:
+    """The range analysis of one network. It must be created before fusion, which changes the steps.
 
-    `inputs` are those whose values can change the verdict.
+    `inputs` lists the inputs whose values can change the verdict.
     """
 
     def __init__(self, outputs: Sequence[Symbol]) -> None:
         steps = [s for s in ordered(outputs) if any(e.dtype.itemsize > 4 for e in (*s.inputs, *s.outputs))]
         # Only the range of an int64 matters, so the steps behind the other tensors are left out.
-        behind = ordered(e for s in steps for e in (*s.inputs, *s.outputs) if e.dtype == LONG)
+        ancestors = ordered(e for s in steps for e in (*s.inputs, *s.outputs) if e.dtype == LONG)
         self._steps = [
             Application(step.layer, step.inputs, step.outputs, step.serial)
-            for step in sorted({*steps, *behind}, key=lambda step: step.serial)
+            for step in sorted({*steps, *ancestors}, key=lambda step: step.serial)
         ]
         self._outputs = [each for each in outputs if each.dtype == LONG]
         leaves = dict.fromkeys(
@@ -63,11 +63,11 @@ class Ranges:
             for each in leaves
             if each.value is not None and (each.dtype.kind != "f" or each.size <= _LARGEST_MEASURED)
         }
-        self._cached = lru_cache(_KEPT_VERDICTS)(self._verdict)
+        self._cached = lru_cache(_CACHED_VERDICTS)(self._verdict)
         self.for_any_input = self.verdict({})
 
     def verdict(self, known: Mapping[Symbol, Interval]) -> Verdict:
-        """Return the verdict for inputs in the `known` ranges. The others may hold anything that their type does."""
+        """Returns the verdict for inputs in the `known` ranges. The others may hold any value of their type."""
         return self._cached(
             tuple(
                 _coarse(known[each]) if each in known else Interval.of_type(each.dtype)
@@ -77,7 +77,7 @@ class Ranges:
 
     def _verdict(self, inputs: tuple[Interval, ...]) -> Verdict:
         ranges = {**self._constants, **dict(zip(self.inputs, inputs, strict=True))}
-        saturated: set[Symbol] = set()  # their memory does not hold their true values either
+        saturated: set[Symbol] = set()  # tensors that are also stored saturated, not only read so
 
         def range_of(symbol: Symbol) -> Interval:
             return ranges.get(symbol) or Interval.of_type(symbol.dtype)
@@ -113,7 +113,7 @@ def _too_wide(step: Application) -> Obstacle:
 
 
 def _coarse(interval: Interval) -> Interval:
-    """Return a slightly wider interval with round ends, so that many frames share one verdict."""
+    """Returns a slightly wider interval with round ends, so that many frames share one verdict."""
 
     def rounded_up(end: float) -> float:
         if isinstance(end, float):

@@ -1,7 +1,7 @@
-"""The GPU schedule for large images: a work-item makes a block of pixels, and holds its levels in registers.
+"""The GPU schedule for large images. Each work-item computes a block of pixels, and keeps its levels in registers.
 
-It reads and writes 16 bytes at a time and meets no barrier. Blocks tile the image exactly, so only the
-outermost ones reach past an edge, and they take the border's values from their own registers.
+It reads and writes 16 bytes at a time, and needs no barrier. Blocks tile the image exactly, so only the outermost
+ones reach past an edge, and they take the border's values from their own registers.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from ...ir.tensor import Plane
 from ..choices import Chooser
 from ..dialect import type_text
 from ..kernel import Kernel, Level, Scheduled
-from .block_access import WIDEST, Course, access_bytes, course, pixel_bytes
+from .block_access import WIDEST, AccessPattern, access_bytes, access_pattern, pixel_bytes
 from .scalar_code import Signature, Statements, row_start
 
 _FEWEST_PIXELS = 1 << 18  # smaller images need more work-items than blocks would give
@@ -27,25 +27,27 @@ _LOOKUP_SIZE = 1 << 16
 _GROUPS = (32, 4), (16, 4), (32, 8), (64, 2), (16, 8), (32, 2), (8, 8), (128, 1), (64, 4), (32, 1), (16, 16)
 
 
-class Block(NamedTuple):
+class BlockShape(NamedTuple):
+    """The size of the block of pixels that one work-item computes."""
+
     rows: int
     columns: int
 
 
 class _Word(NamedTuple):
-    """The payload of a read of 32 bits: lane `lane` of the `lanes` whose index is its operand."""
+    """The payload of a 32-bit read: lane `lane` of a vector of `lanes` words, whose index is the read's operand."""
 
     plane: Plane
     lanes: int
     lane: int
 
 
-class _Irregular(Exception):
-    pass
+class _UnalignedAccess(Exception):
+    """Raised when a load or a store cannot be done in whole aligned words."""
 
 
-def block_shapes(kernel: Kernel, target: Target) -> Iterator[Block]:
-    """The blocks that tile the kernel and are small enough, the likeliest to be fastest first."""
+def block_shapes(kernel: Kernel, target: Target) -> Iterator[BlockShape]:
+    """Yields the block shapes that tile the image and are cheap enough, starting with the likely fastest."""
     depth, height, width = kernel.domain
     if depth * height * width < _FEWEST_PIXELS:
         return
@@ -59,21 +61,21 @@ def block_shapes(kernel: Kernel, target: Target) -> Iterator[Block]:
     planes = [plane for plane in (*kernel.outputs, *kernel.loaded) if math.prod(plane.domain) > _LOOKUP_SIZE]
     widest = WIDEST // max(plane.element.itemsize for plane in planes)
     shapes = [
-        Block(r, c) for r in ((8, 6, 4, 2, 1) if stencil else (2, 1)) for c in (16, 8, 4) if c <= widest
+        BlockShape(r, c) for r in ((8, 6, 4, 2, 1) if stencil else (2, 1)) for c in (16, 8, 4) if c <= widest
     ]
     for rows, columns in sorted(shapes, key=lambda shape: (-shape.rows * shape.columns, -shape.columns)):
         tiles = not (height % rows or width % columns) and height >= 4 * rows and width >= 4 * columns
         cost = operations * (rows + halo_y) * (columns + halo_x)
         if tiles and halo_y < rows and halo_x < columns and cost <= target.item_operations:
-            yield Block(rows, columns)
+            yield BlockShape(rows, columns)
 
 
-def render_blocks(kernel: Kernel, target: Target, block: Block, choose: Chooser) -> Scheduled | None:
-    """None if the kernel's reads or writes do not line up with such blocks."""
-    writer = _Blocks(kernel, target, block)
+def render_blocks(kernel: Kernel, target: Target, block: BlockShape, choose: Chooser) -> Scheduled | None:
+    """Returns the kernel's launch for this block shape, or None if its loads or stores do not line up with it."""
+    writer = _BlockWriter(kernel, target, block)
     try:
         source = writer.source()
-    except _Irregular:
+    except _UnalignedAccess:
         return None
     depth, height, width = kernel.domain
     grid = width // block.columns, height // block.rows, depth
@@ -87,7 +89,7 @@ def render_blocks(kernel: Kernel, target: Target, block: Block, choose: Chooser)
 
 
 def _is_streamed(expr: Expr) -> bool:
-    """Whether it reads an image along the row, and not a table or one value for the whole row."""
+    """Returns whether `expr` loads from an image along the row, rather than from a table or once for the row."""
     return (
         expr.op == "load"
         and bool(expr.varies & ALONG_X)
@@ -96,7 +98,7 @@ def _is_streamed(expr: Expr) -> bool:
 
 
 def _needed(roots: Sequence[Expr]) -> list[Expr]:
-    """Operands first, without the coordinates of streamed loads."""
+    """Returns the expressions that `roots` need, operands first, without the coordinates of streamed loads."""
     ordered, wanted = list(walk(roots)), set(roots)
     for expr in reversed(ordered):
         if expr in wanted and not _is_streamed(expr):
@@ -104,8 +106,8 @@ def _needed(roots: Sequence[Expr]) -> list[Expr]:
     return [expr for expr in ordered if expr in wanted]
 
 
-class _Axis:
-    """`index` numbers the blocks along one axis, and each is `block` long."""
+class _BlockAxis:
+    """One axis of an image of `size` pixels, in blocks of `block`. `index` is the number of the current block."""
 
     def __init__(self, index: Expr, size: int, block: int) -> None:
         self.index, self.size, self.block = index, size, block
@@ -116,23 +118,25 @@ class _Axis:
         position = self.index * self.block + place
         return position if 0 <= place < self.block else clamp(position, 0, uniform(self.size - 1))
 
-    def course(self, index: Expr, place: int, limit: int) -> Course:
-        if (found := course(index, self.index, self.size, self.block, place, limit)) is None:
-            raise _Irregular
+    def access_pattern(self, index: Expr, place: int, limit: int) -> AccessPattern:
+        if (found := access_pattern(index, self.index, self.size, self.block, place, limit)) is None:
+            raise _UnalignedAccess
         return found
 
-    def beyond(self, place: int, mode: str) -> tuple[Expr, int]:
-        """Whether `place`, which is outside the block, is outside the image too, and what stands for it then."""
+    def border_at(self, place: int, mode: str) -> tuple[Expr, int]:
+        """Returns, for a `place` outside the block, a test of whether it is outside the image, and its substitute."""
         test, edge = (self.is_first, 0) if place < 0 else (self.is_last, self.block - 1)
         return test, 2 * edge - place if mode == "reflect" else edge
 
 
-class _Blocks:
-    def __init__(self, kernel: Kernel, target: Target, block: Block) -> None:
+class _BlockWriter:
+    """Generates the source of a kernel in which each work-item computes one block."""
+
+    def __init__(self, kernel: Kernel, target: Target, block: BlockShape) -> None:
         self.signature = Signature(kernel.outputs)
         self._kernel, self._has_vectors = kernel, target.language == "opencl"
-        self._down = _Axis(Y, kernel.domain.height, block.rows)
-        self._across = _Axis(X, kernel.domain.width, block.columns)
+        self._down = _BlockAxis(Y, kernel.domain.height, block.rows)
+        self._across = _BlockAxis(X, kernel.domain.width, block.columns)
         self._lines: list[str] = []
         self._statements = Statements(self.signature, lambda _, line: self._lines.append(line), self._read)
         self._vectors: dict[tuple[Plane, int, str], str] = {}
@@ -152,7 +156,7 @@ class _Blocks:
         return "\n".join(["void fused() {", *(f"    {line}" for line in (*head, *self._lines)), "}"])
 
     def _evaluate(self, exprs: tuple[Expr, ...], row: int, column: int) -> tuple[Expr, ...]:
-        """`exprs` at a place in or near the block."""
+        """Returns `exprs` at a position in or near the block, counted from the block's corner."""
         moved = {X: self._across.position(column), Y: self._down.position(row)}
         for expr in self._order(exprs):
             if expr.op == "staged":
@@ -168,10 +172,10 @@ class _Blocks:
     def _level(self, level: Level, channel: int, row: int, column: int) -> Expr:
         border = level.border
 
-        def bordered(axis: _Axis, place: int, value: Callable[[int], Expr]) -> Expr:
+        def bordered(axis: _BlockAxis, place: int, value: Callable[[int], Expr]) -> Expr:
             if 0 <= place < axis.block:
                 return value(place)
-            outside, inner = axis.beyond(place, border.mode)
+            outside, inner = axis.border_at(place, border.mode)
             return where(outside, border.values[channel] if border.values else value(inner), value(place))
 
         def in_column(at: int) -> Expr:
@@ -182,21 +186,21 @@ class _Blocks:
     def _load(self, load: Expr, row: int, column: int) -> Expr:
         plane, channel = load.value[:2]
         down, across = self._down, self._across
-        step, offset, first, last = down.course(load.args[0], row, plane.domain.height)
+        step, offset, first, last = down.access_pattern(load.args[0], row, plane.domain.height)
         shift = where(down.is_first, first, where(down.is_last, last, offset))
         start = row_start(plane, Y * step + shift) * plane.element.itemsize
 
-        step, offset, first, last = across.course(load.args[1], column, plane.domain.width)
+        step, offset, first, last = across.access_pattern(load.args[1], column, plane.domain.width)
         whole = step * (across.size // across.block) <= plane.domain.width
         if step <= 0 or not whole or access_bytes(plane, step) < 4 or abs(offset) > 2 * step + WIDEST:
-            raise _Irregular
+            raise _UnalignedAccess
         own, at_first, at_last = (
             self._element(plane, start, step, k, channel) for k in (offset, first, last)
         )
         return where(across.is_first, at_first, where(across.is_last, at_last, own))
 
     def _element(self, plane: Plane, start: Expr, step: int, pixel: int, channel: int) -> Expr:
-        """The element `pixel` pixels after the block's first, in the row that begins at byte `start`."""
+        """Returns the element `pixel` pixels after the block's first, in the row that begins at byte `start`."""
         size, span = plane.element.itemsize, step * pixel_bytes(plane)
         byte = pixel * pixel_bytes(plane) + channel * size
         width = access_bytes(plane, step) if 0 <= byte < span else 4
@@ -225,7 +229,7 @@ class _Blocks:
     def _store(self, plane: Plane, exprs: tuple[Expr, ...], row: int) -> list[str]:
         columns, size = self._across.block, plane.element.itemsize
         if (width := access_bytes(plane, columns)) < 4:
-            raise _Irregular
+            raise _UnalignedAccess
         words = [value for column in range(columns) for value in self._at(exprs, row, column)]
         if size < 4:
             bits = [convert(value, UINT) & (1 << 8 * size) - 1 for value in words]

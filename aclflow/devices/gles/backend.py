@@ -14,10 +14,11 @@ from ...compiler.memory import Affinity, MemoryManager
 from ...compiler.render.step import render
 from ...graph.errors import DeviceError
 from ...ir.routine import Target
+from ...system.cores import limited_driver_threads
 from ..backend import DISCRETE_OPERATIONS, RANK_EMULATED, RANK_GLES_GPU, Allocator, Backend, Context, Function
-from ..dispatching import Dispatches, ProgramCache, usable_bytes, usable_group
+from ..dispatching import ProgramCache, usable_bytes, usable_group
 from . import gl as constants
-from .contexts import Commands, Program, TracedCommands
+from .contexts import Commands, Program, ShaderFunction, TracedCommands
 from .egl import Egl
 from .gl import Gl
 from .llvmpipe import LoopWatch
@@ -31,7 +32,8 @@ _INTEGRATED = re.compile(f"{_EMULATED.pattern}|Mali|Adreno|V3D|PowerVR|Tegra|Int
 
 
 def _open(egl: Egl, display: ctypes.c_void_p) -> Any:
-    egl.make_current(display)
+    with limited_driver_threads("LP_NUM_THREADS"):
+        egl.make_current(display)
     moderngl.init_context(egl)
     context = moderngl.get_context()
     context.gc_mode = None
@@ -40,7 +42,7 @@ def _open(egl: Egl, display: ctypes.c_void_p) -> Any:
 
 
 def list_devices() -> list[tuple[str, int]]:
-    """The description and rank of each device. This loads every installed driver."""
+    """Returns the description and rank of each device. This loads every installed driver."""
     try:
         egl = Egl()
     except OSError:
@@ -58,7 +60,7 @@ def list_devices() -> list[tuple[str, int]]:
 
 
 class GlesBackend(Backend):
-    """A tensor is a range of a buffer. `shares_memory` overrides what the renderer's name suggests."""
+    """One OpenGL ES device. `shares_memory` overrides what the renderer's name suggests."""
 
     def __init__(self, index: int, description: str, rank: int, shares_memory: bool | None = None) -> None:
         self.name, self.description, self.rank = f"gles:{index}", description or "unknown device", rank
@@ -77,12 +79,22 @@ class GlesBackend(Backend):
             self.target = replace(self.target, max_buffers=self.target.max_buffers - 1)
             self._watch = LoopWatch(self._gl, self._memory, binding=self.target.max_buffers)
             self._thread.call(self._watch.start)
+        self._compiler = self._start_compiler()
         self._programs = ProgramCache(self._build)
+
+    def _start_compiler(self) -> GlThread:
+        """Returns a thread with a shared context, on which a compile holds up no frame, or else the main one."""
+        thread = GlThread(self._gl, f"{self.name} compiler")
+        try:
+            thread.call(self._egl.make_current, *self._thread.call(self._egl.current))
+        except DeviceError:
+            return self._thread
+        return thread
 
     def _open(self, egl: Egl) -> None:
         context, _, extensions = _open(egl, egl.displays()[self._index])
         gl, limit = self._gl, self._gl.limit
-        gl.take_up(extensions)
+        gl.attach(extensions)
         self._memory = (
             MappedMemory(gl, self._thread, context, self._shares_memory)
             if constants.BUFFER_STORAGE in extensions
@@ -130,10 +142,15 @@ class GlesBackend(Backend):
         return MemoryManager(affinity, self._alignment, self.target.max_buffer_bytes)
 
     def configure(self, step: Step) -> Function:
-        return Dispatches(render(step, self.target), self._programs)
+        return ShaderFunction(render(step, self.target), self._programs)
 
     def _build(self, source: str) -> Program:
-        glo = self._thread.call(self._gl.compile, self._watch.watched(source) if self._watch else source)
-        program = Program(glo, self._thread.call(self._gl.uniform_location, glo, b"scalars") >= 0)
-        self._thread.on_death(program, self._gl.delete_program, program.glo)
+        program = self._compiler.call(self._compile, self._watch.watched(source) if self._watch else source)
+        self._thread.on_collection(program, self._gl.delete_program, program.glo)
+        return program
+
+    def _compile(self, source: str) -> Program:
+        glo = self._gl.compile(source)
+        program = Program(glo, self._gl.uniform_location(glo, b"scalars") >= 0)
+        self._gl.finish()  # Only then is another context sure to see it.
         return program

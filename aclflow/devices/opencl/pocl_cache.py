@@ -1,14 +1,17 @@
-"""PoCL compiles through a folder. It hides if it cannot write there, and aborts the process on a damaged file."""
+"""Looks after the folder in which PoCL compiles and caches kernels.
+
+PoCL lists no device if it cannot write there, and it aborts the process on a damaged file.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shutil
 import struct
 import tempfile
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -47,20 +50,25 @@ def _folder() -> Path:
     return _usual_folder()
 
 
-@contextmanager
-def usable_folder() -> Iterator[None]:
-    """PoCL, if it starts within this block, takes a temporary folder in place of one that it cannot use."""
-    if _folder() == _usual_folder():
-        yield
-        return
-    before, os.environ[_VARIABLE] = os.environ.get(_VARIABLE), str(_folder())
+def variables() -> dict[str, str]:
+    """Returns the environment variables that give PoCL a temporary folder in place of one that it cannot use."""
+    return {} if _folder() == _usual_folder() else {_VARIABLE: str(_folder())}
+
+
+def note_kernel(facts: object) -> bool:
+    """Notes that the kernel with these `facts` is about to be cached, and returns whether it is new to the cache.
+
+    PoCL does not tell where it keeps a kernel. The notes lie in its folder, so that they are deleted with that.
+    """
+    note = _folder() / "aclflow" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    if os.environ.get("POCL_KERNEL_CACHE") == "0":
+        return False
     try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[_VARIABLE]
-        else:
-            os.environ[_VARIABLE] = before
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.touch(exist_ok=False)
+    except OSError:
+        return False
+    return True
 
 
 def check_room() -> None:
@@ -71,7 +79,7 @@ def check_room() -> None:
 
 
 def _is_whole_library(data: bytes) -> bool:
-    """The table of sections comes last. Only 64-bit libraries are measured."""
+    """Returns whether a library reaches the end of its section table, which comes last. Only 64-bit ELF is measured."""
     if len(data) < 64 or not data.startswith(b"\x7fELF"):
         return data.startswith(b"\xcf\xfa\xed\xfe")  # macOS has its own format
     start, size, count = struct.unpack_from("=Q10xHH", data, 40)
@@ -79,7 +87,7 @@ def _is_whole_library(data: bytes) -> bool:
 
 
 def _is_whole_bitcode(data: bytes) -> bool:
-    """Each block states its length in words, and the last two are tables of symbols and strings."""
+    """Returns whether the blocks of LLVM bitcode add up to its length, with the final symbol and string tables."""
     if not data.startswith(b"BC\xc0\xde"):
         return data.startswith(b"\xde\xc0\x17\x0b")  # macOS wraps it
     end, blocks = 4, 0
@@ -89,7 +97,7 @@ def _is_whole_bitcode(data: bytes) -> bool:
 
 
 def remove_damaged() -> None:
-    """Remove the kernels that were cut short or overwritten, as by a power cut. PoCL compiles them again."""
+    """Removes the kernels that were cut short or overwritten, as by a power cut. PoCL compiles them again."""
     tests = {".so": _is_whole_library, ".bc": _is_whole_bitcode}
     for program in (*_folder().glob("??/*/program.bc"), *_folder().glob("kcache/??/*/program.bc")):
         for path in (program, *program.parent.glob("*/*/*.so")):

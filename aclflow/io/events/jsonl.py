@@ -15,7 +15,7 @@ import numpy as np
 from ...graph.errors import SinkError, brief
 from ...graph.protocols import Sink
 from ...graph.values import Datum, FrameInfo
-from ..journal import Journal, end_of_data
+from ..append_log import AppendLog, end_of_data
 from ..output_file import OutputFile
 
 FRAME_FIELDS = ("index", "time", "source", "discontinuity")
@@ -29,7 +29,9 @@ def to_json(value: Any) -> Any:
         if (names := value.dtype.names) is not None:
             records: Any = value
             return (
-                list(map(to_json, records)) if value.ndim else {name: to_json(records[name]) for name in names}
+                list(map(to_json, records))
+                if value.ndim
+                else {name: to_json(records[name]) for name in names}
             )
         if value.dtype.kind in "biu":
             return value.tolist()
@@ -49,7 +51,9 @@ def to_json(value: Any) -> Any:
 
 def frame_fields(index: int, time: float, source: str, discontinuity: bool) -> dict[str, Any]:
     """Returns the fields with which a frame's line begins."""
-    return {"index": index, "time": time, "source": source} | ({"discontinuity": True} if discontinuity else {})
+    return {"index": index, "time": time, "source": source} | (
+        {"discontinuity": True} if discontinuity else {}
+    )
 
 
 class JsonlWriter(Sink):
@@ -61,7 +65,7 @@ class JsonlWriter(Sink):
 
     def __init__(self, output: OutputFile, names: Sequence[str], *, images: bool) -> None:
         self._output, self._names, self._images = output, names, images
-        self._journal = Journal(output, self._inspect)
+        self._append_log = AppendLog(output, self._inspect)
         self._pictures: set[str] = set()
 
     def _inspect(self, content: mmap.mmap) -> tuple[int, bytes]:
@@ -87,11 +91,11 @@ class JsonlWriter(Sink):
                 self._pictures.add(name)
             elif name not in FRAME_FIELDS and (value is not None or name not in self._pictures):
                 line[name] = value and to_json(value.data)
-        self._journal.append([json.dumps(line, separators=(",", ":")).encode() + b"\n"])
+        self._append_log.append([json.dumps(line, separators=(",", ":")).encode() + b"\n"])
 
     def finish(self) -> None:
         if not self._output.is_started:
-            self._journal.append([])
+            self._append_log.append([])
 
     def close(self) -> None:
         self._output.close()

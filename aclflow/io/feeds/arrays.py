@@ -1,6 +1,6 @@
-"""Arrays in msgpack-numpy's layout, and as nested lists.
+"""Converts arrays to and from msgpack-numpy's layout and nested lists.
 
-msgpack-numpy itself is not used: it unpickles what a peer calls an object array.
+msgpack-numpy itself is not used, because it unpickles whatever a peer declares to be an object array.
 """
 
 from __future__ import annotations
@@ -19,19 +19,22 @@ from ...graph.errors import brief
 from ...graph.limits import MAX_BYTES
 from ...graph.records import Array, DType
 
-Layout: TypeAlias = tuple[tuple[int, ...], DType]
+ArrayLayout: TypeAlias = tuple[tuple[int, ...], DType]
 
 _TYPE = re.compile(r"[<>|=]?[A-Zb-z?][A-Za-z]{0,9}\d{0,9}(\[([1-9]\d{0,8})?[A-Za-z]{1,2}\])?")
 _MAX_AXES, _MAX_TYPE_TEXT = 32, 8192
-_MAX_EMPTY_ROWS = 1 << 16  # rows of nothing cost their sender no bytes, and whoever lists them memory
+_MAX_EMPTY_ROWS = 1 << 16  # empty rows take no bytes to send, but take memory once converted to lists
 
 
 class BadMessage(Exception):
-    """Its text is the reason, as in "the message is cut short"."""
+    """Raised for a message that cannot be accepted.
+
+    Its text is a clause with the reason, such as "it is cut short".
+    """
 
 
 def text_of(value: object) -> object:
-    """Some encoders write text as bin."""
+    """Decodes bytes as text, and returns other values unchanged. Some encoders write text as msgpack's bin type."""
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
@@ -39,7 +42,8 @@ def text_keys(pairs: dict[Any, Any]) -> dict[Any, Any]:
     return {(k if type(k) is str else text_of(k)): value for k, value in pairs.items()}
 
 
-def array_bytes(array: Array) -> tuple[Layout, memoryview]:
+def array_bytes(array: Array) -> tuple[ArrayLayout, memoryview]:
+    """Returns an array's layout and its bytes, which are copied only if they are not contiguous or are records."""
     if array.dtype.names is not None:
         from numpy.lib.recfunctions import repack_fields
 
@@ -47,8 +51,8 @@ def array_bytes(array: Array) -> tuple[Layout, memoryview]:
     return (array.shape, array.dtype), np.asarray(array).ravel().view(np.uint8).data
 
 
-def array_fields(layout: Layout) -> dict[bytes, Any]:
-    """An array's map without its last key, `data`."""
+def array_fields(layout: ArrayLayout) -> dict[bytes, Any]:
+    """Returns the msgpack map of an array without its last key, `data`."""
     shape, dtype = layout
     void = dtype.kind == "V"
     kind = b"V" if void else b""
@@ -103,7 +107,7 @@ def is_complex(pairs: dict[Any, Any]) -> bool:
     return pairs.get(b"complex") is True and isinstance(pairs.get(b"data"), str)
 
 
-def _layout(fields: dict[Any, Any], size: int) -> Layout:
+def _layout(fields: dict[Any, Any], size: int) -> ArrayLayout:
     dtype = _dtype("O" if text_of(fields.get("kind")) == "O" else fields.get("type"))
     shape = _sides(fields.get("shape"), 0) if fields["nd"] else ()
     if size != (needed := math.prod(shape) * dtype.itemsize):
@@ -118,8 +122,11 @@ def _layout(fields: dict[Any, Any], size: int) -> Layout:
 
 
 @lru_cache(maxsize=64)
-def announced(fields: bytes, size: int) -> Layout | None:
-    """The array that a map will be, if `fields` is all of it but `size` bytes of `data`, its last value."""
+def declared_layout(fields: bytes, size: int) -> ArrayLayout | None:
+    """Returns the layout that an array's header declares, or None if `fields` is not such a header.
+
+    `fields` is the packed map up to its last value, `data`, which has `size` bytes.
+    """
     try:
         pairs = msgpack.unpackb(fields + b"\xc4\x00")
     except (ValueError, msgpack.UnpackException):
@@ -131,7 +138,7 @@ def announced(fields: bytes, size: int) -> Layout | None:
 
 
 def _check_text(array: Array) -> None:
-    """NumPy would make strings of any numbers, and Python cannot hold those."""
+    """Raises `BadMessage` if a text array holds invalid code points, which NumPy accepts and Python cannot hold."""
     for name in array.dtype.names or ():
         if array.dtype[name].base.kind in "UV":
             _check_text(array[name])
@@ -141,7 +148,8 @@ def _check_text(array: Array) -> None:
             raise BadMessage(f"its text holds {codes.max():#x}, which is no character")
 
 
-def laid_out(data: bytes | Array, layout: Layout) -> Any:
+def with_layout(data: bytes | Array, layout: ArrayLayout) -> Any:
+    """Returns `data` viewed as an array with this layout, or as a Python scalar if the shape is empty."""
     shape, dtype = layout
     if isinstance(data, np.ndarray) and (data.shape, data.dtype) == layout:
         return data
@@ -155,15 +163,18 @@ def laid_out(data: bytes | Array, layout: Layout) -> Any:
 
 
 def array_from(pairs: dict[Any, Any]) -> Any:
-    """The array or the number that a map stands for. Its data is bytes, or the array that they were read into."""
+    """Returns the array or number that a map encodes. Its data is bytes, or the array that they were read into."""
     fields = text_keys(pairs)
     if not isinstance(data := fields.get("data"), bytes | np.ndarray):
         raise BadMessage(f"an array's data must be bin, not {type(data).__name__}")
-    return laid_out(data, _layout(fields, len(data) if isinstance(data, bytes) else data.nbytes))
+    return with_layout(data, _layout(fields, len(data) if isinstance(data, bytes) else data.nbytes))
 
 
 def leaves(rows: list[Any]) -> tuple[int, list[Any], set[type]]:
-    """How many levels of nothing but lists there are, the items below them, and the types of those."""
+    """Flattens nested lists.
+
+    It returns the number of levels that hold only lists, the items below, and their types.
+    """
     levels = 1
     while (kinds := set(map(type, rows))) == {list}:
         rows, levels = list(itertools.chain.from_iterable(rows)), levels + 1
@@ -171,7 +182,10 @@ def leaves(rows: list[Any]) -> tuple[int, list[Any], set[type]]:
 
 
 def array_from_lists(rows: list[Any], bits: int | None = None) -> Array | None:
-    """Lists state no type, so it is the first of bool, uint8, uint16, int32 and float32 that fits."""
+    """Returns nested lists as an array, or None if they are ragged or hold anything but numbers.
+
+    Lists state no type, so it is the first of bool, uint8, uint16, int32 and float32 that fits.
+    """
     _, numbers, kinds = leaves(rows)
     if not kinds or not kinds <= {bool, int, float}:
         return None

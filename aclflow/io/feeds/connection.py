@@ -21,18 +21,19 @@ T = TypeVar("T")
 
 _POLL_MILLISECONDS = 200
 _UNIX_BUFFER_BYTES = 1 << 20  # unlike TCP's, it does not grow by itself
-# Keeping alive finds a peer that has lost its power. BBR would pace a link that has no wire.
+# Keepalive detects a peer that has lost power. On loopback, Reno avoids the needless pacing of BBR.
 _TCP_OPTIONS: dict[str, Any] = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 _LOOPBACK_OPTIONS = {"TCP_CONGESTION": b"reno"}
 
 
 def reason(error: BaseException) -> str:
+    """Returns a clause that explains a connection's failure."""
     if isinstance(error, BadMessage):
         return f"a message was refused, as {error}"
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
-def _tune(raw: socket.socket) -> None:
+def _set_options(raw: socket.socket) -> None:
     with suppress(OSError):  # it is not connected yet, or no longer; or the system forbids the last option
         if raw.family == socket.AF_UNIX:
             raw.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER_BYTES)
@@ -44,24 +45,27 @@ def _tune(raw: socket.socket) -> None:
                 raw.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-class Connection:
-    """`patience` is the longest wait for bytes to read. Past the monotonic `deadline`, no read waits.
+class SocketConnection:
+    """A stream socket, optionally with TLS, that one thread reads while another writes. Any thread may close it.
 
-    A plain socket blocks, for a moment at a time, so that a frame takes few calls. TLS cannot read and write
-    at once, so there the two share a lock, and wait outside it.
+    `read_timeout` is the longest that a read waits for bytes, in seconds. Every read fails once the monotonic
+    clock has passed `deadline`.
+
+    A plain socket is blocking, with a short timeout, so that a frame takes few system calls. A TLS socket cannot
+    be read and written at once, so it is non-blocking: the two threads share a lock, and wait outside it.
     """
 
     def __init__(self, raw: socket.socket) -> None:
-        self.patience: float | None = None
+        self.read_timeout: float | None = None
         self.deadline: float | None = None
         self.closed = threading.Event()
         self._socket, self._lock = raw, threading.Lock()
         self._reading, self._writing = threading.RLock(), threading.RLock()
-        self._all = socket.MSG_WAITALL.value
+        self._wait_all_flag = socket.MSG_WAITALL.value
         raw.setblocking(True)
         for limit in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             raw.setsockopt(socket.SOL_SOCKET, limit, struct.pack("ll", 0, 1000 * _POLL_MILLISECONDS))
-        _tune(raw)
+        _set_options(raw)
 
     def connect(self, target: Any, seconds: float) -> None:
         def step() -> None:
@@ -71,26 +75,31 @@ class Connection:
         self._socket.setblocking(False)
         self._attempt(step, select.POLLOUT, seconds, "it did not answer")
         self._socket.setblocking(True)
-        _tune(self._socket)
+        _set_options(self._socket)
 
     def secure(self, context: ssl.SSLContext, seconds: float, hostname: str | None = None) -> None:
-        """The TLS handshake: as the client if there is a `hostname`."""
+        """Performs the TLS handshake: as the client if there is a `hostname`, and otherwise as the server."""
         with self._lock:
             self._socket.setblocking(False)
-            self._writing, self._all = self._reading, 0
+            self._writing, self._wait_all_flag = self._reading, 0
             secured = self._socket = context.wrap_socket(
                 self._socket, hostname is None, do_handshake_on_connect=False, server_hostname=hostname
             )
         self._attempt(secured.do_handshake, select.POLLIN, seconds, "it did not finish the TLS handshake")
 
     def read_into(self, target: memoryview, promised: bool = False) -> int:
-        """If enough bytes to fill `target` are `promised`, it may wait for more than the first."""
-        flags = self._all if promised else 0
+        """Reads into `target`, and returns the number of bytes, which is 0 at the end of the stream.
+
+        `promised` says that the peer has announced enough bytes to fill `target`, so the call may wait for them
+        all.
+        """
+        flags = self._wait_all_flag if promised else 0
         return self._attempt(
-            lambda: self._socket.recv_into(target, 0, flags), select.POLLIN, self.patience, "it was idle"
+            lambda: self._socket.recv_into(target, 0, flags), select.POLLIN, self.read_timeout, "it was idle"
         )
 
-    def write(self, parts: Iterable[bytes | memoryview], patience: float | None = None) -> None:
+    def write(self, parts: Iterable[bytes | memoryview], timeout: float | None = None) -> None:
+        """Writes all of `parts`, or raises `TimeoutError` if the peer accepts nothing for `timeout` seconds."""
         rest = memoryview(b"")
 
         def step() -> int:
@@ -99,9 +108,10 @@ class Connection:
         for part in parts:
             rest = memoryview(part)
             while rest:
-                rest = rest[self._attempt(step, select.POLLOUT, patience, "it read nothing") :]
+                rest = rest[self._attempt(step, select.POLLOUT, timeout, "it read nothing") :]
 
-    def _attempt(self, step: Callable[[], T], event: int, seconds: float | None, lapse: str) -> T:
+    def _attempt(self, step: Callable[[], T], event: int, seconds: float | None, timeout_text: str) -> T:
+        """Repeats `step` until it no longer blocks, the connection is closed, or `seconds` have passed."""
         began, reads = time.monotonic(), event == select.POLLIN
         while True:
             if reads and self.deadline is not None and time.monotonic() > self.deadline:
@@ -120,12 +130,12 @@ class Connection:
                 poller = select.poll()
                 poller.register(self._socket, awaited)
             if seconds is not None and time.monotonic() - began >= seconds:
-                raise TimeoutError(f"{lapse} for {seconds:g} s")
+                raise TimeoutError(f"{timeout_text} for {seconds:g} s")
             poller.poll(_POLL_MILLISECONDS)
 
     def _shut(self, how: int) -> None:
         with suppress(OSError):
-            socket.socket.shutdown(self._socket, how)  # SSLSocket's own would go on in plain text
+            socket.socket.shutdown(self._socket, how)  # SSLSocket.shutdown would continue in plain text
 
     def end_writing(self) -> None:
         with self._lock:
@@ -134,6 +144,6 @@ class Connection:
     def close(self) -> None:
         with self._lock:
             self.closed.set()
-            self._shut(socket.SHUT_RDWR)  # wakes those who hold the other locks
+            self._shut(socket.SHUT_RDWR)  # wakes the threads that hold the other locks
             with self._reading, self._writing:
                 self._socket.close()

@@ -25,8 +25,8 @@ from .parser import Parser
 _describe = lru_cache(maxsize=64)(describe)
 
 
-class Mismatch(BadMessage):
-    """The message is sound, but is not for this reader."""
+class IncompatibleMessage(BadMessage):
+    """Raised for a well-formed message that this reader cannot use: it is too new, or lacks a needed value."""
 
 
 def _is_text(value: object) -> bool:
@@ -56,7 +56,7 @@ _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 
 class Meta(NamedTuple):
-    """Its fields are in the order of `_VALID`."""
+    """The validated `meta` of a message. The fields before `token` are in the order of `_VALID`."""
 
     version: int | None = None
     number: int | None = None  # the index
@@ -70,6 +70,7 @@ class Meta(NamedTuple):
 
     @classmethod
     def taken_from(cls, message: dict[Any, Any]) -> Meta:
+        """Removes `meta` from a message and returns it, or raises `BadMessage` if it is not valid."""
         given = message.pop(META, message.pop(META.encode(), None))
         if given is None:
             return cls()
@@ -77,7 +78,7 @@ class Meta(NamedTuple):
             raise BadMessage(f"its meta must be a map, not {type(given).__name__}")
         given = text_keys(given)
         if type(version := given.get("version")) is int and version > VERSION:
-            raise Mismatch(
+            raise IncompatibleMessage(
                 f"it is of version {version}, and this aclflow reads version {VERSION}; upgrade it"
             )
         fields: list[Any] = []
@@ -90,29 +91,31 @@ class Meta(NamedTuple):
 
 
 class FrameReader:
-    """An array of a size that the last frame had is read straight into pooled memory.
+    """Reads the messages of one connection or file as frames.
 
-    Any other is copied there once it has come whole, so that a peer cannot fill a pool by declaring lengths.
-    A sound message that lacks what the graph reads is a `BadMessage`. If it is a client's, it is a frame
-    with an `error` instead, since the client may be owed an answer.
+    An array of a size that the previous frame had is read straight into pooled memory. Any other is copied there
+    once it has fully arrived, so that a peer cannot fill a pool merely by declaring lengths.
+
+    A well-formed message that lacks what the graph reads raises `BadMessage`. With `of_client` it becomes a frame
+    with an `error` instead, since the client may be waiting for an answer.
     """
 
     def __init__(self, parser: Parser, context: ReadContext, limit: int, *, of_client: bool = False) -> None:
         self._of_client, self._warnings = of_client, WarningLimiter()
         self._parser, self._context, self._limit = parser, context, limit
         self._expected: list[Spec] = []
-        self._placed: list[Array] = []
-        parser.place = self._place
+        self._allocated: list[Array] = []
+        parser.allocate = self._allocate
 
-    def _place(self, size: int) -> Array | None:
+    def _allocate(self, size: int) -> Array | None:
         for position, spec in enumerate(self._expected):
             if spec.nbytes == size:
-                self._placed.append(self._context.allocate(self._expected.pop(position)))
-                return self._placed[-1]
+                self._allocated.append(self._context.allocate(self._expected.pop(position)))
+                return self._allocated[-1]
         return None
 
     def read(self) -> tuple[Meta, Capture | None]:
-        """The next message. One with nothing but `meta` is no frame."""
+        """Returns the next message's `meta` and its frame, which is None if the message has nothing but `meta`."""
         try:
             message = self._parser.message(self._limit)
             is_empty_request = self._of_client and not message
@@ -121,7 +124,7 @@ class FrameReader:
         except MemoryError:
             raise BadMessage("there is no memory for it") from None
         finally:
-            self._placed.clear()
+            self._allocated.clear()
 
     def _capture(self, message: dict[str, Any], meta: Meta) -> Capture:
         time = None if meta.time is None else float(meta.time)
@@ -142,7 +145,7 @@ class FrameReader:
         formats, values = text_keys(meta.formats or {}), {}
         for name in filter(None, self._context.wanted):
             if name not in message:
-                raise Mismatch(f"it has no {name!r}, only {brief(list(message))}")
+                raise IncompatibleMessage(f"it has no {name!r}, only {brief(list(message))}")
             if (value := message[name]) is not None:
                 try:
                     values[name] = self._datum(value, text_of(formats.get(name)), meta.formats is None)
@@ -158,6 +161,6 @@ class FrameReader:
         if type(value) is list and value and type(value[0]) is list and (format or guess):
             array = array_from_lists(value, Coding.parse(format or "").bits)
             value = value if array is None else array
-        if isinstance(value, np.ndarray) and any(value is each for each in self._placed):
+        if isinstance(value, np.ndarray) and any(value is each for each in self._allocated):
             return Datum(value, _describe(value.shape, value.dtype, format))
         return self._context.adopt(value, format) if format or isinstance(value, np.ndarray) else Datum(value)

@@ -15,12 +15,12 @@ import numpy as np
 from PIL import ExifTags, IcoImagePlugin, Image, ImageFile
 
 from ...graph.records import Array
-from .picture import Contents, CutShort, Picture, check_dimensions
+from .picture import DecodedPicture, ImageContents, TruncatedImage, check_dimensions
 from .samples import upright
 
 
 class _File(io.BytesIO):
-    """Notices a read past the end, which Pillow forgives if the program has set `LOAD_TRUNCATED_IMAGES`."""
+    """An in-memory file that records a read past its end, which Pillow ignores if `LOAD_TRUNCATED_IMAGES` is set."""
 
     exhausted = False
 
@@ -38,7 +38,7 @@ def open_as(plugin: str, data: bytes) -> ImageFile.ImageFile:
 
 
 def orientation_of(image: Image.Image) -> object:
-    """The orientation in an image's EXIF or XMP. Damaged metadata counts as none, as it does in viewers."""
+    """Returns the orientation in an image's EXIF or XMP. Damaged metadata counts as none, as it does in viewers."""
     try:
         # The PNG plugin's own method would decode the whole picture to look for metadata after it.
         return Image.Image.getexif(image).get(ExifTags.Base.Orientation)
@@ -47,7 +47,7 @@ def orientation_of(image: Image.Image) -> object:
 
 
 def orientation_in(exif: bytes | None, xmp: bytes | None) -> object:
-    """The orientation in metadata that has been taken out of its file."""
+    """Returns the orientation in metadata that has been taken out of its file."""
     holder = Image.Image()
     holder.info.update(exif=exif, xmp=xmp)
     return orientation_of(holder)
@@ -71,34 +71,34 @@ def samples_of(image: Image.Image, max_pixels: int, mode: str | None = None) -> 
         file.exhausted = False
     image.load()
     if isinstance(file, _File) and file.exhausted and image.format != "JPEG2000":  # which always reads on
-        raise CutShort
+        raise TruncatedImage
     mode = mode or _usual_mode(image)
     return np.asarray(image if image.mode == mode else image.convert(mode))
 
 
-def frames_of(image: ImageFile.ImageFile, count: int, max_pixels: int) -> Iterator[Picture]:
-    """The upright frames of an animation, all with the channels of the first."""
+def frames_of(image: ImageFile.ImageFile, count: int, max_pixels: int) -> Iterator[DecodedPicture]:
+    """Yields the upright frames of an animation, all with the channels of the first."""
     mode, orientation = _usual_mode(image), orientation_of(image)
     for index in range(count):
         image.seek(index)
         samples = samples_of(image, max_pixels, mode)
-        yield Picture(upright(samples, orientation), image.info.get("duration", 0) / 1000)
+        yield DecodedPicture(upright(samples, orientation), image.info.get("duration", 0) / 1000)
 
 
-def read_single(plugin: str, data: bytes, max_pixels: int) -> Contents:
+def read_single(plugin: str, data: bytes, max_pixels: int) -> ImageContents:
     """Reads a format that holds one picture. That of a Photoshop file is the composite of its layers."""
     image = open_as(plugin, data)
-    return Contents(1, [Picture(upright(samples_of(image, max_pixels), orientation_of(image)))])
+    return ImageContents(1, [DecodedPicture(upright(samples_of(image, max_pixels), orientation_of(image)))])
 
 
-def read_icon(data: bytes, max_pixels: int) -> Contents:
+def read_icon(data: bytes, max_pixels: int) -> ImageContents:
     """Reads the largest of the sizes in which an icon holds its one picture."""
     # Pillow's plugin would decode the picture before its size could be checked.
     largest = IcoImagePlugin.IcoFile(_File(data)).frame(0)
-    return Contents(1, [Picture(samples_of(largest, max_pixels))])
+    return ImageContents(1, [DecodedPicture(samples_of(largest, max_pixels))])
 
 
-def read_gif(data: bytes, max_pixels: int) -> Contents:
+def read_gif(data: bytes, max_pixels: int) -> ImageContents:
     width, height = struct.unpack_from("<HH", data, 6)
     check_dimensions(height, width, max_pixels)  # opening it may already fill a canvas
     image = open_as("Gif", data)
@@ -108,9 +108,9 @@ def read_gif(data: bytes, max_pixels: int) -> Contents:
     # Pillow takes the end of the data for the end of the animation, though a trailer must mark that.
     cut = file.exhausted and (count > 1 or "loop" in image.info)
 
-    def pictures() -> Iterator[Picture]:
+    def pictures() -> Iterator[DecodedPicture]:
         yield from frames_of(image, count, max_pixels)
         if cut:
-            raise CutShort
+            raise TruncatedImage
 
-    return Contents(count, pictures())
+    return ImageContents(count, pictures())

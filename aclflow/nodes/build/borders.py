@@ -11,7 +11,13 @@ from .operands import each_channel
 
 
 @dataclass(frozen=True)
-class Edges:
+class BorderOptions:
+    """The `border=` and `value=` arguments of a node, which say what lies beyond the edges of an image.
+
+    `border` is `"reflect"`, `"replicate"`, `"constant"` or `"undefined"`. `value` fills a constant border, and is
+    one number or one for each channel. Anything else raises a `GraphError`.
+    """
+
     border: str
     value: object
 
@@ -19,8 +25,11 @@ class Edges:
         check.choice("border", self.border, BORDER_MODES)
         check.numbers("value", self.value)
 
-    def of(self, tensor: Tensor) -> Border:
-        """`undefined` replicates, which costs least and keeps every device's result the same."""
+    def for_tensor(self, tensor: Tensor) -> Border:
+        """Returns the border to pass to `Channel.near` when it reads `tensor`.
+
+        An undefined border is replicated, which costs least and gives the same result on every device.
+        """
         if self.border != "constant":
             return REFLECT if self.border == "reflect" else REPLICATE
         plane = tensor.planes[0]

@@ -1,4 +1,7 @@
-"""What kinds of stream a node takes. Each is checked as early as it can be known."""
+"""Declares which kinds of stream a node accepts, and reads settings that have a value for each channel.
+
+A stream is checked as the graph is built if its type is known by then, and otherwise when the node is compiled.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +18,13 @@ from ...ir.arithmetic import working_type
 from ...ir.expr import FLOAT, Expr
 from ...ir.settings import current, derived
 from ...ir.tensor import Tensor
-from ..colour._colour import as_seen, is_colour_video, to_format
+from ..algorithms.colour import as_presented, is_colour_video, to_format
 from . import checks as check
-from .construction import Operand, known_from
+from .construction import StreamOperand, known_from
 
 
 def types(*names: str) -> tuple[DType, ...]:
+    """Returns the NumPy types with these names, for the `dtypes` of an operand."""
     return tuple(map(np.dtype, names))
 
 
@@ -39,7 +43,7 @@ def _operand(
     kinds: Collection[str],
     dtypes: Collection[DType],
     adapt: Callable[[Tensor], Tensor],
-) -> Operand:
+) -> StreamOperand:
     def verify(known: Known) -> None:
         if known.kind is not None and known.kind not in kinds:
             hint = ""
@@ -56,7 +60,7 @@ def _operand(
         return adapt(tensor)
 
     verify(check.stream(value)._known)
-    return Operand(check.stream(value), prepare)
+    return StreamOperand(check.stream(value), prepare)
 
 
 def _spatial(tensor: Tensor, *, tensors: bool) -> Tensor:
@@ -68,7 +72,7 @@ def _spatial(tensor: Tensor, *, tensors: bool) -> Tensor:
     return tensor
 
 
-def _single(tensor: Tensor) -> Tensor:
+def _single_channel(tensor: Tensor) -> Tensor:
     if tensor.spec.family in _ENCODED or tensor.spec.decoded:
         return to_format(tensor, "gray")
     if _spatial(tensor, tensors=False).spec.channels != 1:
@@ -76,39 +80,43 @@ def _single(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def values(s: object, dtypes: Collection[DType] = NUMBERS) -> Operand:
-    """An array of any shape, or one number. YUV and Bayer become RGB."""
-    return _operand(s, "an array or a number", ("array", "number"), dtypes, as_seen)
+def values(s: object, dtypes: Collection[DType] = NUMBERS) -> StreamOperand:
+    """Returns an operand that accepts an array of any shape, or one number. Video, YUV and Bayer become RGB."""
+    return _operand(s, "an array or a number", ("array", "number"), dtypes, as_presented)
 
 
-def planes(s: object, dtypes: Collection[DType] = PIXELS) -> Operand:
-    """An image, or a tensor whose last two axes are treated as one. YUV and Bayer become RGB."""
-    return _operand(s, "an image", ("array",), dtypes, lambda t: _spatial(as_seen(t), tensors=True))
+def planes(s: object, dtypes: Collection[DType] = PIXELS) -> StreamOperand:
+    """Returns an operand that accepts an image, or an NCHW tensor as a stack of images.
+
+    Video, YUV and Bayer become RGB.
+    """
+    return _operand(s, "an image", ("array",), dtypes, lambda t: _spatial(as_presented(t), tensors=True))
 
 
-def image(s: object, dtypes: Collection[DType] = PIXELS) -> Operand:
-    """An image. YUV and Bayer become RGB."""
-    return _operand(s, "an image", ("array",), dtypes, lambda t: _spatial(as_seen(t), tensors=False))
+def image(s: object, dtypes: Collection[DType] = PIXELS) -> StreamOperand:
+    """Returns an operand that accepts an image of up to four channels. Video, YUV and Bayer become RGB."""
+    return _operand(s, "an image", ("array",), dtypes, lambda t: _spatial(as_presented(t), tensors=False))
 
 
-def raw_image(s: object, dtypes: Collection[DType] = PIXELS) -> Operand:
-    """An image in whatever format it has."""
+def raw_image(s: object, dtypes: Collection[DType] = PIXELS) -> StreamOperand:
+    """Returns an operand that accepts an image in any format, and does not convert it."""
     return _operand(s, "an image", ("array",), dtypes, partial(_spatial, tensors=False))
 
 
-def gray(s: object, dtypes: Collection[DType] = PIXELS) -> Operand:
-    """An image of one channel. Video, YUV and Bayer become gray."""
-    return _operand(s, "an image", ("array",), dtypes, _single)
+def gray(s: object, dtypes: Collection[DType] = PIXELS) -> StreamOperand:
+    """Returns an operand that accepts an image of one channel. Video, YUV and Bayer become gray."""
+    return _operand(s, "an image", ("array",), dtypes, _single_channel)
 
 
-def records(s: object, *dtypes: DType) -> Operand:
+def records(s: object, *dtypes: DType) -> StreamOperand:
+    """Returns an operand that accepts records of one of `dtypes`."""
     return _operand(
         s, f"{one_of(map(type_name, dtypes))} records", ("records",), dtypes, lambda tensor: tensor
     )
 
 
 def check_count(name: str, setting: object, count: int) -> int:
-    """How many values a setting has, which is one or `count`."""
+    """Returns the number of values in `setting`, which must be 1 or `count`."""
     given = np.size(current(setting))
     if given not in (1, count):
         raise GraphError(
@@ -118,7 +126,11 @@ def check_count(name: str, setting: object, count: int) -> int:
 
 
 def each_channel(name: str, setting: object, count: int, dtype: DType = FLOAT) -> list[Expr]:
-    """A setting of one number, or of one for each channel, as `count` expressions that suit `dtype`."""
+    """Returns an expression for each of `count` channels, from a setting of one number or of `count` numbers.
+
+    The setting may be a `Param`. For an integer `dtype`, the numbers are rounded and saturated to it. `name` is
+    the argument's name, for errors.
+    """
     given = check_count(name, setting, count)
     wide = working_type(dtype)
     low, high = type_bounds(dtype)
@@ -131,7 +143,10 @@ def each_channel(name: str, setting: object, count: int, dtype: DType = FLOAT) -
 
 
 def matching(first: Tensor, second: Tensor) -> list[Expr]:
-    """The values of `second` beside each channel of `first`: the same pixel, or its one number."""
+    """Returns the value of `second` that goes with each channel of `first`.
+
+    That is the same channel of the same pixel, or the only value of `second` if it is a single number.
+    """
     count = len(first.channels)
     if second.spec.shape == ():
         return [second.channels[0].at(0, 0)] * count

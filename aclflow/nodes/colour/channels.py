@@ -1,4 +1,4 @@
-"""Taking images apart into channels, and putting them together."""
+"""Nodes that split an image into channels, and combine channels into an image."""
 
 from __future__ import annotations
 
@@ -10,28 +10,29 @@ from ...graph.spec import MAX_CHANNELS, Spec, describe, image_spec, stated
 from ...graph.stream import Stream
 from ...ir.expr import Operand, X, Y, where
 from ...ir.tensor import Channel, Plane, Tensor, computed, computed_plane
+from ..algorithms.bit_depth import padding_bits, to_high_bits, to_low_bits
+from ..algorithms.colour import is_colour_video, sample_at, to_format
 from ..build import checks as check
 from ..build.coding import check_coding
 from ..build.construction import array_of, compute, like, node
 from ..build.operands import ANY, gray, raw_image
-from ._colour import is_colour_video, sample_at, to_format
-from ._depth import lowered, raised, spare_bits
 
 
 def _letters(format: str | None) -> str:
-    """The channels of a format, in the order in which users count them."""
+    """Returns the letters of a format's channels, in the order in which users index them."""
     if format is None:
         return ""
     return "yuv" if FORMATS[format].family == "yuv" else FORMATS[format].planes[0][0]
 
 
 def _size(spec: Spec, letter: str) -> tuple[int, int]:
+    """Returns the height and width of the channel `letter`, which are smaller for subsampled chroma."""
     down, across = FORMATS[str(spec.format)].steps if spec.family == "yuv" and letter != "y" else (1, 1)
     return spec.height // down, spec.width // across
 
 
-def _alone(channel: Channel, like: Spec) -> Tensor:
-    """A gray image. A channel that has a plane to itself is read where it lies."""
+def _as_gray_image(channel: Channel, like: Spec) -> Tensor:
+    """Returns one channel as a gray image. A channel that has its own plane is not copied."""
     plane = channel.plane
     spec = replace(describe(plane.domain[1:], like.dtype), bits=like.bits)
     return Tensor(spec, (plane,)) if plane.channels == 1 else computed(spec, [channel.here])
@@ -44,17 +45,17 @@ def _extracted(image: Tensor, channel: str | int) -> Tensor:
         image = to_format(image, "rgb")
     elif channel == "a" and is_colour_video(spec):
         image = to_format(image, "rgba")
-    image = lowered(image)
+    image = to_low_bits(image)
     spec, letters = image.spec, _letters(image.spec.format)
     valid = [*letters, *range(len(letters) or spec.channels)]
     if channel not in valid:
         raise GraphError(f"{spec} has no channel {channel!r}; use {one_of(map(repr, valid))}")
     number = letters.index(channel) if isinstance(channel, str) else channel
     if spec.family != "yuv":
-        return _alone(image.channels[number], spec)
+        return _as_gray_image(image.channels[number], spec)
     letter, stored = letters[number], FORMATS[str(spec.format)].letters
     if letter in stored:
-        return _alone(image.channels[stored.index(letter)], spec)
+        return _as_gray_image(image.channels[stored.index(letter)], spec)
     size = _size(spec, letter)
     return computed(
         replace(describe(size, spec.dtype), bits=spec.bits), [sample_at(image, letter, Y, 2 * X, size)]
@@ -63,7 +64,7 @@ def _extracted(image: Tensor, channel: str | int) -> Tensor:
 
 @node
 def extract_channel(s: Stream, channel: str | int, *, device: str | None = None) -> Stream:
-    """One channel as a gray image: by its letter in the format ("r", "a", "u", "h", ...) or by its index.
+    """Extracts one channel as a gray image, by its letter in the format ("r", "a", "u", "h", ...) or by its index.
 
     "y", "u" and "v" give the samples of YUV as they are stored, so subsampled chroma keeps its smaller size,
     video keeps its depth and is not tone-mapped, and a plane is read in place by whatever follows. "r", "g" and
@@ -113,7 +114,7 @@ def _combined(parts: tuple[Tensor, ...], coding: Coding) -> Tensor:
 
     layout = [held for held, _, _ in FORMATS[spec.format].planes] if spec.format else [letters]
     image = Tensor(spec, tuple(map(plane, layout)))
-    return raised(image, spec) if spare_bits(spec) else image
+    return to_high_bits(image, spec) if padding_bits(spec) else image
 
 
 @node
@@ -125,7 +126,7 @@ def combine_channels(
     full_range: bool | None = None,
     device: str | None = None,
 ) -> Stream:
-    """One image from gray images of one type: the reverse of `extract_channel`.
+    """Combines gray images of one type into one image. It is the reverse of `extract_channel`.
 
     They come in the order of the format's name (`bgr`: blue first), and for YUV as Y, U, V, with chroma at
     the size that the format stores. With no `format`, three are RGB and four RGBA. One channel with a Bayer

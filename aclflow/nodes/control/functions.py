@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 from ...graph.errors import GraphError
 from ...graph.formats import check_format
@@ -14,14 +14,22 @@ from ...graph.stream import Stream
 from ..build import checks as check
 from ..build.construction import add_node, node, output
 
-_MAX_WORKERS = 256
+_MAX_COUNT = 256
 
 
-def _python(operation: Map, inputs: tuple[Stream | Param, ...]) -> Stream:
+def _python(operation: Map, inputs: tuple[Stream | Param, ...]) -> Any:
     operands = [each if isinstance(each, Param) else check.stream(each)._presented() for each in inputs]
     if not any(isinstance(each, Stream) for each in operands):
         raise GraphError("it needs at least one stream after the function")
-    return output(add_node(operation, operands), may_skip=operation.skips_errors)
+    made = add_node(operation, operands)
+    streams = [
+        output(made, None, place, may_skip=operation.skips_errors) for place in range(operation.outputs or 1)
+    ]
+    return streams[0] if operation.outputs is None else tuple(streams)
+
+
+def _count(name: str, value: int | None) -> int | None:
+    return None if value is None else check.fixed(name, value, 1, _MAX_COUNT)
 
 
 def _skips(on_error: str) -> bool:
@@ -42,6 +50,26 @@ def _needs_arguments(function: Callable[..., Any]) -> bool:
     return False
 
 
+@overload
+def map(
+    fn: Callable[..., Any],
+    *streams: Stream | Param,
+    workers: int = 1,
+    on_error: str = "raise",
+    format: str | None = None,
+    batch: int | None = None,
+    outputs: None = None,
+) -> Stream: ...
+@overload
+def map(
+    fn: Callable[..., Any],
+    *streams: Stream | Param,
+    workers: int = 1,
+    on_error: str = "raise",
+    format: str | None = None,
+    batch: int | None = None,
+    outputs: int,
+) -> tuple[Stream, ...]: ...
 @node
 def map(
     fn: Callable[..., Any],
@@ -49,16 +77,26 @@ def map(
     workers: int = 1,
     on_error: str = "raise",
     format: str | None = None,
-) -> Stream:
-    """`fn` of each frame's values, which are read-only. Results keep their order.
+    batch: int | None = None,
+    outputs: int | None = None,
+) -> Stream | tuple[Stream, ...]:
+    """Calls `fn` with each frame's values, which are read-only. Results keep their order.
 
-    A plain function runs on `workers` threads; an async one runs on the caller's loop, `workers` at a time.
+    A plain function runs on `workers` threads, and an async one on the caller's loop, `workers` at a time.
     With `on_error="skip"`, a failure is logged and skips the frame. An image that it returns has the
-    format of its first input if the channels agree; `format` says otherwise.
+    format of its first input if the channels agree, unless `format` says otherwise.
+
+    With `batch=8`, `fn` gets a list for each stream, of up to eight frames that are waiting, from any sources, and
+    returns a list with a result for each. It never waits for a batch to fill. If such a call raises, each of its frames
+    is tried again alone. With `outputs=2`, each frame's result is a tuple of two, and so is the value of this call.
     """
     check.function("fn", fn)
-    workers = check.fixed("workers", workers, 1, _MAX_WORKERS)
-    return _python(Map(lambda: fn, workers, _skips(on_error), False, _format(format)), streams)
+    workers = check.fixed("workers", workers, 1, _MAX_COUNT)
+    counts = _count("batch", batch), _count("outputs", outputs)
+    made: Stream | tuple[Stream, ...] = _python(
+        Map(lambda: fn, workers, _skips(on_error), False, _format(format), *counts), streams
+    )
+    return made
 
 
 @node
@@ -79,4 +117,5 @@ def stateful(
             "factory is called with no arguments, and must give the function for one source's frames; "
             "give a class, or `lambda: Tally(limit)`, or use n.map"
         )
-    return _python(Map(factory, 1, _skips(on_error), restart, _format(format)), streams)
+    made: Stream = _python(Map(factory, 1, _skips(on_error), restart, _format(format)), streams)
+    return made

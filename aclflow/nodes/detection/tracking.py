@@ -1,4 +1,4 @@
-"""Following boxes from frame to frame."""
+"""The node that tracks boxes from frame to frame, and its NumPy definition."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from ...ir.routine import Launch, Target, routine
 from ...ir.settings import derived, whole
 from ...ir.state import Counter, State
 from ...ir.tensor import Tensor, constant_tensor
+from ..algorithms.coordinates import box_corners
 from ..build import checks as check
 from ..build.checks import Number
 from ..build.construction import compute, node, records_of
 from ..build.operands import records
-from ..drawing._canvas import box_corners
 
 _TRACK = np.dtype(
     [
@@ -31,8 +31,8 @@ _TRACK = np.dtype(
         ("matched", "i4"),
     ]
 )
-_STEPS = 1 << 12  # overlaps are whole numbers of these, so that every device ranks them alike
-_LAST_ID = 2_000_000_000  # which leaves an int32 room for the ids of the frame that passes it
+_STEPS = 1 << 12  # overlaps are rounded down to multiples of 1 / _STEPS, so every device ranks them alike
+_LAST_ID = 2_000_000_000  # low enough that int32 still holds the ids of the frame that exceeds it
 _MAX_TRACKS = 1 << 12
 _MAX_PATIENCE = 1 << 20
 
@@ -42,13 +42,13 @@ def _areas(corners: Array) -> Array:
 
 
 def _matches(boxes: Array, tracks: Array, least: int) -> tuple[list[int], list[int]]:
-    """Which boxes go with which tracks, the pairs that overlap most being taken first."""
-    seen, hoped = boxes["corners"][:, None], tracks["corners"]
-    sides = np.minimum(seen[..., 2:], hoped[:, 2:]) - np.maximum(seen[..., :2], hoped[:, :2])
+    """Pairs boxes with tracks greedily, greatest overlap first. Returns the box indices and the track indices."""
+    seen, predicted = boxes["corners"][:, None], tracks["corners"]
+    sides = np.minimum(seen[..., 2:], predicted[:, 2:]) - np.maximum(seen[..., :2], predicted[:, :2])
     shared = sides.clip(0).prod(2)
     box, track = np.nonzero((shared > 0) & (boxes["kind"][:, None] == tracks["kind"]))
     both = shared[box, track]
-    either = _areas(boxes["corners"])[box] + _areas(hoped)[track] - both
+    either = _areas(boxes["corners"])[box] + _areas(predicted)[track] - both
     steps = np.zeros_like(both)
     for bit in (_STEPS >> shift for shift in range(_STEPS.bit_length())):
         steps[(steps + bit) * either <= _STEPS * both] += bit
@@ -62,7 +62,7 @@ def _matches(boxes: Array, tracks: Array, least: int) -> tuple[list[int], list[i
     return list(box_of.values()), list(box_of)
 
 
-def _follow(
+def _update_tracks(
     boxes: Array,
     before: Array,
     ids_before: Array,
@@ -73,6 +73,7 @@ def _follow(
     patience: int,
     capacity: int,
 ) -> None:
+    """Advances the tracks by one frame. It is the NumPy definition of `kernels/track.kernel`."""
     found, total = unpack_records(boxes, DETECTION)
     old = before[HEADER_WORDS:].view(_TRACK)[: before[0]].copy()
     old["corners"] += np.tile(old["velocity"], 2)
@@ -80,14 +81,14 @@ def _follow(
     new["corners"], new["kind"] = box_corners(found[:capacity]), found["idx_class"][:capacity]
 
     own, kept = _matches(new, old, least)
-    surprise = (new["corners"][own] - old["corners"][kept]).reshape(-1, 2, 2).sum(1)
+    residual = (new["corners"][own] - old["corners"][kept]).reshape(-1, 2, 2).sum(1)
     halvings = old["matched"][kept] + np.frexp(old["missed"][kept] + 1)[1]
-    new["velocity"][own] = old["velocity"][kept] + np.ldexp(surprise, -halvings[:, None])
+    new["velocity"][own] = old["velocity"][kept] + np.ldexp(residual, -halvings[:, None])
     new["name"][own], new["matched"][own] = old["name"][kept], 1
-    newcomers = np.flatnonzero(new["matched"] == 0)
+    unmatched = np.flatnonzero(new["matched"] == 0)
     last_id = min(ids_before[0], _LAST_ID)
-    new["name"][newcomers] = last_id + 1 + np.arange(len(newcomers))
-    ids_after[0] = max(ids_before[0], last_id + len(newcomers))
+    new["name"][unmatched] = last_id + 1 + np.arange(len(unmatched))
+    ids_after[0] = max(ids_before[0], last_id + len(unmatched))
 
     unseen = np.delete(old, kept)
     unseen["missed"] += 1
@@ -108,7 +109,7 @@ def track(
     capacity: int = 1024,
     device: str | None = None,
 ) -> Stream:
-    """The same `DETECTION` records, each with a `track_id` that stays with its object from frame to frame.
+    """Gives each `DETECTION` a `track_id` that stays with its object from frame to frame.
 
     Each track is expected to keep its velocity. Boxes and tracks of one `idx_class` are paired, greatest
     intersection over union first, down to `min_overlap`; a box left over starts a track. A track outlasts
@@ -152,7 +153,7 @@ def track(
                 "patience": whole(patience, (0, _MAX_PATIENCE)),
                 "capacity": capacity,
             },
-            numpy=_follow,
+            numpy=_update_tracks,
             launches=launches,
         )
         return named

@@ -1,4 +1,4 @@
-"""Annotations."""
+"""Nodes that draw points, motion vectors and masks on an image."""
 
 from __future__ import annotations
 
@@ -15,16 +15,17 @@ from ...ir.expr import INT, Expr, where
 from ...ir.routine import routine
 from ...ir.settings import derived, real, table, whole
 from ...ir.tensor import Channel, Tensor, per_channel
+from ..algorithms.coordinates import nearest_pixels
 from ..build import checks as check
 from ..build.checks import Number, Numbers
 from ..build.construction import compute, like, node
-from ..build.masks import check_fit, mask_operand
+from ..build.masks import check_mask_size, mask_operand
 from ..build.operands import image, records
-from ._canvas import check_color, ink, nearest_pixels, record_launch
+from ._canvas import check_color, colour_pixel, record_launch
 
 _MAX_RADIUS = _MAX_THICKNESS = 255
-_LONGEST = (1 << 15) - 1  # a line's arithmetic then fits 32 bits
-_OPACITY_BITS = 7  # a byte's difference times this fits 16 bits
+_LONGEST_LINE = (1 << 15) - 1  # keeps the arithmetic of a line within 32 bits
+_OPACITY_BITS = 7  # the difference of two bytes times a weight of this many bits fits 16 bits
 
 
 def _put(canvas: Array, columns: Array, rows: Array, colour: Array) -> None:
@@ -40,11 +41,11 @@ def _discs(canvas: Array, centres: Array, radius: int, colour: Array) -> None:
 
 
 def _segments(canvas: Array, starts: Array, ends: Array, thickness: int, colour: Array) -> None:
-    """Bresenham's lines, each from its left end."""
+    """Draws lines by Bresenham's algorithm, each from its left end."""
     leftward = ends[:, :1] < starts[:, :1]
     origins, spans = np.where(leftward, ends, starts), np.where(leftward, starts - ends, ends - starts)
     counts = abs(spans).max(1) + 1
-    line = np.repeat(np.arange(len(spans)), np.where(counts <= _LONGEST + 1, counts, 0))
+    line = np.repeat(np.arange(len(spans)), np.where(counts <= _LONGEST_LINE + 1, counts, 0))
     along, steps = np.arange(len(line)) - np.searchsorted(line, line), counts[line] - 1
     (left, top), (across, down) = origins[line].T, spans[line].T
     aside = (2 * np.minimum(across, abs(down)) * along + (steps - 1).clip(0)) // (2 * steps).clip(1)
@@ -54,7 +55,7 @@ def _segments(canvas: Array, starts: Array, ends: Array, thickness: int, colour:
         _put(canvas, columns + k * ~level, rows + k * level, colour)
 
 
-def _marked(
+def _drawing_routine(
     entry: str,
     picture: Tensor,
     inputs: Mapping[str, Tensor],
@@ -63,10 +64,10 @@ def _marked(
     numpy: Callable[..., None],
 ) -> Tensor:
     spec, points = picture.spec, inputs["points"].spec
-    constants = {"CHANNELS": spec.channels, "FIELDS": points.dtype.itemsize // 4, "LONGEST": _LONGEST}
+    constants = {"CHANNELS": spec.channels, "FIELDS": points.dtype.itemsize // 4, "LONGEST": _LONGEST_LINE}
     return routine(
         entry,
-        {**inputs, "inks": table(ink, color, spec)},
+        {**inputs, "inks": table(colour_pixel, color, spec)},
         {"canvas": picture},
         scalars={**sizes, "height": spec.height, "width": spec.width},
         numpy=numpy,
@@ -85,7 +86,7 @@ def draw_points(
     radius: int | Param = 3,
     device: str | None = None,
 ) -> Stream:
-    """The image with a disc on each `KEYPOINT` or `COORDINATES` record.
+    """Draws a disc on the image at each `KEYPOINT` or `COORDINATES` record.
 
     `color` is RGB from 0 to 255, and `radius=0` marks one pixel. Points are drawn whatever their
     `tracking_status`.
@@ -101,7 +102,7 @@ def draw_points(
             _discs(canvas, nearest_pixels(found), int(radius), inks)
 
         sizes = {"radius": whole(radius, (0, _MAX_RADIUS))}
-        return _marked("draw_points", picture, {"points": marks}, color, sizes, draw)
+        return _drawing_routine("draw_points", picture, {"points": marks}, color, sizes, draw)
 
     return compute(define, image(s), records(points, KEYPOINT, COORDINATES), gives=like(s), device=device)
 
@@ -127,7 +128,7 @@ def draw_tracks(
     radius: int | Param = 2,
     device: str | None = None,
 ) -> Stream:
-    """The image with a line from each `KEYPOINT` of `before` to its match in `after`, and a disc there.
+    """Draws a line from each `KEYPOINT` of `before` to its match in `after`, and a disc at that end.
 
     Points are matched by their place in the arrays, as `optical_flow` gives them. One that has no match, or
     whose `tracking_status` in `after` is 0, is left out, and so is a line over 32,767 pixels long.
@@ -145,7 +146,7 @@ def draw_tracks(
             "radius": whole(radius, (0, _MAX_RADIUS)),
             "thickness": whole(thickness, (1, _MAX_THICKNESS)),
         }
-        return _marked("draw_tracks", picture, inputs, color, sizes, _draw_tracks)
+        return _drawing_routine("draw_tracks", picture, inputs, color, sizes, _draw_tracks)
 
     ends = records(before, KEYPOINT), records(after, KEYPOINT)
     return compute(define, image(s), *ends, gives=like(s), device=device)
@@ -160,7 +161,7 @@ def draw_mask(
     opacity: Number = 0.5,
     device: str | None = None,
 ) -> Stream:
-    """The image, tinted where `mask` is not zero.
+    """Tints the image where `mask` is not zero.
 
     `mask` has one channel and the image's size. `color` is RGB from 0 to 255; `opacity=1` paints it solid.
 
@@ -171,8 +172,8 @@ def draw_mask(
     check.stream(mask, "mask")
 
     def define(picture: Tensor, marks: Tensor) -> Tensor:
-        check_fit(marks, picture)
-        covered, [inks] = marks.channels[0].here, table(ink, color, picture.spec).channels
+        check_mask_size(marks, picture)
+        covered, [inks] = marks.channels[0].here, table(colour_pixel, color, picture.spec).channels
 
         def tinted(channel: Channel) -> Expr:
             step = inks.at(0, channel.number) - channel.here

@@ -16,15 +16,15 @@ from ...ir.expr import Expr
 from ...ir.routine import Launch, Target, routine
 from ...ir.settings import table
 from ...ir.tensor import Tensor
-from ..build.strongest import selection
+from ..algorithms.strongest import selection
 from ._hog_blocks import BlockGrid
 from .hog_model import HogModel
 
 _CPU_RUN = 32  # windows scored together: enough vectors to hide the latency of each sum
 
 
-class Detector:
-    """A model, as one definition uses it at every scale."""
+class HogDetector:
+    """A model with the class that it detects. One is made for each compilation, and serves every scale."""
 
     def __init__(self, model: HogModel, idx_class: int) -> None:
         self.model, self.idx_class = model, idx_class
@@ -37,20 +37,20 @@ class Detector:
 
     @property
     def overrun(self) -> int:
-        """How far past the last block the last run of windows may read."""
+        """The number of elements past the last block that the last run of windows may read on a CPU."""
         return _CPU_RUN * self.across.window_stride // self.across.grid_step
 
 
-class Scan(NamedTuple):
-    """The windows of one detector in the image made `scale` times smaller."""
+class WindowScan(NamedTuple):
+    """The grid of windows that one detector scores in an image that was shrunk by `scale`."""
 
-    detector: Detector
+    detector: HogDetector
     scale: float
     rows: int
     columns: int
 
     def scores(self, blocks: Tensor) -> Tensor:
-        """The score of each window in raster order."""
+        """Returns the score of each window, in raster order."""
         detector, rows, columns = self.detector, self.rows, self.columns
         sizes = {"FEATURES": detector.grid.features}
         for letter, axis in (("X", detector.across), ("Y", detector.down)):
@@ -84,6 +84,7 @@ class Scan(NamedTuple):
 
 
 def _joined(tail: Tensor, head: Tensor) -> Tensor:
+    """Returns the scores of `head` followed by those of `tail`."""
     [head_count], [tail_count] = head.spec.shape, tail.spec.shape
 
     def launches(target: Target) -> list[Launch]:
@@ -100,8 +101,8 @@ def _joined(tail: Tensor, head: Tensor) -> Tensor:
     )[0]
 
 
-def _described(scans: Sequence[Scan]) -> Array:
-    """A row for each scan, as `keep` in the kernel reads it."""
+def _scan_table(scans: Sequence[WindowScan]) -> Array:
+    """Returns a table with a row for each scan, in the layout that the kernel's `keep` function reads."""
     lines, first = [], 0
     for detector, scale, rows, columns in scans:
         across, down = detector.across, detector.down
@@ -135,8 +136,10 @@ def _select(
     pack_records(boxes, len(passed), records)
 
 
-def passing(scored: Mapping[Scan, Tensor], image: Spec, threshold: Expr, capacity: int) -> Tensor:
-    """Records, in the coordinates of `image`, of the strongest windows that reach `threshold`."""
+def accepted_windows(
+    scored: Mapping[WindowScan, Tensor], image: Spec, threshold: Expr, capacity: int
+) -> Tensor:
+    """Returns a record for each of the strongest windows that reach `threshold`, in the coordinates of `image`."""
     # Later scans are smaller, so joining from the end copies least.
     scans, scores = list(scored), reduce(_joined, reversed(list(scored.values())))
     [count] = scores.spec.shape
@@ -144,7 +147,7 @@ def passing(scored: Mapping[Scan, Tensor], image: Spec, threshold: Expr, capacit
     height = math.ceil(count / row_length)
     return routine(
         "hog_windows",
-        {"scores": scores, "scans": table(_described, scans)},
+        {"scores": scores, "scans": table(_scan_table, scans)},
         {"records": records_spec(DETECTION, capacity)},
         scalars={
             "threshold": threshold,

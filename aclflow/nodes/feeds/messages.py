@@ -1,4 +1,4 @@
-"""Frames over sockets and in recordings, as msgpack."""
+"""Nodes that send frames over sockets, and store them in recordings, as msgpack messages."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from ...io.output_file import OutputFile
 from ..build import checks as check
 from ..build.checks import PathLike
 from ..build.construction import add_node, node
-from ._feed_parts import Arrays, Feed, checked_endpoint, named_streams
+from ._arguments import Arrays, FeedStreams, checked_endpoint, named_streams
 
 if TYPE_CHECKING:
     import ssl
 
-    from ...io.feeds.receiving import Reception
+    from ...io.feeds.receiving import ServerSource
 
 
 _MOST_BYTES = 1 << 40
@@ -32,10 +32,13 @@ _MOST_BYTES = 1 << 40
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Receiver(Intermittent):
+    """The source of a `receive` node. It keeps its endpoint so that `send` can answer on the same one."""
+
     endpoint: Endpoint
 
 
 def _receivers(origin: Node) -> Iterator[Endpoint]:
+    """Yields the endpoints on which the source `origin`, or any source that it joins, is listening."""
     match origin.operation:
         case _Receiver(endpoint=endpoint) if endpoint.listen:
             yield endpoint
@@ -47,6 +50,7 @@ def _receivers(origin: Node) -> Iterator[Endpoint]:
 
 
 def _without_token(made: Node) -> Node:
+    """Removes the token from a node's options, so that nothing that describes the node can show it."""
     made.options = {key: value for key, value in made.options.items() if key != "token"}
     return made
 
@@ -65,8 +69,8 @@ def receive(
     max_bytes: int = 256 << 20,
     live: bool = False,
     max_age: float | None = None,
-) -> Feed:
-    """Frames that arrive as [msgpack](wire.md); `receive(address)[name]` is the stream of one value.
+) -> FeedStreams:
+    """Receives frames as [msgpack](wire.md). `receive(address)[name]` is the stream of one value.
 
     `address` is `tcp://host:port`, `tls://host:port`, `unix://path`, or a socket that is listening. With
     `listen`, each client is a source of its own, and beyond loopback it needs a `token`, or client
@@ -86,15 +90,15 @@ def receive(
 
         yield from subscribe(endpoint, limit, context)
 
-    def reception() -> Reception:
-        from ...io.feeds.receiving import Reception
+    def server() -> ServerSource:
+        from ...io.feeds.receiving import ServerSource
 
-        return Reception(endpoint, limit)
+        return ServerSource(endpoint, limit)
 
     source = _Receiver(
         GeneratorSource.factory(read), str(where), live, max_age, outputs=[], endpoint=endpoint
     )
-    feed = Feed(replace(source, spawns=True, factory=reception) if listen else source)
+    feed = FeedStreams(replace(source, spawns=True, factory=server) if listen else source)
     _without_token(feed._node)
     return feed
 
@@ -116,7 +120,7 @@ def send(
     min_clients: int = 0,
     max_clients: int = 64,
 ) -> Node:
-    """A sink that sends each frame's named values as [msgpack](wire.md).
+    """Makes a sink that sends each frame's named values as [msgpack](wire.md).
 
     With `listen`, a frame goes to whoever is connected, and waits until `min_clients` are. On the address of
     the graph's own listening `receive`, it goes back to the client that sent it, on the terms of that
@@ -141,12 +145,13 @@ def send(
     check.fixed("min_clients", min_clients, 0, max_clients if listen and shared is None else 0)
 
     def open_writer() -> Sink:
-        from ...io.feeds.backlog import Terms
+        from ...io.feeds.backlog import BacklogPolicy
         from ...io.feeds.encoder import Encoder
-        from ...io.feeds.sending import Answerer, Publisher, Pusher
+        from ...io.feeds.sending import BroadcastSink, ClientSink, ResponseSink
 
-        kind = Answerer if shared else partial(Publisher, min_clients=min_clients) if listen else Pusher
-        return kind(endpoint, Encoder(names, lists=arrays == "lists"), Terms(backlog, drops))
+        own_socket = partial(BroadcastSink, min_clients=min_clients) if listen else ClientSink
+        kind = ResponseSink if shared else own_socket
+        return kind(endpoint, Encoder(names, lists=arrays == "lists"), BacklogPolicy(backlog, drops))
 
     return _without_token(
         add_node(Write(open_writer, sees_skipped=True, may_block=True), operands, follows=[])
@@ -157,7 +162,7 @@ def send(
 def record(
     path: PathLike, streams: Mapping[str, Stream], *, arrays: Arrays = "numpy", if_exists: IfExists = "keep"
 ) -> Node:
-    """A sink that writes what `send` would send to a file, for `replay`.
+    """Makes a sink that writes to a file what `send` would send, for `replay`.
 
     Nothing is compressed, and each frame is flushed. A frame whose values are all skipped is left out.
     `if_exists` is as for `write_jsonl`. Appending reads the file through once, to check that it is a
@@ -184,11 +189,11 @@ def replay(
     max_bytes: int = 4 << 30,
     live: bool = False,
     max_age: float | None = None,
-) -> Feed:
-    """The frames of a recording, with their `index`, `time` and `source`; `replay(path)[name]` is a stream.
+) -> FeedStreams:
+    """Reads a recording's frames, with their `index`, `time` and `source`. `replay(path)[name]` is one value's stream.
 
-    It runs flat out, or with `pace` as it was recorded. A recording that was cut gives its whole frames,
-    then a `SourceError`. So does a frame of over `max_bytes`.
+    It runs as fast as it can, or with `pace` at the recorded rate. A truncated recording gives its complete
+    frames, and then a `SourceError`. A frame of over `max_bytes` is a `SourceError` too.
     """
     file = check.file_path(path)
     limit = check.fixed("max_bytes", max_bytes, 1, _MOST_BYTES)
@@ -198,7 +203,7 @@ def replay(
 
         yield from read_recording(file, context, limit)
 
-    return Feed(
+    return FeedStreams(
         Read(
             GeneratorSource.factory(read),
             file.name,

@@ -13,26 +13,29 @@ from ...ir.borders import Border
 from ...ir.expr import INT, Expr, where, wrap
 from ...ir.settings import derived
 from ...ir.tensor import Channel, Tensor, computed, computed_plane
+from ..algorithms.colour import to_format
+from ..algorithms.gradient import gradients, sobel_filter
+from ..algorithms.rounding import nearest_quotient
 from ..build import checks as check
-from ..build.borders import Edges
+from ..build.borders import BorderOptions
 from ..build.checks import Number, Numbers
 from ..build.construction import array_of, compute, node
 from ..build.operands import BYTES, raw_image
-from ..build.rounding import nearest_quotient
-from ..colour._colour import to_format
-from ._gradient import gradients, sobel_taps
 from ._hysteresis import STRONG, WEAK, hysteresis
 
 _TAN_22_5 = 27146  # in 65,536ths
 _SHRINK = {3: 1, 5: 1, 7: 16}  # OpenCV divides the widest gradient, so that it fits 16 bits
 _ACROSS, _DOWN, _FALLING, _RISING = range(4)
-_FLAT = Border("constant", (wrap(0), wrap(0)))
+_ZERO_BORDER = Border("constant", (wrap(0), wrap(0)))
 
 
 def _strongest_gradient(source: Tensor, size: int, norm: str, border: Border) -> tuple[Expr, Expr, Expr]:
-    """The strength, `dx` and `dy` of the first channel that no other exceeds. An L2 strength is squared."""
+    """Returns the strength, `dx` and `dy` of the channel with the strongest gradient.
+
+    The first channel wins a tie. An L2 strength is squared.
+    """
     found = []
-    for pair in zip(*gradients(source, sobel_taps(size), border), strict=True):
+    for pair in zip(*gradients(source, sobel_filter(size), border), strict=True):
         dx, dy = (nearest_quotient(each, _SHRINK[size]) for each in pair)
         found.append((abs(dx) + abs(dy) if norm == "l1" else abs(dx) ** 2 + abs(dy) ** 2, dx, dy))
     strength, dx, dy = found[0]
@@ -43,24 +46,29 @@ def _strongest_gradient(source: Tensor, size: int, norm: str, border: Border) ->
 
 
 def _sector(dx: Expr, dy: Expr) -> Expr:
-    """The nearest of four directions. tan 67.5° is tan 22.5° + 2."""
+    """Returns which of four directions is nearest to the gradient's. It uses tan 67.5° = tan 22.5° + 2."""
     shallow = abs(dx) * _TAN_22_5 >> 16
     diagonal = where((dx ^ dy) < 0, _RISING, _FALLING)
     return where(abs(dy) <= shallow, _ACROSS, where(abs(dy) > shallow + 2 * abs(dx), _DOWN, diagonal))
 
 
-def _bar(strength: Channel, sector: Expr) -> Expr:
-    """What a pixel must exceed to be a ridge. Of two equals along an axis, the first is one."""
+def _ridge_threshold(strength: Channel, sector: Expr) -> Expr:
+    """Returns the strength that a pixel must exceed to be a local maximum along its gradient.
+
+    Of two equal neighbours in a row or a column, the first counts as the maximum.
+    """
 
     def beside(dy: int, dx: int) -> Expr:
-        after = strength.near(dy, dx, _FLAT)
-        return maximum(strength.near(-dy, -dx, _FLAT), after if dy and dx else after - 1)
+        after = strength.near(dy, dx, _ZERO_BORDER)
+        return maximum(strength.near(-dy, -dx, _ZERO_BORDER), after if dy and dx else after - 1)
 
     straight = where(sector < _DOWN, beside(0, 1), beside(1, 0))
     return where(sector < _FALLING, straight, where(sector < _RISING, beside(1, 1), beside(1, -1)))
 
 
 def _level(setting: object, size: int, norm: str, most: int) -> Expr:
+    """Converts a user's threshold to the units of `_strongest_gradient`."""
+
     def as_strength(level: float) -> int:
         level = min(level / _SHRINK[size], most)
         return math.floor(level if norm == "l1" else min(level * level, most))
@@ -80,7 +88,7 @@ def canny(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """Thin edges, as a gray uint8 image: 255 on an edge, else 0.
+    """Finds thin edges, as a gray uint8 image that is 255 on an edge and 0 elsewhere.
 
     An edge is a ridge of the Sobel gradient (`size` 3, 5 or 7; `norm` `"l1"` or `"l2"`) that is above `high`,
     or above `low` and joined to such a ridge by a chain of any length. The levels may be `Param`s, and the
@@ -91,18 +99,18 @@ def canny(
     """
     check.number("low", low, 0)
     check.number("high", high, 0)
-    size, edges = check.fixed("size", size, 3, 7, odd=True), Edges(border, value)
+    size, borders = check.fixed("size", size, 3, 7, odd=True), BorderOptions(border, value)
     check.choice("norm", norm, ("l1", "l2"))
 
     def define(source: Tensor) -> Tensor:
         if source.spec.family in ("yuv", "bayer") or source.spec.decoded:
             source = to_format(source, "gray")
         spec, domain = image_spec(source.spec.height, source.spec.width, "gray"), source.planes[0].domain
-        steepness, dx, dy = _strongest_gradient(source, size, norm, edges.of(source))
+        steepness, dx, dy = _strongest_gradient(source, size, norm, borders.for_tensor(source))
         strength, sector = computed_plane(domain, [steepness, _sector(dx, dy)])
         levels = [_level(each, size, norm, steepness.bounds[1]) for each in (low, high)]
         here = strength.here
-        ridge = here > maximum(_bar(strength, sector.here), minimum(*levels))
+        ridge = here > maximum(_ridge_threshold(strength, sector.here), minimum(*levels))
         marks = computed(spec, [where(ridge, where(here > maximum(*levels), STRONG, WEAK), 0)])
         return computed(spec, [where(hysteresis(marks), 255, 0)])
 

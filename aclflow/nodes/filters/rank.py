@@ -1,4 +1,4 @@
-"""Filters that put a window's pixels in order."""
+"""Rank filters, which give the minimum, the maximum or the median of a window."""
 
 from __future__ import annotations
 
@@ -17,25 +17,25 @@ from ...ir.borders import REPLICATE, Border
 from ...ir.expr import Expr, where
 from ...ir.routine import Target
 from ...ir.tensor import Tensor, computed
+from ..algorithms.separable import Pass
 from ..build import checks as check
-from ..build.borders import Edges
+from ..build.borders import BorderOptions
 from ..build.checks import Numbers
 from ..build.construction import compute, like, node
 from ..build.operands import NUMBERS, planes
 from ._large_median import large_median
-from ._separable import Pass
 from ._sorting_networks import in_order, ranked
 from ._wide_boxes import over_box
 from ._windows import MAX_SIZE, by_columns, check_window
 
-_LARGEST_NETWORK = 150  # cells, over all channels; larger ones take too long to compile
+_LARGEST_NETWORK = 150  # cells in a sorting network, over all channels; larger ones take too long to compile
 _LARGEST_SHADER_NETWORK = 75  # NVIDIA's shader compiler takes 7 s for 81 cells, and 30 s for 121
 _TALLEST_COLUMN = 15
 _Pick = Callable[..., Expr]
 
 
 def _cells(size: int | None, footprint: str | npt.ArrayLike, *, odd: bool = False) -> Array:
-    """The window as an array of truth values."""
+    """Checks `size` and `footprint`, and returns the window as a boolean array."""
     if getattr(size, "ndim", 0) == 2:
         raise GraphError(f"size is a number, not {brief(size)}; give a structuring element as footprint=")
     if isinstance(footprint, str):
@@ -52,20 +52,24 @@ def _cells(size: int | None, footprint: str | npt.ArrayLike, *, odd: bool = Fals
     return np.asarray(cells)
 
 
-def _edges(border: str | None, value: Numbers) -> Edges | None:
-    return None if border is None else Edges(border, value)
+def _optional_border(border: str | None, value: Numbers) -> BorderOptions | None:
+    return None if border is None else BorderOptions(border, value)
 
 
-def _never_picked(source: Tensor, pick: _Pick) -> Border:
+def _neutral_border(source: Tensor, pick: _Pick) -> Border:
+    """Returns a constant border whose value `pick` never prefers to a pixel."""
     dtype = source.spec.dtype
     lowest, highest = (-math.inf, math.inf) if dtype.kind == "f" else type_bounds(dtype)
-    return Edges("constant", lowest if pick is largest else highest).of(source)
+    return BorderOptions("constant", lowest if pick is largest else highest).for_tensor(source)
 
 
 def _column_summaries(
     source: Tensor, cells: Array, summarize: Callable[[list[Expr]], list[Expr]], border: Border
 ) -> Iterator[list[list[Expr]]]:
-    """For each channel, `summarize` of the cells in each column. Columns that are alike share the work."""
+    """Yields, for each channel, the result of `summarize` for the cells in each column of the window.
+
+    Columns with the same pattern of cells share the work.
+    """
     height, width = cells.shape
     # From the centre outward, so that a longer column builds on a shorter one.
     outward = sorted(range(height), key=lambda row: abs(row - height // 2))
@@ -86,8 +90,8 @@ def _column_summaries(
         yield [[part(dx) for part in parts[places[rows]]] for dx, rows in columns.items()]
 
 
-def _picked(pick: _Pick, source: Tensor, cells: Array, border: Border) -> list[Expr]:
-    """Return `pick` of the cells of each window, for each channel."""
+def _window_extremes(pick: _Pick, source: Tensor, cells: Array, border: Border) -> list[Expr]:
+    """Returns the minimum or the maximum of each window, as `pick` chooses, for each channel."""
     if cells.all():
         down, across = (Pass(side, lambda values: pick(*values)) for side in cells.shape)
         return over_box(source, down, across, border)
@@ -100,17 +104,17 @@ def _extreme(
     s: Stream,
     size: int | None,
     footprint: str | npt.ArrayLike,
-    edges: Edges | None,
+    borders: BorderOptions | None,
     device: str | None,
 ) -> Stream:
     cells = _cells(size, footprint)
 
     def define(source: Tensor) -> Tensor:
-        if edges is not None:
-            border = edges.of(source)
-        else:  # under the named footprints, a replicated pixel is in the window already
-            border = REPLICATE if isinstance(footprint, str) else _never_picked(source, pick)
-        return computed(source.spec, _picked(pick, source, cells, border))
+        if borders is not None:
+            border = borders.for_tensor(source)
+        else:  # with a named footprint, a replicated pixel is already in the window, so it changes nothing
+            border = REPLICATE if isinstance(footprint, str) else _neutral_border(source, pick)
+        return computed(source.spec, _window_extremes(pick, source, cells, border))
 
     return compute(define, planes(s, NUMBERS), gives=like(s), device=device)
 
@@ -125,14 +129,14 @@ def erode(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """The least pixel of a window, `size` by `size` (3 unless given).
+    """Gives the least pixel of each window of `size` by `size` (3 unless given).
 
     `footprint` picks the window's cells, as for `median`; a box may have an even size. Unless `border` is
     given, what lies beyond the edges plays no part. A window that holds a NaN gives NaN, as `np.min` does.
 
     Accuracy: equals `cv2.erode` where there is no NaN.
     """
-    return _extreme(smallest, s, size, footprint, _edges(border, value), device)
+    return _extreme(smallest, s, size, footprint, _optional_border(border, value), device)
 
 
 @node
@@ -145,14 +149,14 @@ def dilate(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """The greatest pixel of a window, `size` by `size` (3 unless given).
+    """Gives the greatest pixel of each window of `size` by `size` (3 unless given).
 
     The arguments are those of `erode`. As in OpenCV, the footprint is not flipped. A window that holds a NaN
     gives NaN, as `np.max` does.
 
     Accuracy: equals `cv2.dilate` where there is no NaN.
     """
-    return _extreme(largest, s, size, footprint, _edges(border, value), device)
+    return _extreme(largest, s, size, footprint, _optional_border(border, value), device)
 
 
 @node
@@ -165,7 +169,7 @@ def median(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """The median of a window, `size` by `size` (odd, and 3 unless given), in each channel.
+    """Gives the median of each window of `size` by `size` (odd, and 3 unless given), in each channel.
 
     `footprint` picks the window's cells: `"box"` (all), `"cross"` (the middle row and column), `"disk"`
     (those within `size / 2` of the middle), or a 2-D array whose non-zero cells count, as
@@ -175,18 +179,18 @@ def median(
 
     Accuracy: exact, and so equal to `cv2.medianBlur` for a box.
     """
-    cells, edges = _cells(size, footprint, odd=True), Edges(border, value)
+    cells, borders = _cells(size, footprint, odd=True), BorderOptions(border, value)
     count = int(cells.sum())
 
     def define(source: Tensor, target: Target) -> Tensor:
-        beyond = edges.of(source)
+        beyond = borders.for_tensor(source)
         most = _LARGEST_SHADER_NETWORK if target.language == "glsl" else _LARGEST_NETWORK
         if count * len(source.channels) > most or cells.sum(axis=0).max() > _TALLEST_COLUMN:
             return large_median(source, cells, beyond)
         windows = _column_summaries(source, cells, in_order, beyond)
         medians = [ranked(columns, count // 2) for columns in windows]
         if source.spec.dtype.kind == "f":  # one pass for NaNs costs less than a test at each step of the sort
-            peaks = _picked(largest, source, cells, beyond)
+            peaks = _window_extremes(largest, source, cells, beyond)
             medians = [where(is_nan(peak), peak, each) for peak, each in zip(peaks, medians, strict=True)]
         return computed(source.spec, medians)
 
@@ -197,21 +201,21 @@ def median(
 def suppress_non_maxima(
     s: Stream, size: int = 3, *, border: str | None = None, value: Numbers = 0, device: str | None = None
 ) -> Stream:
-    """The pixels that are the greatest of the `size` by `size` around them, and 0 in place of the rest.
+    """Keeps the pixels that are the greatest of the `size` by `size` around them, and sets the rest to 0.
 
     Of equal neighbours, the last in raster order is kept. Unless `border` is given, what lies beyond the
     edges counts as the lowest value of the type. A pixel whose window holds a NaN becomes 0.
 
     Accuracy: exact.
     """
-    size, edges = check.fixed("size", size, 3, MAX_SIZE, odd=True), _edges(border, value)
+    size, borders = check.fixed("size", size, 3, MAX_SIZE, odd=True), _optional_border(border, value)
     reach = size // 2
 
     def halves(column: Sequence[Expr]) -> list[Expr]:
         return [largest(*column[:reach]), column[reach], largest(*column[reach + 1 :])]
 
     def define(source: Tensor) -> Tensor:
-        beyond = _never_picked(source, largest) if edges is None else edges.of(source)
+        beyond = _neutral_border(source, largest) if borders is None else borders.for_tensor(source)
         peaks = []
         for parts in by_columns(source, size, halves, beyond):
             above, row, below = ([part(dx) for dx in range(-reach, reach + 1)] for part in parts)

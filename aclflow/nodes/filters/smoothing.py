@@ -1,4 +1,4 @@
-"""Linear filters."""
+"""Gaussian and box blurs."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from ...graph.stream import Stream
 from ...ir.arithmetic import as_float, equal, round_shift, total
 from ...ir.expr import Expr
 from ...ir.tensor import Tensor, computed
+from ..algorithms.separable import Pass, separable, weighted
 from ..build import checks as check
-from ..build.borders import Edges
+from ..build.borders import BorderOptions
 from ..build.checks import Numbers
 from ..build.construction import compute, like, node
 from ..build.operands import planes
-from ._separable import Pass, separable, weighted
 from ._wide_boxes import over_box
 from ._windows import MAX_SIZE
 
@@ -38,7 +38,10 @@ def _gaussian_weights(size: int, sigma: float | None) -> Array:
 
 
 def _in_256ths(weights: Array) -> list[int]:
-    """Each rounding error is carried to the next weight, and the centre makes up the sum."""
+    """Rounds symmetric weights to integers that sum to 256.
+
+    Each rounding error is carried to the next weight, and the centre takes what remains.
+    """
     side, error = [], 0.0
     for weight in weights[: len(weights) // 2]:
         side.append(round(weight * 256 + error))
@@ -56,13 +59,13 @@ def gaussian(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """A Gaussian blur over `size` by `size` pixels.
+    """Applies a Gaussian blur over `size` by `size` pixels.
 
     `size` is odd, and `sigma` follows from it unless given.
 
     Accuracy: equals `cv2.GaussianBlur` for uint8; within 1 for 16-bit integers, and 1e-3 for float32 pixels.
     """
-    size, edges = check.fixed("size", size, 1, MAX_SIZE, odd=True), Edges(border, value)
+    size, borders = check.fixed("size", size, 1, MAX_SIZE, odd=True), BorderOptions(border, value)
     weights = _gaussian_weights(size, None if sigma is None else check.positive("sigma", sigma))
 
     def define(source: Tensor) -> Tensor:
@@ -72,14 +75,14 @@ def gaussian(
         dtype = source.spec.dtype
         exact = dtype == np.uint8 or (dtype == np.uint16 and bits < 16 and (weights * 256 == whole).all())
         taps = weighted([weight // common for weight in whole] if exact else weights.tolist())
-        sums = separable(source, taps, taps, edges.of(source))
+        sums = separable(source, taps, taps, borders.for_tensor(source))
         return computed(source.spec, [round_shift(each, bits) for each in sums] if exact else sums)
 
     return compute(define, planes(s), gives=like(s), device=device)
 
 
 def _mean(summed: Expr, area: int, dtype: DType) -> Expr:
-    """Rounded as OpenCV does, which differs by type and area where an even area gives ties."""
+    """Divides a sum by `area`, and rounds as OpenCV does. Its rule for ties depends on the type and the area."""
     if summed.is_float:
         return summed * (1 / area)
     if dtype == np.uint8 and 1 < area <= 256:
@@ -92,19 +95,19 @@ def _mean(summed: Expr, area: int, dtype: DType) -> Expr:
 def box(
     s: Stream, size: int = 3, *, border: str = "reflect", value: Numbers = 0, device: str | None = None
 ) -> Stream:
-    """The mean of `size` by `size` pixels, rounded.
+    """Gives the rounded mean of each window of `size` by `size` pixels.
 
     Of an even `size`, the extra row and column lie above and to the left.
 
     Accuracy: equals `cv2.blur` for uint8 and int16; within 1e-3 for float32 pixels.
     """
-    size, edges = check.fixed("size", size, 1, MAX_SIZE), Edges(border, value)
+    size, borders = check.fixed("size", size, 1, MAX_SIZE), BorderOptions(border, value)
 
     def define(source: Tensor) -> Tensor:
         area = size * size
         exact = source.spec.dtype.kind != "f" and area << 8 * source.spec.dtype.itemsize < 1 << 31
         across = Pass(size, total if exact else lambda columns: total(map(as_float, columns)))
-        sums = over_box(source, Pass(size, total), across, edges.of(source))
+        sums = over_box(source, Pass(size, total), across, borders.for_tensor(source))
         return computed(source.spec, [_mean(each, area, source.spec.dtype) for each in sums])
 
     return compute(define, planes(s), gives=like(s), device=device)

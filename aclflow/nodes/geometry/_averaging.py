@@ -1,4 +1,4 @@
-"""Shrinks an image by averaging all that each new pixel covers."""
+"""Shrinks an image by averaging the area that each new pixel covers."""
 
 from __future__ import annotations
 
@@ -6,25 +6,20 @@ import math
 
 import numpy as np
 
-from ...graph.records import Array, DType
+from ...graph.records import DType
 from ...ir.arithmetic import round_shift, total
 from ...ir.expr import FLOAT, Expr, X, Y
-from ...ir.settings import table
 from ...ir.tensor import Channel, Tensor, per_channel, stored
+from ..algorithms.interpolation import read_rows
 
-# Compile time grows steeply with the pixels that a kernel reads, so more are averaged in stored stages.
+# Compile time grows steeply with the number of pixels that a kernel reads. Beyond these limits, the averaging is
+# split into steps whose results are stored.
 _LONGEST_RUN = 8
 _LARGEST_BLOCK = 9
 
 
-def lookup(values: Array, position: Expr) -> list[Expr]:
-    """Each row of `values` at a position. Worked out on the host, they are the same on every device."""
-    [channel] = table(np.asarray, values).channels
-    return [channel.at(row, position) for row in range(len(values))]
-
-
 def averaged(source: Tensor, height: int, width: int) -> Tensor:
-    """`source` at a size that is no larger on either side."""
+    """Shrinks `source` to a size that is no larger on either side."""
     spec = source.spec
     if all(
         size % count == 0 and size <= _LONGEST_RUN * count
@@ -59,18 +54,21 @@ def _block_means(source: Tensor, height: int, width: int) -> Tensor:
 
 
 def _covered(size: int, count: int, position: Expr) -> list[tuple[Expr, Expr]]:
-    """The pixels that an output covers, each with its share. In `count`ths of a pixel, all is whole."""
+    """Returns the index and the weight of each source pixel that an output covers.
+
+    Positions are measured in units of 1 / `count` of a source pixel, so that they are all integers.
+    """
     start = np.arange(count) * size
     taps = math.ceil((size + count - math.gcd(size, count)) / count)
     first = np.minimum(start // count, size - taps)
     edges = (first + np.arange(taps + 1)[:, None]) * count
     shares = np.diff(edges.clip(start, start + size), axis=0) / size
-    [index] = lookup(first[None].astype(np.int32), position)
-    return [(index + k, share) for k, share in enumerate(lookup(shares.astype(np.float32), position))]
+    [index] = read_rows(first[None].astype(np.int32), position)
+    return [(index + k, share) for k, share in enumerate(read_rows(shares.astype(np.float32), position))]
 
 
 def _shrunk(source: Tensor, axis: Expr, count: int, dtype: DType) -> Tensor:
-    """`source` with `count` pixels along `axis`, which is X or Y."""
+    """Shrinks `source` to `count` pixels along `axis`, which is `X` or `Y`."""
     spec = source.spec
     size = spec.height if axis is Y else spec.width
     if size > _LONGEST_RUN * count:

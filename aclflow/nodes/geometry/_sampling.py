@@ -1,4 +1,4 @@
-"""Reads an image between its pixels, which is what every warp ends with."""
+"""Samples an image at fractional positions, which is the last step of every warp."""
 
 from __future__ import annotations
 
@@ -14,29 +14,33 @@ from ...ir.borders import Border
 from ...ir.expr import FLOAT, INT, Expr, convert, function, uniform, where, wrap
 from ...ir.tensor import Channel, Tensor, per_channel
 from ..build import checks as check
-from ..build.borders import Edges
-from ..build.construction import Operand
+from ..build.borders import BorderOptions
+from ..build.construction import StreamOperand
 from ..build.operands import ANY, PIXELS, planes
 
 _TYPES = {"bilinear": PIXELS, "nearest": ANY}
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """The `method=`, `border=` and `value=` of a warp."""
+class Sampler:
+    """The `method=`, `border=` and `value=` arguments of a warp, which say how it reads its source."""
 
     method: str
-    edges: Edges
+    borders: BorderOptions
 
     def __post_init__(self) -> None:
         check.choice("method", self.method, _TYPES)
 
-    def operand(self, s: object) -> Operand:
+    def operand(self, s: object) -> StreamOperand:
+        """Returns the operand for the source image. The types that it accepts depend on the method."""
         return planes(s, _TYPES[self.method])
 
     def read(self, source: Tensor, y: Expr, x: Expr, spec: Spec, *, ties_up: bool = False) -> Tensor:
-        """The tensor of `spec` that holds `source` at (y, x), which may be any floats, even NaN."""
-        border = self.edges.of(source)
+        """Returns a tensor of `spec` that holds `source` sampled at (y, x), which may be any floats, even NaN.
+
+        The nearest pixel is chosen by rounding halves to even, or upward with `ties_up`.
+        """
+        border = self.borders.for_tensor(source)
         if self.method == "bilinear":
             return _bilinear(source, y, x, border, spec)
         if not ties_up:
@@ -50,7 +54,7 @@ def _reflected(place: Expr, size: int) -> Expr:
 
 
 def _limited(place: Expr, last: float) -> Expr:
-    """A place from 0 to `last`. NaN gives 0."""
+    """Clamps a position to the range from 0 to `last`. A NaN gives 0."""
     return clamp(place, 0.0, uniform(float(last)))
 
 
@@ -78,15 +82,18 @@ def _nearest(source: Tensor, y: Expr, x: Expr, border: Border, spec: Spec) -> Te
     return per_channel(source, pick, spec)
 
 
-class _Axis(NamedTuple):
-    """The pixels around a place with their weights, and the part of the whole weight that those make up."""
+class _AxisTaps(NamedTuple):
+    """The pixels on either side of a position along one axis, with their weights.
+
+    `cover` is the sum of those weights. The rest of the weight goes to a constant border.
+    """
 
     taps: list[tuple[Expr, Expr]]
     cover: Expr
 
 
-def _axis(place: Expr, size: int, border: Border) -> _Axis:
-    """The two pixels are always neighbours inside the image, so that one read can fetch both."""
+def _axis_taps(place: Expr, size: int, border: Border) -> _AxisTaps:
+    """Returns the taps for a position. They are always neighbours inside the image, so one read can fetch both."""
     if border.mode == "reflect":
         place = _reflected(place, size)
     if not border.values:
@@ -98,11 +105,11 @@ def _axis(place: Expr, size: int, border: Border) -> _Axis:
         cover = clamp(minimum(place + 1, uniform(float(size)) - place), 0.0, 1.0)
     else:
         weights, cover = [1 - past, past], wrap(1.0)
-    return _Axis([(first + step, weights[step]) for step in range(min(size, 2))], cover)
+    return _AxisTaps([(first + step, weights[step]) for step in range(min(size, 2))], cover)
 
 
 def _bilinear(source: Tensor, y: Expr, x: Expr, border: Border, spec: Spec) -> Tensor:
-    down, across = _axis(y, source.spec.height, border), _axis(x, source.spec.width, border)
+    down, across = _axis_taps(y, source.spec.height, border), _axis_taps(x, source.spec.width, border)
 
     def weigh(value: Expr, weight: Expr) -> Expr:
         product = as_float(value) * weight

@@ -1,4 +1,4 @@
-"""Operations that move pixels."""
+"""Nodes that crop, pad, flip, transpose and rotate an image."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from ...ir.expr import Expr, X, Y, uniform
 from ...ir.settings import current, whole
 from ...ir.tensor import Tensor, per_channel
 from ..build import checks as check
-from ..build.borders import Edges
+from ..build.borders import BorderOptions
 from ..build.checks import Number, Numbers
 from ..build.construction import compute, like, node
 from ..build.operands import ANY, planes
 from ._moving import bordered, transposed
-from ._sampling import Sampling
+from ._sampling import Sampler
 from ._transforms import from_host, transformed
 
 _MOST_DEGREES = 10**12
@@ -32,9 +32,9 @@ _FLIPS = {"horizontal": (False, True), "vertical": (True, False), "both": (True,
 def crop(
     s: Stream, *, x: int | Param = 0, y: int | Param = 0, width: int, height: int, device: str | None = None
 ) -> Stream:
-    """A rectangle of the image, read in place by whatever follows.
+    """Gives a rectangle of the image. The nodes that follow read it in place.
 
-    `x` and `y` are its top-left corner. One that a `Param` moves stops at the edges.
+    `x` and `y` are its top-left corner. A rectangle that a `Param` moves stops at the image's edges.
 
     Accuracy: exact.
     """
@@ -61,13 +61,16 @@ def crop(
 def fill_border(
     s: Stream, width: int, border: str = "reflect", value: Numbers = 0, *, device: str | None = None
 ) -> Stream:
-    """The image, or each plane of an NCHW tensor, with `width` more pixels on every side.
+    """Adds `width` pixels on every side of the image, or of each plane of an NCHW tensor.
 
     Accuracy: equals `cv2.copyMakeBorder`.
     """
-    width, edges = check.fixed("width", width, 0), Edges(border, value)
+    width, borders = check.fixed("width", width, 0), BorderOptions(border, value)
     return compute(
-        lambda source: bordered(source, width, edges.of(source)), planes(s, ANY), gives=like(s), device=device
+        lambda source: bordered(source, width, borders.for_tensor(source)),
+        planes(s, ANY),
+        gives=like(s),
+        device=device,
     )
 
 
@@ -79,7 +82,7 @@ def _flipped(source: Tensor, rows: bool, columns: bool) -> Tensor:
 
 @node
 def flip(s: Stream, direction: str = "horizontal", *, device: str | None = None) -> Stream:
-    """The mirror image: `horizontal` swaps left and right, `vertical` top and bottom, and `both` does both.
+    """Mirrors the image: `horizontal` swaps left and right, `vertical` top and bottom, and `both` does both.
 
     Accuracy: equals `cv2.flip`.
     """
@@ -89,7 +92,7 @@ def flip(s: Stream, direction: str = "horizontal", *, device: str | None = None)
 
 @node
 def transpose(s: Stream, *, device: str | None = None) -> Stream:
-    """The image, or each plane of an NCHW tensor, with its rows as columns.
+    """Swaps the rows and the columns of the image, or of each plane of an NCHW tensor.
 
     Accuracy: equals `cv2.transpose`.
     """
@@ -103,7 +106,7 @@ def _turned(source: Tensor, quarters: int) -> Tensor:
 
 
 def _rotation(degrees: float) -> Array:
-    """From the result's (x, y) to the input's."""
+    """Returns the 2x2 matrix that takes the result's (x, y) to the input's."""
     angle = math.radians(degrees % 360)
     return np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]]).round(15)
 
@@ -119,7 +122,7 @@ def rotate(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """The image turned anticlockwise about its centre.
+    """Turns the image anticlockwise about its centre.
 
     The result is just large enough to hold all of it, so a quarter turn swaps width and height. With
     `expand=False` it keeps the input's size, and `degrees` may be a `Param`. `method` is `bilinear` or
@@ -127,7 +130,7 @@ def rotate(
 
     Accuracy: multiples of 90 degrees equal `cv2.rotate`; other angles are as accurate as `warp_affine`.
     """
-    sampling = Sampling(method, Edges(border, value))
+    sampler = Sampler(method, BorderOptions(border, value))
     check.number("degrees", degrees, -_MOST_DEGREES, _MOST_DEGREES)
     if expand:
         if isinstance(degrees, Param):
@@ -144,6 +147,6 @@ def rotate(
             return np.column_stack([turn, (size - 1 - turn @ (larger - 1)) / 2])
 
         y, x = transformed(from_host(matrix, degrees))
-        return sampling.read(source, y, x, source.spec.resized(*larger[::-1].tolist()), ties_up=True)
+        return sampler.read(source, y, x, source.spec.resized(*larger[::-1].tolist()), ties_up=True)
 
-    return compute(define, sampling.operand(s), gives=like(s), device=device)
+    return compute(define, sampler.operand(s), gives=like(s), device=device)

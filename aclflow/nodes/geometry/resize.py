@@ -1,4 +1,4 @@
-"""Changes of size."""
+"""The node that resizes an image, by nearest-neighbour, bilinear or area interpolation."""
 
 from __future__ import annotations
 
@@ -12,38 +12,34 @@ from ...graph.stream import Stream
 from ...ir.arithmetic import as_float
 from ...ir.expr import INT, Expr, X, Y, convert, make, uniform
 from ...ir.tensor import Channel, Tensor, computed, computed_plane, per_channel
+from ..algorithms.interpolation import WEIGHT_ONE, linear_positions, read_rows
 from ..build import checks as check
 from ..build.construction import compute, like, node
 from ..build.operands import ANY, PIXELS, planes
-from ._averaging import averaged, lookup
-
-WEIGHT_ONE = 1 << 11  # OpenCV's fixed point for resizing bytes
+from ._averaging import averaged
 
 
 def _nearest(source: Tensor, height: int, width: int) -> Tensor:
     def index(size: int, count: int, position: Expr) -> Expr:
         places = np.minimum(np.floor(np.arange(count) * (1 / (count / size))), size - 1)
-        return lookup(places[None].astype(np.int32), position)[0]
+        return read_rows(places[None].astype(np.int32), position)[0]
 
     y, x = index(source.spec.height, height, Y), index(source.spec.width, width, X)
     return per_channel(source, lambda channel: channel.at(y, x), source.spec.resized(height, width))
 
 
-def between(size: int, count: int) -> tuple[Array, Array]:
-    """For each output, the pixel before it, which may be -1, and how far past that pixel it lies."""
-    place = ((np.arange(count) + 0.5) * (1 / (count / size)) - 0.5).astype(np.float32)
-    return np.floor(place).astype(np.int32), place - np.floor(place)
-
-
 def _overlap(size: int, count: int) -> tuple[Array, Array]:
-    """For each output, the pixel it starts in, and how much of it lies beyond that pixel."""
+    """Returns the source pixel in which each output starts, and the share of the output that lies past that pixel."""
     first = np.floor(np.arange(count) * (1 / (count / size)))
     beyond = (np.arange(count) + 1 - (first + 1) * (count / size)).astype(np.float32)
     return first.astype(np.int32), beyond.clip(0) % 1
 
 
 def _at_most(value: Expr, limit: int) -> Expr:
-    """Says what ranges alone cannot show, since they do not know that two weights add up to one."""
+    """Tells the compiler that `value` is from 0 to `limit`.
+
+    Its range analysis cannot prove this, because it does not know that two weights add up to one.
+    """
     return make(value.op, value.args, value.dtype, (0, min(limit, value.bounds[1])), value.value)
 
 
@@ -54,17 +50,17 @@ def _interpolated(
     rows, down = places(spec.height, height)
     columns, across = places(spec.width, width)
     across[(columns < 0) | (columns >= spec.width - 1)] = 0
-    top, bottom = lookup(np.stack([rows, rows + 1]).clip(0, spec.height - 1), Y)
-    [left] = lookup(columns.clip(0, spec.width - 1)[None], X)
+    top, bottom = read_rows(np.stack([rows, rows + 1]).clip(0, spec.height - 1), Y)
+    [left] = read_rows(columns.clip(0, spec.width - 1)[None], X)
     right = left + convert(left < uniform(spec.width - 1), INT)
 
     def weights(fraction: Array, position: Expr) -> list[Expr]:
         pair = np.stack([1 - fraction, fraction])
         if not exact:
-            return lookup(pair, position)
+            return read_rows(pair, position)
         return [
             each & (2 * WEIGHT_ONE - 1)
-            for each in lookup(np.rint(pair * WEIGHT_ONE).astype(np.int32), position)
+            for each in read_rows(np.rint(pair * WEIGHT_ONE).astype(np.int32), position)
         ]
 
     (of_left, of_right), (of_top, of_bottom) = weights(across, X), weights(down, Y)
@@ -79,8 +75,8 @@ def _interpolated(
         upper, lower = channel.at(top, X) * of_top, channel.at(bottom, X) * of_bottom
         return _at_most(((upper >> 16) + (lower >> 16) + 2) >> 2, 255) if exact else upper + lower
 
-    # As planes of their own, the blended rows are stored when several rows of the result share each.
-    # An enlargement stores its channels apart, which spares interleaving them twice.
+    # The horizontal pass gets its own planes, so that it can be stored when several result rows read each row.
+    # An enlargement has one plane for each channel, which avoids interleaving the channels twice.
     groups: Iterable[Iterable[Channel]] = (
         [[each] for each in source.channels] if height > spec.height else source.planes
     )
@@ -92,7 +88,7 @@ def _interpolated(
 def _bilinear(source: Tensor, height: int, width: int) -> Tensor:
     if (source.spec.height, source.spec.width) == (2 * height, 2 * width):
         return averaged(source, height, width)  # the same pixels, with no tables to look up
-    return _interpolated(source, height, width, between)
+    return _interpolated(source, height, width, linear_positions)
 
 
 def _area(source: Tensor, height: int, width: int) -> Tensor:
@@ -105,7 +101,7 @@ _METHODS = {"nearest": (_nearest, ANY), "bilinear": (_bilinear, PIXELS), "area":
 
 
 def resized(source: Tensor, height: int, width: int, method: str = "bilinear") -> Tensor:
-    """`source` at another size, as `cv2.resize` makes it."""
+    """Resizes `source` as `cv2.resize` does."""
     if (height, width) == (source.spec.height, source.spec.width):
         return source
     result = _METHODS[method][0](source, height, width)
@@ -117,7 +113,7 @@ def resized(source: Tensor, height: int, width: int, method: str = "bilinear") -
 def resize(
     s: Stream, *, width: int, height: int, method: str = "bilinear", device: str | None = None
 ) -> Stream:
-    """The image, or each plane of an NCHW tensor, at another size.
+    """Resizes the image, or each plane of an NCHW tensor.
 
     `method` is `bilinear`, `nearest` or `area`. `area` averages all that a pixel covers, so it shrinks
     without aliasing; as in OpenCV, it reads only two pixels a side if either side grows. Where a video's pixels

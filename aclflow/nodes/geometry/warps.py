@@ -1,4 +1,4 @@
-"""Operations that sample an image at computed positions."""
+"""Nodes that sample an image at computed positions."""
 
 from __future__ import annotations
 
@@ -11,21 +11,21 @@ from ...ir.expr import FLOAT, X, Y, convert
 from ...ir.settings import table
 from ...ir.tensor import Tensor
 from ..build import checks as check
-from ..build.borders import Edges
+from ..build.borders import BorderOptions
 from ..build.checks import Numbers
 from ..build.construction import compute, like, node
 from ..build.operands import FLOATS, values
 from ._lens import Lens
-from ._sampling import Sampling
+from ._sampling import Sampler
 from ._transforms import (
     Rows,
     Values,
     array_setting,
+    as_3x3,
     entries,
     from_host,
     inverted,
     matrix_setting,
-    squared,
     transformed,
 )
 
@@ -41,7 +41,7 @@ def remap(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """The image read at column `map_x[y, x]` and row `map_y[y, x]`, for each pixel of the result.
+    """Samples the image at column `map_x[y, x]` and row `map_y[y, x]`, for each pixel of the result.
 
     The maps have one (H, W) shape, which is the result's. Each is an array, a `Param` or a stream.
     `method` is `bilinear` or `nearest`. A place that is NaN counts as beyond the top or left edge.
@@ -49,7 +49,7 @@ def remap(
     Accuracy: `nearest` equals `cv2.remap`; `bilinear` is within 1 of it for uint8 and uint16 and within a
     millionth of the range for float32, and does not round places to 1/32 pixel as OpenCV does for int16.
     """
-    sampling = Sampling(method, Edges(border, value))
+    sampler = Sampler(method, BorderOptions(border, value))
     maps = [
         values(each)
         if isinstance(each, Stream)
@@ -67,14 +67,14 @@ def remap(
                 f"map_x and map_y must have one (H, W) shape, not {xs.spec.shape} and {ys.spec.shape}"
             )
         y, x = (convert(each.channels[0].at(Y, X), FLOAT) for each in (ys, xs))
-        return sampling.read(source, y, x, source.spec.resized(*xs.spec.shape))
+        return sampler.read(source, y, x, source.spec.resized(*xs.spec.shape))
 
-    return compute(define, sampling.operand(s), *maps, gives=like(s), device=device)
+    return compute(define, sampler.operand(s), *maps, gives=like(s), device=device)
 
 
 def _output_to_input(matrix: object, rows: int, inverse: bool) -> Rows:
     def backwards(given: Array) -> Array:
-        return given if inverse else np.linalg.inv(squared(given))[:rows]
+        return given if inverse else np.linalg.inv(as_3x3(given))[:rows]
 
     if not isinstance(matrix, Tensor):
         return from_host(backwards, matrix)
@@ -89,7 +89,7 @@ def _warp(
     rows: int,
     inverse: bool,
     size: tuple[int | None, int | None],
-    sampling: Sampling,
+    sampler: Sampler,
     device: str | None,
 ) -> Stream:
     height, width = (
@@ -104,9 +104,9 @@ def _warp(
     def define(source: Tensor, given: object) -> Tensor:
         spec = source.spec.resized(height or source.spec.height, width or source.spec.width)
         y, x = transformed(_output_to_input(given, rows, inverse))
-        return sampling.read(source, y, x, spec, ties_up=rows == 2)
+        return sampler.read(source, y, x, spec, ties_up=rows == 2)
 
-    return compute(define, sampling.operand(s), matrix, gives=like(s), device=device)
+    return compute(define, sampler.operand(s), matrix, gives=like(s), device=device)
 
 
 @node
@@ -122,7 +122,7 @@ def warp_affine(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """The image moved by a 2x3 matrix, which takes (x, y, 1) of the input to (x, y) of the result.
+    """Warps the image by a 2x3 matrix, which takes (x, y, 1) of the input to (x, y) of the result.
 
     With `inverse=True` it takes the result to the input instead. It is an array, a `Param`, or a stream of
     float32, which stays on the device. The result has the input's size unless given another. `method` is
@@ -131,7 +131,9 @@ def warp_affine(
     Accuracy: `bilinear` is within 1 of `cv2.warpAffine` for uint8, with places computed in float32; `nearest`
     equals it except within 1/500 pixel of a tie.
     """
-    return _warp(s, matrix, 2, inverse, (height, width), Sampling(method, Edges(border, value)), device)
+    return _warp(
+        s, matrix, 2, inverse, (height, width), Sampler(method, BorderOptions(border, value)), device
+    )
 
 
 @node
@@ -147,14 +149,16 @@ def warp_perspective(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """The image moved by a 3x3 homography, which takes (x, y, 1) of the input to a multiple of the result's.
+    """Warps the image by a 3x3 homography, which takes (x, y, 1) of the input to a multiple of the result's.
 
     The other arguments are those of `warp_affine`.
 
     Accuracy: `bilinear` is within 1 of `cv2.warpPerspective` for uint8, with places computed in float32;
     `nearest` equals it except within 1/500 pixel of a tie.
     """
-    return _warp(s, matrix, 3, inverse, (height, width), Sampling(method, Edges(border, value)), device)
+    return _warp(
+        s, matrix, 3, inverse, (height, width), Sampler(method, BorderOptions(border, value)), device
+    )
 
 
 @node
@@ -169,7 +173,7 @@ def undistort(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """The image as a lens with no distortion would have seen it.
+    """Removes a lens's distortion from the image.
 
     `camera_matrix` (3x3) and `distortion` (4, 5, 8, 12 or 14 coefficients) are what `cv2.calibrateCamera`
     gives. `new_camera_matrix` is that of the result, if it differs. Each may be a `Param`. Places are
@@ -178,11 +182,11 @@ def undistort(
     Accuracy: for uint8, within 1 of `cv2.remap` with the float32 maps of `cv2.initUndistortRectifyMap`;
     `cv2.undistort` itself rounds places to 1/32 pixel.
     """
-    sampling = Sampling(method, Edges(border, value))
+    sampler = Sampler(method, BorderOptions(border, value))
     lens = Lens(camera_matrix, distortion, new_camera_matrix)
     return compute(
-        lambda source: sampling.read(source, *lens.places(), source.spec),
-        sampling.operand(s),
+        lambda source: sampler.read(source, *lens.places(), source.spec),
+        sampler.operand(s),
         gives=like(s),
         device=device,
     )

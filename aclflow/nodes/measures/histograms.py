@@ -1,4 +1,4 @@
-"""Histograms, and what is made from them."""
+"""Nodes that compute a histogram, and those that use one: equalisation and Otsu's threshold."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ...ir.settings import table
 from ...ir.tensor import Tensor, constant_tensor, per_channel
 from ..build import checks as check
 from ..build.construction import array_of, compute, node, number_of
-from ..build.masks import mask_operand, masked_inputs, picked
+from ..build.masks import mask_operand, masked_inputs, masked_pixels
 from ..build.operands import BYTES, gray, types
 
 _MAX_BINS = 1 << 16
@@ -27,12 +27,16 @@ _MAX_LOCAL_BINS = 4096  # 16 KiB, all the shared memory that some devices have
 
 
 def count_values(pixels: Tensor, bins: int, bin_of: Tensor | None, mask: Tensor | None = None) -> Tensor:
-    """`bin_of` has the bin of each value of the type, or -1. Without it, a byte is its own bin."""
+    """Returns the histogram of `pixels`.
+
+    `bin_of` is a table of the bin of each value of the type, or -1 for none. Without it, each byte is its own
+    bin.
+    """
     size, dtype = math.prod(pixels.spec.shape), pixels.spec.dtype
     lowest = type_bounds(dtype)[0]
 
     def count(pixels: Array, counts: Array, bin_of: Array | None = None, mask: Array | None = None) -> None:
-        values = picked(pixels, mask).ravel()
+        values = masked_pixels(pixels, mask).ravel()
         values = values if lowest == 0 else values.astype(np.int32) - lowest
         by_value = np.bincount(values, minlength=1 << 8 * dtype.itemsize)
         counts[:] = by_value if bin_of is None else np.bincount(bin_of + 1, by_value, bins + 1)[1:]
@@ -78,7 +82,7 @@ def histogram(
     mask: Stream | None = None,
     device: str | None = None,
 ) -> Stream:
-    """The uint32 counts of a gray image's values, in `bins` bins.
+    """Counts a gray image's values in `bins` bins, as uint32.
 
     A value `p` in `offset <= p < offset + range` goes to bin `(p - offset) * bins // range`. `range` is that
     of the bit depth unless given. It takes 8- and 16-bit integers. With a `mask` of the image's size, only
@@ -102,7 +106,7 @@ def histogram(
     return compute(define, operand, mask_operand(mask), gives=array_of(np.uint32), device=device)
 
 
-def _spread(counts: Array, levels: Array, size: int) -> None:
+def _equalized_levels(counts: Array, levels: Array, size: int) -> None:
     first = np.flatnonzero(counts)[0]
     rest = np.float32(size - int(counts[first]))
     below = (np.cumsum(counts, dtype=np.int64) - int(counts[first])).clip(0).astype(np.float32)
@@ -111,7 +115,7 @@ def _spread(counts: Array, levels: Array, size: int) -> None:
 
 @node
 def equalize(s: Stream, *, device: str | None = None) -> Stream:
-    """A gray image with its levels spread so that its histogram is as flat as it can be.
+    """Spreads the levels of a gray image, so that its histogram is as flat as it can be.
 
     It takes uint8, and video becomes gray.
 
@@ -124,7 +128,7 @@ def equalize(s: Stream, *, device: str | None = None) -> Stream:
             {"counts": count_values(pixels, 256, None)},
             {"levels": plain_spec((256,), np.int32)},
             scalars={"size": math.prod(pixels.spec.shape)},
-            numpy=_spread,
+            numpy=_equalized_levels,
             launches=lambda _: [Launch(kernel_source("equalize"), "spread", (256,))],
         )
         return per_channel(pixels, lambda channel: levels.channels[0].at(0, channel.here) & 255)
@@ -144,7 +148,7 @@ def _best_split(counts: Array, level: Array) -> None:
 
 @node
 def otsu_level(s: Stream, *, mask: Stream | None = None, device: str | None = None) -> Stream:
-    """The level that best splits a uint8 gray image into dark and light, by Otsu's method.
+    """Finds the level that best splits a uint8 gray image into dark and light, by Otsu's method.
 
     Use it as `threshold(s, otsu_level(s))`. With a `mask` of the image's size, only the pixels where that is
     not zero count. A flat image gives 0.

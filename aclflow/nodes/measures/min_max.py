@@ -1,4 +1,4 @@
-"""The extremes of an image, and where they lie."""
+"""Nodes that find an image's minimum and maximum, and their locations."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from ...ir.arithmetic import working_type
 from ...ir.expr import INT
 from ...ir.routine import Launch, Target, routine
 from ...ir.tensor import Tensor
+from ..algorithms.strongest import MAX_CAPACITY
 from ..build import checks as check
 from ..build.construction import compute_many, node, records_of
-from ..build.masks import mask_operand, masked_inputs, picked
+from ..build.masks import mask_operand, masked_inputs, masked_pixels
 from ..build.operands import NUMBERS, gray
-from ..build.strongest import MAX_CAPACITY
-from ._reduce import Chunks, without_halves
+from ._reduction import ChunkedReduction, widen_float16
 
-_MOST_SHORT = (1 << 16) - 1024  # what 16 bits can count, in whole vectors
+_MOST_SHORT = (1 << 16) - 1024  # the most pixels that a 16-bit counter can count, in whole vectors
 
 
 def _locate(matches: Array, capacity: int, records: Array) -> None:
@@ -38,7 +38,7 @@ def _min_max(
     mask: Array | None = None,
     **records: Array,
 ) -> None:
-    values = picked(pixels, mask)
+    values = masked_pixels(pixels, mask)
     for result, pick, name in ((minimum, np.fmin, "at_minimum"), (maximum, np.fmax, "at_maximum")):
         extreme = pick.reduce(values, axis=None) if len(values) else 0
         result[...] = 0 if np.isnan(extreme) else extreme
@@ -50,8 +50,8 @@ def _min_max(
 
 
 def _extremes(picture: Tensor, mask: Tensor | None, capacity: int) -> list[Tensor]:
-    """The minimum and the maximum and, given any `capacity`, their locations."""
-    picture = without_halves(picture)
+    """Returns the minimum and the maximum, followed by their locations unless `capacity` is 0."""
+    picture = widen_float16(picture)
     spec = picture.spec
 
     def launches(target: Target) -> list[Launch]:
@@ -63,7 +63,7 @@ def _extremes(picture: Tensor, mask: Tensor | None, capacity: int) -> list[Tenso
             "LOWEST": low,
             "HIGHEST": high,
         }
-        chunks = Chunks(
+        chunks = ChunkedReduction(
             "min_max", target, spec.height * spec.width, _MOST_SHORT, {**constants, "ordinal": ordinal}
         )
         pairs = plain_spec((chunks.count + 1, 2), INT)
@@ -84,7 +84,7 @@ def _extremes(picture: Tensor, mask: Tensor | None, capacity: int) -> list[Tenso
 
 @node
 def min_max(s: Stream, *, mask: Stream | None = None, device: str | None = None) -> tuple[Stream, Stream]:
-    """The `minimum, maximum` of a gray image.
+    """Gives the `minimum, maximum` of a gray image.
 
     NaNs are passed over. With a `mask` of the image's size, only the pixels where that is not zero count. If
     no pixel counts, both are 0.
@@ -100,7 +100,7 @@ def min_max(s: Stream, *, mask: Stream | None = None, device: str | None = None)
 def min_max_locations(
     s: Stream, *, mask: Stream | None = None, capacity: int = 1024, device: str | None = None
 ) -> tuple[Stream, Stream, Stream, Stream]:
-    """The `minimum, maximum, at_minimum, at_maximum` of a gray image: its extremes, and where they lie.
+    """Gives the `minimum, maximum, at_minimum, at_maximum` of a gray image: its extremes, and where they lie.
 
     The values and `mask` are those of `min_max`. The locations are `COORDINATES` of the first `capacity`
     such pixels in raster order, and `count` of them gives the true total.

@@ -1,4 +1,4 @@
-"""Masks of the pixels that pass a test."""
+"""Nodes that make a mask of the pixels that pass a comparison."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from ._levels import compared
 _MASK = np.dtype(np.uint8)
 
 
-def _marker(true_value: Number, false_value: Number) -> Callable[[Expr], Expr]:
+def _mask_values(true_value: Number, false_value: Number) -> Callable[[Expr], Expr]:
     check.number("true_value", true_value, 0, 255)
     check.number("false_value", false_value, 0, 255)
     return lambda passed: where(passed, whole(true_value, (0, 255)), whole(false_value, (0, 255)))
@@ -37,7 +37,7 @@ def threshold(
     false_value: Number = 0,
     device: str | None = None,
 ) -> Stream:
-    """uint8: `true_value` where `s` is above `level`, else `false_value`, in each channel.
+    """Gives uint8 that is `true_value` where `s` is above `level` and `false_value` elsewhere, in each channel.
 
     `level` may have a fraction, and may be a stream of one number a frame.
 
@@ -45,7 +45,7 @@ def threshold(
     """
     if not isinstance(level, Stream):
         check.number("level", level)
-    mark = _marker(true_value, false_value)
+    mark = _mask_values(true_value, false_value)
 
     def define(source: Tensor, level: object) -> Tensor:
         return per_channel(
@@ -65,7 +65,7 @@ def in_range(
     false_value: Number = 0,
     device: str | None = None,
 ) -> Stream:
-    """A uint8 mask of one channel: `true_value` where every channel is from `low` to `high` inclusive.
+    """Gives a uint8 mask of one channel, with `true_value` where every channel is from `low` to `high` inclusive.
 
     Each bound is a number, a number for each channel, or a stream of one number a frame. An array that is no
     image is tested element by element.
@@ -75,7 +75,7 @@ def in_range(
     for name, bound in (("low", low), ("high", high)):
         if not isinstance(bound, Stream):
             check.numbers(name, bound)
-    mark = _marker(true_value, false_value)
+    mark = _mask_values(true_value, false_value)
 
     def define(source: Tensor, low: object, high: object) -> Tensor:
         spec = source.spec

@@ -1,4 +1,4 @@
-"""Where results go."""
+"""Sinks that write video, clips and JSON lines to files."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ from ...io.events.jsonl import FRAME_FIELDS, JsonlWriter
 from ...io.naming import PathPattern
 from ...io.output_file import OutputFile
 from ...ir.tensor import Tensor
+from ..algorithms.colour import convert_image
 from ..build import checks as check
 from ..build.checks import PathLike
 from ..build.construction import add_node, array_of, compute, node, output
 from ..build.operands import raw_image, types
-from ..colour._colour import recoded
 from ..control.gating import when
 
 _CONTAINERS = {
@@ -50,26 +50,30 @@ def _container(file: Path) -> str:
 
 
 def _has_packets(port: Port) -> bool:
-    """A merge may gain a video later, so one member is enough. Of a merged `sync`, only the leader keeps them."""
+    """Returns whether the source behind `port` keeps compressed packets that a clip can copy.
+
+    A merge may gain a video during the run, so it passes if it is empty or if any member has packets. Where the
+    members come from `sync`, only the first stream keeps them.
+    """
     source = port.node.operation
     if isinstance(source, Sync):
         return _has_packets(source.taps[port.output])
     if isinstance(source, Merge):
         members = [streams[port.output]._port for streams in source.members.values()]
         return port.output == 0 and (not members or any(map(_has_packets, members)))
-    return port.node.name == "video" and isinstance(source, Read)
+    return isinstance(source, Read) and source.has_packets
 
 
 def _is_gated(s: Stream) -> bool:
-    """Whether `when` may have picked one source out of several."""
+    """Returns whether `s` has passed through a gate such as `when`, which may select one source out of several."""
     return any(gate.node is not s._origin for gate in s._gates)
 
 
 def _for_encoder(picture: Tensor) -> Tensor:
-    """4:2:0 plays everywhere, but only 4:4:4 keeps an odd size."""
+    """Converts a picture to 4:2:0, which plays everywhere, or to 4:4:4 if a side is odd, which 4:2:0 cannot hold."""
     height, width = picture.spec.height, picture.spec.width
     spec = image_spec(height, width, "i444" if height % 2 or width % 2 else "i420")
-    return recoded(
+    return convert_image(
         picture, replace(spec, matrix=video_matrix(height), aspect=picture.spec.aspect), average_chroma=True
     )
 
@@ -83,7 +87,7 @@ def write_video(
     options: Mapping[str, object] | None = None,
     if_exists: Literal["keep", "replace", "error"] = "keep",
 ) -> Node:
-    """A sink that encodes images at their own times, in 8 bits: as H.264, or as VP9 in `.webm`.
+    """Makes a sink that encodes images at their own times, in 8 bits: as H.264, or as VP9 in `.webm`.
 
     The first frame sets the size and the pixel's aspect ratio, and other frames are scaled to that size.
     An odd size is stored as 4:4:4, which not all players show. Pauses are kept, but a stray time or a clock
@@ -124,7 +128,7 @@ def write_video(
 def write_clips(
     video: Stream, trigger: Stream | Param, path: PathLike, *, before: float = 5, after: float = 5
 ) -> Node:
-    """A sink that saves the video from `before` seconds ahead of each event to `after` seconds past it.
+    """Makes a sink that saves the video from `before` seconds ahead of each event to `after` seconds past it.
 
     `video` is `n.video` or a `merge` of them, whose packets are copied, not encoded again. So a clip begins at
     a key frame, and holds dropped frames too. An event is a frame whose `trigger` is true, non-zero or
@@ -149,14 +153,14 @@ def write_clips(
 
     each_frame = output(add_node(Control(lambda: lambda _: Datum(True)), origin=video))
     event = when(trigger if isinstance(trigger, Param) else check.stream(trigger, "trigger"), each_frame)
-    return add_node(Write(open_writer), [each_frame, event], follows=[])
+    return add_node(Write(open_writer, reads_packets=True), [each_frame, event], follows=[])
 
 
 @node
 def write_jsonl(
     path: PathLike, streams: Mapping[str, Stream], *, images: bool = True, if_exists: IfExists = "keep"
 ) -> Node:
-    """A sink that writes a line of JSON for each frame.
+    """Makes a sink that writes a line of JSON for each frame.
 
     A line holds `index`, `time`, `source`, `discontinuity` if that is set, and each named value. No value
     may take one of those four names. A skipped value is null, and a frame whose values are all skipped has
@@ -184,8 +188,8 @@ def check_result_names(streams: Mapping[str, Stream]) -> None:
     for name, each in streams.items():
         if not isinstance(name, str):
             raise GraphError(f"{brief(name)} cannot name a value; use text")
-        origin = each._port.node
-        is_that_field = origin.name == name and isinstance(origin.operation, Control)  # as `n.time(s)` is
+        operation = each._port.node.operation
+        is_that_field = isinstance(operation, Control) and operation.frame_field == name
         if name in FRAME_FIELDS and not is_that_field:
             raise GraphError(
                 f"{name!r} cannot name a value, since each line has the frame's own {name}; "

@@ -1,4 +1,4 @@
-"""A run's statistics for Prometheus."""
+"""Exports a run's statistics as Prometheus metrics."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..stats import Stats
 from .view import shown
 
 _Kind = type[CounterMetricFamily] | type[GaugeMetricFamily]
-_Series = tuple[_Kind, str, str, str]  # and its name, the field that it reads, and its help
+_Series = tuple[_Kind, str, str, str]  # metric type, name, field of the record, help text
 _COUNTER, _GAUGE = CounterMetricFamily, GaugeMetricFamily
 
 _RUN: list[_Series] = [
@@ -44,7 +44,7 @@ _DEVICE: list[_Series] = [
 _QUANTILES = {"0.5": "p50", "0.9": "p90", "0.99": "p99", "1": "max"}
 
 
-def _each(label: str, series: list[_Series], records: Mapping[str, Any]) -> Iterator[Metric]:
+def _labelled_metrics(label: str, series: list[_Series], records: Mapping[str, Any]) -> Iterator[Metric]:
     for kind, name, field, words in series:
         family = kind(f"aclflow_{label}_{name}", words, labels=[label])
         for key, record in records.items():
@@ -53,6 +53,8 @@ def _each(label: str, series: list[_Series], records: Mapping[str, Any]) -> Iter
 
 
 class _Collector:
+    """A Prometheus collector for one record of statistics."""
+
     def __init__(self, stats: Stats) -> None:
         self._stats = stats
 
@@ -70,11 +72,11 @@ class _Collector:
         for name, source in stats.sources.items():
             running.add_metric([name], source.state == "running")
         yield running
-        yield from _each("source", _SOURCE, stats.sources)
-        yield from _each("stage", _STAGE, stats.stages)
-        yield from _each("device", _DEVICE, stats.devices)
+        yield from _labelled_metrics("source", _SOURCE, stats.sources)
+        yield from _labelled_metrics("stage", _STAGE, stats.stages)
+        yield from _labelled_metrics("device", _DEVICE, stats.devices)
 
 
 def exposition(stats: Stats) -> bytes:
-    """No registry is used, so several runs in one process do not meet."""
+    """Returns `stats` in Prometheus's text format. It uses no registry, so several runs in a process do not clash."""
     return generate_latest(_Collector(stats))

@@ -1,4 +1,4 @@
-"""The page's port and its thread."""
+"""Opens the page's port, and runs its server on a thread."""
 
 from __future__ import annotations
 
@@ -7,23 +7,23 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
+from concurrent.futures import Future, InvalidStateError
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import trio
 
 from ...graph.errors import GraphError, SinkError
 from ...system.waking import completed
+from .observed import ObservedRun
 from .settings import Preview
-from .subject import Subject
 
 _log = logging.getLogger("aclflow")
-_EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class Page:
-    """`url` is known once the port is open. It never holds the token."""
+    """The web server of the live page. `url` is None until the port is open, and never includes the token."""
 
     def __init__(self, preview: Preview) -> None:
         try:
@@ -38,8 +38,8 @@ class Page:
         self._stop: Future[None] = Future()
 
     @contextmanager
-    def opening(self, subject: Subject) -> Iterator[None]:
-        """Takes the port on entry. If the block succeeds, serves `subject` from then until `close`."""
+    def opening(self, run: ObservedRun) -> Iterator[None]:
+        """Opens the port on entry. If the block succeeds, serves the page for `run` from then until `close`."""
         if self.url is not None:
             raise GraphError("a run can be entered once; call graph.run() again for another")
         listener = self._listen()
@@ -48,8 +48,10 @@ class Page:
         except BaseException:
             listener.close()
             raise
-        main = partial(self._serve, subject, listener, self._preview.token, partial(completed, self._stop))
-        self._thread = threading.Thread(target=_run, args=(main, listener), name="aclflow page", daemon=True)
+        main = partial(self._serve, run, listener, self._preview.token, partial(completed, self._stop))
+        self._thread = threading.Thread(
+            target=_serve_on_thread, args=(main, listener), name="aclflow page", daemon=True
+        )
         self._thread.start()
         _log.info("the preview is at %s", self.url)
 
@@ -64,18 +66,23 @@ class Page:
                 f"cannot serve the preview on port {port} of {host}: {reason.lower()}; "
                 "use another port, or 0 for any that is free"
             ) from None
-        host = _EVERYWHERE.get(host, host)
+        host = _LOOPBACK_FOR_WILDCARD.get(host, host)
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
         return listener
 
+    def stop(self) -> None:
+        """Has the server end, without waiting for it."""
+        with suppress(InvalidStateError):
+            self._stop.set_result(None)
+
     def close(self) -> None:
+        """Stops the server, and waits for its thread."""
         if self._thread is not None:
-            if not self._stop.done():
-                self._stop.set_result(None)
+            self.stop()
             self._thread.join()
 
 
-def _run(main: Callable[[], object], listener: socket.socket) -> None:
+def _serve_on_thread(main: Callable[[], object], listener: socket.socket) -> None:
     with listener:
         try:
             trio.run(main)  # type: ignore[arg-type]

@@ -14,8 +14,8 @@ from ...graph.operations import Control, Input, Read, Write
 from ...graph.spec import Spec
 from ...graph.stream import Node, Port, Stream
 from ...graph.values import Datum, FrameInfo
-from .subject import Picture
 from ...plans.checked_graph import CheckedGraph
+from .observed import Picture
 
 _KEPT_UNWATCHED = 32  # sources, as each picture that is kept holds a frame's memory
 _SMALLEST_SIDE = 8  # what is smaller is more likely a matrix

@@ -1,4 +1,4 @@
-"""A subject as the page sees it: plain values, under names that hold no password."""
+"""Converts the state of a run into the plain values that the page shows."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ from typing import Any
 
 import numpy as np
 
-from ...graph.errors import printable, redact
-from ...runtime.admission.roster import unknown_source
+from ...graph.errors import printable, redact, unknown_source
 from ..bottleneck import bottleneck, busy_shares
 from ..stats import Stats
-from .subject import Subject
+from .observed import ObservedRun
 
 _RECENT_SECONDS, _SAMPLE_SECONDS = 3.0, 0.25
 _MOST_CONTROL_VALUES = 64
 
 
 def shown(text: object) -> str:
+    """Returns `text` as it may be shown: on one line, with secrets hidden."""
     return printable(redact(str(text)))
 
 
 def _real_names(names: Iterable[str]) -> dict[str, str]:
-    """From the name shown. Two that differ only in their passwords are told apart by a number."""
+    """Returns a mapping from displayed names to real ones. Names that differ only in a password get a number."""
     real: dict[str, str] = {}
     for name in names:
         label, number = shown(name), 1
@@ -37,15 +37,21 @@ def _real_names(names: Iterable[str]) -> dict[str, str]:
     return real
 
 
-class View:
-    def __init__(self, subject: Subject) -> None:
-        self._subject, self._lock = subject, threading.Lock()
+class PageModel:
+    """The data behind the page, as values that can be sent as JSON.
+
+    The browser knows sources only by their displayed names, which hold no secrets. This class translates between
+    those and the real names.
+    """
+
+    def __init__(self, run: ObservedRun) -> None:
+        self._run, self._lock = run, threading.Lock()
         self._samples: deque[tuple[float, Stats]] = deque()
         self._real: dict[str, str] = {}
         self._overview: dict[str, Any] = {}
 
     def stats(self) -> Stats:
-        stats = self._subject.stats()
+        stats = self._run.stats()
         self._real = real = _real_names(stats.sources)
         return replace(stats, sources={label: stats.sources[name] for label, name in real.items()})
 
@@ -55,7 +61,10 @@ class View:
         return None if label is None else self._real.get(label, label)
 
     def state(self, source: str | None) -> dict[str, Any]:
-        """Viewers share one sample, so many cost no more than one."""
+        """Returns the overview of the run and the params of `source`.
+
+        Viewers share one recent sample of the overview.
+        """
         with self._lock:
             now, samples = time.monotonic(), self._samples
             if not samples or now - samples[-1][0] > _SAMPLE_SECONDS:
@@ -67,7 +76,7 @@ class View:
         return overview | {"params": self.controls(source if source in self._real else None)}
 
     def _describe(self, stats: Stats, since: Stats | None) -> dict[str, Any]:
-        plan = replace(self._subject.plan(), sources=tuple(stats.sources))
+        plan = replace(self._run.plan(), sources=tuple(stats.sources))
         seconds = stats.elapsed - (since.elapsed if since else 0.0)
         shares, limit = busy_shares(stats, since), bottleneck(stats, since)
         return {
@@ -90,24 +99,24 @@ class View:
         }
 
     def controls(self, source: str | None) -> list[dict[str, Any]]:
-        controls = self._subject.controls(self._source(source))
-        return [each._asdict() | {"value": _typable(each.value)} for each in controls]
+        controls = self._run.controls(self._source(source))
+        return [each._asdict() | {"value": _editable_value(each.value)} for each in controls]
 
     def adjust(self, values: Mapping[str, Any], source: str | None) -> list[dict[str, Any]]:
-        self._subject.adjust(values, self._source(source))
+        self._run.adjust(values, self._source(source))
         return self.controls(source)
 
     def pictures(self, seen: Mapping[str, int | None], width: int) -> list[dict[str, Any]]:
         if seen.keys() - self._real.keys():
             self.stats()
         labels = {name: label for label, name in self._real.items() if label in seen}
-        found = self._subject.pictures({name: seen[label] for name, label in labels.items()}, width)
+        found = self._run.pictures({name: seen[label] for name, label in labels.items()}, width)
         return [
             {"source": labels[name], "serial": serial, "jpeg": base64.b64encode(jpeg).decode()}
             for name, (serial, jpeg) in found.items()
         ]
 
 
-def _typable(value: Any) -> Any:
-    """JSON has no infinity, and an array as large as a network's weights is nothing to type."""
+def _editable_value(value: Any) -> Any:
+    """Returns a param's value for JSON, which has no infinity, or None if it is too large to edit by hand."""
     return np.nan_to_num(value).tolist() if np.size(value) <= _MOST_CONTROL_VALUES else None

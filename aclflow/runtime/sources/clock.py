@@ -18,7 +18,7 @@ _PERIOD = 0.4  # so that a time is checked against the next only if it leaps by 
 
 
 class Reading(NamedTuple):
-    """One reading of the live clock. `time` is Unix time, `counter` is the performance counter, and `steps` counts the steps so far."""
+    """One reading of the live clock: Unix time, the performance counter, and the number of steps so far."""
 
     time: float
     counter: float

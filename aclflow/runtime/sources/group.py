@@ -52,7 +52,10 @@ class ReaderGroup:
         self._prefix = "" if self._entry.name is None else f"{self._entry.name}/"
         self._readers: set[Reader] = set()
         self._warnings, self._is_stopping = WarningLimiter(), False
-        self.threads_per_source, self.on_kind_change = self._threads.threads_per_source, self._registry.note_change
+        self.threads_per_source, self.on_kind_change = (
+            self._threads.threads_per_source,
+            self._registry.note_change,
+        )
         self._own: Reader | None = None
         name = self._entry.name if setup.leads else None
         self._own = self._add(read, name or self._prefix + read.label, keeps_name=name is not None)

@@ -65,10 +65,18 @@ class SourceManager:
         self._add_entry(SourceEntry(name), node, read, ports, marks)
 
     def _add_entry(
-        self, entry: SourceEntry, node: Node, read: Read, ports: Sequence[tuple[str, Port]], marks: Sequence[Port]
+        self,
+        entry: SourceEntry,
+        node: Node,
+        read: Read,
+        ports: Sequence[tuple[str, Port]],
+        marks: Sequence[Port],
     ) -> None:
         fail = partial(self._fail_entry, entry) if self.is_merge else None
-        services, on_done = GroupServices(self.registry, self.threads, entry, fail), partial(self._on_done, entry)
+        services, on_done = (
+            GroupServices(self.registry, self.threads, entry, fail),
+            partial(self._on_done, entry),
+        )
         setup = ReaderSetup(self._context, self._clock, node, entry.name, ports, marks)
         readers: ReaderGroup | Matcher
         if isinstance(read, Sync):

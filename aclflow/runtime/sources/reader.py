@@ -84,7 +84,9 @@ class _Camera:
     source: SourceState
     next_index: int = 0
     breaks: int = 0
-    clock_steps: int | None = None  # those of the live clock at the last frame, if that frame's time followed it
+    clock_steps: int | None = (
+        None  # those of the live clock at the last frame, if that frame's time followed it
+    )
     pacer: Pacer = field(default_factory=Pacer)
 
 
@@ -98,7 +100,9 @@ class Reader:
     Frames that name no camera belong to `first`. With `keeps_name`, so do those of the first camera that is named.
     """
 
-    def __init__(self, read: Read, setup: ReaderSetup, owner: ReaderOwner, name: str, *, keeps_name: bool) -> None:
+    def __init__(
+        self, read: Read, setup: ReaderSetup, owner: ReaderOwner, name: str, *, keeps_name: bool
+    ) -> None:
         self.read, self.name, self.status = read, name, SourceStatus()
         self.wanted = {name for name, _ in setup.ports}
         self.keeps_packets, self.stopping = setup.context.graph.keeps_packets, False
@@ -294,14 +298,16 @@ class Reader:
         for name, port in setup.ports:
             if (datum := capture.values.get(name)) is not None:
                 values[port] = datum if type(datum) is Value else Value(datum.data, datum.spec, datum.total)
-            specs.append(datum and datum.spec)
+            specs.append(None if datum is None else datum.spec)
         for port in setup.marks:
             values[port] = OPEN_GATE
         index = camera.next_index if capture.index is None else capture.index
         own_time = index / self.read.fps if capture.time is None else capture.time
         camera.next_index, camera.breaks = index + 1, camera.breaks + capture.discontinuity
         now = time.perf_counter()
-        frame = InFlightFrame(source, index, own_time, capture.tag, metadata, values, specs, now, camera.breaks)
+        frame = InFlightFrame(
+            source, index, own_time, capture.tag, metadata, values, specs, now, camera.breaks
+        )
         if self._queue.is_live or self._uses_steady_clock or capture.timed_on_arrival or capture.request:
             self._date(frame, capture, camera)
         if setup.is_synced and capture.time is None and frame.counter is None:

@@ -21,13 +21,19 @@ class SourceRegistry:
     """
 
     def __init__(
-        self, context: RunContext, parameters: Parameters, forget: Callable[[SourceState], None], expected: int
+        self,
+        context: RunContext,
+        parameters: Parameters,
+        forget: Callable[[SourceState], None],
+        expected: int,
     ) -> None:
         self.in_use: dict[str, SourceState] = {}
         self.listed: dict[str, SourceState] = {}
         self.closing: list[SourceState] = []  # closed, with frames still waiting
         self.is_changing = False  # whether `update` may have something to do
-        self._leaving: dict[str, tuple[SourceState, list[SourceQueue]]] = {}  # with the queues that wait for it
+        self._leaving: dict[
+            str, tuple[SourceState, list[SourceQueue]]
+        ] = {}  # with the queues that wait for it
         self._ended: dict[str, None] = {}
         self._kept = max(_KEPT_ENDED, expected)
         self._admission, self._window = context.admission, context.window

@@ -26,7 +26,9 @@ class Requests:
     def __init__(self, inputs: Sequence[Node]) -> None:
         self.read = Read(GeneratorSource.factory(self._captures), "input")
         self._inputs = {
-            node.operation.name: (node, node.operation) for node in inputs if isinstance(node.operation, Input)
+            node.operation.name: (node, node.operation)
+            for node in inputs
+            if isinstance(node.operation, Input)
         }
         self._waiting: OrderedDict[OneShot, tuple[Mapping[Param, Any], Mapping[str, Any]]] = OrderedDict()
         self._unanswered: set[OneShot] = set()
@@ -40,7 +42,9 @@ class Requests:
         Leaving the block withdraws a request that is still waiting.
         """
         if values.keys() != self._inputs.keys():
-            raise GraphError(f"this graph takes the inputs {sorted(self._inputs)}, and was given {sorted(values)}")
+            raise GraphError(
+                f"this graph takes the inputs {sorted(self._inputs)}, and was given {sorted(values)}"
+            )
         reply = OneShot()
         try:
             self._unanswered.add(reply)

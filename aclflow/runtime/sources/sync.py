@@ -55,7 +55,9 @@ class _Timelines:
 
 def _setup_for(node: Node, sync: Sync, joined: ReaderSetup) -> ReaderSetup:
     """Returns the setup of one of the sources of a `sync`, whose frames keep their values under its own ports."""
-    ports = [(source_of(node).outputs[tap.output], tap) for tap in dict.fromkeys(sync.taps) if tap.node is node]
+    ports = [
+        (source_of(node).outputs[tap.output], tap) for tap in dict.fromkeys(sync.taps) if tap.node is node
+    ]
     return replace(joined, node=node, ports=ports, marks=(), is_synced=True, leads=node is sync.taps[0].node)
 
 
@@ -71,7 +73,11 @@ class Follower:
     ) -> None:
         read = source_of(setup.node)
         self.breaks, self._has_ended = 0, False
-        self._admission, self._registry, self._on_change = setup.context.admission, services.registry, on_change
+        self._admission, self._registry, self._on_change = (
+            setup.context.admission,
+            services.registry,
+            on_change,
+        )
         self._timelines = _Timelines(self._admission)
         self._pairing = Pairing(sync.tolerance, self._discard, intermittent=isinstance(read, Intermittent))
         self._matched: InFlightFrame | None = None
@@ -136,16 +142,24 @@ class Matcher:
         self, services: GroupServices, sync: Sync, setup: ReaderSetup, on_done: Callable[[Error | None], None]
     ) -> None:
         self._sync, self._setup, self._on_done = sync, setup, on_done
-        self._context, self._admission, self._registry = setup.context, setup.context.admission, services.registry
+        self._context, self._admission, self._registry = (
+            setup.context,
+            setup.context.admission,
+            services.registry,
+        )
         self._pending: deque[Timed[InFlightFrame]] = deque()
         self._closing: deque[SourceState] = deque()
         self._timelines, self._changed = _Timelines(self._admission), trio.Event()
-        self._turn = 0.0  # since when the oldest leading frame has been next, with room to read those after it
+        self._turn = (
+            0.0  # since when the oldest leading frame has been next, with room to read those after it
+        )
         self._has_ended = self._is_stopping = False
         self._error: Error | None = None
         self._leader, *others = dict.fromkeys(tap.node for tap in sync.taps)
         own = _setup_for(self._leader, sync, setup)
-        self._group = ReaderGroup(services, source_of(self._leader), own, self._receive, self._close, self._end)
+        self._group = ReaderGroup(
+            services, source_of(self._leader), own, self._receive, self._close, self._end
+        )
         self._followers = {
             node: Follower(services, sync, _setup_for(node, sync, setup), self._wake) for node in others
         }
@@ -241,12 +255,16 @@ class Matcher:
     def _joined(self, timed: Timed[InFlightFrame], now: float) -> InFlightFrame:
         """Returns the leader's frame, with the values of all sources under the ports that the graph reads."""
         frame, taps = timed.frame, self._sync.taps
-        found = {node: each.match(timed, now) for node, each in self._followers.items()} | {self._leader: frame}
+        found = {node: each.match(timed, now) for node, each in self._followers.items()} | {
+            self._leader: frame
+        }
         values: dict[str, Value] = {}
         for name, tap in zip(self._sync.outputs, taps, strict=True):
             if (part := found[tap.node]) and (value := part.values.get(tap)) is not None:
                 # A follower's frame may serve again, so the caller must get a copy.
-                values[name] = value if part is frame and taps.count(tap) == 1 else replace(value, shared=True)
+                values[name] = (
+                    value if part is frame and taps.count(tap) == 1 else replace(value, shared=True)
+                )
         frame.synced_metadata = [part and part.metadata for part in (found[tap.node] for tap in taps)]
         frame.values = {port: values[name] for name, port in self._setup.ports if name in values}
         frame.values.update(dict.fromkeys(self._setup.marks, OPEN_GATE))

@@ -176,9 +176,7 @@ class Timeline:
             steps = [b.time + b.span.offset - a.time - a.span.offset for a, b in pairs]
         else:
             steps = [
-                b.time - a.time
-                for a, b in pairs
-                if a.span == b.span and not (b.live and b.may_be_stray)
+                b.time - a.time for a, b in pairs if a.span == b.span and not (b.live and b.may_be_stray)
             ]
         steps = sorted(step for step in steps if step > 0)
         if not steps:

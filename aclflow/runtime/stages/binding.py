@@ -79,9 +79,16 @@ class Binder:
 
     def __init__(self, context: RunContext, reread: Collection[Port]) -> None:
         self.states, self.networks = States(context), NetworkMemory(context.memory)
-        self._context, self._memory, self._window, self._reread = context, context.memory, context.window, reread
+        self._context, self._memory, self._window, self._reread = (
+            context,
+            context.memory,
+            context.window,
+            reread,
+        )
         self._is_submitted = bool(context.graph.inputs)
-        self._bound: list[BoundPlan] = []  # those that hold memory, including closed ones that frames still use
+        self._bound: list[
+            BoundPlan
+        ] = []  # those that hold memory, including closed ones that frames still use
 
     def should_grow(self, binding: Binding, waiting: int) -> bool:
         """Returns whether a bound plan should be replaced by one with more slots, given the frames that wait for it."""
@@ -131,7 +138,10 @@ class Binder:
         device = binding.device = binding.device or await memory.run(memory.open, segment.backend)
         if isinstance(segment, PixelSegment) and segment.program.states:
             await self.states.allocate(frame.origin, segment.program.states, device)
-        binding.needs, binding.batch = binding.needs.including(frame, segment, device), max(binding.batch, batch)
+        binding.needs, binding.batch = (
+            binding.needs.including(frame, segment, device),
+            max(binding.batch, batch),
+        )
         if not self._window.is_fixed:
             affordable = _SLOTS_BYTES // max(1, slot_bytes(segment, device, binding.needs))
             binding.most_slots = min(binding.most_slots, max(_LEAST_SLOTS, affordable))
@@ -153,7 +163,9 @@ class Binder:
         window, device, segment = self._window, binding.device, binding.segment
         assert device is not None
         capacity = window.capacity if is_full else 1
-        if not window.is_fixed and device.limit is None:  # Sources that join one by one then cause few changes.
+        if (
+            not window.is_fixed and device.limit is None
+        ):  # Sources that join one by one then cause few changes.
             capacity = min(1 << (capacity - 1).bit_length(), window.most)
         capacity = min(capacity, binding.most_slots)
         if binding.bound is not None:
@@ -164,7 +176,9 @@ class Binder:
         spare = _HELD_BY_CALLER if is_steady and device.has_room(size(_HELD_BY_CALLER)) else 0
         device.charge(size(spare))
         try:
-            bound = await self._memory.run(BoundPlan, segment, device, capacity, binding.needs, self._reread, spare)
+            bound = await self._memory.run(
+                BoundPlan, segment, device, capacity, binding.needs, self._reread, spare
+            )
         except BaseException:
             device.refund(size(spare))
             raise

@@ -30,7 +30,7 @@ _KEPT_ARGUMENTS = 256
 
 
 class InputNeeds(NamedTuple):
-    """The inputs for which each slot needs a copy in transferable host memory, and those that need one on the device."""
+    """The inputs that each slot must copy to transferable host memory, and those that it must copy to the device."""
 
     staged: frozenset[Port] = frozenset()
     uploaded: frozenset[Port] = frozenset()
@@ -71,12 +71,25 @@ def slot_bytes(segment: Segment, device: Device, needs: InputNeeds) -> int:
     """Returns the memory that one frame in flight takes in a plan, including the array for each of its results."""
     sizes = [segment.inputs[port].spec.nbytes for ports in needs for port in ports]
     for port, (_, spec) in segment.outputs.items():
-        sizes.append(spec.nbytes * (2 if port in segment.to_host and not device.allocator.shares_memory else 1))
+        sizes.append(
+            spec.nbytes * (2 if port in segment.to_host and not device.allocator.shares_memory else 1)
+        )
     if isinstance(segment, PixelSegment):
         sizes += segment.code.scratch.blocks
-        sizes += [2 * storage.spec.nbytes for storage, table in segment.program.tables.items() if table.params]
+        sizes += [
+            2 * storage.spec.nbytes for storage, table in segment.program.tables.items() if table.params
+        ]
         sizes += [carried.after.spec.nbytes for carried in _counters(segment)]
     return sum(sizes)
+
+
+@dataclass(slots=True)
+class PreparedJob(Job):
+    """A job that is submitted again and again, and is changed in place between submissions."""
+
+    uploads: list[tuple[HostView, DeviceTensor]]
+    tensors: dict[Storage, DeviceTensor]
+    downloads: list[tuple[HostView, DeviceTensor]]
 
 
 @dataclass(eq=False)
@@ -87,7 +100,7 @@ class Slot:
     """
 
     plan: BoundPlan
-    job: Job
+    job: PreparedJob
     views: dict[Storage, HostView] = field(default_factory=dict)
     inputs: dict[Storage, DeviceTensor] = field(default_factory=dict)
     params: object = None  # those from which its tables were made
@@ -119,7 +132,7 @@ class BoundPlan:
     ) -> None:
         self.segment, self.device, self.capacity, self.needs = segment, device, capacity, needs
         self.nbytes = self.size(segment, device, capacity, needs, spare_results)
-        self.slots = [Slot(self, Job([], [], {}, {}, [])) for _ in range(capacity)]
+        self.slots = [Slot(self, PreparedJob([], [], {}, {}, [])) for _ in range(capacity)]
         self.free = list(self.slots)
         self.constant_uploads: list[tuple[HostView, DeviceTensor]] = []
         self.pools: list[Pool] = []
@@ -138,16 +151,29 @@ class BoundPlan:
         if program is not None:
             self._allocate_workspace()
         # These are cleared after each frame, so that an idle slot keeps no memory but its own alive.
-        borrowed = [*segment.inputs.values(), *(s for each in self.states for s in (each.state.storage, each.after))]
+        borrowed = [
+            *segment.inputs.values(),
+            *(s for each in self.states for s in (each.state.storage, each.after)),
+        ]
         borrowed += [storage for _, storage, _, pool, _, _ in self._outputs if pool and self._shares_memory]
         self._borrowed = dict.fromkeys(borrowed)
         self._own_downloads = len(self.free[0].job.downloads)
-        self._copies_out = 0 if self._shares_memory else self._own_downloads + len(self.pools) + len(self._counters)
+        self._copies_out = (
+            0 if self._shares_memory else self._own_downloads + len(self.pools) + len(self._counters)
+        )
 
     @staticmethod
     def size(segment: Segment, device: Device, capacity: int, needs: InputNeeds, spare_results: int) -> int:
-        results = [v.spec.nbytes for port, v in segment.outputs.items() if port in segment.to_host and not is_small(v.spec)]
-        return shared_bytes(segment) + capacity * slot_bytes(segment, device, needs) + spare_results * sum(results)
+        results = [
+            v.spec.nbytes
+            for port, v in segment.outputs.items()
+            if port in segment.to_host and not is_small(v.spec)
+        ]
+        return (
+            shared_bytes(segment)
+            + capacity * slot_bytes(segment, device, needs)
+            + spare_results * sum(results)
+        )
 
     def _tensors(self, nbytes: int) -> list[tuple[Slot, DeviceTensor]]:
         tensors = self.device.create_tensors(nbytes, self.capacity)
@@ -177,7 +203,9 @@ class BoundPlan:
                         slot.job.tensors[storage] = device.allocator.share(slot.views[storage])
                     slot.job.downloads.append((slot.views[storage], slot.job.tensors[storage]))
             elif to_host:
-                pool = Pool(device.allocator, spec.shape, spec.dtype, SPARE_BYTES if device.limit is None else 0)
+                pool = Pool(
+                    device.allocator, spec.shape, spec.dtype, SPARE_BYTES if device.limit is None else 0
+                )
                 pool.grow(self.capacity + spare_results, reserve=True)
                 device.allocations += pool.reserved
                 self.pools.append(pool)
@@ -210,12 +238,13 @@ class BoundPlan:
 
         It returns None, and changes nothing that matters, if the frame needs memory or a transfer first.
         """
-        for pool in self.pools:
-            if not pool.idle:
+        for results in self.pools:
+            if not results.idle:
                 return None
         slot, values, device = self.free[-1], frame.values, self.device
         job, backend, allocator = slot.job, device.backend, device.allocator
         tensors, uploads, copied = job.tensors, job.uploads, []
+        view: HostView | None
         uploads.clear()
         for port in self.numbers:
             if values[port].data is ON_DEVICE:
@@ -243,7 +272,7 @@ class BoundPlan:
             uploads.append((view, tensor))
         if self._param_tables and slot.params is not frame.params:
             self._load_tables(slot, frame)
-        fresh = ()
+        fresh: tuple[State, ...] = ()
         for carried, buffers in zip(self.states, states, strict=True):
             if buffers.epoch != frame.epoch:
                 fresh += (carried.state,)
@@ -258,7 +287,10 @@ class BoundPlan:
                 value.backend, value.tensor, value.is_uploading = backend, tensor, True
                 slot.on_device.append(value)
         for carried, buffers in zip(self.states, states, strict=True):
-            tensors[carried.state.storage], tensors[carried.after] = buffers.tensors[0], buffers.tensors[not carried.in_place]
+            tensors[carried.state.storage], tensors[carried.after] = (
+                buffers.tensors[0],
+                buffers.tensors[not carried.in_place],
+            )
             job.after = buffers.last_write or job.after
             buffers.epoch, buffers.writing, frame.has_changed_state = frame.epoch, buffers.writing + 1, True
             if not carried.in_place:
@@ -297,7 +329,9 @@ class BoundPlan:
 
     def _load_tables(self, slot: Slot, frame: InFlightFrame) -> None:
         for storage, table in self._param_tables:
-            fill(slot.views[storage], np.asarray(table.derive(*(frame.params[each] for each in table.params))))
+            fill(
+                slot.views[storage], np.asarray(table.derive(*(frame.params[each] for each in table.params)))
+            )
             slot.job.uploads.append((slot.views[storage], slot.job.tensors[storage]))
 
     def _derive_arguments(self, frame: InFlightFrame, fresh: Collection[State]) -> Mapping[Argument, float]:
@@ -311,14 +345,21 @@ class BoundPlan:
             return frame.params[source] if isinstance(source, Param) else source in fresh
 
         functions = self.segment.code.functions if isinstance(self.segment, PixelSegment) else ()
-        arguments = {each: each.derive(value_of(each.source)) for function in functions for each in function.arguments}
+        arguments = {
+            each: each.derive(value_of(each.source)) for function in functions for each in function.arguments
+        }
         if not (fresh or self.numbers):
             if len(self._arguments) >= _KEPT_ARGUMENTS:
                 self._arguments.clear()
-            self._arguments[id(frame.params)] = frame.params, arguments  # Keeping the params keeps their id in use.
+            self._arguments[id(frame.params)] = (
+                frame.params,
+                arguments,
+            )  # Keeping the params keeps their id in use.
         return arguments
 
-    def unload(self, slots: Sequence[Slot], counters: Counters | None) -> list[tuple[InFlightFrame, GraphError]]:
+    def unload(
+        self, slots: Sequence[Slot], counters: Counters | None
+    ) -> list[tuple[InFlightFrame, GraphError]]:
         """Gives their results to the frames of jobs that have ended. `counters` is None if the jobs have failed.
 
         It returns the frames that took a counter past its limit. A slot is released unless a later stage reads it.
@@ -340,7 +381,11 @@ class BoundPlan:
                 continue
             slot.params = frame.params
             for carried in self._counters:
-                counters.advance(carried.key, frame.source, count := int(slot.views[carried.after].memory.view(np.int32)[0]))
+                counters.advance(
+                    carried.key,
+                    frame.source,
+                    count := int(slot.views[carried.after].memory.view(np.int32)[0]),
+                )
                 if count > carried.state.limit:
                     overflows.append((frame, GraphError(carried.state.problem)))
             for port, value, small in slot.outputs:

@@ -60,14 +60,19 @@ class DeviceStage(StageTask):
         super().__init__(stage, context, number)
         self._backend = context.placement.device_of(stage.nodes[0])
         self.device, self._memory = self._backend.name, context.memory
-        self._planner, self._binder = Planner(stage, context.placement, context.graph.plans), Binder(context, reread)
+        self._planner, self._binder = (
+            Planner(stage, context.placement, context.graph.plans),
+            Binder(context, reread),
+        )
         self._is_network = isinstance(stage.nodes[0].operation, Network)
         self._plans: dict[Hashable, StagePlan] = {}
         self._nets: dict[tuple[Spec, ...], Net] = {}
         self._latest: dict[SourceState, StagePlan] = {}
         self._shown: StagePlan | None = None
         self._pending: list[InFlightFrame] = []  # in order, waiting to be launched
-        self._next: dict[InFlightFrame, Binding] = {}  # for each frame that has a plan, the segment that it is at
+        self._next: dict[
+            InFlightFrame, Binding
+        ] = {}  # for each frame that has a plan, the segment that it is at
         self._ranges: dict[InFlightFrame, Mapping[Port, Interval]] = {}  # of a network's int64 outputs
         self._preparing: set[InFlightFrame] = set()
         self._between: dict[SourceState, InFlightFrame] = {}  # on its way through a plan of several segments
@@ -169,11 +174,13 @@ class DeviceStage(StageTask):
         make = partial(self._planner.pixels, specs)
         if self._is_network:
             if (net := self._nets.get(specs)) is None:
-                return self._prepare(frame, partial(self._analyse, specs), is_slow=True)
+                self._prepare(frame, partial(self._analyse, specs), is_slow=True)
+                return None
             if net.host.steps:
                 numbers = [frame.values[port] for port in host_inputs(net)]
                 if any(value.data is ON_DEVICE for value in numbers):
-                    return self._prepare(frame, partial(self._memory.download, numbers))
+                    self._prepare(frame, partial(self._memory.download, numbers))
+                    return None
                 run_host_steps(net, frame)
             obstacle = None
             if self._backend.target.language != "numpy":
@@ -181,7 +188,10 @@ class DeviceStage(StageTask):
                 if ranges:
                     symbols = ((port, net.symbol(port)) for port in net.outputs)
                     self._ranges[frame] = {port: ranges[each] for port, each in symbols if each in ranges}
-            key, make = specs if obstacle is None else (*specs, obstacle), partial(self._planner.network, specs, net, obstacle)
+            key, make = (
+                specs if obstacle is None else (*specs, obstacle),
+                partial(self._planner.network, specs, net, obstacle),
+            )
         if (plan := self._plans.get(key)) is None:
             self._prepare(frame, partial(self._compile, frame.origin, key, specs, make), is_slow=True)
         return plan
@@ -221,7 +231,9 @@ class DeviceStage(StageTask):
     def _evict(self, plan: StagePlan) -> None:
         self._binder.unbind(self._plans.pop(plan.key).bindings)
 
-    def _prepare(self, frame: InFlightFrame, work: Callable[[], Awaitable[None]], *, is_slow: bool = False) -> None:
+    def _prepare(
+        self, frame: InFlightFrame, work: Callable[[], Awaitable[None]], *, is_slow: bool = False
+    ) -> None:
         """Starts a task for work that a frame must wait for. If that `is_slow`, the frame's source is suspended."""
         self._preparing.add(frame)
         if is_slow:
@@ -229,7 +241,9 @@ class DeviceStage(StageTask):
             self.context.inbox.wake()
         self.context.nursery.start_soon(self._prepare_and_launch, frame, work, is_slow)
 
-    async def _prepare_and_launch(self, frame: InFlightFrame, work: Callable[[], Awaitable[None]], is_slow: bool) -> None:
+    async def _prepare_and_launch(
+        self, frame: InFlightFrame, work: Callable[[], Awaitable[None]], is_slow: bool
+    ) -> None:
         binding = self._next.get(frame)
         try:
             await work()
@@ -256,7 +270,9 @@ class DeviceStage(StageTask):
             if isinstance(segment, NetworkSegment):
                 if size not in segment.batches:
                     return self._allocate(binding, frames, size)
-                if (scratch := self._binder.networks.idle_scratch(bound.device, segment.batches[size])) is None:
+                if (
+                    scratch := self._binder.networks.idle_scratch(bound.device, segment.batches[size])
+                ) is None:
                     break
                 if segment.batches[size] not in scratch.jobs:
                     return self._allocate(binding, frames, size)
@@ -286,7 +302,7 @@ class DeviceStage(StageTask):
         return max(each for each in segment.batches.copy() if each < size)
 
     def _is_starved(self, binding: Binding) -> bool:
-        """Returns whether frames have long waited for slots that later stages hold, and which may be waiting for them."""
+        """Returns whether frames have long waited for slots that later stages hold, which may be a deadlock."""
         assert binding.bound is not None
         if binding.bound.free or binding.running:
             binding.starved_since = None
@@ -334,7 +350,11 @@ class DeviceStage(StageTask):
         frame, segment, waiting, binding.is_preparing = first or frames[0], binding.segment, len(frames), True
 
         async def work() -> None:
-            batch = await self._compile_batch(binding, segment, size) if isinstance(segment, NetworkSegment) else 1
+            batch = (
+                await self._compile_batch(binding, segment, size)
+                if isinstance(segment, NetworkSegment)
+                else 1
+            )
             await self._binder.prepare(binding, frame, waiting, batch)
 
         self._prepare(frame, work)
@@ -351,7 +371,9 @@ class DeviceStage(StageTask):
     async def _compile_batch_beside(self, binding: Binding, segment: NetworkSegment, size: int) -> None:
         try:
             await self._compile_batch(binding, segment, size)
-        except Exception:  # The sizes that are in use still work, and their frames will report a broken device.
+        except (
+            Exception
+        ):  # The sizes that are in use still work, and their frames will report a broken device.
             binding.most_frames = min(binding.most_frames, size - 1)
         self._compiling.discard((segment, size))
 
@@ -367,7 +389,11 @@ class DeviceStage(StageTask):
         if isinstance(device.context, TracedContext):
             for job, slot in zip(jobs, slots, strict=False):
                 device.context.frames[id(job)] = slot.frame.source, slot.frame.index
-        bound.has_launched, binding.running, self._running = True, binding.running + len(slots), self._running + len(slots)
+        bound.has_launched, binding.running, self._running = (
+            True,
+            binding.running + len(slots),
+            self._running + len(slots),
+        )
         try:
             completions = device.context.submit_batch(next(device.queues), jobs)
         except Exception as error:
@@ -380,7 +406,9 @@ class DeviceStage(StageTask):
             submission.completion = completions[0]
             self._submitted.append(submission)
         else:
-            self._submitted += map(_Submission, itertools.repeat(binding), ([slot] for slot in slots), completions)
+            self._submitted += map(
+                _Submission, itertools.repeat(binding), ([slot] for slot in slots), completions
+            )
         for slot, completion in zip(slots, completions, strict=False) if bound.states else ():
             for buffers in slot.states:
                 buffers.last_write = completion
@@ -391,7 +419,7 @@ class DeviceStage(StageTask):
         completion, inbox = submission.completion, self.context.inbox
         assert completion is not None
         try:
-            # Asking again and again is sooner than a thread's wake-up, but only if the scheduler has nothing else to do.
+            # Polling is quicker than a thread's wake-up, but is done only if the scheduler has nothing else to do.
             is_alone = self.context.admission.in_flight == len(submission.slots)
             give_up = time.perf_counter() + submission.binding.segment.backend.poll_seconds * is_alone
             while not completion.done():
@@ -451,7 +479,9 @@ class DeviceStage(StageTask):
         """Fails the frames, or has them sent again after a hand-over. They leave the stage by the usual way."""
         failures, placement = self.context.failures, self.context.placement
         is_over_limit = isinstance(error, OverLimit)
-        failure = wrap_error(self.stage.nodes[-1], FrameOverLimit(str(error)) if is_over_limit else error, DeviceError)
+        failure = wrap_error(
+            self.stage.nodes[-1], FrameOverLimit(str(error)) if is_over_limit else error, DeviceError
+        )
         has_broken = isinstance(failure, DeviceError) and not is_over_limit
         for frame in frames:
             if has_broken and placement.may_hand_over(self._backend) and placement.may_hand_over(backend):
@@ -496,7 +526,9 @@ class DeviceStage(StageTask):
 
     def report(self) -> StageReport:
         plans = {
-            ", ".join(map(str, key if isinstance(key, tuple) else ())): [each.segment for each in plan.bindings]
+            ", ".join(map(str, key if isinstance(key, tuple) else ())): [
+                each.segment for each in plan.bindings
+            ]
             for key, plan in self._plans.copy().items()
         }
         latest = [each.segment for each in self._shown.bindings] if self._shown else []

@@ -148,7 +148,7 @@ class WorkerStage(HostStage, Generic[Item]):
             self.workers.post(self._work_once)
 
     def _work_once(self) -> None:
-        items = []
+        items: list[tuple[InFlightFrame, Item]] = []
         try:
             while len(items) < self._batch:
                 items.append(self._queued.popleft())
@@ -197,7 +197,11 @@ class MapStage(WorkerStage[list[Datum]]):
 
     def __init__(self, stage: Stage, context: RunContext, number: int, operation: Map) -> None:
         super().__init__(stage, context, number, operation.workers, operation.batch or 1)
-        self._operation, self._allocator, self._warnings = operation, HostAllocator(context.pools), WarningLimiter()
+        self._operation, self._allocator, self._warnings = (
+            operation,
+            HostAllocator(context.pools),
+            WarningLimiter(),
+        )
         self._is_stream = [isinstance(operand, Stream) for operand in self.node.operands]
 
     def start(self, frames: list[InFlightFrame]) -> None:
@@ -218,7 +222,9 @@ class MapStage(WorkerStage[list[Datum]]):
                 key = tuple(id(each.data) for each, s in zip(item[1], self._is_stream, strict=True) if not s)
                 groups.setdefault(key, []).append(item)
         values = {
-            frame: each for group in groups.values() for (frame, _), each in zip(group, self._call(group), strict=True)
+            frame: each
+            for group in groups.values()
+            for (frame, _), each in zip(group, self._call(group), strict=True)
         }
         return [values.get(frame, ()) for frame, _ in items]
 
@@ -234,13 +240,17 @@ class MapStage(WorkerStage[list[Datum]]):
             if inspect.isawaitable(result):
                 result = self.context.caller.spawn(result).result()
         except BaseException as error:
-            if len(items) > 1:  # Each frame is tried alone, so that a failure reaches only the one that caused it.
+            if (
+                len(items) > 1
+            ):  # Each frame is tried alone, so that a failure reaches only the one that caused it.
                 return [self.work([item])[0] for item in items]
             self._on_error(first, error)
             return [()]
         results = [result] if operation.batch is None else result
         if not _has_length(results, len(items)):
-            problem = f"with batch=, it must return a list of {len(items)}, one for each frame, not {brief(result)}"
+            problem = (
+                f"with batch=, it must return a list of {len(items)}, one for each frame, not {brief(result)}"
+            )
             for frame, _ in items:
                 self.context.failures.fail(frame, GraphError(problem)._at(self.node))
             return [()] * len(items)
@@ -248,7 +258,9 @@ class MapStage(WorkerStage[list[Datum]]):
 
     def _on_error(self, frame: InFlightFrame, error: BaseException) -> None:
         if not (self._operation.skips_errors and isinstance(error, Exception)):
-            self.context.failures.fail(frame, wrap_error(f"{self.node}, on frame {frame.index}", error, NodeError))
+            self.context.failures.fail(
+                frame, wrap_error(f"{self.node}, on frame {frame.index}", error, NodeError)
+            )
         elif not self.context.caller.cancelled:
             self._warnings.warn(wrap_error(f"{self.node} skipped frame {frame.index}", error, NodeError))
 
@@ -258,7 +270,9 @@ class MapStage(WorkerStage[list[Datum]]):
             if count is None:
                 return [self._value(result, like)]
             if not (isinstance(result, tuple | list) and len(result) == count):
-                raise GraphError(f"with outputs={count}, it must return a tuple of {count}, not {brief(result)}")
+                raise GraphError(
+                    f"with outputs={count}, it must return a tuple of {count}, not {brief(result)}"
+                )
             return [self._value(each, like) for each in result]
         except Exception as error:
             self.context.failures.fail(frame, wrap_error(self.node, error, GraphError))
@@ -281,10 +295,14 @@ class MapStage(WorkerStage[list[Datum]]):
 class FallbackStage(WorkerStage[list[Any]]):
     """Runs a network with another library, for the given `reason`."""
 
-    def __init__(self, stage: Stage, context: RunContext, number: int, fallback: Fallback, reason: str) -> None:
+    def __init__(
+        self, stage: Stage, context: RunContext, number: int, fallback: Fallback, reason: str
+    ) -> None:
         super().__init__(stage, context, number, fallback.workers)
         self._note = f"runs on {fallback.name}, as {reason}"
-        self._run: Callable[..., Sequence[Array]] | None = fallback.start(min(fallback.workers, context.window.most))
+        self._run: Callable[..., Sequence[Array]] | None = fallback.start(
+            min(fallback.workers, context.window.most)
+        )
 
     def start(self, frames: list[InFlightFrame]) -> None:
         streams = self.node.streams

@@ -10,7 +10,7 @@ import numpy as np
 from ...compiler.network.batch import PRESENT
 from ...compiler.network.program import Net
 from ...compiler.network.ranges import Verdict
-from ...devices.backend import DeviceTensor, HostView, Job
+from ...devices.backend import DeviceTensor, HostView
 from ...graph.errors import GraphError, wrapping_errors
 from ...graph.records import Array
 from ...graph.stream import Port
@@ -22,7 +22,7 @@ from ...plans.networks import BatchCode, NetworkSegment
 from ..device import Device, uploaded_weights
 from ..memory import Memory
 from ..records import ON_DEVICE, InFlightFrame, Value
-from .bound import Slot
+from .bound import PreparedJob, Slot
 
 # A batch runs the code for the next of these sizes, so that few plans are made and little work is wasted.
 BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -91,9 +91,9 @@ class BatchScratch:
     is_busy: bool = False
     blocks: list[DeviceTensor] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
-    jobs: dict[BatchCode, Job] = field(default_factory=dict)
+    jobs: dict[BatchCode, PreparedJob] = field(default_factory=dict)
 
-    def load(self, segment: NetworkSegment, code: BatchCode, slots: Sequence[Slot]) -> Job:
+    def load(self, segment: NetworkSegment, code: BatchCode, slots: Sequence[Slot]) -> PreparedJob:
         """Returns the job that runs the frames of these slots as one batch. `unload` must follow its end."""
         job, self.is_busy = self.jobs[code], True
         singles, last = segment.batches[1].members[0].items(), len(slots) - 1
@@ -107,7 +107,7 @@ class BatchScratch:
         job.arguments = _ARGUMENTS[len(slots)]
         return job
 
-    def unload(self, code: BatchCode, job: Job) -> None:
+    def unload(self, code: BatchCode, job: PreparedJob) -> None:
         self.is_busy = False
         del job.uploads[:], job.downloads[:]
         for member in code.members:
@@ -163,11 +163,13 @@ class NetworkMemory:
                     scratch.free()
                     raise
 
-    def _job(self, scratch: BatchScratch, code: BatchCode) -> Job:
+    def _job(self, scratch: BatchScratch, code: BatchCode) -> PreparedJob:
         device, tensors = scratch.device, dict(self._weights[code][1])
         for storage, (block, offset) in code.scratch.places.items():
-            tensors[storage] = device.backend.create_subtensor(scratch.blocks[block], offset, storage.spec.nbytes)
-        return Job([], list(map(device.instantiate, code.functions, code.names)), tensors, {}, [])
+            tensors[storage] = device.backend.create_subtensor(
+                scratch.blocks[block], offset, storage.spec.nbytes
+            )
+        return PreparedJob([], list(map(device.instantiate, code.functions, code.names)), tensors, {}, [])
 
     async def _upload_weights(self, device: Device, code: BatchCode) -> dict[Storage, DeviceTensor]:
         def allocate(storage: Storage) -> tuple[HostView, DeviceTensor]:

@@ -81,14 +81,21 @@ class SinkStage(WorkerStage[_Write]):
                 skipped.append(frame)
                 continue
             identity = frame.source, frame.index, frame.time, frame.tag, frame.epoch, frame.discontinuity
-            items.append((frame, _Write(FrameInfo(*identity, frame.metadata, frame.synced_metadata, inputs), is_awaited)))
+            items.append(
+                (
+                    frame,
+                    _Write(FrameInfo(*identity, frame.metadata, frame.synced_metadata, inputs), is_awaited),
+                )
+            )
             self._feeders.setdefault(frame.queue, False)
             if is_awaited:
                 frame.writes += 1
                 self._awaited.add(frame)
         self._end_work(skipped)
         if items:
-            self._frame_bytes = max(1, sum(each.spec.nbytes for each in items[-1][1].info.inputs if each and each.spec))
+            self._frame_bytes = max(
+                1, sum(each.spec.nbytes for each in items[-1][1].info.inputs if each and each.spec)
+            )
             self.queue(items)
             self._hold_feeders_if_full()
         self._forward(frames)
@@ -200,7 +207,9 @@ class SinkStage(WorkerStage[_Write]):
         while not self._closed.wait(_POLL_SECONDS):
             if self._operation.may_block and self.context.is_cut_short() and time.monotonic() > deadline:
                 self._has_failed = True
-                problem = f"{self.node} is blocked, and was left unfinished with {self._in_hand:,} frames unwritten"
+                problem = (
+                    f"{self.node} is blocked, and was left unfinished with {self._in_hand:,} frames unwritten"
+                )
                 _log.warning("%s", printable(problem))
                 return
         self.workers.close()

@@ -56,12 +56,18 @@ class States:
         self._buffers: dict[SourceState, dict[Hashable, StateBuffers]] = {}
         self._chunks: dict[Hashable, list[_Chunk]] = {}
 
-    def find(self, source: SourceState, states: Sequence[Carried], device: Device) -> list[StateBuffers] | None:
+    def find(
+        self, source: SourceState, states: Sequence[Carried], device: Device
+    ) -> list[StateBuffers] | None:
         """Returns the source's buffers for these states, or None if some must be allocated first."""
         own, found = self._buffers.get(source, {}), []
         for carried in states:
             buffers, spec = own.get(carried.key), carried.state.storage.spec
-            if buffers is None or buffers.chunk.device is not device or (buffers.spec is not spec and buffers.spec != spec):
+            if (
+                buffers is None
+                or buffers.chunk.device is not device
+                or (buffers.spec is not spec and buffers.spec != spec)
+            ):
                 return None
             found.append(buffers)
         return found
@@ -77,7 +83,7 @@ class States:
             chunk = await self._chunk_with_room(carried.key, spec.nbytes, device)
             buffers = own[carried.key] = StateBuffers(spec, chunk, chunk.free.pop())
             if isinstance(carried.state, Counter):
-                value = np.int32([self._context.counters.of(source.name).get(carried.key, 0)])
+                value = np.array([self._context.counters.of(source.name).get(carried.key, 0)], np.int32)
                 view = await memory.run(device.create_view, value.nbytes, value)
                 await device.transfer(uploads=[(view, tensor) for tensor in buffers.tensors])
 
@@ -108,7 +114,9 @@ class States:
             chunk.device.refund(chunk.total_bytes)
 
     def nbytes(self, device: Device) -> int:
-        return sum(each.total_bytes for chunks in self._chunks.values() for each in chunks if each.device is device)
+        return sum(
+            each.total_bytes for chunks in self._chunks.values() for each in chunks if each.device is device
+        )
 
     def forget(self, source: SourceState) -> None:
         for key, buffers in self._buffers.pop(source, {}).items():

@@ -26,7 +26,7 @@ from local_rtsp import PASSWORD, free_port
 
 from aclflow import Graph, GraphError, SourceError
 from aclflow import nodes as n
-from aclflow.runtime.admission.reader import Reader
+from aclflow.runtime.sources.reader import Reader
 from tests.io.video.test_odd_files import numbers, read
 from tests.support.cameras import PATIENCE, RATE, RtspCamera, http_server, wait_until
 from tests.support.footage import make, number_of, numbered, played

@@ -17,7 +17,7 @@ from PIL import Image
 from aclflow import Graph
 from aclflow import nodes as n
 from aclflow.io.video.picture_splitter import PictureSplitter
-from aclflow.runtime.admission.reader import Reader
+from aclflow.runtime.sources.reader import Reader
 from tests.io.video.test_cameras import readers
 from tests.io.video.test_odd_files import numbers, read
 from tests.support.cameras import PATIENCE, http_server, respond, wait_until

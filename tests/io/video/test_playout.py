@@ -11,7 +11,7 @@ from aclflow import Graph
 from aclflow import nodes as n
 from aclflow.io.video import reader as video_reader
 from aclflow.io.video.playout import Playout
-from aclflow.runtime.admission import reader
+from aclflow.runtime.sources import reader
 from tests.support.cameras import PATIENCE, http_server, respond, wait_until
 from tests.support.footage import make, number_of
 

@@ -1,0 +1,60 @@
+"""The node that writes to a user's own `Sink`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ...graph.errors import GraphError, SinkError, brief
+from ...graph.operations import Write
+from ...graph.params import Param
+from ...graph.protocols import Sink
+from ...graph.stream import Node, Stream
+from ...graph.values import FrameInfo
+from ..build import checks as check
+from ..build.construction import add_node, node
+
+
+class _MinimalSink(Sink):
+    """Gives the optional methods of `Sink` to an object that does not derive from it."""
+
+    def __init__(self, sink: Any) -> None:
+        self._sink = sink
+
+    def write(self, frame: FrameInfo, /, *values: Any) -> None:
+        self._sink.write(frame, *values)
+
+    def close(self) -> None:
+        if close := getattr(self._sink, "close", None):
+            close()
+
+
+def _make(factory: Callable[[], Any]) -> Sink:
+    sink = factory()
+    if not callable(getattr(sink, "write", None)):
+        raise SinkError(f"its factory gave {brief(sink)}, which has no method write(frame, *values)")
+    if any(inspect.iscoroutinefunction(getattr(sink, name, None)) for name in ("write", "close")):
+        raise SinkError(
+            "a sink runs on a thread of its own, so its methods cannot be async; await in n.map instead"
+        )
+    return sink if isinstance(sink, Sink) else _MinimalSink(sink)
+
+
+@node
+def write(factory: Callable[[], Sink], *streams: Stream | Param) -> Node:
+    """Makes a sink of your own [`Sink`](extending.md#sinks), which `factory` makes as each run starts.
+
+    Its `write(frame, *values)` is called for each frame in which some stream is not skipped, in each source's order,
+    and its `close()` once, however the run ends. It has its own thread and a bounded queue, so a slow sink holds back
+    only the sources that feed it. An exception becomes a `SinkError`.
+    """
+    if not callable(factory):
+        raise GraphError(
+            f"it takes a class or a function that makes a sink for each run, not {brief(factory)}"
+        )
+    operands = [each if isinstance(each, Param) else check.stream(each)._presented() for each in streams]
+    if not any(isinstance(each, Stream) for each in operands):
+        raise GraphError("it needs at least one stream after the factory")
+    return add_node(Write(partial(_make, factory), may_block=True), operands, follows=[])
