@@ -30,6 +30,13 @@ def cannot_write(path: Path, error: OSError) -> SinkError:
     return SinkError(f"cannot write {str(path)!r}: {cause}")
 
 
+def source_failure(message: str) -> SinkError:
+    """Returns the error for a sink's failure that belongs to one source. In a `merge`, it ends that source alone."""
+    error = SinkError(message)
+    error.__cause__ = SourceError(message)
+    return error
+
+
 def write_all(file: FileIO, data: bytes | memoryview) -> None:
     """Writes all of `data` to an unbuffered file, which may take only a part at a time."""
     rest = memoryview(data)

@@ -1,4 +1,4 @@
-"""What the argument of `video` stands for, and how it is to be read."""
+"""Describes what the argument of `video` stands for, and how it is to be read."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ STANDARD_INPUT = "-"
 
 @dataclass(frozen=True)
 class Location:
-    """Where a video comes from. `target` may hold secrets, so messages use `shown` and names use `label`."""
+    """The file, pipe, device or address that a video comes from.
+
+    `target` may hold secrets, so messages use `shown` and names use `label`.
+    """
 
     kind: Kind
     target: str = field(repr=False)
@@ -67,26 +70,20 @@ class Location:
 
     @property
     def can_reopen(self) -> bool:
-        """A pipe with no name is finished once its writer has gone."""
+        """Whether it can be opened again. A pipe with no name is finished once its writer has gone."""
         return self.kind != "pipe" or (self.target != STANDARD_INPUT and Path(self.target).resolve().exists())
 
 
 @dataclass(frozen=True)
-class Reading:
-    """The arguments of `video`. None leaves a choice to the kind of location."""
+class ReadOptions:
+    """The keyword arguments of `video` that say how to read. None leaves a choice to the kind of location."""
 
     live: bool | None
     reconnect: bool | None
     timeout: float | None
     transport: str
     hardware: bool
-    options: Mapping[str, str] = field(repr=False)
-
-    def __post_init__(self) -> None:
-        if self.options:
-            from .video.input_options import check_options
-
-            check_options(self.options)
+    ffmpeg: Mapping[str, str] = field(repr=False)  # the options for FFmpeg's demuxer and protocol
 
 
 def _split(address: str) -> SplitResult:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import errno
 import os
 import re
 from datetime import UTC, datetime
@@ -10,13 +11,15 @@ from pathlib import Path
 
 from ..graph.errors import GraphError, SinkError
 from ..graph.values import FrameInfo
-from .files import cannot_write
+from .files import cannot_write, source_failure
 
 WALL_CLOCK = 1e8  # larger times are taken to be Unix timestamps
 _LAST_DATE = 1e11
 _FIELD = re.compile(r"\{(source|time|index)(?::([^{}/]*))?\}")
 _UNSAFE = re.compile(r"^[.-]|[^\w .+=-]")
 _NAME_BYTES = 120
+# These concern one name, or a folder that is named after one source, and not the whole disk.
+_NAME_ERRORS = errno.EACCES, errno.EEXIST, errno.EILSEQ, errno.EINVAL, errno.ENAMETOOLONG, errno.ENOTDIR
 
 
 def _text(name: str, style: str | None, info: FrameInfo) -> str:
@@ -86,4 +89,7 @@ class PathPattern:
                 except FileExistsError:
                     path = _free_name(wanted)
         except OSError as error:
-            raise cannot_write(path, error) from None
+            if error.errno not in _NAME_ERRORS:
+                raise cannot_write(path, error) from None
+            failure = source_failure(f"cannot write {str(path)!r}: {error.strerror}")
+        raise failure

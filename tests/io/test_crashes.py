@@ -24,9 +24,9 @@ CONTAINERS = ("mp4", "mov", "mkv", "webm", "ts", "avi")
 @pytest.fixture
 def impatient(monkeypatch):
     for name in (
-        "video_writer.QUIET_SECONDS",
-        "video_writer._FIRST_QUIET_SECONDS",
-        "containers.QUIET_SECONDS",
+        "video.writer.QUIET_SECONDS",
+        "video.writer._FIRST_QUIET_SECONDS",
+        "video.containers.QUIET_SECONDS",
     ):
         monkeypatch.setattr(f"aclflow.io.{name}", 0)
     monkeypatch.setattr("aclflow.runtime.stages.sink._SAVE_SECONDS", 0.01)
@@ -103,7 +103,9 @@ def test_a_disk_that_fills_gives_one_error_and_leaves_files_that_open(tmp_path):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(noise((48, 48, 3), seed=seed))))
         container.mux(stream.encode(None))
     command = [sys.executable, "-Bc", FULL_DISK % (CONTAINERS,), tmp_path / "source.mkv", tmp_path]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=Path(__file__).parent)
+    ended = subprocess.run(
+        command, capture_output=True, text=True, timeout=300, cwd=Path(__file__).parents[2]
+    )
     assert (ended.returncode, ended.stderr) == (0, "")
     errors = dict(map(json.loads, ended.stdout.splitlines()))
     assert len(errors) == len(CONTAINERS) + 5

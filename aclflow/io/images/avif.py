@@ -12,7 +12,7 @@ import numpy as np
 from PIL import ImageFile
 
 from ...graph.limits import check_size
-from ..video.versions import LENIENT_TAGS
+from ..pyav import LENIENT_TAGS
 from . import pillow
 from .picture import DecodedPicture, ImageContents, Unreadable, check_dimensions
 from .samples import stretched, tone_mapped, upright, without_gray_alpha

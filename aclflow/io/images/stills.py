@@ -17,7 +17,7 @@ from ...graph.spec import describe
 from ...graph.values import Capture, Datum
 from ...system.warning_limiter import WarningLimiter
 from ..files import read_whole
-from ..locations import Reading
+from ..locations import ReadOptions
 from .formats import JPEG, SUFFIXES, format_of_file, read_image
 from .picture import Unreadable
 
@@ -43,6 +43,7 @@ def _datum(samples: Array, context: ReadContext, *, as_video: bool = False) -> D
 
 @contextmanager
 def _naming(path: Path | str) -> Iterator[None]:
+    """Raises an image's failure in the block as a `SourceError` that names its file."""
     try:
         yield
     except (Unreadable, GraphError) as error:
@@ -62,7 +63,7 @@ def read_images(paths: Sequence[Path], context: ReadContext) -> Generator[Captur
 
 
 def is_image_file(path: Path) -> bool:
-    """Whether a file holds a still, a stack or an animation, judged by its contents. Motion JPEG is video."""
+    """Returns whether a file's contents are a still, a stack or an animation. Motion JPEG counts as video."""
     format = format_of_file(path)
     if format is not JPEG or path.suffix.lower() in SUFFIXES:  # FFmpeg takes any `.jpg` for one picture
         return format is not None
@@ -76,47 +77,47 @@ def is_image_file(path: Path) -> bool:
 
 
 def timed_pictures(
-    name: Path | str, data: bytes, context: ReadContext, reading: Reading
+    name: Path | str, data: bytes, context: ReadContext, options: ReadOptions
 ) -> Iterator[tuple[Datum, float]]:
     """Yields the pictures of an image file as frames of video, each with the seconds for which it is shown."""
     with _naming(name):
         length, pictures = read_image(data, MAX_PIXELS)
-        if not reading.reconnect:
+        if not options.reconnect:
             context.expect(length)
         for samples, stated in pictures:
             seconds = _STACK_SECONDS if stated is None else stated or _UNSTATED_SECONDS
             yield _datum(samples, context, as_video=True), seconds
 
 
-def read_as_video(path: Path, reading: Reading, context: ReadContext) -> Generator[Capture, None, None]:
+def read_as_video(path: Path, options: ReadOptions, context: ReadContext) -> Generator[Capture, None, None]:
     """Yields the pictures of one image file, at the animation's own times if it has them.
 
     With `reconnect`, the file is read again whenever it ends or fails, as a video file is.
     """
-    if reading.options:
-        names = ", ".join(reading.options)
+    if options.ffmpeg:
+        names = ", ".join(options.ffmpeg)
         raise SourceError(
             f"{str(path)!r} is an image, which FFmpeg does not read; leave out the options {names}"
         )
     time, warning_limiter = 0.0, WarningLimiter()
     while not context.stopping:
         try:
-            pictures = timed_pictures(path, read_whole(path), context, reading)
+            pictures = timed_pictures(path, read_whole(path), context, options)
             for index, (picture, seconds) in enumerate(pictures):
                 yield Capture({"": picture}, round(time, 9), discontinuity=index == 0 and time > 0)
                 time += seconds
         except SourceError as error:
-            if not reading.reconnect:
+            if not options.reconnect:
                 raise
             context.report("reconnecting", error)
             warning_limiter.warn(f"{error}; trying again")
             context.sleep(_RETRY_SECONDS)
-        if not reading.reconnect:
+        if not options.reconnect:
             return
 
 
 def decode_image(value: object, max_pixels: int) -> Array:
-    """The one picture in the bytes of an image file. A stack or an animation is refused."""
+    """Returns the one picture in the bytes of an image file. A stack or an animation is refused."""
     is_byte_array = (
         isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[1:] in ((), (1,))
     )

@@ -9,7 +9,7 @@ _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
 
 def has_alpha(stream: av.VideoStream) -> bool:
-    """Whether the stream states that its packets have alpha beside them."""
+    """Returns whether the stream states that its packets have alpha beside them."""
     tags = {key.lower(): value for key, value in stream.metadata.items()}
     return stream.codec_context.name in _ALPHA_DECODERS and tags.get("alpha_mode") == "1"
 

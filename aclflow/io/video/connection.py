@@ -1,18 +1,17 @@
-"""One opening of a file, pipe, device or address, and the packets of its video."""
+"""Opens a file, a pipe, a device or an address, and reads the packets of its video."""
 
 from __future__ import annotations
 
 import errno
 import io
 import itertools
-import os
 import re
 import ssl
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import av
 import av.logging
@@ -22,16 +21,16 @@ from ...graph.limits import MAX_BYTES, MAX_PIXELS
 from ...graph.protocols import ReadContext
 from ..images.formats import format_of, read_image
 from ..images.picture import Unreadable
-from ..locations import Location, Reading
+from ..locations import Location, ReadOptions
+from ..pyav import LENIENT_TAGS, literal_file
+from .duplicates import DuplicateFilter
 from .hardware import accelerator
 from .http_body import HttpBody
 from .input_options import check_options
 from .picture_camera import PictureCamera
 from .picture_splitter import JPEG_START, holds_pictures, leading_text
-from .repeats import Repeats
-from .truncation import ends_early
-from .versions import LENIENT_TAGS, literal_file
-from .waiting import Pipe, check_interruptible, interruptible
+from .pipes import Pipe
+from .truncation import FileEnd, ends_early
 
 _NETWORK_TIMEOUT = 10.0
 _SEGMENT_SECONDS = re.compile(rb"#EXT-X-TARGETDURATION: *(\d{1,4})")
@@ -46,15 +45,16 @@ _SECURE = "https:", "rtmps:", "rtsps:"
 _LOCAL_ONLY = {"protocol_whitelist": "file,crypto,data"}  # what FFmpeg allows a playlist that is a file
 _NO_PROTOCOL = {"protocol_whitelist": "none"}  # what a server sends must not make FFmpeg open a local file
 _DEMUXERS = {"rtsp": "rtsp", "device": "video4linux2,v4l2"}  # those that are known before anything is read
+_LISTS_ITS_TRACKS = "mov", "matroska"  # formats in which no track can begin in mid-stream
 _SIGNATURE_BYTES = 64
 _MISREAD_IMAGES = "TIFF", "WebP", "AVIF", "HEIC"  # FFmpeg loses their tiles, pages, alpha or orientation
 
 
-class Broken(Exception):
+class ReadFailure(Exception):
     """A source could not be opened, or did not end as a whole file does. The text says why."""
 
 
-class HoldsImage(Exception):
+class ImageFileFound(Exception):
     """An address or a pipe gave an image file that FFmpeg must not read. `data` is the whole file."""
 
     def __init__(self, data: bytes) -> None:
@@ -62,7 +62,7 @@ class HoldsImage(Exception):
 
 
 def _unlogged(packets: Iterator[av.Packet[av.VideoStream]]) -> Iterator[av.Packet[av.VideoStream]]:
-    """Keeps the reading of each packet out of FFmpeg's log, which shows the address of every request."""
+    """Yields the packets without logging by FFmpeg, whose log shows the address of every request."""
     while True:
         with av.logging.Capture():
             packet = next(packets, None)
@@ -71,8 +71,14 @@ def _unlogged(packets: Iterator[av.Packet[av.VideoStream]]) -> Iterator[av.Packe
         yield packet
 
 
+def _until_index_error(packets: Iterator[av.Packet[Any]]) -> Iterator[av.Packet[Any]]:
+    """Yields a demuxer's packets. PyAV raises an `IndexError` after the last, if a track began in mid-stream."""
+    with suppress(IndexError):
+        yield from packets
+
+
 def _is_misread(head: bytes) -> bool:
-    """Whether these are the first bytes of an image that must not go to FFmpeg."""
+    """Returns whether these are the first bytes of an image that must not go to FFmpeg."""
     return (kind := format_of(head)) is not None and kind.name in _MISREAD_IMAGES
 
 
@@ -92,7 +98,7 @@ def _lone_image(pipe: Pipe) -> bytes | None:
     signatures = 1 if is_webp else data.count(head[4:12] if head[4:8] == b"ftyp" else head[:4])
     with suppress(Unreadable, GraphError):  # Reading the pictures reports these.
         if signatures > 1 and signatures > read_image(data, MAX_PIXELS).length:
-            raise Broken(
+            raise ReadFailure(
                 "it seems to hold several image files; send them as PNG or JPEG, or read them from files"
             )
     return data
@@ -101,39 +107,44 @@ def _lone_image(pipe: Pipe) -> bytes | None:
 class Connection:
     """One opening of a source. `open` sets `container` and `stream`, and `packets` then reads the stream.
 
-    Reads give up once `is_stopping` returns true. FFmpeg's exceptions quote the address with its password, so
-    failures are raised as `Broken`, without even a context. `repeats` lasts as long as the source does.
+    A pipe or an address is read only until `should_give_up` returns true. FFmpeg's exceptions quote the address
+    with its password, so failures are raised as `ReadFailure`, without even a context. `duplicates` lasts as long
+    as the source does.
     """
 
     def __init__(
         self,
         location: Location,
-        reading: Reading,
+        options: ReadOptions,
         context: ReadContext,
-        is_stopping: Callable[[], bool],
-        repeats: Repeats,
+        should_give_up: Callable[[], bool],
+        duplicates: DuplicateFilter,
     ) -> None:
-        self._location, self._reading, self._is_stopping = location, reading, is_stopping
-        self._context, self._repeats = context, repeats
+        self._location, self._options, self._should_give_up = location, options, should_give_up
+        self._context, self._duplicates = context, duplicates
         local = location.kind in ("file", "pipe")
-        self._timeout = reading.timeout or (None if local else _NETWORK_TIMEOUT)
+        self._timeout = options.timeout or (None if local else _NETWORK_TIMEOUT)
         self._body: HttpBody | None = None  # set if the container reads from it
         self._pictures: Iterator[bytes] | None = None  # set if the container only describes the first of them
         self._pipe: Pipe | None = None
-        self._file: int | None = None
+        self._file_end: FileEnd | None = None
         self._resources = ExitStack()
 
     def close(self) -> None:
         self._resources.close()
 
     def open(self) -> None:
-        """Raises `Broken` if another attempt might succeed, and `GraphError` for an option that nothing uses."""
+        """Opens the source.
+
+        Raises `ReadFailure` if another attempt might succeed, and `GraphError` for an option that nothing uses.
+        """
         location, began, failure = self._location, time.monotonic(), None
-        check_options(self._reading.options, location.scheme, _DEMUXERS.get(location.kind))
-        self._resources.enter_context(interruptible(self._is_stopping))
+        check_options(self._options.ffmpeg, location.scheme, _DEMUXERS.get(location.kind))
         try:
             with av.logging.Capture():  # where a user has turned FFmpeg's log on, it would show the address
                 self.container = self._resources.enter_context(self._open_container())
+            if location.kind == "file":
+                self._file_end = FileEnd(Path(location.target), self.container.format.name)
         except (av.FFmpegError, OSError) as error:
             unreadable = isinstance(error, av.InvalidDataError | EOFError)
             failure = self._silence(began) or (_UNREADABLE if unreadable else error.strerror or _UNREADABLE)
@@ -142,54 +153,50 @@ class Connection:
                     "; its certificate may be unknown, so name the signer's in options={'ca_file': path}"
                 )
         if failure is not None:
-            raise Broken(failure + location.advice)
-        check_options(self._reading.options, location.scheme, self.container.format.name)
-        if location.kind not in ("file", "pipe"):
-            check_interruptible()
+            raise ReadFailure(failure + location.advice)
+        check_options(self._options.ffmpeg, location.scheme, self.container.format.name)
         cover = av.stream.Disposition.attached_pic
         streams = [each for each in self.container.streams.video if not each.disposition & cover]
         streams = [each for each in streams if each.frames != 1] or streams  # HEIF lists its covers first.
         if not streams or (codec := streams[0].codec_context) is None or codec.name in _TEXT_CODECS:
-            raise Broken(self._silence(began) or "it holds no video that can be decoded")
+            raise ReadFailure(self._silence(began) or "it holds no video that can be decoded")
         self.stream = streams[0]
 
     def _open_container(self) -> av.container.InputContainer:
-        kind, reading = self._location.kind, self._reading
+        kind, given = self._location.kind, self._options
         target: str | Path | Pipe | HttpBody | io.BytesIO = self._location.target
         format = "v4l2" if kind == "device" else None
-        options = dict(_QUICK_START) if self._location.is_camera or kind == "pipe" or reading.live else {}
+        options = dict(_QUICK_START) if self._location.is_camera or kind == "pipe" or given.live else {}
         if kind == "file":
-            # It stays open for a look at its end, by when it may have been moved.
-            file = self._resources.enter_context(Path(self._location.target).open("rb"))  # noqa: SIM115
-            if not file.read(1):
-                raise Broken("the file is empty")
-            self._file = file.fileno()
+            with Path(self._location.target).open("rb") as file:
+                if not file.read(1):
+                    raise ReadFailure("the file is empty")
             target, options = literal_file(self._location.target)
         elif kind == "pipe":
-            target = self._pipe = Pipe(self._location.target, self._timeout, self._is_stopping)
+            target = self._pipe = Pipe(self._location.target, self._timeout, self._should_give_up)
             self._resources.callback(self._pipe.release)
             options |= _LOCAL_ONLY
             if self._pipe.head(len(JPEG_START)) == JPEG_START:  # FFmpeg would wait for a megabyte to be sure
                 format = "mjpeg"
             elif image := _lone_image(self._pipe):
-                raise HoldsImage(image)
+                raise ImageFileFound(image)
         elif kind == "rtsp":
-            options |= _RTSP | {"rtsp_transport": reading.transport}
+            options |= _RTSP | {"rtsp_transport": given.transport}
         if self._location.target.startswith(_SECURE):
             options["tls_verify"] = "1"  # PyAV 18 would not
             if signers := ssl.get_default_verify_paths().cafile:
                 options["ca_file"] = signers
         if kind == "http":
-            target, format = self._request(options | dict(reading.options))
+            target, format = self._request(options | dict(given.ffmpeg))
             options |= {} if isinstance(target, str) else _NO_PROTOCOL
         container: av.container.InputContainer = av.open(
             target,
             "r",
             format=format,
-            container_options=options | dict(reading.options),
+            container_options=options | dict(given.ffmpeg),
             timeout=None if kind in ("file", "pipe") else self._timeout,
             **LENIENT_TAGS,
-            hwaccel=accelerator() if reading.hardware else None,
+            hwaccel=accelerator() if given.hardware else None,
         )
         return container
 
@@ -198,13 +205,15 @@ class Connection:
         location = self._location
 
         def ask() -> HttpBody:
-            return HttpBody(location.target, f"stream{location.suffix}", options, self._timeout)
+            return HttpBody(
+                location.target, f"stream{location.suffix}", options, self._timeout, self._should_give_up
+            )
 
         body = ask()
         self._resources.callback(body.release)
         head = body.head()
         if holds_pictures(head):
-            camera = PictureCamera(body, None if self._reading.live is False else ask, self._context)
+            camera = PictureCamera(body, None if self._options.live is False else ask, self._context)
             self._resources.callback(camera.release)
             pictures = iter(camera)
             if (first := next(pictures, None)) is None:
@@ -214,7 +223,7 @@ class Connection:
         if body.size and body.size <= MAX_BYTES and _is_misread(head):
             data = b"".join(iter(body.read, b""))
             body.raise_failure()
-            raise HoldsImage(data)
+            raise ImageFileFound(data)
         is_playlist = b"#EXTM3U" in head[:16]
         if body.size is None and not is_playlist and leading_text(head) < len(head):
             self._body = body  # a stream's server may answer only once
@@ -223,7 +232,7 @@ class Connection:
             body.raise_failure()
         # FFmpeg needs the address itself, to seek in a file and to fetch what a playlist names.
         body.release()
-        if is_playlist and self._reading.timeout is None:  # nothing comes while the next segment is made
+        if is_playlist and self._options.timeout is None:  # nothing comes while the next segment is made
             stated = _SEGMENT_SECONDS.search(head)
             seconds = int(stated[1]) if stated else _USUAL_SEGMENT_SECONDS
             self._timeout = max(_NETWORK_TIMEOUT, _SILENT_SEGMENTS * seconds)
@@ -231,6 +240,7 @@ class Connection:
         return location.target, "hls" if is_playlist else None
 
     def _silence(self, since: float) -> str | None:
+        """Returns the reason to report if the source has timed out, having last sent something at `since`."""
         if self._timeout is None or self._location.kind == "file":
             return None
         silent = self._pipe.timed_out if self._pipe else time.monotonic() - since >= self._timeout
@@ -269,18 +279,18 @@ class Connection:
         return self.stream.frames
 
     def packets(self, on_damage: Callable[[], None]) -> Iterator[av.Packet[av.VideoStream]]:
-        """Yields the video's packets. After the last whole one it raises `Broken`, unless the end is proper."""
-        count, short, last, failure = 0, False, None, None
-        # These also mark whole packets, as where two files were joined, so there the decoder judges.
-        trusts_marks = self.container.format.name not in ("mpeg", "mpegts", "hls", "rtsp")
+        """Yields the video's packets. After the last whole one it raises `ReadFailure`, unless the end is proper."""
+        count, is_short, last, failure = 0, False, None, None
+        # These formats also flag whole packets as corrupt, as where two files were joined, so the decoder judges.
+        trusts_flags = self.container.format.name not in ("mpeg", "mpegts", "hls", "rtsp")
         since = time.monotonic()
         try:
             for packet in self._demux():
                 if packet.size:
-                    if short:  # so that one was not the cut end
+                    if is_short:  # so that one was not the cut end
                         on_damage()
-                    count, last, short = count + 1, packet, trusts_marks and packet.is_corrupt
-                    if not short:
+                    count, last, is_short = count + 1, packet, trusts_flags and packet.is_corrupt
+                    if not is_short:
                         yield packet
                     since = time.monotonic()
         except av.FFmpegError as error:
@@ -288,47 +298,65 @@ class Connection:
             if not (unmeasured and error.errno == errno.EIO):  # as FFmpeg takes the end of such an answer
                 failure = f"{_CUT} or damaged ({error.strerror})" if self.is_finite else error.strerror
         failure = self._silence(since) or failure
-        if failure is None and self.is_finite and (short or self._lacks_its_end(count, last)):
+        if failure is None and self.is_finite and (is_short or self._lacks_its_end(count, last)):
             failure = _CUT
         if failure is not None:
-            raise Broken(failure)
+            raise ReadFailure(failure)
 
-    def _track(self) -> Iterator[av.Packet[av.VideoStream]]:
-        if self._pictures is not None:
-            for number, picture in enumerate(self._pictures):
-                packet = cast("av.Packet[av.VideoStream]", av.Packet(len(picture)))
-                packet.update(picture)
-                packet.stream, packet.pts, packet.is_keyframe = self.stream, number, True
+    def _demux(self) -> Iterator[av.Packet[av.VideoStream]]:
+        """Returns the video's packets, through only those filters that this kind of source needs."""
+        if self._location.is_local:
+            packets = self.container.demux(self.stream)
+            if not self.container.format.name.startswith(_LISTS_ITS_TRACKS):
+                packets = _until_index_error(packets)
+        else:
+            packets = _unlogged(
+                self._network_packets() if self._pictures is None else self._picture_packets()
+            )
+        if self.is_segmented and not self.is_finite:
+            return self._duplicates.filter(packets)
+        if self._file_end is not None and self.container.format.name == "mpegts":
+            return self._without_cut_packet(packets, self._file_end)
+        return packets
+
+    def _network_packets(self) -> Iterator[av.Packet[av.VideoStream]]:
+        # All tracks are read, since PyAV would not return for as long as a camera sent only sound.
+        for packet in _until_index_error(self.container.demux()):
+            if self._should_give_up():
+                raise ReadFailure("the read was cancelled")
+            if packet.stream_index == self.stream.index:
                 yield packet
-            return
-        with suppress(IndexError):  # PyAV's, after the last packet, if another track began in mid-stream
-            yield from self.container.demux(self.stream)
         if self._body is not None:
             self._body.raise_failure()
 
-    def _demux(self) -> Iterator[av.Packet[av.VideoStream]]:
-        packets, held = self._track(), None
-        if not self._location.is_local:
-            packets = _unlogged(packets)
-        if self.is_segmented and not self.is_finite:
-            packets = self._repeats.leave_out(packets)
-        if self._file is None or self.container.format.name != "mpegts":
-            yield from packets
-            return
-        # A cut transport stream ends in part of a packet, which a threaded decoder may patch up unmarked.
-        for packet in (each for each in packets if each.size):
-            if held is not None:
-                yield held
-            held = packet
-        if self._lacks_its_end(0, None):
-            raise Broken(_CUT)
+    def _picture_packets(self) -> Iterator[av.Packet[av.VideoStream]]:
+        for number, picture in enumerate(self._pictures or ()):
+            packet = cast("av.Packet[av.VideoStream]", av.Packet(len(picture)))
+            packet.update(picture)
+            packet.stream, packet.pts, packet.is_keyframe = self.stream, number, True
+            yield packet
+
+    @staticmethod
+    def _without_cut_packet(
+        packets: Iterator[av.Packet[av.VideoStream]], end: FileEnd
+    ) -> Iterator[av.Packet[av.VideoStream]]:
+        """Leaves out the partial packet that ends a cut transport stream. A threaded decoder may not flag it."""
+        held = None
+        for packet in packets:
+            if packet.size:
+                if held is not None:
+                    yield held
+                held = packet
+        if end.is_missing():
+            raise ReadFailure(_CUT)
         if held is not None:
             yield held
 
     def _lacks_its_end(self, count: int, last: av.Packet[av.VideoStream] | None) -> bool:
+        """Returns whether a finite source was cut short, given the number of its packets and the last of them."""
         format = self.container.format.name
-        if (file := self._file) is not None:
-            return ends_early(format, lambda at, count: os.pread(file, count, at), os.fstat(file).st_size)
+        if self._file_end is not None:
+            return self._file_end.is_missing()
         if self._pipe and ends_early(format, self._pipe.peek, self._pipe.size):
             return True
         if format.startswith("mov"):

@@ -2,33 +2,60 @@
 
 from __future__ import annotations
 
+import io
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from fractions import Fraction
 from io import FileIO
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import av
 
 from ...graph.errors import SinkError
-from ...system.warning_limiter import WarningLimiter
 from ..files import cannot_write, write_all
 from ..output_file import OutputFile
-from .ffmpeg_calls import flush_muxer, set_stream_aspect
+from . import header_aspect
+from .header_aspect import HeaderAspect
 
 TICK = Fraction(1, 90_000)
 MILLISECOND = 90  # ticks; Matroska needs times to rise by this much
 QUIET_SECONDS = 0.7  # with no packet for this long, a file is saved without waiting for the next
 LONGEST_GUESS = 500 * MILLISECOND  # for the duration of a frame whose successor is not known
-_warnings = WarningLimiter()
+ISO_FORMATS = "mp4", "mov"
 
 # Fragments while it is being written, and an ordinary file with an index once it is closed.
 _FRAGMENTS = {"movflags": "hybrid_fragmented+delay_moov", "frag_duration": "500000"}
 _CLUSTERS = {"cluster_time_limit": "500"}
 _OPTIONS = {"mp4": _FRAGMENTS, "mov": _FRAGMENTS, "matroska": _CLUSTERS, "webm": _CLUSTERS}
+# These make a fragment that can follow the bytes of another muxer. The first brings the `moov` box with it.
+_FIRST_FRAGMENT = {"movflags": "frag_custom+delay_moov+default_base_moof+skip_trailer"}
+_LATER_FRAGMENT = {
+    "movflags": "frag_custom+frag_discont+empty_moov+default_base_moof+skip_trailer",
+    "use_editlist": "0",
+    "avoid_negative_ts": "disabled",
+}
+# FFmpeg puts any other codec in a transport stream as private data, which no player shows.
+_TRANSPORT_CODECS = "h264", "hevc", "vvc", "mpeg1video", "mpeg2video", "mpeg4", "vc1", "dirac"
+_HEADER_BYTES = 1 << 16
+
+
+def can_hold(format: str, add_stream: Callable[[av.container.OutputContainer], av.stream.Stream]) -> bool:
+    """Returns whether a file of this format can hold the stream that `add_stream` adds. No file is made."""
+    try:
+        with av.open(io.BytesIO(), "w", format=format) as trial:
+            codec = add_stream(trial).codec_context
+            assert codec is not None
+            return format != "mpegts" or codec.codec.canonical_name in _TRANSPORT_CODECS
+    except (ValueError, av.FFmpegError):
+        return False
+
+
+def _open_muxer(file: Any, format: str, options: Mapping[str, str]) -> av.container.OutputContainer:
+    return av.open(file, "w", format=format, container_options={"flush_packets": "1", **options})
 
 
 class _Destination:
@@ -39,30 +66,47 @@ class _Destination:
     """
 
     def __init__(self, output: OutputFile) -> None:
+        self.aspect: HeaderAspect | None = None
         self._output, self._position = output, 0
+        self._has_tail = False
         self._failure: SinkError | None = None
 
     @property
     def closed(self) -> bool:
-        """PyAV writes no trailer to a closed file, such as a forked child's copy of its parent's."""
+        """Whether the file is closed, as a forked child's copy of its parent's is. PyAV then writes no trailer."""
         return self._output.is_closed
 
     def seekable(self) -> bool:
         return not self._output.is_stream
 
     def write(self, data: bytes) -> int:
+        if self.aspect is not None and self._position < _HEADER_BYTES:
+            data = self.aspect.apply(data)
+        self._remove_tail()
         self._attempt(lambda file: write_all(file, data))
         self._position += len(data)
         return len(data)
 
     def seek(self, offset: int, whence: int) -> int:
-        assert whence == os.SEEK_SET  # FFmpeg works out the other kinds itself
+        assert whence == os.SEEK_SET  # FFmpeg works out the other kinds itself.
+        self._remove_tail()
         self._attempt(lambda file: file.seek(offset))
         self._position = offset
         return offset
 
     def tell(self) -> int:
         return self._position
+
+    def write_tail(self, data: bytes) -> None:
+        """Appends bytes that stay in the file only until the muxer writes again, or another tail replaces them."""
+        self._remove_tail()
+        self._attempt(lambda file: write_all(file, data))
+        self._has_tail = True
+
+    def _remove_tail(self) -> None:
+        if self._has_tail:
+            self._has_tail = False
+            self._attempt(lambda file: file.truncate(file.seek(self._position)))
 
     def _attempt(self, step: Callable[[FileIO], object]) -> None:
         try:
@@ -78,76 +122,101 @@ class _Destination:
             raise self._failure
 
 
-def open_container(file: Path | _Destination, format: str) -> av.container.OutputContainer:
-    options = {"flush_packets": "1", **_OPTIONS.get(format, {})}
-    target: Any = f"file:{file}" if isinstance(file, Path) else file
-    return av.open(target, "w", format=format, container_options=options)
-
-
 class VideoFile:
     """A file of one stream of packets, which is locked against other runs until it is closed.
 
-    `file` is an output file, or the path of a new and empty one. Muxers write a fragment when a packet
-    comes that lies past it, or when `save` is called.
+    `file` is an output file, or the path of a new and empty one. The muxers of MP4 and Matroska hold packets
+    back until one comes that lies past their fragment, and PyAV cannot flush them. So `save` has a second muxer
+    make a fragment of the same packets, and appends that. It is removed when the first muxer writes its own.
     """
 
     def __init__(self, file: OutputFile | Path, format: str) -> None:
         self._output = OutputFile(file, "keep") if isinstance(file, Path) else file
-        self._destination = _Destination(self._output)
-        self._has_fragments = _OPTIONS.get(format) is _FRAGMENTS
-        self.container = open_container(self._destination, format)
+        self._destination, self._format = _Destination(self._output), format
+        self.container = _open_muxer(self._destination, format, _OPTIONS.get(format, {}))
         self._unsaved_since: float | None = None
-        self._end = 0  # of the last packet
-        self._is_pinned = False  # the file says that the next packet is decoded at `_end`
+        # What a pipe has been given cannot be removed again, so it gets each fragment only once it is complete.
+        self._can_save = format in _OPTIONS and not self._output.is_stream
+        self._held: list[av.Packet[Any]] = []  # the packets that the muxer has not written yet
+        self._first_dts = Fraction(0)  # in seconds
+        self._fragment_count = 0  # including the one that is held
 
     def set_aspect(self, aspect: Fraction) -> None:
-        """States a pixel's width over its height, once the stream has been added and before it is opened."""
-        if aspect != 1:
-            self.container.streams.video[0].codec_context.sample_aspect_ratio = aspect
-            if not set_stream_aspect(self.container, aspect):
-                _warnings.warn(
-                    f"with PyAV {av.__version__}, a WebM file cannot state its pixels' aspect ratio"
-                )
+        """States a pixel's width over its height, once the stream has its size and before it is opened."""
+        if aspect == 1:
+            return
+        stream = self.container.streams.video[0]
+        codec = stream.codec_context
+        codec.sample_aspect_ratio = aspect
+        if self._format in header_aspect.FORMATS:
+            stream.metadata["title"] = header_aspect.PLACEHOLDER
+            self._destination.aspect = HeaderAspect(
+                codec.width, codec.height, _fraction(aspect), round(float(codec.framerate or 25))
+            )
+            if self._format == "matroska":  # The checksum would be that of the header before its change.
+                self.container.container_options["write_crc32"] = "0"
 
     def tag_hevc(self) -> None:
         """Tags H.265 in an MP4 or a MOV as hvc1, since Apple's players refuse FFmpeg's default, hev1."""
         codec = self.container.streams.video[0].codec_context
-        if self._has_fragments and codec.codec.canonical_name == "hevc":
+        if self._format in ISO_FORMATS and codec.codec.canonical_name == "hevc":
             codec.codec_tag = "hvc1"
 
     def write(self, packet: av.Packet[Any]) -> None:
-        if self._has_fragments:
-            self._follow_on(packet)
+        """Writes a packet, which the caller must not change afterwards."""
+        position = self._destination.tell()
         self.container.mux(packet)
         self._destination.check()
         self._unsaved_since = time.monotonic()
-
-    def _follow_on(self, packet: av.Packet[Any]) -> None:
-        """MP4 has durations in place of times. After a guessed one, the offset to showing makes up the gap."""
-        assert packet.dts is not None and packet.pts is not None
-        end = packet.dts + (packet.duration or 1)
-        if self._is_pinned:
-            self._is_pinned = end <= self._end
-            end = max(end, self._end + 1)
-            packet.dts, packet.pts, packet.duration = self._end, max(packet.pts, self._end), end - self._end
-        self._end = end
+        if not self._can_save:
+            return
+        if not self._fragment_count:
+            self._first_dts = (packet.dts or 0) * _fraction(packet.time_base)
+        if not self._fragment_count or self._destination.tell() != position:  # This packet starts a fragment.
+            self._held, self._fragment_count = [], self._fragment_count + 1
+        self._held.append(packet)
 
     @property
     def is_quiet(self) -> bool:
+        """Whether the file has unsaved packets, and none has come for `QUIET_SECONDS`."""
         return self._unsaved_since is not None and time.monotonic() - self._unsaved_since > QUIET_SECONDS
 
     def save(self) -> None:
         """Puts every packet so far in the file."""
-        self._unsaved_since, self._is_pinned = None, True
-        for _ in range(2):  # an MP4's first flush gives only its header
-            if not flush_muxer(self.container):
-                _warnings.warn(
-                    f"with PyAV {av.__version__}, a video's last frames are saved only when more follow"
-                )
-                break
-        self._destination.check()
+        self._unsaved_since = None
+        if self._held:
+            self._destination.write_tail(self._mux_held())
+            self._destination.check()
+
+    def _mux_held(self) -> bytes:
+        """Returns the bytes that would make the held packets part of the file."""
+        is_iso, chunks = self._format in ISO_FORMATS, list[bytes]()
+        needs_moov = is_iso and self._fragment_count == 1
+        options = _FIRST_FRAGMENT if needs_moov else _CLUSTERS
+        if is_iso and not needs_moov:  # A fragment's time counts from the first packet of the file.
+            offset, index = f"{round(-self._first_dts * 1_000_000)}us", str(self._fragment_count)
+            options = _LATER_FRAGMENT | {"output_ts_offset": offset, "fragment_index": index}
+        # The muxer cannot seek in this file object, so it writes no index.
+        with _open_muxer(SimpleNamespace(write=chunks.append), self._format, options) as muxer:
+            stream = self.container.streams.video[0]
+            copy = muxer.add_stream_from_template(stream, opaque=True)
+            if stream.codec_context.codec_tag == "hvc1":
+                copy.codec_context.codec_tag = "hvc1"
+            muxer.start_encoding()
+            chunks.clear()  # The file has its own header.
+            muxer.mux(self._held)
+        data = b"".join(chunks)
+        if needs_moov and self._destination.tell():  # The file has its `ftyp` box, which is the first.
+            return data[int.from_bytes(data[:4]) :]
+        return data
 
     def close(self) -> None:
+        self._held = []
         with closing(self._output):
             self.container.close()
             self._destination.check()
+
+
+def _fraction(ratio: Fraction) -> Fraction:
+    """Returns one of PyAV's ratios, whose type depends on its version, as a `Fraction`."""
+    return Fraction(ratio.numerator, ratio.denominator)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import os
+import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
-from typing import NamedTuple
+from operator import attrgetter
+from typing import TypeAlias
 
 import av
 
+from ...graph.protocols import ReadContext
 from .alpha import codec_for
-from .connection import Broken, Connection
-from .packet_buffer import Coded, PacketBuffer, PacketRef
+from .connection import Connection, ReadFailure
+from .packet_buffer import PacketBuffer, PacketRef, copy_of
 from .timing import PacketClock, without_strays
 
 _USUAL_RATE, _MAX_RATE = 25, 1000
@@ -22,13 +24,9 @@ _ONE_THREAD_PIXELS = 1920 * 1200
 _MAX_PENDING = 64
 _COUNTED_FORMATS = "mpjpeg", "mjpeg", "jpeg_pipe", "png_pipe", "h264", "hevc"  # FFmpeg makes up their stamps
 
-
-class Decoded(NamedTuple):
-    """A frame, its stamp in seconds if the source gave it one, and the place of its packet."""
-
-    frame: av.VideoFrame
-    stamp: float | None
-    place: PacketRef
+# A frame, its timestamp in seconds if the source gave it one, and its packet if packets are kept. This is a plain
+# tuple because a class's constructor would cost a Python call for each frame.
+Decoded: TypeAlias = tuple[av.VideoFrame, float | None, PacketRef | None]
 
 
 def _period(stream: av.VideoStream) -> float:
@@ -37,134 +35,160 @@ def _period(stream: av.VideoStream) -> float:
     return 1 / float(next((rate for rate in rates if rate and rate <= _MAX_RATE), _USUAL_RATE))
 
 
-def _choose_threads(codec: av.VideoCodecContext, live: bool, videos: int) -> None:
-    """A thread that decodes whole frames delays the stream by one, so only large `live` pictures get such."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # Two at least, so that decoding goes on while the reader copies a frame or waits for the interpreter.
-    share = max(2, min(cores // videos + 1, _LIVE_THREADS if live else _MAX_THREADS))
-    prompt = live and codec.width * codec.height <= _ONE_THREAD_PIXELS
-    codec.thread_type, codec.thread_count = "SLICE" if prompt else "AUTO", 1 if codec.is_hwaccel else share
+def _set_threads(codec: av.VideoCodecContext, threads: int, *, low_delay: bool) -> bool:
+    """Gives a decoder up to `threads` threads, and returns whether they may work on several frames at once.
+
+    Each thread that decodes whole frames delays the stream by a frame. So with `low_delay`, only large pictures
+    get such threads.
+    """
+    count = 1 if codec.is_hwaccel else min(threads, _LIVE_THREADS if low_delay else _MAX_THREADS)
+    slices_only = low_delay and codec.width * codec.height <= _ONE_THREAD_PIXELS
+    codec.thread_type, codec.thread_count = "SLICE" if slices_only else "AUTO", count
+    return count > 1 and not slices_only
 
 
 class Decoder:
-    """`live` frames arrive as they are made. `videos` is how many are being read in this process."""
+    """Decodes the video of one open connection. `period` is the usual number of seconds between two frames.
 
-    def __init__(
-        self, connection: Connection, *, live: bool, drops: bool, videos: int, on_damage: Callable[[], None]
-    ) -> None:
+    The frames of a `live` source arrive as they are made, and one that `drops` frames does not wait for the
+    graph. Packets are kept only if a sink reads them, or if a threaded decoder may need them a second time.
+    """
+
+    def __init__(self, connection: Connection, context: ReadContext, *, live: bool, drops: bool) -> None:
         stream, format = connection.stream, connection.container.format.name
-        self._connection, self._codec, self._on_damage = connection, codec_for(stream), on_damage
-        _choose_threads(self._codec, live or connection.is_pipe, videos)
-        self.period = _period(stream)
-        self._tape, self._clock = PacketBuffer(stream, self.period, drops=drops), PacketClock(self.period)
-        tick = stream.time_base or Fraction(0)
-        self._tick, self._live = (tick.numerator, tick.denominator), live
-        self._stamped = not (live and format in _COUNTED_FORMATS)
-        self._keeps_data = self._codec.name != "rawvideo"
+        self._connection, self._codec, self._context = connection, codec_for(stream), context
+        self.period, self._live = _period(stream), live
+        self._tick_numerator, self._tick_denominator = _ratio(stream.time_base)
+        self._has_stamps = not (live and format in _COUNTED_FORMATS)
         # AVI stamps frames in the order of decoding, so there each frame takes the earliest stamp not yet used.
-        self._unused: deque[int] | None = deque(maxlen=_MAX_PENDING) if format == "avi" else None
-        self._pending: deque[tuple[int | None, PacketRef]] = deque(maxlen=_MAX_PENDING)
-        self._last: PacketRef | None = None
-        self._shown: int | None = None
-        self._joining = not connection.is_finite  # what comes before a camera's first key frame is no damage
+        self._unused_stamps: deque[int] | None = deque(maxlen=_MAX_PENDING) if format == "avi" else None
+        self._is_joining = not connection.is_finite  # What precedes a camera's first key frame is no damage.
+
+        is_compressed = self._codec.name != "rawvideo"
+        has_frame_threads = _set_threads(self._codec, context.threads, low_delay=live or connection.is_pipe)
+        self._recovers_end = has_frame_threads and is_compressed and not live
+        self._clock = PacketClock(self.period) if context.keeps_packets else None
+        self._buffer: PacketBuffer | None = None
+        if self._clock is not None or self._recovers_end:
+            keeps_start = drops and self._clock is not None
+            self._buffer = PacketBuffer(stream, self.period, drops=keeps_start, keeps_data=is_compressed)
+        self._pending: deque[tuple[int | None, PacketRef]] = deque(maxlen=_MAX_PENDING)  # with no frame yet
+        self._last_packet: PacketRef | None = None
+        self._last_shown_pts: int | None = None
 
     def frames(self) -> Iterator[Decoded]:
-        """When the connection breaks, the frames that are still in the decoder come first."""
-        broken = None
+        """Yields the frames. If the connection fails, those still in the decoder come before its `ReadFailure`."""
+        decode, buffer, unused_stamps, failure = self._codec.decode, self._buffer, self._unused_stamps, None
         try:
             try:
-                for packet, seconds in self._stamped_packets():
-                    self._record(packet, seconds)
-                    yield from self._decode(self._codec, packet)
-            except Broken as error:
-                broken = str(error)
+                for packet, stamp in self._stamped_packets():
+                    if unused_stamps is not None and packet.dts is not None:
+                        unused_stamps.append(packet.dts)
+                    if buffer is not None:
+                        self._store(buffer, packet, stamp)
+                    try:
+                        frames = decode(packet)
+                    except av.FFmpegError:
+                        self._count_damage()
+                        continue
+                    for frame in frames:
+                        if decoded := self._accept(frame):
+                            yield decoded
+            except ReadFailure as error:
+                failure = str(error)
             yield from self._drain()
         finally:
-            self._tape.ended = True
-        if broken is not None:
-            raise Broken(broken)
+            if buffer is not None:
+                buffer.ended = True
+        if failure is not None:
+            raise ReadFailure(failure)
 
-    def _seconds(self, stamp: int | None) -> float | None:
-        return None if stamp is None else stamp * self._tick[0] / self._tick[1]
-
-    def _stamp_of(self, packet: av.Packet[av.VideoStream]) -> float | None:
-        return self._seconds(packet.pts if self._unused is None else packet.dts) if self._stamped else None
-
-    def _stamped_packets(self) -> Iterator[tuple[av.Packet[av.VideoStream], float | None]]:
-        """Yields each packet with its stamp in seconds. A live packet is never held back to check that."""
+    def _stamped_packets(self) -> Iterable[tuple[av.Packet[av.VideoStream], float | None]]:
+        """Returns the packets, each with its stamp in seconds if a sink needs the packets' times."""
         packets = self._connection.packets(self._count_damage)
-        if self._live:
-            return ((packet, self._stamp_of(packet)) for packet in packets)
-        return without_strays(packets, self._stamp_of, self.period, reordered=True)
+        if self._clock is None or not self._has_stamps:
+            return zip(packets, itertools.repeat(None))
+        ticks_of = attrgetter("pts" if self._unused_stamps is None else "dts")
 
-    def _record(self, packet: av.Packet[av.VideoStream], seconds: float | None) -> None:
-        pts, key = packet.pts, packet.is_keyframe
-        if self._unused is not None and packet.dts is not None:
-            self._unused.append(packet.dts)
-        shown = self._clock.time(seconds, key, time.monotonic() if self._live else None)
-        data = bytes(packet) if self._keeps_data else b""
-        has_alpha = self._tape.has_alpha and packet.has_sidedata("matroska_block_additional")
-        alpha = packet.get_sidedata("matroska_block_additional") if has_alpha else None
-        self._last = self._tape.add(Coded(data, shown, key, pts, packet.is_discard, alpha), self._last)
+        def stamp_of(packet: av.Packet[av.VideoStream]) -> float | None:
+            ticks: int | None = ticks_of(packet)
+            return None if ticks is None else ticks * self._tick_numerator / self._tick_denominator
+
+        if self._live:  # A live packet is never held back to check its stamp.
+            return ((packet, stamp_of(packet)) for packet in packets)
+        return without_strays(packets, stamp_of, self.period, reordered=True)
+
+    def _store(self, buffer: PacketBuffer, packet: av.Packet[av.VideoStream], stamp: float | None) -> None:
+        shown = 0.0
+        if self._clock is not None:
+            shown = self._clock.time(stamp, packet.is_keyframe, time.monotonic() if self._live else None)
+        self._last_packet = buffer.add(packet, shown, self._last_packet)
         if not packet.is_discard:
-            self._pending.append((pts, self._last))
-
-    def _decode(self, codec: av.VideoCodecContext, packet: av.Packet[av.VideoStream] | None) -> list[Decoded]:
-        try:
-            frames = codec.decode(packet)
-        except av.FFmpegError:
-            self._count_damage()
-            return []
-        return [each for frame in frames if (each := self._accept(frame))]
+            self._pending.append((packet.pts, self._last_packet))
 
     def _count_damage(self) -> None:
-        if not self._joining:
-            self._on_damage()
+        if not self._is_joining:
+            self._context.count_damaged()
 
     def _accept(self, frame: av.VideoFrame) -> Decoded | None:
-        pts = self._shown = frame.pts
-        place = self._claim(pts)
-        stamp = self._unused.popleft() if self._unused else pts
+        """Returns a frame with its stamp and its packet, or counts it and returns None if it is damaged."""
+        pts = self._last_shown_pts = frame.pts
+        ref = None if self._buffer is None else self._packet_of(frame)
+        ticks = self._unused_stamps.popleft() if self._unused_stamps else pts
         if frame.is_corrupt:
             self._count_damage()
             return None
-        self._joining, self._tape.reorder_depth = False, self._codec.reorder_depth
-        seconds = self._seconds(stamp) if self._stamped else None
-        return Decoded(frame, seconds, PacketRef(*place[:4], (frame.height, frame.width)))
+        self._is_joining = False
+        if ticks is None or not self._has_stamps:
+            return frame, None, ref
+        return frame, ticks * self._tick_numerator / self._tick_denominator, ref
 
-    def _claim(self, pts: int | None) -> PacketRef:
-        """The place of the packet with this stamp. Those of packets that gave no frame are let go."""
-        assert self._last is not None
-        pending = self._pending
-        while pending and pending[0][1].number < self._last.number - _MAX_PENDING:
+    def _packet_of(self, frame: av.VideoFrame) -> PacketRef:
+        """Returns the pending packet that has the frame's stamp, or else the latest packet."""
+        pending, last, pts, size = self._pending, self._last_packet, frame.pts, (frame.height, frame.width)
+        assert last is not None
+        last.buffer.reorder_depth = self._codec.reorder_depth
+        while pending and pending[0][1].number < last.number - _MAX_PENDING:  # These gave no frame.
             pending.popleft()
-        for position, (stamp, place) in enumerate(pending):
-            if stamp == pts:
+        for position, (its_pts, ref) in enumerate(pending):
+            if its_pts == pts:
                 del pending[position]
-                return place
-        return self._last
+                ref.picture_size = size
+                return ref
+        return PacketRef(last.buffer, last.segment, last.number, last.time, size)
 
     def _drain(self) -> Iterator[Decoded]:
-        """PyAV stops emptying a threaded decoder at a damaged packet, so what follows one is decoded anew."""
-        try:
-            frames = self._codec.decode(None)
-        except av.FFmpegError:
-            frames = []
-        yield from filter(None, map(self._accept, frames))
-        lost = {
-            stamp: place
-            for stamp, place in self._pending
-            if stamp is not None and (self._shown is None or stamp > self._shown)
+        """Yields the frames that are still in the decoder after the last packet."""
+        yield from filter(None, map(self._accept, _decode_or_skip(self._codec, None)))
+        if self._recovers_end:
+            yield from self._decode_lost_end()
+
+    def _decode_lost_end(self) -> Iterator[Decoded]:
+        """Decodes the last packets again, if PyAV stopped emptying a threaded decoder at a damaged one."""
+        shown = self._last_shown_pts
+        lost: dict[int | None, PacketRef] = {
+            pts: ref for pts, ref in self._pending if pts is not None and (shown is None or pts > shown)
         }
-        if self._live or not self._keeps_data or not any(place is self._last for place in lost.values()):
+        if self._last_packet not in lost.values():
             return
-        spare = self._tape.template.codec_context
-        spare.thread_count = 1
-        for _, coded in [*next(iter(lost.values())).onward(0), (0, None)]:
-            try:
-                frames = spare.decode(coded and coded.packet())
-            except av.FFmpegError:
-                frames = []
-            yield from filter(None, (self._accept(each) for each in frames if lost.pop(each.pts, None)))  # type: ignore[arg-type]
+        first = next(iter(lost.values()))
+        codec = copy_of(first.buffer.template).codec_context
+        codec.thread_count = 1
+        for packet in itertools.chain((each.to_packet() for _, each in first.packets_from(0)), [None]):
+            frames = [frame for frame in _decode_or_skip(codec, packet) if lost.pop(frame.pts, None)]
+            yield from filter(None, map(self._accept, frames))
         for _ in lost:
             self._count_damage()
+
+
+def _ratio(time_base: Fraction | None) -> tuple[int, int]:
+    return (time_base.numerator, time_base.denominator) if time_base else (0, 1)
+
+
+def _decode_or_skip(
+    codec: av.VideoCodecContext, packet: av.Packet[av.stream.Stream] | None
+) -> list[av.VideoFrame]:
+    try:
+        return codec.decode(packet)
+    except av.FFmpegError:
+        return []

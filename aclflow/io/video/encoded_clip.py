@@ -7,9 +7,9 @@ from pathlib import Path
 
 import av
 
+from ..pyav import display_matrix
 from .containers import TICK, VideoFile
-from .orientation import display_matrix
-from .packet_buffer import Coded, PacketBuffer, copy_of
+from .packet_buffer import PacketBuffer, StoredPacket, copy_of
 
 # Both are close to lossless, and hold no frame back, so that a crash loses none.
 _H264 = "libx264", {"preset": "veryfast", "crf": "14", "tune": "zerolatency"}
@@ -23,17 +23,17 @@ class EncodedClip:
     frame that is shown.
     """
 
-    def __init__(self, path: Path, format: str, tape: PacketBuffer) -> None:
-        self._file, self._tape, self._format = VideoFile(path, format), tape, format
-        self._decoder = copy_of(tape.template).codec_context
-        self._decoder.thread_count = 1
+    def __init__(self, path: Path, format: str, buffer: PacketBuffer, threads: int) -> None:
+        self._file, self._buffer, self._format = VideoFile(path, format), buffer, format
+        self._decoder = copy_of(buffer.template).codec_context
+        self._decoder.thread_count, self._threads = 1, threads
         self._stream: av.VideoStream | None = None
         self._offset = 0.0
         self._last_time: float | None = None
 
-    def write(self, coded: Coded) -> None:
-        packet = coded.packet()
-        packet.pts = None if coded.hidden else coded.stamp  # So a frame with no stamp is a hidden one.
+    def write(self, stored: StoredPacket) -> None:
+        packet = stored.to_packet()
+        packet.pts = None if stored.hidden else stored.pts  # So a frame with no stamp is a hidden one.
         self._decode(packet)
 
     def _decode(self, packet: av.Packet[av.stream.Stream] | None) -> None:
@@ -49,33 +49,34 @@ class EncodedClip:
 
     def _time_of(self, stamp: int) -> float:
         """Returns a frame's time in the clip. FFmpeg's stamps may go back where two edits meet."""
-        seconds, last = float(stamp * (self._tape.template.time_base or TICK)), self._last_time
-        if last is None or seconds + self._offset < last + self._tape.period / 10:
-            self._offset = (0.0 if last is None else last + self._tape.period) - seconds
+        seconds, last = float(stamp * (self._buffer.template.time_base or TICK)), self._last_time
+        if last is None or seconds + self._offset < last + self._buffer.period / 10:
+            self._offset = (0.0 if last is None else last + self._buffer.period) - seconds
         self._last_time = seconds + self._offset
         return self._last_time
 
     def _add_stream(self, first: av.VideoFrame) -> av.VideoStream:
         encoder, options = _VP9 if self._format == "webm" else _H264
-        rate = Fraction(1 / self._tape.period).limit_denominator(1001)
+        rate = Fraction(1 / self._buffer.period).limit_denominator(1001)
         stream = self._file.container.add_stream(encoder, rate, options)
         assert isinstance(stream, av.VideoStream)
         codec = stream.codec_context
         formats = [each.name for each in codec.codec.video_formats or ()]
         codec.width, codec.height, codec.thread_type = first.width, first.height, "SLICE"
+        codec.thread_count = self._threads
         codec.pix_fmt = first.format.name if first.format.name in formats else "yuv444p"
         codec.time_base = 1 / rate if self._format == "avi" else TICK
         codec.colorspace, codec.color_range = first.colorspace, first.color_range
         codec.color_trc, codec.color_primaries = first.color_trc, first.color_primaries
-        if self._tape.aspect:
-            self._file.set_aspect(self._tape.aspect)
+        if self._buffer.aspect:
+            self._file.set_aspect(self._buffer.aspect)
         stream.set_display_matrix(display_matrix(first))
         self._stream = stream
         return stream
 
     def _encode(self, stream: av.VideoStream, frame: av.VideoFrame | None) -> None:
         for packet in stream.encode(frame):
-            packet.duration = round(self._tape.period / packet.time_base)
+            packet.duration = round(self._buffer.period / packet.time_base)
             self._file.write(packet)
 
     def save(self) -> None:

@@ -1,9 +1,8 @@
-"""A video encoder and its options, checked before any file is touched."""
+"""Chooses a video encoder and its options, and checks them before any file is touched."""
 
 from __future__ import annotations
 
 import difflib
-import io
 import re
 from collections.abc import Mapping
 from fractions import Fraction
@@ -12,8 +11,9 @@ import av
 from av.codec.context import OptionFlags
 
 from ...graph.errors import SinkError
-from .containers import TICK
-from .ffmpeg_calls import refused_settings
+from ..files import source_failure
+from ..pyav import x265_accepts
+from .containers import TICK, can_hold
 
 # An encoder that looks ahead holds frames back, and a crash would lose them.
 _DEFAULT_OPTIONS = {
@@ -25,6 +25,7 @@ _DEFAULT_OPTIONS = {
     # Without `explode`, FFmpeg ignores whatever in `svtav1-params` the encoder does not know.
     "libsvtav1": {"svtav1-params": "pred-struct=1", "err_detect": "explode"},
 }
+_MAX_THREADS = 16  # as FFmpeg would choose
 _TRIAL_SIZES = (320, 240), (1920, 1080)
 _SETTING = re.compile(r"([^:=]+)=?((?:\\.|'[^']*'|[^:])*)")
 _ONLY_THE_ENCODER = "remove it: options go to the encoder alone, and none to the container or to filters"
@@ -51,16 +52,13 @@ class Encoding:
         chosen = {*options, *dict(self._settings("x264"))}
         if self.codec.name == "libx264" and chosen & {"b", "bitrate", "qp", "crf"}:
             del self._defaults["crf"]  # it would override any other way of choosing the quality
-        with av.open(io.BytesIO(), "w", format=container) as trial:
-            try:
-                trial.add_stream(self.codec.name)
-            except ValueError:
-                raise SinkError(f"{container} cannot hold {self.codec.canonical_name}; use .mkv") from None
+        if not can_hold(container, lambda trial: trial.add_stream(self.codec.name)):
+            raise SinkError(f"{container} cannot hold {self.codec.canonical_name}; use .mkv")
         if options:
             self._check_names()
             self._check_settings()
-            if all(self._blames_options(*size) for size in _TRIAL_SIZES):
-                raise self._refusal(*_TRIAL_SIZES[0])
+            if all(self._fails_for_options(*size) for size in _TRIAL_SIZES):
+                raise SinkError(self._refusal(*_TRIAL_SIZES[0]))
 
     def _check_names(self) -> None:
         supported = av.CodecContext.create(self.codec).supported_options
@@ -77,33 +75,52 @@ class Encoding:
         return [(_unquoted(name), _unquoted(value)) for name, value in _SETTING.findall(text)]
 
     def _check_settings(self) -> None:
-        for library in ("x264", "x265"):
-            if settings := self._settings(library):
-                wrong = [name for name, value in settings if not value] or refused_settings(library, settings)
-                if wrong:
+        """Refuses a setting that x264 or x265 cannot parse, which FFmpeg would only log."""
+        for library, accepts in (("x264", self._x264_accepts), ("x265", x265_accepts)):
+            for name, value in self._settings(library):
+                if not (value and accepts(name, value)):
                     raise SinkError(
-                        f"{library} cannot use {wrong[0]!r} in {library}-params; "
+                        f"{library} cannot use {name!r} in {library}-params; "
                         "check its name and its value, and write name=value:name=value"
                     )
+
+    def _x264_accepts(self, name: str, value: str) -> bool:
+        """Returns whether x264 can parse a setting. It is tried in `x264opts`, where a wrong one fails."""
+        # That option has no way to escape a colon. x264 takes a comma or a slash in a pair of numbers too.
+        spellings = {f"{name}={value.replace(':', separator)}" for separator in ",/"}
+        return any(
+            self._opens({"x264opts": each}, *_TRIAL_SIZES[0])
+            or not self._opens({"x264-params": each}, *_TRIAL_SIZES[0])
+            for each in spellings
+        )
 
     def pixel_format(self, wanted: str) -> str:
         """Returns `wanted` if the encoder takes it, and otherwise the encoder's own choice."""
         formats = [each.name for each in self.codec.video_formats or ()]
         return wanted if not formats or wanted in formats else formats[0]
 
-    def open(self, context: av.VideoCodecContext) -> None:
-        """Opens an encoder whose pictures have been described, or raises a `SinkError` that says why not."""
+    def open(self, context: av.VideoCodecContext, threads: int) -> None:
+        """Opens an encoder whose pictures have been described, or raises a `SinkError` that says why not.
+
+        It uses at most `threads` threads, unless the user's options say otherwise.
+        """
         size, pixels = (context.width, context.height), context.pix_fmt or "yuv420p"
-        context.options = self._defaults | self._given
+        options = self._defaults | self._given
+        # Some encoders refuse more threads than the picture has rows of blocks.
+        context.thread_count = max(1, min(threads, _MAX_THREADS, context.height // 16))
+        if self.codec.name == "libx265":  # It has a pool of its own, with a thread for each core.
+            options["x265-params"] = f"pools={threads if threads > 1 else 'none'}:{options['x265-params']}"
+        context.options = options
         try:
-            context.open()
+            return context.open()
         except av.FFmpegError as error:
-            if self._given and self._blames_options(*size, pixels):
-                raise self._refusal(*size, pixels) from None
-            raise SinkError(
+            reason = (
                 f"the encoder {self.codec.name} cannot start on {size[0]}x{size[1]} {pixels}: "
                 f"{error.strerror}; try another codec="
-            ) from None
+            )
+        if self._given and self._fails_for_options(*size, pixels):
+            reason = self._refusal(*size, pixels)
+        raise source_failure(reason)
 
     def _opens(self, options: Mapping[str, str], width: int, height: int, pixels: str = "yuv420p") -> bool:
         context = av.CodecContext.create(self.codec)
@@ -118,14 +135,14 @@ class Encoding:
             return False
         return True
 
-    def _blames_options(self, width: int, height: int, pixels: str = "yuv420p") -> bool:
+    def _fails_for_options(self, width: int, height: int, pixels: str = "yuv420p") -> bool:
         return not self._opens(self._given, width, height, pixels) and self._opens({}, width, height, pixels)
 
-    def _refusal(self, width: int, height: int, pixels: str = "yuv420p") -> SinkError:
-        """Names the options that fail alone, or all of them if they fail only together."""
+    def _refusal(self, width: int, height: int, pixels: str = "yuv420p") -> str:
+        """Returns a message that names the options that fail alone, or all if they fail only together."""
         wrong = {k: v for k, v in self._given.items() if not self._opens({k: v}, width, height, pixels)}
         named = ", ".join(f"{name}={value!r}" for name, value in (wrong or self._given).items())
-        return SinkError(
+        return (
             f"the encoder {self.codec.name} refuses {named}; "
             f"`ffmpeg -h encoder={self.codec.name}` lists what it takes"
         )
@@ -141,7 +158,7 @@ def _no_encoder(codec: str) -> SinkError:
 
 
 def _encodes_video(flags: OptionFlags) -> bool:
-    """Some options, such as `profile`, have no flags to say what they are for."""
+    """Returns whether an option may be a video encoder's. Some, such as `profile`, have no flags to say so."""
     only_decodes = flags & OptionFlags.DECODING_PARAM and not flags & OptionFlags.ENCODING_PARAM
     only_audio = flags & OptionFlags.AUDIO_PARAM and not flags & OptionFlags.VIDEO_PARAM
     return not (only_decodes or only_audio)

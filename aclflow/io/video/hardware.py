@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import sys
 import threading
 from contextlib import suppress
 from functools import cache
@@ -21,13 +20,21 @@ _KINDS: dict[str, dict[str, object]] = {
     "d3d11va": {},
 }
 _lock = threading.Lock()
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def _renew_lock() -> None:
+    """Replaces the lock in a forked child, where the thread that held it does not exist."""
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 @cache
 def _working() -> tuple[HWAccel, av.CodecContext] | None:
-    """The trial decoder is kept, so that the device stays open for those to come."""
+    """Returns the first device that opens, and a trial decoder that keeps it open for later ones."""
     for kind, options in _KINDS.items():
         if kind in hwdevices_available():
             with suppress(av.FFmpegError):
@@ -38,7 +45,7 @@ def _working() -> tuple[HWAccel, av.CodecContext] | None:
 
 
 def accelerator() -> HWAccel | None:
-    """Streams that it cannot decode fall back to software."""
+    """Returns the decoding hardware, if there is any. Streams that it cannot decode fall back to software."""
     with _lock:
         found = _working()
     return found and found[0]

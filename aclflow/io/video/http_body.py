@@ -1,9 +1,9 @@
-"""The body of an HTTP answer, as a file whose start can be looked at before it is read."""
+"""Reads the body of an HTTP answer as a file whose start can be looked at before it is read."""
 
 from __future__ import annotations
 
 import errno
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import av
 
@@ -20,16 +20,25 @@ class HttpBody:
     The client is FFmpeg's, whose `data` demuxer gives a body as it is. So credentials, certificates and
     options mean the same as for the files and playlists that FFmpeg fetches by itself.
 
-    A read that fails looks like the end and sets `failure`, since PyAV prints an exception that crosses
-    FFmpeg. `size` is the length that the server stated, if any. `name` guides FFmpeg's choice of demuxer.
+    A read fails once `should_give_up` returns true. One that fails looks like the end and sets `failure`, since
+    PyAV prints an exception that crosses FFmpeg.
+
+    `size` is the length that the server stated, if any. `name` guides FFmpeg's choice of demuxer.
     """
 
-    def __init__(self, address: str, name: str, options: Mapping[str, str], timeout: float | None) -> None:
+    def __init__(
+        self,
+        address: str,
+        name: str,
+        options: Mapping[str, str],
+        timeout: float | None,
+        should_give_up: Callable[[], bool],
+    ) -> None:
         options = {key: value for key, value in options.items() if key not in _ABOUT_CONTENT}
         options["raw_packet_size"] = str(_CHUNK_BYTES)
         self._container = av.open(address, "r", "data", container_options=options, timeout=timeout)
         self._chunks = self._container.demux()
-        self._unread = b""
+        self._unread, self._should_give_up = b"", should_give_up
         self.name, self.size = name, self._container.size
         self.failure: av.FFmpegError | None = None
 
@@ -47,6 +56,9 @@ class HttpBody:
         return data
 
     def _receive(self) -> bytes:
+        if self._should_give_up():
+            self.failure = av.ExitError(errno.ECANCELED, "the read was cancelled")
+            return b""
         try:
             return next((bytes(chunk) for chunk in self._chunks if chunk.size), b"")
         except av.FFmpegError as error:

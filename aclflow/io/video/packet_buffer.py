@@ -7,8 +7,8 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Final
 
 import av
 from av.packet import PacketSideData
@@ -20,30 +20,30 @@ MAX_BYTES = 128 << 20
 _PACKET_OVERHEAD = 256
 _SEGMENT_BYTES = 8 << 20
 _START_SECONDS = 10
+_ALPHA: Final = "matroska_block_additional"
 
 
-class Coded(NamedTuple):
-    """A packet. `time` is in seconds from the start of the tape, and `stamp` is as the source gave it.
+@dataclass(slots=True)
+class StoredPacket:
+    """A copy of a compressed packet. PyAV's own packet would keep its connection's decoder alive.
 
-    A `hidden` packet is one that an edit of its file has trimmed away. It is decoded but never shown.
-    `alpha` is the picture of transparency that WebM stores beside a packet.
+    `time` is in seconds from the start of the buffer, and `pts` is as the source gave it. A `hidden` packet is
+    one that an edit of its file has trimmed away, so it is decoded but never shown. `alpha` is the picture of
+    transparency that WebM stores beside a packet. `size` is the memory that all this takes, in bytes.
     """
 
     data: bytes
     time: float
     key: bool
-    stamp: int | None
-    hidden: bool = False
-    alpha: PacketSideData | None = None
+    pts: int | None
+    hidden: bool
+    alpha: PacketSideData | None
+    size: int
 
-    @property
-    def size(self) -> int:
-        return len(self.data) + _PACKET_OVERHEAD + (0 if self.alpha is None else self.alpha.data_size)
-
-    def packet(self) -> av.Packet[av.stream.Stream]:
+    def to_packet(self) -> av.Packet[av.stream.Stream]:
         packet = av.Packet(len(self.data))
         packet.update(self.data)
-        packet.is_keyframe, packet.pts = self.key, self.stamp
+        packet.is_keyframe, packet.pts = self.key, self.pts
         if self.alpha is not None:
             packet.set_sidedata(self.alpha)
         return packet
@@ -54,26 +54,31 @@ class _Segment:
     """The packets from one key frame to the next. Links run forward only, so what is behind is freed."""
 
     first: int
-    packets: list[Coded] = field(default_factory=list)
+    packets: list[StoredPacket] = field(default_factory=list)
     following: _Segment | None = None
     size: int = 0
 
 
-class PacketRef(NamedTuple):
-    """Where a frame's own packet is, and the stored size of its picture. It travels as the frame's envelope."""
+@dataclass(slots=True, eq=False)
+class PacketRef:
+    """A reference to a frame's packet, which travels to the sinks as the frame's metadata.
 
-    tape: PacketBuffer
+    It keeps the packets from its key frame onward alive. Packets are numbered from 0 in the order of decoding.
+    The decoder sets `picture_size` to the stored height and width.
+    """
+
+    buffer: PacketBuffer
     segment: _Segment
     number: int
     time: float
-    size: tuple[int, int] = (0, 0)
+    picture_size: tuple[int, int] = (0, 0)
 
-    def onward(self, start: int) -> Iterator[tuple[int, Coded]]:
-        """The packets that are still kept, numbered, from `start` or else from this frame's key frame."""
+    def packets_from(self, start: int) -> Iterator[tuple[int, StoredPacket]]:
+        """Yields the kept packets with their numbers, from `start` or this frame's key frame if that is later."""
         segment: _Segment | None = self.segment
         while segment is not None:
             skipped = max(0, start - segment.first)
-            following = segment.following  # read first: once it is set, the packets are complete
+            following = segment.following  # It is read first, since the packets are complete once it is set.
             yield from enumerate(segment.packets[skipped:], segment.first + skipped)
             segment = following
 
@@ -84,39 +89,44 @@ def copy_of(stream: av.VideoStream) -> av.VideoStream:
 
 
 class PacketBuffer:
-    """The packets of one connection. `template` describes their stream, and outlives the connection.
+    """Keeps the compressed packets of one connection. A packet is freed once no `PacketRef` can reach it.
 
-    If the source `drops` frames, its start is kept for a while, since the first frames may all be dropped.
+    `template` describes the packets' stream, and outlives the connection. If the source `drops` frames, its
+    first packets are kept for a while with no reference, since the first frames may all be dropped. Without
+    `keeps_data`, only the packets' times are stored.
     """
 
-    def __init__(self, stream: av.VideoStream, period: float, *, drops: bool) -> None:
+    def __init__(self, stream: av.VideoStream, period: float, *, drops: bool, keeps_data: bool) -> None:
         self.template = copy_of(stream)
         self.period, self.reorder_depth, self.ended = period, 0, False
         self.aspect, self.last_hidden_reference = stream.sample_aspect_ratio, last_hidden_reference(stream)
-        self.has_alpha = has_alpha(stream)
+        self.has_alpha, self._keeps_data = has_alpha(stream), keeps_data
         self._count = self._older_bytes = 0
         self._start: _Segment | None = _Segment(0) if drops else None
         self._forget_start_at = time.monotonic() + _START_SECONDS
         self._older: deque[tuple[weakref.ref[_Segment], int]] = deque()
 
-    def add(self, coded: Coded, last: PacketRef | None) -> PacketRef:
-        """`last` is what the call before gave. Places keep segments alive, and the tape does not."""
+    def add(self, packet: av.Packet[av.VideoStream], seconds: float, last: PacketRef | None) -> PacketRef:
+        """Stores a packet that is shown at `seconds`. `last` is what the previous call returned."""
+        data, key = bytes(packet) if self._keeps_data else b"", packet.is_keyframe
+        alpha = packet.get_sidedata(_ALPHA) if self.has_alpha and packet.has_sidedata(_ALPHA) else None
+        size = len(data) + _PACKET_OVERHEAD + (0 if alpha is None else alpha.data_size)
         segment = last.segment if last else self._start or _Segment(0)
-        if segment.packets and (coded.key or segment.size > _SEGMENT_BYTES):
+        if segment.packets and (key or segment.size > _SEGMENT_BYTES):
             finished, segment = segment, _Segment(self._count)
             finished.following = segment
             self._retire(finished)
-        segment.packets.append(coded)
-        segment.size += coded.size
+        segment.packets.append(StoredPacket(data, seconds, key, packet.pts, packet.is_discard, alpha, size))
+        segment.size += size
         self._count += 1
-        return PacketRef(self, segment, self._count - 1, coded.time)
+        return PacketRef(self, segment, self._count - 1, seconds)
 
-    def rewound(self, place: PacketRef) -> PacketRef:
-        """`place`, but leading on from the start of the tape if that is still there."""
-        return place._replace(segment=self._start or place.segment)
+    def rewound(self, ref: PacketRef) -> PacketRef:
+        """Returns a copy of `ref` that also reaches the first packets of the buffer, if they are still kept."""
+        return replace(ref, segment=self._start or ref.segment)
 
     def _retire(self, finished: _Segment) -> None:
-        """A stalled run holds old frames while a camera goes on, so the oldest packets may have to go."""
+        """Frees the oldest segments beyond `MAX_BYTES`, since a stalled run holds frames while a camera goes on."""
         if time.monotonic() > self._forget_start_at:
             self._start = None
         self._older.append((weakref.ref(finished), finished.size))

@@ -1,4 +1,4 @@
-"""A camera that sends whole pictures over HTTP: many in one answer (MJPEG), or one for each request."""
+"""Reads a camera that sends whole pictures over HTTP: many in one answer (MJPEG), or one for each request."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ def leading_text(head: bytes) -> int:
 
 
 def holds_pictures(head: bytes) -> bool:
-    """Whether a body that begins with `head` is a picture, or a series of them with text in between."""
+    """Returns whether a body that begins with `head` is a picture, or several with text in between."""
     return bool(_MULTIPART.match(head) or _START.match(head, leading_text(head)))
 
 

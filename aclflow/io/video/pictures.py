@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import av
@@ -52,7 +53,7 @@ _WIDEST_PIXEL = 10  # Beyond this, a stated aspect ratio is a camera's mistake.
 
 
 class _Tags(NamedTuple):
-    """What FFmpeg states of a decoded frame."""
+    """The pixel format, the size and the colour tags that FFmpeg states for a decoded frame."""
 
     pixels: str
     height: int
@@ -61,6 +62,12 @@ class _Tags(NamedTuple):
     levels: int
     transfer: int
     primaries: int
+
+
+# It reads the fields of `_Tags`, and then the rotation, with no Python call.
+_TAGS_AND_ROTATION = attrgetter(
+    "format.name", "height", "width", "colorspace", "color_range", "color_trc", "color_primaries", "rotation"
+)
 
 
 def _pixel_format(spec: Spec) -> str:
@@ -77,17 +84,17 @@ def _planes(array: Array, spec: Spec) -> list[Array]:
 
 
 def _pixels(plane: Any, like: Array) -> Array:
-    """A plane of a frame without its padding. Decoders keep using these, so they are never handed out."""
+    """Returns a view of a frame's plane without its padding. Decoders reuse planes, so it is never handed out."""
     step, size = plane.line_size, like.itemsize
     start = 0 if step > 0 else (1 - len(like)) * step
     return np.ndarray(like.shape, like.dtype, plane, start, (step, like.shape[2] * size, size))
 
 
-def _copy_out(frame: av.VideoFrame, turn: Orientation, array: Array, spec: Spec) -> None:
+def _copy_planes(frame: av.VideoFrame, turn: Orientation, array: Array, spec: Spec) -> None:
     """Copies the frame's planes upright. A gray frame that is described as YUV gets neutral chroma."""
     targets, planes = _planes(array, spec), frame.planes
     for target, plane in zip(targets, planes, strict=False):
-        stored = target if turn is UPRIGHT else turn.stored(target)
+        stored = turn.stored(target)
         stored[:] = _pixels(plane, stored)
     for target in targets[len(planes) :]:
         target[:] = 1 << (spec.bit_depth - 1)
@@ -115,9 +122,24 @@ def _layout(tags: _Tags, transposed: bool) -> tuple[str, int]:
     return "i444a" if alpha else "i444", bits
 
 
+@dataclass(frozen=True, slots=True)
+class _CopyPlan:
+    """How frames with the same tags, orientation and aspect ratio become arrays that `spec` describes.
+
+    `convert_to` is the pixel format to which they must first be converted, if any. `rows` is set if the planes can
+    be copied as they are. It has each plane's offset in bytes, its height, and a type that is as long as a row.
+    """
+
+    spec: Spec
+    turn: Orientation
+    convert_to: str | None
+    is_ycgco: bool
+    rows: tuple[tuple[int, int, np.dtype[np.void]], ...] | None
+
+
 @lru_cache(maxsize=64)
-def _describe(tags: _Tags, transposed: bool, aspect: tuple[int, int]) -> tuple[str | None, Spec]:
-    """Returns the pixel format that frames must be converted to, if any, and the description of the result."""
+def _plan(tags: _Tags, turn: Orientation, aspect: tuple[int, int]) -> _CopyPlan:
+    transposed = turn.transposed
     format, bits = _layout(tags, transposed)
     size = (tags.width, tags.height) if transposed else (tags.height, tags.width)
     spec = image_spec(*size, format, np.float32) if bits == 32 else image_spec(*size, format).at_depth(bits)
@@ -133,7 +155,14 @@ def _describe(tags: _Tags, transposed: bool, aspect: tuple[int, int]) -> tuple[s
         spec = replace(spec, matrix=_MATRICES.get(tags.matrix, usual), full_range=full_range)
     luma_only = spec.family == "yuv" and tags.pixels.startswith("gray")
     pixels = _pixel_format(replace(spec, format="gray") if luma_only else spec)
-    return None if pixels == tags.pixels.replace("yuvj", "yuv") else pixels, spec
+    convert_to = None if pixels == tags.pixels.replace("yuvj", "yuv") else pixels
+    is_ycgco = tags.matrix == _YCGCO and spec.family == "yuv"
+    sample_bytes = spec.dtype.itemsize
+    rows = tuple(
+        (start * sample_bytes, height, np.dtype((np.void, width * channels * sample_bytes)))
+        for start, _, height, width, channels in spec.layouts
+    )
+    return _CopyPlan(spec, turn, convert_to, is_ycgco, rows if turn == UPRIGHT and not luma_only else None)
 
 
 def _from_ycgco(planes: Array, spec: Spec, rgb: Array) -> None:
@@ -152,7 +181,7 @@ def _check_colours(matrix: int, stream: av.VideoStream) -> None:
         raise SourceError(f"this video's colours are {name}, which cannot be converted; export it as HDR10")
 
 
-class VideoPictures:
+class PictureCopier:
     """Copies decoded frames upright into pooled arrays, and describes them.
 
     The samples stay as they were decoded, at their own depth. Their colours are converted on the device.
@@ -161,36 +190,45 @@ class VideoPictures:
     def __init__(self, context: ReadContext) -> None:
         self._allocate, self._scaler = context.allocate, VideoReformatter()
         self._stream: av.VideoStream | None = None
-        self._tags: _Tags | None = None
+        self._key: tuple[Any, ...] = ()  # what `_plan` was made for
+        self._plan: _CopyPlan | None = None
         self._coded_aspect: Fraction | None = None
         self._aspect = 1, 1
 
-    def take(self, frame: av.VideoFrame, stream: av.VideoStream) -> Datum:
+    def copy(self, frame: av.VideoFrame, stream: av.VideoStream) -> Datum:
         """Returns the picture of `frame`, which was decoded from `stream`."""
-        tags = _Tags(
-            frame.format.name,
-            frame.height,
-            frame.width,
-            frame.colorspace,
-            frame.color_range,
-            frame.color_trc,
-            frame.color_primaries,
-        )
-        if frame.key_frame or tags != self._tags or stream is not self._stream:
-            _check_colours(tags.matrix, stream)
-            self._update_aspect(stream)
-            self._stream, self._tags = stream, tags
-        turn = orientation_of(frame)
-        pixels, spec = _describe(tags, turn.transposed, self._aspect)
-        if pixels is not None:
+        plan, key = self._plan, _TAGS_AND_ROTATION(frame)
+        # A mirror and an aspect ratio are slow to read, and a stream changes them only at a key frame.
+        if plan is None or frame.key_frame or key != self._key or stream is not self._stream:
+            plan = self._plan = self._make_plan(frame, stream, _Tags(*key[:-1]))
+            self._key = key
+        spec = plan.spec
+        if plan.convert_to is not None:
             frame.colorspace = MATRIX_CODES[spec.matrix]  # The scaler refuses those that it does not know.
             kept = None if spec.family != "yuv" else FULL_RANGE if spec.full_range else LIMITED_RANGE
             frame = self._scaler.reformat(
-                frame, format=pixels, src_color_range=kept, dst_color_range=kept, threads=1
+                frame, format=plan.convert_to, src_color_range=kept, dst_color_range=kept, threads=1
             )
-        _copy_out(frame, turn, array := self._allocate(spec), spec)
-        if tags.matrix != _YCGCO or spec.family != "yuv":
-            return Datum(array, spec)
+        array = self._allocate(spec)
+        if plan.rows is None:
+            _copy_planes(frame, plan.turn, array, spec)
+        else:
+            # Each row is one element. NumPy keeps the GIL for a copy of up to 500 elements, which for a small
+            # picture is over sooner than another thread could take the GIL and give it back.
+            planes: tuple[Any, ...] = frame.planes
+            for (offset, height, row), plane in zip(plan.rows, planes, strict=True):
+                step = plane.line_size
+                start = 0 if step > 0 else (1 - height) * step
+                np.ndarray(height, row, array, offset)[:] = np.ndarray(height, row, plane, start, (step,))
+        return self._ycgco_as_rgb(array, spec) if plan.is_ycgco else Datum(array, spec)
+
+    def _make_plan(self, frame: av.VideoFrame, stream: av.VideoStream, tags: _Tags) -> _CopyPlan:
+        _check_colours(tags.matrix, stream)
+        self._update_aspect(stream)
+        self._stream = stream
+        return _plan(tags, orientation_of(frame), self._aspect)
+
+    def _ycgco_as_rgb(self, array: Array, spec: Spec) -> Datum:
         format = "rgba" if spec.format == "i444a" else "rgb"
         plain = image_spec(spec.height, spec.width, format, spec.dtype)
         coloured = replace(spec, shape=plain.shape, format=format, bits=None, full_range=False)
@@ -198,7 +236,7 @@ class VideoPictures:
         return Datum(rgb, coloured)
 
     def _update_aspect(self, stream: av.VideoStream) -> None:
-        """The container's ratio overrides the codec's, as in players, until the codec states a new one."""
+        """Reads the pixels' aspect ratio. As in players, the container's holds until the codec states a new one."""
         coded = stream.codec_context.sample_aspect_ratio
         if stream is not self._stream:
             stated = stream.sample_aspect_ratio or coded

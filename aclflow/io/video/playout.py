@@ -15,12 +15,12 @@ _LEAST_STEP = 1e-4
 
 
 class Playout:
-    """Decides when each frame of one connection is handed on, and what its time is.
+    """The playout schedule of one live connection, which says when each frame is handed on and what its time is.
 
     A live source keeps only its newest frame, so a burst that was handed on at once would be lost even to a
     fast reader. A frame that arrives by itself is handed on at once, and its time is the present. A burst is
     handed on at twice the stream's speed, so the delay that it causes does not last. A `segmented` stream,
-    such as HLS, is all bursts and relies on having some in hand, so it is played at its own speed.
+    such as HLS, is all bursts and relies on having some frames buffered, so it is played at its own speed.
 
     Frames that are late keep the spacing of their stamps. Times are on the clock of `context.now`. They
     always rise, and are never in the future.
@@ -44,7 +44,7 @@ class Playout:
 
         due = self._released + step * self._pace / _CATCH_UP_SPEED
         if self._segmented and continues:
-            if own_time > arrived:  # without this, a clock that runs fast would leave ever more in hand
+            if own_time > arrived:  # without this, a clock that runs fast would leave ever more buffered
                 own_time -= step * _DRIFT
             due = max(due, own_time)
         if due > arrived:

@@ -6,7 +6,8 @@ import math
 import random
 import time
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, nullcontext
+from operator import itemgetter
 
 import av
 
@@ -15,146 +16,167 @@ from ...graph.protocols import ReadContext
 from ...graph.values import Capture
 from ...system.warning_limiter import WarningLimiter
 from ..images.stills import timed_pictures
-from ..locations import Location, Reading
-from .connection import Broken, Connection, HoldsImage
+from ..locations import Location, ReadOptions
+from ..pyav import ReadCanceller
+from .connection import Connection, ImageFileFound, ReadFailure
 from .decoding import Decoder
-from .pictures import VideoPictures
+from .duplicates import DuplicateFilter
+from .pictures import PictureCopier
 from .playout import Playout
-from .repeats import Repeats
 from .timing import FrameClock, without_strays
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
-_BLIND_SECONDS = 120.0  # far longer than any camera's wait for a key frame
-_running: set[VideoReader] = set()
+_BLIND_SECONDS = (
+    120.0  # the longest wait for a picture, which is far longer than any camera's for a key frame
+)
 
 
 class VideoReader:
-    """Gives the frames of one `video` source, over as many connections as it takes."""
+    """Gives the frames of one `video` source, over as many connections as it takes.
 
-    def __init__(self, location: Location, reading: Reading, context: ReadContext) -> None:
-        self._location, self._reading, self._context = location, reading, context
-        self._pictures, self._clock = VideoPictures(context), FrameClock()
-        self._finite = not location.is_camera
-        self._frames, self._image_time = 0, 0.0
-        self._failure: str | None = None
-        self._warnings, self._repeats = WarningLimiter(), Repeats()
+    The generator of a local file may be resumed on any thread. That of an address must stay on one.
+    """
+
+    def __init__(self, location: Location, options: ReadOptions, context: ReadContext) -> None:
+        self._location, self._options, self._context = location, options, context
+        self._copier, self._clock = PictureCopier(context), FrameClock()
+        self._is_finite = not location.is_camera
+        self._frame_count, self._image_time = 0, 0.0
+        self._logged_failure: str | None = None
+        self._warnings, self._duplicates, self._canceller = (
+            WarningLimiter(),
+            DuplicateFilter(),
+            ReadCanceller(),
+        )
         # Sound, or packets that do not decode, keep a connection from ever being silent.
-        self._patience = max(_BLIND_SECONDS, 2 * (reading.timeout or 0))
-        self._picture_due, self._blind = math.inf, False
+        self._picture_timeout = max(_BLIND_SECONDS, 2 * (options.timeout or 0))
+        self._picture_deadline, self._picture_is_overdue = math.inf, False
 
     @property
-    def _live(self) -> bool:
-        return not self._finite if self._reading.live is None else self._reading.live
+    def _is_live(self) -> bool:
+        return not self._is_finite if self._options.live is None else self._options.live
 
     @property
     def _reconnects(self) -> bool:
-        """A live file still ends, unless it is told to reconnect."""
-        usual = self._live and (not self._finite or self._location.kind == "pipe")
-        wanted = usual if self._reading.reconnect is None else self._reading.reconnect
+        """Whether the source is opened again when it ends. A live file is not, unless it is told to be."""
+        usual = self._is_live and (not self._is_finite or self._location.kind == "pipe")
+        wanted = usual if self._options.reconnect is None else self._options.reconnect
         return wanted and self._location.can_reopen
 
     def read(self) -> Generator[Capture, None, None]:
-        _running.add(self)
-        try:
-            yield from self._keep_reading()
-        finally:
-            _running.discard(self)
-
-    def _keep_reading(self) -> Iterator[Capture]:
-        pause = _FIRST_PAUSE
+        """Yields the frames. Raises a `SourceError` if the source fails and is not to reconnect."""
+        pause, is_local = _FIRST_PAUSE, self._location.is_local
+        if not is_local:
+            self._context.on_stop(self._canceller.cancel)
         while True:
-            began, before, failure = time.monotonic(), self._frames, None
+            began, before, failure = time.monotonic(), self._frame_count, None
             try:
-                yield from self._read_once()
-            except HoldsImage as image:
+                with nullcontext() if is_local else self._canceller.scope(), self._connect() as frames:
+                    yield from frames
+            except ImageFileFound as image:
                 yield from self._read_image(image.data)
-            except Broken as error:
-                failure = f"it gave no picture for {self._patience:g} s" if self._blind else str(error)
+            except ReadFailure as error:
+                overdue = self._picture_is_overdue
+                failure = f"it gave no picture for {self._picture_timeout:g} s" if overdue else str(error)
             if self._context.stopping:
                 return
             if not self._reconnects:
                 if failure is None:
                     return
-                after = f", after {self._frames:,} frames" if self._frames else ""
+                after = f", after {self._frame_count:,} frames" if self._frame_count else ""
                 raise SourceError(f"cannot read {self._location.shown!r}: {failure}{after}")
-            if self._frames > before and (failure is None or time.monotonic() - began > pause):
+            if self._frame_count > before and (failure is None or time.monotonic() - began > pause):
                 pause = _FIRST_PAUSE
             if failure is not None:
-                self._note(failure)
+                self._report_disconnect(failure)
                 # Cameras that went down together should not all come back at once.
                 self._context.sleep(pause * random.uniform(0.8, 1))
                 pause = min(2 * pause, _LONGEST_PAUSE)
             if self._context.stopping:
                 return
 
-    def _note(self, failure: str) -> None:
+    def _report_disconnect(self, failure: str) -> None:
         self._context.report("reconnecting", failure)
-        if failure != self._failure:
+        if failure != self._logged_failure:
             self._warnings.warn(f"cannot read {self._location.shown!r}: {failure}; trying again")
-        self._failure = failure
+        self._logged_failure = failure
 
-    def _gives_up(self) -> bool:
-        self._blind |= time.monotonic() > self._picture_due
-        return self._blind or self._context.stopping
+    def _should_give_up(self) -> bool:
+        self._picture_is_overdue |= time.monotonic() > self._picture_deadline
+        return self._picture_is_overdue or self._context.stopping
 
     def _read_image(self, data: bytes) -> Iterator[Capture]:
-        self._finite, again = True, self._frames > 0
-        self._context.set_live(self._live)
-        for picture, seconds in timed_pictures(self._location.shown, data, self._context, self._reading):
-            yield Capture({"": picture}, round(self._image_time, 9), discontinuity=again)
-            self._frames, self._image_time, again = self._frames + 1, self._image_time + seconds, False
+        self._is_finite, is_repeat = True, self._frame_count > 0
+        self._context.set_live(self._is_live)
+        for picture, seconds in timed_pictures(self._location.shown, data, self._context, self._options):
+            yield Capture({"": picture}, round(self._image_time, 9), discontinuity=is_repeat)
+            self._frame_count += 1
+            self._image_time, is_repeat = self._image_time + seconds, False
 
-    def _read_once(self) -> Iterator[Capture]:
-        context, before = self._context, self._frames
+    @contextmanager
+    def _connect(self) -> Iterator[Iterator[Capture]]:
+        """Opens the source once and gives its frames. Raises `ReadFailure` unless it ends as a whole file does."""
+        location, context, before = self._location, self._context, self._frame_count
         # Opening an HTTP address includes the wait for its first picture.
-        self._picture_due = time.monotonic() + self._patience if self._location.kind == "http" else math.inf
-        self._blind = False
-        connection = Connection(self._location, self._reading, context, self._gives_up, self._repeats)
+        self._picture_deadline = (
+            time.monotonic() + self._picture_timeout if location.kind == "http" else math.inf
+        )
+        self._picture_is_overdue = False
+        connection = Connection(location, self._options, context, self._should_give_up, self._duplicates)
         with closing(connection):
             connection.open()
-            if self._frames and not self._finite and connection.is_finite and connection.is_segmented:
-                raise Broken("the stream ended")  # its playlist is now a recording of what has been read
-            if not self._frames and self._finite != connection.is_finite:
-                self._finite = connection.is_finite
-                context.set_live(self._live)
+            self._update_liveness(connection)
             # A file that is only played as if live keeps its own times.
-            arriving = self._live and not (self._finite and self._location.kind != "pipe")
-            decoder = Decoder(
-                connection,
-                live=arriving,
-                drops=self._live,
-                videos=len(_running),
-                on_damage=context.count_damaged,
+            is_real_time = self._is_live and not (self._is_finite and location.kind != "pipe")
+            decoder = Decoder(connection, context, live=is_real_time, drops=self._is_live)
+            if self._is_finite and not self._reconnects:
+                self._report_length(connection, decoder.period)
+            self._picture_deadline = math.inf
+            yield (self._live_frames if is_real_time else self._recorded_frames)(connection, decoder)
+        if is_real_time and (not self._is_finite or self._reconnects):
+            raise ReadFailure("the stream ended")
+        if self._frame_count == before:
+            raise ReadFailure("no frame of it could be decoded")
+
+    def _update_liveness(self, connection: Connection) -> None:
+        """Takes the server's answer as to whether an address is a file, until the first frame has been read."""
+        if self._frame_count and not self._is_finite and connection.is_finite and connection.is_segmented:
+            raise ReadFailure("the stream ended")  # Its playlist is now a recording of what has been read.
+        if not self._frame_count and self._is_finite != connection.is_finite:
+            self._is_finite = connection.is_finite
+            self._context.set_live(self._is_live)
+
+    def _report_length(self, connection: Connection, period: float) -> None:
+        stream = connection.stream  # Its own duration comes first, since sound may go on for longer.
+        own = float((stream.duration or 0) * (stream.time_base or 0))
+        seconds = own or (connection.container.duration or 0) / av.time_base
+        if expected := connection.frame_count or round(seconds / period):
+            self._context.expect(expected)
+
+    def _recorded_frames(self, connection: Connection, decoder: Decoder) -> Iterator[Capture]:
+        """Yields the frames of a file or a pipe at once, with their own times."""
+        copy, time_of, stream, period = self._copier.copy, self._clock.time, connection.stream, decoder.period
+        is_reconnect = self._frame_count > 0
+        self._clock.restart()
+        for (frame, _, ref), stamp in without_strays(decoder.frames(), itemgetter(1), period):
+            self._frame_count, self._logged_failure = self._frame_count + 1, None
+            yield Capture(
+                {"": copy(frame, stream)}, time_of(stamp, period), discontinuity=is_reconnect, metadata=ref
             )
-            if self._finite and not self._reconnects:
-                stream = connection.stream  # Its own duration comes first, since sound may go on for longer.
-                own = float((stream.duration or 0) * (stream.time_base or 0))
-                seconds = own or (connection.container.duration or 0) / av.time_base
-                if expected := connection.frame_count or round(seconds / decoder.period):
-                    context.expect(expected)
-            self._clock.restart()
-            playout = Playout(context, decoder.period, segmented=connection.is_segmented)
-            watched = arriving and self._reconnects and self._location.kind not in ("pipe", "device")
-            patience = self._patience if watched else math.inf
-            self._picture_due = time.monotonic() + patience
-            stamped = (
-                ((each, each.stamp) for each in decoder.frames())
-                if arriving
-                else without_strays(decoder.frames(), lambda each: each.stamp, decoder.period)
+            is_reconnect = False
+
+    def _live_frames(self, connection: Connection, decoder: Decoder) -> Iterator[Capture]:
+        """Yields the frames of a live source as each is due, with times on the live clock."""
+        copy, stream, is_segmented = self._copier.copy, connection.stream, connection.is_segmented
+        playout = Playout(self._context, decoder.period, segmented=is_segmented)
+        is_watched = self._reconnects and not self._location.is_local
+        timeout, is_reconnect = self._picture_timeout if is_watched else math.inf, self._frame_count > 0
+        self._picture_deadline = time.monotonic() + timeout
+        for frame, stamp, ref in decoder.frames():
+            self._frame_count, self._logged_failure = self._frame_count + 1, None
+            yield Capture(
+                {"": copy(frame, stream)}, playout.release(stamp), discontinuity=is_reconnect, metadata=ref
             )
-            for (frame, _, place), stamp in stamped:
-                first = self._frames == before
-                self._frames, self._failure = self._frames + 1, None
-                yield Capture(
-                    {"": self._pictures.take(frame, connection.stream)},
-                    playout.release(stamp) if arriving else self._clock.time(stamp, decoder.period),
-                    discontinuity=first and before > 0,
-                    metadata=place,
-                )
-                if arriving and connection.is_segmented and self._frames == 1:
-                    context.wait_for_warm_up()  # unlike a camera, a playlist keeps its frames meanwhile
-                self._picture_due = time.monotonic() + patience
-        if arriving and (not self._finite or self._reconnects):
-            raise Broken("the stream ended")
-        if self._frames == before:
-            raise Broken("no frame of it could be decoded")
+            if is_segmented and self._frame_count == 1:
+                self._context.wait_for_warm_up()  # Unlike a camera, a playlist keeps its frames meanwhile.
+            self._picture_deadline, is_reconnect = time.monotonic() + timeout, False

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 
 from ...graph.values import FrameInfo
 from ..naming import WALL_CLOCK
+from .timing import USUAL_PERIODS, is_stray
 
 _DEFAULT_PERIOD = 1 / 30
-_USUAL_PERIODS = 2.5  # a longer gap is a pause or a wrong time, and the next frame tells which
 _USUAL_FIRST_GAP = 1.0
 _SHORT_PAUSE = 60.0  # a pause of up to this many seconds needs no evidence
 _LONGEST_PAUSE = 30 * 86_400.0  # a longer one that has no evidence is a clock that was set
@@ -90,11 +90,11 @@ class OutputTimeline:
         return statistics.median_low(self._periods) if self._periods else _DEFAULT_PERIOD
 
     def _expected_gap(self, last: _Stamp, frame: _Stamp) -> float:
-        """Skipped and dropped frames count in the index, so a pause that a gate makes is expected."""
+        """Returns the gap that the frames' indices imply, so that skipped and dropped frames make no surprise."""
         return self._period * _steps(last, frame)
 
     def _is_usual(self, last: _Stamp, frame: _Stamp) -> bool:
-        longest = _USUAL_PERIODS * self._expected_gap(last, frame) if self._periods else _USUAL_FIRST_GAP
+        longest = USUAL_PERIODS * self._expected_gap(last, frame) if self._periods else _USUAL_FIRST_GAP
         return 0 < frame.time - last.time <= longest
 
     def _is_likely(self, last: _Stamp, frame: _Stamp) -> bool:
@@ -104,7 +104,7 @@ class OutputTimeline:
 
     @staticmethod
     def _restarts(last: _Stamp, frame: _Stamp) -> bool:
-        """The epoch also shows a discontinuity whose own frame a gate has skipped."""
+        """Returns whether there is a discontinuity. The epoch shows one whose own frame a gate has skipped."""
         return frame.discontinuity or frame.epoch != last.epoch
 
     def _place_first(self) -> float:
@@ -153,10 +153,10 @@ class OutputTimeline:
         return self._position
 
     def _is_stray(self, last: _Stamp, frame: _Stamp, following: _Stamp) -> bool:
-        """Returns whether the frames on both sides agree with each other, and not with this one."""
+        """Returns whether a frame's time is a stray or a repeat, so that it must be replaced."""
         if following.time <= last.time or self._is_usual(last, frame):
             return False
-        return frame.time <= last.time or following.time - last.time < frame.time - following.time
+        return frame.time == last.time or is_stray(last.time, frame.time, following.time)
 
     def _is_pause(self, last: _Stamp, frame: _Stamp, following: _Stamp | None) -> bool:
         """Returns whether the next frame confirms a long gap."""
@@ -164,7 +164,7 @@ class OutputTimeline:
             return False
         gap, next_gap = frame.time - last.time, following.time - frame.time
         if not self._periods:  # nothing has confirmed the first frame's time either
-            return gap / _steps(last, frame) <= _USUAL_PERIODS * next_gap / _steps(frame, following)
+            return gap / _steps(last, frame) <= USUAL_PERIODS * next_gap / _steps(frame, following)
         return gap <= _LONGEST_PAUSE and next_gap > -_JITTER
 
 

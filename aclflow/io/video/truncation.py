@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 
 Peek = Callable[[int, int], bytes]  # gives up to `count` bytes from `offset`
 
@@ -57,6 +60,33 @@ _ENDS = {"mov": _mp4_end, "matroska": _matroska_end, "avi": _avi_end, "mpegts": 
 
 
 def ends_early(format: str, peek: Peek, size: int) -> bool:
-    """`format` is FFmpeg's name for the demuxer."""
+    """Returns whether a file of `size` bytes states a greater length. `format` is FFmpeg's name for the demuxer."""
     promised = _ENDS.get(format.partition(",")[0])
     return promised is not None and promised(peek, size) > size
+
+
+class FileEnd:
+    """Knows whether a file that is being read is cut short, without keeping a descriptor open.
+
+    The file is checked at once, since it may be moved or deleted while it is read. It is checked again on
+    request if its size has changed, as that of a recording or a download does.
+    """
+
+    def __init__(self, path: Path, format: str) -> None:
+        self._path, self._format = path.absolute(), format
+        self._status: os.stat_result | None = None
+        self._is_missing = False
+        self.is_missing()
+
+    def is_missing(self) -> bool:
+        with suppress(OSError):
+            old, new = self._status, self._path.stat()
+            if old is None or (os.path.samestat(old, new) and old.st_size != new.st_size):
+                with self._path.open("rb", buffering=0) as file:
+                    self._is_missing = ends_early(
+                        self._format,
+                        lambda offset, count: os.pread(file.fileno(), count, offset),
+                        new.st_size,
+                    )
+                self._status = new
+        return self._is_missing

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import time
 from collections import deque
-from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
 from fractions import Fraction
 
 import av
@@ -14,10 +14,12 @@ import av
 from ...graph.errors import SinkError
 from ...graph.protocols import Sink
 from ...graph.values import FrameInfo
+from ...system.cores import usable_cores
 from ..naming import PathPattern
 from ..output_file import OutputFile
 from .containers import LONGEST_GUESS, MILLISECOND, QUIET_SECONDS, TICK, VideoFile
 from .encoding import Encoding
+from .per_source import PerSourceSink
 from .pictures import MATRIX_CODES, to_frame
 from .timeline import OutputTimeline
 from .timing import longest_pause
@@ -33,11 +35,13 @@ class VideoWriter(Sink):
 
     The first frame sets the size and the pixel's aspect ratio, and other frames are scaled to that size.
     A frame's duration is the gap to the next, so it is held until that one has its place on the `OutputTimeline`,
-    or until none has come for a while.
+    or until none has come for a while. `threads` is asked for the encoder's number of threads when that starts.
     """
 
-    def __init__(self, output: OutputFile, encoding: Encoding) -> None:
-        self._output, self._encoding = output, encoding
+    def __init__(
+        self, output: OutputFile, encoding: Encoding, threads: Callable[[], int] = usable_cores
+    ) -> None:
+        self._output, self._encoding, self._threads = output, encoding, threads
         self._timeline = OutputTimeline(longest_pause(encoding.container))
         self._source: str | None = None
         self._aspect = Fraction(1)
@@ -109,17 +113,17 @@ class VideoWriter(Sink):
         codec.thread_type = "SLICE"
         file.tag_hevc()
         file.set_aspect(self._aspect)
-        encoding.open(codec)
+        encoding.open(codec, self._threads())
         self._file = file
         return file
 
     def _fitted(self, file: VideoFile, frame: av.VideoFrame, duration: int) -> av.VideoFrame:
         codec, pts = file.container.streams.video[0].codec_context, frame.pts
         if (frame.width, frame.height, frame.colorspace) != (codec.width, codec.height, codec.colorspace):
-            rgb = frame.reformat(codec.width, codec.height, "rgb24")
+            rgb = frame.reformat(codec.width, codec.height, "rgb24", threads=1)
             matrix = "ITU709" if codec.colorspace == MATRIX_CODES["bt709"] else "ITU601"
             frame = rgb.reformat(
-                format=codec.pix_fmt, dst_colorspace=matrix, dst_color_range=codec.color_range
+                format=codec.pix_fmt, dst_colorspace=matrix, dst_color_range=codec.color_range, threads=1
             )
         if codec.time_base == TICK:
             self._durations[pts] = duration
@@ -150,28 +154,27 @@ class VideoWriter(Sink):
                     self._file.close()
 
 
-class VideoWriters(Sink):
-    """Writes a new file for each source."""
-
-    def __init__(self, path: PathPattern, encoding: Encoding) -> None:
-        self._path, self._encoding = path, encoding
-        self._writers: dict[str, VideoWriter] = {}
-
-    def write(self, info: FrameInfo, *_: object) -> None:
-        if info.source not in self._writers:
-            output = OutputFile(self._path.create(info), "keep")
-            self._writers[info.source] = VideoWriter(output, self._encoding)
-        self._writers[info.source].write(info)
-
-    def save(self) -> None:
-        for writer in self._writers.values():
-            writer.save()
-
-    def end_source(self, source: str) -> None:
-        if (writer := self._writers.pop(source, None)) is not None:
-            writer.close()
+class _NewFileWriter(VideoWriter):
+    """A `VideoWriter` of a file that was made for it, which it removes if nothing could be written."""
 
     def close(self) -> None:
-        with ExitStack() as stack:
-            for writer in self._writers.values():
-                stack.callback(writer.close)
+        try:
+            super().close()
+        finally:
+            if not self._output.is_started:
+                with suppress(OSError):
+                    self._output.path.unlink()
+
+
+class VideoWriters(PerSourceSink[VideoWriter]):
+    """Encodes each source's frames into a new file. The encoders share the cores."""
+
+    def __init__(self, path: PathPattern, encoding: Encoding) -> None:
+        super().__init__()
+        self._path, self._encoding = path, encoding
+
+    def _write(self, frame: FrameInfo) -> None:
+        if frame.source not in self._writers:
+            output = OutputFile(self._path.create(frame), "keep")
+            self._writers[frame.source] = _NewFileWriter(output, self._encoding, self._encoder_threads)
+        self._writers[frame.source].write(frame)

@@ -133,7 +133,8 @@ def write_clips(
     `video` is `n.video` or a `merge` of them, whose packets are copied, not encoded again. So a clip begins at
     a key frame, and holds dropped frames too. An event is a frame whose `trigger` is true, non-zero or
     non-empty, and not skipped. Events whose spans overlap share a clip. `path` may hold `{source}`, `{time}`
-    and `{index}`; a name that is taken gets a number.
+    and `{index}`; a name that is taken gets a number. A source whose codec does not fit the path's kind of file
+    gets one that fits, usually `.mkv`, with a warning.
     """
     port = check.stream(video, "video")._port
     if not _has_packets(port):
@@ -147,9 +148,9 @@ def write_clips(
     container, pattern = _container(file), PathPattern(file)
 
     def open_writer() -> Sink:
-        from ...io.video.clips import ClipRule, ClipWriter
+        from ...io.video.clips import ClipSettings, ClipWriter
 
-        return ClipWriter(ClipRule(pattern, container, float(before), float(after)), port.output)
+        return ClipWriter(ClipSettings(pattern, container, float(before), float(after)), port.output)
 
     each_frame = output(add_node(Control(lambda: lambda _: Datum(True)), origin=video))
     event = when(trigger if isinstance(trigger, Param) else check.stream(trigger, "trigger"), each_frame)

@@ -70,7 +70,7 @@ def video(
     times, and the pictures of a stack come 30 to a second.
     """
     location = _locate(uri)
-    reading = locations.Reading(
+    read_options = locations.ReadOptions(
         live,
         reconnect,
         None if timeout is None else check.positive("timeout", timeout),
@@ -78,15 +78,18 @@ def video(
         hardware,
         check.ffmpeg_options(options),
     )
+    if read_options.ffmpeg:
+        from ...io.video.input_options import check_options
+
+        check_options(read_options.ffmpeg)
 
     def read(context: ReadContext) -> Captures:
         from ...io.images.stills import is_image_file, read_as_video
         from ...io.video.reader import VideoReader
 
         if location.kind == "file" and is_image_file(Path(location.target)):
-            yield from read_as_video(Path(location.target), reading, context)
-        else:
-            yield from VideoReader(location, reading, context).read()
+            return read_as_video(Path(location.target), read_options, context)
+        return VideoReader(location, read_options, context).read()
 
     files = [Path(location.target)] if location.kind == "file" else []
     is_live = location.is_camera if live is None else live

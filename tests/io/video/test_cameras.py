@@ -1,6 +1,5 @@
 """Live sources: RTSP, HTTP, pipes and devices."""
 
-import importlib
 import itertools
 import logging
 import os
@@ -26,6 +25,7 @@ from local_rtsp import PASSWORD, free_port
 
 from aclflow import Graph, GraphError, SourceError
 from aclflow import nodes as n
+from aclflow.io.pyav import ReadCanceller
 from aclflow.runtime.admission.reader import Reader
 from tests.io.video.test_odd_files import numbers, read
 from tests.support.cameras import PATIENCE, RATE, RtspCamera, http_server, wait_until
@@ -146,11 +146,29 @@ def test_a_silent_source_times_out_and_does_not_outlive_its_run(tmp_path, kind):
         wait_until(lambda: not readers())
 
 
-def test_a_pyav_whose_reads_cannot_be_stopped_is_refused(monkeypatch):
-    importlib.import_module("aclflow.io.video.waiting")
-    monkeypatch.setattr(av.container.core, "time", time)
-    with http_server(mjpeg(8)) as host:
-        read(f"http://{host}/", "could not be stopped; install PyAV")
+def test_cancelling_a_read_leaves_other_users_of_pyav_alone():
+    canceller, outcomes = ReadCanceller(), {}
+
+    def wait(name, timeout):
+        began = time.monotonic()
+        with suppress(av.FFmpegError):
+            av.open(f"tcp://127.0.0.1:{mute.getsockname()[1]}", timeout=timeout)
+        outcomes[name] = time.monotonic() - began
+
+    def ours():
+        with canceller.scope():
+            wait("ours", 10 * PATIENCE)
+            other.join()
+
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        (other := threading.Thread(target=wait, args=("other", 0.7))).start()
+        (reader := threading.Thread(target=ours, daemon=True)).start()
+        with mute.accept()[0], mute.accept()[0]:
+            assert av.container.core.time is time
+            canceller.cancel()
+            reader.join(PATIENCE)
+    assert outcomes["other"] >= 0.7 and "ours" in outcomes
+    assert av.container.core.time is time
 
 
 @pytest.mark.parametrize("scheme", ["https", "rtsps", "rtmps"])

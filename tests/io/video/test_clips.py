@@ -12,11 +12,19 @@ import pytest
 
 from aclflow import DETECTION, Graph, GraphError, SinkError
 from aclflow import nodes as n
-from aclflow.io.video import packet_buffer as tape
+from aclflow.graph.spec import image_spec
+from aclflow.graph.values import Datum, FrameInfo
+from aclflow.io.naming import PathPattern
+from aclflow.io.video import packet_buffer
+from aclflow.io.video.encoding import Encoding
 from aclflow.io.video.reader import VideoReader
-from tests.support import finish
+from aclflow.io.video.writer import VideoWriters
+from tests.io.video.test_reader import thread_count
+from tests.support import finish, noise
 from tests.support.cameras import wait_until
 from tests.support.footage import add_video, encoded, make, number_of, numbers_in, packets_in, played
+
+SPEC = image_spec(256, 320, "i420")
 
 
 @pytest.fixture
@@ -107,7 +115,7 @@ def test_a_clip_has_the_frames_before_the_first_that_was_admitted(tmp_path, out,
 
 def test_packets_are_kept_within_a_limit(tmp_path, out, monkeypatch, caplog):
     path = make(tmp_path / "a.mp4", range(100))
-    monkeypatch.setattr(tape, "MAX_BYTES", path.stat().st_size // 3)
+    monkeypatch.setattr(packet_buffer, "MAX_BYTES", path.stat().st_size // 3)
     run_behind(path, out, 100)
     kept = sorted(itertools.chain(*clips(out).values()))
     assert kept[-10:] == span(90, 99) and len(kept) < 70
@@ -181,7 +189,6 @@ def test_mistakes_are_named(tmp_path, out):
     both = n.merge({"a": video, "b": drawn})
     for sink, cause in (
         (n.write_clips(video, at(video), tmp_path / "no" / "{time}.mp4"), "there is no folder"),
-        (n.write_clips(video, at(video), out / "a.webm"), "cannot hold h264"),
         (n.write_clips(both, at(both), out / "a.mp4"), "'b' has no packets"),
     ):
         with pytest.raises(SinkError, match=cause):
@@ -189,6 +196,96 @@ def test_mistakes_are_named(tmp_path, out):
     with pytest.raises(GraphError, match=re.escape("put {source} in the path")):
         n.write_video(both, out / "a.mp4")
     assert clips(out) == {}
+
+
+def always(video):
+    return n.map(lambda _: True, video)
+
+
+@pytest.mark.parametrize(
+    ("codec", "pixels", "target", "fallback"),
+    [
+        ("libvpx", "yuv420p", "mp4", "mkv"),
+        ("libvpx-vp9", "yuv420p", "mov", "mkv"),
+        ("mjpeg", "yuvj420p", "ts", "mkv"),
+        ("mjpeg", "yuvj420p", "webm", "mkv"),
+        ("libx264", "yuv420p", "webm", "mkv"),
+        ("libx264", "yuv420p", "avi", "mkv"),
+        ("mpeg4", "yuv420p", "ts", "mkv"),
+        ("huffyuv", "yuv422p", "mp4", "avi"),
+    ],
+)
+def test_clips_of_a_codec_that_does_not_fit_go_to_a_container_that_does(
+    tmp_path, out, caplog, codec, pixels, target, fallback
+):
+    coding = {"sc_threshold": "1000000000"} if codec == "mpeg4" else {}
+    odd = make(tmp_path / f"odd.{fallback}", codec=codec, pixels=pixels, keyint_min="10", **coding)
+    usual = make(
+        tmp_path / f"usual.{target}", codec="libvpx" if target == "webm" else "libx264", keyint_min="10"
+    )
+    both = n.merge({"odd": n.video(odd), "usual": n.video(usual)})
+    finish(
+        Graph(
+            n.write_clips(both, at(both, 0, 20), out / f"{{source}}{{index}}.{target}", before=0, after=0.2)
+        )
+    )
+    names = {"odd": fallback, "usual": target}.items()
+    assert clips(out) == {f"{name}{k}.{suffix}": span(k, k + 2) for name, suffix in names for k in (0, 20)}
+    assert packets_in(out / f"odd0.{fallback}") == packets_in(odd)[:3]
+    [warning] = caplog.messages
+    assert f"a .{target} file cannot hold" in warning and "'odd'" in warning
+
+
+def ends_alone(sink, message):
+    """Runs a sink whose source "bad" must fail, which is raised only once the others have ended."""
+    with Graph(sink).run("cpu") as run:
+        with pytest.raises(SinkError, match=message):
+            run.wait()
+        assert {name: each.state for name, each in run.stats().sources.items()} == {
+            "bad": "failed",
+            "good": "ended",
+        }
+
+
+@pytest.mark.parametrize("kind", ["drawn", "uncompressed"])
+def test_a_source_with_no_packets_to_copy_ends_alone(tmp_path, out, kind):
+    raw = make(tmp_path / "raw.avi", range(100), codec="rawvideo")
+    bad = n.pattern(width=64, height=48) if kind == "drawn" else n.video(raw)
+    both = n.merge({"bad": bad, "good": n.video(make(tmp_path / "a.mp4", range(100)))})
+    ends_alone(n.write_clips(both, always(both), out / "{source}.mp4"), "has no packets to copy")
+    assert clips(out) == {"good.mp4": span(0, 99)}
+
+
+@pytest.mark.parametrize("sink", [n.write_video, lambda s, path: n.write_clips(s, always(s), path)])
+def test_a_source_whose_folder_cannot_be_made_ends_alone(tmp_path, out, sink):
+    (out / "bad").write_text("a file")
+    path = make(tmp_path / "a.mp4", range(100))
+    both = n.merge({"bad": n.video(path), "good": n.video(path)})
+    ends_alone(sink(both, out / "{source}" / "a.mp4"), "cannot write .*bad")
+    assert numbers_in(out / "good" / "a.mp4") == span(0, 99)
+
+
+@pytest.mark.parametrize("count", [1, 100])
+def test_a_source_whose_encoder_cannot_start_ends_alone(tmp_path, out, count):
+    """With one frame, the encoder starts only as the file is closed, and no frame is left to carry its failure."""
+    odd = n.frames([noise((33, 33, 3))] * count)
+    both = n.merge({"bad": odd, "good": n.video(make(tmp_path / "a.mp4", range(100)))})
+    with pytest.raises(SinkError, match="refuses profile='baseline'"):
+        finish(Graph(n.write_video(both, out / "{source}.mp4", options={"profile": "baseline"})))
+    assert clips(out) == {"good.mp4": span(0, 99)}
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libx265", "libvpx-vp9"])
+def test_the_encoders_of_many_sources_share_the_cores(out, monkeypatch, codec):
+    monkeypatch.setattr("aclflow.io.video.per_source.usable_cores", lambda: 4)
+    picture, before = Datum(noise(SPEC.shape), SPEC), thread_count()
+    writers = VideoWriters(PathPattern(out / "{source}.mkv"), Encoding("matroska", codec, {}))
+    for index, source in itertools.product(range(3), "abcdefgh"):
+        writers.write(FrameInfo(source, index, index / 10, None, 0, False, inputs=[picture]))
+    started = thread_count() - before
+    writers.close()
+    assert started <= (8 if codec == "libx265" else 0)  # x265 always encodes on a thread of its own.
+    assert [len(played(path)) for path in out.iterdir()] == [3] * 8
 
 
 CRASH = """

@@ -40,7 +40,9 @@ def times_in(path):
         ("a.mp4", None, {"x264-params": "ref=2:keyintt=5"}, "cannot use 'keyintt'"),
         ("a.mp4", None, {"x264-params": "keyint=soon"}, "cannot use 'keyint'"),
         ("a.mp4", "libx265", {"x265-params": "crff=1"}, "cannot use 'crff'"),
+        ("a.mp4", None, {"x264-params": r"deblok=1\:1"}, "cannot use 'deblok'"),
         ("a.webm", "libx264", {}, "webm cannot hold h264"),
+        ("a.ts", "mjpeg", {}, "mpegts cannot hold mjpeg"),
     ],
 )
 def test_an_option_that_would_be_ignored_is_refused_as_the_run_starts(
@@ -67,6 +69,7 @@ def test_a_value_that_does_not_suit_the_pictures_is_refused_before_the_file_is_t
         ({"crf": 45}, {"crf": 5}),
         ({"b": "20k"}, {"b": "5M"}),
         ({"qp": 45}, {"qp": 5}),
+        ({"x264-params": r"crf=45:sar=4\:3:psy-rd='1.0:0.1'"}, {"x264-params": "crf=5"}),
         ({"x264-params": "crf=45:deblock=1,1"}, {"x264-params": "crf=5"}),
     ],
 )
@@ -93,6 +96,7 @@ def test_h265_has_the_tag_that_apples_players_need(tmp_path, name):
         *((each, "libx264") for each in ("mp4", "mov", "matroska", "mpegts", "avi")),
         *((each, "libvpx-vp9") for each in ("webm", "mp4", "matroska")),
         ("avi", "ffv1"),
+        ("avi", "huffyuv"),
     ],
 )
 def test_the_pixels_aspect_ratio_is_written(tmp_path, container, codec):
@@ -103,6 +107,8 @@ def test_the_pixels_aspect_ratio_is_written(tmp_path, container, codec):
     writer.close()
     with av.open(tmp_path / "a") as written:
         assert written.streams.video[0].sample_aspect_ratio == Fraction(3, 2)
+        assert "title" not in written.streams.video[0].metadata
+        assert len(list(written.decode(video=0))) == 3
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.webm"])

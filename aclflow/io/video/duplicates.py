@@ -11,17 +11,17 @@ import av
 _REMEMBERED = 4096  # more than the last three segments hold, which is where FFmpeg starts
 
 
-class Repeats:
-    """Remembers the latest packets of a source from one connection to the next."""
+class DuplicateFilter:
+    """A filter that remembers the latest packets of a source from one connection to the next."""
 
     def __init__(self) -> None:
         self._seen: deque[tuple[int | None, int]] = deque(maxlen=_REMEMBERED)
 
-    def leave_out(self, packets: Iterator[av.Packet[av.VideoStream]]) -> Iterator[av.Packet[av.VideoStream]]:
+    def filter(self, packets: Iterator[av.Packet[av.VideoStream]]) -> Iterator[av.Packet[av.VideoStream]]:
         """Yields the packets of a connection, from the first that no earlier connection gave."""
         old = set(self._seen)
         for packet in packets:
-            if packet.size and (mark := (packet.pts, zlib.crc32(packet))) not in old:
+            if packet.size and (fingerprint := (packet.pts, zlib.crc32(packet))) not in old:
                 old.clear()
-                self._seen.append(mark)
+                self._seen.append(fingerprint)
                 yield packet
