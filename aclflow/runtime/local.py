@@ -242,8 +242,10 @@ class LocalExecutor(Executor):
         return DeviceStage(stage, context, number, set(readers - Counter(imports(stage.nodes))))
 
     def _forget(self, source: SourceState) -> None:
-        for stage in self._stages:
-            stage.forget(source)
+        sources = self._running()[0]
+        if sources.is_merge or not sources.is_spent:  # Otherwise the run is ending, which frees everything.
+            for stage in self._stages:
+                stage.forget(source)
 
     # Ending.
 

@@ -119,6 +119,7 @@ class SourceManager:
     def add(self, name: str, streams: Sequence[Stream]) -> None:
         if self._is_sealed or self._context.inbox.is_closed:
             raise GraphError("the run has ended; add sources while it still has one, or before reading")
+        self.registry.update()
         name = self._names.add(name, self.registry.listed)
         if name in self._running or name in self.registry.in_use:
             raise GraphError(f"a source is already named {brief(name)}; remove it, or use another name")

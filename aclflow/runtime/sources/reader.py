@@ -140,6 +140,10 @@ class Reader:
         self.status.report("connecting")
         workers.post(self._take_turn)
 
+    def leave_pools(self) -> None:
+        """Gives up the reader's pooled memory, once it has ended."""
+        self._allocator.close()
+
     def stop(self) -> None:
         """Has the reader end. Any thread may call it."""
         self.stopping = True
@@ -355,7 +359,6 @@ class Reader:
         return self._camera
 
     def _end(self, failure: Error | None) -> None:
-        self._allocator.close()
         self._source, self._captures, self._stop_callbacks = None, None, []
         self.status.report("failed" if failure else "ended", failure or self.status.error)
         sources = [camera.source for camera in self._cameras.values()]

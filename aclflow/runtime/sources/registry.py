@@ -72,13 +72,14 @@ class SourceRegistry:
         if not source.is_closed:
             self.unlist(source.name)
             self.close(source)
+            self.update()
 
     def close(self, source: SourceState) -> None:
         """Notes that the source will give no more frames."""
         if not source.is_closed:
             source.is_closed = True
             self.closing.append(source)
-            self.update()
+            self.is_changing = True
 
     def remove(self, entry: SourceEntry) -> None:
         """Drops the waiting frames of an entry's sources, and frees their names at once."""
