@@ -69,6 +69,7 @@ class _Destination:
         self.aspect: HeaderAspect | None = None
         self._output, self._position = output, 0
         self._has_tail = False
+        self.ignores_muxer = False  # set once a pipe has been given a tail
         self._failure: SinkError | None = None
 
     @property
@@ -82,8 +83,9 @@ class _Destination:
     def write(self, data: bytes) -> int:
         if self.aspect is not None and self._position < _HEADER_BYTES:
             data = self.aspect.apply(data)
-        self._remove_tail()
-        self._attempt(lambda file: write_all(file, data))
+        if not self.ignores_muxer:
+            self._remove_tail()
+            self._attempt(lambda file: write_all(file, data))
         self._position += len(data)
         return len(data)
 
@@ -98,10 +100,13 @@ class _Destination:
         return self._position
 
     def write_tail(self, data: bytes) -> None:
-        """Appends bytes that stay in the file only until the muxer writes again, or another tail replaces them."""
+        """Appends bytes that stay in the file only until the muxer writes again, or another tail replaces them.
+
+        A pipe cannot take bytes back. So it keeps each tail, and gets nothing more from the muxer.
+        """
         self._remove_tail()
         self._attempt(lambda file: write_all(file, data))
-        self._has_tail = True
+        self._has_tail, self.ignores_muxer = self.seekable(), not self.seekable()
 
     def _remove_tail(self) -> None:
         if self._has_tail:
@@ -128,6 +133,7 @@ class VideoFile:
     `file` is an output file, or the path of a new and empty one. The muxers of MP4 and Matroska hold packets
     back until one comes that lies past their fragment, and PyAV cannot flush them. So `save` has a second muxer
     make a fragment of the same packets, and appends that. It is removed when the first muxer writes its own.
+    In a pipe it must stay, so all later fragments are made in that way too.
     """
 
     def __init__(self, file: OutputFile | Path, format: str) -> None:
@@ -135,8 +141,6 @@ class VideoFile:
         self._destination, self._format = _Destination(self._output), format
         self.container = _open_muxer(self._destination, format, _OPTIONS.get(format, {}))
         self._unsaved_since: float | None = None
-        # What a pipe has been given cannot be removed again, so it gets each fragment only once it is complete.
-        self._can_save = format in _OPTIONS and not self._output.is_stream
         self._held: list[av.Packet[Any]] = []  # the packets that the muxer has not written yet
         self._first_dts = Fraction(0)  # in seconds
         self._fragment_count = 0  # including the one that is held
@@ -168,11 +172,13 @@ class VideoFile:
         self.container.mux(packet)
         self._destination.check()
         self._unsaved_since = time.monotonic()
-        if not self._can_save:
+        if self._format not in _OPTIONS:  # The other muxers write each packet at once.
             return
         if not self._fragment_count:
             self._first_dts = (packet.dts or 0) * _fraction(packet.time_base)
         if not self._fragment_count or self._destination.tell() != position:  # This packet starts a fragment.
+            if self._destination.ignores_muxer:
+                self._write_held()
             self._held, self._fragment_count = [], self._fragment_count + 1
         self._held.append(packet)
 
@@ -184,8 +190,13 @@ class VideoFile:
     def save(self) -> None:
         """Puts every packet so far in the file."""
         self._unsaved_since = None
+        self._write_held()
+
+    def _write_held(self) -> None:
         if self._held:
             self._destination.write_tail(self._mux_held())
+            if self._destination.ignores_muxer:
+                self._held, self._fragment_count = [], self._fragment_count + 1
             self._destination.check()
 
     def _mux_held(self) -> bytes:
@@ -211,9 +222,12 @@ class VideoFile:
         return data
 
     def close(self) -> None:
-        self._held = []
         with closing(self._output):
-            self.container.close()
+            try:
+                if self._destination.ignores_muxer:
+                    self._write_held()
+            finally:
+                self.container.close()
             self._destination.check()
 
 
