@@ -79,6 +79,9 @@ class Routine:
     scalars: dict[str, Expr]
     numpy: Callable[..., object] | None
     launches: Callable[[Target], Sequence[Launch]] | None
+    mergeable: bool = (
+        True  # whether several frames' launches may be merged; a network stacks its frames itself
+    )
     serial: int = field(default_factory=serials.__next__)
     rendered: dict[Target, Any] = field(default_factory=dict, init=False, repr=False)
 

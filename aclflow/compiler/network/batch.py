@@ -69,4 +69,6 @@ def _copy_step(
     ends = views(parts), views({"whole": batch})
     scalars = {"present": make("argument", (), INT, None, PRESENT)}
     name = "gather frames" if inward else "scatter frames"
-    return Routine(name, ends[not inward], ends[inward], scalars, on_host, lambda _: [launch])
+    return Routine(
+        name, ends[not inward], ends[inward], scalars, on_host, lambda _: [launch], mergeable=False
+    )

@@ -182,6 +182,7 @@ class StepWork:
             {},
             self._on_host,
             lambda _: launches,
+            mergeable=False,
         )
 
     def _on_host(self, **buffers: Array) -> None:

@@ -138,6 +138,9 @@ def _constant(value: float | DType) -> str:
 def _dispatch(
     launch: Launch, buffers: Mapping[str, Buffer], target: Target, routine: Routine | None = None
 ) -> Dispatch:
+    if routine is not None and not routine.mergeable:
+        # Reading the table keeps PoCL from vectorising a group's items, on which element-wise layers rely.
+        target = replace(target, frame_table=False)
     scalars = {**(routine.scalars if routine else {}), **{k: as_scalar(v) for k, v in launch.scalars.items()}}
     gx, gy, gz = (*launch.group, 1, 1)[:3]
     nx, ny, nz = (*launch.grid, 1, 1)[:3]
