@@ -1,3 +1,5 @@
-"""The version of this release. The build reads it from here."""
+"""The version of the installed release."""
 
-__version__ = "0.1.0"
+from importlib import metadata
+
+__version__ = metadata.version("aclflow")

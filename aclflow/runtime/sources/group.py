@@ -133,10 +133,10 @@ class ReaderGroup:
 
 
 def _fail_spawned(
-    reference: weakref.ref[Reader], status: SourceStatus, warnings: WarningLimiter, error: Error
+    reference: weakref.ref[Reader], status: SourceStatus, limiter: WarningLimiter, error: Error
 ) -> None:
     if status.state != "failed":
-        warnings.warn(f"a source was ended, since the graph cannot take its frame: {error}")
+        limiter.warn(f"a source was ended, since the graph cannot take its frame: {error}")
         status.report("failed", error)
     if reader := reference():
         reader.stop()

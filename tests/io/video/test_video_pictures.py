@@ -336,7 +336,7 @@ def on_the_page(video):
         "cpu", preview=0
     ) as run:
         run.wait()
-        [picture] = run.pictures(dict.fromkeys(run.stats().sources), 640).values()
+        [picture] = run._executor.pictures(dict.fromkeys(run.stats().sources), 640).values()
     return np.asarray(Image.open(io.BytesIO(picture.jpeg)))
 
 
