@@ -72,7 +72,7 @@ def open_context():
 def test_a_merged_batch_equals_separate_jobs(merging, name):
     with poisoned():
         plan, saved = check_batches(merging, QUICK[name])
-    assert saved >= 2 * 2 * plan.launches  # Poison adds launches of its own.
+    assert saved == 2 * 2 * plan.launches
 
 
 @pytest.mark.parametrize("kind", ["cpu", "gles"])

@@ -1,5 +1,7 @@
 """Binds a plan to the tensors of several sources, as the runtime does, so that a test can submit batches."""
 
+from contextlib import closing
+
 import numpy as np
 
 from aclflow import Graph, Param
@@ -10,6 +12,7 @@ from aclflow.compiler.program import lower
 from aclflow.graph.records import pack_records, unpack_records
 from aclflow.graph.spec import describe
 from aclflow.ir.settings import current
+from aclflow.ir.state import Counter
 
 
 def on_host(backend, array):
@@ -70,6 +73,11 @@ class Source:
             uploads.append(self._transfer(storage))
             values = np.ascontiguousarray(table.derive(*map(current, table.params)))
             uploads[-1][0].memory[: values.nbytes] = values.reshape(-1).view(np.uint8)
+        for carried in program.states:
+            if isinstance(carried.state, Counter):  # The runtime starts these, and no kernel does.
+                zero = on_host(plan.backend, np.zeros(1, np.int32))
+                with closing(plan.backend.setup_context(1)) as context:
+                    run_batch(context, [Job([(zero, tensors[carried.state.storage])], (), {}, {}, ())])
         instances = [function.instantiate() for function in plan.functions]
         downloads = [transfer for _, transfer in self._outputs]
         self.job = Job(uploads, instances, tensors, plan.arguments(fresh=True), downloads)

@@ -151,9 +151,19 @@ def _configure(backend, configure, step):
 
 
 def _setup(_, setup, slots):
-    if (context := setup(slots)) is not None:
-        submit_batch = context.submit_batch
-        context.submit_batch = lambda slot, jobs: submit_batch(slot, [_with_poison(job) for job in jobs])
+    context = setup(slots)
+    submit_batch = context.submit_batch
+
+    def submit_with_poison(slot, jobs):
+        """The launches that poison do not count among those saved."""
+        before, padded = context.saved_launches, [_with_poison(job) for job in jobs]
+        completions = submit_batch(slot, padded)
+        if saved := context.saved_launches - before:
+            own = sum(each.launches for each in jobs[0].functions)
+            context.saved_launches = before + saved // sum(map(len, padded[0].functions)) * own
+        return completions
+
+    context.submit_batch = submit_with_poison
     return context
 
 
