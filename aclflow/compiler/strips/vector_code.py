@@ -24,6 +24,7 @@ from .vector_text import (
     AS_WRITTEN,
     BYTE,
     CACHE_LINE,
+    REGISTER,
     SIGNED,
     SLICE,
     Lanes,
@@ -75,10 +76,9 @@ class RowLoop(VectorText):
         self._widest_use: dict[Expr, int] = defaultdict(int)
 
     def text(self) -> list[str]:
-        """Returns the loop. Its body may use `x`, the first lane's column, and `turn`, the vector's number.
-
-        The counters are as wide as addresses, so that the compiler can use them as offsets as they are.
-        """
+        """Returns the loop. Its body may use `x`, the first lane's column, and `turn`, the vector's number."""
+        # A long needs no widening to be an offset. That pays in the short loops of 32 lanes, and not in others.
+        kind = "long" if self.lanes == REGISTER else "int"
         width = self.scalars(uniform(self._width))
         counter, unit = ("pair", 2) if self.even_odd else ("x", 1)
         step, end = self.lanes // unit, f"{width} / {unit}"
@@ -87,7 +87,7 @@ class RowLoop(VectorText):
         return [
             *vector_definitions(self.lanes),
             *self.before,
-            f"{AS_WRITTEN} for (long {counter} = 0, turn = 0, last = {end} - {step};; {counter} = last) {{",
+            f"{AS_WRITTEN} for ({kind} {counter} = 0, turn = 0, last = {end} - {step};; {counter} = last) {{",
             f"    {AS_WRITTEN} do {{",
             *(f"        {line}" for line in body),
             f"    }} while (turn++, ({counter} += {step}) <= last);",
@@ -100,9 +100,9 @@ class RowLoop(VectorText):
         pixel = plane.channels * plane.element.itemsize
         size = pixel * self.lanes
         if plane.domain.width == self._width:
-            offset = f"x * {pixel}"
+            offset = f"(long)x * {pixel}"
         else:
-            offset = f"turn * {self.scalars(uniform(-(-size * plane.domain.width // self._width)))}"
+            offset = f"(long)turn * {self.scalars(uniform(-(-size * plane.domain.width // self._width)))}"
         place = f"(__global const uchar*){self.row(plane, row_start(plane, y))} + {offset}"
         self.body += [f"fetch_ahead({place} + {skip});" for skip in range(0, size, CACHE_LINE)]
 
@@ -341,7 +341,7 @@ class Columns(RowLoop):
         """Precomputes `expr`, and returns the address at which a loop with the same lanes finds its vector."""
         if (expr, dtype) not in self._addresses:
             [value] = self._evaluate(with_gathers([expr], self.lanes, self._width), dtype)
-            place = f"({self.name} + (turn * {self.name}_bytes + {self.column_bytes}) * {self.lanes})"
+            place = f"({self.name} + ((long)turn * {self.name}_bytes + {self.column_bytes}) * {self.lanes})"
             self._stores.append(f"*(__global m_{type_text(dtype)}*){place} = {value.name};")
             self._addresses[expr, dtype] = f"(__global const {type_text(dtype)}*){place}"
             self.column_bytes += 4
