@@ -47,9 +47,15 @@ def bottleneck(stats: Stats, since: Stats | None = None) -> Bottleneck:
     """Returns what limited a run's speed, from the records of `run.stats()`.
 
     With one record it judges the run so far. With two, in either order, it judges the time between them.
+    A sink that is stalled at the later record comes before any other finding.
     """
     if since is not None and since.elapsed > stats.elapsed:
         stats, since = since, stats
+
+    if stalled := {name: stage.stalled for name, stage in stats.stages.items() if stage.stalled}:
+        name = max(stalled, key=stalled.__getitem__)
+        words = f"Stage {name} is stalled: it has been blocked for {stalled[name]:.0f} s, and holds back its sources."
+        return Bottleneck("stage", words, name)
 
     def change(field: str) -> float:
         return float(getattr(stats, field) - getattr(since, field, 0))
@@ -85,5 +91,5 @@ def _idle(stats: Stats) -> Bottleneck:
     states = {source.state for source in stats.sources.values()}
     if states & {"connecting", "reconnecting"} and "running" not in states:
         return Bottleneck("source", "The source is the bottleneck: it is not connected.")
-    ended = states and "running" not in states
+    ended = states and states <= {"ended", "failed"}
     return Bottleneck(None, "Every source has ended." if ended else "No frame has come through in this time.")

@@ -47,6 +47,7 @@ class Trace:
     def __init__(self, path: Path, if_exists: IfExists) -> None:
         self._output, self._began = OutputFile(path, if_exists), time.perf_counter()
         self._spans: deque[Span] = deque(maxlen=KEPT_SPANS)
+        self.is_stream = self._output.is_stream
         self.add, self.close = self._spans.append, self._output.close
 
     def add_host_work(self, name: str, began: float, frame: FrameInfo | None = None) -> None:
@@ -73,12 +74,13 @@ class Trace:
 
         return iter(read, None)
 
-    def write(self) -> None:
+    def content(self) -> bytes:
         events = ",\n".join(self._events())
+        return f'{{"displayTimeUnit": "ms", "traceEvents": [\n{events}\n]}}\n'.encode()
+
+    def write(self, content: bytes) -> None:
         try:
-            write_all(
-                self._output.start(), f'{{"displayTimeUnit": "ms", "traceEvents": [\n{events}\n]}}\n'.encode()
-            )
+            write_all(self._output.start(), content)
         except OSError as error:
             raise cannot_write(self._output.path, error) from None
 

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from concurrent import futures
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
@@ -66,6 +67,7 @@ from .window import Window
 _log = logging.getLogger("aclflow")
 _PATIENCE_SECONDS = 0.4  # for a source or a user's function to return, before its thread is left behind
 _SINK_SECONDS = 0.6
+_TRACE_SECONDS, _POLL_SECONDS = 0.2, 0.05  # the least time that a pipe has to take a trace
 
 
 class LocalExecutor(Executor):
@@ -287,11 +289,26 @@ class LocalExecutor(Executor):
                 self._attempt(backend.name, DeviceError, device.close)
         if self._trace is not None:
             if self.is_ready:
-                self._attempt("trace=", SinkError, self._trace.write)
+                self._attempt("trace=", SinkError, self._write_trace, self._trace, began + _SINK_SECONDS)
             self._attempt("trace=", SinkError, self._trace.close)
         if self._sources is not None:
             self._sources.close(began + _PATIENCE_SECONDS)
         self._inbox.discard()
+
+    def _write_trace(self, trace: Trace, deadline: float) -> None:
+        """Writes the trace. A run that has been stopped waits only until `deadline` for a pipe's reader."""
+        content, workers = trace.content(), Workers("trace")
+        deadline = max(deadline, time.monotonic() + _TRACE_SECONDS)
+        written, has_warned = workers.submit(trace.write, content), False
+        while not futures.wait([written], _POLL_SECONDS).done:
+            if trace.is_stream and time.monotonic() > deadline:
+                if not has_warned:
+                    _log.warning("trace= is stalled: nothing is reading %r", str(self._options.trace))
+                has_warned = True
+                if self._running()[2].is_cut_short():
+                    return workers.shut_down()
+        workers.close()
+        return written.result()
 
     def _attempt(self, place: str, kind: type[Error], step: Callable[..., None], *args: object) -> None:
         try:

@@ -32,6 +32,13 @@ _STAGE: list[_Series] = [
     (_COUNTER, "busy_seconds", "busy", "Time with a frame in hand."),
     (_GAUGE, "waiting_seconds", "waiting", "Time with no frame in hand. It falls when a long frame ends."),
     (_COUNTER, "dropped_frames", "dropped", "Frames that were not sent to a slow peer."),
+    (_GAUGE, "queued_frames", "queued", "Frames that are waiting for this sink."),
+    (
+        _GAUGE,
+        "stalled_seconds",
+        "stalled",
+        "Time for which this sink has been blocked, once that is over a second.",
+    ),
 ]
 _DEVICE: list[_Series] = [
     (_COUNTER, "launches", "launches", "Kernels launched."),
@@ -72,6 +79,12 @@ class _Collector:
         for name, source in stats.sources.items():
             running.add_metric([name], source.state == "running")
         yield running
+        waiting = _GAUGE(
+            "aclflow_source_waiting", "1 while a file waits for its turn to be opened.", labels=["source"]
+        )
+        for name, source in stats.sources.items():
+            waiting.add_metric([name], source.state == "waiting")
+        yield waiting
         yield from _labelled_metrics("source", _SOURCE, stats.sources)
         yield from _labelled_metrics("stage", _STAGE, stats.stages)
         yield from _labelled_metrics("device", _DEVICE, stats.devices)

@@ -122,10 +122,11 @@ class _Routes:
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def health(self, _: Request) -> Response:
-        """Reports how many sources are in each state. This route needs no token, so it reveals no names."""
-        states = Counter(
-            each.state for each in (await self._call_in_worker(self._model.stats)).sources.values()
-        )
+        """Counts the stalled sinks and the sources in each state. It needs no token, so it reveals no names."""
+        stats = await self._call_in_worker(self._model.stats)
+        states = Counter(each.state for each in stats.sources.values())
+        if stalled := sum(each.stalled > 0 for each in stats.stages.values()):
+            return _json({"status": "stalled", "sources": states, "stalled_sinks": stalled}, 503)
         is_down = bool(states) and states.keys() <= {"failed", "reconnecting"}
         return _json({"status": "down" if is_down else "ok", "sources": states}, 503 if is_down else 200)
 

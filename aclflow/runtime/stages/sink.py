@@ -9,13 +9,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import trio
+
 from ...compiler.stages import Stage
-from ...graph.errors import Error, SinkError, printable, wrap_error, wrapping_errors
+from ...graph.errors import Error, SinkError, printable, wrap_error
 from ...graph.operations import Write
 from ...graph.protocols import AnsweringSink, Sink
 from ...graph.values import FrameInfo
+from ...io.output_file import is_stream
 from ...observe.stats import StageStats
-from ...system.waking import result_of
+from ...system.waking import OneShot
 from ...system.warning_limiter import WarningLimiter
 from ..context import RunContext
 from ..failures import attributed, spares_the_run
@@ -27,6 +30,7 @@ _SAVE_SECONDS = 0.25
 _QUEUE_SECONDS, _QUEUE_FRAMES, _QUEUE_BYTES = 0.25, 64, 256 << 20
 _STALL_SECONDS, _WARNING_SECONDS = 1.0, 2.0
 _RESERVE_SECONDS = 0.1  # of the time for ending a run, what each step of closing a sink leaves to the next
+_PATIENCE_SECONDS = 0.5  # for one call of a sink, while the run is being stopped
 _POLL_SECONDS = 0.05
 
 
@@ -51,32 +55,47 @@ class SinkStage(WorkerStage[_Write]):
         super().__init__(stage, context, number, 1)
         self.on_written: Callable[[Sequence[InFlightFrame]], None] | None = None
         self._operation, self._factory = operation, factory
+        self._may_block = operation.may_block or (operation.file is not None and is_stream(operation.file))
         self._sink: Sink | None = None
         self._feeders: dict[SourceQueue, bool] = {}  # whether each is being held
         self._awaited: set[InFlightFrame] = set()
-        self._is_full = self._is_saving = self._has_warned = False
+        self._is_full = self._is_saving = self._has_warned = self._is_closing = False
         self._save_at, self._frame_bytes, self._warnings = 0.0, 1, WarningLimiter()
         self._drained, self._closed = threading.Event(), threading.Event()
         # The sink's thread writes these.
-        self._seconds_each = _QUEUE_SECONDS / 4
+        self._seconds_each, self._last_seconds = _QUEUE_SECONDS / 4, 0.0
         self._call_began: float | None = None
         self._closing_error: Error | None = None
         self._has_failed = False
 
     async def open(self) -> None:
-        with wrapping_errors(self.node, SinkError):
-            await result_of(self.workers.submit(self._open))
+        await self._call_and_wait(self._open)
+        if (error := self._closing_error) is not None:
+            self._closing_error = None
+            raise error
         if isinstance(self._sink, AnsweringSink):
             self.context.admission.answering.append(self._sink)
 
     def _open(self) -> None:
         self._sink = self._factory()
 
+    async def _call_and_wait(self, method: Callable[[], None]) -> None:
+        """Makes a call before the first frame or after the last. If that blocks, stopping the run ends the wait."""
+        done = OneShot()
+        self.workers.post(self._call, method)
+        self.workers.post(done.set)
+        while not done.done():
+            with trio.move_on_after(2 * _POLL_SECONDS):
+                await done.wait()
+            self._check_for_stall(time.perf_counter())
+            if self._may_block and self.context.is_cut_short():
+                return
+
     def start(self, frames: list[InFlightFrame]) -> None:
         items, skipped = [], []
         for frame in frames:
             is_awaited = not frame.queue.is_live or frame.is_owed_answer
-            inputs = self.operands(frame, may_keep=self._operation.may_block or not is_awaited)
+            inputs = self.operands(frame, may_keep=self._may_block or not is_awaited)
             if not (any(inputs) or self._operation.sees_skipped):
                 skipped.append(frame)
                 continue
@@ -130,9 +149,9 @@ class SinkStage(WorkerStage[_Write]):
             self._sink.write(info, *[each and read_only(each.data) for each in info.inputs])
         except BaseException as error:
             self._fail(frame, wrap_error(self.node, error, SinkError), is_awaited=is_awaited)
-        self._call_began = None
+        self._call_began, self._last_seconds = None, time.perf_counter() - began
         # One long stall says little about the writes to come.
-        self._seconds_each += (min(time.perf_counter() - began, _QUEUE_SECONDS) - self._seconds_each) / 8
+        self._seconds_each += (min(self._last_seconds, _QUEUE_SECONDS) - self._seconds_each) / 8
         return [()]
 
     def _fail(self, frame: InFlightFrame, error: Error, *, is_awaited: bool) -> None:
@@ -163,7 +182,7 @@ class SinkStage(WorkerStage[_Write]):
             self._call(sink.save)
         self._is_saving = False
 
-    def tick(self, now: float) -> None:
+    def _check_for_stall(self, now: float) -> None:
         blocked = 0.0 if (began := self._call_began) is None else now - began
         self.stalled = blocked if blocked > _STALL_SECONDS else 0.0
         if blocked > _WARNING_SECONDS and not self._has_warned:
@@ -172,6 +191,9 @@ class SinkStage(WorkerStage[_Write]):
                 "are waiting and the cameras are dropping frames"
             )
         self._has_warned = blocked > _WARNING_SECONDS
+
+    def tick(self, now: float) -> None:
+        self._check_for_stall(now)
         if self._sink is not None and now > self._save_at and not self._is_saving:
             self._save_at, self._is_saving = now + _SAVE_SECONDS, True
             self.workers.post(self._save, self._sink)
@@ -184,28 +206,42 @@ class SinkStage(WorkerStage[_Write]):
 
     async def complete(self) -> None:
         assert self._sink is not None
-        await result_of(self.workers.submit(self._call, self._sink.finish))
+        await self._call_and_wait(self._sink.finish)
 
     def stop(self) -> None:
         self.is_stopping = True
         self.workers.post(self._drained.set)
+        # A sink that cannot be interrupted closes at once, so that several blocked ones cost no more time than one.
+        if self._sink is None or type(self._sink).interrupt is Sink.interrupt:
+            self._begin_closing()
+
+    def _begin_closing(self) -> None:
+        if not self._is_closing:
+            self._is_closing = True
+            self.workers.post(self._close)
+            self.workers.shut_down()
 
     def close(self, deadline: float) -> None:
-        """Closes the sink. One that may block is left behind at `deadline`, unless the run has ended by itself."""
+        """Closes the sink. One that is blocked is left behind at `deadline`, unless the run has ended by itself.
+
+        A sink that is only slow is given the time to write the frames that the caller has already had.
+        """
         self._drained.wait(max(0.0, deadline - 3 * _RESERVE_SECONDS - time.monotonic()))
         try:
             if self._sink is not None:
                 self._sink.interrupt(max(0.0, deadline - 2 * _RESERVE_SECONDS - time.monotonic()))
         finally:
-            self.workers.post(self._close)
-            self.workers.shut_down()
-            self._wait_until_closed(max(deadline, time.monotonic() + _RESERVE_SECONDS))
+            self._begin_closing()
+            self._wait_until_closed(deadline)
         if self._closing_error is not None:
             raise self._closing_error
 
     def _wait_until_closed(self, deadline: float) -> None:
         while not self._closed.wait(_POLL_SECONDS):
-            if self._operation.may_block and self.context.is_cut_short() and time.monotonic() > deadline:
+            self._check_for_stall(now := time.perf_counter())
+            patience = max(_PATIENCE_SECONDS, 2 * self._last_seconds * (self._last_seconds < _STALL_SECONDS))
+            is_blocked = self._may_block and now - (self._call_began or now) > patience
+            if is_blocked and self.context.is_cut_short() and time.monotonic() > deadline:
                 self._has_failed = True
                 problem = (
                     f"{self.node} is blocked, and was left unfinished with {self._in_hand:,} frames unwritten"
@@ -215,11 +251,13 @@ class SinkStage(WorkerStage[_Write]):
         self.workers.close()
 
     def _close(self) -> None:
+        self._call_began = time.perf_counter()
         try:
             if self._sink is not None:
                 self._sink.close()
         except BaseException as error:
             self._closing_error = self._closing_error or wrap_error(self.node, error, SinkError)
+        self._call_began, self.stalled = None, 0.0
         self._closed.set()
 
     def stats(self, now: float, elapsed: float) -> StageStats:

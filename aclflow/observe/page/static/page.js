@@ -18,7 +18,9 @@ const gauges = (container, read) =>
 const showStages = gauges($("#stages"), (stage) => [
   stage.share,
   `${number(100 * stage.share)}%`,
-  `${stage.device} · ${duration(stage.busy)} busy · ${duration(stage.waiting)} waiting`,
+  stage.stalled
+    ? `stalled for ${duration(stage.stalled)} · ${number(stage.queued)} frames queued`
+    : `${stage.device} · ${duration(stage.busy)} busy · ${duration(stage.waiting)} waiting`,
 ]);
 
 const showDevices = gauges($("#devices"), (device) => [
@@ -46,7 +48,8 @@ function showLink(state, words) {
 async function refresh() {
   const asOf = edits;
   const state = await ask("state", { source: chosen });
-  showLink("running", "live");
+  if (state.stages.some((stage) => stage.stalled)) showLink("stalled", "a sink is stalled");
+  else showLink("running", "live");
   write($("#rate"), rate(state.rate));
   write($("#median"), duration(state.latency.p50));
   write($("#frames"), number(state.frames));
