@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -49,6 +49,16 @@ def remove(operation: str, kind: str, implementation: Implementation) -> None:
 def candidates(operation: str, kind: str) -> tuple[Implementation, ...]:
     """Returns the implementations of an operation for one kind of device, the most recently registered first."""
     return _registered.get((operation, kind), ())
+
+
+def registered_for(operations: Container[str]) -> list[tuple[str, str, Implementation]]:
+    """Returns the arguments of the calls of `add` for these operations, in an order that has the same effect."""
+    return [
+        (operation, kind, implementation)
+        for (operation, kind), implementations in _registered.items()
+        if operation in operations
+        for implementation in reversed(implementations)
+    ]
 
 
 def substitute(

@@ -77,6 +77,15 @@ def add_backend(backend: Backend) -> None:
 add_backend(NumpyBackend())
 
 
+def added_backends() -> list[Backend]:
+    """Returns the devices that were added from outside aclflow."""
+    with _lock:
+        entries = [
+            entry for kind, each in _entries.items() if kind not in (*_ADVICE, "cpu") for entry in each
+        ]
+    return [entry.backend for entry in entries if entry.backend is not None]
+
+
 def _disable_drivers() -> None:
     """Disables both kinds in a forked child if its parent opened either, since they can be one driver."""
     if any(entry.driver_loaded for entries in _entries.values() for entry in entries):

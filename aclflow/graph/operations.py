@@ -28,6 +28,9 @@ class Read(Operation):
     left out of the statistics. A source that `never_waits` reads only from memory or a local file, so it can
     share a pool of threads with others. Any other source gets a thread of its own. A source that `has_packets`
     decodes compressed video, whose packets a sink can copy.
+
+    A source that is `confined_to` the caller's process or its machine cannot be read anywhere else. Nor can it be
+    read again from its start.
     """
 
     factory: Callable[[], Source]
@@ -41,10 +44,16 @@ class Read(Operation):
     never_waits: bool = False
     has_packets: bool = False
     outputs: list[str] = field(default_factory=lambda: [""])
+    confined_to: Literal["process", "machine"] | None = None
 
     @property
     def reads_files(self) -> bool:
         return self.files is not tuple
+
+    @property
+    def can_be_postponed(self) -> bool:
+        """Whether it is a file that follows no clock, so that it may wait for its turn to be opened."""
+        return self.never_waits and self.reads_files and not (self.live or self.pace)
 
 
 @dataclass(frozen=True)
@@ -97,7 +106,9 @@ class Write(Operation):
 
     A sink that `sees_skipped` is also given the frames in which all of its values are skipped. One that
     `may_block` depends on something other than a local disk, so a run that is stopping does not wait long for it.
-    One that `reads_packets` copies the compressed video in `FrameInfo.metadata`.
+    One that `reads_packets` copies the compressed video in `FrameInfo.metadata`. One that `ignores_pictures`
+    reads only their descriptions. One that is `per_source` keeps each source's output apart, so every worker
+    process can have an instance of its own.
     """
 
     factory: Callable[..., Sink]
@@ -107,3 +118,5 @@ class Write(Operation):
     sees_skipped: bool = False
     may_block: bool = False
     reads_packets: bool = False
+    ignores_pictures: bool = False
+    per_source: bool = False

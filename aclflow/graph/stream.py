@@ -145,6 +145,12 @@ class Stream:
         return f"<Stream of {self._port.node!r}>"
 
 
+def renumber(nodes: Iterable[Node]) -> None:
+    """Gives new serial numbers, in order, to nodes that come from another process, so that later nodes follow them."""
+    for node in nodes:
+        node.serial = next(_serials)
+
+
 def common_origin(origins: Iterable[Node]) -> Node:
     """Returns the source that all of `origins` share, or raises a `GraphError`. All `input` nodes count as one."""
     first, *others = origins

@@ -39,6 +39,13 @@ class OnnxRuntime:
         self._sessions: dict[tuple[int, int], Any] = {}  # by threads and process: a fork copies no threads
         self._lock = fork_safe(threading.Lock())
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the sessions and the lock, so that a worker process makes its own."""
+        return vars(self) | {"_sessions": {}, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=fork_safe(threading.Lock()))
+
     def fallback(self, missing: Sequence[str]) -> Fallback:
         return Fallback("ONNX Runtime", self._start, self._stop, min(usable_cores(), _MOST_WORKERS), missing)
 

@@ -19,6 +19,7 @@ _SCHEMES: dict[str, Kind] = {"rtsp": "rtsp", "rtsps": "rtsp", "http": "http", "h
 _SCHEMES |= dict.fromkeys(("rtmp", "rtmps", "tcp", "udp"), "stream")
 _FILE_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".ts", ".webm"}
 _CAMERA_DEVICE = re.compile(r"/dev/(video\d+|v4l/.+)")
+_OWN_DESCRIPTOR = re.compile(r"/dev/(stdin$|fd/)|/proc/self/|-$")
 _BARE_USER = re.compile(r"[^/:]+:.*@", re.DOTALL)
 _BARE_FIELDS = re.compile(r"[?&;]\w+=|password=")
 _NO_PORT = re.compile(
@@ -44,6 +45,13 @@ class Location:
     @property
     def is_local(self) -> bool:
         return self.kind in ("file", "pipe", "device")
+
+    @property
+    def confined_to(self) -> Literal["process", "machine"] | None:
+        """What a pipe or a device belongs to. Standard input and other open descriptors belong to this process."""
+        if self.kind not in ("pipe", "device"):
+            return None
+        return "process" if _OWN_DESCRIPTOR.match(self.target) else "machine"
 
     @property
     def scheme(self) -> str:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import logging
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent import futures
 from functools import cache
 from heapq import heappush, heapreplace
 from pathlib import Path
@@ -17,8 +19,11 @@ from ..graph.operations import IfExists
 from ..graph.values import FrameInfo
 from ..io.files import cannot_write, write_all
 from ..io.output_file import OutputFile
+from ..system.workers import Workers
 
+_log = logging.getLogger("aclflow")
 T = TypeVar("T")
+_PIPE_SECONDS, _POLL_SECONDS = 0.2, 0.05  # the first is the least time that a pipe has to take a trace
 KEPT_SPANS = 50_000  # few enough to write within the second in which a run ends
 # Ticks in a microsecond. Binary fractions add exactly, so a span never seems to pass the next one's start.
 _TICKS = 8
@@ -42,13 +47,18 @@ class Trace:
     """Collects the latest spans of a run from any thread, and writes them when the run ends.
 
     The file is locked from the start. In the viewer, a span's group is a process and its lane is a thread.
+    A worker process's trace has no `path`, since its `spans` go into the caller's file.
     """
 
-    def __init__(self, path: Path, if_exists: IfExists) -> None:
-        self._output, self._began = OutputFile(path, if_exists), time.perf_counter()
-        self._spans: deque[Span] = deque(maxlen=KEPT_SPANS)
-        self.is_stream = self._output.is_stream
-        self.add, self.close = self._spans.append, self._output.close
+    def __init__(self, path: Path | None, if_exists: IfExists = "replace") -> None:
+        self._output = None if path is None else OutputFile(path, if_exists)
+        self._began = time.perf_counter()
+        self.spans: deque[Span] = deque(maxlen=KEPT_SPANS)
+        self.add = self.spans.append
+
+    def close(self) -> None:
+        if self._output is not None:
+            self._output.close()
 
     def add_host_work(self, name: str, began: float, frame: FrameInfo | None = None) -> None:
         """Adds a span on the calling thread's lane, from `began` until now."""
@@ -74,15 +84,23 @@ class Trace:
 
         return iter(read, None)
 
-    def content(self) -> bytes:
-        events = ",\n".join(self._events())
-        return f'{{"displayTimeUnit": "ms", "traceEvents": [\n{events}\n]}}\n'.encode()
-
-    def write(self, content: bytes) -> None:
-        try:
-            write_all(self._output.start(), content)
-        except OSError as error:
-            raise cannot_write(self._output.path, error) from None
+    def write(self, deadline: float, is_cut_short: Callable[[], bool]) -> None:
+        """Writes the file. A run that has been stopped waits only until `deadline` for a pipe's reader."""
+        if (output := self._output) is None:
+            return None
+        events, workers = ",\n".join(self._events()), Workers("trace")
+        content = f'{{"displayTimeUnit": "ms", "traceEvents": [\n{events}\n]}}\n'.encode()
+        deadline = max(deadline, time.monotonic() + _PIPE_SECONDS)
+        written, has_warned = workers.submit(_write, output, content), False
+        while not futures.wait([written], _POLL_SECONDS).done:
+            if output.is_stream and time.monotonic() > deadline:
+                if not has_warned:
+                    _log.warning("trace= is stalled: nothing is reading %r", str(output.path))
+                has_warned = True
+                if is_cut_short():
+                    return workers.shut_down()
+        workers.close()
+        return written.result()
 
     def _events(self) -> Iterator[str]:
         @cache
@@ -93,7 +111,7 @@ class Trace:
             return f'{{"ph":"M","name":"{kind}_name",{place},"args":{{"name":{text(name)}}}}}'
 
         groups: dict[str, int] = {}
-        lanes = sorted(_lanes(self._spans.copy()).items(), key=lambda item: _order(*item[0]))
+        lanes = sorted(_lanes(self.spans.copy()).items(), key=lambda item: _order(*item[0]))
         for number, ((group, lane), spans) in enumerate(lanes, len(lanes) + 1):
             is_new = group not in groups
             place = f'"pid":{groups.setdefault(group, len(groups) + 1)},"tid":{number}'
@@ -109,6 +127,13 @@ class Trace:
                 times = f'"ts":{start / _TICKS},"dur":{(end - start) / _TICKS}'
                 title = f'"frame {frame[1]}"' if name is None and frame else text(name)
                 yield f'{{"ph":"X","name":{title},{place},{times}{about}}}'
+
+
+def _write(output: OutputFile, content: bytes) -> None:
+    try:
+        write_all(output.start(), content)
+    except OSError as error:
+        raise cannot_write(output.path, error) from None
 
 
 def _order(group: str, lane: str) -> tuple[object, ...]:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Mapping
-from concurrent import futures
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import trio
 
@@ -30,7 +29,8 @@ from ..graph.errors import (
 from ..graph.joins import Merge, check_member, source_of
 from ..graph.operations import Control, Input, Map, Read, Write
 from ..graph.params import Param
-from ..graph.stream import Node
+from ..graph.stream import Node, Port, Stream
+from ..graph.values import FrameInfo
 from ..io.file_sinks import SharedSink, open_sink
 from ..ir.operations import Compute, Network
 from ..observe.explain import StageReport, counted, explain, plan_of_run
@@ -49,31 +49,51 @@ from .context import RunContext
 from .counters import Counters
 from .executor import Executor
 from .failures import Failures
+from .frame import Frame
 from .host_pools import HostPools
 from .inbox import Inbox
 from .memory import Memory
 from .options import Options
-from .records import SourceState
+from .records import SourceEntry, SourceState
 from .results import ResultQueue
 from .scheduler import Scheduler
 from .sources.manager import SourceManager
 from .sources.requests import Requests
 from .stages.device import DeviceStage
 from .stages.host import ControlStage, FallbackStage, MapStage, ResultDownloadStage
-from .stages.sink import SinkStage
+from .stages.sink import SinkStage, forwarding
 from .stages.stage import StageTask
 from .window import Window
 
 _log = logging.getLogger("aclflow")
 _PATIENCE_SECONDS = 0.4  # for a source or a user's function to return, before its thread is left behind
 _SINK_SECONDS = 0.6
-_TRACE_SECONDS, _POLL_SECONDS = 0.2, 0.05  # the least time that a pipe has to take a trace
+
+
+class WorkerRole(NamedTuple):
+    """Makes a run a part of a larger one, whose merge stays open until `let_end`.
+
+    The `forwarded` sinks are not opened, and what they would be given comes with each result. `trace` gathers spans.
+    """
+
+    forwarded: Sequence[Node]
+    trace: Trace | None
+
+
+class Delivery(NamedTuple):
+    """A result with its source, and with what each forwarded sink is to write of it, if anything."""
+
+    frame: Frame
+    entry: SourceEntry
+    is_live: bool
+    writes: list[FrameInfo | None]
 
 
 class LocalExecutor(Executor):
     """Builds the parts of a run, runs its scheduler on a thread of its own, and takes the parts down again.
 
     With a `tap`, the run has pictures for the live page. A call of `apply` gives the `shared_sinks` of its graph.
+    A worker process gives its `role`, and then also uses the methods at the end of the class.
     """
 
     def __init__(
@@ -83,13 +103,16 @@ class LocalExecutor(Executor):
         *,
         tap: Tap | None = None,
         shared_sinks: Mapping[Node, SharedSink] | None = None,
+        role: WorkerRole | None = None,
     ) -> None:
         self.graph = tap.graph if tap else graph
         super().__init__(self.graph.params)
         self.tuner, self.counters = Tuner(options.tune, options.tuning_file), Counters()
         self._options, self._tap, self._shared_sinks = options, tap, shared_sinks
         self._inbox, self._compiler = Inbox(), Workers("compiler")
-        self._results = ResultQueue(self.graph.results, self._inbox, self.notifier)
+        self._is_worker, self._forwarded = role is not None, role.forwarded if role else ()
+        wanted: dict[Any, Stream] = {node: Stream(Port(node)) for node in self._forwarded}
+        self._results = ResultQueue(self.graph.results | wanted, self._inbox, self.notifier)
         self.take = self._results.take
         self._requests = Requests(graph.inputs) if graph.inputs else None
         self._read = self._requests.read if self._requests else source_of(graph.origin)
@@ -98,7 +121,7 @@ class LocalExecutor(Executor):
         self._is_stopping = self._stops_once_started = self._has_devices = False
         self._began = self._ended = 0.0
         # A run that fails or is stopped as it starts has only some of these.
-        self._trace: Trace | None = None
+        self._trace = role.trace if role else None
         self._memory: Memory | None = None
         self._context: RunContext | None = None
         self._stages: list[StageTask] = []
@@ -144,6 +167,7 @@ class LocalExecutor(Executor):
             for stage in self._stages:
                 await stage.open()
             sources = self._sources = SourceManager(context, self._read, self.parameters, self._forget)
+            sources.stays_open = self._is_worker
             scheduler = self._scheduler = Scheduler(
                 context, sources, self._stages, self._results, self.parameters
             )
@@ -235,6 +259,8 @@ class LocalExecutor(Executor):
             return ControlStage(stage, context, number, node.operation)
         if isinstance(node.operation, Map):
             return MapStage(stage, context, number, node.operation)
+        if isinstance(node.operation, Write) and node in self._forwarded:
+            return ControlStage(stage, context, number, forwarding(node.operation))
         if isinstance(node.operation, Write):
             shared = (self._shared_sinks or {}).get(node)
             factory = shared.open if shared else partial(open_sink, node.operation)
@@ -289,26 +315,12 @@ class LocalExecutor(Executor):
                 self._attempt(backend.name, DeviceError, device.close)
         if self._trace is not None:
             if self.is_ready:
-                self._attempt("trace=", SinkError, self._write_trace, self._trace, began + _SINK_SECONDS)
+                is_cut_short = self._running()[2].is_cut_short
+                self._attempt("trace=", SinkError, self._trace.write, began + _SINK_SECONDS, is_cut_short)
             self._attempt("trace=", SinkError, self._trace.close)
         if self._sources is not None:
             self._sources.close(began + _PATIENCE_SECONDS)
         self._inbox.discard()
-
-    def _write_trace(self, trace: Trace, deadline: float) -> None:
-        """Writes the trace. A run that has been stopped waits only until `deadline` for a pipe's reader."""
-        content, workers = trace.content(), Workers("trace")
-        deadline = max(deadline, time.monotonic() + _TRACE_SECONDS)
-        written, has_warned = workers.submit(trace.write, content), False
-        while not futures.wait([written], _POLL_SECONDS).done:
-            if trace.is_stream and time.monotonic() > deadline:
-                if not has_warned:
-                    _log.warning("trace= is stalled: nothing is reading %r", str(self._options.trace))
-                has_warned = True
-                if self._running()[2].is_cut_short():
-                    return workers.shut_down()
-        workers.close()
-        return written.result()
 
     def _attempt(self, place: str, kind: type[Error], step: Callable[..., None], *args: object) -> None:
         try:
@@ -423,3 +435,35 @@ class LocalExecutor(Executor):
         sources = self._running()[0].registry.listed.copy()
         self._tap.retain(sources)
         return self._tap.pictures({name: seen[name] for name in seen if name in sources}, width)
+
+    # What a worker process does besides.
+
+    def start_source(self, name: str, streams: Sequence[Stream], resume_at: int | None) -> SourceEntry:
+        """Adds a source that has been checked, and returns the entry by which its results and its end are known."""
+        return self._inbox.call(self._running()[0].add, name, streams, resume_at)
+
+    def hold_source(self, entry: SourceEntry, is_held: bool) -> None:
+        self._inbox.post(self._running()[0].hold, entry, is_held)
+
+    def take_delivery(self) -> Delivery | None:
+        """Returns the next result as `take` does, with its source. Only one thread may take results in this way."""
+        if not self._results.ready:
+            return None
+        source, frame = self._results.ready[0][1], self.take()
+        assert frame is not None
+        results: dict[Any, Any] = frame._results
+        frame._specs = {name: spec for name, spec in frame._specs.items() if spec and spec.format}
+        return Delivery(frame, source.entry, source.queue.is_live, list(map(results.pop, self._forwarded)))
+
+    @property
+    def ended_sources(self) -> deque[SourceEntry]:
+        """The sources whose last result has been taken. `notifier` is notified of each, and the worker removes it."""
+        return self._running()[0].ended
+
+    def stage_name(self, node: Node) -> str:
+        return next(each.stage.name for each in self._stages if node in each.stage.nodes)
+
+    def let_end(self) -> None:
+        """Has the run end by itself once its sources have, and discards any further results."""
+        self._inbox.call(self._running()[0].let_end)
+        self.discard_results()

@@ -5,12 +5,19 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ..graph.errors import GraphError, brief
 from ..graph.params import Assignment, Param
 
 Snapshot: TypeAlias = Mapping[Param, Any]
+
+
+class Assignments(NamedTuple):
+    """A copy of all the assignments of a run, for another process. A param is given by its place in the graph's."""
+
+    own: Sequence[Assignment]
+    assigned: Mapping[str | None, Mapping[int, Assignment]]
 
 
 class Parameters:
@@ -49,6 +56,26 @@ class Parameters:
         with self._lock:
             self._assigned.pop(source, None)
             self._snapshots.pop(source, None)
+
+    def export(self) -> Assignments:
+        places = {param: place for place, param in enumerate(self.params)}
+        with self._lock:
+            assigned = {
+                source: {places[param]: each for param, each in layer.items()}
+                for source, layer in self._assigned.items()
+            }
+        return Assignments([param._current for param in self.params], assigned)
+
+    def restore(self, assignments: Assignments) -> None:
+        """Replaces all assignments at once, the params' own included, with those that another process exported."""
+        with self._lock:
+            for param, own in zip(self.params, assignments.own, strict=True):
+                param._current = own
+            self._assigned = {
+                source: {self.params[place]: each for place, each in layer.items()}
+                for source, layer in assignments.assigned.items()
+            }
+            self._snapshots, self._changes = {}, self._changes + 1
 
     def snapshot(self, source: str | None) -> Snapshot:
         """Returns the value of every param for a source.

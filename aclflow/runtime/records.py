@@ -70,12 +70,19 @@ class SourceStatus:
 
 @dataclass(eq=False)
 class SourceEntry:
-    """A source as the user gave it: a member of a merge, or the graph's only source, which has no `name`."""
+    """A source as the user gave it: a member of a merge, or the graph's only source, which has no `name`.
+
+    A worker process follows each of its sources by this record. Only then are its `sources` kept, and `resume_at`
+    is set if another worker has had it. That is the number of its frames that are done with.
+    """
 
     name: str | None
     is_removed: bool = False
-    has_failed: bool = False
+    error: Error | None = None
     is_live: bool = False
+    sources: list[SourceState] | None = None
+    resume_at: int | None = None
+    is_held: bool = False  # whether none of its frames may be admitted
 
 
 class Continuation:

@@ -27,14 +27,14 @@ class ResultQueue:
     whether the caller has asked for a frame since it last got one.
     """
 
-    def __init__(self, results: Mapping[str, Stream], inbox: Inbox, notifier: Notifier) -> None:
+    def __init__(self, results: Mapping[Any, Stream], inbox: Inbox, notifier: Notifier) -> None:
         self.ready: deque[list[Any]] = deque()
         self.taken: deque[SourceQueue] = deque()
         self.is_demanded = self.is_discarding = False
         self.wakes_on_demand = False  # The scheduler sets this once only the caller can keep the run going.
         self.frames = 0
         self._streams = [(name, stream._port, tuple(stream._gates)) for name, stream in results.items()]
-        self._inbox, self._notifier = inbox, notifier
+        self._inbox, self.notifier = inbox, notifier
         self._waited = self._taken_at = 0.0
 
     def put(self, frames: Sequence[InFlightFrame], now: float) -> None:
@@ -65,7 +65,7 @@ class ResultQueue:
         if entries:
             entries[-1][-1] = True
             self.ready += entries
-            self.discard() if self.is_discarding else self._notifier.notify()
+            self.discard() if self.is_discarding else self.notifier.notify()
 
     def take(self) -> Frame | None:
         """Returns the next frame, or None if there is none yet."""

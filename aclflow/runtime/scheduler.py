@@ -90,6 +90,8 @@ class Scheduler:
                 sources.registry.update()
         if admission.changed:
             admission.grant_credit()
+        if sources.ending and sources.collect_ended():
+            self._results.notifier.notify()
         self._results.wakes_on_demand = sources.is_spent
         if (sources.is_spent or self._failures.error) and self._is_over():
             sources.seal()
@@ -99,7 +101,7 @@ class Scheduler:
         if self._failures.error is not None:
             is_through = next(iter(self._unfinished), self._admitted + 1) >= self._failures.failed_at
             return is_through or any(stage.stalled for stage in self._stages)
-        if self._unfinished or not self._sources.registry.is_empty:
+        if self._unfinished or self._sources.stays_open or not self._sources.registry.is_empty:
             return False
         # A merge lasts until the caller asks for more, since the caller may add a source after any frame.
         return not self._sources.is_merge or (not self._admission.in_flight and self._results.is_demanded)

@@ -27,6 +27,8 @@ class CallerLoop(ABC):
     It is made on that loop's thread. Any thread may call `spawn`, `iterate`, `abandon` and `cancel`.
     """
 
+    is_asyncio = False
+
     def __init__(self, schedule: Callable[..., object]) -> None:
         self.thread = threading.current_thread()
         self._schedule = schedule
@@ -161,6 +163,8 @@ class _TrioLoop(CallerLoop):
 
 
 class _AsyncioLoop(CallerLoop):
+    is_asyncio = True
+
     def __init__(self) -> None:
         import asyncio
 

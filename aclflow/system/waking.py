@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
 import sniffio
@@ -99,6 +100,20 @@ class Notifier:
             try:
                 if not ready():
                     wakes.get()
+            finally:
+                self._forget(wake)
+
+    def block_for(self, ready: Callable[[], object], seconds: float) -> None:
+        """Waits until `ready`, or else for at most this long."""
+        deadline = time.monotonic() + seconds
+        while not ready() and (left := deadline - time.monotonic()) > 0:
+            wakes: SimpleQueue[None] = SimpleQueue()
+            self._sleepers.append(wake := partial(wakes.put, None))
+            try:
+                if not ready():
+                    wakes.get(timeout=left)
+            except Empty:
+                return
             finally:
                 self._forget(wake)
 

@@ -96,7 +96,13 @@ def receive(
         return ServerSource(endpoint, limit)
 
     source = _Receiver(
-        GeneratorSource.factory(read), str(where), live, max_age, outputs=[], endpoint=endpoint
+        GeneratorSource.factory(read),
+        str(where),
+        live,
+        max_age,
+        outputs=[],
+        confined_to="process" if listen else "machine",
+        endpoint=endpoint,
     )
     feed = FeedStreams(replace(source, spawns=True, factory=server) if listen else source)
     _without_token(feed._node)

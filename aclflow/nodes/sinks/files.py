@@ -121,7 +121,9 @@ def write_video(
     planes = compute(
         _for_encoder, raw_image(s, types("uint8", "uint16")), gives=array_of(np.uint8), device=None
     )
-    return add_node(Write(open_writer, None if pattern.fields else file, if_exists=if_exists), [planes])
+    if pattern.fields:
+        return add_node(Write(open_writer, per_source=True), [planes])
+    return add_node(Write(open_writer, file, if_exists=if_exists), [planes])
 
 
 @node
@@ -154,7 +156,7 @@ def write_clips(
 
     each_frame = output(add_node(Control(lambda: lambda _: Datum(True)), origin=video))
     event = when(trigger if isinstance(trigger, Param) else check.stream(trigger, "trigger"), each_frame)
-    return add_node(Write(open_writer, reads_packets=True), [each_frame, event], follows=[])
+    return add_node(Write(open_writer, reads_packets=True, per_source=True), [each_frame, event], follows=[])
 
 
 @node
@@ -181,7 +183,8 @@ def write_jsonl(
     check_result_names(streams)
     open_writer = partial(JsonlWriter, names=list(streams), images=images)
     operands = [each._presented() for each in streams.values()]
-    return add_node(Write(open_writer, file, if_exists=if_exists, appends=True), operands, follows=[])
+    sink = Write(open_writer, file, if_exists=if_exists, appends=True, ignores_pictures=not images)
+    return add_node(sink, operands, follows=[])
 
 
 def check_result_names(streams: Mapping[str, Stream]) -> None:

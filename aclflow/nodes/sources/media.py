@@ -102,6 +102,7 @@ def video(
         files=lambda: files,
         never_waits=bool(files) and not reconnect,
         has_packets=True,
+        confined_to=location.confined_to,
     )
     return replace(_source(source, array_of()), _present=_as_rgb)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -32,12 +33,18 @@ class SourceManager:
 
     `read` is the graph's origin. `is_spent` is set once no source is left to read, and `forget` is called for each
     source whose last frame has left the stages.
+
+    While a merge `stays_open`, the run goes on even with no source. Its entries then pass through `ending` to
+    `ended`, which they reach once their last result has been taken.
     """
 
     def __init__(
         self, context: RunContext, read: Read, parameters: Parameters, forget: Callable[[SourceState], None]
     ) -> None:
         self.is_merge, self.is_spent = isinstance(read, Merge), False
+        self.stays_open = False
+        self.ending: list[SourceEntry] = []
+        self.ended: deque[SourceEntry] = deque()
         members = read.members if isinstance(read, Merge) else {}
         self.registry = SourceRegistry(context, parameters, forget, len(members))
         self.threads, self.outcomes = ReaderThreads(), Outcomes()
@@ -47,7 +54,7 @@ class SourceManager:
         if not self.is_merge:
             self._add_entry(SourceEntry(None), context.graph.origin, read, self._own_ports(read), ())
         for name, streams in members.items():
-            self._add_member(self._names.add(name, members), streams)
+            self._add_member(SourceEntry(self._names.add(name, members)), streams)
         self.registry.update()
 
     def _own_ports(self, read: Read) -> list[tuple[str, Port]]:
@@ -57,12 +64,12 @@ class SourceManager:
         ports = [(name, Port(graph.origin, number)) for number, name in enumerate(read.outputs)]
         return [(name, port) for name, port in ports if port in graph.used_ports or not name]
 
-    def _add_member(self, name: str, streams: Sequence[Stream]) -> None:
+    def _add_member(self, entry: SourceEntry, streams: Sequence[Stream]) -> None:
         origin, node = self._context.graph.origin, streams[0]._origin
         read = source_of(node)
         ports = [(read.outputs[s._port.output], Port(origin, place)) for place, s in enumerate(streams)]
         marks = [Port(origin, len(streams) + place) for place, s in enumerate(streams) if s._present]
-        self._add_entry(SourceEntry(name), node, read, ports, marks)
+        self._add_entry(entry, node, read, ports, marks)
 
     def _add_entry(
         self,
@@ -77,7 +84,9 @@ class SourceManager:
             GroupServices(self.registry, self.threads, entry, fail),
             partial(self._on_done, entry),
         )
-        setup = ReaderSetup(self._context, self._clock, node, entry.name, ports, marks)
+        setup = ReaderSetup(
+            self._context, self._clock, node, entry.name, ports, marks, resume_at=entry.resume_at
+        )
         readers: ReaderGroup | Matcher
         if isinstance(read, Sync):
             readers = Matcher(services, read, setup, on_done)
@@ -91,32 +100,34 @@ class SourceManager:
             return
         _, readers = self._running.pop(entry.name)
         self.is_spent, entry.is_live = not self._running, readers.is_live
+        if self.stays_open:
+            self.ending.append(entry)
         if error is not None:
-            entry.has_failed = True
+            entry.error = entry.error or error
             self.outcomes.failed(entry.name, error, live=entry.is_live)
             if self.is_merge:
                 _log.warning("%s", printable(error))
                 for each in _chain(error):
                     traceback.clear_frames(each.__traceback__)
-        elif not entry.has_failed:
+        elif entry.error is None:
             self.outcomes.succeeded()
 
     def _fail_entry(self, entry: SourceEntry, status: SourceStatus, error: Error) -> None:
         """Ends a member of a merge whose frame the graph cannot take. It may have been read to its end already."""
         status.report("failed", error)
-        if entry.is_removed or entry.has_failed:
+        if entry.is_removed or entry.error is not None:
             return
         running, readers = self._running.get(entry.name, (None, None))
         if readers is not None and running is entry:
             entry.is_live = readers.is_live
             readers.stop()
-        entry.has_failed = True
+        entry.error = error
         self.outcomes.failed(entry.name, error, live=entry.is_live, had_succeeded=running is not entry)
         _log.warning("%s", printable(error))
         for each in _chain(error):
             each.__traceback__ = None  # Clearing its frames would end the coroutines of the stage.
 
-    def add(self, name: str, streams: Sequence[Stream]) -> None:
+    def add(self, name: str, streams: Sequence[Stream], resume_at: int | None = None) -> SourceEntry:
         if self._is_sealed or self._context.inbox.is_closed:
             raise GraphError("the run has ended; add sources while it still has one, or before reading")
         self.registry.update()
@@ -124,8 +135,31 @@ class SourceManager:
         if name in self._running or name in self.registry.in_use:
             raise GraphError(f"a source is already named {brief(name)}; remove it, or use another name")
         self.outcomes.forget(name)
-        self._add_member(name, streams)
+        entry = SourceEntry(name, sources=[] if self.stays_open else None, resume_at=resume_at)
+        self._add_member(entry, streams)
         self.threads.start_added()
+        return entry
+
+    def hold(self, entry: SourceEntry, is_held: bool) -> None:
+        """Stops admitting the frames of an entry, or goes on with them."""
+        admission, was_held, entry.is_held = self._context.admission, entry.is_held, is_held
+        for source in entry.sources or () if is_held != was_held else ():
+            admission.hold(source.queue) if is_held else admission.release(source.queue)
+
+    def collect_ended(self) -> bool:
+        """Moves the entries that have no frame left from `ending` to `ended`. Returns whether there were any."""
+        over = [
+            entry
+            for entry in self.ending
+            if not any(each.waiting or each.queue.in_flight for each in entry.sources or ())
+        ]
+        self.ending = [entry for entry in self.ending if entry not in over]
+        self.ended += over
+        return bool(over)
+
+    def let_end(self) -> None:
+        """Lets a merge that stays open end, once its sources have."""
+        self.stays_open, self.is_spent = False, not self._running
 
     def remove(self, name: str) -> None:
         name, registry = self._names.find(name), self.registry

@@ -40,6 +40,7 @@ class ReaderSetup:
 
     `ports` says where each value of a `Capture` goes, and `marks` are gates that every frame opens. `member` is
     the node's name in a merge. A reader that is not the leader of a `sync` has `leads` unset.
+    `resume_at` is that of the `SourceEntry`.
     """
 
     context: RunContext
@@ -50,6 +51,7 @@ class ReaderSetup:
     marks: Sequence[Port] = ()
     is_synced: bool = False
     leads: bool = True
+    resume_at: int | None = None
 
     @property
     def place(self) -> object:
@@ -230,9 +232,30 @@ class Reader:
         captures = iter(self.open().read(self))
         if close := getattr(captures, "close", None):
             self._resources.callback(close)
+        if self._setup.resume_at is not None and self._setup.leads:
+            captures = self._resumed(captures, self._setup.resume_at)
         if (trace := self._setup.context.trace) is not None:
             captures = trace.timed_items(f"read {self.name}", captures)
         return self._paced(captures) if self.read.pace else captures
+
+    def _resumed(self, captures: Iterator[Capture], done: int) -> Iterator[Capture]:
+        """Yields the frames that follow the first `done`, and marks each camera's first as a discontinuity.
+
+        A source that has an end, or that loses nothing, is read again, since only counting finds a frame exactly.
+        """
+        marked = set()
+        for number, capture in enumerate(captures):
+            camera = self._camera_for(capture.source)
+            if self.read.confined_to or (self.is_live and self.status.expected is None):
+                camera.next_index += 0 if number else done
+            elif number < done:
+                camera.next_index += 1
+                if self.stopping:
+                    return
+                continue
+            capture.discontinuity |= capture.source not in marked
+            marked.add(capture.source)
+            yield capture
 
     def _read_frames(self) -> bool:
         """Reads for one turn. Returns whether another turn will follow."""

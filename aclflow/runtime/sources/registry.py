@@ -52,12 +52,20 @@ class SourceRegistry:
         name = source.name = unused_name(source.name, self.in_use)
         self.unlist(name)
         self.in_use[name] = source
+        if (followed := source.entry.sources) is not None:
+            source.entry.sources = [*(each for each in followed if self._is_known(each)), source]
+            if source.entry.is_held:
+                self._admission.hold(source.queue)
         if listed:
             self.listed[name] = source
         if name in self._leaving:
             self._admission.hold(source.queue)
             self._leaving[name][1].append(source.queue)
         self.note_change()
+
+    def _is_known(self, source: SourceState) -> bool:
+        is_busy = not source.is_closed or source.waiting or source.queue.in_flight or source.entry.is_held
+        return bool(is_busy) or self.listed.get(source.name) is source
 
     def show(self, source: SourceState) -> None:
         if not source.is_closed:

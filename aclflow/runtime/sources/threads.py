@@ -34,8 +34,7 @@ class ReaderThreads:
 
     def add(self, reader: Reader, kind: str, *, is_synced: bool) -> None:
         """Takes a reader that `start_added` is to start, or that must wait until other files have ended."""
-        read = reader.read
-        if read.never_waits and read.reads_files and not (read.live or read.pace or is_synced):
+        if reader.read.can_be_postponed and not is_synced:
             if len(self._open_files) >= self._most_files:
                 self._waiting_files[reader] = None
                 reader.status.report("waiting")
