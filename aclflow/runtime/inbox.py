@@ -38,6 +38,10 @@ class Inbox:
         self._token = trio.lowlevel.current_trio_token()
         self.drain()
 
+    def pause(self) -> None:
+        """Leaves all further messages for `close`, since the tasks that they might start could no longer run."""
+        self._after = None
+
     def close(self) -> None:
         """Stops handling messages. From now on, `call` runs its function on the calling thread."""
         self.is_closed, self._token, self._after, self._on_error = True, None, None, None

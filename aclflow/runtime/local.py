@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, AsyncExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -154,7 +154,8 @@ class LocalExecutor(Executor):
             self.notifier.notify()
 
     async def _main(self, caller: CallerLoop | None) -> None:
-        async with trio.open_nursery() as nursery:
+        async with trio.open_nursery() as nursery, AsyncExitStack() as stack:
+            stack.callback(self._inbox.pause)
             token = trio.lowlevel.current_trio_token()
             self._cancel = partial(token.run_sync_soon, nursery.cancel_scope.cancel)
             if self._is_stopping:

@@ -100,7 +100,7 @@ class Memory:
         self.users: list[MemoryUser] = []
         self.idle_plans = IdlePlans()
         self.lock, self.is_reclaiming = trio.Lock(), False
-        self.job_ended = Notifier()
+        self.job_ended, self._downloading = Notifier(), trio.Lock()
         self.allocator = Workers("allocator")
         self._placement, self._window, self._trace = placement, window, trace
 
@@ -139,19 +139,23 @@ class Memory:
     async def download(self, values: Iterable[Value | None]) -> None:
         """Brings to the host those of the values that are only on a device."""
         for value in values:
-            if value is None or value.data is not ON_DEVICE:
-                continue
-            backend, tensor, spec = value.backend, value.tensor, value.spec
-            assert backend is not None and spec is not None
-            device = await self.run(self.open, backend)
-            layout = ((spec.nbytes // 4,), spec.element) if spec.records else (spec.shape, spec.dtype)
-            array = await self.run(pinned_array, device.allocator, *layout)
-            await device.transfer(downloads=[(view := host_view(array), tensor)])
-            device.downloads += 1
-            if spec.records:
-                value.data, value.total = unpack_records(view.memory, spec.dtype)
-            else:
-                value.data = array if spec.shape else array.item()
+            if value is not None and value.data is ON_DEVICE:
+                async with self._downloading:  # Stages that run side by side may want the same value.
+                    if value.data is ON_DEVICE:
+                        await self._download(value)
+
+    async def _download(self, value: Value) -> None:
+        backend, tensor, spec = value.backend, value.tensor, value.spec
+        assert backend is not None and spec is not None
+        device = await self.run(self.open, backend)
+        layout = ((spec.nbytes // 4,), spec.element) if spec.records else (spec.shape, spec.dtype)
+        array = await self.run(pinned_array, device.allocator, *layout)
+        await device.transfer(downloads=[(view := host_view(array), tensor)])
+        device.downloads += 1
+        if spec.records:
+            value.data, value.total = unpack_records(view.memory, spec.dtype)
+        else:
+            value.data = array if spec.shape else array.item()
 
     def fit_window(self) -> None:
         """Narrows or widens the window to the number of frames for which the plans in use have room."""

@@ -13,6 +13,7 @@ import numpy as np
 from ...graph.errors import GraphError, SourceError, brief
 from ...graph.operations import Input, Read
 from ...graph.protocols import GeneratorSource, ReadContext
+from ...graph.records import from_foreign
 from ...graph.spec import image_spec
 from ...graph.stream import Known, Stream
 from ...graph.values import Capture, Datum, Item
@@ -97,13 +98,14 @@ def frames(
     `full_range` say otherwise; `convert` lists the formats and matrices.
     """
     coding = check_coding(format, bits, matrix, full_range).text()
+    iterable_or_async = from_foreign(iterable_or_async)
     _check_iterable(iterable_or_async, format)
     used = False
 
     def read(context: ReadContext) -> Captures:
         nonlocal used
         given = iterable_or_async
-        items = given if isinstance(given, Iterable | AsyncIterable) else given()
+        items = given if isinstance(given, Iterable | AsyncIterable) else from_foreign(given())
         spent, used = used and isinstance(given, Iterator | AsyncIterator), True
         if isinstance(items, Sized):
             context.expect(len(items))

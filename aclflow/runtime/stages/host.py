@@ -18,7 +18,7 @@ from ...compiler.stages import Stage
 from ...graph.errors import GraphError, NodeError, brief, wrap_error
 from ...graph.operations import Control, Map
 from ...graph.params import Param
-from ...graph.records import Array
+from ...graph.records import Array, from_foreign
 from ...graph.spec import SQUARE, Spec
 from ...graph.stream import Port, Stream
 from ...graph.values import Datum
@@ -239,6 +239,8 @@ class MapStage(WorkerStage[list[Datum]]):
             result = function(*arguments)
             if inspect.isawaitable(result):
                 result = self.context.caller.spawn(result).result()
+            if operation.batch is not None:
+                result = from_foreign(result)
         except BaseException as error:
             if (
                 len(items) > 1
