@@ -46,8 +46,10 @@ class SourceManager:
         self.ending: list[SourceEntry] = []
         self.ended: deque[SourceEntry] = deque()
         members = read.members if isinstance(read, Merge) else {}
-        self.registry = SourceRegistry(context, parameters, forget, len(members))
         self.threads, self.outcomes = ReaderThreads(), Outcomes()
+        self.registry = SourceRegistry(
+            context, parameters, forget, len(members), self.threads.start_waiting_files
+        )
         self._context, self._parameters, self._clock = context, parameters, LiveClock()
         self._running: dict[str | None, tuple[SourceEntry, ReaderGroup | Matcher]] = {}
         self._names, self._began_empty, self._is_sealed = SourceNames(), not members, False

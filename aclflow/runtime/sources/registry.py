@@ -26,6 +26,7 @@ class SourceRegistry:
         parameters: Parameters,
         forget: Callable[[SourceState], None],
         expected: int,
+        on_update: Callable[[], None],
     ) -> None:
         self.in_use: dict[str, SourceState] = {}
         self.listed: dict[str, SourceState] = {}
@@ -37,7 +38,7 @@ class SourceRegistry:
         self._ended: dict[str, None] = {}
         self._kept = max(_KEPT_ENDED, expected)
         self._admission, self._window = context.admission, context.window
-        self._parameters, self._forget = parameters, forget
+        self._parameters, self._forget, self._on_update = parameters, forget, on_update
         self._is_window_stale = False
 
     @property
@@ -119,6 +120,7 @@ class SourceRegistry:
                 self._forget(source)
                 for queue in successors:
                     self._admission.release(queue)
+        self._on_update()
         if self._is_window_stale:
             self.fit_window()
         self.is_changing = bool(self.closing or self._leaving)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 
 from ...system.cores import usable_cores
 from ...system.workers import Workers
+from ..records import SourceState
 from .reader import Reader
 
 _LEAST_OPEN_FILES, _MOST_OPEN_FILES = 16, 64
@@ -16,6 +18,7 @@ class ReaderThreads:
 
     The pool serves the sources that never wait, such as files. Only a few files for each core are open at a time,
     and the others wait for their turn. A source that must keep up with a clock or with another source never waits.
+    A file's turn lasts until its frames have left the stages, since sinks may keep files of their own for it.
     """
 
     def __init__(self) -> None:
@@ -26,6 +29,9 @@ class ReaderThreads:
         self._running: set[Reader] = set()
         self._open_files: set[Reader] = set()
         self._waiting_files: dict[Reader, None] = {}
+        self._finishing: dict[
+            Reader, Sequence[SourceState]
+        ] = {}  # open files that have been read to their end
 
     def threads_per_source(self) -> int:
         count = max(1, len(self._running))
@@ -63,9 +69,18 @@ class ReaderThreads:
         if reader in self._waiting_files:
             self._start_file(reader)  # It ends at once, without opening its file.
 
-    def on_end(self, reader: Reader) -> None:
+    def on_end(self, reader: Reader, sources: Sequence[SourceState]) -> None:
         self._running.discard(reader)
-        self._open_files.discard(reader)
+        if reader in self._open_files:
+            self._finishing[reader] = sources
+            self.start_waiting_files()
+
+    def start_waiting_files(self) -> None:
+        """Gives the turns of the files that are finished to those that are waiting."""
+        for reader, sources in list(self._finishing.items()):
+            if not any(source.waiting or source.in_stages for source in sources):
+                del self._finishing[reader]
+                self._open_files.remove(reader)
         while self._waiting_files and len(self._open_files) < self._most_files:
             self._open_files.add(following := next(iter(self._waiting_files)))
             self._start_file(following)
@@ -87,4 +102,4 @@ class ReaderThreads:
             reader.ended.wait(max(0.0, deadline - time.monotonic()))
         for workers in self._pool, *self._own:
             workers.close(deadline)
-        self._running, self._open_files = set(), set()
+        self._running, self._open_files, self._finishing = set(), set(), {}
