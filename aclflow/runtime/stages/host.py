@@ -72,10 +72,13 @@ class HostStage(StageTask):
             self._callables[source] = replaced
 
     def restart(self, marked: Sequence[InFlightFrame]) -> None:
-        """Keeps the callables that have already seen a marked frame, which would otherwise restart on the next."""
+        """Keeps the callables that have already seen a marked frame, which would otherwise restart on the next.
+
+        The others get an epoch that no frame has, since a later frame that they have seen may have had the new one.
+        """
         for frame in marked:
-            if frame.visited & self.bit and (known := self._callables.get(frame.origin)):
-                self._callables[frame.origin] = known[0] + 1, known[1]
+            if known := self._callables.get(frame.origin):
+                self._callables[frame.origin] = known[0] + 1 if frame.visited & self.bit else -1, known[1]
 
     def forget(self, source: SourceState) -> None:
         self._callables.pop(source, None)
