@@ -41,16 +41,28 @@ API_INTRODUCTION = """\
 # API reference
 
 Generated from the code by `make reference`. With the [nodes](nodes.md), this is all that is public, and so
-all that is [kept compatible](guarantees.md#compatibility). [Concepts](concepts.md) explains how it fits together."""
+all that is [kept compatible](guarantees.md#compatibility). [Concepts](concepts.md) explains how it fits together.
+`aclflow.__version__` is the installed release, as text."""
 TOPICS = {
     "Building a graph": ["Graph", "Stream", "Param", "Item", "empty"],
     "Running": ["Run", "Frame", "Preview", "available_devices"],
+    "Sources and sinks": ["Source", "SourceContext", "Sink", "FrameInfo"],
     "Statistics and plans": ["Stats", "bottleneck", "Plan"],
     "Records": ["KEYPOINT", "COORDINATES", "DETECTION", "SIZE"],
     "Errors": ["Error", "GraphError", "SourceError", "SinkError", "DeviceError", "NodeError"],
     "Kernels": ["kernel", "register", "Call", "Launch"],
 }
-MADE_BY_USERS = {"Graph", "Param", "Item", "Preview", "Launch", "BorderOptions", "State", "Counter"}
+MADE_BY_USERS = {
+    "Graph",
+    "Param",
+    "Item",
+    "Preview",
+    "Launch",
+    "DeviceArray",
+    "BorderOptions",
+    "State",
+    "Counter",
+}
 # The compiler's own classes in aclflow.nodes.build. Only the members that are listed here are public.
 PARTLY_PUBLIC = {
     "Tensor": (
@@ -284,7 +296,9 @@ def command_entry(name, command):
 def api_sections():
     yield API_INTRODUCTION
     filed = {name for names in TOPICS.values() for name in names}
-    assert filed == {name for name in aclflow.__all__ if not inspect.ismodule(getattr(aclflow, name))}
+    assert filed == {name for name in aclflow.__all__ if not inspect.ismodule(getattr(aclflow, name))} - {
+        "__version__"
+    }
     for heading, names in TOPICS.items():
         yield f"## {heading}"
         for name in names:

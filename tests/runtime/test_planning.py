@@ -1,0 +1,109 @@
+"""While a plan is being made for one source, the others go on."""
+
+import itertools
+import threading
+import time
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from aclflow import Graph
+from aclflow import nodes as n
+from tests.support.faults import flaky_devices
+from tests.support.feeds import PATIENCE, until
+
+SMALL, LARGE = np.zeros((8, 8), np.uint8), np.zeros((9, 12), np.uint8)
+
+
+class SlowCompiler:
+    """Blocks a device's `configure` while it is `held`."""
+
+    def __init__(self, device):
+        self.is_compiling, self._gate, configure = threading.Event(), threading.Event(), device.configure
+        self._gate.set()
+
+        def gated(step):
+            if not self._gate.is_set():
+                self.is_compiling.set()
+                self._gate.wait(2 * PATIENCE)
+            return configure(step)
+
+        device.configure = gated
+
+    @contextmanager
+    def held(self):
+        self._gate.clear()
+        try:
+            yield
+        finally:
+            self._gate.set()
+
+
+def camera(picture):
+    while True:
+        yield picture()
+        time.sleep(0.002)
+
+
+def frames_of(run, name):
+    return run.stats().sources[name].frames
+
+
+def goes_on(run, name):
+    before = frames_of(run, name)
+    until(lambda: frames_of(run, name) > before + 50)
+
+
+GRAPHS = {
+    "pixels": lambda s: n.add(s, 1),
+    "state": lambda s: n.absdiff(n.map(np.copy, n.add(s, 1)), n.previous(s)),
+    "network": lambda s: n.nn.relu(n.to_tensor(s)),
+}
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize("limit", [None, 1 << 20])
+@pytest.mark.parametrize("change", ["resizes", "joins"])
+def test_planning_one_sources_new_size_holds_up_no_other(graph, live, limit, change):
+    picture = [SMALL]
+    members = {
+        "steady": n.frames(camera(lambda: SMALL), live=live),
+        "changing": n.frames(camera(lambda: picture[0]), live=live),
+    }
+    with flaky_devices("flaky") as [device]:
+        compiler = SlowCompiler(device)
+        with Graph(out=GRAPHS[graph](n.merge(members))).run("flaky", memory_limit=limit) as run:
+            sizes = set()
+            loop = threading.Thread(target=lambda: sizes.update(frame["out"].size for frame in run))
+            loop.start()
+            goes_on(run, "changing")
+            with compiler.held():
+                if change == "joins":
+                    run.add_source("new", n.frames(camera(lambda: LARGE), live=live))
+                else:
+                    picture[0] = LARGE
+                assert compiler.is_compiling.wait(PATIENCE)
+                goes_on(run, "steady")
+                assert sizes == {SMALL.size}
+            until(lambda: LARGE.size in sizes)
+            assert live or run.stats().dropped == 0
+        loop.join()
+
+
+def test_cameras_go_on_while_a_larger_batch_of_a_network_is_compiled():
+    tensor = np.zeros((1, 3, 4, 4), np.float32)
+    source = n.merge({"first": n.frames(camera(lambda: tensor), live=True)})
+    with flaky_devices("flaky") as [device]:
+        compiler = SlowCompiler(device)
+        with Graph(out=n.nn.relu(source)).run("flaky") as run:
+            next(run)
+            loop = threading.Thread(target=run.wait)
+            loop.start()
+            with compiler.held():
+                for name in "abcdefgh":
+                    run.add_source(name, n.frames(itertools.repeat(tensor), live=True))
+                assert compiler.is_compiling.wait(PATIENCE)
+                goes_on(run, "first")
+        loop.join()
