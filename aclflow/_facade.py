@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -15,6 +16,7 @@ from .compiler.registry import Implementation
 from .devices import catalog
 from .devices.pool import pinned_array
 from .graph.errors import GraphError, brief
+from .graph.joins import Merge
 from .graph.limits import check_size
 from .graph.operations import Write
 from .graph.placeholders import refuse
@@ -31,6 +33,8 @@ from .runtime.frame import Frame
 from .runtime.local import LocalExecutor
 from .runtime.options import Options
 from .runtime.run import Run
+
+_MOST_PROCESSES = 256
 
 
 class Graph:
@@ -71,6 +75,7 @@ class Graph:
         preview: int | Preview | None = None,
         tune: str | bool | None = None,
         tuning_file: check.PathLike | None = None,
+        processes: int | None = None,
     ) -> Run:
         """Returns a run, to be entered with `with` or `async with`.
 
@@ -80,15 +85,31 @@ class Graph:
         `tune` is "rapid", "normal" (or True) or "exhaustive": kernels are tuned before their first frame, and
         later runs find the results in `tuning_file`, by default one in the user's cache folder.
         `preview` is a port on which to serve a live page, whose address is then `run.preview_url`.
+        With `processes`, the sources of a `merge` are shared among that many [worker processes](processes.md).
         """
         options = _options(device, depth, fuse, strict, memory_limit, trace, tune, tuning_file)
-        return self._run(options, None if preview is None else Preview._of(preview))
+        return self._run(options, None if preview is None else Preview._of(preview), processes)
 
-    def _run(self, options: Options, preview: Preview | None) -> Run:
-        if preview is None:
-            return Run(LocalExecutor(self._checked, options))
-        page = Page(preview)
-        return Run(LocalExecutor(self._checked, options, tap=Tap(self._checked, preview.picture)), page)
+    def _run(
+        self,
+        options: Options,
+        preview: Preview | None,
+        processes: int | None = None,
+        *,
+        wants_values: bool = True,
+    ) -> Run:
+        """Returns a run. Without `wants_values`, worker processes send frames that have no results."""
+        is_count = isinstance(processes, Integral) and not isinstance(processes, bool)
+        if processes is not None and not (is_count and 1 <= processes <= _MOST_PROCESSES):
+            raise GraphError(f"processes={brief(processes)} is not valid; use 1 to {_MOST_PROCESSES} workers")
+        graph, page, picture = self._checked, preview and Page(preview), preview and preview.picture
+        if processes is None or not isinstance(graph.origin.operation, Merge):
+            return Run(LocalExecutor(graph, options, tap=Tap(graph, picture) if page else None), page)
+        from .distributed.processes import executor_for
+
+        executor = executor_for(graph, options, int(processes), picture=picture, is_watched=page is not None)
+        executor.coordinator.wants_values = wants_values
+        return Run(executor, page)
 
     def apply(
         self,

@@ -2,43 +2,142 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
-from .distributed.job import Job, Sinks
-from .distributed.running import TIMEOUT, ClusterRun
-from .distributed.sources import Given, named
+from . import nodes as n
+from ._facade import Graph
+from .distributed.executor import DistributedExecutor
+from .distributed.messages import WorkerGraph
+from .distributed.ray import RayPool
+from .distributed.serialization import own_modules, pack
+from .graph.errors import GraphError, brief, one_of
+from .graph.joins import MAX_NAME, check_source, source_of, unused_name
+from .graph.operations import Write
+from .graph.stream import Node, Stream
+from .observe.page.page import Page
 from .observe.page.settings import Preview
+from .pipelines._calling import call, streams_of
 from .runtime.options import Options
+from .runtime.run import Run
 
-__all__ = ["ClusterRun", "run"]
+__all__ = ["run"]
+
+_Given: TypeAlias = Stream | str | os.PathLike[str]
+_Sinks: TypeAlias = Callable[[Stream, Mapping[str, Stream]], Node | Iterable[Node]]
+_TIMEOUT = 5.0
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """How each actor builds its graph. The caller builds it too, to find mistakes and to know its params.
+
+    `sinks` gives those that run on the nodes, and `caller_sinks` those that run in the caller's process.
+    """
+
+    pipeline: Callable[..., Any]
+    arguments: Mapping[str, object]
+    results: tuple[str, ...] | None
+    sinks: _Sinks | None
+    caller_sinks: _Sinks | None = None
+
+    def build(self) -> WorkerGraph:
+        if not callable(self.pipeline):
+            raise GraphError(
+                f"a pipeline is a function such as aclflow.pipelines.motion, not {brief(self.pipeline)}"
+            )
+        frames: Any = n.merge({})
+        name = getattr(self.pipeline, "__name__", "the pipeline")
+        streams = streams_of(name, self.pipeline, frames, self.arguments)
+        sinks, forwarded = (_sinks_of(each, frames, streams) for each in (self.sinks, self.caller_sinks))
+        results = {key: streams[key] for key in self._result_names(streams, has_sinks=bool(sinks))}
+        graph = Graph(*sinks, *forwarded, **results)._checked
+        if graph.origin is not frames._origin:
+            raise GraphError(f"{name} reads from {graph.origin}; use only the stream that it is given")
+        for sink in sinks:
+            if isinstance(sink.operation, Write) and sink.operation.file:
+                raise GraphError(
+                    f"every actor would write {str(sink.operation.file)!r}; put {{source}} in the path of a "
+                    "video, and write other results as they arrive"
+                )._at(sink)
+        return WorkerGraph(graph, streams.get("video"), forwarded)
+
+    def _result_names(self, streams: Mapping[str, Stream], *, has_sinks: bool) -> Iterable[str]:
+        if self.results is None:
+            return [key for key in streams if key != "video"] or ([] if has_sinks else streams)
+        for key in self.results:
+            if key not in streams:
+                raise GraphError(f"the pipeline has no result {brief(key)}; use {one_of(map(repr, streams))}")
+        return self.results
+
+
+def _sinks_of(make: _Sinks | None, frames: Stream, streams: Mapping[str, Stream]) -> Sequence[Node]:
+    made = () if make is None else call("sinks=", make, frames, streams)
+    return list(made) if isinstance(made, Iterable) and not isinstance(made, Stream) else [made]
+
+
+def _named(sources: Mapping[str, _Given] | Iterable[_Given] | _Given) -> Mapping[str, _Given]:
+    """Names each source that has no name after its file or its address, with a number if that is taken."""
+    if isinstance(sources, Mapping):
+        return sources
+    is_single = isinstance(sources, Stream | str | os.PathLike) or not isinstance(sources, Iterable)
+    many: Any = [sources] if is_single else sources
+    streams: dict[str, Stream] = {}
+    for each in many:
+        stream = n.video(each) if isinstance(each, str | os.PathLike) else check_source(each, "a source")
+        streams[unused_name(source_of(stream._origin).label[10 - MAX_NAME :], streams)] = stream
+    return streams
+
+
+def _run(
+    recipe: _Recipe,
+    sources: Mapping[str, _Given],
+    address: str,
+    options: Options,
+    preview: Preview | None,
+    *,
+    timeout: float = _TIMEOUT,
+    wants_values: bool = True,
+) -> Run:
+    if preview and preview.picture is not None:
+        raise GraphError("on a cluster the page shows the pipeline's `video`; leave picture= out")
+    built = recipe.build()
+    modules = own_modules([recipe.pipeline, recipe.sinks, *recipe.arguments.values()])
+    pool, build = RayPool(address, timeout, modules), pack("the pipeline", recipe.build, modules)
+    executor = DistributedExecutor(pool, built, build, options, is_watched=preview is not None)
+    executor.coordinator.wants_values = wants_values
+    for name, source in sources.items():
+        executor.add_source(name, source)
+    return Run(executor, preview and Page(preview))
 
 
 def run(
     pipeline: Callable[..., Any],
-    sources: Mapping[str, Given] | Iterable[Given] | Given = (),
+    sources: Mapping[str, _Given] | Iterable[_Given] | _Given = (),
     address: str = "auto",
     *,
     device: str = "auto",
     arguments: Mapping[str, object] | None = None,
     results: Iterable[str] | None = None,
-    sinks: Sinks | None = None,
-    timeout: float = TIMEOUT,
+    sinks: _Sinks | None = None,
+    timeout: float = _TIMEOUT,
     depth: int | None = None,
     fuse: bool = True,
     strict: bool = False,
     memory_limit: int | None = None,
     preview: int | Preview | None = None,
-) -> ClusterRun:
-    """A run of `pipeline(frames, **arguments)` on the cluster at `address`, for `with` or `async with`.
+) -> Run:
+    """Returns a run of `pipeline(frames, **arguments)` on the cluster at `address`, for `with` or `async with`.
 
-    `sources` maps names to addresses, paths or sources such as `n.video(uri)`. `results` names the streams
-    that travel back: by default all but `video`. `sinks(frames, streams)` makes sinks that run on the
-    nodes. An actor that is silent for `timeout` seconds loses its cameras to the others.
+    `sources` maps names to addresses, paths or sources such as `n.video(uri)`, which `add_source` takes too.
+    `results` names the streams that travel back: by default all but `video`. `sinks(frames, streams)` makes sinks
+    that run on the nodes. An actor that is silent for `timeout` seconds loses its cameras to the others.
     The other arguments are those of `Graph.run`, for each actor.
     """
     wanted = None if results is None else (results,) if isinstance(results, str) else tuple(results)
     options = Options(device, depth, fuse, strict, memory_limit)
     page = None if preview is None else Preview._of(preview)
-    job = Job(pipeline, dict(arguments or {}), wanted, sinks, options, watched=page is not None)
-    return ClusterRun(job, named(sources), address, timeout, page)
+    recipe = _Recipe(pipeline, dict(arguments or {}), wanted, sinks)
+    return _run(recipe, _named(sources), address, options, page, timeout=timeout)

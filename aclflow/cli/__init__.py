@@ -25,6 +25,7 @@ from .options import (
     DeviceOption,
     OverwriteOption,
     PipelineArgument,
+    ProcessesOption,
     SettingsOption,
     check_text_files,
     if_exists_of,
@@ -93,6 +94,7 @@ def run(
     trace: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Write a Chrome trace.")] = None,
     preview: PreviewOption = None,
     preview_token: TokenOption = None,
+    processes: ProcessesOption = None,
     cluster: ClusterOption = None,
 ) -> None:
     """Run a pipeline over one source or several."""
@@ -100,6 +102,8 @@ def run(
     if_exists = if_exists_of(overwrite=overwrite, append=append)
     if append and not results:
         raise GraphError("--append adds to a file of results, and a video cannot be added to; give --results")
+    if processes is not None and cluster is not None:
+        raise GraphError("--processes is for one machine, and --cluster for several; give one of them")
     page = preview_of(preview, preview_token)
     files = [path for path in (output, results, trace) if path]
     words, settings = [*(sources or [])], settings or []
@@ -115,7 +119,7 @@ def run(
         graph = Graph(*sinks, **({} if sinks else streams))
         if page and not output:
             graph, page = watched_graph(sinks, streams, page)
-        running = graph._run(options, page)
+        running = graph._run(options, page, processes, wants_values=False)
     else:
         from .cluster import on_cluster
 

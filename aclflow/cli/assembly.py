@@ -26,6 +26,19 @@ def picture_of(streams: Mapping[str, Stream]) -> Stream:
     return picture
 
 
+def video_sink(path: Path, if_exists: IfExists, _: Stream, streams: Mapping[str, Stream]) -> Node:
+    """Returns the sink for `--output`."""
+    return n.write_video(picture_of(streams), path, if_exists=without_append(if_exists))
+
+
+def results_sink(path: Path, if_exists: IfExists, frames: Stream, streams: Mapping[str, Stream]) -> Node:
+    """Returns the sink for `--results`."""
+    # The picture is not even drawn for the sake of the results; `time` gives every frame its line.
+    values = {key: s for key, s in streams.items() if key != "video"}
+    check_result_names(values)
+    return n.write_jsonl(path, values | {"time": n.time(frames)}, images=False, if_exists=if_exists)
+
+
 def assemble(
     name: str,
     sources: Sequence[str],
@@ -41,11 +54,7 @@ def assemble(
     streams = streams_of(name, pipeline, frames, arguments)
     sinks = []
     if output:
-        sinks.append(n.write_video(picture_of(streams), output, if_exists=without_append(if_exists)))
+        sinks.append(video_sink(output, if_exists, frames, streams))
     if results:
-        # The picture is not even drawn for the sake of the results; `time` gives every frame its line.
-        values = {key: s for key, s in streams.items() if key != "video"}
-        check_result_names(values)
-        values["time"] = n.time(frames)
-        sinks.append(n.write_jsonl(results, values, images=False, if_exists=if_exists))
+        sinks.append(results_sink(results, if_exists, frames, streams))
     return sinks, streams

@@ -26,6 +26,9 @@ DeviceOption = Annotated[str, typer.Option(help="auto, cpu, cl, gles, or one of 
 OverwriteOption = Annotated[
     bool, typer.Option("--overwrite", help="Replace existing files, instead of keeping them as NAME.1.EXT.")
 ]
+ProcessesOption = Annotated[
+    int | None, typer.Option(metavar="N", help="Share the sources among N worker processes on this machine.")
+]
 SettingsOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="An argument of the pipeline.")
 ]

@@ -1,80 +1,157 @@
-"""The one call between the caller and an actor takes `Orders`, and gives a `Report`."""
+"""The messages between the coordinator and a worker.
+
+A worker is sent a `Job`, and answers with `Opened`. It is then sent `Commands`, and sends `Report`s.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
+from ..graph.stream import Node, Stream
+from ..graph.values import FrameInfo
 from ..observe.page.observed import Picture
 from ..observe.plan import Plan
 from ..observe.stats import SourceStats, Stats
+from ..observe.trace import Span
+from ..plans.checked_graph import CheckedGraph
+from ..runtime.frame import Frame
+from ..runtime.options import Options
+from ..runtime.parameters import Assignments
 
-# What may wait at each end, for each actor. One result of any size always may.
-BACKLOG_FRAMES, BACKLOG_BYTES = 64, 16 << 20
-PATIENCE = 0.1  # seconds that a call waits for a result, and so the longest that the next orders wait
+CounterValues: TypeAlias = Mapping[str, Mapping[Hashable, int]]  # such as the next track id, by source name
 
 
-def is_full(frames: int, nbytes: int) -> bool:
-    return frames >= BACKLOG_FRAMES or nbytes >= BACKLOG_BYTES
+class WorkerGraph(NamedTuple):
+    """The graph that a worker runs, on a merge that has no sources yet.
+
+    `picture` is the stream that the live page shows, if one was chosen. The `forwarded` sinks run in the caller.
+    """
+
+    graph: CheckedGraph
+    picture: Stream | None
+    forwarded: Sequence[Node]
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a worker is to run. `build` is a pickled function that returns its `WorkerGraph`.
+
+    The worker keeps the last `spans` of a trace. With `uses_asyncio`, async functions run on asyncio and not trio.
+    With `uses_all_gpus`, it names the other GPUs of its machine.
+    """
+
+    build: bytes
+    options: Options
+    is_watched: bool = False
+    spans: int = 0
+    uses_asyncio: bool = False
+    uses_all_gpus: bool = False
+
+
+class Amount(NamedTuple):
+    """A number of results, and the bytes in their arrays."""
+
+    frames: int = 0
+    nbytes: int = 0
 
 
 class Start(NamedTuple):
-    """`serial` tells a camera from an earlier one of the same name. `source` is pickled.
+    """The command to read a source, which `packed` holds. `serial` tells it from an earlier one of the same name.
 
-    `counts` has the values from which its counters, such as that of track ids, go on.
+    `resume_at` is set if another worker has had the source, and is the number of its frames that are done with.
     """
 
     serial: int
     name: str
-    source: bytes
-    first: int
-    moved: bool
-    counts: Mapping[Hashable, int]
+    packed: bytes
+    resume_at: int | None
+    counters: CounterValues
 
 
 @dataclass
-class Orders:
-    """`values` has each param of a camera, in the graph's order. Results gather for `linger` seconds."""
+class Commands:
+    """What a worker is to change. `assignments` is None if the params are as they were.
 
-    stop: list[int] = field(default_factory=list)
-    start: list[Start] = field(default_factory=list)
-    values: dict[int, Sequence[Any]] = field(default_factory=dict)
-    wants_frames: bool = True
-    linger: float = 0.0
+    `credit` is the total that the worker may have sent since it started. The sources in `held` must wait for a sink.
+    Without `wants_values`, results are only counted. `pictures` has the arguments of a call of `Executor.pictures`.
+    """
+
+    credit: Amount
+    stop: Sequence[int] = ()
+    start: Sequence[Start] = ()
+    assignments: Assignments | None = None
+    held: frozenset[int] = frozenset()
+    wants_values: bool = True
     pictures: tuple[Mapping[str, int | None], int] | None = None
 
 
-class Ending(NamedTuple):
-    """It comes with or after the camera's last result."""
+class Close(NamedTuple):
+    """The last command. If the run `has_completed`, its sources have ended by themselves."""
+
+    has_completed: bool
+
+
+class Result(NamedTuple):
+    """One frame of the source with this serial. `writes` has what each forwarded sink is to be given, or None."""
 
     serial: int
-    stats: SourceStats
+    frame: Frame
+    writes: Sequence[FrameInfo | None]
+    nbytes: int
+    is_live: bool
+
+
+class Ending(NamedTuple):
+    """The end of a source, which comes with or after its last result. `error` is pickled."""
+
+    serial: int
     error: bytes | None
-    live: bool
+    is_live: bool
+
+
+class Explanation(NamedTuple):
+    """A worker's plan, as data and as the two texts of `explain`."""
+
+    plan: Plan
+    text: str
+    with_kernels: str
 
 
 @dataclass
 class Report:
-    """Frames and errors are pickled. `sources` is the part of `stats` that is known by serial.
+    """What has happened in a worker since its last report. `error` is pickled, and ends the run.
 
-    `counts` has the counters of each camera in `frames`, at least as high as those frames left them.
+    `counters` and `sources` are by serial. The counters are at least as high as the `results` left them. Each of
+    `logs` has a logger's name, a level and a message.
     """
 
-    frames: list[tuple[int, bytes]] = field(default_factory=list)
-    counts: dict[int, Mapping[Hashable, int]] = field(default_factory=dict)
+    results: list[Result] = field(default_factory=list)
+    counters: dict[int, CounterValues] = field(default_factory=dict)
     endings: list[Ending] = field(default_factory=list)
     error: bytes | None = None
     stats: Stats | None = None
-    sources: dict[int, SourceStats] = field(default_factory=dict)
-    plan: tuple[Plan, str] | None = None
+    sources: dict[int, Mapping[str, SourceStats]] = field(default_factory=dict)
+    explanation: Explanation | None = None
     pictures: Mapping[str, Picture] = field(default_factory=dict)
-    logs: list[tuple[int, str]] = field(default_factory=list)
+    logs: list[tuple[str, int, str]] = field(default_factory=list)
+    spans: Sequence[Span] = ()
+    is_last: bool = False
+
+    def __bool__(self) -> bool:
+        """Returns whether the report says anything."""
+        return any(vars(self).values())
 
 
 class Opened(NamedTuple):
-    """An actor's device and the other GPUs of its node that want one, or else why it cannot run."""
+    """A worker's answer to its `Job`. If it cannot run that, its `report` has the error.
 
+    `other_gpus` are the devices like its own on its machine. `sink_stages` names the stage of each forwarded sink.
+    """
+
+    report: Report
     device: str = ""
-    siblings: Sequence[str] = ()
-    error: bytes | None = None
+    cores: int = 1
+    other_gpus: Sequence[str] = ()
+    sink_stages: Sequence[str] = ()

@@ -1,83 +1,172 @@
-"""What the caller knows of each camera and of each actor."""
+"""The records that the coordinator keeps of workers, sources and results."""
 
 from __future__ import annotations
 
-import threading
 import time
-from collections.abc import Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from ..observe.page.observed import Picture
+from ..graph.errors import Error
 from ..observe.stats import SourceStats, Stats
-from ..runtime.parameters import Snapshot
+from ..runtime.frame import Frame
+from .messages import Amount
 
-_UNHEARD = SourceStats(0, 0, None, "connecting", None, 0, 0, 0.0)
+BACKLOG_BYTES = 32 << 20
+_NO_STATS = SourceStats(0, 0, None, "connecting", None, 0, 0, 0.0)
 _HARMLESS_SECONDS = 600.0
 
 
 @dataclass(eq=False)
-class Post:
-    """An actor, named as in `Stats.devices`. `told` has the cameras that it has been given, with their values."""
+class WorkerHandle:
+    """The coordinator's record of one worker.
 
-    name: str
-    cameras: dict[int, Camera] = field(default_factory=dict)
-    told: dict[int, Snapshot] = field(default_factory=dict)
-    waiting: int = 0
-    waiting_bytes: int = 0
+    `name` is as in `Stats.devices`, and begins with the `place` that a replacement would take. The worker reads
+    up to `most_files` at a time, and `backlog` of its results may wait for the caller. `wake` has the thread that
+    talks to it look for new commands, and takes no lock.
+    """
+
+    place: str
+    device: str
+    most_files: int
+    wake: Callable[[], None]
+    sources: dict[int, SourceRecord] = field(default_factory=dict)
+    files: int = 0
+    backlog: int = 1
+    log_prefix: str = ""
     stats: Stats | None = None
-    wanted: tuple[Mapping[str, int | None], int] | None = None
-    news: threading.Event = field(default_factory=threading.Event)
+    wanted_pictures: tuple[Mapping[str, int | None], int] | None = None
+    suspect: SourceRecord | None = None  # the source that is on trial here
+
+    # What it has been told.
+    is_outdated: bool = True  # whether its sources or their holds may have changed since
+    started: set[int] = field(default_factory=set)
+    held: frozenset[int] = frozenset()
+    params_revision: object = None
+    credit: Amount = field(default_factory=Amount)
+
+    # Its results that have arrived, those of them that were queued for the caller, and those that were taken.
+    received_frames: int = 0
+    received_bytes: int = 0
+    queued_frames: int = 0
+    queued_bytes: int = 0
+    taken_frames: int = 0  # Whoever takes the results writes this and the next.
+    taken_bytes: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.place}/{self.device}"
+
+    def credit_due(self) -> Amount:
+        """Returns the total that the worker may send, given the results that are still waiting for the caller."""
+        frames = self.received_frames - self.queued_frames + self.taken_frames
+        nbytes = self.received_bytes - self.queued_bytes + self.taken_bytes
+        return Amount(frames + self.backlog, nbytes + BACKLOG_BYTES)
+
+    def has_room(self) -> bool:
+        """Returns whether at most half of the backlog is waiting for the caller."""
+        frames, nbytes = self.queued_frames - self.taken_frames, self.queued_bytes - self.taken_bytes
+        return 2 * frames <= self.backlog and 2 * nbytes <= BACKLOG_BYTES
+
+    def is_owed_credit(self) -> bool:
+        """Returns whether a quarter of the backlog has been freed. Less would not be worth a message."""
+        frames, nbytes = self.credit_due()
+        more_frames, more_bytes = frames - self.credit.frames, nbytes - self.credit.nbytes
+        return 4 * more_frames >= self.backlog or 4 * more_bytes >= BACKLOG_BYTES
 
 
 @dataclass(eq=False)
-class Camera:
-    """`next_index` follows the results that have reached the caller's process, and no others."""
+class SourceRecord:
+    """The coordinator's record of one member of the merge, which `packed` holds.
+
+    Its `serial` changes whenever it leaves a worker, so that whatever that worker still sends is ignored. `done`
+    counts its frames up to the last result that has reached the caller's process. A source with a `home` waits for
+    the worker in that place. `losses` counts the workers whose loss it was blamed for since its last result.
+    """
 
     serial: int
     name: str
-    source: bytes
-    live: bool
-    post: Post | None = None
-    ended: bool = False
-    next_index: int = 0
-    frames: int = 0
+    packed: bytes
+    is_live: bool
+    can_be_postponed: bool
+    home: str | None = None
+    worker: WorkerHandle | None = None
+    has_ended: bool = False
+    has_failed: bool = False
+    done: int = 0
     moves: int = 0
-    fruitless: int = 0  # actors lost since its last result
+    losses: int = 0
     placed_at: float = 0.0
-    picture: Picture | None = None
-    latest: SourceStats = _UNHEARD
-    earlier: SourceStats = _UNHEARD  # the counts from its former actors
+    unwritten: deque[WaitingResult] = field(default_factory=deque)
 
-    def stats(self) -> SourceStats:
-        latest, earlier = self.latest, self.earlier
-        over = latest.state in ("ended", "failed")
+    # These are by the name in `Frame.source`, since a `sync` or a recording has several.
+    frames: Counter[str] = field(default_factory=Counter)  # Whoever takes the results writes this.
+    epochs: dict[str, int] = field(default_factory=dict)  # that of the latest frame that went to a sink
+    first_epochs: Mapping[str, int] = field(default_factory=dict)  # from which its present worker counts
+    latest: Mapping[str, SourceStats] = field(default_factory=dict)
+    earlier: Mapping[str, SourceStats] = field(default_factory=dict)  # the counts from its former workers
+
+    def __post_init__(self) -> None:
+        self.latest = {self.name: replace(_NO_STATS, state="waiting") if self.can_be_postponed else _NO_STATS}
+
+    def stats(self) -> dict[str, SourceStats]:
+        return {name: self._stats_of(name, each) for name, each in self.latest.items()}
+
+    def _stats_of(self, name: str, latest: SourceStats) -> SourceStats:
+        earlier, is_over = self.earlier.get(name, _NO_STATS), latest.state in ("ended", "failed")
+        is_follower = name != self.name and name not in self.frames
         return replace(
             latest,
-            frames=self.frames,
+            frames=latest.frames if is_follower else self.frames[name],
             dropped=earlier.dropped + latest.dropped,
             # A file is read again from its start, and counts its damage again.
             damaged=latest.damaged + (0 if latest.expected else earlier.damaged),
-            reconnects=earlier.reconnects + latest.reconnects + self.moves,
-            state="running" if over and not self.ended else latest.state,
+            reconnects=earlier.reconnects + latest.reconnects,
+            state="running" if is_over and name == self.name and not self.has_ended else latest.state,
         )
 
-    def join(self, post: Post) -> None:
-        self.post, self.placed_at = post, time.monotonic()
-        post.cameras[self.serial] = self
-        post.news.set()
+    def join(self, worker: WorkerHandle) -> None:
+        self.worker, self.placed_at = worker, time.monotonic()
+        worker.sources[self.serial], worker.is_outdated = self, True
+        worker.files += self.can_be_postponed
+        if not self.moves:
+            self.latest = {self.name: _NO_STATS}
+        worker.wake()
+
+    def leave(self) -> None:
+        if (worker := self.worker) is not None:
+            del worker.sources[self.serial]
+            worker.files -= self.can_be_postponed
+            worker.suspect = None if worker.suspect is self else worker.suspect
+            self.worker, worker.is_outdated = None, True
+            worker.wake()
+
+    def move(self, serial: int, reason: str) -> None:
+        """Takes the source from its worker, to be resumed by another."""
+        self.leave()
+        self.earlier = {name: replace(s, reconnects=s.reconnects + 1) for name, s in self.stats().items()}
+        moving = replace(_NO_STATS, state="reconnecting", error=reason)
+        self.latest = {name: replace(moving, expected=each.expected) for name, each in self.latest.items()}
+        self.serial, self.moves, self.first_epochs = serial, self.moves + 1, dict(self.epochs)
 
     def count_loss(self) -> None:
-        """An actor that lived long with a silent camera did not die of it. With a file, it may have."""
-        harmless = self.live and time.monotonic() - self.placed_at > _HARMLESS_SECONDS
-        self.fruitless = 0 if harmless else self.fruitless + 1
+        """Blames the source for the loss of its worker, unless it is a camera that the worker has long outlived."""
+        is_harmless = self.is_live and time.monotonic() - self.placed_at > _HARMLESS_SECONDS
+        self.losses = 0 if is_harmless else self.losses + 1
 
-    def leave(self, serial: int, reason: str) -> None:
-        """With a new serial, whatever its old actor still sends is ignored."""
-        assert self.post is not None
-        del self.post.cameras[self.serial]
-        self.earlier = replace(self.stats(), reconnects=self.earlier.reconnects + self.latest.reconnects)
-        self.latest = replace(_UNHEARD, expected=self.latest.expected, state="reconnecting", error=reason)
-        self.serial, self.post, self.moves = serial, None, self.moves + 1
+    def show_failure(self, error: Error) -> None:
+        own = self.latest.get(self.name, _NO_STATS)
+        if own.state != "failed":
+            self.latest = {**self.latest, self.name: replace(own, state="failed", error=str(error))}
 
-    def fail(self, reason: str) -> None:
-        self.latest = replace(self.latest, state="failed", error=reason)
+
+@dataclass(eq=False, slots=True)
+class WaitingResult:
+    """A result in the caller's process. It waits for `writes` sinks, and then for the caller."""
+
+    frame: Frame
+    source: SourceRecord
+    worker: WorkerHandle
+    nbytes: int
+    writes: int = 0
+    error: Error | None = None

@@ -1,20 +1,20 @@
-"""The statistics of several actors as those of one run."""
+"""Combines the statistics of several workers into those of one run."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import astuple, replace
 
-from ..observe.stats import Latency, SourceStats, StageStats, Stats, latency_of
+from ..observe.stats import Latency, SourceStats, StageStats, Stats
 
-_NOTHING = Stats(0, 0, 0.0, latency_of([]), {}, {}, {})
+_NOTHING = Stats(0, 0, 0.0, Latency(0.0, 0.0, 0.0, 0.0), {}, {}, {})
 _UNUSED = StageStats("", 0, 0.0, 0.0)
 
 
 class Totals:
-    """Counts are summed, times are those of the average actor at work, and latency is that of the worst.
+    """The running totals of a run. Counts are summed, times are averaged over the workers that have a source.
 
-    Each report adds what is new in it, so no total falls when an actor joins or is lost.
+    Each report adds only what is new in it, so no total falls when a worker joins or is lost.
     """
 
     def __init__(self) -> None:
@@ -37,18 +37,31 @@ class Totals:
             )
 
     def stats(
-        self, actors: Mapping[str, Stats], frames: int, elapsed: float, sources: Mapping[str, SourceStats]
+        self,
+        workers: Mapping[str, Stats],
+        frames: int,
+        elapsed: float,
+        sources: Mapping[str, SourceStats],
+        own_stages: Mapping[str, StageStats],
     ) -> Stats:
-        latencies = [astuple(each.latency) for each in (_NOTHING, *actors.values())]
+        """Returns the run's statistics, with the latency of the worst of its present `workers`.
+
+        `own_stages` are those that run in the caller's process.
+        """
+        latencies = [astuple(each.latency) for each in (_NOTHING, *workers.values())]
         worst = Latency(*map(max, zip(*latencies, strict=True)))
-        devices = {}
-        for actor, each in actors.items():
-            own = actor.rpartition("/")[2]
-            for name, device in each.devices.items():  # a node of the graph may be pinned to another device
-                devices[actor if name == own else f"{actor}+{name}"] = device
-        stages = {
-            name: replace(stage, waiting=max(0.0, elapsed - stage.busy))
-            for name, stage in self._stages.items()
-        }
+        devices, stages = {}, {}
+        for worker, each in workers.items():
+            own = worker.rpartition("/")[2]
+            for name, device in each.devices.items():  # A node of the graph may be pinned to another device.
+                devices[worker if name == own else f"{worker}+{name}"] = device
+        for name, total in self._stages.items():
+            present = [each.stages.get(name, _UNUSED) for each in workers.values()]
+            stages[name] = own_stages.get(name) or replace(
+                total,
+                waiting=max(0.0, elapsed - total.busy),
+                queued=sum(each.queued for each in present),
+                stalled=max((each.stalled for each in present), default=0.0),
+            )
         waits = self._input_waiting, self._output_waiting
         return Stats(frames, self._dropped, elapsed, worst, sources, stages, devices, *waits)

@@ -1,226 +1,265 @@
-"""The actor: an ordinary run on a merge, whose sources the caller gives and takes away."""
+"""The worker: a local run on a merge, whose sources the coordinator gives and takes away."""
 
 from __future__ import annotations
 
 import logging
-import os
 import pickle
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Hashable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
-from importlib import metadata
-from typing import cast
+from typing import Any
 
 from ..devices import catalog
-from ..graph.errors import Error, NodeError, SourceError, wrap_error
-from ..graph.operations import Read
-from ..graph.protocols import GeneratorSource, ReadContext
-from ..graph.stream import Node, Port, Stream
-from ..graph.values import Capture
+from ..graph.errors import Error, GraphError, NodeError, SourceError, brief, wrap_error
 from ..observe.page.observed import Picture
-from ..preview.watched import WatchedRun
-from ..runtime.admission.account import Account
-from ..runtime.run import Run
+from ..observe.page.tap import Tap
+from ..observe.trace import Trace
+from ..runtime.local import Delivery, LocalExecutor, WorkerRole
+from ..runtime.records import SourceEntry
+from ..system.caller_loop import CallerLoop
+from ..system.cores import usable_cores
 from ..system.warning_limiter import WarningLimiter
-from .job import Job
-from .messages import PATIENCE, Ending, Opened, Orders, Report, is_full
-from .shipping import pack_error, pickler
-from .sources import Resumed
+from ..system.workers import Workers
+from .messages import Amount, Commands, CounterValues, Ending, Explanation, Job, Opened, Report, Result, Start
+from .serialization import pack_error
 
-_log = logging.getLogger("aclflow")
-_STATS_SECONDS, _PLAN_SECONDS = 0.25, 2.0
+_STATS_SECONDS, _PLAN_SECONDS = 0.25, 1.0
 _KEPT_LOGS = 256
-_PICTURE_SHARE = 0.1  # of one core
-_IDLE = "\0idle"
+_PICTURE_SHARE, _LONGEST_REST = 0.1, 2.0  # of one core, and in seconds
 
 
-def _idle(context: ReadContext) -> Generator[Capture, None, None]:
-    """An unlisted source, so that the run outlasts its last camera."""
-    context.sleep(threading.TIMEOUT_MAX)
-    yield from ()
+class _LogRelay(logging.Handler):
+    """Keeps log records until a report takes them to the caller."""
 
-
-class _Relay(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self.records: deque[tuple[int, str]] = deque(maxlen=_KEPT_LOGS)
+        self.records: deque[tuple[str, int, str]] = deque(maxlen=_KEPT_LOGS)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.records.append((record.levelno, self.format(record)))
+        try:
+            self.records.append((record.name, record.levelno, self.format(record)))
+        except Exception:
+            self.handleError(record)
 
 
 class Worker:
-    """Calls come one at a time. With none, the backlog fills and the run stands still."""
+    """Runs a share of a graph's sources, whether in a process of this machine or in a Ray actor.
+
+    One thread may call `apply` while another waits in `report`. Results leave the run only as credit allows, so
+    a caller that takes none slows the sources as in a local run. `log_handler` is for its host to install.
+    """
 
     def __init__(self) -> None:
-        self._cameras: dict[int, tuple[Resumed, Account]] = {}
-        self._backlog: list[tuple[int, bytes]] = []
-        self._bytes = 0
-        self._changed = threading.Condition()
-        self._error: Error | None = None
-        self._closing = self._has_frames = False
-        self._stats_due = self._plan_due = self._rested_at = 0.0
-        self._relay, self._warnings = _Relay(), WarningLimiter()
-        self._encoder = ThreadPoolExecutor(1, "aclflow pictures")
+        self.log_handler = _LogRelay()
+        self._lock = threading.Lock()
+        self._entries: dict[int, SourceEntry] = {}
+        self._serials: dict[SourceEntry, int] = {}
+        self._unstarted: list[Ending] = []
+        self._credit, self._sent_frames, self._sent_bytes = Amount(), 0, 0
+        self._wants_values, self._has_results, self._has_reported_end = True, False, False
+        self._is_interrupted = False
+        self._stats_at = self._plan_at = self._rested_at = 0.0
+        self._explained, self._warnings = "", WarningLimiter()
+        self._encoder = Workers("pictures")
         self._encoding: Future[Mapping[str, Picture]] | None = None
-        self._pump = threading.Thread(target=self._collect, name="aclflow results", daemon=True)
 
-    def settle(self, folder: str) -> str:
-        """Make the process the actor's own: paths are relative to the caller's folder, and logs go there.
-
-        It gives the version of aclflow. This is the first call, so every version must keep it as it is.
-        """
-        with suppress(OSError):
-            os.chdir(folder)
-        _log.addHandler(self._relay)
-        _log.propagate = False
-        return metadata.version("aclflow")
-
-    def open(self, packed: bytes, device: str) -> Opened:
+    def open(self, job: Job) -> Opened:
+        """Builds the graph and opens its devices and sinks."""
+        options, self._job, self._trace = job.options, job, Trace(None) if job.spans else None
         try:
-            job: Job = pickle.loads(packed)
-            blueprint, picture = job.build()
-            for param in blueprint.params:
-                param.value = param.value  # the order of assignments is counted in each process
-            backend = catalog.resolve(device)
-            options = replace(job.options, device=device)
-            self._run = WatchedRun(blueprint, options, picture) if job.watched else Run(blueprint, options)
-            self._params, self._nodes = blueprint.params, blueprint.nodes
-            self._run.__enter__()
+            graph, picture, forwarded = pickle.loads(job.build)()
+            tap = Tap(graph, picture) if job.is_watched else None
+            self._executor = LocalExecutor(graph, options, tap=tap, role=WorkerRole(forwarded, self._trace))
+            self._executor.start(_start_asyncio() if job.uses_asyncio else None)
+            self._executor.started.block()
+            if not self._executor.is_ready:
+                raise self._executor.error or GraphError("the run did not start")
+            backend = catalog.resolve(options.device)
         except Exception as error:
             failure = error if isinstance(error, Error) else wrap_error("the pipeline", error, NodeError)
-            return Opened(error=pack_error(failure))
-        self._run.add_source(
-            _IDLE, Stream(Port(Node("idle", Read(GeneratorSource.factory(_idle), _IDLE, spawns=True))))
-        )
-        self._pump.start()
-        peers = catalog.inventory() if backend.is_gpu and ":" not in device else []
-        alike = [each.name for each in peers if each.rank == backend.rank and each.problem is None]
-        return Opened(backend.name, [name for name in alike if name != backend.name])
+            return Opened(Report(error=pack_error(failure), logs=self._take_logs()))
+        # A counter's key has a node, which goes by its place in the graph between workers.
+        self._nodes, self._places = graph.nodes, {node: place for place, node in enumerate(graph.nodes)}
+        peers = catalog.inventory() if backend.is_gpu and job.uses_all_gpus else []
+        others = [
+            e.name for e in peers if e.rank == backend.rank and not e.problem and e.name != backend.name
+        ]
+        stages = list(map(self._executor.stage_name, forwarded))
+        return Opened(self._describe(Report()), backend.name, usable_cores(), others, stages)
 
-    def _is_full(self, times: int = 1) -> bool:
-        return is_full(times * len(self._backlog), times * self._bytes)
+    # Commands.
 
-    def _collect(self) -> None:
-        dumps = pickler().dumps
+    def apply(self, commands: Commands) -> None:
+        executor = self._executor
+        with self._lock:
+            self._credit, self._wants_values = commands.credit, commands.wants_values
+            for serial in commands.stop:
+                self._stop(serial)
+            if commands.assignments is not None:
+                executor.parameters.restore(commands.assignments)
+            for start in commands.start:
+                self._start(start)
+            for serial, entry in self._entries.items():
+                executor.hold_source(entry, serial in commands.held)
+            if commands.pictures and self._encoding is None and time.monotonic() > self._rested_at:
+                self._encoding = self._encoder.submit(self._encode, *commands.pictures)
+        if self._has_news():
+            executor.notifier.notify()
+
+    def _start(self, start: Start) -> None:
+        for name, values in start.counters.items():
+            for key, value in values.items():
+                place, state = key  # type: ignore[misc]
+                self._executor.counters.advance((self._nodes[place], state), name, value)  # type: ignore[has-type]
         try:
-            for frame in self._run:
-                camera, frame.tag = frame.tag
-                frame._specs = {name: s for name, s in (frame._specs or {}).items() if s and s.format}
-                packed = dumps(frame)
-                del frame
-                with self._changed:
-                    self._backlog.append((camera.serial, packed))
-                    self._bytes += len(packed)
-                    camera.taken += 1
-                    if len(self._backlog) == 1 or self._is_full(2):
-                        self._changed.notify_all()
-                    self._changed.wait_for(lambda: self._closing or not self._is_full())
-        except Error as error:
-            self._error = error
+            entry = self._executor.start_source(start.name, pickle.loads(start.packed), start.resume_at)
         except Exception as error:
-            self._error = wrap_error("a result cannot be sent to the caller", error, NodeError)
+            if not self._executor.has_ended:  # Otherwise the run's own error is on its way.
+                failure = wrap_error(f"the source {brief(start.name)} cannot be started", error, SourceError)
+                self._unstarted.append(Ending(start.serial, pack_error(failure), is_live=False))
+            return
+        self._entries[start.serial], self._serials[entry] = entry, start.serial
 
-    def exchange(self, orders: Orders) -> Report:
-        began, report = time.monotonic(), Report()
-        try:
-            self._obey(orders)
-        except Exception as error:
-            self._error = self._error or wrap_error("a source cannot be started", error, SourceError)
-        with self._changed:
-            if orders.wants_frames:
-                self._changed.wait_for(lambda: self._backlog, PATIENCE)
-                self._changed.wait_for(lambda: self._is_full(2), began + orders.linger - time.monotonic())
-                report.frames, self._backlog, self._bytes = self._backlog, [], 0
-                self._changed.notify_all()
-                for serial in self._cameras.keys() & {serial for serial, _ in report.frames}:
-                    report.counts[serial] = self._counts_of(self._cameras[serial][0].name)
-            if not self._backlog:
-                report.endings = [ending for serial in list(self._cameras) if (ending := self._end(serial))]
-                report.error = pack_error(self._error)
-        if report.frames and not self._has_frames:  # only now does the plan have kernels
-            self._has_frames, self._stats_due, self._plan_due = True, 0.0, 0.0
+    def _stop(self, serial: int) -> None:
+        if (entry := self._entries.pop(serial, None)) is not None:
+            del self._serials[entry]
+            with suppress(GraphError):  # It is one of many that have ended, and is no longer listed.
+                self._executor.remove_source(str(entry.name))
+
+    def _encode(self, seen: Mapping[str, int | None], width: int) -> Mapping[str, Picture]:
+        began, spent = time.monotonic(), time.thread_time()
+        pictures = self._executor.pictures(seen, width)
+        self._rested_at = began + min(_LONGEST_REST, (time.thread_time() - spent) / _PICTURE_SHARE)
+        return pictures
+
+    # Reports.
+
+    @property
+    def has_credit(self) -> bool:
+        return self._sent_frames < self._credit.frames and self._sent_bytes < self._credit.nbytes
+
+    def _has_news(self) -> bool:
+        executor = self._executor
+        if self._is_interrupted or executor.ended_sources or self._unstarted:
+            return True
+        if executor.has_results():
+            return self.has_credit
+        return executor.finished.done() and not self._has_reported_end
+
+    def interrupt(self) -> None:
+        """Makes `report` return without waiting, from now on."""
+        self._is_interrupted = True
+        self._executor.notifier.notify()
+
+    def report(self, patience: float, linger: float = 0.0) -> Report:
+        """Waits up to `patience` seconds for news, and returns it. Results go on gathering for `linger` seconds."""
+        executor, report, leaves_at = self._executor, Report(), time.monotonic() + linger
+        executor.notifier.block_for(self._has_news, patience)
+        while True:
+            with self._lock:
+                self._gather(report)
+            left = leaves_at - time.monotonic()
+            if left <= 0 or not self.has_credit or report.endings or self._has_reported_end:
+                break
+            executor.notifier.block_for(self._has_news, left)
+        if report.results and not self._has_results:  # Only now does the plan have kernels.
+            self._has_results, self._stats_at, self._plan_at = True, 0.0, 0.0
+        with self._lock:
+            return self._describe(report)
+
+    def _gather(self, report: Report) -> None:
+        executor, with_results = self._executor, set()
+        while self.has_credit and (delivery := executor.take_delivery()):
+            if (serial := self._serials.get(delivery.entry)) is not None:
+                report.results.append(self._result(serial, delivery))
+                with_results.add(serial)
+        for serial in with_results:
+            if counters := self._counters_of(self._entries[serial]):
+                report.counters[serial] = counters
+        if executor.ended_sources:
+            ended = [executor.ended_sources.popleft() for _ in range(len(executor.ended_sources))]
+            self._add_stats(report)
+            for entry in ended:
+                if (serial := self._serials.get(entry)) is not None:
+                    report.endings.append(Ending(serial, pack_error(entry.error), entry.is_live))
+                    self._stop(serial)
+        report.endings, self._unstarted = report.endings + self._unstarted, []
+        if executor.finished.done() and not executor.has_results() and not self._has_reported_end:
+            report.error, self._has_reported_end = pack_error(executor.error or executor.closing_error), True
+
+    def _result(self, serial: int, delivery: Delivery) -> Result:
+        frame, nbytes = delivery.frame if self._wants_values else delivery.frame._without_results(), 0
+        values: list[Any] = [each.data for info in delivery.writes if info for each in info.inputs if each]
+        for value in *frame.values(), *values:
+            nbytes += len(value) if type(value) is bytes else getattr(value, "nbytes", 0)
+        self._sent_frames, self._sent_bytes = self._sent_frames + 1, self._sent_bytes + nbytes
+        return Result(serial, frame, delivery.writes, nbytes, delivery.is_live)
+
+    def _counters_of(self, entry: SourceEntry) -> CounterValues:
+        counters: dict[str, Any] = {}
+        for source in entry.sources or ():
+            values: dict[Any, int] = self._executor.counters.of(source.name)
+            if values:
+                counters[source.name] = {(self._places[key[0]], key[1]): each for key, each in values.items()}
+        return counters
+
+    def _add_stats(self, report: Report) -> None:
+        stats, self._stats_at = self._executor.stats(), time.monotonic() + _STATS_SECONDS
+        report.stats = replace(stats, sources={})
+        for serial, entry in self._entries.items():
+            names = (source.name for source in entry.sources or ())
+            report.sources[serial] = {name: stats.sources[name] for name in names if name in stats.sources}
+
+    def _describe(self, report: Report) -> Report:
+        executor, now = self._executor, time.monotonic()
+        if now > self._stats_at:
+            self._add_stats(report)
+        if now > self._plan_at and (self._entries or report.results or not self._explained):
+            self._plan_at = now + _PLAN_SECONDS
+            if (text := executor.explain(kernels=False)) != self._explained:
+                report.explanation = Explanation(executor.plan(), text, executor.explain(kernels=True))
+            self._explained = text
         if self._encoding and self._encoding.done():
             encoded, self._encoding = self._encoding, None
             try:
                 report.pictures = encoded.result()
             except Exception as error:
                 self._warnings.warn(f"a picture cannot be shown, and the run goes on: {error}")
-        return self._describe(report)
-
-    def _obey(self, orders: Orders) -> None:
-        run = self._run
-        for serial in orders.stop:
-            self._stop(serial)
-        starting = {each.serial: each.name for each in orders.start}
-        for serial, values in orders.values.items():
-            if serial in starting or serial in self._cameras:
-                name = starting.get(serial) or self._cameras[serial][0].name
-                run._parameters.set(dict(zip(self._params, values, strict=True)), name)
-        for serial, name, source, first, moved, counts in orders.start:
-            self._resume_counts(name, counts)
-            camera = Resumed(serial, name, pickle.loads(source), first, moved)
-            if not run._engine.finished.done():  # or else its own error is on the way
-                run.add_source(name, camera.stream)
-                self._cameras[serial] = camera, run._engine.roster.lobby.listed[name]
-        if orders.pictures and self._encoding is None and time.monotonic() > self._rested_at:
-            self._encoding = self._encoder.submit(self._encode, *orders.pictures)
-
-    def _counts_of(self, name: str) -> dict[Hashable, int]:
-        """Return a camera's counts, with each node as its place in the graph, which all actors agree on."""
-        counts = cast("dict[tuple[Node, int], int]", self._run._engine.session.counts.of(name))
-        return {(self._nodes.index(node), state): count for (node, state), count in counts.items()}
-
-    def _resume_counts(self, name: str, counts: Mapping[Hashable, int]) -> None:
-        for (place, state), count in cast("Mapping[tuple[int, int], int]", counts).items():
-            self._run._engine.session.counts.advance((self._nodes[place], state), name, count)
-
-    def _encode(self, seen: Mapping[str, int | None], width: int) -> Mapping[str, Picture]:
-        assert isinstance(self._run, WatchedRun)
-        began, spent = time.monotonic(), time.thread_time()
-        pictures = self._run.pictures(seen, width)
-        self._rested_at = began + min(2.0, (time.thread_time() - spent) / _PICTURE_SHARE)
-        return pictures
-
-    def _stop(self, serial: int) -> None:
-        if serial in self._cameras:
-            name = self._cameras.pop(serial)[0].name
-            with suppress(Error):  # it is one of many that have ended, and is no longer listed
-                self._run.remove_source(name)
-            self._run._parameters.forget(name)
-
-    def _end(self, serial: int) -> Ending | None:
-        camera, account = self._cameras[serial]
-        if not (account.closed and camera.taken + account.dropped == camera.read):
-            return None
-        stats = account.stats(time.perf_counter())
-        unsuited = self._run._engine.roster.outcomes.failure_of(camera.name)
-        self._stop(serial)
-        return Ending(serial, stats, pack_error(camera.error or unsuited), camera.live)
-
-    def _describe(self, report: Report) -> Report:
-        now = time.perf_counter()
-        if now > self._stats_due or report.endings:
-            self._stats_due = now + _STATS_SECONDS
-            report.stats = replace(self._run.stats(), sources={})
-            report.sources = {serial: account.stats(now) for serial, (_, account) in self._cameras.items()}
-        if now > self._plan_due:
-            self._plan_due, report.plan = now + _PLAN_SECONDS, (self._run.plan(), self._run.explain())
-        report.logs = [self._relay.records.popleft() for _ in range(len(self._relay.records))]
+        report.logs = self._take_logs()
         return report
 
-    def close(self) -> Report:
-        """Finish the files. The error is what went wrong in doing so."""
-        self._stats_due = self._plan_due = 0.0
-        report = self._describe(Report())
-        with self._changed:
-            self._closing = True
-            self._changed.notify_all()
-        self._run._engine.close()
-        self._pump.join()
-        self._encoder.shutdown()
-        return replace(report, error=pack_error(self._run._engine.closing_error))
+    def _take_logs(self) -> list[tuple[str, int, str]]:
+        records = self.log_handler.records
+        return [records.popleft() for _ in range(len(records))]
+
+    def close(self, *, has_completed: bool) -> Report:
+        """Ends the run and finishes its files. The report's error is what went wrong in doing so."""
+        executor, report = self._executor, Report(is_last=True)
+        self._add_stats(report)
+        if has_completed:
+            for serial in list(self._entries):  # These were removed just as the run ended.
+                self._stop(serial)
+            executor.let_end()
+            executor.finished.block()
+        self._encoder.close()
+        executor.close()
+        report.error = pack_error((has_completed and executor.error) or executor.closing_error)
+        report.spans = list(self._trace.spans)[-self._job.spans :] if self._trace else ()
+        report.logs = self._take_logs()
+        return report
+
+
+def _start_asyncio() -> CallerLoop:
+    """Starts an asyncio loop on a thread of its own, which lasts as long as the process."""
+    import asyncio
+
+    async def current() -> CallerLoop:
+        return CallerLoop.current()
+
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="aclflow asyncio", daemon=True).start()
+    return asyncio.run_coroutine_threadsafe(current(), loop).result()

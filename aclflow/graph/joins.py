@@ -103,6 +103,13 @@ def source_of(node: Node) -> Read:
     return node.operation
 
 
+def confined_part(node: Node, bounds: Container[str]) -> Read | None:
+    """Returns the source, or the part of a `sync`, that is `confined_to` one of these bounds, if any is."""
+    source = source_of(node)
+    parts = [source_of(tap.node) for tap in source.taps] if isinstance(source, Sync) else [source]
+    return next((part for part in parts if part.confined_to and part.confined_to in bounds), None)
+
+
 def check_source(value: object, what: str) -> Stream:
     """A stream that comes straight from a source which a join can read."""
     if not isinstance(value, Stream):

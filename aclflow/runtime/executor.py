@@ -36,6 +36,9 @@ class Executor(ABC):
     take: Callable[[], Frame | None]
     """Returns the next result, or None if there is none yet. It is an attribute, which saves a call for each frame."""
 
+    has_sources_before_start = False
+    """Whether sources can be added, removed and listed before the run is entered."""
+
     def __init__(self, params: Sequence[Param]) -> None:
         self.parameters, self._controls = Parameters(params), Controls(params)
         self.started, self.finished, self.notifier = OneShot(), OneShot(), Notifier()

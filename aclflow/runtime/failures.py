@@ -23,19 +23,24 @@ def spares_the_run(frame: InFlightFrame, error: Error) -> bool:
     """
     if frame.is_owed_answer:
         return isinstance(error, FrameOverLimit) or not isinstance(error, DeviceError | SinkError)
-    is_the_sources_fault = isinstance(error, GraphError | SourceError) or isinstance(
-        error.__cause__, SourceError
-    )
-    return frame.request is not None or (frame.origin.fail is not None and is_the_sources_fault)
+    return frame.request is not None or (frame.origin.fail is not None and is_the_sources_fault(error))
+
+
+def is_the_sources_fault(error: Error) -> bool:
+    return isinstance(error, GraphError | SourceError) or isinstance(error.__cause__, SourceError)
 
 
 def attributed(frame: InFlightFrame, error: Error) -> Error:
     """Returns a copy of an error, which a whole batch may share, that names the frame's source if there are several."""
     own = copy.copy(error).with_traceback(error.__traceback__)
     own.__cause__ = error.__cause__
-    if frame.origin.entry.name or frame.origin.fail:
-        own.args = (redact(f"{error} (for the source {frame.source!r})"),)
-    return own
+    return naming_source(own, frame.source) if frame.origin.entry.name or frame.origin.fail else own
+
+
+def naming_source(error: Error, source: str) -> Error:
+    """Adds the name of a source to an error's message, and returns the error."""
+    error.args = (redact(f"{error} (for the source {source!r})"),)
+    return error
 
 
 class Failures:

@@ -38,6 +38,9 @@ class Frame(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._results)
 
+    def _without_results(self) -> Frame:
+        return Frame({}, FrameInfo(self.source, self.index, self.time, None, 0, self.discontinuity), {})
+
     def to_dict(self, *, images: bool = True) -> dict[str, Any]:
         """Returns what `write_jsonl` would write for this frame, ready for `json.dumps`.
 

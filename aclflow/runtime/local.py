@@ -444,7 +444,13 @@ class LocalExecutor(Executor):
         return self._inbox.call(self._running()[0].add, name, streams, resume_at)
 
     def hold_source(self, entry: SourceEntry, is_held: bool) -> None:
-        self._inbox.post(self._running()[0].hold, entry, is_held)
+        if is_held or entry.is_held:
+            self._inbox.call(self._running()[0].hold, entry, is_held)
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the run takes no more sources, although it may still be finishing its files."""
+        return self._inbox.is_closed or self._running()[2].failures.error is not None
 
     def take_delivery(self) -> Delivery | None:
         """Returns the next result as `take` does, with its source. Only one thread may take results in this way."""

@@ -170,6 +170,10 @@ class Run:
         self._warns_if_unused = False  # This error says as much.
         raise GraphError("the run has not started; use `with graph.run() as run:` or `async with`")
 
+    def _with_sources(self) -> Executor:
+        self._refuse_if_inherited()
+        return self._executor if self._executor.has_sources_before_start else self._ready()
+
     def _streaming(self) -> Executor:
         if self._ready().takes_inputs:
             raise GraphError(
@@ -263,7 +267,7 @@ class Run:
 
     def add_source(self, name: str, source: Stream | tuple[Stream, ...]) -> Awaitable[None]:
         """Starts one more source of the graph's `merge`. It acts at once, so awaiting it is optional."""
-        executor = self._ready()
+        executor = self._with_sources()
         try:
             executor.add_source(name, source)
         except Error as error:
@@ -275,7 +279,7 @@ class Run:
 
         Its frames that are in flight still arrive. It acts at once, so awaiting it is optional.
         """
-        self._ready().remove_source(name)
+        self._with_sources().remove_source(name)
         return _Done()
 
     def stats(self) -> Stats:
@@ -295,7 +299,7 @@ class Run:
 
     def placement(self) -> dict[str, str | None]:
         """Returns where each running source is processed, as a key of `stats().devices`, or None if nowhere yet."""
-        return self._ready().placement()
+        return self._with_sources().placement()
 
     @property
     def preview_url(self) -> str | None:
