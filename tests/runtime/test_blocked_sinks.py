@@ -41,12 +41,12 @@ def fifo(tmp_path):
 class Gated(aclflow.Sink):
     """A sink that blocks in one of its calls until `gate` is set."""
 
-    def __init__(self, blocks_in):
-        self.blocks_in, self.written = blocks_in, []
+    def __init__(self, blocks_in, free_writes=0):
+        self.blocks_in, self.free_writes, self.written = blocks_in, free_writes, []
         self.gate, self.blocked, self.closed = threading.Event(), threading.Event(), threading.Event()
 
     def _reach(self, call):
-        if call == self.blocks_in:
+        if call == self.blocks_in and len(self.written) >= self.free_writes:
             self.blocked.set()
             self.gate.wait()
 
@@ -154,7 +154,7 @@ def test_stop_ends_a_run_whose_sink_is_blocked_and_the_sink_is_still_closed_late
 
 
 def test_a_blocked_sink_does_not_keep_another_from_finishing_its_file(tmp_path):
-    sink, source = Gated("write"), n.frames(camera, live=True)
+    sink, source = Gated("write", free_writes=2), n.frames(camera, live=True)
     graph = Graph(n.write(sink.factory, source), n.write_jsonl(tmp_path / "out.jsonl", {"number": source}))
     with graph.run("cpu") as run:
         delivered = [frame.index for frame in itertools.islice(run, 2)]
@@ -171,13 +171,23 @@ def test_a_slow_sink_writes_every_live_frame_that_was_delivered(monkeypatch):
     class Slow(Gated):
         def write(self, frame, *values):
             super().write(frame, *values)
-            time.sleep(0.1)
+            time.sleep(0.1 * self.gate.is_set())
 
-    sink = Slow("write")
+    sink = Slow("write", free_writes=2)
     with Graph(n.write(sink.factory, n.frames(camera, live=True))).run("cpu") as run:
         delivered = [(frame.source, frame.index) for frame in itertools.islice(run, 4)]
         sink.gate.set()
     assert sink.written[:4] == delivered and sink.closed.is_set()
+
+
+def test_no_live_frame_is_delivered_ahead_of_a_sink_that_has_yet_to_write_one():
+    sink = Gated("write")
+    with Graph(n.write(sink.factory, n.frames(camera, live=True))).run("cpu") as run:
+        in_background(run.wait)
+        until(lambda: run.stats().dropped > 20)
+        assert run.stats().frames == 0
+        sink.gate.set()
+        until(lambda: run.stats().frames > 0)
 
 
 SINKS = {

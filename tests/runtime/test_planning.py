@@ -13,6 +13,8 @@ from aclflow import nodes as n
 from tests.support.faults import flaky_devices
 from tests.support.feeds import PATIENCE, until
 
+# A run that is stopped while it has jobs on a device must not end its loop with an error.
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 SMALL, LARGE = np.zeros((8, 8), np.uint8), np.zeros((9, 12), np.uint8)
 
 

@@ -31,8 +31,11 @@ class SinkStage(WorkerStage[_Write]):
     """Queues frames for a sink, which is made, called and closed on a thread of its own.
 
     Frames pass on at once. The scheduler delivers a live frame without waiting for the sink, and any other once it
-    has been written, so that an error comes in its place. The queue has room for about a quarter of a second of
-    the sink's work. While it is full, the sources that feed the sink are held at admission, and others go on.
+    has been written, so that an error comes in its place. Live frames wait too for a sink that is so slow that a
+    stopped run might leave it behind, so that it misses no frame that the caller has had.
+
+    The queue has room for about a quarter of a second of the sink's work. While it is full, the sources that feed
+    the sink are held at admission, and others go on.
     """
 
     def __init__(
@@ -56,7 +59,7 @@ class SinkStage(WorkerStage[_Write]):
     def start(self, frames: list[InFlightFrame]) -> None:
         items, skipped = [], []
         for frame in frames:
-            is_awaited = not frame.queue.is_live or frame.is_owed_answer
+            is_awaited = not frame.queue.is_live or frame.is_owed_answer or self._writer.is_slow
             inputs = self.operands(frame, may_keep=self._writer.may_block or not is_awaited)
             if not (any(inputs) or self._operation.sees_skipped):
                 skipped.append(frame)

@@ -56,6 +56,7 @@ class SinkWriter:
         self._save_at, self._warnings, self._drained = 0.0, WarningLimiter(), threading.Event()
         # The sink's thread writes these.
         self._seconds_each, self._last_seconds = _QUEUE_SECONDS / 4, 0.0
+        self.is_slow = self.may_block  # until a write has shown that a stopped run can afford to wait for it
         self._call_began: float | None = None
         self._closing_error: Error | None = None
         self._has_failed = False
@@ -99,6 +100,7 @@ class SinkWriter:
         except BaseException as error:
             failure = wrap_error(self._node, error, SinkError)
         self._call_began, self._last_seconds = None, time.perf_counter() - began
+        self.is_slow = self.may_block and self._last_seconds > _QUEUE_SECONDS
         # One long stall says little about the writes to come.
         self._seconds_each += (min(self._last_seconds, _QUEUE_SECONDS) - self._seconds_each) / 8
         return failure
