@@ -102,7 +102,8 @@ class Graph:
         is_count = isinstance(processes, Integral) and not isinstance(processes, bool)
         if processes is not None and not (is_count and 1 <= processes <= _MOST_PROCESSES):
             raise GraphError(f"processes={brief(processes)} is not valid; use 1 to {_MOST_PROCESSES} workers")
-        graph, page, picture = self._checked, preview and Page(preview), preview and preview.picture
+        graph = self._checked
+        page, picture = (None, None) if preview is None else (Page(preview), preview.picture)
         if processes is None or not isinstance(graph.origin.operation, Merge):
             return Run(LocalExecutor(graph, options, tap=Tap(graph, picture) if page else None), page)
         from .distributed.processes import executor_for

@@ -110,7 +110,7 @@ def _run(
     executor.coordinator.wants_values = wants_values
     for name, source in sources.items():
         executor.add_source(name, source)
-    return Run(executor, preview and Page(preview))
+    return Run(executor, None if preview is None else Page(preview))
 
 
 def run(

@@ -61,7 +61,7 @@ def _before_any_command(
 
 
 def _terminate(number: int, _: object) -> None:
-    """A service manager's stop finishes the files, as Ctrl-C does, and is a success. A repeat is ignored."""
+    """Handles SIGTERM, which finishes the files as Ctrl-C does, but exits with status 0. A second one is ignored."""
     signal.signal(number, lambda *_: None)
     raise SystemExit(0)
 

@@ -1,4 +1,4 @@
-"""From the words of a command line to the sinks and streams of a graph."""
+"""Builds the sinks and streams of a graph from the words of a command line."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .sources import open_sources
 
 
 def picture_of(streams: Mapping[str, Stream]) -> Stream:
-    """The stream named `video`, or else the first that is not known to be something else."""
+    """Returns the stream named `video`, or else the first that may be a picture."""
     pictures = (s for s in streams.values() if s._known.kind == "array" and s._known.dtype in (None, "uint8"))
     unknown = (s for s in streams.values() if s._known.kind is None)
     picture = streams["video"] if "video" in streams else next(pictures, next(unknown, None))

@@ -20,9 +20,13 @@ _PRECIOUS = {".py", ".onnx", ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".ts", ".a
 PipelineArgument = Annotated[str, typer.Argument(metavar="PIPELINE", help=PIPELINES)]
 ClusterOption = Annotated[
     str | None,
-    typer.Option(metavar="ADDRESS", help="Share the sources out on a Ray cluster: HOST:PORT, or auto."),
+    typer.Option(
+        metavar="ADDRESS", help="Share the sources among the nodes of a Ray cluster: HOST:PORT, or auto."
+    ),
 ]
-DeviceOption = Annotated[str, typer.Option(help="auto, cpu, cl, gles, or one of several such as cl:1.")]
+DeviceOption = Annotated[
+    str, typer.Option(help="The device to run on: auto, cpu, cl, gles, or one of several such as cl:1.")
+]
 OverwriteOption = Annotated[
     bool, typer.Option("--overwrite", help="Replace existing files, instead of keeping them as NAME.1.EXT.")
 ]
@@ -30,7 +34,8 @@ ProcessesOption = Annotated[
     int | None, typer.Option(metavar="N", help="Share the sources among N worker processes on this machine.")
 ]
 SettingsOption = Annotated[
-    list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="An argument of the pipeline.")
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="Give the pipeline a keyword argument."),
 ]
 
 
@@ -46,7 +51,10 @@ def without_append(if_exists: IfExists) -> Literal["keep", "replace", "error"]:
 
 
 def check_text_files(files: dict[str, Path | None]) -> None:
-    """An option whose file was left out takes the next word, which may be the user's only copy of a video."""
+    """Refuses to write text over a video, an image, a model or a Python file.
+
+    An option whose file was left out takes the next word, which may be the user's only copy of a video.
+    """
     for option, path in files.items():
         if path == Path("-"):
             raise GraphError(

@@ -1,4 +1,4 @@
-"""From words to a pipeline function and its arguments."""
+"""Finds the pipeline function that a command line names, and reads its arguments."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def load(name: str) -> Callable[..., Any]:
 
 
 def _parameters(pipeline: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """All but the source stream's."""
+    """Returns the pipeline's parameters, except the first, which takes the source."""
     return dict(list(inspect.signature(pipeline).parameters.items())[1:])
 
 
@@ -68,7 +68,7 @@ def _is_switch(parameter: inspect.Parameter) -> bool:
 def arguments_of(
     pipeline: Callable[..., Any], settings: Sequence[str], sources: Sequence[str], *, watched: bool
 ) -> dict[str, object]:
-    """A value is read as a Python literal if it is one, and as text if not."""
+    """Returns the arguments that `--set` gives. A value is a Python literal if it is valid as one, or else text."""
     every = _parameters(pipeline).values()
     named = {
         each.name: each for each in every if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
@@ -94,7 +94,10 @@ def arguments_of(
 
 
 def with_params(pipeline: Callable[..., Any], arguments: Mapping[str, object]) -> dict[str, object]:
-    """Only an argument whose annotation or default says `Param` is known to take one."""
+    """Returns the arguments with named `Param`s in place of numbers, so that the live page has controls for them.
+
+    Only a parameter whose annotation or default mentions `Param` is known to take one.
+    """
     tunable: dict[str, object] = {}
     for name, parameter in _parameters(pipeline).items():
         default = parameter.default

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -50,16 +51,31 @@ def drive(run: Run, files: Sequence[Path]) -> None:
 
 
 def _table(stats: Stats) -> Table:
-    """It is drawn from another thread, so a camera that gives no frames still shows why."""
+    """Returns a row for each source and each stalled sink. Sources that do not fit are only counted.
+
+    Another thread draws it, so a camera that gives no frames still shows why.
+    """
     table = Table.grid(padding=(0, 2))
-    troubled_first = sorted(stats.sources.items(), key=lambda item: item[1].error is None)
-    for name, source in troubled_first[:_ROWS]:
+    sources = sorted(stats.sources.items(), key=lambda item: _rank(item[1]))
+    for name, source in sources[:_ROWS]:
+        if source.state == "waiting":
+            table.add_row(printable(name), "waiting for its turn")
+            continue
         bar = ProgressBar(total=source.expected, completed=source.frames + source.dropped, width=20)
         rate = f"{source.rate:,.0f} frames/s" if stats.frames else ""
         table.add_row(printable(name), bar, rate, printable(_health(source)))
-    if len(stats.sources) > _ROWS:
-        table.add_row(f"and {len(stats.sources) - _ROWS} more")
+    if states := Counter(source.state for _, source in sources[_ROWS:]):
+        tally = ", ".join(f"{count:,} {state}" for state, count in states.items())
+        table.add_row(f"and {states.total():,} more", "", "", tally)
+    for name, stage in stats.stages.items():
+        if stage.stalled:
+            table.add_row(name, f"stalled for {stage.stalled:.0f} s", "", f"{_frames(stage.queued)} queued")
     return table
+
+
+def _rank(source: SourceStats) -> tuple[bool, bool, bool]:
+    """Returns a key that sorts sources with a fault first, then those being read, those waiting and the ended."""
+    return source.error is None, source.state == "ended", source.state == "waiting"
 
 
 def _frames(count: int) -> str:
@@ -78,7 +94,7 @@ def _health(source: SourceStats) -> str:
 
 
 def _summary(stats: Stats, streaming: float, files: Sequence[Path]) -> str:
-    """The rate leaves out the first frame, which waits for the compiler."""
+    """Returns the lines that end a run. The rate leaves out the first frame, which waits for the compiler."""
     rate = f", {(stats.frames - 1) / streaming:,.0f} frames/s" if streaming else ""
     dropped = f", {stats.dropped:,} dropped" if stats.dropped else ""
     lines = [

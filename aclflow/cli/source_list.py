@@ -1,4 +1,4 @@
-"""`--sources`: a text file that lists sources, one on each line."""
+"""Reads the file of `--sources`, which lists one source on each line."""
 
 from __future__ import annotations
 

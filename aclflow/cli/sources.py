@@ -1,4 +1,4 @@
-"""From the sources on a command line to one stream."""
+"""Makes one stream of the sources on a command line."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _is_one_image(word: str) -> bool:
 
 
 def _opened(word: str) -> tuple[Stream, str, str]:
-    """The source, its name, and a longer name for when another has the same."""
+    """Returns a source, its name, and a longer name to use if another source has the same."""
     if is_image_source(word):
         return n.images(word), Path(word).resolve().name if Path(word).is_dir() else word, word
     stream = n.video(word)
@@ -32,9 +32,9 @@ def _opened(word: str) -> tuple[Stream, str, str]:
 
 
 def open_sources(words: Sequence[str], *, endless: bool = False) -> Stream:
-    """Single images make one source between them. Every other word is a source of its own.
+    """Returns the stream of these sources. Single images form one source together, and any other word is its own.
 
-    With no words it is a generated scene, which if `endless` goes on in real time.
+    With no words, the source is a generated scene. If `endless`, that plays in real time and never ends.
     """
     if words.count("-") > 1:
         raise GraphError("standard input can be read only once; give `-` once")

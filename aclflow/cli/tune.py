@@ -33,7 +33,9 @@ def tune(
     ] = None,
     sources: Annotated[
         list[str] | None,
-        typer.Argument(metavar="SOURCE", help="As for run. Results hold for their size and format."),
+        typer.Argument(
+            metavar="SOURCE", help="Sources as for run. The results apply to frames of their size and format."
+        ),
     ] = None,
     device: Annotated[str, typer.Option(help="auto, cl, gles, or one of several such as cl:1.")] = "auto",
     mode: Annotated[str, typer.Option(help="rapid, normal or exhaustive.")] = "normal",
@@ -42,7 +44,9 @@ def tune(
         Path | None,
         typer.Option(help="Where results go, in place of ACLFLOW_TUNING_FILE or the cache folder."),
     ] = None,
-    frames: Annotated[int, typer.Option(min=1, help="How many frames to run, to meet every kernel.")] = 30,
+    frames: Annotated[
+        int, typer.Option(min=1, help="How many frames to run, so that every kernel is used.")
+    ] = 30,
 ) -> None:
     """Find the fastest way to run each kernel of a pipeline. Later runs use the results."""
     if mode not in MODES:

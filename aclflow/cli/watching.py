@@ -1,4 +1,4 @@
-"""`--preview`: its address, and a pipeline's arguments as controls."""
+"""The options for the live page, and the graph that a command runs when it is watched."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ TokenOption = Annotated[
     typer.Option(
         metavar="TOKEN",
         envvar="ACLFLOW_PREVIEW_TOKEN",
-        help="What viewers must give. Needed beyond loopback.",
+        help="The password for the live page. It is required unless the page is served on loopback.",
     ),
 ]
 
@@ -42,6 +42,6 @@ def preview_of(address: str | None, token: str | None) -> Preview | None:
 def watched_graph(
     sinks: Sequence[Node], streams: Mapping[str, Stream], page: Preview
 ) -> tuple[Graph, Preview]:
-    """`video` is left to the page, which has it drawn only while someone is watching."""
+    """Returns a graph without the result `video`, and a page that has it drawn only while someone watches."""
     others = {name: s for name, s in streams.items() if name != "video"}
     return Graph(*sinks, **({} if sinks else others or streams)), replace(page, picture=streams.get("video"))

@@ -32,7 +32,6 @@ from .totals import Totals
 _log = logging.getLogger("aclflow")
 _MOST_LOSSES = 5
 _KEPT_ENDED = 256
-_FILES_PER_CORE = 2
 # Each live source adds only one to a backlog, since whatever waits there adds to the age of its results.
 _BACKLOG_PER_FILE, _MOST_BACKLOG = 16, 64
 
@@ -209,9 +208,9 @@ class Coordinator:
         self, place: str, opened: Opened, wake: Callable[[], None], *, log_prefix: str = ""
     ) -> WorkerHandle:
         """Adds a worker that has opened its devices."""
-        worker = WorkerHandle(
-            place, opened.device, _FILES_PER_CORE * opened.cores, wake, log_prefix=log_prefix
-        )
+        # A few more files than cores keep a worker busy. Any more would be kept from a worker that falls idle.
+        most_files = opened.cores + min(opened.cores, 2)
+        worker = WorkerHandle(place, opened.device, most_files, wake, log_prefix=log_prefix)
         self.receive(worker, opened.report)
         with self._lock:
             self._sink_stages = opened.sink_stages

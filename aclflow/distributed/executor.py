@@ -85,7 +85,9 @@ class DistributedExecutor(Executor):
         )
         spans = KEPT_SPANS if options.trace else 0
         self._job = Job(build, replace(options, trace=None), is_watched, spans)
-        self._has_files = any(isinstance(n.operation, Write) and n not in forwarded for n in graph.nodes)
+        self._has_files = bool(spans) or any(
+            isinstance(n.operation, Write) and n not in forwarded for n in graph.nodes
+        )
         self.coordinator = Coordinator(
             self.parameters,
             forwarded,

@@ -136,7 +136,9 @@ class _WorkerProcess:
         return "has died"
 
     def close(self) -> None:
-        self.process.kill()
+        """Ends the process, and any that it has started."""
+        with suppress(OSError):
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
         self.channel.close()
         self.alarm.close()
@@ -159,7 +161,7 @@ class ProcessPool(WorkerPool):
         streams = check_member(name, source, width)
         if part := confined_part(streams[0]._origin, ("process",)):
             raise GraphError(
-                f"the source {brief(name)} cannot be read by a worker, since {part.label} belongs to this process; "
+                f"the source {brief(name)} cannot be read by a worker, since {part.shown or part.label} belongs to this process; "
                 "leave out processes=, or give a file or an address to connect to"
             )
         return streams[0]._origin, pack(f"the source {brief(name)}", streams)

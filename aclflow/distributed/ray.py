@@ -156,7 +156,7 @@ class RayPool(WorkerPool):
             )
         if part := confined_part(node, ("process", "machine")):
             raise GraphError(
-                f"{part.label} belongs to one machine; give an address, or a file that nodes share"
+                f"{part.shown or part.label} belongs to one machine; give an address, or a file that nodes share"
             )
         modules = [*self._modules, *own_modules(filter(callable, node.options.values()))]
         return node, pack(f"the source {brief(name)}", streams, modules)

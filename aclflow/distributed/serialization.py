@@ -103,7 +103,7 @@ def _in_caller(*_: object) -> NoReturn:
 
 
 def _fallback_for_this_process(fields: dict[str, Any]) -> Fallback:
-    return Fallback(**fields | {"workers": min(fields["workers"], usable_cores())})
+    return replace(Fallback(**fields), workers=min(fields["workers"], usable_cores()))
 
 
 def _dumps(value: object, forwarded: Collection[Node] = ()) -> bytes:

@@ -45,6 +45,7 @@ class Read(Operation):
     has_packets: bool = False
     outputs: list[str] = field(default_factory=lambda: [""])
     confined_to: Literal["process", "machine"] | None = None
+    shown: str | None = None  # what messages call it, if not by its label
 
     @property
     def reads_files(self) -> bool:

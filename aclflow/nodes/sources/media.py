@@ -103,6 +103,7 @@ def video(
         never_waits=bool(files) and not reconnect,
         has_packets=True,
         confined_to=location.confined_to,
+        shown=location.shown,
     )
     return replace(_source(source, array_of()), _present=_as_rgb)
 
