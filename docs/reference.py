@@ -307,7 +307,6 @@ def api_sections():
                 yield from api_entry(*inner)
     yield "## Clusters\n\nThese are in `aclflow.cluster`. See [Many machines](cluster.md)."
     yield from api_entry("cluster.run", cluster.run)
-    yield from api_entry("ClusterRun", cluster.ClusterRun)
     yield from build_sections()
     yield "## Backends\n\nThese are in `aclflow.backend`. See [Writing a backend](backends.md)."
     for name in backend.__all__:
