@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, Protocol, TypeVar
 
 import trio
@@ -15,6 +16,7 @@ from ..graph.errors import DeviceError, wrap_error
 from ..graph.records import unpack_records
 from ..observe.trace import Trace
 from ..plans.placement import Placement
+from ..system.switching import quick_switching
 from ..system.waking import Notifier, result_of
 from ..system.workers import Workers
 from .device import Device
@@ -128,7 +130,8 @@ class Memory:
         def timed() -> T:
             began = time.perf_counter()
             try:
-                return function(*args)
+                with quick_switching() if self._window.has_live_sources else nullcontext():
+                    return function(*args)
             finally:
                 if self._trace is not None:
                     self._trace.add_host_work("prepare", began)

@@ -1,9 +1,10 @@
 """While a plan is being made for one source, the others go on."""
 
 import itertools
+import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
@@ -92,6 +93,21 @@ def test_planning_one_sources_new_size_holds_up_no_other(graph, live, limit, cha
             until(lambda: LARGE.size in sizes)
             assert live or run.stats().dropped == 0
         loop.join()
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_threads_switch_quickly_only_while_a_plan_is_made_beside_a_camera(live):
+    usual = sys.getswitchinterval()
+    with flaky_devices("flaky") as [device]:
+        compiler = SlowCompiler(device)
+        run = Graph(out=n.add(n.frames([SMALL], live=live), 1)).run("flaky")
+        with ExitStack() as stack:
+            with compiler.held():
+                stack.enter_context(run)
+                assert compiler.is_compiling.wait(PATIENCE)
+                assert (sys.getswitchinterval() < usual) == live
+            run.wait()
+    assert sys.getswitchinterval() == pytest.approx(usual, rel=0.01)
 
 
 def test_cameras_go_on_while_a_larger_batch_of_a_network_is_compiled():
