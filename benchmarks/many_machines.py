@@ -70,8 +70,9 @@ def callers_cost(address):
     run = cluster.run(lambda s: {"boxes": n.map(lambda _: boxes, s)}, sources, address, device="cpu")
     _, caller, *_ = measured(run)
     with cluster.run(lambda s: {"time": n.time(s)}, {}, address, device="cpu") as run:
-        calls, hear = [], run._ledger.hear
-        run._ledger.hear = lambda *args: (calls.append(None), hear(*args))
+        calls, coordinator = [], run._executor.coordinator
+        receive = coordinator.receive
+        coordinator.receive = lambda *args: (calls.append(None), receive(*args))
         before = time.process_time()
         time.sleep(3)
         call = (time.process_time() - before) / len(calls)

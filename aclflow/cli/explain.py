@@ -29,7 +29,9 @@ def explain(
     pipeline: PipelineArgument,
     sources: Annotated[
         list[str] | None,
-        typer.Argument(metavar="SOURCE", help="As for run. The plan is for their size and format."),
+        typer.Argument(
+            metavar="SOURCE", help="Sources as for run. The plan is for frames of their size and format."
+        ),
     ] = None,
     device: DeviceOption = "auto",
     settings: SettingsOption = None,
@@ -37,7 +39,9 @@ def explain(
     dot: Annotated[Path | None, typer.Option(metavar="FILE.dot", help="Draw the plan for Graphviz.")] = None,
     overwrite: OverwriteOption = False,
     kernels: Annotated[bool, typer.Option("--kernels", help="Print the generated kernels too.")] = False,
-    frames: Annotated[int, typer.Option(min=1, help="The most frames to run, to meet every stage.")] = 30,
+    frames: Annotated[
+        int, typer.Option(min=1, help="The most frames to run, so that every stage is used.")
+    ] = 30,
 ) -> None:
     """Print a pipeline's plan, draw it, and show its generated kernels."""
     check_text_files(files := {"--svg": svg, "--dot": dot})

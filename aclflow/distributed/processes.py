@@ -161,8 +161,8 @@ class ProcessPool(WorkerPool):
         streams = check_member(name, source, width)
         if part := confined_part(streams[0]._origin, ("process",)):
             raise GraphError(
-                f"the source {brief(name)} cannot be read by a worker, since {part.shown or part.label} belongs to this process; "
-                "leave out processes=, or give a file or an address to connect to"
+                f"the source {brief(name)} cannot be read by a worker, since {part.shown or part.label} "
+                "belongs to this process; leave out processes=, or give a file or an address to connect to"
             )
         return streams[0]._origin, pack(f"the source {brief(name)}", streams)
 

@@ -9,11 +9,12 @@ import pickle
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from numbers import Number
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
@@ -25,7 +26,7 @@ from ..devices import catalog
 from ..devices.backend import Backend
 from ..graph.errors import Error, GraphError, NodeError, wrap_error
 from ..graph.joins import Merge
-from ..graph.operations import Write
+from ..graph.operations import Operation, Write
 from ..graph.params import Param
 from ..graph.stream import Node, Stream, ancestry, renumber
 from ..ir.expr import Expr, make
@@ -52,14 +53,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind, changes = type(value), dict[str, Any]()
         if kind is Stream:
             changes = {"_derived": {}}  # It leads to later nodes, which would make the recursion deep.
-        elif kind is Node and isinstance(value.operation, Merge):
-            changes = {"operation": Merge.of({}, value.operation.width), "options": {}}
-        elif kind is Node and isinstance(value.operation, Write) and value in self._forwarded:
-            params = {name: each for name, each in value.options.items() if isinstance(each, Param)}
-            changes = {
-                "operation": replace(value.operation, factory=_in_caller, file=None),
-                "options": params,
-            }
+        elif kind is Node:
+            changes = {"operation": self._operation_of(value), "options": _needed_options(value)}
         elif kind is Fallback:
             return _fallback_for_this_process, (vars(value),)
         elif kind is Expr:  # Expressions are compared by identity.
@@ -72,6 +67,23 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if module.partition(".")[0] == _PACKAGE.name:
                 return _reduce_own_closure(value, module)
         return reduced
+
+    def _operation_of(self, node: Node) -> Operation:
+        if isinstance(node.operation, Merge):
+            return Merge.of({}, node.operation.width)
+        if isinstance(node.operation, Write) and node in self._forwarded:
+            return replace(node.operation, factory=_in_caller, file=None)
+        return node.operation
+
+
+def _needed_options(node: Node) -> Mapping[str, object]:
+    """Returns only a node's params, numbers and text, unless a registered implementation will read its other arguments.
+
+    A node that converts a stream has the arguments of the call that needed it, which may be a sink's.
+    """
+    if registry.registered_for([node.name]):
+        return node.options
+    return {name: each for name, each in node.options.items() if isinstance(each, Param | Number | str)}
 
 
 def _reduce_own_closure(function: FunctionType, module: str) -> tuple[Any, ...]:

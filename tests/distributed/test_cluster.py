@@ -1,5 +1,6 @@
-"""Sharing cameras out. Most of it needs no Ray: actors run in this process, and the test makes their calls."""
+"""Runs on a cluster. Most of it needs no Ray: actors run in this process, and the test makes their calls."""
 
+import pickle
 import subprocess
 import sys
 import threading
@@ -10,11 +11,8 @@ from local_cluster import NAMESPACE, isolated
 
 from aclflow import DETECTION, GraphError, Item, Param, SourceError, cluster, pipelines
 from aclflow import nodes as n
-from aclflow.distributed.ledger import Ledger
-from aclflow.distributed.messages import BACKLOG_FRAMES, Orders, Report
-from aclflow.distributed.records import Post
+from aclflow.distributed.serialization import pack_report
 from aclflow.distributed.worker import Worker
-from aclflow.observe.stats import StageStats, Stats, latency_of
 from tests.cli.test_command import aclflow as command
 from tests.support import footage
 from tests.support.environment import ROOT, missing
@@ -40,23 +38,36 @@ def test_on_a_real_cluster_of_three_nodes(tmp_path):
 
 
 class Fleet:
+    """Stands in for a pool. Its workers run in this process, and it carries their messages only when told to."""
+
     def __init__(self, run, count):
-        self.run, self.ledger, self.workers = run, run._ledger, {}
+        self.run, self.coordinator, self.workers = run, run._executor.coordinator, {}
         for number in range(count):
-            self.workers[post := Post(f"{number}/cpu")] = worker = Worker()
-            assert worker.open(run._job, "cpu").error is None
-            self.ledger.join(post)
-        self.ledger.begin()
+            opened = (worker := Worker()).open(run._executor._job)
+            assert opened.report.error is None
+            self.workers[self.coordinator.join(str(number), opened, lambda: None)] = worker
+        self.coordinator.begin()
+
+    def report(self, handle):
+        self.workers[handle].apply(self.coordinator.commands(handle))
+        return pickle.loads(pack_report(self.workers[handle].report(0.01)))
 
     def exchange(self):
-        for post in list(self.ledger.posts):
-            self.ledger.hear(post, self.workers[post].exchange(self.ledger.orders(post)))
+        for handle in self.coordinator.workers:
+            self.coordinator.receive(handle, self.report(handle))
+
+    def lose_worker_of(self, name):
+        [handle] = [each for each in self.workers if each.name == self.run.placement()[name]]
+        self.coordinator.lose(handle, "has died")
+
+    def stats(self, name):
+        return self.coordinator.stats(0).sources[name]
 
     def __iter__(self):
         while True:
-            if (frame := self.ledger.take()) is not None:
+            if (frame := self.coordinator.take()) is not None:
                 yield frame
-            elif self.ledger.sealed:
+            elif self.coordinator.is_over():
                 return
             else:
                 self.exchange()
@@ -73,7 +84,7 @@ def fleet():
     yield make
     for each in made:
         for worker in each.workers.values():
-            worker.close()
+            worker.close(has_completed=False)
     assert threading.active_count() <= threads
 
 
@@ -85,33 +96,33 @@ def changes(frames):
 def test_a_file_resumes_after_the_last_result_that_arrived(fleet, tmp_path):
     footage.make(tmp_path / "a.mp4", range(200), bf="2")
     running = fleet(changes, [tmp_path / "a.mp4"])
-    ledger, (first, _) = running.ledger, running.workers
-    while not ledger.ready:
+    coordinator, (first, _) = running.coordinator, running.workers
+    while not coordinator.ready:
         running.exchange()
-    arrived = len(ledger.ready)
-    while not running.workers[first].exchange(Orders()).frames:  # these are lost on the way
+    arrived = len(coordinator.ready)
+    while not running.report(first).results:  # these are lost on the way
         pass
-    ledger.lose(first, "has died")
+    coordinator.lose(first, "has died")
     frames = list(running)
     assert [(f.source, f.index, f["number"]) for f in frames] == [("a.mp4", i, i) for i in range(200)]
     assert [f.time for f in frames] == pytest.approx([i / 10 for i in range(200)])
     assert [f.index for f in frames if f.discontinuity] == [arrived]
     assert [f.index for f in frames if f["before"] == f["number"]] == [0, arrived]
     assert list(frames[0]) == ["number", "before"]
-    stats = ledger.cameras["a.mp4"].stats()
+    stats = running.stats("a.mp4")
     assert (stats.frames, stats.state, stats.reconnects) == (200, "ended", 1)
 
 
 def test_a_caller_that_takes_nothing_stops_the_source(fleet):
     running = fleet(lambda frames: {"time": n.time(frames)}, {"a": n.pattern(width=16, height=16)}, actors=1)
-    ((post, worker),) = running.workers.items()
-    while running.ledger.has_room(post) or len(worker._backlog) < BACKLOG_FRAMES:
+    ((handle, worker),) = running.workers.items()
+    while len(running.coordinator.ready) < handle.backlog:
         running.exchange()
-    for _ in range(50):
+    for _ in range(20):
         running.exchange()
-    ((camera, _),) = worker._cameras.values()
-    assert len(running.ledger.ready) < 2 * BACKLOG_FRAMES
-    assert camera.read < 3 * BACKLOG_FRAMES + 10
+    ((source,),) = (entry.sources for entry in worker._entries.values())
+    assert len(running.coordinator.ready) == handle.backlog == 128
+    assert source.queue.credit.read < handle.backlog + 20
 
 
 def test_params_follow_their_camera_and_pictures_travel_if_asked(fleet):
@@ -125,7 +136,7 @@ def test_params_follow_their_camera_and_pictures_travel_if_asked(fleet):
     level.value = 2
     running.run.set({"level": 3}, "a")
     running.exchange()
-    running.ledger.lose(running.ledger.cameras["a"].post, "has died")
+    running.lose_worker_of("a")
     frames = list(running)
     assert {(f.source, f["level"], f.tag) for f in frames} == {("a", 3, "own"), ("b", 2, "own")}
     assert (frames[-1]["video"] == footage.numbered(7)).all() and frames[-1]["video"].flags.writeable
@@ -136,8 +147,8 @@ def test_a_name_that_is_used_again_starts_afresh(fleet):
     next(iter(running))
     running.run.remove_source("a")
     running.run.add_source("a", n.pattern(width=16, height=16, count=3))
-    running.ledger.ready.clear()
-    running.ledger.posts[0].waiting = 0
+    while running.coordinator.ready:
+        running.coordinator.take()
     assert [frame.index for frame in running] == [0, 1, 2]
     with pytest.raises(GraphError, match="the run has ended"):
         running.run.add_source("b", n.pattern())
@@ -155,10 +166,10 @@ def test_ids_go_on_when_a_camera_moves_or_is_added_again(fleet):
     running = fleet(new_boxes, {"a": n.pattern(width=16, height=16)}, actors=3)
     frames = iter(running)
     seen = [next(frames)]
-    running.ledger.lose(running.ledger.cameras["a"].post, "has died")
+    running.lose_worker_of("a")
     while not seen[-1].discontinuity:
         seen.append(next(frames))
-    running.ledger.lose(running.ledger.cameras["a"].post, "has died")
+    running.lose_worker_of("a")
     running.run.remove_source("a")
     running.run.add_source("a", n.pattern(width=16, height=16, count=3))
     seen += frames
@@ -170,9 +181,9 @@ def test_ids_go_on_when_a_camera_moves_or_is_added_again(fleet):
 def test_a_missing_file_leaves_the_others_running(fleet, tmp_path):
     running = fleet(changes, {"gone": tmp_path / "gone.mp4", "b": n.frames([footage.numbered(5)] * 3)})
     assert [frame["number"] for frame in running] == [5, 5, 5]
-    assert isinstance(error := running.ledger.failure(), SourceError)
+    assert isinstance(error := running.coordinator.outcomes.error(), SourceError)
     assert "gone.mp4" in str(error) and "as the source 'gone'" in str(error)
-    assert running.ledger.cameras["gone"].stats().state == "failed"
+    assert running.stats("gone").state == "failed"
 
 
 def test_a_source_that_does_not_suit_the_graph_is_an_error_as_in_a_local_run(fleet):
@@ -182,58 +193,34 @@ def test_a_source_that_does_not_suit_the_graph_is_an_error_as_in_a_local_run(fle
     sources = {side: n.pattern(width=int(side), height=int(side), count=3) for side in ("16", "64")}
     running = fleet(corner, sources, actors=1)
     assert [frame.source for frame in running] == ["64"] * 3
-    assert isinstance(error := running.ledger.failure(), GraphError) and "for the source '16'" in str(error)
-
-
-def test_no_total_falls_or_leaps_when_actors_come_and_go():
-    ledger, old, new = Ledger([]), Post("old/cpu"), Post("new/cpu")
-    for name in "ab":
-        ledger.add(name, b"", live=True)
-    ledger.join(old)
-    ledger.begin()
-
-    def hear(post, seconds, busy):
-        stages = {"stage": StageStats("cpu", seconds, busy, seconds - busy)}
-        ledger.hear(post, Report(stats=Stats(seconds, seconds, seconds, latency_of([]), {}, stages, {})))
-        total = ledger.totals.stats({}, 0, 0, {})
-        return total.dropped, total.stages["stage"].frames, total.stages["stage"].busy
-
-    assert hear(old, 1000, 100) == (1000, 1000, 100)
-    ledger.join(new)
-    assert hear(new, 2, 2) == (1002, 1002, 101)
-    ledger.lose(old, "has died")
-    assert hear(new, 3, 3) == (1003, 1003, 102)
+    assert isinstance(
+        error := running.coordinator.outcomes.error(), GraphError
+    ) and "for the source '16'" in str(error)
 
 
 def test_the_page_gets_each_actors_pictures(fleet):
     sources = {name: n.pattern(width=64, height=48) for name in "ab"}
     running, found = fleet(pipelines.motion, sources, preview=0), {}
     for _ in running:
-        if len(found := running.run._showing.pictures({"a": None, "b": None}, 64)) == 2:
+        if len(found := running.coordinator.pictures({"a": None, "b": None}, 64)) == 2:
             break
     assert [picture.jpeg[:2] for picture in found.values()] == [b"\xff\xd8"] * 2
 
 
-def test_a_new_actor_takes_its_share_of_live_cameras_and_no_file():
-    ledger, first, second = Ledger([]), Post("first"), Post("second")
-    for name in ("file", "a", "b", "c"):
-        ledger.add(name, b"", live=name != "file")
-    ledger.join(first)
-    ledger.begin()
-    given = {each.serial: each.name for each in ledger.orders(first).start}
-    ledger.join(second)
-    assert sorted(given[serial] for serial in ledger.orders(first).stop) == ["a", "b"]
-    assert [(each.name, each.moved) for each in ledger.orders(second).start] == [("a", True), ("b", True)]
-
-
-def test_a_source_that_keeps_killing_actors_is_given_up():
-    ledger = Ledger([])
-    ledger.add("poison", b"", live=False)
-    ledger.begin()
-    while not ledger.is_spent:
-        ledger.join(post := Post("node/cpu"))
-        ledger.lose(post, "has died")
-    assert "'poison' gave no result while 5 actors were lost" in str(ledger.failure())
+def test_sources_and_params_can_be_changed_before_the_run_is_entered():
+    level = Param(1, name="level")
+    sources = {name: n.pattern(width=16, height=16, count=1) for name in "ab"}
+    run = cluster.run(lambda s: {"level": n.map(lambda _, value: value, s, level)}, sources, device="cpu")
+    run.remove_source("a")
+    run.add_source("c", sources["a"])
+    run.set({"level": 2}, "c")
+    assert run.placement() == {"b": None, "c": None}
+    running = Fleet(run, 1)
+    try:
+        assert {frame.source: frame["level"] for frame in running} == {"b": 1, "c": 2}
+    finally:
+        for worker in running.workers.values():
+            worker.close(has_completed=True)
 
 
 @pytest.mark.parametrize(
@@ -243,6 +230,7 @@ def test_a_source_that_keeps_killing_actors_is_given_up():
         ({"timeout": 0}, "timeout=0"),
         ({"results": ["box"]}, "no result 'box'; use 'video' or 'boxes'"),
         ({"sources": ["-"]}, "standard input belongs to one machine"),
+        ({"sources": [n.receive("tcp://127.0.0.1:9")["image"]]}, "belongs to one machine"),
         ({"sources": {"a": n.sync(n.pattern(), n.pattern())[0]}}, "cannot move"),
         ({"sources": {"a": n.frames(each for each in [])}}, "the source 'a' cannot be sent"),
         ({"sinks": lambda _, streams: n.write_video(streams["video"], "o.mp4")}, "put {source} in the path"),

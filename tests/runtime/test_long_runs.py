@@ -11,8 +11,6 @@ import pytest
 
 from aclflow import Graph, Item
 from aclflow import nodes as n
-from aclflow.distributed import records
-from aclflow.distributed.ledger import Ledger
 from aclflow.graph.values import FrameInfo
 from aclflow.io.feeds import connector
 from aclflow.io.feeds.endpoint import Address, Endpoint
@@ -197,19 +195,6 @@ def test_a_free_name_is_found_among_many_in_few_tries(tmp_path, monkeypatch):
     path = PathPattern(tmp_path / "{source}.mp4").create(FrameInfo("a", 0, 0.0, None, 0, False))
     assert sum(getattr(os, call).call_count for call in calls) < 50
     assert path.name == "a-1000.mp4" and path.exists()
-
-
-@pytest.mark.parametrize(("seconds", "ended"), [(5, True), (7 * 24 * HOUR, False)])
-def test_a_camera_that_is_down_is_not_blamed_for_actors_lost_weeks_apart(clock, seconds, ended):
-    clock.give_to(records)
-    ledger = Ledger([])
-    ledger.add("camera", b"", live=True)
-    ledger.begin()
-    for _ in range(6):
-        ledger.join(post := records.Post("node/cpu"))
-        clock.now += seconds
-        ledger.lose(post, "has died")
-    assert ledger.cameras["camera"].ended == ended
 
 
 GAPS = """

@@ -111,6 +111,7 @@ async def test_cameras_outlive_a_killed_node_and_a_frozen_one(nodes, tmp_path):
     async with cluster.run(numbers, sources, nodes.address, **options) as run:
         assert [len(on(node)) for node in nodes.nodes] == [2, 2, 2]
         await until(lambda: len(seen) == 6)
+        assert "no generated source" in run.explain(kernels=True) and "a" in run.plan().sources
         run.set({"offset": 1000}, source="live a")
 
         moves = defaultdict(int)
