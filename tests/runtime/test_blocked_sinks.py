@@ -113,6 +113,19 @@ def test_only_the_sources_that_feed_a_blocked_sink_are_held_and_nothing_is_lost(
     assert {each for each in delivered if each[0] != "other"} <= set(sink.written)
 
 
+def test_a_camera_drops_frames_once_the_queue_of_a_sink_that_was_quick_is_full():
+    sink = Gated("write", free_writes=5)
+    with Graph(n.write(sink.factory, n.frames(camera, live=True))).run("cpu") as run:
+        in_background(run.wait)
+        assert sink.blocked.wait(PATIENCE)
+        dropped = run.stats().dropped
+        until(lambda: run.stats().dropped > dropped + 100)
+        [stage] = run.stats().stages.values()
+        assert 0 < stage.queued <= 66
+        sink.gate.set()
+    assert len(sink.written) >= run.stats().frames > 5
+
+
 def test_a_stall_shows_in_the_log_the_statistics_and_the_page_until_it_is_over(quick_to_report, caplog):
     sink = Gated("write")
     with Graph(n.write(sink.factory, n.frames(camera, live=True))).run("cpu", preview=0) as run:
