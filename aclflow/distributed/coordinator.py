@@ -302,8 +302,9 @@ class Coordinator:
         for serial, latest in report.sources.items():
             if latest and (source := worker.sources.get(serial)):
                 source.latest = latest
-        if report.explanation and (self.explanation is None or (worker.stats and worker.stats.frames)):
-            self.explanation = report.explanation  # That of an idle worker has no kernels.
+        # A worker has kernels only for the stages that its own sources have reached.
+        if (new := report.explanation) and new.kernels >= (self.explanation or new).kernels:
+            self.explanation = new
         for name, picture in report.pictures.items():
             if (source := self._owner(name)) and source.worker is worker:
                 self._pictures[name] = picture

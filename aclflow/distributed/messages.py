@@ -118,6 +118,10 @@ class Explanation(NamedTuple):
     text: str
     with_kernels: str
 
+    @property
+    def kernels(self) -> int:
+        return sum(len(stage.kernels) for stage in self.plan.stages)
+
 
 @dataclass
 class Report:

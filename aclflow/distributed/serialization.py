@@ -5,6 +5,7 @@ from __future__ import annotations
 import copyreg
 import io
 import logging
+import marshal
 import pickle
 import sys
 import threading
@@ -57,6 +58,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             changes = {"operation": self._operation_of(value), "options": _needed_options(value)}
         elif kind is Fallback:
             return _fallback_for_this_process, (vars(value),)
+        elif kind is CodeType:  # cloudpickle drops the name of the file, which errors and tracebacks show.
+            return marshal.loads, (marshal.dumps(value),)
         elif kind is Expr:  # Expressions are compared by identity.
             return make, (value.op, value.args, value.dtype, value.bounds, value.value, value.varies)
         if changes:

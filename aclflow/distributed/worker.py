@@ -60,8 +60,8 @@ class Worker:
         self._serials: dict[SourceEntry, int] = {}
         self._unstarted: list[Ending] = []
         self._credit, self._sent_frames, self._sent_bytes = Amount(), 0, 0
-        self._wants_values, self._has_results, self._has_reported_end = True, False, False
-        self._is_interrupted = False
+        self._without_results: set[int] = set()
+        self._wants_values, self._has_reported_end, self._is_interrupted = True, False, False
         self._stats_at = self._plan_at = self._rested_at = 0.0
         self._explained, self._warnings = "", WarningLimiter()
         self._encoder = Workers("pictures")
@@ -123,10 +123,12 @@ class Worker:
                 self._unstarted.append(Ending(start.serial, pack_error(failure), is_live=False))
             return
         self._entries[start.serial], self._serials[entry] = entry, start.serial
+        self._without_results.add(start.serial)
 
     def _stop(self, serial: int) -> None:
         if (entry := self._entries.pop(serial, None)) is not None:
             del self._serials[entry]
+            self._without_results.discard(serial)
             with suppress(GraphError):  # It is one of many that have ended, and is no longer listed.
                 self._executor.remove_source(str(entry.name))
 
@@ -166,8 +168,6 @@ class Worker:
             if left <= 0 or not self.has_credit or report.endings or self._has_reported_end:
                 break
             executor.notifier.block_for(self._has_news, left)
-        if report.results and not self._has_results:  # Only now does the plan have kernels.
-            self._has_results, self._stats_at, self._plan_at = True, 0.0, 0.0
         with self._lock:
             return self._describe(report)
 
@@ -177,6 +177,9 @@ class Worker:
             if (serial := self._serials.get(delivery.entry)) is not None:
                 report.results.append(self._result(serial, delivery))
                 with_results.add(serial)
+        if with_results & self._without_results or executor.ended_sources:  # There may be new kernels.
+            self._without_results -= with_results
+            self._stats_at = self._plan_at = 0.0
         for serial in with_results:
             if counters := self._counters_of(self._entries[serial]):
                 report.counters[serial] = counters
@@ -218,7 +221,7 @@ class Worker:
         executor, now = self._executor, time.monotonic()
         if now > self._stats_at:
             self._add_stats(report)
-        if now > self._plan_at and (self._entries or report.results or not self._explained):
+        if now > self._plan_at and (self._entries or report.endings or not self._explained):
             self._plan_at = now + _PLAN_SECONDS
             if (text := executor.explain(kernels=False)) != self._explained:
                 report.explanation = Explanation(executor.plan(), text, executor.explain(kernels=True))

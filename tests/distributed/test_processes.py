@@ -277,7 +277,7 @@ def test_errors_reach_the_caller_as_in_one_process(tmp_path):
     ):
         values += (frame["value"] for frame in run)
     assert values == [0, 1, 2] and isinstance(raised.value.__cause__, Refused)
-    assert "in fail" in raised.value.__cause__.__notes__[0]
+    assert "raise Refused(value)" in raised.value.__cause__.__notes__[0]
 
     class Failing:
         def write(self, _, value):
