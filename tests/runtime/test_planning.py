@@ -65,11 +65,13 @@ GRAPHS = {
 }
 
 
-@pytest.mark.parametrize("graph", GRAPHS)
-@pytest.mark.parametrize("live", [False, True])
-@pytest.mark.parametrize("limit", [None, 1 << 20])
+# Files that run a network are left out, since they wait for the compiler whenever they need a larger batch.
+@pytest.mark.parametrize(
+    ("graph", "live"), [*itertools.product(GRAPHS, [True]), ("pixels", False), ("state", False)]
+)
+@pytest.mark.parametrize("options", [{}, {"memory_limit": 1 << 20}, {"depth": 1}], ids=str)
 @pytest.mark.parametrize("change", ["resizes", "joins"])
-def test_planning_one_sources_new_size_holds_up_no_other(graph, live, limit, change):
+def test_planning_one_sources_new_size_holds_up_no_other(graph, live, options, change):
     picture = [SMALL]
     members = {
         "steady": n.frames(camera(lambda: SMALL), live=live),
@@ -77,7 +79,7 @@ def test_planning_one_sources_new_size_holds_up_no_other(graph, live, limit, cha
     }
     with flaky_devices("flaky") as [device]:
         compiler = SlowCompiler(device)
-        with Graph(out=GRAPHS[graph](n.merge(members))).run("flaky", memory_limit=limit) as run:
+        with Graph(out=GRAPHS[graph](n.merge(members))).run("flaky", **options) as run:
             sizes = set()
             loop = threading.Thread(target=lambda: sizes.update(frame["out"].size for frame in run))
             loop.start()
