@@ -20,7 +20,7 @@ from aclflow import nodes as n
 from aclflow.observe.page.metrics import exposition
 
 PINNED = Path(__file__).with_name("public_interface.txt")
-MADE_BY_ACLFLOW = {"Run", "ClusterRun", "Frame", "Stream", "Stats", "Plan", "Call"}
+MADE_BY_ACLFLOW = {"Run", "Frame", "Stream", "Stats", "Plan", "Call"}
 MADE_BY_ACLFLOW |= {"Completion", "Dispatch", "HostCall", "Job", "TracedJob"}
 MADE_BY_ACLFLOW |= {"Tensor", "Channel", "Expr", "Spec"}
 PARTLY_PUBLIC = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "reference.py"))["PARTLY_PUBLIC"]

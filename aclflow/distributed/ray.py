@@ -158,7 +158,8 @@ class RayPool(WorkerPool):
             raise GraphError(
                 f"{part.shown or part.label} belongs to one machine; give an address, or a file that nodes share"
             )
-        modules = [*self._modules, *own_modules(filter(callable, node.options.values()))]
+        arguments = (each for each in node.options.values() if not isinstance(each, os.PathLike))
+        modules = [*self._modules, *own_modules(arguments)]
         return node, pack(f"the source {brief(name)}", streams, modules)
 
     def start(self, coordinator: Coordinator, job: Job) -> None:

@@ -25,8 +25,6 @@ LEAST_BYTES = 1 << 16  # A smaller array goes through the socket.
 MOST_NEW_SEGMENTS = 64  # in one message
 _IDLE_BYTES = 128 << 20
 _MOST_LEASES = 128  # for one sender; beyond them, arrays are copied out so that mappings do not pile up
-_forks = [0]
-os.register_at_fork(before=lambda: _forks.append(_forks.pop() + 1))
 
 
 class Transfer(NamedTuple):
@@ -72,15 +70,25 @@ class _View:
 class _Lease(_View):
     """A view that gives its segment back to the sender when the last array on it is freed."""
 
+    forks = 0  # how often this process has forked
+
+    @classmethod
+    def count_fork(cls) -> None:
+        cls.forks += 1
+
     def __init__(self, segment: _Segment, nbytes: int, number: int, reader: SegmentReader) -> None:
         super().__init__(segment, nbytes)
-        self._number, self._reader, self._forks, self._born = number, reader, _forks, list(_forks)
+        self._number, self._reader, self._earlier_forks = number, reader, self.forks
         reader.leased.add(number)
 
     def __del__(self) -> None:
         self._reader.leased.discard(self._number)
         # A child that was forked meanwhile may still have the array, which must never change.
-        self._reader.released.append((self._number, self._forks == self._born))
+        self._reader.released.append((self._number, self.forks == self._earlier_forks))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_Lease.count_fork)
 
 
 class SegmentWriter:

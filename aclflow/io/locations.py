@@ -49,9 +49,9 @@ class Location:
     @property
     def confined_to(self) -> Literal["process", "machine"] | None:
         """What a pipe or a device belongs to. Standard input and other open descriptors belong to this process."""
-        if self.kind not in ("pipe", "device"):
-            return None
-        return "process" if _OWN_DESCRIPTOR.match(self.target) else "machine"
+        if _OWN_DESCRIPTOR.match(self.target):
+            return "process"
+        return "machine" if self.kind in ("pipe", "device") else None
 
     @property
     def scheme(self) -> str:

@@ -8,10 +8,13 @@ import tomllib
 
 import av
 import pytest
+from rich.console import Console
 from typer.testing import CliRunner
 
 from aclflow import Graph, cli
 from aclflow import nodes as n
+from aclflow.cli import progress
+from aclflow.observe.stats import SourceStats, StageStats, Stats, latency_of
 from tests.support.environment import ROOT, require
 
 
@@ -36,6 +39,18 @@ def clip(tmp_path_factory):
 
 def lines_of(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_the_progress_table_shows_what_is_being_read_what_waits_and_a_stalled_sink():
+    states = ["ended"] * 30 + ["waiting"] * 30 + ["running"] * 2
+    sources = {f"{k}.mp4": SourceStats(0, 0, None, state, None, 0, 0, 0.0) for k, state in enumerate(states)}
+    stages = {"2: write_jsonl": StageStats("host", 5, 3.0, 0.0, queued=7, stalled=3.2)}
+    with (console := Console(width=200)).capture() as shown:
+        console.print(progress._table(Stats(5, 0, 4.0, latency_of([]), sources, stages, {})))
+    rows = [" ".join(row.split()) for row in shown.get().splitlines()]
+    assert [row.split()[0] for row in rows[:2]] == ["60.mp4", "61.mp4"]
+    assert rows[2] == "30.mp4 waiting for its turn"
+    assert rows[-2:] == ["and 42 more 12 waiting, 30 ended", "2: write_jsonl stalled for 3 s 7 frames queued"]
 
 
 def test_motion_writes_a_video_and_results(clip, tmp_path):

@@ -363,6 +363,13 @@ def test_async_functions_run_on_asyncio_if_the_caller_does():
     assert asyncio.run(main()) == ([0, 2, 4, 6], ["worker 1/cpu"])
 
 
+def test_a_run_that_is_stopped_before_it_is_entered_ends_with_no_frame():
+    run = Graph(value=n.merge({"a": tiny()})).run("cpu", processes=2)
+    run.stop()
+    with run:
+        assert (list(run), run.stats().frames) == ([], 0)
+
+
 def test_a_graph_without_a_merge_runs_in_this_process():
     with Graph(pid=pid_of(n.frames(each for each in [1]))).run("cpu", processes=4) as run:
         assert [frame["pid"] for frame in run] == [os.getpid()]

@@ -50,7 +50,7 @@ def short_street(*, count=None, **options):
 
 @contextmanager
 def on_one_machine(pipeline, sources, address, *, arguments):
-    _on_cluster(pipeline, sources, address, arguments=arguments)  # checks them, and connects only if entered
+    _on_cluster(pipeline, sources, address, arguments=arguments).stop()  # checks them, and never connects
     cameras = n.merge({name: n.video(path) for name, path in sources.items()})
     with Graph(**pipeline(cameras, **arguments)).run() as run:
         add = run.add_source
