@@ -210,8 +210,11 @@ def test_a_driver_that_aborts_costs_one_warning(tmp_path):
 def test_with_no_driver_at_all_numpy_is_used_quietly(tmp_path, clip):
     variables = stand_in_drivers(tmp_path, "")
     (tmp_path / "pyopencl.py").write_text(
-        "import sys, unittest.mock as m\n"
-        "sys.modules['pyopencl'] = sys.modules['pyopencl.characterize'] = m.Mock(get_platforms=list, Error=OSError)"
+        "import os, sys\n"
+        "paths, sys.path = sys.path, [each for each in sys.path if each != os.path.dirname(__file__)]\n"
+        "del sys.modules['pyopencl']\n"
+        "import pyopencl\n"
+        "sys.path, pyopencl.get_platforms = paths, list"
     )
     variables["__EGL_VENDOR_LIBRARY_FILENAMES"] = str(tmp_path / "none.json")
     ended = python("-c", THREE_RUNS, **variables)
