@@ -182,17 +182,22 @@ def main():
     parser.add_argument("--device", default="cl")
     parser.add_argument("--against", default="41e717e", help="a commit, or a folder that holds the package")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--in-process", metavar="CLIP", help="take one measurement of this tree, and print it")
+    parser.add_argument(
+        "--in-process", metavar="CLIP", help="take one measurement of this tree, and print it"
+    )
     options = parser.parse_args()
     if options.in_process:
         return print(json.dumps(MEASURES[options.measures[0]][0](options.in_process, options.device)))
     with tempfile.TemporaryDirectory() as folder:
         clip, earlier = str(Path(folder, "clip.mp4")), earlier_tree(options.against, Path(folder, "earlier"))
-        with Graph(n.write_video(n.pattern(width=WIDTH, height=HEIGHT, count=FRAMES), clip)).run("cpu") as run:
+        with Graph(n.write_video(n.pattern(width=WIDTH, height=HEIGHT, count=FRAMES), clip)).run(
+            "cpu"
+        ) as run:
             run.wait()
         for name in options.measures:
             rounds = [
-                [measured(name, clip, options.device, tree) for tree in (None, earlier)] for _ in range(options.rounds)
+                [measured(name, clip, options.device, tree) for tree in (None, earlier)]
+                for _ in range(options.rounds)
             ]
             assert all(ours[1] and ours[1] == theirs[1] for ours, theirs in rounds), "the results differ"
             now, before = (statistics.median(each[side][0] for each in rounds) for side in (0, 1))

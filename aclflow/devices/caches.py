@@ -20,7 +20,7 @@ def _path(subject: str, facts: object) -> Path:
     return cache_folder() / subject / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
-def recall(subject: str, facts: object) -> bytes:
+def read_cached(subject: str, facts: object) -> bytes:
     """Returns the data cached for these `facts`, or no bytes if there is none or it is damaged."""
     try:
         stored = _path(subject, facts).read_bytes()
@@ -30,7 +30,7 @@ def recall(subject: str, facts: object) -> bytes:
     return data if hashlib.sha256(data).digest() == stored[:_CHECKSUM_BYTES] else b""
 
 
-def remember(subject: str, facts: object, data: bytes) -> None:
+def write_cached(subject: str, facts: object, data: bytes) -> None:
     """Caches `data` atomically, so that other processes see all of it or none, and need no lock."""
     path = _path(subject, facts)
     draft = path.with_suffix(f".{uuid.uuid4().hex}")

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .caches import recall, remember
+from .caches import read_cached, write_cached
 
 _TIMEOUT_SECONDS = 120
 _DRIVER_VARIABLE = re.compile(
@@ -34,11 +34,11 @@ class ProbedDevice(NamedTuple):
 def probe_devices(kind: str, *, fresh: bool = False) -> list[ProbedDevice]:
     """Returns the devices of a kind. A result without failures is cached until the system changes or restarts."""
     facts = kind, _system_fingerprint()
-    if not fresh and (known := recall("devices", facts)):
+    if not fresh and (known := read_cached("devices", facts)):
         return [ProbedDevice(*fields) for fields in json.loads(known)]
     probed = _probe_all(kind)
     failed = any(each.problem and each.description for each in probed)
-    remember("devices", facts, b"" if failed else json.dumps(probed).encode())
+    write_cached("devices", facts, b"" if failed else json.dumps(probed).encode())
     return probed
 
 

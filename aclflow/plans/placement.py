@@ -26,7 +26,7 @@ from ..compiler.program import Program
 from ..compiler.stages import Stage, imports
 from ..devices import catalog
 from ..devices.backend import Backend
-from ..devices.caches import recall, remember
+from ..devices.caches import read_cached, write_cached
 from ..devices.stopwatch import Stopwatch
 from ..devices.tuning.tuner import Tuner
 from ..graph.errors import DeviceError, Error, printable
@@ -228,13 +228,13 @@ class Placement:
             return segments
         facts = _facts(stage, specs, first.backend)
         with suppress(ValueError, DeviceError):
-            name, reason = json.loads(recall("placement", facts))
+            name, reason = json.loads(read_cached("placement", facts))
             if name == first.backend.name:
                 return segments
             if (segment := self._whole(stage, catalog.resolve(name), specs)) is not None:
                 return [replace(segment, moved={stage.nodes[0]: reason})]
         best, reason = self._measure(stage, specs, first)
-        remember("placement", facts, json.dumps([best.backend.name, reason]).encode())
+        write_cached("placement", facts, json.dumps([best.backend.name, reason]).encode())
         return segments if best is first else [replace(best, moved={stage.nodes[0]: reason})]
 
     def _measure(

@@ -6,7 +6,7 @@ import pytest
 
 import aclflow
 from aclflow import nodes as n
-from aclflow.compiler.strips import even_odd, vector_text
+from aclflow.compiler.render.strips import even_odd, vector_text
 from aclflow.nodes.build import X, Y, array_of, compute, computed, gray, node
 from tests.support import apply, noise, same
 from tests.support.environment import require

@@ -274,14 +274,14 @@ def test_what_is_remembered_comes_back_whole_or_not_at_all(tmp_path, monkeypatch
 
     def churn(data):
         for _ in range(20):
-            caches.remember("subject", 1, data)
-            assert caches.recall("subject", 1) in versions
+            caches.write_cached("subject", 1, data)
+            assert caches.read_cached("subject", 1) in versions
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(churn, versions))
     [path] = (tmp_path / "subject").iterdir()
     path.write_bytes(path.read_bytes()[:-1] + b"x")
-    assert caches.recall("subject", 1) == caches.recall("subject", 2) == b""
+    assert caches.read_cached("subject", 1) == caches.read_cached("subject", 2) == b""
 
 
 def test_binaries_are_kept_for_a_driver_that_has_no_cache(tmp_path, monkeypatch):

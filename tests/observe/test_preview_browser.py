@@ -83,7 +83,9 @@ def visit(browser, run):
     until(lambda: chosen in find("#scope").get_attribute("textContent"))
     find(".exact").send_keys(Keys.CONTROL, "a", Keys.NULL, "50", Keys.ENTER)
     until(lambda: brightness()[chosen] == 255)
-    assert [run._executor.controls(source)[0].value > 120 for source in (None, next(iter(run.stats().sources)))] == [
+    assert [
+        run._executor.controls(source)[0].value > 120 for source in (None, next(iter(run.stats().sources)))
+    ] == [
         True,
         False,
     ]

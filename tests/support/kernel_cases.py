@@ -237,7 +237,7 @@ TUNED = ("edges in blocks", "depthwise convolution", "gemm convolution")
 _LOWERED = {
     "aclflow.compiler.render.blocks._FEWEST_PIXELS": 512,
     "aclflow.compiler.render.blocks._LOOKUP_SIZE": 256,
-    "aclflow.compiler.strips.schedule._MIN_STRIP_PIXELS": 64,
+    "aclflow.compiler.render.strips.schedule._MIN_STRIP_PIXELS": 64,
     "aclflow.nodes.measures.blobs._LEAST_STRIP_WORDS": 24,
     "aclflow.nodes.measures.integral._LEAST_STRIP": 64,
     "aclflow.nodes.filters._hysteresis._LEAST_STRIP": 8,

@@ -19,9 +19,9 @@ from ...ir.tensor import Storage
 from ..choices import Chooser, Tunable
 from ..dialect import Buffer, Dispatch, has_type, translate, type_text
 from ..kernel import Kernel, Scheduled, Step
-from ..strips.schedule import render_strips
 from .blocks import block_shapes, render_blocks
 from .scalar_code import literal
+from .strips.schedule import render_strips
 from .tiles import render_tiles
 
 _NATIVE = re.compile(r"\A\s*#version\b|\b(__)?kernel\s+void\b")

@@ -11,7 +11,7 @@ from pyopencl.characterize import has_src_build_cache
 
 from ...compiler.dialect import Dispatch, kernel_source
 from ...graph.errors import DeviceError
-from ..caches import recall, remember
+from ..caches import read_cached, write_cached
 from . import pocl_cache, pocl_header
 from .kernels import Program
 from .pocl import GridGuard, is_pocl
@@ -54,12 +54,12 @@ class Builder:
         if has_src_build_cache(device):
             return uncached_program(self._context, source).build(options)
         facts = device.name, device.platform.version, device.driver_version, options, source
-        if binary := recall("opencl", facts):
+        if binary := read_cached("opencl", facts):
             with suppress(cl.Error):
                 return cl.Program(self._context, [device], [binary]).build(options)
         built = uncached_program(self._context, source).build(options)
         with suppress(cl.Error):
-            remember("opencl", facts, bytes(built.binaries[0]))
+            write_cached("opencl", facts, bytes(built.binaries[0]))
         return built
 
     def obstacle(self, dispatch: Dispatch, program: Program) -> str | None:

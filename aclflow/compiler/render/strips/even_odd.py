@@ -10,8 +10,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ...ir.expr import ALONG_X, X
-from ..kernel import Kernel
+from ....ir.expr import ALONG_X, X
+from ...kernel import Kernel
 from .vector_text import is_wide
 
 LANES = 32  # a register of bytes, whose halves each fill a register of shorts

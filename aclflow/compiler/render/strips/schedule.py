@@ -12,15 +12,15 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ...graph.spec import plain_spec
-from ...ir.expr import ALONG_X, Expr, X, Y, uniform, walk
-from ...ir.routine import Launch, Target
-from ...ir.tensor import Plane, Storage
-from ..choices import Chooser, strip_heights, vector_widths
-from ..dialect import Buffer
-from ..kernel import Kernel, Level
-from ..reads import FUNCTIONS
-from ..render.scalar_code import Signature, row_start
+from ....graph.spec import plain_spec
+from ....ir.expr import ALONG_X, Expr, X, Y, uniform, walk
+from ....ir.routine import Launch, Target
+from ....ir.tensor import Plane, Storage
+from ...choices import Chooser, strip_heights, vector_widths
+from ...dialect import Buffer
+from ...kernel import Kernel, Level
+from ...reads import FUNCTIONS
+from ..scalar_code import Signature, row_start
 from . import even_odd
 from .flatten import flattened
 from .prefetch import later, rows_read

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from ...ir.arithmetic import clamp, maximum
-from ...ir.expr import ALONG_X, ALONG_Y, Expr, Y, rewrite, uniform, walk
-from ...ir.tensor import Plane
+from ....ir.arithmetic import clamp, maximum
+from ....ir.expr import ALONG_X, ALONG_Y, Expr, Y, rewrite, uniform, walk
+from ....ir.tensor import Plane
 
 
 def rows_read(exprs: Sequence[Expr]) -> list[tuple[Plane, Expr]]:

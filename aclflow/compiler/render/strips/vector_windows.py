@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...graph.records import Array, DType
-from ...ir.arithmetic import minimum, total
-from ...ir.expr import INT, Expr, const, make, uniform
-from ...ir.tensor import Plane
+from ....graph.records import Array, DType
+from ....ir.arithmetic import minimum, total
+from ....ir.expr import INT, Expr, const, make, uniform
+from ....ir.tensor import Plane
 from .vector_shuffles import sign_extended
 from .vector_text import REGISTER, SIGNED, SLICE, Vector, VectorText, joined, shuffled
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...graph.bounds import Bounds, holds, type_bounds
-from ...ir.expr import ALONG_X, ALONG_Y, INT, Expr, make, rewrite
-from ..render.lanes import lane_type
+from ....graph.bounds import Bounds, holds, type_bounds
+from ....ir.expr import ALONG_X, ALONG_Y, INT, Expr, make, rewrite
+from ..lanes import lane_type
 from .vector_text import Vector, VectorText, joined, shuffled
 
 PAIR_OPS = ("pair", "clamp_pair", "dot")

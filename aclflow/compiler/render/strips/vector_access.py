@@ -8,15 +8,15 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ...graph.bounds import Bounds
-from ...graph.records import Array
-from ...ir.arithmetic import minimum, wrap_around
-from ...ir.expr import ALONG_X, ALONG_Y, INT, Expr, X, make, rewrite, uniform, walk
-from ...ir.settings import Table
-from ...ir.tensor import Plane
-from ..kernel import storage_of
-from ..render.numpy_code import Evaluator
-from ..render.scalar_code import row_start
+from ....graph.bounds import Bounds
+from ....graph.records import Array
+from ....ir.arithmetic import minimum, wrap_around
+from ....ir.expr import ALONG_X, ALONG_Y, INT, Expr, X, make, rewrite, uniform, walk
+from ....ir.settings import Table
+from ....ir.tensor import Plane
+from ...kernel import storage_of
+from ..numpy_code import Evaluator
+from ..scalar_code import row_start
 from .vector_windows import Windows, lanes_to_a_window
 
 _WIDEST_STEP = 8  # pixels between lanes beyond which a gather reads less than whole loads would

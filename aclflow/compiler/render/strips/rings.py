@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...ir.arithmetic import maximum
-from ...ir.borders import inside
-from ...ir.expr import Expr, Y, uniform, walk, where
-from ..dialect import type_text
-from ..kernel import Level
+from ....ir.arithmetic import maximum
+from ....ir.borders import inside
+from ....ir.expr import Expr, Y, uniform, walk, where
+from ...dialect import type_text
+from ...kernel import Level
 from .vector_text import CACHE_LINE
 
 

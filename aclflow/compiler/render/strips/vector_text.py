@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...graph.records import DType
-from ...ir.expr import FLOAT, INT, Expr
-from ..dialect import kernel_source, type_text
-from ..render.scalar_code import Signature
+from ....graph.records import DType
+from ....ir.expr import FLOAT, INT, Expr
+from ...dialect import kernel_source, type_text
+from ..scalar_code import Signature
 
 SIGNED = {size: np.dtype(f"i{size}") for size in (1, 2, 4)}
 SLICE, REGISTER = 16, 32  # bytes, as in kernels/vectors.kernel

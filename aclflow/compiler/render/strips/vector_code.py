@@ -7,15 +7,15 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate, islice
 from typing import NamedTuple
 
-from ...graph.bounds import holds, narrowest, type_bounds
-from ...graph.records import DType
-from ...ir.expr import ALONG_X, ALONG_Y, BOOL, COMPARISONS, FLOAT, INT, UINT, Expr, uniform, walk, wrap
-from ...ir.tensor import Plane
-from ..dialect import type_text
-from ..kernel import Level
-from ..reads import cost_of_each
-from ..render.lanes import lane_type
-from ..render.scalar_code import OPERATORS, Signature, Statements, row_start
+from ....graph.bounds import holds, narrowest, type_bounds
+from ....graph.records import DType
+from ....ir.expr import ALONG_X, ALONG_Y, BOOL, COMPARISONS, FLOAT, INT, UINT, Expr, uniform, walk, wrap
+from ....ir.tensor import Plane
+from ...dialect import type_text
+from ...kernel import Level
+from ...reads import cost_of_each
+from ..lanes import lane_type
+from ..scalar_code import OPERATORS, Signature, Statements, row_start
 from .rings import Ring
 from .vector_access import lane_pattern, with_gathers, with_picks
 from .vector_pairs import PAIR_OPS, high_factors, high_half, pair_operation, unclamped, with_dots

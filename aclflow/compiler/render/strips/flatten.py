@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...ir.borders import Border
-from ...ir.expr import ALONG_X, Expr, X, make, rewrite
-from ...ir.tensor import Plane
-from ..kernel import Kernel, Level, Staged
+from ....ir.borders import Border
+from ....ir.expr import ALONG_X, Expr, X, make, rewrite
+from ....ir.tensor import Plane
+from ...kernel import Kernel, Level, Staged
 
 
 class _Unlike(Exception):

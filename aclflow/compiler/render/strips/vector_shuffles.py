@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 
-from ...graph.records import DType
-from ...ir.tensor import PlaneRead
-from ..dialect import type_text
+from ....graph.records import DType
+from ....ir.tensor import PlaneRead
+from ...dialect import type_text
 from .vector_text import SIGNED, SLICE, Picks, Vector, VectorText, joined, shuffled
 
 
