@@ -28,7 +28,7 @@ bench: $(VENV)/ready-dev
 	$(BIN)/python benchmarks/chart.py
 	$(BIN)/python benchmarks/streams.py edges prepare --halide
 	$(BIN)/python benchmarks/streams.py --sizes 720p 4k 8k --rounds 3
-	$(foreach name,files growth placement tuning bandwidth feeds many_cameras each_operator,$(BIN)/python benchmarks/$(name).py &&) true
+	$(foreach name,overhead files growth placement tuning bandwidth feeds many_cameras each_operator,$(BIN)/python benchmarks/$(name).py &&) true
 
 reference: $(VENV)/ready-dev
 	$(BIN)/python docs/reference.py

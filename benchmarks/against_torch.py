@@ -1,17 +1,14 @@
-"""Edges on an NVIDIA GPU, host to host, beside `torch.compile` on four streams; and one frame's latency."""
+"""Edges on an NVIDIA GPU, host to host, beside `torch.compile` on four streams."""
 
 import argparse
 import itertools
 import statistics
-import threading
-import time
 
-import numpy as np
 import torch
 from streams import rate
 from workloads import LEVEL, edges, opencv_edges, pictures, pinned
 
-from aclflow import Graph, Item
+from aclflow import Graph
 from aclflow import nodes as n
 
 STREAMS = 4
@@ -58,22 +55,6 @@ def torch_results(compiled, inputs):
             result.copy_(compiled(on_device.copy_(source, non_blocking=True)), non_blocking=True)
 
 
-def latency(arrays, copy, count=2000):
-    """Seconds from a source's giving a frame to the caller's holding its result: median and 99th percentile."""
-    seconds, taken = [], threading.Semaphore()
-
-    def camera():
-        for image in itertools.islice(itertools.cycle(arrays), count):
-            taken.acquire()
-            yield Item(image, tag=time.perf_counter())
-
-    with Graph(mask=edges(n.frames(camera, copy=copy))).run("cl", depth=1) as run:
-        for frame in run:
-            seconds.append(time.perf_counter() - frame.tag)
-            taken.release()
-    return np.percentile(seconds[100:], [50, 99])
-
-
 def rows(seconds=1.0, rounds=3):
     """Frames a second by each way, the median of the rounds."""
     inputs = pictures("gray", 1920, 1080)
@@ -102,7 +83,3 @@ if __name__ == "__main__":
     print(torch.cuda.get_device_name(), "PyTorch", torch.__version__)
     for label, each in rates.items():
         print(f"{label:20} {each:8,.0f} frames/s {each / rates['torch.compile']:5.2f}x")
-    inputs = pictures("gray", 1920, 1080)
-    for label, arrays, copy in ("pinned", pinned(inputs, "cl"), False), ("ordinary arrays", inputs, True):
-        median, tail = latency(arrays, copy) * 1e3
-        print(f"one frame in flight, {label}: median {median:.2f} ms, 99th percentile {tail:.2f} ms")

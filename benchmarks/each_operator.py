@@ -15,6 +15,7 @@ import numpy as np
 
 from aclflow import Graph
 from aclflow import nodes as n
+from aclflow.backend import Job
 from aclflow.devices import catalog
 
 BATCH_SECONDS = 0.02
@@ -46,13 +47,16 @@ def replayable(case, inputs, device):
     named = {f"in{i}": array for i, array in enumerate(inputs)}
     with Graph(**{f"out{i}": s for i, s in enumerate(streams)}).run(device, depth=1, strict=True) as run:
         results = list(run.submit(**named).values())
-        context = run._engine.session.devices[catalog.resolve(device)].context
-        with mock.patch.object(context, "submit", wraps=context.submit) as submit:
+        context, jobs = run._executor._memory.devices[catalog.resolve(device)].context, []
+        submit_batch = context.submit_batch
+
+        def recorded(queue, batch):
+            # The runtime changes its jobs in place, so these are copies.
+            jobs.extend(Job((), job.functions, dict(job.tensors), job.arguments, ()) for job in batch)
+            return submit_batch(queue, batch)
+
+        with mock.patch.object(context, "submit_batch", recorded):
             kept = run.submit(**named)
-        jobs = [
-            dataclasses.replace(call.args[1], uploads=(), downloads=(), after=None)
-            for call in submit.mock_calls
-        ]
 
         def replay(count):
             ends = [

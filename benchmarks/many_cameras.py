@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import multiprocessing
 import statistics
 import tempfile
 import time
@@ -41,19 +42,28 @@ def make_clip(path, options):
                         clip.mux(packet)
 
 
-def decode_alone(path, streams, threads):
-    """Frames in all, and frames a second. The pictures are never copied out of the decoder."""
+def decode(path, streams, threads):
+    """Returns the number of frames, and the times of the start and the end. No picture is copied out of its decoder."""
 
-    def decode(_):
+    def one(_):
         with av.open(path) as container:
             stream = container.streams.video[0]
             stream.codec_context.thread_type, stream.codec_context.thread_count = "AUTO", threads
             return sum(1 for _ in container.decode(stream))
 
-    began = time.perf_counter()
+    began = time.monotonic()
     with ThreadPoolExecutor(streams) as pool:
-        frames = sum(pool.map(decode, range(streams)))
-    return frames, frames / (time.perf_counter() - began)
+        return sum(pool.map(one, range(streams))), began, time.monotonic()
+
+
+def decode_alone(path, streams, processes, threads):
+    """Returns the frames in all, and the frames a second, not counting the start of the processes."""
+    shares = [len(range(first, streams, processes)) for first in range(min(processes, streams))]
+    with multiprocessing.get_context("spawn").Pool(len(shares)) as pool:
+        pool.map(time.sleep, [1] * len(shares), chunksize=1)
+        parts = pool.starmap(decode, [(path, share, threads) for share in shares], chunksize=1)
+    counts, starts, ends = zip(*parts, strict=True)
+    return sum(counts), sum(counts) / (max(ends) - min(starts))
 
 
 def described(path):
@@ -66,37 +76,41 @@ def motion(sources):
     return Graph(boxes=pipelines.motion(n.merge(sources))["boxes"])
 
 
-def timed(graph, options, keep=None):
-    """The results of each source, and frames a second from the opening of the run to its last frame."""
-    results, began = defaultdict(list), time.perf_counter()
-    with graph.run(options.device, depth=options.depth, strict=True) as run:
+def timed(graph, options, processes=1, keep=None):
+    """Returns the results of each source, and the frames a second from the first result to the last."""
+    results, times = defaultdict(list), []
+    shared = processes if processes > 1 else None
+    with graph.run(options.device, depth=options.depth, strict=True, processes=shared) as run:
         for frame in itertools.islice(run, keep):
             results[frame.source].append(frame["boxes"])
-        seconds = time.perf_counter() - began
-    return results, sum(map(len, results.values())) / seconds
+            times.append(time.perf_counter())
+    return results, (len(times) - 1) / (times[-1] - times[0])
 
 
 def against_decoding(path, options):
     expected = timed(motion({"one": n.video(path)}), options)[0]["one"]
     assert any(map(len, expected)), "the clip shows no motion"
     graph = motion({f"camera {k}": n.video(path) for k in range(options.streams)})
-    timed(graph, options, keep=4 * options.streams)  # compiles
-    ours, theirs = [], defaultdict(list)
+    timed(graph, options, keep=4 * options.streams)  # This compiles the kernels.
+    ours, theirs = defaultdict(list), defaultdict(list)
     for _ in range(options.rounds):
-        for threads in (1, 2, 0):
-            frames, rate = decode_alone(path, options.streams, threads)
-            theirs[threads].append(rate)
-        results, rate = timed(graph, options)
-        ours.append(rate)
-        assert sum(map(len, results.values())) == frames
-        for boxes in results.values():
-            assert all(map(np.array_equal, boxes, expected)), "a stream's boxes differ from a lone run's"
-    rates = {threads: statistics.median(each) for threads, each in theirs.items()}
-    best, rate = max(rates, key=rates.get), statistics.median(ours)
+        for way in dict.fromkeys([(1, 1), (1, 2), (max(options.processes), 1)]):
+            frames, rate = decode_alone(path, options.streams, *way)
+            theirs[way].append(rate)
+        for processes in options.processes:
+            results, rate = timed(graph, options, processes)
+            ours[processes].append(rate)
+            assert sum(map(len, results.values())) == frames
+            for boxes in results.values():
+                assert all(map(np.array_equal, boxes, expected)), "a stream's boxes differ from a lone run's"
     megabits = path.stat().st_size * 8 * FPS / len(expected) / 1e6
     print(f"{options.streams} streams of {described(path)} at {megabits:.1f} Mbit/s")
-    print(f"  decoding alone  {rates[best]:8,.0f} frames/s (threads for each decoder: {best or 'auto'})")
-    print(f"  motion          {rate:8,.0f} frames/s, {rate / rates[best]:.0%} of decoding alone")
+    best = max(map(statistics.median, theirs.values()))
+    for (processes, threads), rates in theirs.items():
+        print(f"  decoding alone, {processes=}, {threads=}  {statistics.median(rates):8,.0f} frames/s")
+    for processes, rates in ours.items():
+        rate = statistics.median(rates)
+        print(f"  motion, {processes=:<2} {rate:26,.0f} frames/s, {rate / best:.0%} of the best decoding")
 
 
 def against_fewer(options):
@@ -117,10 +131,11 @@ def main():
     parser.add_argument("--device", default="auto")
     parser.add_argument("--depth", type=int)
     parser.add_argument("--streams", type=int, default=16)
+    parser.add_argument("--processes", type=int, nargs="+", default=[1, 2], help="the numbers to try")
     parser.add_argument("--frames", type=int, default=900, help="of each stream")
     parser.add_argument("--width", type=int, default=1920)
     parser.add_argument("--height", type=int, default=1080)
-    parser.add_argument("--megabits", type=int, default=8, help="a second")
+    parser.add_argument("--megabits", type=int, default=4, help="a second")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--clip", type=Path, help="a video of your own, in place of the generated one")
     options = parser.parse_args()

@@ -46,20 +46,21 @@ def least(call, number, **names):
 def parts(graph, device, frames=2000):
     """The seconds of a frame's bookkeeping, and of one reading.
 
-    Each look at the clock, whatever it is for, is charged with adding to a counter, and a stage's own call on top.
+    Each look at the clock, whatever it is for, is charged with adding to a counter. A stage's own calls, which it
+    makes once for a batch, are charged to every frame.
     """
     looks, clock = itertools.count(), time.perf_counter
     with graph.run(device) as run:
-        for backend in run._engine.session.devices:  # polling looks at the clock, and is no statistic
+        for backend in run._executor._memory.devices:  # Polling looks at the clock, and is no statistic.
             mock.patch.object(backend, "poll_seconds", 0).start()
         next(run)
         with mock.patch("time.perf_counter", lambda: (next(looks), clock())[1]):
             for _ in itertools.islice(run, frames):
                 pass
         mock.patch.stopall()
-    [stage] = run._engine.tasks
-    look = least("stage._busy += clock() - stage._busy_until", 2000, stage=stage, clock=clock)
-    call = least("stage._account(None, 0.0, 1.0)", 2000, stage=stage)
+    [stage] = run._executor._stages
+    look = least("stage._busy += clock() - stage._busy_since", 2000, stage=stage, clock=clock)
+    call = least("stage._begin_work(()); stage._end_work(())", 2000, stage=stage)
     return look * next(looks) / frames + call, least(lambda: read(run), 2)
 
 
@@ -74,7 +75,7 @@ def main():
     full, bare = [], []
     for _ in range(options.rounds):
         full.append(frame_seconds(graph, options.device, options.seconds, reading=True))
-        with mock.patch.object(StageTask, "_account", lambda *_: None):
+        with mock.patch.multiple(StageTask, _begin_work=lambda *_: None, _end_work=lambda *_: None):
             bare.append(frame_seconds(graph, options.device, options.seconds, reading=False))
     ratios = sorted(a / b for a, b in zip(full, bare, strict=True))
     print(

@@ -92,10 +92,11 @@ def _needed_options(node: Node) -> Mapping[str, object]:
 def _reduce_own_closure(function: FunctionType, module: str) -> tuple[Any, ...]:
     """Pickles one of aclflow's closures so that it uses its module's globals, which cloudpickle would copy."""
     attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
+    # The last parts come later, since they may lead back to the function.
     state = (
         attributes,
         function.__closure__ or (),
-    )  # These come later, since they may lead back to the function.
+    )
     return _new_closure, (function.__code__, module), state, None, None, _fill_closure
 
 
@@ -198,9 +199,8 @@ def _rebuild(
         registry.add(*each)
     for packed in backends:
         backend: Backend = pickle.loads(packed)
-        if all(
-            each.name != backend.name for each in catalog.added_backends()
-        ):  # Its module may have added it.
+        # Its module may have added it.
+        if all(each.name != backend.name for each in catalog.added_backends()):
             catalog.add_backend(backend)
     return WorkerGraph(CheckedGraph(own, results), picture, forwarded)
 
@@ -236,9 +236,8 @@ def pack_report(report: Report, keeps_inline: Callable[[pickle.PickleBuffer], bo
 
     `keeps_inline` is pickle's `buffer_callback`. It may be given a report's buffers more than once.
     """
-    with suppress(
-        Exception
-    ):  # This is quicker, but cannot send a class that was defined in the caller's script.
+    # This is quicker, but cannot send a class that was defined in the caller's script.
+    with suppress(Exception):
         return pickle.dumps(report, pickle.HIGHEST_PROTOCOL, buffer_callback=keeps_inline)
     try:
         return bytes(cloudpickle.dumps(report, pickle.HIGHEST_PROTOCOL))

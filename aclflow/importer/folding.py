@@ -21,9 +21,8 @@ _VECTORISED += (
 )
 _VECTORISED += " Shape Size Slice Split Squeeze Tile Transpose Unsqueeze Where"
 _PYTHON_LOOPS = "GatherElements GatherND ReverseSequence Scatter ScatterElements ScatterND Unique"
-_STEPS = dict.fromkeys(_VECTORISED.split(), 1) | dict.fromkeys(
-    _PYTHON_LOOPS.split(), 64
-)  # the cost of one element
+# This is the cost of one element, by operator.
+_STEPS = dict.fromkeys(_VECTORISED.split(), 1) | dict.fromkeys(_PYTHON_LOOPS.split(), 64)
 _SELECTING = "Compress", "NonZero", "Unique"  # their shapes depend on the values
 
 

@@ -64,6 +64,5 @@ def selects_boxes(body: Body) -> bool:
 
 
 def _is_suppression(operator: str) -> bool:
-    return (
-        operator == "NonMaxSuppression" or "NMS" in operator
-    )  # TensorRT's plugins, such as EfficientNMS_TRT
+    # TensorRT's plugins have names such as EfficientNMS_TRT.
+    return operator == "NonMaxSuppression" or "NMS" in operator

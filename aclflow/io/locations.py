@@ -22,9 +22,8 @@ _CAMERA_DEVICE = re.compile(r"/dev/(video\d+|v4l/.+)")
 _OWN_DESCRIPTOR = re.compile(r"/dev/(stdin$|fd/)|/proc/self/|-$")
 _BARE_USER = re.compile(r"[^/:]+:.*@", re.DOTALL)
 _BARE_FIELDS = re.compile(r"[?&;]\w+=|password=")
-_NO_PORT = re.compile(
-    r"^(\w+://[^:/@\[]*):(?!\d*(?:/|$))[^@]*$"
-)  # perhaps a password whose host was forgotten
+# What stands in place of the port may be a password whose host was forgotten.
+_NO_PORT = re.compile(r"^(\w+://[^:/@\[]*):(?!\d*(?:/|$))[^@]*$")
 _ESCAPES = "write # in a password as %23, ? as %3F and / as %2F"
 _CREDENTIALS = re.compile(r"(?<=://)[^/?#]*@")
 STANDARD_INPUT = "-"

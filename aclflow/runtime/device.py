@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import threading
 from collections import Counter
 from collections.abc import Iterable
@@ -35,8 +36,9 @@ class Device:
     """A backend as one run uses it.
 
     All memory that the run keeps for the device is counted through `charge` and `refund`, which any thread may
-    call. `pools` has the open pools, whose idle blocks beyond their reserves are counted too. With
-    `packs_tensors`, tensors that are made together are parts of one buffer, so that one launch can reach them all.
+    call. `pools` has the open pools, whose idle blocks beyond their reserves are counted too, and so are the
+    bytes in `queued`, which has an entry for each sink. With `packs_tensors`, tensors that are made together are parts
+    of one buffer, so that one launch can reach them all.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Device:
         self.queues = itertools.cycle(range(queues))
         self.launches = self.uploads = self.downloads = self.allocations = 0
         self.pools: set[Pool] = set()
+        self.queued: dict[object, int] = {}
         self._weights: Counter[Storage] = Counter()  # how many bound plans use each
         self._held = self._peak = 0
         self._lock, self._is_closed = threading.Lock(), False
@@ -66,6 +69,12 @@ class Device:
 
     def has_room(self, nbytes: int) -> bool:
         return self.limit is None or self._held + nbytes <= self.limit
+
+    def room_for_queue(self, sink: object) -> float:
+        """Returns the bytes that the limit leaves for one sink's queue."""
+        if self.limit is None:
+            return math.inf
+        return self.limit - self._held - sum(self.queued.values()) + self.queued.get(sink, 0)
 
     def refund(self, nbytes: int) -> None:
         with self._lock:
@@ -130,6 +139,7 @@ class Device:
 
     def stats(self) -> DeviceStats:
         held = self._held + sum(pool.extra_bytes for pool in self.pools.copy())
+        held += sum(self.queued.copy().values())
         counts = self.launches - self.context.saved_launches, self.uploads, self.downloads, self.allocations
         return DeviceStats(*counts, held, max(self._peak, held))
 

@@ -53,9 +53,8 @@ class Failures:
     def __init__(self) -> None:
         self.error: Error | None = None
         self.failed_at = self.paused_at = self.cutoff = math.inf
-        self.devices: dict[
-            Backend, str
-        ] = {}  # those that have failed and are yet to hand over, with the reasons
+        # These have failed and are yet to hand over. Each has its reason.
+        self.devices: dict[Backend, str] = {}
         self._lock = threading.Lock()
 
     def fail(self, frame: InFlightFrame, error: Error) -> None:

@@ -30,9 +30,8 @@ async def hand_over(
     _rewind(stages, frames)
     for frame in frames:
         try:
-            await memory.download(
-                frame.values.values()
-            )  # Only values that a source made on a device are left.
+            # Only values that a source made on a device are left.
+            await memory.download(frame.values.values())
         except Exception as error:
             failures.fail_download(frame, error)
         for value in frame.values.values():

@@ -195,7 +195,12 @@ class HostAllocator:
                 self._pools.has_device_arrays = True
                 spec = describe(tuple(value.shape), np.dtype(value.dtype), format)
                 return Value(ON_DEVICE, spec, backend=value.backend, tensor=value.tensor)
-            if not isinstance(value := from_foreign(value), np.ndarray):
+            try:
+                value = from_foreign(value)
+            except GraphError:
+                if format is not None:  # Otherwise only a device that reads it will mind.
+                    raise
+            if not isinstance(value, np.ndarray):
                 if format is not None:
                     raise GraphError(f"expected a {format} array, not {brief(value)}")
                 return Value(_detached(value))

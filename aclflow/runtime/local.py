@@ -248,7 +248,8 @@ class LocalExecutor(Executor):
             self._stages.append(task)
             for upstream in stage.upstream:
                 tasks[upstream].outputs.append(task)
-        if ports := [port for port in graph.result_ports if isinstance(port.node.operation, Read | Input)]:
+        results = [stream._port for stream in graph.results.values()]
+        if ports := [port for port in results if isinstance(port.node.operation, Read | Input)]:
             self._stages.append(ResultDownloadStage(context, len(stages), ports))
         return context
 
@@ -428,8 +429,12 @@ class LocalExecutor(Executor):
 
     def placement(self) -> dict[str, str | None]:
         sources, _, context = self._running()
-        running = sources.registry.in_use.copy().keys() & sources.registry.listed.copy().keys()
-        return dict.fromkeys(sorted(running), context.placement.device_of(None).name)
+        running, listed = sources.registry.in_use.copy(), sources.registry.listed.copy()
+        device = context.placement.device_of(None).name
+        return {
+            name: None if running[name].status.state == "waiting" else device
+            for name in sorted(running.keys() & listed.keys())
+        }
 
     def pictures(self, seen: Mapping[str, int | None], width: int) -> Mapping[str, Picture]:
         assert self._tap is not None

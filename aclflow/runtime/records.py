@@ -131,9 +131,8 @@ class SourceQueue:
     holds: int = 0
     admitted: int = 0
     in_flight: int = 0
-    forwarded: dict[int, int] = field(
-        default_factory=dict
-    )  # how many frames have left each stage, by its bit
+    # This has the number of frames that have left each stage, by the stage's bit.
+    forwarded: dict[int, int] = field(default_factory=dict)
     unwritten: deque[InFlightFrame] = field(default_factory=deque)  # past all stages, but waiting for a sink
 
 

@@ -126,9 +126,8 @@ class Run:
         try:
             try:
                 await self._ending()
-            except (
-                BaseException
-            ):  # This is Ctrl-C or asyncio's cancellation. After a second one, `__exit__` blocks.
+            except BaseException:
+                # This is Ctrl-C or asyncio's cancellation. After a second one, `__exit__` blocks.
                 await self._ending()
                 raise
         except BaseException as error:

@@ -384,6 +384,7 @@ def locking(s):
     ("build", "count", "words"),
     [
         (lambda: n.merge({"a": tiny()}), 0, "processes=0 is not valid"),
+        (lambda: n.merge({"a": tiny()}), 257, "processes=257 is not valid"),
         (lambda: n.merge({"a": tiny()}), True, "processes=True is not valid"),
         (lambda: n.merge({"a": n.frames(each for each in [])}), 2, "the source 'a' cannot be sent"),
         (lambda: n.merge({"a": n.video("-")}), 2, "standard input belongs to this process"),

@@ -59,6 +59,18 @@ def test_inputs_and_the_results_of_functions(device):
     same(frame["out"], PICTURES[0, ::-1] + 1)
 
 
+def test_an_array_that_numpy_cannot_read_passes_between_functions_but_not_to_a_device():
+    class Unreadable(Foreign):
+        def __dlpack__(self, **_):
+            raise BufferError("it needs a gradient")
+
+    made = n.map(Unreadable, n.input("image"))
+    frame = Graph(out=n.map(lambda each: each._array + 1, made)).apply(image=PICTURES[0], device="cpu")
+    same(frame["out"], PICTURES[0] + 1)
+    with pytest.raises(Error, match="DLPack: it needs a gradient"):
+        Graph(out=n.add(made, 1)).apply(image=PICTURES[0], device="cpu")
+
+
 @pytest.mark.parametrize("kind", [Foreign, Iterable])
 def test_a_stack_as_the_result_of_a_batch(kind):
     stacked = n.map(lambda pictures: kind(np.stack(pictures) + 1), n.frames(PICTURES), batch=4)

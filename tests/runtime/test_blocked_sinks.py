@@ -126,6 +126,21 @@ def test_a_camera_drops_frames_once_the_queue_of_a_sink_that_was_quick_is_full()
     assert len(sink.written) >= run.stats().frames > 5
 
 
+@pytest.mark.parametrize("limit", [None, 20 << 20])
+def test_the_queue_of_a_sink_is_counted_and_keeps_within_the_memory_limit(limit):
+    sink, picture = Gated("write", free_writes=50), np.zeros((1024, 1024), np.uint8)
+    pictures = n.frames(lambda: (picture for _ in camera()), live=True)
+    with Graph(n.write(sink.factory, pictures)).run("cpu", memory_limit=limit) as run:
+        in_background(run.wait)
+        assert sink.blocked.wait(PATIENCE)
+        dropped = run.stats().dropped
+        until(lambda: run.stats().dropped > dropped + 100)
+        [stage], [device] = run.stats().stages.values(), run.stats().devices.values()
+        sink.gate.set()
+    assert stage.queued * picture.nbytes <= device.bytes_held <= (limit or 80 << 20)
+    assert stage.queued > 4
+
+
 def test_a_stall_shows_in_the_log_the_statistics_and_the_page_until_it_is_over(quick_to_report, caplog):
     sink = Gated("write")
     with Graph(n.write(sink.factory, n.frames(camera, live=True))).run("cpu", preview=0) as run:

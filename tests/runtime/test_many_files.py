@@ -91,6 +91,7 @@ def test_a_waiting_file_is_healthy_and_can_be_removed_without_being_opened(clip,
     graph = Graph(picture=n.merge(members | {"doomed": n.video(doomed)}))
     with graph.run("cpu", preview=0) as run:
         assert run.stats().sources["doomed"].state == "waiting"
+        assert run.placement()["doomed"] is None and "cpu" in run.placement().values()
         status, body = get(run, "/healthz")
         assert status == 200 and json.loads(body)["sources"]["waiting"] > 0
         assert 'aclflow_source_waiting{source="doomed"} 1.0' in get(run, "/metrics")[1]

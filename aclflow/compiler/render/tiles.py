@@ -33,6 +33,7 @@ _OTHER_TILES = (
     (4, 256),
     (64, 64),
 )
+# These are for kernels with no levels.
 _PLAIN_TILES = (
     (4, 128),
     (16, 128),
@@ -42,7 +43,7 @@ _PLAIN_TILES = (
     (16, 32),
     (2, 512),
     (32, 64),
-)  # with no levels
+)
 
 
 def render_tiles(kernel: Kernel, target: Target, choose: Chooser) -> Scheduled:

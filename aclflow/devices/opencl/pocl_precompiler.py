@@ -55,9 +55,8 @@ class Precompiler:
     def prepare(self, dispatch: Dispatch, program: Program) -> None:
         """Puts a launch's code in PoCL's cache, unless it is there already or no stream is running."""
         grid = [count * size for count, size in zip(dispatch.groups, dispatch.group, strict=True)]
-        is_wide = (
-            max(grid) >= MAX_GROUPS
-        )  # PoCL has one version of a kernel for such grids, and one for the rest.
+        # PoCL has one version of a kernel for such grids, and one for the rest.
+        is_wide = max(grid) >= MAX_GROUPS
         is_new = pocl_cache.note_kernel(
             (self._version, dispatch.source, dispatch.entry, dispatch.group, is_wide)
         )

@@ -65,9 +65,8 @@ def subscribe(endpoint: Endpoint, limit: int, context: ReadContext) -> Captures:
                 marker = _FrameMarker(earlier, marks_unnamed=True)
                 try:
                     while parser.has_more():
-                        connection.read_timeout = (
-                            endpoint.timeout
-                        )  # only within a message: results may be rare
+                        # The timeout applies only within a message, since results may be rare.
+                        connection.read_timeout = endpoint.timeout
                         capture = reader.read()[1]
                         connection.read_timeout = None
                         if capture is not None:

@@ -57,9 +57,8 @@ def _usual_mode(image: Image.Image) -> str:
     if image.has_transparency_data:
         return "RGBA"
     if image.mode in ("1", "L"):
-        return (
-            "RGB" if image.format == "GIF" else "L"
-        )  # Pillow takes a palette of rising grays for no palette
+        # Pillow takes a palette of rising grays for no palette.
+        return "RGB" if image.format == "GIF" else "L"
     return "RGB"
 
 

@@ -191,9 +191,8 @@ def _pictures_of(page: Any, repeats: int, data: bytes, max_pixels: int) -> Itera
     if _needs_libtiff(page):
         image = pillow.open_as("Tiff", data)
         image.seek(page.index)
-        yield DecodedPicture(
-            pillow.samples_of(image, max_pixels)
-        )  # Pillow turns a TIFF upright as it loads it
+        # Pillow turns a TIFF upright as it loads it.
+        yield DecodedPicture(pillow.samples_of(image, max_pixels))
     elif repeats > 1:
         dtype = page.dtype.newbyteorder(page.parent.byteorder)
         for index in range(repeats):

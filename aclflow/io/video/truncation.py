@@ -20,9 +20,8 @@ def _mp4_end(peek: Peek, size: int) -> int:
     while len(header := peek(end, 16)) >= 8:
         length = int.from_bytes(header[:4])
         length = int.from_bytes(header[8:]) if length == 1 else length
-        if length < 8 or (
-            end + length > size and header[4:8] not in _MEDIA_BOXES
-        ):  # open-ended, or a trailer
+        # Such a box is open-ended, or is a trailer.
+        if length < 8 or (end + length > size and header[4:8] not in _MEDIA_BOXES):
             break
         end += length
     return end

@@ -24,9 +24,8 @@ def stretched(value: Expr, span: Bounds, peak: int) -> Expr:
 
 def _rescaled(value: Expr, letter: str, spec: Spec, target: Spec) -> Expr:
     own, peak = spec.limits[1], target.limits[1]
-    if (
-        spec.family == "yuv" and not spec.full_range and letter != "a"
-    ):  # the standards define limited-range levels to double with each added bit
+    # The standards define limited-range levels to double with each added bit.
+    if spec.family == "yuv" and not spec.full_range and letter != "a":
         more = target.bit_depth - spec.bit_depth
         return minimum(value << more if more > 0 else round_shift(value, -more), peak)
     if spec.family != "yuv" or letter in "ya":

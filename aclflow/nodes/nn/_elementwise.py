@@ -107,9 +107,8 @@ def select(condition: Weights, a: Weights, b: Weights, *, device: str | None = N
 
     def define(where: Symbol, *choices: Symbol) -> Symbol:
         if where.shape and not any(each.shape and each.value is None for each in choices):
-            choices = tuple(
-                e if e.dtype.kind != "f" else in_32_bits(e) for e in choices
-            )  # they make a tensor
+            # The choices make a tensor, so floats have 32 bits.
+            choices = tuple(e if e.dtype.kind != "f" else in_32_bits(e) for e in choices)
         return f.select(holding(where, "booleans"), *alike(choices))
 
     choices = tensor("a", a, exact=True), tensor("b", b, exact=True)

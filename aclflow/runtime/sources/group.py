@@ -111,9 +111,8 @@ class ReaderGroup:
     def on_end(self, reader: Reader, sources: Sequence[SourceState], error: Error | None) -> None:
         self._readers.discard(reader)
         self._threads.on_end(reader, sources)
-        if (
-            self._entry.name is not None or reader is not self._own
-        ):  # The graph's only source ends with the run.
+        # The graph's only source ends with the run.
+        if self._entry.name is not None or reader is not self._own:
             reader.leave_pools()
         for source in sources:
             if error is not None:

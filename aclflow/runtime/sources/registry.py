@@ -32,9 +32,8 @@ class SourceRegistry:
         self.listed: dict[str, SourceState] = {}
         self.closing: list[SourceState] = []  # closed, with frames still waiting
         self.is_changing = False  # whether `update` may have something to do
-        self._leaving: dict[
-            str, tuple[SourceState, list[SourceQueue]]
-        ] = {}  # with the queues that wait for it
+        # Each source that is leaving has the queues that wait for its name.
+        self._leaving: dict[str, tuple[SourceState, list[SourceQueue]]] = {}
         self._ended: dict[str, None] = {}
         self._kept = max(_KEPT_ENDED, expected)
         self._admission, self._window = context.admission, context.window

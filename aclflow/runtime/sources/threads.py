@@ -29,9 +29,8 @@ class ReaderThreads:
         self._running: set[Reader] = set()
         self._open_files: set[Reader] = set()
         self._waiting_files: dict[Reader, None] = {}
-        self._finishing: dict[
-            Reader, Sequence[SourceState]
-        ] = {}  # open files that have been read to their end
+        # These files have been read to their end, but still count as open.
+        self._finishing: dict[Reader, Sequence[SourceState]] = {}
 
     def threads_per_source(self) -> int:
         count = max(1, len(self._running))

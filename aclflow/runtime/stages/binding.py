@@ -86,9 +86,8 @@ class Binder:
             reread,
         )
         self._is_submitted = bool(context.graph.inputs)
-        self._bound: list[
-            BoundPlan
-        ] = []  # those that hold memory, including closed ones that frames still use
+        # These plans hold memory. They include closed ones that frames still use.
+        self._bound: list[BoundPlan] = []
 
     def should_grow(self, binding: Binding, waiting: int) -> bool:
         """Returns whether a bound plan should be replaced by one with more slots, given the frames that wait for it."""
@@ -163,9 +162,8 @@ class Binder:
         window, device, segment = self._window, binding.device, binding.segment
         assert device is not None
         capacity = window.capacity if is_full else 1
-        if (
-            not window.is_fixed and device.limit is None
-        ):  # Sources that join one by one then cause few changes.
+        # Sources that join one by one then cause few changes.
+        if not window.is_fixed and device.limit is None:
             capacity = min(1 << (capacity - 1).bit_length(), window.most)
         capacity = min(capacity, binding.most_slots)
         if binding.bound is not None:

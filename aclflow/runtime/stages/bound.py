@@ -243,7 +243,7 @@ class BoundPlan:
                 return None
         slot, values, device = self.free[-1], frame.values, self.device
         job, backend, allocator = slot.job, device.backend, device.allocator
-        tensors, uploads, copied = job.tensors, job.uploads, []
+        tensors, uploads, copies, rereads = job.tensors, job.uploads, 0, []
         view: HostView | None
         uploads.clear()
         for port in self.numbers:
@@ -267,13 +267,15 @@ class BoundPlan:
             if tensor is None:
                 if (tensor := slot.inputs.get(storage)) is None:
                     return None
-                copied.append((value, tensor, is_reread))
+                copies += 1
+                if is_reread:
+                    rereads.append((value, tensor))
             tensors[storage] = tensor
             uploads.append((view, tensor))
         if self._param_tables and slot.params is not frame.params:
             self._load_tables(slot, frame)
         fresh: tuple[State, ...] = ()
-        for carried, buffers in zip(self.states, states, strict=True):
+        for carried, buffers in zip(self.states, states, strict=True) if states else ():
             if buffers.epoch != frame.epoch:
                 fresh += (carried.state,)
         known = self._arguments.get(id(frame.params))
@@ -282,15 +284,13 @@ class BoundPlan:
         # Nothing can fail from here on.
         self.free.pop()
         slot.frame, slot.states = frame, states
-        for value, tensor, is_reread in copied:
-            if is_reread and value.backend is None:
+        for value, tensor in rereads:
+            if value.backend is None:
                 value.backend, value.tensor, value.is_uploading = backend, tensor, True
                 slot.on_device.append(value)
-        for carried, buffers in zip(self.states, states, strict=True):
-            tensors[carried.state.storage], tensors[carried.after] = (
-                buffers.tensors[0],
-                buffers.tensors[not carried.in_place],
-            )
+        for carried, buffers in zip(self.states, states, strict=True) if states else ():
+            tensors[carried.state.storage] = buffers.tensors[0]
+            tensors[carried.after] = buffers.tensors[not carried.in_place]
             job.after = buffers.last_write or job.after
             buffers.epoch, buffers.writing, frame.has_changed_state = frame.epoch, buffers.writing + 1, True
             if not carried.in_place:
@@ -312,7 +312,8 @@ class BoundPlan:
                 value.backend, value.tensor = backend, tensors[storage]
                 slot.on_device.append(value)
             slot.outputs.append((port, value, small))
-        device.uploads, device.downloads = device.uploads + len(copied), device.downloads + self._copies_out
+        device.uploads += copies
+        device.downloads += self._copies_out
         return slot
 
     def _transferable(self, slot: Slot, storage: Storage, value: Value, is_array: bool) -> HostView | None:
@@ -351,10 +352,8 @@ class BoundPlan:
         if not (fresh or self.numbers):
             if len(self._arguments) >= _KEPT_ARGUMENTS:
                 self._arguments.clear()
-            self._arguments[id(frame.params)] = (
-                frame.params,
-                arguments,
-            )  # Keeping the params keeps their id in use.
+            # Keeping the params keeps their id in use.
+            self._arguments[id(frame.params)] = frame.params, arguments
         return arguments
 
     def unload(
@@ -404,9 +403,9 @@ class BoundPlan:
     def release(self, slots: Sequence[Slot]) -> None:
         for slot in slots:
             job, slot.frame, slot.states = slot.job, None, ()
-            job.tensors.update(self._borrowed)
-            job.after = None
-            del job.uploads[:], job.downloads[self._own_downloads :], slot.outputs[:], slot.on_device[:]
+            job.tensors |= self._borrowed
+            job.after, job.uploads, job.downloads = None, [], job.downloads[: self._own_downloads]
+            slot.outputs, slot.on_device = [], []
         self.free += slots
         if self.is_closed and slots:
             self._free_if_unused()

@@ -17,6 +17,7 @@ from ...compiler.network.program import Net
 from ...compiler.stages import Stage
 from ...devices.backend import Backend, Completion
 from ...graph.errors import DeviceError, GraphError, brief, wrap_error
+from ...graph.records import from_foreign
 from ...graph.spec import Spec, describe, plain_spec
 from ...graph.stream import Port
 from ...ir.intervals import Interval
@@ -60,19 +61,15 @@ class DeviceStage(StageTask):
         super().__init__(stage, context, number)
         self._backend = context.placement.device_of(stage.nodes[0])
         self.device, self._memory = self._backend.name, context.memory
-        self._planner, self._binder = (
-            Planner(stage, context.placement, context.graph.plans),
-            Binder(context, reread),
-        )
+        self._planner = Planner(stage, context.placement, context.graph.plans)
+        self._binder = Binder(context, reread)
         self._is_network = isinstance(stage.nodes[0].operation, Network)
         self._plans: dict[Hashable, StagePlan] = {}
         self._nets: dict[tuple[Spec, ...], Net] = {}
         self._latest: dict[SourceState, StagePlan] = {}
         self._shown: StagePlan | None = None
         self._pending: list[InFlightFrame] = []  # in order, waiting to be launched
-        self._next: dict[
-            InFlightFrame, Binding
-        ] = {}  # for each frame that has a plan, the segment that it is at
+        self._next: dict[InFlightFrame, Binding] = {}  # the segment at which each planned frame is
         self._ranges: dict[InFlightFrame, Mapping[Port, Interval]] = {}  # of a network's int64 outputs
         self._preparing: set[InFlightFrame] = set()
         self._between: dict[SourceState, InFlightFrame] = {}  # on its way through a plan of several segments
@@ -164,6 +161,7 @@ class DeviceStage(StageTask):
             elif isinstance(data, Real | np.bool_):
                 value.spec = plain_spec((), _number_type(data, port))
             else:
+                from_foreign(data)  # This says why, if it is an array that could not be read.
                 raise GraphError(f"it needs an array, and {port.node} gave {brief(data)}")
         except GraphError as error:
             raise error._at(next(node for node in self.stage.nodes if port in node.needs)) from None
@@ -315,11 +313,14 @@ class DeviceStage(StageTask):
     ) -> tuple[list[Slot], list[InFlightFrame], InFlightFrame | None]:
         """Returns the slots of a batch, the frames that are left, and the first of those that lacks memory."""
         slots: list[Slot] = []
-        left, unready, blocked = [], None, set()
+        left: list[InFlightFrame] = []
+        unready, blocked, between = None, set(), self._between
         in_turn = bool(bound.states) or len(binding.plan.bindings) > 1
-        for frame in frames:
-            source = frame.origin
-            if len(slots) == most or source in blocked or self._between.get(source, frame) is not frame:
+        for place, frame in enumerate(frames):
+            if len(slots) == most:
+                left += frames[place:]
+                break
+            if (source := frame.origin) in blocked or (between and between.get(source, frame) is not frame):
                 left.append(frame)
                 continue
             states = self._binder.states.find(source, bound.states, bound.device) if bound.states else ()
@@ -338,9 +339,9 @@ class DeviceStage(StageTask):
             slots.append(slot)
             if in_turn:
                 blocked.add(source)
-                self._between.pop(source, None)
+                between.pop(source, None)
                 if binding.following is not None:
-                    self._between[source] = frame
+                    between[source] = frame
         return slots, left, unready
 
     def _allocate(
@@ -371,9 +372,8 @@ class DeviceStage(StageTask):
     async def _compile_batch_beside(self, binding: Binding, segment: NetworkSegment, size: int) -> None:
         try:
             await self._compile_batch(binding, segment, size)
-        except (
-            Exception
-        ):  # The sizes that are in use still work, and their frames will report a broken device.
+        except Exception:
+            # The sizes that are in use still work, and their frames will report a broken device.
             binding.most_frames = min(binding.most_frames, size - 1)
         self._compiling.discard((segment, size))
 
@@ -389,11 +389,8 @@ class DeviceStage(StageTask):
         if isinstance(device.context, TracedContext):
             for job, slot in zip(jobs, slots, strict=False):
                 device.context.frames[id(job)] = slot.frame.source, slot.frame.index
-        bound.has_launched, binding.running, self._running = (
-            True,
-            binding.running + len(slots),
-            self._running + len(slots),
-        )
+        bound.has_launched = True
+        binding.running, self._running = binding.running + len(slots), self._running + len(slots)
         try:
             completions = device.context.submit_batch(next(device.queues), jobs)
         except Exception as error:

@@ -245,9 +245,8 @@ class MapStage(WorkerStage[list[Datum]]):
             if operation.batch is not None:
                 result = from_foreign(result)
         except BaseException as error:
-            if (
-                len(items) > 1
-            ):  # Each frame is tried alone, so that a failure reaches only the one that caused it.
+            # Each frame is tried alone, so that a failure reaches only the one that caused it.
+            if len(items) > 1:
                 return [self.work([item])[0] for item in items]
             self._on_error(first, error)
             return [()]

@@ -19,6 +19,8 @@ from ..records import InFlightFrame, SourceQueue, SourceState, Value
 from .host import WorkerStage
 from .sink_writer import SinkWriter
 
+_LEAST_QUEUED = 2  # one frame that is being written, and the next
+
 
 class _Write(NamedTuple):
     """What the sink is to be given. If `is_awaited`, the frame is not delivered until it has been written."""
@@ -34,8 +36,8 @@ class SinkStage(WorkerStage[_Write]):
     has been written, so that an error comes in its place. Live frames wait too for a sink that is so slow that a
     stopped run might leave it behind, so that it misses no frame that the caller has had.
 
-    The queue has room for about a quarter of a second of the sink's work. While it is full, the sources that feed
-    the sink are held at admission, and others go on.
+    The queue has room for about a quarter of a second of the sink's work, within `memory_limit`. While it is
+    full, the sources that feed the sink are held at admission, and others go on.
     """
 
     def __init__(
@@ -95,8 +97,12 @@ class SinkStage(WorkerStage[_Write]):
         self.on_written(awaited)
 
     def _hold_feeders_if_full(self) -> None:
-        was_full = self._is_full
-        self._is_full = self._in_hand > 1 and self._in_hand >= self._writer.room(self._frame_bytes)
+        device, was_full, size = self.context.pools.device, self._is_full, self._frame_bytes
+        # The pools' reserve covers the frames that are awaited, and a window of others.
+        uncovered = self._in_hand - len(self._awaited) - self.context.window.capacity - _LEAST_QUEUED
+        device.queued[self.bit] = max(0, uncovered) * size
+        room = min(self._writer.room(size), _LEAST_QUEUED - 1 + device.room_for_queue(self.bit) / size)
+        self._is_full = self._in_hand >= max(_LEAST_QUEUED, room)
         admission = self.context.admission
         for queue, is_held in self._feeders.items() if was_full or self._is_full else ():
             if is_held != self._is_full:
@@ -136,6 +142,7 @@ class SinkStage(WorkerStage[_Write]):
         self._writer.stop()
 
     def close(self, deadline: float) -> None:
+        self.context.pools.device.queued.pop(self.bit, None)
         self._writer.close(deadline, self._in_hand)
 
     def stats(self, now: float, elapsed: float) -> StageStats:

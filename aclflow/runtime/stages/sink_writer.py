@@ -84,7 +84,7 @@ class SinkWriter:
 
     def room(self, frame_bytes: int) -> float:
         """Returns how many frames of this size may wait for the sink: about a quarter of a second of its work."""
-        return max(2, min(_QUEUE_FRAMES, _QUEUE_BYTES / frame_bytes, _QUEUE_SECONDS / self._seconds_each))
+        return min(_QUEUE_FRAMES, _QUEUE_BYTES / frame_bytes, _QUEUE_SECONDS / self._seconds_each)
 
     def write(self, info: FrameInfo) -> Error | None:
         """Writes one frame, and returns the error if that fails. It must be called on the sink's thread."""
