@@ -42,6 +42,7 @@ class RunContext:
     compiler: Workers
     nursery: trio.Nursery
     trace: Trace | None
+    is_tuning: bool
     is_cut_short: Callable[[], bool]
 
     def call_later(self, seconds: float, function: Callable[[], object]) -> None:

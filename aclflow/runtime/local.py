@@ -239,6 +239,7 @@ class LocalExecutor(Executor):
             compiler=self._compiler,
             nursery=nursery,
             trace=self._trace,
+            is_tuning=options.tune is not None,
             is_cut_short=lambda: self._is_stopping or self._stops_once_started or self.error is not None,
         )
         readers = Counter(port for stage in stages if stage.device for port in imports(stage.nodes))

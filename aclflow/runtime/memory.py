@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, Protocol, TypeVar
 
 import trio
@@ -65,6 +66,14 @@ class IdlePlans(TTLCache[IdlePlan, int]):
         else:
             self[plan] = nbytes
 
+    def discard(self, plan: IdlePlan) -> None:
+        """Takes a plan out of the cache, if it is there, and leaves its memory alone.
+
+        `pop` would overlook a plan whose time is up, and `expire` would then evict it while it is in use.
+        """
+        with suppress(KeyError):
+            del self[plan]
+
     def popitem(self) -> tuple[IdlePlan, int]:
         plan, nbytes = super().popitem()
         plan.evict()
@@ -77,8 +86,7 @@ class IdlePlans(TTLCache[IdlePlan, int]):
         return expired
 
     def evict_all(self) -> None:
-        while self:
-            self.popitem()
+        self.expire(math.inf)
 
 
 class Memory:

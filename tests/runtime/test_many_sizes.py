@@ -54,6 +54,13 @@ def test_submitted_photos_of_many_sizes_are_counted_and_bounded(build, is_limite
         del run, graph
 
 
+def test_a_size_that_returns_just_as_its_idle_plan_expires_keeps_that_plan(monkeypatch):
+    monkeypatch.setattr(memory, "IDLE_SECONDS", 0.0)
+    with Graph(out=n.add(n.input("image"), 1)).run("cpu") as run:
+        for photo in [*photos(2)] * 10:
+            same(run.submit(image=photo)["out"], photo + 1)
+
+
 def test_calls_of_apply_keep_no_buffers_and_a_bounded_number_of_plans(monkeypatch):
     monkeypatch.setattr(cache, "CACHE_BYTES", 1 << 17)
     with flaky_devices("flaky") as [device], nothing_leaked(device):

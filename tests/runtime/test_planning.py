@@ -65,10 +65,8 @@ GRAPHS = {
 }
 
 
-# Files that run a network are left out, since they wait for the compiler whenever they need a larger batch.
-@pytest.mark.parametrize(
-    ("graph", "live"), [*itertools.product(GRAPHS, [True]), ("pixels", False), ("state", False)]
-)
+@pytest.mark.parametrize("graph", GRAPHS)
+@pytest.mark.parametrize("live", [False, True])
 @pytest.mark.parametrize("options", [{}, {"memory_limit": 1 << 20}, {"depth": 1}], ids=str)
 @pytest.mark.parametrize("change", ["resizes", "joins"])
 def test_planning_one_sources_new_size_holds_up_no_other(graph, live, options, change):
@@ -110,6 +108,22 @@ def test_threads_switch_quickly_only_while_a_plan_is_made_beside_a_camera(live):
                 assert (sys.getswitchinterval() < usual) == live
             run.wait()
     assert sys.getswitchinterval() == pytest.approx(usual, rel=0.01)
+
+
+def test_files_go_on_while_a_larger_batch_of_a_network_is_compiled():
+    tensor = np.zeros((1, 3, 4, 4), np.float32)
+    with flaky_devices("flaky") as [device]:
+        compiler = SlowCompiler(device)
+        graph = Graph(out=n.nn.relu(n.merge({name: n.frames([tensor] * 200) for name in "abcd"})))
+        with graph.run("flaky", depth=1) as run:  # This compiles the plan for single frames.
+            next(run)
+        with ExitStack() as stack, compiler.held():
+            run = stack.enter_context(graph.run("flaky"))
+            loop = threading.Thread(target=run.wait)
+            loop.start()
+            assert compiler.is_compiling.wait(PATIENCE)
+            until(lambda: run.stats().frames == 800)
+        loop.join()
 
 
 def test_cameras_go_on_while_a_larger_batch_of_a_network_is_compiled():

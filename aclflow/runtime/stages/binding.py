@@ -111,8 +111,10 @@ class Binder:
             pools.may_grow = memory.limit is None
             try:
                 for attempt in range(1 << 8):
+                    # The limit may have fallen meanwhile, and only the code for one frame is sure to exist.
+                    batch = batch if batch <= binding.most_frames else 1
                     try:
-                        return await self._allocate(binding, frame, waiting, min(batch, binding.most_frames))
+                        return await self._allocate(binding, frame, waiting, batch)
                     except OverLimit:
                         if attempt > 1 and not self._reduce(binding):
                             raise

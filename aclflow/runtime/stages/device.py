@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral, Real
@@ -73,7 +72,7 @@ class DeviceStage(StageTask):
         self._ranges: dict[InFlightFrame, Mapping[Port, Interval]] = {}  # of a network's int64 outputs
         self._preparing: set[InFlightFrame] = set()
         self._between: dict[SourceState, InFlightFrame] = {}  # on its way through a plan of several segments
-        self._compiling: set[tuple[Segment, int]] = set()  # larger batches, in the background
+        self._is_compiling_batch = False  # in the background
         self._submitted: list[_Submission] = []  # not yet being waited for
         self._running = 0
         self._is_launching = self._is_called_again = False
@@ -216,7 +215,7 @@ class DeviceStage(StageTask):
     def _set_latest(self, source: SourceState, plan: StagePlan) -> None:
         if (earlier := self._latest.get(source)) is not plan:
             self._latest[source], plan.users = plan, plan.users + 1
-            self._memory.idle_plans.pop(plan, None)
+            self._memory.idle_plans.discard(plan)
             if earlier is not None:
                 self._unpin(earlier)
 
@@ -284,6 +283,12 @@ class DeviceStage(StageTask):
         return frames
 
     def _batch_size(self, binding: Binding, waiting: int) -> int:
+        """Returns the most frames that the next batch may hold.
+
+        If a network has no code for the best size, that is compiled in the background and a smaller size serves
+        meanwhile. The frames wait for it only if they lose nothing by waiting, and then only if their source is
+        the only one or the run is tuning, which needs an idle device.
+        """
         window, segment = self.context.window, binding.segment
         if not isinstance(segment, NetworkSegment):
             # Several batches are then in flight, so that the device computes one while others are copied or taken.
@@ -291,11 +296,12 @@ class DeviceStage(StageTask):
         most = min(binding.most_frames, window.capacity)
         fitting = [size for size in BATCH_SIZES if size <= most]
         size = next((size for size in fitting if size >= waiting), fitting[-1])
-        if size in segment.batches or not window.has_live_sources:
+        may_wait = not window.has_live_sources and (window.sources == 1 or self.context.is_tuning)
+        if size in segment.batches or (may_wait and not self._is_compiling_batch):
             return size
-        # A camera would drop frames if it waited for the compiler, so smaller batches serve meanwhile.
-        if (segment, size) not in self._compiling:
-            self._compiling.add((segment, size))
+        # Only one size is queued at a time, so that a new source's first plan is not kept behind several.
+        if not self._is_compiling_batch:
+            self._is_compiling_batch = True
             self.context.nursery.start_soon(self._compile_batch_beside, binding, segment, size)
         return max(each for each in segment.batches.copy() if each < size)
 
@@ -375,7 +381,7 @@ class DeviceStage(StageTask):
         except Exception:
             # The sizes that are in use still work, and their frames will report a broken device.
             binding.most_frames = min(binding.most_frames, size - 1)
-        self._compiling.discard((segment, size))
+        self._is_compiling_batch = False
 
     def _submit(
         self, binding: Binding, bound: BoundPlan, slots: list[Slot], scratch: BatchScratch | None, size: int
@@ -515,8 +521,7 @@ class DeviceStage(StageTask):
 
     def _free_memory(self) -> None:
         for plan in self._plans.values():
-            with suppress(KeyError):
-                del self._memory.idle_plans[plan]
+            self._memory.idle_plans.discard(plan)
             self._binder.unbind(plan.bindings)
         self._latest = {}
         self._binder.release()
