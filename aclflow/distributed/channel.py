@@ -8,9 +8,10 @@ import socket
 import struct
 from typing import Any
 
+from ..graph.errors import Error
 from .messages import Report
-from .serialization import pack_report
-from .shared_memory import MOST_NEW_SEGMENTS, SegmentReader, SegmentWriter
+from .serialization import pack_report, unpack_message
+from .shared_memory import SegmentReader, SegmentWriter
 
 _HEADER = struct.Struct("=QQ")  # the sizes of the note about shared memory, and of the message
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -35,10 +36,12 @@ class Channel:
         transfer, descriptors = self._writer.flush()
         released = [self._reader.released.popleft() for _ in range(len(self._reader.released))]
         note = pickle.dumps((transfer, released)) if released or any(transfer) else b""
-        data = memoryview(b"".join([_HEADER.pack(len(note), len(body)), note, body]))
         try:
-            sent = socket.send_fds(self._socket, [data[:1]], descriptors) if descriptors else 0
-            self._socket.sendall(data[sent:], _NO_SIGNAL)
+            self._socket.sendall(b"".join([_HEADER.pack(len(note), len(body)), note, body]), _NO_SIGNAL)
+            for (
+                descriptor
+            ) in descriptors:  # They go one by one, so that the receiver needs room for only one.
+                socket.send_fds(self._socket, [b"!"], [descriptor])
         except ConnectionError as error:
             raise EOFError from error
         finally:
@@ -46,21 +49,29 @@ class Channel:
                 os.close(descriptor)
 
     def receive(self) -> Any:
-        descriptors: list[int] = []
         try:
-            header, descriptors, *_ = socket.recv_fds(self._socket, _HEADER.size, MOST_NEW_SEGMENTS)
-            note_size, body_size = _HEADER.unpack(header + self._read(_HEADER.size - len(header)))
+            note_size, body_size = _HEADER.unpack(self._read(_HEADER.size))
             data, arrays = memoryview(self._read(note_size + body_size)), []
             if note_size:
                 transfer, released = pickle.loads(data[:note_size])
                 self._writer.released += released
-                arrays = self._reader.arrays(transfer, descriptors)
+                for number, size in transfer.new:
+                    self._receive_segment(number, size)
+                arrays = self._reader.arrays(transfer)
         except ConnectionError as error:
             raise EOFError from error
+        return unpack_message(data[note_size:], arrays)
+
+    def _receive_segment(self, number: int, size: int) -> None:
+        byte, descriptors, *_ = socket.recv_fds(self._socket, 1, 1)
+        if not byte:
+            raise EOFError
+        if not descriptors:  # The kernel drops one for which this process has no room.
+            raise Error("a result cannot be received, since too many files are open; raise `ulimit -n`")
+        try:
+            self._reader.add(number, descriptors[0], size)
         finally:
-            for descriptor in descriptors:
-                os.close(descriptor)
-        return pickle.loads(data[note_size:], buffers=arrays)
+            os.close(descriptors[0])
 
     def _read(self, size: int) -> bytearray:
         rest = memoryview(data := bytearray(size))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 import os
-import pickle
 import socket
 import threading
 import time
@@ -27,7 +26,7 @@ from .coordinator import Coordinator
 from .executor import WorkerPool
 from .messages import Commands, Job, Opened, Report
 from .records import WorkerHandle
-from .serialization import own_modules, pack, pack_report, unpack_error
+from .serialization import own_modules, pack, pack_report, unpack_error, unpack_message
 from .worker import Worker
 
 _log = logging.getLogger("aclflow")
@@ -284,7 +283,7 @@ class RayPool(WorkerPool):
                 news.block_for(worker.has_room, _PATIENCE_SECONDS)
                 linger = min(_PATIENCE_SECONDS, len(coordinator.workers) / _CALLS_A_SECOND)
                 call = actor.exchange.remote(coordinator.commands(worker), linger)
-                coordinator.receive(worker, pickle.loads(self._answer(call, self._timeout)))
+                coordinator.receive(worker, unpack_message(self._answer(call, self._timeout)))
         except _Lost as lost:
             coordinator.lose(worker, str(lost))
         except _Stopped:

@@ -25,7 +25,7 @@ import cloudpickle
 from ..compiler import registry
 from ..devices import catalog
 from ..devices.backend import Backend
-from ..graph.errors import Error, GraphError, NodeError, wrap_error
+from ..graph.errors import Error, GraphError, NodeError, wrap_error, wrapping_errors
 from ..graph.joins import Merge
 from ..graph.operations import Operation, Write
 from ..graph.params import Param
@@ -244,6 +244,12 @@ def pack_report(report: Report, keeps_inline: Callable[[pickle.PickleBuffer], bo
     except Exception as error:
         failure = wrap_error("a result cannot be sent to the caller", error, NodeError)
         return pickle.dumps(Report(error=pack_error(failure), logs=report.logs))
+
+
+def unpack_message(packed: bytes | memoryview, buffers: Iterable[Any] = ()) -> Any:
+    """Unpickles a message. Only a user's result can fail here, if its class is pickled but cannot be rebuilt."""
+    with wrapping_errors("a result cannot be unpickled in the caller", NodeError):
+        return pickle.loads(packed, buffers=buffers)
 
 
 def pack_error(error: Error | None) -> bytes | None:

@@ -12,7 +12,6 @@ import itertools
 import mmap
 import os
 from collections import deque
-from collections.abc import Sequence
 from functools import cache
 from pickle import PickleBuffer
 from typing import Any, NamedTuple
@@ -22,7 +21,7 @@ import numpy as np
 from ..graph.records import Array
 
 LEAST_BYTES = 1 << 16  # A smaller array goes through the socket.
-MOST_NEW_SEGMENTS = 64  # in one message
+_MOST_NEW_SEGMENTS = 16  # in one message; each holds a descriptor until that has been sent
 _IDLE_BYTES = 128 << 20
 _MOST_LEASES = 128  # for one sender; beyond them, arrays are copied out so that mappings do not pile up
 
@@ -130,7 +129,7 @@ class SegmentWriter:
             if nbytes <= self._segments[number].size <= 2 * nbytes:
                 del self._idle[number]
                 return number
-        if len(self._descriptors) >= MOST_NEW_SEGMENTS:
+        if len(self._descriptors) >= _MOST_NEW_SEGMENTS:
             return None
         try:
             descriptor = os.memfd_create("aclflow")
@@ -165,10 +164,12 @@ class SegmentReader:
         self.released: deque[tuple[int, bool]] = deque()
         self._segments: dict[int, _Segment] = {}
 
-    def arrays(self, transfer: Transfer, descriptors: Sequence[int]) -> list[Array]:
+    def add(self, number: int, descriptor: int, size: int) -> None:
+        """Maps a new segment. The descriptor may then be closed."""
+        self._segments[number] = _Segment(descriptor, size)
+
+    def arrays(self, transfer: Transfer) -> list[Array]:
         """Returns a message's bytes in shared memory. They are writable, and the sender leaves them alone."""
-        for (number, size), descriptor in zip(transfer.new, descriptors, strict=True):
-            self._segments[number] = _Segment(descriptor, size)
         for number in transfer.dropped:
             del self._segments[number]
         arrays = []

@@ -1,14 +1,16 @@
 """Arrays in shared memory, with both ends of the channel in this process."""
 
 import os
+import resource
 import socket
 import threading
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from aclflow import Error, NodeError
 from aclflow.distributed.channel import Channel
 from aclflow.distributed.messages import Report
 
@@ -64,6 +66,43 @@ def test_sizes_that_keep_changing_do_not_pile_up(carry, monkeypatch):
 
 def test_more_arrays_than_one_message_has_descriptors_for(carry):
     assert [each.max() for each in carry([picture(value) for value in range(300)])] == list(range(300))
+
+
+@contextmanager
+def free_descriptors(count):
+    """Leaves this process room for only that many more descriptors."""
+    limits, taken = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(256, limits[0]), limits[1]))
+    try:
+        with suppress(OSError):
+            while True:
+                taken.append(os.open(os.devnull, os.O_RDONLY))
+        for _ in range(count):
+            os.close(taken.pop())
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        for descriptor in taken:
+            os.close(descriptor)
+
+
+def test_the_receiver_needs_one_free_descriptor_and_says_so_if_it_has_none():
+    with closing(Channel((ends := socket.socketpair())[0])) as worker, closing(Channel(ends[1])) as caller:
+        for _ in range(2):
+            worker.send(Report(results=[picture(value) for value in range(10)]))
+        with free_descriptors(1):
+            assert [each.max() for each in caller.receive().results] == list(range(10))
+        with pytest.raises(Error, match="too many files are open"), free_descriptors(0):
+            caller.receive()
+
+
+def test_a_result_that_cannot_be_rebuilt_is_the_functions_error(carry):
+    class Unreadable:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    with pytest.raises(NodeError, match=r"a result cannot be unpickled in the caller.*no number"):
+        carry(Unreadable())
 
 
 def test_an_array_that_a_forked_child_has_is_not_written_over(carry):
