@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import time
+from collections.abc import Callable
 
 from .records import SourceRecord, WorkerHandle
 
 SUSPECT_LOSSES = 2
+_SUSPECT_INTERRUPTIONS = 2
 _TRIAL_SECONDS = 10.0  # for a suspect that stays silent, before the next one starts beside it
 
 
@@ -20,12 +22,16 @@ class Assigner:
 
     With `keeps_places`, the sources of a lost worker wait for its replacement, so that one which kills workers
     disturbs no others. Otherwise they move, and a worker that joins takes its share of the cameras.
+
+    A camera that gives results before each crash cannot be told from its neighbours in that way. `separate` moves
+    half of such cameras to a spare worker at each crash, until the one that causes it is alone.
     """
 
     def __init__(self, *, keeps_places: bool) -> None:
         self.workers: list[WorkerHandle] = []
         self.has_begun, self.serials = False, itertools.count()
         self._keeps_places = keeps_places
+        self._spare_places: set[str] = set()
         self._unplaced: dict[SourceRecord, None] = {}
         self._queued_files: dict[SourceRecord, None] = {}
 
@@ -42,12 +48,13 @@ class Assigner:
         """Gives out the sources that can start now."""
         if not (self.has_begun and self.workers):
             return
-        while self._queued_files and (free := [w for w in self.workers if w.files < w.most_files]):
+        regular = [each for each in self.workers if each.place not in self._spare_places]
+        while self._queued_files and (free := [w for w in regular if w.files < w.most_files]):
             source = next(iter(self._queued_files))
             del self._queued_files[source]
             source.join(min(free, key=lambda worker: (worker.files, len(worker.sources))))
         for source in sorted(self._unplaced, key=lambda each: each.losses):
-            workers = [each for each in self.workers if source.home in (None, each.place)]
+            workers = [each for each in self.workers if each.place == source.home] if source.home else regular
             if is_suspect := source.losses >= SUSPECT_LOSSES:
                 workers = [each for each in workers if not _is_trying_suspect(each)]
             if workers:
@@ -59,11 +66,11 @@ class Assigner:
         self.workers.append(worker)
         self.workers.sort(key=lambda each: (len(each.place), each.place))
         self.place()
-        while not self._keeps_places and (spare := self._spare_camera(len(worker.sources) + 1)):
-            spare.move(next(self.serials), f"it is moving to {worker.name}")
-            spare.join(worker)
+        while not self._keeps_places and (camera := self._surplus_camera(len(worker.sources) + 1)):
+            camera.move(next(self.serials), f"it is moving to {worker.name}")
+            camera.join(worker)
 
-    def _spare_camera(self, share: int) -> SourceRecord | None:
+    def _surplus_camera(self, share: int) -> SourceRecord | None:
         """Returns a camera of the busiest worker that has more than `share`. Files stay, as resuming is slow."""
         busiest = sorted((w for w in self.workers if len(w.sources) > share), key=lambda w: -len(w.sources))
         return next((each for worker in busiest for each in worker.sources.values() if each.is_live), None)
@@ -78,6 +85,23 @@ class Assigner:
             source.move(next(self.serials), reason)
             source.home, self._unplaced[source] = worker.place if self._keeps_places else None, None
         return sources
+
+    def separate(
+        self, sources: list[SourceRecord], add_spare: Callable[[], str | None]
+    ) -> list[SourceRecord]:
+        """Moves half of a crashed worker's cameras that keep being interrupted to a spare worker, and returns those.
+
+        `add_spare` starts that worker and returns its place, or None if there can be no more. It gets no other source.
+        """
+        for source in sources:
+            source.count_interruption()
+        suspects = [each for each in sources if each.interruptions >= _SUSPECT_INTERRUPTIONS]
+        if not suspects or len(sources) == 1 or (place := add_spare()) is None:
+            return []
+        self._spare_places.add(place)
+        for source in (moved := suspects[::2]):
+            source.home = place
+        return moved
 
 
 def _is_trying_suspect(worker: WorkerHandle) -> bool:

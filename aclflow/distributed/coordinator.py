@@ -32,6 +32,7 @@ from .totals import Totals
 _log = logging.getLogger("aclflow")
 _MOST_LOSSES = 5
 _KEPT_ENDED = 256
+_LOGGED_NAMES = 4
 # Each live source adds only one to a backlog, since whatever waits there adds to the age of its results.
 _BACKLOG_PER_FILE, _MOST_BACKLOG = 16, 64
 
@@ -39,7 +40,8 @@ _BACKLOG_PER_FILE, _MOST_BACKLOG = 16, 64
 class Coordinator:
     """Keeps the sources, the workers and the results of one run. Any thread may call its methods.
 
-    A result counts once it is here, and a lost worker is never heard again, so no result is lost or doubled.
+    A result counts as done only once it has arrived here, and a lost worker's later reports are ignored. So no result
+    is lost or doubled.
     `results` is notified of each new result, and `changes` when the run has begun or may be over. The `sinks` run
     in this process. `least_backlog` results of each worker may always wait for the caller.
     """
@@ -217,8 +219,13 @@ class Coordinator:
             self._assigner.join(worker)
         return worker
 
-    def lose(self, worker: WorkerHandle, reason: str) -> None:
-        """Takes a worker's sources back. `reason` completes a sentence that begins with the worker's name."""
+    def lose(
+        self, worker: WorkerHandle, reason: str, add_spare: Callable[[], str | None] | None = None
+    ) -> None:
+        """Takes a worker's sources back. `reason` completes a sentence that begins with the worker's name.
+
+        `add_spare` is as for `Assigner.separate`, and is given if one of the sources may have caused the loss.
+        """
         failures = []
         with self._lock:
             sources = self._assigner.lose(worker, f"{worker.name} {reason}")
@@ -229,8 +236,14 @@ class Coordinator:
                     )
                     failures.append(SourceError(problem))
                     self._end(source, failures[-1])
+            sources = [each for each in sources if not each.has_ended]
+            moved = self._assigner.separate(sources, add_spare) if add_spare else []
             self._assigner.place()
-        _log.warning("%s %s; sources to resume: %d", worker.name, reason, len(sources) - len(failures))
+        _log.warning("%s %s; sources to resume: %s", worker.name, reason, _names_of(sources))
+        if moved:
+            _log.warning(
+                "%s keeps crashing, so the extra %s takes %s", worker.place, moved[0].home, _names_of(moved)
+            )
         for failure in failures:
             _log.warning("%s", printable(failure))
 
@@ -432,6 +445,15 @@ class Coordinator:
                     worker.wanted_pictures = {**earlier, name: picture and picture.serial}, width
                     worker.is_outdated = True
         return found
+
+
+def _names_of(sources: Sequence[SourceRecord]) -> str:
+    """Returns the first few names for a log message, and a count of the others."""
+    names, others = (
+        ", ".join(repr(each.name) for each in sources[:_LOGGED_NAMES]),
+        len(sources) - _LOGGED_NAMES,
+    )
+    return f"{names} and {others} more" if others > 0 else names or "none"
 
 
 def relay_logs(report: Report, prefix: str) -> None:

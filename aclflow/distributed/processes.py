@@ -36,7 +36,9 @@ _log = logging.getLogger("aclflow")
 _POLL_MILLISECONDS = 50  # the longest that an assignment to `Param.value` goes unnoticed
 _MOST_FAILED_STARTS = 3
 _STOP_SECONDS, _FILES_SECONDS = 0.8, 30.0  # for a worker to end, without and with files of its own to finish
-_EXIT_SECONDS = 0.2
+_DEATH_SECONDS = 0.2  # from the end of a worker's socket until its exit status is known
+_EXIT_SECONDS = 5.0  # for a worker's Python to exit, after a run that has ended by itself
+_MOST_SPARES = 4  # Each halves the cameras that are under suspicion, so these find one among 16.
 _THREAD_VARIABLES = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
 _MAIN = (
     "import sys; descriptor, parent, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
@@ -54,10 +56,11 @@ def executor_for(
         raise GraphError("processes= needs Linux or another Unix; leave it out")
     forwarded = [n for n in graph.nodes if isinstance(n.operation, Write) and not n.operation.per_source]
     built = WorkerGraph(graph, picture, forwarded)
+    pool = ProcessPool(count, spares=_MOST_SPARES if options.memory_limit is None else 0)
     if options.memory_limit is not None:  # The workers share each device.
         options = replace(options, memory_limit=max(1, int(options.memory_limit // count)))
     executor = DistributedExecutor(
-        ProcessPool(count), built, pack_graph(built, options.device), options, is_watched=is_watched
+        pool, built, pack_graph(built, options.device), options, is_watched=is_watched
     )
     executor.add_checked_sources({name: tuple(streams) for name, streams in merge.members.items()})
     return executor
@@ -129,7 +132,7 @@ class _WorkerProcess:
 
     def cause_of_death(self) -> str:
         with suppress(subprocess.TimeoutExpired):
-            if (status := self.process.wait(_EXIT_SECONDS)) >= 0:
+            if (status := self.process.wait(_DEATH_SECONDS)) >= 0:
                 return f"has exited with status {status}"
             with suppress(ValueError):
                 return f"was killed by {signal.Signals(-status).name}"
@@ -145,12 +148,15 @@ class _WorkerProcess:
 
 
 class ProcessPool(WorkerPool):
-    """Keeps up to `count` worker processes, but no more than the sources need. A thread talks to each."""
+    """Keeps up to `count` worker processes, but no more than the sources need. A thread talks to each.
+
+    It starts up to `spares` more, to separate cameras whose worker keeps crashing.
+    """
 
     keeps_places, least_backlog = True, 2
 
-    def __init__(self, count: int) -> None:
-        self._count, self._lock = count, threading.Lock()
+    def __init__(self, count: int, *, spares: int) -> None:
+        self._count, self._spares, self._lock = count, spares, threading.Lock()
         self._threads: list[threading.Thread] = []
         self._processes: set[_WorkerProcess] = set()
         self._starting: set[str] = set()  # the places that the run waits for before it begins
@@ -181,6 +187,13 @@ class ProcessPool(WorkerPool):
     def grow(self, sources: int) -> str | None:
         with self._lock:
             if self._close is None and 0 < len(self._threads) < min(self._count, sources):
+                return self._add_worker(self._count)
+        return None
+
+    def _add_spare(self) -> str | None:
+        with self._lock:
+            if self._close is None and self._spares:
+                self._spares -= 1
                 return self._add_worker(self._count)
         return None
 
@@ -245,13 +258,28 @@ class ProcessPool(WorkerPool):
                 if report is not None:
                     coordinator.receive(worker, report)
                     if report.is_last:
+                        self._wait_for_exit(process)
                         return
                     del report
         except EOFError:
             if self._close is None:
-                coordinator.lose(worker, process.cause_of_death())
+                reason = process.cause_of_death()
+                # SIGKILL comes from a person or from a lack of memory, which another process would make worse.
+                has_crashed = process.process.returncode != -signal.SIGKILL
+                coordinator.lose(worker, reason, self._add_spare if has_crashed else None)
             elif self._has_files:
                 _log.warning("%s %s before it had finished its files", worker.name, process.cause_of_death())
+
+    def _wait_for_exit(self, process: _WorkerProcess) -> None:
+        """Gives a worker that has finished a little time to exit, which a user's thread may be preventing."""
+        began = time.monotonic()
+        while process.process.poll() is None:
+            is_cut_short = self._coordinator.is_cut_short()
+            if time.monotonic() > (
+                self._stopped_at + _STOP_SECONDS if is_cut_short else began + _EXIT_SECONDS
+            ):
+                return
+            time.sleep(0.01)
 
     def stop(self, *, has_completed: bool, has_files: bool) -> None:
         with self._lock:

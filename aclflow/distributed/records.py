@@ -82,6 +82,7 @@ class SourceRecord:
     Its `serial` changes whenever it leaves a worker, so that whatever that worker still sends is ignored. `done`
     counts its frames up to the last result that has reached the caller's process. A source with a `home` waits for
     the worker in that place. `losses` counts the workers whose loss it was blamed for since its last result.
+    `interruptions` counts the losses in a row that came while it was a camera that gave results.
     """
 
     serial: int
@@ -96,6 +97,8 @@ class SourceRecord:
     done: int = 0
     moves: int = 0
     losses: int = 0
+    interruptions: int = 0
+    done_when_placed: int = 0
     placed_at: float = 0.0
     unwritten: deque[WaitingResult] = field(default_factory=deque)
 
@@ -126,7 +129,7 @@ class SourceRecord:
         )
 
     def join(self, worker: WorkerHandle) -> None:
-        self.worker, self.placed_at = worker, time.monotonic()
+        self.worker, self.placed_at, self.done_when_placed = worker, time.monotonic(), self.done
         worker.sources[self.serial], worker.is_outdated = self, True
         worker.files += self.can_be_postponed
         if not self.moves:
@@ -150,9 +153,16 @@ class SourceRecord:
         self.serial, self.moves, self.first_epochs = serial, self.moves + 1, dict(self.epochs)
 
     def count_loss(self) -> None:
-        """Blames the source for the loss of its worker, unless it is a camera that the worker has long outlived."""
-        is_harmless = self.is_live and time.monotonic() - self.placed_at > _HARMLESS_SECONDS
-        self.losses = 0 if is_harmless else self.losses + 1
+        """Blames the source for the loss of its worker, unless it is a camera that had been running there for long."""
+        self.losses = 0 if self._is_harmless() else self.losses + 1
+
+    def count_interruption(self) -> None:
+        """Notes that the source's worker has crashed, whether or not the source is blamed for that."""
+        was_streaming = self.is_live and self.done != self.done_when_placed
+        self.interruptions = 0 if self._is_harmless() else self.interruptions + was_streaming
+
+    def _is_harmless(self) -> bool:
+        return self.is_live and time.monotonic() - self.placed_at > _HARMLESS_SECONDS
 
     def show_failure(self, error: Error) -> None:
         own = self.latest.get(self.name, _NO_STATS)

@@ -11,8 +11,8 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import NamedTuple, NoReturn
+from contextlib import closing, suppress
+from typing import NamedTuple
 
 from ..system.cores import limit_cores
 from .channel import Channel
@@ -31,15 +31,19 @@ class Settings(NamedTuple):
     log_levels: Mapping[str, int]
 
 
-def main(descriptor: int, parent: int) -> NoReturn:
-    """Serves the caller at the other end of a socket, until that says to close or has gone."""
+def main(descriptor: int, parent: int) -> None:
+    """Serves the caller at the other end of a socket, until that says to close or has gone.
+
+    After the last report it returns, so that Python calls a user's `atexit` functions and flushes their open files.
+    """
     _end_with(parent)
     # A service manager signals every process at once, and it is for the caller to end the run in good order.
     # Unlike SIG_IGN, a handler is not passed on to programs that a user's function starts.
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: None)
     os.set_inheritable(descriptor, False)
-    _exit_after(_serve, Channel(socket.socket(fileno=descriptor)))
+    with closing(Channel(socket.socket(fileno=descriptor))) as channel:
+        _exit_on_failure(_serve, channel)
 
 
 def _end_with(parent: int) -> None:
@@ -50,13 +54,12 @@ def _end_with(parent: int) -> None:
         os._exit(0)
 
 
-def _exit_after(function: Callable[..., None], *args: object) -> NoReturn:
-    """Calls a function and ends the process, without waiting for threads that a user's code has left blocked."""
-    status = 0
+def _exit_on_failure(function: Callable[..., None], *args: object) -> None:
+    """Calls a function. If that raises, the process ends at once, whatever its other threads are doing."""
     try:
-        function(*args)
-    except EOFError:
-        pass
+        return function(*args)
+    except EOFError:  # The caller has gone.
+        status = 0
     except BaseException:
         traceback.print_exc()
         status = 1
@@ -82,22 +85,23 @@ def _serve(channel: Channel) -> None:
     channel.send(opened)
     if opened.report.error:
         return
-    closing: list[Close] = []
-    threading.Thread(
-        target=_exit_after, args=(_send_reports, channel, worker, closing), name="aclflow reports"
-    ).start()
+    close_command: list[Close] = []  # It is empty until that command has come.
+    reporter = threading.Thread(
+        target=_exit_on_failure, args=(_send_reports, channel, worker, close_command), name="aclflow reports"
+    )
+    reporter.start()
     while not isinstance(message := channel.receive(), Close):
         worker.apply(message)
-    closing.append(message)
+    close_command.append(message)
     worker.interrupt()
-    threading.Event().wait()
+    reporter.join()
 
 
-def _send_reports(channel: Channel, worker: Worker, closing: list[Close]) -> None:
-    while not closing:
+def _send_reports(channel: Channel, worker: Worker, close_command: list[Close]) -> None:
+    while not close_command:
         if report := worker.report(_PATIENCE_SECONDS):
             channel.send(report)
         del report  # Its arrays must be free to return to their pools while the next one is awaited.
-    report = worker.close(has_completed=closing[0].has_completed)
+    report = worker.close(has_completed=close_command[0].has_completed)
     _flush_output()
     channel.send(report)

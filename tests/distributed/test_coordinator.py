@@ -29,7 +29,13 @@ def join(coordinator, place):
 
 
 def result_of(start):
-    return Result(start.serial, Frame({}, FrameInfo(start.name, 0, 0.0, None, 0, False), {}), [], 0, True)
+    return Result(
+        start.serial,
+        Frame({}, FrameInfo(start.name, start.resume_at or 0, 0.0, None, 0, False), {}),
+        [],
+        0,
+        True,
+    )
 
 
 def test_files_wait_for_whichever_worker_is_free_and_cameras_do_not():
@@ -75,6 +81,48 @@ def test_a_source_that_keeps_killing_workers_fails_alone(names):
             coordinator.receive(worker, Report(results=list(map(result_of, started))))
     assert (losses, coordinator.placement()) == (5, {"a": "only/cpu", "b": "only/cpu"})
     assert "'poison' gave no result while 5 workers were lost" in str(coordinator.outcomes.error())
+
+
+def crash_after_results(coordinator, workers, name, *, spares):
+    """Has each worker give results and the one with this camera crash. Returns the sources that were with it."""
+    places = []
+
+    def add_spare():
+        places.append(f"spare {len(workers)}")
+        return places[0]
+
+    for worker in workers.values():
+        coordinator.receive(worker, Report(results=list(map(result_of, coordinator.commands(worker).start))))
+    worker = workers[coordinator.placement()[name].partition("/")[0]]
+    names = {each.name for each in worker.sources.values()}
+    coordinator.lose(worker, "has died", add_spare if len(workers) <= spares else lambda: None)
+    workers |= {place: join(coordinator, place) for place in (worker.place, *places)}
+    return names
+
+
+@pytest.mark.parametrize("bad", "afp")
+@pytest.mark.parametrize(("spares", "sizes"), [(9, [16, 16, 8, 4, 2, 1, 1, 1]), (1, [16, 16] + [8] * 6)])
+def test_a_camera_that_gives_results_before_each_crash_ends_up_alone(bad, spares, sizes):
+    coordinator = coordinating(dict.fromkeys("abcdefghijklmnop", CAMERA), keeps_places=True)
+    workers = {"first": join(coordinator, "first")}
+    coordinator.begin()
+    assert [len(crash_after_results(coordinator, workers, bad, spares=spares)) for _ in sizes] == sizes
+    assert (
+        len(workers) == 1 + min(spares, 4)
+        and len(placed := coordinator.placement()) == 16
+        and all(placed.values())
+    )
+    for name, read in ("camera", CAMERA), ("file", FILE):
+        coordinator.add_source(name, read, b"", lambda _: None)
+        assert coordinator.placement()[name] == "first/cpu"
+
+
+def test_crashes_that_are_far_apart_start_no_spare_worker(monkeypatch):
+    monkeypatch.setattr(records, "_HARMLESS_SECONDS", -1.0)
+    coordinator = coordinating(dict.fromkeys("ab", CAMERA), keeps_places=True)
+    workers = {"first": join(coordinator, "first")}
+    coordinator.begin()
+    assert all(crash_after_results(coordinator, workers, "a", spares=9) == {"a", "b"} for _ in range(5))
 
 
 @pytest.mark.parametrize(("seconds", "is_running"), [(5, False), (7 * 24 * 3600, True)])

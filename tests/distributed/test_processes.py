@@ -5,6 +5,7 @@ worker would import this module to find one at its top level.
 """
 
 import asyncio
+import atexit
 import json
 import logging
 import os
@@ -240,6 +241,39 @@ def test_a_source_that_keeps_killing_its_worker_fails_alone(monkeypatch):
     ):
         frames += run
     assert [frame["value"] for frame in by_source(frames)["good"]] == list(range(100))
+
+
+def test_a_camera_that_keeps_crashing_its_worker_is_separated_from_its_neighbour(caplog):
+    graph = Graph(pid=pid_of(n.merge({"bad": camera(), "good": camera()})))
+    with graph.run("cpu", processes=1) as run:
+        crashed, pids = [], {}
+        for _ in range(3):
+            while len(pids) < 2 or set(pids.values()) & set(crashed):
+                frame = next(run)
+                pids[frame.source] = frame["pid"]
+            crashed.append(pids["bad"])
+            os.kill(pids["bad"], signal.SIGUSR1)  # This is fatal as SIGSEGV is, but leaves no core file.
+        until(run, lambda frame: frame.source == "bad" and frame["pid"] not in crashed)
+        assert run.placement() == {"bad": "worker 2/cpu", "good": "worker 1/cpu"}
+        assert [run.stats().sources[name].reconnects for name in ("bad", "good")] == [3, 2]
+    assert caplog.messages[-1] == "worker 2/cpu was killed by SIGUSR1; sources to resume: 'bad'"
+
+
+@pytest.mark.parametrize("leaves_a_thread", [False, True])
+def test_a_worker_exits_as_a_program_does_unless_a_thread_prevents_it(tmp_path, monkeypatch, leaves_a_thread):
+    monkeypatch.setattr("aclflow.distributed.processes._EXIT_SECONDS", 0.1 if leaves_a_thread else 60.0)
+
+    def note(_):
+        sys.kept_open = (tmp_path / "notes.txt").open("w")
+        sys.kept_open.write("buffered")
+        atexit.register((tmp_path / "exited").touch)
+        if leaves_a_thread:
+            threading.Thread(target=threading.Event().wait, daemon=False).start()
+
+    with Graph(value=n.map(note, n.merge({"a": n.frames([0])}))).run("cpu", processes=1) as run:
+        run.wait()
+    if not leaves_a_thread:
+        assert (tmp_path / "notes.txt").read_text() == "buffered" and (tmp_path / "exited").exists()
 
 
 def test_a_worker_that_holds_pythons_lock_is_not_replaced_and_does_not_delay_the_end(tmp_path, caplog):
