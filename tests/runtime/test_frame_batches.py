@@ -1,5 +1,6 @@
 """Frames that are waiting travel together, and a frame never waits for company."""
 
+import math
 import threading
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from aclflow import Graph, GraphError, NodeError, Param, SourceError
 from aclflow import nodes as n
 from aclflow.backend import DeviceArray
+from aclflow.runtime import window
 from tests.support import device_stats, faults, finish, noise, same
 from tests.support.faults import flaky_devices, nothing_leaked
 from tests.support.feeds import PATIENCE, until
@@ -45,6 +47,25 @@ def test_a_lone_frame_does_not_wait_for_a_batch(batches):
         for number in range(3):
             assert run.submit(image=np.full((4, 4), number, np.uint8))["out"].max() == number + 1
     assert sizes == batches == [1, 1, 1]
+
+
+def test_frames_that_skip_a_stage_do_not_let_it_queue_a_whole_window_on_the_device(batches, monkeypatch):
+    """A run that is stopped has to wait for all that is on the device."""
+    skipped, gate, run_on_host = 200, threading.Event(), faults.run_on_host
+    monkeypatch.setattr(faults, "run_on_host", lambda job: gate.wait(PATIENCE) and run_on_host(job))
+    pictures = n.frames([noise((8, 8))] * (skipped + 30), fps=1)
+    seen = []
+    is_wanted = n.map(lambda time: seen.append(time) or time >= skipped, n.time(pictures))
+    graph = Graph(out=n.add(n.when(is_wanted, pictures), 1))
+    monkeypatch.setattr(window, "_SLOW_ON_CPU", math.inf)
+    with flaky_devices("flaky"), graph.run("flaky") as run:
+        for _ in range(skipped):
+            next(run)
+        until(lambda: len(seen) >= skipped + 8 and sum(batches) >= 4)
+        run.set({}, source="frames")  # This returns once the scheduler has had a turn.
+        queued = sum(batches)
+        gate.set()
+        assert (queued, len(list(run))) == (4, 30)
 
 
 def gathered(function, streams, count, **options):

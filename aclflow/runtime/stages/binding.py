@@ -17,7 +17,7 @@ from .bound import BoundPlan, InputNeeds, shared_bytes, slot_bytes
 from .network import NetworkMemory
 from .states import States
 
-_LEAST_SLOTS, _SLOTS_BYTES = 4, 512 << 20
+LEAST_SLOTS, _SLOTS_BYTES = 4, 512 << 20
 _HELD_BY_CALLER = 2  # A loop holds its last result while the next is handed over.
 
 
@@ -27,7 +27,8 @@ class Binding:
 
     `following` is the plan's next segment. `most_slots` and `most_frames` limit the slots and a network's
     batches, and `batch` is the largest batch that has been asked for. `starved_since` is the time from which
-    frames have been waiting for slots that later stages hold.
+    frames have been waiting for slots that later stages hold. `running` counts the frames that are on the device,
+    and `most_running` is the number that the device has shown that it can finish soon.
     """
 
     plan: StagePlan
@@ -40,6 +41,7 @@ class Binding:
     needs: InputNeeds = field(default_factory=InputNeeds)
     batch: int = 1
     running: int = 0
+    most_running: int = LEAST_SLOTS
     is_preparing: bool = False
     starved_since: float | None = None
 
@@ -145,7 +147,7 @@ class Binder:
         )
         if not self._window.is_fixed:
             affordable = _SLOTS_BYTES // max(1, slot_bytes(segment, device, binding.needs))
-            binding.most_slots = min(binding.most_slots, max(_LEAST_SLOTS, affordable))
+            binding.most_slots = min(binding.most_slots, max(LEAST_SLOTS, affordable))
         memory.fit_window()
         bound = binding.bound
         if bound is None or self.should_grow(binding, waiting):

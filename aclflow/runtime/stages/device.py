@@ -30,12 +30,13 @@ from ..context import RunContext
 from ..device import Device, OverLimit
 from ..failures import FrameOverLimit
 from ..records import ON_DEVICE, InFlightFrame, SourceState, Value
-from .binding import Binder, Binding, StagePlan
+from .binding import LEAST_SLOTS, Binder, Binding, StagePlan
 from .bound import BoundPlan, Slot
 from .network import BATCH_SIZES, BatchScratch, host_inputs, largest_batch, run_host_steps, verdict_for
 from .stage import StageTask
 
 _STARVED_SECONDS = 0.2
+_SLOW_SECONDS = 0.25  # If a batch stays on the device for longer, fewer frames are queued there.
 
 
 @dataclass(eq=False, slots=True)
@@ -44,6 +45,7 @@ class _Submission:
 
     binding: Binding
     slots: list[Slot]
+    began: float
     completion: Completion | None = None
     on_end: Callable[[], None] | None = None
 
@@ -54,6 +56,10 @@ class DeviceStage(StageTask):
     A frame that lacks a plan or memory waits while a task prepares that, and so do the later frames of its source.
     All other frames go on. The frames of a batch are independent, so a plan with state takes one frame of each source
     in a batch. `reread` has the ports that a later stage may read on the device.
+
+    A driver cannot take back the work that it has been given, and a run must wait for it when it ends. The window
+    does not bound that work, since it grows while frames skip the stage. So unless the user has fixed the window,
+    a vision plan starts with a few frames on the device, and gets more only while they finish quickly.
     """
 
     def __init__(self, stage: Stage, context: RunContext, number: int, reread: Collection[Port]) -> None:
@@ -273,7 +279,10 @@ class DeviceStage(StageTask):
                     break
                 if segment.batches[size] not in scratch.jobs:
                     return self._allocate(binding, frames, size)
-            slots, frames, unready = self._load(binding, bound, frames, min(size, len(bound.free)))
+            most = min(size, len(bound.free))
+            if scratch is None and not self.context.window.is_fixed:
+                most = max(0, min(most, binding.most_running - binding.running))
+            slots, frames, unready = self._load(binding, bound, frames, most)
             if slots:
                 self._submit(binding, bound, slots, scratch, size)
             elif unready is None:
@@ -386,7 +395,8 @@ class DeviceStage(StageTask):
     def _submit(
         self, binding: Binding, bound: BoundPlan, slots: list[Slot], scratch: BatchScratch | None, size: int
     ) -> None:
-        device, segment, submission = bound.device, bound.segment, _Submission(binding, slots)
+        device, segment = bound.device, bound.segment
+        submission = _Submission(binding, slots, time.perf_counter())
         code, jobs = segment.code, list(map(attrgetter("job"), slots))
         if scratch is not None and isinstance(segment, NetworkSegment):
             code = segment.batches[size]
@@ -409,9 +419,8 @@ class DeviceStage(StageTask):
             submission.completion = completions[0]
             self._submitted.append(submission)
         else:
-            self._submitted += map(
-                _Submission, itertools.repeat(binding), ([slot] for slot in slots), completions
-            )
+            for slot, completion in zip(slots, completions, strict=True):
+                self._submitted.append(_Submission(binding, [slot], submission.began, completion))
         for slot, completion in zip(slots, completions, strict=False) if bound.states else ():
             for buffers in slot.states:
                 buffers.last_write = completion
@@ -451,6 +460,8 @@ class DeviceStage(StageTask):
             submission.on_end()
         submission.slots, submission.completion, submission.on_end = [], None, None
         binding.running, self._running = binding.running - len(slots), self._running - len(slots)
+        change = -len(slots) if time.perf_counter() - submission.began > _SLOW_SECONDS else len(slots)
+        binding.most_running = max(LEAST_SLOTS, min(binding.most_running + change, self.context.window.most))
         backend = binding.segment.backend
         for frame, overflow in slots[0].plan.unload(slots, None if error else self.context.counters):
             self._fail([frame], overflow, backend)
