@@ -18,8 +18,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from local_rtsp import MISSING, RtspServer, find_mediamtx
-from soak_books import Books, Life, Sample, trends
 from soak_cameras import CYCLE, publisher
+from soak_checks import CameraRecord, FrameChecker, Sample, trends
 
 from aclflow import Graph, Param, pipelines
 from aclflow import nodes as n
@@ -48,8 +48,8 @@ def watching(frames, threshold, folder):
     )
 
 
-class Mischief:
-    """Each of `EVENTS` is a method, and they come in turn."""
+class FaultInjector:
+    """Disturbs the cameras and the run. Each of `EVENTS` is a method, and they come in turn."""
 
     EVENTS = (
         *("hang_up", "resize", "replace", "leap", "tune", "view"),
@@ -57,8 +57,8 @@ class Mischief:
     )
     CRASH_EVERY = 120  # events
 
-    def __init__(self, server, order, books, threshold):
-        self._server, self._order, self._books, self._threshold = server, order, books, threshold
+    def __init__(self, server, order, checker, threshold):
+        self._server, self._order, self._checker, self._threshold = server, order, checker, threshold
         self._random, self.present, self.done = random.Random(0), [], Counter()
         self._events = itertools.cycle(self.EVENTS)
 
@@ -66,59 +66,59 @@ class Mischief:
         return 2 * self._random.randrange(48, 90), 2 * self._random.randrange(64, 120)
 
     def _source(self, name, address, phase):
-        self.present.append(life := Life(name, address, phase))
-        self._books.lives.append(life)
-        return name, life.counted(n.video(address))
+        self.present.append(camera := CameraRecord(name, address, phase))
+        self._checker.cameras.append(camera)
+        return name, camera.counted(n.video(address))
 
     def install(self):
-        name = f"camera{len(self._books.lives)}"
+        name = f"camera{len(self._checker.cameras)}"
         address, phase = self._server.address(name), self._random.random()
         self._order(address, "start", phase, self._size())
         return self._source(name, address, phase)
 
-    def strike(self, run):
+    def inject(self, run):
         event = "crash" if self.done.total() % self.CRASH_EVERY == len(self.EVENTS) else next(self._events)
         self.done[event] += 1
         getattr(self, event)(run, self._random.choice(self.present))
 
-    def remove(self, run, life):
-        self.present.remove(life)
-        run.remove_source(life.name)
+    def remove(self, run, camera):
+        self.present.remove(camera)
+        run.remove_source(camera.name)
 
-    def replace(self, run, life):
+    def replace(self, run, camera):
         run.add_source(*self.install())
-        self.remove(run, life)
-        self._order(life.address, "stop")
+        self.remove(run, camera)
+        self._order(camera.address, "stop")
 
-    def readd(self, run, life):
-        self.remove(run, life)
-        run.add_source(*self._source(life.name, life.address, life.phase))
+    def readd(self, run, camera):
+        self.remove(run, camera)
+        run.add_source(*self._source(camera.name, camera.address, camera.phase))
 
-    def hang_up(self, run, life):
-        self._order(life.address, "hang up")
+    def hang_up(self, run, camera):
+        self._order(camera.address, "hang up")
 
-    def resize(self, run, life):
-        self._order(life.address, "resize", self._size())
+    def resize(self, run, camera):
+        self._order(camera.address, "resize", self._size())
 
-    def leap(self, run, life):
-        self._order(life.address, "leap")
+    def leap(self, run, camera):
+        self._order(camera.address, "leap")
 
-    def crash(self, run, life):
+    def crash(self, run, camera):
         self._server.kill()
         self._server.start()
 
-    def tune(self, run, life):
-        run.set({self._threshold: self._random.uniform(20, 30)}, life.name)
+    def tune(self, run, camera):
+        run.set({self._threshold: self._random.uniform(20, 30)}, camera.name)
         self._threshold.value = self._random.uniform(20, 30)
 
-    def stall(self, run, life):
+    def stall(self, run, camera):
         """The caller looks away for long enough that frames must be dropped."""
         dropped, deadline = run.stats().dropped, time.monotonic() + 10
         while run.stats().dropped == dropped and time.monotonic() < deadline:
             time.sleep(0.05)
 
-    def view(self, run, life):
-        wanted = json.dumps({"seen": {life.name: None}, "width": 160}).encode()
+    def view(self, run, camera):
+        wanted = json.dumps({"seen": {camera.name: None}, "width": 160}).encode()
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         for path, body in (("state", None), ("metrics", None), ("pictures", wanted)):
             request = urllib.request.Request(
@@ -129,55 +129,55 @@ class Mischief:
 
 def soak(options, folder, stack):
     """Events and samples are due by the clock, but happen in the caller's loop, between frames."""
-    books, threshold, origin = Books(), Param(25, name="threshold"), time.monotonic()
+    checker, threshold, origin = FrameChecker(), Param(25, name="threshold"), time.monotonic()
     (server := RtspServer(folder)).start()
     stack.callback(server.kill)
-    mischief = Mischief(server, stack.enter_context(publisher(origin, options.fps)), books, threshold)
-    graph = watching(n.merge(dict(mischief.install() for _ in range(options.cameras))), threshold, folder)
+    injector = FaultInjector(server, stack.enter_context(publisher(origin, options.fps)), checker, threshold)
+    graph = watching(n.merge(dict(injector.install() for _ in range(options.cameras))), threshold, folder)
     samples, latencies = [], []
 
     def take():
         if (frame := next(run, None)) is None:
             raise SystemExit("the run has ended, or was stopped for standing still")
-        tick, now = books.enter(frame), time.monotonic()
+        tick, now = checker.enter(frame), time.monotonic()
         latencies.append(((now - origin) * options.fps - tick - frame.tag.phase) % CYCLE / options.fps)
-        if silent := [life.name for life in mischief.present if now - life.heard_at > PATIENCE]:
+        if silent := [camera.name for camera in injector.present if now - camera.delivered_at > PATIENCE]:
             raise SystemExit(f"{silent} have given no frame for {PATIENCE} s")
 
-    def hear_all():
+    def wait_for_all():
         now = time.monotonic()
-        while any(life.heard_at < now for life in mischief.present):
+        while any(camera.delivered_at < now for camera in injector.present):
             take()
 
     with graph.run(options.device, strict=True, preview=0) as run:
-        books.enter(next(run))  # it has waited for the compiler
-        for life in mischief.present:
-            life.heard_at = time.monotonic()
+        checker.enter(next(run))  # it has waited for the compiler
+        for camera in injector.present:
+            camera.delivered_at = time.monotonic()
         (watchdog := threading.Timer(options.seconds + 4 * PATIENCE, run.stop)).start()
         stack.callback(watchdog.cancel)
-        hear_all()
+        wait_for_all()
         began, events = time.monotonic(), round(options.seconds / options.every)
         print(*(f"{name:>12}" for name in Sample._fields), flush=True)
         while len(samples) < SAMPLES:
             take()
             done = (seconds := time.monotonic() - began) / options.seconds
-            while mischief.done.total() < min(done, 1) * events:
-                mischief.strike(run)
+            while injector.done.total() < min(done, 1) * events:
+                injector.inject(run)
             if len(samples) + 1 <= done * SAMPLES:
                 samples.append(Sample.take(seconds, run.stats(), latencies))
                 latencies.clear()
                 print(*(f"{each:12.1f}" for each in samples[-1]), flush=True)
-        hear_all()
-        for life in list(mischief.present):
-            mischief.remove(run, life)
+        wait_for_all()
+        for camera in list(injector.present):
+            injector.remove(run, camera)
         for frame in run:
-            books.enter(frame)
-    print(books.close(run.stats(), folder))
-    print(", ".join(f"{count:,} {what}" for what, count in (mischief.done + books.counts).items()))
+            checker.enter(frame)
+    print(checker.close(run.stats(), folder))
+    print(", ".join(f"{count:,} {what}" for what, count in (injector.done + checker.counts).items()))
     for name, early, late, flat in trends(samples) if options.seconds >= LEAST_JUDGED else ():
         print(f"{name}: {early:.1f} in the second quarter, {late:.1f} in the last")
-        books.expect(flat, f"{name} rose from {early:.1f} to {late:.1f}")
-    return books.faults
+        checker.expect(flat, f"{name} rose from {early:.1f} to {late:.1f}")
+    return checker.faults
 
 
 def main():

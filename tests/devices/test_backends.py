@@ -201,6 +201,8 @@ def test_one_graph_uses_all_three_devices(every_device):
     for frame, image in zip(frames, images, strict=True):
         expected = cv2.GaussianBlur(image, (5, 5), 0)
         same(frame["out"], cv2.dilate(expected, None) - expected)
+    assert all(0 < device_stats(stats, kind).launches <= 8 for kind in every_device)
+    stats = finish(graph, strict=True, depth=1)[1]  # No two frames can then share a launch.
     assert [device_stats(stats, kind).launches for kind in every_device] == [8, 8, 8]
 
 
@@ -209,7 +211,7 @@ def test_a_node_that_its_device_cannot_run_moves(driver, fuse):
     image = noise((37, 53))
     blurred = n.gaussian(n.frames([image] * 3))
     graph = Graph(out=n.add(n.cast(n.add(n.cast(blurred, "float64"), 1e-9), "uint8"), blurred))
-    frames, stats, plan = finish(graph, driver, fuse=fuse)
+    frames, stats, plan = finish(graph, driver, fuse=fuse, depth=1)
     same(frames[2]["out"], cv2.add(*[cv2.GaussianBlur(image, (5, 5), 0)] * 2))
     assert plan.count("moved to cpu") == 3
     assert "no float64" in plan

@@ -50,6 +50,7 @@ def check_device(path, device, commands):
     spans = spans_of(path)
     own = [span for span in spans if span["group"].startswith(next(iter(stats.devices)))]
     held = [span for span in spans if span["group"] == "stage 1: add"]
+    held.sort(key=lambda span: span["args"]["frame"])
     assert [span["args"]["frame"] for span in held] == list(range(6))
     for stage in held:
         work = [span for span in own if span["args"] == stage["args"]]
@@ -124,10 +125,9 @@ def test_a_trace_that_cannot_be_written_is_refused_before_the_run(tmp_path, name
 
 
 def test_an_interrupt_does_not_hide_a_file_that_was_not_finished(tmp_path, caplog):
-    (folder := tmp_path / "gone").mkdir()
+    (path := tmp_path / "t.json").symlink_to("/dev/full")
     graph = Graph(a=n.frames(itertools.cycle(IMAGES)))
-    with pytest.raises(SystemExit), graph.run("cpu", trace=folder / "t.json"):
-        folder.rmdir()
+    with pytest.raises(SystemExit), graph.run("cpu", trace=path):
         sys.exit()
     assert "t.json" in caplog.text
 

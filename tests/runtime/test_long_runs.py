@@ -203,7 +203,7 @@ sys.path.append(os.environ["BENCHMARKS"])
 from long_run import resident_bytes
 from aclflow import Graph, nodes as n
 from aclflow.system import heap
-heap._SECONDS_APART = 0
+heap._INTERVAL_SECONDS = 0
 ctypes.CDLL(None).mallopt(-3, 1 << 24)  # M_MMAP_THRESHOLD, so that these lie in an arena
 blocks = [np.ones(1 << 20, "uint8") for _ in range(200)]
 del blocks[::2]

@@ -3,7 +3,7 @@
 import re
 
 from local_rtsp import MISSING, find_mediamtx
-from soak_books import Sample, trends
+from soak_checks import Sample, trends
 
 from tests.cli.test_command import python
 from tests.support.environment import ROOT, missing

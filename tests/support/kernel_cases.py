@@ -328,13 +328,13 @@ def naming_programs():
 
     def translate(language, source, entry, *rest, real=rendering.translate):
         made = real(language, source, entry, *rest)
-        homes = [
+        files = [
             name for name, text in texts.items() if f"\nvoid {entry}() {{" in f"\n{text}" and text in source
         ]
         schedule = (
             "strips" if "make_strip" in source else "tiles" if "int top = group_y" in source else "blocks"
         )
-        names[made[0]] = f"{homes[0]}.{entry}" if homes else schedule if entry == "fused" else entry
+        names[made[0]] = f"{files[0]}.{entry}" if files else schedule if entry == "fused" else entry
         return made
 
     with mock.patch.object(rendering, "translate", translate):

@@ -17,7 +17,7 @@ _COUNTER, _GAUGE = CounterMetricFamily, GaugeMetricFamily
 
 _RUN: list[_Series] = [
     (_COUNTER, "frames", "frames", "Frames that have come through."),
-    (_COUNTER, "dropped_frames", "dropped", "Frames dropped at the entrance."),
+    (_COUNTER, "dropped_frames", "dropped", "Frames dropped before admission."),
     (_GAUGE, "elapsed_seconds", "elapsed", "Time since the run began."),
 ]
 _SOURCE: list[_Series] = [

@@ -265,9 +265,9 @@ class BoundPlan:
             else:
                 tensor = allocator.share(view)
             if tensor is None:
-                if (tensor := slot.inputs.get(storage)) is None:
+                if storage not in slot.inputs:
                     return None
-                copies += 1
+                tensor, copies = slot.inputs[storage], copies + 1
                 if is_reread:
                     rereads.append((value, tensor))
             tensors[storage] = tensor

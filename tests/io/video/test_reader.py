@@ -76,11 +76,13 @@ def test_every_way_of_reading_counts_a_damaged_packet_once(tmp_path, victim, thr
 def test_a_frame_costs_few_python_calls(tmp_path, keeps_packets, most):
     frames, calls = captures(make(tmp_path / "a.mp4", range(210), g="50"), Context(1, keeps_packets)), []
     next(frames)
+    gc.disable()  # A collection would call the finalizers of other tests' objects.
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
     try:
         assert len(list(itertools.islice(frames, 200))) == 200
     finally:
         sys.setprofile(None)
+        gc.enable()
     assert len(calls) - calls.count("allocate") <= 200 * most
 
 

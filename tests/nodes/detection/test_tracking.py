@@ -128,7 +128,7 @@ def test_ids_go_on_when_plans_are_dropped_for_memory():
         return [each["boxes"]["track_id"].item() for each in frames], stats.devices["cpu"]
 
     sides = [500, 501, 502, 503] * 2
-    limit = run(sides[3:4], depth=1)[1].peak_bytes * 3 // 2
+    limit = run(sides[3:4], depth=1)[1].peak_bytes
     found, stats = run(sides, memory_limit=limit)
     assert found == list(range(1, 9))
     assert stats.allocations > run(sides[:4], memory_limit=limit)[1].allocations

@@ -1,4 +1,4 @@
-"""The soak's own accounts: of frames, kept apart from the runtime's counters, and of what the process holds."""
+"""The soak's checks: a count of frames that is independent of the runtime's, and samples of the process's resources."""
 
 import ctypes
 import json
@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from collections import Counter
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +16,11 @@ import av
 from long_run import resident_bytes
 from soak_cameras import CYCLE, tick_of
 
+from aclflow.graph.protocols import GeneratorSource
+
 
 @dataclass(eq=False)
-class Life:
+class CameraRecord:
     """One camera, from its arrival to its removal. It is the tag of its frames, since names are used again."""
 
     name: str
@@ -25,27 +28,28 @@ class Life:
     phase: float
     decoded: int = 0
     delivered: int = 0
-    heard_at: float = field(default_factory=time.monotonic)
+    delivered_at: float = field(default_factory=time.monotonic)
     last: tuple | None = None  # the index, tick and shape of its latest frame
 
     def counted(self, stream):
         """Counts frames as they leave the decoder, before the runtime has seen them."""
-        source = stream._origin.operation
+        operation = stream._origin.operation
 
         def read(context):
-            for capture in source.read(context):
-                self.decoded, capture.tag = self.decoded + 1, self
-                yield capture
+            with closing(operation.factory()) as source, closing(source.read(context)) as captures:
+                for capture in captures:
+                    self.decoded, capture.tag = self.decoded + 1, self
+                    yield capture
 
-        stream._origin.operation = replace(source, read=read)
+        stream._origin.operation = replace(operation, factory=GeneratorSource.factory(read))
         return stream
 
 
-class Books:
-    """`faults` says what does not add up. `counts` are of frames unless they say otherwise."""
+class FrameChecker:
+    """Checks each delivered frame, and at the end the totals and the files. `faults` lists what was wrong."""
 
     def __init__(self):
-        self.faults, self.counts, self.lives, self.shapes = [], Counter(), [], set()
+        self.faults, self.counts, self.cameras, self.shapes = [], Counter(), [], set()
 
     def expect(self, holds, words):
         if not holds and len(self.faults) < 100:
@@ -53,10 +57,10 @@ class Books:
 
     def enter(self, frame):
         """Gives the tick that the frame shows."""
-        life, tick, shape = frame.tag, tick_of(frame["gray"]), frame["gray"].shape
+        camera, tick, shape = frame.tag, tick_of(frame["gray"]), frame["gray"].shape
         where = f"frame {frame.index} of {frame.source}"
-        index, before, size = life.last or (-1, None, shape)
-        self.expect(frame.source == life.name and frame.index > index, f"{where} is out of order")
+        index, before, size = camera.last or (-1, None, shape)
+        self.expect(frame.source == camera.name and frame.index > index, f"{where} is out of order")
         if before is None or frame.discontinuity:
             self.expect(frame["age"] == 0, f"{where} has old state")
         else:
@@ -64,22 +68,24 @@ class Books:
             self.expect(size == shape, f"{where} has a new size and no discontinuity")
             missed = (tick - before - (frame.index - index)) % CYCLE
             self.expect(not missed, f"before {where}, {missed} that the camera sent were never counted")
-        life.last, life.delivered = (frame.index, tick, shape), life.delivered + 1
-        life.heard_at = time.monotonic()
+        camera.last, camera.delivered = (frame.index, tick, shape), camera.delivered + 1
+        camera.delivered_at = time.monotonic()
         self.shapes.add(shape)
         self.counts.update(discontinuities=frame.discontinuity, with_boxes=bool(len(frame["boxes"])))
         return tick
 
     def close(self, stats, folder):
-        entered, left = (sum(getattr(life, side) for life in self.lives) for side in ("decoded", "delivered"))
+        entered, left = (
+            sum(getattr(camera, side) for camera in self.cameras) for side in ("decoded", "delivered")
+        )
         sums = f"{entered:,} frames in, {left:,} out, {stats.dropped:,} dropped"
         self.expect(entered == left + stats.dropped, f"the frames do not add up: {sums}")
         self.expect(left == stats.frames, f"the run counted {stats.frames:,} frames out, and gave {left:,}")
         written, given = Counter(), Counter()
         with (folder / "results.jsonl").open() as lines:
             written.update(json.loads(line)["source"] for line in lines)
-        for life in self.lives:
-            given[life.name] += life.delivered
+        for camera in self.cameras:
+            given[camera.name] += camera.delivered
         self.expect(written == given, "the results file does not have a line for each frame")
         clips = list(folder.glob("clip-*"))
         for clip in clips:
@@ -87,7 +93,7 @@ class Books:
                 ticks = [tick_of(frame.to_ndarray(format="gray")) for frame in container.decode(video=0)]
             whole = ticks and ticks == [(ticks[0] + step) % CYCLE for step in range(len(ticks))]
             self.expect(whole, f"{clip.name} has the frames {ticks}")
-        return f"{sums}; {len(self.lives):,} cameras, {len(self.shapes):,} sizes, {len(clips):,} clips"
+        return f"{sums}; {len(self.cameras):,} cameras, {len(self.shapes):,} sizes, {len(clips):,} clips"
 
 
 class Sample(NamedTuple):
