@@ -96,8 +96,13 @@ class HostPools:
                 shared.pool, shared.is_filled = self._open(shared.size), False
 
     def grow_and_lease(self, shared: _SharedPool) -> Array:
-        """Returns an array from a pool that is empty or is still filling its reserve."""
+        """Returns an array from a pool that is empty or is still filling its reserve.
+
+        Another thread of the same client may have closed the pool meanwhile. The array is then ordinary memory.
+        """
         with self._lock:
+            if not shared.clients:
+                return np.empty(*shared.size)
             pool, window = shared.pool, self._window
             usual = window.lead + 3
             missing = usual - pool.reserved if shared.leases and self._reserves else 0
@@ -180,6 +185,8 @@ class HostAllocator:
                 return shared.pool.lease()
             except IndexError:
                 pass
+        if not shared.clients:  # Another thread has closed the pool, so the next call must join a new one.
+            self._latest = None, None
         return self._pools.grow_and_lease(shared)
 
     def _pool_for(self, size: _Size) -> _SharedPool:

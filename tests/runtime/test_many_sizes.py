@@ -1,6 +1,7 @@
 """Pictures of ever new sizes leave a run's memory bounded, and `bytes_held` says what it holds."""
 
 import gc
+import threading
 
 import cv2
 import numpy as np
@@ -12,6 +13,7 @@ from aclflow.plans import cache
 from aclflow.runtime import host_pools, memory
 from tests.support import device_stats, noise, same
 from tests.support.faults import flaky_devices, nothing_leaked
+from tests.support.feeds import PATIENCE
 
 LIMIT = 1 << 20
 
@@ -59,6 +61,29 @@ def test_a_size_that_returns_just_as_its_idle_plan_expires_keeps_that_plan(monke
     with Graph(out=n.add(n.input("image"), 1)).run("cpu") as run:
         for photo in [*photos(2)] * 10:
             same(run.submit(image=photo)["out"], photo + 1)
+
+
+def test_a_pool_that_another_worker_has_just_closed_reserves_no_memory(monkeypatch):
+    monkeypatch.setattr(host_pools, "_RECENT_BYTES", 8)  # A function then keeps the pool of one size.
+    first, second = photos(2)
+    has_joined, is_closed, usual = threading.Event(), threading.Event(), host_pools.HostPools.grow_and_lease
+
+    def overtaken(pools, shared):
+        if shared.size[0] == first.shape:
+            has_joined.set()
+            assert is_closed.wait(PATIENCE)
+        else:
+            is_closed.set()
+        return usual(pools, shared)
+
+    def picture(number):
+        return second if number and has_joined.wait(PATIENCE) else first
+
+    monkeypatch.setattr(host_pools.HostPools, "grow_and_lease", overtaken)
+    with Graph(out=n.map(picture, n.frames(range(2)), workers=2)).run("cpu") as run:
+        for frame, expected in zip(run, [first, second], strict=True):
+            same(frame["out"], expected)
+    assert device_stats(run.stats(), "cpu").bytes_held == 0
 
 
 def test_calls_of_apply_keep_no_buffers_and_a_bounded_number_of_plans(monkeypatch):
