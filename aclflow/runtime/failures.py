@@ -44,8 +44,10 @@ def naming_source(error: Error, source: str) -> Error:
 
 
 class Failures:
-    """The earliest frame that has failed the run, and the earliest that is waiting for another device.
+    """The record of a run's failures.
 
+    `failed_at` is the number of the earliest frame that has failed the run, and `paused_at` that of the earliest
+    that is waiting for another device. `cutoff` is the lesser of the two.
     No stage starts work on a frame whose number is `cutoff` or more. Workers record their failures here
     directly, so that they never call a user's function on a later frame.
     """

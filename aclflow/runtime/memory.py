@@ -115,7 +115,7 @@ class Memory:
         self._placement, self._window, self._trace = placement, window, trace
 
     def open(self, backend: Backend) -> Device:
-        """Returns the run's use of a backend. The first call waits for the driver, so make it through `run`."""
+        """Returns the run's `Device` for a backend. The first call waits for the driver, so make it through `run`."""
         if backend not in self.devices:
             self.devices[backend] = Device(
                 backend, self._window.most, self.limit, self._trace, packs_tensors=self._packs_tensors

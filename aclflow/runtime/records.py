@@ -72,8 +72,8 @@ class SourceStatus:
 class SourceEntry:
     """A source as the user gave it: a member of a merge, or the graph's only source, which has no `name`.
 
-    A worker process follows each of its sources by this record. Only then are its `sources` kept, and `resume_at`
-    is set if another worker has had it. That is the number of its frames that are done with.
+    Two fields serve only worker processes. `sources` lists the cameras of the entry. If the entry has moved here
+    from another worker, `resume_at` is the number of its frames that were already delivered or dropped.
     """
 
     name: str | None
@@ -158,8 +158,8 @@ class SourceState:
     frames: int = 0  # Whoever takes the results writes this.
     arrivals: deque[float] = field(default_factory=lambda: deque(maxlen=_RATE_FRAMES))  # from the reader
 
-    epoch: int = 0
-    breaks: int = 0  # that of the latest admitted frame
+    epoch: int = 0  # rises each time that the source's state must start afresh
+    breaks: int = 0  # the discontinuities that its reader had reported by the latest admitted frame
     must_restart: bool = False  # whether its next frame is a discontinuity in any case
     specs: list[Spec | None] | None = None  # those of the latest admitted frame
     images: dict[Port, Spec] = field(default_factory=dict)  # the latest description of each image

@@ -25,8 +25,8 @@ _LATENCY_SAMPLES = 4096
 _TICK_SECONDS = 0.1
 
 
-class _Trial(NamedTuple):
-    """What a client's source had before a frame of a new shape or a discontinuity, in case that frame fails."""
+class _Rollback(NamedTuple):
+    """The state of a client's source before a frame that restarts it, which is restored if that frame fails."""
 
     images: dict[Port, Spec]
     must_restart: bool
@@ -61,12 +61,12 @@ class Scheduler:
         self._admitted, self._admitted_at = 0, 0.0
         self._unfinished: dict[int, InFlightFrame] = {}  # by number, from admission to delivery
         self._paused: list[InFlightFrame] = []
-        self._trials: dict[InFlightFrame, _Trial] = {}
+        self._rollbacks: dict[InFlightFrame, _Rollback] = {}
         self._warnings, self._ended = WarningLimiter(), trio.Event()
         self._is_handing_over = False
 
     async def run(self) -> None:
-        """Does what depends on time, until the run is over."""
+        """Does the periodic work of the stages and caches ten times a second, until the run is over."""
         while not self._ended.is_set():
             with trio.move_on_after(_TICK_SECONDS):
                 await self._ended.wait()
@@ -77,6 +77,7 @@ class Scheduler:
             self._context.inbox.drain()  # This handles what was posted without a wake-up.
 
     def advance(self) -> None:
+        """Retires the frames that the caller has taken, admits a batch, lets readers go on, and checks for the end."""
         admission, taken, sources = self._admission, self._results.taken, self._sources
         if taken:
             admission.retire(map(deque.popleft, [taken] * len(taken)))
@@ -162,7 +163,7 @@ class Scheduler:
         frame.discontinuity = has_break or is_resized
         if frame.is_owed_answer and (frame.discontinuity or images.keys() - source.images.keys()):
             # A bad frame must not restart its client's state, so the next frame waits for its outcome.
-            self._trials[frame] = _Trial(source.images, has_break, frame.discontinuity)
+            self._rollbacks[frame] = _Rollback(source.images, has_break, frame.discontinuity)
             self._admission.hold(frame.queue)
         source.images, source.specs, source.has_entered = source.images | images, frame.specs, True
         source.breaks, source.must_restart = frame.breaks, False
@@ -171,16 +172,17 @@ class Scheduler:
             source.frame_bytes = nbytes
             self._sources.registry.fit_window()
 
-    def _end_trial(self, frame: InFlightFrame) -> None:
-        trial, source = self._trials.pop(frame), frame.origin
+    def _commit_or_roll_back(self, frame: InFlightFrame) -> None:
+        """Keeps the restart that a client's frame caused, or undoes it if the frame failed, and admits the next."""
+        rollback, source = self._rollbacks.pop(frame), frame.origin
         is_undone = frame.error is not None and not frame.has_changed_state
         if frame.error is not None:
-            source.images, source.specs = trial.images, None
+            source.images, source.specs = rollback.images, None
             # If the old state is gone, the next frame says so.
-            source.must_restart |= trial.must_restart if is_undone else frame.discontinuity
-            source.epoch -= trial.epochs if is_undone else 0
+            source.must_restart |= rollback.must_restart if is_undone else frame.discontinuity
+            source.epoch -= rollback.epochs if is_undone else 0
         for stage in self._stages:
-            stage.end_trial(source, undo=is_undone)
+            stage.commit_or_roll_back(source, undo=is_undone)
         self._admission.release(frame.queue)
 
     def receive(self, frames: Sequence[InFlightFrame]) -> None:
@@ -194,8 +196,8 @@ class Scheduler:
             if frame.number >= paused_at:
                 self._paused.append(frame)
                 continue
-            if self._trials and frame in self._trials:
-                self._end_trial(frame)
+            if self._rollbacks and frame in self._rollbacks:
+                self._commit_or_roll_back(frame)
             frame.origin.in_stages -= 1
             if frame.writes or frame.queue.unwritten:
                 frame.queue.unwritten.append(frame)
@@ -253,6 +255,7 @@ class Scheduler:
             source.fail(error)
 
     def _hand_over_when_gathered(self) -> None:
+        """Starts the hand-over to another device, once no frame is left in the stages."""
         if not self._is_handing_over and len(self._paused) + self._admission.unwritten == len(
             self._unfinished
         ):
@@ -273,4 +276,4 @@ class Scheduler:
             frame.values.clear()
             frame.queue.unwritten.clear()
             frame.slots = ()
-        self._unfinished, self._paused, self._trials, self._join = {}, [], {}, None
+        self._unfinished, self._paused, self._rollbacks, self._join = {}, [], {}, None

@@ -86,9 +86,8 @@ class _Camera:
     source: SourceState
     next_index: int = 0
     breaks: int = 0
-    clock_steps: int | None = (
-        None  # those of the live clock at the last frame, if that frame's time followed it
-    )
+    # This counts the live clock's steps up to the last frame, and is None if that frame had a time of its own.
+    clock_steps: int | None = None
     pacer: Pacer = field(default_factory=Pacer)
 
 

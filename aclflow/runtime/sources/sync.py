@@ -150,9 +150,8 @@ class Matcher:
         self._pending: deque[Timed[InFlightFrame]] = deque()
         self._closing: deque[SourceState] = deque()
         self._timelines, self._changed = _Timelines(self._admission), trio.Event()
-        self._turn = (
-            0.0  # since when the oldest leading frame has been next, with room to read those after it
-        )
+        # This is when the oldest leading frame came to the front, or when its reader last lacked credit.
+        self._turn = 0.0
         self._has_ended = self._is_stopping = False
         self._error: Error | None = None
         self._leader, *others = dict.fromkeys(tap.node for tap in sync.taps)

@@ -16,9 +16,9 @@ _LEAST_OPEN_FILES, _MOST_OPEN_FILES = 16, 64
 class ReaderThreads:
     """Starts readers, each on a thread of its own or on a shared pool with a thread for each core.
 
-    The pool serves the sources that never wait, such as files. Only a few files for each core are open at a time,
-    and the others wait for their turn. A source that must keep up with a clock or with another source never waits.
-    A file's turn lasts until its frames have left the stages, since sinks may keep files of their own for it.
+    The pool serves the sources whose reads never block, such as local files. Only a few files for each core are
+    open at a time, and the others are queued. A live, paced or synced source is always opened at once. A file
+    counts as open until its frames have left the stages, since sinks may keep files of their own for it.
     """
 
     def __init__(self) -> None:
@@ -75,7 +75,7 @@ class ReaderThreads:
             self.start_waiting_files()
 
     def start_waiting_files(self) -> None:
-        """Gives the turns of the files that are finished to those that are waiting."""
+        """Opens one waiting file for each file whose frames have all left the stages."""
         for reader, sources in list(self._finishing.items()):
             if not any(source.waiting or source.in_stages for source in sources):
                 del self._finishing[reader]

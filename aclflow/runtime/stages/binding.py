@@ -227,7 +227,7 @@ class Binder:
         return shared, per_frame
 
     def release(self) -> None:
-        """Frees everything, which the devices must have let go of."""
+        """Frees all of the stage's memory. No job of the stage may still be on a device."""
         for bound in self._bound:
             bound.close()
             bound.release([slot for slot in bound.slots if slot.frame is not None])

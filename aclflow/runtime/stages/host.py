@@ -42,7 +42,8 @@ class HostStage(StageTask):
         super().__init__(stage, context, number)
         self.node = stage.nodes[0]
         self._callables: dict[SourceState, tuple[int, Callable[..., Any]]] = {}  # with the epoch of each
-        self._replaced: dict[SourceState, tuple[int, Callable[..., Any]]] = {}  # by a client's frame on trial
+        # A client's frame has restarted these. They are put back if that frame fails.
+        self._replaced: dict[SourceState, tuple[int, Callable[..., Any]]] = {}
 
     def operands(self, frame: InFlightFrame, *, may_keep: bool = True) -> list[Any]:
         """Returns a `Datum` for each of the node's operands, or None for a stream that is skipped."""
@@ -67,14 +68,15 @@ class HostStage(StageTask):
             known = self._callables[frame.origin] = frame.epoch, start()
         return known[1]
 
-    def end_trial(self, source: SourceState, *, undo: bool) -> None:
+    def commit_or_roll_back(self, source: SourceState, *, undo: bool) -> None:
         if (replaced := self._replaced.pop(source, None)) and undo:
             self._callables[source] = replaced
 
     def restart(self, marked: Sequence[InFlightFrame]) -> None:
-        """Keeps the callables that have already seen a marked frame, which would otherwise restart on the next.
+        """Has each source's callable restart after a hand-over, unless it has already seen the marked frame.
 
-        The others get an epoch that no frame has, since a later frame that they have seen may have had the new one.
+        A hand-over raises the epoch of every frame by one. A callable that has seen the marked frame is given the
+        raised epoch too, so it goes on. Any other is given -1, which matches no frame, so it restarts.
         """
         for frame in marked:
             if known := self._callables.get(frame.origin):

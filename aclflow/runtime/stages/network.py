@@ -65,7 +65,11 @@ def verdict_for(net: Net, frame: InFlightFrame) -> Verdict:
 
 
 def _is_worth_measuring(symbol: Symbol, verdict: Verdict) -> bool:
-    """Pictures of 8 or 16 bits are large and fill their range. Else an int64 output's range may help the next stage."""
+    """Returns whether to find the least and greatest value of this input on each frame.
+
+    Inputs of 8 or 16 bits are left out, since they are usually large pictures that fill their range. If the network
+    already fits in 32 bits, only integers are measured, since they may narrow an int64 output for the next stage.
+    """
     return symbol.dtype.itemsize >= 4 and (verdict.obstacle is not None or symbol.dtype.kind != "f")
 
 

@@ -71,12 +71,12 @@ class StageTask(ABC):
         """Does what must succeed before the run's block is entered."""
 
     def tick(self, now: float) -> None:  # noqa: B027
-        """Is called about ten times a second."""
+        """Does the stage's periodic work. The scheduler calls it about ten times a second."""
 
     def forget(self, source: SourceState) -> None:  # noqa: B027
         """Releases what is kept for a source whose last frame has left the stages."""
 
-    def end_trial(self, source: SourceState, *, undo: bool) -> None:  # noqa: B027
+    def commit_or_roll_back(self, source: SourceState, *, undo: bool) -> None:  # noqa: B027
         """Keeps or undoes the restart of state that a client's latest frame caused, now that its outcome is known."""
 
     def restart(self, marked: Sequence[InFlightFrame]) -> None:  # noqa: B027
