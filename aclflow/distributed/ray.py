@@ -137,7 +137,7 @@ class RayPool(WorkerPool):
             raise GraphError("a cluster needs ray; install aclflow with its `cluster` extra")
         self._address, self._timeout, self._modules = address, timeout, modules
         self._stopping, self._changed = threading.Event(), threading.Event()
-        self._surveyor = threading.Thread(target=self._survey, name="aclflow cluster", daemon=True)
+        self._monitor = threading.Thread(target=self._monitor_nodes, name="aclflow cluster", daemon=True)
         self._threads: dict[_Place, threading.Thread] = {}
         self._other_gpus: dict[str, Sequence[str]] = {}
         self._refusals: dict[_Place, Error] = {}
@@ -163,7 +163,7 @@ class RayPool(WorkerPool):
 
     def start(self, coordinator: Coordinator, job: Job) -> None:
         self._coordinator, self._job, self._folder = coordinator, job, str(Path.cwd())
-        self._surveyor.start()
+        self._monitor.start()
 
     def stop(self, *, has_completed: bool, has_files: bool) -> None:
         self._has_completed = has_completed
@@ -174,9 +174,9 @@ class RayPool(WorkerPool):
     def join(self) -> None:
         # Joining Ray cannot be interrupted, nor can a question to a frozen head, so those are left behind.
         if self._ray is not None:
-            self._surveyor.join(self._parting + _PARTING_SECONDS)
+            self._monitor.join(self._parting + _PARTING_SECONDS)
 
-    def _survey(self) -> None:
+    def _monitor_nodes(self) -> None:
         try:
             self._ray = _connect(self._address)
             self._keep_actors()
@@ -267,7 +267,7 @@ class RayPool(WorkerPool):
         except _Lost as lost:
             if not getattr(lost.__cause__, "actor_init_failed", False):
                 self._warnings.warn(f"an actor that was starting on {node} {lost}")
-                return None  # The next survey tries again, if the node is still there.
+                return None  # The next check tries again, if the node is still there.
             said = str(lost.__cause__).strip().splitlines()[-1]
             refusal = DeviceError(f"{node} cannot start an actor ({said}); install aclflow on every node")
         self._refusals[place] = refusal

@@ -123,7 +123,7 @@ class AdmissionQueue:
 
     def grant_credit(self) -> None:
         """Lets the readers of the queues that have `changed` read on."""
-        lead, share = self._window.lead, self._window.share
+        lead, share = self._window.lead_of_each, self._window.share
         for queue in self.changed:
             credit, waiting = queue.credit, len(queue.waiting)
             room = credit.done + lead - credit.received

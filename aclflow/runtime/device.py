@@ -19,7 +19,7 @@ from ..observe.trace import Trace
 from ..observe.traced_context import NamedInstance, TracedContext
 from ..system.waking import result_of
 
-_MOST_QUEUES = 8
+_MOST_QUEUES = 4
 
 # Weights stay on a device for as long as their graph lives, so that its runs and calls of `apply` share them.
 # On a device that shares memory, the view keeps the host's side of the tensor alive.
@@ -61,8 +61,9 @@ class Device:
         with self._lock:
             if self.limit is not None and not self.has_room(nbytes):
                 raise OverLimit(
-                    f"one frame needs at least {self._held + nbytes:,} bytes on {self.backend.name}, over "
-                    f"memory_limit={int(self.limit):,}; raise the limit or use smaller frames"
+                    f"the run needs at least {self._held + nbytes:,} bytes on {self.backend.name} for one frame "
+                    f"and the state of its sources, over memory_limit={int(self.limit):,}; raise the limit, or "
+                    "use smaller frames or fewer sources"
                 )
             self._held += nbytes
             self._peak = max(self._peak, self._held)

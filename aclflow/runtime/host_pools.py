@@ -25,6 +25,7 @@ from .window import Window
 
 SMALL_BYTES = 1 << 14  # Up to this size, copying an array costs less than leasing its memory.
 _RESERVED_AT_ONCE = 8  # Pinning memory is slow, and the first frames should not wait for all of it.
+_EAGER_BYTES = 64 << 20  # A reserve grows past this only on demand, since a slow decoder never fills it.
 _RECENT_BYTES, _RECENT_SIZES = 32 << 20, 8  # what one client keeps pools for, counting one array of each size
 _BYTES_PER_THREAD = 3 << 20  # A smaller share is copied before another thread has woken.
 _MOST_COPY_THREADS = 4
@@ -105,7 +106,8 @@ class HostPools:
                 return np.empty(*shared.size)
             pool, window = shared.pool, self._window
             usual = window.lead + 3
-            missing = usual - pool.reserved if shared.leases and self._reserves else 0
+            missing = min(usual, max(_RESERVED_AT_ONCE, _EAGER_BYTES // pool.nbytes)) - pool.reserved
+            missing = missing if shared.leases and self._reserves else 0
             shared.leases += 1
             count = min(missing, _RESERVED_AT_ONCE) if not shared.is_filled and missing > 0 else 0
             shared.is_filled = not self._reserves or (shared.leases > 1 and missing <= count)

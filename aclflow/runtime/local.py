@@ -211,7 +211,8 @@ class LocalExecutor(Executor):
         if options.trace is not None:
             with wrapping_errors("trace=", SinkError):
                 self._trace = Trace(options.trace, options.trace_if_exists)
-        window = Window(options.depth, placement.device_of(None), graph.nodes)
+        is_limited = options.memory_limit is not None
+        window = Window(options.depth, placement.device_of(None), graph.nodes, is_limited=is_limited)
         nodes = [node for node in graph.nodes if isinstance(node.operation, Compute | Network)]
         fallbacks = {node: why for node in nodes if (why := placement.reason_to_fall_back(node, window.most))}
         stages = graph.stages(

@@ -174,7 +174,8 @@ class Memory:
             return
         fitting = self._window.most
         for device in self.devices.copy().values():
-            shared: dict[Hashable, int] = {}
+            # Each further source reads a frame ahead, however narrow the window is.
+            shared: dict[Hashable, int] = {self: (self._window.sources - 1) * self._window.frame_bytes}
             # A frame's input is held while it waits to enter, and again while it is in flight.
             per_frame = 2 * self._window.frame_bytes
             for user in self.users:

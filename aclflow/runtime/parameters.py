@@ -5,12 +5,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from ..graph.errors import GraphError, brief
 from ..graph.params import Assignment, Param
 
-Snapshot: TypeAlias = Mapping[Param, Any]
+
+class Snapshot(dict[Param, Any]):
+    """The value of every param for a frame. It is never changed, and unlike a `dict` it can be weakly referenced."""
 
 
 class Assignments(NamedTuple):
@@ -90,7 +92,7 @@ class Parameters:
             stamps = [assignment.stamp for assignment in latest]
             if key not in self._snapshots or self._snapshots[key][0] != stamps:
                 values = {param: each.value for param, each in zip(self.params, latest, strict=True)}
-                self._snapshots[key] = stamps, values
+                self._snapshots[key] = stamps, Snapshot(values)
             return self._snapshots[key][1]
 
 

@@ -15,7 +15,7 @@ from ..system.warning_limiter import WarningLimiter
 from .context import RunContext
 from .failures import spares_the_run
 from .handover import hand_over
-from .parameters import Parameters
+from .parameters import Parameters, Snapshot
 from .records import InFlightFrame
 from .results import ResultQueue
 from .sources.manager import SourceManager
@@ -133,7 +133,7 @@ class Scheduler:
                 source.params, source.params_revision = self._parameters.snapshot(source.name), revision
             frame.source, frame.params = source.name, source.params
             if frame.request is not None and frame.request.params:
-                frame.params = {**frame.params, **frame.request.params}
+                frame.params = Snapshot({**frame.params, **frame.request.params})
             room -= 1
             if frame.specs != source.specs or frame.breaks != source.breaks or source.must_restart:
                 size = window.size

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from ..devices.backend import Backend
 from ..graph.operations import Map
 from ..graph.stream import Node
-from ..ir.operations import Network
 from ..plans.placement import fallback_of
 from .options import MAX_DEPTH
 from .records import SourceState
@@ -16,7 +15,7 @@ _LEAST = 4  # enough for reading, computing and the caller to overlap
 _LEAST_LIVE = 2
 _PER_CPU_SOURCE = 8
 _MOST = 32  # Threads then wake once for many frames, which matters since waking costs as much as a kernel.
-_MOST_FOR_NETWORKS = 64  # on a GPU: two batches on the device, and the next one gathering
+_MOST_ON_GPU = 64  # Several batches are then on the device while the next one gathers.
 _SHARED_BYTES, _OWN_BYTES = 32 << 20, 256 << 20
 _SLOW_ON_CPU, _SLOW_ON_GPU = 0.025, 0.2  # seconds
 
@@ -29,13 +28,16 @@ class Window:
     the `capacity` that buffers are made for, and smaller still while frames are slow, since batches then gain
     nothing and would delay the end of the run. It never exceeds `most`.
 
-    A source that loses no frames reads at most `lead` ahead of the caller, of which `share` may be waiting.
+    A source that loses no frames reads at most `lead_of_each` ahead of the caller, of which `share` may be waiting.
+    That is all of `lead`, unless the run `is_limited` in memory and the sources must divide it.
     """
 
-    def __init__(self, depth: int | None, backend: Backend, nodes: Sequence[Node]) -> None:
+    def __init__(
+        self, depth: int | None, backend: Backend, nodes: Sequence[Node], *, is_limited: bool
+    ) -> None:
+        self.is_limited = is_limited
         self.is_fixed, self._is_gpu = depth is not None, backend.is_gpu
-        has_network = any(isinstance(node.operation, Network) for node in nodes)
-        self._device_most = _MOST_FOR_NETWORKS if has_network and self._is_gpu else _MOST
+        self._device_most = _MOST_ON_GPU if self._is_gpu else _MOST
         self._extra = max((_frames_in_hand(node, backend) for node in nodes), default=1) - 1
         self._bytes = _SHARED_BYTES if backend.allocator().shares_memory else _OWN_BYTES
         self._slow_seconds = _SLOW_ON_GPU if self._is_gpu else _SLOW_ON_CPU
@@ -74,6 +76,7 @@ class Window:
         self.lead = self.capacity + (self.capacity if self._is_gpu else 1)
         # Where frames are cheap enough for a long lead, each source may read several for one wake-up.
         self.share = max(2, min(8, self.lead // (8 if self._is_gpu else 4)), self.lead // self.sources)
+        self.lead_of_each = max(1, self.lead // self.sources) if self.is_limited else self.lead
 
 
 def _frames_in_hand(node: Node, backend: Backend) -> int:

@@ -15,6 +15,7 @@ from aclflow import nodes as n
 from aclflow.backend import HostView, Job
 from aclflow.devices import catalog
 from aclflow.devices.completion import HostCompletion
+from aclflow.devices.opencl.kernels import Kernel
 from tests.devices.test_backends import NATIVE, clean_registry  # noqa: F401
 from tests.support import noise, same
 from tests.support.batches import Plan, check_batches, on_host, run_batch
@@ -248,3 +249,23 @@ def test_a_batch_on_opencl_takes_few_python_calls(merging, open_context, count, 
         sys.setprofile(None)
     # A plan that launches one program on two grids costs PoCL a call for each.
     assert events.count("call") <= 15
+
+
+def test_a_launch_that_the_driver_refuses_is_an_error(monkeypatch):
+    def with_huge_groups(kernel, *args, make=Kernel.__init__):
+        make(kernel, *args)
+        kernel.grid[0] = kernel.group[0] = 1 << 20
+
+    monkeypatch.setattr(Kernel, "__init__", with_huge_groups)
+    with pytest.raises(DeviceError, match="INVALID_WORK_"):
+        aclflow.Graph(out=n.add(n.input("image"), 1)).apply(image=IMAGE, device=require("cl"), strict=True)
+
+
+def test_waiting_by_sleeping_delivers_every_frame(monkeypatch):
+    """Only NVIDIA's driver is waited for in this way, so no other test reaches it."""
+    backend = catalog.resolve(require("cl"))
+    monkeypatch.setattr(backend._shared, "spins", True)
+    images = [noise((300, 400), seed=seed) for seed in range(20)]
+    with aclflow.Graph(out=n.median(n.frames(images), 5)).run(backend.name, strict=True) as run:
+        for frame, image in zip(run, images, strict=True):
+            same(frame["out"], cv2.medianBlur(image, 5))

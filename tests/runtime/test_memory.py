@@ -148,11 +148,11 @@ def test_slow_frames_keep_few_in_flight_and_quick_ones_many(monkeypatch):
 
     def most_in_flight(slow_seconds):
         monkeypatch.setattr("aclflow.runtime.window._SLOW_ON_GPU", slow_seconds)
-        with Graph(result=n.threshold(n.frames([noise((8, 8))] * 40), 9)).run("cpu") as run:
+        with Graph(result=n.threshold(n.frames([noise((8, 8))] * 80), 9)).run("cpu") as run:
             return max(run._executor._context.window.size for _ in run)
 
     assert most_in_flight(-1) == 4
-    assert most_in_flight(1e9) == 32
+    assert most_in_flight(1e9) == 64
 
 
 def test_sizes_that_are_no_longer_used_give_their_memory_back(monkeypatch):
@@ -176,3 +176,18 @@ def test_a_graph_with_state_leaves_nothing_behind():
     del graph, source
     gc.collect()
     assert not [each for each in gc.get_objects() if type(each) is Plane and first < each.serial < last]
+
+
+def test_under_a_limit_each_of_many_sources_reads_only_one_frame_ahead():
+    image, read = np.zeros((1024, 1024), np.uint8), []
+
+    def images():
+        for _ in range(10):
+            read.append(None)
+            yield image
+
+    graph = Graph(out=n.add(n.merge({str(k): n.frames(images) for k in range(24)}), 1))
+    with graph.run("cpu", memory_limit=34 << 20) as run:
+        ahead = [len(read) - taken for taken, _ in enumerate(run, 1)]
+    assert len(ahead) == 240
+    assert 20 < max(ahead) <= 24 + 4

@@ -65,7 +65,7 @@ def with_stand_ins(text):
     return re.sub(r"(preview[ =])8000", r"\g<1>0", text)
 
 
-def furnish():
+def create_files():
     """The files that the manual supposes its reader to have."""
     with Graph(n.write_video(n.pattern(width=160, height=90, count=6), "street.mp4")).run() as run:
         run.wait()
@@ -123,7 +123,7 @@ def run_script(path):
 
 def run_page(page):
     """A page's snippets share their names. One that begins with a file's name is saved for a later command."""
-    furnish()
+    create_files()
     names, commands = {"__name__": "__main__"}, "".join(text for kind, text in snippets(page) if kind == "sh")
     for language, text in snippets(page):
         if language == "python" and (named := re.match(r"# (\w+\.py)\n", text)):

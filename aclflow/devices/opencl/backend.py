@@ -118,6 +118,7 @@ class OpenCLBackend(Backend):
             threading.Lock() if is_pocl(device) else None,
             _CACHE_BYTES_PER_CORE * device.max_compute_units if coherent else None,
             Precompiler(device.platform.version) if is_pocl(device) and _is_cpu(device) else None,
+            spins="NVIDIA" in device.vendor,
         )
         self.poll_seconds = 0 if _is_cpu(device) else _GPU_POLL_SECONDS
 

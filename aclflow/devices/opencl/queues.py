@@ -37,6 +37,7 @@ _FLAGS = cl.mem_flags
 _LONG_REPLAY = 8  # launches; a shorter replay is queued before another thread would have woken
 _SWITCH_SECONDS = 0.005  # A thread that is busy in Python keeps the GIL this long each time that it gets it.
 _WAITING_THREADS = 2
+_SHORTEST_SLEEP, _LONGEST_SLEEP = 0.0001, 0.001  # seconds
 _TABLE_BYTES = 1 << 14
 
 
@@ -45,13 +46,14 @@ class Device:
     """What the contexts of one device share.
 
     `idle` has the queues that earlier runs have left, by their properties. PoCL has a `lock`, for `GridGuard`.
-    A CPU has `cache_bytes`, for `merge`.
+    A CPU has `cache_bytes`, for `merge`. `spins` is set if the driver keeps a core busy while it waits for an event.
     """
 
     context: Any
     lock: threading.Lock | None = None
     cache_bytes: int | None = None
     precompiler: Precompiler | None = None
+    spins: bool = False
     idle: dict[int, list[Queue]] = field(default_factory=dict)
 
 
@@ -227,6 +229,7 @@ class Queues(Context):
         self._lock, self._cache_bytes = device.lock or threading.Lock(), device.cache_bytes
         self._idle = device.idle.setdefault(self.properties, [])
         self._failed = self._closed = False
+        self._wait = _sleep_until_ended if device.spins else cl.Event.wait
         self._queues = []
         for _ in range(slots):
             try:
@@ -281,7 +284,7 @@ class Queues(Context):
     def _wait_for_batches(self) -> None:
         for batch, callback in iter(self._awaited.get, None):
             try:  # noqa: SIM105 (`suppress` costs three calls)
-                batch.events[-1].wait()
+                self._wait(batch.events[-1])
             except cl.Error:
                 pass  # `result` reports it.
             call_back(callback, batch)
@@ -302,3 +305,10 @@ class Queues(Context):
                 self._awaited.put(None)
             for thread in self._threads:
                 thread.join()
+
+
+def _sleep_until_ended(event: Any) -> None:
+    """Waits for an event without taking a core from the decoders. Each sleep is an eighth of the wait so far."""
+    began = time.perf_counter()
+    while event.get_info(_STATUS) > 0:
+        time.sleep(min(max((time.perf_counter() - began) / 8, _SHORTEST_SLEEP), _LONGEST_SLEEP))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,8 +27,6 @@ from ..device import Device, fill
 from ..host_pools import is_small
 from ..records import ON_DEVICE, InFlightFrame, Value
 from .states import StateBuffers
-
-_KEPT_ARGUMENTS = 256
 
 
 class InputNeeds(NamedTuple):
@@ -350,10 +350,9 @@ class BoundPlan:
             each: each.derive(value_of(each.source)) for function in functions for each in function.arguments
         }
         if not (fresh or self.numbers):
-            if len(self._arguments) >= _KEPT_ARGUMENTS:
-                self._arguments.clear()
-            # Keeping the params keeps their id in use.
-            self._arguments[id(frame.params)] = frame.params, arguments
+            # The params may be large arrays, so the entry goes when they do, before their id can be reused.
+            key = id(frame.params)
+            self._arguments[key] = weakref.ref(frame.params, partial(self._arguments.pop, key)), arguments
         return arguments
 
     def unload(

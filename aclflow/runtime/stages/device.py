@@ -11,6 +11,7 @@ from numbers import Integral, Real
 from operator import attrgetter
 
 import numpy as np
+import trio
 
 from ...compiler.network.program import Net
 from ...compiler.stages import Stage
@@ -78,6 +79,7 @@ class DeviceStage(StageTask):
         self._ranges: dict[InFlightFrame, Mapping[Port, Interval]] = {}  # of a network's int64 outputs
         self._preparing: set[InFlightFrame] = set()
         self._between: dict[SourceState, InFlightFrame] = {}  # on its way through a plan of several segments
+        self._planning = trio.Lock()  # Sources that need the same plan then ask the compiler only once.
         self._is_compiling_batch = False  # in the background
         self._submitted: list[_Submission] = []  # not yet being waited for
         self._running = 0
@@ -200,23 +202,28 @@ class DeviceStage(StageTask):
         return plan
 
     async def _analyse(self, specs: tuple[Spec, ...]) -> None:
-        net = await self._memory.run(self._planner.net, specs, workers=self.context.compiler)
-        planned = {tuple(plan.specs) for plan in self._plans.values()}
-        self._nets = {key: each for key, each in self._nets.items() if key in planned} | {specs: net}
+        async with self._planning:
+            if specs not in self._nets:
+                net = await self._memory.run(self._planner.net, specs, workers=self.context.compiler)
+                planned = {tuple(plan.specs) for plan in self._plans.values()}
+                self._nets = {key: each for key, each in self._nets.items() if key in planned} | {specs: net}
 
     async def _compile(
         self, source: SourceState, key: Hashable, specs: Sequence[Spec], make: Callable[[], list[Segment]]
     ) -> None:
-        segments = await self._memory.run(make, workers=self.context.compiler)
-        if key not in self._plans:
-            plan = self._plans[key] = StagePlan(key, list(specs), self._evict)
-            plan.bindings += [Binding(plan, segment, self.context.window.most) for segment in segments]
-            for binding, following in itertools.pairwise(plan.bindings):
-                binding.following = following
-            if isinstance(segment := segments[0], NetworkSegment):
-                plan.bindings[0].most_frames = largest_batch(segment, self._memory.limit)
-                self._nets[tuple(specs)] = segment.net
-        self._set_latest(source, self._plans[key])
+        async with self._planning:
+            if key not in self._plans:
+                self._add_plan(key, specs, await self._memory.run(make, workers=self.context.compiler))
+            self._set_latest(source, self._plans[key])
+
+    def _add_plan(self, key: Hashable, specs: Sequence[Spec], segments: Sequence[Segment]) -> None:
+        plan = self._plans[key] = StagePlan(key, list(specs), self._evict)
+        plan.bindings += [Binding(plan, segment, self.context.window.most) for segment in segments]
+        for binding, following in itertools.pairwise(plan.bindings):
+            binding.following = following
+        if isinstance(segment := segments[0], NetworkSegment):
+            plan.bindings[0].most_frames = largest_batch(segment, self._memory.limit)
+            self._nets[tuple(specs)] = segment.net
 
     def _set_latest(self, source: SourceState, plan: StagePlan) -> None:
         if (earlier := self._latest.get(source)) is not plan:
