@@ -215,7 +215,8 @@ class HostAllocator:
                 return Value(_detached(value))
         if value.ndim == 0:
             return Value(value.item())
-        dtype = value.dtype if value.dtype.isnative else value.dtype.newbyteorder("=")
+        given = value.dtype
+        dtype = given if given.isnative else given.newbyteorder("=")
         try:
             spec = describe(value.shape, dtype, format)
         except GraphError as error:
@@ -224,7 +225,7 @@ class HostAllocator:
             return Value(value.astype(dtype, order="C"))  # Only a device that reads it will mind.
         if spec.records:
             return Value(value.astype(dtype, order="C"), spec)
-        if not copy and dtype is value.dtype and (flags := value.flags).c_contiguous and flags.aligned:
+        if not copy and dtype is given and (flags := value.flags).c_contiguous and flags.aligned:
             allocator = self._pools.device.allocator
             lease: object = value.base
             if (type(lease) is Lease and lease.block.allocator is allocator) or allocator.owns(

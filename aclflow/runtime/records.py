@@ -181,19 +181,25 @@ class HeldSlot(Protocol):
     def release(self) -> None: ...
 
 
+@dataclass(eq=False, init=False, repr=False, slots=True)
 class InFlightFrame(FrameInfo):
     """A frame from its reading to its delivery, and the values that it gathers on the way.
 
     The reader makes it and hands it to the scheduler. A value that is missing from `values` was skipped.
-    Fields that few frames use have their defaults on the class, so that making a frame is quick.
     """
 
     # Set by the reader.
-    request: Request | None = None
-    is_owed_answer = False  # whether a client waits for its results
-    counter: float | None = None  # its time on the performance counter, if the live clock dated it
-    period: float | None = None  # set if its time is only its index times this
-    held = 0.0  # the seconds for which it waited under `sync`
+    origin: SourceState
+    queue: SourceQueue
+    values: dict[Port, Value]
+    specs: list[Spec | None]
+    arrived: float  # on the performance counter
+    breaks: int  # Discontinuities are counted and not flagged, so that a dropped frame does not lose one.
+    request: Request | None
+    is_owed_answer: bool  # whether a client waits for its results
+    counter: float | None  # its time on the performance counter, if the live clock dated it
+    period: float | None  # set if its time is only its index times this
+    held: float  # the seconds for which it waited under `sync`
 
     # Set on admission.
     number: int  # its place among all the frames of the run
@@ -202,11 +208,11 @@ class InFlightFrame(FrameInfo):
     started: float
 
     # Set by the stages.
-    visited = 0  # a bit for each stage that has worked on it
-    writes = 0  # the sinks that must write it before it is delivered
-    slots: tuple[HeldSlot, ...] = ()
-    has_changed_state = False  # on a device
-    error: Error | None = None
+    visited: int  # a bit for each stage that has worked on it
+    writes: int  # the sinks that must write it before it is delivered
+    slots: tuple[HeldSlot, ...]
+    has_changed_state: bool  # on a device
+    error: Error | None
 
     def __init__(
         self,
@@ -222,12 +228,11 @@ class InFlightFrame(FrameInfo):
     ) -> None:
         self.origin, self.queue, self.values, self.specs = origin, origin.queue, values, specs
         self.index, self.time, self.tag, self.metadata = index, time, tag, metadata
-        self.arrived = arrived  # on the performance counter
-        # Discontinuities are counted and not flagged, so that a dropped frame does not take one with it.
-        self.breaks = breaks
-        self.source, self.epoch, self.discontinuity = "", 0, False
-        self.synced_metadata: Sequence[Any] = ()
-        self.inputs = ()
+        self.arrived, self.breaks, self.source, self.held = arrived, breaks, "", 0.0
+        self.request = self.counter = self.period = self.error = None
+        self.discontinuity = self.is_owed_answer = self.has_changed_state = False
+        self.epoch = self.visited = self.writes = 0
+        self.synced_metadata = self.inputs = self.slots = ()
 
     def read(self, stream: Stream) -> Value | None:
         """Returns the frame's value of a stream, or None if that is skipped."""

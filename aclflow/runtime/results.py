@@ -42,7 +42,8 @@ class ResultQueue:
         entries = []
         for frame in frames:
             results: dict[str, Any] = {}
-            values, specs, shared = frame.values, {}, []
+            shared: tuple[str, ...] = ()
+            values, specs = frame.values, {}
             for name, port, gates in self._streams:
                 value = values.get(port)
                 for gate in gates:
@@ -53,7 +54,7 @@ class ResultQueue:
                     continue
                 results[name], specs[name] = value.data, value.spec
                 if value.shared and isinstance(value.data, np.ndarray):
-                    shared.append(name)
+                    shared += (name,)
                 value.shared = True
             values.clear()
             if frame.request is None:

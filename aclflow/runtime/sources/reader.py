@@ -29,7 +29,7 @@ from .clock import LiveClock, Pacer, with_strays_flagged
 _log = logging.getLogger("aclflow")
 OPEN_GATE = Value(True, shared=True)
 _KEPT_CAMERAS = 256
-_TURN_SECONDS = 0.004  # for which a reader keeps a thread of the pool before it gives the others a turn
+_SHORT_TURN, _LONG_TURN = 0.004, 0.05  # seconds for which a reader keeps a thread of the pool
 _NEAR_SECONDS = 60.0  # A live source's own times follow the system clock if they are this near to it.
 _WARM_UP_SECONDS, _POLL_SECONDS = 10.0, 0.01
 
@@ -96,7 +96,9 @@ class Reader:
 
     It works in turns on the `Workers` that it is started with, which are its own or a shared pool. A turn ends
     when the reader has used up its credit, and the scheduler starts the next by granting more. On a shared pool a
-    turn also ends after a few milliseconds, and the scheduler is woken once for all the frames of the turn.
+    turn also ends after a few milliseconds, and the scheduler is woken once for all the frames of the turn. If
+    frames are slow to read, the turn is longer, so that it still gives a batch. A decoder empties the processor's
+    caches, after which a lone frame costs the scheduler many times as much as one in a batch.
 
     Frames that name no camera belong to `first`. With `keeps_name`, so do those of the first camera that is named.
     """
@@ -264,7 +266,7 @@ class Reader:
             captures = self._captures = self._begin()
         assert self._workers is not None
         credit, inbox, is_pooled = self._credit, self._inbox, self._is_pooled
-        turn_ends = time.perf_counter() + _TURN_SECONDS
+        began, batch_end = time.perf_counter(), credit.read + self._setup.context.window.lead_of_each // 4
         while not self.stopping:
             if credit.read >= credit.granted:
                 inbox.wake()
@@ -285,7 +287,7 @@ class Reader:
             if not is_pooled:
                 if not inbox.is_waking:
                     inbox.wake()
-            elif now > turn_ends:
+            elif now - began > (_SHORT_TURN if credit.read >= batch_end else _LONG_TURN):
                 inbox.wake()
                 self._workers.post(self._take_turn)
                 return True

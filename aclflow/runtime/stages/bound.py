@@ -403,8 +403,11 @@ class BoundPlan:
         for slot in slots:
             job, slot.frame, slot.states = slot.job, None, ()
             job.tensors |= self._borrowed
-            job.after, job.uploads, job.downloads = None, [], job.downloads[: self._own_downloads]
-            slot.outputs, slot.on_device = [], []
+            job.after = None
+            del job.downloads[self._own_downloads :]
+            job.uploads.clear()
+            slot.outputs.clear()
+            slot.on_device.clear()
         self.free += slots
         if self.is_closed and slots:
             self._free_if_unused()

@@ -438,8 +438,9 @@ class DeviceStage(StageTask):
         completion, inbox = submission.completion, self.context.inbox
         assert completion is not None
         try:
-            # Polling is quicker than a thread's wake-up, but is done only if the scheduler has nothing else to do.
-            is_alone = self.context.admission.in_flight == len(submission.slots)
+            # Polling is quicker than a thread's wake-up, but is done only if no other frame or source needs the time.
+            context = self.context
+            is_alone = context.admission.in_flight == len(submission.slots) and context.window.sources == 1
             give_up = time.perf_counter() + submission.binding.segment.backend.poll_seconds * is_alone
             while not completion.done():
                 if inbox.is_waking or time.perf_counter() >= give_up:
