@@ -42,26 +42,37 @@ def make_clip(path, options):
                         clip.mux(packet)
 
 
-def decode(path, streams, threads):
-    """Returns the number of frames, and the times of the start and the end. No picture is copied out of its decoder."""
+def decode(path, streams, threads, copies):
+    """Returns the number of frames, and the times of the start and the end.
+
+    With `copies`, each picture is copied out of its decoder once, as any program that sends it to a GPU must.
+    """
 
     def one(_):
         with av.open(path) as container:
             stream = container.streams.video[0]
             stream.codec_context.thread_type, stream.codec_context.thread_count = "AUTO", threads
-            return sum(1 for _ in container.decode(stream))
+            count, targets = 0, None
+            for frame in container.decode(stream):
+                count += 1
+                if copies:
+                    planes = [np.frombuffer(plane, np.uint8) for plane in frame.planes]
+                    targets = targets or [[np.empty_like(each) for each in planes] for _ in range(2)]
+                    for target, plane in zip(targets[count % 2], planes, strict=True):
+                        target[:] = plane
+            return count
 
     began = time.monotonic()
     with ThreadPoolExecutor(streams) as pool:
         return sum(pool.map(one, range(streams))), began, time.monotonic()
 
 
-def decode_alone(path, streams, processes, threads):
+def decode_alone(path, streams, processes, threads, copies=False):
     """Returns the frames in all, and the frames a second, not counting the start of the processes."""
     shares = [len(range(first, streams, processes)) for first in range(min(processes, streams))]
     with multiprocessing.get_context("spawn").Pool(len(shares)) as pool:
         pool.map(time.sleep, [1] * len(shares), chunksize=1)
-        parts = pool.starmap(decode, [(path, share, threads) for share in shares], chunksize=1)
+        parts = pool.starmap(decode, [(path, share, threads, copies) for share in shares], chunksize=1)
     counts, starts, ends = zip(*parts, strict=True)
     return sum(counts), sum(counts) / (max(ends) - min(starts))
 

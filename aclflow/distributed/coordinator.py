@@ -210,8 +210,8 @@ class Coordinator:
         self, place: str, opened: Opened, wake: Callable[[], None], *, log_prefix: str = ""
     ) -> WorkerHandle:
         """Adds a worker that has opened its devices."""
-        # A few more files than cores keep a worker busy. Any more would be kept from a worker that falls idle.
-        most_files = opened.cores + min(opened.cores, 2)
+        # Two files for each core keep a worker busy. Any more would be kept from a worker that falls idle.
+        most_files = 2 * opened.cores
         worker = WorkerHandle(place, opened.device, most_files, wake, log_prefix=log_prefix)
         self.receive(worker, opened.report)
         with self._lock:
