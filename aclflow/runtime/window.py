@@ -13,10 +13,9 @@ from .records import SourceState
 
 _LEAST = 4  # enough for reading, computing and the caller to overlap
 _LEAST_LIVE = 2
-_PER_CPU_SOURCE = 8
 _MOST = 32  # Threads then wake once for many frames, which matters since waking costs as much as a kernel.
 _MOST_ON_GPU = 64  # Several batches are then on the device while the next one gathers.
-_SHARED_BYTES, _OWN_BYTES = 32 << 20, 256 << 20
+_SHARED_BYTES, _OWN_BYTES = 64 << 20, 256 << 20
 _SLOW_ON_CPU, _SLOW_ON_GPU = 0.025, 0.2  # seconds
 
 
@@ -53,7 +52,7 @@ class Window:
             live, lossless = live + source.queue.is_live, lossless + (not source.queue.is_live)
             self.frame_bytes = max(self.frame_bytes, source.frame_bytes)
         self.has_live_sources, self.sources = live > 0, max(1, live + lossless)
-        wanted = max(_LEAST_LIVE, live + lossless * (self._device_most if self._is_gpu else _PER_CPU_SOURCE))
+        wanted = max(_LEAST_LIVE, live + lossless * self._device_most)
         affordable = max(_LEAST, self._bytes // max(1, self.frame_bytes))
         self._by_sources = self.most if self.is_fixed else min(wanted, affordable) + self._extra
         self._update()
@@ -72,8 +71,9 @@ class Window:
     def _update(self) -> None:
         self.capacity = min(self.most, self._by_sources, self._by_memory)
         self.size = min(self.capacity, self._by_speed)
-        # A GPU finishes a frame sooner than a thread wakes, so the next frames must be waiting already.
-        self.lead = self.capacity + (self.capacity if self._is_gpu else 1)
+        # When a batch ends, the next must be waiting already, or its frames would enter one by one as they are read.
+        on_cpu = 1 if self.is_fixed or self.is_limited else max(1, self.capacity // 2)
+        self.lead = self.capacity + (self.capacity if self._is_gpu else on_cpu)
         # Where frames are cheap enough for a long lead, each source may read several for one wake-up.
         self.share = max(2, min(8, self.lead // (8 if self._is_gpu else 4)), self.lead // self.sources)
         self.lead_of_each = max(1, self.lead // self.sources) if self.is_limited else self.lead

@@ -261,15 +261,20 @@ class Reader:
             yield capture
 
     def _read_frames(self) -> bool:
-        """Reads for one turn. Returns whether another turn will follow."""
+        """Reads for one turn. Returns whether another turn will follow.
+
+        It need not wake the scheduler while earlier frames are waiting for room, since admitting those has the
+        scheduler look at its inbox again.
+        """
         if (captures := self._captures) is None:
             captures = self._captures = self._begin()
         assert self._workers is not None
-        credit, inbox, is_pooled = self._credit, self._inbox, self._is_pooled
+        credit, queue, inbox, is_pooled = self._credit, self._queue, self._inbox, self._is_pooled
         began, batch_end = time.perf_counter(), credit.read + self._setup.context.window.lead_of_each // 4
         while not self.stopping:
             if credit.read >= credit.granted:
-                inbox.wake()
+                if is_pooled and not queue.waiting:
+                    inbox.wake()
                 credit.paused.calls.append(partial(self._workers.post, self._take_turn))
                 # Credit may have come before the scheduler could see that this reader had paused.
                 if not (credit.read < credit.granted or self.stopping) or not credit.paused.take():
@@ -285,7 +290,7 @@ class Reader:
             now = self._post(capture)
             del capture  # Its memory must be free to return to the pool while the next read waits.
             if not is_pooled:
-                if not inbox.is_waking:
+                if not inbox.is_waking and (queue.is_live or not queue.waiting):
                     inbox.wake()
             elif now - began > (_SHORT_TURN if credit.read >= batch_end else _LONG_TURN):
                 inbox.wake()

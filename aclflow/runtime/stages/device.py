@@ -308,7 +308,7 @@ class DeviceStage(StageTask):
         window, segment = self.context.window, binding.segment
         if not isinstance(segment, NetworkSegment):
             # Several batches are then in flight, so that the device computes one while others are copied or taken.
-            return max(1, window.size // (4 if segment.backend.is_gpu else 2))
+            return max(1, window.size // (4 if segment.backend.is_gpu or window.size > 16 else 2))
         most = min(binding.most_frames, window.capacity)
         fitting = [size for size in BATCH_SIZES if size <= most]
         size = next((size for size in fitting if size >= waiting), fitting[-1])
