@@ -75,12 +75,14 @@ class Function(ABC):
     """A configured step: compiled, and bound to no memory. Runs and threads share it.
 
     `storages` and `arguments` are the keys of what it needs from a `Job`'s `tensors` and `arguments`. `launches`
-    is how many it adds to the statistics.
+    is how many it adds to the statistics. `shares_instance` says that `submit` is done with an instance when it
+    returns, so that all the jobs of a plan can use the same one.
     """
 
     storages: Sequence[Storage]
     arguments: Sequence[Argument]
     launches: int
+    shares_instance = False
 
     @property
     def takes_offsets(self) -> bool:

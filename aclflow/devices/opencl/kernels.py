@@ -15,6 +15,7 @@ from ...ir.settings import Argument
 from ..dispatching import Dispatches, scalar_bytes
 from .errors import attempting
 from .pocl import GridGuard
+from .workarounds import scalar_setter
 
 _Sizes = c_size_t * 3
 
@@ -29,6 +30,8 @@ class Program(NamedTuple):
 
 class KernelFunction(Dispatches[Program]):
     """A step on OpenCL. Its instance is a list of `Kernel`s."""
+
+    shares_instance = True
 
     @property
     def takes_offsets(self) -> bool:
@@ -48,7 +51,8 @@ class Kernel:
 
     def __init__(self, dispatch: Dispatch, program: Program) -> None:
         kernel = cl.Kernel(program.built, dispatch.entry)
-        self.set_arg, self.handle, self.guard = kernel.set_arg, c_void_p(kernel.int_ptr), program.guard
+        self.set_buffer, self.set_scalar = kernel.set_arg, scalar_setter(kernel)
+        self.handle, self.guard = c_void_p(kernel.int_ptr), program.guard
         x, y, self.depth = (count * size for count, size in zip(dispatch.groups, dispatch.group, strict=True))
         self.grid, self.group, self.side = _Sizes(x, y, self.depth), _Sizes(*dispatch.group), max(x, y)
         self.storages, buffers = dispatch.storages, len(dispatch.storages)
@@ -66,6 +70,6 @@ class Kernel:
         self.arguments = [scalar.value for _, scalar in self.changing]
         for index, scalar in numbered:
             if scalar.op != "argument":
-                kernel.set_arg(index, scalar_bytes(scalar, {}))
+                self.set_scalar(index, scalar_bytes(scalar, {}))
         if self.table_at is not None:
-            kernel.set_arg(self.table_at + 2, struct.pack("I", dispatch.groups[2]))
+            self.set_scalar(self.table_at + 2, struct.pack("I", dispatch.groups[2]))

@@ -141,25 +141,25 @@ class Queue:
         for kernels, tensors, arguments, frames in replays:
             table, table_key = (self._table, (self._table_serial, columns)) if frames > 1 else (None, ())
             for kernel in kernels:
-                set_arg, bound, offsets = kernel.set_arg, kernel.serials, kernel.offsets
+                set_scalar, bound, offsets = kernel.set_scalar, kernel.serials, kernel.offsets
                 for index, storage in enumerate(kernel.storages):
                     tensor = tensors[storage]
                     if tensor.serial != bound[index]:
-                        set_arg(index, tensor.buffer)
+                        kernel.set_buffer(index, tensor.buffer)
                         bound[index] = tensor.serial
                     if tensor.offset != offsets[index]:
                         if kernel.offsets_at is None:
                             raise DeviceError("a kernel in plain OpenCL C cannot be given part of a buffer")
-                        set_arg(kernel.offsets_at + index, _INT(tensor.offset))
+                        set_scalar(kernel.offsets_at + index, _INT(tensor.offset))
                         offsets[index] = tensor.offset
                 if arguments is not kernel.values:
                     kernel.values = None
                     for index, scalar in kernel.changing:
-                        set_arg(index, scalar_bytes(scalar, arguments))
+                        set_scalar(index, scalar_bytes(scalar, arguments))
                     kernel.values = arguments
                 if table_key != kernel.table_key and kernel.table_at is not None:
-                    set_arg(kernel.table_at, table)
-                    set_arg(kernel.table_at + 1, _INT(columns))
+                    kernel.set_buffer(kernel.table_at, table)
+                    set_scalar(kernel.table_at + 1, _INT(columns))
                     kernel.table_key = table_key
                 kernel.grid[2] = depth = kernel.depth * frames
                 if (guard := kernel.guard) is not None:

@@ -6,6 +6,7 @@ import ctypes
 import importlib
 import sys
 import warnings
+from collections.abc import Callable
 from ctypes import c_size_t, c_uint, c_void_p
 from functools import cache
 from typing import Any
@@ -29,6 +30,16 @@ class DriverCalls:
         self.write, self.read = library.clEnqueueWriteBuffer, library.clEnqueueReadBuffer
         transfer = c_void_p, c_void_p, c_uint, c_size_t, c_size_t, c_void_p, c_uint, c_void_p, c_void_p
         self.write.argtypes = self.read.argtypes = transfer
+
+
+def scalar_setter(kernel: Any) -> Callable[[int, bytes], None]:
+    """Returns the function that sets a kernel's argument from bytes.
+
+    The public `set_arg` first tries bytes as a buffer object and catches a C++ exception, which takes 14 us.
+    This is what it then calls, and takes a hundredth of that.
+    """
+    setter: Callable[[int, bytes], None] = kernel._set_arg_buf
+    return setter
 
 
 class _Invokers(dict[object, object]):

@@ -227,11 +227,14 @@ class BoundPlan:
         for carried in self._counters:
             self._allocate_views(carried.after)
         blocks = [dict(self._tensors(size)) for size in code.scratch.blocks]
+        functions: list[Any] = []
         for slot in self.free:
             for storage, (block, offset) in code.scratch.places.items():
                 part = device.backend.create_subtensor(blocks[block][slot], offset, storage.spec.nbytes)
                 slot.job.tensors[storage] = part
-            slot.job.functions = list(map(device.instantiate, code.functions, code.names))
+            if not functions or not all(function.shares_instance for function in code.functions):
+                functions = list(map(device.instantiate, code.functions, code.names))
+            slot.job.functions = functions
 
     def load(self, frame: InFlightFrame, states: Sequence[StateBuffers]) -> Slot | None:
         """Takes a free slot and makes its job ready for the frame. The job must then be submitted without a wait.
