@@ -15,6 +15,7 @@ import numpy as np
 
 from aclflow import Graph, pipelines
 from aclflow import nodes as n
+from aclflow.system.cores import usable_cores
 
 FPS, GROUP = 30, 60
 
@@ -103,11 +104,12 @@ def against_decoding(path, options):
     assert any(map(len, expected)), "the clip shows no motion"
     graph = motion({f"camera {k}": n.video(path) for k in range(options.streams)})
     timed(graph, options, keep=4 * options.streams)  # This compiles the kernels.
-    ours, theirs = defaultdict(list), defaultdict(list)
+    ours, theirs, most = defaultdict(list), defaultdict(list), max(options.processes)
+    threads = max(1, usable_cores() // options.streams)  # of each decoder
     for _ in range(options.rounds):
-        for way in dict.fromkeys([(1, 1), (1, 2), (max(options.processes), 1)]):
-            frames, rate = decode_alone(path, options.streams, *way)
-            theirs[way].append(rate)
+        for processes, copies in dict.fromkeys([(1, False), (most, False), (most, True)]):
+            frames, rate = decode_alone(path, options.streams, processes, threads, copies)
+            theirs[processes, copies].append(rate)
         for processes in options.processes:
             results, rate = timed(graph, options, processes)
             ours[processes].append(rate)
@@ -116,12 +118,15 @@ def against_decoding(path, options):
                 assert all(map(np.array_equal, boxes, expected)), "a stream's boxes differ from a lone run's"
     megabits = path.stat().st_size * 8 * FPS / len(expected) / 1e6
     print(f"{options.streams} streams of {described(path)} at {megabits:.1f} Mbit/s")
-    best = max(map(statistics.median, theirs.values()))
-    for (processes, threads), rates in theirs.items():
-        print(f"  decoding alone, {processes=}, {threads=}  {statistics.median(rates):8,.0f} frames/s")
+    peers = {way: statistics.median(rates) for way, rates in theirs.items()}
+    for (processes, copies), rate in peers.items():
+        print(
+            f"  {'decoding and a copy' if copies else 'decoding alone':20} {processes=:<2} {rate:8,.0f} frames/s"
+        )
     for processes, rates in ours.items():
         rate = statistics.median(rates)
-        print(f"  motion, {processes=:<2} {rate:26,.0f} frames/s, {rate / best:.0%} of the best decoding")
+        shares = f"{rate / peers[1, False]:.0%} of decoding in one process, {rate / peers[most, False]:.0%} in {most}"
+        print(f"  {'motion':20} {processes=:<2} {rate:8,.0f} frames/s: {shares}")
 
 
 def against_fewer(options):
