@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ..graph.operations import Input, Read
+from ..graph.operations import Control, Input, Read
 from ..graph.stream import Node, Port
 from ..ir.operations import Network
 
@@ -30,6 +30,25 @@ def imports(nodes: Sequence[Node]) -> list[Port]:
     own = set(nodes)
     ports = (stream._port for node in nodes for stream in node.streams)
     return list(dict.fromkeys(port for port in ports if port.node not in own))
+
+
+def reread_ports(stages: Sequence[Stage]) -> dict[Stage, set[Port]]:
+    """Returns, for each device stage, those of its inputs and outputs that another may read on the device."""
+
+    def aliases(port: Port) -> set[Port]:
+        """A node that chooses among its inputs passes on the very same value, under a port of its own."""
+        if isinstance(operation := port.node.operation, Control) and operation.chooses:
+            return {port}.union(*(aliases(stream._port) for stream in port.node.streams))
+        return {port}
+
+    read = {stage: set[Port]().union(*map(aliases, imports(stage.nodes))) for stage in stages if stage.device}
+    readers = Counter(port for ports in read.values() for port in ports)
+    reread = {}
+    for stage in read:
+        own = set(stage.nodes)
+        reread[stage] = {port for port in readers if port.node in own}
+        reread[stage] |= {port for port in imports(stage.nodes) if any(readers[p] > 1 for p in aliases(port))}
+    return reread
 
 
 def partition(

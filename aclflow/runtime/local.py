@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import trio
 
 from ..compiler import registry
-from ..compiler.stages import Stage, imports
+from ..compiler.stages import Stage, reread_ports
 from ..devices.tuning.tuner import Tuner
 from ..graph.errors import (
     DeviceError,
@@ -243,10 +243,10 @@ class LocalExecutor(Executor):
             is_tuning=options.tune is not None,
             is_cut_short=lambda: self._is_stopping or self._stops_once_started or self.error is not None,
         )
-        readers = Counter(port for stage in stages if stage.device for port in imports(stage.nodes))
+        reread = reread_ports(stages)
         tasks: dict[Stage, StageTask] = {}
         for stage in stages:
-            tasks[stage] = task = self._task_for(stage, context, readers, fallbacks)
+            tasks[stage] = task = self._task_for(stage, context, reread.get(stage, ()), fallbacks)
             self._stages.append(task)
             for upstream in stage.upstream:
                 tasks[upstream].outputs.append(task)
@@ -256,7 +256,7 @@ class LocalExecutor(Executor):
         return context
 
     def _task_for(
-        self, stage: Stage, context: RunContext, readers: Counter[Any], fallbacks: Mapping[Node, str]
+        self, stage: Stage, context: RunContext, reread: Collection[Port], fallbacks: Mapping[Node, str]
     ) -> StageTask:
         node, number = stage.nodes[0], len(self._stages)
         if isinstance(node.operation, Control):
@@ -271,7 +271,7 @@ class LocalExecutor(Executor):
             return SinkStage(stage, context, number, node.operation, factory)
         if node in fallbacks and (fallback := fallback_of(node)):
             return FallbackStage(stage, context, number, fallback, fallbacks[node])
-        return DeviceStage(stage, context, number, set(readers - Counter(imports(stage.nodes))))
+        return DeviceStage(stage, context, number, reread)
 
     def _forget(self, source: SourceState) -> None:
         sources = self._running()[0]

@@ -14,6 +14,7 @@ from aclflow.layers import formulas
 from aclflow.layers.shapes import Reshape
 from aclflow.nodes.build.network import network
 from tests.support import device_stats, finish, noise, same
+from tests.support.feeds import until
 
 SCALE = noise((3, 1, 1), np.float32, seed=99)
 
@@ -59,6 +60,8 @@ def test_cameras_share_batches_and_one_upload_of_the_weights(driver, copying, co
         y=two_layers(n.when(n.map(lambda t: round(t * 30) % 5, n.time(source)), source)), sum=n.add(source, 1)
     )
     device = copying(driver) if copies else driver
+    # Larger batches are compiled in the background, which may outlast a run. The graph keeps them for the next.
+    until(lambda: "planned for batches of 1, " in finish(graph, device, depth=16, strict=True)[2])
     frames, stats, plan = finish(graph, device, depth=16, strict=True)
     assert len(frames) == 60
     for frame in frames:
@@ -103,6 +106,14 @@ def test_a_batch_that_is_planned_for_more_frames_than_it_holds(device, monkeypat
     for frame, array in zip(frames, arrays, strict=True):
         same(frame["y"], array.reshape(1, -1))
     assert "batches of 1, 12" in plan
+
+
+def test_a_merged_frame_is_uploaded_once_whichever_stage_reads_it_first(driver, copying):
+    source = n.merge({name: n.frames([noise((1, 3, 40, 40), np.float32)] * 3) for name in "ab"})
+    first = two_layers(n.when(n.map(lambda _: True, n.time(source)), source))
+    second = n.add(n.when(n.map(lambda _: True, first), source), 1)
+    stats = finish(Graph(sum=second), device := copying(driver), strict=True)[1]
+    assert device_stats(stats, device).uploads == 6
 
 
 def test_a_memory_limit_makes_batches_smaller_and_is_kept(device):

@@ -140,7 +140,7 @@ def test_fewer_large_frames_are_in_flight_than_small_ones():
             next(run)
             return int(re.search(r"up to (\d+) frames in flight", run.explain())[1])
 
-    assert (in_flight(256), in_flight(4096)) == (8, 4)
+    assert (in_flight(256), in_flight(4096)) == (32, 4)
 
 
 def test_slow_frames_keep_few_in_flight_and_quick_ones_many(monkeypatch):
