@@ -15,7 +15,7 @@ from .observe.bottleneck import bottleneck
 from .observe.page.settings import Preview
 from .observe.plan import Plan
 from .observe.stats import Stats
-from .runtime.frame import Frame
+from .runtime.results import Frame
 from .runtime.run import Run
 
 __all__ = [

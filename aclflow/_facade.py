@@ -29,9 +29,9 @@ from .observe.page.page import Page
 from .observe.page.settings import Preview
 from .observe.page.tap import Tap
 from .plans.checked_graph import CheckedGraph
-from .runtime.frame import Frame
+from .runtime.executor import Options
 from .runtime.local import LocalExecutor
-from .runtime.options import Options
+from .runtime.results import Frame
 from .runtime.run import Run
 
 _MOST_PROCESSES = 256

@@ -20,7 +20,7 @@ from .graph.stream import Node, Stream
 from .observe.page.page import Page
 from .observe.page.settings import Preview
 from .pipelines._calling import call, streams_of
-from .runtime.options import Options
+from .runtime.executor import Options
 from .runtime.run import Run
 
 __all__ = ["run"]

@@ -16,7 +16,7 @@ from .._facade import Graph
 from .._version import __version__
 from ..devices import catalog
 from ..graph.errors import Error, GraphError
-from ..runtime.options import Options
+from ..runtime.executor import Options
 from .assembly import assemble
 from .explain import explain
 from .options import (

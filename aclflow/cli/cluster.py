@@ -11,7 +11,7 @@ from ..graph.errors import GraphError
 from ..graph.joins import Merge
 from ..graph.operations import IfExists
 from ..observe.page.settings import Preview
-from ..runtime.options import Options
+from ..runtime.executor import Options
 from ..runtime.run import Run
 from .assembly import results_sink, video_sink
 from .pipeline import arguments_of, load

@@ -16,11 +16,11 @@ from ..graph.stream import Node
 from ..observe.page.observed import Picture
 from ..observe.stats import Stats
 from ..observe.trace import Span
-from ..runtime.counters import Counters
 from ..runtime.failures import is_the_sources_fault, naming_source
-from ..runtime.frame import Frame
 from ..runtime.parameters import Parameters
-from ..runtime.sources.outcomes import Outcomes
+from ..runtime.records import Counters
+from ..runtime.results import Frame
+from ..runtime.sources.manager import Outcomes
 from ..system.waking import Notifier
 from .assignment import Assigner
 from .messages import Commands, Explanation, Opened, Report, Result, Start

@@ -22,8 +22,7 @@ from ..observe.page.tap import Tap
 from ..observe.plan import Plan
 from ..observe.stats import Stats
 from ..observe.trace import KEPT_SPANS, Trace
-from ..runtime.executor import Executor
-from ..runtime.options import Options
+from ..runtime.executor import Executor, Options
 from ..system.caller_loop import CallerLoop
 from .coordinator import Coordinator
 from .messages import Explanation, Job, WorkerGraph

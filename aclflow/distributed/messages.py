@@ -16,9 +16,9 @@ from ..observe.plan import Plan
 from ..observe.stats import SourceStats, Stats
 from ..observe.trace import Span
 from ..plans.checked_graph import CheckedGraph
-from ..runtime.frame import Frame
-from ..runtime.options import Options
+from ..runtime.executor import Options
 from ..runtime.parameters import Assignments
+from ..runtime.results import Frame
 
 CounterValues: TypeAlias = Mapping[str, Mapping[Hashable, int]]  # such as the next track id, by source name
 

@@ -22,7 +22,7 @@ from ..graph.joins import Merge, check_member, confined_part
 from ..graph.operations import Write
 from ..graph.stream import Node, Stream
 from ..plans.checked_graph import CheckedGraph
-from ..runtime.options import Options
+from ..runtime.executor import Options
 from ..system.cores import usable_cores
 from .channel import Channel
 from .coordinator import Coordinator, relay_logs

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from ..graph.errors import Error
 from ..observe.stats import SourceStats, Stats
-from ..runtime.frame import Frame
+from ..runtime.results import Frame
 from .messages import Amount
 
 BACKLOG_BYTES = 32 << 20

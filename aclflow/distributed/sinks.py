@@ -13,7 +13,7 @@ from ..graph.stream import Node
 from ..graph.values import FrameInfo
 from ..io.file_sinks import open_sink
 from ..observe.stats import StageStats
-from ..runtime.stages.sink_writer import SinkWriter
+from ..runtime.stages.sink import SinkWriter
 from ..system.workers import Workers
 from .records import SourceRecord, WaitingResult
 

@@ -12,13 +12,12 @@ from ..plans.checked_graph import CheckedGraph
 from ..plans.placement import Placement
 from ..system.caller_loop import CallerLoop
 from ..system.workers import Workers
-from .admission import AdmissionQueue
-from .counters import Counters
+from .admission import AdmissionQueue, Window
 from .failures import Failures
 from .host_pools import HostPools
 from .inbox import Inbox
 from .memory import Memory
-from .window import Window
+from .records import Counters
 
 
 @dataclass(frozen=True)

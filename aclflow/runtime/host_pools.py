@@ -19,9 +19,9 @@ from ..graph.records import Array, DType, from_foreign
 from ..graph.spec import Spec, describe
 from ..system.cores import usable_cores
 from ..system.workers import Workers
-from .device import Device, OverLimit
+from .admission import Window
+from .memory import Device, OverLimit
 from .records import ON_DEVICE, Value
-from .window import Window
 
 SMALL_BYTES = 1 << 14  # Up to this size, copying an array costs less than leasing its memory.
 _RESERVED_AT_ONCE = 8  # Pinning memory is slow, and the first frames should not wait for all of it.

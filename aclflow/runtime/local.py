@@ -44,18 +44,15 @@ from ..plans.placement import Placement, fallback_of
 from ..system.caller_loop import CallerLoop
 from ..system.waking import OneShot, result_of
 from ..system.workers import Workers
-from .admission import AdmissionQueue
+from .admission import AdmissionQueue, Window
 from .context import RunContext
-from .counters import Counters
-from .executor import Executor
+from .executor import Executor, Options
 from .failures import Failures
-from .frame import Frame
 from .host_pools import HostPools
 from .inbox import Inbox
 from .memory import Memory
-from .options import Options
-from .records import SourceEntry, SourceState
-from .results import ResultQueue
+from .records import Counters, SourceEntry, SourceState
+from .results import Frame, ResultQueue
 from .scheduler import Scheduler
 from .sources.manager import SourceManager
 from .sources.requests import Requests
@@ -63,7 +60,6 @@ from .stages.device import DeviceStage
 from .stages.host import ControlStage, FallbackStage, MapStage, ResultDownloadStage
 from .stages.sink import SinkStage, forwarding
 from .stages.stage import StageTask
-from .window import Window
 
 _log = logging.getLogger("aclflow")
 _PATIENCE_SECONDS = 0.4  # for a source or a user's function to return, before its thread is left behind

@@ -6,10 +6,13 @@ thread writes that field.
 
 from __future__ import annotations
 
+import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
+
+from cachetools import LRUCache
 
 from ..devices.backend import Backend, DeviceTensor
 from ..graph.errors import Error, redact
@@ -21,6 +24,7 @@ from ..ir.intervals import Interval
 from ..observe.stats import SourceStats
 from ..system.waking import Notifier, OneShot
 
+_KEPT = 1 << 16
 ON_DEVICE: Any = object()  # the `data` of a value that has no copy on the host
 _RATE_FRAMES, _RATE_SECONDS = 64, 5.0
 
@@ -181,7 +185,7 @@ class HeldSlot(Protocol):
     def release(self) -> None: ...
 
 
-@dataclass(eq=False, init=False, repr=False, slots=True)
+@dataclass(eq=False, init=False, kw_only=True, repr=False, slots=True)
 class InFlightFrame(FrameInfo):
     """A frame from its reading to its delivery, and the values that it gathers on the way.
 
@@ -242,3 +246,30 @@ class InFlightFrame(FrameInfo):
         return self.values.get(stream._port)
 
     __hash__, __eq__ = object.__hash__, object.__eq__
+
+
+class Counters:
+    """The highest value that each counter has reached for each source name. Any thread may use it.
+
+    The values outlast the devices and the sources themselves. Names can come and go without end, so only the
+    most recently used are kept. Any other name goes on from the highest value that was dropped, so no value falls.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._values: LRUCache[tuple[Hashable, str], int] = LRUCache(_KEPT + 1)
+        self._dropped: dict[Hashable, int] = {}  # the highest, for each counter
+
+    def of(self, source: str) -> dict[Hashable, int]:
+        """Returns the value of each counter for `source`. A counter that is missing is at 0."""
+        with self._lock:
+            return {each: self._values.get((each, source), floor) for each, floor in self._dropped.items()}
+
+    def advance(self, counter: Hashable, source: str, value: int) -> None:
+        """Records `value`, unless a higher one is known."""
+        with self._lock:
+            if value > self._values.get((counter, source), self._dropped.setdefault(counter, 0)):
+                self._values[counter, source] = value
+            if len(self._values) > _KEPT:
+                (oldest, _), reached = self._values.popitem()
+                self._dropped[oldest] = max(self._dropped[oldest], reached)

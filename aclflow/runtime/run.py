@@ -18,7 +18,7 @@ from ..observe.stats import Stats
 from ..system.caller_loop import CallerLoop
 from ..system.waking import checkpoint, shielded
 from .executor import Executor, open_executors
-from .frame import Frame
+from .results import Frame
 
 _log = logging.getLogger("aclflow")
 _COLLECTED_SECONDS, _POLL_SECONDS = 1.0, 0.005

@@ -17,7 +17,7 @@ from aclflow.devices.dispatching import ProgramCache
 from aclflow.graph.spec import plain_spec
 from aclflow.importer import onnx_runtime
 from aclflow.ir.routine import Target
-from aclflow.runtime import device as run_device
+from aclflow.runtime import memory as run_memory
 from tests.support import finish, noise, same
 from tests.support.onnx_support import saved
 
@@ -129,13 +129,13 @@ def test_same_pooling_of_one_element_subsamples(where, tmp_path):
 
 def test_weights_are_freed_with_their_graph():
     gc.collect()
-    before = set(run_device.uploaded_weights)
+    before = set(run_memory.uploaded_weights)
     graph = Graph(y=n.nn.convolution(n.input("x"), np.ones((2, 3, 3, 3))))
     graph.apply(x=TENSOR, device="cpu")
-    assert set(run_device.uploaded_weights) > before
+    assert set(run_memory.uploaded_weights) > before
     del graph
     gc.collect()
-    assert set(run_device.uploaded_weights) == before
+    assert set(run_memory.uploaded_weights) == before
 
 
 @pytest.mark.parametrize("where", ["cpu", "auto"])

@@ -122,7 +122,7 @@ def test_a_caller_that_takes_nothing_stops_the_source(fleet):
         running.exchange()
     ((source,),) = (entry.sources for entry in worker._entries.values())
     assert len(running.coordinator.ready) == handle.backlog == 128
-    assert source.queue.credit.read < handle.backlog + 20
+    assert source.queue.credit.read <= handle.backlog + 48  # A source reads one and a half windows ahead.
 
 
 def test_params_follow_their_camera_and_pictures_travel_if_asked(fleet):

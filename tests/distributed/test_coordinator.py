@@ -10,8 +10,8 @@ from aclflow.distributed.messages import Ending, Opened, Report, Result
 from aclflow.graph.operations import Read
 from aclflow.graph.values import FrameInfo
 from aclflow.observe.stats import StageStats, Stats, latency_of
-from aclflow.runtime.frame import Frame
 from aclflow.runtime.parameters import Parameters
+from aclflow.runtime.results import Frame
 from aclflow.system.waking import Notifier
 
 CAMERA, FILE = Read(None, "camera", live=True), Read(None, "file", files=list, never_waits=True)

@@ -24,7 +24,7 @@ import pytest
 import aclflow
 from aclflow import Graph, GraphError, Item, NodeError, Param, SinkError, SourceError, pipelines
 from aclflow import nodes as n
-from aclflow.runtime.stages import sink_writer
+from aclflow.runtime.stages import sink as sink_stage
 from aclflow.system.cores import usable_cores
 from tests.cli.test_command import aclflow as command
 from tests.cli.test_command import lines_of
@@ -346,7 +346,7 @@ def test_what_only_a_worker_can_find_is_an_error(source, device, kind, words):
 
 def test_a_blocked_sink_holds_back_only_its_sources_and_is_left_behind(monkeypatch, caplog):
     for name in "_STALL_SECONDS", "_WARNING_SECONDS":
-        monkeypatch.setattr(sink_writer, name, 0.05)
+        monkeypatch.setattr(sink_stage, name, 0.05)
     released = threading.Event()
 
     class Blocked:

@@ -29,7 +29,7 @@ def impatient(monkeypatch):
         "video.containers.QUIET_SECONDS",
     ):
         monkeypatch.setattr(f"aclflow.io.{name}", 0)
-    monkeypatch.setattr("aclflow.runtime.stages.sink_writer._SAVE_SECONDS", 0.01)
+    monkeypatch.setattr("aclflow.runtime.stages.sink._SAVE_SECONDS", 0.01)
 
 
 def times_in(path):

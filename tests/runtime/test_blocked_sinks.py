@@ -17,7 +17,7 @@ import pytest
 import aclflow
 from aclflow import Graph
 from aclflow import nodes as n
-from aclflow.runtime.stages import sink_writer
+from aclflow.runtime.stages import sink as sink_stage
 from tests.support import footage, noise
 from tests.support.faults import nothing_leaked
 from tests.support.feeds import PATIENCE, until
@@ -25,8 +25,8 @@ from tests.support.feeds import PATIENCE, until
 
 @pytest.fixture
 def quick_to_report(monkeypatch):
-    monkeypatch.setattr(sink_writer, "_STALL_SECONDS", 0.05)
-    monkeypatch.setattr(sink_writer, "_WARNING_SECONDS", 0.05)
+    monkeypatch.setattr(sink_stage, "_STALL_SECONDS", 0.05)
+    monkeypatch.setattr(sink_stage, "_WARNING_SECONDS", 0.05)
 
 
 @pytest.fixture
@@ -194,7 +194,7 @@ def test_a_blocked_sink_does_not_keep_another_from_finishing_its_file(tmp_path):
 def test_a_slow_sink_writes_every_live_frame_that_was_delivered(monkeypatch):
     """The run's time for its sinks is over from the start, so only their progress keeps it waiting."""
     monkeypatch.setattr("aclflow.runtime.local._SINK_SECONDS", 0)
-    monkeypatch.setattr(sink_writer, "_PATIENCE_SECONDS", PATIENCE)
+    monkeypatch.setattr(sink_stage, "_PATIENCE_SECONDS", PATIENCE)
 
     class Slow(Gated):
         def write(self, frame, *values):

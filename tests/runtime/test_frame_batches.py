@@ -9,7 +9,7 @@ import pytest
 from aclflow import Graph, GraphError, NodeError, Param, SourceError
 from aclflow import nodes as n
 from aclflow.backend import DeviceArray
-from aclflow.runtime import window
+from aclflow.runtime import admission
 from tests.support import device_stats, faults, finish, noise, same
 from tests.support.faults import flaky_devices, nothing_leaked
 from tests.support.feeds import PATIENCE, until
@@ -57,7 +57,7 @@ def test_frames_that_skip_a_stage_do_not_let_it_queue_a_whole_window_on_the_devi
     seen = []
     is_wanted = n.map(lambda time: seen.append(time) or time >= skipped, n.time(pictures))
     graph = Graph(out=n.add(n.when(is_wanted, pictures), 1))
-    monkeypatch.setattr(window, "_SLOW_ON_CPU", math.inf)
+    monkeypatch.setattr(admission, "_SLOW_ON_CPU", math.inf)
     with flaky_devices("flaky"), graph.run("flaky") as run:
         for _ in range(skipped):
             next(run)

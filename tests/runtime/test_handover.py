@@ -221,7 +221,7 @@ def test_a_device_that_was_asked_for_fails_the_run(devices, call, choice):
 def test_a_wrong_frame_or_a_low_limit_is_no_failure_of_the_device(devices):
     with pytest.raises(aclflow.GraphError):
         finish(Graph(out=n.equalize(n.frames([noise(SHAPE, "float32")]))), "auto")
-    with pytest.raises(DeviceError, match="on first .* over memory_limit"):
+    with pytest.raises(DeviceError, match=r"on first .* over memory_limit"):
         finish(Graph(out=n.equalize(n.frames(numbered()))), "auto", memory_limit=100)
     assert not devices[1].calls
 

@@ -147,7 +147,7 @@ def test_slow_frames_keep_few_in_flight_and_quick_ones_many(monkeypatch):
     monkeypatch.setattr("aclflow.devices.cpu.NumpyBackend.is_gpu", True)
 
     def most_in_flight(slow_seconds):
-        monkeypatch.setattr("aclflow.runtime.window._SLOW_ON_GPU", slow_seconds)
+        monkeypatch.setattr("aclflow.runtime.admission._SLOW_ON_GPU", slow_seconds)
         with Graph(result=n.threshold(n.frames([noise((8, 8))] * 80), 9)).run("cpu") as run:
             return max(run._executor._context.window.size for _ in run)
 

@@ -6,7 +6,7 @@ from collections import deque
 import numpy as np
 import pytest
 
-from aclflow.runtime.sources.pairing import Pairing, Timed
+from aclflow.runtime.sources.sync import Pairing, Timed
 from aclflow.runtime.sources.timeline import Timeline
 
 

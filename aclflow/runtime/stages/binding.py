@@ -11,7 +11,7 @@ from ...graph.stream import Port
 from ...plans.networks import NetworkSegment
 from ...plans.segments import PixelSegment, Segment
 from ..context import RunContext
-from ..device import Device, OverLimit
+from ..memory import Device, OverLimit
 from ..records import InFlightFrame
 from .bound import BoundPlan, InputNeeds, shared_bytes, slot_bytes
 from .network import NetworkMemory

@@ -22,10 +22,9 @@ from ...ir.settings import Argument, Table
 from ...ir.state import Counter, State
 from ...ir.tensor import Storage
 from ...plans.segments import PixelSegment, Segment
-from ..counters import Counters
-from ..device import Device, fill
 from ..host_pools import is_small
-from ..records import ON_DEVICE, InFlightFrame, Value
+from ..memory import Device, fill
+from ..records import ON_DEVICE, Counters, InFlightFrame, Value
 from .states import StateBuffers
 
 

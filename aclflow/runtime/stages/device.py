@@ -28,8 +28,8 @@ from ...plans.networks import NetworkSegment
 from ...plans.planner import Planner
 from ...plans.segments import Segment
 from ..context import RunContext
-from ..device import Device, OverLimit
 from ..failures import FrameOverLimit
+from ..memory import Device, OverLimit
 from ..records import ON_DEVICE, InFlightFrame, SourceState, Value
 from .binding import LEAST_SLOTS, Binder, Binding, StagePlan
 from .bound import BoundPlan, Slot

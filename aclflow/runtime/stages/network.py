@@ -19,8 +19,7 @@ from ...ir.network import Symbol
 from ...ir.settings import Table
 from ...ir.tensor import Storage
 from ...plans.networks import BatchCode, NetworkSegment
-from ..device import Device, uploaded_weights
-from ..memory import Memory
+from ..memory import Device, Memory, uploaded_weights
 from ..records import ON_DEVICE, InFlightFrame, Value
 from .bound import PreparedJob, Slot
 

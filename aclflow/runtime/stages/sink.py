@@ -1,25 +1,214 @@
-"""The stage that hands frames to a sink, through a bounded queue."""
+"""The stage that hands frames to a sink through a bounded queue, and the thread that calls the sink."""
 
 from __future__ import annotations
 
+import logging
+import threading
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import trio
+
 from ...compiler.stages import Stage
-from ...graph.errors import Error
+from ...graph.errors import Error, SinkError, printable, wrap_error
 from ...graph.operations import Control, Write
 from ...graph.protocols import AnsweringSink, Sink
+from ...graph.stream import Node
 from ...graph.values import Datum, FrameInfo
+from ...io.output_file import is_stream
 from ...observe.stats import StageStats
+from ...system.waking import OneShot
+from ...system.warning_limiter import WarningLimiter
+from ...system.workers import Workers
 from ..context import RunContext
 from ..failures import attributed, spares_the_run
 from ..records import InFlightFrame, SourceQueue, SourceState, Value
-from .host import WorkerStage
-from .sink_writer import SinkWriter
+from .host import WorkerStage, read_only
 
+_log = logging.getLogger("aclflow")
+_SAVE_SECONDS = 0.25
+_QUEUE_SECONDS, _QUEUE_FRAMES, _QUEUE_BYTES = 0.25, 64, 256 << 20
+_STALL_SECONDS, _WARNING_SECONDS = 1.0, 2.0
+_RESERVE_SECONDS = 0.1  # of the time for ending a run, what each step of closing a sink leaves to the next
+_PATIENCE_SECONDS = 0.5  # for one call of a sink, while the run is being stopped
+_POLL_SECONDS = 0.05
 _LEAST_QUEUED = 2  # one frame that is being written, and the next
+
+
+class SinkWriter:
+    """The life of one node's sink, whose methods it calls on the single thread of `workers`.
+
+    Its owner queues the calls of `write` on that thread. `on_failure` is given each error that ends the run and
+    that no frame can carry. `stalled` is the seconds for which the present call has been blocked, once that is long.
+    `is_cut_short` says whether the run has failed or been stopped.
+    """
+
+    def __init__(
+        self,
+        node: Node,
+        factory: Callable[[], Sink],
+        workers: Workers,
+        on_failure: Callable[[Error], None],
+        is_cut_short: Callable[[], bool],
+    ) -> None:
+        operation = node.operation
+        assert isinstance(operation, Write)
+        self.sink: Sink | None = None
+        self.stalled, self.closed = 0.0, threading.Event()
+        self.may_block = operation.may_block or (operation.file is not None and is_stream(operation.file))
+        self._node, self._factory, self._is_cut_short = node, factory, is_cut_short
+        self._workers, self._on_failure = workers, on_failure
+        self._is_saving = self._has_warned = self._is_stopping = self._is_closing = False
+        self._save_at, self._warnings, self._drained = 0.0, WarningLimiter(), threading.Event()
+        # The sink's thread writes these.
+        self._seconds_each, self._last_seconds = _QUEUE_SECONDS / 4, 0.0
+        self.is_slow = self.may_block  # until a write has shown that a stopped run can afford to wait for it
+        self._call_began: float | None = None
+        self._closing_error: Error | None = None
+        self._has_failed = False
+
+    async def open(self) -> None:
+        await self._call_and_wait(self._open)
+        if (error := self._closing_error) is not None:
+            self._closing_error = None
+            raise error
+
+    def _open(self) -> None:
+        self.sink = self._factory()
+
+    async def _call_and_wait(self, method: Callable[[], None]) -> None:
+        """Makes a call before the first frame or after the last. If that blocks, stopping the run ends the wait."""
+        done = OneShot()
+        self._workers.post(self._call, method)
+        self._workers.post(done.set)
+        while not done.done():
+            with trio.move_on_after(2 * _POLL_SECONDS):
+                await done.wait()
+            self._check_for_stall(time.perf_counter())
+            if self.may_block and self._is_cut_short():
+                return
+
+    def room(self, frame_bytes: int) -> float:
+        """Returns how many frames of this size may wait for the sink: about a quarter of a second of its work."""
+        return min(_QUEUE_FRAMES, _QUEUE_BYTES / frame_bytes, _QUEUE_SECONDS / self._seconds_each)
+
+    def write(self, info: FrameInfo) -> Error | None:
+        """Writes one frame, and returns the error if that fails. It must be called on the sink's thread."""
+        assert self.sink is not None
+        if self._has_failed:
+            return None
+        failure, values = None, []
+        self._call_began = began = time.perf_counter()
+        try:
+            for each in info.inputs:
+                values.append(each and read_only(each.data))
+            self.sink.write(info, *values)
+        except BaseException as error:
+            failure = wrap_error(self._node, error, SinkError)
+        self._call_began, self._last_seconds = None, time.perf_counter() - began
+        self.is_slow = self.may_block and self._last_seconds > _QUEUE_SECONDS
+        # One long stall says little about the writes to come.
+        self._seconds_each += (min(self._last_seconds, _QUEUE_SECONDS) - self._seconds_each) / 8
+        return failure
+
+    def fail(self, error: Error) -> None:
+        """Reports a failure that no undelivered frame can carry. The sink is then only closed."""
+        self._has_failed, self._closing_error = True, self._closing_error or error
+        self._on_failure(error)
+
+    def _call(self, method: Callable[..., None], *args: object) -> None:
+        self._call_began = time.perf_counter()
+        try:
+            if not self._has_failed:
+                method(*args)
+        except BaseException as error:
+            self.fail(wrap_error(self._node, error, SinkError))
+        self._call_began = None
+
+    def _save(self, sink: Sink) -> None:
+        if not self._is_stopping:
+            self._call(sink.save)
+        self._is_saving = False
+
+    def _check_for_stall(self, now: float) -> None:
+        blocked = 0.0 if (began := self._call_began) is None else now - began
+        self.stalled = blocked if blocked > _STALL_SECONDS else 0.0
+        if blocked > _WARNING_SECONDS and not self._has_warned:
+            self._warnings.warn(
+                f"{self._node} is stalled: it has been blocked for {blocked:.0f} s, so the files that feed it "
+                "are waiting and the cameras are dropping frames"
+            )
+        self._has_warned = blocked > _WARNING_SECONDS
+
+    def tick(self, now: float) -> None:
+        """Looks for a stall, and has the sink save what it holds. Call it about ten times a second."""
+        self._check_for_stall(now)
+        if self.sink is not None and now > self._save_at and not self._is_saving:
+            self._save_at, self._is_saving = now + _SAVE_SECONDS, True
+            self._workers.post(self._save, self.sink)
+
+    def end_source(self, name: str) -> None:
+        if self.sink is not None:
+            self._workers.post(self._call, self.sink.end_source, name)
+
+    async def finish(self) -> None:
+        assert self.sink is not None
+        await self._call_and_wait(self.sink.finish)
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self._workers.post(self._drained.set)
+        # A sink that cannot be interrupted closes at once, so that several blocked ones cost no more time than one.
+        if self.sink is None or type(self.sink).interrupt is Sink.interrupt:
+            self._begin_closing()
+
+    def _begin_closing(self) -> None:
+        if not self._is_closing:
+            self._is_closing = True
+            self._workers.post(self._close)
+            self._workers.shut_down()
+
+    def close(self, deadline: float, unwritten: int) -> None:
+        """Closes the sink. One that is blocked is left behind at `deadline`, unless the run has ended by itself.
+
+        A sink that is only slow is given the time to write the frames that the caller has already had.
+        """
+        self._drained.wait(max(0.0, deadline - 3 * _RESERVE_SECONDS - time.monotonic()))
+        try:
+            if self.sink is not None:
+                self.sink.interrupt(max(0.0, deadline - 2 * _RESERVE_SECONDS - time.monotonic()))
+        finally:
+            self._begin_closing()
+            self._wait_until_closed(deadline, unwritten)
+        if self._closing_error is not None:
+            raise self._closing_error
+
+    def _wait_until_closed(self, deadline: float, unwritten: int) -> None:
+        while not self.closed.wait(_POLL_SECONDS):
+            self._check_for_stall(now := time.perf_counter())
+            patience = max(_PATIENCE_SECONDS, 2 * self._last_seconds * (self._last_seconds < _STALL_SECONDS))
+            is_blocked = self.may_block and now - (self._call_began or now) > patience
+            if is_blocked and self._is_cut_short() and time.monotonic() > deadline:
+                self._has_failed = True
+                problem = (
+                    f"{self._node} is blocked, and was left unfinished with {unwritten:,} frames unwritten"
+                )
+                _log.warning("%s", printable(problem))
+                return
+        self._workers.close()
+
+    def _close(self) -> None:
+        self._call_began = time.perf_counter()
+        try:
+            if self.sink is not None:
+                self.sink.close()
+        except BaseException as error:
+            self._closing_error = self._closing_error or wrap_error(self._node, error, SinkError)
+        self._call_began, self.stalled = None, 0.0
+        self.closed.set()
 
 
 class _Write(NamedTuple):

@@ -12,7 +12,7 @@ from ...devices.backend import Completion, DeviceTensor
 from ...graph.spec import Spec
 from ...ir.state import Counter
 from ..context import RunContext
-from ..device import Device
+from ..memory import Device
 from ..records import SourceState
 
 _CHUNK_SOURCES, _CHUNK_BYTES = 32, 256 << 20

@@ -9,7 +9,7 @@ from aclflow.graph.spec import describe
 from aclflow.graph.stream import Node, Port, Stream
 from aclflow.graph.values import Capture, Datum
 from aclflow.nodes.detection import tracking as _tracking
-from aclflow.runtime import counters
+from aclflow.runtime import records as run_records
 from tests.support import finish, manual, on, stream
 from tests.support.faults import CALLS, flaky_devices
 
@@ -181,8 +181,8 @@ def test_the_tutorials_tally_goes_on_counting_across_a_reconnect():
 
 
 def test_counts_take_bounded_memory_and_never_fall(monkeypatch):
-    monkeypatch.setattr(counters, "_KEPT", 2)
-    known = counters.Counters()
+    monkeypatch.setattr(run_records, "_KEPT", 2)
+    known = run_records.Counters()
     for source, count in [("a", 7), ("b", 3), ("b", 2)]:
         known.advance("ids", source, count)
     assert [known.of(source)["ids"] for source in "abc"] == [7, 3, 0]
