@@ -34,8 +34,9 @@ class ReaderThreads:
 
     def threads_per_source(self) -> int:
         count = max(1, len(self._running))
-        # One more than its share keeps the cores busy while the reader copies a frame or waits for the interpreter.
-        return 1 if count >= max(2, self._cores) else self._cores // count + 1
+        share = self._cores // count
+        # Extra threads keep the cores busy while the reader copies a frame, or one frame waits for another.
+        return 1 if count >= max(2, self._cores) else share + min(share, 2)
 
     def add(self, reader: Reader, kind: str, *, is_synced: bool) -> None:
         """Takes a reader that `start_added` is to start, or that must wait until other files have ended."""
