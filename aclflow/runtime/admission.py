@@ -207,7 +207,7 @@ class AdmissionQueue:
         lead, share = self._window.lead_of_each, self._window.share
         for queue in self.changed:
             credit, waiting = queue.credit, len(queue.waiting)
-            room = credit.done + lead - credit.received
+            room = credit.done + max(lead, credit.least_lead) - credit.received
             if queue.is_live:
                 credit.granted = credit.received + _LIVE_CREDIT
             elif credit.lookahead or (room > (lead // 4 if waiting else 0) and 2 * waiting < share):

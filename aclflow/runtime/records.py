@@ -114,6 +114,7 @@ class ReadCredit:
     read: int = 0  # The reader writes this.
     received: int = 0
     done: int = 0  # dropped, or taken by the caller
+    least_lead: int = 1  # how far ahead it may read, however little memory there is
     lookahead: int = 0  # how many `sync` needs beyond the usual limit
     paused: Continuation = field(default_factory=Continuation)
     changed: Notifier | None = None  # The reader sets this if it waits for `done`.

@@ -191,3 +191,20 @@ def test_under_a_limit_each_of_many_sources_reads_only_one_frame_ahead():
         ahead = [len(read) - taken for taken, _ in enumerate(run, 1)]
     assert len(ahead) == 240
     assert 20 < max(ahead) <= 24 + 4
+
+
+@pytest.mark.parametrize("depth", [1, None])
+@pytest.mark.parametrize("has_times", [False, True])
+@pytest.mark.parametrize("fps", [10, 90])
+def test_synced_sources_that_share_a_limit_are_matched_as_without_one(depth, has_times, fps):
+    def second_of(fps):
+        images = [np.full((200, 200), index, np.uint8) for index in range(fps)]
+        timed = [aclflow.Item(image, index / fps) for index, image in enumerate(images)]
+        return n.frames(timed if has_times else images, fps=fps)
+
+    def matched(**options):
+        _, follower = n.merge({name: n.sync(second_of(30), second_of(fps)) for name in "abcde"})
+        frames, _, _ = finish(Graph(index=n.map(lambda image: image[0, 0], follower)), depth=depth, **options)
+        return {(frame.source, frame.index): frame["index"] for frame in frames}
+
+    assert matched(memory_limit=400_000) == matched()

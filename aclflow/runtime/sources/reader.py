@@ -111,7 +111,9 @@ class Reader:
         self.keeps_packets, self.stopping = setup.context.graph.keeps_packets, False
         self._setup, self._owner, self._keeps_name = setup, owner, keeps_name
         self._inbox, self._credit, self._timer = setup.context.inbox, ReadCredit(), Continuation()
-        if setup.context.window.is_limited and setup.member is not None and not setup.is_synced:
+        if setup.is_synced:
+            self._credit.least_lead = 2  # Only the next frame shows that this one is the nearest.
+        elif setup.context.window.is_limited and setup.member is not None:
             self._credit.granted = 1
         self._allocator = HostAllocator(setup.context.pools)
         self.allocate, self.adopt = self._allocator.allocate, self._allocator.adopt
