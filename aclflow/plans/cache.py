@@ -17,7 +17,7 @@ from ..system.forking import fork_safe
 from .segments import Segment
 
 T = TypeVar("T", Net, list[Segment])
-CACHE_BYTES = 128 << 20
+CACHE_BYTES = 32 << 20  # Every full garbage collection must visit all the objects of these plans.
 _LAYER_BYTES = 1 << 13  # about what the Python objects of one layer take
 
 
@@ -39,7 +39,7 @@ class PlanCache:
             if (entry := self._plans.get((key, tuner.key))) is None:
                 plan = make()
                 # A large model's weights belong to the graph anyway, and must not push out its other plans.
-                entry = self._plans[key, tuner.key] = plan, min(self._size(plan), CACHE_BYTES // 4)
+                entry = self._plans[key, tuner.key] = plan, min(self._size(plan), CACHE_BYTES // 8)
             return cast(T, entry[0])
 
     def _size(self, plan: Net | list[Segment]) -> int:
