@@ -38,9 +38,8 @@ class Channel:
         note = pickle.dumps((transfer, released)) if released or any(transfer) else b""
         try:
             self._socket.sendall(b"".join([_HEADER.pack(len(note), len(body)), note, body]), _NO_SIGNAL)
-            for (
-                descriptor
-            ) in descriptors:  # They go one by one, so that the receiver needs room for only one.
+            # They go one by one, so that the receiver needs room for only one.
+            for descriptor in descriptors:
                 socket.send_fds(self._socket, [b"!"], [descriptor])
         except ConnectionError as error:
             raise EOFError from error

@@ -449,10 +449,8 @@ class Coordinator:
 
 def _names_of(sources: Sequence[SourceRecord]) -> str:
     """Returns the first few names for a log message, and a count of the others."""
-    names, others = (
-        ", ".join(repr(each.name) for each in sources[:_LOGGED_NAMES]),
-        len(sources) - _LOGGED_NAMES,
-    )
+    names = ", ".join(repr(each.name) for each in sources[:_LOGGED_NAMES])
+    others = len(sources) - _LOGGED_NAMES
     return f"{names} and {others} more" if others > 0 else names or "none"
 
 

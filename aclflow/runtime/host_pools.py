@@ -106,8 +106,8 @@ class HostPools:
                 return np.empty(*shared.size)
             pool, window = shared.pool, self._window
             usual = window.lead + 3
-            missing = min(usual, max(_RESERVED_AT_ONCE, _EAGER_BYTES // pool.nbytes)) - pool.reserved
-            missing = missing if shared.leases and self._reserves else 0
+            eager = min(usual, max(_RESERVED_AT_ONCE, _EAGER_BYTES // pool.nbytes))
+            missing = eager - pool.reserved if shared.leases and self._reserves else 0
             shared.leases += 1
             count = min(missing, _RESERVED_AT_ONCE) if not shared.is_filled and missing > 0 else 0
             shared.is_filled = not self._reserves or (shared.leases > 1 and missing <= count)

@@ -24,7 +24,7 @@ from ..ir.intervals import Interval
 from ..observe.stats import SourceStats
 from ..system.waking import Notifier, OneShot
 
-_KEPT = 1 << 16
+_KEPT_COUNTERS = 1 << 16
 ON_DEVICE: Any = object()  # the `data` of a value that has no copy on the host
 _RATE_FRAMES, _RATE_SECONDS = 64, 5.0
 
@@ -258,7 +258,7 @@ class Counters:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._values: LRUCache[tuple[Hashable, str], int] = LRUCache(_KEPT + 1)
+        self._values: LRUCache[tuple[Hashable, str], int] = LRUCache(_KEPT_COUNTERS + 1)
         self._dropped: dict[Hashable, int] = {}  # the highest, for each counter
 
     def of(self, source: str) -> dict[Hashable, int]:
@@ -271,6 +271,6 @@ class Counters:
         with self._lock:
             if value > self._values.get((counter, source), self._dropped.setdefault(counter, 0)):
                 self._values[counter, source] = value
-            if len(self._values) > _KEPT:
+            if len(self._values) > _KEPT_COUNTERS:
                 (oldest, _), reached = self._values.popitem()
                 self._dropped[oldest] = max(self._dropped[oldest], reached)

@@ -153,9 +153,8 @@ class Scheduler:
             self._admitted_at = now
             for stage in self._first:
                 stage.receive(batch)
-            if (
-                self._context.inbox.messages
-            ):  # A reader does not wake the scheduler while it has frames waiting.
+            # A reader does not wake the scheduler while it has frames waiting.
+            if self._context.inbox.messages:
                 self._context.inbox.wake()
 
     def _admit_change(self, frame: InFlightFrame) -> None:

@@ -181,7 +181,7 @@ def test_the_tutorials_tally_goes_on_counting_across_a_reconnect():
 
 
 def test_counts_take_bounded_memory_and_never_fall(monkeypatch):
-    monkeypatch.setattr(run_records, "_KEPT", 2)
+    monkeypatch.setattr(run_records, "_KEPT_COUNTERS", 2)
     known = run_records.Counters()
     for source, count in [("a", 7), ("b", 3), ("b", 2)]:
         known.advance("ids", source, count)
