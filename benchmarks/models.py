@@ -55,14 +55,13 @@ class Builder:
     def weight(self, name, role, *shape):
         return self.weights[name] if self.weights else random_weights(role, shape, self.random)
 
-    def conv(self, x, channels, size=1, stride=1, *, groups=1, name="", norm=""):
+    def conv(self, x, channels, size=1, stride=1, *, groups=1, padding=None, name="", norm=""):
         """A convolution with batch normalisation, or with a bias if `norm` is None."""
         operands = [self.weight(f"{name}.weight", "kernel", channels, self.channels[x] // groups, size, size)]
         if norm is None:
             operands.append(self.weight(f"{name}.bias", "shift", channels))
-        y = self.Conv(
-            x, *operands, kernel_shape=[size] * 2, strides=[stride] * 2, pads=[size // 2] * 4, group=groups
-        )
+        pads = [size // 2 if padding is None else padding] * 4
+        y = self.Conv(x, *operands, kernel_shape=[size] * 2, strides=[stride] * 2, pads=pads, group=groups)
         self.channels[y] = channels
         roles = {"weight": "scale", "bias": "shift", "running_mean": "shift", "running_var": "scale"}
         if norm is not None:
@@ -70,6 +69,11 @@ class Builder:
                 y, *(self.weight(f"{norm}.{k}", r, channels) for k, r in roles.items())
             )
         return y
+
+    def doubled(self, x):
+        return self.Resize(
+            x, "", [1.0, 1, 2, 2], coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+        )
 
     def classify(self, x):
         weights = (
@@ -151,14 +155,7 @@ def yolo(width=16, classes=80, shape=("batch", 3, "height", "width")):
         pooled.append(net.MaxPool(pooled[-1], kernel_shape=[5, 5], pads=[2] * 4))
     downward = [silu(net.Concat(*pooled, axis=1), 16 * width)]
     for level in levels[:0:-1]:
-        larger = net.Resize(
-            downward[-1],
-            "",
-            [1.0, 1, 2, 2],
-            coordinate_transformation_mode="asymmetric",
-            nearest_mode="floor",
-        )
-        downward.append(block(net.Concat(larger, level, axis=1), net.channels[level]))
+        downward.append(block(net.Concat(net.doubled(downward[-1]), level, axis=1), net.channels[level]))
     upward = [downward.pop()]
     for level in downward[::-1]:
         smaller = silu(upward[-1], net.channels[upward[-1]], 3, 2)
@@ -176,6 +173,78 @@ def yolo(width=16, classes=80, shape=("batch", 3, "height", "width")):
         box = net.Mul(net.Concat(centre, net.Add(before, after), axis=1), stride)
         found.append(net.Concat(box, net.Sigmoid(net.Reshape(head(x, classes), [0, classes, -1])), axis=1))
     return net.model(shape, boxes=net.Concat(*found, axis=2))
+
+
+def yolov5(width=32, classes=80, shape=(1, 3, 384, 640)):
+    """A detector laid out as YOLOv5s is. It gives `boxes`, `(batch, anchors, 5 + classes)`."""
+    net = Builder()
+
+    def silu(*args, **kwargs):
+        y = net.conv(*args, **kwargs)
+        return net.Mul(y, net.Sigmoid(y))
+
+    def block(x, channels, depth=1, *, shortcut=False):
+        y = silu(x, channels // 2)
+        for _ in range(depth):
+            z = silu(silu(y, channels // 2), channels // 2, 3)
+            y = net.Add(y, z) if shortcut else z
+        return silu(net.Concat(y, silu(x, channels // 2), axis=1), channels)
+
+    x, levels = silu("image", width, 6, 2, padding=2), []
+    for times, depth in [(2, 1), (4, 2), (8, 3), (16, 1)]:
+        levels.append(x := block(silu(x, times * width, 3, 2), times * width, depth, shortcut=True))
+    pooled = [silu(levels.pop(), 8 * width)]
+    for _ in range(3):
+        pooled.append(net.MaxPool(pooled[-1], kernel_shape=[5, 5], pads=[2] * 4))
+    x, downward = silu(net.Concat(*pooled, axis=1), 16 * width), []
+    for level in levels[:0:-1]:
+        downward.append(silu(x, net.channels[level]))
+        x = block(net.Concat(net.doubled(downward[-1]), level, axis=1), net.channels[level])
+    upward = [x]
+    for level in downward[::-1]:
+        smaller = silu(upward[-1], net.channels[level], 3, 2)
+        upward.append(block(net.Concat(smaller, level, axis=1), 2 * net.channels[level]))
+
+    found = []
+    for x, stride in zip(upward, [8, 16, 32], strict=True):
+        rows, columns = shape[2] // stride, shape[3] // stride
+        y = net.Reshape(net.conv(x, 3 * (5 + classes), norm=None), [0, 3, 5 + classes, rows, columns])
+        y = net.Sigmoid(net.Transpose(y, perm=[0, 1, 3, 4, 2]))
+        centre, size, scores = net.Split(y, [2, 2, 1 + classes], axis=4, outputs=3)
+        grid = np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), axis=-1) - 0.5
+        anchors = stride * np.array([[1.25, 1.6], [2, 3.75], [4.1, 2.9]]).reshape(3, 1, 1, 2)
+        centre = net.Mul(net.Add(net.Mul(centre, 2.0), grid), float(stride))
+        size = net.Mul(net.Pow(net.Mul(size, 2.0), 2.0), anchors)
+        found.append(net.Reshape(net.Concat(centre, size, scores, axis=4), [0, -1, 5 + classes]))
+    return net.model(shape, boxes=net.Concat(*found, axis=1))
+
+
+def vit(width=384, heads=6, depth=12, patch=16, shape=(1, 3, 224, 224)):
+    """A vision transformer, by default ViT-S/16, for one picture at a time. It gives `logits`."""
+    net, tokens = Builder(), 1 + (shape[2] // patch) * (shape[3] // patch)
+
+    def dense(x, inputs, outputs):
+        weights = net.weight("", "kernel", outputs, inputs).T.copy()
+        return net.Add(net.MatMul(x, weights), net.weight("", "shift", outputs))
+
+    def normalized(x):
+        return net.LayerNormalization(x, net.weight("", "scale", width), net.weight("", "shift", width))
+
+    def by_head(x, order):
+        return net.Transpose(net.Reshape(dense(x, width, width), [0, tokens, heads, -1]), perm=order)
+
+    x = net.Reshape(net.conv("image", width, patch, patch, padding=0, norm=None), [0, width, -1])
+    x = net.Concat(net.weight("", "shift", 1, 1, width), net.Transpose(x, perm=[0, 2, 1]), axis=1)
+    x = net.Add(x, net.weight("", "shift", 1, tokens, width))
+    for _ in range(depth):
+        y = normalized(x)
+        scores = net.Mul(
+            net.MatMul(by_head(y, [0, 2, 1, 3]), by_head(y, [0, 2, 3, 1])), (heads / width) ** 0.5
+        )
+        y = net.Transpose(net.MatMul(net.Softmax(scores), by_head(y, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
+        x = net.Add(x, dense(net.Reshape(y, [0, tokens, width]), width, width))
+        x = net.Add(x, dense(net.Gelu(dense(normalized(x), width, 4 * width)), 4 * width, width))
+    return net.model(shape, 20, logits=dense(net.Gather(normalized(x), 0, axis=1), width, 1000))
 
 
 def _anchors(net, x):

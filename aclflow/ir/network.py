@@ -74,6 +74,11 @@ def identity(fixed: Symbol) -> Hashable:
     return fixed if fixed.size > 16 else (fixed.shape, fixed.dtype, np.asarray(fixed.value).tobytes())
 
 
+def as_arrays(results: Array | Sequence[Array]) -> list[Array]:
+    """Returns what a layer's `numpy` gave as a list, with an array for each output."""
+    return [np.asarray(each) for each in (results if isinstance(results, list | tuple) else [results])]
+
+
 def counting(count: int) -> Array:
     """Returns `np.arange(count)`, after checking that a tensor may be that large."""
     check_size((count,), np.dtype(np.int64))
@@ -82,12 +87,20 @@ def counting(count: int) -> Array:
 
 @dataclass(eq=False)
 class Application:
-    """One use of a layer in a network, with its inputs and outputs. `serial` orders the uses by creation."""
+    """One use of a layer in a network, with its inputs and outputs.
+
+    `serial` orders the uses by creation. In a network that the compiler has rewritten, `origin` is the serial of the
+    step that this one was made from.
+    """
 
     layer: Layer
     inputs: tuple[Symbol, ...]
     outputs: tuple[Symbol, ...] = ()
     serial: int = field(default_factory=_serials.__next__)
+    origin: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.origin = self.serial
 
 
 def next_serial() -> int:
@@ -118,7 +131,8 @@ class Work(Protocol):
 
     Kernels know the operands as `in0`, `in1`, ..., `out0` and so on. For each there is `NAME_type` (`float` or
     `int`), `NAME_get(frame, i)`, `NAME_set(frame, i, value)`, and `NAME_at(frame, i)`, which is the index into the
-    buffer `NAME`. The scalar `frames` is always defined.
+    buffer `NAME`. The scalar `frames` is always defined. A kernel that stores float16 without `NAME_set` must call
+    `flag_overflow(frame)` if `overflows(value)`.
 
     If `steady` is true, the rows of the tensors are boxes, and the kernels' source must not depend on their number.
     """
@@ -169,6 +183,16 @@ class Layer(ABC):
 
     @abstractmethod
     def launches(self, work: Work) -> Sequence[Launch]: ...
+
+    @property
+    def applies_masks(self) -> bool:
+        """Whether an input of minus infinity gives the same results as any huge negative number."""
+        return False
+
+    @property
+    def passes_masks(self) -> bool:
+        """Whether a huge negative input can give only an output that is huge and negative too."""
+        return False
 
     def effort(self, *inputs: Symbol) -> int:
         """Returns roughly how many operations `numpy` takes, apart from writing the outputs."""
@@ -223,8 +247,7 @@ class Layer(ABC):
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         with np.errstate(all="ignore"):
-            results = self.numpy(*inputs)
-        return [np.asarray(each) for each in (results if isinstance(results, list | tuple) else [results])]
+            return as_arrays(self.numpy(*inputs))
 
     def _fold(self, inputs: Sequence[Symbol], described: list[tuple[Shape, DType]]) -> tuple[Symbol, ...]:
         values = [each.value for each in inputs if each.value is not None]
@@ -242,6 +265,10 @@ class Mover(Layer):
     """A layer whose output holds only elements of its first `sources` inputs, or of all of them if that is None."""
 
     sources: ClassVar[int | None] = 1
+
+    @property
+    def passes_masks(self) -> bool:
+        return True
 
     def ranges(self, inputs: Sequence[Symbol], given: Sequence[Interval]) -> Sequence[Interval]:
         return [given[0].union(*given[1 : self.sources])]

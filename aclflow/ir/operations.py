@@ -60,11 +60,15 @@ class Fallback:
 class Network(Operation):
     """An operation that runs on a device and can process several frames as a batch.
 
-    `define` is called with the node's operands, with a symbol in place of each stream.
+    `define` is called with the node's operands, with a symbol in place of each stream. `for_matrix_units` takes
+    the outputs of a whole network, and returns those of its fused form for a device with matrix units. With
+    `checks_overflow`, a frame fails if the node stores a value that float16 cannot hold.
     """
 
     define: Callable[..., Symbol | Sequence[Symbol]]
+    for_matrix_units: Callable[[Sequence[Symbol]], list[Symbol]]
     fallback: Fallback | None = None
+    checks_overflow: bool = False
 
     def results(self, arguments: Sequence[object]) -> list[Symbol]:
         results = self.define(*arguments)

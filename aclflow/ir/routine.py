@@ -23,6 +23,7 @@ class Target:
     `cores` cores, and "tiles" for a GPU. A work-group has at most `max_group` items and `shared_bytes` of shared
     memory. A launch has at most `max_buffers` buffers of `max_buffer_bytes` each, and `max_arguments` 32-bit
     words of arguments. `item_operations` is the most operations that are unrolled into one work-item.
+    `matrix_units` is "ptx" for NVIDIA's tensor cores, or "portable" to run the same tiles in plain OpenCL C.
     """
 
     language: Literal["opencl", "glsl", "numpy"]
@@ -36,6 +37,7 @@ class Target:
     item_operations: int = 1500  # with more, registers run out or compiling is slow
     max_arguments: int = 128
     frame_table: bool = False  # whether OpenCL kernels take the arguments for merged launches; see `Dispatch`
+    matrix_units: Literal["ptx", "portable"] | None = None
 
 
 @dataclass(frozen=True)

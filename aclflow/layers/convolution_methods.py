@@ -16,6 +16,7 @@ from ..ir.network import Symbol, Work
 from ..ir.routine import Launch
 from . import winograd
 from .convolution_shape import ConvolutionAxis, ConvolutionGeometry
+from .epilogue import OutputCode
 from .gemm import (
     LAUNCH_NS,
     USUAL_BOXES,
@@ -28,7 +29,6 @@ from .gemm import (
     strides,
     tiles,
 )
-from .weighted_sum import OutputCode
 
 _ROOM_BITS = 31  # the bits of a mask in `tap_table`, which needs one for each tap of each axis
 _MOST_RUN_TAPS = 7

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..compiler.dialect import kernel_source
 from ..ir.network import Placed
 from ..ir.routine import MAX_GROUPS, Launch, Target
-from .weighted_sum import OutputCode
+from .epilogue import OutputCode
 
 _QUAD_BYTES = 16
 _LANES, _STRIP_ROWS, _STRIP_STAGE = 16, 192, 128

@@ -11,7 +11,7 @@ from ..ir.network import Symbol
 from . import formulas
 from .convolution import convolution
 from .matmul import matmul
-from .quantization import saturated
+from .quantization import Quantized, saturated
 from .shapes import along, reshape
 
 
@@ -25,7 +25,8 @@ def _centred(operand: Symbol, zero: Symbol | None, axis: int) -> Symbol:
     if operand.dtype not in (np.uint8, np.int8):
         raise GraphError(f"it takes uint8 or int8 tensors, not {operand.dtype}")
     wide = formulas.cast(operand, dtype=np.int16)
-    return wide if zero is None else formulas.subtract(wide, _along("a zero point", zero, operand, axis))
+    zero = zero and _along("a zero point", zero, operand, axis)
+    return Quantized(operand, zero, None).stands_for(wide if zero is None else formulas.subtract(wide, zero))
 
 
 def _requantized(sums: Symbol, first: Symbol, second: Symbol, scale: Symbol, zero: Symbol) -> Symbol:

@@ -30,6 +30,10 @@ class Normalize(Layer):
     def name(self) -> str:
         return self.kind
 
+    @property
+    def applies_masks(self) -> bool:
+        return self.kind == "softmax"
+
     def describe(self, *inputs: Symbol) -> Sequence[tuple[Shape, DType]]:
         return [(inputs[0].shape, inputs[0].dtype)]
 

@@ -117,6 +117,12 @@ class Pointwise(Layer):
     def name(self) -> str:
         return "+".join(term.formula.name for term in self.terms)
 
+    @property
+    def passes_masks(self) -> bool:
+        return all(
+            term.formula.name in ("add", "cast", "select", "maximum", "minimum") for term in self.terms
+        )
+
     def describe(self, *inputs: Symbol) -> Sequence[tuple[Shape, DType]]:
         shapes = [each.shape for each in inputs]
         try:
@@ -168,12 +174,19 @@ class Pointwise(Layer):
         return [each_element(source, "pointwise", work, scalars=scalars)]
 
     def function(
-        self, name: str, inputs: Sequence[Symbol], buffers: Sequence[str | None], shape: Shape
+        self,
+        name: str,
+        inputs: Sequence[Symbol],
+        buffers: Sequence[str | None],
+        shape: Shape,
+        *,
+        native: bool = False,
     ) -> tuple[str, dict[str, float]]:
         """Returns the source of a kernel function `name(frame, i)`, and the scalars that it needs.
 
         The function computes element `i` of an output of `shape`. `buffers` has the name of the operand that each input
         is read from. Where a name is None, the function takes that input's value as a further argument.
+        With `native`, it divides and exponentiates with a GPU's own instructions, which are good to about 20 bits.
         """
         scalars: dict[str, float] = {}
         lines, parameters = [], "int frame, int i"
@@ -189,7 +202,7 @@ class Pointwise(Layer):
                 lines.append(f"{declared} = {buffer}_get(frame, {index});")
         result = self._device_expression(inputs)
         # `exact` would forbid fused multiply-adds, also in the sums of a convolution that this function finishes.
-        render = Statements(Signature(()), lambda _, line: lines.append(line), exact=False)
+        render = Statements(Signature(()), lambda _, line: lines.append(line), exact=False, native=native)
         lines.append(f"return {render(result)};")
         body = "".join(f"    {line}\n" for line in lines)
         head = f"{type_text(result.dtype)} {name}({parameters})"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 import numpy.typing as npt
 
@@ -13,6 +15,27 @@ from . import formulas as f
 from .gathering import gather
 from .pointwise import elementwise
 from .shapes import along, axis_of
+
+
+class Quantized(NamedTuple):
+    """The integers from which a tensor was computed as `scale * (values - zero)`, where either may be absent.
+
+    A device with 8-bit products multiplies the integers in place of that tensor.
+    """
+
+    values: Symbol
+    zero: Symbol | None
+    scale: Symbol | None
+
+    def stands_for(self, real: Symbol) -> Symbol:
+        """Records that `real` is this, and returns it."""
+        real.derived[Quantized] = self
+        return real
+
+    @staticmethod
+    def behind(real: Symbol) -> Quantized | None:
+        found = real.derived.get(Quantized)
+        return found if isinstance(found, Quantized) else None
 
 
 def _lined_up(values: Symbol, x: Symbol, axis: int, block: int, name: str) -> Symbol:
@@ -52,6 +75,9 @@ def quantize(x: Symbol, scale: Symbol, zero_point: Symbol, axis: int = 1, block:
 
 def dequantize(x: Symbol, scale: Symbol, zero_point: Symbol, axis: int = 1, block: int = 0) -> Symbol:
     """Returns the real values of `x`, in the type of `scale`. The arguments are as for `quantize`."""
-    offset = f.as_type(_lined_up(zero_point, x, axis, block, "zero_point"), np.float32)
-    steps = f.subtract(f.as_type(x, np.float32), offset)
-    return f.multiply(steps, _lined_up(scale, x, axis, block, "scale"), dtype=scale.dtype)
+    zero, factor = (
+        _lined_up(zero_point, x, axis, block, "zero_point"),
+        _lined_up(scale, x, axis, block, "scale"),
+    )
+    steps = f.subtract(f.as_type(x, np.float32), f.as_type(zero, np.float32))
+    return Quantized(x, zero, factor).stands_for(f.multiply(steps, factor, dtype=scale.dtype))

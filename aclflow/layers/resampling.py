@@ -79,6 +79,15 @@ class Resample(Layer):
     def _only_picks(self) -> bool:
         return self.rows[1] == self.columns[1] == 1
 
+    def repetition(self, *inputs: Symbol) -> int:
+        """Returns how many times it repeats each pixel along both axes, or 0 if it does anything else."""
+        x, table, _ = inputs
+        factor = self.rows[0] // x.shape[1]
+        if not self._only_picks or table.value is None:
+            return 0
+        repeated = np.concatenate([np.arange(side).repeat(factor) for side in x.shape[1:3]])
+        return factor if np.array_equal(table.value[::2], repeated) else 0
+
     def effort(self, *inputs: Symbol) -> int:
         outer, _, width, inner = inputs[0].shape
         return outer * inner * (math.prod(self.rows) * width + self.rows[0] * math.prod(self.columns))

@@ -6,7 +6,6 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,22 +16,11 @@ from ..graph.records import Array, DType
 from ..ir.intervals import Interval
 from ..ir.network import Application, Layer, Shape, Symbol, Work, constant
 from . import formulas
-from .pointwise import Formula, Pointwise, Term, is_scalar
+from .epilogue import OutputCode, epilogue_code, extended, is_along
+from .pointwise import Formula, Pointwise, Term
 from .shapes import Reshape
 
-_MAX_EXTRAS = 3  # buffers that an epilogue may read, which leaves five of eight for operands and scratch
-_MAX_TERMS = 16
 _PRODUCTS_IN_A_STEP = 16
-
-
-class OutputCode(NamedTuple):
-    """The source of the kernel function that stores an output, and the scalars that it needs.
-
-    The function is `finish(frame, i, channel, sum)`. It applies the layer's epilogue to the sum first.
-    """
-
-    source: str
-    scalars: dict[str, float]
 
 
 def is_narrow(dtype: DType) -> bool:
@@ -134,29 +122,16 @@ class WeightedSum(Layer):
         )
 
     def output_code(self, work: Work) -> OutputCode:
-        output, scalars = work.outputs[0], dict[str, float]()
-        source, value = sum_source(work.inputs[0].dtype), "total"
-        if self.epilogue is not None:
-            extras = {f"in{number}": each.symbol for number, each in enumerate(work.inputs) if number > 1}
-            # The kernel knows the channel, which spares it the divisions that would find it.
-            direct = [
-                name for name, e in extras.items() if not is_scalar(e) and self._by_channel(e, output.shape)
-            ]
-            function, scalars = self.epilogue.function(
-                "epilogue",
-                [Symbol(output.shape, sum_type(work.inputs[0].dtype)), *extras.values()],
-                [None, *(None if name in direct else name for name in extras)],
-                output.shape,
-            )
-            reads = "".join(f", {n}_get(frame, {'channel' if extras[n].size > 1 else 0})" for n in direct)
-            source, value = source + function, f"epilogue(frame, i, total{reads})"
-        source += f"void finish(int frame, int i, int channel, SUM total) {{\n    out0_set(frame, i, {value});\n}}\n"
-        return OutputCode(source, scalars)
+        dtype = work.inputs[0].dtype
+        function, scalars = epilogue_code(self.epilogue, work, 2, sum_type(dtype), self._by_channel)
+        finish = (
+            "void finish(int frame, int i, int channel, SUM total) {\n"
+            "    out0_set(frame, i, finished(frame, i, channel, total));\n}\n"
+        )
+        return OutputCode(sum_source(dtype) + function + finish, scalars)
 
     def _by_channel(self, operand: Symbol, shape: Shape) -> bool:
-        """Returns whether `operand` has one value, or one for each channel of an output of `shape`."""
-        sides = (1,) * (len(shape) - operand.ndim) + operand.shape
-        return operand.size == 1 or (len(shape) > 1 and operand.size == sides[self.channel_axis()])
+        return is_along(operand, shape, self.channel_axis())
 
     def absorb(self, own: Application, reader: Application) -> tuple[Layer, Sequence[Symbol]] | None:
         [result] = own.outputs
@@ -164,13 +139,8 @@ class WeightedSum(Layer):
             return None
         if (folded := self._into_weights(own, reader.layer, reader.inputs)) is not None:
             return folded
-        epilogue, (_, *extras) = (self.epilogue or Pointwise(())).then(
-            [Symbol(result.shape, result.dtype), *own.inputs[2:]], result, reader.layer, reader.inputs
-        )
-        fits = (
-            sum(not is_scalar(each) for each in extras) <= _MAX_EXTRAS and len(epilogue.terms) <= _MAX_TERMS
-        )
-        return (replace(self, epilogue=epilogue), [*own.inputs[:2], *extras]) if fits else None
+        found = extended(self.epilogue, own, 2, reader)
+        return found and (replace(self, epilogue=found[0]), found[1])
 
     def _into_weights(
         self, own: Application, reader: Pointwise, reads: Sequence[Symbol]

@@ -22,9 +22,14 @@ from .segments import Code, Segment, configure, plan_scratch
 
 @dataclass(eq=False)
 class BatchCode(Code):
-    """The code of a network for `len(members)` frames. A member has a buffer for each input and output."""
+    """The code of a network for `len(members)` frames. A member has a buffer for each input and output.
+
+    `overflow_flags` is as in `Batch`, and `owners` has the node of each step.
+    """
 
     members: list[dict[Port, Storage]]
+    overflow_flags: Storage | None
+    owners: list[Node]
 
 
 @dataclass(eq=False)
@@ -89,11 +94,14 @@ def compile_network(
 def _compile(backend: Backend, net: Net, batch: Batch, tuner: Tuner) -> BatchCode:
     if tuner.search(backend, batch.tunables.values()):
         batch = lower_batch(backend, net, len(batch.members), tuner)
-    functions = configure(backend, [(s, batch.owners.get(s, net.nodes[-1])) for s in batch.steps], tuner)
+    owners = [batch.owners.get(step, net.nodes[-1]) for step in batch.steps]
+    functions = configure(backend, zip(batch.steps, owners, strict=True), tuner)
     supplied = {
         each for function in functions for each in function.storages if isinstance(each.origin, Table)
     }
     supplied.update(storage for member in batch.members for storage in member.values())
+    supplied.update(filter(None, [batch.overflow_flags]))
     names = [step.name for step in batch.steps]
     notes = [batch.tunables[step].note if step in batch.tunables else "" for step in batch.steps]
-    return BatchCode(functions, names, notes, plan_scratch(backend, functions, supplied), batch.members)
+    scratch = plan_scratch(backend, functions, supplied)
+    return BatchCode(functions, names, notes, scratch, batch.members, batch.overflow_flags, owners)

@@ -14,7 +14,7 @@ from aclflow import Graph
 from aclflow import nodes as n
 from tests.support import finish, on
 from tests.support.environment import missing
-from tests.support.onnx_support import MEAN, STD, agree, by_aclflow, by_onnx_runtime, photo, saved
+from tests.support.onnx_support import MEAN, STD, agree, by_aclflow, by_onnx_runtime, photo, quantized, saved
 
 LIGHT = {"squeezenet", "shufflenet", "inception_v1"}
 PLAIN = {"bvlc_alexnet", "vgg19", "zfnet512"}  # their first layers hold most of their activations
@@ -144,28 +144,6 @@ def test_a_float16_model(device, tmp_path):
         by_onnx_runtime(path, *arrays),
         1e-2,
     )
-
-
-class Calibration(quantization.CalibrationDataReader):
-    def __init__(self, arrays):
-        self.feeds = iter({"image": each} for each in arrays)
-
-    def get_next(self):
-        return next(self.feeds, None)
-
-
-def quantized(source, folder, arrays, form, activations="QUInt8", per_channel=False):
-    path = folder / "quantized.onnx"
-    if form == "dynamic":
-        quantization.quantize_dynamic(source, path, weight_type=quantization.QuantType.QUInt8)
-    else:
-        kinds = {
-            "quant_format": quantization.QuantFormat[form],
-            "activation_type": quantization.QuantType[activations],
-        }
-        kinds["reduce_range"] = True  # or ONNX Runtime's own sums saturate on AVX2
-        quantization.quantize_static(source, path, Calibration(arrays), per_channel=per_channel, **kinds)
-    return path
 
 
 @pytest.mark.parametrize(

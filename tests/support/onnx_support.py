@@ -9,6 +9,7 @@ import onnx
 import onnxruntime
 import skimage.data
 from onnx import numpy_helper
+from onnxruntime import quantization
 
 from aclflow import Graph
 from aclflow import nodes as n
@@ -56,6 +57,28 @@ def agree(ours, theirs, tolerance=1e-4):
         for name, expected in other.items():
             assert (mine[name].shape, mine[name].dtype) == (expected.shape, expected.dtype)
             np.testing.assert_allclose(mine[name], expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self, arrays):
+        self.feeds = iter({"image": each} for each in arrays)
+
+    def get_next(self):
+        return next(self.feeds, None)
+
+
+def quantized(source, folder, arrays, form, activations="QUInt8", per_channel=False):
+    path = folder / "quantized.onnx"
+    if form == "dynamic":
+        quantization.quantize_dynamic(source, path, weight_type=quantization.QuantType.QUInt8)
+    else:
+        kinds = {
+            "quant_format": quantization.QuantFormat[form],
+            "activation_type": quantization.QuantType[activations],
+        }
+        kinds["reduce_range"] = True  # or ONNX Runtime's own sums saturate on AVX2
+        quantization.quantize_static(source, path, Calibration(arrays), per_channel=per_channel, **kinds)
+    return path
 
 
 def backend_cases():

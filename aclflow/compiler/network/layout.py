@@ -11,6 +11,7 @@ from ...graph.records import Array, DType
 from ...ir.network import Application, Mover, Shape, Symbol, Work
 from ...ir.routine import Launch
 from ..dialect import kernel_source
+from .passes import applied
 from .work import each_element
 
 
@@ -63,10 +64,10 @@ class TensorAliases:
         return symbol, start
 
     def _copy(self, source: Symbol) -> Symbol:
-        step = Application(Copy(), (source,))
-        step.outputs = (Symbol(source.shape, source.dtype, step=step),)
-        self.steps.append(step)
-        return step.outputs[0]
+        [copy] = applied(Copy(), [source], [source])
+        assert copy.step is not None
+        self.steps.append(copy.step)
+        return copy
 
     def _join(self, parts: Sequence[Symbol], whole: Symbol) -> None:
         """Stores the parts of a concatenation directly in `whole`, and copies those that cannot be.

@@ -13,7 +13,7 @@ from ...graph.errors import GraphError, wrapping_errors
 from ...graph.records import DType
 from ...graph.spec import Spec, describe, plain_spec
 from ...graph.stream import Node, Port, Stream
-from ...ir.network import Placed, Shape, Symbol, next_serial
+from ...ir.network import Application, Mover, Placed, Shape, Symbol, next_serial
 from ...ir.operations import Network
 from ...ir.routine import Routine, Target
 from ...ir.settings import Table
@@ -22,6 +22,7 @@ from ..choices import Tunable
 from .batch import batch_copies
 from .host_steps import HostSteps
 from .layout import TensorAliases
+from .overflow import OverflowCheck, masks
 from .passes import fused, ordered
 from .ranges import RangeAnalysis
 from .work import flat_spec, frame_step, tunable
@@ -55,16 +56,19 @@ class Batch:
     """A network's steps for a batch of `len(members)` frames.
 
     Each member has one frame's buffer for every input and output. `owners` has the node that each step came from.
+    If any step checks for float16's overflow, `overflow_flags` has for each frame the position of the first step at
+    fault, counted from 1. It must hold zeros beforehand.
     """
 
     members: list[dict[Port, Storage]]
     steps: list[Routine] = field(default_factory=list)
     owners: dict[Routine, Node] = field(default_factory=dict)
     tunables: dict[Routine, Tunable[Routine]] = field(default_factory=dict)
+    overflow_flags: Storage | None = None
 
 
 class Net:
-    """A network of nodes after constant folding, fusion and layout, for inputs of fixed descriptions.
+    """A network of nodes after constant folding, for inputs of fixed descriptions.
 
     `specs` describes the streams that the nodes read. `inputs` describes what the device reads. There the results
     of the `host` steps, under ports of their own, replace the numbers that they are computed from.
@@ -91,16 +95,16 @@ class Net:
         self.layers = len(written)
         self.activation_bytes = sum(s.size * s.dtype.itemsize for step in written for s in step.outputs)
         integers = [s for step in written for s in step.outputs if s.dtype.kind != "f"]
-        self._exact = {symbol for step in ordered(integers) for symbol in step.outputs}
-        self._aliases = TensorAliases(fused(results), results)
+        self._exact = {step.origin for step in ordered(integers)}
+        self._results, self._masks = results, masks(results)
+        self._layouts: dict[bool, TensorAliases] = {}
 
     def _define(self, node: Node, exports: Sequence[Port]) -> None:
-        assert isinstance(node.operation, Network)
         for port in (stream._port for stream in node.streams):
             if port not in self._symbols:
                 self._symbols[port] = input_symbol(self.specs[port])
         operands = [self._symbols[each._port] if isinstance(each, Stream) else each for each in node.operands]
-        for number, symbol in enumerate(node.operation.results(operands)):
+        for number, symbol in enumerate(_operation(node).results(operands)):
             self._symbols[port := Port(node, number)] = symbol
             if port in exports:
                 self.outputs[port] = output_spec(symbol)
@@ -112,13 +116,28 @@ class Net:
     def symbol(self, port: Port) -> Symbol:
         return self._symbols[port]
 
+    def _layout(self, target: Target) -> TensorAliases:
+        """Returns the fused steps for this kind of device, and the places of their tensors."""
+        has_units = target.matrix_units is not None
+        if has_units not in self._layouts:
+            results = (_operation(self.nodes[0]).for_matrix_units if has_units else fused)(self._results)
+            self._layouts.setdefault(has_units, TensorAliases(ordered(results), results))
+        return self._layouts[has_units]
+
+    def _may_overflow(self, step: Application) -> bool:
+        return (
+            _operation(self.owner(step.origin)).checks_overflow
+            and any(each.dtype == np.float16 for each in step.outputs)
+            and not (isinstance(step.layer, Mover) and step.inputs[0].dtype == np.float16)
+        )
+
     def lower(self, target: Target, frames: int, make: Callable[[Tunable[Routine]], Routine]) -> Batch:
         """Returns the steps for a batch of `frames`. `make` builds each step from its tunable variants.
 
         A single frame is read and written in its own buffers. Several are gathered into one buffer first, and
         scattered at the end.
         """
-        aliases, specs = self._aliases, {**self.inputs, **self.outputs}
+        aliases, specs = self._layout(target), {**self.inputs, **self.outputs}
         batch = Batch([{port: Storage(spec) for port, spec in specs.items()} for _ in range(frames)])
         boundary = {port: self._symbols[port] for port in self.inputs}
         boundary.update(zip(self.outputs, aliases.outputs, strict=True))
@@ -144,15 +163,24 @@ class Net:
             ]
 
         batch.steps += transfers(self.inputs, inward=True)
+        flags = Symbol((1,), np.dtype(np.int32))
         for step in aliases.steps:
-            owner = self.owner(step.serial)
-            exact, steady = not self._exact.isdisjoint(step.outputs), any(s._padded for s in owner.streams)
-            variants = tunable(step, locate, target, frames, exact=exact, steady=steady)
+            owner, check = self.owner(step.origin), None
+            if self._may_overflow(step):
+                check = OverflowCheck(flags, len(batch.steps) + 1, step.origin in self._masks)
+                batch.overflow_flags = storage(flags)
+            exact, steady = step.origin in self._exact, any(s._padded for s in owner.streams)
+            variants = tunable(step, locate, target, frames, exact=exact, steady=steady, check=check)
             with wrapping_errors(owner, GraphError):
                 batch.steps.append(make(variants))
             batch.owners[batch.steps[-1]], batch.tunables[batch.steps[-1]] = owner, variants
         batch.steps += transfers(self.outputs, inward=False)
         return batch
+
+
+def _operation(node: Node) -> Network:
+    assert isinstance(node.operation, Network)
+    return node.operation
 
 
 def _weights(symbol: Symbol) -> Storage:

@@ -40,7 +40,7 @@ class Verdict(NamedTuple):
 
 
 class RangeAnalysis:
-    """The range analysis of one network. It must be created before fusion, which changes the steps.
+    """The range analysis of one network.
 
     `inputs` lists the inputs whose values can change the verdict.
     """
@@ -49,10 +49,7 @@ class RangeAnalysis:
         steps = [s for s in ordered(outputs) if any(e.dtype.itemsize > 4 for e in (*s.inputs, *s.outputs))]
         # Only the range of an int64 matters, so the steps behind the other tensors are left out.
         ancestors = ordered(e for s in steps for e in (*s.inputs, *s.outputs) if e.dtype == LONG)
-        self._steps = [
-            Application(step.layer, step.inputs, step.outputs, step.serial)
-            for step in sorted({*steps, *ancestors}, key=lambda step: step.serial)
-        ]
+        self._steps = sorted({*steps, *ancestors}, key=lambda step: step.serial)
         self._outputs = [each for each in outputs if each.dtype == LONG]
         leaves = dict.fromkeys(
             e for e in (*self._outputs, *(e for s in self._steps for e in s.inputs)) if not e.step

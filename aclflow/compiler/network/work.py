@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -13,10 +14,11 @@ import numpy.typing as npt
 from ...graph.records import Array, DType
 from ...graph.spec import Spec, plain_spec
 from ...ir.expr import Operand
-from ...ir.network import Application, Placed, Shape, Symbol, Work
+from ...ir.network import Application, Placed, Shape, Symbol, Work, as_arrays
 from ...ir.routine import MAX_GROUPS, Launch, Routine, Target
 from ...ir.tensor import Storage, View
 from ..choices import Chooser, Tunable
+from .overflow import OverflowCheck, check_source
 
 T = TypeVar("T")
 _ROW_BYTES = 16  # every frame of a tensor starts on this, so that kernels may load vectors
@@ -78,12 +80,16 @@ def _stored(dtype: DType) -> DType:
     return np.dtype(np.int32) if dtype.itemsize > 4 else dtype
 
 
-def _accessors(name: str, dtype: DType) -> str:
+def _accessors(name: str, dtype: DType, target: Target) -> str:
     """Returns the source of the functions `{name}_get` and `{name}_set`, and of the macros that go with them."""
     at = f"{name}_at(frame, i)"
     kind, get, put = "int", f"int(load({name}, {at}))", f"store({name}, {at}, value)"
     if dtype == np.float16:
         kind, get, put = "float", f"half_value(load({name}, {at}))", f"store({name}, {at}, half_bits(value))"
+        if target.language == "opencl" and target.schedule != "strips":  # A GPU converts in one instruction.
+            get = f"vload_half({at}, (__global const half*){name})"
+            put = f"vstore_half(value, {at}, (__global half*){name})"
+        put += "; if (overflows(value)) flag_overflow(frame)"
     elif dtype == np.float32:
         kind, get, put = "float", f"{name}[{at}]", f"{name}[{at}] = value"
     elif dtype.itemsize > 4:
@@ -98,7 +104,14 @@ def _accessors(name: str, dtype: DType) -> str:
 
 
 def tunable(
-    step: Application, locate: Locate, target: Target, frames: int, *, exact: bool, steady: bool
+    step: Application,
+    locate: Locate,
+    target: Target,
+    frames: int,
+    *,
+    exact: bool,
+    steady: bool,
+    check: OverflowCheck | None,
 ) -> Tunable[Routine]:
     def facts() -> object:
         layer = re.sub(r" at 0x\w+", "", repr(step.layer))  # a function's address differs between processes
@@ -107,7 +120,7 @@ def tunable(
     return Tunable(
         f"{step.layer.name}, {'x'.join(map(str, step.outputs[0].shape))}, batch of {frames}",
         facts,
-        lambda choose: StepWork(step, locate, target, frames, choose, exact, steady).routine(),
+        lambda choose: StepWork(step, locate, target, frames, choose, exact, steady, check).routine(),
     )
 
 
@@ -126,9 +139,10 @@ class StepWork:
         choose: Chooser,
         exact: bool,
         steady: bool = False,
+        check: OverflowCheck | None = None,
     ) -> None:
         self.target, self.frames, self.steady = target, frames, steady
-        self._choose, self._exact = choose, exact
+        self._choose, self._exact, self._check = choose, exact, check
         self._chosen: dict[str, object] = {}
         self._layer, self._locate = step.layer, locate
         self._operands: dict[str, tuple[Storage, Placed]] = {}
@@ -158,8 +172,12 @@ class StepWork:
         words = set(re.findall(r"\w+", " ".join({launch.source for launch in launches})))
         words |= {word.rpartition("_")[0] for word in words}
         used = {name: each for name, each in self._operands.items() if on_host or name in words}
-        prefix = "".join(_accessors(name, placed.dtype) for name, (_, placed) in used.items())
+        prefix = check_source(self._check)
+        prefix += "".join(_accessors(name, placed.dtype, self.target) for name, (_, placed) in used.items())
         scalars: dict[str, Operand] = {"frames": self.frames}
+        if self._check is not None:
+            used["overflow_flags"] = self._locate(self._check.flags)
+            scalars |= self._check.scalars
         views = {}
         for name, (storage, placed) in used.items():
             scalars |= {f"{name}_start": placed.start, f"{name}_step": placed.step}
@@ -190,8 +208,17 @@ class StepWork:
             start = placed.start + frame * placed.step
             return buffers[name].reshape(-1)[start : start + placed.symbol.size].reshape(placed.shape)
 
-        for frame in range(self.frames):
-            results = self._layer.evaluate([cut(f"in{n}", each, frame) for n, each in enumerate(self.inputs)])
-            with np.errstate(all="ignore"):
-                for number, (placed, result) in enumerate(zip(self.outputs, results, strict=True)):
-                    cut(f"out{number}", placed, frame)[...] = result.reshape(placed.shape)
+        def compute(frame: int) -> list[Array]:
+            results = self._layer.numpy(*(cut(f"in{n}", each, frame) for n, each in enumerate(self.inputs)))
+            stored = [cut(f"out{number}", placed, frame) for number, placed in enumerate(self.outputs)]
+            for array, result in zip(stored, as_arrays(results), strict=True):
+                array[...] = result.reshape(array.shape)
+            return stored
+
+        with np.errstate(all="ignore"):
+            for frame in range(self.frames):
+                if self._check is None:
+                    compute(frame)
+                else:
+                    flag = cut("overflow_flags", self._locate(self._check.flags)[1], frame)
+                    self._check.run_on_host(partial(compute, frame), flag)

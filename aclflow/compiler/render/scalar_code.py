@@ -26,6 +26,7 @@ OPERATORS = {
     "shr": ">>",
 }
 OPERATORS |= {"and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_NATIVE = {"fdiv": "native_divide", "exp": "native_exp"}
 _LOGICAL = {"and": "&&", "or": "||", "xor": "!="}
 
 
@@ -81,7 +82,8 @@ class Statements:
     """Renders expressions as declarations of variables, one for each distinct expression.
 
     `emit` receives each declaration. `leaf` renders the reads of staged values, which only a schedule knows how to
-    find. If `exact` is false, a shader compiler may contract and reorder the arithmetic on floats.
+    find. If `exact` is false, a shader compiler may contract and reorder the arithmetic on floats. With `native`,
+    division and exponentials use OpenCL's quick approximations.
     """
 
     def __init__(
@@ -91,8 +93,10 @@ class Statements:
         leaf: Callable[[Expr, Sequence[str]], str] | None = None,
         *,
         exact: bool = True,
+        native: bool = False,
     ) -> None:
         self._signature, self._emit, self._leaf, self._exact = signature, emit, leaf, exact
+        self._functions = _NATIVE if native else {}
         self._texts: dict[Expr, str] = {}
 
     def __call__(self, value: Expr | int) -> str:
@@ -127,6 +131,8 @@ class Statements:
         if op == "staged":
             assert self._leaf is not None
             return self._leaf(expr, args)
+        if op in self._functions:
+            return f"{self._functions[op]}({', '.join(args)})"
         if op == "call":  # kernels/nn_math.kernel has the function, once for each type of operand
             return f"{expr.value}_{type_text(expr.args[0].dtype)}({', '.join(args)})"
         if expr.dtype == BOOL and op in _LOGICAL:

@@ -55,6 +55,11 @@ def _is_cpu(device: Any) -> bool:
     return bool(device.type & cl.device_type.CPU)
 
 
+def _has_tensor_cores(device: Any) -> bool:
+    """Returns whether NVIDIA's driver runs `mma.sync` on 16x8x16 tiles here, which it does from Ampere on."""
+    return "cl_nv_device_attribute_query" in device.extensions and device.compute_capability_major_nv >= 8
+
+
 def _describe(device: Any) -> str:
     return f"{device.name.strip()} ({device.platform.name})"
 
@@ -101,6 +106,7 @@ class OpenCLBackend(Backend):
             item_operations=Target.item_operations if device.host_unified_memory else DISCRETE_OPERATIONS,
             max_arguments=device.max_parameter_size // 4 - _TABLE_WORDS,
             frame_table=True,
+            matrix_units="ptx" if _has_tensor_cores(device) else None,
         )
         shares = bool(device.host_unified_memory) if self._shares_memory is None else self._shares_memory
         coherent = shares and _is_cpu(device)

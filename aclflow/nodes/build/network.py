@@ -19,6 +19,7 @@ from ...graph.stream import Known, Stream
 from ...graph.values import Datum
 from ...ir.network import Symbol, constant
 from ...ir.operations import Fallback, Network
+from ...layers.matrix import for_matrix_units
 from .construction import add_node, known_from, output
 
 NetworkDefinition = Callable[..., Symbol | Sequence[Symbol]]
@@ -65,6 +66,7 @@ def network_many(
     count: int,
     device: str | None,
     fallback: Fallback | None = None,
+    checks_overflow: bool = False,
 ) -> tuple[Stream, ...]:
     """Creates a network node with `count` outputs, and returns their streams.
 
@@ -78,7 +80,7 @@ def network_many(
         else e
         for e in operands
     )
-    operation = Network(define, fallback)
+    operation = Network(define, for_matrix_units, fallback, checks_overflow)
     given = [e._presented() if isinstance(e, Stream) and not e._padded else e for e in operands]
     made = add_node(operation, given, device=device)
     gives = [Known()] * count

@@ -104,7 +104,12 @@ def onnx(
     known = [None if each._known.spec is None else input_symbol(each._known.spec) for each in streams]
     names = model.body.outputs
     made = network_many(
-        model.define, *streams, count=len(names), device=device, fallback=model.fallback(known)
+        model.define,
+        *streams,
+        count=len(names),
+        device=device,
+        fallback=model.fallback(known),
+        checks_overflow=float16,
     )
     _models[made[0]._port.node] = model
     return Outputs(names, made)

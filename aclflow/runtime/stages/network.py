@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ...compiler.network.batch import PRESENT
+from ...compiler.network.overflow import FLAG_STEP
 from ...compiler.network.program import Net
 from ...compiler.network.ranges import Verdict
 from ...devices.backend import DeviceTensor, HostView
@@ -83,6 +84,35 @@ def largest_batch(segment: NetworkSegment, limit: int | None) -> int:
     return max(size for size in BATCH_SIZES if size <= max(1, most))
 
 
+class OverflowFlags:
+    """The memory in which the steps of a batch report that float16 has overflowed, and its copy on the host."""
+
+    def __init__(self, device: Device) -> None:
+        nbytes = 4 * FLAG_STEP * BATCH_SIZES[-1]
+        [self.tensor], self._view = device.create_tensors(nbytes, 1), device.create_view(nbytes)
+        self._zeros = device.create_view(nbytes, np.zeros(nbytes, np.uint8))
+        self._flags, self._is_clear = self._view.memory.view(np.int32)[::FLAG_STEP], False
+
+    def add_transfers(self, job: PreparedJob) -> None:
+        """Has the job bring the flags to the host. It clears them first only if one may be set."""
+        if not self._is_clear:
+            job.uploads.append((self._zeros, self.tensor))
+        job.downloads.append((self._view, self.tensor))
+        self._is_clear = False
+
+    def errors(self, code: BatchCode) -> dict[int, GraphError]:
+        """Returns the errors of a job that has ended well, by the positions of their frames in the batch."""
+        self._is_clear = not self._flags.any()
+        return {
+            place: GraphError(
+                f"a result of its layer {code.names[number - 1]!r} is not a number, or is beyond the 65,504 that "
+                "float16 holds; check the input's scale, or drop float16=True"
+            )._at(code.owners[number - 1])
+            for place, number in enumerate(() if self._is_clear else self._flags.tolist())
+            if number
+        }
+
+
 @dataclass(eq=False)
 class BatchScratch:
     """The scratch memory of one batch at a time, and a prepared job for each code that has been bound to it.
@@ -95,6 +125,7 @@ class BatchScratch:
     blocks: list[DeviceTensor] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     jobs: dict[BatchCode, PreparedJob] = field(default_factory=dict)
+    flags: OverflowFlags | None = None
 
     def load(self, segment: NetworkSegment, code: BatchCode, slots: Sequence[Slot]) -> PreparedJob:
         """Returns the job that runs the frames of these slots as one batch. `unload` must follow its end."""
@@ -107,18 +138,22 @@ class BatchScratch:
         for slot in slots:
             job.uploads += slot.job.uploads
             job.downloads += slot.job.downloads
+        if code.overflow_flags and self.flags:
+            self.flags.add_transfers(job)
         job.arguments = _ARGUMENTS[len(slots)]
         return job
 
-    def unload(self, code: BatchCode, job: PreparedJob) -> None:
+    def unload(self, code: BatchCode, job: PreparedJob, has_failed: bool) -> Mapping[int, GraphError]:
+        """Frees the memory for another batch, and returns the errors of single frames by their positions."""
         self.is_busy = False
         del job.uploads[:], job.downloads[:]
         for member in code.members:
             job.tensors.update(dict.fromkeys(member.values()))
+        return self.flags.errors(code) if code.overflow_flags and self.flags and not has_failed else {}
 
     def free(self) -> None:
         self.device.refund(sum(self.sizes))
-        self.blocks, self.sizes, self.jobs = [], [], {}
+        self.blocks, self.sizes, self.jobs, self.flags = [], [], {}, None
 
 
 class NetworkMemory:
@@ -172,6 +207,9 @@ class NetworkMemory:
             tensors[storage] = device.backend.create_subtensor(
                 scratch.blocks[block], offset, storage.spec.nbytes
             )
+        if code.overflow_flags is not None:
+            scratch.flags = scratch.flags or OverflowFlags(device)
+            tensors[code.overflow_flags] = scratch.flags.tensor
         return PreparedJob([], list(map(device.instantiate, code.functions, code.names)), tensors, {}, [])
 
     async def _upload_weights(self, device: Device, code: BatchCode) -> dict[Storage, DeviceTensor]:

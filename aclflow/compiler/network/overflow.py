@@ -1,0 +1,74 @@
+"""Detects the values that float16 cannot hold, in models that were made for float32.
+
+A step that stores such a value, or a NaN, writes its number to the frame's entry in a buffer of flags, unless an
+earlier step has. Exact infinities pass, since float32 would have given them too.
+"""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...graph.records import Array
+from ...ir.network import Symbol
+from .passes import ordered, readers_of
+
+FLAG_STEP = 4  # the distance in words between the flags of consecutive frames
+_LIMIT = 65520.0  # This is the least value that rounds to infinity.
+
+
+class OverflowCheck(NamedTuple):
+    """The check of one step's outputs. It writes `number` to `flags`.
+
+    With `is_mask`, negative values may overflow.
+    """
+
+    flags: Symbol
+    number: int
+    is_mask: bool
+
+    @property
+    def scalars(self) -> dict[str, float]:
+        return {"overflow_number": self.number, "overflow_below": -np.inf if self.is_mask else -_LIMIT}
+
+    def run_on_host(self, compute: Callable[[], Sequence[Array]], flag: Array) -> None:
+        """Calls `compute`, which must store its results and return them, and sets `flag` if any has overflowed."""
+        with np.errstate(all="ignore", over="log", call=(log := io.StringIO())):
+            results = compute()
+        has_overflowed = "in cast" in log.getvalue()
+        if self.is_mask:
+            has_overflowed &= any(np.isposinf(each).any() for each in results)
+        if not flag.item() and (has_overflowed or any(np.isnan(each).any() for each in results)):
+            flag[...] = self.number
+
+
+def check_source(check: OverflowCheck | None) -> str:
+    """Returns the source of `overflows(value)` and `flag_overflow(frame)`, which do nothing without a check."""
+    if check is None:
+        return "#define overflows(value) false\n#define flag_overflow(frame)\n"
+    return (
+        "bool overflows(float value) {\n"
+        f"    return is_nan(value) || ((value >= {_LIMIT}f || value <= overflow_below) && !is_inf(value));\n}}\n"
+        "void flag_overflow(int frame) {\n"
+        f"    atomicCompSwap(overflow_flags[frame * {FLAG_STEP}], 0, overflow_number);\n}}\n"
+    )
+
+
+def masks(outputs: Sequence[Symbol]) -> set[int]:
+    """Returns the origins of the steps whose results are only added to the input of a softmax.
+
+    Attention excludes a position by adding a huge negative number to its score. Minus infinity does that as well.
+    """
+    steps = ordered(outputs)
+    readers, found = readers_of(steps, outputs), set[int]()
+    for step in reversed(steps):
+        if all(
+            reader and (reader.layer.applies_masks or (reader.layer.passes_masks and reader.origin in found))
+            for output in step.outputs
+            for reader in readers[output]
+        ):
+            found.add(step.origin)
+    return found

@@ -1,0 +1,114 @@
+"""Chooses the layout of each tensor of a network for a device with matrix units.
+
+A convolution that the units compute reads and writes blocked tensors. The layers between convolutions keep to that
+layout where they can, so that conversions remain only at the network's edges.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ...ir.network import Application, Symbol
+from ..convolution import Convolution
+from ..joining import Concatenate, concatenate
+from ..matmul import Matmul
+from ..pointwise import Pointwise
+from ..pooling import Pooling, Window
+from ..reductions import Reduce
+from ..resampling import Resample
+from ..shapes import Rearrange, around, reshape, sliced
+from .conversions import BLOCK, blocks_for
+from .convolutions import tiled_convolution
+from .matmuls import tiled_matmul
+from .operands import Blocked, Conversions, blocked_form, sides_of
+
+_TYPES = tuple(map(np.dtype, ("float16", "int8", "uint8")))
+
+
+class BlockedLayout:
+    """The rule that rewrites one network. Each result is in the plain layout, by a conversion that readers may skip."""
+
+    def __init__(self) -> None:
+        self._conversions = Conversions()
+
+    def __call__(self, step: Application, renamed: Callable[[Symbol], Symbol]) -> list[Symbol] | None:
+        inputs, output = list(map(renamed, step.inputs)), step.outputs[0]
+        result: Symbol | Blocked | None = None
+        match layer := step.layer:
+            case Convolution() if all(each.dtype in _TYPES for each in inputs[:2]):
+                result = tiled_convolution(layer, inputs, self._conversions)
+            case Matmul() if all(each.dtype in _TYPES for each in inputs[:2]):
+                result = tiled_matmul(layer, inputs)
+            case Pointwise() if output.ndim > 1 and output.dtype.itemsize <= 4:
+                result = self._pointwise(layer, inputs, output)
+            case Concatenate():
+                result = _concatenated(layer, inputs)
+            case Rearrange() if x := blocked_form(inputs[0]):
+                result = _channel_range(layer, x)
+            case Pooling() if x := blocked_form(inputs[0], sides_of(inputs[0].shape)):
+                result = _pooled(layer, x, inputs[0])
+            case Resample() | Reduce() if x := blocked_form(inputs[0]):
+                result = _for_each_channel(layer, x, inputs)
+        if isinstance(result, Blocked):
+            result = result.plain(output.shape)
+        return None if result is None else [result]
+
+    def _pointwise(self, layer: Pointwise, inputs: list[Symbol], output: Symbol) -> Blocked | None:
+        # A last block that is not full stays out, since the layer could make infinities of its zeros.
+        sides = sides_of(output.shape)
+        if sides[1] % BLOCK or not any(blocked_form(each, sides) for each in inputs):
+            return None
+        operands = self._conversions.broadcasting(inputs, output.shape)
+        return None if operands is None else Blocked(layer(*operands), sides[1])
+
+
+def _concatenated(layer: Concatenate, inputs: Sequence[Symbol]) -> Blocked | None:
+    sides = [around(each.shape, layer.axis) for each in inputs]
+    found = [blocked_form(each, own) for each, own in zip(inputs, sides, strict=True)]
+    if not all(found) or any(channels % BLOCK for _, channels, _ in sides[:-1]):
+        return None
+    return Blocked(
+        concatenate([each.data for each in found if each], 0), sum(channels for _, channels, _ in sides)
+    )
+
+
+def _channel_range(view: Rearrange, x: Blocked) -> Blocked | None:
+    """Returns the view as a part of `x`, if it is a range of whole blocks."""
+    images, channels, pixels = x.sides
+    length = view.axes[-1][0] if view.axes else 1
+    if view.axes != (*[(images, channels * pixels)] * (images > 1), (length, 1)):
+        return None
+    first, count = view.start // pixels, length // pixels
+    if view.start % (BLOCK * pixels) or length % pixels or (count % BLOCK and first + count != channels):
+        return None
+    return Blocked(sliced(x.data, {0: slice(first // BLOCK, blocks_for(first + count))}), count)
+
+
+def _pooled(layer: Pooling, x: Blocked, plain: Symbol) -> Blocked | None:
+    """Returns the pooling of `x`, for which the channels of a block are a last axis with a window of one."""
+    # Indices would refer to the other layout, and a window that has only padding gives minus infinity.
+    if layer.kind == "argmax" or len(layer.windows) > 2 or not x.is_whole:
+        return None
+    blocks, images = x.data.shape[:2]
+    pooled = replace(layer, windows=(*layer.windows, Window()))(
+        reshape(x.data, (blocks, images, *plain.shape[2:], BLOCK))
+    )
+    return Blocked(
+        reshape(pooled, (blocks, images, pooled.size // (blocks * images * BLOCK), BLOCK)), x.channels
+    )
+
+
+def _for_each_channel(layer: Resample | Reduce, x: Blocked, inputs: Sequence[Symbol]) -> Blocked | None:
+    """Applies a layer for tensors of the shape (outer, ..., inner), if `outer` counts the channels of the images."""
+    (outer, *sides, inner), (blocks, images, pixels, _) = inputs[0].shape, x.data.shape
+    if (
+        (outer, inner) != (images * x.channels, 1)
+        or not x.is_whole
+        or (isinstance(layer, Reduce) and layer.place)
+    ):
+        return None
+    result = layer(reshape(x.data, (blocks * images, *sides, BLOCK)), *inputs[1:])
+    return Blocked(reshape(result, (blocks, images, result.size * pixels // x.data.size, BLOCK)), x.channels)
