@@ -194,6 +194,10 @@ class Layer(ABC):
         """Whether a huge negative input can give only an output that is huge and negative too."""
         return False
 
+    def without_rounding(self) -> Layer:
+        """Returns the form of this layer that rounds to float16 only what it stores, where an overflow is noticed."""
+        return self
+
     def effort(self, *inputs: Symbol) -> int:
         """Returns roughly how many operations `numpy` takes, apart from writing the outputs."""
         return sum(each.size for each in inputs)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, overload
 
 import numpy as np
@@ -21,7 +21,8 @@ from ..compiler.network.work import each_element
 from ..compiler.render.scalar_code import Signature, Statements
 from ..graph.errors import GraphError
 from ..graph.records import Array, DType
-from ..ir.expr import BOOL, LONG, Expr, convert, walk
+from ..ir.arithmetic import HALF
+from ..ir.expr import BOOL, FLOAT, LONG, Expr, convert, walk
 from ..ir.expr_ranges import range_of
 from ..ir.intervals import Interval
 from ..ir.network import Application, Layer, Shape, Symbol, Work
@@ -42,7 +43,8 @@ class Formula:
 
     `define` maps the operands, as expressions, to the result, and other definitions may call it. It is traced once for
     each combination of types, so it may test `is_float`. `must_fit` makes NumPy raise a `GraphError` if the result's
-    type cannot hold the result. `elementwise` describes the other fields.
+    type cannot hold the result. Unless it `rounds`, a conversion to float16 takes effect only if the result is stored.
+    `elementwise` describes the other fields.
     """
 
     name: str
@@ -50,6 +52,7 @@ class Formula:
     dtype: DType | None = None
     limits: Interval | None = None
     must_fit: bool = False
+    rounds: bool = field(default=True, repr=False)
 
     def __call__(self, *inputs: Symbol, dtype: npt.DTypeLike | None = None) -> Symbol:
         """Returns the result as `dtype`. The default is the formula's own type, or else `leading_type(inputs)`."""
@@ -123,6 +126,11 @@ class Pointwise(Layer):
             term.formula.name in ("add", "cast", "select", "maximum", "minimum") for term in self.terms
         )
 
+    def without_rounding(self) -> Pointwise:
+        return Pointwise(
+            tuple(each._replace(formula=replace(each.formula, rounds=False)) for each in self.terms)
+        )
+
     def describe(self, *inputs: Symbol) -> Sequence[tuple[Shape, DType]]:
         shapes = [each.shape for each in inputs]
         try:
@@ -135,7 +143,9 @@ class Pointwise(Layer):
 
     def numpy(self, *inputs: Array) -> Array:
         values: list[Array] = []
-        for formula, operands, dtype in self.terms:
+        for number, (formula, operands, dtype) in enumerate(self.terms, 1):
+            if dtype == HALF and number < len(self.terms) and not (formula.rounds and formula.name == "cast"):
+                dtype = FLOAT  # as on a device
             given = [inputs[k] if k >= 0 else values[~k] for k in operands]
             result = numpy_function(formula.define, tuple([each.dtype for each in given]), dtype)(given)
             values.append(result.astype(dtype, copy=False))
@@ -214,7 +224,8 @@ class Pointwise(Layer):
         values: list[Expr] = []
         for term in self.terms:
             value = term.formula.define(*(given[k] if k >= 0 else values[~k] for k in term.operands))
-            values.append(device_result(value, self._operand_types(term, inputs), term.dtype))
+            dtype = FLOAT if term.dtype == HALF and not term.formula.rounds else term.dtype
+            values.append(device_result(value, self._operand_types(term, inputs), dtype))
         return convert(values[-1], kernel_type(self.terms[-1].dtype))
 
     def then(

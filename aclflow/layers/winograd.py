@@ -14,8 +14,8 @@ from ..ir.network import Symbol, Work
 from ..ir.routine import Launch
 from .convolution_shape import ConvolutionGeometry
 from .epilogue import OutputCode
-from .weighted_sum import sum_source
 from .gemm import GemmSizes, Tile, gemm_launch, strides
+from .weighted_sum import sum_source
 
 _NEAR, _FAR = 0.625, 1.5  # these interpolation points give smaller rounding errors than 1 and 2
 _STORE = "void finish(int frame, int i, int channel, float total) {\n    products_set(0, i, total);\n}\n"

@@ -92,6 +92,9 @@ class Net:
             self._symbols[port], self.inputs[port] = symbol, plain_spec(symbol.shape, symbol.dtype)
         self.ranges = RangeAnalysis(results)
         written = ordered(results)
+        for step in written:
+            if _operation(self.owner(step.serial)).checks_overflow:
+                step.layer = step.layer.without_rounding()
         self.layers = len(written)
         self.activation_bytes = sum(s.size * s.dtype.itemsize for step in written for s in step.outputs)
         integers = [s for step in written for s in step.outputs if s.dtype.kind != "f"]

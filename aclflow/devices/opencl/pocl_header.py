@@ -45,6 +45,8 @@ _DECLARATIONS = {
         for name in ("global_id", "local_id", "group_id", "num_groups")
     },
     "abs": [f"u{t.removeprefix('u')} {_PURE} abs({t});" for t in _INTEGERS],
+    "vload_half": ["float __attribute__((overloadable)) vload_half(size_t, const __global half*);"],
+    "vstore_half": ["void __attribute__((overloadable)) vstore_half(float, size_t, __global half*);"],
     "barrier": ["void __attribute__((overloadable, convergent)) barrier(cl_mem_fence_flags);"],
 }
 

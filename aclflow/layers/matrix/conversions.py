@@ -46,7 +46,8 @@ class FoldedAxis(NamedTuple):
     pad: int = 0
 
 
-def _launch(entry: str, work: Work, size: int, scalars: Mapping[str, int]) -> list[Launch]:
+def block_launches(entry: str, work: Work, size: int, scalars: Mapping[str, int]) -> list[Launch]:
+    """Returns the launch of `entry` in `kernels/nn_blocks.kernel`, with `size` items for each frame."""
     output = work.outputs[0]
     constants = {
         "PTX": int(work.target.matrix_units == "ptx"),
@@ -85,14 +86,14 @@ class ToBlocks(Mover):
         y, x_ = y * high.fold - high.pad, x_ * wide.fold - wide.pad
         inside = (y + row >= 0) & (y + row < high.side) & (x_ + column >= 0) & (x_ + column < wide.side)
         places = self.start + image * self.image_stride + y * high.stride + x_ * wide.stride + offset
-        return np.where(inside, x.reshape(-1).take(places, mode="clip"), x.dtype.type(0))
+        return np.asarray(np.where(inside, x.reshape(-1).take(places, mode="clip"), x.dtype.type(0)))
 
     def launches(self, work: Work) -> Sequence[Launch]:
         scalars = {"start": self.start, "images": self.images, "image_stride": self.image_stride}
         scalars |= {"row_stride": self.axes[0].stride, "column_stride": self.axes[1].stride}
         for name, axis in zip("hw", self.axes, strict=True):
             scalars |= {f"{field}_{name}": value for field, value in axis._asdict().items()}
-        return _launch("to_blocks", work, work.outputs[0].symbol.size // 8, scalars)
+        return block_launches("to_blocks", work, work.outputs[0].symbol.size // 8, scalars)
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class FromBlocks(Mover):
 
     def launches(self, work: Work) -> Sequence[Launch]:
         scalars = dict(zip(("images", "channels", "pixels"), work.outputs[0].shape, strict=True))
-        return _launch("from_blocks", work, work.inputs[0].symbol.size // BLOCK, scalars)
+        return block_launches("from_blocks", work, work.inputs[0].symbol.size // BLOCK, scalars)
 
 
 def fragments(weights: Array) -> Array:
@@ -154,4 +155,4 @@ class ToFragments(Layer):
             "tiles": blocks_for(self.sides[1]),
             "steps": blocks_for(self.sides[2]),
         }
-        return _launch("to_fragments", work, work.outputs[0].symbol.size // 8, scalars)
+        return block_launches("to_fragments", work, work.outputs[0].symbol.size // 8, scalars)

@@ -7,7 +7,6 @@ layout where they can, so that conversions remain only at the network's edges.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from ..convolution import Convolution
 from ..joining import Concatenate, concatenate
 from ..matmul import Matmul
 from ..pointwise import Pointwise
-from ..pooling import Pooling, Window
+from ..pooling import Pooling
 from ..reductions import Reduce
 from ..resampling import Resample
 from ..shapes import Rearrange, around, reshape, sliced
@@ -24,6 +23,7 @@ from .conversions import BLOCK, blocks_for
 from .convolutions import tiled_convolution
 from .matmuls import tiled_matmul
 from .operands import Blocked, Conversions, blocked_form, sides_of
+from .pooling import blocked_pooling
 
 _TYPES = tuple(map(np.dtype, ("float16", "int8", "uint8")))
 
@@ -49,7 +49,7 @@ class BlockedLayout:
             case Rearrange() if x := blocked_form(inputs[0]):
                 result = _channel_range(layer, x)
             case Pooling() if x := blocked_form(inputs[0], sides_of(inputs[0].shape)):
-                result = _pooled(layer, x, inputs[0])
+                result = blocked_pooling(layer, x, inputs[0].shape[2:])
             case Resample() | Reduce() if x := blocked_form(inputs[0]):
                 result = _for_each_channel(layer, x, inputs)
         if isinstance(result, Blocked):
@@ -85,20 +85,6 @@ def _channel_range(view: Rearrange, x: Blocked) -> Blocked | None:
     if view.start % (BLOCK * pixels) or length % pixels or (count % BLOCK and first + count != channels):
         return None
     return Blocked(sliced(x.data, {0: slice(first // BLOCK, blocks_for(first + count))}), count)
-
-
-def _pooled(layer: Pooling, x: Blocked, plain: Symbol) -> Blocked | None:
-    """Returns the pooling of `x`, for which the channels of a block are a last axis with a window of one."""
-    # Indices would refer to the other layout, and a window that has only padding gives minus infinity.
-    if layer.kind == "argmax" or len(layer.windows) > 2 or not x.is_whole:
-        return None
-    blocks, images = x.data.shape[:2]
-    pooled = replace(layer, windows=(*layer.windows, Window()))(
-        reshape(x.data, (blocks, images, *plain.shape[2:], BLOCK))
-    )
-    return Blocked(
-        reshape(pooled, (blocks, images, pooled.size // (blocks * images * BLOCK), BLOCK)), x.channels
-    )
 
 
 def _for_each_channel(layer: Resample | Reduce, x: Blocked, inputs: Sequence[Symbol]) -> Blocked | None:

@@ -26,12 +26,9 @@ class _Matrices(NamedTuple):
 def _matrices(x: Symbol, *, transposed: bool) -> _Matrices:
     """Returns `x` as matrices. If it is a transpose or a slice, as the heads of attention are, that is not made."""
     rows, columns = x.shape[-2:]
-    source, sides, strides, start = (
-        x,
-        (x.size // (rows * columns), rows, columns),
-        (rows * columns, columns, 1),
-        0,
-    )
+    sides = x.size // (rows * columns), rows, columns
+    strides: Shape = rows * columns, columns, 1
+    source, start = x, 0
     if x.step is not None and isinstance(view := x.step.layer, Rearrange):
         axes = ((1, 0),) * (3 - len(view.axes)) + view.axes
         if tuple(side for side, _ in axes) == sides:

@@ -9,7 +9,6 @@ import numpy as np
 
 from ...graph.records import DType
 from ...ir.network import Shape, Symbol
-from .. import formulas
 from ..pointwise import Pointwise
 from ..shapes import Reshape, reshape
 from .conversions import BLOCK, FoldedAxis, FromBlocks, ToBlocks
@@ -61,7 +60,7 @@ def before_narrowing(x: Symbol) -> Symbol:
     """Returns the float32 tensor that `x` is a cast of, or else `x`. A conversion of layout can do that cast itself."""
     if x.dtype == np.float16 and x.step is not None and isinstance(x.step.layer, Pointwise):
         [term, *others], source = x.step.layer.terms, x.step.inputs[0]
-        if term.formula is formulas.cast and not others and source.dtype == np.float32:
+        if term.formula.name == "cast" and not others and source.dtype == np.float32:
             return source
     return x
 
