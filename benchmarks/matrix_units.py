@@ -28,7 +28,7 @@ PICTURE, FRAME = (1, 3, 224, 224), (1, 3, 384, 640)
 MODELS = {
     "yolov8n": (lambda: models.yolo(shape=FRAME), FRAME, 2),
     "yolov5s": (lambda: models.yolov5(shape=FRAME), FRAME, 1),
-    "resnet50": (lambda: models.classifier("resnet50"), PICTURE, 0),
+    "resnet50": (lambda: models.resnet50(PICTURE), PICTURE, 0),
     "mobilenet_v2": (lambda: models.mobilenet_v2(PICTURE), PICTURE, 0),
     "vit_small": (lambda: models.vit(shape=PICTURE), PICTURE, 0),
 }

@@ -111,6 +111,18 @@ def resnet18(weights=None, shape=("batch", 3, "height", "width")):
     return net.model(shape, logits=net.classify(x))
 
 
+def resnet50(shape=("batch", 3, "height", "width")):
+    """As torchvision has it, with activations that float16 holds. It gives `logits`."""
+    net = Builder()
+    x = net.MaxPool(net.Relu(net.conv("image", 64, 7, 2)), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    for channels, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
+        for block in range(blocks):
+            stride = 2 if channels > 64 and not block else 1
+            y = net.conv(net.Relu(net.conv(net.Relu(net.conv(x, channels)), channels, 3, stride)), 4 * channels)
+            x = net.Relu(net.Add(y, x if block else net.conv(x, 4 * channels, 1, stride)))
+    return net.model(shape, logits=net.classify(x))
+
+
 def mobilenet_v2(shape=("batch", 3, "height", "width")):
     """It gives `logits`."""
     net = Builder()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..graph.records import DType
-from ..ir.network import Application, Shape, Symbol, Work
+from ..ir.network import Application, Placed, Shape, Symbol, Work
 from .pointwise import Pointwise, is_scalar
 
 _MAX_EXTRAS = 3  # buffers that an epilogue may read, which leaves five of eight for operands and scratch
@@ -42,37 +42,34 @@ def extended(
     return (longer, [*own.inputs[:first], *extras]) if fits else None
 
 
+def read_by_channel(name: str, operand: Symbol) -> str:
+    """Returns the source that reads an operand with a value for each channel, or with only one."""
+    return f"{name}_get({'frame' if operand.value is None else 0}, {'channel' if operand.size > 1 else 0})"
+
+
 def epilogue_code(
     epilogue: Pointwise | None,
     work: Work,
     first: int,
     sum_type: DType,
-    by_channel: Callable[[Symbol, Shape], bool],
+    read: Callable[[str, Placed], str | None],
     *,
     native: bool = False,
-) -> OutputCode:
-    """Returns the macro `finished(frame, i, channel, total)`, which gives element `i` of the output from its sum.
+) -> tuple[OutputCode, str]:
+    """Returns the code of an epilogue, and the expression that gives element `i` of a `frame` from its sum, `total`.
 
-    `by_channel` says whether an operand has a value for each channel of an output of that shape.
+    `read` may return the source that reads an operand, where the kernel has a quicker way than to divide `i`.
     """
-    head, shape = "#define finished(frame, i, channel, total)", work.outputs[0].shape
     if epilogue is None:
-        return OutputCode(f"{head} (total)\n", {})
-    extras = {f"in{number}": each.symbol for number, each in enumerate(work.inputs) if number >= first}
-    # The kernel knows the channel, which spares it the divisions that would find it.
-    direct = {name: each for name, each in extras.items() if not is_scalar(each) and by_channel(each, shape)}
-    function, scalars = epilogue.function(
+        return OutputCode("", {}), "total"
+    shape = work.outputs[0].shape
+    extras = {f"in{number}": each for number, each in enumerate(work.inputs) if number >= first}
+    reads = {name: None if is_scalar(each.symbol) else read(name, each) for name, each in extras.items()}
+    source, scalars = epilogue.function(
         "epilogue",
-        [Symbol(shape, sum_type), *extras.values()],
-        [None, *(None if name in direct else name for name in extras)],
+        [Symbol(shape, sum_type), *(each.symbol for each in extras.values())],
+        [None, *(None if text else name for name, text in reads.items())],
         shape,
         native=native,
     )
-    reads = "".join(
-        f", {name}_get({'frame' if each.value is None else 0}, {'channel' if each.size > 1 else 0})"
-        for name, each in direct.items()
-    )
-    body = f"    return epilogue(frame, i, total{reads});"
-    return OutputCode(
-        f"{function}out0_type finished(int frame, int i, int channel, SUM total) {{\n{body}\n}}\n", scalars
-    )
+    return OutputCode(source, scalars), f"epilogue({', '.join(['frame, i, total', *filter(None, reads.values())])})"

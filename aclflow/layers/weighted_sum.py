@@ -14,9 +14,9 @@ from ..graph.errors import GraphError
 from ..graph.limits import check_size
 from ..graph.records import Array, DType
 from ..ir.intervals import Interval
-from ..ir.network import Application, Layer, Shape, Symbol, Work, constant
+from ..ir.network import Application, Layer, Placed, Shape, Symbol, Work, constant
 from . import formulas
-from .epilogue import OutputCode, epilogue_code, extended, is_along
+from .epilogue import OutputCode, epilogue_code, extended, is_along, read_by_channel
 from .pointwise import Formula, Pointwise, Term
 from .shapes import Reshape
 
@@ -122,13 +122,15 @@ class WeightedSum(Layer):
         )
 
     def output_code(self, work: Work) -> OutputCode:
+        def read(name: str, operand: Placed) -> str | None:
+            # The kernel knows the channel, which spares it the divisions that would find it.
+            is_known = self._by_channel(operand.symbol, work.outputs[0].shape)
+            return read_by_channel(name, operand.symbol) if is_known else None
+
         dtype = work.inputs[0].dtype
-        function, scalars = epilogue_code(self.epilogue, work, 2, sum_type(dtype), self._by_channel)
-        finish = (
-            "void finish(int frame, int i, int channel, SUM total) {\n"
-            "    out0_set(frame, i, finished(frame, i, channel, total));\n}\n"
-        )
-        return OutputCode(sum_source(dtype) + function + finish, scalars)
+        (source, scalars), value = epilogue_code(self.epilogue, work, 2, sum_type(dtype), read)
+        source += f"void finish(int frame, int i, int channel, SUM total) {{\n    out0_set(frame, i, {value});\n}}\n"
+        return OutputCode(sum_source(dtype) + source, scalars)
 
     def _by_channel(self, operand: Symbol, shape: Shape) -> bool:
         return is_along(operand, shape, self.channel_axis())

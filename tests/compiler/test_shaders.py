@@ -20,6 +20,7 @@ from tests.support.environment import missing
 from tests.support.kernel_cases import (
     CASES,
     ONLY_ON_CPUS,
+    ONLY_WITH_MATRIX_UNITS,
     Case,
     as_if_large,
     batched_steps,
@@ -109,7 +110,9 @@ def test_every_shader_is_valid_and_fits_the_least_shared_memory(complaints):
             outcome(case, backend.name, strict=True)
         for step in batched_steps(LEAST):
             backend.configure(step)
-    assert {programs[source] for source in backend.sources} == programs_that_exist() - ONLY_ON_CPUS
+    assert {
+        programs[source] for source in backend.sources
+    } == programs_that_exist() - ONLY_ON_CPUS - ONLY_WITH_MATRIX_UNITS
     assert complaints([within_least_shared_memory(source) for source in backend.sources]) == ""
 
 

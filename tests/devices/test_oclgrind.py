@@ -13,7 +13,14 @@ from pathlib import Path
 import pytest
 
 from tests.support.environment import missing
-from tests.support.kernel_cases import CASES, ONLY_ON_CPUS, ONLY_ON_GPUS, programs_that_exist
+from tests.support.kernel_cases import (
+    CASES,
+    MATRIX_CASES,
+    ONLY_ON_CPUS,
+    ONLY_ON_GPUS,
+    ONLY_WITH_MATRIX_UNITS,
+    programs_that_exist,
+)
 
 DRIVER = Path("/usr/lib/oclgrind/liboclgrind-rt-icd.so")
 # Oclgrind 21.10 lacks the intrinsics that its own optimiser makes, and the one for an inlined `restrict`.
@@ -60,6 +67,10 @@ def test_faulty_kernels_are_caught_and_some_of_aclflows_pass(simulate):
     assert {"tiles", "runs.merge_runs", "track.match_boxes"} <= ran
 
 
+def test_the_kernels_for_matrix_units_pass(simulate):
+    assert simulate("tiles", *MATRIX_CASES) == ({}, ONLY_WITH_MATRIX_UNITS)
+
+
 def test_some_of_the_forms_for_cpus_pass(simulate):
     assert simulate("strips", "small median", "integral", "merged narrow") == (
         {},
@@ -72,7 +83,7 @@ def test_some_of_the_forms_for_cpus_pass(simulate):
 def test_every_kernel_passes(simulate, schedule, absent):
     complaints, ran = simulate(schedule, *CASES, "batch", "tuning")
     assert complaints == {}
-    assert ran == programs_that_exist() - absent
+    assert ran == programs_that_exist() - absent - ONLY_WITH_MATRIX_UNITS
     assert ONLY_ON_CPUS.isdisjoint(ONLY_ON_GPUS)
 
 

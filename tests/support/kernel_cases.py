@@ -290,6 +290,29 @@ def other_ways(case, device):
                 yield step
 
 
+def _blocked_layers(x):
+    first, second = (
+        np.linspace(-0.3, 0.3, 16 * k * 9, dtype=np.float16).reshape(16, k, 3, 3) for k in (5, 32)
+    )
+    x = nn.convolution(x, first, stride=2, padding=1)
+    small = nn.max_pool(x, 2)
+    return nn.convolution(nn.concatenate([x, nn.upsample(small, 2)]), second[:7], padding=1), small
+
+
+MATRIX_CASES = {
+    "blocked layers": case(_blocked_layers, floats(1, 5, 8, 4).astype(np.float16), tolerance=0.02),
+    "float16 matmul": case(
+        nn.matmul, *(floats(2, *s).astype(np.float16) for s in ((5, 19), (19, 7))), tolerance=0.01
+    ),
+    "8-bit products": case(
+        lambda s: nn.quantized_convolution(
+            s, np.int8(FILTERS * 30), scales=(1, 1, 256), zero_points=(9, 0, 99), padding=1
+        ),
+        pixels(1, 5, 4, 5),
+    ),
+}
+
+
 def batched_steps(target):
     """A network for three frames at once, which are gathered first and scattered last."""
     source = n.input("frames")
@@ -358,6 +381,10 @@ ONLY_ON_CPUS = {
         "nn_gemm.multiply_strips",
         "nn_window.convolve_rows",
     ),
+}
+ONLY_WITH_MATRIX_UNITS = {
+    "nn_matrix.multiply_blocks",
+    *(f"nn_blocks.{name}" for name in ("to_blocks", "from_blocks", "to_fragments", "max_pool_blocks")),
 }
 ONLY_ON_GPUS = {
     *("blobs.bound_runs", "blobs.finish_boxes", "blobs.measure_areas", "blobs.pack_rows", "runs.merge_runs"),

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import traceback
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -22,6 +23,7 @@ from aclflow.system.workers import Workers
 from tests.support.batches import check_batches
 from tests.support.kernel_cases import (
     CASES,
+    MATRIX_CASES,
     TUNED,
     as_if_large,
     batched_steps,
@@ -124,6 +126,9 @@ def run(backend, name):
         backend.merges_launches = True
         plan, saved = check_batches(backend, CASES[name.removeprefix("merged ")], count=2)
         assert saved == 2 * plan.launches
+    elif name in MATRIX_CASES:
+        backend.target = replace(backend.target, matrix_units="portable")
+        check(MATRIX_CASES[name], backend.name, strict=True)
     elif name == "tuning":
         run_steps(backend, [step for each in TUNED for step in other_ways(CASES[each], backend.name)])
     else:

@@ -10,7 +10,7 @@ from ...graph.records import Array
 from ...graph.spec import Spec
 from ...ir.expr import INT, make
 from ...ir.network import Symbol
-from ...ir.routine import Launch, Routine, Target
+from ...ir.routine import MAX_GROUPS, Launch, Routine, Target
 from ...ir.settings import Argument
 from ...ir.tensor import Storage, View
 from .work import frame_step
@@ -51,7 +51,9 @@ def _copy_step(
         f"    int end = {'size' if inward else 'first + global_y < present ? size : 0'};\n"
         f"    for (int i = global_x; i < end; i += groups_x * GROUP_X) {{\n{cases}    }}\n}}\n"
     )
-    grid = min(size, max(_GROUPS * 128, size // 1024)), len(singles)
+    per_item = 1024 if target.schedule == "strips" else 8  # A GPU needs many loads in flight to reach its bandwidth.
+    items = min(size, max(_GROUPS * 128, size // per_item), MAX_GROUPS * 128)
+    grid = items, len(singles)
     launch = Launch(
         source, "move_frames", grid, (128,), scalars={"first": first, "pitch": step, "size": size}
     )

@@ -21,27 +21,16 @@ _LIMIT = 65520.0  # This is the least value that rounds to infinity.
 
 
 class OverflowCheck(NamedTuple):
-    """The check of one step's outputs. It writes `number` to `flags`.
-
-    With `is_mask`, negative values may overflow.
-    """
+    """The check of one step's outputs, which writes `number` to `flags`."""
 
     flags: Symbol
     number: int
-    is_mask: bool
-
-    @property
-    def scalars(self) -> dict[str, float]:
-        return {"overflow_number": self.number, "overflow_below": -np.inf if self.is_mask else -_LIMIT}
 
     def run_on_host(self, compute: Callable[[], Sequence[Array]], flag: Array) -> None:
         """Calls `compute`, which must store its results and return them, and sets `flag` if any has overflowed."""
         with np.errstate(all="ignore", over="log", call=(log := io.StringIO())):
             results = compute()
-        has_overflowed = "in cast" in log.getvalue()
-        if self.is_mask:
-            has_overflowed &= any(np.isposinf(each).any() for each in results)
-        if not flag.item() and (has_overflowed or any(np.isnan(each).any() for each in results)):
+        if not flag.item() and ("in cast" in log.getvalue() or any(np.isnan(each).any() for each in results)):
             flag[...] = self.number
 
 
@@ -51,7 +40,7 @@ def check_source(check: OverflowCheck | None) -> str:
         return "#define overflows(value) false\n#define flag_overflow(frame)\n"
     return (
         "bool overflows(float value) {\n"
-        f"    return is_nan(value) || ((value >= {_LIMIT}f || value <= overflow_below) && !is_inf(value));\n}}\n"
+        f"    return is_nan(value) || (fabs(value) >= {_LIMIT}f && !is_inf(value));\n}}\n"
         "void flag_overflow(int frame) {\n"
         f"    atomicCompSwap(overflow_flags[frame * {FLAG_STEP}], 0, overflow_number);\n}}\n"
     )
@@ -60,7 +49,8 @@ def check_source(check: OverflowCheck | None) -> str:
 def masks(outputs: Sequence[Symbol]) -> set[int]:
     """Returns the origins of the steps whose results are only added to the input of a softmax.
 
-    Attention excludes a position by adding a huge negative number to its score. Minus infinity does that as well.
+    Attention excludes a position by adding a huge negative number to its score. Minus infinity does that as well,
+    so these steps are not checked. Any other overflow there makes a NaN in the softmax, which is.
     """
     steps = ordered(outputs)
     readers, found = readers_of(steps, outputs), set[int]()

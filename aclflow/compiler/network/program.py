@@ -130,6 +130,7 @@ class Net:
     def _may_overflow(self, step: Application) -> bool:
         return (
             _operation(self.owner(step.origin)).checks_overflow
+            and step.origin not in self._masks
             and any(each.dtype == np.float16 for each in step.outputs)
             and not (isinstance(step.layer, Mover) and step.inputs[0].dtype == np.float16)
         )
@@ -170,7 +171,7 @@ class Net:
         for step in aliases.steps:
             owner, check = self.owner(step.origin), None
             if self._may_overflow(step):
-                check = OverflowCheck(flags, len(batch.steps) + 1, step.origin in self._masks)
+                check = OverflowCheck(flags, len(batch.steps) + 1)
                 batch.overflow_flags = storage(flags)
             exact, steady = step.origin in self._exact, any(s._padded for s in owner.streams)
             variants = tunable(step, locate, target, frames, exact=exact, steady=steady, check=check)

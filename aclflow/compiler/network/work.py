@@ -177,7 +177,7 @@ class StepWork:
         scalars: dict[str, Operand] = {"frames": self.frames}
         if self._check is not None:
             used["overflow_flags"] = self._locate(self._check.flags)
-            scalars |= self._check.scalars
+            scalars["overflow_number"] = self._check.number
         views = {}
         for name, (storage, placed) in used.items():
             scalars |= {f"{name}_start": placed.start, f"{name}_step": placed.step}

@@ -26,7 +26,8 @@ OPERATORS = {
     "shr": ">>",
 }
 OPERATORS |= {"and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_NATIVE = {"fdiv": "native_divide", "exp": "native_exp"}
+_NATIVE = {"fdiv": "native_divide", "exp": "native_exp", "larger": "native_larger", "smaller": "native_smaller"}
+_LOSING_NAN = {"call", "min", "max", "select"}
 _LOGICAL = {"and": "&&", "or": "||", "xor": "!="}
 
 
@@ -40,6 +41,11 @@ def literal(value: float, dtype: DType) -> str:
     if not math.isfinite(value):
         return f"intBitsToFloat({np.float32(value).view(np.int32)})"
     return f"({np.format_float_scientific(np.float32(value), trim='0')}f)"
+
+
+def _keeps_nan(expr: Expr) -> bool:
+    """Returns whether IEEE arithmetic alone carries a NaN through `expr`."""
+    return _LOSING_NAN.isdisjoint(each.op for each in walk([expr]))
 
 
 class Signature:
@@ -83,7 +89,7 @@ class Statements:
 
     `emit` receives each declaration. `leaf` renders the reads of staged values, which only a schedule knows how to
     find. If `exact` is false, a shader compiler may contract and reorder the arithmetic on floats. With `native`,
-    division and exponentials use OpenCL's quick approximations.
+    floats use OpenCL's quick approximations, and the functions in `kernels/nn_blocks.kernel` that are named like them.
     """
 
     def __init__(
@@ -96,7 +102,7 @@ class Statements:
         native: bool = False,
     ) -> None:
         self._signature, self._emit, self._leaf, self._exact = signature, emit, leaf, exact
-        self._functions = _NATIVE if native else {}
+        self._native = native
         self._texts: dict[Expr, str] = {}
 
     def __call__(self, value: Expr | int) -> str:
@@ -131,8 +137,10 @@ class Statements:
         if op == "staged":
             assert self._leaf is not None
             return self._leaf(expr, args)
-        if op in self._functions:
-            return f"{self._functions[op]}({', '.join(args)})"
+        if self._native and op in _NATIVE and expr.is_float:
+            return f"{_NATIVE[op]}({', '.join(args)})"
+        if self._native and (op, expr.value) == ("call", "propagate_nan") and _keeps_nan(expr.args[1]):
+            return args[1]
         if op == "call":  # kernels/nn_math.kernel has the function, once for each type of operand
             return f"{expr.value}_{type_text(expr.args[0].dtype)}({', '.join(args)})"
         if expr.dtype == BOOL and op in _LOGICAL:

@@ -33,6 +33,8 @@ _DECLARATIONS = {
     **_alike("acos acosh asin asinh atan atanh ceil cos cosh erf exp exp2 fabs floor log log2", 1, _FLOATS),
     **_alike("rint round rsqrt sign sin sinh sqrt tan tanh trunc", 1, _FLOATS),
     **_alike("atan2 fmax fmin fmod pow", 2, _FLOATS),
+    **_alike("native_exp", 1, _FLOATS),
+    **_alike("native_divide", 2, _FLOATS),
     **_alike("fma mad mix", 3, _FLOATS),
     **_alike("clz popcount", 1, _INTEGERS),
     **_alike("max min", 2, _FLOATS + _INTEGERS),

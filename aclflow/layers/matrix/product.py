@@ -11,10 +11,11 @@ import numpy as np
 
 from ...compiler.dialect import kernel_source
 from ...graph.records import Array, DType
-from ...ir.network import Application, Layer, Shape, Symbol, Work
+from ...ir.arithmetic import HALF
+from ...ir.network import Application, Layer, Placed, Shape, Symbol, Work
 from ...ir.routine import Launch
 from ..convolution_shape import ConvolutionAxis
-from ..epilogue import epilogue_code, extended, is_along
+from ..epilogue import OutputCode, epilogue_code, extended, is_along, read_by_channel
 from ..gemm import USUAL_BOXES
 from ..pointwise import Pointwise
 from ..weighted_sum import sum_source, sum_type
@@ -120,37 +121,11 @@ class TiledProduct(Layer):
         filter_groups = math.ceil(self.tiles / (across * tile.filter_tiles))
         column_groups = math.ceil(sizes.columns / (WARPS // across * 8 * tile.column_tiles))
 
-        (values, weights), output = (each.dtype for each in work.inputs[:2]), work.outputs[0]
-        is_native = work.target.matrix_units == "ptx"
-        floating = values.kind == "f"
-        epilogue, epilogue_scalars = epilogue_code(
-            self.epilogue,
-            work,
-            self._operands,
-            sum_type(values),
-            self._by_channel,
-            native=is_native and output.dtype == np.float16,
-        )
-        types = ".".join("s8" if each.kind == "i" else "u8" for each in (weights, values))
-        source = f'#define BYTE_TYPES "{types}"\n{sum_source(values)}{epilogue}'
-        source += kernel_source("nn_blocks") + kernel_source("nn_matrix")
-        result = self._result_scalars()
-        starts = [work.inputs[0].start + self.source.start, *self.source[1:]]
-        is_paired = self.layout != "planes" and (output.start | result["result_column"]) % 2 == 0
-        constants = {
-            **{name.upper(): value for name, value in tile._asdict().items()},
-            "PTX": int(is_native),
-            "WORDS": 2 if floating else 1,
-            "SIGNED_WEIGHTS": int(weights.kind != "u"),
-            "SIGNED_VALUES": int(values.kind != "u"),
-            "ALIGNED": int(all(each % 4 == 0 for each in starts)),
-            "ENLARGED": int(bool(self.enlarged.blocks)),
-            "PAIRED": is_paired
-            * (2 if output.dtype == np.float16 else int(output.dtype in ("int8", "uint8"))),
-        }
+        (source, epilogue_scalars), constants = self._code(work)
+        constants |= {name.upper(): value for name, value in tile._asdict().items()}
         scalars = {
             **self._source_scalars(),
-            **result,
+            **self._result_scalars(),
             **epilogue_scalars,
             **_divisor("filter_groups", filter_groups),
             "across": across.bit_length() - 1,
@@ -158,6 +133,41 @@ class TiledProduct(Layer):
         }
         grid = filter_groups * column_groups * WARPS * _WARP, sizes.matrices // self.matrices, self.matrices
         return [Launch(source, "multiply_blocks", grid, (WARPS * _WARP,), constants, scalars)]
+
+    def _code(self, work: Work) -> tuple[OutputCode, dict[str, int]]:
+        """Returns the kernel's source with the scalars of its epilogue, and the constants that do not concern tiles."""
+        (values, weights), output = (each.dtype for each in work.inputs[:2]), work.outputs[0]
+        # Two neighbouring channels are stored at once if they are neighbours in memory, and aligned.
+        is_paired = self.layout != "planes" and (output.start | self._result_scalars()["result_column"]) % 2 == 0
+        pair_bytes = is_paired * {"float16": 2, "int8": 1, "uint8": 1}.get(output.dtype.name, 0)
+
+        def read(name: str, operand: Placed) -> str | None:
+            if self._by_channel(operand.symbol, self.shape):
+                return read_by_channel(name, operand.symbol)
+            if pair_bytes and (operand.shape, operand.dtype, operand.start % 2) == (self.shape, HALF, 0):
+                return f"half_of(*(__global const uint*)({name} + {name}_at(frame, i - which)), which)"
+            return None
+
+        (epilogue, scalars), value = epilogue_code(
+            self.epilogue, work, self._operands, sum_type(values), read, native=output.dtype == HALF
+        )
+        types = ".".join("s8" if each.kind == "i" else "u8" for each in (weights, values))
+        source = (
+            f'#define BYTE_TYPES "{types}"\n{sum_source(values)}{kernel_source("nn_blocks")}{epilogue}'
+            f"out0_type finished(int frame, int i, int channel, SUM total, int which) {{\n    return {value};\n}}\n"
+        )
+        starts = [work.inputs[0].start + self.source.start, *self.source[1:]]
+        flags = {
+            "PTX": work.target.matrix_units == "ptx",
+            "SIGNED_WEIGHTS": weights.kind != "u",
+            "SIGNED_VALUES": values.kind != "u",
+            "ALIGNED": all(each % 4 == 0 for each in starts),
+            "ENLARGED": self.enlarged.blocks > 0,
+            "WINDOWED": any(a.taps > 1 or a.pad > 0 or (a.made - 1) * a.stride - a.pad >= a.side for a in self.axes),
+        }
+        constants = {name: int(flag) for name, flag in flags.items()}
+        constants |= {"WORDS": values.itemsize, "PAIRED": pair_bytes}
+        return OutputCode(source + kernel_source("nn_matrix"), scalars), constants
 
     def _source_scalars(self) -> dict[str, int]:
         (high, wide), (small_blocks, doublings) = self.axes, self.enlarged
@@ -169,13 +179,17 @@ class TiledProduct(Layer):
             **{
                 f"{size}_{name}": getattr(axis, size)
                 for name, axis in zip("hw", self.axes, strict=True)
-                for size in ("side", "stride", "pad", "dilation", "reach")
+                for size in ("side", "stride", "pad", "dilation")
             },
             **{f"source_{name}": value for name, value in self.source._asdict().items()},
             **_divisor("span", self.images * self._area),
             **_divisor("area", self._area),
             **_divisor("made_w", wide.made),
             "sides": high.side << 16 | wide.side,
+            "last_tap": high.reach - 1 << 16 | wide.reach - 1,
+            "tap_to_row": (high.dilation << 16) - (wide.reach - 1),
+            "offset_to_row": BLOCK * (high.dilation * wide.side - (wide.reach - 1)),
+            "offset_to_block": self.source.block - BLOCK * ((high.reach - 1) * wide.side + wide.reach - 1),
             "tiles": self.tiles,
             "steps": steps,
             "weights_matrix": 0 if self.shares_weights else steps * self.tiles * BLOCK * BLOCK,

@@ -29,18 +29,12 @@ class ProductSizes(NamedTuple):
     taps: int
 
 
-TILES = (
-    WarpTile(4, 8, 2),
-    WarpTile(4, 4, 2),
-    WarpTile(2, 4, 2),
-    WarpTile(1, 4, 2),
-    WarpTile(1, 2, 4),
-)
+TILES = (WarpTile(2, 2, 4), WarpTile(1, 2, 4))
 
 
 def ranked_tiles(sizes: ProductSizes, cores: int) -> list[WarpTile]:
     """Returns the tiles, with the one that is estimated to be fastest first."""
-    return sorted(TILES, key=lambda tile: _estimate(sizes, tile, cores))
+    return sorted(TILES, key=lambda tile: (tile.filter_tiles == 1) != (sizes.tiles == 1 or sizes.tiles * sizes.columns * sizes.matrices < 20000))
 
 
 def _estimate(sizes: ProductSizes, tile: WarpTile, cores: int) -> float:

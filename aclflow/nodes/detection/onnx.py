@@ -83,8 +83,9 @@ def onnx(
     """Runs an ONNX model, and gives its outputs as a mapping of streams, by name or by position.
 
     `inputs` are in the model's order. Each is a stream of tensors, a `Param`, or an array that is a constant.
-    `float16` stores a float32 model's weights and activations in half the memory; its inputs and outputs
-    stay float32. With `auto` and no GPU, or for an operator that aclflow lacks, the model runs on ONNX Runtime.
+    `float16` stores a float32 model's weights and activations in half the memory, and lets a GPU's matrix units
+    multiply them. Its inputs and outputs stay float32, and a frame in which a value overflows is an error.
+    With `auto` and no GPU, or for an operator that aclflow lacks, the model runs on ONNX Runtime.
     It needs the extra `onnx`. See [Networks](networks.md).
 
     Accuracy: ONNX's backend cases pass for the operators that it runs, and networks agree with ONNX Runtime.
