@@ -118,7 +118,9 @@ def resnet50(shape=("batch", 3, "height", "width")):
     for channels, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
         for block in range(blocks):
             stride = 2 if channels > 64 and not block else 1
-            y = net.conv(net.Relu(net.conv(net.Relu(net.conv(x, channels)), channels, 3, stride)), 4 * channels)
+            y = net.conv(
+                net.Relu(net.conv(net.Relu(net.conv(x, channels)), channels, 3, stride)), 4 * channels
+            )
             x = net.Relu(net.Add(y, x if block else net.conv(x, 4 * channels, 1, stride)))
     return net.model(shape, logits=net.classify(x))
 

@@ -17,6 +17,7 @@ from ..graph.records import Array
 from ..ir.routine import Target
 from ..ir.settings import Argument
 from ..ir.tensor import Storage
+from ..system.heap import mapped
 
 DeviceTensor: TypeAlias = Any  # whatever a backend calls a range of its memory; freed when dropped
 
@@ -24,6 +25,7 @@ DeviceTensor: TypeAlias = Any  # whatever a backend calls a range of its memory;
 RANK_OPENCL_GPU, RANK_GLES_GPU, RANK_OPENCL_CPU, RANK_NUMPY, RANK_EMULATED = 10, 20, 30, 40, 50
 DISCRETE_OPERATIONS = 6000  # a graphics card has several times the registers of an integrated GPU
 PAGE = 4096
+_MAPPED_BYTES = 1 << 17  # Smaller blocks are too many to have a mapping each.
 
 
 @dataclass(eq=False)
@@ -46,6 +48,8 @@ class HostView(NamedTuple):
 def page_aligned(nbytes: int) -> Array:
     """Returns at least `nbytes` in whole pages, since drivers adopt only such memory without copying it."""
     size = -(-nbytes // PAGE) * PAGE
+    if size >= _MAPPED_BYTES:
+        return np.frombuffer(mapped(size), np.uint8)
     memory = np.empty(size + PAGE, np.uint8)
     start = -memory.ctypes.data % PAGE
     return memory[start : start + size]

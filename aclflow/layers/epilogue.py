@@ -72,4 +72,6 @@ def epilogue_code(
         shape,
         native=native,
     )
-    return OutputCode(source, scalars), f"epilogue({', '.join(['frame, i, total', *filter(None, reads.values())])})"
+    return OutputCode(
+        source, scalars
+    ), f"epilogue({', '.join(['frame, i, total', *filter(None, reads.values())])})"

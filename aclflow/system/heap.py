@@ -1,4 +1,4 @@
-"""Hands freed memory back to the system.
+"""Keeps large blocks out of the heap, and hands freed memory back to the system.
 
 glibc keeps the gaps that decoders and encoders leave behind, in an arena for each thread. As cameras come and go,
 resident memory then creeps up although no more is in use.
@@ -7,11 +7,30 @@ resident memory then creeps up although no more is in use.
 from __future__ import annotations
 
 import ctypes
+import mmap
 import sys
 import time
+from contextlib import suppress
 
 _INTERVAL_SECONDS = 15  # a trim takes several milliseconds
+_HUGE_PAGE_BYTES = 4 << 20  # From this size on, NumPy too asks for huge pages.
 _trimmed_at = time.monotonic()
+
+
+def mapped(nbytes: int) -> mmap.mmap:
+    """Returns private memory that goes back to the system when it is dropped, or raises `MemoryError`.
+
+    A large NumPy array may lie in an arena. Its request for huge pages then outlives it, and the kernel fills in every
+    gap that is later trimmed there.
+    """
+    try:
+        memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {nbytes:,} bytes") from error
+    if sys.platform == "linux" and nbytes >= _HUGE_PAGE_BYTES:
+        with suppress(OSError):  # The kernel may have been built without them.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 def trim_heap() -> None:

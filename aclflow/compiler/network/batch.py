@@ -51,7 +51,9 @@ def _copy_step(
         f"    int end = {'size' if inward else 'first + global_y < present ? size : 0'};\n"
         f"    for (int i = global_x; i < end; i += groups_x * GROUP_X) {{\n{cases}    }}\n}}\n"
     )
-    per_item = 1024 if target.schedule == "strips" else 8  # A GPU needs many loads in flight to reach its bandwidth.
+    per_item = (
+        1024 if target.schedule == "strips" else 8
+    )  # A GPU needs many loads in flight to reach its bandwidth.
     items = min(size, max(_GROUPS * 128, size // per_item), MAX_GROUPS * 128)
     grid = items, len(singles)
     launch = Launch(

@@ -26,7 +26,12 @@ OPERATORS = {
     "shr": ">>",
 }
 OPERATORS |= {"and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_NATIVE = {"fdiv": "native_divide", "exp": "native_exp", "larger": "native_larger", "smaller": "native_smaller"}
+_NATIVE = {
+    "fdiv": "native_divide",
+    "exp": "native_exp",
+    "larger": "native_larger",
+    "smaller": "native_smaller",
+}
 _LOSING_NAN = {"call", "min", "max", "select"}
 _LOGICAL = {"and": "&&", "or": "||", "xor": "!="}
 

@@ -138,7 +138,9 @@ class TiledProduct(Layer):
         """Returns the kernel's source with the scalars of its epilogue, and the constants that do not concern tiles."""
         (values, weights), output = (each.dtype for each in work.inputs[:2]), work.outputs[0]
         # Two neighbouring channels are stored at once if they are neighbours in memory, and aligned.
-        is_paired = self.layout != "planes" and (output.start | self._result_scalars()["result_column"]) % 2 == 0
+        is_paired = (
+            self.layout != "planes" and (output.start | self._result_scalars()["result_column"]) % 2 == 0
+        )
         pair_bytes = is_paired * {"float16": 2, "int8": 1, "uint8": 1}.get(output.dtype.name, 0)
 
         def read(name: str, operand: Placed) -> str | None:
@@ -163,7 +165,9 @@ class TiledProduct(Layer):
             "SIGNED_VALUES": values.kind != "u",
             "ALIGNED": all(each % 4 == 0 for each in starts),
             "ENLARGED": self.enlarged.blocks > 0,
-            "WINDOWED": any(a.taps > 1 or a.pad > 0 or (a.made - 1) * a.stride - a.pad >= a.side for a in self.axes),
+            "WINDOWED": any(
+                a.taps > 1 or a.pad > 0 or (a.made - 1) * a.stride - a.pad >= a.side for a in self.axes
+            ),
         }
         constants = {name: int(flag) for name, flag in flags.items()}
         constants |= {"WORDS": values.itemsize, "PAIRED": pair_bytes}

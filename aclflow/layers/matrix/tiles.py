@@ -34,7 +34,13 @@ TILES = (WarpTile(2, 2, 4), WarpTile(1, 2, 4))
 
 def ranked_tiles(sizes: ProductSizes, cores: int) -> list[WarpTile]:
     """Returns the tiles, with the one that is estimated to be fastest first."""
-    return sorted(TILES, key=lambda tile: (tile.filter_tiles == 1) != (sizes.tiles == 1 or sizes.tiles * sizes.columns * sizes.matrices < 20000))
+    return sorted(
+        TILES,
+        key=lambda tile: (
+            (tile.filter_tiles == 1)
+            != (sizes.tiles == 1 or sizes.tiles * sizes.columns * sizes.matrices < 20000)
+        ),
+    )
 
 
 def _estimate(sizes: ProductSizes, tile: WarpTile, cores: int) -> float:
