@@ -31,6 +31,13 @@ class Buffer(NamedTuple):
     written: bool
 
 
+class _Parameter(NamedTuple):
+    """What the text of a program depends on, of one of its buffers or scalars."""
+
+    dtype: DType
+    written: bool = False
+
+
 @dataclass(frozen=True)
 class Dispatch:
     """A whole program for one device, and what to launch it with: `groups` groups of `group` items.
@@ -80,17 +87,31 @@ def translate(
     constants: Mapping[str, str],
 ) -> tuple[str, list[str], list[str]]:
     """Returns the program that runs `entry`, and the names of the buffers and the scalars that it takes."""
-    items, words = _needed_items(source, entry)
-    buffers = {name: buffer for name, buffer in buffers.items() if name in words}
-    scalars = {name: scalar for name, scalar in scalars.items() if name in words}
+    words = _needed_items(source, entry)[1]
+    arrays = {name: _Parameter(each.dtype, each.written) for name, each in buffers.items() if name in words}
+    numbers = {name: _Parameter(each.dtype) for name, each in scalars.items() if name in words}
     sizes = {f"GROUP_{axis}": str(size) for axis, size in zip("XYZ", group, strict=True)}
-    defines = [f"#define {name} {value}" for name, value in {**constants, **sizes}.items()]
+    defines = "\n".join(f"#define {name} {value}" for name, value in {**constants, **sizes}.items())
+    program = _program(target, source, entry, defines, tuple(arrays.items()), tuple(numbers.items()))
+    return program, list(arrays), list(numbers)
+
+
+@lru_cache(maxsize=128)  # A network has a few dozen programs, which its steps and its sizes of batch share.
+def _program(
+    target: Target,
+    source: str,
+    entry: str,
+    defines: str,
+    buffers: tuple[tuple[str, _Parameter], ...],
+    scalars: tuple[tuple[str, _Parameter], ...],
+) -> str:
+    items = _needed_items(source, entry)[0]
     if target.language == "opencl":
-        header, body = _opencl(items, entry, buffers, scalars, target.frame_table)
+        header, body = _opencl(items, entry, dict(buffers), dict(scalars), target.frame_table)
     else:
-        header, body = _glsl(items, entry, buffers, scalars)
-    lines = [kernel_source(f"prelude_{target.language}"), *defines, *header, *body]
-    return _ACCESS.sub(r"\2_\1(", "\n".join(lines)) + "\n", list(buffers), list(scalars)
+        header, body = _glsl(items, entry, dict(buffers), dict(scalars))
+    lines = [kernel_source(f"prelude_{target.language}"), defines, *header, *body]
+    return _ACCESS.sub(r"\2_\1(", "\n".join(lines)) + "\n"
 
 
 @lru_cache(maxsize=256)
@@ -113,13 +134,13 @@ def _needed_items(source: str, entry: str) -> tuple[dict[str, str], set[str]]:
 def _opencl(
     items: Mapping[str, str],
     entry: str,
-    buffers: Mapping[str, Buffer],
-    scalars: Mapping[str, Expr],
+    buffers: Mapping[str, _Parameter],
+    scalars: Mapping[str, _Parameter],
     frame_table: bool,
 ) -> tuple[list[str], list[str]]:
     """Returns the definitions and the functions in OpenCL C. That has no global buffers, so helpers take them all."""
     header, parameters = [], {}
-    for name, (_, dtype, written) in buffers.items():
+    for name, (dtype, written) in buffers.items():
         stored = type_text(dtype)
         parameters[name] = (
             f"__global {stored}* {name}" if written else f"__global const {stored}* restrict {name}"
@@ -166,16 +187,16 @@ def _opencl(
 
 
 def _glsl(
-    items: Mapping[str, str], entry: str, buffers: Mapping[str, Buffer], scalars: Mapping[str, Expr]
+    items: Mapping[str, str], entry: str, buffers: Mapping[str, _Parameter], scalars: Mapping[str, _Parameter]
 ) -> tuple[list[str], list[str]]:
     header = ["layout(local_size_x = GROUP_X, local_size_y = GROUP_Y, local_size_z = GROUP_Z) in;"]
     if scalars:
         header.append(f"layout(location = 0) uniform int scalars[{len(scalars)}];")
     for number, (name, scalar) in enumerate(scalars.items()):
-        read = "intBitsToFloat" if scalar.is_float else type_text(scalar.dtype)
+        read = "intBitsToFloat" if scalar.dtype.kind == "f" else type_text(scalar.dtype)
         header.append(f"#define {name} {read}(scalars[{number}])")
     watched = _WATCHED.findall("".join(items.values()))
-    for number, (name, (_, dtype, written)) in enumerate(buffers.items()):
+    for number, (name, (dtype, written)) in enumerate(buffers.items()):
         stored = type_text(dtype) if dtype.itemsize == 4 else "uint"
         access = "coherent " if name in watched else "" if written else "readonly "
         header.append(

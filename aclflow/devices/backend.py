@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -230,6 +230,12 @@ class Backend(ABC):
     @abstractmethod
     def create_subtensor(self, parent: DeviceTensor, offset: int, nbytes: int) -> DeviceTensor:
         """Returns part of a tensor, sharing its memory. `offset` keeps the memory manager's alignment."""
+
+    def precompile(self, steps: Iterable[Step]) -> None:  # noqa: B027
+        """Says that these steps will probably be validated and configured soon. By default it does nothing.
+
+        Override it to start compiling them in parallel. It must not wait for that, nor raise for a step's faults.
+        """
 
     def validate(self, step: Step) -> str | None:
         """Returns why this device cannot run `step`, or None if it can."""

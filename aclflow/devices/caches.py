@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,11 @@ def cache_folder() -> Path:
 
 def _path(subject: str, facts: object) -> Path:
     return cache_folder() / subject / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def is_cached(subject: str, facts: object) -> bool:
+    """Returns whether there is data for these `facts`, without reading it to see whether it is damaged."""
+    return os.access(_path(subject, facts), os.R_OK)
 
 
 def read_cached(subject: str, facts: object) -> bytes:

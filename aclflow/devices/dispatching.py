@@ -38,19 +38,26 @@ class ProgramCache(Generic[Compiled]):
     A build holds up only the threads that want the same program.
     """
 
-    def __init__(self, build: Callable[[str], Compiled], max_bytes: int = _CACHE_BYTES) -> None:
+    def __init__(self, build: Callable[..., Compiled], max_bytes: int = _CACHE_BYTES) -> None:
         self._programs: cachetools.LRUCache[str, tuple[Compiled, int]] = cachetools.LRUCache(
             max_bytes, itemgetter(1)
         )
 
-        @cachetools.cached(self._programs, key=str, condition=threading.Condition())
-        def sized(source: str) -> tuple[Compiled, int]:
-            return build(source), _BYTES_PER_PROGRAM + _BYTES_PER_CHARACTER * len(source)
+        @cachetools.cached(self._programs, key=lambda source, *_: source, condition=threading.Condition())
+        def sized(source: str, *arguments: object) -> tuple[Compiled, int]:
+            return build(source, *arguments), _BYTES_PER_PROGRAM + _BYTES_PER_CHARACTER * len(source)
 
         self._sized = sized
 
+    def __contains__(self, source: object) -> bool:
+        return source in self._programs
+
     def __getitem__(self, source: str) -> Compiled:
-        return self._sized(source)[0]
+        return self.get(source)
+
+    def get(self, source: str, *arguments: object) -> Compiled:
+        """Returns the program for `source`. If that has to be built, `build` is also given the `arguments`."""
+        return self._sized(source, *arguments)[0]
 
 
 class Dispatches(Function, Generic[Compiled]):

@@ -1,4 +1,4 @@
-"""How many cores this process may keep busy."""
+"""How many cores this process may keep busy, and how much memory it may fill."""
 
 from __future__ import annotations
 
@@ -18,6 +18,12 @@ def usable_cores() -> int:
     """Returns the smallest of the process's CPU affinity, its container's quota and its `limit_cores`."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(allowed, _quota(Path("/proc/self")) or allowed, _share or allowed)
+
+
+def usable_memory() -> int:
+    """Returns the smaller of the machine's memory and its container's limit, in bytes, or 0 if that is unknown."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 0
+    return min(physical, _memory_limit(Path("/proc/self")) or physical)
 
 
 def limit_cores(count: int) -> None:
@@ -43,23 +49,35 @@ def _quota(process: Path) -> int | None:
     """Returns the tightest CPU quota of the process's control groups in cores, rounded up, or None."""
     quotas = []
     with suppress(OSError, ValueError):
-        for group in _control_groups(process):
+        for group in _control_groups(process, "cpu"):
             with suppress(OSError, ValueError):
                 quotas.append(_group_quota(group))
     return min((math.ceil(quota) for quota in quotas if quota > 0), default=None)
 
 
-def _control_groups(process: Path) -> Iterator[Path]:
+@cache
+def _memory_limit(process: Path) -> int | None:
+    """Returns the tightest memory limit of the process's control groups in bytes, or None."""
+    limits = []
+    with suppress(OSError, ValueError):
+        for group in _control_groups(process, "memory"):
+            for name in ("memory.max", "memory.limit_in_bytes"):
+                with suppress(OSError, ValueError):
+                    limits.append(int((group / name).read_text()))
+    return min(limits, default=None)
+
+
+def _control_groups(process: Path, controller: str) -> Iterator[Path]:
     """Yields the folders of the process's own groups and of their ancestors, whose quotas bind it too."""
     memberships = {}
     for line in (process / "cgroup").read_text(errors="replace").splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
+        if not controllers or controller in controllers.split(","):
             memberships["cgroup" if controllers else "cgroup2"] = Path(path)
     for line in (process / "mountinfo").read_text(errors="replace").splitlines():
         mount, _, filesystem = line.partition(" - ")
         kind, *_, options = filesystem.split(" ")
-        if kind in memberships and (kind == "cgroup2" or "cpu" in options.split(",")):
+        if kind in memberships and (kind == "cgroup2" or controller in options.split(",")):
             root, mount_point = mount.split(" ")[3:5]
             # A container often has only its own part of the hierarchy mounted.
             group = memberships[kind]

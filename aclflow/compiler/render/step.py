@@ -24,9 +24,11 @@ from .scalar_code import literal
 from .strips.schedule import render_strips
 from .tiles import render_tiles
 
-_NATIVE = re.compile(r"\A\s*#version\b|\b(__)?kernel\s+void\b")
+_NATIVE_GLSL = re.compile(r"\s*#version\b")
+# These start with plain text and look behind for the start of the word, which is searched for many times faster.
+_NATIVE_OPENCL = re.compile(r"kernel(?:(?<=\bkernel)|(?<=\b__kernel))\s+void\b")
 # A kernel that asks OpenCL itself for its place in the grid would see the other frames of a merged launch.
-_OWN_GRID = re.compile(r"\bget_(global|group|num)_")
+_OWN_GRID = re.compile(r"get_(?<=\bget_)(global|group|num)_")
 
 
 def obstacle(step: Step, target: Target) -> str | None:
@@ -144,7 +146,7 @@ def _dispatch(
     scalars = {**(routine.scalars if routine else {}), **{k: as_scalar(v) for k, v in launch.scalars.items()}}
     gx, gy, gz = (*launch.group, 1, 1)[:3]
     nx, ny, nz = (*launch.grid, 1, 1)[:3]
-    if native := bool(_NATIVE.search(launch.source)):
+    if native := bool(_NATIVE_GLSL.match(launch.source) or _NATIVE_OPENCL.search(launch.source)):
         source, buffer_names, scalar_names = launch.source, list(buffers), list(scalars)
     else:
         constants = {

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 import pyopencl as cl
 
+from ...compiler.dialect import Dispatch
 from ...compiler.kernel import Step
-from ...compiler.render.step import render
+from ...compiler.render.step import obstacle, render
 from ...graph.errors import DeviceError
 from ...ir.routine import Target
 from ...system.cores import limited_driver_threads
@@ -25,11 +27,12 @@ from ..backend import (
 )
 from ..dispatching import ProgramCache, usable_bytes, usable_group
 from . import pocl_cache
-from .building import Builder
-from .kernels import KernelFunction
+from .building import Builder, is_nvidia
+from .kernels import KernelFunction, Program
 from .memory import Memory, OpenCLAllocator
 from .pocl import is_pocl
-from .pocl_precompiler import Precompiler
+from .pocl_precompiler import PoclPrecompiler
+from .precompiler import Precompiler
 from .queues import Device, Queues
 from .signals import preserved_handlers
 from .tracing import TracedQueues
@@ -123,10 +126,15 @@ class OpenCLBackend(Backend):
             self._context,
             threading.Lock() if is_pocl(device) else None,
             _CACHE_BYTES_PER_CORE * device.max_compute_units if coherent else None,
-            Precompiler(device.platform.version) if is_pocl(device) and _is_cpu(device) else None,
-            spins="NVIDIA" in device.vendor,
+            self._make_precompiler(),
+            spins=is_nvidia(device),
         )
         self.poll_seconds = 0 if _is_cpu(device) else _GPU_POLL_SECONDS
+
+    def _make_precompiler(self) -> Precompiler | None:
+        if is_pocl(self._device) and _is_cpu(self._device):
+            return PoclPrecompiler(self._device, self._builder, self._programs)
+        return Precompiler(self._device, self._builder, self._programs) if is_nvidia(self._device) else None
 
     def setup_context(self, slots: int) -> Context:
         return Queues(self._shared, slots)
@@ -143,17 +151,28 @@ class OpenCLBackend(Backend):
     def create_subtensor(self, parent: Memory, offset: int, nbytes: int) -> Memory:
         return parent.part(offset)
 
+    def precompile(self, steps: Iterable[Step]) -> None:
+        if (precompiler := self._shared.precompiler) is not None:
+            dispatches = []
+            for step in steps:
+                with suppress(Exception):  # if the step itself is at fault, configuring it will say so
+                    dispatches += [] if obstacle(step, self.target) else render(step, self.target)
+            precompiler.start(dispatches)
+
     def validate(self, step: Step) -> str | None:
         if (reason := super().validate(step)) is not None or self.target.schedule == "strips":
             return reason
         with suppress(Exception):  # if the step itself is at fault, configuring it will say so
             for dispatch in render(step, self.target):
-                reason = reason or self._builder.obstacle(dispatch, self._programs[dispatch.source])
+                reason = reason or self._builder.obstacle(dispatch, self._program(dispatch))
         return reason
 
     def configure(self, step: Step) -> Function:
-        function = KernelFunction(render(step, self.target), self._programs)
-        if (precompiler := self._shared.precompiler) is not None:
-            for dispatch, program in function.compiled:
-                precompiler.prepare(dispatch, program)
-        return function
+        dispatches = render(step, self.target)
+        for dispatch in dispatches:
+            self._program(dispatch)
+        return KernelFunction(dispatches, self._programs)
+
+    def _program(self, dispatch: Dispatch) -> Program:
+        precompiler = self._shared.precompiler
+        return self._programs.get(dispatch.source, precompiler.finish(dispatch) if precompiler else b"")

@@ -21,10 +21,9 @@ _Sizes = c_size_t * 3
 
 
 class Program(NamedTuple):
-    """A built pyopencl program, with its build options. Only PoCL needs a `guard`."""
+    """A built pyopencl program. Only PoCL needs a `guard`."""
 
     built: Any
-    options: list[str]
     guard: GridGuard | None
 
 

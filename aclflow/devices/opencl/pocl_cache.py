@@ -55,20 +55,27 @@ def variables() -> dict[str, str]:
     return {} if _folder() == _usual_folder() else {_VARIABLE: str(_folder())}
 
 
-def note_kernel(facts: object) -> bool:
-    """Notes that the kernel with these `facts` is about to be cached, and returns whether it is new to the cache.
+def _note(facts: object) -> Path:
+    """Returns the file that marks a kernel as cached.
 
     PoCL does not tell where it keeps a kernel. The notes lie in its folder, so that they are deleted with that.
     """
-    note = _folder() / "aclflow" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
-    if os.environ.get("POCL_KERNEL_CACHE") == "0":
+    return _folder() / "aclflow" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def would_add(facts: object) -> bool:
+    """Returns whether compiling the kernel with these `facts` would add it to the cache."""
+    if os.environ.get("POCL_KERNEL_CACHE") == "0" or os.access(_note(facts), os.F_OK):
         return False
-    try:
+    return _has_room(_folder(), _ROOM_TO_COMPILE)
+
+
+def note_kernel(facts: object) -> None:
+    """Notes that the kernel with these `facts` is in the cache, or is about to be."""
+    note = _note(facts)
+    with suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
-        note.touch(exist_ok=False)
-    except OSError:
-        return False
-    return True
+        note.touch()
 
 
 def check_room() -> None:

@@ -26,7 +26,7 @@ from ..dispatching import scalar_bytes
 from .errors import attempting, frame_failure
 from .memory import DriverBlock, Memory, serials
 from .merging import Replay, merge
-from .pocl_precompiler import Precompiler
+from .precompiler import Precompiler
 from .workarounds import DriverCalls
 
 _HOLDING_GIL, _RELEASING_GIL = DriverCalls(releases_gil=False), DriverCalls(releases_gil=True)
