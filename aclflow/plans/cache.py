@@ -11,6 +11,7 @@ from weakref import WeakSet
 from cachetools import LRUCache
 
 from ..compiler.network.program import Net
+from ..compiler.stages import Stage
 from ..devices.tuning.tuner import Tuner
 from ..ir.tensor import Storage
 from ..system.forking import fork_safe
@@ -25,17 +26,19 @@ class PlanCache:
     """Keeps the compiled plans of one graph for all of its runs, and drops the least recently used first.
 
     A plan's size is an estimate of its Python objects, plus the constants that no earlier plan has.
-    Plans are made one at a time, since the plans of a graph share the constants that they derive.
+    Plans are made one at a time, under `lock`, since the plans of a graph share the constants that they derive.
+    `begun` has the stages that a `Lookahead` has lowered.
     """
 
     def __init__(self) -> None:
         self._plans: LRUCache[Hashable, tuple[Any, int]] = LRUCache(CACHE_BYTES, itemgetter(1))
         self._counted: WeakSet[Storage] = WeakSet()
-        self._lock = fork_safe(threading.Lock())
+        self.lock = fork_safe(threading.Lock())
+        self.begun: set[Stage] = set()
 
     def get(self, key: Hashable, make: Callable[[], T], tuner: Tuner) -> T:
         """Returns the plan for `key`, and calls `make` if there is none."""
-        with tuner.holding(self._lock):
+        with tuner.holding(self.lock):
             if (entry := self._plans.get((key, tuner.key))) is None:
                 plan = make()
                 # A large model's weights belong to the graph anyway, and must not push out its other plans.

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from ..compiler.choices import Chooser
 from ..compiler.network.program import Batch, Net
@@ -17,7 +18,7 @@ from ..graph.stream import Node, Port
 from ..ir.settings import Table
 from ..ir.tensor import Storage, View
 from ..system.forking import fork_safe
-from .segments import Code, Segment, configure, plan_scratch
+from .segments import Code, Segment, configure, first_refusal, plan_scratch, precompile
 
 
 @dataclass(eq=False)
@@ -38,6 +39,7 @@ class NetworkSegment(Segment):
 
     net: Net
     batches: dict[int, BatchCode]
+    _unfinished: dict[int, Batch] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=lambda: fork_safe(threading.Lock()))
 
     @property
@@ -46,14 +48,22 @@ class NetworkSegment(Segment):
         return sum(self.code.scratch.blocks) + sum(view.spec.nbytes for view in self.outputs.values())
 
     def compile_batch(self, frames: int, tuner: Tuner) -> bool:
-        """Adds the code for this many frames to `batches`. Returns False if the device cannot take so many."""
+        """Adds the code for this many frames to `batches`. Returns False if the device cannot take so many.
+
+        If the run ends first, a later one goes on from there, so that a series of short runs gets batches too.
+        """
+        backend, net = self.backend, self.net
         with tuner.holding(self._lock):
             if frames not in self.batches:
-                batch = lower_batch(self.backend, self.net, frames, tuner)
-                if any(map(self.backend.validate, batch.steps)):
-                    return False
-                self.batches[frames] = _compile(self.backend, self.net, batch, tuner)
-            return True
+                if frames in self._unfinished:
+                    precompile(backend, self._unfinished[frames].steps, tuner)
+                else:
+                    self._unfinished[frames] = start_batch(backend, net, frames, tuner)
+                batch = with_valid_tuning(backend, net, self._unfinished[frames], tuner)
+                if first_refusal(backend, batch.steps, tuner) is None:
+                    self.batches[frames] = _compile(backend, net, batch, tuner)
+                del self._unfinished[frames]
+            return frames in self.batches
 
     def compile_for_any_rows(self, tuner: Tuner) -> None:
         """Compiles the kernels for one box and for several, which can differ, so that none is needed in mid-stream."""
@@ -67,12 +77,30 @@ class NetworkSegment(Segment):
             with suppress(Error):  # The frame that has so many boxes will report it.
                 other = Net(net.nodes, specs, list(net.outputs))
                 steps = other.lower(backend.target, rows, lambda ways: ways.make(Chooser())).steps
-                configure(backend, [(s, net.nodes[-1]) for s in steps if not backend.validate(s)], tuner)
+                precompile(backend, steps, tuner)
+                configure(backend, ((s, net.nodes[-1]) for s in steps if not backend.validate(s)), tuner)
 
 
-def lower_batch(backend: Backend, net: Net, frames: int, tuner: Tuner) -> Batch:
-    """Returns the steps with which `backend` would run `net` on this many frames."""
-    return net.lower(backend.target, frames, lambda ways: tuner.tuned(backend, ways) or ways.make(Chooser()))
+def start_batch(backend: Backend, net: Net, frames: int, tuner: Tuner) -> Batch:
+    """Returns the steps of `net` for this many frames, and has `backend` start to compile them.
+
+    Tuned steps are not validated yet, since that would compile them one by one. `with_valid_tuning` must follow.
+    """
+    batch = _lower(backend, net, frames, tuner, validates=False)
+    precompile(backend, batch.steps, tuner)
+    return batch
+
+
+def with_valid_tuning(backend: Backend, net: Net, batch: Batch, tuner: Tuner) -> Batch:
+    """Returns `batch`, with the default in place of each tuned step that `backend` cannot run."""
+    if first_refusal(backend, [step for step, ways in batch.tunables.items() if ways.note], tuner) is None:
+        return batch
+    return _lower(backend, net, len(batch.members), tuner, validates=True)
+
+
+def _lower(backend: Backend, net: Net, frames: int, tuner: Tuner, *, validates: bool) -> Batch:
+    tuned = partial(tuner.tuned, backend, validates=validates)
+    return net.lower(backend.target, frames, lambda ways: tuned(ways) or ways.make(Chooser()))
 
 
 def compile_network(
@@ -93,7 +121,7 @@ def compile_network(
 
 def _compile(backend: Backend, net: Net, batch: Batch, tuner: Tuner) -> BatchCode:
     if tuner.search(backend, batch.tunables.values()):
-        batch = lower_batch(backend, net, len(batch.members), tuner)
+        batch = _lower(backend, net, len(batch.members), tuner, validates=True)
     owners = [batch.owners.get(step, net.nodes[-1]) for step in batch.steps]
     functions = configure(backend, zip(batch.steps, owners, strict=True), tuner)
     supplied = {

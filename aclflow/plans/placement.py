@@ -20,7 +20,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..compiler import registry
-from ..compiler.network.program import Net
+from ..compiler.network.program import Batch, Net
 from ..compiler.network.ranges import Obstacle
 from ..compiler.program import Program
 from ..compiler.stages import Stage, imports
@@ -34,8 +34,8 @@ from ..graph.spec import Spec
 from ..graph.stream import Node, Port
 from ..ir.operations import Fallback, Network
 from ..ir.settings import is_wide_number
-from .networks import NetworkSegment, compile_network, lower_batch
-from .segments import PixelSegment, Segment, compile_pixels, lower_for
+from .networks import NetworkSegment, compile_network, start_batch, with_valid_tuning
+from .segments import PixelSegment, Segment, compile_pixels, first_refusal, lower_for, start_pixels
 
 _SMALL_BYTES = 1 << 18  # Beyond this, NumPy's passes over memory cost more than any launch.
 _RUNTIME_SECONDS = 50e-6  # about what a frame costs the runtime on any device
@@ -137,26 +137,36 @@ class Placement:
             raise DeviceError(moved[node] + advice)._at(node)
         return following
 
-    def place_network(self, stage: Stage, net: Net, obstacle: Obstacle | None) -> NetworkSegment:
-        """Compiles a network for the first device that can run all of it. With an `obstacle`, that is NumPy."""
+    def place_network(
+        self, stage: Stage, net: Net, obstacle: Obstacle | None, lowered: Batch | None
+    ) -> NetworkSegment:
+        """Compiles a network for the first device that can run all of it. With an `obstacle`, that is NumPy.
+
+        `lowered` has its steps for the stage's own device, if they have been made already.
+        """
         first = backend = self.device_of(stage.nodes[0])
         moved: dict[Node, str] = {}
         while obstacle is not None and backend.target.language != "numpy":
             backend = self._next_device(backend, net.owner(obstacle.serial), obstacle.reason, moved)
         while True:
-            single = lower_batch(backend, net, 1, self.tuner)
-            refusals = ((single.owners[step], backend.validate(step)) for step in single.steps)
-            node, reason = next((pair for pair in refusals if pair[1]), (None, None))
-            if node is None:
+            single = (backend is first and lowered) or start_batch(backend, net, 1, self.tuner)
+            single = with_valid_tuning(backend, net, single, self.tuner)
+            if (refusal := first_refusal(backend, single.steps, self.tuner)) is None:
                 break
-            backend = self._next_device(backend, node, str(reason), moved)
+            step, reason = refusal
+            backend = self._next_device(backend, single.owners[step], reason, moved)
         to_host = {port for port in net.outputs if backend is not first or stage.exports[port]}
         return compile_network(backend, net, single, to_host, moved, self.tuner)
 
-    def place_pixels(self, stage: Stage, specs: Mapping[Port, Spec]) -> list[Segment]:
-        """Compiles a stage of vision nodes, each for the first device that can run it."""
+    def place_pixels(
+        self, stage: Stage, specs: Mapping[Port, Spec], lowered: Program | None
+    ) -> list[Segment]:
+        """Compiles a stage of vision nodes, each for the first device that can run it.
+
+        `lowered` has the steps of the whole stage for its own device, if they have been made already.
+        """
         first = self.device_of(stage.nodes[0])
-        if (whole := self._whole(stage, first, specs)) is not None:
+        if (whole := self._whole(stage, first, specs, lowered)) is not None:
             return [whole]
         specs = dict(specs)  # It gains the values within the stage.
         moved: dict[Node, str] = {}
@@ -179,19 +189,21 @@ class Placement:
         backend = self.device_of(stage.nodes[0])
         while True:
             program = lower_for(backend, [node], specs, [port for port in read if port.node is node])
-            if (reason := _refusal(backend, program)) is None:
+            if (refusal := first_refusal(backend, program.steps, self.tuner)) is None:
                 specs.update({port: view.spec for port, view in program.outputs.items()})
                 return backend
             # Arithmetic on single numbers is the host's work, so `strict` allows this move.
             if backend.name != "cpu" and _has_only_numbers(node, specs, program):
                 backend, moved[node] = catalog.resolve("cpu"), "the host computes single numbers of 64 bits"
             else:
-                backend = self._next_device(backend, node, reason, moved)
+                backend = self._next_device(backend, node, refusal[1], moved)
 
-    def _whole(self, stage: Stage, backend: Backend, specs: Mapping[Port, Spec]) -> PixelSegment | None:
+    def _whole(
+        self, stage: Stage, backend: Backend, specs: Mapping[Port, Spec], lowered: Program | None = None
+    ) -> PixelSegment | None:
         """Returns the stage as one segment, if `backend` can run all of it."""
-        program = lower_for(backend, stage.nodes, specs, list(stage.exports))
-        if _refusal(backend, program) is not None:
+        program = lowered or start_pixels(backend, stage, specs, self.tuner)
+        if first_refusal(backend, program.steps, self.tuner) is not None:
             return None
         to_host = {port for port, on_host in stage.exports.items() if on_host}
         return compile_pixels(backend, stage.nodes, program, to_host, {}, self.tuner)
@@ -252,10 +264,6 @@ class Placement:
                     best, least = segment, seconds
         costs = f"{least * 1e6:,.0f} us there and {own * 1e6:,.0f} us on {first.backend.name}"
         return best, f"a frame of its stage costs {costs}"
-
-
-def _refusal(backend: Backend, program: Program) -> str | None:
-    return next(filter(None, map(backend.validate, program.steps)), None)
 
 
 def _has_only_numbers(node: Node, specs: Mapping[Port, Spec], program: Program) -> bool:

@@ -11,6 +11,7 @@ from ..compiler.network.ranges import Obstacle
 from ..compiler.stages import Stage, imports
 from ..graph.spec import Spec
 from .cache import PlanCache
+from .lookahead import Lookahead
 from .placement import Placement
 from .segments import Segment
 
@@ -21,9 +22,9 @@ class Planner:
     `specs` are in the order of `inputs`. Its methods can take seconds, so a run calls them on its compiler thread.
     """
 
-    def __init__(self, stage: Stage, placement: Placement, cache: PlanCache) -> None:
+    def __init__(self, stage: Stage, placement: Placement, cache: PlanCache, lookahead: Lookahead) -> None:
         self.inputs = imports(stage.nodes)
-        self._stage, self._placement, self._cache = stage, placement, cache
+        self._stage, self._placement, self._cache, self._lookahead = stage, placement, cache, lookahead
         self._has_planned = False
 
     def _key(self, specs: Sequence[Spec], *facts: object) -> tuple[object, ...]:
@@ -44,7 +45,9 @@ class Planner:
         described = dict(zip(self.inputs, specs, strict=True))
         kind = placement.device_of(stage.nodes[0]).kind
         key = self._key(specs, *(registry.candidates(node.name, kind) for node in stage.nodes))
-        segments = self._cache.get(key, partial(placement.place_pixels, stage, described), tuner)
+        self._lookahead.start(stage, specs)
+        make = partial(placement.place_pixels, stage, described, self._lookahead.take(stage, described))
+        segments = self._cache.get(key, make, tuner)
         if not placement.is_movable(stage):
             return segments
         return self._cache.get(
@@ -53,16 +56,15 @@ class Planner:
 
     def net(self, specs: Sequence[Spec]) -> Net:
         """Returns the layers of a network stage, which say whether a frame needs 64 bits."""
-        described = dict(zip(self.inputs, specs, strict=True))
-        make = partial(Net, self._stage.nodes, described, list(self._stage.exports))
-        return self._cache.get((self._stage, tuple(specs)), make, self._placement.tuner)
+        self._lookahead.start(self._stage, specs)
+        return self._lookahead.net(self._stage, specs)
 
     def network(self, specs: Sequence[Spec], net: Net, obstacle: Obstacle | None) -> list[Segment]:
         """Returns the one segment of a network stage. `obstacle` is the reason why it needs 64 bits, if it does."""
-        placement = self._placement
+        placement, lowered = self._placement, self._lookahead.take(self._stage, net)
 
         def make() -> list[Segment]:
-            segment = placement.place_network(self._stage, net, obstacle)
+            segment = placement.place_network(self._stage, net, obstacle, lowered)
             if not self._has_planned:
                 segment.compile_for_any_rows(placement.tuner)
             return [segment]

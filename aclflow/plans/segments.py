@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 from ..compiler.choices import Tunable
 from ..compiler.kernel import Kernel, Step
 from ..compiler.memory import MemoryPlan, lifetimes
 from ..compiler.program import Program, lower
 from ..compiler.render.step import tunable
-from ..compiler.stages import imports, summarize
+from ..compiler.stages import Stage, imports, summarize
 from ..devices.backend import Backend, Function
 from ..devices.tuning.tuner import Tuner
 from ..graph.errors import DeviceError, wrapping_errors
@@ -20,6 +21,7 @@ from ..graph.stream import Node, Port
 from ..ir.settings import Table
 from ..ir.tensor import Storage, View
 
+S = TypeVar("S", bound=Step)
 _OVERHEAD_BYTES = 1 << 16  # about what the Python objects of one compiled step take
 
 
@@ -76,6 +78,31 @@ def lower_for(
 ) -> Program:
     """Returns the steps with which `backend` would compute `exports`."""
     return lower(nodes, {port: specs[port] for port in imports(nodes)}, exports, backend.kind, backend.target)
+
+
+def start_pixels(backend: Backend, stage: Stage, specs: Mapping[Port, Spec], tuner: Tuner) -> Program:
+    """Returns the steps of a whole stage of vision nodes, and has `backend` start to compile them."""
+    program = lower_for(backend, stage.nodes, specs, list(stage.exports))
+    precompile(backend, program.steps, tuner)
+    return program
+
+
+def precompile(backend: Backend, steps: Iterable[Step], tuner: Tuner) -> None:
+    """Has `backend` start to compile steps in the background, unless that would disturb the timings of tuning."""
+    if not tuner.searches:
+        backend.precompile(steps)
+
+
+def first_refusal(backend: Backend, steps: Iterable[S], tuner: Tuner) -> tuple[S, str] | None:
+    """Returns the first step that `backend` cannot run and the reason, or None.
+
+    A backend may compile a step to find out, so a run that is ending waits for one step only.
+    """
+    for step in steps:
+        tuner.check()
+        if reason := backend.validate(step):
+            return step, reason
+    return None
 
 
 def configure(backend: Backend, steps: Iterable[tuple[Step, Node]], tuner: Tuner) -> list[Function]:

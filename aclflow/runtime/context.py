@@ -9,6 +9,7 @@ import trio
 
 from ..observe.trace import Trace
 from ..plans.checked_graph import CheckedGraph
+from ..plans.lookahead import Lookahead
 from ..plans.placement import Placement
 from ..system.caller_loop import CallerLoop
 from ..system.workers import Workers
@@ -24,12 +25,14 @@ from .records import Counters
 class RunContext:
     """The parts of one run that its readers and stages share.
 
-    `compiler` is the thread that makes plans, and `nursery` holds the tasks on the scheduler's thread.
+    `compiler` is the thread that makes the plans for which frames wait, and `background_compiler` the one that makes
+    better ones. `nursery` holds the tasks on the scheduler's thread.
     `is_cut_short` says whether the run has failed or been stopped, as opposed to ending by itself.
     """
 
     graph: CheckedGraph
     placement: Placement
+    lookahead: Lookahead
     inbox: Inbox
     window: Window
     admission: AdmissionQueue
@@ -39,9 +42,9 @@ class RunContext:
     counters: Counters
     caller: CallerLoop
     compiler: Workers
+    background_compiler: Workers
     nursery: trio.Nursery
     trace: Trace | None
-    is_tuning: bool
     is_cut_short: Callable[[], bool]
 
     def call_later(self, seconds: float, function: Callable[[], object]) -> None:

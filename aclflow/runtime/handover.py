@@ -45,12 +45,13 @@ async def hand_over(
         if context.pools.device in failed:
             context.pools.clear(following)
 
-    await memory.run(change_devices)
-    for device in failed:
-        device.forget_weights()
-    firsts = _mark_discontinuity(frames, sources)
-    for stage in stages:
-        stage.restart(firsts)
+    async with memory.lock:  # A stage may be uploading weights in the background.
+        await memory.run(change_devices)
+        for device in failed:
+            device.forget_weights()
+        firsts = _mark_discontinuity(frames, sources)
+        for stage in stages:
+            stage.restart(firsts)
     for frame in reversed(frames):
         frame.queue.forwarded = {stage.bit: frame.sequence for stage in stages}
     failures.resume()

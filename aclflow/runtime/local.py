@@ -40,6 +40,7 @@ from ..observe.plan import Plan
 from ..observe.stats import Stats, latency_of
 from ..observe.trace import Trace
 from ..plans.checked_graph import CheckedGraph
+from ..plans.lookahead import Lookahead
 from ..plans.placement import Placement, fallback_of
 from ..system.caller_loop import CallerLoop
 from ..system.waking import OneShot, result_of
@@ -106,6 +107,7 @@ class LocalExecutor(Executor):
         self.tuner, self.counters = Tuner(options.tune, options.tuning_file), Counters()
         self._options, self._tap, self._shared_sinks = options, tap, shared_sinks
         self._inbox, self._compiler = Inbox(), Workers("compiler")
+        self._background_compiler = Workers("background compiler")
         self._is_worker, self._forwarded = role is not None, role.forwarded if role else ()
         wanted: dict[Any, Stream] = {node: Stream(Port(node)) for node in self._forwarded}
         self._results = ResultQueue(self.graph.results | wanted, self._inbox, self.notifier)
@@ -225,6 +227,7 @@ class LocalExecutor(Executor):
         context = self._context = RunContext(
             graph=graph,
             placement=placement,
+            lookahead=Lookahead(stages, placement, graph.plans),
             inbox=self._inbox,
             window=window,
             admission=AdmissionQueue(window),
@@ -234,9 +237,9 @@ class LocalExecutor(Executor):
             counters=self.counters,
             caller=caller,
             compiler=self._compiler,
+            background_compiler=self._background_compiler,
             nursery=nursery,
             trace=self._trace,
-            is_tuning=options.tune is not None,
             is_cut_short=lambda: self._is_stopping or self._stops_once_started or self.error is not None,
         )
         reread = reread_ports(stages)
@@ -298,6 +301,7 @@ class LocalExecutor(Executor):
             self._sources.threads.stop_all()
         # Opening devices touches no file and can take seconds, so it may be left behind.
         self._compiler.close(None if self._has_devices else began + _PATIENCE_SECONDS)
+        self._background_compiler.close()
         for stage in self._stages:
             stage.stop()
         if self._context is not None:

@@ -147,8 +147,8 @@ class Device:
 
     def forget_weights(self) -> None:
         """Drops the weights of a device that has failed, so that a later run does not trust them."""
-        for storage in self._weights:
-            uploaded_weights.get(storage, {}).pop(self.backend, None)
+        for copies in list(uploaded_weights.values()):
+            copies.pop(self.backend, None)
 
     def stats(self) -> DeviceStats:
         held = self._held + sum(pool.extra_bytes for pool in self.pools.copy())

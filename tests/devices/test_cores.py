@@ -16,6 +16,17 @@ def old(quota, group="."):
     return {f"{group}/cpu.cfs_quota_us": f"{quota}\n", f"{group}/cpu.cfs_period_us": "100000\n"}
 
 
+def write_groups(process, membership, mount, root, files):
+    folder = process / "groups"
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    (process / "cgroup").write_text(f"{membership}\n")
+    (process / "mountinfo").write_text(
+        f"1 0 8:1 / / rw - ext4 /dev/a rw\n{mount.format(root=root, folder=folder)}\n"
+    )
+
+
 @pytest.mark.parametrize(
     ("membership", "mount", "root", "files", "expected"),
     [
@@ -34,15 +45,21 @@ def old(quota, group="."):
 def test_the_quota_is_the_tightest_of_the_groups_rounded_up(
     tmp_path, membership, mount, root, files, expected
 ):
-    folder = tmp_path / "groups"
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    (tmp_path / "cgroup").write_text(f"{membership}\n")
-    (tmp_path / "mountinfo").write_text(
-        f"1 0 8:1 / / rw - ext4 /dev/a rw\n{mount.format(root=root, folder=folder)}\n"
-    )
+    write_groups(tmp_path, membership, mount, root, files)
     assert cores._quota(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("membership", "mount", "files", "expected"),
+    [
+        ("0::/a", V2, {"memory.max": "3000\n", "a/memory.max": "max\n"}, 3000),
+        ("0::/a", V2, {"a/memory.max": "max\n"}, None),
+        ("2:memory:/a", V1.replace("cpu,cpuacct", "memory"), {"a/memory.limit_in_bytes": "2000\n"}, 2000),
+    ],
+)
+def test_the_memory_limit_is_the_tightest_of_the_groups(tmp_path, membership, mount, files, expected):
+    write_groups(tmp_path, membership, mount, "/", files)
+    assert cores._memory_limit(tmp_path) == expected
 
 
 def test_a_system_without_control_groups_has_no_quota(tmp_path):

@@ -13,7 +13,7 @@ from scipy import ndimage, special
 from aclflow import Graph, GraphError
 from aclflow import nodes as n
 from aclflow.nodes import nn
-from tests.support import apply, finish, same
+from tests.support import apply, finish, finish_in_batches, same
 
 
 def floats(*shape, seed=0):
@@ -229,7 +229,7 @@ def test_each_kernel_keeps_the_frames_of_a_batch_apart(device):
     arrays = [floats(*X.shape, seed=seed) for seed in range(24)]
     source = n.frames(arrays)
     graph = Graph(**{name: CASES[name][0](source) for name in names})
-    frames, _, plan = finish(graph, device, depth=12, strict=True)
+    frames, _, plan = finish_in_batches(graph, device, depth=12, strict=True)
     assert "planned for batches of 1, " in plan
     for frame, array in zip(frames, arrays, strict=True):
         for name in names:

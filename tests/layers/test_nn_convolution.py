@@ -14,7 +14,7 @@ from aclflow.ir.network import Placed, Symbol, constant
 from aclflow.ir.tensor import Storage
 from aclflow.layers import convolution, gemm
 from aclflow.nodes import nn
-from tests.support import apply, finish, noise, same
+from tests.support import apply, finish, finish_in_batches, noise, same
 from tests.support.environment import require
 from tests.support.products import close, normal, reference
 
@@ -170,7 +170,7 @@ def test_a_residual_block_is_fused_and_batched(device, method):
         nn.convolution(s, w, bias, padding="same", method=method), mean, variance, scale, shift, epsilon=0.5
     )
     graph = Graph(y=nn.fully_connected(nn.relu(nn.add(y, s)), dense))
-    frames, _, plan = finish(graph, device, depth=12, strict=True)
+    frames, _, plan = finish_in_batches(graph, device, depth=12, strict=True)
     for frame, x in zip(frames, arrays, strict=True):
         sums = np.moveaxis(reference(x, w, padding=1), 1, -1) + bias
         normalized = np.moveaxis((sums - mean) / np.sqrt(variance + 0.5) * scale + shift, -1, 1)

@@ -13,8 +13,7 @@ from aclflow.ir.network import constant
 from aclflow.layers import formulas
 from aclflow.layers.shapes import Reshape
 from aclflow.nodes.build.network import network
-from tests.support import device_stats, finish, noise, same
-from tests.support.feeds import until
+from tests.support import device_stats, finish, finish_in_batches, noise, same
 
 SCALE = noise((3, 1, 1), np.float32, seed=99)
 
@@ -34,7 +33,7 @@ def expected(array):
 def test_waiting_frames_run_as_batches_in_order(device):
     shapes = [(1, 3, 5, 7), (1, 3, 5, 7), (1, 3, 70, 70)]
     arrays = [noise(shapes[seed % 3], np.float32, seed) for seed in range(60)]
-    frames, _, plan = finish(Graph(y=scaled(n.frames(arrays))), device, depth=12, strict=True)
+    frames, _, plan = finish_in_batches(Graph(y=scaled(n.frames(arrays))), device, depth=12, strict=True)
     for frame, array in zip(frames, arrays, strict=True):
         same(frame["y"], expected(array), 0.01)
     assert "planned for batches of 1, " in plan
@@ -60,9 +59,7 @@ def test_cameras_share_batches_and_one_upload_of_the_weights(driver, copying, co
         y=two_layers(n.when(n.map(lambda t: round(t * 30) % 5, n.time(source)), source)), sum=n.add(source, 1)
     )
     device = copying(driver) if copies else driver
-    # Larger batches are compiled in the background, which may outlast a run. The graph keeps them for the next.
-    until(lambda: "planned for batches of 1, " in finish(graph, device, depth=16, strict=True)[2])
-    frames, stats, plan = finish(graph, device, depth=16, strict=True)
+    frames, stats, plan = finish_in_batches(graph, device, depth=16, strict=True)
     assert len(frames) == 60
     for frame in frames:
         array = arrays[frame.source][frame.index]
@@ -96,11 +93,10 @@ async def test_no_frame_is_held_back_and_a_bad_one_fails_alone(device):
 
 
 def test_a_batch_that_is_planned_for_more_frames_than_it_holds(device, monkeypatch):
-    for module in ("device", "network"):
-        monkeypatch.setattr(f"aclflow.runtime.stages.{module}.BATCH_SIZES", (1, 12))
+    monkeypatch.setattr("aclflow.runtime.stages.network.BATCH_SIZES", (1, 12))
     monkeypatch.setattr("aclflow.runtime.stages.network._MOST_ON_CPU", 12)
     arrays = [noise((1, 3, 3), np.uint8, seed) for seed in range(40)]
-    frames, _, plan = finish(
+    frames, _, plan = finish_in_batches(
         Graph(y=n.nn.flatten(n.nn.relu(n.frames(arrays)))), device, depth=12, strict=True
     )
     for frame, array in zip(frames, arrays, strict=True):
@@ -119,7 +115,9 @@ def test_a_merged_frame_is_uploaded_once_whichever_stage_reads_it_first(driver, 
 def test_a_memory_limit_makes_batches_smaller_and_is_kept(device):
     arrays = [noise((1, 3, 100, 100), np.float32, seed) for seed in range(16)]
     limit = 8 * arrays[0].nbytes
-    frames, stats, _ = finish(Graph(y=two_layers(n.frames(arrays))), device, depth=8, memory_limit=limit)
+    frames, stats, _ = finish_in_batches(
+        Graph(y=two_layers(n.frames(arrays))), device, depth=8, memory_limit=limit
+    )
     same(frames[-1]["y"], two_layers_expected(arrays[-1]), 1e-5)
     assert device_stats(stats, device).peak_bytes <= limit
 

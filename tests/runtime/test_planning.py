@@ -1,4 +1,4 @@
-"""While a plan is being made for one source, the others go on."""
+"""Plans are made ahead of the frames where they can be, and only the frames that need a plan wait for it."""
 
 import itertools
 import sys
@@ -9,14 +9,20 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import pytest
 
-from aclflow import Graph
+from aclflow import Graph, GraphError
 from aclflow import nodes as n
-from tests.support.faults import flaky_devices
+from aclflow.compiler.network.program import Net
+from aclflow.plans.networks import NetworkSegment
+from aclflow.runtime.admission import Window
+from aclflow.runtime.stages.network import substitute_size
+from tests.support import finish, same
+from tests.support.faults import flaky_devices, nothing_leaked
 from tests.support.feeds import PATIENCE, until
 
 # A run that is stopped while it has jobs on a device must not end its loop with an error.
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 SMALL, LARGE = np.zeros((8, 8), np.uint8), np.zeros((9, 12), np.uint8)
+TENSOR = np.ones((1, 3, 4, 4), np.float32)
 
 
 class SlowCompiler:
@@ -47,6 +53,11 @@ def camera(picture):
     while True:
         yield picture()
         time.sleep(0.002)
+
+
+class Endless:
+    def __iter__(self):
+        return itertools.repeat(TENSOR)
 
 
 def frames_of(run, name):
@@ -110,11 +121,11 @@ def test_threads_switch_quickly_only_while_a_plan_is_made_beside_a_camera(live):
     assert sys.getswitchinterval() == pytest.approx(usual, rel=0.01)
 
 
-def test_files_go_on_while_a_larger_batch_of_a_network_is_compiled():
-    tensor = np.zeros((1, 3, 4, 4), np.float32)
+@pytest.mark.parametrize("names", ["a", "abcd"])
+def test_files_go_on_while_a_larger_batch_of_a_network_is_compiled(names):
     with flaky_devices("flaky") as [device]:
         compiler = SlowCompiler(device)
-        graph = Graph(out=n.nn.relu(n.merge({name: n.frames([tensor] * 200) for name in "abcd"})))
+        graph = Graph(out=n.nn.relu(n.merge({name: n.frames(Endless()) for name in names})))
         with graph.run("flaky", depth=1) as run:  # This compiles the plan for single frames.
             next(run)
         with ExitStack() as stack, compiler.held():
@@ -122,8 +133,107 @@ def test_files_go_on_while_a_larger_batch_of_a_network_is_compiled():
             loop = threading.Thread(target=run.wait)
             loop.start()
             assert compiler.is_compiling.wait(PATIENCE)
-            until(lambda: run.stats().frames == 800)
+            goes_on(run, "a")
         loop.join()
+
+
+def test_a_new_sources_plan_does_not_wait_for_a_larger_batch(monkeypatch):
+    is_compiling, may_end = threading.Event(), threading.Event()
+    monkeypatch.setattr(
+        NetworkSegment, "compile_batch", lambda *_: is_compiling.set() or not may_end.wait(2 * PATIENCE)
+    )
+    source = n.merge({name: n.frames(itertools.repeat(TENSOR)) for name in "ab"})
+    with Graph(out=n.nn.relu(source)).run("cpu") as run:
+        loop = threading.Thread(target=run.wait)
+        loop.start()
+        assert is_compiling.wait(PATIENCE)
+        run.add_source("new", n.frames(itertools.repeat(TENSOR[..., :2])))
+        goes_on(run, "new")
+        may_end.set()
+    loop.join()
+
+
+def test_many_sources_get_their_full_batch_first(monkeypatch):
+    sizes, compile_batch = [], NetworkSegment.compile_batch
+    monkeypatch.setattr(NetworkSegment, "compile_batch", lambda *a: sizes.append(a[1]) or compile_batch(*a))
+    source = n.merge({str(number): n.frames(itertools.repeat(TENSOR)) for number in range(32)})
+    monkeypatch.setattr(Window, "observe", lambda *_: None)  # Only four frames are then in flight.
+    with flaky_devices("flaky"), Graph(out=n.nn.relu(source)).run("flaky") as run:
+        while len(sizes) < 2:
+            same(next(run)["out"], TENSOR)
+    assert sizes[0] == 32 and sizes[1] <= 4
+
+
+@pytest.mark.parametrize(("waiting", "expected"), [(2, 1), (3, 6), (5, 6), (15, 6), (16, 32), (50, 32)])
+def test_a_larger_batch_serves_if_it_is_half_full(waiting, expected):
+    assert substitute_size(waiting, [32, 1, 6]) == expected
+
+
+def test_a_later_run_goes_on_with_a_batch_that_an_earlier_one_left(monkeypatch):
+    lowered, lower = [], Net.lower
+    monkeypatch.setattr(Net, "lower", lambda *a: lowered.append(a[2]) or lower(*a))
+    graph = Graph(out=n.nn.relu(n.frames(Endless())))
+    with flaky_devices("flaky") as [device]:
+        with graph.run("flaky", depth=1) as run:
+            next(run)
+        device.precompile = lambda _: until(lambda: run._executor.tuner._stopping)
+        with graph.run("flaky", depth=2) as run:
+            while 2 not in lowered:
+                next(run)
+        assert "batches of 1, 2" not in run.explain()
+        del device.precompile
+        with graph.run("flaky", depth=2) as run:
+            while "batches of 1, 2" not in run.explain():
+                next(run)
+    assert lowered == [1, 2]
+
+
+def record_compiling(device):
+    """Returns a list that gains the name of each call that compiles, with its step."""
+    calls, configure = [], device.configure
+    device.precompile = lambda steps: calls.extend(("precompile", step) for step in steps)
+    device.configure = lambda step: calls.append(("configure", step)) or configure(step)
+    return calls
+
+
+def test_all_stages_start_to_compile_before_the_first_is_waited_for():
+    heads = n.nn.reshape(n.nn.sigmoid(n.to_tensor(n.frames([np.zeros((6, 40), np.uint8)]))), (1, 6, 40))
+    graph = Graph(tracks=n.track(n.detections(n.nn.multiply(heads, 9), layout="yolov8", threshold=99)))
+    with flaky_devices("flaky") as [device]:
+        calls = record_compiling(device)
+        finish(graph, "flaky")
+    names, steps = zip(*calls, strict=True)
+    half = len(calls) // 2
+    assert names == ("precompile",) * half + ("configure",) * half
+    assert steps[:half] == steps[half:]
+
+
+def test_a_stage_that_no_frame_reaches_is_not_compiled():
+    tensor = n.to_tensor(n.frames([SMALL]))
+    gated = n.nn.relu(n.when(n.map(lambda _: False, tensor), tensor))
+    with flaky_devices("flaky") as [device]:
+        calls = record_compiling(device)
+        finish(Graph(out=gated), "flaky")
+    assert [name for name, _ in calls] == ["precompile", "configure"]
+
+
+def test_a_later_stages_fault_names_its_own_node():
+    faulty = n.nn.reshape(n.to_tensor(n.frames([SMALL])), (7, 7))
+    with pytest.raises(GraphError) as raised:
+        finish(Graph(out=faulty))
+    assert str(raised.value).startswith(str(faulty._port.node))
+
+
+def test_a_run_that_is_ending_waits_for_one_build_only():
+    stream, validated = n.frames([TENSOR]), []
+    for _ in range(5):
+        stream = n.nn.softmax(stream, axis=1)
+    with flaky_devices("flaky") as [device], nothing_leaked():
+        device.validate = lambda step: validated.append(step) or until(lambda: run._executor.tuner._stopping)
+        run = Graph(out=stream).run("flaky")
+        with run:
+            until(lambda: validated)
+    assert len(validated) == 1
 
 
 def test_cameras_go_on_while_a_larger_batch_of_a_network_is_compiled():

@@ -1,11 +1,14 @@
 """Helpers that many tests share."""
 
+from unittest import mock
+
 import cv2
 import numpy as np
 import pytest
 
 from aclflow import Graph
 from aclflow import nodes as n
+from aclflow.runtime.stages.device import DeviceStage
 from tests.support.environment import KINDS
 
 # Sizes do not reach kernel source, so these cost few compiles: tiny, narrow, prime, and several tiles.
@@ -50,6 +53,12 @@ def finish(graph, device="cpu", **options):
     """All the frames of a run, its statistics at the end, and its plan."""
     with graph.run(device, **options) as run:
         return list(run), run.stats(), run.explain()
+
+
+def finish_in_batches(graph, device="cpu", **options):
+    """Like `finish`, but frames wait for each size of batch, so that a short run of a network uses them."""
+    with mock.patch.object(DeviceStage, "_waits_for_batches", return_value=True):
+        return finish(graph, device, **options)
 
 
 def device_stats(stats, device):

@@ -54,6 +54,11 @@ class Tuner:
         """A value that is equal for runs whose tuning lets them share plans."""
         return self._mode, self.path, self._stamp
 
+    @property
+    def searches(self) -> bool:
+        """Whether the run tunes, as opposed to only looking up results."""
+        return self._mode is not None
+
     @cached_property
     def _entries(self) -> ChainMap[Key, Entry]:
         return ChainMap(self._found, dict(tuning_file.load(self.path, self._stamp)))
@@ -76,15 +81,19 @@ class Tuner:
         finally:
             lock.release()
 
-    def tuned(self, backend: Backend, tunable: Tunable[S]) -> S | None:
-        """Returns the step as tuning chose it, or None for the default."""
+    def tuned(self, backend: Backend, tunable: Tunable[S], *, validates: bool = True) -> S | None:
+        """Returns the step as tuning chose it, or None for the default.
+
+        Without `validates`, the caller must check that the device can run the step.
+        """
         if backend.target.language == "numpy" or not self._entries:
             return None
         if (entry := self._entries.get(key := _key(backend, tunable))) is None:
             self._warn_if_foreign(key)
             return None
         step = None
-        if entry.choice and (step := _made(backend, tunable, entry.choice)) is None:
+        if entry.choice and (step := _made(backend if validates else None, tunable, entry.choice)) is None:
+            self.used.pop(key, None)
             return None
         self.used[key] = entry
         mode = entry.mode if entry.mode in MODES else "interrupted"
@@ -161,10 +170,10 @@ def _key(backend: Backend, tunable: Tunable[Any]) -> Key:
     return Key(backend.description, backend.driver, hashlib.sha256(facts.encode()).hexdigest()[:24])
 
 
-def _made(backend: Backend, tunable: Tunable[S], choice: Choice) -> S | None:
-    """Returns the step made with `choice`, or None if that is not valid for it on this device."""
+def _made(backend: Backend | None, tunable: Tunable[S], choice: Choice) -> S | None:
+    """Returns the step made with `choice`, or None if that is not valid for it, or on `backend` if given."""
     with suppress(Exception):
         step = tunable.make(chooser := Chooser(choice))
-        if chooser.honoured and backend.validate(step) is None:
+        if chooser.honoured and (backend is None or backend.validate(step) is None):
             return step
     return None

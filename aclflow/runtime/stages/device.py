@@ -27,14 +27,24 @@ from ...observe.traced_context import TracedContext
 from ...plans.networks import NetworkSegment
 from ...plans.planner import Planner
 from ...plans.segments import Segment
+from ...system.workers import Workers
 from ..context import RunContext
 from ..failures import FrameOverLimit
 from ..memory import Device, OverLimit
 from ..records import ON_DEVICE, InFlightFrame, SourceState, Value
 from .binding import LEAST_SLOTS, Binder, Binding, StagePlan
 from .bound import BoundPlan, Slot
-from .network import BATCH_SIZES, BatchScratch, host_inputs, largest_batch, run_host_steps, verdict_for
+from .network import (
+    BatchScratch,
+    host_inputs,
+    largest_batch,
+    run_host_steps,
+    size_for,
+    substitute_size,
+    verdict_for,
+)
 from .stage import StageTask
+from .weights import upload_weights
 
 _STARVED_SECONDS = 0.2
 _SLOW_SECONDS = 0.25  # If a batch stays on the device for longer, fewer frames are queued there.
@@ -70,7 +80,7 @@ class DeviceStage(StageTask):
         super().__init__(stage, context, number)
         self._backend = context.placement.device_of(stage.nodes[0])
         self.device, self._memory = self._backend.name, context.memory
-        self._planner = Planner(stage, context.placement, context.graph.plans)
+        self._planner = Planner(stage, context.placement, context.graph.plans, context.lookahead)
         self._binder = Binder(context, reread)
         self._is_network = isinstance(stage.nodes[0].operation, Network)
         self._plans: dict[Hashable, StagePlan] = {}
@@ -83,7 +93,7 @@ class DeviceStage(StageTask):
         self._preparing: set[InFlightFrame] = set()
         self._between: dict[SourceState, InFlightFrame] = {}  # on its way through a plan of several segments
         self._planning = trio.Lock()  # Sources that need the same plan then ask the compiler only once.
-        self._is_compiling_batch = False  # in the background
+        self._upcoming: tuple[Segment, int] | None = None  # the size of batch that is being compiled
         self._submitted: list[_Submission] = []  # not yet being waited for
         self._running = 0
         self._is_launching = self._is_called_again = False
@@ -304,25 +314,30 @@ class DeviceStage(StageTask):
     def _batch_size(self, binding: Binding, waiting: int) -> int:
         """Returns the most frames that the next batch may hold.
 
-        If a network has no code for the best size, that is compiled in the background and a smaller size serves
-        meanwhile. The frames wait for it only if they lose nothing by waiting, and then only if their source is
-        the only one or the run is tuning, which needs an idle device.
+        If a network has no code for the best size, that is compiled in the background and another serves meanwhile.
         """
         window, segment = self.context.window, binding.segment
         if not isinstance(segment, NetworkSegment):
             # Several batches are then in flight, so that the device computes one while others are copied or taken.
             return max(1, window.size // (4 if segment.backend.is_gpu or window.size > 16 else 2))
         most = min(binding.most_frames, window.capacity)
-        fitting = [size for size in BATCH_SIZES if size <= most]
-        size = next((size for size in fitting if size >= waiting), fitting[-1])
-        may_wait = not window.has_live_sources and (window.sources == 1 or self.context.is_tuning)
-        if size in segment.batches or (may_wait and not self._is_compiling_batch):
-            return size
-        # Only one size is queued at a time, so that a new source's first plan is not kept behind several.
-        if not self._is_compiling_batch:
-            self._is_compiling_batch = True
-            self.context.nursery.start_soon(self._compile_batch_beside, binding, segment, size)
-        return max(each for each in segment.batches.copy() if each < size)
+        best = size_for(waiting, most)
+        if (best in segment.batches and self._upcoming != (segment, best)) or self._waits_for_batches():
+            return best
+        # The stage's first frames go first, since compiling holds the interpreter's lock for much of its time.
+        if self._upcoming is None and self._frames:
+            # Many sources soon fill a batch with a frame each, so that size is worth more than those on the way to it.
+            full = size_for(max(waiting, window.sources), most)
+            self._upcoming = segment, (size := best if full in segment.batches else full)
+            self.context.nursery.start_soon(self._compile_in_background, binding, segment, size)
+        compiled = [
+            each for each in segment.batches.copy() if each <= most and (segment, each) != self._upcoming
+        ]
+        return substitute_size(waiting, compiled)
+
+    def _waits_for_batches(self) -> bool:
+        """Returns whether frames wait for each size of batch. Tuning needs an idle device, but cameras cannot wait."""
+        return self.context.placement.tuner.searches and not self.context.window.has_live_sources
 
     def _is_starved(self, binding: Binding) -> bool:
         """Returns whether frames have long waited for slots that later stages hold, which may be a deadlock."""
@@ -377,7 +392,7 @@ class DeviceStage(StageTask):
 
         async def work() -> None:
             batch = (
-                await self._compile_batch(binding, segment, size)
+                await self._compile_batch(binding, segment, size, self.context.compiler)
                 if isinstance(segment, NetworkSegment)
                 else 1
             )
@@ -386,21 +401,27 @@ class DeviceStage(StageTask):
         self._prepare(frame, work)
         return frames
 
-    async def _compile_batch(self, binding: Binding, segment: NetworkSegment, size: int) -> int:
+    async def _compile_batch(
+        self, binding: Binding, segment: NetworkSegment, size: int, workers: Workers
+    ) -> int:
         """Returns the size of batch to use, which is 1 if the device cannot take so many frames at once."""
         compile_it = partial(segment.compile_batch, size, self.context.placement.tuner)
-        if size in segment.batches or await self._memory.run(compile_it, workers=self.context.compiler):
+        if size in segment.batches or await self._memory.run(compile_it, workers=workers):
             return size
-        binding.most_frames = min(binding.most_frames, max(each for each in BATCH_SIZES if each < size))
+        binding.most_frames = min(binding.most_frames, size - 1)
         return 1
 
-    async def _compile_batch_beside(self, binding: Binding, segment: NetworkSegment, size: int) -> None:
+    async def _compile_in_background(self, binding: Binding, segment: NetworkSegment, size: int) -> None:
         try:
-            await self._compile_batch(binding, segment, size)
+            size = await self._compile_batch(binding, segment, size, self.context.background_compiler)
+            # Under a limit, weights must be counted first, which is left to the binding.
+            async with self._memory.lock:
+                if binding.bound is not None and self._memory.limit is None:
+                    await upload_weights(self._memory, binding.bound.device, segment.batches[size].constants)
         except Exception:
             # The sizes that are in use still work, and their frames will report a broken device.
-            binding.most_frames = min(binding.most_frames, size - 1)
-        self._is_compiling_batch = False
+            binding.most_frames = min(binding.most_frames, max(1, size - 1))
+        self._upcoming = None
 
     def _submit(
         self, binding: Binding, bound: BoundPlan, slots: list[Slot], scratch: BatchScratch | None, size: int

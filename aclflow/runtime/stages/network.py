@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,18 +11,18 @@ from ...compiler.network.batch import PRESENT
 from ...compiler.network.overflow import FLAG_STEP
 from ...compiler.network.program import Net
 from ...compiler.network.ranges import Verdict
-from ...devices.backend import DeviceTensor, HostView
+from ...devices.backend import DeviceTensor
 from ...graph.errors import GraphError, wrapping_errors
 from ...graph.records import Array
 from ...graph.stream import Port
 from ...ir.intervals import Interval
 from ...ir.network import Symbol
-from ...ir.settings import Table
 from ...ir.tensor import Storage
 from ...plans.networks import BatchCode, NetworkSegment
-from ..memory import Device, Memory, uploaded_weights
+from ..memory import Device, Memory
 from ..records import ON_DEVICE, InFlightFrame, Value
 from .bound import PreparedJob, Slot
+from .weights import upload_weights
 
 # A batch runs the code for the next of these sizes, so that few plans are made and little work is wasted.
 BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -82,6 +82,21 @@ def largest_batch(segment: NetworkSegment, limit: int | None) -> int:
     per_frame = sum(code.scratch.blocks) + sum(each.spec.nbytes for each in code.members[0].values())
     most = min(BATCH_SIZES[-1] if backend.is_gpu else _MOST_ON_CPU, budget // per_frame)
     return max(size for size in BATCH_SIZES if size <= max(1, most))
+
+
+def size_for(frames: int, most: int) -> int:
+    """Returns the smallest size of batch that holds this many frames, or the largest that is within `most`."""
+    fitting = [size for size in BATCH_SIZES if size <= most]
+    return next((size for size in fitting if size >= frames), fitting[-1])
+
+
+def substitute_size(waiting: int, compiled: Collection[int]) -> int:
+    """Returns which of the `compiled` sizes serves the frames that wait, while their own size has no code.
+
+    A batch costs as much as a full one, so a larger size is taken only if it would be at least half full.
+    """
+    larger = [size for size in compiled if waiting <= size <= 2 * waiting]
+    return min(larger) if larger else max(size for size in compiled if size <= waiting)
 
 
 class OverflowFlags:
@@ -176,7 +191,7 @@ class NetworkMemory:
     async def bind(self, device: Device, code: BatchCode) -> None:
         """Binds `code` to idle scratch memory, if there is any."""
         if code not in self._weights:
-            self._weights[code] = device, await self._upload_weights(device, code)
+            self._weights[code] = device, await self._charge_and_upload(device, code)
         if (scratch := self.idle_scratch(device, code)) is None or code in scratch.jobs:
             return
         scratch.is_busy = True
@@ -212,24 +227,13 @@ class NetworkMemory:
             tensors[code.overflow_flags] = scratch.flags.tensor
         return PreparedJob([], list(map(device.instantiate, code.functions, code.names)), tensors, {}, [])
 
-    async def _upload_weights(self, device: Device, code: BatchCode) -> dict[Storage, DeviceTensor]:
-        def allocate(storage: Storage) -> tuple[HostView, DeviceTensor]:
-            assert isinstance(storage.origin, Table)
-            view = device.create_view(storage.spec.nbytes, np.asarray(storage.origin.derive()))
-            shared = device.allocator.share(view)
-            return view, device.backend.create_tensor(storage.spec.nbytes) if shared is None else shared
-
+    async def _charge_and_upload(self, device: Device, code: BatchCode) -> dict[Storage, DeviceTensor]:
         device.charge_weights(code.constants)
         try:
-            for storage in code.constants:
-                if device.backend not in (copies := uploaded_weights.setdefault(storage, {})):
-                    view, tensor = await self._memory.run(allocate, storage)
-                    await device.transfer(uploads=[(view, tensor)])
-                    copies[device.backend] = tensor, view if device.allocator.shares_memory else None
+            return await upload_weights(self._memory, device, code.constants)
         except BaseException:
             device.refund_weights(code.constants)
             raise
-        return {storage: uploaded_weights[storage][device.backend][0] for storage in code.constants}
 
     def unbind(self, segment: NetworkSegment) -> None:
         """Frees what the segment's codes hold, and all idle scratch memory that no other code is bound to."""
