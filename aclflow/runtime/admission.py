@@ -107,6 +107,7 @@ class AdmissionQueue:
         self.changed: set[SourceQueue] = set()
         self.answering: list[AnsweringSink] = []
         self.in_flight = self.unwritten = self.dropped = 0
+        self.has_retired = False  # whether any frame has gone all the way through the run
         self._suspended: Counter[SourceQueue] = Counter()
         self._window = window
 
@@ -172,6 +173,7 @@ class AdmissionQueue:
     def retire(self, queues: Iterable[SourceQueue]) -> None:
         """Frees the places of frames that have left the run, given the queue of each."""
         for queue in queues:
+            self.has_retired = True
             self.in_flight -= 1
             queue.in_flight -= 1
             queue.credit.done += 1

@@ -31,6 +31,7 @@ from .admission import Window
 from .records import ON_DEVICE, Value
 
 _MOST_QUEUES = 4
+_CACHE_LINE, _SHARED_BLOCK_BYTES = 64, 4 << 20
 # Weights stay on a device for as long as their graph lives, so that its runs and calls of `apply` share them.
 # On a device that shares memory, the view keeps the host's side of the tensor alive.
 uploaded_weights: WeakKeyDictionary[Storage, dict[Backend, tuple[DeviceTensor, HostView | None]]] = (
@@ -124,6 +125,14 @@ class Device:
         if content is not None:
             fill(view, content)
         return view
+
+    def create_views(self, nbytes: int, count: int) -> list[HostView]:
+        """Returns `count` views of one size. Small ones share a block if they can, since pinning each is slow."""
+        stride = -(-nbytes // _CACHE_LINE) * _CACHE_LINE
+        if self.allocator.shares_memory or stride * count > _SHARED_BLOCK_BYTES:
+            return [self.create_view(nbytes) for _ in range(count)]
+        memory, block, _ = self.create_view(stride * count)
+        return [HostView(memory[stride * each :][:nbytes], block, stride * each) for each in range(count)]
 
     def instantiate(self, function: Function, name: str) -> Any:
         is_traced = isinstance(self.context, TracedContext)

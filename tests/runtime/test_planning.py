@@ -8,14 +8,15 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 
 from aclflow import Graph, GraphError
 from aclflow import nodes as n
 from aclflow.compiler.network.program import Net
 from aclflow.plans.networks import NetworkSegment
 from aclflow.runtime.admission import Window
-from aclflow.runtime.stages.network import substitute_size
-from tests.support import finish, same
+from aclflow.runtime.stages import network
+from tests.support import finish, noise, same
 from tests.support.faults import flaky_devices, nothing_leaked
 from tests.support.feeds import PATIENCE, until
 
@@ -153,6 +154,39 @@ def test_a_new_sources_plan_does_not_wait_for_a_larger_batch(monkeypatch):
     loop.join()
 
 
+def test_frames_go_on_while_a_larger_batch_is_bound_to_larger_scratch_memory(monkeypatch):
+    is_binding, may_end, sizes = threading.Event(), threading.Event(), []
+
+    def job(scratch, code, weights, real=network._job):
+        if len(code.members) > 1:
+            is_binding.set()
+            assert may_end.wait(2 * PATIENCE)
+        return real(scratch, code, weights)
+
+    def load(scratch, segment, code, slots, real=network.BatchScratch.load):
+        sizes.append(len(code.members))
+        return real(scratch, segment, code, slots)
+
+    def check_next():
+        frame = next(run)
+        same(frame["y"], softmax(softmax(arrays[frame.index % 7], axis=1), axis=2), 1e-5)
+
+    monkeypatch.setattr(network, "_job", job)
+    monkeypatch.setattr(network.BatchScratch, "load", load)
+    monkeypatch.setattr(network, "_SCRATCH_SETS", 1)
+    arrays = [noise(TENSOR.shape, np.float32, seed) for seed in range(7)]
+    graph = Graph(y=n.nn.softmax(n.nn.softmax(n.frames(arrays * 100_000), axis=1), axis=2))
+    with flaky_devices("flaky"), graph.run("flaky", depth=4) as run:
+        while not is_binding.is_set():
+            check_next()
+        for _ in range(50):
+            check_next()
+        assert set(sizes) == {1}
+        may_end.set()
+        while sizes.count(1) > len(sizes) - 10:
+            check_next()
+
+
 def test_many_sources_get_their_full_batch_first(monkeypatch):
     sizes, compile_batch = [], NetworkSegment.compile_batch
     monkeypatch.setattr(NetworkSegment, "compile_batch", lambda *a: sizes.append(a[1]) or compile_batch(*a))
@@ -166,7 +200,7 @@ def test_many_sources_get_their_full_batch_first(monkeypatch):
 
 @pytest.mark.parametrize(("waiting", "expected"), [(2, 1), (3, 6), (5, 6), (15, 6), (16, 32), (50, 32)])
 def test_a_larger_batch_serves_if_it_is_half_full(waiting, expected):
-    assert substitute_size(waiting, [32, 1, 6]) == expected
+    assert network.substitute_size(waiting, [32, 1, 6]) == expected
 
 
 def test_a_later_run_goes_on_with_a_batch_that_an_earlier_one_left(monkeypatch):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import TypeVar
 
 import numpy as np
@@ -103,6 +103,13 @@ def _accessors(name: str, dtype: DType, target: Target) -> str:
     )
 
 
+@lru_cache(maxsize=128)
+def _words(source: str) -> frozenset[str]:
+    """Returns the names in a kernel's source, each also without its last part, as `in0` is of `in0_get`."""
+    words = set(re.findall(r"\w+", source))
+    return frozenset(words | {word.rpartition("_")[0] for word in words})
+
+
 def tunable(
     step: Application,
     locate: Locate,
@@ -169,8 +176,7 @@ class StepWork:
     def routine(self) -> Routine:
         on_host = self.target.language == "numpy"
         launches = [] if on_host else list(self._layer.launches(self))
-        words = set(re.findall(r"\w+", " ".join({launch.source for launch in launches})))
-        words |= {word.rpartition("_")[0] for word in words}
+        words = frozenset[str]().union(*(_words(launch.source) for launch in launches))
         used = {name: each for name, each in self._operands.items() if on_host or name in words}
         prefix = check_source(self._check)
         prefix += "".join(_accessors(name, placed.dtype, self.target) for name, (_, placed) in used.items())

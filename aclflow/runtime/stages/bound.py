@@ -179,8 +179,10 @@ class BoundPlan:
         return list(zip(self.free, tensors, strict=True))
 
     def _allocate_views(self, storage: Storage) -> None:
-        for slot in self.free:
-            slot.views[storage] = self.device.create_view(storage.spec.nbytes)
+        for slot, view in zip(
+            self.free, self.device.create_views(storage.spec.nbytes, self.capacity), strict=True
+        ):
+            slot.views[storage] = view
 
     def _allocate_inputs(self) -> None:
         for port, storage in self.segment.inputs.items():

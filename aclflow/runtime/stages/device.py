@@ -27,6 +27,7 @@ from ...observe.traced_context import TracedContext
 from ...plans.networks import NetworkSegment
 from ...plans.planner import Planner
 from ...plans.segments import Segment
+from ...system.switching import quick_switching
 from ...system.workers import Workers
 from ..context import RunContext
 from ..failures import FrameOverLimit
@@ -44,9 +45,9 @@ from .network import (
     verdict_for,
 )
 from .stage import StageTask
-from .weights import upload_weights
 
 _STARVED_SECONDS = 0.2
+_REST_SECONDS = 2  # between the compiles of sizes of batch for which another size serves nearly as well
 _SLOW_SECONDS = 0.25  # If a batch stays on the device for longer, fewer frames are queued there.
 
 
@@ -94,6 +95,7 @@ class DeviceStage(StageTask):
         self._between: dict[SourceState, InFlightFrame] = {}  # on its way through a plan of several segments
         self._planning = trio.Lock()  # Sources that need the same plan then ask the compiler only once.
         self._upcoming: tuple[Segment, int] | None = None  # the size of batch that is being compiled
+        self._rests_until = 0.0
         self._submitted: list[_Submission] = []  # not yet being waited for
         self._running = 0
         self._is_launching = self._is_called_again = False
@@ -324,16 +326,20 @@ class DeviceStage(StageTask):
         best = size_for(waiting, most)
         if (best in segment.batches and self._upcoming != (segment, best)) or self._waits_for_batches():
             return best
-        # The stage's first frames go first, since compiling holds the interpreter's lock for much of its time.
-        if self._upcoming is None and self._frames:
-            # Many sources soon fill a batch with a frame each, so that size is worth more than those on the way to it.
-            full = size_for(max(waiting, window.sources), most)
-            self._upcoming = segment, (size := best if full in segment.batches else full)
-            self.context.nursery.start_soon(self._compile_in_background, binding, segment, size)
         compiled = [
             each for each in segment.batches.copy() if each <= most and (segment, each) != self._upcoming
         ]
-        return substitute_size(waiting, compiled)
+        substitute = substitute_size(waiting, compiled)
+        # Compiling holds the interpreter's lock for much of its time, so it lets the run's first frame go first.
+        if self._upcoming is None and self.context.admission.has_retired:
+            # Many sources soon fill a batch with a frame each, so that size is worth more than those on the way to it.
+            if (
+                full := size_for(max(waiting, window.sources), most)
+            ) not in compiled and window.sources > waiting:
+                self._start_compiling(binding, segment, full)
+            elif 2 * substitute <= best or time.perf_counter() > self._rests_until:
+                self._start_compiling(binding, segment, best)
+        return substitute
 
     def _waits_for_batches(self) -> bool:
         """Returns whether frames wait for each size of batch. Tuning needs an idle device, but cameras cannot wait."""
@@ -411,17 +417,24 @@ class DeviceStage(StageTask):
         binding.most_frames = min(binding.most_frames, size - 1)
         return 1
 
+    def _start_compiling(self, binding: Binding, segment: NetworkSegment, size: int) -> None:
+        self._upcoming = segment, size
+        self.context.nursery.start_soon(self._compile_in_background, binding, segment, size)
+
     async def _compile_in_background(self, binding: Binding, segment: NetworkSegment, size: int) -> None:
+        """Compiles and binds a size of batch. Under a memory limit, binding may free other plans, and is left out."""
         try:
-            size = await self._compile_batch(binding, segment, size, self.context.background_compiler)
-            # Under a limit, weights must be counted first, which is left to the binding.
+            with quick_switching():
+                batch = await self._compile_batch(binding, segment, size, self.context.background_compiler)
             async with self._memory.lock:
-                if binding.bound is not None and self._memory.limit is None:
-                    await upload_weights(self._memory, binding.bound.device, segment.batches[size].constants)
+                if batch == size and binding.bound is not None and self._memory.limit is None:
+                    await self._binder.networks.bind_in_background(
+                        binding.bound.device, segment.batches[size], lambda: binding.bound is not None
+                    )
         except Exception:
             # The sizes that are in use still work, and their frames will report a broken device.
-            binding.most_frames = min(binding.most_frames, max(1, size - 1))
-        self._upcoming = None
+            binding.most_frames = min(binding.most_frames, size - 1)
+        self._upcoming, self._rests_until = None, time.perf_counter() + _REST_SECONDS
 
     def _submit(
         self, binding: Binding, bound: BoundPlan, slots: list[Slot], scratch: BatchScratch | None, size: int

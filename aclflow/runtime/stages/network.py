@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 
 import numpy as np
 
@@ -171,6 +172,16 @@ class BatchScratch:
         self.blocks, self.sizes, self.jobs, self.flags = [], [], {}, None
 
 
+def _job(scratch: BatchScratch, code: BatchCode, weights: Mapping[Storage, DeviceTensor]) -> PreparedJob:
+    device, tensors = scratch.device, dict(weights)
+    for storage, (block, offset) in code.scratch.places.items():
+        tensors[storage] = device.backend.create_subtensor(scratch.blocks[block], offset, storage.spec.nbytes)
+    if code.overflow_flags is not None:
+        scratch.flags = scratch.flags or OverflowFlags(device)
+        tensors[code.overflow_flags] = scratch.flags.tensor
+    return PreparedJob([], list(map(device.instantiate, code.functions, code.names)), tensors, {}, [])
+
+
 class NetworkMemory:
     """The weights and the scratch memory of one network stage."""
 
@@ -197,7 +208,7 @@ class NetworkMemory:
         scratch.is_busy = True
         try:
             await self._reserve(scratch, code.scratch.blocks)
-            scratch.jobs[code] = await self._memory.run(self._job, scratch, code)
+            scratch.jobs[code] = await self._memory.run(_job, scratch, code, self._weights[code][1])
         finally:
             scratch.is_busy = False
 
@@ -216,16 +227,40 @@ class NetworkMemory:
                     scratch.free()
                     raise
 
-    def _job(self, scratch: BatchScratch, code: BatchCode) -> PreparedJob:
-        device, tensors = scratch.device, dict(self._weights[code][1])
-        for storage, (block, offset) in code.scratch.places.items():
-            tensors[storage] = device.backend.create_subtensor(
-                scratch.blocks[block], offset, storage.spec.nbytes
-            )
-        if code.overflow_flags is not None:
-            scratch.flags = scratch.flags or OverflowFlags(device)
-            tensors[code.overflow_flags] = scratch.flags.tensor
-        return PreparedJob([], list(map(device.instantiate, code.functions, code.names)), tensors, {}, [])
+    async def bind_in_background(
+        self, device: Device, code: BatchCode, is_wanted: Callable[[], bool]
+    ) -> None:
+        """Binds `code` to all scratch memory while batches go on using it, unless its plan has been freed meanwhile.
+
+        Blocks that must grow are replaced, so both exist for a while. The device must therefore have no limit.
+        """
+        await upload_weights(self._memory, device, code.constants)
+        if not is_wanted():
+            return
+        if code not in self._weights:
+            self._weights[code] = device, await self._charge_and_upload(device, code)
+        sets = self._scratch.setdefault(device, [])
+        sets += [BatchScratch(device) for _ in range(_SCRATCH_SETS - len(sets))]
+        for scratch in sets:
+            await self._extend(scratch, code)
+
+    async def _extend(self, scratch: BatchScratch, code: BatchCode) -> None:
+        """Prepares a copy of `scratch` to which `code` is bound too, and then puts its parts in place all at once."""
+        device, blocks = scratch.device, scratch.blocks
+        sizes = [max(pair) for pair in zip_longest(scratch.sizes, code.scratch.blocks, fillvalue=0)]
+        grows, copy = sizes != scratch.sizes, replace(scratch)
+        codes = [*scratch.jobs, code] if grows else [code]
+        weights = {each: self._weights[each][1] for each in codes if each in self._weights}
+
+        def prepare() -> dict[BatchCode, PreparedJob]:
+            copy.blocks = [device.create_tensors(size, 1)[0] for size in sizes] if grows else blocks
+            return {each: _job(copy, each, tensors) for each, tensors in weights.items()}
+
+        jobs = await self._memory.run(prepare)
+        if scratch.blocks is blocks and code in self._weights:  # Otherwise it has been freed meanwhile.
+            device.charge(sum(sizes) - sum(scratch.sizes))
+            scratch.blocks, scratch.sizes, scratch.flags = copy.blocks, sizes, copy.flags
+            scratch.jobs = {each: job for each, job in (scratch.jobs | jobs).items() if each in self._weights}
 
     async def _charge_and_upload(self, device: Device, code: BatchCode) -> dict[Storage, DeviceTensor]:
         device.charge_weights(code.constants)
