@@ -96,7 +96,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(models.yolo(shape=(1, 3, 384, 640)), model := f"{folder}/yolo.onnx")
         if (video := options.video) is None:
-            clip = SimpleNamespace(width=1920, height=1080, megabits=4, frames=3000)
+            clip = SimpleNamespace(width=1920, height=1080, megabits=4, frames=1500)
             make_clip(Path(video := f"{folder}/clip.mp4"), clip)
         for streams in options.streams:
             for kind in options.types:

@@ -13,7 +13,7 @@ from ..graph.errors import DeviceError, GraphError, brief, one_of, wrap_error
 from ..system.forking import fork_safe, in_each_child, left_to_parent
 from .backend import RANK_GLES_GPU, RANK_NUMPY, Backend
 from .cpu import NumpyBackend
-from .probe import probe_devices
+from .probe import ProbedDevice, probe_devices
 
 Driver: TypeAlias = tuple[Callable[[], list[tuple[str, int]]], Callable[[int, str, int], Backend]]
 
@@ -43,13 +43,17 @@ def load_driver(kind: str) -> Driver:
 
 @dataclass
 class Entry:
-    """A device that may not have been opened yet. `broken` tells a failing driver from an absent one."""
+    """A device that may not have been opened yet. `broken` tells a failing driver from an absent one.
+
+    Beside a GPU that works, other devices are tried only when they are needed, since a trial takes about a second.
+    """
 
     name: str
     description: str
     rank: int
     problem: str | None = None
     broken: bool = False
+    is_tried: bool = True
     backend: Backend | None = None
     initialized: bool = False
     reported: bool = False
@@ -111,22 +115,38 @@ def check_name(device: object) -> str:
     return str(device)
 
 
+def _entry(kind: str, device: ProbedDevice) -> Entry:
+    if (problem := device.problem) is not None:
+        problem += f"; {_LINKER_ADVICE if re.search('link|ld', problem) else _ADVICE[kind]}"
+    broken = bool(problem and device.description)
+    return Entry(f"{kind}:{device.number}", device.description, device.rank, problem, broken, device.is_tried)
+
+
+def _try_rest(kind: str, *, fresh: bool = False) -> None:
+    """Tries the devices of a kind that were passed over for a GPU."""
+    with _lock:
+        untried = [each for each in _of_kind(kind, fresh=fresh) if not each.is_tried and each.problem is None]
+        found = [_entry(kind, each) for each in probe_devices(kind, "rest", fresh=fresh)] if untried else []
+        for entry in untried:
+            # If a GPU has dropped out of the list since, the numbers of the others have changed.
+            alike = [each for each in found if each.description == entry.description]
+            tried = next((each for each in alike if each.name == entry.name), alike[0] if alike else None)
+            entry.problem = tried.problem if tried else "its driver no longer lists it"
+            entry.is_tried, entry.broken = True, entry.problem is not None
+
+
 def _of_kind(kind: str, *, fresh: bool = False) -> list[Entry]:
     with _lock:
         if kind not in _entries:
-            found = []
-            for index, (description, rank, problem) in enumerate(probe_devices(kind, fresh=fresh)):
-                if problem is not None:
-                    problem += f"; {_LINKER_ADVICE if re.search('link|ld', problem) else _ADVICE[kind]}"
-                broken = bool(problem and description)
-                found.append(Entry(f"{kind}:{index}", description, rank, problem, broken))
-            _entries[kind] = found
+            _entries[kind] = [_entry(kind, each) for each in probe_devices(kind, "best", fresh=fresh)]
         return _entries[kind] or [Entry(kind, "", _LAST_RANK, f"no device was found; {_ADVICE[kind]}")]
 
 
 def inventory(*, fresh: bool = False) -> list[Entry]:
     """Returns every device, working or not, the fastest first."""
-    return sorted((entry for kind in _kinds() for entry in _of_kind(kind, fresh=fresh)), key=lambda e: e.rank)
+    for kind in _kinds():
+        _try_rest(kind, fresh=fresh)
+    return sorted((entry for kind in _kinds() for entry in _of_kind(kind)), key=lambda e: e.rank)
 
 
 def available_devices() -> list[str]:
@@ -136,6 +156,8 @@ def available_devices() -> list[str]:
 
 def _open(entry: Entry) -> Backend:
     with _lock:
+        if not entry.is_tried:
+            _try_rest(entry.name.partition(":")[0])
         if entry.problem is None and not entry.initialized:
             try:
                 if entry.backend is None:

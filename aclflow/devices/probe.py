@@ -11,10 +11,11 @@ import sys
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from .caches import read_cached, write_cached
 
+Part: TypeAlias = Literal["best", "rest"]
 _TIMEOUT_SECONDS = 120
 _DRIVER_VARIABLE = re.compile(
     r"(OCL|POCL_|PYOPENCL_|RUSTICL_|LD_|EGL_|__EGL|MESA_|LIBGL_|GALLIUM_|CUDA_|NVIDIA_|ROCR_|GPU_)"
@@ -24,19 +25,25 @@ _DRIVER_PLACES = ("/etc/ld.so.cache", "/etc/OpenCL/vendors", "/usr/share/glvnd/e
 
 
 class ProbedDevice(NamedTuple):
-    """A device as the probe found it. `problem` says how it failed, if it did."""
+    """A device as the probe found it. `number` is its place in its driver's list, and `problem` says how it failed."""
 
+    number: int
     description: str
     rank: int
     problem: str | None
+    is_tried: bool = True
 
 
-def probe_devices(kind: str, *, fresh: bool = False) -> list[ProbedDevice]:
-    """Returns the devices of a kind. A result without failures is cached until the system changes or restarts."""
-    facts = kind, _system_fingerprint()
+def probe_devices(kind: str, part: Part, *, fresh: bool = False) -> list[ProbedDevice]:
+    """Returns the devices of a kind, of which only one `part` is tried.
+
+    The part "best" is the GPUs, and the other devices only if no GPU works. The part "rest" is all but the GPUs.
+    A result without failures is cached until the system changes or restarts.
+    """
+    facts = kind, part, _system_fingerprint()
     if not fresh and (known := read_cached("devices", facts)):
         return [ProbedDevice(*fields) for fields in json.loads(known)]
-    probed = _probe_all(kind)
+    probed = sorted(_probe_all(kind, part))
     failed = any(each.problem and each.description for each in probed)
     write_cached("devices", facts, b"" if failed else json.dumps(probed).encode())
     return probed
@@ -64,30 +71,31 @@ def _system_fingerprint() -> list[object]:
     return facts
 
 
-def _probe_all(kind: str) -> list[ProbedDevice]:
-    """Probes every device of a kind.
+def _probe_all(kind: str, part: Part) -> list[ProbedDevice]:
+    """Probes the devices of a kind.
 
-    A probe process prints the list of devices, then the problem of each. If it dies, another probes the rest.
+    A probe process prints the list of devices, then the outcome for each. If it dies, another probes the rest.
     """
     probed: list[ProbedDevice] = []
     while True:
-        reports, failure = _run_probe(kind, len(probed))
+        reports, failure = _run_probe(kind, part, len(probed))
         if not reports:
-            return [*probed, ProbedDevice("unknown device", 1 << 10, failure)]
-        devices, *problems = reports
-        problems.append(failure)
+            number = max((each.number + 1 for each in probed), default=0)
+            return [*probed, ProbedDevice(number, "unknown device", 1 << 10, failure)]
+        devices, *outcomes = reports
+        outcomes.append([failure, True])
         probed += [
-            ProbedDevice(device[0], device[1], problem)
-            for device, problem in zip(devices[len(probed) :], problems, strict=False)
+            ProbedDevice(*device, *outcome)
+            for device, outcome in zip(devices[len(probed) :], outcomes, strict=False)
         ]
         if len(probed) >= len(devices):
             return probed
 
 
-def _run_probe(kind: str, first: int) -> tuple[list[Any], str]:
+def _run_probe(kind: str, part: Part, first: int) -> tuple[list[Any], str]:
     # A warm kernel cache would hide a missing linker.
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "POCL_KERNEL_CACHE": "0"}
-    command = [sys.executable, "-P", "-m", "aclflow.devices.probe_process", kind, str(first)]
+    command = [sys.executable, "-P", "-m", "aclflow.devices.probe_process", kind, part, str(first)]
     try:
         ended = subprocess.run(
             command,

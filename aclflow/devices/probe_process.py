@@ -1,9 +1,10 @@
-"""The program that `probe_devices` runs. It compiles and checks one kernel on each device of a kind."""
+"""The program that `probe_devices` runs. It compiles and checks one kernel on devices of one kind."""
 
 from __future__ import annotations
 
 import json
 import sys
+from operator import itemgetter
 
 import numpy as np
 
@@ -42,18 +43,26 @@ def _report(value: object) -> None:
     print("\naclflow", json.dumps(value), flush=True)
 
 
-def main(kind: str, first: int) -> None:
+def _problem(backend: Backend) -> str | None:
+    try:
+        _exercise(backend)
+    except Exception as error:
+        return " ".join(str(error).split()) or type(error).__name__
+    return None
+
+
+def main(kind: str, part: str, first: int) -> None:
     list_devices, open_backend = load_driver(kind)
-    devices = list_devices()
+    devices = sorted(((n, *each) for n, each in enumerate(list_devices())), key=itemgetter(2))
     _report(devices)
-    for index, device in list(enumerate(devices))[first:]:
-        try:
-            _exercise(open_backend(index, *device))
-        except Exception as error:
-            _report(" ".join(str(error).split()) or type(error).__name__)
-        else:
-            _report(None)
+    has_gpu = False
+    for device in devices[first:]:
+        backend = open_backend(*device)
+        is_tried = part == "best" if backend.is_gpu else not has_gpu
+        problem = _problem(backend) if is_tried else None
+        has_gpu |= backend.is_gpu and is_tried and problem is None
+        _report([problem, is_tried])
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))
