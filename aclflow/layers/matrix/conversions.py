@@ -20,12 +20,12 @@ from ...compiler.network.work import each_element
 from ...graph.records import Array, DType
 from ...ir.network import Layer, Mover, Shape, Symbol, Work, constant
 from ...ir.routine import Launch
+from .tiles import TILES
 
 BLOCK = 16
-MOST_FILTER_TILES = 8
 _TILE_NUMBERS = BLOCK * BLOCK
 # A warp at the last filters loads whole tiles beyond them. It stores nothing from those, but the memory must exist.
-_SPARE_NUMBERS = (MOST_FILTER_TILES - 1) * _TILE_NUMBERS
+_SPARE_NUMBERS = (max(each.filter_tiles for each in TILES) - 1) * _TILE_NUMBERS
 _ABSENT = 1 << 30  # a row beyond every tensor
 
 

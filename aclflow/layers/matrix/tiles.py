@@ -1,17 +1,22 @@
-"""The choice of how much of a product each warp computes."""
+"""The choice of how much of a product each warp computes. The rules are fitted to timings on an NVIDIA H200.
+
+Small tiles win more often than their ratio of loads to products suggests, since more warps then fit on a core and
+hide each other's waits for memory.
+"""
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 WARPS = 4  # in a work group
+_BUSY_COLUMNS = 500  # A core that has this many columns of 16 filters stays busy with a large tile.
+_WIDE_TILES = 24
 
 
 class WarpTile(NamedTuple):
     """A warp's share of a product: `filter_tiles` times 16 filters, by `column_tiles` times 8 columns.
 
-    It loads its operands `ahead` steps before it multiplies them. No choice changes the order of any sum.
+    It holds the operands of `ahead` steps. No choice changes the order of any sum.
     """
 
     filter_tiles: int
@@ -29,43 +34,32 @@ class ProductSizes(NamedTuple):
     taps: int
 
 
-TILES = (WarpTile(2, 2, 4), WarpTile(1, 2, 4))
+SMALL, NARROW, LARGE, WIDE = TILES = (
+    WarpTile(2, 2, 4),
+    WarpTile(1, 4, 2),
+    WarpTile(2, 4, 3),
+    WarpTile(4, 4, 2),
+)
 
 
 def ranked_tiles(sizes: ProductSizes, cores: int) -> list[WarpTile]:
-    """Returns the tiles, with the one that is estimated to be fastest first."""
-    return sorted(
-        TILES,
-        key=lambda tile: (
-            (tile.filter_tiles == 1)
-            != (sizes.tiles == 1 or sizes.tiles * sizes.columns * sizes.matrices < 20000)
-        ),
-    )
-
-
-def _estimate(sizes: ProductSizes, tile: WarpTile, cores: int) -> float:
-    warps = (
-        sizes.matrices
-        * math.ceil(sizes.tiles / tile.filter_tiles)
-        * math.ceil(sizes.columns / (8 * tile.column_tiles))
-    )
-    area, steps = tile.filter_tiles * tile.column_tiles, sizes.blocks * sizes.taps
-    step = max(6.4 * area, 16 * tile.filter_tiles + 8 * tile.column_tiles) + 10
-    own = steps * step + 70 * area + 40 * tile.column_tiles
-    return math.hypot(own * math.ceil(warps / (4 * cores)), own + steps * 400 / tile.ahead)
+    """Returns the tiles, with the one that is expected to be fastest first."""
+    if sizes.matrices * sizes.tiles * sizes.columns < _BUSY_COLUMNS * cores:
+        best = SMALL
+    elif sizes.tiles == 1:
+        best = NARROW
+    else:
+        best = WIDE if sizes.taps == 1 and min(sizes.tiles, sizes.blocks) >= _WIDE_TILES else LARGE
+    return sorted(TILES, key=lambda tile: tile != best)
 
 
 def ranked_spreads(sizes: ProductSizes, tile: WarpTile) -> list[int]:
     """Returns the numbers of a group's warps that may take different filters, with the most promising first.
 
-    The other warps take different columns. Warps of one group share what they load through the cache.
+    The others take different columns, and share their weights in the cache. That pays most if there is a window,
+    whose taps already share the values.
     """
-    needed = math.ceil(sizes.tiles / tile.filter_tiles)
-
-    def traffic(across: int) -> float:
-        loaded = across * 16 * tile.filter_tiles + WARPS // across * 8 * tile.column_tiles / math.sqrt(
-            sizes.taps
-        )
-        return loaded * math.ceil(needed / across) * across
-
-    return sorted((each for each in (1, 2, 4) if each <= needed), key=traffic)
+    needed = -(-sizes.tiles // tile.filter_tiles)
+    return [
+        each for each in ((2, 1, 4) if sizes.taps == 1 and needed % 2 == 0 else (1, 2, 4)) if each <= needed
+    ]
