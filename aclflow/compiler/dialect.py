@@ -22,6 +22,7 @@ _ITEM = re.compile(r"^#[^\n]*$|^(?:shared|const) [^;]*;|^\w[^{;]*\{.*?^\}", re.D
 _DECLARED = re.compile(r"#define (\w+)|(\w+)\s*[(\[=;]")
 _ACCESS = re.compile(r"\b(load|store|load_word|store_word)\((\w+),\s*")
 _WATCHED = re.compile(r"\batomicLoad\((\w+)\[")
+_LEAST_PACKED = 8
 _SHARED = re.compile(r"shared (\w+) (\w+)(\[.*\]);")
 
 
@@ -36,6 +37,7 @@ class _Parameter(NamedTuple):
 
     dtype: DType
     written: bool = False
+    packed: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,8 @@ class Dispatch:
 
     Its arguments are `storages`, then `scalars`, then with `offsets` each storage's first byte in its buffer.
     A scalar has 32 bits, and is a float if it `is_float`. It is `job.arguments[scalar.value]` if its `op` is
-    "argument", and else `scalar.value`.
+    "argument", and else `scalar.value`. The first `packed` scalars are one argument, a struct. A `Target`
+    must ask for that.
 
     With `frame_table`, which a `Target` must ask for, three arguments follow: a buffer of 64-bit integers, the
     length of its rows, and `groups[2]`. The buffer is null for one frame. If the dispatch is `mergeable`, one launch
@@ -61,6 +64,7 @@ class Dispatch:
     offsets: bool
     frame_table: bool = False
     mergeable: bool = False
+    packed: int = 0
 
 
 @cache
@@ -85,15 +89,19 @@ def translate(
     buffers: Mapping[str, Buffer],
     scalars: Mapping[str, Expr],
     constants: Mapping[str, str],
-) -> tuple[str, list[str], list[str]]:
-    """Returns the program that runs `entry`, and the names of the buffers and the scalars that it takes."""
+) -> tuple[str, list[str], list[str], int]:
+    """Returns the program that runs `entry`, the names of its buffers and its scalars, and how many are packed."""
     words = _needed_items(source, entry)[1]
     arrays = {name: _Parameter(each.dtype, each.written) for name, each in buffers.items() if name in words}
-    numbers = {name: _Parameter(each.dtype) for name, each in scalars.items() if name in words}
+    used = {name: each for name, each in scalars.items() if name in words}
+    fixed = [name for name, each in used.items() if each.op != "argument"] if target.packs_scalars else []
+    packed = fixed if len(fixed) >= _LEAST_PACKED else []
+    numbers = {name: _Parameter(used[name].dtype, packed=True) for name in packed}
+    numbers |= {name: _Parameter(each.dtype) for name, each in used.items() if name not in numbers}
     sizes = {f"GROUP_{axis}": str(size) for axis, size in zip("XYZ", group, strict=True)}
     defines = "\n".join(f"#define {name} {value}" for name, value in {**constants, **sizes}.items())
     program = _program(target, source, entry, defines, tuple(arrays.items()), tuple(numbers.items()))
-    return program, list(arrays), list(numbers)
+    return program, list(arrays), list(numbers), len(packed)
 
 
 @lru_cache(maxsize=128)  # A network has a few dozen programs, which its steps and its sizes of batch share.
@@ -140,7 +148,7 @@ def _opencl(
 ) -> tuple[list[str], list[str]]:
     """Returns the definitions and the functions in OpenCL C. That has no global buffers, so helpers take them all."""
     header, parameters = [], {}
-    for name, (dtype, written) in buffers.items():
+    for name, (dtype, written, _) in buffers.items():
         stored = type_text(dtype)
         parameters[name] = (
             f"__global {stored}* {name}" if written else f"__global const {stored}* restrict {name}"
@@ -152,10 +160,16 @@ def _opencl(
             f"#define {name}_store_word(i, v, n) write_word((__global uchar*){name}, i, v, n)",
         ]
     parameters |= {name: f"const {type_text(scalar.dtype)} {name}" for name, scalar in scalars.items()}
-    wholes = [f"{text}_buffer" if name in buffers else text for name, text in parameters.items()]
+    wholes = [f"{parameters[name]}_buffer" for name in buffers]
+    if packed := [name for name, scalar in scalars.items() if scalar.packed]:
+        fields = " ".join(f"{type_text(scalars[name].dtype)} {name};" for name in packed)
+        header.append(f"typedef struct {{ {fields} }} PackedScalars;")
+        wholes.append("const PackedScalars packed_scalars")
+    wholes += [parameters[name] for name in scalars if name not in packed]
     offsets = [f"const int {name}_offset" for name in buffers]
     signature = ", ".join([*wholes, *offsets, *["FRAME_TABLE_ARGUMENTS"] * frame_table])
     declarations = ["FIND_FRAME" if frame_table else "ONLY_FRAME"]
+    declarations += [f"{parameters[name]} = packed_scalars.{name};" for name in packed]
     for name, buffer in buffers.items():
         start = f"frame_start({name}_offset)" if frame_table else f"{name}_offset"
         pointer = f"__global {'' if buffer.written else 'const '}{type_text(buffer.dtype)}*"
@@ -196,7 +210,7 @@ def _glsl(
         read = "intBitsToFloat" if scalar.dtype.kind == "f" else type_text(scalar.dtype)
         header.append(f"#define {name} {read}(scalars[{number}])")
     watched = _WATCHED.findall("".join(items.values()))
-    for number, (name, (dtype, written)) in enumerate(buffers.items()):
+    for number, (name, (dtype, written, _)) in enumerate(buffers.items()):
         stored = type_text(dtype) if dtype.itemsize == 4 else "uint"
         access = "coherent " if name in watched else "" if written else "readonly "
         header.append(

@@ -116,7 +116,8 @@ class Job:
     """One frame's work for one stage. `functions` are instances, and must not start before `after` ends.
 
     Transfers are listed for shared memory too, where they only have to make it coherent. The runtime reuses a job
-    and changes it in place, but never while it runs. If values may differ, `arguments` is another object.
+    and changes it in place, but never while it runs. If values may differ, `arguments` is another object. If
+    `varying` is given, no other job has these `functions`, and only the tensors of those storages are ever replaced.
     """
 
     uploads: Sequence[tuple[HostView, DeviceTensor]]
@@ -125,6 +126,7 @@ class Job:
     arguments: Mapping[Argument, float]
     downloads: Sequence[tuple[HostView, DeviceTensor]]
     after: Completion | None = None
+    varying: frozenset[Storage] | None = None
 
 
 @dataclass(slots=True, kw_only=True)

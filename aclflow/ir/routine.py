@@ -37,6 +37,7 @@ class Target:
     item_operations: int = 1500  # with more, registers run out or compiling is slow
     max_arguments: int = 128
     frame_table: bool = False  # whether OpenCL kernels take the arguments for merged launches; see `Dispatch`
+    packs_scalars: bool = False  # whether OpenCL kernels take their fixed scalars as one; see `Dispatch`
     matrix_units: Literal["ptx", "portable"] | None = None
 
 

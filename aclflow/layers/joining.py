@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ..compiler.network.work import each_element
 from ..graph.errors import GraphError
 from ..graph.records import Array, DType
-from ..ir.network import Mover, Shape, Symbol, Work
+from ..ir.arithmetic import HALF
+from ..ir.expr import FLOAT
+from ..ir.network import Application, Layer, Mover, Shape, Symbol, Work
 from ..ir.routine import Launch
 from .formulas import as_type
-from .pointwise import leading_type
+from .pointwise import Pointwise, leading_type
 from .shapes import around, axis_of, reshape
 
 _MOST_PARTS = 7  # inputs of one kernel, since a device may allow it only eight buffers
@@ -22,7 +24,10 @@ _MOST_PARTS = 7  # inputs of one kernel, since a device may allow it only eight 
 
 @dataclass(frozen=True)
 class Concatenate(Mover):
+    """Joins tensors along `axis`. With a `dtype`, it also converts their floats to that type."""
+
     axis: int
+    dtype: DType | None = field(default=None, repr=False)
     sources = None
 
     def describe(self, *inputs: Symbol) -> Sequence[tuple[Shape, DType]]:
@@ -34,13 +39,20 @@ class Concatenate(Mover):
             if kept[0] != kept[1]:
                 raise GraphError(f"{first} and {other} must have one type, and differ only on axis {axis}")
         side = sum(each.shape[axis] for each in inputs)
-        return [((*first.shape[:axis], side, *first.shape[axis + 1 :]), first.dtype)]
+        return [((*first.shape[:axis], side, *first.shape[axis + 1 :]), self.dtype or first.dtype)]
 
     def numpy(self, *inputs: Array) -> Array:
         return np.concatenate(inputs, self.axis)
 
     def joins(self, *inputs: Symbol) -> bool:
-        return around(inputs[0].shape, self.axis)[0] == 1
+        return self.dtype is None and around(inputs[0].shape, self.axis)[0] == 1
+
+    def absorb(self, own: Application, reader: Application) -> tuple[Layer, Sequence[Symbol]] | None:
+        """Takes over the cast that follows the last layer of a model under `float16=True`."""
+        is_cast = isinstance(reader.layer, Pointwise) and reader.layer.name == "cast"
+        if is_cast and (own.outputs[0].dtype, reader.outputs[0].dtype) == (HALF, FLOAT):
+            return None if self.joins(*own.inputs) else (Concatenate(self.axis, FLOAT), own.inputs)
+        return None
 
     def launches(self, work: Work) -> Sequence[Launch]:
         rows = around(work.outputs[0].shape, self.axis)[0]

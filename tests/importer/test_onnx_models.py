@@ -10,11 +10,12 @@ import skimage.data
 from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
-from aclflow import Graph
+from aclflow import Graph, pipelines
 from aclflow import nodes as n
 from tests.support import finish, on
-from tests.support.environment import missing
+from tests.support.environment import missing, require
 from tests.support.onnx_support import MEAN, STD, agree, by_aclflow, by_onnx_runtime, photo, quantized, saved
+from tests.support.twins import twin
 
 LIGHT = {"squeezenet", "shufflenet", "inception_v1"}
 PLAIN = {"bvlc_alexnet", "vgg19", "zfnet512"}  # their first layers hold most of their activations
@@ -101,6 +102,45 @@ def test_resnet_knows_the_cat(resnet, device):
         check_memory(run.explain())
     assert frame["logits"].argmax() in CATS
     agree([{"logits": frame["logits"]}], by_onnx_runtime(resnet, frame["tensor"]))
+
+
+@pytest.mark.parametrize(
+    "name", ["version-RFB-320", pytest.param("version-slim-320_simplified", marks=pytest.mark.heavy)]
+)
+def test_ultraface_gives_the_same_boxes_on_matrix_units(name, data):
+    frames = n.every(n.video(data / "video" / "book.mkv"), 60)
+    model = data / "models" / f"{name}.onnx"
+    (usual, _, _), (found, _, plan) = (
+        finish(
+            Graph(boxes=pipelines.detect(frames, model, mean=127, std=128, float16=half)["boxes"]),
+            device,
+            strict=True,
+        )
+        for half, device in [(False, "cpu"), (True, twin(require("cl"), matrix_units=True))]
+    )
+    assert "on matrix units" in plan
+    pairs = [(a["boxes"], b["boxes"]) for a, b in zip(found, usual, strict=True) if b["boxes"] is not None]
+    assert [(len(ours), len(theirs)) for ours, theirs in pairs] == [(1, 1)] * 2
+    for ours, theirs in pairs:
+        for field, tolerance in {
+            "x": 1,
+            "y": 1,
+            "width": 1,
+            "height": 1,
+            "score": 0.002,
+            "idx_class": 0,
+        }.items():
+            np.testing.assert_allclose(ours[field], theirs[field], rtol=0, atol=tolerance)
+
+
+def test_resnet_gives_the_same_classes_on_matrix_units(resnet):
+    arrays = [photo(name, 128, 160) for name in ("chelsea", "coffee")]
+    results, plan = by_aclflow(resnet, *arrays, device=twin(require("cl"), matrix_units=True), float16=True)
+    assert plan.count("on matrix units") == 21
+    agree(results, expected := by_onnx_runtime(resnet, *arrays), 0.005)
+    for ours, theirs in zip(results, expected, strict=True):
+        assert list(ours["logits"][0].argsort()[-3:]) == list(theirs["logits"][0].argsort()[-3:])
+    assert results[0]["logits"].argmax() in CATS
 
 
 def small_network():

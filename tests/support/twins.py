@@ -24,7 +24,9 @@ def _twin(kind, copying, gpu, least, matrix_units):
     add_backend(backend)
     catalog.resolve(backend.name)
     if (gpu or matrix_units) and not real.is_gpu:
-        backend.target = replace(backend.target, schedule="tiles", item_operations=Target.item_operations)
+        backend.target = replace(
+            backend.target, schedule="tiles", packs_scalars=True, item_operations=Target.item_operations
+        )
     if matrix_units:
         backend.target = replace(backend.target, matrix_units=real.target.matrix_units or "portable")
     if least:

@@ -147,12 +147,12 @@ def _dispatch(
     gx, gy, gz = (*launch.group, 1, 1)[:3]
     nx, ny, nz = (*launch.grid, 1, 1)[:3]
     if native := bool(_NATIVE_GLSL.match(launch.source) or _NATIVE_OPENCL.search(launch.source)):
-        source, buffer_names, scalar_names = launch.source, list(buffers), list(scalars)
+        source, buffer_names, scalar_names, packed = launch.source, list(buffers), list(scalars), 0
     else:
         constants = {
             name: _constant(value) for name, value in {"HEADER": HEADER_WORDS, **launch.constants}.items()
         }
-        source, buffer_names, scalar_names = translate(
+        source, buffer_names, scalar_names, packed = translate(
             target, launch.source, launch.entry, (gx, gy, gz), buffers, scalars, constants
         )
     offsets = target.language == "opencl" and not native
@@ -167,4 +167,5 @@ def _dispatch(
         offsets,
         frame_table,
         mergeable=frame_table and not _OWN_GRID.search(launch.source),
+        packed=packed,
     )

@@ -45,7 +45,8 @@ class Kernel:
     """A kernel object with its grid, and a record of its arguments, so that a launch sets only those that changed.
 
     The record has the serial numbers of buffers, not the buffers, so it keeps no frame's memory alive.
-    `Queue` reads and updates it in line, which saves a Python call for each launch.
+    `Queue` reads and updates it in line, which saves a Python call for each launch. Once the kernel
+    `is_settled`, none of its arguments can change.
     """
 
     def __init__(self, dispatch: Dispatch, program: Program) -> None:
@@ -59,16 +60,20 @@ class Kernel:
         # GPUs allow no deeper grid, and PoCL would compile the kernel again for one.
         self.most_frames = (MAX_GROUPS - 1) // max(self.depth, 1) if dispatch.mergeable else 1
 
-        self.offsets_at = buffers + len(dispatch.scalars) if dispatch.offsets else None
-        self.table_at = 2 * buffers + len(dispatch.scalars) if dispatch.frame_table else None
+        # Each argument after the buffers is a list of scalars.
+        packed = dispatch.scalars[: dispatch.packed]
+        scalars = [*[packed] * bool(packed), *([each] for each in dispatch.scalars[dispatch.packed :])]
+        self.offsets_at = buffers + len(scalars) if dispatch.offsets else None
+        self.table_at = 2 * buffers + len(scalars) if dispatch.frame_table else None
         self.serials, self.offsets = [0] * buffers, [-1 if dispatch.offsets else 0] * buffers
         self.table_key: object = None
         self.values: Mapping[Argument, float] | None = None
-        numbered = list(enumerate(dispatch.scalars, buffers))
-        self.changing = [(index, scalar) for index, scalar in numbered if scalar.op == "argument"]
+        self.is_settled = False
+        numbered = list(enumerate(scalars, buffers))
+        self.changing = [(index, each[0]) for index, each in numbered if each[0].op == "argument"]
         self.arguments = [scalar.value for _, scalar in self.changing]
-        for index, scalar in numbered:
-            if scalar.op != "argument":
-                self.set_scalar(index, scalar_bytes(scalar, {}))
+        for index, each in numbered:
+            if each[0].op != "argument":
+                self.set_scalar(index, b"".join(scalar_bytes(scalar, {}) for scalar in each))
         if self.table_at is not None:
             self.set_scalar(self.table_at + 2, struct.pack("I", dispatch.groups[2]))

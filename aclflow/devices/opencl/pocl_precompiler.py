@@ -57,9 +57,11 @@ def _grid(dispatch: Dispatch) -> list[int]:
 def _words(dispatch: Dispatch) -> list[str | None]:
     """Returns the arguments that follow the buffers, in hexadecimal. What varies with the frame is 1."""
     ones = {scalar.value: 1 for scalar in dispatch.scalars if scalar.op == "argument"}
+    scalars = [scalar_bytes(scalar, ones).hex() for scalar in dispatch.scalars]
     zero = bytes(4).hex()
     return [
-        *(scalar_bytes(scalar, ones).hex() for scalar in dispatch.scalars),
+        *filter(None, ["".join(scalars[: dispatch.packed])]),
+        *scalars[dispatch.packed :],
         *[zero] * (len(dispatch.storages) * dispatch.offsets),
         *([None, zero, zero] if dispatch.frame_table else []),
     ]

@@ -87,7 +87,7 @@ class Queue:
         if uploads:
             self._transfer(uploads, "write", None if computes or downloads or waits else batch.events)
         if computes:
-            self._launch(replays, columns, waits, batch.events)
+            self._launch(replays, columns, waits, batch)
         elif waits or not (uploads or downloads):
             batch.events.append(cl.enqueue_marker(self.commands, waits))
         if downloads:
@@ -130,9 +130,10 @@ class Queue:
         if events is not None:
             events.append(cl.Event.from_int_ptr(event.value, False))
 
-    def _launch(self, replays: list[Replay], columns: int, waits: list[Any], events: list[Any]) -> None:
-        """Queues the launches of `replays` behind the events `waits`, and appends the last one's event to `events`."""
+    def _launch(self, replays: list[Replay], columns: int, waits: list[Any], batch: Batch) -> None:
+        """Queues the launches of `replays` behind the events `waits`, and adds the last one's event to the batch."""
         queue, event, left = self._handle, c_void_p(), 0
+        varying = batch.jobs[0].varying if len(batch.jobs) == 1 else None
         for replay in replays:
             left += len(replay[0])
         # A network's launches would keep the sources' threads from reading, so that no batch would gather.
@@ -141,41 +142,47 @@ class Queue:
         for kernels, tensors, arguments, frames in replays:
             table, table_key = (self._table, (self._table_serial, columns)) if frames > 1 else (None, ())
             for kernel in kernels:
-                set_scalar, bound, offsets = kernel.set_scalar, kernel.serials, kernel.offsets
-                for index, storage in enumerate(kernel.storages):
-                    tensor = tensors[storage]
-                    if tensor.serial != bound[index]:
-                        kernel.set_buffer(index, tensor.buffer)
-                        bound[index] = tensor.serial
-                    if tensor.offset != offsets[index]:
-                        if kernel.offsets_at is None:
-                            raise DeviceError("a kernel in plain OpenCL C cannot be given part of a buffer")
-                        set_scalar(kernel.offsets_at + index, _INT(tensor.offset))
-                        offsets[index] = tensor.offset
-                if arguments is not kernel.values:
-                    kernel.values = None
-                    for index, scalar in kernel.changing:
-                        set_scalar(index, scalar_bytes(scalar, arguments))
-                    kernel.values = arguments
-                if table_key != kernel.table_key and kernel.table_at is not None:
-                    kernel.set_buffer(kernel.table_at, table)
-                    set_scalar(kernel.table_at + 1, _INT(columns))
-                    kernel.table_key = table_key
-                kernel.grid[2] = depth = kernel.depth * frames
+                if not kernel.is_settled:
+                    set_scalar, bound, offsets = kernel.set_scalar, kernel.serials, kernel.offsets
+                    for index, storage in enumerate(kernel.storages):
+                        tensor = tensors[storage]
+                        if tensor.serial != bound[index]:
+                            kernel.set_buffer(index, tensor.buffer)
+                            bound[index] = tensor.serial
+                        if tensor.offset != offsets[index]:
+                            if kernel.offsets_at is None:
+                                raise DeviceError(
+                                    "a kernel in plain OpenCL C cannot be given part of a buffer"
+                                )
+                            set_scalar(kernel.offsets_at + index, _INT(tensor.offset))
+                            offsets[index] = tensor.offset
+                    if arguments is not kernel.values:
+                        kernel.values = None
+                        for index, scalar in kernel.changing:
+                            set_scalar(index, scalar_bytes(scalar, arguments))
+                        kernel.values = arguments
+                    if table_key != kernel.table_key and kernel.table_at is not None:
+                        kernel.set_buffer(kernel.table_at, table)
+                        set_scalar(kernel.table_at + 1, _INT(columns))
+                        kernel.table_key = table_key
+                    kernel.grid[2] = kernel.depth * frames
+                    if varying is not None:
+                        kernel.is_settled = not kernel.changing and varying.isdisjoint(kernel.storages)
                 if (guard := kernel.guard) is not None:
-                    side = max(kernel.side, depth)
+                    side = max(kernel.side, kernel.grid[2])
                     if side != guard.side or self not in guard.queues:
                         waits += guard.enter(self, side)
                 wait_list = (c_void_p * len(waits))(*map(_HANDLE, waits)) if waits else None
                 left -= 1
-                calls = _RELEASING_GIL if is_long and time.perf_counter() < release_until else _HOLDING_GIL
+                releases = is_long and not left % _LONG_REPLAY and time.perf_counter() < release_until
+                calls = _RELEASING_GIL if releases else _HOLDING_GIL
                 wanted = None if left else byref(event)
                 if status := calls.launch(
                     queue, kernel.handle, 3, None, kernel.grid, kernel.group, len(waits), wait_list, wanted
                 ):
                     raise frame_failure(status)
                 waits = []
-        events.append(cl.Event.from_int_ptr(event.value, False))
+        batch.events.append(cl.Event.from_int_ptr(event.value, False))
 
     def drain(self) -> None:
         """Waits until the device has let go of the memory of every batch in the queue."""

@@ -44,7 +44,7 @@ class BlockedLayout:
                 result = tiled_matmul(layer, inputs)
             case Pointwise() if output.ndim > 1 and output.dtype.itemsize <= 4:
                 result = self._pointwise(layer, inputs, output)
-            case Concatenate():
+            case Concatenate(dtype=None):
                 result = _concatenated(layer, inputs)
             case Rearrange() if x := blocked_form(inputs[0]):
                 result = _channel_range(layer, x)

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-import numpy as np
-
 from ...compiler.dialect import kernel_source
 from ...graph.records import Array, DType
 from ...ir.arithmetic import HALF

@@ -179,7 +179,9 @@ def _job(scratch: BatchScratch, code: BatchCode, weights: Mapping[Storage, Devic
     if code.overflow_flags is not None:
         scratch.flags = scratch.flags or OverflowFlags(device)
         tensors[code.overflow_flags] = scratch.flags.tensor
-    return PreparedJob([], list(map(device.instantiate, code.functions, code.names)), tensors, {}, [])
+    functions = list(map(device.instantiate, code.functions, code.names))
+    varying = frozenset(storage for member in code.members for storage in member.values())
+    return PreparedJob([], functions, tensors, {}, [], varying=varying)
 
 
 class NetworkMemory:
