@@ -11,6 +11,7 @@ from ...ir.routine import MAX_GROUPS
 from ..matmul import Matmul
 from ..shapes import Rearrange
 from .conversions import BLOCK, FoldedAxis, ToBlocks, ToFragments, blocks_for
+from .operands import unshaped
 from .product import SourceStrides, TiledProduct
 
 
@@ -29,10 +30,10 @@ def _matrices(x: Symbol, *, transposed: bool) -> _Matrices:
     sides = x.size // (rows * columns), rows, columns
     strides: Shape = rows * columns, columns, 1
     source, start = x, 0
-    if x.step is not None and isinstance(view := x.step.layer, Rearrange):
+    if (step := unshaped(x).step) is not None and isinstance(view := step.layer, Rearrange):
         axes = ((1, 0),) * (3 - len(view.axes)) + view.axes
         if tuple(side for side, _ in axes) == sides:
-            source, strides, start = x.step.inputs[0], tuple(stride for _, stride in axes), view.start
+            source, strides, start = step.inputs[0], tuple(stride for _, stride in axes), view.start
     order = (0, 2, 1) if transposed else (0, 1, 2)
     return _Matrices(source, tuple(sides[k] for k in order), tuple(strides[k] for k in order), start)
 

@@ -10,7 +10,7 @@ import numpy as np
 from ...graph.records import DType
 from ...ir.network import Shape, Symbol
 from ..pointwise import Pointwise
-from ..shapes import Reshape, reshape
+from ..shapes import reshape
 from .conversions import BLOCK, FoldedAxis, FromBlocks, ToBlocks
 
 
@@ -42,7 +42,7 @@ def sides_of(shape: Shape) -> Shape:
 
 def unshaped(x: Symbol) -> Symbol:
     """Returns the tensor of which `x` is only a reshaping, or else `x`."""
-    while x.step is not None and isinstance(x.step.layer, Reshape):
+    while x.step is not None and x.step.layer.views(*x.step.inputs) and x.step.inputs[0].size == x.size:
         x = x.step.inputs[0]
     return x
 
