@@ -18,6 +18,7 @@ from .devices.backend import (
     TracedJob,
 )
 from .devices.catalog import add_backend
+from .graph.foreign import ForeignMemory
 from .ir.routine import Target
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Context",
     "DeviceArray",
     "Dispatch",
+    "ForeignMemory",
     "Function",
     "HostBlock",
     "HostCall",

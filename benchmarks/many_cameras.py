@@ -31,14 +31,19 @@ def make_clip(path, options):
     coding = {"crf": -1, "b": rate, "maxrate": rate, "bufsize": rate, "bf": 0, "g": GROUP, "tune": "film"}
     with Graph(n.write_video(noisy, group := path.with_stem("group"), options=coding)).run("cpu") as run:
         run.wait()
+    repeat(group, path, options.frames)
+
+
+def repeat(group, path, frames):
+    """Writes a file of at least so many frames, by copying the packets of one group of pictures again and again."""
     with av.open(path, "w") as clip:
-        for repeat in range(-(-options.frames // GROUP)):
+        for turn in range(-(-frames // GROUP)):
             with av.open(group) as source:
-                if not repeat:
+                if not turn:
                     stream = clip.add_stream_from_template(source.streams.video[0])
                 for packet in source.demux(video=0):
                     if packet.size:
-                        shift = round(repeat * GROUP / FPS / packet.time_base)
+                        shift = round(turn * GROUP / FPS / packet.time_base)
                         packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
                         clip.mux(packet)
 

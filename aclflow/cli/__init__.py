@@ -79,6 +79,9 @@ def run(
     ] = None,
     source_lists: SourceListOption = None,
     device: DeviceOption = "auto",
+    hardware: Annotated[
+        bool, typer.Option("--hardware", help="Decode video on the GPU, where it can.")
+    ] = False,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -114,7 +117,14 @@ def run(
     options = Options(device, trace=trace, trace_if_exists=without_append(if_exists))
     if cluster is None:
         sinks, streams = assemble(
-            pipeline, words, settings, output, results, if_exists=if_exists, watched=bool(page)
+            pipeline,
+            words,
+            settings,
+            output,
+            results,
+            if_exists=if_exists,
+            watched=bool(page),
+            hardware=hardware,
         )
         graph = Graph(*sinks, **({} if sinks else streams))
         if page and not output:
@@ -123,7 +133,9 @@ def run(
     else:
         from .cluster import on_cluster
 
-        running = on_cluster(cluster, pipeline, words, settings, options, output, results, if_exists, page)
+        running = on_cluster(
+            cluster, pipeline, words, settings, options, output, results, if_exists, page, hardware=hardware
+        )
     signal.signal(signal.SIGTERM, _terminate)
     try:
         drive(running, files)

@@ -48,9 +48,10 @@ def assemble(
     *,
     if_exists: IfExists = "keep",
     watched: bool = False,
+    hardware: bool = False,
 ) -> tuple[list[Node], dict[str, Stream]]:
     arguments = arguments_of(pipeline := load(name), settings, sources, watched=watched)
-    frames = open_sources(sources, endless=watched and not (output or results))
+    frames = open_sources(sources, endless=watched and not (output or results), hardware=hardware)
     streams = streams_of(name, pipeline, frames, arguments)
     sinks = []
     if output:

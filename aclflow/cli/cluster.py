@@ -28,12 +28,14 @@ def on_cluster(
     results: Path | None,
     if_exists: IfExists,
     page: Preview | None,
+    *,
+    hardware: bool,
 ) -> Run:
     """Returns a run whose nodes write the videos, and whose caller writes the one file of results."""
     if options.trace:
         raise GraphError("--trace needs one machine's clock; leave out --cluster to trace a node's share")
     arguments = arguments_of(pipeline := load(name), settings, words, watched=bool(page))
-    frames = open_sources(words, endless=bool(page) and not (output or results))
+    frames = open_sources(words, endless=bool(page) and not (output or results), hardware=hardware)
     recipe = cluster._Recipe(
         pipeline,
         arguments,

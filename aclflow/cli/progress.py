@@ -16,6 +16,7 @@ from rich.table import Table
 
 from ..graph.errors import printable
 from ..io.output_file import descriptor_of
+from ..observe.bottleneck import bottleneck
 from ..observe.stats import SourceStats, Stats
 from ..runtime.run import Run
 
@@ -30,6 +31,7 @@ def drive(run: Run, files: Sequence[Path]) -> None:
     report = sys.stderr if any(descriptor_of(path) == 1 for path in files) else sys.stdout
     errors = Console(stderr=True, markup=False, highlight=False, emoji=False)
     first = last = 0.0
+    warm: Stats | None = None  # at the first frame, which has waited for the compiler
     try:
         with run:
             if run.preview_url:
@@ -42,12 +44,12 @@ def drive(run: Run, files: Sequence[Path]) -> None:
             with shown:
                 for _ in run:
                     last = time.perf_counter()
-                    first = first or last
+                    first, warm = first or last, warm or run.stats()
     except BaseException as error:
         if first and (not isinstance(error, Exception) or len(run.stats().sources) > 1):
-            print(_summary(run.stats(), last - first, []), file=report)
+            print(_summary(run.stats(), last - first, [], warm), file=report)
         raise
-    print(_summary(run.stats(), last - first, files), file=report)
+    print(_summary(run.stats(), last - first, files, warm), file=report)
 
 
 def _table(stats: Stats) -> Table:
@@ -93,7 +95,7 @@ def _health(source: SourceStats) -> str:
     return ", ".join(words)
 
 
-def _summary(stats: Stats, streaming: float, files: Sequence[Path]) -> str:
+def _summary(stats: Stats, streaming: float, files: Sequence[Path], warm: Stats | None) -> str:
     """Returns the lines that end a run. The rate leaves out the first frame, which waits for the compiler."""
     rate = f", {(stats.frames - 1) / streaming:,.0f} frames/s" if streaming else ""
     dropped = f", {stats.dropped:,} dropped" if stats.dropped else ""
@@ -105,4 +107,6 @@ def _summary(stats: Stats, streaming: float, files: Sequence[Path]) -> str:
         each.damaged or each.reconnects or each.error for each in stats.sources.values()
     ):
         lines += [printable(f"  {name}: {_health(each)}") for name, each in stats.sources.items()]
+    if (limit := bottleneck(stats, warm)).is_software_decoding:
+        lines.append(limit.words)
     return "\n".join([*lines, *(f"wrote {path}" for path in files)])

@@ -22,16 +22,16 @@ def _is_one_image(word: str) -> bool:
     return is_image_source(word) and not path.is_dir() and (path.exists() or not set(word) & set("*?["))
 
 
-def _opened(word: str) -> tuple[Stream, str, str]:
+def _opened(word: str, hardware: bool) -> tuple[Stream, str, str]:
     """Returns a source, its name, and a longer name to use if another source has the same."""
     if is_image_source(word):
         return n.images(word), Path(word).resolve().name if Path(word).is_dir() else word, word
-    stream = n.video(word)
+    stream = n.video(word, hardware=hardware)
     label = source_of(stream._origin).label
     return stream, label, word if os.path.lexists(word) else label
 
 
-def open_sources(words: Sequence[str], *, endless: bool = False) -> Stream:
+def open_sources(words: Sequence[str], *, endless: bool = False, hardware: bool = False) -> Stream:
     """Returns the stream of these sources. Single images form one source together, and any other word is its own.
 
     With no words, the source is a generated scene. If `endless`, that plays in real time and never ends.
@@ -39,7 +39,7 @@ def open_sources(words: Sequence[str], *, endless: bool = False) -> Stream:
     if words.count("-") > 1:
         raise GraphError("standard input can be read only once; give `-` once")
     stills = [word for word in words if _is_one_image(word)]
-    found = [_opened(word) for word in words if not _is_one_image(word)]
+    found = [_opened(word, hardware) for word in words if not _is_one_image(word)]
     if stills:
         found.append((n.images(stills), "images", "images"))
     if len(found) <= 1:

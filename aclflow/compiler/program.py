@@ -42,7 +42,7 @@ class Program:
     """The compiled form of some nodes: steps in order, and the buffers through which the runtime exchanges values.
 
     `numbers` are the streams of one number for each frame, which the host passes to kernels as arguments.
-    `covers` lists the nodes that each step computes.
+    `covers` lists the nodes that each step computes. `checks` has the node of each buffer that has a `check`.
     """
 
     inputs: dict[Port, Storage] = field(default_factory=dict)
@@ -50,6 +50,7 @@ class Program:
     numbers: set[Port] = field(default_factory=set)
     states: list[Carried] = field(default_factory=list)
     tables: dict[Storage, Table] = field(default_factory=dict)
+    checks: dict[Storage, Node] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
     covers: dict[Step, list[Node]] = field(default_factory=dict)
 
@@ -61,6 +62,7 @@ class Program:
             *(view.storage for view in self.outputs.values()),
             *(storage for carried in self.states for storage in (carried.state.storage, carried.after)),
             *self.tables,
+            *self.checks,
         ]
 
 
@@ -100,6 +102,9 @@ def lower(
 
     program.inputs = {port: storage for port, storage in inputs.items() if storage in reachable.storages}
     program.tables = {each: each.origin for each in reachable.storages if isinstance(each.origin, Table)}
+    for storage in reachable.storages:
+        if storage.check is not None and isinstance(storage.origin, Routine):
+            program.checks[storage] = owner(storage.origin.serial)
     required = {plane for storage in reachable.storages for plane in storage.fill}
     program.steps = fuse(reachable.items, required, target)
     _pass_numbers_as_arguments(program)

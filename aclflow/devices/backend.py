@@ -13,6 +13,7 @@ import numpy.typing as npt
 from ..compiler.kernel import Step
 from ..compiler.memory import Affinity, MemoryManager
 from ..compiler.render.step import obstacle
+from ..graph.foreign import ForeignMemory
 from ..graph.records import Array
 from ..ir.routine import Target
 from ..ir.settings import Argument
@@ -141,9 +142,14 @@ class TracedJob(Job):
 
 
 class Context(ABC):
-    """What one run holds of a device. `clock` says where the times of its trace come from."""
+    """What one run holds of a device. `clock` says where the times of its trace come from.
+
+    The run sets `keeps_gil` once many readers compete for the GIL. Releasing it for a short call then costs more
+    than the call.
+    """
 
     clock = "the host's clock"
+    keeps_gil = False
     saved_launches = 0  # how many launches `submit_batch` has saved so far by merging them
 
     @abstractmethod
@@ -182,7 +188,8 @@ class Backend(ABC):
     `name` is what `device=` takes, and `description` is for people. `auto` prefers the lowest `rank`. `problem`
     says why it is not supported, and what to install. `affinity` is that of its memory manager. What was tuned
     with another version of `driver` is not used. For `poll_seconds`, a run keeps asking whether a job is done,
-    where that beats waking a thread. `target` and `allocator` are read only after `initialize`.
+    where that beats waking a thread. `uuid` identifies the GPU to other drivers, so that video is decoded on the
+    same one. It, `target` and `allocator` are read only after `initialize`.
     """
 
     name: str
@@ -194,6 +201,7 @@ class Backend(ABC):
     poll_seconds = 0.0
     merges_launches = False  # if set, a batch's tensors are cut from shared buffers with `create_subtensor`
     problem: str | None = None
+    uuid: bytes | None = None
 
     @property
     def kind(self) -> str:
@@ -238,6 +246,14 @@ class Backend(ABC):
 
         Override it to start compiling them in parallel. It must not wait for that, nor raise for a step's faults.
         """
+
+    def import_memory(self, memory: ForeignMemory) -> DeviceTensor | None:
+        """Returns a tensor that is the very memory of another driver, or None if this device cannot share it.
+
+        The runtime submits a job that reads part of it only after the other driver's writes to that part have
+        ended, and lets that driver write there again only after the job has ended.
+        """
+        return None
 
     def validate(self, step: Step) -> str | None:
         """Returns why this device cannot run `step`, or None if it can."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -27,7 +27,8 @@ class Read(Operation):
     A source that `spawns` only starts other sources. It is made before the run's block is entered, and is
     left out of the statistics. A source that `never_waits` reads only from memory or a local file, so it can
     share a pool of threads with others. Any other source gets a thread of its own. A source that `has_packets`
-    decodes compressed video, whose packets a sink can copy.
+    decodes compressed video, whose packets a sink can copy. One that `uses_hardware` to do so keeps its thread
+    waiting for the GPU, and not busy.
 
     A source that is `confined_to` the caller's process or its machine cannot be read anywhere else. Nor can it be
     read again from its start.
@@ -46,6 +47,7 @@ class Read(Operation):
     outputs: list[str] = field(default_factory=lambda: [""])
     confined_to: Literal["process", "machine"] | None = None
     shown: str | None = None  # what messages call it, if not by its label
+    uses_hardware: bool = False
 
     @property
     def reads_files(self) -> bool:
@@ -74,11 +76,15 @@ class Control(Operation):
     skipped, and is not among the node's gates, arrives as None. A node that `chooses` returns one of its
     operands and keeps none of them, so the value needs no copy. If the node only gives a field of the frame,
     such as its time, `frame_field` is that field's name.
+
+    Operands that are on a device are downloaded first. If the callable does not read the data of them all,
+    `reads` takes the `FrameInfo` and the values of the node's streams, and returns those that must be on the host.
     """
 
     start: Callable[[], Callable[..., Datum | None]]
     chooses: bool = False
     frame_field: str | None = None
+    reads: Callable[..., Iterable[Datum | None]] | None = None
 
 
 @dataclass(frozen=True)

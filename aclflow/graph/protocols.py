@@ -4,14 +4,26 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Protocol, TypeAlias
 
+from .foreign import Exporter
 from .records import Array
 from .spec import Spec
 from .values import Datum, FrameInfo
 
 ConnectionState: TypeAlias = Literal["connecting", "running", "reconnecting"]
+HardwareUse: TypeAlias = Literal["used", "unused", "absent", "failed"]
+
+
+@dataclass(slots=True)
+class DecoderUse:
+    """What a source's reader records for `DecoderStats`. `hardware` is None if the source decodes no video."""
+
+    hardware: HardwareUse | None = None
+    busy: float = 0.0
+    waiting: float = 0.0
 
 
 class SourceContext(Protocol):
@@ -55,8 +67,23 @@ class ReadContext(SourceContext, Protocol):
     def keeps_packets(self) -> bool:
         """Whether a sink reads `FrameInfo.metadata`. If none does, a decoder need not keep its packets."""
 
+    @property
+    def decoder(self) -> DecoderUse:
+        """The record that a source of video keeps of its decoder."""
+
+    @property
+    def device_uuid(self) -> bytes | None:
+        """The UUID of the GPU that reads the frames first, if it has one."""
+
     def allocate(self, spec: Spec) -> Array:
         """Returns pooled memory, which the run's device uploads with no further copy."""
+
+    def write_on_device(self, spec: Spec, exporter: Exporter, write: Callable[[int], None]) -> Datum | None:
+        """Returns a value in pooled memory that the run's device has imported, or None if there is none.
+
+        `write` is called with the exporter's address of that memory. It starts the exporter's write, and need not
+        wait for it.
+        """
 
     def adopt(self, value: object, format: str | None, *, copy: bool = True) -> Datum:
         """Describes a user's value. With `copy`, the result is safe from whatever the user does next."""

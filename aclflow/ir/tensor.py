@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..graph.bounds import Bounds, hull, narrowest, type_bounds
+from ..graph.errors import GraphError
 from ..graph.limits import MAX_SIDE
 from ..graph.records import DType
 from ..graph.spec import PlaneLayout, Spec
@@ -30,12 +31,14 @@ class Storage:
     """One dense buffer.
 
     The planes in `fill` are written into it first. Then its `origin`, which is a routine, a table or a state,
-    writes to it.
+    writes to it. A routine's output of one int32 may have a `check`. If the routine runs, each frame's value is
+    brought to the host, and unless that is 0 the frame fails with the error that `check` returns for it.
     """
 
     spec: Spec
     origin: object = None
     fill: tuple[Plane, ...] = ()
+    check: Callable[[int], GraphError] | None = None
 
 
 class View(NamedTuple):

@@ -10,6 +10,7 @@ from .stats import Stats
 _MAJORITY = 0.5  # of the time
 _SATURATED = 0.9
 _FEW_DROPS = 0.02  # of the frames
+_DECODING_SHARE = 0.75  # of the time in which a source is decoding or waiting for its input
 
 
 @dataclass(frozen=True)
@@ -18,11 +19,13 @@ class Bottleneck:
 
     `kind` is "source", "stage" or "consumer", or None while no frames are flowing. If it is "stage", `stage` is
     that stage's key in `Stats.stages`. `words` explains the finding, and is also what `str` returns.
+    `is_software_decoding` marks a source that is limited by decoding on the CPU, on a machine with a hardware decoder.
     """
 
     kind: Literal["source", "stage", "consumer"] | None
     words: str
     stage: str | None = None
+    is_software_decoding: bool = False
 
     def __str__(self) -> str:
         return self.words
@@ -75,6 +78,8 @@ def bottleneck(stats: Stats, since: Stats | None = None) -> Bottleneck:
     if not frames and not busy:
         return _idle(stats)
     held_up = entering > _MAJORITY or (losing and busy > leaving)
+    if not held_up and (decoding := _software_decoding(stats, since)):
+        return decoding
     if busy and (held_up or busy > _SATURATED):
         place = "the host" if (device := stats.stages[name].device) == "host" else device
         # A stage that takes several frames at once can be always busy, and still keep up.
@@ -85,6 +90,28 @@ def bottleneck(stats: Stats, since: Stats | None = None) -> Bottleneck:
         return Bottleneck("stage", words, name)
     spare = f", and its busiest stage works {busy:.0%} of the time" if shares else ""
     return Bottleneck("source", f"The source is the bottleneck: the graph waits for frames{spare}.")
+
+
+def _software_decoding(stats: Stats, since: Stats | None) -> Bottleneck | None:
+    """Returns the finding if some source is kept busy by decoding that the machine's hardware might do.
+
+    A camera that keeps up spends much of its time waiting for packets, and so does not count.
+    """
+    reasons = set()
+    for name, source in stats.sources.items():
+        if (now := source.decoder) and now.hardware in ("unused", "failed"):
+            before = since and name in since.sources and since.sources[name].decoder
+            busy = now.busy - (before.busy if before else 0.0)
+            waiting = now.waiting - (before.waiting if before else 0.0)
+            if busy > 0 and busy > _DECODING_SHARE * (busy + waiting):
+                reasons.add(now.hardware)
+    if not reasons:
+        return None
+    if "unused" in reasons:
+        advice = "This machine has a hardware decoder: use it with --hardware, or hardware=True."
+    else:
+        advice = "The hardware decoder has refused the video, or has failed."
+    return Bottleneck("source", f"Software decoding is the bottleneck. {advice}", is_software_decoding=True)
 
 
 def _idle(stats: Stats) -> Bottleneck:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -23,12 +24,27 @@ def latency_of(seconds: Sequence[float]) -> Latency:
 
 
 @dataclass(frozen=True)
+class DecoderStats:
+    """The work of one source's video decoder.
+
+    `hardware` is "used", or else says why decoding is in software: it is "unused" without `hardware=True`, "absent"
+    if the machine has none for this kind of video, or "failed" if it refused the stream or broke. `busy` is the
+    seconds spent decoding, and `waiting` those spent waiting for packets or for a frame to be due.
+    """
+
+    hardware: Literal["used", "unused", "absent", "failed"]
+    busy: float
+    waiting: float
+
+
+@dataclass(frozen=True)
 class SourceStats:
     """The counts and the health of one source.
 
     `state` is "waiting" (for its turn to be opened), "connecting", "running", "reconnecting", "ended" or "failed",
     and `error` gives the reason for a fault. `expected` is the total number of frames, if the source knows it.
     `damaged` counts packets that could not be read. `rate` is the frames per second over the last few seconds.
+    `decoder` is None unless the source decodes video.
     """
 
     frames: int
@@ -39,6 +55,7 @@ class SourceStats:
     damaged: int
     reconnects: int
     rate: float
+    decoder: DecoderStats | None = None
 
 
 @dataclass(frozen=True)

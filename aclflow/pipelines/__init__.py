@@ -84,15 +84,16 @@ def detect(
     std: Numbers | None = None,
     fit: str | None = None,
     format: str | None = None,
+    float16: bool = False,
 ) -> dict[str, Stream]:
     """Finds objects with an SSD, YOLOv5 or YOLOv8 model in ONNX, and draws boxes round them.
 
     Any other kind of model is refused. Preprocessing and class names that you do not give come from the model's
-    metadata or the files beside it, and a warning lists what had to be assumed.
+    metadata or the files beside it, and a warning lists what had to be assumed. `float16` is as for `onnx`.
     [Networks](networks.md#built-in-pipelines) has the details.
     """
     given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
-    net = ImageModel(model, "detect", given)
+    net = ImageModel(model, "detect", given, float16=float16)
     detector = detector_of(net, layout, priors)
     ssd = detector.layout == "ssd"
     names = net.names(labels, detector.classes, has_background=ssd and detector.classes > 1)
@@ -129,14 +130,15 @@ def classify(
     std: Numbers | None = None,
     fit: str | None = None,
     format: str | None = None,
+    float16: bool = False,
 ) -> dict[str, Stream]:
     """Classifies each frame with an ONNX model.
 
     It gives the `top` `classes`, best first, with their `scores` and, if they have names, their `labels`.
-    Preprocessing and class names are found as for `detect`. A model that is not a classifier is refused.
+    Preprocessing, class names and `float16` are as for `detect`. A model that is not a classifier is refused.
     """
     given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
-    net = ImageModel(model, "classify", given)
+    net = ImageModel(model, "classify", given, float16=float16)
     first, count = classifier_of(net)
     names = net.names(labels, count)
     logits = not net.model.gives_probabilities(first) if softmax is None else softmax

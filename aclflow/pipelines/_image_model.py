@@ -30,11 +30,13 @@ class ImageModel:
     input or metadata or the files beside it state; and an assumption, which `run` logs as a warning.
     """
 
-    def __init__(self, path: check.PathLike | None, task: str, given: Mapping[str, Any]) -> None:
+    def __init__(
+        self, path: check.PathLike | None, task: str, given: Mapping[str, Any], *, float16: bool
+    ) -> None:
         if path is None:
             raise GraphError("this pipeline needs an ONNX model; give one with --set model=FILE.onnx")
         self.model, self._path, self._task = open_model(path), check.file_path(path), task
-        self._files = ModelFiles(self._path)
+        self._files, self._float16 = ModelFiles(self._path), float16
         self._given = {name: value for name, value in given.items() if value is not None}
         self._assumed: dict[str, Any] = {}
 
@@ -146,7 +148,7 @@ class ImageModel:
             tensor = n.cast(tensor, dtype)
         if self._input()[1]:
             tensor = n.nn.permute(tensor, (0, 2, 3, 1))
-        outputs = dict(n.onnx(self._path, tensor))
+        outputs = dict(n.onnx(self._path, tensor, float16=self._float16))
         if self._assumed:
             _log.warning(
                 "%s does not state all of its preprocessing, so %s assumes %s; set any that differ from its training",

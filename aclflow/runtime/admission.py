@@ -20,6 +20,7 @@ _LEAST = 4  # enough for reading, computing and the caller to overlap
 _LEAST_LIVE = 2
 _MOST = 32  # Threads then wake once for many frames, which matters since waking costs as much as a kernel.
 _MOST_ON_GPU = 64  # Several batches are then on the device while the next one gathers.
+_MANY_SOURCES, _MOST_FOR_MANY = 16, 128  # on a GPU, where each of a detector's stages then has a full batch
 _SHARED_BYTES, _OWN_BYTES = 64 << 20, 256 << 20
 _SLOW_ON_CPU, _SLOW_ON_GPU = 0.025, 0.2  # seconds
 _LIVE_CREDIT = 3  # frames in the inbox, so that a fast source cannot flood the scheduler
@@ -32,7 +33,7 @@ class Window:
     It is the user's `depth`, or else it follows the sources. Each live source adds only one, since every frame in
     flight adds to the age of a live result. It is smaller if frames are large or memory is limited, which gives
     the `capacity` that buffers are made for, and smaller still while frames are slow, since batches then gain
-    nothing and would delay the end of the run. It never exceeds `most`.
+    nothing and would delay the end of the run. It never exceeds `most`, nor `ceiling` with the present sources.
 
     A source that loses no frames reads at most `lead_of_each` ahead of the caller, of which `share` may be waiting.
     That is all of `lead`, unless the run `is_limited` in memory and the sources must divide it.
@@ -47,7 +48,7 @@ class Window:
         self._extra = max((_frames_in_hand(node, backend) for node in nodes), default=1) - 1
         self._bytes = _SHARED_BYTES if backend.allocator().shares_memory else _OWN_BYTES
         self._slow_seconds = _SLOW_ON_GPU if self._is_gpu else _SLOW_ON_CPU
-        self.most = depth or min(MAX_DEPTH, self._device_most + self._extra)
+        self.most = depth or min(MAX_DEPTH, (_MOST_FOR_MANY if self._is_gpu else _MOST) + self._extra)
         self._least = self._by_speed = depth or _LEAST + self._extra
         self._by_memory = self.most
         self.fit_sources(())
@@ -59,8 +60,10 @@ class Window:
             live, lossless = live + source.queue.is_live, lossless + (not source.queue.is_live)
             self.frame_bytes = max(self.frame_bytes, source.frame_bytes)
         self.has_live_sources, self.sources = live > 0, max(1, live + lossless)
-        wanted = max(_LEAST_LIVE, live + lossless * self._device_most)
-        affordable = max(_LEAST, self._bytes // max(1, self.frame_bytes))
+        most = _MOST_FOR_MANY if self._is_gpu and self.sources > _MANY_SOURCES else self._device_most
+        wanted = min(most, max(_LEAST_LIVE, live + lossless * most))
+        affordable = max(_LEAST, self._bytes * most // self._device_most // max(1, self.frame_bytes))
+        self.ceiling = min(self.most, most + self._extra)
         self._by_sources = self.most if self.is_fixed else min(wanted, affordable) + self._extra
         self._update()
 

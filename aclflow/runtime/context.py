@@ -15,6 +15,7 @@ from ..system.caller_loop import CallerLoop
 from ..system.workers import Workers
 from .admission import AdmissionQueue, Window
 from .failures import Failures
+from .frame_pools import FramePools
 from .host_pools import HostPools
 from .inbox import Inbox
 from .memory import Memory
@@ -39,6 +40,7 @@ class RunContext:
     failures: Failures
     memory: Memory
     pools: HostPools
+    frames: FramePools
     counters: Counters
     caller: CallerLoop
     compiler: Workers

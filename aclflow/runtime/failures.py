@@ -7,7 +7,7 @@ import math
 import threading
 
 from ..devices.backend import Backend
-from ..graph.errors import DeviceError, Error, GraphError, SinkError, SourceError, redact, wrap_error
+from ..graph.errors import DeviceError, Error, GraphError, SinkError, SourceError, redact
 from .records import InFlightFrame
 
 
@@ -15,12 +15,23 @@ class FrameOverLimit(DeviceError):
     """A frame does not fit within `memory_limit`, although a smaller one may."""
 
 
+class FrameLost(SourceError):
+    """A frame cannot be read from the device on which its source made it."""
+
+
+def is_dropped(frame: InFlightFrame, error: Error) -> bool:
+    """Returns whether a frame that has failed counts as dropped, so that its source goes on."""
+    return frame.queue.is_live and isinstance(error, FrameLost)
+
+
 def spares_the_run(frame: InFlightFrame, error: Error) -> bool:
     """Returns whether the run goes on after this frame has failed with this error.
 
-    It does if the frame was submitted, if it is a client's and neither a device nor a sink has broken, or if one
-    source of many does not suit the graph.
+    It does if the frame was submitted, if it is a client's and neither a device nor a sink has broken, if it is
+    dropped, or if one source of many does not suit the graph.
     """
+    if is_dropped(frame, error):
+        return True
     if frame.is_owed_answer:
         return isinstance(error, FrameOverLimit) or not isinstance(error, DeviceError | SinkError)
     return frame.request is not None or (frame.origin.fail is not None and is_the_sources_fault(error))
@@ -68,7 +79,9 @@ class Failures:
 
     def fail_download(self, frame: InFlightFrame, error: Exception) -> None:
         """Fails a frame that its source made on a device, and which cannot be read from there."""
-        self.fail(frame, wrap_error("a frame cannot be read from its device", error, SourceError))
+        lost = FrameLost(f"a frame cannot be read from its device: {error}")
+        lost.__cause__ = error
+        self.fail(frame, lost)
 
     def fail_run(self, error: Error, number: int = 0) -> None:
         """Ends the run once the frames before the one with this number have been delivered."""

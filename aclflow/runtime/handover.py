@@ -35,7 +35,7 @@ async def hand_over(
         except Exception as error:
             failures.fail_download(frame, error)
         for value in frame.values.values():
-            value.backend, value.tensor, value.is_uploading = None, None, False
+            value.backend, value.tensor, value.lease, value.is_uploading = None, None, None, False
 
     def change_devices() -> None:
         for device in failed:

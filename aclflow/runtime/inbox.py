@@ -26,6 +26,8 @@ class Inbox:
         self.messages: deque[InFlightFrame | tuple[Any, ...]] = deque()
         self.is_waking = False  # whether a call of `drain` is on its way
         self.is_draining = False
+        # While this is set, a timer will call `drain`, so readers wake the scheduler only for so many messages.
+        self.messages_to_wake = 0
         self._token: trio.lowlevel.TrioToken | None = None
         self._thread: threading.Thread | None = None
         self._after: Callable[[], None] | None = None

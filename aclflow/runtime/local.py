@@ -49,6 +49,7 @@ from .admission import AdmissionQueue, Window
 from .context import RunContext
 from .executor import Executor, Options
 from .failures import Failures
+from .frame_pools import FramePools
 from .host_pools import HostPools
 from .inbox import Inbox
 from .memory import Memory
@@ -234,6 +235,7 @@ class LocalExecutor(Executor):
             failures=Failures(),
             memory=memory,
             pools=pools,
+            frames=FramePools(memory, pools),
             counters=self.counters,
             caller=caller,
             compiler=self._compiler,
@@ -313,6 +315,8 @@ class LocalExecutor(Executor):
         if self._shared_sinks is None:  # The next call of `apply` must not have to load its model again.
             for fallback in filter(None, map(fallback_of, self.graph.nodes)):
                 fallback.stop()
+        if self._scheduler is not None:
+            self._scheduler.close()
         if self._memory is not None:
             self._memory.allocator.close()
             for backend, device in self._memory.devices.items():
@@ -344,6 +348,7 @@ class LocalExecutor(Executor):
             stage.release()
         if self._context is not None:
             self._context.pools.close()
+            self._context.frames.close()
         if self._tap is not None:
             self._tap.clear()
 

@@ -301,6 +301,10 @@ class Memory:
     async def _download(self, value: Value) -> None:
         backend, tensor, spec = value.backend, value.tensor, value.spec
         assert backend is not None and spec is not None
+        if value.lease is not None:
+            value.data = await self.run(value.lease.download, spec)
+            self.devices[backend].downloads += 1
+            return
         device = await self.run(self.open, backend)
         layout = ((spec.nbytes // 4,), spec.element) if spec.records else (spec.shape, spec.dtype)
         array = await self.run(pinned_array, device.allocator, *layout)

@@ -16,12 +16,15 @@ from cachetools import LRUCache
 
 from ..devices.backend import Backend, DeviceTensor
 from ..graph.errors import Error, redact
+from ..graph.foreign import Exporter
 from ..graph.params import Param
+from ..graph.protocols import DecoderUse
+from ..graph.records import Array
 from ..graph.spec import Spec
 from ..graph.stream import Port, Stream
 from ..graph.values import Datum, FrameInfo
 from ..ir.intervals import Interval
-from ..observe.stats import SourceStats
+from ..observe.stats import DecoderStats, SourceStats
 from ..system.waking import Notifier, OneShot
 
 _KEPT_COUNTERS = 1 << 16
@@ -29,13 +32,22 @@ ON_DEVICE: Any = object()  # the `data` of a value that has no copy on the host
 _RATE_FRAMES, _RATE_SECONDS = 64, 5.0
 
 
-@dataclass(slots=True)
+class ForeignLease(Protocol):
+    """The hold of a value on memory that `exporter` owns. The memory is reused once this is dropped."""
+
+    exporter: Exporter
+
+    def download(self, spec: Spec) -> Array:
+        """Returns a copy of the value on the host. It waits for the driver."""
+
+
+@dataclass(slots=True, weakref_slot=True)
 class Value(Datum):
     """One value of a frame in flight, which may be on the host, on a device, or on both.
 
     If `shared` is set, something outside the frame may hold `data`, so the caller must be given a copy.
     `tensor` is the copy on `backend`, and is not complete while `is_uploading`. `interval` is the range in
-    which a network's int64 output was proved to lie.
+    which a network's int64 output was proved to lie. `lease` is set if `tensor` is a decoder's memory.
     """
 
     shared: bool = False
@@ -43,6 +55,7 @@ class Value(Datum):
     tensor: DeviceTensor = None
     is_uploading: bool = False
     interval: Interval | None = None
+    lease: ForeignLease | None = None
 
 
 class Request(NamedTuple):
@@ -61,6 +74,7 @@ class SourceStatus:
     expected: int | None = None
     damaged: int = 0
     reconnects: int = 0
+    decoder: DecoderUse = field(default_factory=DecoderUse)
     _has_run: bool = False
 
     def report(self, state: str, reason: object = None) -> None:
@@ -177,7 +191,9 @@ class SourceState:
         recent = [each for each in self.arrivals.copy() if 0 < now - each < _RATE_SECONDS]
         rate = (len(recent) - 1) / (now - recent[0]) if recent else 0.0
         health = status.state, status.error, status.damaged, status.reconnects
-        return SourceStats(self.frames, self.dropped, status.expected, *health, rate)
+        use = status.decoder
+        decoder = use.hardware and DecoderStats(use.hardware, use.busy, use.waiting)
+        return SourceStats(self.frames, self.dropped, status.expected, *health, rate, decoder)
 
 
 class HeldSlot(Protocol):

@@ -13,7 +13,8 @@ from ..graph.spec import Spec
 from ..graph.stream import Port
 from ..system.warning_limiter import WarningLimiter
 from .context import RunContext
-from .failures import spares_the_run
+from .failures import is_dropped, spares_the_run
+from .gathering import Gatherer
 from .handover import hand_over
 from .parameters import Parameters, Snapshot
 from .records import InFlightFrame
@@ -37,8 +38,8 @@ class Scheduler:
     """Moves the frames of one run, on the thread that owns the run's state.
 
     `advance` is called after anything has changed. It admits every frame that is waiting and that the window has
-    room for, as one batch, and never waits to fill a batch. The last stages call `receive` with the frames that
-    they have finished. `run` returns when the run is over.
+    room for, as one batch, and never waits to fill a batch, except that a `Gatherer` spaces those of a hardware
+    decoder. The last stages call `receive` with the frames that they have finished. `run` returns when the run is over.
     """
 
     def __init__(
@@ -63,7 +64,7 @@ class Scheduler:
         self._paused: list[InFlightFrame] = []
         self._rollbacks: dict[InFlightFrame, _Rollback] = {}
         self._warnings, self._ended = WarningLimiter(), trio.Event()
-        self._is_handing_over = False
+        self._is_handing_over, self._gatherer = False, Gatherer(context, self._send)
 
     async def run(self) -> None:
         """Does the periodic work of the stages and caches ten times a second, until the run is over."""
@@ -74,6 +75,7 @@ class Scheduler:
             for stage in self._stages:
                 stage.tick(now)
             self._context.memory.idle_plans.expire()
+            self._context.frames.expire()
             self._context.inbox.drain()  # This handles what was posted without a wake-up.
 
     def advance(self) -> None:
@@ -109,7 +111,8 @@ class Scheduler:
 
     def _admit(self) -> None:
         admission, window, ready = self._admission, self._context.window, self._admission.ready
-        if (room := admission.room()) <= 0:
+        room, gathers = admission.room(), self._context.frames.is_used
+        if (room := self._gatherer.room(room) if gathers else room) <= 0:
             return
         now, revision, batch = time.perf_counter(), self._parameters.revision(), []
         earliest = now
@@ -151,11 +154,14 @@ class Scheduler:
             admission.in_flight += len(batch)
             self.input_waiting += now - max(earliest, self._admitted_at)
             self._admitted_at = now
-            for stage in self._first:
-                stage.receive(batch)
+            self._gatherer.take(batch) if self._context.frames.is_used else self._send(batch)
             # A reader does not wake the scheduler while it has frames waiting.
-            if self._context.inbox.messages:
+            if self._context.inbox.messages and not self._context.inbox.messages_to_wake:
                 self._context.inbox.wake()
+
+    def _send(self, frames: Sequence[InFlightFrame]) -> None:
+        for stage in self._first:
+            stage.receive(frames)
 
     def _admit_change(self, frame: InFlightFrame) -> None:
         """Handles a frame that is its source's first, differs from the one before, or follows a break."""
@@ -254,6 +260,8 @@ class Scheduler:
         if frame.is_owed_answer:
             self._warnings.warn(f"a client's frame was answered with an error: {error}")
             self._admission.refuse(frame, error)
+        elif is_dropped(frame, error):
+            self._warnings.warn(f"a live frame was dropped: {error}")
         elif source.fail is not None:
             source.fail(error)
 
@@ -269,9 +277,12 @@ class Scheduler:
         frames, self._paused = sorted(self._paused, key=lambda frame: frame.number), []
         await hand_over(self._context, self._stages, frames, self._sources.registry.in_use.values())
         self._is_handing_over = False
-        for stage in self._first:
-            stage.receive(frames)
+        self._send(frames)
         self.advance()
+
+    def close(self) -> None:
+        """Waits for the scheduler's own thread, once `run` has returned."""
+        self._gatherer.close()
 
     def release(self) -> None:
         """Drops the frames of a run that has ended."""

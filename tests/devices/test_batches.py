@@ -15,6 +15,7 @@ from aclflow import nodes as n
 from aclflow.backend import HostView, Job
 from aclflow.devices import catalog
 from aclflow.devices.completion import HostCompletion
+from aclflow.devices.opencl import queues
 from aclflow.devices.opencl.kernels import Kernel
 from tests.devices.test_backends import NATIVE, clean_registry  # noqa: F401
 from tests.support import noise, same
@@ -249,6 +250,31 @@ def test_a_batch_on_opencl_takes_few_python_calls(merging, open_context, count, 
         sys.setprofile(None)
     # A plan that launches one program on two grids costs PoCL a call for each.
     assert events.count("call") <= 15
+
+
+def test_the_small_results_of_a_batch_are_read_with_one_command_for_each_buffer(open_context, monkeypatch):
+    backend, reads = opencl("copying cl"), []
+    context, data = open_context(backend), noise((2, 16, 512))
+    buffers = [backend.create_tensor(each.nbytes) for each in data]
+    uploads = [(on_host(backend, each), buffer) for each, buffer in zip(data, buffers, strict=True)]
+    context.submit(0, Job(uploads, (), {}, {}, ())).result()
+    read = queues._HOLDING_GIL.read
+    monkeypatch.setattr(queues._HOLDING_GIL, "read", lambda *args: reads.append(args[4]) or read(*args))
+
+    def submit(rows):
+        views = {(k, row): on_host(backend, np.zeros(100, "uint8")) for row in rows for k in (0, 1)}
+        downloads = [
+            (view, backend.create_subtensor(buffers[k], 512 * row, 100)) for (k, row), view in views.items()
+        ]
+        return context.submit(0, Job((), (), {}, {}, downloads)), views
+
+    # The second finds the queue's memory in use, and the third finds it free again.
+    for batches in [[9, 3, 14, 5], [0, 1, 2, 15]], [[4, 5, 6, 7, 8]]:
+        for completion, views in reversed([submit(rows) for rows in batches]):
+            completion.result()
+            for place, view in views.items():
+                same(view.memory, data[place][:100])
+    assert reads == [11 * 512 + 100] * 2 + [100] * 8 + [4 * 512 + 100] * 2
 
 
 def test_a_launch_that_the_driver_refuses_is_an_error(monkeypatch):

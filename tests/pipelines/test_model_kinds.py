@@ -230,6 +230,28 @@ def test_a_later_frame_out_of_range_fails_after_the_frames_before_it():
     assert counts == [1, 1]
 
 
+def test_the_check_of_ranges_holds_within_the_stage_of_the_nodes_that_read_the_boxes(device):
+    boxes, scores = one_object(40)
+    good = np.float32(np.concatenate([boxes, scores], 2)).mT.copy()
+    graph, ids = Graph(tracks=n.track(n.detections(n.frames([good, good, good * 2])))), []
+    with pytest.raises(GraphError, match=r"^detections .*outside 0 to 1"), graph.run(device) as run:
+        ids.extend(frame["tracks"]["track_id"].tolist() for frame in run)
+    assert (ids, list(run.stats().stages)) == ([[1], [1]], ["1: detections+track"])
+
+
+@pytest.mark.parametrize("pipeline", [pipelines.detect, pipelines.classify])
+def test_a_pipeline_passes_float16_to_its_model(tmp_path, pipeline):
+    net = Net()
+    net.zero = net.op("ReduceMean", net.op("Exp", net.op("Add", "image", np.float32(20))), keepdims=0)
+    net.zero = net.op("Mul", net.zero, np.float32(0))
+    model = net.save(
+        tmp_path, yolov8(net) if pipeline is pipelines.detect else {"logits": net.values([[1, 2]])}
+    )
+    found(pipeline, model)
+    with pytest.raises(GraphError, match="float16"):
+        found(pipeline, model, float16=True)
+
+
 @pytest.mark.parametrize(
     ("build", "count", "classes", "named"),
     [

@@ -13,6 +13,7 @@ from ...compiler.dialect import Dispatch
 from ...compiler.kernel import Step
 from ...compiler.render.step import obstacle, render
 from ...graph.errors import DeviceError
+from ...graph.foreign import ForeignMemory
 from ...ir.routine import Target
 from ...system.cores import limited_driver_threads
 from ...system.environment import temporary_variables
@@ -28,6 +29,7 @@ from ..backend import (
 from ..dispatching import ProgramCache, usable_bytes, usable_group
 from . import pocl_cache
 from .building import Builder, is_nvidia
+from .foreign import device_uuid, import_memory
 from .kernels import KernelFunction, Program
 from .memory import Memory, OpenCLAllocator
 from .pocl import is_pocl
@@ -98,6 +100,7 @@ class OpenCLBackend(Backend):
             self._context = cl.Context([device])
         keep_invokers_in_memory()
         self.driver = f"{device.driver_version} ({device.platform.version})"
+        self.uuid = device_uuid(device)
         self.target = Target(
             "opencl",
             "strips" if _is_cpu(device) else "tiles",
@@ -131,6 +134,7 @@ class OpenCLBackend(Backend):
             _CACHE_BYTES_PER_CORE * device.max_compute_units if coherent else None,
             self._make_precompiler(),
             spins=is_nvidia(device),
+            allocate_pinned=None if shares else self._allocator.allocate_host,
         )
         self.poll_seconds = 0 if _is_cpu(device) else _GPU_POLL_SECONDS
 
@@ -161,6 +165,9 @@ class OpenCLBackend(Backend):
                 with suppress(Exception):  # if the step itself is at fault, configuring it will say so
                     dispatches += [] if obstacle(step, self.target) else render(step, self.target)
             precompiler.start(dispatches)
+
+    def import_memory(self, memory: ForeignMemory) -> Memory | None:
+        return import_memory(self._context, self._device, memory)
 
     def validate(self, step: Step) -> str | None:
         if (reason := super().validate(step)) is not None or self.target.schedule == "strips":

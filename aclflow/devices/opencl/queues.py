@@ -20,13 +20,14 @@ from typing import Any, NoReturn
 import pyopencl as cl
 
 from ...graph.errors import DeviceError
-from ..backend import Completion, Context, HostView, Job
+from ..backend import Completion, Context, HostBlock, HostView, Job
 from ..completion import call_back
 from ..dispatching import scalar_bytes
 from .errors import attempting, frame_failure
 from .memory import DriverBlock, Memory, serials
 from .merging import Replay, merge
 from .precompiler import Precompiler
+from .small_reads import LEAST_TRANSFERS, SmallReads
 from .workarounds import DriverCalls
 
 _HOLDING_GIL, _RELEASING_GIL = DriverCalls(releases_gil=False), DriverCalls(releases_gil=True)
@@ -47,6 +48,7 @@ class Device:
 
     `idle` has the queues that earlier runs have left, by their properties. PoCL has a `lock`, for `GridGuard`.
     A CPU has `cache_bytes`, for `merge`. `spins` is set if the driver keeps a core busy while it waits for an event.
+    A device with memory of its own has `allocate_pinned`, for `SmallReads`.
     """
 
     context: Any
@@ -54,6 +56,7 @@ class Device:
     cache_bytes: int | None = None
     precompiler: Precompiler | None = None
     spins: bool = False
+    allocate_pinned: Callable[[int], HostBlock] | None = None
     idle: dict[int, list[Queue]] = field(default_factory=dict)
 
 
@@ -68,6 +71,10 @@ class Queue:
         self.running_lock = threading.Lock()
         self.last_event: Any = None
         self._table_contents, self._table, self._table_serial = b"", None, 0
+        # A queue with properties is traced, and shows each download.
+        self.small_reads = (
+            SmallReads(device.allocate_pinned) if device.allocate_pinned and not properties else None
+        )
 
     def enqueue(self, batch: Batch, replays: list[Replay], columns: int) -> None:
         """Queues a batch and flushes it. Only its last launch and its last command get an event."""
@@ -90,6 +97,8 @@ class Queue:
             self._launch(replays, columns, waits, batch)
         elif waits or not (uploads or downloads):
             batch.events.append(cl.enqueue_marker(self.commands, waits))
+        if len(downloads) >= LEAST_TRANSFERS and self.small_reads and self.small_reads.user is None:
+            downloads = self.small_reads.combine(batch, downloads)
         if downloads:
             self._transfer(downloads, "read", batch.events)
         self.last_event = batch.events[-1]
@@ -137,7 +146,9 @@ class Queue:
         for replay in replays:
             left += len(replay[0])
         # A network's launches would keep the sources' threads from reading, so that no batch would gather.
-        is_long = len(replays[0][0]) >= _LONG_REPLAY and self._device.lock is None
+        is_long = (
+            len(replays[0][0]) >= _LONG_REPLAY and self._device.lock is None and not batch.context.keeps_gil
+        )
         release_until = time.perf_counter() + _SWITCH_SECONDS if is_long else 0
         for kernels, tensors, arguments, frames in replays:
             table, table_key = (self._table, (self._table_serial, columns)) if frames > 1 else (None, ())
@@ -191,6 +202,8 @@ class Queue:
         finally:
             self.last_event = None
             with self.running_lock:
+                if self.small_reads:
+                    self.small_reads.copy_out()
                 while self.running:
                     self.running.pop().jobs = ()
 
@@ -198,20 +211,21 @@ class Queue:
 class Batch:
     """The completion of a batch. The last of its `events` ends it, and it holds its `jobs` only until then."""
 
-    __slots__ = ("_context", "events", "jobs", "queue", "table")
+    __slots__ = ("context", "events", "jobs", "queue", "table")
 
     def __init__(self, context: Queues, queue: Queue, jobs: Sequence[Job], table: bytes = b"") -> None:
-        self._context, self.queue, self.jobs, self.table = context, queue, tuple(jobs), table
+        self.context, self.queue, self.jobs, self.table = context, queue, tuple(jobs), table
         self.events: list[Any] = []
 
     def done(self) -> bool:
         # It releases the GIL, since a run with one frame in flight asks in a tight loop.
         status, event = c_int(), c_void_p(self.events[-1].int_ptr)
-        failed = _RELEASING_GIL.event_info(event, _STATUS, _STATUS_SIZE, byref(status), None)
+        calls = _HOLDING_GIL if self.context.keeps_gil else _RELEASING_GIL
+        failed = calls.event_info(event, _STATUS, _STATUS_SIZE, byref(status), None)
         return bool(failed) or status.value <= 0
 
     def add_done_callback(self, callback: Callable[[Any], object], /) -> None:
-        self._context.notify(self, callback)
+        self.context.notify(self, callback)
 
     def result(self) -> None:
         try:
@@ -221,8 +235,10 @@ class Batch:
                 elif status:
                     raise frame_failure(status)
         except (cl.Error, DeviceError) as error:
-            self._context.fail(self.queue, error)
+            self.context.fail(self.queue, error)
         with self.queue.running_lock:
+            if (small_reads := self.queue.small_reads) and small_reads.user is self:
+                small_reads.copy_out()
             while self.jobs:  # The queue's earlier batches have ended too.
                 self.queue.running.popleft().jobs = ()
 

@@ -6,12 +6,15 @@ import ctypes
 import importlib
 import sys
 import warnings
-from collections.abc import Callable
-from ctypes import c_size_t, c_uint, c_void_p
+from collections.abc import Callable, Sequence
+from ctypes import c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
 import pyopencl as cl
+
+# A lookup in pyopencl's own library finds the loader that it is linked with, except on Windows.
+_LOADER = "OpenCL.dll" if sys.platform == "win32" else cl._cl.__file__
 
 
 class DriverCalls:
@@ -23,13 +26,27 @@ class DriverCalls:
     """
 
     def __init__(self, *, releases_gil: bool) -> None:
-        # A lookup in pyopencl's own library finds the loader that it is linked with, except on Windows.
-        path = "OpenCL.dll" if sys.platform == "win32" else cl._cl.__file__
-        library = ctypes.CDLL(path) if releases_gil else ctypes.PyDLL(path)
+        library = ctypes.CDLL(_LOADER) if releases_gil else ctypes.PyDLL(_LOADER)
         self.launch, self.event_info = library.clEnqueueNDRangeKernel, library.clGetEventInfo
         self.write, self.read = library.clEnqueueWriteBuffer, library.clEnqueueReadBuffer
         transfer = c_void_p, c_void_p, c_uint, c_size_t, c_size_t, c_void_p, c_uint, c_void_p, c_void_p
         self.write.argtypes = self.read.argtypes = transfer
+
+
+def device_bytes(device: Any, name: int, size: int) -> bytes | None:
+    """Returns a property of a device that pyopencl does not know, or None if the driver does not either."""
+    value = ctypes.create_string_buffer(size)
+    failed = ctypes.CDLL(_LOADER).clGetDeviceInfo(c_void_p(device.int_ptr), name, c_size_t(size), value, None)
+    return None if failed else value.raw
+
+
+def buffer_with_properties(context: Any, properties: Sequence[int], nbytes: int) -> tuple[Any, int]:
+    """Calls OpenCL 3's `clCreateBufferWithProperties`, which pyopencl lacks. Returns the buffer and the status."""
+    create, status = ctypes.CDLL(_LOADER).clCreateBufferWithProperties, ctypes.c_int()
+    create.restype = c_void_p
+    listed, flags = (c_uint64 * (len(properties) + 1))(*properties), c_uint64(cl.mem_flags.READ_WRITE)
+    handle = create(c_void_p(context.int_ptr), listed, flags, c_size_t(nbytes), None, ctypes.byref(status))
+    return handle and cl.Buffer.from_int_ptr(handle, retain=False), status.value
 
 
 def scalar_setter(kernel: Any) -> Callable[[int, bytes], None]:

@@ -9,22 +9,22 @@ import re
 import ssl
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any, cast
 
 import av
 import av.logging
 
-from ...graph.errors import GraphError
+from ...graph.errors import DeviceError, GraphError
 from ...graph.limits import MAX_BYTES, MAX_PIXELS
 from ...graph.protocols import ReadContext
 from ..images.formats import format_of, read_image
 from ..images.picture import Unreadable
 from ..locations import Location, ReadOptions
-from ..pyav import LENIENT_TAGS, literal_file
+from ..pyav import LENIENT_TAGS, demux_directly, literal_file
 from .duplicates import DuplicateFilter
-from .hardware import accelerator
+from .hardware import Hardware, find_hardware
 from .http_body import HttpBody
 from .input_options import check_options
 from .picture_camera import PictureCamera
@@ -109,7 +109,7 @@ class Connection:
 
     A pipe or an address is read only until `should_give_up` returns true. FFmpeg's exceptions quote the address
     with its password, so failures are raised as `ReadFailure`, without even a context. `duplicates` lasts as long
-    as the source does.
+    as the source does. `hardware` is the decoding hardware that was asked for and found.
     """
 
     def __init__(
@@ -129,6 +129,7 @@ class Connection:
         self._pipe: Pipe | None = None
         self._file_end: FileEnd | None = None
         self._resources = ExitStack()
+        self.hardware: Hardware | None = find_hardware(context.device_uuid) if options.hardware else None
 
     def close(self) -> None:
         self._resources.close()
@@ -137,8 +138,9 @@ class Connection:
         """Opens the source.
 
         Raises `ReadFailure` if another attempt might succeed, and `GraphError` for an option that nothing uses.
+        A `DeviceError` says that it might succeed without the hardware.
         """
-        location, began, failure = self._location, time.monotonic(), None
+        location, began, failure, hardware_failed = self._location, time.monotonic(), None, False
         check_options(self._options.ffmpeg, location.scheme, _DEMUXERS.get(location.kind))
         try:
             with av.logging.Capture():  # where a user has turned FFmpeg's log on, it would show the address
@@ -146,12 +148,15 @@ class Connection:
             if location.kind == "file":
                 self._file_end = FileEnd(Path(location.target), self.container.format.name)
         except (av.FFmpegError, OSError) as error:
+            hardware_failed = self.hardware is not None and isinstance(error, av.error.ExternalError)
             unreadable = isinstance(error, av.InvalidDataError | EOFError)
             failure = self._silence(began) or (_UNREADABLE if unreadable else error.strerror or _UNREADABLE)
             if error.errno == errno.EIO and self._location.target.startswith(_SECURE):
                 failure += (
                     "; its certificate may be unknown, so name the signer's in options={'ca_file': path}"
                 )
+        if hardware_failed:
+            raise DeviceError("the hardware decoder cannot be opened")
         if failure is not None:
             raise ReadFailure(failure + location.advice)
         check_options(self._options.ffmpeg, location.scheme, self.container.format.name)
@@ -189,15 +194,16 @@ class Connection:
         if kind == "http":
             target, format = self._request(options | dict(given.ffmpeg))
             options |= {} if isinstance(target, str) else _NO_PROTOCOL
-        container: av.container.InputContainer = av.open(
-            target,
-            "r",
-            format=format,
-            container_options=options | dict(given.ffmpeg),
-            timeout=None if kind in ("file", "pipe") else self._timeout,
-            **LENIENT_TAGS,
-            hwaccel=accelerator() if given.hardware else None,
-        )
+        with self.hardware.opening() if self.hardware else nullcontext() as hwaccel:
+            container: av.container.InputContainer = av.open(
+                target,
+                "r",
+                format=format,
+                container_options=options | dict(given.ffmpeg),
+                timeout=None if kind in ("file", "pipe") else self._timeout,
+                **LENIENT_TAGS,
+                hwaccel=hwaccel,
+            )
         return container
 
     def _request(self, options: dict[str, str]) -> tuple[str | HttpBody | io.BytesIO, str | None]:
@@ -245,6 +251,14 @@ class Connection:
             return None
         silent = self._pipe.timed_out if self._pipe else time.monotonic() - since >= self._timeout
         return f"it sent nothing for {self._timeout:g} s" if silent else None
+
+    @property
+    def shown(self) -> str:
+        return self._location.shown
+
+    @property
+    def wants_hardware(self) -> bool:
+        return self._options.hardware
 
     @property
     def is_pipe(self) -> bool:
@@ -306,7 +320,12 @@ class Connection:
     def _demux(self) -> Iterator[av.Packet[av.VideoStream]]:
         """Returns the video's packets, through only those filters that this kind of source needs."""
         if self._location.is_local:
-            packets = self.container.demux(self.stream)
+            is_direct = self.hardware is not None and self._location.kind == "file"
+            packets = (
+                demux_directly(self.container, self.stream)
+                if is_direct
+                else self.container.demux(self.stream)
+            )
             if not self.container.format.name.startswith(_LISTS_ITS_TRACKS):
                 packets = _until_index_error(packets)
         else:

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
+from functools import partial
 from operator import attrgetter
 from typing import TypeAlias
 
 import av
 
 from ...graph.protocols import ReadContext
-from .alpha import codec_for
+from .alpha import codec_for, has_alpha
 from .connection import Connection, ReadFailure
+from .fallback import Decode, FallbackCodec
+from .hardware import has_hardware_for
 from .packet_buffer import PacketBuffer, PacketRef, copy_of
 from .timing import PacketClock, without_strays
 
+_log = logging.getLogger("aclflow")
 _USUAL_RATE, _MAX_RATE = 25, 1000
 _MAX_THREADS, _LIVE_THREADS = 16, 4
 _ONE_THREAD_PIXELS = 1920 * 1200
@@ -41,7 +46,7 @@ def _set_threads(codec: av.VideoCodecContext, threads: int, *, low_delay: bool) 
     Each thread that decodes whole frames delays the stream by a frame. So with `low_delay`, only large pictures
     get such threads.
     """
-    count = 1 if codec.is_hwaccel else min(threads, _LIVE_THREADS if low_delay else _MAX_THREADS)
+    count = min(threads, _LIVE_THREADS if low_delay else _MAX_THREADS)
     slices_only = low_delay and codec.width * codec.height <= _ONE_THREAD_PIXELS
     codec.thread_type, codec.thread_count = "SLICE" if slices_only else "AUTO", count
     return count > 1 and not slices_only
@@ -64,8 +69,21 @@ class Decoder:
         self._unused_stamps: deque[int] | None = deque(maxlen=_MAX_PENDING) if format == "avi" else None
         self._is_joining = not connection.is_finite  # What precedes a camera's first key frame is no damage.
 
+        self._decode: Decode = self._codec.decode
+        threads = context.threads
+        if (
+            connection.hardware
+            and not has_alpha(stream)
+            and (decode := connection.hardware.decoder_of(stream))
+        ):
+            fallback = FallbackCodec(decode, stream, partial(_report_failure, context, connection.shown))
+            self._decode, context.decoder.hardware, threads = fallback.decode, "used", 1
+        elif context.decoder.hardware != "failed":
+            is_unused = not connection.wants_hardware and has_hardware_for(self._codec)
+            context.decoder.hardware = "unused" if is_unused else "absent"
+
         is_compressed = self._codec.name != "rawvideo"
-        has_frame_threads = _set_threads(self._codec, context.threads, low_delay=live or connection.is_pipe)
+        has_frame_threads = _set_threads(self._codec, threads, low_delay=live or connection.is_pipe)
         self._recovers_end = has_frame_threads and is_compressed and not live
         self._clock = PacketClock(self.period) if context.keeps_packets else None
         self._buffer: PacketBuffer | None = None
@@ -78,7 +96,9 @@ class Decoder:
 
     def frames(self) -> Iterator[Decoded]:
         """Yields the frames. If the connection fails, those still in the decoder come before its `ReadFailure`."""
-        decode, buffer, unused_stamps, failure = self._codec.decode, self._buffer, self._unused_stamps, None
+        decode, buffer, unused_stamps, failure = self._decode, self._buffer, self._unused_stamps, None
+        use, now = self._context.decoder, time.perf_counter
+        asked = now()
         try:
             try:
                 for packet, stamp in self._stamped_packets():
@@ -86,14 +106,17 @@ class Decoder:
                         unused_stamps.append(packet.dts)
                     if buffer is not None:
                         self._store(buffer, packet, stamp)
+                    began = now()
                     try:
                         frames = decode(packet)
                     except av.FFmpegError:
                         self._count_damage()
-                        continue
+                        frames = []
+                    use.waiting, use.busy = use.waiting + began - asked, use.busy + now() - began
                     for frame in frames:
                         if decoded := self._accept(frame):
                             yield decoded
+                    asked = now()
             except ReadFailure as error:
                 failure = str(error)
             yield from self._drain()
@@ -159,7 +182,7 @@ class Decoder:
 
     def _drain(self) -> Iterator[Decoded]:
         """Yields the frames that are still in the decoder after the last packet."""
-        yield from filter(None, map(self._accept, _decode_or_skip(self._codec, None)))
+        yield from filter(None, map(self._accept, _decode_or_skip(self._decode, None)))
         if self._recovers_end:
             yield from self._decode_lost_end()
 
@@ -175,7 +198,7 @@ class Decoder:
         codec = copy_of(first.buffer.template).codec_context
         codec.thread_count = 1
         for packet in itertools.chain((each.to_packet() for _, each in first.packets_from(0)), [None]):
-            frames = [frame for frame in _decode_or_skip(codec, packet) if lost.pop(frame.pts, None)]
+            frames = [frame for frame in _decode_or_skip(codec.decode, packet) if lost.pop(frame.pts, None)]
             yield from filter(None, map(self._accept, frames))
         for _ in lost:
             self._count_damage()
@@ -185,10 +208,13 @@ def _ratio(time_base: Fraction | None) -> tuple[int, int]:
     return (time_base.numerator, time_base.denominator) if time_base else (0, 1)
 
 
-def _decode_or_skip(
-    codec: av.VideoCodecContext, packet: av.Packet[av.stream.Stream] | None
-) -> list[av.VideoFrame]:
+def _report_failure(context: ReadContext, shown: str, reason: str) -> None:
+    context.decoder.hardware = "failed"
+    _log.warning("the hardware decoder failed on %r (%s), so software takes over", shown, reason)
+
+
+def _decode_or_skip(decode: Decode, packet: av.Packet[av.stream.Stream] | None) -> list[av.VideoFrame]:
     try:
-        return codec.decode(packet)
+        return decode(packet)
     except av.FFmpegError:
         return []

@@ -2,50 +2,121 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
-import os
+import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import av
 from av.codec.hwaccel import HWAccel, hwdevices_available
+from av.video.reformatter import VideoReformatter
+
+from ...graph.errors import DeviceError
+from ...system.forking import fork_safe
+from ..pyav import DirectDecoder
+from .cuda import CudaDevice
+from .fallback import Decode
+from .libcuda import Driver
 
 _log = logging.getLogger("aclflow")
-# The kinds that FFmpeg's ordinary decoders can use. One CUDA context serves all streams.
-_KINDS: dict[str, dict[str, object]] = {
-    "cuda": {"primary_ctx": "1"},
-    "videotoolbox": {},
-    "vaapi": {},
-    "d3d11va": {},
-}
-_lock = threading.Lock()
+_OTHER_KINDS = (
+    "videotoolbox",
+    "vaapi",
+    "d3d11va",
+)  # those besides CUDA that FFmpeg's ordinary decoders can use
+_lock = fork_safe(threading.Lock())
 
 
-def _renew_lock() -> None:
-    """Replaces the lock in a forked child, where the thread that held it does not exist."""
-    global _lock
-    _lock = threading.Lock()
+@dataclass(eq=False)
+class Hardware:
+    """A device that decodes video. With `cuda`, its frames stay on that GPU, and otherwise FFmpeg downloads them."""
 
+    settings: HWAccel
+    cuda: CudaDevice | None = None
+    _trial: av.CodecContext | None = None  # keeps the device open for later decoders
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+    @contextmanager
+    def opening(self) -> Iterator[HWAccel | None]:
+        """Gives the `hwaccel` for decoders that are made within the block."""
+        with self.cuda.current() if self.cuda else nullcontext():
+            yield self.settings
+
+    def works(self) -> bool:
+        with suppress(av.FFmpegError, DeviceError), self.opening() as settings:
+            self._trial = av.CodecContext.create("h264", "r", settings)
+        return self._trial is not None
+
+    def decoder_of(self, stream: av.VideoStream) -> Decode | None:
+        """Returns what decodes a stream that was opened with `opening`, unless that cannot use this hardware."""
+        if not (codec := stream.codec_context).is_hwaccel:
+            return None
+        return DirectDecoder(codec).decode if self.cuda else codec.decode
+
+    def pixel_format(self, frame: av.VideoFrame) -> str | None:
+        """Returns the format of a frame's pixels if they are on the GPU, and None if they are on the host."""
+        return None if frame.sw_format is None else frame.sw_format.name
+
+    def download(self, frame: av.VideoFrame, scaler: VideoReformatter) -> av.VideoFrame:
+        """Returns a copy on the host of a frame that is on the GPU."""
+        try:
+            return scaler.reformat(frame, format=self.pixel_format(frame), threads=1)
+        except av.FFmpegError as error:
+            raise DeviceError(f"a picture cannot be downloaded: {error.strerror}") from None
 
 
 @cache
-def _working() -> tuple[HWAccel, av.CodecContext] | None:
-    """Returns the first device that opens, and a trial decoder that keeps it open for later ones."""
-    for kind, options in _KINDS.items():
-        if kind in hwdevices_available():
-            with suppress(av.FFmpegError):
-                device = HWAccel(kind, allow_software_fallback=True, options=options)
-                return device, av.CodecContext.create("h264", "r", device)
+def _driver() -> Driver | None:
+    with suppress(OSError, DeviceError):
+        return Driver() if "cuda" in hwdevices_available() else None
+    return None
+
+
+@cache
+def _nvdec(driver: Driver, ordinal: int) -> Hardware | None:
+    options: dict[str, object] = {"primary_ctx": "0", "current_ctx": "1"}
+    settings = HWAccel("cuda", str(ordinal), options=options, is_hw_owned=True)
+    hardware = Hardware(settings, CudaDevice(driver, ordinal))
+    return hardware if hardware.works() else None
+
+
+@cache
+def _other() -> Hardware | None:
+    for kind in _OTHER_KINDS:
+        if kind in hwdevices_available() and (hardware := Hardware(HWAccel(kind))).works():
+            return hardware
     _log.info("no video decoding hardware was found, so video is decoded in software")
     return None
 
 
-def accelerator() -> HWAccel | None:
-    """Returns the decoding hardware, if there is any. Streams that it cannot decode fall back to software."""
+def find_hardware(uuid: bytes | None) -> Hardware | None:
+    """Returns the decoding hardware, if there is any. Of several GPUs, it prefers the one that has this `uuid`."""
     with _lock:
-        found = _working()
-    return found and found[0]
+        with suppress(DeviceError):
+            if (driver := _driver()) and (uuids := driver.uuids()):
+                nvdec = _nvdec(driver, uuids.index(uuid) if uuid in uuids else 0)
+                if nvdec and nvdec.cuda and nvdec.cuda.failure is None:
+                    return nvdec
+        return _other()
+
+
+@cache
+def _installed_kinds() -> set[str]:
+    """Returns the kinds of decoder whose drivers are installed. It opens none, which would take GPU memory."""
+    kinds = {"darwin": {"videotoolbox"}, "win32": {"d3d11va"}}.get(sys.platform, set())
+    if any(Path("/dev/dri").glob("renderD*")):
+        kinds.add("vaapi")
+    with suppress(OSError):
+        if Path("/dev/nvidiactl").exists() and ctypes.CDLL("libnvcuvid.so.1"):
+            kinds.add("cuda")
+    return kinds.intersection(hwdevices_available())
+
+
+def has_hardware_for(codec: av.VideoCodecContext) -> bool:
+    """Returns whether the machine seems to have a hardware decoder for this kind of video."""
+    kinds = _installed_kinds()
+    return bool(kinds) and any(each.device_type.name in kinds for each in codec.codec.hardware_configs)

@@ -25,6 +25,15 @@ class Orientation(NamedTuple):
         view = upright[:: self.down, :: self.across]
         return view.swapaxes(0, 1) if self.transposed else view
 
+    def strides(self, height: int, width: int, pitch: int, pixel_bytes: int) -> tuple[int, int, int]:
+        """Returns where a stored plane has the first pixel of the upright one, which has this size.
+
+        With it come the steps to the pixel below and to the pixel on the right. All three are in bytes.
+        """
+        down, across = (pixel_bytes, pitch) if self.transposed else (pitch, pixel_bytes)
+        start = (height - 1) * down * (self.down < 0) + (width - 1) * across * (self.across < 0)
+        return start, down * self.down, across * self.across
+
 
 UPRIGHT = Orientation()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ from ...graph.records import Array
 from ...graph.spec import SQUARE, Spec, image_spec
 from ...graph.values import Datum
 from ...ir.tone_mapping import transfer_and_primaries
+from .cuda import PlaneCopier
+from .hardware import Hardware
 from .orientation import UPRIGHT, Orientation, orientation_of
 
 # FFmpeg's names for aclflow's formats. A planar one takes its depth as a suffix.
@@ -49,6 +51,7 @@ _UNSTATED, _YCGCO = 2, 8
 _UNSUPPORTED_MATRICES = {14: "ICtCp", 15: "Dolby Vision profile 5"}
 _DOLBY_TAGS = "dvh1", "dvhe"
 LIMITED_RANGE, FULL_RANGE = 1, 2
+_JPEG_CODECS = "h264", "hevc", "mjpeg"  # In software, their 8-bit frames of full range are "yuvj".
 _WIDEST_PIXEL = 10  # Beyond this, a stated aspect ratio is a camera's mistake.
 
 
@@ -62,9 +65,10 @@ class _Tags(NamedTuple):
     levels: int
     transfer: int
     primaries: int
+    is_jpeg: bool = False  # whether a software decoder would call the format "yuvj", though this is not
 
 
-# It reads the fields of `_Tags`, and then the rotation, with no Python call.
+# It reads the first fields of `_Tags`, and then the rotation, with no Python call.
 _TAGS_AND_ROTATION = attrgetter(
     "format.name", "height", "width", "colorspace", "color_range", "color_trc", "color_primaries", "rotation"
 )
@@ -149,7 +153,7 @@ def _plan(tags: _Tags, turn: Orientation, aspect: tuple[int, int]) -> _CopyPlan:
         transfer, primaries = transfer_and_primaries(tags.transfer, tags.primaries)
         spec = replace(spec, transfer=transfer, primaries=primaries)
     if spec.family == "yuv":
-        jpeg = tags.pixels.startswith("yuvj")
+        jpeg = tags.is_jpeg or tags.pixels.startswith("yuvj")
         usual = "bt2020" if spec.transfer != "sdr" else "bt601" if jpeg else video_matrix(tags.height)
         full_range = jpeg or tags.levels == FULL_RANGE
         spec = replace(spec, matrix=_MATRICES.get(tags.matrix, usual), full_range=full_range)
@@ -184,11 +188,17 @@ def _check_colours(matrix: int, stream: av.VideoStream) -> None:
 class PictureCopier:
     """Copies decoded frames upright into pooled arrays, and describes them.
 
-    The samples stay as they were decoded, at their own depth. Their colours are converted on the device.
+    The samples stay as they were decoded, at their own depth. Their colours are converted on the device. If `hardware`
+    has left a frame on the GPU, the array is there too, unless the run's device cannot import it or the samples
+    must be rearranged.
     """
 
     def __init__(self, context: ReadContext) -> None:
         self._allocate, self._scaler = context.allocate, VideoReformatter()
+        self._write_on_device = context.write_on_device
+        self.hardware: Hardware | None = None  # that of the present connection
+        self._is_on_gpu = False  # whether the decoder left the latest frame there
+        self._plane_copier: PlaneCopier | None = None
         self._stream: av.VideoStream | None = None
         self._key: tuple[Any, ...] = ()  # what `_plan` was made for
         self._plan: _CopyPlan | None = None
@@ -196,13 +206,19 @@ class PictureCopier:
         self._aspect = 1, 1
 
     def copy(self, frame: av.VideoFrame, stream: av.VideoStream) -> Datum:
-        """Returns the picture of `frame`, which was decoded from `stream`."""
+        """Returns the picture of `frame`, which was decoded from `stream`, or raises a GPU's `DeviceError`."""
         plan, key = self._plan, _TAGS_AND_ROTATION(frame)
         # A mirror and an aspect ratio are slow to read, and a stream changes them only at a key frame.
         if plan is None or frame.key_frame or key != self._key or stream is not self._stream:
             plan = self._plan = self._make_plan(frame, stream, _Tags(*key[:-1]))
             self._key = key
         spec = plan.spec
+        if (copier := self._plane_copier) is not None and (
+            datum := self._write_on_device(spec, copier.device, partial(copier.copy, frame))
+        ):
+            return datum
+        if self._is_on_gpu and self.hardware is not None:
+            frame = self.hardware.download(frame, self._scaler)
         if plan.convert_to is not None:
             frame.colorspace = MATRIX_CODES[spec.matrix]  # The scaler refuses those that it does not know.
             kept = None if spec.family != "yuv" else FULL_RANGE if spec.full_range else LIMITED_RANGE
@@ -225,8 +241,16 @@ class PictureCopier:
     def _make_plan(self, frame: av.VideoFrame, stream: av.VideoStream, tags: _Tags) -> _CopyPlan:
         _check_colours(tags.matrix, stream)
         self._update_aspect(stream)
-        self._stream = stream
-        return _plan(tags, orientation_of(frame), self._aspect)
+        self._stream, hardware, codec = stream, self.hardware, stream.codec_context
+        on_gpu = hardware and hardware.pixel_format(frame)
+        tags = tags._replace(pixels=on_gpu or tags.pixels)
+        if hardware and tags.pixels == "nv12" and tags.levels == FULL_RANGE and codec.name in _JPEG_CODECS:
+            tags = tags._replace(is_jpeg=True)
+        plan = _plan(tags, orientation_of(frame), self._aspect)
+        self._is_on_gpu, self._plane_copier = bool(on_gpu), None
+        if on_gpu and hardware and hardware.cuda and plan.convert_to is None and not plan.is_ycgco:
+            self._plane_copier = PlaneCopier(hardware.cuda, plan.spec, plan.turn)
+        return plan
 
     def _ycgco_as_rgb(self, array: Array, spec: Spec) -> Datum:
         format = "rgba" if spec.format == "i444a" else "rgb"

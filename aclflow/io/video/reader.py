@@ -7,11 +7,12 @@ import random
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from operator import itemgetter
 
 import av
 
-from ...graph.errors import SourceError
+from ...graph.errors import DeviceError, SourceError
 from ...graph.protocols import ReadContext
 from ...graph.values import Capture
 from ...system.warning_limiter import WarningLimiter
@@ -29,6 +30,10 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _BLIND_SECONDS = (
     120.0  # the longest wait for a picture, which is far longer than any camera's for a key frame
 )
+
+
+class _Refused(Exception):
+    """The hardware decoder has refused a file, whose first frame FFmpeg has decoded in software instead."""
 
 
 class VideoReader:
@@ -75,6 +80,15 @@ class VideoReader:
                     yield from frames
             except ImageFileFound as image:
                 yield from self._read_image(image.data)
+            except _Refused:  # Opened again, it gets the threads that a hardware decoder has no use for.
+                self._give_up_hardware()
+                continue
+            except DeviceError as error:
+                self._give_up_hardware()
+                self._warnings.warn(f"{self._location.shown!r} is no longer decoded in hardware: {error}")
+                if self._frame_count == before and self._location.kind != "pipe":
+                    continue
+                failure = str(error)
             except ReadFailure as error:
                 overdue = self._picture_is_overdue
                 failure = f"it gave no picture for {self._picture_timeout:g} s" if overdue else str(error)
@@ -94,6 +108,20 @@ class VideoReader:
                 pause = min(2 * pause, _LONGEST_PAUSE)
             if self._context.stopping:
                 return
+
+    def _give_up_hardware(self) -> None:
+        self._options, self._context.decoder.hardware = replace(self._options, hardware=False), "failed"
+
+    def _check_refusal(self, frame: av.VideoFrame) -> None:
+        """Reports it if the first frame of a connection came from software, although NVDEC was to decode it."""
+        use, hardware = self._context.decoder, self._copier.hardware
+        if use.hardware == "used" and hardware and hardware.cuda and not hardware.pixel_format(frame):
+            use.hardware = "failed"
+            self._warnings.warn(
+                f"the hardware decoder refuses {self._location.shown!r}, so software decodes it"
+            )
+            if self._location.kind == "file":
+                raise _Refused
 
     def _report_disconnect(self, failure: str) -> None:
         self._context.report("reconnecting", failure)
@@ -126,6 +154,7 @@ class VideoReader:
         with closing(connection):
             connection.open()
             self._update_liveness(connection)
+            self._copier.hardware = connection.hardware
             # A file that is only played as if live keeps its own times.
             is_real_time = self._is_live and not (self._is_finite and location.kind != "pipe")
             decoder = Decoder(connection, context, live=is_real_time, drops=self._is_live)
@@ -156,9 +185,11 @@ class VideoReader:
     def _recorded_frames(self, connection: Connection, decoder: Decoder) -> Iterator[Capture]:
         """Yields the frames of a file or a pipe at once, with their own times."""
         copy, time_of, stream, period = self._copier.copy, self._clock.time, connection.stream, decoder.period
-        is_reconnect = self._frame_count > 0
+        is_reconnect, before = self._frame_count > 0, self._frame_count
         self._clock.restart()
         for (frame, _, ref), stamp in without_strays(decoder.frames(), itemgetter(1), period):
+            if self._frame_count == before:
+                self._check_refusal(frame)
             self._frame_count, self._logged_failure = self._frame_count + 1, None
             yield Capture(
                 {"": copy(frame, stream)}, time_of(stamp, period), discontinuity=is_reconnect, metadata=ref
@@ -172,7 +203,10 @@ class VideoReader:
         is_watched = self._reconnects and not self._location.is_local
         timeout, is_reconnect = self._picture_timeout if is_watched else math.inf, self._frame_count > 0
         self._picture_deadline = time.monotonic() + timeout
+        before = self._frame_count
         for frame, stamp, ref in decoder.frames():
+            if self._frame_count == before:
+                self._check_refusal(frame)
             self._frame_count, self._logged_failure = self._frame_count + 1, None
             yield Capture(
                 {"": copy(frame, stream)}, playout.release(stamp), discontinuity=is_reconnect, metadata=ref

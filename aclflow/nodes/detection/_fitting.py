@@ -57,7 +57,7 @@ def geometry_stream(s: Stream, fitting: LetterboxFit, device: str | None) -> Str
     """Returns the stream of the geometry of `s`. It is computed where `s` was made, so no pixels are transferred."""
 
     def step(_: FrameInfo, picture: Datum, fitting: Datum) -> Datum:
-        if not isinstance(picture.data, np.ndarray):
+        if not ((picture.spec and picture.spec.shape) or isinstance(picture.data, np.ndarray)):
             raise GraphError(f"it takes an image, not {brief(picture.data)}")
         spec = picture.spec or describe(picture.data.shape, picture.data.dtype)
         return Datum(fitting.data.geometry(spec), GEOMETRY)
@@ -66,7 +66,8 @@ def geometry_stream(s: Stream, fitting: LetterboxFit, device: str | None) -> Str
         return compute(
             lambda t, f: f.table(t), s, fitting, gives=array_of(np.float32), device=device, name="letterbox"
         )
-    return output(add_node(Control(lambda: step), [s, fitting], name="letterbox"), array_of(np.float32))
+    on_host = Control(lambda: step, reads=lambda *_: ())
+    return output(add_node(on_host, [s, fitting], name="letterbox"), array_of(np.float32))
 
 
 def geometry_operand(geometry: Stream) -> StreamOperand:

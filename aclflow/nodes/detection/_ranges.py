@@ -1,7 +1,7 @@
 """Checks on each frame that a detector's scores and boxes are in the ranges that its layout needs.
 
-A kernel cannot raise an error, so it writes a negative code over the total in the header of the detections.
-The code reaches the host with the detections, so it needs no extra transfer, and a host node raises the error.
+A kernel cannot raise an error, so it writes a code, which the runtime reads as the frame's stage ends. Nodes that
+read the detections may therefore share that stage. In a frame that fails, they see none.
 """
 
 from __future__ import annotations
@@ -11,15 +11,12 @@ from enum import IntEnum
 import numpy as np
 
 from ...compiler.dialect import kernel_source
-from ...graph.operations import Control
-from ...graph.records import Array
+from ...graph.errors import GraphError
+from ...graph.records import HEADER_BYTES, Array
 from ...graph.spec import plain_spec
-from ...graph.stream import Stream
-from ...graph.values import Datum, FrameInfo
 from ...ir.expr import Expr
 from ...ir.routine import Launch, Target, routine
 from ...ir.tensor import Tensor
-from ..build.construction import add_node, output
 from ._candidates import DetectionHead
 from .layouts import refusal
 
@@ -33,7 +30,7 @@ _COUNTS = 7
 
 
 class _RangeError(IntEnum):
-    """The codes that replace the total in the header of the detections when a range check fails."""
+    """The codes of the range checks that can fail."""
 
     NOT_PROBABILITIES = -1
     NOT_CORNERS = -2
@@ -42,7 +39,7 @@ class _RangeError(IntEnum):
     ANGLE = -5
 
 
-_MEANINGS: dict[int | None, tuple[str, str]] = {
+_MEANINGS: dict[int, tuple[str, str]] = {
     _RangeError.NOT_PROBABILITIES: (
         "one that gives logits (DETR), or more than boxes and scores (YOLO pose, segmentation, rotated boxes)",
         "some of its scores are outside 0 to 1",
@@ -66,7 +63,11 @@ _MEANINGS: dict[int | None, tuple[str, str]] = {
 }
 
 
-def mark_range_errors(
+def _error(code: int) -> GraphError:
+    return refusal(*_MEANINGS[code])
+
+
+def checked_ranges(
     found: Tensor,
     head: DetectionHead,
     threshold: Expr,
@@ -75,7 +76,7 @@ def mark_range_errors(
     is_placed: bool,
     ends_in_scores: bool,
 ) -> Tensor:
-    """Returns the detections `found`, with an error code in place of their total if `head` is out of range.
+    """Returns the detections `found`, and fails the frame if `head` is out of range.
 
     The units of the boxes matter only if they are to be placed in an image, which `is_placed` says.
     `ends_in_scores` says that a box's last value is known to be a score, and not a rotated box's angle.
@@ -90,7 +91,7 @@ def mark_range_errors(
         return values.reshape(-1, anchors).T if by_column else values.reshape(anchors, -1)
 
     def numpy(
-        scores: Array, boxes: Array, found: Array, records: Array, threshold: float, **_: float
+        scores: Array, boxes: Array, found: Array, records: Array, status: Array, threshold: float, **_: float
     ) -> None:
         scores = by_anchor(scores)[:, first_score:]
         a, b, c, d = by_anchor(boxes)[:, :4].T
@@ -98,20 +99,21 @@ def mark_range_errors(
         present = (sums > 0) & (sums < 3e38)
         count, large = present.sum(), (present & (sums > _LARGEST_SUM)).sum()
         first_raised, last_raised = (scores[:, [0, -1]] > np.float32(_HIGH_SCORE)).sum(0)
-        records[:] = found
-        total = records[:4].view(np.int32)
+        records[:], status[0] = found, 0
         if np.isfinite(
             scores[(scores < -_PROBABILITY_TOLERANCE) | (scores > 1 + _PROBABILITY_TOLERANCE)]
         ).any():
-            total[0] = _RangeError.NOT_PROBABILITIES
+            status[0] = _RangeError.NOT_PROBABILITIES
         elif wants_corners and 2 * (present & ((c < a) | (d < b))).sum() > count:
-            total[0] = _RangeError.NOT_CORNERS
+            status[0] = _RangeError.NOT_CORNERS
         elif wants_fractions and 2 * large > count:
-            total[0] = _RangeError.NOT_FRACTIONS
+            status[0] = _RangeError.NOT_FRACTIONS
         elif wants_pixels and count and not large and (scores > np.float32(threshold)).any():
-            total[0] = _RangeError.NOT_PIXELS
+            status[0] = _RangeError.NOT_PIXELS
         elif may_be_angle and 2 * last_raised > anchors and first_raised < last_raised // 10:
-            total[0] = _RangeError.ANGLE
+            status[0] = _RangeError.ANGLE
+        if status[0]:
+            records[:HEADER_BYTES] = 0
 
     def launches(target: Target) -> list[Launch]:
         per_item, group = -(-anchors // _MOST_ITEMS[target.schedule]), (_GROUP[target.schedule],)
@@ -121,15 +123,15 @@ def mark_range_errors(
         scratch = {"counts": plain_spec((groups, _COUNTS), np.int32)}
         return [
             Launch(source, "count_ranges", (groups * group[0],), group, codes, sizes, scratch),
-            Launch(source, "mark_records", group, group, codes, sizes),
+            Launch(source, "check_ranges", group, group, codes, sizes),
         ]
 
     values = head.scores.spec.shape[-2 if by_column else -1]
     step = 1 if by_column else values
-    return routine(
+    records, status = routine(
         "ranges",
         {"scores": head.scores, "boxes": head.boxes, "found": found},
-        {"records": found.spec},
+        {"records": found.spec, "status": plain_spec((1,), np.int32)},
         scalars={
             "anchors": anchors,
             "first_score": first_score,
@@ -148,15 +150,6 @@ def mark_range_errors(
         },
         numpy=np.errstate(all="ignore")(numpy),
         launches=launches,
-    )[0]
-
-
-def raise_range_errors(found: Stream) -> Stream:
-    """Returns the same detections, as a stream that fails on a frame that `mark_range_errors` marked."""
-
-    def step(_: FrameInfo, detections: Datum) -> Datum:
-        if detections.total in _MEANINGS:
-            raise refusal(*_MEANINGS[detections.total])
-        return detections
-
-    return output(add_node(Control(lambda: step, chooses=True), [found]), found._known)
+    )
+    status.dense().check = _error
+    return records

@@ -19,7 +19,7 @@ from ..build.construction import compute, records_of
 from ..build.operands import FLOATS, types, values
 from ._candidates import candidates, head_of
 from ._fitting import GEOMETRY, LetterboxFit, geometry_operand
-from ._ranges import mark_range_errors, raise_range_errors
+from ._ranges import checked_ranges
 from .layouts import LAYOUTS, VALUE_AXIS, OutputOrigin, check_stated_task, guess_layout
 from .onnx import origin_of
 
@@ -130,7 +130,7 @@ def detections(
         found = ranked_survivors(passing, placed, real(max_overlap), capacity)
         if not checks_ranges:
             return found
-        return mark_range_errors(
+        return checked_ranges(
             found,
             head,
             real(threshold),
@@ -139,5 +139,4 @@ def detections(
             ends_in_scores=ends_in_scores,
         )
 
-    boxes = compute(define, placing, anchors, *operands, gives=records_of(DETECTION), device=device)
-    return raise_range_errors(boxes) if checks_ranges else boxes
+    return compute(define, placing, anchors, *operands, gives=records_of(DETECTION), device=device)

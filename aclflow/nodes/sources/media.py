@@ -60,8 +60,9 @@ def video(
     address may give a file, MJPEG, HLS, or a single JPEG or PNG, which is then fetched five times a second.
     A source that is silent for `timeout` seconds has disconnected. The default is 10 for an address, or three
     segments of HLS if that is longer, and a pipe has none. RTSP's `transport` is "tcp" or "udp". `hardware`
-    decodes on a GPU where one can. `options` go to FFmpeg's demuxer and protocol, and one that neither has is
-    refused. `pace` holds a file to the speed of playback. [Cameras and files](cameras.md) has the details.
+    decodes on a GPU where one can, and NVIDIA's frames then stay there for OpenCL. `options` go to FFmpeg's
+    demuxer and protocol, and one that neither has is refused. `pace` holds a file to the speed of playback.
+    [Cameras and files](cameras.md) has the details.
 
     Frames are 8-bit RGB, with HDR tone-mapped, and `convert` gives more bits or alpha. Gray video of more than
     8 bits, such as heat or depth, keeps its samples as uint16.
@@ -104,6 +105,7 @@ def video(
         has_packets=True,
         confined_to=location.confined_to,
         shown=location.shown,
+        uses_hardware=hardware,
     )
     return replace(_source(source, array_of()), _present=_as_rgb)
 

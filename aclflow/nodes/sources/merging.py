@@ -24,7 +24,7 @@ def _first(_: FrameInfo, picture: Datum | None, other: Datum) -> Datum:
 
 def _video_as_rgb(is_video: Stream, s: Stream) -> Stream:
     """Converts the frames of a merge that are decoded video to RGB. Values from other sources pass unchanged."""
-    choice = Control(lambda: _first, chooses=True)
+    choice = Control(lambda: _first, chooses=True, reads=lambda *given: [_first(*given)])
     return output(add_node(choice, [_as_rgb(gated_by(s, is_video)), s], follows=[s], name="merge"), like(s))
 
 

@@ -8,6 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from ...compiler.stages import Stage, summarize
 from ...devices.backend import Backend
 from ...graph.operations import Control, Input, Read, Write
@@ -62,7 +64,8 @@ class Tap:
         declared = [picture] if picture is not None else _declared(graph)
         self._guessing = not declared
         streams = [self._lazily_drawn(each) for each in declared] or _possible(graph)
-        keeper = _control(_KEEPER, Control(lambda: self._keep, chooses=True), graph.origin, streams)
+        keep = Control(lambda: self._keep, chooses=True, reads=self._worth_downloading)
+        keeper = _control(_KEEPER, keep, graph.origin, streams)
         self.graph = _TappedGraph([*graph.nodes, keeper], graph.results)
 
     def _is_drawn_for_us(self, stream: Stream) -> bool:
@@ -99,6 +102,11 @@ class Tap:
         frames = itertools.count()
         return lambda info: _OPEN if not next(frames) or info.source in self._asked else None
 
+    def _worth_downloading(self, info: FrameInfo, *values: Datum | None) -> Sequence[Datum | None]:
+        """Returns the best picture if a viewer is waiting for one. Other frames that are on a device stay there."""
+        pictures = (each for each in values if each and each.spec and self._is_picture(each.spec))
+        return [next(pictures, None)] if info.source in self._asked else ()
+
     def _keep(self, info: FrameInfo, *values: Datum | None) -> None:
         source, now = info.source, time.monotonic()
         if now > self._sweep_at:
@@ -108,8 +116,11 @@ class Tap:
             return
         for rank, value in enumerate(values[: kept.rank + 1] if kept else values):
             if value is not None and value.spec is not None and self._is_picture(value.spec):
-                self._kept[source] = _LatestPicture(next(self._serials), rank, value.data, value.spec, now)
-                self._asked.discard(source)
+                if isinstance(value.data, np.ndarray):  # Otherwise it is on a device.
+                    self._kept[source] = _LatestPicture(
+                        next(self._serials), rank, value.data, value.spec, now
+                    )
+                    self._asked.discard(source)
                 return
 
     def _is_picture(self, spec: Spec) -> bool:

@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -117,6 +117,7 @@ class Reader:
             self._credit.granted = 1
         self._allocator = HostAllocator(setup.context.pools)
         self.allocate, self.adopt = self._allocator.allocate, self._allocator.adopt
+        self.write_on_device, self.decoder = setup.context.frames.write, self.status.decoder
         self._queue = SourceQueue(self._credit, read.live, read.max_age)
         self.first = owner.new_source(self, self._queue, None)
         self._cameras: LRUCache[str | None, _Camera] = LRUCache(_KEPT_CAMERAS)
@@ -127,7 +128,9 @@ class Reader:
         self._resources, self.ended = ExitStack(), threading.Event()
         self._workers: Workers | None = None
         self._is_pooled = self._uses_steady_clock = False
-        self._stop_event, self._stop_callbacks = threading.Event(), list[Callable[[], object]]()
+        # It is held until the reader is stopped. Waiting for an `Event` costs ten times as many calls.
+        self._running, self._stop_callbacks = threading.Lock(), list[Callable[[], object]]()
+        self._running.acquire()
 
     @property
     def is_live(self) -> bool:
@@ -154,7 +157,8 @@ class Reader:
     def stop(self) -> None:
         """Has the reader end. Any thread may call it."""
         self.stopping = True
-        self._stop_event.set()
+        with suppress(RuntimeError):  # It has been called before.
+            self._running.release()
         for continuation in self._credit.paused, self._timer:
             continuation.resume()
         if self._credit.changed is not None:
@@ -172,6 +176,10 @@ class Reader:
     @property
     def threads(self) -> int:
         return self._owner.threads_per_source()
+
+    @property
+    def device_uuid(self) -> bytes | None:
+        return self._setup.context.pools.device.backend.uuid
 
     def on_stop(self, callback: Callable[[], object]) -> None:
         self._stop_callbacks.append(callback)
@@ -196,7 +204,10 @@ class Reader:
         return self._setup.clock.steady()
 
     def sleep(self, seconds: float) -> None:
-        self._stop_event.wait(min(seconds, threading.TIMEOUT_MAX))
+        self.decoder.waiting += seconds
+        if self._running.acquire(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX)):
+            with suppress(RuntimeError):  # `stop` has been called again.
+                self._running.release()
 
     def wait_for_delivery(self) -> None:
         credit = self._credit
@@ -208,7 +219,7 @@ class Reader:
         while not (self._setup.is_synced or self.stopping or credit.done == credit.read):
             if time.monotonic() > deadline:
                 return
-            self._stop_event.wait(_POLL_SECONDS)
+            self.sleep(_POLL_SECONDS)
 
     def spawn(self, read: Callable[[ReadContext], Iterable[Any]], name: str) -> None:
         self._owner.spawn(self, read, name)
@@ -291,11 +302,14 @@ class Reader:
                 return not (self.stopping and self._timer.take())
             now = self._post(capture)
             del capture  # Its memory must be free to return to the pool while the next read waits.
-            if not is_pooled:
-                if not inbox.is_waking and (queue.is_live or not queue.waiting):
+            if enough := inbox.messages_to_wake:
+                if len(inbox.messages) >= enough:
                     inbox.wake()
-            elif now - began > (_SHORT_TURN if credit.read >= batch_end else _LONG_TURN):
+            elif not (is_pooled or inbox.is_waking) and (queue.is_live or not queue.waiting):
                 inbox.wake()
+            if is_pooled and now - began > (_SHORT_TURN if credit.read >= batch_end else _LONG_TURN):
+                if not enough:
+                    inbox.wake()
                 self._workers.post(self._take_turn)
                 return True
         return False
@@ -311,6 +325,7 @@ class Reader:
                 stepped = capture.time is not None and camera.clock_steps not in (None, steps)
                 if (wait := camera.pacer.wait(own_time, now, afresh=capture.discontinuity or stepped)) > 0:
                     if self._is_pooled:
+                        self.decoder.waiting += wait
                         yield now + wait
                     else:
                         self.sleep(wait)

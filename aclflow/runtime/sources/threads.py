@@ -16,15 +16,19 @@ _LEAST_OPEN_FILES, _MOST_OPEN_FILES = 16, 64
 class ReaderThreads:
     """Starts readers, each on a thread of its own or on a shared pool with a thread for each core.
 
-    The pool serves the sources whose reads never block, such as local files. Only a few files for each core are
-    open at a time, and the others are queued. A live, paced or synced source is always opened at once. A file
-    counts as open until its frames have left the stages, since sinks may keep files of their own for it.
+    The pool serves the sources whose reads never block, such as local files. Those that are decoded in hardware
+    have a larger pool, since each has only one picture in the decoder while its thread waits.
+
+    Only a few files for each core are open at a time, and the others are queued. A live, paced or synced source is
+    always opened at once. A file counts as open until its frames have left the stages, since sinks may keep files
+    of their own for it.
     """
 
     def __init__(self) -> None:
         self._cores = usable_cores()
         self._pool, self._own = Workers("reader", max(2, self._cores)), list[Workers]()
         self._most_files = min(max(_LEAST_OPEN_FILES, 2 * self._cores), _MOST_OPEN_FILES)
+        self._hardware_pool = Workers("hardware reader", self._most_files)
         self._added: dict[Reader, str] = {}  # with the kind of their node
         self._running: set[Reader] = set()
         self._open_files: set[Reader] = set()
@@ -59,7 +63,7 @@ class ReaderThreads:
         self._own = [each for each in self._own if each.is_alive]
         for reader, kind in added.items():
             if reader.read.never_waits and not reader.read.live:
-                reader.start(self._pool, is_pooled=True)
+                self._start_pooled(reader)
             else:
                 self._own.append(own := Workers(kind))
                 reader.start(own, is_pooled=False)
@@ -88,7 +92,10 @@ class ReaderThreads:
     def _start_file(self, reader: Reader) -> None:
         del self._waiting_files[reader]
         self._running.add(reader)
-        reader.start(self._pool, is_pooled=True)
+        self._start_pooled(reader)
+
+    def _start_pooled(self, reader: Reader) -> None:
+        reader.start(self._hardware_pool if reader.read.uses_hardware else self._pool, is_pooled=True)
 
     def stop_all(self) -> None:
         self._waiting_files.clear()
@@ -100,6 +107,6 @@ class ReaderThreads:
         """Waits for the readers to end. One that is stuck in a read is left behind, and ends when that returns."""
         for reader in self._running:
             reader.ended.wait(max(0.0, deadline - time.monotonic()))
-        for workers in self._pool, *self._own:
+        for workers in self._pool, self._hardware_pool, *self._own:
             workers.close(deadline)
         self._running, self._open_files, self._finishing = set(), set(), {}

@@ -51,7 +51,8 @@ class StagePlan:
     """A stage's plan for one description of its inputs.
 
     `users` counts the sources whose latest frame had these `specs`, and the frames that are on their way through
-    the plan. Without any, it waits in the run's cache of idle plans, which calls `evict` to drop it.
+    the plan. Without any, it waits in the run's cache of idle plans, which calls `evict` to drop it. Unless it
+    `depends_on_values`, it serves every frame that has these `specs`.
     """
 
     key: Hashable
@@ -59,6 +60,7 @@ class StagePlan:
     on_evict: Callable[[StagePlan], None]
     bindings: list[Binding] = field(default_factory=list)
     users: int = 0
+    depends_on_values: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -168,7 +170,7 @@ class Binder:
         capacity = window.capacity if is_full else 1
         # Sources that join one by one then cause few changes.
         if not window.is_fixed and device.limit is None:
-            capacity = min(1 << (capacity - 1).bit_length(), window.most)
+            capacity = min(1 << (capacity - 1).bit_length(), window.ceiling)
         capacity = min(capacity, binding.most_slots)
         if binding.bound is not None:
             binding.bound.close()

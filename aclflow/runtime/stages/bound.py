@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from ...graph.errors import GraphError
 from ...graph.params import Param
 from ...graph.records import pack_records, unpack_records
 from ...graph.spec import Spec
-from ...graph.stream import Port
+from ...graph.stream import Node, Port
 from ...ir.settings import Argument, Table
 from ...ir.state import Counter, State
 from ...ir.tensor import Storage
@@ -26,6 +27,8 @@ from ..host_pools import is_small
 from ..memory import Device, fill
 from ..records import ON_DEVICE, Counters, InFlightFrame, Value
 from .states import StateBuffers
+
+_INT32 = struct.Struct("i").unpack_from
 
 
 class InputNeeds(NamedTuple):
@@ -61,6 +64,10 @@ def _counters(segment: Segment) -> list[Any]:
     return [carried for carried in states if isinstance(carried.state, Counter)]
 
 
+def _checks(segment: Segment) -> dict[Storage, Node]:
+    return segment.program.checks if isinstance(segment, PixelSegment) else {}
+
+
 def shared_bytes(segment: Segment) -> int:
     """Returns the size of the tables that all slots of a plan share."""
     return sum(storage.spec.nbytes for storage, table in _tables(segment).items() if not table.params)
@@ -79,6 +86,7 @@ def slot_bytes(segment: Segment, device: Device, needs: InputNeeds) -> int:
             2 * storage.spec.nbytes for storage, table in segment.program.tables.items() if table.params
         ]
         sizes += [carried.after.spec.nbytes for carried in _counters(segment)]
+        sizes += [2 * storage.spec.nbytes for storage in segment.program.checks]
     return sum(sizes)
 
 
@@ -140,7 +148,7 @@ class BoundPlan:
         self._inputs = [(port, s, _is_array(s.spec), port in reread) for port, s in segment.inputs.items()]
         self._outputs: list[tuple[Port, Storage, Spec, Pool | None, bool, bool]] = []
         self._param_tables = [(storage, table) for storage, table in _tables(segment).items() if table.params]
-        self._counters = _counters(segment)
+        self._counters, self._checks = _counters(segment), _checks(segment)
         program = segment.program if isinstance(segment, PixelSegment) else None
         self.states = program.states if program else []
         self.numbers = program.numbers if program else set()
@@ -158,7 +166,9 @@ class BoundPlan:
         self._borrowed = dict.fromkeys(borrowed)
         self._own_downloads = len(self.free[0].job.downloads)
         self._copies_out = (
-            0 if self._shares_memory else self._own_downloads + len(self.pools) + len(self._counters)
+            0
+            if self._shares_memory
+            else self._own_downloads - len(self._checks) + len(self.pools) + len(self._counters)
         )
 
     @staticmethod
@@ -198,11 +208,7 @@ class BoundPlan:
             for slot, tensor in () if to_host and self._shares_memory else self._tensors(spec.nbytes):
                 slot.job.tensors[storage] = tensor
             if to_host and is_small(spec):
-                self._allocate_views(storage)
-                for slot in self.free:
-                    if self._shares_memory:
-                        slot.job.tensors[storage] = device.allocator.share(slot.views[storage])
-                    slot.job.downloads.append((slot.views[storage], slot.job.tensors[storage]))
+                self._download_to_views(storage)
             elif to_host:
                 pool = Pool(
                     device.allocator, spec.shape, spec.dtype, SPARE_BYTES if device.limit is None else 0
@@ -212,8 +218,20 @@ class BoundPlan:
                 self.pools.append(pool)
             self._outputs.append((port, storage, spec, pool, to_host, port in reread or not to_host))
 
+    def _download_to_views(self, storage: Storage) -> None:
+        """Has every job bring a small buffer to its slot's own host memory."""
+        self._allocate_views(storage)
+        for slot in self.free:
+            if self._shares_memory:
+                slot.job.tensors[storage] = self.device.allocator.share(slot.views[storage])
+            slot.job.downloads.append((slot.views[storage], slot.job.tensors[storage]))
+
     def _allocate_workspace(self) -> None:
         device, code = self.device, self.segment.code
+        for storage in self._checks:
+            for slot, tensor in () if self._shares_memory else self._tensors(storage.spec.nbytes):
+                slot.job.tensors[storage] = tensor
+            self._download_to_views(storage)
         for storage, table in _tables(self.segment).items():
             size = storage.spec.nbytes
             if table.params:
@@ -364,9 +382,10 @@ class BoundPlan:
     ) -> list[tuple[InFlightFrame, GraphError]]:
         """Gives their results to the frames of jobs that have ended. `counters` is None if the jobs have failed.
 
-        It returns the frames that took a counter past its limit. A slot is released unless a later stage reads it.
+        It returns the frames that failed a check or took a counter past its limit. A slot is released unless a later
+        stage reads it.
         """
-        released, overflows = [], []
+        released, failed = [], []
         for slot in slots:
             frame = slot.frame
             for buffers in slot.states:
@@ -382,14 +401,14 @@ class BoundPlan:
                 released.append(slot)
                 continue
             slot.params = frame.params
+            for storage, node in self._checks.items():
+                if (code := _INT32(slot.views[storage].memory.data)[0]) and storage.check:
+                    failed.append((frame, storage.check(code)._at(node)))
             for carried in self._counters:
-                counters.advance(
-                    carried.key,
-                    frame.source,
-                    count := int(slot.views[carried.after].memory.view(np.int32)[0]),
-                )
+                [count] = _INT32(slot.views[carried.after].memory.data)
+                counters.advance(carried.key, frame.source, count)
                 if count > carried.state.limit:
-                    overflows.append((frame, GraphError(carried.state.problem)))
+                    failed.append((frame, GraphError(carried.state.problem)))
             for port, value, small in slot.outputs:
                 if small is not None:
                     _copy_out(value, small)
@@ -401,7 +420,7 @@ class BoundPlan:
             else:
                 released.append(slot)
         self.release(released)
-        return overflows
+        return failed
 
     def release(self, slots: Sequence[Slot]) -> None:
         for slot in slots:

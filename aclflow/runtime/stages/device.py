@@ -31,12 +31,14 @@ from ...system.switching import quick_switching
 from ...system.workers import Workers
 from ..context import RunContext
 from ..failures import FrameOverLimit
+from ..gathering import FULL_BATCH
 from ..memory import Device, OverLimit
 from ..records import ON_DEVICE, InFlightFrame, SourceState, Value
 from .binding import LEAST_SLOTS, Binder, Binding, StagePlan
 from .bound import BoundPlan, Slot
 from .network import (
     BatchScratch,
+    depends_on_values,
     host_inputs,
     largest_batch,
     run_host_steps,
@@ -164,7 +166,7 @@ class DeviceStage(StageTask):
             for port in self._planner.inputs:
                 specs.append((value := frame.values[port]).spec or self._describe(value, port))
             plan = self._latest.get(frame.origin)
-            if plan is None or self._is_network or plan.specs != specs:
+            if plan is None or plan.depends_on_values or plan.specs != specs:
                 if (plan := self._look_up(frame, tuple(specs))) is None:
                     return None
                 self._set_latest(frame.origin, plan)
@@ -214,6 +216,8 @@ class DeviceStage(StageTask):
             )
         if (plan := self._plans.get(key)) is None:
             self._prepare(frame, partial(self._compile, frame.origin, key, specs, make), is_slow=True)
+        elif self._is_network:
+            plan.depends_on_values = depends_on_values(self._nets[specs])
         return plan
 
     async def _analyse(self, specs: tuple[Spec, ...]) -> None:
@@ -232,7 +236,7 @@ class DeviceStage(StageTask):
             self._set_latest(source, self._plans[key])
 
     def _add_plan(self, key: Hashable, specs: Sequence[Spec], segments: Sequence[Segment]) -> None:
-        plan = self._plans[key] = StagePlan(key, list(specs), self._evict)
+        plan = self._plans[key] = StagePlan(key, list(specs), self._evict, depends_on_values=self._is_network)
         plan.bindings += [Binding(plan, segment, self.context.window.most) for segment in segments]
         for binding, following in itertools.pairwise(plan.bindings):
             binding.following = following
@@ -321,7 +325,8 @@ class DeviceStage(StageTask):
         window, segment = self.context.window, binding.segment
         if not isinstance(segment, NetworkSegment):
             # Several batches are then in flight, so that the device computes one while others are copied or taken.
-            return max(1, window.size // (4 if segment.backend.is_gpu or window.size > 16 else 2))
+            least = FULL_BATCH if self.context.frames.is_used else 1  # Those frames are not copied.
+            return max(least, window.size // (4 if segment.backend.is_gpu or window.size > 16 else 2))
         most = min(binding.most_frames, window.capacity)
         best = size_for(waiting, most)
         if (best in segment.batches and self._upcoming != (segment, best)) or self._waits_for_batches():
@@ -509,8 +514,8 @@ class DeviceStage(StageTask):
         change = -len(slots) if time.perf_counter() - submission.began > _SLOW_SECONDS else len(slots)
         binding.most_running = max(LEAST_SLOTS, min(binding.most_running + change, self.context.window.most))
         backend = binding.segment.backend
-        for frame, overflow in slots[0].plan.unload(slots, None if error else self.context.counters):
-            self._fail([frame], overflow, backend)
+        for frame, failure in slots[0].plan.unload(slots, None if error else self.context.counters):
+            self._fail([frame], failure, backend)
         if error is not None:
             self._fail(frames, error, backend)
         self._memory.job_ended.notify()

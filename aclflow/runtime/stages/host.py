@@ -6,7 +6,7 @@ import inspect
 import time
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any, Generic, TypeVar
@@ -96,6 +96,10 @@ class ControlStage(HostStage):
     def __init__(self, stage: Stage, context: RunContext, number: int, operation: Control) -> None:
         super().__init__(stage, context, number)
         self._operation, self._port, self._streams = operation, Port(self.node), self.node.streams
+
+    def read_on_host(self, frame: InFlightFrame) -> Iterable[Any]:
+        reads = self._operation.reads
+        return super().read_on_host(frame) if reads is None else reads(frame, *map(frame.read, self._streams))
 
     def start(self, frames: list[InFlightFrame]) -> None:
         operation, failures = self._operation, self.context.failures

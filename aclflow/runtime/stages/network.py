@@ -50,6 +50,12 @@ def run_host_steps(net: Net, frame: InFlightFrame) -> None:
         frame.values[net.ports[each]] = Value(values[each], net.inputs[net.ports[each]])
 
 
+def depends_on_values(net: Net) -> bool:
+    """Returns whether the host must look at each frame, to compute inputs or to see whether 32 bits are enough."""
+    verdict = net.ranges.for_any_input
+    return bool(net.host.steps or verdict.obstacle is not None or verdict.outputs)
+
+
 def verdict_for(net: Net, frame: InFlightFrame) -> Verdict:
     """Returns whether 32 bits are enough for this frame. Its values are looked at only if their types leave doubt."""
     ranges = net.ranges

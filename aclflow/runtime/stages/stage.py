@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import trio
@@ -15,7 +15,7 @@ from ...observe.explain import StageReport
 from ...observe.stats import StageStats
 from ...observe.trace import Span
 from ..context import RunContext
-from ..records import InFlightFrame, SourceQueue, SourceState
+from ..records import ON_DEVICE, InFlightFrame, SourceQueue, SourceState, Value
 
 
 class Receiver(Protocol):
@@ -115,11 +115,20 @@ class StageTask(ABC):
 
     async def _download(self, frames: Sequence[InFlightFrame]) -> None:
         for frame in frames:
+            for port in self._reads:
+                if (value := frame.values.get(port)) is not None and value.data is ON_DEVICE:
+                    break
+            else:
+                continue
             if frame.error is None and all(gate in frame.values for gate in self._gates):
                 try:
-                    await self.context.memory.download(map(frame.values.get, self._reads))
+                    await self.context.memory.download(self.read_on_host(frame))
                 except Exception as error:
                     self.context.failures.fail_download(frame, error)
+
+    def read_on_host(self, frame: InFlightFrame) -> Iterable[Value | None]:
+        """Returns the values of a frame whose data the stage reads on the host."""
+        return map(frame.values.get, self._reads)
 
     def _accept(self, frames: Sequence[InFlightFrame]) -> None:
         wanted, passed = [], []

@@ -15,7 +15,10 @@ from ..context import RunContext
 from ..memory import Device
 from ..records import SourceState
 
-_CHUNK_SOURCES, _CHUNK_BYTES = 32, 256 << 20
+_CHUNK_SOURCES, _CHUNK_BYTES = 256, 256 << 20
+_SPARE_BYTES = (
+    16 << 20
+)  # for sources that may join later, since a batch needs launches for each chunk that it spans
 
 
 @dataclass(eq=False)
@@ -94,7 +97,8 @@ class States:
         count = 1
         if device.packs_tensors and not device.allocator.shares_memory and device.limit is None:
             unserved = self._context.window.sources - sum(key in own for own in self._buffers.values())
-            count = max(1, min(unserved, _CHUNK_SOURCES, _CHUNK_BYTES // (2 * nbytes)))
+            wanted = max(unserved, _SPARE_BYTES // (2 * nbytes) if self._context.window.sources > 1 else 0)
+            count = max(1, min(wanted, _CHUNK_SOURCES, _CHUNK_BYTES // (2 * nbytes)))
         chunk = _Chunk(device, nbytes, count)
         device.charge(chunk.total_bytes)
         try:

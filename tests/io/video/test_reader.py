@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from aclflow import SourceError
+from aclflow.graph.protocols import DecoderUse
 from aclflow.io.locations import ReadOptions, locate_path
 from aclflow.io.video.reader import VideoReader
 from tests.support.footage import add_video, encoded, make, packets_in
@@ -20,10 +21,11 @@ WAYS = pytest.mark.parametrize(("threads", "keeps_packets"), list(itertools.prod
 
 
 class Context:
-    stopping = False
+    stopping, write_on_device = False, None
 
     def __init__(self, threads=1, keeps_packets=False):
         self.threads, self.keeps_packets, self.damaged = threads, keeps_packets, 0
+        self.decoder = DecoderUse()
 
     def allocate(self, spec):
         return np.empty(spec.shape, spec.dtype)

@@ -1,0 +1,73 @@
+"""Moves a stream from a hardware decoder that has failed to a software one, without losing a frame."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import av
+
+from .packet_buffer import copy_of
+
+Decode: TypeAlias = Callable[["av.Packet[Any] | None"], list[av.VideoFrame]]
+_MOST_PACKETS, _MOST_BYTES = 2048, 64 << 20  # Some cameras send no key frames after their first.
+
+
+class FallbackCodec:
+    """A stream's hardware decoder, which keeps the recent packets so that software can decode them again.
+
+    Those are the packets from the key frame before the last, since frames leave a decoder later than their
+    packets enter it. `on_failure` is called with the reason when the software decoder takes over.
+    """
+
+    def __init__(self, decode: Decode, stream: av.VideoStream, on_failure: Callable[[str], None]) -> None:
+        self._decode, self._stream, self._on_failure = decode, stream, on_failure
+        self._software: av.VideoCodecContext | None = None
+        self._earlier: list[av.Packet[av.VideoStream]] = []
+        self._latest: list[av.Packet[av.VideoStream]] = []
+        self._given: deque[int | None] = deque()  # the stamps of the frames that those packets have given
+        self._latest_bytes = 0
+
+    def decode(self, packet: av.Packet[av.VideoStream] | None) -> list[av.VideoFrame]:
+        """Works as a codec's `decode` does."""
+        if (software := self._software) is not None:
+            frames = software.decode(packet)
+            if frames and frames[0].key_frame and (aspect := software.sample_aspect_ratio):
+                self._stream.codec_context.sample_aspect_ratio = aspect  # Pictures take theirs from there.
+            return frames
+        if packet is not None:
+            if packet.is_keyframe or len(self._latest) >= _MOST_PACKETS or self._latest_bytes > _MOST_BYTES:
+                self._forget_earlier()
+            self._latest.append(packet)
+            self._latest_bytes += packet.size
+        try:
+            frames = self._decode(packet)
+        except (av.error.ExternalError, av.error.MemoryError) as error:  # Other errors come of the stream.
+            return self._decode_again(error.strerror or "an unknown error", is_last=packet is None)
+        for frame in frames:
+            self._given.append(frame.pts)
+        return frames
+
+    def _forget_earlier(self) -> None:
+        shown = sum(not packet.is_discard for packet in self._earlier)
+        for _ in range(min(shown, len(self._given))):
+            self._given.popleft()
+        self._earlier, self._latest, self._latest_bytes = self._latest, [], 0
+
+    def _decode_again(self, reason: str, *, is_last: bool) -> list[av.VideoFrame]:
+        """Starts the software decoder, and returns the frames of the kept packets that have not been given yet."""
+        self._on_failure(reason)
+        software = self._software = copy_of(self._stream).codec_context
+        software.thread_type = "SLICE"  # Threads that take whole frames can lose the last ones of a stream.
+        packets, given, missing = [*self._earlier, *self._latest, *[None] * is_last], self._given, []
+        self._earlier, self._latest = [], []
+        for packet in packets:
+            with suppress(av.FFmpegError):  # The hardware decoder has had the damage counted.
+                for frame in software.decode(packet):
+                    if frame.pts in given:  # Frames without stamps are thereby counted.
+                        given.remove(frame.pts)
+                    else:
+                        missing.append(frame)
+        return missing
