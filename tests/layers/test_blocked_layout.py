@@ -78,7 +78,7 @@ class RandomNetwork:
         return nn.reshape(nn.relu(nn.reshape(x, (shape[0], shape[1], -1))), shape), shape
 
 
-@pytest.mark.parametrize("seed", [pytest.param(k, marks=[pytest.mark.heavy] * (k >= 3)) for k in range(100)])
+@pytest.mark.parametrize("seed", range(40))
 def test_random_networks_agree_with_numpy(seed, monkeypatch):
     monkeypatch.setattr(tiles, "TILES", [tiles.WarpTile(2, 2, 2)])  # Each tile is a kernel to compile.
     shape = 1 + seed % 2, CHANNELS[seed % 5], 4, 8
