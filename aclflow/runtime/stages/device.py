@@ -338,9 +338,8 @@ class DeviceStage(StageTask):
         # Compiling holds the interpreter's lock for much of its time, so it lets the run's first frame go first.
         if self._upcoming is None and self.context.admission.has_retired:
             # Many sources soon fill a batch with a frame each, so that size is worth more than those on the way to it.
-            if (
-                full := size_for(max(waiting, window.sources), most)
-            ) not in compiled and window.sources > waiting:
+            full = size_for(window.sources, most)
+            if full > best and full not in compiled:
                 self._start_compiling(binding, segment, full)
             elif 2 * substitute <= best or time.perf_counter() > self._rests_until:
                 self._start_compiling(binding, segment, best)
