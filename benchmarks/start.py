@@ -64,7 +64,7 @@ def settling(times):
 def measure(options, video, model, streams, float16):
     """Returns the median of each figure, for cold and for warm caches."""
     # Random weights find hundreds of boxes at the usual threshold, which would lower the full rate.
-    settings = {"threshold": 0.5 if streams == 1 else 0.9} | ({"float16": True} if float16 else {})
+    settings = {"threshold": 0.5 if streams == 1 else 0.9, "float16": float16}
     arguments = {"video": video, "model": model, "device": options.device, "streams": streams}
     arguments |= {
         "seconds": options.seconds * (streams > 1),

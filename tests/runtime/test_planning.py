@@ -190,11 +190,14 @@ def test_frames_go_on_while_a_larger_batch_is_bound_to_larger_scratch_memory(mon
 def test_many_sources_get_their_full_batch_first(monkeypatch):
     sizes, compile_batch = [], NetworkSegment.compile_batch
     monkeypatch.setattr(NetworkSegment, "compile_batch", lambda *a: sizes.append(a[1]) or compile_batch(*a))
-    source = n.merge({str(number): n.frames(itertools.repeat(TENSOR)) for number in range(32)})
     monkeypatch.setattr(Window, "observe", lambda *_: None)  # Only four frames are then in flight.
+    may_end = threading.Event()
+    silent = {str(number): n.frames(iter(may_end.wait, True)) for number in range(31)}
+    source = n.merge({**silent, "busy": n.frames(Endless())})
     with flaky_devices("flaky"), Graph(out=n.nn.relu(source)).run("flaky") as run:
         while len(sizes) < 2:
             same(next(run)["out"], TENSOR)
+        may_end.set()
     assert sizes[0] == 32 and sizes[1] <= 4
 
 
