@@ -34,7 +34,7 @@ MODELS = {
 }
 BATCH = 32
 TOLERANCE = 0.02  # of the largest value
-LONGEST_WARM_UP = 20  # seconds
+LONGEST_WARM_UP, STEP = 12, 0.75  # seconds
 
 
 def on_device(array, device):
@@ -54,6 +54,21 @@ def pytorch_rate(graph, batch, seconds):
     return count / elapsed
 
 
+def warm_up(run, frames, batch):
+    """Takes results until `batch` has been compiled, which happens beside the stream, and the rate has settled."""
+    best = 0
+    for _ in range(round(LONGEST_WARM_UP / STEP)):
+        plan, end = run.explain(), time.perf_counter() + STEP
+        count = sum(1 for _ in itertools.takewhile(lambda _, end=end: time.perf_counter() < end, frames))
+        if (
+            re.search(rf"batches of .*\b{batch}\b", plan)
+            and run.explain() == plan
+            and 0.9 * best < count < 1.1 * best
+        ):
+            return
+        best = max(best, count)
+
+
 def compare(name, batch, folder, options):
     make, shape, axis = MODELS[name]
     if not (path := folder / f"{name}.onnx").exists():
@@ -70,10 +85,8 @@ def compare(name, batch, folder, options):
     output = n.onnx(path, n.frames(lambda: itertools.cycle(inputs)), float16=True)[-1]
     graph = Graph(summary=n.nn.reduce(output, "max", axis=axis))
     with graph.run(options.device, depth=1 if batch == 1 else None, strict=True) as run:
-        frames, give_up = iter(run), time.perf_counter() + LONGEST_WARM_UP
-        # Larger batches are compiled beside the stream.
-        while not re.search(rf"batches of .*\b{batch}\b", run.explain()) and time.perf_counter() < give_up:
-            list(itertools.islice(frames, 16 * batch))
+        frames = iter(run)
+        warm_up(run, frames, batch)
         ours, theirs, tolerance = [], [], TOLERANCE * np.abs(expected).max()
         for _ in range(options.rounds):
             in_step = itertools.dropwhile(lambda frame: frame.index % len(inputs), frames)

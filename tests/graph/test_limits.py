@@ -4,6 +4,7 @@ import struct
 import tracemalloc
 import zlib
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -14,6 +15,7 @@ from aclflow import Graph, GraphError, NodeError, SourceError
 from aclflow import nodes as n
 from aclflow.graph import limits
 from aclflow.graph.spec import describe
+from aclflow.system.heap import mapped
 from tests.support import apply, finish, noise, same, stream
 from tests.support.environment import require
 from tests.support.feeds import pack
@@ -24,12 +26,17 @@ IMAGE = noise((4, 6))
 
 @contextmanager
 def refused(reason, kind=GraphError):
-    """NumPy reports its arrays to tracemalloc, touched or not."""
+    """NumPy reports its arrays to tracemalloc, touched or not. Devices map their large blocks."""
     tracemalloc.start()
     try:
-        with pytest.raises(kind, match=reason):
+        with (
+            pytest.raises(kind, match=reason),
+            mock.patch("aclflow.devices.backend.mapped", wraps=mapped) as spy,
+        ):
             yield
-        assert tracemalloc.get_traced_memory()[1] < 100 << 20
+        assert (
+            tracemalloc.get_traced_memory()[1] + sum(call.args[0] for call in spy.call_args_list) < 100 << 20
+        )
     finally:
         tracemalloc.stop()
 

@@ -14,6 +14,7 @@ import aclflow
 from aclflow import Graph
 from aclflow import nodes as n
 from aclflow.compiler.memory import Lifetime, MemoryManager
+from aclflow.devices.backend import PAGE, page_aligned
 from aclflow.graph.spec import plain_spec
 from aclflow.ir.tensor import Plane, Storage, serials
 from tests.support import device_stats, finish, noise
@@ -83,6 +84,18 @@ def test_the_runtime_keeps_nothing_for_each_frame(monkeypatch):
         tracemalloc.stop()
     # A leak shows in every interval. The whole process is counted, so one interval may hold a table's resizing.
     assert np.diff(sizes).min() < 700 * 4
+
+
+def test_large_blocks_lie_outside_the_heap():
+    """In the heap, their huge pages would outlive them and make resident memory creep."""
+    tracemalloc.start()
+    block = page_aligned((8 << 20) + 1)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    block[-1] = 1
+    assert (peak < 1 << 20, block.ctypes.data % PAGE, block.size) == (True, 0, (8 << 20) + PAGE)
+    with pytest.raises(MemoryError):
+        page_aligned(1 << 60)
 
 
 def test_kept_results_grow_the_pool_and_return_to_it(device):

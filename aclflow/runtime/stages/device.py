@@ -430,11 +430,11 @@ class DeviceStage(StageTask):
         try:
             with quick_switching():
                 batch = await self._compile_batch(binding, segment, size, self.context.background_compiler)
-            async with self._memory.lock:
-                if batch == size and binding.bound is not None and self._memory.limit is None:
-                    await self._binder.networks.bind_in_background(
-                        binding.bound.device, segment.batches[size], lambda: binding.bound is not None
-                    )
+                async with self._memory.lock:
+                    if batch == size and binding.bound is not None and self._memory.limit is None:
+                        await self._binder.networks.bind_in_background(
+                            binding.bound.device, segment.batches[size], lambda: binding.bound is not None
+                        )
         except Exception:
             # The sizes that are in use still work, and their frames will report a broken device.
             binding.most_frames = min(binding.most_frames, size - 1)
