@@ -31,6 +31,7 @@ CODECS = {
     "H.264": ("libx264", {"preset": "veryfast", "bf": "0"}),
     "H.265": ("libx265", {"preset": "ultrafast", "x265-params": "bframes=0:open-gop=0:log-level=none"}),
 }
+LATEST = 4096  # the frames that `stats.latency` covers
 CANDIDATES = 100  # boxes above the threshold in the first frame, as in a busy street
 
 
@@ -68,26 +69,32 @@ def tracked(frames, model):
     return n.track(pipelines.detect(frames, model.path, float16=True, **settings)["boxes"])
 
 
-def steady(run, options, see=None):
-    """Takes results until the rate has settled, and then for `options.seconds`.
+def running(graph, processes=1):
+    return graph.run("cl", strict=True, processes=processes if processes > 1 else None)
+
+
+def steady(run, options, see, settling=0.0):
+    """Takes results until every stream has begun and the rate has settled, and then for `options.seconds`.
 
     It returns the statistics from before and after those, and calls `see` with each frame and whether it counts.
     """
-    results, records = iter(run), []
-    next(results)
-    for seconds, counts in (options.warm_up, False), (options.seconds, True):
+    results, records, unseen = iter(run), [], set(run.stats().sources)
+    give_up = time.perf_counter() + 120
+    while unseen:
+        assert time.perf_counter() < give_up, f"{len(unseen)} streams have given no result"
+        see(frame := next(results), False)
+        unseen.discard(frame.source)
+    for seconds, counts in (options.warm_up + settling, False), (options.seconds, True):
         end = time.perf_counter() + seconds
         while time.perf_counter() < end:
-            frame = next(results)
-            if see:
-                see(frame, counts)
+            see(next(results), counts)
         records.append(run.stats())
     for source in records[1].sources.values():
         assert (source.state, source.decoder.hardware) == ("running", "used"), source
     return records
 
 
-def throughput(clip, model, options):
+def throughput(clip, model, options, processes):
     """Returns the frames a second, and the boxes of the streams for each frame that PyTorch is also given."""
     boxes = defaultdict(list)
 
@@ -95,7 +102,7 @@ def throughput(clip, model, options):
         if frame.index % GROUP < peers.BATCH:
             boxes[frame.index % GROUP].append(frame["tracks"])
 
-    with Graph(tracks=tracked(cameras(clip, options.streams), model)).run("cl", strict=True) as run:
+    with running(Graph(tracks=tracked(cameras(clip, options.streams), model)), processes) as run:
         before, after = steady(run, options, keep)
     return (after.frames - before.frames) / (after.elapsed - before.elapsed), boxes
 
@@ -124,7 +131,7 @@ def check_pictures(clip, model, options):
     def histograms(frames):
         return {name: n.histogram(n.extract_channel(frames, k)) for k, name in enumerate("rgb")}
 
-    with Graph(**histograms(n.video(clip.group))).run("cl", strict=True) as run:
+    with running(Graph(**histograms(n.video(clip.group)))) as run:
         twins = [{name: counts.tobytes() for name, counts in frame.items()} for frame in run]
     assert len({twin["g"] for twin in twins}) == GROUP, "some frames of the clip are alike"
 
@@ -133,14 +140,14 @@ def check_pictures(clip, model, options):
             assert frame[name].tobytes() == counts, f"{frame.source} differs in frame {frame.index}"
 
     frames = cameras(clip, options.streams)
-    with Graph(tracks=tracked(frames, model), **histograms(frames)).run("cl", strict=True) as run:
+    with running(Graph(tracks=tracked(frames, model), **histograms(frames))) as run:
         return steady(run, options, compare)[1].frames
 
 
-def paced(clip, model, options):
+def paced(clip, model, options, processes):
     """Plays the clip as live cameras. Returns the frames a second, the share dropped, and two latencies.
 
-    The first is the run's own 99th percentile, from a decoded frame's arrival to its result, in its worst second.
+    The first is the run's own 99th percentile, from a decoded frame's arrival to its result, at its worst.
     A frame may also arrive late, so the second is that of how much later than its source's quickest each result is.
     """
     quickest, delays, seconds = {}, [], {}
@@ -154,8 +161,9 @@ def paced(clip, model, options):
                 seconds[int(now)] = run.stats().latency.p99
 
     frames = cameras(clip, options.paced_streams, live=True, pace=True)
-    with Graph(tracks=tracked(frames, model)).run("cl", strict=True) as run:
-        before, after = steady(run, options, time_it)
+    with running(Graph(tracks=tracked(frames, model)), processes) as run:
+        # Each process's percentiles are of its latest frames, which must all be from after the start.
+        before, after = steady(run, options, time_it, LATEST * processes / (options.paced_streams * FPS))
     out, dropped = after.frames - before.frames, after.dropped - before.dropped
     latencies = max(after.latency.p99, *seconds.values()), np.percentile(delays, 99)
     return out / (after.elapsed - before.elapsed), dropped / (out + dropped), *latencies
@@ -166,8 +174,8 @@ def prepare(folder, options):
     if (source := options.clip) is None:
         scene = SimpleNamespace(width=1920, height=1080, megabits=8, frames=GROUP)
         many_cameras.make_clip(source := folder / "scene.mp4", scene)
-    # A stream must last although it may be decoded far faster than its share.
-    frames = round(max(20_000 / options.streams, 4 * FPS) * (options.warm_up + options.seconds + 5))
+    # The first streams run far ahead while the others' decoders are opened.
+    frames = 6000 + round(max(15_000 / options.streams, FPS) * (options.warm_up + options.seconds))
     with ThreadPoolExecutor() as pool:
         clips = pool.map(
             lambda codec: make_clip(source, folder / f"{codec}.mp4", codec, frames), options.codecs
@@ -184,33 +192,35 @@ def report(clips, model, options):
             peers.measure, paths, model.path, options.streams, options.seconds
         ).result()
     for clip, theirs, their_boxes in zip(clips, rates, boxes, strict=True):
-        rate, our_boxes = throughput(clip, model, options)
         print(f"{options.streams} streams of 1080p {clip.codec}")
         for name, each in theirs.items():
-            print(f"  {name:32} {each:6,.0f} frames/s; aclflow has {rate / each:.0%} of that")
-        print(f"  {'aclflow, detect and track':32} {rate:6,.0f} frames/s", flush=True)
-        print(f"  {check_boxes(our_boxes, their_boxes):.0f} boxes a frame, which agree with PyTorch's")
+            print(f"  {name:32} {each:6,.0f} frames/s")
+        for processes in options.processes:
+            rate, our_boxes = throughput(clip, model, options, processes)
+            shares = ", ".join(f"{rate / each:.0%}" for each in theirs.values())
+            print(f"  {f'aclflow, {processes=}':32} {rate:6,.0f} frames/s: {shares} of those", flush=True)
+            print(f"    Its {check_boxes(our_boxes, their_boxes):.0f} boxes a frame agree with PyTorch's.")
         print(
-            f"  {check_pictures(clip, model, options):,} frames agree with their twins from software",
+            f"  {check_pictures(clip, model, options):,} frames agree with their twins from software.",
             flush=True,
         )
-    if options.paced_streams:
-        rate, dropped, latency, delay = paced(clips[0], model, options)
-        print(f"{options.paced_streams} streams of {clips[0].codec} paced at {FPS} frames/s")
+    for processes in options.paced_processes:
+        rate, dropped, latency, delay = paced(clips[0], model, options, processes)
+        print(f"{options.paced_streams} streams of {clips[0].codec} paced at {FPS} frames/s, {processes=}")
         print(f"  {rate:,.0f} of {options.paced_streams * FPS:,} frames/s, {dropped:.2%} dropped")
         print(f"  99% of results come within {latency * 1e3:.0f} ms of decoding,", end=" ")
-        print(f"and within {delay * 1e3:.0f} ms of the quickest of their source")
+        print(f"and within {delay * 1e3:.0f} ms of the quickest of their source", flush=True)
 
 
 def parser():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=32)
-    parser.add_argument("--paced-streams", type=int, default=128, help="0 leaves that test out")
+    parser.add_argument("--paced-streams", type=int, default=128)
+    parser.add_argument("--processes", type=int, nargs="+", default=[1, 4], help="the numbers to try")
+    parser.add_argument("--paced-processes", type=int, nargs="*", default=[1, 4], help="the same, if any")
     parser.add_argument("--codecs", nargs="+", choices=CODECS, default=list(CODECS))
     parser.add_argument("--seconds", type=float, default=5, help="of each measurement")
-    parser.add_argument(
-        "--warm-up", type=float, default=3, help="the seconds from the first result to a measurement"
-    )
+    parser.add_argument("--warm-up", type=float, default=3, help="the seconds before each measurement")
     parser.add_argument("--clip", type=Path, help="footage of your own, in place of a generated scene")
     return parser
 

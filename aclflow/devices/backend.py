@@ -142,14 +142,9 @@ class TracedJob(Job):
 
 
 class Context(ABC):
-    """What one run holds of a device. `clock` says where the times of its trace come from.
-
-    The run sets `keeps_gil` once many readers compete for the GIL. Releasing it for a short call then costs more
-    than the call.
-    """
+    """What one run holds of a device. `clock` says where the times of its trace come from."""
 
     clock = "the host's clock"
-    keeps_gil = False
     saved_launches = 0  # how many launches `submit_batch` has saved so far by merging them
 
     @abstractmethod

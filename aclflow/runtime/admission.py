@@ -72,6 +72,14 @@ class Window:
         self._by_memory = max(1, frames)
         self._update()
 
+    def keep_at_least(self, frames: int) -> None:
+        """Keeps room for this many frames, or one for each source, however slow they are.
+
+        That is for frames that may be slow because many readers keep the GIL busy, which smaller batches would worsen.
+        """
+        if not self.is_fixed:
+            self._least = max(_LEAST + self._extra, min(frames, self.sources))
+
     def observe(self, seconds: float, frames: int) -> None:
         """Takes account of a batch of frames that took this long from admission to results."""
         change = -frames if seconds > self._slow_seconds else frames

@@ -131,7 +131,7 @@ class FramePools:
             self._retry_at[key[:2]] = float("inf")
             return None
         chunk.free, chunk.used_at = chunk.blocks[:0:-1], time.monotonic()
-        self.is_used = self._host.has_device_arrays = device.context.keeps_gil = True
+        self.is_used = self._host.has_device_arrays = True
         self._pools[key] = sorted([*chunks, chunk], key=lambda each: -len(each.blocks))
         return chunk, chunk.blocks[0]
 

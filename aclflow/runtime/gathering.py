@@ -20,7 +20,7 @@ class Gatherer:
     """Keeps batches apart, and passes each to `send` once its frames have been written.
 
     A hardware decoder is fast only while its readers get the GIL, and a batch costs the scheduler its launches
-    however few frames it has. So after one batch, the next waits until it is full, or until a few times the
+    however few frames it has. So after one batch, the next waits until it is nearly full, or until a few times the
     scheduler's cost of a batch has passed. A frame that comes after a pause does not wait. Meanwhile the readers
     do not wake the scheduler for each frame.
 
@@ -36,14 +36,18 @@ class Gatherer:
         """Returns how many frames may be admitted now, of the `room` that the window has."""
         if self._is_writing:
             return 0
-        if self._is_early:
-            context = self._context
-            wanted = min(FULL_BATCH, max(1, context.window.size // 2))
-            missing = wanted - sum([len(queue.waiting) for queue in context.admission.ready])
-            context.inbox.messages_to_wake = missing if missing > 0 else FULL_BATCH
-            if missing > 0 or room < wanted:
-                return 0
-        return min(room, FULL_BATCH)
+        if not self._is_early:
+            return min(room, FULL_BATCH)
+        context, wanted = self._context, self._wanted()
+        # A stage that has state launches again for each further frame of one source, so the sources get equal shares.
+        share = -(-wanted // context.window.sources)
+        waiting = sum([min(len(queue.waiting), share) for queue in context.admission.ready])
+        missing = wanted - wanted // 8 - waiting  # The slowest sources need not be waited for.
+        context.inbox.messages_to_wake = max(1, missing, wanted // 4)
+        return min(room, waiting, FULL_BATCH) if missing <= 0 and room >= wanted else 0
+
+    def _wanted(self) -> int:
+        return min(FULL_BATCH, max(1, self._context.window.size // 2))
 
     def take(self, batch: list[InFlightFrame]) -> None:
         """Takes a batch that has just been admitted."""
@@ -53,8 +57,9 @@ class Gatherer:
         }
         self._batches, cost, self._busy_before = self._batches + 1, busy - self._busy_before, busy
         self._is_early = self._is_writing = bool(exporters)
-        context.inbox.messages_to_wake = min(FULL_BATCH, max(1, context.window.size // 2)) if exporters else 0
+        context.inbox.messages_to_wake = self._wanted() if exporters else 0
         if exporters:
+            context.window.keep_at_least(2 * FULL_BATCH)
             context.call_later(min(_GAP_PER_COST * cost, _LONGEST_GAP), partial(self._end_gap, self._batches))
             self._waiter.post(self._wait_for_writes, exporters, batch)
         else:

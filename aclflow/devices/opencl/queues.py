@@ -146,9 +146,7 @@ class Queue:
         for replay in replays:
             left += len(replay[0])
         # A network's launches would keep the sources' threads from reading, so that no batch would gather.
-        is_long = (
-            len(replays[0][0]) >= _LONG_REPLAY and self._device.lock is None and not batch.context.keeps_gil
-        )
+        is_long = len(replays[0][0]) >= _LONG_REPLAY and self._device.lock is None
         release_until = time.perf_counter() + _SWITCH_SECONDS if is_long else 0
         for kernels, tensors, arguments, frames in replays:
             table, table_key = (self._table, (self._table_serial, columns)) if frames > 1 else (None, ())
@@ -211,21 +209,20 @@ class Queue:
 class Batch:
     """The completion of a batch. The last of its `events` ends it, and it holds its `jobs` only until then."""
 
-    __slots__ = ("context", "events", "jobs", "queue", "table")
+    __slots__ = ("_context", "events", "jobs", "queue", "table")
 
     def __init__(self, context: Queues, queue: Queue, jobs: Sequence[Job], table: bytes = b"") -> None:
-        self.context, self.queue, self.jobs, self.table = context, queue, tuple(jobs), table
+        self._context, self.queue, self.jobs, self.table = context, queue, tuple(jobs), table
         self.events: list[Any] = []
 
     def done(self) -> bool:
         # It releases the GIL, since a run with one frame in flight asks in a tight loop.
         status, event = c_int(), c_void_p(self.events[-1].int_ptr)
-        calls = _HOLDING_GIL if self.context.keeps_gil else _RELEASING_GIL
-        failed = calls.event_info(event, _STATUS, _STATUS_SIZE, byref(status), None)
+        failed = _RELEASING_GIL.event_info(event, _STATUS, _STATUS_SIZE, byref(status), None)
         return bool(failed) or status.value <= 0
 
     def add_done_callback(self, callback: Callable[[Any], object], /) -> None:
-        self.context.notify(self, callback)
+        self._context.notify(self, callback)
 
     def result(self) -> None:
         try:
@@ -235,7 +232,7 @@ class Batch:
                 elif status:
                     raise frame_failure(status)
         except (cl.Error, DeviceError) as error:
-            self.context.fail(self.queue, error)
+            self._context.fail(self.queue, error)
         with self.queue.running_lock:
             if (small_reads := self.queue.small_reads) and small_reads.user is self:
                 small_reads.copy_out()

@@ -1,10 +1,10 @@
-"""Downloads the small results of a batch with one command for each buffer, where each would cost a command."""
+"""Downloads the small results of a batch with one command for each span of a buffer, not one for each result."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import repeat
-from operator import add, attrgetter
+from operator import add, attrgetter, itemgetter
 from typing import TypeAlias
 
 from ..backend import HostBlock, HostView
@@ -15,6 +15,7 @@ LEAST_TRANSFERS = 4
 _SMALL_BYTES = 1 << 14
 _BYTES_PER_COMMAND = 1 << 16  # The bus carries about this much in the time that a command costs the host.
 _STAGING_BYTES = 2 << 20
+_PLACE = attrgetter("serial", "offset")
 _OFFSET, _BYTES = attrgetter("offset"), attrgetter("memory.data")
 
 
@@ -33,27 +34,28 @@ class SmallReads:
 
     def combine(self, user: object, downloads: Sequence[Transfer]) -> list[Transfer]:
         """Returns fewer downloads that do the work of these, once `copy_out` has followed them."""
-        groups: dict[int, list[Transfer]] = {}
-        combined, used = [], 0
-        for transfer in downloads:
-            if transfer[0].memory.nbytes <= _SMALL_BYTES:
-                groups.setdefault(transfer[1].serial, []).append(transfer)
-            else:
+        spans: list[list[Transfer]] = []
+        combined, used, serial, end = [], 0, 0, 0
+        places = map(_PLACE, map(itemgetter(1), downloads))
+        for _, transfer in sorted(zip(places, downloads, strict=True), key=itemgetter(0)):
+            view, tensor = transfer
+            if view.memory.nbytes > _SMALL_BYTES:
                 combined.append(transfer)
-        for group in groups.values():
-            views, tensors = zip(*group, strict=True)
+                continue
+            if tensor.serial != serial or tensor.offset > end + _BYTES_PER_COMMAND:
+                spans.append([])
+            spans[-1].append(transfer)
+            serial, end = tensor.serial, tensor.offset + view.memory.nbytes
+        for span in spans:
+            views, tensors = zip(*span, strict=True)
             offsets, targets = list(map(_OFFSET, tensors)), list(map(_BYTES, views))
-            start = min(offsets)
-            size = max(map(add, offsets, map(len, targets))) - start
-            room = min(len(group) * _BYTES_PER_COMMAND, _STAGING_BYTES - used)
-            if len(group) < LEAST_TRANSFERS or size > room:
-                combined += group
+            size = max(map(add, offsets, map(len, targets))) - offsets[0]
+            if len(span) == 1 or used + size > _STAGING_BYTES:
+                combined += span
                 continue
             block = self._block = self._block or self._allocate(_STAGING_BYTES)
-            self._copies += zip(targets, map(add, offsets, repeat(used - start)), strict=True)
-            combined.append(
-                (HostView(block.memory[used : used + size], block, used), tensors[offsets.index(start)])
-            )
+            self._copies += zip(targets, map(add, offsets, repeat(used - offsets[0])), strict=True)
+            combined.append((HostView(block.memory[used : used + size], block, used), tensors[0]))
             self.user, used = user, used + size
         return combined
 

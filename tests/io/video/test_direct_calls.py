@@ -27,8 +27,20 @@ def read(path, *, directly):
         return listed, [frame and described(frame) for frame in frames]
 
 
-def test_a_file_with_sound_and_reordered_frames(tmp_path):
-    path = make(tmp_path / "a.mp4", bf="3", b_strategy="0", sound=3)
+@pytest.mark.parametrize(
+    "video",
+    [
+        {"bf": "3", "b_strategy": "0"},
+        # At a key frame, this decoder gives all the frames that it holds.
+        {
+            "codec": "libx265",
+            "x265-params": "log-level=none:pools=none:keyint=9:open-gop=0:bframes=3:b-adapt=0",
+        },
+    ],
+    ids=["H.264", "H.265"],
+)
+def test_a_file_with_sound_and_reordered_frames(tmp_path, video):
+    path = make(tmp_path / "a.mp4", range(45), sound=3, **video)
     assert read(path, directly=True) == read(path, directly=False)
 
 

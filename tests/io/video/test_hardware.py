@@ -1,5 +1,6 @@
 """Hardware decoding. Tests that take `gpu` run on stand-ins, and with `pytest -m nvdec` on the real thing."""
 
+import itertools
 import time
 import zlib
 from collections import defaultdict
@@ -15,7 +16,7 @@ from typer.testing import CliRunner
 from aclflow import DeviceError, Graph, SourceError, bottleneck, pipelines
 from aclflow import nodes as n
 from aclflow.cli import app
-from aclflow.runtime import frame_pools, gathering
+from aclflow.runtime import admission, frame_pools, gathering
 from aclflow.runtime.gathering import Gatherer
 from tests.support import finish, same
 from tests.support.faults import flaky_devices, nothing_leaked
@@ -166,7 +167,7 @@ def test_frames_gather_into_full_batches_whose_writes_are_awaited_together(machi
     cameras = n.merge({str(k): n.video(path, hardware=True) for k, path in enumerate(clips)})
     frames, _, _ = finish(Graph(time=n.time(cameras)), importing_cl(), depth=16)
     assert len(frames) == sum(sizes) == 240
-    assert np.median(sizes) >= 8
+    assert np.median(sizes) >= 7
     assert machine.driver.calls["cuStreamSynchronize"] <= len(sizes) + machine.driver.calls["cuMemCreate"]
 
 
@@ -177,6 +178,16 @@ def test_the_memory_of_a_dropped_frame_serves_a_later_one_while_its_copy_is_queu
             same(frame["picture"], in_software(path)[frame.index])
             numbers.append(frame.index)
     assert len(numbers) + run.stats().dropped == 200 > len(numbers)
+
+
+@pytest.mark.parametrize(("hardware", "size"), [(False, 4), (True, 8)])
+def test_slow_frames_leave_the_window_a_place_for_each_source(machine, clips, monkeypatch, hardware, size):
+    """Many readers can make every batch slow, and a window of four would then pass next to nothing."""
+    monkeypatch.setattr(admission, "_SLOW_ON_CPU", 0)
+    cameras = n.merge({str(k): n.video(path, hardware=hardware) for k, path in enumerate(clips)})
+    with Graph(time=n.time(cameras)).run(importing_cl()) as run:
+        assert len(list(itertools.islice(run, 20))) == 20
+        assert run._executor._context.window.size == size
 
 
 def test_a_frame_is_wrong_if_it_is_read_before_its_write_has_ended(machine, clip, monkeypatch):
