@@ -66,6 +66,10 @@ class Workers:
             del call  # An idle thread must not keep a frame's memory from returning to its pool.
 
     @property
+    def has_queued_calls(self) -> bool:
+        return not self._calls.empty()
+
+    @property
     def is_alive(self) -> bool:
         return any(thread.is_alive() for thread in self._threads)
 

@@ -17,6 +17,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from ctypes import addressof, byref, c_int, c_size_t, c_uint64, c_void_p, create_string_buffer
+from operator import attrgetter
 
 import av
 
@@ -29,6 +30,7 @@ from . import copy_kernel, libcuda
 from .libcuda import Driver
 from .orientation import Orientation
 
+_PITCH = attrgetter("line_size")
 _MOST_QUEUED = 64  # pictures, which hold FFmpeg's buffers meanwhile
 
 
@@ -162,18 +164,25 @@ class PlaneCopier:
             (start * size, height, width, channels * size)
             for start, _, height, width, channels in spec.layouts
         ]
+        self._pitches: list[int] = []
+        self._entries: list[tuple[int, int, tuple[int, ...]]] = []  # for planes that have those pitches
         self._threads = max(
             height * -(-width * pixel_bytes // copy_kernel.THREAD_BYTES)
             for _, height, width, pixel_bytes in self._planes
         )
 
+    def _fit(self, pitches: list[int]) -> None:
+        self._pitches, self._entries = pitches, []
+        for (offset, height, width, pixel_bytes), pitch in zip(self._planes, pitches, strict=True):
+            start, down, across = self._turn.strides(height, width, pitch, pixel_bytes)
+            rest = down, across, width * pixel_bytes, height, pixel_bytes.bit_length() - 1
+            self._entries.append((offset, start, rest))
+
     def copy(self, frame: av.VideoFrame, address: int) -> None:
         """Queues the copy of a frame to the array at `address`."""
-        entries = []
-        for (offset, height, width, pixel_bytes), plane in zip(self._planes, frame.planes, strict=True):
-            start, down, across = self._turn.strides(height, width, plane.line_size, pixel_bytes)
-            sizes = width * pixel_bytes, height, pixel_bytes.bit_length() - 1
-            entries.append(
-                copy_kernel.PLANE.pack(address + offset, plane.buffer_ptr + start, down, across, *sizes)
-            )
+        planes, entries = frame.planes, []
+        if (pitches := list(map(_PITCH, planes))) != self._pitches:
+            self._fit(pitches)
+        for (offset, start, rest), plane in zip(self._entries, planes, strict=True):
+            entries.append(copy_kernel.PLANE.pack(address + offset, plane.buffer_ptr + start, *rest))
         self.device.queue_copy(address, entries, self._threads, frame)

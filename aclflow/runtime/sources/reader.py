@@ -310,6 +310,9 @@ class Reader:
             if is_pooled and now - began > (_SHORT_TURN if credit.read >= batch_end else _LONG_TURN):
                 if not enough:
                     inbox.wake()
+                elif not self._workers.has_queued_calls:  # Nobody needs waking, and nobody needs the thread.
+                    began = now
+                    continue
                 self._workers.post(self._take_turn)
                 return True
         return False
