@@ -6,24 +6,20 @@ None of them changes what PyAV does for other code in the process.
 from __future__ import annotations
 
 import ctypes
-import errno
 import os
-import sys
 import threading
 import time
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import POINTER, byref, c_char_p, c_int, c_void_p
 from fractions import Fraction
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import av
 import av.container.core
-import av.error
 import av.filter
 import av.format
 from av.sidedata.sidedata import SideDataContainer, Type
@@ -244,168 +240,3 @@ def x265_accepts(name: str, value: str) -> bool:
         return not parse(params, name.encode(), value.encode())
     finally:
         _function("x265_param_free", None, c_void_p)(params)
-
-
-# Reading and decoding with few releases of the GIL.
-#
-# PyAV releases the GIL ten times for each frame, mostly around calls that take less than a microsecond, such as
-# that which allocates a packet. While other threads are waiting, each release costs a system call and wakes one of
-# them. With a hardware decoder, that is most of what a frame costs the process. So these make FFmpeg's calls on
-# PyAV's own objects, which they reuse, and release the GIL only for the two calls that can wait. Where they cannot
-# find FFmpeg's structures in those objects, they use PyAV's methods.
-
-_AGAIN, _END_OF_FILE, _INVALID_DATA = -errno.EAGAIN, -0x20464F45, -0x41444E49
-_MOST_SPARE = 1024
-_Wrapper = TypeVar("_Wrapper")
-
-
-class _Frame(ctypes.Structure):
-    """The first fields of `AVFrame`."""
-
-    _fields_ = (
-        ("data", c_void_p * 8),
-        ("linesize", c_int * 8),
-        ("extended_data", c_void_p),
-        ("shape", c_int * 4),  # the width, the height, the number of samples and the format
-    )
-
-
-@cache
-def _holding_gil(name: str) -> Any:
-    return getattr(ctypes.PyDLL(av.format.__file__), name)
-
-
-@cache
-def _releasing_gil(name: str) -> Any:
-    return getattr(ctypes.CDLL(av.format.__file__), name)
-
-
-def _find_pointer(wrapper: object, at: int, expected: bytes) -> int | None:
-    """Returns the offset of the one field of `wrapper` that points to a structure with these bytes `at` an offset.
-
-    PyAV's layout changes between versions. Memory is read through the kernel, so a wrong guess does no harm.
-    """
-    found = []
-    with suppress(OSError), Path("/proc/self/mem").open("rb", buffering=0) as memory:
-        for offset in range(object.__basicsize__, type(wrapper).__basicsize__, ctypes.sizeof(c_void_p)):
-            with suppress(OSError, OverflowError):
-                memory.seek(c_size_t.from_address(id(wrapper) + offset).value + at)
-                found += [offset] * (memory.read(len(expected)) == expected)
-    return found[0] if len(found) == 1 else None
-
-
-def _context_of(wrapper: object, library: str) -> c_void_p | None:
-    """Returns the field in which a container or a codec points to FFmpeg's context, which starts with its class."""
-    offset = _find_pointer(wrapper, 0, bytes(c_void_p(_function(f"{library}_get_class", c_void_p)())))
-    return None if offset is None else c_void_p.from_address(id(wrapper) + offset)
-
-
-@cache
-def _pointer_offsets() -> tuple[int, int] | None:
-    """Returns the offsets at which a packet and a frame point to FFmpeg's, or None if they cannot be found."""
-    packet: av.Packet[Any] = av.Packet()
-    packet.pts = stamp = 0x1234_5678_9ABC
-    gray = _function("av_get_pix_fmt", c_int, c_char_p)(b"gray")
-    in_packet = _find_pointer(packet, ctypes.sizeof(c_void_p), bytes(ctypes.c_int64(stamp)))
-    in_frame = _find_pointer(
-        av.VideoFrame(34, 18, "gray"), _Frame.shape.offset, bytes((c_int * 4)(34, 18, 0, gray))
-    )
-    return None if in_packet is None or in_frame is None else (in_packet, in_frame)
-
-
-class _Spares(Generic[_Wrapper]):
-    """PyAV's packets or frames, each of which is given out again once nothing else refers to it."""
-
-    def __init__(self, make: Callable[[], _Wrapper], pointer_offset: int) -> None:
-        self._offset = pointer_offset
-        self._make, self._entries = make, deque[tuple[_Wrapper, c_void_p]](maxlen=_MOST_SPARE)
-        self._entries.append(self._new())
-        self._unused = sys.getrefcount(self._entries[0][0])
-
-    def _new(self) -> tuple[_Wrapper, c_void_p]:
-        wrapper = self._make()
-        return wrapper, c_void_p.from_address(id(wrapper) + self._offset)
-
-    def take(self) -> tuple[_Wrapper, c_void_p]:
-        """Returns a wrapper and its pointer. It may still have its earlier contents."""
-        if sys.getrefcount(self._entries[0][0]) == self._unused:
-            self._entries.rotate(-1)
-        else:
-            self._entries.append(self._new())
-        return self._entries[-1]
-
-
-def demux_directly(
-    container: av.container.InputContainer, stream: av.VideoStream
-) -> Iterator[av.Packet[Any]]:
-    """Yields the packets of one stream of a container that has no timeout, as its `demux` does."""
-    context, offsets = _context_of(container, "avformat"), _pointer_offsets()
-    if context is None or offsets is None:
-        yield from container.demux(stream)
-        return
-
-    def new_packet() -> av.Packet[Any]:
-        packet: av.Packet[Any] = av.Packet()
-        packet.stream = stream
-        return packet
-
-    read, clear = _releasing_gil("av_read_frame"), _holding_gil("av_packet_unref")
-    spares, index, time_base = _Spares(new_packet, offsets[0]), stream.index, stream.time_base or Fraction(1)
-    while context:  # Closing the container clears it.
-        packet, pointer = spares.take()
-        clear(pointer)
-        if (status := read(context, pointer)) == _END_OF_FILE:
-            return
-        if status < 0:
-            av.error.err_check(status)
-        if packet.stream_index == index:
-            packet.time_base = time_base
-            yield packet
-
-
-class DirectDecoder:
-    """Does what the `decode` of a codec does, if that has one thread and does not download its frames.
-
-    The frames have no `time_base`.
-    """
-
-    def __init__(self, codec: av.VideoCodecContext) -> None:
-        self._codec, offsets = codec, _pointer_offsets()
-        self._context = offsets and _context_of(codec, "avcodec")
-        self._in_packet, self._in_frame = offsets or (0, 0)
-        self._send, self._receive = (
-            _releasing_gil("avcodec_send_packet"),
-            _holding_gil("avcodec_receive_frame"),
-        )
-        self._spares, self._shape = _Spares(av.VideoFrame, self._in_frame), b""
-
-    def decode(self, packet: av.Packet[Any] | None) -> list[av.VideoFrame]:
-        if packet is None or not (self._context and self._codec.is_open):
-            return self._codec.decode(packet)
-        frames: list[av.VideoFrame] = []
-        status = self._send(self._context, c_void_p.from_address(id(packet) + self._in_packet))
-        if status < 0:
-            av.error.err_check(status)
-        while True:
-            frame, pointer = self._spares.take()
-            if (status := self._receive(self._context, pointer)) < 0:
-                if status not in (_AGAIN, _END_OF_FILE) and not (frames and status == _INVALID_DATA):
-                    av.error.err_check(status)
-                return frames
-            shape = _Frame.from_address(pointer.value or 0).shape
-            frames.append(frame if bytes(shape) == self._shape else self._rewrapped(pointer, shape))
-
-    def _rewrapped(self, pointer: c_void_p, shape: Any) -> av.VideoFrame:
-        """Moves a picture to a new frame, since a frame's `format` is fixed when PyAV makes it."""
-        width, height, _, number = shape
-        name = _function("av_get_pix_fmt_name", c_char_p, c_int)(number).decode()
-        if name == "cuda":  # With a size, PyAV would allocate, which it cannot do on a GPU.
-            width = height = 0
-        self._spares, self._shape = (
-            _Spares(partial(av.VideoFrame, width, height, name), self._in_frame),
-            bytes(shape),
-        )
-        frame, target = self._spares.take()
-        _holding_gil("av_frame_unref")(target)
-        _holding_gil("av_frame_move_ref")(target, pointer)
-        return frame

@@ -20,7 +20,6 @@ from aclflow.backend import add_backend
 from aclflow.devices import catalog
 from aclflow.devices.opencl.backend import OpenCLBackend
 from aclflow.devices.opencl.memory import Memory, serials
-from aclflow.io.pyav import DirectDecoder
 from aclflow.io.video import hardware, libcuda
 from aclflow.io.video.copy_kernel import PLANE, TABLE_BYTES, THREAD_BYTES
 from aclflow.io.video.cuda import CudaDevice
@@ -155,7 +154,7 @@ class FakeNvdec(hardware.Hardware):
 
     def decoder_of(self, stream):
         is_known = stream.codec_context.name in ("h264", "hevc")
-        return _Codec(self, DirectDecoder(stream.codec_context)).decode if is_known else None
+        return _Codec(self, stream.codec_context).decode if is_known else None
 
     def pixel_format(self, frame):
         return frame.format.name if frame.format.name in _Codec.FORMATS.values() else None

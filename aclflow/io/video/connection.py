@@ -22,7 +22,7 @@ from ...graph.protocols import ReadContext
 from ..images.formats import format_of, read_image
 from ..images.picture import Unreadable
 from ..locations import Location, ReadOptions
-from ..pyav import LENIENT_TAGS, demux_directly, literal_file
+from ..pyav import LENIENT_TAGS, literal_file
 from .duplicates import DuplicateFilter
 from .hardware import Hardware, find_hardware
 from .http_body import HttpBody
@@ -320,12 +320,7 @@ class Connection:
     def _demux(self) -> Iterator[av.Packet[av.VideoStream]]:
         """Returns the video's packets, through only those filters that this kind of source needs."""
         if self._location.is_local:
-            is_direct = self.hardware is not None and self._location.kind == "file"
-            packets = (
-                demux_directly(self.container, self.stream)
-                if is_direct
-                else self.container.demux(self.stream)
-            )
+            packets = self.container.demux(self.stream)
             if not self.container.format.name.startswith(_LISTS_ITS_TRACKS):
                 packets = _until_index_error(packets)
         else:

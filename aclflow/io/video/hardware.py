@@ -18,17 +18,13 @@ from av.video.reformatter import VideoReformatter
 
 from ...graph.errors import DeviceError
 from ...system.forking import fork_safe
-from ..pyav import DirectDecoder
 from .cuda import CudaDevice
 from .fallback import Decode
 from .libcuda import Driver
 
 _log = logging.getLogger("aclflow")
-_OTHER_KINDS = (
-    "videotoolbox",
-    "vaapi",
-    "d3d11va",
-)  # those besides CUDA that FFmpeg's ordinary decoders can use
+# These are the kinds besides CUDA that FFmpeg's ordinary decoders can use.
+_OTHER_KINDS = "videotoolbox", "vaapi", "d3d11va"
 _lock = fork_safe(threading.Lock())
 
 
@@ -53,9 +49,7 @@ class Hardware:
 
     def decoder_of(self, stream: av.VideoStream) -> Decode | None:
         """Returns what decodes a stream that was opened with `opening`, unless that cannot use this hardware."""
-        if not (codec := stream.codec_context).is_hwaccel:
-            return None
-        return DirectDecoder(codec).decode if self.cuda else codec.decode
+        return stream.codec_context.decode if stream.codec_context.is_hwaccel else None
 
     def pixel_format(self, frame: av.VideoFrame) -> str | None:
         """Returns the format of a frame's pixels if they are on the GPU, and None if they are on the host."""

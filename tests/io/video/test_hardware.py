@@ -19,6 +19,7 @@ from aclflow.cli import app
 from aclflow.runtime import admission, frame_pools, gathering
 from aclflow.runtime.gathering import Gatherer
 from tests.support import finish, same
+from tests.support.cameras import RtspCamera
 from tests.support.faults import flaky_devices, nothing_leaked
 from tests.support.footage import add_video, encoded, make, number_of
 from tests.support.nvdec import LOST, OUT_OF_MEMORY, UUIDS, fake_nvdec, importing_cl, mapped
@@ -97,6 +98,19 @@ def joined(folder, *parts):
     ]
     (folder / "joined.ts").write_bytes(b"".join(data))
     return folder / "joined.ts"
+
+
+def test_the_frames_of_an_rtsp_camera_stay_on_the_device(machine, tmp_path):
+    (camera := RtspCamera(tmp_path)).start(SIZE)
+    try:
+        with Graph(picture=n.video(camera.address, hardware=True)).run(importing_cl(), strict=True) as run:
+            numbers = [number_of(frame["picture"]) for frame in itertools.islice(run, 20)]
+            stats = run.stats()
+    finally:
+        camera.kill()
+    [source], [device] = stats.sources.values(), stats.devices.values()
+    assert numbers == sorted(set(numbers))
+    assert (source.decoder.hardware, device.uploads) == ("used", 0)
 
 
 def test_the_size_may_change_in_mid_stream(gpu, tmp_path):
