@@ -5,7 +5,6 @@ Both read an input that is already on the GPU. aclflow also brings a summary of 
 
 import argparse
 import itertools
-import re
 import statistics
 import tempfile
 import time
@@ -15,7 +14,7 @@ import models
 import numpy as np
 import onnx
 import torch
-from streams import rate
+from streams import from_a_multiple, rate, warm_up
 from torch_models import graphed
 
 from aclflow import Graph
@@ -34,7 +33,6 @@ MODELS = {
 }
 BATCH = 32
 TOLERANCE = 0.02  # of the largest value
-LONGEST_WARM_UP, STEP = 12, 0.75  # seconds
 
 
 def on_device(array, device):
@@ -54,21 +52,6 @@ def pytorch_rate(graph, batch, seconds):
     return count / elapsed
 
 
-def warm_up(run, frames, batch):
-    """Takes results until `batch` has been compiled, which happens beside the stream, and the rate has settled."""
-    best = 0
-    for _ in range(round(LONGEST_WARM_UP / STEP)):
-        plan, end = run.explain(), time.perf_counter() + STEP
-        count = sum(1 for _ in itertools.takewhile(lambda _, end=end: time.perf_counter() < end, frames))
-        if (
-            re.search(rf"batches of .*\b{batch}\b", plan)
-            and run.explain() == plan
-            and 0.9 * best < count < 1.1 * best
-        ):
-            return
-        best = max(best, count)
-
-
 def compare(name, batch, folder, options):
     make, shape, axis = MODELS[name]
     if not (path := folder / f"{name}.onnx").exists():
@@ -85,11 +68,10 @@ def compare(name, batch, folder, options):
     output = n.onnx(path, n.frames(lambda: itertools.cycle(inputs)), float16=True)[-1]
     graph = Graph(summary=n.nn.reduce(output, "max", axis=axis))
     with graph.run(options.device, depth=1 if batch == 1 else None, strict=True) as run:
-        frames = iter(run)
-        warm_up(run, frames, batch)
+        warm_up(run, batch)
         ours, theirs, tolerance = [], [], TOLERANCE * np.abs(expected).max()
         for _ in range(options.rounds):
-            in_step = itertools.dropwhile(lambda frame: frame.index % len(inputs), frames)
+            in_step = from_a_multiple(run, len(inputs))
             ours.append(rate((frame["summary"] for frame in in_step), expected, tolerance, options.seconds))
             theirs.append(pytorch_rate(peer, batch, options.seconds))
     ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from streams import rate
+from streams import from_a_multiple, rate, warm_up
 from workloads import pinned
 
 from aclflow import Graph
@@ -22,7 +22,6 @@ from aclflow import nodes as n
 
 SHAPE = (1, 3, 224, 224)
 BATCH = 32
-WARM_BATCHES = 64  # each size of batch is planned and compiled when it first occurs
 EAGER = "PyTorch eager, batch 1"
 TOLERANCE = 1e-3  # of the largest score
 PEER_TOLERANCE = 5e-2  # PyTorch's convolutions round their operands to TF32
@@ -100,9 +99,8 @@ def compare(name, folder, options):
 
         def trial():
             with graph.run(options.device, depth=depth, strict=True) as run:
-                scores = (frame["scores"] for frame in run)
-                for _ in range(BATCH * (depth or WARM_BATCHES)):
-                    next(scores)
+                warm_up(run, depth or BATCH)
+                scores = (frame["scores"] for frame in from_a_multiple(run, len(arrays)))
                 found = rate(scores, expected, TOLERANCE * largest, options.seconds)
                 plans.append(run.explain())
                 return found

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import math
+import re
 import statistics
 import time
 from functools import partial
@@ -16,6 +17,7 @@ from aclflow import Graph
 from aclflow import nodes as n
 
 WARM_UP = 16
+LONGEST_WARM_UP, STEP = 12, 0.6  # seconds
 SIZES = {"720p": (1280, 720), "1080p": (1920, 1080), "4k": (3840, 2160), "8k": (7680, 4320)}
 
 
@@ -36,6 +38,26 @@ class Row(NamedTuple):
             f"{self.workload:10} {self.size:5} {self.runner:17} {self.rate:8,.0f} frames/s {spread:20} "
             f"{1e9 / self.rate / pixels:6.3f} ns a pixel {self.ratio:5.2f}x"
         )
+
+
+def warm_up(run, batch):
+    """Takes results until a network's `batch` has been compiled beside the stream, and the rate has settled."""
+    best = 0
+    for _ in range(round(LONGEST_WARM_UP / STEP)):
+        plan, end = run.explain(), time.perf_counter() + STEP
+        count = sum(1 for _ in itertools.takewhile(lambda _, end=end: time.perf_counter() < end, run))
+        if (
+            re.search(rf"batches of .*\b{batch}\b", plan)
+            and run.explain() == plan
+            and 0.9 * best < count < 1.1 * best
+        ):
+            return
+        best = max(best, count)
+
+
+def from_a_multiple(run, count):
+    """Returns the run's frames from the next one whose index is a multiple of `count`."""
+    return itertools.dropwhile(lambda frame: frame.index % count, run)
 
 
 def rate(results, expected, tolerance, seconds):

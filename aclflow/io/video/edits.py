@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import av
+import av.index
+
+_MOST_REORDERED = 32  # frames by which decoding may run ahead of showing
 
 
 def last_hidden_reference(stream: av.VideoStream) -> int:
@@ -20,3 +23,20 @@ def last_hidden_reference(stream: av.VideoStream) -> int:
         elif entry.timestamp >= start:
             latest = number
     return found
+
+
+def hidden_at_ends(entries: av.index.IndexEntries) -> int:
+    """Returns how many of an MP4's frames are not shown, as where it was trimmed without encoding.
+
+    It looks only near the ends, since PyAV releases the GIL for each entry, and a long index would take seconds.
+    """
+    hidden = set()
+    for places in (range(len(entries)), reversed(range(len(entries)))):
+        shown = 0
+        for place in places:
+            if (entry := entries[place]).is_discard or not entry.size:
+                hidden.add(place)
+                shown = 0
+            elif (shown := shown + 1) > _MOST_REORDERED:
+                break
+    return len(hidden)
