@@ -109,7 +109,8 @@ class Stream:
     _known: Known = field(default_factory=Known)
     _present: Callable[[Stream], Stream] | None = None
     _derived: dict[Hashable, Stream] = field(default_factory=dict)
-    _padded: bool = False  # it has spare rows, which only networks see and `_present` removes
+    # If it has a row for each of these boxes, it also has spare rows, which only networks see and `_present` removes.
+    _padded: Port | None = None
 
     @property
     def _origin(self) -> Node:

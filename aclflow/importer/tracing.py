@@ -21,6 +21,8 @@ Scope = Mapping[str, Symbol]
 Symbols = Sequence[Symbol | None]
 _ON_DEVICES = set(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "f2", "f4"]))
 _IN_CONSTANTS = _ON_DEVICES | {np.dtype(np.float64), np.dtype(np.uint64)}
+# These convert their constants to the type of their other inputs.
+_NARROWING_CONSTANTS = {"Concat", "Conv", "ConvTranspose", "Gemm", "MatMul", "Pad"}
 _SHOWN_INPUTS = 9
 _OLDEST_OPSET = 7  # before it, broadcasting had other rules
 
@@ -40,6 +42,16 @@ def check_type(symbol: Symbol, *, on_device: bool = False) -> None:
     """Raises `Missing` for an unsupported element type. Constants may have more types, unless `on_device` is set."""
     if symbol.dtype not in (_ON_DEVICES if on_device or symbol.value is None else _IN_CONSTANTS):
         raise Missing(f"on {'strings' if symbol.dtype.kind in 'OUS' else symbol.dtype}")
+
+
+def _exceeds_float16(symbol: Symbol | None) -> bool:
+    """Returns whether `symbol` is a float32 constant with a finite value that float16 cannot hold."""
+    if symbol is None or symbol.value is None or symbol.dtype != np.float32:
+        return False
+    largest = symbol.derive(
+        "largest finite", lambda array: np.abs(array).max(initial=0, where=np.isfinite(array))
+    )
+    return bool(np.asarray(largest.value) > np.finfo(np.float16).max)
 
 
 def _variable_input(node: OnnxNode, position: int) -> Missing:
@@ -72,7 +84,8 @@ def nested_scope(inner: Scope, outer: Scope) -> ChainMap[str, Symbol]:
 class Tracer:
     """Translates a model's nodes into layers, by running them in order on symbols.
 
-    With `float16`, the float32 tensors between nodes are stored as float16.
+    With `float16`, the float32 tensors between nodes are stored as float16. A node whose constants float16 cannot hold
+    is computed in float32.
     """
 
     def __init__(self, *, float16: bool = False) -> None:
@@ -112,6 +125,8 @@ class Tracer:
             if condition is None or condition.value is None:
                 raise _variable_input(node, 0)
             return self.run(node["then_branch" if any(integers(condition)) else "else_branch"], scope)
+        if self._float16 and node.operator in _NARROWING_CONSTANTS and any(map(_exceeds_float16, inputs)):
+            inputs = [each and formulas.widened(each) for each in inputs]
         try:
             entry = TABLE.get(node.operator)
             return _expanded(node, inputs) if entry is None else _translated(node, entry, inputs)

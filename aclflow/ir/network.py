@@ -191,7 +191,7 @@ class Layer(ABC):
 
     @property
     def passes_masks(self) -> bool:
-        """Whether a huge negative input can give only an output that is huge and negative too."""
+        """Whether a huge input gives either a huge output, or the one that an infinite input would."""
         return False
 
     def without_rounding(self) -> Layer:

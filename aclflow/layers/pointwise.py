@@ -35,6 +35,7 @@ _INT32 = np.iinfo(np.int32)
 _WITHIN_INT32 = Interval(_INT32.min + 1, _INT32.max - 1)  # no saturated value equals any of these
 # These operations give the saturated result when they are given saturated operands.
 _ORDERING = "variable", "const", "min", "max", "select", "sign"
+_KEEPING_MASKS = "add", "subtract", "negative", "cast", "select", "maximum", "minimum"
 
 
 @dataclass(frozen=True)
@@ -122,9 +123,7 @@ class Pointwise(Layer):
 
     @property
     def passes_masks(self) -> bool:
-        return all(
-            term.formula.name in ("add", "cast", "select", "maximum", "minimum") for term in self.terms
-        )
+        return all(term.formula.name in _KEEPING_MASKS for term in self.terms)
 
     def without_rounding(self) -> Pointwise:
         return Pointwise(

@@ -76,6 +76,10 @@ class Reduce(Layer):
     def name(self) -> str:
         return f"arg{self.kind}" if self.place else "mean" if self.divisor > 1 else self.kind
 
+    @property
+    def passes_masks(self) -> bool:
+        return self.kind in ("max", "min") and not self.place
+
     def describe(self, *inputs: Symbol) -> Sequence[tuple[Shape, DType]]:
         outer, extent, inner = inputs[0].shape
         return [((outer, -(-extent // SPAN), inner), np.dtype(np.int64) if self.place else inputs[0].dtype)]

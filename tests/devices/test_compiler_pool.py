@@ -23,6 +23,7 @@ from tests.support.feeds import until
 # It marks each request with a file, and answers with the request's name once there are enough such files.
 STAND_IN = """
 import base64, json, os, sys, time
+print("Welcome!")  # This is valid base64, and must not be taken for a reply.
 for line in sys.stdin:
     if request := json.loads(line):
         open(os.path.join(sys.argv[1], request["name"]), "w").close()
@@ -30,7 +31,7 @@ for line in sys.stdin:
             os._exit(1)
         while len(os.listdir(sys.argv[1])) < request["together"]:
             time.sleep(0.01)
-    print(base64.b64encode(request.get("name", "").encode()).decode(), flush=True)
+    print("aclflow reply:", base64.b64encode(request.get("name", "").encode()).decode(), flush=True)
 """
 
 

@@ -8,6 +8,10 @@ import pytest
 
 from aclflow import Graph
 from aclflow import nodes as n
+from aclflow.compiler.choices import Chooser
+from aclflow.compiler.network.program import Net
+from aclflow.devices import catalog
+from aclflow.graph.spec import plain_spec
 from aclflow.layers.matrix import tiles
 from aclflow.nodes import nn
 from tests.support import noise, same
@@ -127,6 +131,21 @@ def test_8_bit_products_are_exact(values, weights, zero_points, units):
         limits = np.iinfo(values)
         expected = (np.rint(sums / 1024) + zero_points[2]).clip(limits.min, limits.max).astype(values)
         same(on_units(build, x, device=units), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "build"),
+    [
+        ((1, 1, 8192, 8192), lambda s: nn.convolution(s, normal(8, 1, 3, 3, dtype=HALF))),
+        ((1, 8, 8192, 8192), lambda s: nn.convolution(s, normal(8, 8, 1, 1, dtype=HALF))),
+        ((2160, 3840, 3), lambda s: nn.matmul(s, normal(3, 3, dtype=HALF))),
+    ],
+)
+def test_a_large_tensor_of_few_channels_is_not_padded(shape, build, units):
+    result = build(source := n.input("x"))
+    net = Net([result._port.node], {source._port: plain_spec(shape, HALF)}, [result._port])
+    [step] = net.lower(catalog.resolve(units).target, 1, lambda ways: ways.make(Chooser())).steps
+    assert "matrix units" not in step.name
 
 
 def every_blocked_layer():

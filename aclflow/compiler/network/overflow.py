@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...graph.records import Array
-from ...ir.network import Symbol
+from ...ir.network import Application, Symbol
 from .passes import ordered, readers_of
 
 FLAG_STEP = 4  # the distance in words between the flags of consecutive frames
@@ -40,25 +40,33 @@ def check_source(check: OverflowCheck | None) -> str:
         return "#define overflows(value) false\n#define flag_overflow(frame)\n"
     return (
         "bool overflows(float value) {\n"
-        f"    return is_nan(value) || (fabs(value) >= {_LIMIT}f && !is_inf(value));\n}}\n"
+        f"#if OPENCL\n    bool is_beyond = !(fabs(value) < {_LIMIT}f);\n"
+        f"#else\n    bool is_beyond = is_nan(value) || fabs(value) >= {_LIMIT}f;\n#endif\n"
+        "    return is_beyond && !is_inf(value);\n}\n"
         "void flag_overflow(int frame) {\n"
         f"    atomicCompSwap(overflow_flags[frame * {FLAG_STEP}], 0, overflow_number);\n}}\n"
     )
 
 
 def masks(outputs: Sequence[Symbol]) -> set[int]:
-    """Returns the origins of the steps whose results are only added to the input of a softmax.
+    """Returns the origins of the steps whose results are only added to the input of a softmax, or compared.
 
     Attention excludes a position by adding a huge negative number to its score. Minus infinity does that as well,
     so these steps are not checked. Any other overflow there makes a NaN in the softmax, which is.
     """
     steps = ordered(outputs)
     readers, found = readers_of(steps, outputs), set[int]()
+
+    def allows(reader: Application | None) -> bool:
+        if reader is None:
+            return False
+        # ONNX's Attention also compares its mask with a constant, to find the rows that are wholly masked.
+        compares = reader.outputs[0].dtype == bool and sum(each.value is None for each in reader.inputs) == 1
+        return (
+            compares or reader.layer.applies_masks or (reader.layer.passes_masks and reader.origin in found)
+        )
+
     for step in reversed(steps):
-        if all(
-            reader and (reader.layer.applies_masks or (reader.layer.passes_masks and reader.origin in found))
-            for output in step.outputs
-            for reader in readers[output]
-        ):
+        if all(allows(reader) for output in step.outputs for reader in readers[output]):
             found.add(step.origin)
     return found

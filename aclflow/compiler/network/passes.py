@@ -27,7 +27,8 @@ def ordered(outputs: Iterable[Symbol], after: int = -1) -> list[Application]:
 def rewritten(outputs: Sequence[Symbol], rule: Rule = lambda *_: None) -> list[Symbol]:
     """Returns the outputs of a copy of the network, in which `rule` has replaced steps.
 
-    The copy shares its inputs and constants with the original, and its steps keep their `origin`.
+    The copy shares its inputs and constants with the original, and its steps keep their `origin`. A new step
+    gets that of the step that it replaces, unless the rule has given it one.
     """
     made: dict[Symbol, Symbol] = {}
 
@@ -38,7 +39,7 @@ def rewritten(outputs: Sequence[Symbol], rule: Rule = lambda *_: None) -> list[S
         before = next_serial()
         results = rule(step, renamed) or applied(step.layer, list(map(renamed, step.inputs)), step.outputs)
         for each in ordered(results, before):
-            each.origin = step.origin
+            each.origin = step.origin if each.origin == each.serial else each.origin
         made.update(zip(step.outputs, results, strict=True))
     return list(map(renamed, outputs))
 

@@ -14,6 +14,7 @@ from typing import TypeAlias
 Process: TypeAlias = subprocess.Popen[bytes]
 Request: TypeAlias = Mapping[str, object]
 _IDLE_SECONDS = 5
+_REPLY = b"aclflow reply: "
 
 
 class CompilerPool:
@@ -127,7 +128,8 @@ def _ask(process: Process, request: Request) -> bytes | None:
     try:
         process.stdin.write(json.dumps(request).encode() + b"\n")
         process.stdin.flush()
-        line = process.stdout.readline()
-        return base64.b64decode(line) if line.endswith(b"\n") else None
+        # Python's start-up and the driver's loading may have printed other lines.
+        line = next((each for each in process.stdout if each.startswith(_REPLY)), b"")
+        return base64.b64decode(line.removeprefix(_REPLY)) if line.endswith(b"\n") else None
     except (OSError, ValueError):
         return None

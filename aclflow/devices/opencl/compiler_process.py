@@ -1,8 +1,8 @@
 """The program of the processes in a `CompilerPool`. It imports nothing of aclflow's, so that it starts quickly.
 
-It reads requests as lines of JSON, and answers each with a line of base64. The first request is empty, and has it
-create its context. Each of the others has a program to build. One that also has a `launch` is for PoCL, whose
-result stays in its cache. Any other is answered with the program's binary, or with nothing if the build fails.
+It reads requests as lines of JSON, and answers each with a marked line of base64. The first request is empty, and
+has it create its context. Each of the others has a program to build. One that also has a `launch` is for PoCL,
+whose result stays in its cache. Any other is answered with the program's binary, or with nothing if the build fails.
 """
 
 from __future__ import annotations
@@ -68,7 +68,8 @@ def main(platform_version: str, device_name: str, place: int) -> None:
     context = None
     for request in _requests():
         context = context or cl.Context([device])
-        replies.write(base64.b64encode(_compile(context, request) if request else b"") + b"\n")
+        reply = base64.b64encode(_compile(context, request) if request else b"")
+        replies.write(b"\naclflow reply: " + reply + b"\n")
         replies.flush()
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ...graph.errors import GraphError
-from ...graph.limits import TooLarge
 from ...ir.network import Symbol, constant
 from ...layers import formulas, integer_products
 from ...layers.convolution import convolution, transposed_convolution
@@ -16,8 +15,6 @@ from ...layers.matmul import gemm, matmul
 from ...layers.shapes import Reshape
 from ..body import standard
 from ..table import Missing, OnnxNode, operator
-
-_LARGEST_HALF = np.finfo(np.float16).max
 
 
 def _window(node: OnnxNode, x: Symbol, weights: Symbol) -> dict[str, Any]:
@@ -54,13 +51,10 @@ def _alike(*operands: Symbol | None) -> list[Any]:
     """Weights are stored as float16 if the activations are."""
     if not any(each and each.dtype == np.float16 for each in operands):
         return list(operands)
-    return [_halved(each) if each and each.dtype == np.float32 else each for each in operands]
-
-
-def _halved(operand: Symbol) -> Symbol:
-    if operand.value is not None and (largest := np.abs(operand.value).max(initial=0)) > _LARGEST_HALF:
-        raise TooLarge(f"it has a weight of {largest:,.0f}, which float16 cannot hold; drop float16=True")
-    return formulas.cast(operand, dtype=np.float16)
+    return [
+        formulas.cast(each, dtype=np.float16) if each and each.dtype == np.float32 else each
+        for each in operands
+    ]
 
 
 @operator("Conv")

@@ -18,7 +18,7 @@ from ..joining import Concatenate, concatenate
 from ..resampling import Resample
 from ..shapes import reshape
 from .conversions import BLOCK, FoldedAxis, ToBlocks, blocks_for, fragments
-from .operands import Blocked, Conversions, before_narrowing, blocked_form, sides_of, unshaped
+from .operands import Blocked, Conversions, blocked_form, sides_of, to_blocks, unshaped, wastes_memory
 from .product import MAX_SIDE, Enlargement, SourceStrides, TiledProduct
 
 _FEW_FILTERS = 4  # With fewer, a change of layout costs more than the products.
@@ -53,9 +53,9 @@ def tiled_convolution(
     if weights.value is None or not fits_tiles(layer):
         return None
     is_plain, filters = blocked_form(x, sides_of(x.shape)) is None, g.shape[1]
-    if is_plain and filters < _FEW_FILTERS:
-        return None
     high, wide = g.three_axes[1:]
+    if is_plain and (filters < _FEW_FILTERS or wastes_memory(x.size, x.shape[1] * high.stride * wide.stride)):
+        return None
     small, enlarged, first, folds = None, Enlargement(), 0, (1, 1)
     if is_plain and g.groups == 1 and _steps(g, high.stride, wide.stride) < _steps(g, 1, 1):
         folds, values = (high.stride, wide.stride), _folded(x, g)
@@ -119,9 +119,8 @@ def _folded(x: Symbol, g: ConvolutionGeometry) -> Symbol:
         FoldedAxis(axis.side, step, _folded_side(axis), axis.stride, axis.pad)
         for axis, step in ((high, wide.side), (wide, 1))
     )
-    return ToBlocks(x.dtype, g.images, g.channels * g.volume, (rows, columns)).of(
-        before_narrowing(x), g.channels, g.volume
-    )
+    layer = ToBlocks(x.dtype, g.images, g.channels * g.volume, (rows, columns))
+    return to_blocks(layer, x, g.channels, g.volume)
 
 
 def _split_enlarged(

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ...graph.limits import TooLarge
 from ...ir.network import Application, Symbol
 from ..convolution import Convolution
 from ..joining import Concatenate, concatenate
@@ -35,7 +36,13 @@ class BlockedLayout:
         self._conversions = Conversions()
 
     def __call__(self, step: Application, renamed: Callable[[Symbol], Symbol]) -> list[Symbol] | None:
-        inputs, output = list(map(renamed, step.inputs)), step.outputs[0]
+        try:
+            return self._rewritten(step, list(map(renamed, step.inputs)))
+        except TooLarge:  # Padding has taken a tensor past the limit, so the step stays as it is.
+            return None
+
+    def _rewritten(self, step: Application, inputs: list[Symbol]) -> list[Symbol] | None:
+        output = step.outputs[0]
         result: Symbol | Blocked | None = None
         match layer := step.layer:
             case Convolution() if all(each.dtype in _TYPES for each in inputs[:2]):

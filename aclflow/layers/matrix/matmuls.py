@@ -11,7 +11,7 @@ from ...ir.routine import MAX_GROUPS
 from ..matmul import Matmul
 from ..shapes import Rearrange
 from .conversions import BLOCK, FoldedAxis, ToBlocks, ToFragments, blocks_for
-from .operands import unshaped
+from .operands import unshaped, wastes_memory
 from .product import SourceStrides, TiledProduct
 
 
@@ -47,7 +47,11 @@ def tiled_matmul(layer: Matmul, inputs: Sequence[Symbol]) -> Symbol | None:
     shape = layer.shape(first, second)
     a, b = _matrices(first, transposed=layer.transpose_a), _matrices(second, transposed=not layer.transpose_b)
     matrices, (count, rows, depth), filters = math.prod(shape[:-2]), a.sides, shape[-1]
-    if matrices > MAX_GROUPS or (second.dtype.kind != "f" and second.value is None):
+    if (
+        matrices > MAX_GROUPS
+        or wastes_memory(first.size, depth)
+        or (second.dtype.kind != "f" and second.value is None)
+    ):
         return None
     values, source = a.source, SourceStrides(a.start, a.strides[0], a.strides[1], BLOCK)
     if depth % BLOCK or a.strides[2] != 1:

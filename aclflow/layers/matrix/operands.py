@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import numpy as np
-
-from ...graph.records import DType
+from ...ir.arithmetic import HALF
+from ...ir.expr import FLOAT
 from ...ir.network import Shape, Symbol
-from ..pointwise import Pointwise
 from ..shapes import reshape
 from .conversions import BLOCK, FoldedAxis, FromBlocks, ToBlocks
+
+_LARGE = 1 << 22  # elements
 
 
 class Blocked(NamedTuple):
@@ -56,31 +56,38 @@ def blocked_form(x: Symbol, sides: Shape | None = None) -> Blocked | None:
     return found if sides in (None, found.sides) else None
 
 
-def before_narrowing(x: Symbol) -> Symbol:
-    """Returns the float32 tensor that `x` is a cast of, or else `x`. A conversion of layout can do that cast itself."""
-    if x.dtype == np.float16 and x.step is not None and isinstance(x.step.layer, Pointwise):
-        [term, *others], source = x.step.layer.terms, x.step.inputs[0]
-        if term.formula.name == "cast" and not others and source.dtype == np.float32:
-            return source
-    return x
+def to_blocks(layer: ToBlocks, x: Symbol, channels: int, channel_stride: int) -> Symbol:
+    """Applies `layer` to `x`. If that is a cast of float32, the layer takes over the cast and its overflow check."""
+    step = x.step
+    if step is None or step.layer.name != "cast" or (step.inputs[0].dtype, x.dtype) != (FLOAT, HALF):
+        return layer.of(x, channels, channel_stride)
+    blocked = layer.of(step.inputs[0], channels, channel_stride)
+    assert blocked.step is not None
+    blocked.step.origin = step.origin
+    return blocked
+
+
+def wastes_memory(size: int, channels: int) -> bool:
+    """Returns whether a large tensor with so few channels would grow severalfold if they were padded to a block."""
+    return size > _LARGE and 2 * channels < BLOCK
 
 
 class Conversions:
     """Converts the tensors of one network to the blocked layout, each of them only once."""
 
     def __init__(self) -> None:
-        self._made: dict[tuple[Symbol, Shape, DType], Symbol] = {}
+        self._made: dict[tuple[Symbol, Shape], Symbol] = {}
 
     def blocked(self, x: Symbol, sides: Shape) -> Symbol:
         """Returns the blocked form of a tensor that has these numbers of images, channels and pixels."""
         if (found := blocked_form(x, sides)) is not None:
             return found.data
         images, channels, pixels = sides
-        if (key := (source := before_narrowing(x), sides, x.dtype)) not in self._made:
+        if (key := (x, sides)) not in self._made:
             layer = ToBlocks(
                 x.dtype, images, channels * pixels, (FoldedAxis(), FoldedAxis(pixels, 1, pixels))
             )
-            self._made[key] = layer.of(source, channels, pixels)
+            self._made[key] = to_blocks(layer, x, channels, pixels)
         return self._made[key]
 
     def broadcasting(self, operands: list[Symbol], shape: Shape) -> list[Symbol] | None:

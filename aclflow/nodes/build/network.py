@@ -91,7 +91,7 @@ def network_many(
     outputs = tuple(output(made, known, number) for number, known in enumerate(gives))
     if (padded := next((each for each in made.streams if each._padded), None)) is None:
         return outputs
-    return tuple(replace(each, _present=padded._present, _padded=True) for each in outputs)
+    return tuple(replace(each, _present=padded._present, _padded=padded._padded) for each in outputs)
 
 
 def network(define: NetworkDefinition, *operands: object, device: str | None) -> Stream:

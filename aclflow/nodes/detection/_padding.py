@@ -37,7 +37,7 @@ def mark_padded(padded: Stream, boxes: Stream) -> Stream:
     """Marks a stream as having `padded_count` rows for `boxes`, so that all readers but networks get it trimmed."""
 
     def present(s: Stream) -> Stream:
-        operands = [replace(s, _present=None, _padded=False), boxes]
+        operands = [replace(s, _present=None, _padded=None), boxes]
         return output(add_node(Control(lambda: _trim), operands, name="rows"), Known("array", s._known.dtype))
 
-    return replace(padded, _present=present, _padded=True)
+    return replace(padded, _present=present, _padded=boxes._port)

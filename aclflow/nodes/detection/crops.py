@@ -27,7 +27,7 @@ _MOST_LINES = 1 << 16  # rows of crops along one axis of a launch, whose number 
 
 
 def _padded_boxes(_: FrameInfo, boxes: Datum) -> Datum:
-    """Returns the x, y, width and height of each box, followed by empty boxes up to `padded_count`.
+    """Returns the x, y, width and height of each box, and then those of the last again up to `padded_count`.
 
     A box with a NaN or an infinity is moved outside the image.
     """
@@ -37,6 +37,9 @@ def _padded_boxes(_: FrameInfo, boxes: Datum) -> Datum:
     sides = np.zeros((padded_count(len(found)), 4), np.float32)
     for column, name in enumerate(("x", "y", "width", "height")):
         sides[: len(found), column] = found[name]
+    sides[len(found) :] = sides[
+        len(found) - 1
+    ]  # A network then fails on a spare row only if it does on a real one.
     sides[~np.isfinite(sides).all(1)] = -2, -2, 0, 0
     return Datum(sides, plain_spec(sides.shape, np.float32))
 

@@ -57,14 +57,14 @@ _SLOW_SECONDS = 0.25  # If a batch stays on the device for longer, fewer frames 
 class _Submission:
     """Frames that are on a device, and that end together.
 
-    `on_end` is told whether they have failed. It frees a network's scratch memory, and returns single frames' errors.
+    `on_end` gets the frames, unless all have failed. It frees a network's scratch memory, and returns their errors.
     """
 
     binding: Binding
     slots: list[Slot]
     began: float
     completion: Completion | None = None
-    on_end: Callable[[bool], Mapping[int, GraphError]] | None = None
+    on_end: Callable[[Sequence[InFlightFrame]], Mapping[InFlightFrame, GraphError]] | None = None
 
 
 class DeviceStage(StageTask):
@@ -506,8 +506,8 @@ class DeviceStage(StageTask):
         binding, slots = submission.binding, submission.slots
         frames: list[InFlightFrame] = list(map(attrgetter("frame"), slots))
         if submission.on_end is not None:
-            for place, overflow in submission.on_end(error is not None).items():
-                self._fail(frames[place : place + 1], overflow, binding.segment.backend)
+            for frame, overflow in submission.on_end(frames if error is None else ()).items():
+                self._fail([frame], overflow, binding.segment.backend)
         submission.slots, submission.completion, submission.on_end = [], None, None
         binding.running, self._running = binding.running - len(slots), self._running - len(slots)
         change = -len(slots) if time.perf_counter() - submission.began > _SLOW_SECONDS else len(slots)

@@ -15,7 +15,7 @@ from ...compiler.network.ranges import Verdict
 from ...devices.backend import DeviceTensor
 from ...graph.errors import GraphError, wrapping_errors
 from ...graph.records import Array
-from ...graph.stream import Port
+from ...graph.stream import Node, Port
 from ...ir.intervals import Interval
 from ...ir.network import Symbol
 from ...ir.tensor import Storage
@@ -122,17 +122,22 @@ class OverflowFlags:
         job.downloads.append((self._view, self.tensor))
         self._is_clear = False
 
-    def errors(self, code: BatchCode) -> dict[int, GraphError]:
-        """Returns the errors of a job that has ended well, by the positions of their frames in the batch."""
+    def errors(self, code: BatchCode, frames: Sequence[InFlightFrame]) -> dict[InFlightFrame, GraphError]:
+        """Returns the errors of the `frames` of a job that has ended well."""
         self._is_clear = not self._flags.any()
         return {
-            place: GraphError(
+            frame: GraphError(
                 f"a result of its layer {code.names[number - 1]!r} is not a number, or is beyond the 65,504 that "
                 "float16 holds; check the input's scale, or drop float16=True"
             )._at(code.owners[number - 1])
-            for place, number in enumerate(() if self._is_clear else self._flags.tolist())
-            if number
+            for frame, number in zip(frames, () if self._is_clear else self._flags.tolist(), strict=False)
+            if number and not _has_no_rows(code.owners[number - 1], frame)
         }
+
+
+def _has_no_rows(node: Node, frame: InFlightFrame) -> bool:
+    """Returns whether the node reads the crops of no boxes, so that all it has computed is a spare row."""
+    return any(each._padded and not len(frame.values[each._padded].data) for each in node.streams)
 
 
 @dataclass(eq=False)
@@ -165,13 +170,15 @@ class BatchScratch:
         job.arguments = _ARGUMENTS[len(slots)]
         return job
 
-    def unload(self, code: BatchCode, job: PreparedJob, has_failed: bool) -> Mapping[int, GraphError]:
-        """Frees the memory for another batch, and returns the errors of single frames by their positions."""
+    def unload(
+        self, code: BatchCode, job: PreparedJob, done: Sequence[InFlightFrame]
+    ) -> Mapping[InFlightFrame, GraphError]:
+        """Frees the memory for another batch, and returns the errors of single frames. None is `done` if it failed."""
         self.is_busy = False
         del job.uploads[:], job.downloads[:]
         for member in code.members:
             job.tensors.update(dict.fromkeys(member.values()))
-        return self.flags.errors(code) if code.overflow_flags and self.flags and not has_failed else {}
+        return self.flags.errors(code, done) if code.overflow_flags and self.flags and done else {}
 
     def free(self) -> None:
         self.device.refund(sum(self.sizes))
