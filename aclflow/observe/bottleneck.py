@@ -11,6 +11,7 @@ _MAJORITY = 0.5  # of the time
 _SATURATED = 0.9
 _FEW_DROPS = 0.02  # of the frames
 _DECODING_SHARE = 0.75  # of the time in which a source is decoding or waiting for its input
+_MANY_STREAMS = 16  # A hardware decoder then gives more frames than one process can schedule.
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,11 @@ def bottleneck(stats: Stats, since: Stats | None = None) -> Bottleneck:
         words = f"Stage {name} is {verdict}: it is busy on {place} {busy:.0%} of the time{loss}."
         if busy < _SATURATED and sum(shares.values()) > _SATURATED:
             words += " More frames in flight (depth=) may let the stages overlap."
+        if (
+            sum(bool(s.decoder and s.decoder.hardware == "used") for s in stats.sources.values())
+            >= _MANY_STREAMS
+        ):
+            words += " With so many streams, Python's lock may be the real limit: try more processes (--processes)."
         return Bottleneck("stage", words, name)
     spare = f", and its busiest stage works {busy:.0%} of the time" if shares else ""
     return Bottleneck("source", f"The source is the bottleneck: the graph waits for frames{spare}.")

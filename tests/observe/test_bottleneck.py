@@ -36,6 +36,15 @@ def test_software_decoding_is_blamed_only_where_hardware_might_help(record, kind
         assert words is None or words in text
 
 
+@pytest.mark.parametrize(
+    ("hardware", "count", "advises"), [("used", 32, True), ("used", 2, False), ("absent", 32, False)]
+)
+def test_many_streams_from_hardware_are_pointed_to_processes(hardware, count, advises):
+    record = stats(hardware, stage_busy=9.8)
+    record = replace(record, sources={str(k): record.sources["a.mp4"] for k in range(count)})
+    assert ("--processes" in bottleneck(record).words) == advises
+
+
 def test_only_the_decoding_between_two_records_counts():
     before, after = stats("unused"), stats("unused", busy=10.0, waiting=2.5, elapsed=13.0)
     assert bottleneck(after).is_software_decoding
