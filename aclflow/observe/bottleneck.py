@@ -101,9 +101,10 @@ def bottleneck(stats: Stats, since: Stats | None = None) -> Bottleneck:
 def _software_decoding(stats: Stats, since: Stats | None) -> Bottleneck | None:
     """Returns the finding if some source is kept busy by decoding that the machine's hardware might do.
 
-    A camera that keeps up spends much of its time waiting for packets, and so does not count.
+    A camera that keeps up spends much of its time waiting for packets, and so does not count. Nor do files that
+    are mostly paused, because something else is slower.
     """
-    reasons = set()
+    reasons, decoding = set(), 0.0
     for name, source in stats.sources.items():
         if (now := source.decoder) and now.hardware in ("unused", "failed"):
             before = since and name in since.sources and since.sources[name].decoder
@@ -111,7 +112,8 @@ def _software_decoding(stats: Stats, since: Stats | None) -> Bottleneck | None:
             waiting = now.waiting - (before.waiting if before else 0.0)
             if busy > 0 and busy > _DECODING_SHARE * (busy + waiting):
                 reasons.add(now.hardware)
-    if not reasons:
+                decoding += busy
+    if not reasons or decoding < _MAJORITY * (stats.elapsed - (since.elapsed if since else 0.0)):
         return None
     if "unused" in reasons:
         advice = "This machine has a hardware decoder: use it with --hardware, or hardware=True."

@@ -27,11 +27,11 @@ IDLE_SECONDS, _RETRY_SECONDS, _POLL_SECONDS = 5.0, 5.0, 0.001
 
 @dataclass(eq=False, slots=True)
 class _Block:
-    """The memory of one frame, as its exporter and its importer know it. `value` is the last to have had it."""
+    """The memory of one frame, as its exporter and its importer know it. `values` are the last to have had it."""
 
     address: int
     tensor: DeviceTensor
-    value: weakref.ref[Value] | None = None
+    values: list[weakref.ref[Value]] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -61,6 +61,9 @@ class _Lease:
     def download(self, spec: Spec) -> Array:
         self.exporter.read(self._block.address, array := np.empty(spec.shape, spec.dtype))
         return array
+
+    def share(self, value: Value) -> None:
+        self._block.values.append(weakref.ref(value))
 
     def __del__(self) -> None:
         self._chunk.free.append(self._block)
@@ -101,7 +104,7 @@ class FramePools:
         value = Value(ON_DEVICE, spec, None, False, chunk.device.backend, block.tensor)
         value.lease, chunk.used_at = _Lease(chunk, block), now
         write(block.address)
-        block.value = weakref.ref(value)  # Only now may it be moved to the host.
+        block.values = [weakref.ref(value)]  # Only now may it be moved to the host.
         return value
 
     def _take(self, key: tuple[Device, Exporter, int]) -> tuple[_Chunk, _Block] | None:
@@ -203,8 +206,8 @@ class FramePools:
         blocks = [
             block for chunks in self._pools.copy().values() for chunk in chunks for block in chunk.blocks
         ]
-        for block in blocks:
-            if (value := block.value and block.value()) and value.lease is not None:
+        for reference in [each for block in blocks for each in block.values]:
+            if (value := reference()) and value.lease is not None:
                 await self._memory.download([value])
                 value.backend = value.tensor = value.lease = None
 

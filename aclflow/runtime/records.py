@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from cachetools import LRUCache
@@ -40,6 +40,9 @@ class ForeignLease(Protocol):
     def download(self, spec: Spec) -> Array:
         """Returns a copy of the value on the host. It waits for the driver."""
 
+    def share(self, value: Value) -> None:
+        """Records that another value has this lease too, so that it can be moved to the host with the first."""
+
 
 @dataclass(slots=True, weakref_slot=True)
 class Value(Datum):
@@ -56,6 +59,13 @@ class Value(Datum):
     is_uploading: bool = False
     interval: Interval | None = None
     lease: ForeignLease | None = None
+
+    def shared_copy(self) -> Value:
+        """Returns a value for another frame, which has the same memory."""
+        copy = replace(self, shared=True)
+        if self.lease is not None:
+            self.lease.share(copy)
+        return copy
 
 
 class Request(NamedTuple):

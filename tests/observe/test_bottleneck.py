@@ -24,6 +24,8 @@ def stats(hardware, busy=9.0, waiting=0.5, stage_busy=2.0, elapsed=10.0, **waits
         (stats("used"), "source", None),
         (stats("absent"), "source", None),
         (stats("unused", busy=2.0, waiting=8.0), "source", None),
+        (stats("unused", busy=0.1, waiting=0.0), "source", None),  # a file that waits for a slower source
+        (stats("unused", busy=0.1, waiting=0.0, stage_busy=9.8), "stage", None),
         (stats("unused", stage_busy=9.8, input_waiting=9.0), "stage", None),
         (stats("unused", output_waiting=9.0), "consumer", None),
     ],

@@ -24,7 +24,7 @@ from ..images.picture import Unreadable
 from ..locations import Location, ReadOptions
 from ..pyav import LENIENT_TAGS, literal_file
 from .duplicates import DuplicateFilter
-from .edits import hidden_at_ends
+from .edits import shown_frames
 from .hardware import Hardware, find_hardware
 from .http_body import HttpBody
 from .input_options import check_options
@@ -289,7 +289,7 @@ class Connection:
     def frame_count(self) -> int:
         """The number of frames that the container says it shows, or 0 if it does not say."""
         if self.stream.frames and self.container.format.name.startswith("mov"):
-            return len(entries := self.stream.index_entries) - hidden_at_ends(entries)
+            return shown_frames(self.stream)
         return self.stream.frames
 
     def packets(self, on_damage: Callable[[], None]) -> Iterator[av.Packet[av.VideoStream]]:

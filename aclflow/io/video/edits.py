@@ -25,11 +25,20 @@ def last_hidden_reference(stream: av.VideoStream) -> int:
     return found
 
 
-def hidden_at_ends(entries: av.index.IndexEntries) -> int:
-    """Returns how many of an MP4's frames are not shown, as where it was trimmed without encoding.
+def shown_frames(stream: av.VideoStream) -> int:
+    """Returns how many of an MP4's frames are shown.
 
-    It looks only near the ends, since PyAV releases the GIL for each entry, and a long index would take seconds.
+    PyAV releases the GIL for each entry of the index, so that a long one takes seconds beside busy threads. It is
+    read whole only if its ends do not account for the stream's duration.
     """
+    entries = stream.index_entries
+    count = len(entries) - _hidden_at_ends(entries)
+    if count <= (stream.duration or 0) * (stream.time_base or 0) * (stream.average_rate or 0) + 1:
+        return count
+    return sum(entry.size > 0 and not entry.is_discard for entry in entries)
+
+
+def _hidden_at_ends(entries: av.index.IndexEntries) -> int:
     hidden = set()
     for places in (range(len(entries)), reversed(range(len(entries)))):
         shown = 0

@@ -27,7 +27,8 @@ class FallbackCodec:
         self._software: av.VideoCodecContext | None = None
         self._earlier: list[av.Packet[av.VideoStream]] = []
         self._latest: list[av.Packet[av.VideoStream]] = []
-        self._given: deque[int | None] = deque()  # the stamps of the frames that those packets have given
+        # These are the stamps of the frames that those packets have given.
+        self._given: deque[int | None] = deque(maxlen=4 * _MOST_PACKETS)
         self._latest_bytes = 0
 
     def decode(self, packet: av.Packet[av.VideoStream] | None) -> list[av.VideoFrame]:
@@ -51,9 +52,15 @@ class FallbackCodec:
         return frames
 
     def _forget_earlier(self) -> None:
-        shown = sum(not packet.is_discard for packet in self._earlier)
-        for _ in range(min(shown, len(self._given))):
-            self._given.popleft()
+        # Packets before a stream's first key frame may have given no frames, so those without stamps are not counted.
+        starts_well = bool(self._earlier) and self._earlier[0].is_keyframe
+        for packet in self._earlier:
+            if (
+                not packet.is_discard
+                and (starts_well or packet.pts is not None)
+                and packet.pts in self._given
+            ):
+                self._given.remove(packet.pts)
         self._earlier, self._latest, self._latest_bytes = self._latest, [], 0
 
     def _decode_again(self, reason: str, *, is_last: bool) -> list[av.VideoFrame]:

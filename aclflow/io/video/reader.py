@@ -14,7 +14,7 @@ import av
 
 from ...graph.errors import DeviceError, SourceError
 from ...graph.protocols import ReadContext
-from ...graph.values import Capture
+from ...graph.values import Capture, Datum
 from ...system.warning_limiter import WarningLimiter
 from ..images.stills import timed_pictures
 from ..locations import Location, ReadOptions
@@ -182,6 +182,11 @@ class VideoReader:
         if expected := connection.frame_count or round(seconds / period):
             self._context.expect(expected)
 
+    def _counted(self, picture: Datum) -> dict[str, Datum]:
+        """Counts a frame whose picture has been copied, and returns its values."""
+        self._frame_count, self._logged_failure = self._frame_count + 1, None
+        return {"": picture}
+
     def _recorded_frames(self, connection: Connection, decoder: Decoder) -> Iterator[Capture]:
         """Yields the frames of a file or a pipe at once, with their own times."""
         copy, time_of, stream, period = self._copier.copy, self._clock.time, connection.stream, decoder.period
@@ -190,9 +195,11 @@ class VideoReader:
         for (frame, _, ref), stamp in without_strays(decoder.frames(), itemgetter(1), period):
             if self._frame_count == before:
                 self._check_refusal(frame)
-            self._frame_count, self._logged_failure = self._frame_count + 1, None
             yield Capture(
-                {"": copy(frame, stream)}, time_of(stamp, period), discontinuity=is_reconnect, metadata=ref
+                self._counted(copy(frame, stream)),
+                time_of(stamp, period),
+                discontinuity=is_reconnect,
+                metadata=ref,
             )
             is_reconnect = False
 
@@ -207,9 +214,11 @@ class VideoReader:
         for frame, stamp, ref in decoder.frames():
             if self._frame_count == before:
                 self._check_refusal(frame)
-            self._frame_count, self._logged_failure = self._frame_count + 1, None
             yield Capture(
-                {"": copy(frame, stream)}, playout.release(stamp), discontinuity=is_reconnect, metadata=ref
+                self._counted(copy(frame, stream)),
+                playout.release(stamp),
+                discontinuity=is_reconnect,
+                metadata=ref,
             )
             if is_segmented and self._frame_count == 1:
                 self._context.wait_for_warm_up()  # Unlike a camera, a playlist keeps its frames meanwhile.

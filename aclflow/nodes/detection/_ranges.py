@@ -1,7 +1,7 @@
 """Checks on each frame that a detector's scores and boxes are in the ranges that its layout needs.
 
 A kernel cannot raise an error, so it writes a code, which the runtime reads as the frame's stage ends. Nodes that
-read the detections may therefore share that stage. In a frame that fails, they see none.
+read the detections may therefore share that stage. In a frame that fails, they see none, and a negative total.
 """
 
 from __future__ import annotations
@@ -113,7 +113,7 @@ def checked_ranges(
         elif may_be_angle and 2 * last_raised > anchors and first_raised < last_raised // 10:
             status[0] = _RangeError.ANGLE
         if status[0]:
-            records[:HEADER_BYTES] = 0
+            records[:HEADER_BYTES].view(np.int32)[:2] = status[0], 0
 
     def launches(target: Target) -> list[Launch]:
         per_item, group = -(-anchors // _MOST_ITEMS[target.schedule]), (_GROUP[target.schedule],)

@@ -37,9 +37,8 @@ def _padded_boxes(_: FrameInfo, boxes: Datum) -> Datum:
     sides = np.zeros((padded_count(len(found)), 4), np.float32)
     for column, name in enumerate(("x", "y", "width", "height")):
         sides[: len(found), column] = found[name]
-    sides[len(found) :] = sides[
-        len(found) - 1
-    ]  # A network then fails on a spare row only if it does on a real one.
+    # A network then fails on a spare row only if it does on a real one.
+    sides[len(found) :] = sides[len(found) - 1]
     sides[~np.isfinite(sides).all(1)] = -2, -2, 0, 0
     return Datum(sides, plain_spec(sides.shape, np.float32))
 

@@ -75,6 +75,10 @@ def _update_tracks(
 ) -> None:
     """Advances the tracks by one frame. It is the NumPy definition of `kernels/track.kernel`."""
     found, total = unpack_records(boxes, DETECTION)
+    if total < 0:  # The frame has failed.
+        after[:], ids_after[:] = before, ids_before
+        pack_records(found, total, named)
+        return
     old = before[HEADER_WORDS:].view(_TRACK)[: before[0]].copy()
     old["corners"] += np.tile(old["velocity"], 2)
     new = np.zeros(min(len(found), capacity), _TRACK)

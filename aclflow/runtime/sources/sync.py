@@ -419,9 +419,7 @@ class Matcher:
         for name, tap in zip(self._sync.outputs, taps, strict=True):
             if (part := found[tap.node]) and (value := part.values.get(tap)) is not None:
                 # A follower's frame may serve again, so the caller must get a copy.
-                values[name] = (
-                    value if part is frame and taps.count(tap) == 1 else replace(value, shared=True)
-                )
+                values[name] = value if part is frame and taps.count(tap) == 1 else value.shared_copy()
         frame.synced_metadata = [part and part.metadata for part in (found[tap.node] for tap in taps)]
         frame.values = {port: values[name] for name, port in self._setup.ports if name in values}
         frame.values.update(dict.fromkeys(self._setup.marks, OPEN_GATE))

@@ -327,6 +327,21 @@ def test_options_that_are_used_pass(tmp_path):
     read(f"rtsp://127.0.0.1:{free_port()}/", "refused", reconnect=False, options=options)
 
 
+def test_the_frames_that_an_edit_list_cuts_from_the_middle_are_not_expected(tmp_path):
+    path = make(tmp_path / "a.mp4", range(250), muxing={"video_track_timescale": "1000"})
+    whole = bytearray(path.read_bytes())
+    at = whole.rindex(b"elst") - 4
+    _, delay = struct.unpack_from(">II", whole, at + 16)
+    edits = struct.pack(">6I", 10_200, delay, 1 << 16, 6_300, delay + 18_700, 1 << 16)
+    whole[at + 12 : at + 28] = struct.pack(">I", 2) + edits
+    for box in (b"elst", b"edts", b"trak", b"moov"):  # Each has grown by one edit.
+        size_at = whole.rindex(box) - 4
+        struct.pack_into(">I", whole, size_at, struct.unpack_from(">I", whole, size_at)[0] + 12)
+    path.write_bytes(whole)
+    frames, stats = read(path)
+    assert len(frames) == stats.expected == 165
+
+
 def test_the_hidden_frames_of_a_trimmed_file_are_not_expected(data):
     frames, stats = read(data / "awkward" / "trimmed.mp4")
     assert len(frames) == stats.expected == 51

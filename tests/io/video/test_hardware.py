@@ -267,6 +267,30 @@ def test_software_takes_over_from_a_decoder_that_fails_and_no_frame_is_lost(
     assert (source.decoder.hardware, source.damaged) == ("failed", 0)
 
 
+@pytest.mark.parametrize("packet", [3, 22, 35])
+@pytest.mark.parametrize("suffix", ["ts", "h264"])
+def test_software_repeats_no_frame_of_a_stream_that_was_joined_between_key_frames(
+    machine, tmp_path, packet, suffix
+):
+    path = make(tmp_path / f"a.{suffix}", range(60), edit=lambda packets: list(packets)[4:])
+    machine.nvdec().fails_at = packet
+    assert in_hardware(path, "cpu")[1].decoder.hardware == "failed"
+
+
+def test_software_takes_over_if_the_first_picture_cannot_be_copied(machine, clip, monkeypatch):
+    monkeypatch.setattr("aclflow.io.video.cuda.PlaneCopier.copy", Mock(side_effect=DeviceError("lost")))
+    assert in_hardware(clip, importing_cl())[1].decoder.hardware == "failed"
+
+
+def test_synced_frames_give_way_to_plans_under_a_memory_limit(machine, clip, tmp_path):
+    other = make(tmp_path / "b.mp4", range(100, 140), size=SIZE)
+    a, b = n.sync(n.video(clip, hardware=True), n.video(other, hardware=True))
+    frames, _, _ = finish(Graph(a=a, b=b), importing_cl(), memory_limit=60 * FRAME_BYTES)
+    assert [(number_of(each["a"]), number_of(each["b"])) for each in frames] == [
+        (k, 100 + k) for k in range(40)
+    ]
+
+
 @pytest.mark.parametrize("call", ["submit", "run"])
 def test_frames_on_a_device_that_fails_are_handed_over(machine, clip, call):
     with flaky_devices("first", "second") as devices, nothing_leaked(*devices):

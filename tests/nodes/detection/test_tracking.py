@@ -193,3 +193,19 @@ def test_counts_take_bounded_memory_and_never_fall(monkeypatch):
 def test_it_takes_only_detections():
     with pytest.raises(GraphError, match="DETECTION records"):
         n.track(n.histogram(n.input("image")))
+
+
+def test_a_frame_whose_detections_are_refused_does_not_age_the_tracks(device):
+    def output(x, score):
+        values = np.zeros((1, 6, 100), np.float32)
+        values[0, :5, 0] = x, 50, 20, 20, score
+        return values
+
+    graph = Graph(tracks=n.track(n.detections(n.input("output")), patience=1))
+    with graph.run(device, strict=True) as run:
+        ids = [run.submit(output=output(x, 0.9))["tracks"]["track_id"].tolist() for x in (50, 58)]
+        for _ in range(4):
+            with pytest.raises(GraphError, match="outside 0 to 1"):
+                run.submit(output=output(66, 7))
+        ids.append(run.submit(output=output(66, 0.9))["tracks"]["track_id"].tolist())
+    assert ids == [[1]] * 3
