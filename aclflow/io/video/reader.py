@@ -14,7 +14,7 @@ import av
 
 from ...graph.errors import DeviceError, SourceError
 from ...graph.protocols import ReadContext
-from ...graph.values import Capture, Datum
+from ...graph.values import Capture
 from ...system.warning_limiter import WarningLimiter
 from ..images.stills import timed_pictures
 from ..locations import Location, ReadOptions
@@ -86,7 +86,9 @@ class VideoReader:
             except DeviceError as error:
                 self._give_up_hardware()
                 self._warnings.warn(f"{self._location.shown!r} is no longer decoded in hardware: {error}")
-                if self._frame_count == before and self._location.kind != "pipe":
+                # A frame is counted before its picture is copied, so the one that failed has been counted too.
+                if self._frame_count <= before + 1 and self._location.kind != "pipe":
+                    self._frame_count = before
                     continue
                 failure = str(error)
             except ReadFailure as error:
@@ -182,11 +184,6 @@ class VideoReader:
         if expected := connection.frame_count or round(seconds / period):
             self._context.expect(expected)
 
-    def _counted(self, picture: Datum) -> dict[str, Datum]:
-        """Counts a frame whose picture has been copied, and returns its values."""
-        self._frame_count, self._logged_failure = self._frame_count + 1, None
-        return {"": picture}
-
     def _recorded_frames(self, connection: Connection, decoder: Decoder) -> Iterator[Capture]:
         """Yields the frames of a file or a pipe at once, with their own times."""
         copy, time_of, stream, period = self._copier.copy, self._clock.time, connection.stream, decoder.period
@@ -195,11 +192,9 @@ class VideoReader:
         for (frame, _, ref), stamp in without_strays(decoder.frames(), itemgetter(1), period):
             if self._frame_count == before:
                 self._check_refusal(frame)
+            self._frame_count, self._logged_failure = self._frame_count + 1, None
             yield Capture(
-                self._counted(copy(frame, stream)),
-                time_of(stamp, period),
-                discontinuity=is_reconnect,
-                metadata=ref,
+                {"": copy(frame, stream)}, time_of(stamp, period), discontinuity=is_reconnect, metadata=ref
             )
             is_reconnect = False
 
@@ -214,11 +209,9 @@ class VideoReader:
         for frame, stamp, ref in decoder.frames():
             if self._frame_count == before:
                 self._check_refusal(frame)
+            self._frame_count, self._logged_failure = self._frame_count + 1, None
             yield Capture(
-                self._counted(copy(frame, stream)),
-                playout.release(stamp),
-                discontinuity=is_reconnect,
-                metadata=ref,
+                {"": copy(frame, stream)}, playout.release(stamp), discontinuity=is_reconnect, metadata=ref
             )
             if is_segmented and self._frame_count == 1:
                 self._context.wait_for_warm_up()  # Unlike a camera, a playlist keeps its frames meanwhile.
