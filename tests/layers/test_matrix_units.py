@@ -69,6 +69,22 @@ def test_convolutions_match_scipy(units):
         close(result, expected, 1e-3, HALF)
 
 
+@pytest.mark.parametrize("tile", [TILES[0], TILES[-1]], ids=str)
+@pytest.mark.parametrize("name", ["part blocks", "first layer", "patches", "small groups", "depthwise"])
+def test_an_infinity_or_a_nan_reaches_only_the_outputs_that_read_it(name, tile, units, monkeypatch):
+    monkeypatch.setattr(tiles, "TILES", [tile])
+    x_shape, w_shape, window = CONVOLUTIONS[name]
+    x, w = normal(*x_shape, dtype=HALF), normal(*w_shape, dtype=HALF)
+    places = np.random.default_rng(0).choice(x.size, 6, replace=False)
+    x.flat[places] = [np.inf, -np.inf, np.nan] * 2
+    w.flat[::7] = -0.0  # A real zero makes a NaN of an infinity, whatever its sign.
+    result = on_units(lambda s: nn.convolution(s, w, **window), x, device=units)
+    with np.errstate(invalid="ignore"):
+        expected = reference(x, w, **window)
+    assert not np.isfinite(expected).all()
+    np.testing.assert_allclose(result, expected, rtol=2e-3, atol=2e-2)
+
+
 @pytest.mark.parametrize("tile", TILES, ids=str)
 def test_every_tile_gives_the_same_bits(tile, units, monkeypatch):
     x, w = normal(3, 40, 9, 15, dtype=HALF), normal(150, 40, 3, 3, dtype=HALF)

@@ -35,11 +35,14 @@ class OverflowCheck(NamedTuple):
 
 
 def check_source(check: OverflowCheck | None) -> str:
-    """Returns the source of `overflows(value)` and `flag_overflow(frame)`, which do nothing without a check."""
+    """Returns the source of `overflows(value)` and `flag_overflow(frame)`, which do nothing without a check.
+
+    The macro `CHECKS_OVERFLOW` says whether there is one.
+    """
     if check is None:
-        return "#define overflows(value) false\n#define flag_overflow(frame)\n"
+        return "#define CHECKS_OVERFLOW 0\n#define overflows(value) false\n#define flag_overflow(frame)\n"
     return (
-        "bool overflows(float value) {\n"
+        "#define CHECKS_OVERFLOW 1\nbool overflows(float value) {\n"
         f"#if OPENCL\n    bool is_beyond = !(fabs(value) < {_LIMIT}f);\n"
         f"#else\n    bool is_beyond = is_nan(value) || fabs(value) >= {_LIMIT}f;\n#endif\n"
         "    return is_beyond && !is_inf(value);\n}\n"

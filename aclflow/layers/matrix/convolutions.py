@@ -83,6 +83,7 @@ def tiled_convolution(
         images=g.images,
         source=SourceStrides(0, blocks * g.images * image, image, g.images * image),
         axes=(high, wide),
+        has_fillers=_shares_blocks(g) or high.taps * wide.taps * math.prod(folds) > g.taps,
         enlarged=enlarged,
         epilogue=layer.epilogue,
     )
@@ -153,16 +154,19 @@ def _split_enlarged(
 def _packed(g: ConvolutionGeometry, folds: tuple[int, int], first: int, count: int, weights: Array) -> Array:
     """Returns the fragments of `weights`, with the `count` blocks from `first` on moved to the front."""
     (high, wide), (fold_h, fold_w) = g.three_axes[1:], folds
+    # Adding 0 turns each real weight of -0 into +0, so that the kernel can tell the fillers apart.
+    weights, filler = weights + weights.dtype.type(0), weights.dtype.type(-0.0)
     matrices = g.matrices(weights)
     if _shares_blocks(g):
         together = BLOCK // g.channels
         matrices = np.pad(matrices, [(0, -g.groups % together), (0, 0), (0, 0), (0, 0)])
         parts = matrices.reshape(-1, together, g.filters, 1, g.channels, g.taps)
         diagonal = np.eye(together, dtype=bool).reshape(together, 1, together, 1, 1)
-        matrices = np.where(diagonal, parts, weights.dtype.type(0)).reshape(-1, BLOCK, BLOCK, g.taps)
+        matrices = np.where(diagonal, parts, filler).reshape(-1, BLOCK, BLOCK, g.taps)
     elif folds != (1, 1):
         windows = weights.reshape(g.filters, g.channels, high.taps, wide.taps)
-        windows = np.pad(windows, [(0, 0), (0, 0), (0, -high.taps % fold_h), (0, -wide.taps % fold_w)])
+        margins = [(0, 0), (0, 0), (0, -high.taps % fold_h), (0, -wide.taps % fold_w)]
+        windows = np.pad(windows, margins, constant_values=filler)
         split = windows.reshape(g.filters, g.channels, -1, fold_h, windows.shape[3] // fold_w, fold_w)
         matrices = split.transpose(0, 1, 3, 5, 2, 4).reshape(1, g.filters, g.channels * fold_h * fold_w, -1)
     elif first:

@@ -49,6 +49,8 @@ class TiledProduct(Layer):
 
     The output has `channels` channels. Its `layout` is "blocks" for a blocked tensor, "planes" for
     (images, channels, pixels), or "rows" for (matrices, images, channels).
+
+    With `has_fillers`, a float16 weight of -0 only fills a tile, so the value beside it must not affect the sum.
     """
 
     shape: Shape
@@ -61,6 +63,7 @@ class TiledProduct(Layer):
     source: SourceStrides
     axes: tuple[ConvolutionAxis, ConvolutionAxis] = (ConvolutionAxis(), ConvolutionAxis())
     shares_weights: bool = False  # among the matrices
+    has_fillers: bool = False
     enlarged: Enlargement = field(default_factory=Enlargement)
     epilogue: Pointwise | None = None
 
@@ -162,6 +165,7 @@ class TiledProduct(Layer):
             "SIGNED_WEIGHTS": weights.kind != "u",
             "SIGNED_VALUES": values.kind != "u",
             "ALIGNED": all(each % 4 == 0 for each in starts),
+            "FILLERS": self.has_fillers and weights == HALF,
             "ENLARGED": self.enlarged.blocks > 0,
             "WINDOWED": any(
                 a.taps > 1 or a.pad > 0 or (a.made - 1) * a.stride - a.pad >= a.side for a in self.axes
