@@ -112,9 +112,8 @@ class OpenCLBackend(Backend):
             item_operations=Target.item_operations if device.host_unified_memory else DISCRETE_OPERATIONS,
             max_arguments=device.max_parameter_size // 4 - _TABLE_WORDS,
             frame_table=True,
-            packs_scalars=not _is_cpu(
-                device
-            ),  # With 60 arguments, a launch takes NVIDIA's driver 60% longer.
+            # With 60 arguments, a launch takes NVIDIA's driver 60% longer.
+            packs_scalars=not _is_cpu(device),
             matrix_units="ptx" if _has_tensor_cores(device) else None,
         )
         shares = bool(device.host_unified_memory) if self._shares_memory is None else self._shares_memory

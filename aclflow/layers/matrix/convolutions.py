@@ -19,7 +19,7 @@ from ..resampling import Resample
 from ..shapes import reshape
 from .conversions import BLOCK, FoldedAxis, ToBlocks, blocks_for, fragments
 from .operands import Blocked, Conversions, blocked_form, sides_of, to_blocks, unshaped, wastes_memory
-from .product import MAX_SIDE, Enlargement, SourceStrides, TiledProduct
+from .product import MAX_PADDED_SIDE, Enlargement, SourceStrides, TiledProduct
 
 _FEW_FILTERS = 4  # With fewer, a change of layout costs more than the products.
 
@@ -35,7 +35,8 @@ def fits_tiles(layer: Convolution) -> bool:
         and (fills_blocks or _shares_blocks(g))
         and g.groups <= MAX_GROUPS
         and all(
-            max(a.side, covered) + abs(a.pad) < MAX_SIDE for a, covered in zip(g.axes, g.covered, strict=True)
+            max(a.side, covered) + abs(a.pad) < MAX_PADDED_SIDE
+            for a, covered in zip(g.axes, g.covered, strict=True)
         )
     )
 

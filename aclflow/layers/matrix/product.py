@@ -20,7 +20,7 @@ from ..weighted_sum import sum_source, sum_type
 from .conversions import BLOCK, FromBlocks, blocks_for
 from .tiles import WARPS, ProductSizes, ranked_spreads, ranked_tiles
 
-MAX_SIDE = 1 << 14  # of an image with its padding, since the kernel keeps a row and a column in one word
+MAX_PADDED_SIDE = 1 << 14  # The kernel keeps a row and a column of the padded image in one word.
 _WARP = 32
 
 
@@ -107,7 +107,7 @@ class TiledProduct(Layer):
         layer = replace(self, layout="planes", shape=reader.outputs[0].shape)
         return layer, [*own.inputs[: self._operands], *plain]
 
-    def sizes(self, work: Work) -> ProductSizes:
+    def _sizes(self, work: Work) -> ProductSizes:
         """Returns the sizes for all frames. Frames that share the weights become further columns."""
         frames, span = work.frames, self.images * self._area
         matrices, columns = (frames, span) if work.inputs[1].step else (1, frames * span)
@@ -115,7 +115,7 @@ class TiledProduct(Layer):
         return ProductSizes(self.matrices * matrices, self.tiles, columns, self.blocks, taps)
 
     def launches(self, work: Work) -> Sequence[Launch]:
-        sizes = self.sizes(work)
+        sizes = self._sizes(work)
         usual = sizes._replace(matrices=1, columns=USUAL_BOXES * self._area) if work.steady else sizes
         tile = work.choose("block", ranked_tiles(usual, work.target.cores))
         across = work.choose("across", ranked_spreads(sizes, tile))
@@ -177,10 +177,8 @@ class TiledProduct(Layer):
 
     def _source_scalars(self) -> dict[str, int]:
         (high, wide), (small_blocks, doublings) = self.axes, self.enlarged
-        steps, small_image = (
-            self.blocks * high.taps * wide.taps,
-            BLOCK * high.side * wide.side >> 2 * doublings,
-        )
+        steps = self.blocks * high.taps * wide.taps
+        small_image = BLOCK * high.side * wide.side >> 2 * doublings
         return {
             **{
                 f"{size}_{name}": getattr(axis, size)
@@ -227,4 +225,5 @@ def _divisor(name: str, value: int) -> dict[str, int]:
     """Returns the scalars with which a kernel divides any 31-bit number by `value`, as a product and a shift."""
     shift = 31 + (value - 1).bit_length()
     magic = -(-(1 << shift) // value)
+    # The factor has its top bit set and scalars are signed, so it is passed as the int32 with the same bits.
     return {name: value, f"{name}_magic": magic - (1 << 32), f"{name}_shift": shift}

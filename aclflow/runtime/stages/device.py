@@ -504,15 +504,15 @@ class DeviceStage(StageTask):
 
     def _end(self, submission: _Submission, error: BaseException | None) -> None:
         binding, slots = submission.binding, submission.slots
+        backend = binding.segment.backend
         frames: list[InFlightFrame] = list(map(attrgetter("frame"), slots))
         if submission.on_end is not None:
             for frame, overflow in submission.on_end(frames if error is None else ()).items():
-                self._fail([frame], overflow, binding.segment.backend)
+                self._fail([frame], overflow, backend)
         submission.slots, submission.completion, submission.on_end = [], None, None
         binding.running, self._running = binding.running - len(slots), self._running - len(slots)
         change = -len(slots) if time.perf_counter() - submission.began > _SLOW_SECONDS else len(slots)
         binding.most_running = max(LEAST_SLOTS, min(binding.most_running + change, self.context.window.most))
-        backend = binding.segment.backend
         for frame, failure in slots[0].plan.unload(slots, None if error else self.context.counters):
             self._fail([frame], failure, backend)
         if error is not None:
