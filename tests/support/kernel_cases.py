@@ -230,6 +230,10 @@ NETWORKS = {
         lambda *two: nn.detection_post_process(*two, PRIORS, capacity=5), SCORES, floats(1, 20, 4)
     ),
     "roi_align": case(lambda s, boxes: nn.roi_align(s, boxes, width=2, height=3), TENSOR, CORNERS[:, :3]),
+    "grid_sample": case(
+        lambda *two: [nn.grid_sample(*two), nn.grid_sample(*two, mode="cubic", padding="reflection")],
+        *(TENSOR, floats(1, 3, 4, 2)),
+    ),
 }
 CASES = GENERATED | VISION | NETWORKS
 TUNED = ("edges in blocks", "depthwise convolution", "gemm convolution")

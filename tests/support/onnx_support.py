@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import skimage.data
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 from aclflow import Graph
@@ -42,6 +42,22 @@ def by_onnx_runtime(path, *arrays, optimize=True):
     names = [each.name for each in session.get_outputs()]
     feeds = ({session.get_inputs()[0].name: array} for array in arrays)
     return [dict(zip(names, session.run(None, feed), strict=True)) for feed in feeds]
+
+
+def by_operator(name, *arrays, outputs=1, **attributes):
+    """What ONNX Runtime gives for one operator."""
+    feed = {f"in{k}": np.asarray(each) for k, each in enumerate(arrays)}
+    inputs = [
+        helper.make_tensor_value_info(key, helper.np_dtype_to_tensor_dtype(each.dtype), each.shape)
+        for key, each in feed.items()
+    ]
+    names = [f"out{k}" for k in range(outputs)]
+    node = helper.make_node(name, list(feed), names, **attributes)
+    graph = helper.make_graph([node], name, inputs, list(map(helper.make_empty_tensor_value_info, names)))
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feed)
 
 
 def by_aclflow(path, *arrays, device, strict=True, **options):

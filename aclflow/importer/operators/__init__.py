@@ -13,4 +13,5 @@ from . import (
     reducing,
     reshaping,
     resizing,
+    sampling,
 )

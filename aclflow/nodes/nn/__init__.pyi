@@ -72,6 +72,7 @@ from ._regions import decode_boxes as decode_boxes
 from ._regions import prior_boxes as prior_boxes
 from ._regions import roi_align as roi_align
 from ._regions import yolo as yolo
+from ._sampling import grid_sample as grid_sample
 from ._selecting import detection_output as detection_output
 from ._selecting import detection_post_process as detection_post_process
 from ._selecting import nms as nms
