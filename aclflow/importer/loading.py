@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections import deque
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import onnx
 import onnx.inliner
 
 from ..graph.errors import GraphError, brief, printable
 from ..graph.limits import MAX_MODEL_BYTES, MAX_MODEL_NODES, TooLarge
+from ..hub.weights import external_tensors, weight_folders
 from .inlined_size import inlined_size
 
 _LIMIT = "a model and its weights must be under 2 GiB"
@@ -37,7 +36,7 @@ def load(path: Path) -> tuple[onnx.ModelProto, int]:
         if not model.graph.output:
             raise ValueError("it has no graph, or a graph with no outputs")
         _check_inlined_size(model, path)  # first, since the rest takes longer
-        weights = [(tensor, _locate(tensor, path)) for tensor in _external_tensors(model)]
+        weights = [(tensor, _locate(tensor, path)) for tensor in external_tensors(model)]
         if (size := size + sum(span.length for _, span in weights)) > MAX_MODEL_BYTES:
             raise TooLarge(f"{str(path)!r} and its external weights have {size:,} bytes; {_LIMIT}")
         for tensor, span in weights:
@@ -115,29 +114,12 @@ def _check(model: onnx.ModelProto) -> None:
         each.ClearField("shape")
 
 
-def _external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Yields every tensor with external data, at any depth.
-
-    None may be missed, or a library would later look for its file in the working folder.
-    """
-    pending: deque[Any] = deque([model])
-    while pending:
-        if isinstance(part := pending.popleft(), onnx.TensorProto):
-            if part.data_location == onnx.TensorProto.EXTERNAL:
-                yield part
-        elif not isinstance(part, onnx.ValueInfoProto):
-            for field, value in part.ListFields():
-                if field.message_type is not None:
-                    pending += [value] if hasattr(value, "ListFields") else value
-
-
 def _locate(tensor: onnx.TensorProto, model: Path) -> _FileRange:
     """Returns where a tensor's external data is, after checking that it exists within the model's folder."""
     facts = {each.key: each.value for each in tensor.external_data}
     location, name = facts.get("location", ""), brief(tensor.name)
     file = (model.parent / location).resolve()
-    # A hub's cache links the model and its weights into one other folder.
-    within = any(map(file.is_relative_to, (model.parent.resolve(), model.resolve().parent)))
+    within = any(map(file.is_relative_to, weight_folders(model)))
     if not within or Path(location).is_absolute() or ".." in Path(os.path.normpath(location)).parts:
         raise GraphError(
             f"the external weights {name} are at {brief(location)}, which leads outside the model's folder; "

@@ -1,0 +1,76 @@
+"""The folders of models in aclflow's cache. Each appears whole or not at all."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ..devices import caches
+from ..graph.errors import GraphError
+from .repository import Repository
+
+_log = logging.getLogger("aclflow")
+
+
+def model_folder(repository: Repository, variant: str) -> Path:
+    """Returns the folder for what is made from one commit. `variant` tells apart several such things."""
+    name = repository.address.repository.replace("/", "--")
+    digest = hashlib.sha256(variant.encode()).hexdigest()[:8]
+    return caches.cache_folder() / "models" / name / f"{repository.commit}-{digest}"
+
+
+@contextmanager
+def building(model: Path) -> Iterator[Path | None]:
+    """Gives an empty folder that becomes that of `model` if the block succeeds, or None if `model` exists.
+
+    Only one process builds a folder at a time, and the others wait for its result.
+    """
+    if model.is_file():
+        yield None
+        return
+    folder = model.parent
+    draft = folder.with_suffix(".draft")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder.with_suffix(".lock"))
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            _log.warning("waiting for another process to prepare %s", folder.parent.name.replace("--", "/"))
+            lock.acquire()
+        try:
+            if model.is_file():
+                yield None
+                return
+            for remains in (draft, folder):
+                shutil.rmtree(remains, ignore_errors=True)
+            draft.mkdir()
+            yield draft
+            for file in filter(Path.is_file, draft.rglob("*")):
+                with file.open("rb") as opened:  # or a power cut could leave it empty
+                    os.fsync(opened.fileno())
+            draft.rename(folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            lock.release()
+    except OSError as error:
+        raise GraphError(
+            f"cannot store the model in {str(folder.parent)!r}: {error.strerror}; "
+            "set XDG_CACHE_HOME to use another folder"
+        ) from error
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Makes `target` an ordinary file with the content of `source`, taking no more space where that is possible."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        target.hardlink_to(source.resolve())
+    except OSError:
+        shutil.copyfile(source, target)
