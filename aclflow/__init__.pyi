@@ -10,6 +10,7 @@ from .graph.records import COORDINATES, DETECTION, KEYPOINT, SIZE
 from .graph.stream import Stream
 from .graph.values import FrameInfo, Item
 from .ir.routine import Launch
+from .nodes.detection.model import Model
 from .nodes.pointwise.kernel import kernel
 from .observe.bottleneck import bottleneck
 from .observe.page.settings import Preview
@@ -32,6 +33,7 @@ __all__ = [
     "GraphError",
     "Item",
     "Launch",
+    "Model",
     "NodeError",
     "Param",
     "Plan",

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..graph.limits import check_size, count_folded
-from ..ir.network import Symbol, constant, identity
+from ..ir.network import Symbol, constant, identity, made_once
 from .definitions import inferred
 from .table import OnnxNode
 
@@ -31,11 +31,8 @@ def folded(node: OnnxNode, inputs: Sequence[Symbol | None]) -> list[Symbol] | No
     given = {name: each for name, each in zip(node.inputs, inputs, strict=False) if each is not None}
     if node.operator not in _STEPS or not given or any(each.value is None for each in given.values()):
         return None
-    cache = max(given.values(), key=lambda each: each.size).derived
     key = node, *map(identity, given.values())
-    if not isinstance(results := cache.get(key), list):
-        results = cache[key] = _evaluated(node, given)
-    return results
+    return list(made_once(given.values(), key, lambda: _evaluated(node, given) or ())) or None
 
 
 def _products(equation: str, operands: Sequence[Symbol]) -> int:

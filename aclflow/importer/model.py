@@ -14,40 +14,49 @@ from ..graph.limits import TooLarge, check_size, folding
 from ..ir.network import Shape, Symbol, constant
 from ..ir.operations import Fallback
 from ..layers import formulas
-from .body import opsets_of, read_graph
-from .loading import damaged, load
+from .body import Body
+from .loaded import LoadedModel
 from .metadata import Metadata
 from .onnx_runtime import OnnxRuntime
 from .probe import SupportProbe
 from .provenance import ValueKind, kinds_of, selects_boxes
 from .rows import trace_rows
+from .sessions import CPU_ONLY, Provider, checked_providers
 from .signature import declared as declared_as
-from .signature import inputs_of
 from .tracing import Tracer
 
 _PROBE_SIDES = (224, 640, 32, 256)
 
 
 class Model:
-    """A loaded ONNX model.
+    """One use of a loaded ONNX model.
 
     `inputs` are the inputs that streams supply, and `fixed` holds the values of the others. The inputs named in
     `stacked` are declared with a batch of 1, but accept any number of rows.
     """
 
-    def __init__(self, path: Path, *, float16: bool = False) -> None:
-        (self.proto, self._bytes), self.float16 = load(path), float16
+    def __init__(self, loaded: LoadedModel, *, float16: bool = False) -> None:
+        self._loaded, self._bytes, self.float16 = loaded, loaded.nbytes, float16
+        self.inputs = list(loaded.inputs)
         self.fixed: dict[str, Symbol] = {}
         self.stacked: set[str] = set()
-        try:
-            self.inputs = inputs_of(self.proto.graph)
-            with folding(self._bytes):
-                self.body = read_graph(self.proto.graph, opsets_of(self.proto.opset_import))
-        except GraphError:
-            raise
-        except Exception as error:
-            raise damaged(path, error) from error
-        self.metadata = Metadata(self.proto)
+
+    @property
+    def path(self) -> Path:
+        """The local ONNX file."""
+        return self._loaded.path
+
+    @property
+    def proto(self) -> onnx.ModelProto:
+        return self._loaded.proto
+
+    @property
+    def body(self) -> Body:
+        return self._loaded.body
+
+    @property
+    def metadata(self) -> Metadata:
+        return self._loaded.metadata
 
     @property
     def selects_boxes(self) -> bool:
@@ -89,8 +98,7 @@ class Model:
             try:
                 shapes = [each.shape for each in self.define(*inputs)]
             except GraphError:  # aclflow's layers cannot run it, so ONNX Runtime will
-                runtime = OnnxRuntime(self.proto, self.inputs, self.fixed, self.stacked)
-                run = runtime.fallback(()).start(1)
+                run = self._runtime().fallback(()).start(1)
                 shapes = [np.shape(each) for each in run(*(np.zeros(e.shape, e.dtype) for e in inputs))]
         return dict(zip(self.body.outputs, shapes, strict=True))
 
@@ -105,7 +113,7 @@ class Model:
         """Binds the inputs at the given positions to constant values."""
         for position, value in values.items():
             array = self.inputs[position].converted(value)
-            self.fixed[self.inputs[position].name] = constant(array)
+            self.fixed[self.inputs[position].name] = replace(constant(array), is_private=True)
             self._bytes += array.nbytes
         self.inputs = [each for each in self.inputs if each.name not in self.fixed]
 
@@ -140,6 +148,13 @@ class Model:
             for each, declared in zip(results, self.proto.graph.output, strict=True)
         ]
 
+    def _runtime(self, providers: tuple[Provider, ...] = CPU_ONLY) -> OnnxRuntime:
+        return OnnxRuntime(self._loaded, providers, self.inputs, self.fixed, self.stacked)
+
+    def on_providers(self, providers: object) -> Fallback:
+        """Returns the way to run the model on the execution providers that a user has given."""
+        return self._runtime(checked_providers(providers)).required()
+
     def fallback(self, known: Sequence[Symbol | None]) -> Fallback:
         """Returns the fallback to ONNX Runtime, with a list of what aclflow lacks to run the model.
 
@@ -148,7 +163,7 @@ class Model:
         """
         pairs = [(d, None if d.name in self.stacked else s) for d, s in zip(self.inputs, known, strict=True)]
         certain = all(symbol is not None or declared.is_fixed for declared, symbol in pairs)
-        runtime = OnnxRuntime(self.proto, self.inputs, self.fixed, self.stacked)
+        runtime = self._runtime()
         probes: list[tuple[SupportProbe, list[Symbol]]] = []
         for length in _PROBE_SIDES[: 1 if certain else None]:
             examples = [symbol or declared.example(length) for declared, symbol in pairs]

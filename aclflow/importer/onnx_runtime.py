@@ -2,52 +2,49 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import onnx
 
-from ..graph.errors import DeviceError, Error, GraphError
+from ..graph.errors import Error, GraphError
 from ..graph.records import Array
 from ..ir.network import Symbol
 from ..ir.operations import Fallback
 from ..system.cores import usable_cores
-from ..system.forking import fork_safe, left_to_parent
+from .loaded import LoadedModel
 from .loading import one_line
 from .rows import row_shape
+from .sessions import Provider
 from .signature import TensorDeclaration
 
 _MOST_WORKERS = 8
-_FATAL_ONLY = 4  # its errors reach the caller as exceptions
+_ONE_CALLER = "DmlExecutionProvider"  # DirectML forbids calls of one session from several threads at once
 
 
 class OnnxRuntime:
-    """Runs one model on ONNX Runtime's CPU provider. It keeps one session for each number of threads."""
+    """Runs one use of a model on ONNX Runtime, through the sessions that all of its uses share."""
 
     def __init__(
         self,
-        proto: onnx.ModelProto,
+        loaded: LoadedModel,
+        providers: tuple[Provider, ...],
         inputs: Sequence[TensorDeclaration],
         fixed: Mapping[str, Symbol],
         stacked: Collection[str],
     ) -> None:
-        self._proto, self._inputs, self._stacked = proto, inputs, stacked
+        self._loaded, self._providers, self._inputs, self._stacked = loaded, providers, inputs, stacked
         self._fixed = {name: each.value for name, each in fixed.items()}
-        self._sessions: dict[tuple[int, int], Any] = {}  # by threads and process: a fork copies no threads
-        self._lock = fork_safe(threading.Lock())
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Leaves out the sessions and the lock, so that a worker process makes its own."""
-        return vars(self) | {"_sessions": {}, "_lock": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=fork_safe(threading.Lock()))
 
     def fallback(self, missing: Sequence[str]) -> Fallback:
         return Fallback("ONNX Runtime", self._start, self._stop, min(usable_cores(), _MOST_WORKERS), missing)
+
+    def required(self) -> Fallback:
+        """Returns a fallback that is used on every device, and whose name has the providers."""
+        names, usual = [each.name for each in self._providers], self.fallback(())
+        workers = 1 if _ONE_CALLER in names else usual.workers
+        return replace(usual, name=f"{usual.name} with {', '.join(names)}", workers=workers, is_required=True)
 
     def runs(self, inputs: Sequence[Symbol]) -> bool:
         """Returns whether ONNX Runtime can load the model and run it on inputs of these shapes and types."""
@@ -60,19 +57,13 @@ class OnnxRuntime:
         return True
 
     def _stop(self) -> None:
-        """Drops the sessions that have threads of their own."""
-        with self._lock:
-            self._sessions = {key: each for key, each in self._sessions.items() if key[0] == 1}
+        self._loaded.sessions.release()
 
     def _start(self, callers: int) -> Callable[..., Sequence[Array]]:
         """Returns a function that runs the model, and that `callers` threads may call at once."""
         # Frames side by side use the cores better than threads within a frame, which wait at every layer.
         # The callers share the session's threads, and it counts one of them among its own.
-        threads = max(1, usable_cores() - callers + 1)
-        with self._lock:
-            if (key := (threads, os.getpid())) not in self._sessions:
-                self._sessions[key] = left_to_parent(self._session(threads))
-            session = self._sessions[key]
+        session = self._loaded.sessions.get(self._providers, max(1, usable_cores() - callers + 1))
 
         def run(*values: object) -> Sequence[Array]:
             feed: dict[str, Any] = dict(self._fixed)
@@ -102,20 +93,3 @@ class OnnxRuntime:
         return [
             np.stack(parts).reshape(-1, *row_shape(parts[0].shape)) for parts in zip(*singles, strict=True)
         ]
-
-    def _session(self, threads: int) -> Any:
-        try:
-            import onnxruntime
-        except ImportError:
-            raise DeviceError(
-                "ONNX Runtime is not installed; install aclflow with its `onnx` extra"
-            ) from None
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        try:
-            return onnxruntime.InferenceSession(
-                self._proto.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
-            )
-        except Exception as error:
-            raise DeviceError(f"ONNX Runtime cannot load the model: {one_line(error)}") from error

@@ -29,7 +29,8 @@ _serials = itertools.count()
 class Symbol:
     """A tensor of a network.
 
-    It is a constant if it has a `value`, the output of `step` if it has one, or else an input.
+    It is a constant if it has a `value`, the output of `step` if it has one, or else an input. A constant
+    `is_private` if it belongs to one use of a model, and not to the model that several graphs may share.
     """
 
     shape: Shape
@@ -37,6 +38,7 @@ class Symbol:
     value: Array | None = None
     step: Application | None = None
     derived: dict[Hashable, object] = field(default_factory=dict)
+    is_private: bool = False
 
     @property
     def size(self) -> int:
@@ -52,9 +54,8 @@ class Symbol:
         It is computed once for each `key`, so that all plans share its upload.
         """
         assert self.value is not None
-        if not isinstance(made := self.derived.get(key), Symbol):
-            made = self.derived[key] = constant(transform(self.value))
-        return made
+        value = self.value
+        return made_once([self], key, lambda: [constant(transform(value))])[0]
 
     def __repr__(self) -> str:
         return f"{self.dtype} of shape {self.shape}"
@@ -72,6 +73,24 @@ def identity(fixed: Symbol) -> Hashable:
     Small constants are made anew for each size of input, so their key is their contents.
     """
     return fixed if fixed.size > 16 else (fixed.shape, fixed.dtype, np.asarray(fixed.value).tobytes())
+
+
+def made_once(
+    inputs: Iterable[Symbol], key: Hashable, make: Callable[[], Iterable[Symbol]]
+) -> tuple[Symbol, ...]:
+    """Returns the constants that `make` computes from `inputs`, and calls it only if there are none for `key` yet.
+
+    They are kept with the largest input, or the largest private one, so that they are freed with it. Threads that
+    make them at the same time all get the same ones.
+    """
+    keeper = max(inputs, key=lambda each: (each.is_private, each.size))
+    if (found := keeper.derived.get(key)) is None:
+        made = tuple(make())
+        for each in made:
+            each.is_private = keeper.is_private
+        found = keeper.derived.setdefault(key, made)
+    assert isinstance(found, tuple)
+    return found
 
 
 def as_arrays(results: Array | Sequence[Array]) -> list[Array]:
@@ -255,14 +274,14 @@ class Layer(ABC):
 
     def _fold(self, inputs: Sequence[Symbol], described: list[tuple[Shape, DType]]) -> tuple[Symbol, ...]:
         values = [each.value for each in inputs if each.value is not None]
-        memory, key = max(inputs, key=lambda each: each.size).derived, (self, *map(identity, inputs))
-        if not isinstance(folded := memory.get(key), tuple):
+
+        def fold() -> list[Symbol]:
             count_folded(self.effort(*inputs))
             results = zip(self.evaluate(values), described, strict=True)
             with np.errstate(all="ignore"):
-                folded = tuple(constant(array.reshape(shape), dtype) for array, (shape, dtype) in results)
-            memory[key] = folded
-        return folded
+                return [constant(array.reshape(shape), dtype) for array, (shape, dtype) in results]
+
+        return made_once(inputs, (self, *map(identity, inputs)), fold)
 
 
 class Mover(Layer):

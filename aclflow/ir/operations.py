@@ -47,6 +47,7 @@ class Fallback:
     refuses the network.
 
     `stop` releases whatever has threads of its own. Those threads end once no function from `start` uses them.
+    A fallback that `is_required` is the user's own choice, so it runs the network whatever the device is.
     """
 
     name: str
@@ -54,6 +55,7 @@ class Fallback:
     stop: Callable[[], None]
     workers: int = 1
     missing: Sequence[str] = ()
+    is_required: bool = False
 
 
 @dataclass(frozen=True)

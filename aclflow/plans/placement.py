@@ -29,7 +29,7 @@ from ..devices.backend import Backend
 from ..devices.caches import read_cached, write_cached
 from ..devices.stopwatch import Stopwatch
 from ..devices.tuning.tuner import Tuner
-from ..graph.errors import DeviceError, Error, printable
+from ..graph.errors import DeviceError, Error, printable, wrapping_errors
 from ..graph.spec import Spec
 from ..graph.stream import Node, Port
 from ..ir.operations import Fallback, Network
@@ -98,6 +98,10 @@ class Placement:
         """Returns why another library is to run the node, on at most `threads`, or None if its device is to."""
         if (fallback := fallback_of(node)) is None:
             return None
+        if fallback.is_required:
+            with wrapping_errors(node, DeviceError):
+                fallback.start(min(fallback.workers, threads))
+            return "providers= asks for it"
         backend = self.device_of(node)
         if fallback.missing:
             reason = f"aclflow lacks {'; '.join(fallback.missing)}"

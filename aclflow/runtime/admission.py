@@ -102,7 +102,7 @@ def _frames_in_hand(node: Node, backend: Backend) -> int:
     if isinstance(operation := node.operation, Map):
         return operation.workers if operation.batch is None else (operation.workers + 1) * operation.batch
     fallback = fallback_of(node)
-    return fallback.workers if fallback and not backend.is_gpu else 1
+    return fallback.workers if fallback and (fallback.is_required or not backend.is_gpu) else 1
 
 
 class AdmissionQueue:

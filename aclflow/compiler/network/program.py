@@ -189,7 +189,10 @@ def _operation(node: Node) -> Network:
 
 def _weights(symbol: Symbol) -> Storage:
     """Returns the buffer of a constant, which all the plans that read it share."""
-    if not isinstance(storage := symbol.derived.get(Storage), Storage):
+    if (storage := symbol.derived.get(Storage)) is None:
         origin = Table((), partial(np.asarray, symbol.value))
-        storage = symbol.derived[Storage] = Storage(flat_spec(frame_step(symbol), symbol.dtype), origin)
+        storage = symbol.derived.setdefault(
+            Storage, Storage(flat_spec(frame_step(symbol), symbol.dtype), origin)
+        )
+    assert isinstance(storage, Storage)
     return storage

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy.typing as npt
@@ -17,11 +17,15 @@ from ..build import checks as check
 from ..build.construction import node
 from ..build.network import network_many, param_stream
 from .layouts import OutputOrigin
+from .model import Model, open_model
 
 if TYPE_CHECKING:
-    from ...importer.model import Model
+    from ...importer.model import Model as ModelInUse
 
-_models: WeakKeyDictionary[Node, Model] = WeakKeyDictionary()
+__all__ = ["Outputs", "onnx", "open_model", "origin_of"]
+
+Provider: TypeAlias = str | tuple[str, Mapping[str, object]]
+_models: WeakKeyDictionary[Node, ModelInUse] = WeakKeyDictionary()
 
 
 class Outputs(Mapping[str, Stream]):
@@ -56,15 +60,6 @@ class _NoOutput(GraphError, KeyError):
     __str__ = GraphError.__str__
 
 
-def open_model(path: check.PathLike, *, float16: bool = False) -> Model:
-    """Loads an ONNX file. The importer is imported only here, because it needs the optional `onnx` package."""
-    try:
-        from ...importer.model import Model
-    except ModuleNotFoundError as error:
-        raise GraphError(f"an ONNX model needs {error.name}; install aclflow with its `onnx` extra") from None
-    return Model(check.file_path(path), float16=float16)
-
-
 def origin_of(streams: Sequence[Stream]) -> OutputOrigin | None:
     """Returns the model whose outputs these streams are, or None unless all come straight from one `onnx` node."""
     node = streams[0]._port.node
@@ -75,18 +70,24 @@ def origin_of(streams: Sequence[Stream]) -> OutputOrigin | None:
 
 @node
 def onnx(
-    path: check.PathLike,
+    path: check.PathLike | Model | ModelInUse,
     *inputs: Stream | Param | npt.ArrayLike,
     float16: bool = False,
+    providers: Provider | Sequence[Provider] | None = None,
     device: str | None = None,
 ) -> Outputs:
     """Runs an ONNX model, and gives its outputs as a mapping of streams, by name or by position.
 
+    `path` is a file, an `hf://owner/name[/file.onnx]` address, or an `aclflow.Model`, which is not loaded again.
     `inputs` are in the model's order. Each is a stream of tensors, a `Param`, or an array that is a constant.
     `float16` stores a float32 model's weights and activations in half the memory, and lets a GPU's matrix units
     multiply them. Its inputs and outputs stay float32, and a frame in which a value overflows is an error.
     With `auto` and no GPU, or for an operator that aclflow lacks, the model runs on ONNX Runtime.
     It needs the extra `onnx`. See [Networks](networks.md).
+
+    With `providers`, the model runs on those execution providers of ONNX Runtime, whatever the device is, and
+    `float16` has no effect. Each is a name or a `(name, options)` pair. One that is missing or cannot start
+    is an error.
 
     Accuracy: ONNX's backend cases pass for the operators that it runs, and networks agree with ONNX Runtime.
     """
@@ -109,7 +110,7 @@ def onnx(
         *streams,
         count=len(names),
         device=device,
-        fallback=model.fallback(known),
+        fallback=model.fallback(known) if providers is None else model.on_providers(providers),
         checks_overflow=float16,
     )
     _models[made[0]._port.node] = model

@@ -16,8 +16,8 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 from aclflow import Graph
 from aclflow import nodes as n
 from aclflow.graph import limits
-from aclflow.importer.model import Model
 from aclflow.importer.table import TABLE
+from aclflow.nodes.detection.model import open_model
 from tests.support.onnx_support import backend_cases
 
 from . import refusals
@@ -199,7 +199,7 @@ def takes(data):
     path.unlink(missing_ok=True)
     path.write_bytes(data)
     with mock.patch.multiple(limits, **LOWERED), refusals():
-        examples = {str(k): each.example(5) for k, each in enumerate(Model(path).inputs)}
+        examples = {str(k): each.example(5) for k, each in enumerate(open_model(path).inputs)}
         outputs = n.onnx(path, *map(n.input, examples))
         for each in examples.values():
             limits.check_size(each.shape, each.dtype)
