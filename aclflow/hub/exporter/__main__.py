@@ -20,6 +20,8 @@ def _exit_with(parent: int) -> None:
 
 
 def _export(source: Path, target: Path) -> None:
+    # With a package of this name, transformers can load code from the hub.
+    sys.modules["kernels"] = None  # type: ignore[assignment]
     try:
         from .converting import convert
         from .modules import load

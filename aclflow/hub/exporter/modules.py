@@ -127,6 +127,7 @@ def _from_transformers(folder: Path, stated: dict[str, Any]) -> Wrapper:
         config=config,
         use_safetensors=True,
         trust_remote_code=False,
+        use_kernels=False,
         local_files_only=True,
         dtype=torch.float32,
         attn_implementation="eager",
