@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ...graph.errors import GraphError, printable
 from ...graph.records import DType
+from ...hub import model_file
 from ..build import checks as check
 
 if TYPE_CHECKING:
@@ -71,7 +72,8 @@ def _load(path: check.PathLike, *, keeps_sessions: bool) -> LoadedModel:
         from ...importer.loading import load
     except ModuleNotFoundError as error:
         raise GraphError(f"an ONNX model needs {error.name}; install aclflow with its `onnx` extra") from None
-    file = check.file_path(path)
+    is_address = isinstance(path, str) and path.startswith("hf://")
+    file = model_file(path if is_address else check.file_path(path))
     return LoadedModel(file, *load(file), keeps_sessions)
 
 
