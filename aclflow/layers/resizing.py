@@ -98,7 +98,7 @@ class Resizer:
             if 2 * reach > _MOST_TAPS:
                 raise GraphError(f"antialiasing cannot shrink {side} to {stretch.size}; resize in two steps")
             places = np.floor(centres - reach)[:, None] + 1 + np.arange(math.ceil(2 * reach))
-            weights = self._weight(np.abs(places - centres[:, None]) * narrowing)
+            weights = self.weight(np.abs(places - centres[:, None]) * narrowing)
             if self.exclude_outside:
                 weights = weights * ((places >= 0) & (places < side))
             totals = weights.sum(1, keepdims=True)
@@ -108,7 +108,8 @@ class Resizer:
             places[(centres < 0) | (centres > side - 1)] = -1
         return SamplingTable(places, weights)
 
-    def _weight(self, distance: Array) -> Array:
+    def weight(self, distance: Array) -> Array:
+        """Returns the weight of a sample at each distance from an output, in the linear or the cubic mode."""
         if self.mode == "linear":
             return np.asarray(np.maximum(1 - distance, 0))
         a = self.cubic_slope

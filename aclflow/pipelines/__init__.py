@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -12,18 +13,26 @@ from ..graph.errors import GraphError
 from ..graph.params import Param
 from ..graph.records import DETECTION, Array
 from ..graph.stream import Stream
+from ..ir.network import Shape
 from ..nodes.build.checks import Numbers, PathLike
 from ..nodes.build.construction import node
 from ..nodes.detection.detector import detections
 from ..nodes.detection.labels import ranked_classes
-from ._image_model import ImageModel
-from ._model_outputs import classifier_of, detector_of
+from ._image_model import ImageModel, ModelSource, Providers
+from ._model_outputs import DetectorOutputs, classifier_of, detector_of, embedding_of
 
-__all__ = ["classify", "detect", "edges", "flow", "motion", "stabilize"]
+__all__ = ["classify", "detect", "edges", "embed", "flow", "motion", "stabilize"]
 
 _IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375), "fit": "crop"}
-_ULTRAFACE = {"mean": 127, "std": 128, "fit": "stretch"}
 _YOLO = {"mean": 0, "std": 255, "fit": "pad"}
+_DETR = _IMAGENET | {"fit": "stretch"}
+_RTDETR = {"mean": 0, "std": 255, "fit": "stretch"}
+_BY_LAYOUT: dict[str, Mapping[str, object]] = {
+    "ssd": {"mean": 127, "std": 128, "fit": "stretch"},  # UltraFace's
+    "yolox": {"mean": 0, "std": 1, "fit": "corner", "format": "bgr"},
+    "detr": _DETR,
+    "rtdetr": _RTDETR,
+}
 
 
 def motion(frames: Stream, threshold: float | Param = 25, min_area: float | Param = 200) -> dict[str, Stream]:
@@ -71,7 +80,7 @@ def stabilize(
 
 def detect(
     frames: Stream,
-    model: PathLike | None = None,
+    model: ModelSource = None,
     *,
     threshold: float | Param = 0.5,
     max_overlap: float | Param = 0.45,
@@ -84,23 +93,26 @@ def detect(
     std: Numbers | None = None,
     fit: str | None = None,
     format: str | None = None,
+    antialias: bool | str | None = None,
     float16: bool = False,
+    providers: Providers = None,
 ) -> dict[str, Stream]:
-    """Finds objects with an SSD, YOLOv5 or YOLOv8 model in ONNX, and draws boxes round them.
+    """Finds objects with a detector, and draws boxes round them.
 
-    Any other kind of model is refused. Preprocessing and class names that you do not give come from the model's
-    metadata or the files beside it, and a warning lists what had to be assumed. `float16` is as for `onnx`.
+    `model` is an ONNX file, an `hf://owner/name` address or an `aclflow.Model`. A model whose kind is uncertain is
+    refused. Preprocessing and class names that you do not give come from the model's metadata or the files beside
+    it, and a warning lists what had to be assumed. `float16` and `providers` are as for `onnx`.
     [Networks](networks.md#built-in-pipelines) has the details.
     """
     given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
-    net = ImageModel(model, "detect", given, float16=float16)
+    net = ImageModel(model, "detect", given | {"antialias": antialias}, float16=float16, providers=providers)
     detector = detector_of(net, layout, priors)
-    ssd = detector.layout == "ssd"
-    names = net.names(labels, detector.classes, has_background=ssd and detector.classes > 1)
-    outputs, geometry = net.run(frames, _ULTRAFACE if ssd else _YOLO)
+    has_background = detector.layout.name == "ssd" and detector.classes != 1
+    names = net.names(labels, detector.classes, has_background=has_background)
+    outputs, geometry = net.run(frames, _usual_preprocessing(net, detector))
     heads = [outputs[name] for name in detector.outputs]
     if detector.gives_logits:
-        heads[0] = n.nn.softmax(heads[0], axis=-1) if detector.classes > 1 else n.nn.sigmoid(heads[0])
+        heads[0] = n.nn.softmax(heads[0], axis=-1) if has_background else n.nn.sigmoid(heads[0])
     boxes = node(detections)(
         *heads,
         geometry=geometry,
@@ -117,9 +129,18 @@ def detect(
     }
 
 
+def _usual_preprocessing(net: ImageModel, detector: DetectorOutputs) -> Mapping[str, object]:
+    """Returns the preprocessing of the family that a detector seems to be of."""
+    if detector.outputs == ["labels", "dets"]:  # RF-DETR's own export
+        return _DETR
+    if any(each.name == "orig_target_sizes" for each in net.model.inputs):  # those of RT-DETR and D-FINE
+        return _RTDETR
+    return _BY_LAYOUT.get(detector.layout.name, _YOLO)
+
+
 def classify(
     frames: Stream,
-    model: PathLike | None = None,
+    model: ModelSource = None,
     *,
     top: int = 5,
     labels: PathLike | Sequence[str] | None = None,
@@ -130,15 +151,19 @@ def classify(
     std: Numbers | None = None,
     fit: str | None = None,
     format: str | None = None,
+    antialias: bool | str | None = None,
     float16: bool = False,
+    providers: Providers = None,
 ) -> dict[str, Stream]:
-    """Classifies each frame with an ONNX model.
+    """Classifies each frame.
 
     It gives the `top` `classes`, best first, with their `scores` and, if they have names, their `labels`.
-    Preprocessing, class names and `float16` are as for `detect`. A model that is not a classifier is refused.
+    The other arguments are as for `detect`. A model that is not a classifier is refused.
     """
     given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
-    net = ImageModel(model, "classify", given, float16=float16)
+    net = ImageModel(
+        model, "classify", given | {"antialias": antialias}, float16=float16, providers=providers
+    )
     first, count = classifier_of(net)
     names = net.names(labels, count)
     logits = not net.model.gives_probabilities(first) if softmax is None else softmax
@@ -158,3 +183,45 @@ def classify(
 def _caption_box(classes: Array, scores: Array, geometry: Array) -> Array:
     """Returns one detection that covers the frame and has the best class, which `draw_boxes` shows as a caption."""
     return np.array([(0, 0, *geometry[4:6], classes[0], scores[0], -1)], DETECTION)
+
+
+def embed(
+    frames: Stream,
+    model: ModelSource = None,
+    *,
+    boxes: Stream | None = None,
+    output: str | None = None,
+    normalize: bool = False,
+    width: int | None = None,
+    height: int | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    fit: str | None = None,
+    format: str | None = None,
+    antialias: bool | str | None = None,
+    float16: bool = False,
+    providers: Providers = None,
+) -> dict[str, Stream]:
+    """Gives the `embedding` of each frame, which is a vector, or with `boxes` a row for the contents of each box.
+
+    It is the model's `output`, by default the one that is named as an embedding or is pooled. Of a sequence of
+    tokens the first is taken, and of a map of features the mean. `normalize` scales it to a length of 1, so that a
+    dot product is a cosine. `video` shows the frames, with any boxes. The other arguments are as for `detect`.
+    """
+    given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
+    net = ImageModel(model, "embed", given | {"antialias": antialias}, float16=float16, providers=providers)
+    name, shape = embedding_of(net, output)
+    outputs = net.run(frames, _IMAGENET)[0] if boxes is None else net.run_on_boxes(frames, boxes, _IMAGENET)
+    vector = node(_embedding)(outputs[name], shape, has_rows=boxes is not None, normalize=normalize)
+    return {"video": frames if boxes is None else n.draw_boxes(frames, boxes), "embedding": vector}
+
+
+def _embedding(features: Stream, shape: Shape, *, has_rows: bool, normalize: bool) -> Stream:
+    """Returns a float32 vector, or one in each row, from features that have `shape` for one image."""
+    features, length = n.nn.cast(features, "float32"), math.prod(shape)
+    if length != max(shape) and len(shape) == 3:
+        features, length = n.nn.slice(features, np.s_[:, 0]), shape[2]
+    elif length != max(shape) and len(shape) == 4:
+        features, length = n.nn.reduce(features, "mean", axis=(2, 3)), shape[1]
+    vector = n.nn.reshape(features, (-1, length) if has_rows else (-1,))
+    return n.nn.l2_normalize(vector, axis=-1) if normalize else vector

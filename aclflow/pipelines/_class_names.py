@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ..graph.errors import GraphError, brief
 from ..io.labels import Labels, labels_in, read_labels
 from ..nodes.build import checks as check
-from ._model_files import ModelFiles
+from ..nodes.detection.model_files import ModelFiles
 
 _BACKGROUND = re.compile(r"(?i)[\W_]*(background|bg|unlabell?ed|none|n/a)?[\W_]*")
 
@@ -17,21 +17,22 @@ def class_names(
     labels: check.PathLike | Sequence[str] | None,
     stored: Sequence[str] | None,
     files: ModelFiles,
-    classes: int,
+    classes: int | None,
     *,
     has_background: bool = False,
 ) -> list[str] | None:
     """Returns a name for each of a model's `classes`, or None if nothing names them.
 
     The names are the user's `labels`, or else those `stored` in the model, or else those in its `config.json`.
-    With `has_background`, class 0 is the background, and the names may leave it out.
+    With `has_background`, class 0 is the background, and the names may leave it out. If the model's outputs do
+    not show the number of its classes, `classes` is None.
     """
     found: Labels
     if isinstance(labels, list | tuple):
         if not all(isinstance(name, str) for name in labels):
             raise GraphError(f"labels={brief(labels)} is not valid; use a list of names, or a file")
         found, source = list(labels), "labels"
-        if stored is not None and len(found) < len(stored) == classes:
+        if stored is not None and len(found) < len(stored) == (classes or len(stored)):
             found += stored[len(found) :]  # the list renames the first of the model's own classes
     elif labels is not None:
         path = check.file_path(labels)
@@ -53,6 +54,9 @@ def class_names(
     else:
         return None
 
+    if classes is None:
+        classes = max(found, default=0) + 1 if isinstance(found, dict) else len(found)
+        found = {0: "0"} | found if isinstance(found, dict) else found
     if (names := _matched(found, classes, has_background)) is None:
         numbering = f", numbered {min(found)} to {max(found)}," if isinstance(found, dict) else ""
         background = ", of which the first is the background" * has_background

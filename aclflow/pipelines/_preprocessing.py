@@ -10,7 +10,8 @@ import numpy as np
 
 from ..graph.errors import brief
 from ..graph.records import Array
-from ._model_files import ModelFiles
+from ..nodes.detection.fitting import ProportionalFit
+from ..nodes.detection.model_files import ModelFiles
 
 if TYPE_CHECKING:
     from ..importer.metadata import Metadata
@@ -23,6 +24,8 @@ _PIXEL_RANGES = {
     "normalized_1_1": (127.5, 127.5),
     "nominalrange_16_235": (-16 * 255 / 219, 255 / 219),
 }
+# By Pillow's numbers and timm's names. Bicubic is the nearest to the other filters.
+_PILLOW_FILTERS = dict.fromkeys(("0", "2", "4", "5", "nearest", "bilinear", "box", "hamming"), "bilinear")
 # The switches of a Hugging Face image processor that are followed here, or that do not change the pixels.
 _KNOWN_SWITCHES = {
     "do_resize",
@@ -46,15 +49,16 @@ class Unsupported:
 class StatedPreprocessing:
     """The preprocessing that one source, such as a model's metadata or a configuration file, specifies.
 
-    `settings` may hold `mean`, `std`, `format`, `fit`, `width` and `height`, as `letterbox` takes them. `kept` is
-    the fraction of the fitted image's width and height that a centre crop then keeps, and `padding` is the value
-    of the bars.
+    `settings` may hold `mean`, `std`, `format`, `fit`, `antialias`, `width` and `height`, as `letterbox` takes them.
+    `kept` is the fraction of the fitted image's width and height that a centre crop then keeps, and `padding` is
+    the value of the bars. If the input takes the image's proportions, `proportional` says how.
     """
 
     source: str
     settings: dict[str, Any] = field(default_factory=dict)
     kept: tuple[float, float] = (1, 1)
     padding: int = 114
+    proportional: ProportionalFit | None = None
 
     def refuse(self, what: str, *names: str) -> None:
         """Marks the named settings as unsupported, for the reason `what`."""
@@ -93,6 +97,9 @@ def _from_ultralytics(metadata: Metadata, classifies: bool) -> StatedPreprocessi
     is_yolov5_detector = not classifies and metadata.text("stride") and metadata.names
     if metadata.task or is_yolov5_detector:
         stated.settings = {"mean": 0, "std": 255, "format": "rgb", "fit": "crop" if classifies else "pad"}
+        stated.settings["antialias"] = classifies
+        if "rtdetr" in (metadata.text("head") + metadata.text("description")).lower().replace("-", ""):
+            stated.settings["fit"] = "stretch"
     match metadata.value("imgsz"):
         case [int(height), int(width)] | (int(height) as width):
             stated.settings |= {"width": width, "height": height}
@@ -139,6 +146,8 @@ def _from_image_processor(config: Mapping[str, Any], source: str) -> StatedPrepr
             if isinstance(stated.settings[name], tuple):
                 stated.settings[name] = stated.settings[name][::-1]
     _set_resizing(stated, config)
+    if "fit" in stated.settings:
+        stated.settings["antialias"] = _PILLOW_FILTERS.get(str(config.get("resample", 2)), "bicubic")
     if unknown := [
         key for key, on in config.items() if key.startswith("do_") and on and key not in _KNOWN_SWITCHES
     ]:
@@ -168,7 +177,7 @@ def _set_resizing(stated: StatedPreprocessing, config: Mapping[str, Any]) -> Non
     # In older files a lone number is a square for some processors, and the shorter side for the others.
     is_square = processor.startswith(("Beit", "DeiT")) or not (crop or share or "max_size" in config)
     if isinstance(size, int) and not is_square:
-        size = {"shortest_edge": size}
+        size = {"shortest_edge": size, "longest_edge": config.get("max_size")}
 
     def fit(method: str, sides: tuple[int, int], kept: tuple[float, float] = (1, 1)) -> None:
         stated.settings |= {"fit": method, "width": sides[0], "height": sides[1]}
@@ -185,6 +194,10 @@ def _set_resizing(stated: StatedPreprocessing, config: Mapping[str, Any]) -> Non
             fit("crop", crop or (side, side), (share, share))
         case {"shortest_edge": int(side)} if crop and side > 0:
             fit("crop", crop, (crop[0] / side, crop[1] / side))
+        case {"shortest_edge": int(shorter), "longest_edge": int(longer)} if 0 < shorter <= longer:
+            stated.settings["fit"] = "stretch"  # for a model whose input has a fixed size
+            step = 16 if processor.startswith("Yolos") else 1
+            stated.proportional = ProportionalFit(longer, shorter, "stretch", step=step)
         case {"max_width": int(width), "max_height": int(height)} | {
             "longest_edge": int(width) as height
         } if "shortest_edge" not in size:
@@ -201,6 +214,7 @@ def _from_timm(config: Mapping[str, Any], source: str) -> StatedPreprocessing:
         stated.settings["fit"], stated.kept = "crop" if mode == "center" else "stretch", (share, share)
     else:
         stated.refuse(f"the crop {brief(mode)} of {brief(share)}", "fit")
+    stated.settings["antialias"] = _PILLOW_FILTERS.get(str(config.get("interpolation")), "bicubic")
     match config.get("input_size"):
         case [_, int(height), int(width)]:
             stated.settings |= {"width": width, "height": height}

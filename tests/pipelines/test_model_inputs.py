@@ -6,12 +6,13 @@ import cv2
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 from aclflow import Graph, GraphError, pipelines
 from aclflow import nodes as n
 from aclflow.io.text import read_text
+from aclflow.nodes.detection.model_files import ModelFiles
 from aclflow.pipelines._class_names import class_names
-from aclflow.pipelines._model_files import ModelFiles
 from tests.cli.test_command import python
 from tests.pipelines.test_model_pipelines import one_frame, saved, tiny_yolo
 from tests.support import finish, noise, same
@@ -19,9 +20,19 @@ from tests.support import finish, noise, same
 PICTURE = noise((32, 64, 3))
 MEAN, STD = np.array([0.4, 0.5, 0.6]), np.array([0.2, 0.3, 0.4])
 NORMALISES = {"do_normalize": True, "image_mean": list(MEAN), "image_std": list(STD)}
-STRETCHED = cv2.resize(PICTURE, (8, 8)) / 255
-CROPPED = cv2.resize(PICTURE, (16, 8))[:, 4:12] / 255
-ZOOMED = cv2.resize(PICTURE, (32, 16))[4:12, 12:20] / 255
+
+
+def pillow(size, method=Image.BILINEAR, picture=PICTURE):
+    return np.asarray(Image.fromarray(picture).resize(size, method)) / 255
+
+
+STRETCHED, CROPPED, ZOOMED = pillow((8, 8)), pillow((16, 8))[:, 4:12], pillow((32, 16))[4:12, 12:20]
+SAMPLED = cv2.resize(PICTURE, (16, 8))[:, 4:12] / 255
+
+
+def near(actual, expected):
+    """They differ by at most one level of the pixels, whatever their scale is."""
+    same(actual, expected, np.ptp(expected, axis=(0, 1)).max() / 40)
 
 
 def echo(folder, sides="1, 3, 8, 8", files=None, **metadata):
@@ -58,23 +69,24 @@ def input_of(model, **settings):
         ),
         (
             {"do_rescale": True, "size": [16, 16], "crop_size": 8},
-            cv2.resize(PICTURE, (16, 16))[4:12, 4:12] / 255,
+            pillow((16, 16))[4:12, 4:12],
         ),
         (
             {"do_rescale": True, "size": {"longest_edge": 8}},
-            np.pad(cv2.resize(PICTURE, (8, 4)), [(2, 2), (0, 0), (0, 0)]) / 255,
+            np.pad(pillow((8, 4)), [(2, 2), (0, 0), (0, 0)]),
         ),
+        ({"do_rescale": True, "size": 8, "resample": 3}, pillow((8, 8), Image.BICUBIC)),
     ],
 )
 def test_an_image_processors_settings_are_followed(tmp_path, caplog, config, expected):
-    same(input_of(echo(tmp_path, "N, 3, H, W", {"preprocessor_config.json": config})), expected, 1e-4)
+    near(input_of(echo(tmp_path, "N, 3, H, W", {"preprocessor_config.json": config})), expected)
     assert not caplog.records
 
 
 def test_a_repositorys_files_are_found_above_its_onnx_folder(tmp_path):
     names = {"id2label": {str(number): f"class {number}" for number in reversed(range(192))}}
     files = {"../preprocessor_config.json": {**NORMALISES, "size": 8}, "../config.json": names}
-    same(input_of(model := echo(tmp_path / "onnx", files=files)), (STRETCHED - MEAN) / STD, 1e-4)
+    near(input_of(model := echo(tmp_path / "onnx", files=files)), (STRETCHED - MEAN) / STD)
     frame = one_frame(pipelines.classify, PICTURE, model)
     assert frame["labels"] == [f"class {number}" for number in frame["classes"]]
     assert "labels" not in one_frame(pipelines.classify, PICTURE, echo(tmp_path / "other"))
@@ -82,7 +94,8 @@ def test_a_repositorys_files_are_found_above_its_onnx_folder(tmp_path):
 
 def test_timms_settings_are_followed(tmp_path):
     config = {"pretrained_cfg": {"mean": list(MEAN), "std": list(STD), "crop_pct": 0.5}}
-    same(input_of(echo(tmp_path, files={"config.json": config})), (ZOOMED - MEAN) / STD, 1e-4)
+    zoomed = pillow((32, 16), Image.BICUBIC)[4:12, 12:20]
+    near(input_of(echo(tmp_path, files={"config.json": config})), (zoomed - MEAN) / STD)
 
 
 @pytest.mark.parametrize(
@@ -90,21 +103,53 @@ def test_timms_settings_are_followed(tmp_path):
     [
         (
             {"Image.BitmapPixelFormat": "Bgr8", "Image.NominalPixelRange": "NominalRange_0_255"},
-            CROPPED[..., ::-1] * 255,
+            SAMPLED[..., ::-1] * 255,
         ),
-        ({"image.nominalpixelrange": "normalized_1_1", "Image.ColorSpaceGamma": "SRGB"}, CROPPED * 2 - 1),
-        ({"Image.NominalPixelRange": "NominalRange_16_235"}, CROPPED * 219 + 16),
+        ({"image.nominalpixelrange": "normalized_1_1", "Image.ColorSpaceGamma": "SRGB"}, SAMPLED * 2 - 1),
+        ({"Image.NominalPixelRange": "NominalRange_16_235"}, SAMPLED * 219 + 16),
         ({"task": "classify"}, CROPPED),
     ],
 )
 def test_metadata_is_followed(tmp_path, metadata, expected):
-    same(input_of(echo(tmp_path, **metadata)), expected, 1e-3)
+    near(input_of(echo(tmp_path, **metadata)), expected)
 
 
 def test_arguments_win_over_metadata_which_wins_over_files(tmp_path):
     model = echo(tmp_path, files={"preprocessor_config.json": {**NORMALISES, "size": 8}}, task="classify")
-    same(input_of(model), CROPPED, 1e-4)
-    same(input_of(model, std=1, fit="stretch", format="bgr"), STRETCHED[..., ::-1] * 255, 1e-3)
+    near(input_of(model), CROPPED)
+    near(input_of(model, std=1, fit="stretch", format="bgr"), STRETCHED[..., ::-1] * 255)
+    same(input_of(model, antialias=False), SAMPLED, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "processor", "size"),
+    [
+        ((30, 40), "Detr", (53, 40)),
+        ((90, 20), "Detr", (15, 66)),
+        ((50, 50), "Detr", (40, 40)),
+        ((30, 40), "Yolos", (48, 32)),
+    ],
+)
+def test_a_detrs_input_takes_the_proportions_of_each_image(tmp_path, shape, processor, size):
+    """The score of the one box is a hundredth of the width of the input, and its class is the height."""
+    model = saved(
+        tmp_path,
+        """sized (float[1, 3, H, W] pixel_values, int64[N, 64, 64] pixel_mask) => (float[1, 1, 6] found) {
+            sides = Shape(pixel_values)
+            unmasked = ReduceMin<keepdims = 0>(pixel_mask)
+            order = Constant<value = int64[1, 1, 6] {1, 1, 3, 2, 3, 2}>()
+            picked = Gather(sides, order)
+            kept = Mul(picked, unmasked)
+            numbers = Cast<to = 1>(kept)
+            scales = Constant<value = float[6] {1, 1, 1, 1, 0.01, 1}>()
+            found = Mul(numbers, scales)
+        }""",
+    )
+    config = {"image_processor_type": processor, "size": {"shortest_edge": 40, "longest_edge": 66}}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
+    [box] = one_frame(pipelines.detect, noise((*shape, 3)), model, layout="end2end", threshold=0.01)["boxes"]
+    assert (round(box["score"] * 100), box["idx_class"]) == size
+    same(np.array([box["x"], box["y"]]), np.float32(3 * np.divide(shape[::-1], size)), 1e-4)
 
 
 def test_detect_follows_what_is_stated_too(tmp_path):
@@ -128,19 +173,19 @@ def test_detect_follows_what_is_stated_too(tmp_path):
         ({}, {"do_normalize": True}, "mean None"),
         ({}, {**NORMALISES, "image_std": [0, 1, 1]}, "deviation"),
         ({}, {"do_color_quantize": True}, "do_color_quantize"),
-        ({}, {"size": {"shortest_edge": 8, "longest_edge": 13}}, "one fixed shape. Give fit="),
+        ({}, {"size": {"shortest_edge": 8}}, "one fixed shape. Give fit="),
     ],
 )
 def test_what_cannot_be_followed_is_refused_unless_it_is_replaced(tmp_path, metadata, config, message):
     model = echo(tmp_path, files={"preprocessor_config.json": config}, **metadata)
     with pytest.raises(GraphError, match=f"cannot follow.*{message}"):
         input_of(model)
-    same(input_of(model, mean=0, std=255, fit="crop", format="rgb"), CROPPED, 1e-4)
+    same(input_of(model, mean=0, std=255, fit="crop", format="rgb", antialias=False), SAMPLED, 1e-4)
 
 
 def test_a_damaged_settings_file_is_refused_and_an_unrelated_one_is_not(tmp_path):
     (tmp_path / "config.json").write_text("// some program's settings")
-    same(input_of(model := echo(tmp_path), mean=0, std=255), CROPPED, 1e-4)
+    same(input_of(model := echo(tmp_path), mean=0, std=255), SAMPLED, 1e-4)
     (tmp_path / "preprocessor_config.json").write_text('{"size": ')
     with pytest.raises(GraphError, match=r"preprocessor_config.json' is not valid JSON"):
         input_of(model)

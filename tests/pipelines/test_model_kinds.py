@@ -1,5 +1,7 @@
 """`detect`, `classify` and `n.detections` read a model rightly, or refuse it and say what it seems to be."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -19,7 +21,7 @@ class Net:
     """Builds a model whose outputs are fixed numbers, passed through the operators that a real one ends in."""
 
     def __init__(self, side=SIDE):
-        self.nodes, self.weights, self.side = [], [], side
+        self.nodes, self.weights, self.integers, self.side = [], [], [], side
         self.zero = self.op("Mul", self.op("ReduceMean", "image", keepdims=0), np.float32(0))
 
     def op(self, operator, *inputs, **attributes):
@@ -43,7 +45,10 @@ class Net:
     def save(self, folder, outputs, **metadata):
         nodes = self.nodes + [helper.make_node("Identity", [made], [name]) for name, made in outputs.items()]
         image = helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, [1, 3, self.side, self.side])
-        results = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs]
+        kinds = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64
+        results = [
+            helper.make_tensor_value_info(name, kinds[name in self.integers], None) for name in outputs
+        ]
         graph = helper.make_graph(nodes, "net", [image], results, self.weights)
         model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
         helper.set_model_props(model, metadata)
@@ -82,18 +87,73 @@ def segmentation(net):
     }
 
 
-def detr(net, names=("logits", "pred_boxes")):
-    return dict(
-        zip(
-            names,
-            [net.values(noise((1, 100, 92), "f4") / 50), net.scores(np.full((1, 100, 4), 0.3))],
-            strict=True,
-        )
+def detr(net, names=("logits", "pred_boxes"), logits=92, queries=100):
+    """Query 7 is an object of class 2, with a score of 0.9 after the softmax."""
+    chances = np.full((1, queries, logits), 1e-6)
+    chances[..., -1], chances[0, 7, [2, -1]] = 1, (0.9, 0.1 - (logits - 2) * 1e-6)
+    boxes = one_object(queries)[0].clip(1, SIDE - 1) / SIDE
+    return dict(zip(names, [net.values(np.log(chances) + 3), net.scores(boxes)], strict=True))
+
+
+def rtdetr(net, names=("logits", "pred_boxes"), classes=80):
+    boxes, scores = one_object(300, classes)
+    scores[0, 7, [-1, 2]] = 0.001, 0.9
+    made = [net.values(np.log(scores / (1 - scores))), net.values(boxes / SIDE)]
+    return dict(sorted(zip(names, made, strict=True)))
+
+
+def joined_rtdetr(net):
+    boxes, scores = one_object(300)
+    return net.joined(net.scores(boxes.clip(1, SIDE - 1) / SIDE), net.scores(scores), axis=2)
+
+
+def listed(count=300, extra=0):
+    """Finished boxes, of which the first is an object."""
+    table = np.zeros((1, count, 6 + extra))
+    table[0, 0, :6], table[0, 1, :6], table[..., 6:] = (40, 40, 60, 80, 0.9, 2), (5, 5, 50, 50, 0.1, 1), 20
+    return table
+
+
+def end_to_end(net, extra=0):
+    return {"output0": net.values(listed(extra=extra))}
+
+
+def with_nms(net, kind):
+    """A model whose NMS leaves one of two boxes, in the forms in which exporters give the result."""
+    boxes, scores = np.float32([[[40, 40, 60, 80], [41, 40, 60, 80]]]), np.zeros((1, 3, 2))
+    scores[0, 2] = 0.9, 0.8
+    limits = np.int64([10]), np.float32([0.5]), np.float32([0.3])
+    picked = net.op("NonMaxSuppression", net.values(boxes), net.values(scores), *limits)
+    kinds, chosen = (net.op("Gather", picked, np.int64(k), axis=1) for k in (1, 2))
+    sides, chances = net.op("Gather", boxes[0], chosen), net.op("GatherND", net.values(scores), picked)
+    if kind == "separate":
+        net.integers.append("labels")
+        return {"labels": kinds, "boxes": sides, "scores": chances}
+    column = lambda name: net.op("Unsqueeze", net.op("Cast", name, to=1), np.int64([1]))  # noqa: E731
+    image = column(net.op("Gather", picked, np.int64(0), axis=1))
+    if kind == "yolov7":
+        return {"output": net.op("Concat", image, sides, column(kinds), column(chances), axis=1)}
+    return {"graph2_flat_predictions": net.op("Concat", image, sides, column(chances), column(kinds), axis=1)}
+
+
+def yolox(net):
+    """The object is in column 3 and row 3 of the grid whose stride is 16."""
+    raw, scores = np.zeros((1, CELLS, 4)), np.full((1, CELLS, 4), 0.001)
+    raw[0, 433], scores[0, 433, [0, 3]] = (0.125, 0.75, np.log(20 / 16), np.log(40 / 16)), (1 - 1e-6, 0.9)
+    return net.joined(net.values(raw), net.scores(scores), axis=2)
+
+
+def decoded_yolox(net):
+    net.zero = net.op("Sub", net.op("Exp", net.zero), np.float32(1))
+    return yolov5(net, count=CELLS)
+
+
+def rotated(net):
+    boxes, scores = one_object(CELLS)
+    boxes[0, 7, 2:] = 40, 20
+    return net.joined(
+        net.values(boxes.mT), net.scores(scores.mT), net.values(np.full((1, 1, CELLS), np.pi / 2))
     )
-
-
-def end_to_end(net):
-    return {"output0": net.values(np.tile([10, 10, 50, 50, 0.9, 0], (1, 300, 1)))}
 
 
 def anchor_free_pair(net):
@@ -101,27 +161,39 @@ def anchor_free_pair(net):
     return {"a": net.scores(scores), "b": net.values(corners_of(boxes))}
 
 
+STATED = {"names": NAMES, "author": "Ultralytics"}
+KNOWN = {
+    "pose": (pose, {**STATED, "task": "pose", "kpt_shape": "[1, 3]"}),
+    "pose with no names": (pose, {"kpt_shape": "[1, 3]"}),
+    "segmentation": (segmentation, {**STATED, "task": "segment"}),
+    "bare segmentation": (segmentation, {}),
+    "rotated": (rotated, {**STATED, "task": "obb"}),
+    "end to end": (end_to_end, {**STATED, "task": "detect", "end2end": "True"}),
+    "bare end to end": (end_to_end, {}),
+    "end-to-end pose": (lambda net: end_to_end(net, 6), {"kpt_shape": "[2, 3]", "end2end": "True"}),
+    "detr": (detr, {}),
+    "detr with other names": (lambda net: detr(net, "ab"), {}),
+    "rt-detr": (rtdetr, {}),
+    "rf-detr": (lambda net: rtdetr(net, ("labels", "dets"), 91), {}),
+    "ultralytics' rt-detr": (
+        joined_rtdetr,
+        {**STATED, "task": "detect", "head": "RTDETRDecoder"},
+    ),
+    "yolox": (yolox, {}),
+    "decoded yolox": (decoded_yolox, {}),
+    "nms with separate outputs": (lambda net: with_nms(net, "separate"), {}),
+    "yolov7 with nms": (lambda net: with_nms(net, "yolov7"), {}),
+    "yolo-nas with nms": (lambda net: with_nms(net, "nas"), {}),
+}
 OTHERS = {
-    "pose": (pose, {"task": "pose", "kpt_shape": "[1, 3]"}, "pose"),
-    "segmentation": (segmentation, {"task": "segment"}, "segmentation"),
-    "rotated": (
-        lambda net: yolov8(net, net.values(np.full((1, 1, CELLS), 0.7))),
-        {"task": "obb"},
-        "rotated-box",
-    ),
-    "end to end": (end_to_end, {"task": "detect", "end2end": "True"}, "end-to-end"),
-    "detr": (detr, {}, "DETR"),
-    "detr with other names": (lambda net: detr(net, "ab"), {}, "DETR"),
-    "rt-detr": (lambda net: yolov5(net, count=300, unit=SIDE), {}, "RT-DETR"),
-    "raw yolox": (lambda net: yolov5(net, count=CELLS, unit=SIDE), {}, "YOLOX"),
-    "decoded yolox": (lambda net: yolov5(net, count=CELLS), {}, "YOLOX"),
-    "normalised yolov8": (lambda net: yolov8(net, unit=SIDE), {}, "normalised"),
-    "yolo-nas": (anchor_free_pair, {}, "YOLO-NAS"),
-    "classifier": (
-        lambda net: {"logits": net.values(np.ones((1, 1000)))},
-        {"task": "classify"},
-        "classifier",
-    ),
+    "pose": (pose, "pose"),
+    "rotated": (rotated, "rotated-box"),
+    "detr of five logits": (lambda net: detr(net, logits=5), "DETR"),
+    "normalised yolov5": (lambda net: yolov5(net, count=300, unit=SIDE), "RT-DETR"),
+    "yolov6": (lambda net: yolov5(net, count=CELLS), "YOLOv6"),
+    "normalised yolov8": (lambda net: yolov8(net, unit=SIDE), "normalised"),
+    "yolo-nas": (anchor_free_pair, "YOLO-NAS"),
+    "classifier": (lambda net: {"logits": net.values(np.ones((1, 1000)))}, "classifier"),
 }
 
 
@@ -136,14 +208,42 @@ def by_nodes(frames, model):
     return {"video": frames, "boxes": n.detections(*n.onnx(model, tensor).values(), geometry=geometry)}
 
 
-@pytest.mark.parametrize("stated", ["nothing", "names", "all"])
-@pytest.mark.parametrize("kind", OTHERS)
-def test_other_kinds_of_model_are_refused(tmp_path, kind, stated):
-    build, metadata, family = OTHERS[kind]
-    metadata = {"nothing": {}, "names": {"names": NAMES}, "all": {"names": NAMES, **metadata}}[stated]
-    if "detr" in kind:
-        metadata.pop("names", None)
+@pytest.mark.parametrize("kind", KNOWN)
+def test_each_family_is_recognised_and_read(tmp_path, kind):
+    build, metadata = KNOWN[kind]
     model = (net := Net()).save(tmp_path, build(net), **metadata)
+    for pipeline in (pipelines.detect, by_nodes):
+        boxes = found(pipeline, model)["boxes"]
+        same(rows(boxes), [[80, 80, 40, 80, 2, 0.9]], 1e-3)
+        assert boxes["track_id"] == -1
+    for pipeline in (pipelines.classify, pipelines.embed):
+        with pytest.raises(GraphError, match="seems to be"):
+            found(pipeline, model)
+
+
+@pytest.mark.parametrize(
+    ("config", "build"),
+    [
+        ({"id2label": dict(enumerate("abcd"))}, lambda net: detr(net, logits=5)),
+        ({"id2label": dict(enumerate("abcde"))}, lambda net: rtdetr(net, classes=5)),
+        (
+            {"id2label": dict.fromkeys(range(92), "a"), "model_type": "d_fine"},
+            lambda net: rtdetr(net, classes=92),
+        ),
+    ],
+)
+def test_a_config_tells_a_softmax_from_a_sigmoid(tmp_path, config, build):
+    model = (net := Net()).save(tmp_path, build(net))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    for pipeline in (pipelines.detect, by_nodes):
+        same(rows(found(pipeline, model)["boxes"]), [[80, 80, 40, 80, 2, 0.9]], 1e-3)
+
+
+@pytest.mark.parametrize("stated", [{}, {"names": NAMES}])
+@pytest.mark.parametrize("kind", OTHERS)
+def test_a_model_of_uncertain_kind_is_refused(tmp_path, kind, stated):
+    build, family = OTHERS[kind]
+    model = (net := Net()).save(tmp_path, build(net), **stated)
     for pipeline in (pipelines.detect, by_nodes):
         with pytest.raises(GraphError, match=f"seems to be [^:]*{family}"):
             found(pipeline, model)
@@ -171,7 +271,7 @@ def test_a_model_of_any_size_takes_the_size_that_it_states(tmp_path):
 def test_a_layout_settles_a_doubt_but_not_what_is_known(tmp_path):
     model = (net := Net()).save(tmp_path, yolov5(net, count=CELLS))
     same(rows(found(pipelines.detect, model, layout="yolov5")["boxes"]), [[80, 80, 40, 80, 2, 0.9]], 1e-3)
-    for metadata, message in [({"task": "pose"}, "task 'pose'"), ({}, "outside 0 to 1")]:
+    for metadata, message in [({"task": "classify"}, "task 'classify'"), ({}, "outside 0 to 1")]:
         model = (net := Net()).save(tmp_path, pose(net), **metadata)
         with pytest.raises(GraphError, match=message):
             found(pipelines.detect, model, layout="yolov8")
@@ -268,8 +368,8 @@ def test_plain_yolo_is_read_with_few_boxes(tmp_path, build, count, classes, name
     same(rows(found(pipelines.detect, model)["boxes"]), [[80, 80, 40, 80, classes - 1, 0.9]], 1e-3)
 
 
-@pytest.mark.parametrize("shape", [(1, 100, 6), (1, 300, 7), (20, 7), (1, 1, 200, 7)])
-def test_a_list_of_finished_boxes_is_refused(tmp_path, shape):
+@pytest.mark.parametrize("shape", [(1, 300, 7), (20, 7), (1, 1, 200, 7)])
+def test_a_list_of_boxes_in_an_unknown_order_is_refused(tmp_path, shape):
     model = (net := Net()).save(tmp_path, {"output": net.values(np.zeros(shape))})
     with pytest.raises(GraphError, match="seems to be an end-to-end"):
         found(pipelines.detect, model)

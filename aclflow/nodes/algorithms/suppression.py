@@ -19,6 +19,7 @@ MAX_CANDIDATES = MAX_CAPACITY  # boxes above the threshold; a real detector give
 # Each surviving box is compared with all the remaining ones. Once the result is full, the search continues only
 # to count the other survivors, and it stops counting after about this many comparisons.
 _COUNTING_COMPARISONS = 1 << 27
+_KEEP_ALL = 2.0  # an overlap that no two boxes have, even after rounding
 
 
 def _suppression_launch(room: int, target: Target, *, ranked: bool) -> Launch:
@@ -78,26 +79,30 @@ def suppressed(boxes: Tensor, max_overlap: Expr, min_distance: Expr, capacity: i
 def _rank(
     boxes: Array, geometry: Array, records: Array, max_overlap: float, capacity: int, **_: float
 ) -> None:
-    found, _total = unpack_records(boxes, DETECTION)
+    found, total = unpack_records(boxes, DETECTION)
     left = found[winners(found, max_overlap, most=_survivor_limit(len(found), capacity))]
     for start, size, limit in zip("xy", ("width", "height"), geometry[4:6], strict=True):
         if limit > 0:
             end = np.minimum(left[start] + left[size], limit)
             left[start] = left[start].clip(0)
             left[size] = end - left[start]
-    pack_records(left[:capacity], len(left), records)
+    pack_records(left[:capacity], total if max_overlap > 1 else len(left), records)
 
 
-def ranked_survivors(boxes: Tensor, geometry: Tensor, max_overlap: Expr, capacity: int) -> Tensor:
+def ranked_survivors(boxes: Tensor, geometry: Tensor, max_overlap: Expr | None, capacity: int) -> Tensor:
     """Returns the `DETECTION`s that survive non-maximum suppression by overlap, strongest first.
 
-    They are then clipped to the source image, if `geometry` gives its size.
+    All survive if `max_overlap` is None. They are then clipped to the source image, if `geometry` gives its size.
     """
     return routine(
         "suppress",
         {"boxes": boxes, "geometry": geometry},
         {"records": records_spec(DETECTION, capacity)},
-        scalars={"max_overlap": max_overlap, "min_distance": 0.0, "capacity": capacity},
+        scalars={
+            "max_overlap": _KEEP_ALL if max_overlap is None else max_overlap,
+            "min_distance": 0.0,
+            "capacity": capacity,
+        },
         numpy=_rank,
         launches=lambda target: [_suppression_launch(boxes.spec.shape[0], target, ranked=True)],
     )[0]

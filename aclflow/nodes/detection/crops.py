@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
-import numpy.typing as npt
 
 from ...compiler.dialect import kernel_source
 from ...graph.errors import GraphError, brief
@@ -14,12 +15,12 @@ from ...graph.stream import Stream
 from ...graph.values import Datum, FrameInfo
 from ...ir.routine import Launch, Target, routine
 from ...ir.settings import table
-from ...ir.tensor import Tensor, per_channel
-from ..algorithms.colour import network_colours
+from ...ir.tensor import Tensor
 from ..build import checks as check
 from ..build.checks import Numbers
 from ..build.construction import add_node, array_of, compute, node, output
 from ..build.operands import check_count, raw_image, records
+from ._antialias import channel_levels, network_samples
 from ._padding import mark_padded, padded_count
 from .letterbox import check_normalisation
 
@@ -99,14 +100,9 @@ def crops(
     check.numbers("value", value)
     check_count("value", value, count := 1 if format == "gray" else 3)
 
-    def levels(*settings: npt.ArrayLike) -> Array:
-        return np.array([np.broadcast_to(each, count) for each in settings], np.float32)
-
     # A pixel expression would be fused differently for different numbers of boxes, and so compiled again.
     def define(picture: Tensor, sides: Tensor) -> Tensor:
-        colours, [room, _] = network_colours(picture, format), sides.spec.shape
-        if colours.spec.dtype.kind == "f" and colours.spec.dtype != np.float32:
-            colours = per_channel(colours, lambda channel: channel.here, colours.spec.typed(np.float32))
+        colours, [room, _] = network_samples(picture, format), sides.spec.shape
         run = min(room, max(1, _MOST_LINES // height))
 
         def launches(target: Target) -> list[Launch]:
@@ -117,7 +113,11 @@ def crops(
         sizes = {"width": width, "height": height, "box_count": room, "boxes_in_run": run}
         return routine(
             "crops",
-            {"picture": colours, "sides": sides, "levels": table(levels, mean, std, value)},
+            {
+                "picture": colours,
+                "sides": sides,
+                "levels": table(partial(channel_levels, count), mean, std, value),
+            },
             {"cut": plain_spec((room, count, height, width), np.float32)},
             scalars={**sizes, "rows": colours.spec.height, "columns": colours.spec.width},
             numpy=_cut,

@@ -27,21 +27,31 @@ def detections(
 ) -> Stream:
     """Gives a `DETECTION` for each object in a detector's `outputs`, strongest first, in the source's coordinates.
 
-    `"ssd"` takes scores `(1, N, classes)` and then boxes `(1, N, 4)`. These are corners from 0 to 1, or with
-    `priors` (`(N, 4)`: centre and size, from 0 to 1) offsets that are scaled by `variances`. Every class counts
-    but `background`, unless it is the only one. `"yolov5"` takes `(1, N, 5 + classes)` and `"yolov8"`
-    `(1, 4 + classes, N)`, with centres and sizes in pixels; only a box's best class counts.
+    | `layout` | Takes | In which a box is |
+    |---|---|---|
+    | `"ssd"` | Scores `(1, N, classes)`, then boxes `(1, N, 4)` | Corners from 0 to 1 |
+    | `"yolov5"` | `(1, N, 5 + classes)` | A centre and size in pixels |
+    | `"yolov8"` | `(1, 4 + classes, N)` | A centre and size in pixels |
+    | `"yolox"` | `(1, N, 5 + classes)` | Offsets from a grid cell |
+    | `"detr"` | Softmax logits `(1, N, classes + 1)`, and boxes `(1, N, 4)` | A centre and size from 0 to 1 |
+    | `"rtdetr"` | Sigmoid logits `(1, N, classes)`, and boxes `(1, N, 4)` | A centre and size from 0 to 1 |
+    | `"end2end"` | `(1, N, 6)`; or boxes, scores and classes. N may vary | Corners in pixels, a score and a class |
+
+    With `priors` (`(N, 4)`: centre and size, from 0 to 1), an SSD's boxes are offsets that are scaled by `variances`.
+    An SSD's box counts for every class but `background`, unless that is the only one, and an RT-DETR's for every
+    class. In the other layouts only the best class counts. DETR's last logit means no object.
 
     With no `layout`, it is worked out from the shapes and, for outputs that come straight from `onnx`, from the
-    model's metadata and graph. Outputs that seem to be of another kind (DETR, YOLOX, pose, segmentation, rotated
-    boxes, end-to-end) are refused, and so is a frame whose scores or boxes are outside the layout's ranges.
-    A `layout` that you give is trusted.
+    model's metadata, names and graph. Outputs of an uncertain kind are refused, and so is a frame whose scores or
+    boxes are outside the layout's ranges. A `layout` that you give is trusted. Of a YOLO for segmentation, pose or
+    rotated boxes, it gives only the upright boxes.
 
-    Of the boxes that score above `threshold`, one removes any weaker one of its class if their
-    intersection over union is above `max_overlap`.
+    Of the boxes that score above `threshold`, one removes any weaker one of its class if their intersection over
+    union is above `max_overlap`. The last three layouts have one box for each object, so there none is removed.
 
-    `geometry` comes from `letterbox`. For `"ssd"` it may instead be the image that was stretched to make the input.
-    Boxes are cut to the image, and those outside it left out. Without it, they stay in the network's units.
+    `geometry` comes from `letterbox`. For boxes from 0 to 1, it may instead be the image that was stretched to make
+    the input. Boxes are cut to the image, and those outside it left out. Without it, they stay in the network's
+    units.
 
     Accuracy: keeps the boxes that `cv2.dnn.NMSBoxesBatched` keeps, with their sides within 0.01 pixels.
     """

@@ -20,7 +20,8 @@ from ..build import checks as check
 from ..build.checks import Numbers
 from ..build.construction import StreamOperand, array_of, compute, node
 from ..build.operands import each_channel, raw_image
-from ._fitting import LetterboxFit, geometry_stream
+from ._antialias import antialiased
+from .fitting import LetterboxFit, geometry_stream
 
 FORMATS = ("rgb", "bgr", "gray")
 
@@ -80,7 +81,7 @@ def _fitted(picture: Tensor, fitting: LetterboxFit, format: str, value: object) 
         return (((upper >> 4) * of_top >> 16) + ((lower >> 4) * of_bottom >> 16) + 2) >> 2
 
     colours = list(map(blend, read(top, left), read(top, right), read(bottom, left), read(bottom, right)))
-    if fitting.fit != "pad":
+    if fitting.fit not in ("pad", "corner"):
         return colours
     inside = (of_left + of_right > 0) & (of_top + of_bottom > 0)
     fills = each_channel("value", value, len(colours))
@@ -98,42 +99,41 @@ def letterbox(
     fit: str = "pad",
     value: Numbers = 114,
     format: str = "rgb",
+    antialias: bool | str = False,
     device: str | None = None,
 ) -> tuple[Stream, Stream]:
     """Fits an image to a network's input, and gives `tensor, geometry`.
 
     `tensor` is float32 `(1, C, height, width)`, and `geometry` says where the image lies in it.
 
-    `fit="pad"` keeps the image's proportions and centres it between bars of `value`, `"crop"` keeps them and cuts
-    off what does not fit, and `"stretch"` fills the input. The proportions are those in which it is shown, if its
-    pixels are not square. The channels are those of `format` (`rgb`, `bgr` or `gray`), each as
-    `(pixel - mean) / std`. Video of more than 8 bits is brought to 8. From YUV it is all one launch.
+    `fit="pad"` keeps the image's proportions and centres it between bars of `value`, and `"corner"` puts it at
+    the top left instead, as YOLOX does. `"crop"` keeps the proportions and cuts off what does not fit, and
+    `"stretch"` fills the input. The proportions are those in which the image is shown, if its pixels are not square.
+    The channels are those of `format` (`rgb`, `bgr` or `gray`), each as `(pixel - mean) / std`. Video of more than
+    8 bits is brought to 8. From YUV it is all one launch.
+
+    `antialias="bilinear"` (or True) or `"bicubic"` resizes with that filter of Pillow's, as torchvision, timm and
+    transformers do. It reads every pixel, so it is slower.
 
     `geometry` is what `detections` needs: float32 `scale_x, scale_y, left, top`, then the width and height of the
     image, then those of the input. A place `x` in the image is at `x * scale_x + left` in the input.
 
     Accuracy: for uint8, equals `cv2.cvtColor`, `cv2.resize` and `cv2.copyMakeBorder`, then as `to_tensor`.
+    With `antialias`, photographs are within one level of Pillow's, except where the bicubic filter overshoots 0 or 255.
     """
     return _letterboxed(
-        raw_image(s), LetterboxFit.checked(width, height, fit), mean, std, value, format, device
+        raw_image(s), LetterboxFit.checked(width, height, fit, antialias), mean, std, value, format, device
     )
 
 
 @node
-def letterbox_bytes(
-    s: Stream,
-    *,
-    width: int,
-    height: int,
-    mean: Numbers,
-    std: Numbers,
-    fit: str,
-    format: str,
-    value: int = 114,
+def model_input(
+    s: Stream, fitting: LetterboxFit, *, mean: Numbers, std: Numbers, format: str, value: int, of_bytes: bool
 ) -> tuple[Stream, Stream]:
-    """Does what `letterbox` does, for a `mean` and a `std` that assume pixels from 0 to 255.
+    """Does what `letterbox` does, for any `fitting`.
 
-    A uint16 image is rescaled to that range. Types other than uint8 and uint16 have no known range, and are refused.
+    `of_bytes` says that `mean` and `std` assume pixels from 0 to 255. A uint16 image is then rescaled to that range.
+    Types other than uint8 and uint16 have no known range, and are refused.
     """
     image = raw_image(s)
 
@@ -145,8 +145,9 @@ def letterbox_bytes(
             )
         return picture if dtype == np.uint8 else to_coding(picture, Coding(format, 8))
 
-    fitting = LetterboxFit.checked(width, height, fit)
-    return _letterboxed(StreamOperand(s, prepare), fitting, mean, std, value, format, None)
+    return _letterboxed(
+        StreamOperand(s, prepare) if of_bytes else image, fitting, mean, std, value, format, None
+    )
 
 
 def _letterboxed(
@@ -162,8 +163,13 @@ def _letterboxed(
     check.numbers("value", value)
 
     def define(picture: Tensor) -> Tensor:
-        values = _normalised(_fitted(picture, fitting, format, value), mean, std)
-        return computed(plain_spec((1, len(values), fitting.height, fitting.width), np.float32), values)
+        spec, sized = picture.spec, fitting.for_source(picture.spec)
+        (_, across), (_, down) = sized.spans(spec)
+        # Pillow's bilinear filter enlarges as OpenCV's does.
+        if sized.antialias == "bicubic" or (sized.antialias and (across < spec.width or down < spec.height)):
+            return antialiased(picture, sized, format, mean, std, value)
+        values = _normalised(_fitted(picture, sized, format, value), mean, std)
+        return computed(plain_spec((1, len(values), sized.height, sized.width), np.float32), values)
 
     tensor = compute(define, image, gives=array_of(np.float32), device=device, name="letterbox")
     return tensor, geometry_stream(image.stream, fitting, device)

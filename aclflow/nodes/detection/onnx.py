@@ -16,8 +16,8 @@ from ...graph.stream import Node, Stream
 from ..build import checks as check
 from ..build.construction import node
 from ..build.network import network_many, param_stream
-from .layouts import OutputOrigin
 from .model import Model, open_model
+from .recognition import OutputOrigin
 
 if TYPE_CHECKING:
     from ...importer.model import Model as ModelInUse

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..graph.errors import GraphError
-from ..io.text import read_text
+from ...graph.errors import GraphError
+from ...io.text import read_text
 
 _CONFIG_KEYS = ('"id2label"', '"label_names"', '"pretrained_cfg"')
 
