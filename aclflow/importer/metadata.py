@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import json
 from contextlib import suppress
+from typing import Any
 
 import onnx
 
@@ -45,6 +46,12 @@ class Metadata:
         if not isinstance(names, list | tuple) or not names or None in names:
             return None
         return [str(name) for name in names]
+
+    @property
+    def rfdetr(self) -> dict[str, Any]:
+        """What RF-DETR's exporter states, such as `means` and `class_id_to_name`. It is empty for other models."""
+        stated = self.value("rfdetr_inference")
+        return stated if isinstance(stated, dict) else {}
 
     @property
     def is_end_to_end(self) -> bool:

@@ -153,6 +153,8 @@ class ImageModel:
     ) -> list[str] | None:
         """Returns a name for each class, from `labels` or else from the model, or None if there are none."""
         stored = self.model.metadata.names
+        if classes and isinstance(numbered := self.model.metadata.rfdetr.get("class_id_to_name"), dict):
+            stored = [str(numbered.get(str(number), number)) for number in range(classes)]
         return class_names(labels, stored, self.files, classes, has_background=has_background)
 
     def _colours(self, usual: Mapping[str, Any]) -> dict[str, Any]:

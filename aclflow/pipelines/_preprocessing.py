@@ -71,6 +71,8 @@ def stated_preprocessing(
     """Yields what each source states, the most trusted first: a file beside a model may be another model's."""
     yield _from_image_metadata(metadata)
     yield _from_ultralytics(metadata, classifies)
+    if metadata.rfdetr:
+        yield _from_rfdetr(metadata.rfdetr)
     if files.preprocessor:
         yield _from_image_processor(files.preprocessor, repr(str(files.preprocessor_path)))
     elif isinstance(config := files.config.get("pretrained_cfg"), dict):
@@ -105,6 +107,13 @@ def _from_ultralytics(metadata: Metadata, classifies: bool) -> StatedPreprocessi
             stated.settings |= {"width": width, "height": height}
             if classifies and metadata.task and width != height:
                 stated.settings["fit"] = "stretch"
+    return stated
+
+
+def _from_rfdetr(config: Mapping[str, Any]) -> StatedPreprocessing:
+    settings = {"format": "rgb", "fit": "stretch", "antialias": bool(config.get("resize_antialias"))}
+    stated = StatedPreprocessing("the model's RF-DETR metadata", settings)
+    _set_scaling(stated, 1 / 255, config.get("means"), config.get("stds"))
     return stated
 
 
