@@ -63,8 +63,16 @@ def test_snippets_run_and_print_what_is_shown(page, output_of):
             json.loads(text)
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "example",
+    [
+        pytest.param(path, id=path.stem, marks=[pytest.mark.heavy] if "torch" in path.stem else [])
+        for path in sorted((ROOT / "examples").glob("*.py"))
+    ],
+)
 def test_an_example_runs(example, output_of):
+    if "torch" in example.stem:
+        pytest.importorskip("torch")
     assert output_of(example)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ..graph.operations import Control, Input, Read
 from ..graph.stream import Node, Port
-from ..ir.operations import Network
+from ..ir.operations import Network, feedback_ports
 
 
 @dataclass(eq=False)
@@ -30,6 +30,11 @@ def imports(nodes: Sequence[Node]) -> list[Port]:
     own = set(nodes)
     ports = (stream._port for node in nodes for stream in node.streams)
     return list(dict.fromkeys(port for port in ports if port.node not in own))
+
+
+def planned_inputs(stage: Stage) -> list[Port]:
+    """Returns the values whose descriptions decide a device stage's plan: its imports, and then a network's states."""
+    return [*imports(stage.nodes), *(each.before for each in feedback_ports(stage.nodes))]
 
 
 def reread_ports(stages: Sequence[Stage]) -> dict[Stage, set[Port]]:
@@ -58,13 +63,13 @@ def partition(
 
     Device nodes share a stage if they have the same kind, device, gates and level. A node's level is the greatest
     number of stage boundaries on any path to it from the source. It rises along every edge between stages, so no
-    cycle can form.
+    cycle can form. A recurrent network has a stage of its own, since a source's frames must pass it one at a time.
     """
     kinds: dict[Node, Hashable] = {}
     levels: dict[Node, int] = {}
     members: dict[tuple[int, Hashable], list[Node]] = defaultdict(list)
     for node in nodes:
-        shares = fuse and device_of(node) is not None
+        shares = fuse and device_of(node) is not None and not feedback_ports([node])
         kinds[node] = (isinstance(node.operation, Network), device_of(node), node.gates) if shares else node
         steps = (levels[port.node] + (kinds[port.node] != kinds[node]) for port in node.needs)
         levels[node] = max(steps, default=0)
@@ -82,6 +87,9 @@ def partition(
         for port in imports(group):
             if (producer := stage_of.get(port.node)) is not None:
                 producer.exports[port] = producer.exports.get(port, False) or producer.device != device
+        for _, after, initial in feedback_ports(group):
+            # The host computes with single numbers, and looks at integers to see whether 32 bits are enough.
+            stage.exports[after] = not initial.ndim or initial.dtype.kind in "iu"
         stage_of.update(dict.fromkeys(group, stage))
         stages.append(stage)
     for port in results:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -76,12 +77,20 @@ def keep_strongest(strengths: Array, capacity: int) -> Array:
     return np.sort(np.argsort(-strengths.astype(np.float64), kind="stable")[:capacity])
 
 
+def _exportable(tensor: Any) -> Any:
+    """Returns the values of a PyTorch tensor in a form that PyTorch exports and NumPy has a type for."""
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    return tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor
+
+
 def from_foreign(value: Any) -> Any:
     """Returns another library's array as NumPy's, if it has DLPack or the array interface, and else `value` itself."""
     if isinstance(value, np.ndarray | np.generic | type):
         return value
     if hasattr(type(value), "__dlpack__"):
         try:
+            if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+                value = _exportable(value)
             # Only an array that is on a device is asked for a copy, since older exporters take no such argument.
             is_on_host = value.__dlpack_device__()[0] == _DLPACK_CPU
             return np.from_dlpack(value) if is_on_host else np.from_dlpack(value, device="cpu")

@@ -23,6 +23,7 @@ from .provenance import ValueKind, kinds_of, selects_boxes
 from .rows import trace_rows
 from .sessions import CPU_ONLY, Provider, checked_providers
 from .signature import declared as declared_as
+from .state import StateInput, state_inputs
 from .tracing import Tracer
 
 _PROBE_SIDES = (224, 640, 32, 256)
@@ -32,7 +33,8 @@ class Model:
     """One use of a loaded ONNX model.
 
     `inputs` are the inputs that streams supply, and `fixed` holds the values of the others. The inputs named in
-    `stacked` are declared with a batch of 1, but accept any number of rows.
+    `stacked` are declared with a batch of 1, but accept any number of rows. `states` are the inputs to which
+    outputs are fed back. Where they are passed, they follow the other inputs, and their next values the outputs.
     """
 
     def __init__(self, loaded: LoadedModel, *, float16: bool = False) -> None:
@@ -40,6 +42,7 @@ class Model:
         self.inputs = list(loaded.inputs)
         self.fixed: dict[str, Symbol] = {}
         self.stacked: set[str] = set()
+        self.states: list[StateInput] = []
 
     @property
     def path(self) -> Path:
@@ -90,6 +93,7 @@ class Model:
 
     def output_shapes(self, *inputs: Symbol) -> dict[str, Shape]:
         """Returns the shape of each output for inputs like these, even where the file leaves sides open."""
+        inputs = (*inputs, *self._first_states())
         self._scope(inputs)
         stated = [declared_as(each) for each in self.proto.graph.output]
         if all(each.is_fixed for each in self.inputs) and all(each and each.is_fixed for each in stated):
@@ -100,14 +104,27 @@ class Model:
             except GraphError:  # aclflow's layers cannot run it, so ONNX Runtime will
                 run = self._runtime().fallback(()).start(1)
                 shapes = [np.shape(each) for each in run(*(np.zeros(e.shape, e.dtype) for e in inputs))]
-        return dict(zip(self.body.outputs, shapes, strict=True))
+        return dict(zip(self.body.outputs, shapes, strict=False))
 
     def check_count(self, count: int) -> None:
         """Raises a `GraphError` unless the model takes `count` inputs."""
         if count != len(self.inputs):
             listed = "".join(f"; {brief(each.name)} is {each}" for each in self.inputs)
             plural = "s" * (len(self.inputs) != 1)
-            raise GraphError(f"the model takes {len(self.inputs)} input{plural}, not {count}{listed}")
+            besides = " besides those in state" * bool(self.states)
+            raise GraphError(
+                f"the model takes {len(self.inputs)} input{plural}{besides}, not {count}{listed}"
+            )
+
+    def feed_back(self, state: object, initial: object) -> None:
+        """Takes out of `inputs` those that a user's `state` feeds from outputs. `initial` has first values by name."""
+        self.states = state_inputs(self.inputs, self._loaded.outputs, state, initial)
+        self.inputs = [
+            each for each in self.inputs if all(each is not other.declared for other in self.states)
+        ]
+
+    def _first_states(self) -> list[Symbol]:
+        return [Symbol(each.initial.shape, each.initial.dtype) for each in self.states]
 
     def fix(self, values: Mapping[int, object]) -> None:
         """Binds the inputs at the given positions to constant values."""
@@ -126,7 +143,9 @@ class Model:
 
     def _scope(self, inputs: Sequence[Symbol]) -> dict[str, Symbol]:
         scope = dict(self.fixed)
-        for declared, symbol in zip(self.inputs, inputs, strict=True):
+        for declared, symbol in zip(
+            [*self.inputs, *(each.declared for each in self.states)], inputs, strict=True
+        ):
             if declared.takes_number(symbol.shape, symbol.dtype) and symbol.dtype != declared.dtype:
                 symbol = formulas.number_as(symbol, declared.dtype)
             declared.check(symbol.shape, symbol.dtype)
@@ -141,15 +160,19 @@ class Model:
                 results = trace_rows(self.body, scope, self.stacked, float16=self.float16)
             else:
                 results = Tracer(float16=self.float16).results(self.body, scope)
-        return [
+        outputs = [
             formulas.cast(each, dtype=np.float32)
             if each.dtype == np.float16 and declared.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
             else each
             for each, declared in zip(results, self.proto.graph.output, strict=True)
         ]
+        for state in self.states:
+            outputs.append(result := outputs[self.body.outputs.index(state.output)])
+            state.check_result(result.shape, result.dtype)
+        return outputs
 
     def _runtime(self, providers: tuple[Provider, ...] = CPU_ONLY) -> OnnxRuntime:
-        return OnnxRuntime(self._loaded, providers, self.inputs, self.fixed, self.stacked)
+        return OnnxRuntime(self._loaded, providers, self.inputs, self.fixed, self.stacked, self.states)
 
     def on_providers(self, providers: object) -> Fallback:
         """Returns the way to run the model on the execution providers that a user has given."""
@@ -164,9 +187,19 @@ class Model:
         pairs = [(d, None if d.name in self.stacked else s) for d, s in zip(self.inputs, known, strict=True)]
         certain = all(symbol is not None or declared.is_fixed for declared, symbol in pairs)
         runtime = self._runtime()
+        for each in self.states:
+            if (
+                not each.initial.size
+                or each.initial.dtype.kind not in "biuf"
+                or each.initial.dtype == np.uint64
+            ):
+                return runtime.fallback(
+                    [f"state that starts as {each.initial.dtype} of shape {each.initial.shape}"]
+                )
         probes: list[tuple[SupportProbe, list[Symbol]]] = []
         for length in _PROBE_SIDES[: 1 if certain else None]:
             examples = [symbol or declared.example(length) for declared, symbol in pairs]
+            examples += self._first_states()
             try:
                 probes.append((self._probe(examples), examples))
             except TooLarge:

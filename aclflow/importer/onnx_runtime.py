@@ -18,6 +18,7 @@ from .loading import one_line
 from .rows import row_shape
 from .sessions import Provider
 from .signature import TensorDeclaration
+from .state import StateInput
 
 _MOST_WORKERS = 8
 _ONE_CALLER = "DmlExecutionProvider"  # DirectML forbids calls of one session from several threads at once
@@ -33,8 +34,10 @@ class OnnxRuntime:
         inputs: Sequence[TensorDeclaration],
         fixed: Mapping[str, Symbol],
         stacked: Collection[str],
+        states: Sequence[StateInput],
     ) -> None:
-        self._loaded, self._providers, self._inputs, self._stacked = loaded, providers, inputs, stacked
+        self._loaded, self._providers, self._stacked, self._states = loaded, providers, stacked, states
+        self._inputs = [*inputs, *(each.declared for each in states)]
         self._fixed = {name: each.value for name, each in fixed.items()}
 
     def fallback(self, missing: Sequence[str]) -> Fallback:
@@ -82,9 +85,15 @@ class OnnxRuntime:
                 )
             except Exception as error:
                 raise GraphError(f"ONNX Runtime cannot run it on these inputs: {one_line(error)}") from error
-            return results
+            return [*results, *(self._next_state(each, results) for each in self._states)]
 
         return run
+
+    def _next_state(self, state: StateInput, results: Sequence[Array]) -> Array:
+        """Returns a copy of the result that is fed back, since the user may be given the result and change it."""
+        array = np.array(results[self._loaded.body.outputs.index(state.output)])
+        state.check_result(array.shape, array.dtype)
+        return array
 
     def _by_rows(self, session: Any, feed: dict[str, Any]) -> list[Array]:
         """Runs the model on each row of the stacked inputs in turn, and stacks the results."""

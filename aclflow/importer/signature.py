@@ -64,15 +64,19 @@ class TensorDeclaration:
         self.check(array.shape, array.dtype)
         return array
 
-    def check(self, shape: Shape, dtype: DType) -> None:
-        """Raises a `GraphError` unless a tensor of this shape and type matches the declaration."""
+    def accepts(self, shape: Shape, dtype: DType) -> bool:
+        """Returns whether a tensor of this shape and type matches the declaration."""
         fits = self.sides is None or (
             len(shape) == len(self.sides)
             and all(
                 isinstance(want, str) or want == have for want, have in zip(self.sides, shape, strict=True)
             )
         )
-        if not fits or dtype != self.dtype:
+        return fits and dtype == self.dtype
+
+    def check(self, shape: Shape, dtype: DType) -> None:
+        """Raises a `GraphError` unless a tensor of this shape and type matches the declaration."""
+        if not self.accepts(shape, dtype):
             is_image = len(shape) in (2, 3) and len(self.sides or ()) == 4
             advice = "; make a tensor of an image with n.to_tensor or n.letterbox" if is_image else ""
             raise GraphError(

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..graph.operations import Operation
 from ..graph.records import Array
+from ..graph.stream import Node, Port
 from .network import Symbol
 from .routine import Target
 from .tensor import Tensor
@@ -65,13 +67,36 @@ class Network(Operation):
     `define` is called with the node's operands, with a symbol in place of each stream. `for_matrix_units` takes
     the outputs of a whole network, and returns those of its fused form for a device with matrix units. With
     `checks_overflow`, a frame fails if the node stores a value that float16 cannot hold.
+
+    A recurrent network has the first value of each of its states in `initial_state`. Its `define` and its fallback
+    take the states after the operands, and give their next values after the node's `count` outputs.
     """
 
     define: Callable[..., Symbol | Sequence[Symbol]]
     for_matrix_units: Callable[[Sequence[Symbol]], list[Symbol]]
     fallback: Fallback | None = None
     checks_overflow: bool = False
+    count: int = 1
+    initial_state: Sequence[Array] = ()
 
     def results(self, arguments: Sequence[object]) -> list[Symbol]:
         results = self.define(*arguments)
         return [results] if isinstance(results, Symbol) else list(results)
+
+
+class FeedbackPorts(NamedTuple):
+    """The ports from which a recurrent network reads one state and to which it writes it, and its first value."""
+
+    before: Port
+    after: Port
+    initial: Array
+
+
+def feedback_ports(nodes: Iterable[Node]) -> list[FeedbackPorts]:
+    """Returns the ports of the states of the recurrent networks among `nodes`. No stream has these ports."""
+    return [
+        FeedbackPorts(Port(node, number + len(operation.initial_state)), Port(node, number), initial)
+        for node in nodes
+        if isinstance(operation := node.operation, Network)
+        for number, initial in enumerate(operation.initial_state, operation.count)
+    ]

@@ -7,9 +7,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ..compiler.network.program import Batch, Net
+from ..compiler.network.program import Batch, Net, initial_specs
 from ..compiler.program import Program
-from ..compiler.stages import Stage, imports
+from ..compiler.stages import Stage, imports, planned_inputs
 from ..graph.operations import Control
 from ..graph.spec import Spec
 from ..graph.stream import Port
@@ -36,7 +36,7 @@ class Lookahead:
         """Lowers the stage that a frame has reached with these inputs, and the stages that follow from it."""
         if self._placement.tuner.searches or first in self._cache.begun:
             return
-        known = dict(zip(imports(first.nodes), specs, strict=True))
+        known = dict(zip(planned_inputs(first), specs, strict=True))
         for stage in self._stages[self._stages.index(first) :]:
             self._placement.tuner.check()
             is_ready = stage not in self._cache.begun and set(stage.nodes[0].gates) <= set(
@@ -45,11 +45,14 @@ class Lookahead:
             if is_ready and all(port in known for port in imports(stage.nodes)):
                 self._cache.begun.add(stage)
                 with suppress(Exception):  # The frame that reaches the stage will report it.
-                    known |= self._lower(stage, {port: known[port] for port in imports(stage.nodes)})
+                    inputs = {port: known[port] for port in imports(stage.nodes)}
+                    for port, spec in initial_specs(stage.nodes).items() if stage.device else ():
+                        inputs[port] = known.get(port, spec)
+                    known |= self._lower(stage, inputs)
 
     def net(self, stage: Stage, specs: Sequence[Spec]) -> Net:
         """Returns the layers of a network stage, from the graph's cache if they are there."""
-        described = dict(zip(imports(stage.nodes), specs, strict=True))
+        described = dict(zip(planned_inputs(stage), specs, strict=True))
         make = partial(Net, stage.nodes, described, list(stage.exports))
         return self._cache.get((stage, tuple(specs)), make, self._placement.tuner)
 

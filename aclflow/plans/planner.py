@@ -8,7 +8,7 @@ from functools import partial
 from ..compiler import registry
 from ..compiler.network.program import Net
 from ..compiler.network.ranges import Obstacle
-from ..compiler.stages import Stage, imports
+from ..compiler.stages import Stage, planned_inputs
 from ..graph.spec import Spec
 from .cache import PlanCache
 from .lookahead import Lookahead
@@ -23,7 +23,7 @@ class Planner:
     """
 
     def __init__(self, stage: Stage, placement: Placement, cache: PlanCache, lookahead: Lookahead) -> None:
-        self.inputs = imports(stage.nodes)
+        self.inputs = planned_inputs(stage)
         self._stage, self._placement, self._cache, self._lookahead = stage, placement, cache, lookahead
         self._has_planned = False
 

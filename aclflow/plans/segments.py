@@ -18,6 +18,7 @@ from ..devices.tuning.tuner import Tuner
 from ..graph.errors import DeviceError, wrapping_errors
 from ..graph.spec import Spec
 from ..graph.stream import Node, Port
+from ..ir.operations import feedback_ports
 from ..ir.settings import Table
 from ..ir.tensor import Storage, View
 
@@ -64,6 +65,11 @@ class Segment:
     code: Code
     to_host: Collection[Port]
     moved: Mapping[Node, str]
+
+    @cached_property
+    def kept_on_device(self) -> list[Port]:
+        """The outputs that a recurrent network writes to the memory of the frame's source, for its next frame."""
+        return [each.after for each in feedback_ports(self.nodes) if each.after not in self.to_host]
 
 
 @dataclass(eq=False)

@@ -32,7 +32,7 @@ from ..graph.params import Param
 from ..graph.stream import Node, Port, Stream
 from ..graph.values import FrameInfo
 from ..io.file_sinks import SharedSink, open_sink
-from ..ir.operations import Compute, Network
+from ..ir.operations import Compute, Network, feedback_ports
 from ..observe.explain import StageReport, counted, explain, plan_of_run
 from ..observe.page.observed import Picture
 from ..observe.page.tap import OWN_STAGES, Tap
@@ -59,7 +59,7 @@ from .scheduler import Scheduler
 from .sources.manager import SourceManager
 from .sources.requests import Requests
 from .stages.device import DeviceStage
-from .stages.host import ControlStage, FallbackStage, MapStage, ResultDownloadStage
+from .stages.host import ControlStage, FallbackStage, MapStage, RecurrentFallbackStage, ResultDownloadStage
 from .stages.sink import SinkStage, forwarding
 from .stages.stage import StageTask
 
@@ -213,7 +213,11 @@ class LocalExecutor(Executor):
         is_limited = options.memory_limit is not None
         window = Window(options.depth, placement.device_of(None), graph.nodes, is_limited=is_limited)
         nodes = [node for node in graph.nodes if isinstance(node.operation, Compute | Network)]
-        fallbacks = {node: why for node in nodes if (why := placement.reason_to_fall_back(node, window.most))}
+        fallbacks = {
+            node: why
+            for node in nodes
+            if (why := placement.reason_to_fall_back(node, self._callers(node, window)))
+        }
         stages = graph.stages(
             {n: placement.device_of(n) for n in nodes if n not in fallbacks}, fuse=options.fuse
         )
@@ -256,6 +260,11 @@ class LocalExecutor(Executor):
             self._stages.append(ResultDownloadStage(context, len(stages), ports))
         return context
 
+    def _callers(self, node: Node, window: Window) -> int:
+        """Returns how many frames a network can run at once. A recurrent one runs one frame of each source."""
+        sources = len(self.graph.source_names) if feedback_ports([node]) else 0
+        return min(window.most, sources or window.most)
+
     def _task_for(
         self, stage: Stage, context: RunContext, reread: Collection[Port], fallbacks: Mapping[Node, str]
     ) -> StageTask:
@@ -271,7 +280,10 @@ class LocalExecutor(Executor):
             factory = shared.open if shared else partial(open_sink, node.operation)
             return SinkStage(stage, context, number, node.operation, factory)
         if node in fallbacks and (fallback := fallback_of(node)):
-            return FallbackStage(stage, context, number, fallback, fallbacks[node])
+            kind = RecurrentFallbackStage if feedback_ports([node]) else FallbackStage
+            return kind(
+                stage, context, number, fallback, fallbacks[node], self._callers(node, context.window)
+            )
         return DeviceStage(stage, context, number, reread)
 
     def _forget(self, source: SourceState) -> None:

@@ -237,12 +237,13 @@ class InFlightFrame(FrameInfo):
     sequence: int  # its place among those of its queue
     params: Mapping[Param, Any]
     started: float
+    may_roll_back: bool  # whether the restart of state that it causes is undone if it fails
 
     # Set by the stages.
     visited: int  # a bit for each stage that has worked on it
     writes: int  # the sinks that must write it before it is delivered
     slots: tuple[HeldSlot, ...]
-    has_changed_state: bool  # on a device
+    has_changed_state: bool  # on a device, or of a recurrent network
     error: Error | None
 
     def __init__(
@@ -261,7 +262,7 @@ class InFlightFrame(FrameInfo):
         self.index, self.time, self.tag, self.metadata = index, time, tag, metadata
         self.arrived, self.breaks, self.source, self.held = arrived, breaks, "", 0.0
         self.request = self.counter = self.period = self.error = None
-        self.discontinuity = self.is_owed_answer = self.has_changed_state = False
+        self.discontinuity = self.is_owed_answer = self.may_roll_back = self.has_changed_state = False
         self.epoch = self.visited = self.writes = 0
         self.synced_metadata = self.inputs = self.slots = ()
 

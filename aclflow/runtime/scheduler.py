@@ -11,6 +11,7 @@ import trio
 
 from ..graph.spec import Spec
 from ..graph.stream import Port
+from ..ir.operations import feedback_ports
 from ..system.warning_limiter import WarningLimiter
 from .context import RunContext
 from .failures import is_dropped, spares_the_run
@@ -63,6 +64,8 @@ class Scheduler:
         self._unfinished: dict[int, InFlightFrame] = {}  # by number, from admission to delivery
         self._paused: list[InFlightFrame] = []
         self._rollbacks: dict[InFlightFrame, _Rollback] = {}
+        # Other graphs do not roll back submitted frames, since frames of varied sizes would then run one at a time.
+        self._is_recurrent = bool(feedback_ports(context.graph.nodes))
         self._warnings, self._ended = WarningLimiter(), trio.Event()
         self._is_handing_over, self._gatherer = False, Gatherer(context, self._send)
 
@@ -170,10 +173,12 @@ class Scheduler:
         has_break = source.must_restart or frame.breaks != source.breaks
         is_resized = any(source.images.get(port, spec) != spec for port, spec in images.items())
         frame.discontinuity = has_break or is_resized
-        if frame.is_owed_answer and (frame.discontinuity or images.keys() - source.images.keys()):
+        is_clients = frame.is_owed_answer or (frame.request is not None and self._is_recurrent)
+        if is_clients and (frame.discontinuity or images.keys() - source.images.keys()):
             # A bad frame must not restart its client's state, so the next frame waits for its outcome.
             self._rollbacks[frame] = _Rollback(source.images, has_break, frame.discontinuity)
             self._admission.hold(frame.queue)
+            frame.may_roll_back = True
         source.images, source.specs, source.has_entered = source.images | images, frame.specs, True
         source.breaks, source.must_restart = frame.breaks, False
         source.epoch += frame.discontinuity

@@ -14,7 +14,7 @@ from ...graph.records import DType
 from ...graph.spec import Spec, describe, plain_spec
 from ...graph.stream import Node, Port, Stream
 from ...ir.network import Application, Mover, Placed, Shape, Symbol, next_serial
-from ...ir.operations import Network
+from ...ir.operations import Network, feedback_ports
 from ...ir.routine import Routine, Target
 from ...ir.settings import Table
 from ...ir.tensor import Storage
@@ -49,6 +49,13 @@ def result_spec(shape: Shape, dtype: DType) -> Spec:
     """
     spec = describe(shape, dtype)
     return plain_spec(shape, dtype) if shape[:1] == (1,) else spec
+
+
+def initial_specs(nodes: Sequence[Node]) -> dict[Port, Spec]:
+    """Returns the description of the first value of each state. A state that keeps its shape then needs one plan."""
+    return {
+        each.before: result_spec(each.initial.shape, each.initial.dtype) for each in feedback_ports(nodes)
+    }
 
 
 @dataclass(eq=False)
@@ -103,10 +110,12 @@ class Net:
         self._layouts: dict[bool, TensorAliases] = {}
 
     def _define(self, node: Node, exports: Sequence[Port]) -> None:
-        for port in (stream._port for stream in node.streams):
+        states = [each.before for each in feedback_ports([node])]
+        for port in (*(stream._port for stream in node.streams), *states):
             if port not in self._symbols:
                 self._symbols[port] = input_symbol(self.specs[port])
         operands = [self._symbols[each._port] if isinstance(each, Stream) else each for each in node.operands]
+        operands += [self._symbols[port] for port in states]
         for number, symbol in enumerate(_operation(node).results(operands)):
             self._symbols[port := Port(node, number)] = symbol
             if port in exports:

@@ -13,7 +13,7 @@ from ...compiler.network.program import input_symbol, output_spec
 from ...graph.errors import GraphError, brief
 from ...graph.operations import Control
 from ...graph.params import Param
-from ...graph.records import DType, as_array
+from ...graph.records import Array, DType, as_array
 from ...graph.spec import plain_spec
 from ...graph.stream import Known, Stream
 from ...graph.values import Datum
@@ -67,10 +67,11 @@ def network_many(
     device: str | None,
     fallback: Fallback | None = None,
     checks_overflow: bool = False,
+    initial_state: Sequence[Array] = (),
 ) -> tuple[Stream, ...]:
     """Creates a network node with `count` outputs, and returns their streams.
 
-    `define` receives `operands`, with a symbol in place of each stream or param.
+    `define` receives `operands`, with a symbol in place of each stream or param. See `Network` for `initial_state`.
     """
     if not any(isinstance(each, Stream) for each in operands):
         raise GraphError(_NO_STREAM)
@@ -80,11 +81,11 @@ def network_many(
         else e
         for e in operands
     )
-    operation = Network(define, for_matrix_units, fallback, checks_overflow)
+    operation = Network(define, for_matrix_units, fallback, checks_overflow, count, initial_state)
     given = [e._presented() if isinstance(e, Stream) and not e._padded else e for e in operands]
     made = add_node(operation, given, device=device)
     gives = [Known()] * count
-    if fallback is None and all(each._known.spec is not None for each in made.streams):
+    if fallback is None and not initial_state and all(each._known.spec is not None for each in made.streams):
         symbols = {e: input_symbol(e._known.spec) for e in made.streams if e._known.spec is not None}
         results = operation.results([symbols[e] if isinstance(e, Stream) else e for e in made.operands])
         gives = [known_from(output_spec(result)) for result in results]

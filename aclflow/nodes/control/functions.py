@@ -89,6 +89,8 @@ def map(
     With `batch=8`, `fn` gets a list for each stream, of up to eight frames that are waiting, from any sources, and
     returns a list with a result for each. It never waits for a batch to fill. If such a call raises, each of its frames
     is tried again alone. With `outputs=2`, each frame's result is a tuple of two, and so is the value of this call.
+    In place of the list, `fn` may return an array or a tensor with a row for each frame, or with `outputs` a tuple
+    of those.
     """
     check.function("fn", fn)
     workers = check.fixed("workers", workers, 1, _MAX_COUNT)

@@ -74,6 +74,8 @@ def onnx(
     *inputs: Stream | Param | npt.ArrayLike,
     float16: bool = False,
     providers: Provider | Sequence[Provider] | None = None,
+    state: Mapping[str, str] | None = None,
+    initial_state: Mapping[str, npt.ArrayLike] | None = None,
     device: str | None = None,
 ) -> Outputs:
     """Runs an ONNX model, and gives its outputs as a mapping of streams, by name or by position.
@@ -89,9 +91,16 @@ def onnx(
     `float16` has no effect. Each is a name or a `(name, options)` pair. One that is missing or cannot start
     is an error.
 
+    `state={"input": "output"}` gives that input the output of the source's previous frame, and leaves it out of
+    `inputs`. It starts as zeros, with 1 for each side that may vary, or as its array in `initial_state`. It starts
+    afresh at a discontinuity, and when it does not fit inputs whose shapes have changed. A frame that is skipped, or
+    on which the model fails, leaves it alone.
+
     Accuracy: ONNX's backend cases pass for the operators that it runs, and networks agree with ONNX Runtime.
     """
     model = open_model(path, float16=float16)
+    if state is not None or initial_state is not None:
+        model.feed_back({} if state is None else state, {} if initial_state is None else initial_state)
     model.check_count(len(inputs))
     for each in inputs:
         if isinstance(each, tuple) and any(isinstance(part, Stream) for part in each):
@@ -102,6 +111,10 @@ def onnx(
     )
     model.fix({k: each for k, each in enumerate(inputs) if not isinstance(each, Stream)})
     streams = [each if each._padded else each._presented() for each in inputs if isinstance(each, Stream)]
+    if model.states and any(each._padded for each in streams):
+        raise GraphError(
+            "state belongs to a source, so it cannot follow the boxes of n.crops; give whole frames"
+        )
     model.stack([position for position, each in enumerate(streams) if each._padded])
     known = [None if each._known.spec is None else input_symbol(each._known.spec) for each in streams]
     names = model.body.outputs
@@ -112,6 +125,7 @@ def onnx(
         device=device,
         fallback=model.fallback(known) if providers is None else model.on_providers(providers),
         checks_overflow=float16,
+        initial_state=[each.initial for each in model.states],
     )
     _models[made[0]._port.node] = model
     return Outputs(names, made)

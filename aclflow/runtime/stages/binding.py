@@ -14,6 +14,7 @@ from ..context import RunContext
 from ..memory import Device, OverLimit
 from ..records import InFlightFrame
 from .bound import BoundPlan, InputNeeds, shared_bytes, slot_bytes
+from .feedback import Feedback
 from .network import NetworkMemory
 from .states import States
 
@@ -81,7 +82,8 @@ class Binder:
     that happens only once several are waiting.
     """
 
-    def __init__(self, context: RunContext, reread: Collection[Port]) -> None:
+    def __init__(self, context: RunContext, reread: Collection[Port], feedback: Feedback | None) -> None:
+        self._feedback = feedback
         self.states, self.networks = States(context), NetworkMemory(context.memory)
         self._context, self._memory, self._window, self._reread = (
             context,
@@ -143,6 +145,8 @@ class Binder:
         device = binding.device = binding.device or await memory.run(memory.open, segment.backend)
         if isinstance(segment, PixelSegment) and segment.program.states:
             await self.states.allocate(frame.origin, segment.program.states, device)
+        if self._feedback is not None:
+            await self._feedback.allocate(frame.origin, segment, device)
         binding.needs, binding.batch = (
             binding.needs.including(frame, segment, device),
             max(binding.batch, batch),
@@ -217,6 +221,8 @@ class Binder:
     def needs(self, plans: Sequence[StagePlan], device: Device) -> tuple[dict[Hashable, int], int]:
         """Returns the size of each thing that the frames of these plans share, and the bytes that each frame adds."""
         shared: dict[Hashable, int] = {self.states: self.states.nbytes(device), self.networks: 0}
+        if self._feedback is not None:
+            shared[self._feedback] = self._feedback.nbytes(device)
         per_frame = 0
         for binding in (each for plan in plans for each in plan.bindings if each.device is device):
             segment = binding.segment
@@ -236,3 +242,5 @@ class Binder:
         self._bound = []
         self.states.release()
         self.networks.release()
+        if self._feedback is not None:
+            self._feedback.release()

@@ -77,9 +77,10 @@ def slot_bytes(segment: Segment, device: Device, needs: InputNeeds) -> int:
     """Returns the memory that one frame in flight takes in a plan, including the array for each of its results."""
     sizes = [segment.inputs[port].spec.nbytes for ports in needs for port in ports]
     for port, (_, spec) in segment.outputs.items():
-        sizes.append(
-            spec.nbytes * (2 if port in segment.to_host and not device.allocator.shares_memory else 1)
-        )
+        if port not in segment.kept_on_device:
+            sizes.append(
+                spec.nbytes * (2 if port in segment.to_host and not device.allocator.shares_memory else 1)
+            )
     if isinstance(segment, PixelSegment):
         sizes += segment.code.scratch.blocks
         sizes += [
@@ -160,6 +161,7 @@ class BoundPlan:
         # These are cleared after each frame, so that an idle slot keeps no memory but its own alive.
         borrowed = [
             *segment.inputs.values(),
+            *(segment.outputs[port].storage for port in segment.kept_on_device),
             *(s for each in self.states for s in (each.state.storage, each.after)),
         ]
         borrowed += [storage for _, storage, _, pool, _, _ in self._outputs if pool and self._shares_memory]
@@ -204,6 +206,8 @@ class BoundPlan:
     def _allocate_outputs(self, reread: Collection[Port], spare_results: int) -> None:
         device = self.device
         for port, (storage, spec) in self.segment.outputs.items():
+            if port in self.segment.kept_on_device:
+                continue
             to_host, pool = port in self.segment.to_host, None
             for slot, tensor in () if to_host and self._shares_memory else self._tensors(spec.nbytes):
                 slot.job.tensors[storage] = tensor
@@ -337,6 +341,15 @@ class BoundPlan:
         device.uploads += copies
         device.downloads += self._copies_out
         return slot
+
+    def write_to(self, slot: Slot, targets: Mapping[Port, DeviceTensor]) -> None:
+        """Has the job of a loaded slot write the outputs that are `kept_on_device` to these tensors."""
+        for port, tensor in targets.items():
+            storage, spec = self.segment.outputs[port]
+            slot.job.tensors[storage] = tensor
+            slot.outputs.append(
+                (port, Value(ON_DEVICE, spec, backend=self.device.backend, tensor=tensor), None)
+            )
 
     def _transferable(self, slot: Slot, storage: Storage, value: Value, is_array: bool) -> HostView | None:
         """Returns the value in host memory that the device can take, or None if the slot has none to copy it to."""

@@ -15,13 +15,13 @@ import trio
 
 from ...compiler.network.program import Net
 from ...compiler.stages import Stage
-from ...devices.backend import Backend, Completion
+from ...devices.backend import Backend, Completion, DeviceTensor
 from ...graph.errors import DeviceError, GraphError, brief, wrap_error
 from ...graph.records import from_foreign
 from ...graph.spec import Spec, describe, plain_spec
 from ...graph.stream import Port
 from ...ir.intervals import Interval
-from ...ir.operations import Network
+from ...ir.operations import Network, feedback_ports
 from ...observe.explain import StageReport
 from ...observe.traced_context import TracedContext
 from ...plans.networks import NetworkSegment
@@ -36,6 +36,7 @@ from ..memory import Device, OverLimit
 from ..records import ON_DEVICE, InFlightFrame, SourceState, Value
 from .binding import LEAST_SLOTS, Binder, Binding, StagePlan
 from .bound import BoundPlan, Slot
+from .feedback import Feedback
 from .network import (
     BatchScratch,
     depends_on_values,
@@ -48,6 +49,7 @@ from .network import (
 )
 from .stage import StageTask
 
+_NO_TARGETS: Mapping[Port, DeviceTensor] = {}
 _STARVED_SECONDS = 0.2
 _REST_SECONDS = 2  # between the compiles of sizes of batch for which another size serves nearly as well
 _SLOW_SECONDS = 0.25  # If a batch stays on the device for longer, fewer frames are queued there.
@@ -72,7 +74,8 @@ class DeviceStage(StageTask):
 
     A frame that lacks a plan or memory waits while a task prepares that, and so do the later frames of its source.
     All other frames go on. The frames of a batch are independent, so a plan with state takes one frame of each source
-    in a batch. `reread` has the ports that a later stage may read on the device.
+    in a batch. The frame of a recurrent network is not even planned until the one before it has ended, since it
+    depends on that frame's outcome. `reread` has the ports that a later stage may read on the device.
 
     A driver cannot take back the work that it has been given, and a run must wait for it when it ends. The window
     does not bound that work, since it grows while frames skip the stage. So unless the user has fixed the window,
@@ -84,7 +87,8 @@ class DeviceStage(StageTask):
         self._backend = context.placement.device_of(stage.nodes[0])
         self.device, self._memory = self._backend.name, context.memory
         self._planner = Planner(stage, context.placement, context.graph.plans, context.lookahead)
-        self._binder = Binder(context, reread)
+        self._feedback = Feedback(stage, context.memory) if feedback_ports(stage.nodes) else None
+        self._binder = Binder(context, reread, self._feedback)
         self._is_network = isinstance(stage.nodes[0].operation, Network)
         self._plans: dict[Hashable, StagePlan] = {}
         self._nets: dict[tuple[Spec, ...], Net] = {}
@@ -161,6 +165,8 @@ class DeviceStage(StageTask):
 
     def _plan(self, frame: InFlightFrame) -> Binding | None:
         """Returns the first segment of the frame's plan, or None if the frame has failed or must wait for it."""
+        if self._feedback is not None and not self._feedback.begin_turn(frame):
+            return None
         specs: list[Spec] = []
         try:
             for port in self._planner.inputs:
@@ -196,7 +202,7 @@ class DeviceStage(StageTask):
         make = partial(self._planner.pixels, specs)
         if self._is_network:
             if (net := self._nets.get(specs)) is None:
-                self._prepare(frame, partial(self._analyse, specs), is_slow=True)
+                self._prepare(frame, partial(self._analyse, frame, specs), is_slow=True)
                 return None
             if net.host.steps:
                 numbers = [frame.values[port] for port in host_inputs(net)]
@@ -220,10 +226,18 @@ class DeviceStage(StageTask):
             plan.depends_on_values = depends_on_values(self._nets[specs])
         return plan
 
-    async def _analyse(self, specs: tuple[Spec, ...]) -> None:
+    async def _analyse(self, frame: InFlightFrame, specs: tuple[Spec, ...]) -> None:
         async with self._planning:
             if specs not in self._nets:
-                net = await self._memory.run(self._planner.net, specs, workers=self.context.compiler)
+                try:
+                    net = await self._memory.run(self._planner.net, specs, workers=self.context.compiler)
+                except GraphError:
+                    if self._feedback is None or not self._feedback.may_be_stale(frame):
+                        raise
+                    frame.values.update(
+                        self._feedback.initial_values()
+                    )  # The frame is planned again with these.
+                    return
                 planned = {tuple(plan.specs) for plan in self._plans.values()}
                 self._nets = {key: each for key, each in self._nets.items() if key in planned} | {specs: net}
 
@@ -374,8 +388,11 @@ class DeviceStage(StageTask):
                 left.append(frame)
                 continue
             states = self._binder.states.find(source, bound.states, bound.device) if bound.states else ()
+            targets = (
+                self._feedback.targets(source, bound.segment, bound.device) if self._feedback else _NO_TARGETS
+            )
             try:
-                slot = None if states is None else bound.load(frame, states)
+                slot = None if states is None or targets is None else bound.load(frame, states)
             except Exception as error:
                 slot = None
                 self._fail([frame], error, bound.device.backend)
@@ -387,6 +404,8 @@ class DeviceStage(StageTask):
                     unready = frame
                 continue
             slots.append(slot)
+            if targets:
+                bound.write_to(slot, targets)
             if in_turn:
                 blocked.add(source)
                 between.pop(source, None)
@@ -532,6 +551,8 @@ class DeviceStage(StageTask):
                     binding.plan.users -= 1
                 else:
                     self._unpin(binding.plan)
+            if self._feedback is not None:
+                self._feedback.end_turn(frame)
             if self._between and self._between.get(frame.origin) is frame:
                 del self._between[frame.origin]
             for port, interval in self._ranges.pop(frame, {}).items() if self._ranges else ():
@@ -565,6 +586,8 @@ class DeviceStage(StageTask):
 
     def forget(self, source: SourceState) -> None:
         self._binder.states.forget(source)
+        if self._feedback is not None:
+            self._feedback.forget(source)
         if (plan := self._latest.pop(source, None)) is not None:
             self._unpin(plan)
 

@@ -7,6 +7,7 @@ import time
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any, Generic, TypeVar
@@ -29,6 +30,7 @@ from ...system.workers import Workers
 from ..context import RunContext
 from ..host_pools import HostAllocator
 from ..records import InFlightFrame, SourceState, Value
+from .feedback import Feedback
 from .stage import StageTask
 
 Item = TypeVar("Item")
@@ -63,7 +65,7 @@ class HostStage(StageTask):
     ) -> Callable[..., Any]:
         known = self._callables.get(frame.origin)
         if known is None or (restarts and known[0] != frame.epoch):
-            if known and frame.is_owed_answer and frame.discontinuity:
+            if known and frame.may_roll_back and frame.discontinuity:
                 self._replaced[frame.origin] = known
             known = self._callables[frame.origin] = frame.epoch, start()
         return known[1]
@@ -249,7 +251,7 @@ class MapStage(WorkerStage[list[Datum]]):
             if inspect.isawaitable(result):
                 result = self.context.caller.spawn(result).result()
             if operation.batch is not None:
-                result = from_foreign(result)
+                result = _by_frame(result, operation.outputs)
         except BaseException as error:
             # Each frame is tried alone, so that a failure reaches only the one that caused it.
             if len(items) > 1:
@@ -303,26 +305,30 @@ class MapStage(WorkerStage[list[Datum]]):
 
 
 class FallbackStage(WorkerStage[list[Any]]):
-    """Runs a network with another library, for the given `reason`."""
+    """Runs a network with another library, for the given `reason`. About `callers` frames run at once."""
 
     def __init__(
-        self, stage: Stage, context: RunContext, number: int, fallback: Fallback, reason: str
+        self, stage: Stage, context: RunContext, number: int, fallback: Fallback, reason: str, callers: int
     ) -> None:
         super().__init__(stage, context, number, fallback.workers)
         self._note = f"runs on {fallback.name}, as {reason}"
-        self._run: Callable[..., Sequence[Array]] | None = fallback.start(
-            min(fallback.workers, context.window.most)
-        )
+        self._run: Callable[..., Sequence[Array]] | None = fallback.start(min(fallback.workers, callers))
 
     def start(self, frames: list[InFlightFrame]) -> None:
-        streams = self.node.streams
-        self.queue([(frame, [frame.values[stream._port].data for stream in streams]) for frame in frames])
+        self.queue([(frame, self.inputs(frame)) for frame in frames])
+
+    def inputs(self, frame: InFlightFrame) -> list[Any]:
+        return [frame.values[stream._port].data for stream in self.node.streams]
+
+    def results(self, run: Callable[..., Sequence[Array]], item: list[Any]) -> Sequence[Array]:
+        """Runs the network on what was queued for one frame."""
+        return run(*item)
 
     def work(self, items: Sequence[tuple[InFlightFrame, list[Any]]]) -> list[Sequence[Value]]:
-        [(frame, inputs)] = items
+        [(frame, item)] = items
         try:
             if (run := self._run) and self.is_wanted(frame):
-                return [[_network_result(each) for each in run(*inputs)]]
+                return [[_network_result(each) for each in self.results(run, item)]]
         except BaseException as error:
             self.context.failures.fail(frame, wrap_error(self.node, error, GraphError))
         return [()]
@@ -335,11 +341,79 @@ class FallbackStage(WorkerStage[list[Any]]):
         return StageReport(self.stage, note=self._note)
 
 
+class RecurrentFallbackStage(FallbackStage):
+    """Runs a recurrent network with another library. Sources run side by side, and the frames of each in turn.
+
+    What it queues for a frame is a list of the inputs to try: with the source's state, and then with the initial
+    state if the source's may no longer fit.
+    """
+
+    def __init__(
+        self, stage: Stage, context: RunContext, number: int, fallback: Fallback, reason: str, callers: int
+    ) -> None:
+        super().__init__(stage, context, number, fallback, reason, callers)
+        self._feedback = Feedback(stage, context.memory)
+        self._waiting: dict[SourceState, deque[InFlightFrame]] = {}
+
+    def start(self, frames: list[InFlightFrame]) -> None:
+        for frame in frames:
+            if self._feedback.begin_turn(frame):
+                states = [self._feedback.values_of(frame)]
+                if self._feedback.may_be_stale(frame):
+                    states.append(self._feedback.initial_values())
+                attempts = [
+                    [*self.inputs(frame), *(value.data for value in each.values())] for each in states
+                ]
+                self.queue([(frame, attempts)])
+            else:
+                self._waiting.setdefault(frame.origin, deque()).append(frame)
+
+    def results(self, run: Callable[..., Sequence[Array]], item: list[Any]) -> Sequence[Array]:
+        for inputs in item[:-1]:
+            with suppress(GraphError):
+                return run(*inputs)
+        return run(*item[-1])
+
+    def on_worked(self, frames: Sequence[InFlightFrame]) -> None:
+        for frame in frames:
+            self._feedback.end_turn(frame)
+            if waiting := self._waiting.get(frame.origin):
+                self.start([waiting.popleft()])
+        self.finish(frames)
+
+    def restart(self, marked: Sequence[InFlightFrame]) -> None:
+        self._feedback.release()  # Some of the frames that it has seen are sent again.
+
+    def forget(self, source: SourceState) -> None:
+        self._feedback.forget(source)
+        self._waiting.pop(source, None)
+
+    def release(self) -> None:
+        super().release()
+        self._feedback.release()
+        self._waiting = {}
+
+
 def read_only(data: Any) -> Any:
     if isinstance(data, np.ndarray):
         data = data.view()
         data.flags.writeable = False
     return data
+
+
+def _by_frame(result: Any, outputs: int | None) -> Any:
+    """Returns a batch's results with the frames along the first axis, even if each output came as one array."""
+    if outputs is not None and isinstance(result, tuple) and len(result) == outputs:
+        stacks = [from_foreign(each) for each in result]
+        if all(isinstance(each, np.ndarray) and each.ndim and len(each) == len(stacks[0]) for each in stacks):
+            return [tuple(map(_plain, each)) for each in zip(*stacks, strict=True)]
+    stack = from_foreign(result)
+    return list(map(_plain, stack)) if isinstance(stack, np.ndarray) and stack.ndim == 1 else stack
+
+
+def _plain(row: Any) -> Any:
+    """Returns a row of a stacked array, as a Python number if it is a single number."""
+    return row.item() if isinstance(row, np.number | np.bool_) else row
 
 
 def _has_length(results: Any, count: int) -> bool:
