@@ -10,7 +10,6 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from ..graph.errors import GraphError, printable
 from .checkpoint import INDEX, WEIGHTS, check_exportable, read_settings, weight_files, without_references
@@ -21,6 +20,7 @@ from .repository import Repository
 VERSION = 1  # to be raised whenever the same repository would be exported differently
 
 _log = logging.getLogger("aclflow")
+_PROGRAM = "aclflow.hub.exporter"
 _NEEDED = ("torch", "torchvision", "transformers", "timm", "onnxscript", "onnxruntime")
 
 
@@ -49,17 +49,21 @@ def _model(repository: Repository) -> Path:
 
 def _export(repository: Repository, model: Path) -> None:
     address = repository.address
-    if missing := [name for name in _NEEDED if not find_spec(name)]:
-        raise CannotExportHere(
-            f"{address} has no ONNX file, and exporting one needs {', '.join(missing)}; install aclflow with its "
-            '`export` extra, as in `pip install ".[export]"`'
-        )
     names = [name for name in SETTINGS if name in repository.sizes]
     repository.check_size(names, MAX_SETTINGS_BYTES)
     files = {name: repository.fetch(name) for name in names}
     settings = {name: read_settings(repository, file) for name, file in files.items()}
-    weights = weight_files(repository)
-    repository.check_size(weights)
+    cleaned = {name: json.dumps(without_references(each)) for name, each in settings.items()}
+    config = settings["config.json"]
+    own_code = ". The repository has code of its own (`auto_map`), which aclflow never runs" * ("auto_map" in config)
+    if not config.keys() & {"model_type", "architecture"}:
+        raise GraphError(f"{address} has no ONNX file, and is not a model of transformers or timm{own_code}")
+    repository.check_size(weights := weight_files(repository))
+    if missing := [name for name in _NEEDED if not find_spec(name)]:
+        raise CannotExportHere(
+            f"{address} has no ONNX file, and exporting one needs {', '.join(missing)}; install aclflow with its "
+            f'`export` extra, as in `pip install ".[export]"`{own_code}'
+        )
     with building(model) as draft:
         if not draft:
             return
@@ -67,40 +71,40 @@ def _export(repository: Repository, model: Path) -> None:
         (source := draft / "source").mkdir()
         for name, file in files.items():
             shutil.copyfile(file, draft / name)
-            (source / name).write_text(json.dumps(without_references(settings[name])))
-        for name in weights:
-            link_or_copy(repository.fetch(name), source / name)
-        _log.warning("exporting %s to ONNX; this is done once, and may take a few minutes", address)
-        if failure := _run_exporter(source, draft / model.name):
-            raise GraphError(f"cannot export {address}: {failure}{_about_own_code(settings['config.json'])}")
+            (source / name).write_text(cleaned[name])
+        try:
+            if own_code or (len(names) == 1 and "architecture" not in config):
+                _run_exporter(source)  # it is likely to refuse, and the weights would be downloaded in vain
+            for name in weights:
+                link_or_copy(repository.fetch(name), source / name)
+            _log.warning("exporting %s to ONNX; this is done once, and may take a few minutes", address)
+            if caveat := _run_exporter(source, draft / model.name):
+                _log.warning("%s was exported %s", address, caveat)
+        except ChildProcessError as error:
+            raise GraphError(f"cannot export {address}: {error}{own_code}") from None
         shutil.rmtree(source)
     repository.record_revision("config.json")
 
 
-def _about_own_code(config: dict[str, Any]) -> str:
-    return ". The repository has code of its own (`auto_map`), which aclflow never runs" * (
-        "auto_map" in config
-    )
-
-
-def _run_exporter(source: Path, target: Path) -> str | None:
-    """Runs the child process, offline and with no token, and returns why it failed, if it did."""
+def _run_exporter(source: Path, *target: Path) -> str:
+    """Runs the child process, offline and with no token. Returns what it prints, or raises `ChildProcessError`."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))} | {
-        "PYTHONPATH": os.pathsep.join(str(Path(each).absolute()) for each in sys.path),
+        "PYTHONPATH": os.pathsep.join(sys.path),
         "HF_HUB_OFFLINE": "1",
         "HF_HOME": str(source / "home"),
         "CUDA_VISIBLE_DEVICES": "",
     }
-    command = [sys.executable, "-P", "-m", "aclflow.hub.exporter", str(source), str(target), str(os.getpid())]
-    # In a session of its own it does not get the terminal's Ctrl-C, and `run` kills it instead.
     ended = subprocess.run(
-        command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True
+        [sys.executable, "-P", "-m", _PROGRAM, str(os.getpid()), source, *target],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        start_new_session=True,  # so that a Ctrl-C reaches only this process, which then kills it
     )
     _log.debug("the exporter wrote: %s", printable(ended.stderr.decode(errors="replace")[-20_000:]))
-    if ended.returncode == 0 and target.is_file():
-        return None
-    if reason := ended.stdout.decode(errors="replace").strip():
-        return printable(reason[:600])
+    said = printable(ended.stdout.decode(errors="replace").strip()[:600])
     if ended.returncode < 0:
-        return f"the exporter was ended by signal {-ended.returncode}, perhaps for lack of memory"
-    return f"the exporter ended with status {ended.returncode}"
+        raise ChildProcessError(f"the exporter was ended by signal {-ended.returncode}; memory may have run out")
+    if ended.returncode:
+        raise ChildProcessError(said or f"the exporter ended with status {ended.returncode}")
+    return said

@@ -1,4 +1,7 @@
-"""Takes a folder with a model, the ONNX file to write and the parent's id. If it fails, it prints why."""
+"""Takes the parent's id, a folder with a model, and the ONNX file to write. With no file, it only checks the folder.
+
+It prints why it failed, or else in what way the export is less general than the model.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +11,9 @@ import threading
 import time
 import traceback
 from pathlib import Path
+from typing import NoReturn
 
-from . import Refused
+from . import Refused, reason
 
 
 def _exit_with(parent: int) -> None:
@@ -19,31 +23,40 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
-def _export(source: Path, target: Path) -> None:
+def _refuse_pickle(*_: object, **__: object) -> NoReturn:
+    raise Refused("it asks for pickled weights, which aclflow never loads")
+
+
+def _export(source: Path, target: Path | None = None) -> str:
     # With a package of this name, transformers can load code from the hub.
     sys.modules["kernels"] = None  # type: ignore[assignment]
     try:
+        import torch
+
+        torch.load = torch.serialization.load = _refuse_pickle
         from .converting import convert
-        from .modules import load
+        from .modules import check, load
     except Exception as error:
         raise Refused(
-            f"the packages of the `export` extra do not import ({error}); install them again, with releases of "
-            "torch and torchvision that were built for each other"
+            f"the packages of the `export` extra do not import ({error}); install releases of torch and "
+            "torchvision that were built for each other, as with `pip install --upgrade torch torchvision`"
         ) from error
-    convert(*load(source), target)
+    if target:
+        return convert(*load(source), target)
+    check(source)
+    return ""
 
 
 def main() -> int:
-    source, target, parent = sys.argv[1:]
+    parent, *paths = sys.argv[1:]
     threading.Thread(target=_exit_with, args=(int(parent),), daemon=True).start()
-    with os.fdopen(os.dup(1), "w", errors="replace") as report:
+    with os.fdopen(os.dup(1), "w", encoding="utf-8", errors="replace") as report:
         os.dup2(2, 1)  # libraries print too
         try:
-            _export(Path(source), Path(target))
+            report.write(_export(*map(Path, paths)))
         except Exception as error:
             traceback.print_exc()
-            kind = "" if isinstance(error, Refused) else f"{type(error).__name__}: "
-            report.write(kind + " ".join(str(error).split()))
+            report.write(reason(error))
             return 1
     return 0
 

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import timm
 import torch
 import transformers
 from PIL import Image
-from safetensors.torch import load_file
 from transformers.models.auto import modeling_auto
 
 from ...graph.errors import brief
 from . import Refused
 
 _MAX_SIDE = 4096
+_FEATURES = ("last_hidden_state", "pooler_output")
+_HEADS_TO_LEAVE_OUT = ("ForPreTraining", "ForMaskedImageModeling", "Backbone")
 # For each task: the models that transformers has for it, and the outputs that are kept.
 _TASKS = (
     (modeling_auto.MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES, ("logits", "pred_boxes")),
     (modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES, ("logits",)),
     (modeling_auto.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING_NAMES, ("logits",)),
     (modeling_auto.MODEL_FOR_DEPTH_ESTIMATION_MAPPING_NAMES, ("predicted_depth",)),
-    (modeling_auto.MODEL_MAPPING_NAMES, ("last_hidden_state", "pooler_output")),
+    (modeling_auto.MODEL_MAPPING_NAMES, _FEATURES),
 )
 _SUPPORTED = (
     "aclflow exports image models for object detection, classification, semantic segmentation, depth "
@@ -51,36 +52,35 @@ class Wrapper(torch.nn.Module):  # type: ignore[misc]
         return {name: result[name] for name in self.names if name in result}
 
 
+def _config(folder: Path) -> dict[str, Any]:
+    config: dict[str, Any] = json.loads((folder / "config.json").read_text())
+    return config
+
+
+def _is_timm(config: dict[str, Any]) -> bool:
+    return "architecture" in config and config.get("model_type") in (None, "timm_wrapper")
+
+
+def check(folder: Path) -> None:
+    """Raises `Refused` unless the configuration is that of a model which can be exported. It needs no weights."""
+    if not _is_timm(config := _config(folder)):
+        _model_class(config)
+    elif not timm.is_model(name := str(config["architecture"])):
+        raise Refused(f"timm {timm.__version__} has no architecture {brief(name)}")
+
+
 def load(folder: Path) -> tuple[Wrapper, int, list[Size]]:
     """Returns the module, the number of its input's channels, and either its one size or examples of several."""
-    torch.load = torch.serialization.load = _refuse_pickle
-    config = json.loads((folder / "config.json").read_text())
-    if "architecture" in config and config.get("model_type") in (None, "timm_wrapper"):
-        return _from_timm(folder, config)
+    check(folder)
+    if _is_timm(config := _config(folder)):
+        return _from_timm(folder)
     module = _from_transformers(folder, config)
     return module, getattr(module.model.config, "num_channels", 3), _sizes(folder, module.model.config)
 
 
-def _refuse_pickle(*_: object, **__: object) -> NoReturn:
-    raise Refused("it asks for pickled weights, which aclflow never loads")
-
-
-def _from_timm(folder: Path, config: dict[str, Any]) -> tuple[Wrapper, int, list[Size]]:
-    name = str(config["architecture"])
-    if not timm.is_model(name):
-        raise Refused(
-            f"timm {timm.__version__} has no architecture {brief(name)}; a newer release may have it"
-        )
-    stated = config.get("pretrained_cfg", config)
-    options = {key: config[key] for key in ("num_classes", "global_pool") if config.get(key) is not None}
-    tagged = f"{name}.{stated.get('tag')}"  # some architectures take their default size from the tag
-    name = tagged if tagged in timm.list_pretrained() else name
-    model = timm.create_model(
-        name, pretrained=False, exportable=True, **options | (config.get("model_args") or {})
-    )
-    weights = {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
-    model.load_state_dict({key.removeprefix("timm_model."): value for key, value in weights.items()})
-    channels, *size = stated.get("input_size") or model.pretrained_cfg["input_size"]
+def _from_timm(folder: Path) -> tuple[Wrapper, int, list[Size]]:
+    model = timm.create_model(f"local-dir:{folder}", pretrained=True, exportable=True)
+    channels, *size = model.pretrained_cfg["input_size"]
     _check_sides(size)
     return Wrapper(model, ("logits" if model.num_classes else "pooler_output",)), channels, [Size(*size)]
 
@@ -89,21 +89,18 @@ def _model_class(config: dict[str, Any]) -> tuple[Any, tuple[str, ...]]:
     """Returns the class of transformers that a configuration names, and the outputs to keep."""
     kind = str(config.get("model_type"))
     if kind not in transformers.CONFIG_MAPPING:
-        raise Refused(
-            f"transformers {transformers.__version__} has no model of the type {brief(kind)}; a newer release "
-            "may have it"
-        )
+        raise Refused(f"transformers {transformers.__version__} has no model of the type {brief(kind)}")
     stated = str((config.get("architectures") or [""])[0])
-    for classes, outputs in _TASKS:
-        names = classes.get(kind, ())
-        for name in [names] if isinstance(names, str) else names:
-            is_backbone = classes is _TASKS[-1][0] and stated.endswith(
-                ("PreTraining", "ImageModeling", "Backbone")
-            )
-            if stated.lower() == name.lower() or is_backbone or (not stated and classes is _TASKS[-1][0]):
-                model_class = getattr(transformers, name)
-                if model_class.main_input_name == "pixel_values":
-                    return model_class, outputs
+    candidates = [
+        (name, outputs)
+        for classes, outputs in _TASKS
+        for name in (names if isinstance(names := classes.get(kind, ()), tuple | list) else [names])
+        if name.lower() == stated.lower()
+        or (outputs == _FEATURES and (not stated or stated.endswith(_HEADS_TO_LEAVE_OUT)))
+    ]
+    for name, outputs in candidates:
+        if (model_class := getattr(transformers, name)).main_input_name == "pixel_values":
+            return model_class, outputs
     raise Refused(f"it is a {brief(stated or kind)}, and {_SUPPORTED}")
 
 

@@ -23,16 +23,30 @@ class ModelFiles:
         # Links are not followed, since a hub's cache links each file to a folder of nameless blobs.
         folder = model.absolute().parent
         folders = [folder, folder.parent] if folder.name.lower() == "onnx" else [folder]
-        self.preprocessor_path, self.config_path = (
+        self._processor_path, self._preprocessor_path, self.config_path = (
             next((each / name for each in folders if (each / name).is_file()), None)
-            for name in ("preprocessor_config.json", "config.json")
+            for name in ("processor_config.json", "preprocessor_config.json", "config.json")
         )
 
     @cached_property
+    def _image_processor(self) -> tuple[dict[str, Any], Path | None]:
+        # Where both files have the settings, transformers takes them from the newer kind.
+        if path := self._processor_path:
+            nested = _parsed(read_text(path), path).get("image_processor")
+            if isinstance(nested, dict):
+                return nested, path
+        path = self._preprocessor_path
+        return {} if path is None else _parsed(read_text(path), path), path
+
+    @property
     def preprocessor(self) -> dict[str, Any]:
-        """The settings in `preprocessor_config.json`."""
-        path = self.preprocessor_path
-        return {} if path is None else _parsed(read_text(path), path)
+        """The settings of the image processor, from `processor_config.json` or `preprocessor_config.json`."""
+        return self._image_processor[0]
+
+    @property
+    def preprocessor_path(self) -> Path | None:
+        """The file that holds the settings of the image processor."""
+        return self._image_processor[1]
 
     @cached_property
     def config(self) -> dict[str, Any]:
