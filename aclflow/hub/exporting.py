@@ -55,7 +55,9 @@ def _export(repository: Repository, model: Path) -> None:
     settings = {name: read_settings(repository, file) for name, file in files.items()}
     cleaned = {name: json.dumps(without_references(each)) for name, each in settings.items()}
     config = settings["config.json"]
-    own_code = ". The repository has code of its own (`auto_map`), which aclflow never runs" * ("auto_map" in config)
+    own_code = ". The repository has code of its own (`auto_map`), which aclflow never runs" * (
+        "auto_map" in config
+    )
     if not config.keys() & {"model_type", "architecture"}:
         raise GraphError(f"{address} has no ONNX file, and is not a model of transformers or timm{own_code}")
     repository.check_size(weights := weight_files(repository))
@@ -104,7 +106,9 @@ def _run_exporter(source: Path, *target: Path) -> str:
     _log.debug("the exporter wrote: %s", printable(ended.stderr.decode(errors="replace")[-20_000:]))
     said = printable(ended.stdout.decode(errors="replace").strip()[:600])
     if ended.returncode < 0:
-        raise ChildProcessError(f"the exporter was ended by signal {-ended.returncode}; memory may have run out")
+        raise ChildProcessError(
+            f"the exporter was ended by signal {-ended.returncode}; memory may have run out"
+        )
     if ended.returncode:
         raise ChildProcessError(said or f"the exporter ended with status {ended.returncode}")
     return said

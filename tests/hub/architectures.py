@@ -1,5 +1,6 @@
 """Small models of real architectures, with random weights, saved as their publishers would save them."""
 
+import skimage.data
 import timm
 import torch
 import transformers as t
@@ -8,9 +9,6 @@ SMALL = {"d_model": 64, "encoder_layers": 1, "decoder_layers": 2, "num_queries":
 SMALL |= {"encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
 VIT = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 VARYING = {"size": {"shortest_edge": 160, "longest_edge": 267}}
-SQUARE = {"size": {"height": 128, "width": 128}}
-BOXES = ["logits", "pred_boxes"]
-FEATURES = ["last_hidden_state", "pooler_output"]
 
 
 def resnet(**options):
@@ -18,20 +16,27 @@ def resnet(**options):
 
 
 def real_time():
-    return {"decoder_layers": 2, "num_queries": 20, "num_labels": 5}
-
-
-def rt_backbone():
-    sizes = {"hidden_sizes": [16, 32, 64, 128], "depths": [1] * 4, "layer_type": "basic", "embedding_size": 16}
+    sizes = {
+        "hidden_sizes": [16, 32, 64, 128],
+        "depths": [1] * 4,
+        "layer_type": "basic",
+        "embedding_size": 16,
+    }
     return {
         "backbone_config": t.RTDetrResNetConfig(**sizes, out_indices=[2, 3, 4]),
         "encoder_in_channels": [32, 64, 128],
+        "decoder_layers": 2,
+        "num_queries": 20,
+        "num_labels": 5,
     }
 
 
 def depth_anything():
     backbone = t.Dinov2Config(
-        **VIT | {"num_hidden_layers": 4}, image_size=126, out_indices=[1, 2, 3, 4], reshape_hidden_states=False
+        **VIT | {"num_hidden_layers": 4},
+        image_size=126,
+        out_indices=[1, 2, 3, 4],
+        reshape_hidden_states=False,
     )
     return {"backbone_config": backbone, "reassemble_hidden_size": 48}
 
@@ -41,30 +46,38 @@ def rf_detr():
     return {"backbone_config": backbone, "num_queries": 20, "num_labels": 5}
 
 
-KEEP_ASPECT = {"size": {"height": 126, "width": 126}, "keep_aspect_ratio": True, "ensure_multiple_of": 14}
-# For each: the model's class and its options, the image processor's and its, the outputs, and the input's size.
+def square(side):
+    return {"size": {"height": side, "width": side}}
+
+
+KEEP_ASPECT = square(126) | {"keep_aspect_ratio": True, "ensure_multiple_of": 14}
+# For each class of model: its options, the name of its image processor, and that one's options.
 TRANSFORMERS = {
-    "detr": ("DetrForObjectDetection", resnet, "Detr", VARYING, BOXES, None),
-    "conditional-detr": ("ConditionalDetrForObjectDetection", resnet, "ConditionalDetr", VARYING, BOXES, None),
-    "deformable-detr": ("DeformableDetrForObjectDetection", resnet, "DeformableDetr", VARYING, BOXES, None),
-    "yolos": ("YolosForObjectDetection", lambda: VIT | {"image_size": [160, 256]}, "Yolos", VARYING, BOXES, None),
-    "rt-detr": ("RTDetrForObjectDetection", lambda: real_time() | rt_backbone(), "RTDetr", SQUARE, BOXES, 128),
-    "rt-detr-v2": ("RTDetrV2ForObjectDetection", lambda: real_time() | rt_backbone(), "RTDetr", SQUARE, BOXES, 128),
-    "d-fine": ("DFineForObjectDetection", lambda: real_time() | rt_backbone(), "RTDetr", SQUARE, BOXES, 128),
-    "rf-detr": ("RfDetrForObjectDetection", rf_detr, "RfDetr", {"size": {"height": 224, "width": 224}}, BOXES, 224),
-    "convnext": ("ConvNextForImageClassification", lambda: {"depths": [1] * 4}, "ConvNext", {"size": {"shortest_edge": 96}}, ["logits"], 96),
-    "swin": ("SwinForImageClassification", lambda: {"depths": [2, 2], "num_heads": [3, 6]}, "ViT", {}, ["logits"], 224),
-    "dinov2": ("Dinov2Model", lambda: VIT | {"image_size": 518}, "Bit", {}, FEATURES, 224),
-    "depth-anything": ("DepthAnythingForDepthEstimation", depth_anything, "DPT", KEEP_ASPECT, ["predicted_depth"], None),
-    "segformer": ("SegformerForSemanticSegmentation", lambda: {"depths": [1] * 4}, "Segformer", SQUARE, ["logits"], 128),
-}  # fmt: skip
+    "DetrForObjectDetection": (resnet, "Detr", VARYING),
+    "ConditionalDetrForObjectDetection": (resnet, "ConditionalDetr", VARYING),
+    "DeformableDetrForObjectDetection": (resnet, "DeformableDetr", VARYING),
+    "YolosForObjectDetection": (lambda: VIT | {"image_size": [160, 256]}, "Yolos", VARYING),
+    "RTDetrForObjectDetection": (real_time, "RTDetr", square(128)),
+    "RTDetrV2ForObjectDetection": (real_time, "RTDetr", square(128)),
+    "DFineForObjectDetection": (real_time, "RTDetr", square(128)),
+    "RfDetrForObjectDetection": (rf_detr, "RfDetr", square(224)),
+    "ConvNextForImageClassification": (
+        lambda: {"depths": [1] * 4},
+        "ConvNext",
+        {"size": {"shortest_edge": 96}},
+    ),
+    "SwinForImageClassification": (lambda: {"depths": [2, 2], "num_heads": [3, 6]}, "ViT", {}),
+    "Dinov2Model": (lambda: VIT | {"image_size": 518}, "Bit", {}),
+    "DepthAnythingForDepthEstimation": (depth_anything, "DPT", KEEP_ASPECT),
+    "SegformerForSemanticSegmentation": (lambda: {"depths": [1] * 4}, "Segformer", square(128)),
+}
 
 
 def save_transformers(name, folder):
     """Saves a model, and returns it with its image processor."""
-    model_name, options, processor_name, settings, *_ = TRANSFORMERS[name]
+    options, processor_name, settings = TRANSFORMERS[name]
     torch.manual_seed(0)
-    model_class = getattr(t, model_name)
+    model_class = getattr(t, name)
     options = options()
     if backbone := options.pop("backbone", None):
         options["backbone_config"] = t.TimmBackboneConfig(backbone=backbone, out_indices=[2, 3, 4])
@@ -75,7 +88,8 @@ def save_transformers(name, folder):
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.train().momentum = 1.0
     processor = getattr(t, f"{processor_name}ImageProcessor")(**settings)
-    model(torch.randn(2, 3, *[TRANSFORMERS[name][-1] or 126] * 2))  # sets the statistics of those layers
+    pictures = [skimage.data.coffee(), skimage.data.coffee()[::-1].copy()]
+    model(processor(images=pictures, return_tensors="pt")["pixel_values"])  # sets those layers' statistics
     model.eval().save_pretrained(folder)
     processor.save_pretrained(folder)
     return model, processor

@@ -27,7 +27,9 @@ class MockHub(ThreadingHTTPServer):
         files = {k: v if isinstance(v, bytes) else json.dumps(v).encode() for k, v in files.items()}
         digests = [(name, hashlib.sha1(data).digest()) for name, data in files.items()]
         commit = hashlib.sha1(repr(digests).encode()).hexdigest()
-        self.repositories.setdefault(repository, {}).update(dict.fromkeys((commit, revision), (commit, files)))
+        self.repositories.setdefault(repository, {}).update(
+            dict.fromkeys((commit, revision), (commit, files))
+        )
         return commit
 
     def stop(self):
@@ -56,7 +58,9 @@ class Handler(BaseHTTPRequestHandler):
         commit, files = hub.repositories[repository][revision]
         if not name:
             siblings = [{"rfilename": k, "size": hub.sizes.get(k, len(v))} for k, v in files.items()]
-            return self.answer(200, json.dumps({"id": repository, "sha": commit, "siblings": siblings}).encode())
+            return self.answer(
+                200, json.dumps({"id": repository, "sha": commit, "siblings": siblings}).encode()
+            )
         if repository in hub.gated:
             return self.answer(401, Error_Code="GatedRepo")
         if name[0] not in files:

@@ -34,7 +34,11 @@ def remove_the_extra(monkeypatch):
 def test_a_model_is_exported_once_for_each_commit_and_exporter(hub, exports, monkeypatch):
     commit = hub.publish("a/b", FILES)
     first = model_file("hf://a/b")
-    assert {file.name for file in first.parent.iterdir()} == {"b.onnx", "config.json", "preprocessor_config.json"}
+    assert {file.name for file in first.parent.iterdir()} == {
+        "b.onnx",
+        "config.json",
+        "preprocessor_config.json",
+    }
     assert model_file("hf://a/b") == model_file(f"hf://a/b@{commit}") == first
     assert len(exports()) == 1
     hub.publish("a/b", FILES | {"model.safetensors": b"better weights"})
@@ -115,7 +119,11 @@ def test_the_exporter_is_given_no_code_no_pickle_no_token_and_no_hub(hub, export
 
 
 def test_weights_in_several_files(hub, exports):
-    shards = {"1.safetensors": b"1", "2.safetensors": b"2", INDEX: {"weight_map": {"x": "1.safetensors", "y": "2.safetensors"}}}
+    shards = {
+        "1.safetensors": b"1",
+        "2.safetensors": b"2",
+        INDEX: {"weight_map": {"x": "1.safetensors", "y": "2.safetensors"}},
+    }
     files = {name: data for name, data in FILES.items() if name != "model.safetensors"} | shards
     hub.publish("a/b", files)
     assert json.loads(model_file("hf://a/b").read_text())["files"] == sorted(files)
@@ -124,15 +132,30 @@ def test_weights_in_several_files(hub, exports):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model.safetensors": None, "pytorch_model.bin": b""}, r"only pickled weights \('pytorch_model.bin'\)"),
+        (
+            {"model.safetensors": None, "pytorch_model.bin": b""},
+            r"only pickled weights \('pytorch_model.bin'\)",
+        ),
         ({"model.safetensors": None}, "has no model"),
-        ({"model.safetensors": None, INDEX: {"weight_map": {"x": "x.bin"}}, "x.bin": b""}, "only safetensors"),
+        (
+            {"model.safetensors": None, INDEX: {"weight_map": {"x": "x.bin"}}, "x.bin": b""},
+            "only safetensors",
+        ),
         ({"config.json": None}, "no config.json"),
         ({"config.json": b"[" * 10**5}, "'config.json' of hf://a/b does not hold a JSON object"),
         ({"config.json": {"auto_map": {}}}, "not a model of transformers or timm. .* code of its own"),
-        ({"config.json": CONFIG | {"auto_map": {}, "status": 1, "says": "unknown"}}, "unknown. .* never runs"),
-        ({"config.json": CONFIG | {"backbone": "local-dir:/"}}, "backbone must be the name of an architecture"),
-        ({"config.json": CONFIG | {"status": 1, "says": "a\x1b[2J"}, "preprocessor_config.json": None}, r"a\\x1b"),
+        (
+            {"config.json": CONFIG | {"auto_map": {}, "status": 1, "says": "unknown"}},
+            "unknown. .* never runs",
+        ),
+        (
+            {"config.json": CONFIG | {"backbone": "local-dir:/"}},
+            "backbone must be the name of an architecture",
+        ),
+        (
+            {"config.json": CONFIG | {"status": 1, "says": "a\x1b[2J"}, "preprocessor_config.json": None},
+            r"a\\x1b",
+        ),
     ],
 )
 def test_what_cannot_be_exported_is_refused_before_its_weights_are_fetched(hub, exports, changes, message):

@@ -11,13 +11,14 @@ import numpy as np
 import onnx
 import pytest
 from huggingface_hub import constants
+from PIL import Image
 
 import aclflow.hub
 from aclflow import Graph, GraphError
 from aclflow import nodes as n
 from aclflow.hub import model_file, resolving
 from aclflow.hub.address import Address, parse_address
-from aclflow.pipelines._model_files import ModelFiles
+from aclflow.nodes.detection.model_files import ModelFiles
 
 CONFIG = {"id2label": {"0": "red", "1": "green", "2": "blue"}}
 PROCESSOR = {"do_rescale": True, "do_normalize": False, "size": {"height": 8, "width": 8}}
@@ -102,7 +103,9 @@ def test_only_the_plain_model_and_its_settings_are_fetched(hub, chosen, others):
 
 def test_the_image_processor_may_be_within_a_processor(hub):
     nested = {"image_processor": PROCESSOR}
-    hub.publish("a/b", {"model.onnx": model(), "processor_config.json": nested, "preprocessor_config.json": {}})
+    hub.publish(
+        "a/b", {"model.onnx": model(), "processor_config.json": nested, "preprocessor_config.json": {}}
+    )
     hub.publish("a/c", {"model.onnx": model(), "processor_config.json": {"other": 1}, **SETTINGS})
     for name, file in (("b", "processor_config.json"), ("c", "preprocessor_config.json")):
         files = ModelFiles(model_file(f"hf://a/{name}"))
@@ -123,7 +126,11 @@ def test_files_revisions_and_updates(hub):
 
 @pytest.mark.parametrize("folder", ["", "onnx/", "large/"])
 def test_external_weights_are_fetched(hub, folder):
-    files = {"model.onnx": model(weights="data/w"), "data/w": np.float32(5).tobytes(), "model.onnx_data": b"no"}
+    files = {
+        "model.onnx": model(weights="data/w"),
+        "data/w": np.float32(5).tobytes(),
+        "model.onnx_data": b"no",
+    }
     hub.publish("a/b", {folder + name: data for name, data in files.items()} | SETTINGS)
     assert gain_of(model_file("hf://a/b")) == 5
     assert sorted(hub.downloads) == sorted([folder + "model.onnx", folder + "data/w", *SETTINGS])
@@ -177,7 +184,9 @@ def test_without_the_hub_a_cached_model_works_and_another_is_an_error(hub, disco
     shutil.rmtree(tmp_path / "cache")  # the client's cache is enough
     assert model_file("hf://a/b") == path
     for address in ("hf://a/absent", "hf://a/c", "hf://a/c/model.onnx", "hf://a/b@v2"):
-        with pytest.raises(GraphError, match=f"{address} is not in the cache, and .*; use it once while online"):
+        with pytest.raises(
+            GraphError, match=f"{address} is not in the cache, and .*; use it once while online"
+        ):
             model_file(address)
 
 
@@ -207,19 +216,21 @@ def test_files_that_were_removed_from_the_cache_are_fetched_again(hub):
 
 
 def test_the_command_fetches_once_for_all_processes_and_shows_no_token(hub, tmp_path, monkeypatch):
-    from PIL import Image
-
     hub.publish("a/b", {"onnx/model.onnx": model(9), **SETTINGS}, "v1")
     monkeypatch.setenv("HF_TOKEN", token := "hf_not_a_real_token")
     for colour in ("red", "blue"):
-        Image.new("RGB", (16, 16), colour).save(tmp_path / f"{colour}.png")
-    command = "run classify red.png blue.png --set model=hf://a/b@v1 --processes 2 --device cpu --results r.jsonl"
+        (tmp_path / colour).mkdir()
+        Image.new("RGB", (16, 16), colour).save(tmp_path / colour / "1.png")
+    command = "run classify red blue --set model=hf://a/b@v1 --processes 2 --device cpu --results r.jsonl"
     ended = subprocess.run(
         [sys.executable, "-m", "aclflow", *command.split()], cwd=tmp_path, capture_output=True, text=True
     )
     assert ended.returncode == 0, ended.stderr
     lines = [json.loads(line) for line in (tmp_path / "r.jsonl").read_text().splitlines()]
-    assert sorted((line["source"], line["labels"][0]) for line in lines) == [("blue.png", "blue"), ("red.png", "red")]
+    assert sorted((line["source"], line["labels"][0]) for line in lines) == [
+        ("blue", "blue"),
+        ("red", "red"),
+    ]
     assert sorted(hub.downloads) == sorted(["onnx/model.onnx", *SETTINGS])
     assert f"Bearer {token}" in hub.authorizations
     assert token not in ended.stdout + ended.stderr

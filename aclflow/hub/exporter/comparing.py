@@ -21,12 +21,16 @@ def difference(results: Mapping[str, Array], expected: Mapping[str, Array]) -> s
     scales = {name: max(float(np.abs(values).max()), 1e-30) for name, values in expected.items()}
     for name, values in expected.items():
         error = float(np.abs(results[name] - values).max()) / scales[name]
-        if not error <= _TOLERANCE and not ("pred_boxes" in expected and _queries_match(results, expected, scales)):
+        if not error <= _TOLERANCE and not (
+            "pred_boxes" in expected and _queries_match(results, expected, scales)
+        ):
             return f"{name} differs from PyTorch's by {error:.1%} of its largest value"
     return None
 
 
-def _queries_match(results: Mapping[str, Array], expected: Mapping[str, Array], scales: Mapping[str, float]) -> bool:
+def _queries_match(
+    results: Mapping[str, Array], expected: Mapping[str, Array], scales: Mapping[str, float]
+) -> bool:
     """Returns whether, in each image, nearly all of a detector's queries are found again, in any order."""
     ours, theirs = (
         np.concatenate([outputs[name] / scale for name, scale in scales.items()], axis=-1)

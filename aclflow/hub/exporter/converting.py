@@ -15,6 +15,7 @@ from .comparing import difference
 from .modules import Size, Wrapper
 
 _OPSET = 18
+_Shape = tuple[int, int, int, int]
 
 
 def convert(module: Wrapper, channels: int, sizes: list[Size], target: Path) -> str:
@@ -39,7 +40,7 @@ def convert(module: Wrapper, channels: int, sizes: list[Size], target: Path) -> 
     raise Refused(failures[-1])
 
 
-def _write(module: Wrapper, shapes: list[tuple[int, ...]], target: Path) -> None:
+def _write(module: Wrapper, shapes: list[_Shape], target: Path) -> None:
     """Exports the module, with the axes in which the two `shapes` differ as the dynamic ones."""
     first, second = shapes
     axes = {0: "batch"} if first[0] != second[0] else {}
@@ -57,15 +58,19 @@ def _write(module: Wrapper, shapes: list[tuple[int, ...]], target: Path) -> None
     ir.save(program.model, target)
 
 
-def _verify(module: Wrapper, shapes: list[tuple[int, ...]], target: Path) -> None:
+def _verify(module: Wrapper, shapes: list[_Shape], target: Path) -> None:
     options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # PyTorch needs the cores in turn
+    options.add_session_config_entry(
+        "session.intra_op.allow_spinning", "0"
+    )  # PyTorch needs the cores in turn
     session = onnxruntime.InferenceSession(target, options, providers=["CPUExecutionProvider"])
     generator = torch.Generator().manual_seed(0)
     for shape in shapes:
         # Patches of colour, since in plain noise all of a detector's candidates score alike.
         patches = torch.randn(*shape[:2], 7, 9, generator=generator)
-        pixels = torch.nn.functional.interpolate(patches, shape[2:]) + torch.randn(shape, generator=generator) / 4
+        pixels = (
+            torch.nn.functional.interpolate(patches, shape[2:]) + torch.randn(shape, generator=generator) / 4
+        )
         expected = {name: value.numpy() for name, value in module(pixels).items()}
         results = session.run(list(expected), {"pixel_values": pixels.numpy()})
         if found := difference(dict(zip(expected, results, strict=True)), expected):

@@ -91,16 +91,13 @@ def _model_class(config: dict[str, Any]) -> tuple[Any, tuple[str, ...]]:
     if kind not in transformers.CONFIG_MAPPING:
         raise Refused(f"transformers {transformers.__version__} has no model of the type {brief(kind)}")
     stated = str((config.get("architectures") or [""])[0])
-    candidates = [
-        (name, outputs)
-        for classes, outputs in _TASKS
-        for name in (names if isinstance(names := classes.get(kind, ()), tuple | list) else [names])
-        if name.lower() == stated.lower()
-        or (outputs == _FEATURES and (not stated or stated.endswith(_HEADS_TO_LEAVE_OUT)))
-    ]
-    for name, outputs in candidates:
-        if (model_class := getattr(transformers, name)).main_input_name == "pixel_values":
-            return model_class, outputs
+    wants_features = not stated or stated.endswith(_HEADS_TO_LEAVE_OUT)
+    for classes, outputs in _TASKS:
+        names = classes.get(kind, ())
+        for name in [names] if isinstance(names, str) else names:
+            is_meant = name.lower() == stated.lower() or (wants_features and outputs == _FEATURES)
+            if is_meant and (model_class := getattr(transformers, name)).main_input_name == "pixel_values":
+                return model_class, outputs
     raise Refused(f"it is a {brief(stated or kind)}, and {_SUPPORTED}")
 
 
