@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from ..graph.errors import DeviceError, GraphError, brief
 from ..system.forking import fork_safe, left_to_parent
 from .loading import one_line
 
+_log = logging.getLogger("aclflow")
 _FATAL_ONLY = 4  # its errors reach the caller as exceptions
 
 
@@ -102,6 +104,8 @@ class Sessions:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if providers != CPU_ONLY:
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         listed = [(each.name, dict(each.options)) for each in providers]
         try:
             session = onnxruntime.InferenceSession(
@@ -116,4 +120,20 @@ class Sessions:
                 f"ONNX Runtime has {failed[0]} but cannot start it, and has printed why; check that the provider's "
                 "driver and libraries are installed, or leave it out of providers="
             )
+        session.disable_fallback()  # Older versions ignore `enable_fallback`, and would move a failed call to the CPU.
+        _warn_if_unused(session, names)
         return session
+
+
+def _warn_if_unused(session: Any, names: list[str]) -> None:
+    """Logs a warning if the providers have started but left the whole model to the CPU's own provider.
+
+    OpenVINO does that for a device type that it does not know. ONNX Runtime can report it from version 1.24 on.
+    """
+    cpu = CPU_ONLY[0].name
+    if names[0] == cpu or not hasattr(session, "get_provider_graph_assignment_info"):
+        return
+    if {each.ep_name for each in session.get_provider_graph_assignment_info()} == {cpu}:
+        _log.warning(
+            "%s runs no part of the model, so all of it runs on %s; check its options", names[0], cpu
+        )

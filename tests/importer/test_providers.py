@@ -71,3 +71,10 @@ def test_one_that_does_not_start_is_an_error(path, without_libraries, others):
     with pytest.raises(DeviceError, match=r"onnx .*has Listed but cannot start it"):
         graph.apply(x=X, device="cpu")
     assert without_libraries[0][0] == ("Listed", {"device_id": "1"})
+
+
+def test_one_that_takes_no_part_of_the_model_is_reported(path, caplog):
+    if "AzureExecutionProvider" not in PRESENT:
+        pytest.skip("this build lacks the Azure provider, which takes only operators of its own")
+    Graph(**n.onnx(path, n.input("x"), providers="AzureExecutionProvider")).apply(x=X, device="cpu")
+    assert "AzureExecutionProvider runs no part of the model" in caplog.text

@@ -135,3 +135,11 @@ def test_a_bad_path_is_refused(tmp_path):
         Model(tmp_path / "absent.onnx")
     with pytest.raises(GraphError, match="expected the path of a file"):
         Model(3)
+
+
+def test_an_address_is_fetched(path, monkeypatch):
+    with pytest.raises(GraphError, match="is not a model's address"):
+        Model("hf://owner")
+    monkeypatch.setattr("aclflow.nodes.detection.model.model_file", {"hf://owner/name": path}.get)
+    assert Model("hf://owner/name").path == path
+    check(graph_of("hf://owner/name", 2).apply(x=X, device="cpu"), 2)
