@@ -4,6 +4,7 @@ from ._version import __version__
 from .compiler.registry import Call
 from .devices.catalog import available_devices
 from .graph.errors import DeviceError, Error, GraphError, NodeError, SinkError, SourceError
+from .graph.masks import Masks
 from .graph.params import Param
 from .graph.protocols import Sink, Source, SourceContext
 from .graph.records import COORDINATES, DETECTION, KEYPOINT, SIZE
@@ -33,6 +34,7 @@ __all__ = [
     "GraphError",
     "Item",
     "Launch",
+    "Masks",
     "Model",
     "NodeError",
     "Param",

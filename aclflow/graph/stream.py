@@ -45,7 +45,7 @@ class Port(NamedTuple):
 class Known(NamedTuple):
     """What is known about a stream's values while the graph is being built. A field that is None is unknown."""
 
-    kind: Literal["array", "number", "records", "text"] | None = None
+    kind: Literal["array", "number", "records", "text", "masks"] | None = None
     dtype: DType | None = None
     spec: Spec | None = None
 

@@ -56,7 +56,7 @@ class Frame(Mapping[str, Any]):
         """Returns what `write_jsonl` would write for this frame, ready for `json.dumps`.
 
         It has `index`, `time`, `source`, `discontinuity` if that is set, and each result. Arrays become lists,
-        and records become dicts. `images=False` leaves pictures out.
+        records become dicts, and `Masks` become their `run_lengths`. `images=False` leaves pictures out.
         """
         line = frame_fields(self.index, self.time, self.source, self.discontinuity)
         for name, value in self._results.items():

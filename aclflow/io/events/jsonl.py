@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...graph.errors import SinkError, brief
+from ...graph.masks import Masks
 from ...graph.protocols import Sink
 from ...graph.values import Datum, FrameInfo
 from ..append_log import AppendLog, end_of_data
@@ -24,7 +25,7 @@ _SAMPLE_BYTES = 1 << 12
 
 
 def to_json(value: Any) -> Any:
-    """Returns a value in the types of JSON. Records become objects, and NaN and infinity become null."""
+    """Returns a value in the types of JSON. Records become objects, masks run lengths, and NaN and infinity null."""
     if isinstance(value, np.ndarray | np.generic):
         if (names := value.dtype.names) is not None:
             records: Any = value
@@ -44,6 +45,8 @@ def to_json(value: Any) -> Any:
         return [to_json(item) for item in value]
     if value is None or isinstance(value, int | str):
         return value
+    if isinstance(value, Masks):
+        return value.run_lengths()
     if isinstance(value, PurePath):
         return str(value)
     raise SinkError(f"cannot write {brief(value)} as JSON; give numbers, text, arrays, lists or dicts")

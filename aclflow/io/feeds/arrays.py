@@ -15,8 +15,9 @@ from typing import Any, TypeAlias
 import msgpack
 import numpy as np
 
-from ...graph.errors import brief
+from ...graph.errors import GraphError, brief
 from ...graph.limits import MAX_BYTES
+from ...graph.masks import Masks
 from ...graph.records import Array, DType
 
 ArrayLayout: TypeAlias = tuple[tuple[int, ...], DType]
@@ -105,6 +106,23 @@ def is_array(pairs: dict[Any, Any]) -> bool:
 
 def is_complex(pairs: dict[Any, Any]) -> bool:
     return pairs.get(b"complex") is True and isinstance(pairs.get(b"data"), str)
+
+
+def masks_fields(masks: Masks) -> dict[bytes, Any]:
+    """Returns the map that encodes masks, still packed."""
+    return {b"masks": True, b"size": list(masks._size), b"regions": masks._regions, b"words": masks._words}
+
+
+def is_masks(pairs: dict[Any, Any]) -> bool:
+    return pairs.get(b"masks") is True and b"regions" in pairs
+
+
+def masks_from(pairs: dict[Any, Any]) -> Masks:
+    """Returns the masks that a map encodes, once the arrays within it have been restored."""
+    try:
+        return Masks._checked(pairs.get(b"size"), pairs[b"regions"], pairs.get(b"words"))
+    except GraphError as error:
+        raise BadMessage(f"it holds masks that are not valid: {error}") from None
 
 
 def _layout(fields: dict[Any, Any], size: int) -> ArrayLayout:

@@ -12,8 +12,9 @@ import msgpack
 import numpy as np
 
 from ...graph.errors import SinkError, brief
+from ...graph.masks import Masks
 from ...graph.values import Datum, FrameInfo
-from .arrays import ArrayLayout, array_bytes, array_fields
+from .arrays import ArrayLayout, array_bytes, array_fields, masks_fields
 from .parser import MAX_NESTING
 
 Parts: TypeAlias = list[bytes | memoryview]  # one message, to be written in order
@@ -105,6 +106,8 @@ class Encoder:
             }
         if isinstance(value, list | tuple | set | frozenset):
             return [self._plain(item, depth + 1) for item in value]
+        if isinstance(value, Masks):
+            return self._plain(value.run_lengths() if self._lists else masks_fields(value), depth)
         if isinstance(value, complex):
             return [value.real, value.imag] if self._lists else {b"complex": True, b"data": repr(value)}
         if isinstance(value, PurePath | datetime.date | datetime.timedelta):

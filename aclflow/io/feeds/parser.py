@@ -15,7 +15,17 @@ import msgpack
 import numpy as np
 
 from ...graph.records import Array
-from .arrays import BadMessage, array_from, declared_layout, is_array, is_complex, leaves, with_layout
+from .arrays import (
+    BadMessage,
+    array_from,
+    declared_layout,
+    is_array,
+    is_complex,
+    is_masks,
+    leaves,
+    masks_from,
+    with_layout,
+)
 
 T = TypeVar("T", list[Any], dict[Any, Any])
 
@@ -250,7 +260,7 @@ def _restored(value: Any, depth: int) -> Any:
         if type(item) in (list, dict) or (type(item) is np.ndarray and not (holds_array and key in _DATA)):
             value[key] = _restored(item, depth + 1)
     if not holds_array:
-        return value
+        return masks_from(value) if is_masks(value) else value
     array = array_from(value)
     # A top-level array is copied to a pool later. Deeper ones reach the user as they are.
     return np.require(array, requirements="W") if depth > 1 and isinstance(array, np.ndarray) else array
