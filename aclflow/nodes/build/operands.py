@@ -34,7 +34,13 @@ PIXELS = (*types("uint8", "int8", "uint16", "int16"), *FLOATS)
 NUMBERS = (*types("uint8", "int8", "uint16", "int16", "int32", "uint32", "int64"), *FLOATS)
 ANY = (*NUMBERS, np.dtype(bool))
 _ENCODED = "yuv", "bayer"  # families whose arrays do not hold one colour at each position
-_KINDS = {"array": "an array", "number": "one number", "records": "records", "text": "text"}
+_KINDS = {
+    "array": "an array",
+    "number": "one number",
+    "records": "records",
+    "text": "text",
+    "masks": "objects' masks",
+}
 
 
 def _operand(

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import colorsys
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ...compiler.dialect import kernel_source
 from ...graph.errors import GraphError, brief
 from ...graph.formats import FORMATS
-from ...graph.records import Array
+from ...graph.records import DETECTION, Array
 from ...graph.spec import Spec
 from ...ir.routine import Launch, Target
 from ...ir.settings import current
@@ -17,12 +18,39 @@ from ..build import checks as check
 
 LUMA = np.array([0.299, 0.587, 0.114])
 _MAX_GROUPS = 1024
+_COLOUR_FIELDS = {"class": "idx_class", "track": "track_id"}
+COLOURS = 16  # a power of two, so that any whole number picks one with its low bits
+# Neighbouring numbers are far apart in hue; the second eight are paler.
+_PALETTE = [
+    [255 * level for level in colorsys.hsv_to_rgb((1 / 3 + k * 0.382) % 1, 1 if k < 8 else 0.55, 1)]
+    for k in range(COLOURS)
+]
 
 
-def check_color(color: object) -> None:
-    check.numbers("color", color)
+def check_color(color: object, name: str = "color") -> None:
+    check.numbers(name, color)
     if np.size(current(color)) not in (1, 3):
-        raise GraphError(f"color={brief(color)} is not valid; use red, green and blue, or one gray level")
+        raise GraphError(f"{name}={brief(color)} is not valid; use red, green and blue, or one gray level")
+
+
+def colour_field(color: object) -> str | None:
+    """Checks the `color` of boxes, and returns the field of `DETECTION` that picks it, or None if it is one colour."""
+    if not isinstance(color, str):
+        check_color(color)
+        return None
+    if color not in _COLOUR_FIELDS:
+        raise GraphError(f"color={brief(color)} is not valid; use (red, green, blue), 'class' or 'track'")
+    return _COLOUR_FIELDS[color]
+
+
+def field_number(field: str | None) -> int:
+    """Returns the position of `colour_field` in a record, or 0 if there is none."""
+    return list(DETECTION.names or ()).index(field) if field else 0
+
+
+def colours_of(color: object) -> Sequence[object]:
+    """Returns the colours among which boxes choose: the whole palette, or the one that was given."""
+    return _PALETTE if isinstance(color, str) else [color]
 
 
 def rgb(color: object) -> Array:

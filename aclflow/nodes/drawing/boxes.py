@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import colorsys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -23,16 +22,9 @@ from ..build import checks as check
 from ..build.checks import Numbers
 from ..build.construction import compute, like, node
 from ..build.operands import image, records
-from ._canvas import LUMA, check_color, colour_pixel, record_launch, rgb
+from ._canvas import COLOURS, LUMA, colour_field, colour_pixel, colours_of, field_number, record_launch, rgb
 from ._font import CELL_HEIGHT, CELL_WIDTH, encode_text, glyphs
 
-_COLOUR_FIELDS = {"class": "idx_class", "track": "track_id"}
-_COLOURS = 16  # a power of two, so that any whole number picks one with its low bits
-# Neighbouring numbers are far apart in hue; the second eight are paler.
-_PALETTE = [
-    [255 * level for level in colorsys.hsv_to_rgb((1 / 3 + k * 0.382) % 1, 1 if k < 8 else 0.55, 1)]
-    for k in range(_COLOURS)
-]
 _PASSES = {"PAINT": 0, "CLEAR": 1, "CLAIM": 2, "PAINT_WON": 3}
 _LONGEST_NAME = 40
 _LABEL_OVERHEAD = 36  # room for a label's length, and for the longest class number, track id and score
@@ -78,8 +70,7 @@ def _label_format(labels: object, scores: bool) -> _LabelFormat:
 
 def _colour_table(color: object, spec: Spec) -> Array:
     """Returns each colour as a pixel, followed by a black or white pixel for text on that colour."""
-    colours = _PALETTE if isinstance(color, str) else [color]
-    pairs = ((each, 0 if LUMA @ rgb(each) >= 128 else 255) for each in colours)
+    pairs = ((each, 0 if LUMA @ rgb(each) >= 128 else 255) for each in colours_of(color))
     return np.concatenate([colour_pixel(each, spec) for pair in pairs for each in pair])
 
 
@@ -120,9 +111,9 @@ def _launches(
 ) -> list[Launch]:
     source = kernel_source("boxes") + kernel_source("draw_boxes")
     labelled = label_format.labels or label_format.scores
-    constants = {"CHANNELS": spec.channels, "COLOURS": _COLOURS, "LABELLED": labelled, **_PASSES}
+    constants = {"CHANNELS": spec.channels, "COLOURS": COLOURS, "LABELLED": labelled, **_PASSES}
     constants |= {"CELL_WIDTH": CELL_WIDTH, "CELL_HEIGHT": CELL_HEIGHT}
-    constants["COLOURED_BY"] = list(DETECTION.names or ()).index(field) if field else 0
+    constants["COLOURED_BY"] = field_number(field)
     room = _LABEL_OVERHEAD + max(map(len, label_format.names), default=0)
     sizes = {"text_room": room, "name_count": len(label_format.names)}
     scalars = {"with_labels": int(label_format.labels), "with_scores": int(label_format.scores), **sizes}
@@ -162,11 +153,7 @@ def draw_boxes(
 
     Accuracy: an outline equals `thickness` nested `cv2.rectangle`s, and every device draws the same labels.
     """
-    if isinstance(color, str) and color not in _COLOUR_FIELDS:
-        raise GraphError(f"color={brief(color)} is not valid; use (red, green, blue), 'class' or 'track'")
-    field = _COLOUR_FIELDS[color] if isinstance(color, str) else None
-    if field is None:
-        check_color(color)
+    field = colour_field(color)
     check.number("thickness", thickness, 1)
     check.number("text_scale", text_scale, 1, _MAX_TEXT_SCALE)
     label_format = _label_format(labels, scores)
@@ -178,7 +165,7 @@ def draw_boxes(
             boxes: Array, inks: Array, canvas: Array, thickness: int, text_scale: int, **_: object
         ) -> None:
             found = unpack_records(boxes, DETECTION)[0]
-            picks = found[field] % _COLOURS if field else np.zeros(len(found), np.intp)
+            picks = found[field] % COLOURS if field else np.zeros(len(found), np.intp)
             pairs = inks.reshape(-1, 2, spec.channels)[picks]
             _draw(np.atleast_3d(canvas), found, pairs, int(thickness), label_format, int(text_scale))
 

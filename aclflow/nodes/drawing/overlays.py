@@ -22,37 +22,9 @@ from ..build.construction import compute, like, node
 from ..build.masks import check_mask_size, mask_operand
 from ..build.operands import image, records
 from ._canvas import check_color, colour_pixel, record_launch
+from ._strokes import LONGEST_LINE, MAX_RADIUS, MAX_THICKNESS, discs, segments
 
-_MAX_RADIUS = _MAX_THICKNESS = 255
-_LONGEST_LINE = (1 << 15) - 1  # keeps the arithmetic of a line within 32 bits
 _OPACITY_BITS = 7  # the difference of two bytes times a weight of this many bits fits 16 bits
-
-
-def _put(canvas: Array, columns: Array, rows: Array, colour: Array) -> None:
-    inside = (columns >= 0) & (columns < canvas.shape[1]) & (rows >= 0) & (rows < len(canvas))
-    canvas[rows[inside], columns[inside]] = colour
-
-
-def _discs(canvas: Array, centres: Array, radius: int, colour: Array) -> None:
-    offsets = np.arange(-radius, radius + 1)
-    for dy in offsets:
-        columns = centres[:, :1] + offsets[offsets**2 + dy**2 <= radius**2]
-        _put(canvas, columns, np.broadcast_to(centres[:, 1:] + dy, columns.shape), colour)
-
-
-def _segments(canvas: Array, starts: Array, ends: Array, thickness: int, colour: Array) -> None:
-    """Draws lines by Bresenham's algorithm, each from its left end."""
-    leftward = ends[:, :1] < starts[:, :1]
-    origins, spans = np.where(leftward, ends, starts), np.where(leftward, starts - ends, ends - starts)
-    counts = abs(spans).max(1) + 1
-    line = np.repeat(np.arange(len(spans)), np.where(counts <= _LONGEST_LINE + 1, counts, 0))
-    along, steps = np.arange(len(line)) - np.searchsorted(line, line), counts[line] - 1
-    (left, top), (across, down) = origins[line].T, spans[line].T
-    aside = (2 * np.minimum(across, abs(down)) * along + (steps - 1).clip(0)) // (2 * steps).clip(1)
-    level = steps == across
-    columns, rows = left + np.where(level, along, aside), top + np.sign(down) * np.where(level, aside, along)
-    for k in range(-(thickness // 2), (thickness + 1) // 2):
-        _put(canvas, columns + k * ~level, rows + k * level, colour)
 
 
 def _drawing_routine(
@@ -64,7 +36,8 @@ def _drawing_routine(
     numpy: Callable[..., None],
 ) -> Tensor:
     spec, points = picture.spec, inputs["points"].spec
-    constants = {"CHANNELS": spec.channels, "FIELDS": points.dtype.itemsize // 4, "LONGEST": _LONGEST_LINE}
+    source = kernel_source("strokes") + kernel_source("draw_points")
+    constants = {"CHANNELS": spec.channels, "FIELDS": points.dtype.itemsize // 4, "LONGEST": LONGEST_LINE}
     return routine(
         entry,
         {**inputs, "inks": table(colour_pixel, color, spec)},
@@ -72,7 +45,7 @@ def _drawing_routine(
         scalars={**sizes, "height": spec.height, "width": spec.width},
         numpy=numpy,
         launches=lambda target: [
-            record_launch(kernel_source("draw_points"), entry, points.shape[0], target, constants)
+            record_launch(source, entry, points.shape[0], target, {**constants, "INK": 0})
         ],
     )[0]
 
@@ -94,14 +67,14 @@ def draw_points(
     Accuracy: equals a filled `cv2.circle` at the nearest pixel.
     """
     check_color(color)
-    check.number("radius", radius, 0, _MAX_RADIUS)
+    check.number("radius", radius, 0, MAX_RADIUS)
 
     def define(picture: Tensor, marks: Tensor) -> Tensor:
         def draw(points: Array, inks: Array, canvas: Array, radius: int, **_: object) -> None:
             found = unpack_records(points, marks.spec.dtype)[0]
-            _discs(canvas, nearest_pixels(found), int(radius), inks)
+            discs(canvas, nearest_pixels(found), int(radius), inks)
 
-        sizes = {"radius": whole(radius, (0, _MAX_RADIUS))}
+        sizes = {"radius": whole(radius, (0, MAX_RADIUS))}
         return _drawing_routine("draw_points", picture, {"points": marks}, color, sizes, draw)
 
     return compute(define, image(s), records(points, KEYPOINT, COORDINATES), gives=like(s), device=device)
@@ -113,8 +86,8 @@ def _draw_tracks(
     before, after = (unpack_records(each, KEYPOINT)[0] for each in (origins, points))
     followed = np.flatnonzero(after["tracking_status"][: len(before)])
     starts, ends = (nearest_pixels(each[followed]) for each in (before, after))
-    _segments(canvas, starts, ends, int(thickness), inks)
-    _discs(canvas, ends, int(radius), inks)
+    segments(canvas, starts, ends, int(thickness), inks)
+    discs(canvas, ends, int(radius), inks)
 
 
 @node
@@ -137,14 +110,14 @@ def draw_tracks(
     Accuracy: equals `cv2.line` and a filled `cv2.circle` at `thickness=1`, if both ends are in the image.
     """
     check_color(color)
-    check.number("thickness", thickness, 1, _MAX_THICKNESS)
-    check.number("radius", radius, 0, _MAX_RADIUS)
+    check.number("thickness", thickness, 1, MAX_THICKNESS)
+    check.number("radius", radius, 0, MAX_RADIUS)
 
     def define(picture: Tensor, origins: Tensor, points: Tensor) -> Tensor:
         inputs = {"origins": origins, "points": points}
         sizes = {
-            "radius": whole(radius, (0, _MAX_RADIUS)),
-            "thickness": whole(thickness, (1, _MAX_THICKNESS)),
+            "radius": whole(radius, (0, MAX_RADIUS)),
+            "thickness": whole(thickness, (1, MAX_THICKNESS)),
         }
         return _drawing_routine("draw_tracks", picture, inputs, color, sizes, _draw_tracks)
 
