@@ -22,14 +22,14 @@ Numbers = Sequence[int] | None
 
 @dataclass(frozen=True)
 class Convolution(WeightedSum):
-    """A convolution or transposed convolution, computed by `method`, which is one of `METHODS`."""
+    """A convolution, computed by `method`, which is one of `METHODS`."""
 
     geometry: ConvolutionGeometry
     method: str = "auto"
 
     @property
     def name(self) -> str:
-        return self._named("transposed convolution" if self.geometry.transposed else "convolution")
+        return self._named("convolution")
 
     def shape(self, first: Symbol, second: Symbol) -> Shape:
         if self.method != "auto" and (reason := unmet_requirement(self.method, self.geometry, second)):
@@ -54,11 +54,7 @@ class Convolution(WeightedSum):
         g = self.geometry
         if factors.size == 1:
             return formulas.multiply(weights, factors)
-        split, each = (
-            ((g.groups, g.channels, g.filters, g.taps), (g.groups, 1, g.filters, 1))
-            if g.transposed
-            else ((factors.size, g.channels * g.taps), (factors.size, 1))
-        )
+        split, each = (factors.size, g.channels * g.taps), (factors.size, 1)
         return Reshape(weights.shape)(formulas.multiply(Reshape(split)(weights), Reshape(each)(factors)))
 
     def launches(self, work: Work) -> Sequence[Launch]:
@@ -81,39 +77,13 @@ def convolution(
 
     `pads` lists the padding at the start of each axis, and then that at the end of each.
     """
-    found = geometry(x.shape, weights.shape, *_filled(x, strides, pads, dilations), groups, transposed=False)
-    return _convolve(Convolution(found, method), x, weights, bias)
+    found = geometry(x.shape, weights.shape, *with_defaults(x, strides, pads, dilations), groups)
+    return Convolution(found, method).biased(x, weights, bias and shaped_bias(bias, found))
 
 
-def transposed_convolution(
-    x: Symbol,
-    weights: Symbol,
-    bias: Symbol | None = None,
-    *,
-    strides: Numbers = None,
-    pads: Numbers = None,
-    dilations: Numbers = None,
-    groups: int = 1,
-    output_padding: Numbers = None,
-    method: str = "auto",
-) -> Symbol:
-    """Returns the transposed convolution of `x` with `weights` of shape (channels, filters / groups, ...).
-
-    `pads` are removed from the output, and may be negative.
-    """
-    strides, pads, dilations = _filled(x, strides, pads, dilations)
-    if output_padding and len(pads) == 2 * (rank := x.ndim - 2):
-        if len(output_padding) != rank:
-            raise GraphError(f"output_padding={output_padding} is not valid for {x}; use {rank} numbers")
-        pads = (
-            *pads[:rank],
-            *(end - int(more) for end, more in zip(pads[rank:], output_padding, strict=True)),
-        )
-    found = geometry(x.shape, weights.shape, strides, pads, dilations, groups, transposed=True)
-    return _convolve(Convolution(found, method), x, weights, bias)
-
-
-def _filled(x: Symbol, strides: Numbers, pads: Numbers, dilations: Numbers) -> tuple[Shape, Shape, Shape]:
+def with_defaults(
+    x: Symbol, strides: Numbers, pads: Numbers, dilations: Numbers
+) -> tuple[Shape, Shape, Shape]:
     """Returns the strides, pads and dilations, with defaults for those that are not given."""
 
     def filled(values: Numbers, default: Shape) -> Shape:
@@ -122,8 +92,9 @@ def _filled(x: Symbol, strides: Numbers, pads: Numbers, dilations: Numbers) -> t
     return filled(strides, (1,)), filled(pads, (0, 0)), filled(dilations, (1,))
 
 
-def _convolve(layer: Convolution, x: Symbol, weights: Symbol, bias: Symbol | None) -> Symbol:
-    filters = layer.geometry.shape[1]
-    if bias is not None and bias.shape != (filters,):
+def shaped_bias(bias: Symbol, g: ConvolutionGeometry) -> Symbol:
+    """Returns a value for each filter, shaped to broadcast against the output."""
+    filters = g.shape[1]
+    if bias.shape != (filters,):
         raise GraphError(f"the bias must have shape ({filters},), a value for each filter, not {bias.shape}")
-    return layer.biased(x, weights, bias and Reshape((filters, *(1,) * (x.ndim - 2)))(bias))
+    return Reshape((filters, *(1,) * len(g.axes)))(bias)

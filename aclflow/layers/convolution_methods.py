@@ -50,7 +50,7 @@ def unmet_requirement(method: str, g: ConvolutionGeometry, weights: Symbol) -> s
     if method == "gemm" and sum(axis.taps for axis in g.three_axes) > _ROOM_BITS:
         return f"a window whose sides add up to at most {_ROOM_BITS - 3 + len(g.axes)}"
     if method == "winograd" and not winograd.suits(g, weights):
-        return "constant float weights of 3x3 in one group, with no stride, dilation or transposition"
+        return "constant float weights of 3x3 in one group, with no stride or dilation"
     return None
 
 
@@ -74,10 +74,10 @@ def candidates(g: ConvolutionGeometry, work: Work) -> Iterator[Candidate]:
     yield Candidate("direct", 1, 0 if outputs <= _SHARED_OUTPUTS and depth <= 64 else direct, _direct)
     deep, high, wide = g.three_axes
     small = max(high.taps, wide.taps) <= _MOST_RUN_TAPS and high.stride <= 2
-    if target.schedule == "strips" and not g.transposed:
+    if target.schedule == "strips":
         items = outputs / wide.made * math.ceil(wide.made / 8)
         yield Candidate("direct", 8, items * (20 + 2 * depth) / target.cores, _rows)
-    elif small and deep == ConvolutionAxis() and high.dilation == 1 and not g.transposed:
+    elif small and deep == ConvolutionAxis() and high.dilation == 1:
         for run in (4, 7):
             items = outputs / high.made * math.ceil(high.made / run)
             loads = g.channels * wide.taps * ((run - 1) * high.stride + 2 * high.taps)
@@ -113,11 +113,12 @@ def _sizes(g: ConvolutionGeometry) -> GemmSizes:
 
 def _scalars(g: ConvolutionGeometry) -> dict[str, int]:
     """Returns the arguments of `kernels/nn_window.kernel`, for weights in their original layout."""
-    row, channel = (g.taps, g.filters * g.taps) if g.transposed else (g.channels * g.taps, g.taps)
     named = zip("dhw", g.three_axes, strict=True)
     return {
         **{f"{field}_{name}": value for name, axis in named for field, value in axis._asdict().items()},
-        **strides("left", batch=g.filters * g.channels * g.taps, row=row, channel=channel, depth=1),
+        **strides(
+            "left", batch=g.filters * g.channels * g.taps, row=g.channels * g.taps, channel=g.taps, depth=1
+        ),
         "batches": g.groups,
         "rows": g.filters,
         "group_channels": g.channels,
@@ -150,9 +151,7 @@ def _rows(g: ConvolutionGeometry, work: Work, output_code: OutputCode) -> list[L
 
 def _direct(g: ConvolutionGeometry, work: Work, output_code: OutputCode) -> list[Launch]:
     """Returns the direct convolution in which a work item computes one output."""
-    return [
-        _each("convolve_directly", g, work, output_code, math.prod(g.shape), TRANSPOSED=int(g.transposed))
-    ]
+    return [_each("convolve_directly", g, work, output_code, math.prod(g.shape))]
 
 
 def _runs(run: int, g: ConvolutionGeometry, work: Work, output_code: OutputCode) -> list[Launch]:
@@ -166,19 +165,16 @@ def _runs(run: int, g: ConvolutionGeometry, work: Work, output_code: OutputCode)
 def _gemm(tile: Tile | None, g: ConvolutionGeometry, work: Work, output_code: OutputCode) -> list[Launch]:
     """Returns the convolution as a matrix product that reads its windows straight from the input."""
     weights, each, scalars = work.inputs[1].symbol, _sizes(g), _scalars(g)
-    left, key = weights, (g.groups, g.transposed)
+    left = weights
     if weights.value is not None and tile is not None:
-        left = weights.derive(("by tap", key), lambda array: np.moveaxis(g.matrices(array), 1, -1).copy())
+        left = weights.derive(
+            ("by tap", g.groups), lambda array: np.moveaxis(g.matrices(array), 1, -1).copy()
+        )
         scalars |= strides("left", row=1, depth=g.filters)
-    elif weights.value is not None and g.transposed:
-        left = weights.derive(("by filter", key), lambda array: g.matrices(array).copy())
-        scalars |= strides("left", row=each.depth, depth=1)
     whole = gemm_sizes(work.bind("left", left), work.frames, each)
     right = work.bind("right", work.inputs[0].symbol)
     scalars["result_row"] = g.made_volume
-    if all(axis == ConvolutionAxis(axis.side, axis.side) for axis in g.axes) and (
-        weights.value is not None or not g.transposed
-    ):
+    if all(axis == ConvolutionAxis(axis.side, axis.side) for axis in g.axes):
         inputs, results = g.channels * g.volume, g.filters * g.volume
         scalars |= {
             **strides("right", batch=inputs, run=g.groups * inputs, column=1, depth=g.volume),
@@ -188,5 +184,4 @@ def _gemm(tile: Tile | None, g: ConvolutionGeometry, work: Work, output_code: Ou
         }
         return [gemm_launch("nn_strided", output_code, each, whole, tile, right, scalars)]
     work.bind("tap_table", g.tap_table)
-    constants = {"TRANSPOSED": int(g.transposed), "SCATTERED": int(g.transposed and weights.value is None)}
-    return [gemm_launch("nn_window", output_code, each, whole, tile, right, scalars, constants)]
+    return [gemm_launch("nn_window", output_code, each, whole, tile, right, scalars)]

@@ -49,7 +49,6 @@ class ConvolutionGeometry:
     channels: int
     filters: int
     axes: tuple[ConvolutionAxis, ...]
-    transposed: bool
 
     @property
     def shape(self) -> Shape:
@@ -77,7 +76,7 @@ class ConvolutionGeometry:
     @property
     def covered(self) -> Shape:
         """The shape of the region that the windows cover, including the padding."""
-        return tuple((a.made - 1) * (1 if self.transposed else a.stride) + a.reach for a in self.axes)
+        return tuple((a.made - 1) * a.stride + a.reach for a in self.axes)
 
     @cached_property
     def tap_table(self) -> Symbol:
@@ -89,24 +88,18 @@ class ConvolutionGeometry:
         shifts, needs = np.arange(self.channels), np.zeros(self.channels, int)
         for axis in self.three_axes:
             taps = np.arange(axis.taps)
-            steps = -(taps * axis.dilation // axis.stride) if self.transposed else taps * axis.dilation
-            shifts = np.add.outer(shifts * axis.side, steps)
+            shifts = np.add.outer(shifts * axis.side, taps * axis.dilation)
             needs = np.add.outer(needs << axis.taps, 1 << taps[::-1])
         return constant(np.stack([shifts, needs], axis=-1), np.int32)
 
     def matrices(self, weights: Array) -> Array:
         """Returns the weights with the axes (group, filter, channel, tap)."""
-        if self.transposed:
-            return weights.reshape(self.groups, self.channels, self.filters, self.taps).swapaxes(1, 2)
         return weights.reshape(self.groups, self.filters, self.channels, self.taps)
 
     def convolve(self, x: Array, weights: Array) -> Array:
         padded, matrices = self._padded(x), self.matrices(weights)
-        if self.transposed:
-            matrices = matrices[..., ::-1]
-        steps = [1 if self.transposed else axis.stride for axis in self.axes]
         windows = [
-            padded[:, :, *map(_reads, self.axes, tap, steps)]
+            padded[:, :, *map(_reads, self.axes, tap)]
             for tap in np.ndindex(*(axis.taps for axis in self.axes))
         ]
         at_once = max(1, _COLUMN_BYTES // windows[0].nbytes)
@@ -121,35 +114,38 @@ class ConvolutionGeometry:
         return np.reshape(np.asarray(total), self.shape)
 
     def _padded(self, x: Array) -> Array:
-        """Returns the region that the windows cover, padded with zeros.
-
-        For a transposed convolution, the inputs are placed a stride apart, with zeros between them.
-        """
+        """Returns the region that the windows cover, padded with zeros."""
         sides, targets, sources = self.covered, [], []
         for axis, side in zip(self.axes, sides, strict=True):
-            gap = axis.stride if self.transposed else 1
-            start = axis.reach - 1 - axis.pad if self.transposed else axis.pad
-            first = max(0, -(start // gap))
-            end = max(first, min(axis.side, -((start - side) // gap)))
+            first = max(0, -axis.pad)
+            end = max(first, min(axis.side, side - axis.pad))
             sources.append(slice(first, end))
-            targets.append(slice(start + first * gap, start + end * gap, gap))
-        if all(each == slice(0, side, 1) for each, side in zip(targets, sides, strict=True)):
+            targets.append(slice(axis.pad + first, axis.pad + end))
+        if all(each == slice(0, side) for each, side in zip(targets, sides, strict=True)):
             return x[:, :, *sources]
         padded = np.zeros((*x.shape[:2], *sides), x.dtype)
         padded[:, :, *targets] = x[:, :, *sources]
         return padded
 
 
-def _reads(axis: ConvolutionAxis, tap: int, step: int) -> slice:
-    return slice(tap * axis.dilation, tap * axis.dilation + (axis.made - 1) * step + 1, step)
+def _reads(axis: ConvolutionAxis, tap: int) -> slice:
+    return slice(tap * axis.dilation, tap * axis.dilation + (axis.made - 1) * axis.stride + 1, axis.stride)
 
 
 def geometry(
-    x: Shape, weights: Shape, strides: Shape, pads: Shape, dilations: Shape, groups: int, transposed: bool
+    x: Shape,
+    weights: Shape,
+    strides: Shape,
+    pads: Shape,
+    dilations: Shape,
+    groups: int,
+    *,
+    transposed: bool = False,
 ) -> ConvolutionGeometry:
     """Returns the geometry for an input of shape `x`, or raises a `GraphError` if the arguments do not agree.
 
-    `pads` lists the padding at the start of each axis, and then that at the end of each.
+    `pads` lists the padding at the start of each axis, and then that at the end of each. If it is `transposed`, only
+    the sizes are of use: see `convolution_phases.py`.
     """
     rank = len(x) - 2
     if not 1 <= rank <= 3 or len(weights) != len(x):
@@ -187,6 +183,6 @@ def geometry(
                 f"with dilations {dilations} and padding {pads}"
             )
         axes.append(axis._replace(made=made))
-    found = ConvolutionGeometry(x[0], groups, channels, filters, tuple(axes), transposed)
-    check_size((*(() if transposed else x[:2]), *found.covered), np.dtype(np.uint8))
+    found = ConvolutionGeometry(x[0], groups, channels, filters, tuple(axes))
+    check_size(found.shape if transposed else (*x[:2], *found.covered), np.dtype(np.uint8))
     return found

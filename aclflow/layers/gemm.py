@@ -124,7 +124,6 @@ def gemm_launch(
     tile: Tile | None,
     right: Placed,
     scalars: Mapping[str, float],
-    constants: Mapping[str, float] | None = None,
 ) -> Launch:
     """Returns the launch that multiplies the operands bound as `left` and `right`.
 
@@ -163,7 +162,7 @@ def gemm_launch(
         entry,
         (math.ceil(count / lines) * group, lines),
         (group,),
-        {**shape, **(constants or {})},
+        shape,
         {**counts, **output_code.scalars, **scalars},
     )
 

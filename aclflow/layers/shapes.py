@@ -73,7 +73,7 @@ class Rearrange(Mover):
         return [each_element(source, "rearrange", work, scalars=scalars)]
 
 
-def _walk(x: Symbol, axes: Iterable[tuple[int, int]], start: int = 0) -> Symbol:
+def strided(x: Symbol, axes: Iterable[tuple[int, int]], start: int = 0) -> Symbol:
     """Returns the strided view of `x` with these lengths and strides, after merging the axes that are contiguous."""
     axes = list(axes)
     merged: list[tuple[int, int]] = []
@@ -132,7 +132,7 @@ def transpose(x: Symbol, order: Sequence[int]) -> Symbol:
     if len(order) != x.ndim:
         raise GraphError(f"the order {tuple(order)} must name each of the {x.ndim} axes of {x}")
     strides = _strides(x.shape)
-    return _walk(x, [(x.shape[axis], strides[axis]) for axis in axes_of(x, order)])
+    return strided(x, [(x.shape[axis], strides[axis]) for axis in axes_of(x, order)])
 
 
 def sliced(x: Symbol, cuts: Mapping[int, slice]) -> Symbol:
@@ -145,7 +145,7 @@ def sliced(x: Symbol, cuts: Mapping[int, slice]) -> Symbol:
         for axis, (side, stride) in enumerate(zip(x.shape, _strides(x.shape), strict=True))
     ]
     start = sum(run.start * stride for run, stride in runs)
-    return _walk(x, [(len(run), run.step * stride) for run, stride in runs], start)
+    return strided(x, [(len(run), run.step * stride) for run, stride in runs], start)
 
 
 def indexed(x: Symbol, index: tuple[Any, ...]) -> Symbol:
@@ -181,12 +181,12 @@ def expand(x: Symbol, shape: Sequence[int]) -> Symbol:
         raise GraphError(f"{x} does not broadcast with the shape {tuple(shape)}") from None
     own = (1,) * (len(whole) - x.ndim) + x.shape
     strides = [stride * (side > 1) for side, stride in zip(own, _strides(own), strict=True)]
-    return _walk(x, zip(whole, strides, strict=True))
+    return strided(x, zip(whole, strides, strict=True))
 
 
 def tile(x: Symbol, repeats: Sequence[int]) -> Symbol:
     if len(repeats) != x.ndim or min(repeats, default=0) < 0:
         raise GraphError(f"the repeats {tuple(repeats)} must be a count for each axis of {x}")
     each = list(zip(repeats, x.shape, _strides(x.shape), strict=True))
-    tiled = _walk(x, [axis for count, side, stride in each for axis in ((count, 0), (side, stride))])
+    tiled = strided(x, [axis for count, side, stride in each for axis in ((count, 0), (side, stride))])
     return reshape(tiled, (count * side for count, side, _ in each))

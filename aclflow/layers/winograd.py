@@ -24,13 +24,7 @@ _STORE = "void finish(int frame, int i, int channel, float total) {\n    product
 def suits(g: ConvolutionGeometry, weights: Symbol) -> bool:
     """Returns whether Winograd's method can compute this convolution."""
     window = [(axis.taps, axis.stride, axis.dilation) for axis in g.axes] == [(3, 1, 1)] * 2
-    return (
-        window
-        and g.groups == 1
-        and not g.transposed
-        and weights.value is not None
-        and weights.dtype.kind == "f"
-    )
+    return window and g.groups == 1 and weights.value is not None and weights.dtype.kind == "f"
 
 
 def sizes(g: ConvolutionGeometry, frames: int) -> GemmSizes:

@@ -10,7 +10,8 @@ import numpy as np
 from ...graph.errors import GraphError
 from ...ir.network import Symbol, constant
 from ...layers import formulas, integer_products
-from ...layers.convolution import convolution, transposed_convolution
+from ...layers.convolution import convolution
+from ...layers.convolution_phases import transposed_convolution
 from ...layers.matmul import gemm, matmul
 from ...layers.shapes import Reshape
 from ..body import standard

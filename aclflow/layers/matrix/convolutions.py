@@ -30,7 +30,6 @@ def fits_tiles(layer: Convolution) -> bool:
     fills_blocks = g.groups == 1 or (g.channels % BLOCK, g.filters % BLOCK) == (0, 0)
     return (
         layer.method in ("auto", "gemm")
-        and not g.transposed
         and len(g.axes) <= 2
         and (fills_blocks or _shares_blocks(g))
         and g.groups <= MAX_GROUPS

@@ -6,13 +6,16 @@ layout where they can, so that conversions remain only at the network's edges.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ...graph.limits import TooLarge
 from ...ir.network import Application, Symbol
 from ..convolution import Convolution
+from ..convolution_phases import Interleave
 from ..joining import Concatenate, concatenate
 from ..matmul import Matmul
 from ..pointwise import Pointwise
@@ -23,7 +26,7 @@ from ..shapes import Rearrange, around, reshape, sliced
 from .conversions import BLOCK, blocks_for
 from .convolutions import tiled_convolution
 from .matmuls import tiled_matmul
-from .operands import Blocked, Conversions, blocked_form, sides_of
+from .operands import Blocked, Conversions, blocked_form, sides_of, unshaped
 from .pooling import blocked_pooling
 
 _TYPES = tuple(map(np.dtype, ("float16", "int8", "uint8")))
@@ -51,6 +54,8 @@ class BlockedLayout:
                 result = tiled_matmul(layer, inputs)
             case Pointwise() if output.ndim > 1 and output.dtype.itemsize <= 4:
                 result = self._pointwise(layer, inputs, output)
+            case Interleave() if output.dtype.itemsize <= 4:
+                result = self._interleaved(layer, inputs)
             case Concatenate(dtype=None):
                 result = _concatenated(layer, inputs)
             case Rearrange() if x := blocked_form(inputs[0]):
@@ -70,6 +75,23 @@ class BlockedLayout:
             return None
         operands = self._conversions.broadcasting(inputs, output.shape)
         return None if operands is None else Blocked(layer(*operands), sides[1])
+
+    def _interleaved(self, layer: Interleave, inputs: list[Symbol]) -> Blocked | None:
+        """Interleaves whole blocks. A block of one image takes the place of a filter, and its channels are `inner`."""
+        step = unshaped(inputs[0]).step
+        parts = step.inputs if step and step.layer == Concatenate(0) else inputs[:1]
+        found = [each.data for each in map(blocked_form, parts) if each]
+        images, channels, *sides = layer.shape
+        if layer.filters % BLOCK or len(found) < len(parts):
+            return None
+        if (extras := self._conversions.broadcasting(inputs[1:], layer.shape)) is None:
+            return None
+        shape = channels // BLOCK, images, math.prod(sides), BLOCK
+        groups, filters = layer.groups // images, layer.filters // BLOCK * images
+        blocked = replace(layer, shape=shape, groups=groups, filters=filters, inner=BLOCK)
+        return Blocked(
+            blocked(concatenate([reshape(each, (each.size,)) for each in found], 0), *extras), channels
+        )
 
 
 def _concatenated(layer: Concatenate, inputs: Sequence[Symbol]) -> Blocked | None:

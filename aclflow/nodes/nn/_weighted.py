@@ -12,9 +12,9 @@ from ...graph.errors import GraphError, brief
 from ...graph.stream import Stream
 from ...ir.expr import INT, LONG
 from ...ir.intervals import Interval
-from ...ir.network import Symbol
+from ...ir.network import Shape, Symbol
 from ...layers import convolution as convolutions
-from ...layers import integer_products
+from ...layers import convolution_phases, convolution_variants, integer_products
 from ...layers import matmul as products
 from ...layers.formulas import as_type
 from ...layers.shapes import Reshape
@@ -22,29 +22,23 @@ from ...layers.weighted_sum import is_narrow, sum_type
 from ..build import checks as check
 from ..build.construction import node
 from ..build.network import network, tensor
-from ._arguments import Sides, Weights, converted, each_axis, sides
+from ._arguments import Sides, Weights, converted, each_axis, holding, sides
 
 
 class _Window:
     """The checked arguments of a convolution."""
 
-    def __init__(
-        self, stride: Sides, padding: Sides | str, dilation: Sides, groups: int, method: str
-    ) -> None:
+    def __init__(self, stride: Sides, padding: Sides | str, dilation: Sides) -> None:
         self.stride, self.dilation = sides("stride", stride, 1), sides("dilation", dilation, 1)
         self.same = isinstance(padding, str) and check.choice("padding", padding, ("same", "valid")) == "same"
         self.padding = (0,) if isinstance(padding, str) else sides("padding", padding, 0)
-        self.groups = check.fixed("groups", groups)
-        self.method = check.choice("method", method, convolutions.METHODS)
 
-    def settings(self, x: Symbol, weights: Symbol, *, transposed: bool = False) -> dict[str, Any]:
+    def settings(self, x: Symbol, window: Shape, *, transposed: bool = False) -> dict[str, Any]:
         strides, dilations = each_axis("stride", self.stride, x), each_axis("dilation", self.dilation, x)
         if self.same:
             spare = [
                 (taps - 1) * dilation + 1 - (stride if transposed else (side - 1) % stride + 1)
-                for side, taps, stride, dilation in zip(
-                    x.shape[2:], weights.shape[2:], strides, dilations, strict=False
-                )
+                for side, taps, stride, dilation in zip(x.shape[2:], window, strides, dilations, strict=False)
             ]
             spare = spare if transposed else [max(0, each) for each in spare]
             pads = (*(max(0, each) // 2 for each in spare), *(each - max(0, each) // 2 for each in spare))
@@ -52,13 +46,7 @@ class _Window:
             pads = self.padding
         else:
             pads = 2 * each_axis("padding", self.padding, x)
-        return {
-            "strides": strides,
-            "pads": pads,
-            "dilations": dilations,
-            "groups": self.groups,
-            "method": self.method,
-        }
+        return {"strides": strides, "pads": pads, "dilations": dilations}
 
 
 def _like(x: Symbol, other: Symbol, *, bias: bool = False) -> Symbol:
@@ -112,11 +100,14 @@ def convolution(
     size of the batch. The methods round differently, by about 1e-5 of the largest output, and Winograd
     spreads a NaN or an infinity over blocks of 4x4 outputs.
     """
-    window = _Window(stride, padding, dilation, groups, method)
+    window, groups = _Window(stride, padding, dilation), check.fixed("groups", groups)
+    check.choice("method", method, convolutions.METHODS)
 
     def define(x: Symbol, *rest: Symbol) -> Symbol:
         terms = math.prod(rest[0].shape[1:])
-        return convolutions.convolution(*_typed(terms, x, *rest), **window.settings(x, rest[0]))
+        return convolutions.convolution(
+            *_typed(terms, x, *rest), groups=groups, method=method, **window.settings(x, rest[0].shape[2:])
+        )
 
     return network(define, *_operands(s, weights, bias), device=device)
 
@@ -139,17 +130,83 @@ def transposed_convolution(
 
     `padding` is cut from the result, and `output_padding` is added to its ends. With `"same"`, each side is
     multiplied by its stride. The rest is as in `convolution`.
+
+    The outputs that are a stride apart are computed together, as an ordinary convolution with the taps that reach
+    them, so no zeros are inserted. `method` applies to those convolutions.
     """
-    window = _Window(stride, padding, dilation, groups, method)
+    window, groups = _Window(stride, padding, dilation), check.fixed("groups", groups)
+    check.choice("method", method, convolutions.METHODS)
     extra = sides("output_padding", output_padding, 0)
 
     def define(x: Symbol, *rest: Symbol) -> Symbol:
-        terms = math.prod(rest[0].shape[:1] + rest[0].shape[2:]) // window.groups
-        return convolutions.transposed_convolution(
+        terms = math.prod(rest[0].shape[:1] + rest[0].shape[2:]) // groups
+        return convolution_phases.transposed_convolution(
             *_typed(terms, x, *rest),
             output_padding=each_axis("output_padding", extra, x),
-            **window.settings(x, rest[0], transposed=True),
+            groups=groups,
+            method=method,
+            **window.settings(x, rest[0].shape[2:], transposed=True),
         )
+
+    return network(define, *_operands(s, weights, bias), device=device)
+
+
+@node
+def fft_convolution(
+    s: Stream,
+    weights: Weights,
+    bias: Weights | None = None,
+    *,
+    stride: Sides = 1,
+    padding: Sides | str = 0,
+    dilation: Sides = 1,
+    groups: int = 1,
+    device: str | None = None,
+) -> Stream:
+    """The `convolution` of floats, computed as a product of Fourier transforms.
+
+    Its time does not depend on the size of the window, so it suits large ones, from about 15x15. It keeps the spectrum
+    of each filter and channel, which is about as large as a channel of `s`. A stride saves no time.
+
+    Accuracy: within 1e-5 of the largest output. A NaN or an infinity spreads to all outputs of its image and group.
+    """
+    window, groups = _Window(stride, padding, dilation), check.fixed("groups", groups)
+
+    def define(x: Symbol, *rest: Symbol) -> Symbol:
+        operands = (holding(_like(x, each), "floats") for each in (x, *rest))
+        return convolution_variants.fft_convolution(
+            *operands, groups=groups, **window.settings(x, rest[0].shape[2:])
+        )
+
+    return network(define, *_operands(s, weights, bias), device=device)
+
+
+@node
+def locally_connected(
+    s: Stream,
+    weights: Weights,
+    bias: Weights | None = None,
+    *,
+    stride: Sides = 1,
+    padding: Sides | str = 0,
+    dilation: Sides = 1,
+    device: str | None = None,
+) -> Stream:
+    """A `convolution` in which each position of the result has filters of its own.
+
+    For a result of shape (N, filters, rows, columns), `weights` has the shape (rows, columns, filters, C, height,
+    width), and `bias` has (filters, rows, columns) or (filters,). One or three spatial axes work too.
+    """
+    window = _Window(stride, padding, dilation)
+
+    def define(x: Symbol, w: Symbol, *rest: Symbol) -> Symbol:
+        if x.ndim < 3 or w.ndim != 2 * x.ndim - 2:
+            raise GraphError(
+                "it takes an input (N, C, H, W) and weights (rows, columns, filters, C, height, width), "
+                f"not shapes {x.shape} and {w.shape}"
+            )
+        operands = _typed(math.prod(w.shape[x.ndim - 1 :]), x, w, *rest)
+        return convolution_variants.locally_connected(*operands, **window.settings(x, w.shape[x.ndim :]))
 
     return network(define, *_operands(s, weights, bias), device=device)
 
@@ -173,14 +230,16 @@ def quantized_convolution(
     `scales` and `zero_points` are those of `s`, of `weights` (one, or one for each filter) and of the result.
     `bias` is whole numbers, in units of the first two scales multiplied.
     """
-    window = _Window(stride, padding, dilation, groups, "auto")
+    window, groups = _Window(stride, padding, dilation), check.fixed("groups", groups)
     steps, zeros = _three("scales", scales), _three("zero_points", zero_points)
 
     def define(x: Symbol, w: Symbol, b: Symbol | None = None) -> Symbol:
         x_zero, w_zero, y_zero = map(converted, zeros, (x.dtype, w.dtype, x.dtype), ["zero_points"] * 3)
         operands = x, steps[0], x_zero, w, steps[1], w_zero, steps[2], y_zero
         b = converted(b, np.dtype(np.int32), "bias") if b is not None and b.value is not None else b
-        return integer_products.quantized_convolution(*operands, b, **window.settings(x, w))
+        return integer_products.quantized_convolution(
+            *operands, b, groups=groups, **window.settings(x, w.shape[2:])
+        )
 
     if not all(each.value is not None and (each.value > 0).all() for each in steps):
         raise GraphError(f"scales={brief(scales)} is not valid; use numbers above 0")
