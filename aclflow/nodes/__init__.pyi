@@ -21,6 +21,7 @@ from .detection.keypoints import keypoints as keypoints
 from .detection.labels import top_labels as top_labels
 from .detection.letterbox import letterbox as letterbox
 from .detection.onnx import onnx as onnx
+from .detection.rotated_boxes import rotated_boxes as rotated_boxes
 from .detection.tracking import track as track
 from .detection.unletterbox import unletterbox as unletterbox
 from .drawing.boxes import draw_boxes as draw_boxes

@@ -19,12 +19,12 @@ from ..nodes.build.construction import node
 from ..nodes.detection.detector import detections
 from ..nodes.detection.labels import ranked_classes
 from ._image_model import ImageModel, ModelSource, Providers
+from ._instances import YOLO_PREPROCESSING, pose, segment
 from ._model_outputs import DetectorOutputs, classifier_of, detector_of, embedding_of
 
-__all__ = ["classify", "detect", "edges", "embed", "flow", "motion", "stabilize"]
+__all__ = ["classify", "detect", "edges", "embed", "flow", "motion", "pose", "segment", "stabilize"]
 
 _IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375), "fit": "crop"}
-_YOLO = {"mean": 0, "std": 255, "fit": "pad"}
 _DETR = _IMAGENET | {"fit": "stretch"}
 _RTDETR = {"mean": 0, "std": 255, "fit": "stretch"}
 _BY_LAYOUT: dict[str, Mapping[str, object]] = {
@@ -135,7 +135,7 @@ def _usual_preprocessing(net: ImageModel, detector: DetectorOutputs) -> Mapping[
         return _DETR
     if any(each.name == "orig_target_sizes" for each in net.model.inputs):  # those of RT-DETR and D-FINE
         return _RTDETR
-    return _BY_LAYOUT.get(detector.layout.name, _YOLO)
+    return _BY_LAYOUT.get(detector.layout.name, YOLO_PREPROCESSING)
 
 
 def classify(

@@ -5,6 +5,7 @@ weights cannot be had here is exported with random ones, which are scaled so tha
 """
 
 import json
+import sys
 
 import av
 import cv2
@@ -16,7 +17,7 @@ from PIL import Image
 from aclflow import DETECTION, Graph, Model, pipelines
 from aclflow import nodes as n
 from tests.support import finish
-from tests.support.makers import PICTURES, assert_same_boxes, calibrate, ultralytics_export
+from tests.support.makers import PICTURES, SIDE, assert_same_boxes, calibrate, ultralytics_export
 
 pytestmark = pytest.mark.heavy
 CAT = skimage.data.chelsea()
@@ -25,6 +26,8 @@ CAT = skimage.data.chelsea()
 @pytest.fixture(scope="module", autouse=True)
 def torch():
     torch = pytest.importorskip("torch")
+    # transformers would take this project's folder of kernels for the package of that name.
+    sys.modules["kernels"] = None
     with torch.no_grad():
         yield torch
 
@@ -234,7 +237,15 @@ def test_detect_agrees_with_ultralytics(ultralytics_model, where):
     count = 0
     for frame, picture, theirs in zip(frames, PICTURES, predictions, strict=True):
         found = theirs.boxes if theirs.obb is None else theirs.obb
+        # It scales rotated boxes alike along both axes, where the resized picture's sides were rounded.
+        pixels = 0.05 if theirs.obb is None else 0.5
         count += assert_same_boxes(
-            frame["boxes"], np.column_stack([found.xyxy, found.conf, found.cls]), picture
+            frame["boxes"], np.column_stack([found.xyxy, found.conf, found.cls]), picture, pixels
         )
     assert count > 10
+    if predictions[0].obb is not None:
+        tensor, geometry = n.letterbox(n.frames(PICTURES), width=SIDE, height=SIDE, std=255)
+        corners = n.rotated_boxes(n.onnx(path, tensor)[0], geometry=geometry, threshold=0.3)[1]
+        for frame, theirs in zip(finish(Graph(corners=corners), **where)[0], predictions, strict=True):
+            for ours in frame["corners"]:
+                assert abs(theirs.obb.xyxyxyxy.numpy() - ours).max((1, 2)).min() < 0.5

@@ -28,7 +28,8 @@ def calibrate(model, run, scorers, share=0.0005):
     def spread(layer, inputs):
         layer.bias.zero_()
         logits = layer.forward(inputs[0])
-        others = [axis for axis in range(logits.ndim) if axis != (1 if logits.ndim == 4 else logits.ndim - 1)]
+        classes = 1 if isinstance(layer, torch.nn.Conv2d) else logits.ndim - 1
+        others = [axis for axis in range(logits.ndim) if axis != classes]
         centred = logits - logits.mean(others, keepdim=True)
         layer.weight *= (gain := 1.5 / centred.std())
         layer.bias -= (logits.mean(others) + float(np.quantile(centred, 1 - share))) * gain
@@ -69,9 +70,8 @@ def ultralytics_export(name, folder, nms=None):
         torch.manual_seed(0)
         kind = ultralytics.RTDETR if "detr" in name else ultralytics.YOLO
         model = kind(f"{name}.yaml")
-        batch = (
-            torch.tensor(np.stack([cv2.resize(e, (SIDE, SIDE)) for e in PICTURES])).permute(0, 3, 1, 2) / 255
-        )
+        fitting = ultralytics.data.augment.LetterBox((SIDE, SIDE), scale_fill="detr" in name)
+        batch = torch.tensor(np.stack([fitting(image=each) for each in PICTURES])).permute(0, 3, 1, 2) / 255
         head = model.model.model[-1]
         with torch.no_grad():
             share = 0.0005 if "detr" in name else 0.01 / head.nc
@@ -99,7 +99,7 @@ def assert_same_boxes(boxes, theirs, picture, pixels=0.05, score=0.001):
     ours = np.column_stack(
         [x, y, x + boxes["width"], y + boxes["height"], boxes["score"], boxes["idx_class"]]
     )
-    assert len(ours) == len(theirs)
+    assert len(ours) == len(theirs), (len(ours), len(theirs))
     matches = [(abs(ours - row) * (1, 1, 1, 1, 10, 1000)).max(1).argmin() for row in theirs]
     print(len(theirs), abs(ours[matches] - theirs).max(0, initial=0))
     np.testing.assert_allclose(ours[matches, :4], theirs[:, :4], atol=pixels)

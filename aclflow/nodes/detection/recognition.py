@@ -93,11 +93,6 @@ def recognised(
     return outputs.refined(outputs.of_one())
 
 
-def instance_layout(shape: Shape, extra: int, origin: OutputOrigin | None) -> str:
-    """Returns the name of the layout of a YOLO's output in which `extra` values end each box's row."""
-    return recognised([shape], None, origin, extra=extra).name
-
-
 def _hint(layout: Layout) -> str:
     """Returns advice that tells the user how to force `layout`, in case the guess is wrong."""
     return f"If it does give {layout.takes}, say so with layout={layout.name!r}"

@@ -163,3 +163,47 @@ def test_the_boxes_of_a_detr_stay_on_the_device_for_the_tracker(driver):
     parts = n.nn.slice(pair, np.s_[..., :92]), n.nn.slice(pair, np.s_[..., 92:])
     stats = finish(Graph(tracks=n.track(n.detections(*parts))), driver, strict=True)[1]
     assert list(stats.stages)[-1].endswith("detections+track")
+
+
+def gaussian_overlap(a, b):
+    """One minus the Hellinger distance between the Gaussians that have the moments of two rotated boxes."""
+    turns = [cv2.getRotationMatrix2D((0, 0), -np.degrees(float(box[4])), 1)[:, :2] for box in (a, b)]
+    first, second = (
+        turn @ np.diag(box[2:4] ** 2 / 12) @ turn.T for turn, box in zip(turns, (a, b), strict=True)
+    )
+    mean, offset, det = (first + second) / 2, a[:2] - b[:2], np.linalg.det
+    distance = (
+        offset @ np.linalg.solve(mean, offset) / 8 + np.log(det(mean) / np.sqrt(det(first) * det(second))) / 2
+    )
+    return 1 - np.sqrt(1 - np.exp(-distance))
+
+
+@pytest.mark.parametrize("layout", ["yolov8", "end2end"])
+def test_rotated_boxes_are_suppressed_as_gaussians_and_have_opencvs_corners(device, layout):
+    random, count = np.random.default_rng(3), 110
+    sides = scene(count, 1)[0].clip(0.05, 0.95) * (WIDTH, HEIGHT, 90, 40)
+    boxes = np.column_stack([sides, random.uniform(-1, 3, count)])
+    chances = np.float32(random.random((count, 2)) ** 2)
+    kinds, scores = chances.argmax(1), chances.max(1)
+    kept = [k for k in np.argsort(-scores) if scores[k] > 0.3]
+    output = np.column_stack([boxes[:, :4], scores, kinds, boxes[:, 4]])
+    if layout == "yolov8":
+        output, passing = np.column_stack([boxes[:, :4], chances, boxes[:, 4]]).T, kept
+        rivals = [[j for j in passing[:place] if kinds[j] == kinds[k]] for place, k in enumerate(passing)]
+        kept = [
+            k
+            for k, js in zip(passing, rivals, strict=True)
+            if all(gaussian_overlap(boxes[j], boxes[k]) <= 0.45 for j in js)
+        ]
+        assert 10 < len(kept) < len(passing) - 10
+
+    def build(image, tensor):
+        geometry = n.letterbox(image, width=WIDTH, height=HEIGHT, fit="stretch")[1]
+        return n.rotated_boxes(tensor, geometry=geometry, threshold=0.3)
+
+    found, corners = apply(build, PICTURE, np.float32(output[None]).copy(), device=device)
+    points = np.stack([cv2.boxPoints((box[:2], box[2:4], np.degrees(box[4]))) for box in boxes[kept]])
+    same(corners, np.float32(points[:, [3, 2, 1, 0]] / (0.5, 0.4)), 1e-3)
+    upright = np.hstack([points.min(1), points.max(1)])
+    same(rows(found), expected(upright, kinds[kept], scores[kept], threshold=0.3), 1e-3)
+    assert (found["track_id"] == -1).all()
