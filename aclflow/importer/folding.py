@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -14,11 +13,9 @@ from .table import OnnxNode
 
 # Only operators whose time and memory follow from the sizes of their inputs and outputs.
 _VECTORISED = (
-    "AffineGrid BlackmanWindow Cast CastLike Compress Concat CumProd CumSum DequantizeLinear Det Einsum Equal"
+    "AffineGrid BlackmanWindow Cast CastLike Compress Concat DequantizeLinear Det Equal Expand EyeLike"
 )
-_VECTORISED += (
-    " Expand EyeLike Flatten Gather HammingWindow HannWindow Identity NonZero OneHot QuantizeLinear Reshape"
-)
+_VECTORISED += " Flatten Gather HammingWindow HannWindow Identity NonZero OneHot QuantizeLinear Reshape"
 _VECTORISED += " Shape Size Slice Split Squeeze Tile Transpose Unsqueeze Where"
 _PYTHON_LOOPS = "GatherElements GatherND ReverseSequence Scatter ScatterElements ScatterND Unique"
 # This is the cost of one element, by operator.
@@ -35,17 +32,6 @@ def folded(node: OnnxNode, inputs: Sequence[Symbol | None]) -> list[Symbol] | No
     return list(made_once(given.values(), key, lambda: _evaluated(node, given) or ())) or None
 
 
-def _products(equation: str, operands: Sequence[Symbol]) -> int:
-    """Returns an upper bound on the number of products in an Einsum."""
-    if "." in equation:
-        return math.prod(each.size for each in operands)
-    sides: dict[str, int] = {}
-    for letters, operand in zip(equation.replace(" ", "").split(","), operands, strict=False):
-        for letter, side in zip(letters, operand.shape, strict=False):
-            sides[letter] = max(side, sides.get(letter, 1))
-    return math.prod(sides.values())
-
-
 def _evaluated(node: OnnxNode, given: Mapping[str, Symbol]) -> list[Symbol] | None:
     from onnx.reference import ReferenceEvaluator
 
@@ -57,8 +43,6 @@ def _evaluated(node: OnnxNode, given: Mapping[str, Symbol]) -> list[Symbol] | No
         if not outputs or None in outputs:
             return None
         sizes += [each.size for each in outputs if each]
-    if node.operator == "Einsum":
-        sizes.append(_products(node["equation"], [given[name] for name in node.inputs if name]))
     count_folded(_STEPS[node.operator] * sum(sizes))
     try:
         with np.errstate(all="ignore"):

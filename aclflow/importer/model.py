@@ -11,10 +11,14 @@ import onnx
 
 from ..graph.errors import GraphError, brief
 from ..graph.limits import TooLarge, check_size, folding
+from ..graph.records import DType
+from ..ir.arithmetic import HALF
+from ..ir.expr import FLOAT
 from ..ir.network import Shape, Symbol, constant
 from ..ir.operations import Fallback
 from ..layers import formulas
 from .body import Body
+from .bounded import Bounded, shape_of, stored
 from .loaded import LoadedModel
 from .metadata import Metadata
 from .onnx_runtime import OnnxRuntime
@@ -27,6 +31,7 @@ from .state import StateInput, state_inputs
 from .tracing import Tracer
 
 _PROBE_SIDES = (224, 640, 32, 256)
+_FLOATS: dict[int, DType] = {onnx.TensorProto.FLOAT: FLOAT, onnx.TensorProto.FLOAT16: HALF}
 
 
 class Model:
@@ -35,6 +40,9 @@ class Model:
     `inputs` are the inputs that streams supply, and `fixed` holds the values of the others. The inputs named in
     `stacked` are declared with a batch of 1, but accept any number of rows. `states` are the inputs to which
     outputs are fed back. Where they are passed, they follow the other inputs, and their next values the outputs.
+
+    `bounded` has the positions of the outputs whose length depends on the data, once `fallback` has found them. They
+    are given with spare rows, and their true shapes follow the model's own outputs.
     """
 
     def __init__(self, loaded: LoadedModel, *, float16: bool = False) -> None:
@@ -42,6 +50,7 @@ class Model:
         self.inputs = list(loaded.inputs)
         self.fixed: dict[str, Symbol] = {}
         self.stacked: set[str] = set()
+        self.bounded: Sequence[int] = ()
         self.states: list[StateInput] = []
 
     @property
@@ -100,7 +109,7 @@ class Model:
             shapes = [each.example(1).shape for each in stated if each]
         else:
             try:
-                shapes = [each.shape for each in self.define(*inputs)]
+                shapes = [each.shape for each in self._trace(inputs)]
             except GraphError:  # aclflow's layers cannot run it, so ONNX Runtime will
                 run = self._runtime().fallback(()).start(1)
                 shapes = [np.shape(each) for each in run(*(np.zeros(e.shape, e.dtype) for e in inputs))]
@@ -152,33 +161,42 @@ class Model:
             scope[declared.name] = symbol
         return scope
 
-    def define(self, *inputs: Symbol) -> list[Symbol]:
-        """Applies the model's layers to `inputs`, and returns its outputs."""
+    def _trace(self, inputs: Sequence[Symbol]) -> list[Symbol]:
         scope = self._scope(inputs)
         with folding(self._bytes):
             if self.stacked:
-                results = trace_rows(self.body, scope, self.stacked, float16=self.float16)
-            else:
-                results = Tracer(float16=self.float16).results(self.body, scope)
-        outputs = [
-            formulas.cast(each, dtype=np.float32)
-            if each.dtype == np.float16 and declared.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
-            else each
-            for each, declared in zip(results, self.proto.graph.output, strict=True)
-        ]
+                return trace_rows(self.body, scope, self.stacked, float16=self.float16)
+            return Tracer(float16=self.float16).results(self.body, scope)
+
+    def define(self, *inputs: Symbol) -> list[Symbol]:
+        """Applies the model's layers to `inputs`, and returns its outputs."""
+        results, outputs = self._trace(inputs), []
+        for position, (result, declared) in enumerate(zip(results, self.proto.graph.output, strict=True)):
+            if isinstance(result, Bounded) and position not in self.bounded:
+                raise GraphError(
+                    f"for inputs of this size, the length of its output {brief(declared.name)} depends on the data; "
+                    'run it with providers="CPUExecutionProvider"'
+                )
+            dtype = _FLOATS.get(declared.type.tensor_type.elem_type, result.dtype)
+            outputs.append(
+                formulas.as_type(stored(result), dtype if result.dtype.kind == "f" else result.dtype)
+            )
+        outputs += [stored(shape_of(results[position], np.int32)) for position in self.bounded]
         for state in self.states:
             outputs.append(result := outputs[self.body.outputs.index(state.output)])
             state.check_result(result.shape, result.dtype)
         return outputs
 
     def _runtime(self, providers: tuple[Provider, ...] = CPU_ONLY) -> OnnxRuntime:
-        return OnnxRuntime(self._loaded, providers, self.inputs, self.fixed, self.stacked, self.states)
+        return OnnxRuntime(
+            self._loaded, providers, self.inputs, self.fixed, self.stacked, self.states, self.bounded
+        )
 
     def on_providers(self, providers: object) -> Fallback:
         """Returns the way to run the model on the execution providers that a user has given."""
         return self._runtime(checked_providers(providers)).required()
 
-    def fallback(self, known: Sequence[Symbol | None]) -> Fallback:
+    def fallback(self, known: Sequence[Symbol | None], *, reads_crops: bool = False) -> Fallback:
         """Returns the fallback to ONNX Runtime, with a list of what aclflow lacks to run the model.
 
         `known` has a symbol for each input whose shape is already certain, and None for the others. Several usual
@@ -215,7 +233,13 @@ class Model:
                 return runtime.fallback([f"{node.operator} as it is here ({failure})"])
             if certain:
                 raise failure
-        return runtime.fallback(list(best.missing))
+        if best.missing or not best.bounded:
+            return runtime.fallback(list(best.missing))
+        fed_back = {self.body.outputs.index(each.output) for each in self.states}
+        if reads_crops or not fed_back.isdisjoint(best.bounded):
+            return runtime.fallback(["state or results for crops whose length depends on the data"])
+        self.bounded = best.bounded
+        return self._runtime().fallback(())
 
     def _probe(self, inputs: Sequence[Symbol]) -> SupportProbe:
         for each in inputs:

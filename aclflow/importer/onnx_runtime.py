@@ -35,9 +35,11 @@ class OnnxRuntime:
         fixed: Mapping[str, Symbol],
         stacked: Collection[str],
         states: Sequence[StateInput],
+        bounded: Sequence[int],
     ) -> None:
         self._loaded, self._providers, self._stacked, self._states = loaded, providers, stacked, states
         self._inputs = [*inputs, *(each.declared for each in states)]
+        self._bounded = bounded
         self._fixed = {name: each.value for name, each in fixed.items()}
 
     def fallback(self, missing: Sequence[str]) -> Fallback:
@@ -85,7 +87,8 @@ class OnnxRuntime:
                 )
             except Exception as error:
                 raise GraphError(f"ONNX Runtime cannot run it on these inputs: {one_line(error)}") from error
-            return [*results, *(self._next_state(each, results) for each in self._states)]
+            shapes = [np.array(np.shape(results[position]), np.int32) for position in self._bounded]
+            return [*results, *shapes, *(self._next_state(each, results) for each in self._states)]
 
         return run
 

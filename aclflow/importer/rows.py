@@ -10,8 +10,10 @@ from ..ir.network import Shape, Symbol, constant
 from ..layers.joining import concatenate
 from ..layers.shapes import Reshape, sliced
 from .body import Body
+from .bounded import Bounded, varies
 from .table import OnnxNode, integers
-from .tracing import Scope, Symbols, Tracer, nested_scope
+from .tracing import Scope, Tracer, nested_scope
+from .translation import Symbols
 
 
 def row_shape(shape: Shape) -> Shape:
@@ -37,7 +39,10 @@ class _BatchTracer(Tracer):
                 batched = constant((self._rows, *integers(target)[1:]), target.dtype)
                 scope = nested_scope({node.inputs[1]: batched}, scope)
         made = super().visit(node, scope)
-        self.shapes += [each.shape for each in made if each is not None and each.value is None]
+        # A selection would mix the rows, so it is recorded as having no batch axis.
+        self.shapes += [
+            () if varies(each) else each.shape for each in made if each is not None and each.value is None
+        ]
         return made
 
 
@@ -50,9 +55,10 @@ def trace_rows(body: Body, inputs: Scope, stacked: Collection[str], *, float16: 
 
     def alone(row: int, tracer: Tracer) -> list[Symbol]:
         cut = {name: sliced(inputs[name], {0: slice(row, row + 1)}) for name in stacked}
-        return [
-            Reshape((1, *row_shape(each.shape)))(each) for each in tracer.results(body, {**inputs, **cut})
-        ]
+        results = tracer.results(body, {**inputs, **cut})
+        if any(isinstance(each, Bounded) for each in results):
+            raise GraphError("a model that reads crops must give results of one size for every box")
+        return [Reshape((1, *row_shape(each.shape)))(each) for each in results]
 
     one, many = _BatchTracer(1, float16=float16), _BatchTracer(rows, float16=float16)
     first = alone(0, one)

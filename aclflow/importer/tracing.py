@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -12,19 +12,20 @@ from ..graph.errors import GraphError, brief
 from ..ir.network import Symbol
 from ..layers import formulas
 from . import operators as operators
-from .body import Body, schema_of
+from .body import Body
+from .bounded import Bounded, Tabulated, either, stored, varies
+from .bounded_rules import translated_with_bounds
 from .definitions import function_of
 from .folding import folded
-from .table import TABLE, Missing, OnnxNode, OperatorEntry, integers, shown_name
+from .precision import nodes_for_boxes
+from .table import TABLE, Missing, OnnxNode, integers, shown_name
+from .translation import Symbols, translated, variable_input
 
 Scope = Mapping[str, Symbol]
-Symbols = Sequence[Symbol | None]
-_ON_DEVICES = set(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "f2", "f4"]))
-_IN_CONSTANTS = _ON_DEVICES | {np.dtype(np.float64), np.dtype(np.uint64)}
 # These convert their constants to the type of their other inputs.
-_NARROWING_CONSTANTS = {"Concat", "Conv", "ConvTranspose", "Gemm", "MatMul", "Pad"}
+_NARROWING_CONSTANTS = {"Concat", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "Pad"}
+_NARROWING_CONSTANTS |= {"Scatter", "ScatterElements", "ScatterND", "TensorScatter"}
 _SHOWN_INPUTS = 9
-_OLDEST_OPSET = 7  # before it, broadcasting had other rules
 
 
 class UnsupportedNode(GraphError):
@@ -38,12 +39,6 @@ class UnsupportedNode(GraphError):
         super().__init__(f"{node}: aclflow lacks {self.what}")
 
 
-def check_type(symbol: Symbol, *, on_device: bool = False) -> None:
-    """Raises `Missing` for an unsupported element type. Constants may have more types, unless `on_device` is set."""
-    if symbol.dtype not in (_ON_DEVICES if on_device or symbol.value is None else _IN_CONSTANTS):
-        raise Missing(f"on {'strings' if symbol.dtype.kind in 'OUS' else symbol.dtype}")
-
-
 def _exceeds_float16(symbol: Symbol | None) -> bool:
     """Returns whether `symbol` is a float32 constant with a finite value that float16 cannot hold."""
     if symbol is None or symbol.value is None or symbol.dtype != np.float32:
@@ -52,12 +47,6 @@ def _exceeds_float16(symbol: Symbol | None) -> bool:
         "largest finite", lambda array: np.abs(array).max(initial=0, where=np.isfinite(array))
     )
     return bool(np.asarray(largest.value) > np.finfo(np.float16).max)
-
-
-def _variable_input(node: OnnxNode, position: int) -> Missing:
-    schema = schema_of(node.proto, node.opset)
-    name = schema.inputs[position].name if schema and position < len(schema.inputs) else position
-    return Missing(f"whose input {name} depends on the data")
 
 
 @contextmanager
@@ -85,26 +74,43 @@ class Tracer:
     """Translates a model's nodes into layers, by running them in order on symbols.
 
     With `float16`, the float32 tensors between nodes are stored as float16. A node whose constants float16 cannot hold
-    is computed in float32.
+    is computed in float32, and so are the boxes of a NonMaxSuppression. Bounded tensors stay in float32 too, since
+    their spare rows must not be checked for overflow.
     """
 
     def __init__(self, *, float16: bool = False) -> None:
         self._float16 = float16
+        self._unrounded: dict[Symbol, Symbol] = {}
 
     def results(self, body: Body, inputs: Scope) -> list[Symbol]:
-        """Returns the outputs of a whole model, in the types in which they are stored."""
-        stored = {name: self._stored(each) for name, each in inputs.items()}
-        return [each for each in self.run(body, stored) if each is not None]
+        """Returns the outputs of a whole model, in the types in which they are stored. Some may be `Bounded`."""
+        results = self.run(body, {name: self._stored(each) for name, each in inputs.items()})
+        return [each if isinstance(each, Bounded) else stored(each) for each in results if each is not None]
 
     def _stored(self, symbol: Symbol) -> Symbol:
-        narrows = self._float16 and symbol.value is None and symbol.dtype == np.float32
-        return formulas.cast(symbol, dtype=np.float16) if narrows else symbol
+        if not self._float16 or symbol.value is not None or symbol.dtype != np.float32 or varies(symbol):
+            return symbol
+        rounded = formulas.cast(symbol, dtype=np.float16)
+        self._unrounded[rounded] = symbol
+        return rounded
+
+    def _in_float32(self, node: OnnxNode, scope: Scope) -> Scope:
+        """Returns a scope in which the node's inputs are not float16."""
+        given = {name: scope[name] for name in node.inputs if name in scope and not varies(scope[name])}
+        return nested_scope(
+            {k: self._unrounded.get(e) or formulas.widened(e) for k, e in given.items()}, scope
+        )
 
     def run(self, body: Body, outer: Scope) -> Symbols:
         """Returns the outputs of a graph, branch or function, which reads its inputs from the `outer` scope."""
         scope = nested_scope(body.constants, outer)
+        precise = nodes_for_boxes(body) if self._float16 else set()
         for node in body.nodes:
-            for name, symbol in zip(node.outputs, self.visit(node, scope), strict=False):
+            widens = node in precise or (
+                self._float16 and any(varies(scope.get(name)) for name in node.inputs)
+            )
+            made = self.visit(node, self._in_float32(node, scope) if widens else scope)
+            for name, symbol in zip(node.outputs, made, strict=False):
                 if name and symbol is not None:
                     scope[name] = self._stored(symbol)
         return [scope.get(name) for name in body.outputs]
@@ -121,36 +127,28 @@ class Tracer:
         while inputs and inputs[-1] is None:
             inputs.pop()
         if node.operator == "If":
-            [condition] = inputs
-            if condition is None or condition.value is None:
-                raise _variable_input(node, 0)
-            return self.run(node["then_branch" if any(integers(condition)) else "else_branch"], scope)
+            return self._branch(node, scope, *inputs)
+        if node.operator in TABLE and any(map(varies, inputs)):
+            return translated_with_bounds(node, inputs)
         if self._float16 and node.operator in _NARROWING_CONSTANTS and any(map(_exceeds_float16, inputs)):
             inputs = [each and formulas.widened(each) for each in inputs]
         try:
-            entry = TABLE.get(node.operator)
-            return _expanded(node, inputs) if entry is None else _translated(node, entry, inputs)
+            return translated(node, inputs) if node.operator in TABLE else _expanded(node, inputs)
         except Missing:
             if (results := folded(node, inputs)) is None:
                 raise
             return results
 
-
-def _translated(node: OnnxNode, entry: OperatorEntry, inputs: Symbols) -> Symbols:
-    if node.opset < _OLDEST_OPSET and node.get("broadcast") and "axis" in node.attributes:
-        raise Missing(f"with the broadcasting of opset {node.opset}")
-    for position, symbol in enumerate(inputs):
-        if symbol is not None:
-            if position in entry.constants and symbol.value is None:
-                raise _variable_input(node, position)
-            check_type(symbol)
-    made = entry.translate(node, *inputs)
-    results = [made] if isinstance(made, Symbol) else list(made)
-    for number in filter(node.wants, range(len(node.outputs))):
-        if number >= len(results) or (symbol := results[number]) is None:
-            raise Missing(f"with {number + 1} outputs")
-        check_type(symbol)
-    return results
+    def _branch(self, node: OnnxNode, scope: Scope, condition: Symbol | None) -> Symbols:
+        """Returns the outputs of an If."""
+        if isinstance(condition, Tabulated):
+            pairs = zip(
+                self.run(node["then_branch"], scope), self.run(node["else_branch"], scope), strict=True
+            )
+            return [first and second and either(condition, first, second) for first, second in pairs]
+        if condition is None or condition.value is None:
+            raise variable_input(node, 0)
+        return self.run(node["then_branch" if any(integers(condition)) else "else_branch"], scope)
 
 
 def _expanded(node: OnnxNode, inputs: Symbols) -> Symbols:

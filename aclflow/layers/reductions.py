@@ -126,7 +126,7 @@ def _lines(x: Symbol, axes: Sequence[int]) -> Symbol:
     return reshape(transpose(x, [*others, *long]), (math.prod(x.shape[axis] for axis in others), extent, 1))
 
 
-def _of_nothing(kind: str, dtype: DType) -> float:
+def of_nothing(kind: str, dtype: DType) -> float:
     """Returns the result of reducing no elements."""
     if kind in ("sum", "product"):
         return kind == "product"
@@ -139,7 +139,7 @@ def _reduced(x: Symbol, kind: str, divisor: int = 1) -> Symbol:
     """Returns the reduction along the middle axis by one of `_UFUNCS`, in several passes if the axis is long."""
     outer, extent, inner = x.shape
     if not extent:
-        return constant(np.full((outer, 1, inner), _of_nothing(kind, x.dtype), x.dtype))
+        return constant(np.full((outer, 1, inner), of_nothing(kind, x.dtype), x.dtype))
     if extent > SPAN:
         return f.as_type(_reduced(Reduce(kind)(f.widened(x)), kind, divisor), x.dtype)
     return x if extent == 1 else Reduce(kind, divisor)(x)

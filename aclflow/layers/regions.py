@@ -1,7 +1,8 @@
-"""The layer that pools features over regions of interest."""
+"""The layers that pool features over regions of interest."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from ..ir.network import Layer, Shape, Symbol, Work
 from ..ir.routine import Launch
 
 MOST_SAMPLES = 128  # along each side of a bin, so that a huge region takes bounded time
+_FARTHEST = float(1 << 28)  # in pixels; a corner beyond it is moved there, so that a side fits an int32
 
 
 @dataclass(frozen=True)
@@ -87,3 +89,59 @@ class RoiAlign(Layer):
         scalars |= {"samples": self.samples, "aligned": int(self.aligned), "takes_max": int(self.takes_max)}
         source, constants = kernel_source("nn_roi_align"), {"MOST_SAMPLES": MOST_SAMPLES}
         return [each_element(source, "roi_align", work, scalars=scalars, constants=constants)]
+
+
+@dataclass(frozen=True)
+class RoiPool(Layer):
+    """ONNX's MaxRoiPool. Its inputs are the features, and for each region its index in the batch and its corners.
+
+    Corners are rounded to whole pixels, which are part of the region. A bin that holds no pixel gives 0.
+    """
+
+    width: int
+    height: int
+    scale: float
+
+    def describe(self, *inputs: Symbol) -> Sequence[tuple[Shape, DType]]:
+        x, regions = inputs
+        if x.ndim != 4 or x.dtype.kind != "f" or not x.size:
+            raise GraphError(f"the features must be floats of shape (N, C, H, W), not {x}")
+        if regions.dtype.kind != "f" or regions.shape[1:] != (5,):
+            raise GraphError(f"the regions must be floats of shape (R, 5), not {regions}")
+        if min(self.width, self.height) < 1:
+            raise GraphError(f"it takes at least 1x1 bins, not {self.width}x{self.height}")
+        return [((regions.shape[0], x.shape[1], self.height, self.width), x.dtype)]
+
+    def effort(self, *inputs: Symbol) -> int:
+        x, regions = inputs
+        return regions.shape[0] * (x.size + 1024 * self.width * self.height)  # Each bin is a call of NumPy.
+
+    @staticmethod
+    def _bins(start: int, last: int, bins: int, side: int) -> list[slice]:
+        step = np.float32(max(last - start + 1, 1)) / np.float32(bins)
+        edges = np.arange(bins + 1, dtype=np.float32) * step
+        starts, ends = (
+            (start + e.astype(int)).clip(0, side) for e in (np.floor(edges[:-1]), np.ceil(edges[1:]))
+        )
+        return list(map(slice, starts, ends))
+
+    def numpy(self, *inputs: Array) -> Array:
+        x, regions = inputs[0], inputs[1].astype(np.float32)
+        places = np.nan_to_num(regions[:, 1:] * np.float32(self.scale)).clip(-_FARTHEST, _FARTHEST)
+        corners = (np.trunc(places) + np.trunc(2 * np.modf(places)[0])).astype(int).tolist()
+        items = np.nan_to_num(regions[:, 0]).clip(0, len(x) - 1).astype(int)
+        pooled = np.zeros((len(regions), x.shape[1], self.height, self.width), x.dtype)
+        for region, item, (left, top, right, bottom) in zip(pooled, items, corners, strict=True):
+            down = enumerate(self._bins(top, bottom, self.height, x.shape[2]))
+            across = enumerate(self._bins(left, right, self.width, x.shape[3]))
+            for (i, rows), (j, columns) in itertools.product(down, across):
+                if (pixels := x[item, :, rows, columns]).size:
+                    region[:, i, j] = pixels.max((1, 2))
+        return pooled
+
+    def launches(self, work: Work) -> Sequence[Launch]:
+        names = "items", "channels", "rows", "columns"
+        scalars: dict[str, float] = dict(zip(names, work.inputs[0].shape, strict=True))
+        scalars |= {"bins_across": self.width, "bins_down": self.height, "box_scale": float(self.scale)}
+        source = kernel_source("nn_math") + kernel_source("nn_roi_pool")
+        return [each_element(source, "roi_pool", work, scalars=scalars, constants={"FARTHEST": _FARTHEST})]

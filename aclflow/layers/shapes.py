@@ -135,6 +135,12 @@ def transpose(x: Symbol, order: Sequence[int]) -> Symbol:
     return strided(x, [(x.shape[axis], strides[axis]) for axis in axes_of(x, order)])
 
 
+def diagonals(x: Symbol, groups: Sequence[Sequence[int]]) -> Symbol:
+    """Returns a tensor with an axis for each group of axes of `x`, which runs along all of that group at once."""
+    strides = _strides(x.shape)
+    return strided(x, [(x.shape[group[0]], sum(strides[axis] for axis in group)) for group in groups])
+
+
 def sliced(x: Symbol, cuts: Mapping[int, slice]) -> Symbol:
     """Returns a slice of `x`. `cuts` maps axes to slices, which mean what they do in Python."""
     by_axis = dict(zip(axes_of(x, cuts), cuts.values(), strict=True))

@@ -109,7 +109,9 @@ def test_a_model_with_its_own_suppression_gives_any_number_of_boxes(tmp_path):
 def test_onnx_runtimes_threads_end_with_the_run(tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_runtime, "usable_cores", lambda: 12)
     scores = n.frames([np.ones((1, 1, 3), "f4")])
-    graph = Graph(**n.onnx(suppressing(tmp_path), np.ones((1, 3, 4), "f4"), scores))
+    graph = Graph(
+        **n.onnx(suppressing(tmp_path), np.ones((1, 3, 4), "f4"), scores, providers="CPUExecutionProvider")
+    )
     with graph.run("cpu", depth=2) as run:
         next(iter(run))
         during = set(THREADS.iterdir())

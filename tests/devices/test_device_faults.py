@@ -178,7 +178,7 @@ def test_a_forked_child_refuses_drivers_runs_on_numpy_and_ends(every_device):
 FORK_WITH_A_MODEL = """
 import os, sys, numpy as np, aclflow
 from aclflow import nodes as n
-graph = aclflow.Graph(out=n.onnx(os.environ["MODEL"], n.input("x"))[0])
+graph = aclflow.Graph(out=n.onnx(os.environ["MODEL"], n.input("x"), providers="CPUExecutionProvider")[0])
 with graph.run("cpu", depth=1) as run:
     run.submit(x=np.float32([0, 1, 1]))
     if os.fork() == 0:

@@ -173,7 +173,6 @@ def filled(name, *sides):
     return f"{name}_ = Constant<value_ints = {list(sides)}>()  {name} = ConstantOfShape({name}_) "
 
 
-SQUARE = filled("a", 2000, 2000)
 EXPLODING = {
     "a constant": filled("y", 1 << 40),
     "a stream": "s = Constant<value_ints = [1000000, 1000000, 1]>()  y = Expand(x, s)",
@@ -185,7 +184,8 @@ EXPLODING = {
     + "y = MaxPool<kernel_shape = [1, 1], pads = [99999, 99999, 99999, 99999], strides = [99999, 99999]>(a)",
     "the work of pooling": filled("a", 1, 1, 2000, 2000) + "y = MaxPool<kernel_shape = [128, 128]>(a)",
     "the work of convolving": filled("a", 1, 1, 2000, 2000) + filled("w", 1, 1, 999, 999) + "y = Conv(a, w)",
-    "the work of an Einsum": SQUARE + 'y = Einsum<equation = "ij,jk,kl->il">(a, a, a)',
+    "the work of an Einsum": filled("a", 1650, 1650)
+    + 'b = Cast<to = 6>(a)  y = Einsum<equation = "ij,jk,kl->il">(b, b, b)',
     "axes": "a = Constant<value = int64[1, 1, 1, 1, 1, 1, 1, 1, 1, 1] {0}>()  b = Cast<to = 7>(x) "
     + "c = Gather(a, b)  d = Gather(c, c)  e = Gather(d, d)  f = Gather(e, e)  y = Gather(f, f)",
 }

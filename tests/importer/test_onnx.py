@@ -206,9 +206,9 @@ def test_an_operator_that_we_lack_runs_on_onnx_runtime(device, tmp_path):
 
 def test_strict_lists_all_that_is_missing(tmp_path):
     text = """g (float[N, 3, 3] x) => (double[N] a, int64[3, K] b, float[N, 3, 3] c, float[N, 3, 3] d, float[M, L] e)
-    <bool yes = {1}> {
+    <bool yes = {1}, int64[2] twice = {1, 2}> {
         det = Det(x)  a = Cast<to = 11>(det)
-        b = NonZero(x)
+        every = NonZero(x)  b = Tile(every, twice)
         mystery = local.Mystery(x)  c = Mod<fmod = 1>(mystery, mystery)  d = local.Riddle(c)
         sides = Cast<to = 7>(det)  kept = Dropout(x, , yes)  e = Reshape(kept, sides)
         unread = local.Unread(x)
@@ -220,8 +220,8 @@ def test_strict_lists_all_that_is_missing(tmp_path):
         "Cast on float64",
         "Det",
         "Dropout in training mode",
-        "NonZero",
         "Reshape whose input shape depends on the data",
+        "Tile on a length that depends on the data",
         "local.Mystery",
         "local.Riddle",
     ]

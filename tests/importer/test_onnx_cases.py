@@ -12,6 +12,7 @@ from aclflow import Graph
 from aclflow import nodes as n
 from aclflow.importer.model import Model  # noqa: F401 (it fills the table)
 from aclflow.importer.table import TABLE
+from aclflow.nodes.detection._bounded import before_trimming
 from tests.support import on
 from tests.support.environment import ROOT
 from tests.support.onnx_support import backend_cases
@@ -63,7 +64,7 @@ def built(case, folder):
         operands.append(n.input("unread"))
     onnx.save(model, path := folder / f"{name}.onnx")
     streams = n.onnx(path, *operands)
-    if missing := streams[0]._port.node.operation.fallback.missing:
+    if missing := before_trimming(streams[0])._port.node.operation.fallback.missing:
         assert not any("as it is here" in each for each in missing), missing
         return None, missing
     return [streams[number] for number in range(len(outputs))], arrays
@@ -108,9 +109,29 @@ def compare(actual, expected, rtol, atol):
         np.testing.assert_array_equal(actual, expected)
 
 
-@pytest.mark.parametrize("operator", TRANSLATED)
+# All of Einsum's cases are in types that devices lack, so a later test converts them.
+@pytest.mark.parametrize("operator", [name for name in TRANSLATED if name != "Einsum"])
 def test_backend_cases(operator, device, cases, tmp_path):
     check(cases[operator], device, tmp_path)
+
+
+def in_float32(case):
+    name, serialized, inputs, outputs, rtol, _ = case
+    model = onnx.load_model_from_string(serialized)
+    for declared in (*model.graph.input, *model.graph.output):
+        if declared.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE:
+            declared.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    narrowed = (
+        [e.astype(np.float32) if e.dtype == np.float64 else e for e in each] for each in (inputs, outputs)
+    )
+    return name, model.SerializeToString(), *narrowed, rtol, 1e-6
+
+
+@pytest.mark.parametrize("operator", ["CumProd", "CumSum", "Einsum"])
+def test_cases_that_onnx_gives_only_in_float64(operator, device, cases, tmp_path):
+    group = [in_float32(case) for case in cases[operator] if case[2][0].dtype == np.float64]
+    assert len(list(claimed(group, tmp_path))) == len(group) > 5
+    check(group, device, tmp_path)
 
 
 @on("cpu")

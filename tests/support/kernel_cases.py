@@ -230,6 +230,19 @@ NETWORKS = {
         lambda *two: nn.detection_post_process(*two, PRIORS, capacity=5), SCORES, floats(1, 20, 4)
     ),
     "roi_align": case(lambda s, boxes: nn.roi_align(s, boxes, width=2, height=3), TENSOR, CORNERS[:, :3]),
+    "roi_pool": case(lambda s, boxes: nn.roi_pool(s, boxes, width=2, height=3), TENSOR, CORNERS[:, :3]),
+    "gather_nd": case(lambda s, at: nn.gather_nd(s, at), TENSOR[0], np.int32([[4, -1], [9, 2], [0, 0]])),
+    "scatter": case(
+        lambda s, at, new: [nn.scatter(s, at, new, reduction=each) for each in ("replace", "sum")],
+        *(floats(3), np.int32(pixels(600) > 9) * 2 - np.int32(pixels(600) > 250) * 7, floats(600)),
+    ),
+    "cumsum": case(lambda s: nn.cumsum(s, axis=0, reverse=True), floats(131, 2)),
+    "box_nms_limit": case(
+        lambda *two: [
+            each for way in ("hard", "gaussian") for each in nn.box_nms_limit(*two, method=way, capacity=6)
+        ],
+        *(CORNERS, SCORES),
+    ),
     "grid_sample": case(
         lambda *two: [nn.grid_sample(*two), nn.grid_sample(*two, mode="cubic", padding="reflection")],
         *(TENSOR, floats(1, 3, 4, 2)),

@@ -6,6 +6,7 @@ from . import (
     constants,
     detecting,
     elementwise,
+    indexing,
     microsoft,
     moving,
     normalizing,
@@ -14,4 +15,5 @@ from . import (
     reshaping,
     resizing,
     sampling,
+    selecting,
 )

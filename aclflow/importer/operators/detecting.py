@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...ir.network import Symbol
 from ...layers.ranking import top_k
-from ...layers.regions import MOST_SAMPLES, RoiAlign
+from ...layers.regions import MOST_SAMPLES, RoiAlign, RoiPool
 from ..table import Missing, OnnxNode, integers, operator
 
 
@@ -22,3 +22,9 @@ def _roi_align(node: OnnxNode, x: Symbol, regions: Symbol, items: Symbol) -> Sym
     size = node["output_width"], node["output_height"]
     layer = RoiAlign(*size, node["spatial_scale"], node["sampling_ratio"], aligned, node["mode"] == "max")
     return layer(x, regions, items)
+
+
+@operator("MaxRoiPool")
+def _roi_pool(node: OnnxNode, x: Symbol, regions: Symbol) -> Symbol:
+    height, width = node["pooled_shape"]
+    return RoiPool(width, height, node["spatial_scale"])(x, regions)

@@ -54,6 +54,10 @@ _WITH_ATTRIBUTES: dict[str, tuple[Callable[..., Symbol], str]] = {
     "ThresholdedRelu": (activations.thresholded_relu, "alpha"),
 }
 _OF_MANY = {"Max": f.maximum, "Mean": f.add, "Min": f.minimum, "Sum": f.add}
+# Each element of these operators' results depends only on the elements of the inputs that broadcast to it.
+ELEMENTWISE = frozenset(
+    {*_PLAIN, *_WITH_ATTRIBUTES, *_OF_MANY, "BitShift", "Cast", "Clip", "Gelu", "IsInf", "Mod"}
+)
 
 
 @operator(*_PLAIN)

@@ -30,8 +30,8 @@ def _split(node: OnnxNode, x: Symbol, sizes: Symbol | None = None) -> list[Symbo
     return shapes.split(x, given or shapes.shares(x.shape[axis], len(node.outputs)), axis)
 
 
-@operator("Slice", constants=[1, 2, 3, 4])
-def _slice(node: OnnxNode, x: Symbol, *operands: Symbol | None) -> Symbol:
+def slices_of(node: OnnxNode, x: Symbol, *operands: Symbol | None) -> dict[int, slice]:
+    """Returns what a Slice node cuts from each axis that it names."""
     names = "starts", "ends", "axes", "steps"
     given = {**node.attributes, **{n: integers(s) for n, s in zip(names, operands, strict=False) if s}}
     starts, ends = given["starts"], given["ends"]
@@ -41,7 +41,12 @@ def _slice(node: OnnxNode, x: Symbol, *operands: Symbol | None) -> Symbol:
     ends = [None if end in (2**31 - 1, 2**63 - 1) else end for end in ends]
     # Unlike Python, ONNX moves a start that is before the axis onto it, also when it steps backward.
     runs = zip(axes, starts, ends, steps, strict=True)
-    return shapes.sliced(x, {k: slice(max(start, -x.shape[k]), end, step) for k, start, end, step in runs})
+    return {k: slice(max(start, -x.shape[k]), end, step) for k, start, end, step in runs}
+
+
+@operator("Slice", constants=[1, 2, 3, 4])
+def _slice(node: OnnxNode, x: Symbol, *operands: Symbol | None) -> Symbol:
+    return shapes.sliced(x, slices_of(node, x, *operands))
 
 
 @operator("Gather", "GatherElements")

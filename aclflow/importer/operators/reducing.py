@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from ...graph.errors import GraphError
 from ...ir.network import Symbol, constant, counting
 from ...layers import formulas as f
+from ...layers.einsum import einsum
 from ...layers.gathering import gather
 from ...layers.pooling import Window, norm_pool, pool
 from ...layers.reductions import place_of, reduce
+from ...layers.scans import scan
 from ..table import Missing, OnnxNode, integers, operator
 
-_REDUCTIONS = {
+REDUCTIONS = {
     "ReduceL1": "l1",
     "ReduceL2": "l2",
     "ReduceLogSum": "log_sum",
@@ -26,17 +29,31 @@ _REDUCTIONS = {
 }
 
 
-@operator(*_REDUCTIONS, constants=[1])
-def _reduce(node: OnnxNode, x: Symbol, axes: Symbol | None = None) -> Symbol:
+def reduced_axes(node: OnnxNode, x: Symbol, axes: Symbol | None = None) -> Sequence[int]:
     given = node.get("axes") if axes is None else integers(axes)
-    unnamed = () if node.get("noop_with_empty_axes") else range(x.ndim)
-    return reduce(x, _REDUCTIONS[node.operator], given or unnamed, keepdims=bool(node["keepdims"]))
+    return given or (() if node.get("noop_with_empty_axes") else range(x.ndim))
+
+
+@operator(*REDUCTIONS, constants=[1])
+def _reduce(node: OnnxNode, x: Symbol, axes: Symbol | None = None) -> Symbol:
+    return reduce(x, REDUCTIONS[node.operator], reduced_axes(node, x, axes), keepdims=bool(node["keepdims"]))
 
 
 @operator("ArgMax", "ArgMin")
 def _place(node: OnnxNode, x: Symbol) -> Symbol:
     kind, last = node.operator.removeprefix("Arg").lower(), bool(node.get("select_last_index"))
     return place_of(x, kind, node["axis"], keepdims=bool(node["keepdims"]), last=last)
+
+
+@operator("CumProd", "CumSum", constants=[1])
+def _scan(node: OnnxNode, x: Symbol, axis: Symbol) -> Symbol:
+    kind = "sum" if node.operator == "CumSum" else "product"
+    return scan(x, kind, integers(axis)[0], exclusive=bool(node["exclusive"]), reverse=bool(node["reverse"]))
+
+
+@operator("Einsum")
+def _einsum(node: OnnxNode, *operands: Symbol) -> Symbol:
+    return einsum(node["equation"], operands)
 
 
 @operator("GlobalAveragePool", "GlobalMaxPool")

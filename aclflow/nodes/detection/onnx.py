@@ -16,6 +16,7 @@ from ...graph.stream import Node, Stream
 from ..build import checks as check
 from ..build.construction import node
 from ..build.network import network_many, param_stream
+from ._bounded import before_trimming, without_spare_rows
 from .model import Model, open_model
 from .recognition import OutputOrigin
 
@@ -62,6 +63,7 @@ class _NoOutput(GraphError, KeyError):
 
 def origin_of(streams: Sequence[Stream]) -> OutputOrigin | None:
     """Returns the model whose outputs these streams are, or None unless all come straight from one `onnx` node."""
+    streams = list(map(before_trimming, streams))
     node = streams[0]._port.node
     if (model := _models.get(node)) is None or any(each._port.node is not node for each in streams):
         return None
@@ -118,14 +120,21 @@ def onnx(
     model.stack([position for position, each in enumerate(streams) if each._padded])
     known = [None if each._known.spec is None else input_symbol(each._known.spec) for each in streams]
     names = model.body.outputs
+    reads_crops = any(each._padded for each in streams)
+    fallback = (
+        model.fallback(known, reads_crops=reads_crops) if providers is None else model.on_providers(providers)
+    )
     made = network_many(
         model.define,
         *streams,
-        count=len(names),
+        count=len(names) + len(model.bounded),
         device=device,
-        fallback=model.fallback(known) if providers is None else model.on_providers(providers),
+        fallback=fallback,
         checks_overflow=float16,
         initial_state=[each.initial for each in model.states],
     )
     _models[made[0]._port.node] = model
-    return Outputs(names, made)
+    outputs = list(made[: len(names)])
+    for position, shape in zip(model.bounded, made[len(names) :], strict=True):
+        outputs[position] = without_spare_rows(made[position], shape)
+    return Outputs(names, outputs)

@@ -51,6 +51,11 @@ from ._elementwise import sqrt as sqrt
 from ._elementwise import square as square
 from ._elementwise import squared_difference as squared_difference
 from ._elementwise import subtract as subtract
+from ._indexing import gather_nd as gather_nd
+from ._indexing import max_unpool as max_unpool
+from ._indexing import one_hot as one_hot
+from ._indexing import scatter as scatter
+from ._indexing import scatter_nd as scatter_nd
 from ._normalization import batch_norm as batch_norm
 from ._normalization import dequantize as dequantize
 from ._normalization import group_norm as group_norm
@@ -67,12 +72,15 @@ from ._pooling import global_average_pool as global_average_pool
 from ._pooling import global_max_pool as global_max_pool
 from ._pooling import lp_pool as lp_pool
 from ._pooling import max_pool as max_pool
+from ._pooling import max_pool_indices as max_pool_indices
 from ._pooling import reduce as reduce
 from ._regions import decode_boxes as decode_boxes
 from ._regions import prior_boxes as prior_boxes
 from ._regions import roi_align as roi_align
+from ._regions import roi_pool as roi_pool
 from ._regions import yolo as yolo
 from ._sampling import grid_sample as grid_sample
+from ._selecting import box_nms_limit as box_nms_limit
 from ._selecting import detection_output as detection_output
 from ._selecting import detection_post_process as detection_post_process
 from ._selecting import nms as nms
@@ -96,6 +104,8 @@ from ._spatial import resize as resize
 from ._spatial import space_to_batch as space_to_batch
 from ._spatial import space_to_depth as space_to_depth
 from ._spatial import upsample as upsample
+from ._sums import cumsum as cumsum
+from ._sums import einsum as einsum
 from ._weighted import convolution as convolution
 from ._weighted import fully_connected as fully_connected
 from ._weighted import matmul as matmul

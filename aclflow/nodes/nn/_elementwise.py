@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 import numpy.typing as npt
 
+from ...graph.records import DType
 from ...graph.stream import Stream
 from ...ir.network import Symbol
 from ...layers import formulas as f
@@ -133,6 +134,10 @@ def clip(
     return network(define, check.stream(s), *bounds.values(), device=device)
 
 
+def element_type(dtype: npt.DTypeLike) -> DType:
+    return check.data_type(dtype, list(map(np.dtype, _TYPES.split())))
+
+
 @node
 def cast(s: Stream, dtype: npt.DTypeLike, *, device: str | None = None) -> Stream:
     """`s` in another type. Fractions are cut off and integers wrap round; `quantize` rounds and saturates.
@@ -140,5 +145,5 @@ def cast(s: Stream, dtype: npt.DTypeLike, *, device: str | None = None) -> Strea
     Floats beyond the range of int64 saturate, and NaN gives 0. Beyond a narrower integer type they give no
     particular value.
     """
-    chosen = check.data_type(dtype, list(map(np.dtype, _TYPES.split())))
+    chosen = element_type(dtype)
     return layer(lambda x: f.as_type(x, chosen), s, "anything", device)

@@ -64,6 +64,25 @@ def max_pool(
 
 
 @node
+def max_pool_indices(
+    s: Stream,
+    size: Sides,
+    *,
+    stride: Sides | None = None,
+    padding: Sides | str = 0,
+    dilation: Sides = 1,
+    ceil: bool = False,
+    device: str | None = None,
+) -> Stream:
+    """The int64 position in `s` of each result of `max_pool`, for `max_unpool`. The first of equal values is taken.
+
+    As in ONNX, a position counts through the whole tensor, and does not start again with each channel.
+    """
+    apply = partial(pool, kind="argmax", ceil=ceil)
+    return layer(_pooling(apply, size, stride, padding, dilation), s, "numbers", device)
+
+
+@node
 def average_pool(
     s: Stream,
     size: Sides,

@@ -10,8 +10,9 @@ from ...graph.errors import GraphError, brief
 from ...graph.stream import Stream
 from ...ir.network import Symbol, constant
 from ...layers import boxes as box_layers
-from ...layers.formulas import select, sigmoid
-from ...layers.regions import MOST_SAMPLES, RoiAlign
+from ...layers.formulas import as_type, select, sigmoid
+from ...layers.joining import concatenate
+from ...layers.regions import MOST_SAMPLES, RoiAlign, RoiPool
 from ...layers.shapes import reshape
 from ..build import checks as check
 from ..build.construction import node
@@ -102,6 +103,17 @@ def decode_boxes(
     return network(layer, check.stream(offsets), tensor("priors", priors), device=device)
 
 
+def _regions(x: Symbol, corners: Symbol) -> tuple[Symbol, Symbol]:
+    """Returns the corners as one list, and the item of `x` that each box lies in."""
+    check_features(x)
+    if corners.ndim < 2 or corners.shape[-1] != 4 or (corners.shape[:-2] or (1,)) != x.shape[:1]:
+        raise GraphError(f"for {x}, the boxes must have shape ({x.shape[0]}, R, 4), not {corners.shape}")
+    if corners.value is not None:
+        corners = constant(corners.value, np.float32)
+    items = np.arange(x.shape[0], dtype=np.int32).repeat(corners.shape[-2])
+    return reshape(corners, (len(items), 4)), constant(items)
+
+
 @node
 def roi_align(
     s: Stream,
@@ -124,13 +136,28 @@ def roi_align(
     layer = RoiAlign(*size, check.positive("scale", scale), taps, aligned, takes_max=False)
 
     def define(x: Symbol, corners: Symbol) -> Symbol:
-        check_features(x)
-        if corners.ndim < 2 or corners.shape[-1] != 4 or (corners.shape[:-2] or (1,)) != x.shape[:1]:
-            raise GraphError(f"for {x}, the boxes must have shape ({x.shape[0]}, R, 4), not {corners.shape}")
-        if corners.value is not None:
-            corners = constant(corners.value, np.float32)
-        items = np.arange(x.shape[0], dtype=np.int32).repeat(corners.shape[-2])
-        return layer(x, reshape(corners, (len(items), 4)), constant(items))
+        return layer(x, *_regions(x, corners))
+
+    return network(define, check.stream(s), tensor("boxes", boxes), device=device)
+
+
+@node
+def roi_pool(
+    s: Stream, boxes: Weights, *, width: int, height: int, scale: float = 1, device: str | None = None
+) -> Stream:
+    """`(N * R, C, height, width)`: the largest feature in each bin of each of the `(N, R, 4)` or `(R, 4)` corners.
+
+    This is the ROI pooling of Fast R-CNN. Corners are multiplied by `scale` and rounded to whole pixels, which are
+    part of the box. A bin that lies outside the features gives 0.
+    """
+    layer = RoiPool(
+        check.fixed("width", width), check.fixed("height", height), check.positive("scale", scale)
+    )
+
+    def define(x: Symbol, boxes: Symbol) -> Symbol:
+        corners, items = _regions(x, boxes)
+        parts = reshape(items, (items.size, 1)), corners
+        return layer(x, concatenate([as_type(each, np.float32) for each in parts], 1))
 
     return network(define, check.stream(s), tensor("boxes", boxes), device=device)
 

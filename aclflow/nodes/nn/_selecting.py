@@ -11,8 +11,13 @@ import numpy.typing as npt
 from ...graph.errors import GraphError
 from ...graph.stream import Stream
 from ...ir.network import Symbol, constant
+from ...layers import formulas as f
 from ...layers import ranking
 from ...layers.boxes import DecodeBoxes, tiled
+from ...layers.gathering import gather_elements, gather_nd
+from ...layers.joining import stack
+from ...layers.reductions import reduce
+from ...layers.selection import METHODS, SelectBoxes
 from ...layers.shapes import reshape, sliced, transpose
 from ...layers.suppression import Suppress
 from ..build import checks as check
@@ -83,6 +88,75 @@ def nms(
         return reshape(indices, (*outer, layer.capacity)), reshape(count, outer)
 
     return network_many(define, check.stream(boxes), check.stream(scores, "scores"), count=2, device=device)
+
+
+@node
+def box_nms_limit(
+    boxes: Weights,
+    scores: Stream,
+    *,
+    threshold: float = 0.05,
+    max_overlap: float = 0.3,
+    method: str = "hard",
+    sigma: float = 0.5,
+    min_score: float = 0.001,
+    background: int | None = 0,
+    capacity: int = 100,
+    inclusive: bool = False,
+    device: str | None = None,
+) -> tuple[Stream, ...]:
+    """`boxes, scores, classes, count`: the last layer of Faster R-CNN, which is ACL's BoxWithNonMaximaSuppressionLimit.
+
+    `scores` are `(N, R, classes)`. `boxes` are corners, either `(N, R, 4 * classes)` as `decode_boxes` gives them, or
+    `(N, R, 4)` for all classes. In each class but `background`, the boxes that score above `threshold` go through
+    non-maximum suppression. The `capacity` strongest of each image are kept, in order, and are followed by zeros
+    with the class -1.
+
+    With the `method` "hard", a box removes a weaker one if their intersection over union (IoU) is above `max_overlap`.
+    The other two are Soft-NMS. "linear" instead multiplies that box's score by `1 - IoU`, and "gaussian" multiplies
+    every weaker score by `exp(-IoU ** 2 / sigma)`. A box is then removed once its score is under `min_score`.
+    `inclusive` is as in `decode_boxes`.
+    """
+    least, overlap, most = _limits(threshold, max_overlap, capacity)
+    ignored = -1 if background is None else check.fixed("background", background, 0)
+    soft = (
+        check.choice("method", method, METHODS),
+        check.positive("sigma", sigma),
+        real("min_score", min_score),
+    )
+    layer = SelectBoxes(most, overlap, least, False, bool(inclusive), *soft)
+
+    def define(corners: Symbol, strengths: Symbol) -> Sequence[Symbol]:
+        _check_scores(strengths, ignored + 1)
+        items, total, classes = strengths.shape
+        shapes = (items, total, 4), (items, total, 4 * classes)
+        if corners.shape not in shapes or {corners.dtype.kind, strengths.dtype.kind} != {"f"}:
+            raise GraphError(
+                f"it takes floats, and for these scores boxes of shape {shapes[0]} or {shapes[1]}, "
+                f"not {corners} and {strengths}"
+            )
+        sets = corners.shape[2] // 4
+        corners = transpose(reshape(corners, (items, total, sets, 4)), (0, 2, 1, 3))
+        takes_part = constant(np.arange(classes)[:, None] != ignored)
+        by_class = f.select(takes_part, transpose(strengths, (0, 2, 1)), f.number(-math.inf))
+        indices, survivors, _ = layer.apply(corners, by_class)
+        best, places = ranking.top_k(reshape(survivors, (items, classes * most)), most)
+        places = f.as_type(places, np.int32)
+        kinds = f.divide(places, constant(most, np.int32))
+        chosen = gather_elements(reshape(indices, (items, classes * most)), places, 1)
+        # The index of a class is clamped, so it also finds boxes that all the classes share.
+        found = gather_nd(corners, stack([kinds, chosen], 2), 1)
+        is_real = f.greater_equal(chosen, constant(0, np.int32))
+        return (
+            f.select(reshape(is_real, (items, most, 1)), found, f.number(0)),
+            f.as_type(f.select(is_real, best, f.number(0)), strengths.dtype),
+            f.select(is_real, kinds, constant(-1, np.int32)),
+            reduce(f.as_type(is_real, np.int32), "sum", [1], keepdims=False),
+        )
+
+    return network_many(
+        define, tensor("boxes", boxes), check.stream(scores, "scores"), count=4, device=device
+    )
 
 
 @node
