@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from aclflow import DeviceError, Graph
+from aclflow import DETECTION, DeviceError, Graph
 from aclflow import nodes as n
 from aclflow.devices import catalog
 from tests.support import apply, finish, finish_in_batches, on, same
@@ -142,6 +142,46 @@ def test_onnx_runtime_gives_the_same_streams_without_a_gpu(monkeypatch, tmp_path
     assert "there is no GPU" in plan
     for frame, expected in zip(ours, by_onnx_runtime(path, *FRAMES), strict=True):
         same(frame["y"], expected["y"])
+
+
+def test_worker_processes_give_the_true_rows(tmp_path):
+    path = model(RUNS["rows through indices"], tmp_path)
+    cameras = n.merge(n.frames(FRAMES[:3], name="0"), n.frames(FRAMES[3:], name="3"))
+    frames = finish(Graph(**n.onnx(path, cameras)), strict=True, processes=2)[0]
+    frames.sort(key=lambda frame: int(frame.source) + frame.index)
+    for frame, expected in zip(frames, by_onnx_runtime(path, *FRAMES), strict=True):
+        same(frame["y"], expected["y"])
+
+
+def test_a_selection_within_each_crop_keeps_the_crops_apart(tmp_path):
+    path = saved(
+        """m (float[1, 3, 2, 2] x) => (float[1] y) <float level = {99}, int64[1] back = {-1}> {
+        flat = Reshape(x, back)  high = Greater(flat, level)  kept = Compress(flat, high)  y = ReduceSum(kept) }""",
+        tmp_path,
+    )
+    found = np.zeros(3, DETECTION)
+    found["x"], found["width"], found["height"] = (0, 2, 4), 2, 2
+    picture = np.uint8([[100, 100, 0, 0, 200, 50]] * 2)[..., None].repeat(3, 2)
+    result = apply(
+        lambda *two: n.onnx(path, n.crops(*two, width=2, height=2))[0], picture, found, device="cpu"
+    )
+    assert result.tolist() == [1200, 0, 1200]
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore")
+def test_torchvisions_batched_nms_as_it_is_exported(device, tmp_path):
+    torch, operators = pytest.importorskip("torch"), pytest.importorskip("torchvision.ops")
+
+    class Detections(torch.nn.Module):
+        def forward(self, x):
+            rows = x[x[:, 4] > 0.5]
+            return rows[operators.batched_nms(rows[:, :4], rows[:, 4], rows[:, 5], 0.4)[:12]]
+
+    path = tmp_path / "model.onnx"
+    torch.onnx.export(Detections(), torch.from_numpy(FRAMES[0]), path, output_names=["y"], dynamo=False)
+    for x, frame in zip(FRAMES, by_aclflow(path, *FRAMES, device=device)[0], strict=True):
+        same(frame["y"], Detections()(torch.from_numpy(x)).numpy())
 
 
 def test_later_layers_see_only_the_true_rows(tmp_path):

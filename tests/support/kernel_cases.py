@@ -55,6 +55,22 @@ def records(dtype, count, **fields):
     return made
 
 
+def yolo_head(extra):
+    """Boxes within 24 pixels, the scores of two classes, and `extra` more values."""
+    return random.random((1, 6 + extra, 21), np.float32) * np.float32([20] * 4 + [1] * (2 + extra))[:, None]
+
+
+def segmented(picture, output, prototypes):
+    geometry = n.letterbox(picture, width=24, height=24)[1]
+    boxes, masks = n.instance_masks(output, prototypes, geometry=geometry, layout="yolov8", capacity=5)
+    return n.draw_masks(picture, masks, boxes)
+
+
+def posed(picture, output):
+    points = n.keypoints(output, kpt_shape=(2, 3), layout="yolov8", capacity=5)[1]
+    return points, n.draw_skeleton(picture, points, limbs=[(0, 1)])
+
+
 def shifted(found):
     moved = found.copy()
     moved["x"] += 2
@@ -185,6 +201,15 @@ VISION = {
     "detections": case(
         n.detections, random.random((1, 7, 24), np.float32) * np.float32([9] * 4 + [1] * 3)[:, None]
     ),
+    "antialias": case(lambda s: n.letterbox(s, width=10, height=6, antialias=True)[0], RGB, tolerance=1),
+    "detections, of DETR": case(
+        partial(n.detections, layout="detr", threshold=0.3),
+        floats(1, 9, 4),
+        random.random((1, 9, 4), np.float32),
+    ),
+    "instance_masks": case(segmented, RGB, yolo_head(3), floats(1, 3, 6, 6)),
+    "keypoints": case(posed, RGB, yolo_head(6)),
+    "rotated_boxes": case(partial(n.rotated_boxes, layout="yolov8"), yolo_head(1), tolerance=0.01),
     "detections, with priors": case(
         lambda *two: n.detections(*two, layout="ssd", priors=PRIORS), SCORES, floats(1, 20, 4)
     ),
