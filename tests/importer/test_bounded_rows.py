@@ -8,6 +8,7 @@ from aclflow import nodes as n
 from aclflow.devices import catalog
 from tests.support import apply, finish, finish_in_batches, on, same
 from tests.support.onnx_support import by_aclflow, by_onnx_runtime, by_operator, saved
+from tests.support.twins import twin
 
 NUMBERS = {
     "zero": 0,
@@ -146,7 +147,7 @@ def test_onnx_runtime_gives_the_same_streams_without_a_gpu(monkeypatch, tmp_path
 
 def test_worker_processes_give_the_true_rows(tmp_path):
     path = model(RUNS["rows through indices"], tmp_path)
-    cameras = n.merge(n.frames(FRAMES[:3], name="0"), n.frames(FRAMES[3:], name="3"))
+    cameras = n.merge({"0": n.frames(FRAMES[:3]), "3": n.frames(FRAMES[3:])})
     frames = finish(Graph(**n.onnx(path, cameras)), strict=True, processes=2)[0]
     frames.sort(key=lambda frame: int(frame.source) + frame.index)
     for frame, expected in zip(frames, by_onnx_runtime(path, *FRAMES), strict=True):
@@ -208,3 +209,19 @@ def test_suppression_of_many_classes_with_ties(centred, device, tmp_path):
     )
     result = apply(lambda *two: n.onnx(path, *two, *settings)[0], corners, scores, device=device)
     same(result, by_operator("NonMaxSuppression", corners, scores, *settings, center_point_box=centred)[0])
+
+
+@pytest.mark.heavy
+def test_suppression_after_matrix_units(tmp_path):
+    """The convolution copies its input, which float16 holds exactly, so the boxes must be ONNX Runtime's."""
+    text = f"""m (float[40, 6] given, float[6, 6, 1, 1] w) => (float[K, 6] y)
+    <{CONSTANTS}, int64[4] s = {{1, 6, 5, 8}}> {{
+        planes = Transpose(given)  image = Reshape(planes, s)  copy = Conv(image, w)
+        lines = Flatten<axis = 2>(copy)  x = Transpose(lines)  {START} {RUNS["rows through indices"]} }}"""
+    path, weights = saved(text, tmp_path), np.eye(6, dtype=np.float32)[..., None, None]
+    graph = Graph(**n.onnx(path, n.frames(FRAMES), weights, float16=True))
+    frames, _, plan = finish_in_batches(graph, twin("cl", matrix_units=True), strict=True)
+    assert "matrix" in plan.replace("matrix_cl", "")
+    expected = by_onnx_runtime(model(RUNS["rows through indices"], tmp_path), *FRAMES)
+    for frame, theirs in zip(frames, expected, strict=True):
+        same(frame["y"], theirs["y"])

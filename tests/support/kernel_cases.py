@@ -22,6 +22,7 @@ from aclflow.devices.tuning.search import every_way
 from aclflow.devices.tuning.tuner import Tuner
 from aclflow.graph.spec import plain_spec
 from aclflow.nodes import build, nn
+from aclflow.nodes.detection import detector
 
 random = np.random.default_rng(0)
 
@@ -69,6 +70,18 @@ def segmented(picture, output, prototypes):
 def posed(picture, output):
     points = n.keypoints(output, kpt_shape=(2, 3), layout="yolov8", capacity=5)[1]
     return points, n.draw_skeleton(picture, points, limbs=[(0, 1)])
+
+
+def upright(output):
+    """What `n.detections` builds for a model whose metadata says that its boxes are rotated."""
+    settings = {
+        "geometry": None,
+        "layout": "yolov8",
+        "checks_ranges": False,
+        "threshold": 0.5,
+        "max_overlap": 0.45,
+    }
+    return detector.detections(output, extra=1, rotated=True, **settings)
 
 
 def shifted(found):
@@ -209,6 +222,7 @@ VISION = {
     ),
     "instance_masks": case(segmented, RGB, yolo_head(3), floats(1, 3, 6, 6)),
     "keypoints": case(posed, RGB, yolo_head(6)),
+    "detections, of rotated boxes": case(upright, yolo_head(1), tolerance=0.01),
     "rotated_boxes": case(partial(n.rotated_boxes, layout="yolov8"), yolo_head(1), tolerance=0.01),
     "detections, with priors": case(
         lambda *two: n.detections(*two, layout="ssd", priors=PRIORS), SCORES, floats(1, 20, 4)
