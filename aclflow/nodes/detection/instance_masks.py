@@ -68,9 +68,10 @@ def _decode(
     words: Array,
     rows: int,
     columns: int,
+    channels: int,
 ) -> None:
-    maps = prototypes.reshape(-1, rows, columns)
-    weights = unpack_records(coefficients, values_record(len(maps)))[0]["values"]
+    maps = prototypes.reshape(channels, rows, columns)
+    weights = unpack_records(coefficients, values_record(channels))[0]["values"]
     for weight, (left, top, right, bottom, offset, _) in zip(weights, table[1:].tolist(), strict=False):
         if left == right or top == bottom:
             packed = packed_region(np.zeros((bottom - top, right - left), bool), left)
@@ -89,7 +90,6 @@ def _words(table: Tensor, coefficients: Tensor, prototypes: Tensor, geometry: Te
         raise GraphError(f"prototypes must have the shape (1, M, h, w), not {shape}")
     channels, rows, columns = prototypes.spec.shape[-3:]
     constants = {
-        "CHANNELS": channels,
         "TABLE_COLUMNS": TABLE_COLUMNS,
         "TILE_ROWS": TILE_ROWS,
         "MARGIN": _MARGIN,
@@ -104,7 +104,7 @@ def _words(table: Tensor, coefficients: Tensor, prototypes: Tensor, geometry: Te
             "geometry": geometry,
         },
         {"words": words_spec(table.spec)},
-        scalars={"rows": rows, "columns": columns},
+        scalars={"channels": channels, "rows": rows, "columns": columns},
         numpy=_decode,
         launches=lambda _: [
             Launch(kernel_source("instance_masks"), "instance_masks", grid, (64,), constants)
@@ -134,8 +134,9 @@ def instance_masks(
     its box, and may overlap others or be empty. Only the pixels of the boxes are computed and stored, as bits.
     `draw_masks` reads them on the device.
 
-    Accuracy: equals Ultralytics' masks with `retina_masks=True`, but for pixels on their outlines. Ultralytics
-    leaves out a box whose mask is empty, and this keeps it.
+    Accuracy: equals Ultralytics' masks with `retina_masks=True`, but for rounding, where the padding is a whole number
+    of the prototypes' pixels. Otherwise Ultralytics interpolates twice, and the outlines differ slightly. It also
+    leaves out a box whose mask is empty, which this keeps.
     """
     maps = values(check.stream(prototypes, "prototypes"), FLOATS)
     placing = geometry_operand(check.stream(geometry, "geometry"))

@@ -8,7 +8,7 @@ from aclflow import Graph, GraphError, Masks, Param
 from aclflow import nodes as n
 from tests.support import apply, noise, same
 
-SIDE, ANCHORS, CLASSES, CHANNELS = 64, 200, 3, 5
+SIDE, ANCHORS, CLASSES, CHANNELS = 64, 200, 3, 32
 # Centres and sizes in the input, strongest first. Two overlap, and one leaves the frame.
 OBJECTS = np.float32(
     [[30.3, 30.1, 24.2, 20.4], [36.1, 33.2, 30.6, 16.2], [58.2, 20.3, 20.2, 30.2], [9.1, 40.2, 5, 3]]
