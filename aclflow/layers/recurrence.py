@@ -181,4 +181,4 @@ def _group(target: Target, units: int) -> int:
     """Returns the size of a GPU's work group that runs this many units at a time, as far as the device allows."""
     fitting = (target.shared_bytes // 4 - 2 * _RESIDENT_UNITS) // MAX_GATES
     most = min(target.max_group, fitting, 128 if units <= 16 else 1024)
-    return 1 << most.bit_length() - 1
+    return max(_LANES, 1 << most.bit_length() - 1)
