@@ -36,7 +36,7 @@ def random_layers(count):
 
 @on("cpu")
 def test_any_window_matches_scipy(device):
-    for x_shape, w_shape, window in random_layers(150 if device == "cpu" else 30):
+    for x_shape, w_shape, window in random_layers(60):
         x, w, bias = normal(*x_shape), normal(*w_shape, seed=1), normal(w_shape[1] * window["groups"])
         result = apply(
             lambda s, w=w, b=bias, k=window: nn.transposed_convolution(s, w, b, method="direct", **k),

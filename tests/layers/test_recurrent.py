@@ -85,8 +85,8 @@ def test_every_operand_as_a_constant_and_as_a_stream(
 @pytest.mark.parametrize(("operator", "attributes"), CELLS)
 def test_random_attributes(operator, attributes, tmp_path):
     random = np.random.default_rng(0)
-    # ONNX Runtime's RNN does not take the parameters in turn, as its other two do and as ONNX says.
-    names = ["Relu", "Tanh", "Sigmoid", "Softsign", "Softplus"]
+    # ONNX Runtime's softplus overflows on a large cell state, and its RNN gives each direction its own alpha and beta.
+    names = ["Relu", "Tanh", "Sigmoid", "Softsign", *["Softplus"] * (operator != "LSTM")]
     names += ["Affine", "LeakyRelu", "ThresholdedRelu", "ScaledTanh", "HardSigmoid", "Elu"] * (
         operator != "RNN"
     )
