@@ -10,11 +10,12 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from ..graph.errors import GraphError, printable
 from .checkpoint import INDEX, WEIGHTS, check_exportable, read_settings, weight_files, without_references
 from .folders import building, link_or_copy, model_folder
-from .onnx_files import MAX_SETTINGS_BYTES, SETTINGS
+from .onnx_files import MAX_SETTINGS_BYTES, PROCESSORS, SETTINGS
 from .repository import Repository
 
 VERSION = 1  # to be raised whenever the same repository would be exported differently
@@ -29,9 +30,25 @@ class CannotExportHere(GraphError):
 
 
 def has_export_sources(repository: Repository) -> bool:
-    """Returns whether a repository has a configuration, and either weights or an export in the cache."""
+    """Returns whether the files that are cached of a repository are enough to give its export.
+
+    Another program may have fetched the weights without the image processor, and an export that was made without
+    that would be kept.
+    """
     names = repository.sizes.keys()
-    return "config.json" in names and (bool(names & {WEIGHTS, INDEX}) or _model(repository).is_file())
+    if (
+        (is_exported := _model(repository).is_file())
+        or "config.json" not in names
+        or not names & {WEIGHTS, INDEX}
+    ):
+        return is_exported
+    config = read_settings(repository, repository.fetch("config.json"))
+    return _states_preprocessing(repository, config)
+
+
+def _states_preprocessing(repository: Repository, config: dict[str, Any]) -> bool:
+    """Returns whether a repository has an image processor, or is one of timm's, which need none."""
+    return "architecture" in config or any(name in repository.sizes for name in PROCESSORS)
 
 
 def exported(repository: Repository) -> list[Path]:
@@ -75,7 +92,7 @@ def _export(repository: Repository, model: Path) -> None:
             shutil.copyfile(file, draft / name)
             (source / name).write_text(cleaned[name])
         try:
-            if own_code or (len(names) == 1 and "architecture" not in config):
+            if own_code or not _states_preprocessing(repository, config):
                 _run_exporter(source)  # it is likely to refuse, and the weights would be downloaded in vain
             for name in weights:
                 link_or_copy(repository.fetch(name), source / name)

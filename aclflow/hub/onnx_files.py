@@ -14,7 +14,8 @@ from .folders import building, link_or_copy, model_folder
 from .repository import Repository, listing
 from .weights import external_tensors
 
-SETTINGS = ("config.json", "preprocessor_config.json", "processor_config.json")
+PROCESSORS = ("preprocessor_config.json", "processor_config.json")
+SETTINGS = ("config.json", *PROCESSORS)
 MAX_SETTINGS_BYTES = 1 << 26
 _PLAIN = ("model.onnx", "onnx/model.onnx")
 # The words with which publishers mark a quantised, half-precision or otherwise altered copy.

@@ -7,6 +7,8 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
+from huggingface_hub import constants
+
 from ..devices.caches import read_cached, write_cached
 from ..graph.errors import GraphError
 from .address import Address
@@ -48,7 +50,7 @@ def resolve(address: Address) -> Result:
                 ".onnx file"
             ) from None
         raise GraphError(str(error)) from None
-    write_cached("addresses", str(address), json.dumps(result).encode())
+    write_cached("addresses", _key(address), json.dumps(result).encode())
     return result
 
 
@@ -58,9 +60,13 @@ def _prepare(repository: Repository) -> Result:
     return Result(repository.commit, VERSION, [str(file.absolute()) for file in files])
 
 
+def _key(address: Address) -> tuple[str, str]:
+    return str(address), constants.HF_HUB_CACHE
+
+
 def _last_result(address: Address) -> Result | None:
     """Returns what the address gave when the hub last answered, if all of its files still exist."""
-    if not (stored := read_cached("addresses", str(address))):
+    if not (stored := read_cached("addresses", _key(address))):
         return None
     result = Result(*json.loads(stored))
     return result if all(Path(file).is_file() for file in result.files) else None

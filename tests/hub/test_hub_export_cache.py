@@ -85,6 +85,10 @@ def test_weights_in_the_clients_cache_are_exported_offline(hub, exports, disconn
     disconnect()
     assert model_file("hf://a/b").is_file()
     assert len(exports()) == 2
+    shutil.rmtree(tmp_path / "cache")
+    next(tmp_path.rglob("preprocessor_config.json")).unlink()
+    with pytest.raises(GraphError, match="is not in the cache"):
+        model_file("hf://a/b")
 
 
 def test_without_the_extra_an_update_is_put_off_and_a_new_model_says_what_to_install(
