@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import traceback
 from pathlib import Path
-from typing import Any
 
 import onnxruntime
 import torch
@@ -14,9 +13,9 @@ from onnxscript import ir
 from . import Refused, reason
 from .comparing import difference
 from .modules import Size, Wrapper
+from .patches import keep_sizes_symbolic
 
 _OPSET = 18
-_TORCH_LINSPACE = torch.linspace
 _Shape = tuple[int, int, int, int]
 
 
@@ -26,6 +25,7 @@ def convert(module: Wrapper, channels: int, sizes: list[Size], target: Path) -> 
     The batch is dynamic, and so are the height and width if there are several `sizes`. If that export fails, or
     differs from the module, it is tried again with those axes fixed.
     """
+    keep_sizes_symbolic()
     failures = []
     for has_any_size, has_any_batch in itertools.product((True, False)[len(sizes) == 1 :], (True, False)):
         shapes = [(1, channels, *sizes[0]), (1 + has_any_batch, channels, *sizes[-1 if has_any_size else 0])]
@@ -42,20 +42,11 @@ def convert(module: Wrapper, channels: int, sizes: list[Size], target: Path) -> 
     raise Refused(failures[-1])
 
 
-def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> torch.Tensor:
-    """Replaces `torch.linspace`, which would fix a dynamic number of steps at that of the example."""
-    if not isinstance(steps, torch.SymInt):
-        return _TORCH_LINSPACE(start, end, steps, **options)
-    places = torch.arange(steps, device=options.get("device")).to(options.get("dtype") or torch.float32)
-    return start + places * (end - start) / places[-1].clamp(min=1)
-
-
 def _write(module: Wrapper, shapes: list[_Shape], target: Path) -> None:
     """Exports the module, with the axes in which the two `shapes` differ as the dynamic ones."""
     first, second = shapes
     axes = {0: "batch"} if first[0] != second[0] else {}
     axes |= {2: "height", 3: "width"} if first[2:] != second[2:] else {}
-    torch.linspace = _linspace
     program = torch.onnx.export(
         module,
         (torch.zeros(second[0], *first[1:]),),  # an axis whose example is 1 cannot be dynamic
