@@ -68,7 +68,7 @@ def real_detr(transformers, data):
     backbone = {"model_type": "timm_backbone", "backbone": "resnet50", "out_indices": [1, 2, 3, 4]}
     stated = transformers.DetrConfig.get_config_dict(name)[0]
     config = transformers.DetrConfig.from_dict(stated | {"backbone": None, "backbone_config": backbone})
-    model = transformers.DetrForObjectDetection.from_pretrained(name, config=config)
+    model = transformers.DetrForObjectDetection.from_pretrained(name, config=config, use_kernels=False)
     processor = transformers.AutoImageProcessor.from_pretrained(name)
     return (
         Model(f"hf://{name}"),
@@ -88,7 +88,7 @@ def test_detr_finds_the_cat_the_people_and_the_cars(real_detr, where):
 
 def test_vit_gives_its_reference_score(transformers, where):
     name = "google/vit-base-patch16-224"
-    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    model = transformers.AutoModelForImageClassification.from_pretrained(name, use_kernels=False)
     inputs = transformers.AutoImageProcessor.from_pretrained(name)(images=CAT, return_tensors="pt")
     chances = model(**inputs).logits.softmax(1)[0].numpy()
     [frame] = results(pipelines.classify, [CAT], f"hf://{name}", where)
@@ -99,9 +99,8 @@ def test_vit_gives_its_reference_score(transformers, where):
 
 def test_dinov2s_embeddings_agree(transformers, where):
     name = "facebook/dinov2-small"
-    model, processor = (
-        e.from_pretrained(name) for e in (transformers.AutoModel, transformers.AutoImageProcessor)
-    )
+    model = transformers.AutoModel.from_pretrained(name, use_kernels=False)
+    processor = transformers.AutoImageProcessor.from_pretrained(name)
 
     def cosines(ours, pictures, **options):
         inputs = processor(images=[Image.fromarray(e) for e in pictures], return_tensors="pt", **options)
@@ -124,9 +123,8 @@ def test_dinov2s_embeddings_agree(transformers, where):
 
 @pytest.fixture(scope="module", params=["RTDetr", "RTDetrV2", "DFine", "RfDetr"])
 def random_detr(request, torch, transformers, tmp_path_factory):
-    """A model as aclflow exports it from a repository, and transformers' boxes."""
-    from aclflow.hub.exporter.converting import convert
-    from aclflow.hub.exporter.modules import Size, Wrapper
+    """A model as PyTorch's tracing exporter writes it, and transformers' boxes. `tests/hub` has aclflow's exports."""
+    from aclflow.hub.exporter.modules import Wrapper
 
     torch.manual_seed(0)
     family, side, folder = request.param, 320, tmp_path_factory.mktemp("detr")
@@ -141,7 +139,8 @@ def random_detr(request, torch, transformers, tmp_path_factory):
     calibrate(model, lambda: model(batch).logits, "class_embed")
     for part in (config, processor):
         part.save_pretrained(folder)
-    convert(Wrapper(model, ("logits", "pred_boxes")), 3, [Size(side, side)], folder / "model.onnx")
+    names = ["logits", "pred_boxes"]
+    torch.onnx.export(Wrapper(model, names), batch[:1], folder / "model.onnx", output_names=names, dynamo=False)
     return (
         Model(folder / "model.onnx"),
         pictures,
@@ -200,10 +199,11 @@ def yolox_export(request, torch, tmp_path_factory):
     batch = torch.tensor(np.stack(inputs))
     for layer in model.head.obj_preds:
         layer.bias.fill_(4)
-    calibrate(model, lambda: model(batch), "cls_preds", share=0.001)
+    calibrate(model, lambda: model(batch), "cls_preds", share=0.0005)
+    found = [np.zeros((0, 7)) if each is None else each for each in postprocess(model(batch), 80, 0.5, 0.45)]
     wanted = [
         np.column_stack([each[:, :4] / scale, each[:, 4] * each[:, 5], each[:, 6]])
-        for each, scale in zip(postprocess(model(batch), 80, 0.5, 0.45), scales, strict=True)
+        for each, scale in zip(found, scales, strict=True)
     ]
     model.head.decode_in_inference, path = request.param, tmp_path_factory.mktemp("yolox") / "yolox.onnx"
     torch.onnx.export(model, batch[:1], path, input_names=["images"], output_names=["output"], dynamo=False)
