@@ -239,6 +239,32 @@ NETWORKS = {
         lambda s, w: [nn.transposed_convolution(s, w, stride=2, method=way) for way in ("direct", "gemm")],
         *(TENSOR[..., :3, :4], floats(5, 2, 3, 3)),
     ),
+    "fft": case(lambda s: nn.irfft(nn.complex_multiply(nn.fft(s), s), length=17), floats(2, 24, 2)),
+    "lstm": case(
+        partial(
+            nn.lstm,
+            weights=floats(2, 36, 2),
+            recurrent_weights=floats(2, 36, 9),
+            direction="bidirectional",
+            lengths=[3, 0, 2],
+        ),
+        floats(3, 3, 2),
+    ),
+    "gru": case(
+        partial(nn.gru, weights=floats(9, 2), recurrent_weights=floats(9, 3), linear_before_reset=False),
+        floats(2, 1, 2),
+    ),
+    "quantized lstm": case(
+        partial(
+            nn.quantized_lstm,
+            weights=pixels(12, 2),
+            recurrent_weights=pixels(12, 3),
+            scale=0.01,
+            zero_point=128,
+        ),
+        pixels(2, 1, 2),
+    ),
+    "requantize": case(lambda s: nn.requantize(s, [0.01, 0.3, 2], 9), pixels(4, 3, dtype=np.int32) - 40),
     "quantized convolution": case(
         partial(nn.quantized_convolution, weights=pixels(4, 3, 3, 3), scales=(0.1, 0.01, 9)),
         pixels(1, 3, 5, 7),
@@ -288,7 +314,7 @@ NETWORKS = {
     ),
 }
 CASES = GENERATED | VISION | NETWORKS
-TUNED = ("edges in blocks", "depthwise convolution", "gemm convolution")
+TUNED = ("edges in blocks", "depthwise convolution", "gemm convolution", "gru")
 # Thresholds of size that tiny inputs would not pass, and would then be one strip or band, and never blocks.
 _LOWERED = {
     "aclflow.compiler.render.blocks._FEWEST_PIXELS": 512,
@@ -436,6 +462,7 @@ ONLY_ON_CPUS = {
         "moving.transpose_strips",
         "nn_gemm.multiply_strips",
         "nn_window.convolve_rows",
+        "nn_recurrence.recur_units",
     ),
 }
 ONLY_WITH_MATRIX_UNITS = {
@@ -447,5 +474,5 @@ ONLY_ON_GPUS = {
     *("tiles", "blocks", "convolve.sum_windows", "hysteresis.keep_marked", "hysteresis.mark_regions"),
     *("hysteresis.split_words", "integral.scan_columns", "integral.scan_rows", "integral.sum_band_columns"),
     *("min_max.count_hits", "min_max.list_hits", "moving.move_words", "nn_gemm.multiply_tiles"),
-    "nn_window.convolve_runs",
+    *("nn_window.convolve_runs", "nn_recurrence.recur_lanes"),
 }

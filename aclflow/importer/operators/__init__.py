@@ -16,4 +16,5 @@ from . import (
     resizing,
     sampling,
     selecting,
+    sequences,
 )
