@@ -83,7 +83,7 @@ def test_detr_finds_the_cat_the_people_and_the_cars(real_detr, where):
     frames = results(pipelines.detect, pictures[:count], model, where, threshold=0.7)
     for frame, picture, theirs, kind in zip(frames, pictures, wanted, (17, 1, 3), strict=False):
         assert kind in frame["boxes"]["idx_class"]
-        assert_same_boxes(frame["boxes"], theirs, picture, pixels=1, score=0.02)
+        assert_same_boxes(frame["boxes"], theirs, picture, pixels=0.1, score=0.001)
 
 
 def test_vit_gives_its_reference_score(transformers, where):
@@ -140,7 +140,9 @@ def random_detr(request, torch, transformers, tmp_path_factory):
     for part in (config, processor):
         part.save_pretrained(folder)
     names = ["logits", "pred_boxes"]
-    torch.onnx.export(Wrapper(model, names), batch[:1], folder / "model.onnx", output_names=names, dynamo=False)
+    torch.onnx.export(
+        Wrapper(model, names), batch[:1], folder / "model.onnx", output_names=names, dynamo=False
+    )
     return (
         Model(folder / "model.onnx"),
         pictures,

@@ -30,11 +30,6 @@ STRETCHED, CROPPED, ZOOMED = pillow((8, 8)), pillow((16, 8))[:, 4:12], pillow((3
 SAMPLED = cv2.resize(PICTURE, (16, 8))[:, 4:12] / 255
 
 
-def near(actual, expected):
-    """They differ by at most one level of the pixels, whatever their scale is."""
-    same(actual, expected, np.ptp(expected, axis=(0, 1)).max() / 40)
-
-
 def echo(folder, sides="1, 3, 8, 8", files=None, **metadata):
     """A classifier whose scores are its input."""
     folder.mkdir(exist_ok=True)
@@ -79,14 +74,14 @@ def input_of(model, **settings):
     ],
 )
 def test_an_image_processors_settings_are_followed(tmp_path, caplog, config, expected):
-    near(input_of(echo(tmp_path, "N, 3, H, W", {"preprocessor_config.json": config})), expected)
+    same(input_of(echo(tmp_path, "N, 3, H, W", {"preprocessor_config.json": config})), expected, 1e-4)
     assert not caplog.records
 
 
 def test_a_repositorys_files_are_found_above_its_onnx_folder(tmp_path):
     names = {"id2label": {str(number): f"class {number}" for number in reversed(range(192))}}
     files = {"../preprocessor_config.json": {**NORMALISES, "size": 8}, "../config.json": names}
-    near(input_of(model := echo(tmp_path / "onnx", files=files)), (STRETCHED - MEAN) / STD)
+    same(input_of(model := echo(tmp_path / "onnx", files=files)), (STRETCHED - MEAN) / STD, 1e-4)
     frame = one_frame(pipelines.classify, PICTURE, model)
     assert frame["labels"] == [f"class {number}" for number in frame["classes"]]
     assert "labels" not in one_frame(pipelines.classify, PICTURE, echo(tmp_path / "other"))
@@ -95,7 +90,7 @@ def test_a_repositorys_files_are_found_above_its_onnx_folder(tmp_path):
 def test_timms_settings_are_followed(tmp_path):
     config = {"pretrained_cfg": {"mean": list(MEAN), "std": list(STD), "crop_pct": 0.5}}
     zoomed = pillow((32, 16), Image.BICUBIC)[4:12, 12:20]
-    near(input_of(echo(tmp_path, files={"config.json": config})), (zoomed - MEAN) / STD)
+    same(input_of(echo(tmp_path, files={"config.json": config})), (zoomed - MEAN) / STD, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -111,13 +106,13 @@ def test_timms_settings_are_followed(tmp_path):
     ],
 )
 def test_metadata_is_followed(tmp_path, metadata, expected):
-    near(input_of(echo(tmp_path, **metadata)), expected)
+    same(input_of(echo(tmp_path, **metadata)), expected, 1e-4)
 
 
 def test_arguments_win_over_metadata_which_wins_over_files(tmp_path):
     model = echo(tmp_path, files={"preprocessor_config.json": {**NORMALISES, "size": 8}}, task="classify")
-    near(input_of(model), CROPPED)
-    near(input_of(model, std=1, fit="stretch", format="bgr"), STRETCHED[..., ::-1] * 255)
+    same(input_of(model), CROPPED, 1e-4)
+    same(input_of(model, std=1, fit="stretch", format="bgr"), STRETCHED[..., ::-1] * 255, 1e-4)
     same(input_of(model, antialias=False), SAMPLED, 1e-4)
 
 

@@ -18,6 +18,7 @@ from ...layers.resizing import Resizer
 from ..algorithms.colour import network_colours
 from .fitting import LetterboxFit
 
+_BITS = 22  # of the weights for bytes, as in Pillow
 _FILTERS = {
     "bilinear": (Resizer("linear"), 1),
     "bicubic": (Resizer("cubic", cubic_slope=-0.5), 2),
@@ -37,8 +38,11 @@ def network_samples(picture: Tensor, format: str) -> Tensor:
     return colours
 
 
-def _taps(size: int, span: tuple[int, int], room: int, method: str) -> tuple[Array, Array]:
-    """Returns the first source pixel of each output along an axis, or -1 in the padding, and its weights."""
+def _taps(size: int, span: tuple[int, int], room: int, method: str, bits: int) -> tuple[Array, Array]:
+    """Returns the first source pixel of each output along an axis, or -1 in the padding, and its weights.
+
+    They are integers with `bits` fractional bits, or floats if that is 0.
+    """
     (start, count), (resizer, radius) = span, _FILTERS[method]
     places, widening = np.arange(room) - start, max(size / count, 1)
     centres = (places.clip(0, count - 1) + 0.5) * size / count - 0.5
@@ -46,7 +50,17 @@ def _taps(size: int, span: tuple[int, int], room: int, method: str) -> tuple[Arr
     first = (np.floor(centres - radius * widening) + 1).clip(0, size - taps)
     weights = resizer.weight(np.abs(first[:, None] + np.arange(taps) - centres[:, None]) / widening)
     starts = np.where((places >= 0) & (places < count), first, -1)
-    return starts.astype(np.int32), (weights / weights.sum(1, keepdims=True)).astype(np.float32)
+    weights /= weights.sum(1, keepdims=True)
+    fixed = np.trunc(weights * (1 << bits) + np.copysign(0.5, weights))
+    return starts.astype(np.int32), fixed.astype(np.int32) if bits else weights.astype(np.float32)
+
+
+def _filtered(samples: Array, starts: Array, weights: Array) -> Array:
+    """Returns the samples resized along their first axis."""
+    sums = np.zeros((len(starts), *samples.shape[1:]), weights.dtype)
+    for tap, column in enumerate(weights.T):
+        sums += column[:, None, None] * samples[starts.clip(0) + tap]
+    return ((sums + (1 << _BITS - 1)) >> _BITS).clip(0, 255) if weights.dtype == np.int32 else sums
 
 
 def antialiased(picture: Tensor, fitting: LetterboxFit, format: str, *settings: object) -> Tensor:
@@ -59,47 +73,41 @@ def antialiased(picture: Tensor, fitting: LetterboxFit, format: str, *settings: 
     )
     count, (columns, rows) = 1 if format == "gray" else 3, fitting.spans(spec)
     assert fitting.antialias is not None
-    left, across = _taps(spec.width, columns, width, fitting.antialias)
-    top, down = _taps(spec.height, rows, height, fitting.antialias)
-    row_length, ceiling = spec.width * count, 255.0 * (colours.spec.dtype == np.uint8)
+    bits = _BITS if colours.spec.dtype == np.uint8 else 0
+    left, across = _taps(spec.width, columns, width, fitting.antialias, bits)
+    top, down = _taps(spec.height, rows, height, fitting.antialias, bits)
 
     def numpy(picture: Array, levels: Array, fitted: Array, **_: object) -> None:
         samples, (mean, std, value) = picture.reshape(spec.height, spec.width, count), levels
-        lines = np.zeros((height, spec.width, count), np.float32)
-        sums = np.zeros((height, width, count), np.float32)
-        for tap, weights in enumerate(down.T):
-            lines += weights[:, None, None] * samples[top.clip(0) + tap]
-        for tap, weights in enumerate(across.T):
-            sums += weights[:, None] * lines[:, left.clip(0) + tap]
-        sums = np.rint(sums.clip(0, ceiling)) if ceiling else sums
+        lines = _filtered(np.ascontiguousarray(samples.swapaxes(0, 1)), left, across)
+        sums = _filtered(np.ascontiguousarray(lines.swapaxes(0, 1)), top, down).astype(np.float32)
         sums[top < 0] = sums[:, left < 0] = value
         fitted[0] = ((sums - mean) / std).transpose(2, 0, 1)
 
-    def launches(target: Target) -> list[Launch]:
-        source, constants = kernel_source("antialias"), {"CHANNELS": count}
-        scratch = {"lines": plain_spec((height, row_length), np.float32)}
-        items, group = (1, (1, 4)) if target.schedule == "strips" else (row_length, (128, 1))
+    def launches(_: Target) -> list[Launch]:
+        source, constants = kernel_source("antialias"), {"CHANNELS": count, "BITS": bits}
+        scratch = {"lines": plain_spec((count, spec.height, width), np.float32)}
         return [
-            Launch(source, "filter_down", (items, height), group, constants, scratch=scratch),
-            Launch(source, "filter_across", (width, height), (32, 4), constants),
+            Launch(source, "filter_across", (width, spec.height), (32, 4), constants, scratch=scratch),
+            Launch(source, "filter_down", (width, count * height), (32, 4), constants),
         ]
 
     return routine(
         "antialias",
         {
             "picture": colours,
-            "starts": table(np.asarray, np.concatenate([top, left])),
-            "weights": table(np.asarray, np.concatenate([down.ravel(), across.ravel()])),
+            "starts": table(np.asarray, np.concatenate([left, top])),
+            "weights": table(np.asarray, np.concatenate([across.ravel(), down.ravel()])),
             "levels": table(partial(channel_levels, count), *settings),
         },
         {"fitted": plain_spec((1, count, height, width), np.float32)},
         scalars={
             "width": width,
             "height": height,
-            "row_length": row_length,
+            "rows": spec.height,
+            "columns": spec.width,
             "taps_down": down.shape[1],
             "taps_across": across.shape[1],
-            "ceiling": ceiling,
         },
         numpy=np.errstate(all="ignore")(numpy),
         launches=launches,

@@ -119,7 +119,7 @@ def letterbox(
     image, then those of the input. A place `x` in the image is at `x * scale_x + left` in the input.
 
     Accuracy: for uint8, equals `cv2.cvtColor`, `cv2.resize` and `cv2.copyMakeBorder`, then as `to_tensor`.
-    With `antialias`, photographs are within one level of Pillow's, except where the bicubic filter overshoots 0 or 255.
+    With `antialias`, the resized image equals Pillow's.
     """
     return _letterboxed(
         raw_image(s), LetterboxFit.checked(width, height, fit, antialias), mean, std, value, format, device
@@ -163,10 +163,7 @@ def _letterboxed(
     check.numbers("value", value)
 
     def define(picture: Tensor) -> Tensor:
-        spec, sized = picture.spec, fitting.for_source(picture.spec)
-        (_, across), (_, down) = sized.spans(spec)
-        # Pillow's bilinear filter enlarges as OpenCV's does.
-        if sized.antialias == "bicubic" or (sized.antialias and (across < spec.width or down < spec.height)):
+        if (sized := fitting.for_source(picture.spec)).antialias:
             return antialiased(picture, sized, format, mean, std, value)
         values = _normalised(_fitted(picture, sized, format, value), mean, std)
         return computed(plain_spec((1, len(values), sized.height, sized.width), np.float32), values)

@@ -131,6 +131,7 @@ def test_antialiasing_follows_pillow(device, method):
     cat = data.chelsea()
     for picture, fit, size, (left, top) in [
         (cat, "stretch", (96, 64), (0, 0)),
+        (noise((333, 77, 3)), "stretch", (96, 64), (0, 0)),
         (cat[:, :150], "pad", (32, 64), (32, 0)),
         (cat[:, :150], "corner", (32, 64), (0, 0)),
         (cat[100:103, :301], "stretch", (96, 64), (0, 0)),
@@ -141,7 +142,7 @@ def test_antialiasing_follows_pillow(device, method):
         wanted[top : top + size[1], left : left + size[0]] = resized
         options = {"width": 96, "height": 64, "mean": (1, 2, 3), "std": 2, "fit": fit, "antialias": method}
         tensor = apply(lambda s, options=options: n.letterbox(s, **options)[0], picture.copy(), device=device)
-        same(tensor, planar(wanted, (1, 2, 3), 2)[None], 0.5)
+        same(tensor, planar(wanted, (1, 2, 3), 2)[None])
 
 
 def test_antialiasing_takes_video_gray_and_floats(device):
@@ -153,7 +154,7 @@ def test_antialiasing_takes_video_gray_and_floats(device):
         return planar(np.asarray(Image.fromarray(image).resize((20, 10), Image.BILINEAR)))
 
     video, floats = noise((90, 80)), noise((31, 45), "f4")
-    same(fitted(video, "nv12"), pillow(cv2.cvtColor(video, cv2.COLOR_YUV2RGB_NV12)), 1)
+    same(fitted(video, "nv12"), pillow(cv2.cvtColor(video, cv2.COLOR_YUV2RGB_NV12)))
     same(fitted(floats, format="gray"), pillow(floats), 1e-3)
 
 
