@@ -7,7 +7,7 @@ import pytest
 
 from aclflow import Graph, GraphError, Masks
 from aclflow import nodes as n
-from aclflow.pipelines._instances import pose, segment
+from aclflow.pipelines import pose, segment
 from tests.nodes.detection.test_instance_heads import (
     ANCHORS,
     COEFFICIENTS,
