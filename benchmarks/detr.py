@@ -1,6 +1,6 @@
 """DETR and RT-DETR under `float16=True`, beside transformers' own modules in PyTorch. It needs an NVIDIA GPU.
 
-The weights are random, and aclflow runs the ONNX file that its `export` extra makes. PyTorch runs in float16 and
+The weights are random, and aclflow runs an ONNX export of the same module. PyTorch runs in float16 and
 channels last, with batch norm folded and fused attention, as a CUDA graph. Both read an input that is on the GPU.
 """
 
@@ -61,11 +61,9 @@ def build(name, attention):
 
 
 def exported(name, folder):
-    from aclflow.hub.exporter.converting import convert
-    from aclflow.hub.exporter.modules import Size
-
     if not (path := folder / f"{name}.onnx").exists():
-        convert(build(name, "eager"), 3, [Size(*SIZES[name])], path)
+        module, example = build(name, "eager"), torch.rand(1, 3, *SIZES[name])
+        torch.onnx.export(module, example, path, output_names=module.names, opset_version=17, dynamo=False)
     return path
 
 

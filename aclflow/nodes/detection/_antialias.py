@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ...compiler.dialect import kernel_source
-from ...graph.records import Array
+from ...graph.records import Array, DType
 from ...graph.spec import plain_spec
 from ...ir.routine import Launch, Target, routine
 from ...ir.settings import table
@@ -85,7 +85,8 @@ def antialiased(picture: Tensor, fitting: LetterboxFit, format: str, *settings: 
         fitted[0] = ((sums - mean) / std).transpose(2, 0, 1)
 
     def launches(_: Target) -> list[Launch]:
-        source, constants = kernel_source("antialias"), {"CHANNELS": count, "BITS": bits}
+        source = kernel_source("antialias")
+        constants: dict[str, float | DType] = {"CHANNELS": count, "BITS": bits, "SUM": down.dtype}
         scratch = {"lines": plain_spec((count, spec.height, width), np.float32)}
         return [
             Launch(source, "filter_across", (width, spec.height), (32, 4), constants, scratch=scratch),

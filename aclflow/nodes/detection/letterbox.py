@@ -119,7 +119,7 @@ def letterbox(
     image, then those of the input. A place `x` in the image is at `x * scale_x + left` in the input.
 
     Accuracy: for uint8, equals `cv2.cvtColor`, `cv2.resize` and `cv2.copyMakeBorder`, then as `to_tensor`.
-    With `antialias`, the resized image equals Pillow's.
+    With `antialias`, the resized image equals Pillow's, if that resizes across and then down as torchvision does.
     """
     return _letterboxed(
         raw_image(s), LetterboxFit.checked(width, height, fit, antialias), mean, std, value, format, device

@@ -138,7 +138,9 @@ def test_antialiasing_follows_pillow(device, method):
         (cat[100:130, 100:145], "stretch", (96, 64), (0, 0)),
     ]:
         wanted = np.full((64, 96, 3), 114, np.uint8)
-        resized = Image.fromarray(picture).resize(size, getattr(Image, method.upper()))
+        resized = Image.fromarray(picture)
+        for sides in ((size[0], len(picture)), size):  # for some shapes it would start with the other axis
+            resized = resized.resize(sides, getattr(Image, method.upper()))
         wanted[top : top + size[1], left : left + size[0]] = resized
         options = {"width": 96, "height": 64, "mean": (1, 2, 3), "std": 2, "fit": fit, "antialias": method}
         tensor = apply(lambda s, options=options: n.letterbox(s, **options)[0], picture.copy(), device=device)
