@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any
 
 import torch
 
-_TORCH_LINSPACE = torch.linspace
+_TORCH_LINSPACE, _TORCH_AS_TENSOR = torch.linspace, torch.as_tensor
 
 
 def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> torch.Tensor:
@@ -16,6 +17,23 @@ def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> torch.Tensor:
         return _TORCH_LINSPACE(start, end, steps, **options)
     places = torch.arange(steps, device=options.get("device")).to(options.get("dtype") or torch.float32)
     return start + places * (end - start) / places[-1].clamp(min=1)
+
+
+def _as_tensor(data: Any, *arguments: Any, **options: Any) -> torch.Tensor:
+    """Does what `torch.as_tensor` does, for lists of dynamic sizes too."""
+    if isinstance(data, torch.SymInt):
+        return _TORCH_AS_TENSOR(torch.full((), data, dtype=torch.int64), *arguments, **options)
+    if _has_dynamic_size(data):
+        return torch.stack([_as_tensor(each, *arguments, **options) for each in data])
+    return _TORCH_AS_TENSOR(data, *arguments, **options)
+
+
+def _has_dynamic_size(data: Any) -> bool:
+    return (
+        any(map(_has_dynamic_size, data))
+        if isinstance(data, list | tuple)
+        else isinstance(data, torch.SymInt)
+    )
 
 
 def _length(value: Any) -> Any:
@@ -33,7 +51,8 @@ _BUILT_INS = {
 
 def keep_sizes_symbolic() -> None:
     """Applies the replacements, for the rest of this process. The model's module must have been imported."""
-    torch.linspace = _linspace  # for deformable DETR
+    torch.linspace, torch.as_tensor = _linspace, _as_tensor  # for deformable DETR
+    os.environ["TRANSFORMERS_DISABLE_TORCH_CHECK"] = "1"  # ONNX has no operator for assertions
     for family, functions in _BUILT_INS.items():
         if module := sys.modules.get(f"transformers.models.{family}.modeling_{family}"):
             vars(module).update(functions)
