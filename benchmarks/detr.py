@@ -33,6 +33,7 @@ def build(name, attention):
     from aclflow.hub.exporter.modules import Wrapper
 
     torch.manual_seed(0)
+    attention = {"": attention, "backbone_config": "eager"}
     if name == "detr":
         backbone = transformers.ResNetConfig(out_features=["stage4"])
         config = transformers.DetrConfig(

@@ -62,7 +62,7 @@ def test_a_product_is_requantised_in_its_own_kernel(device):
     expected = each(by_fixed_point, exact, multipliers, [10, 10, 0, 9, -1]) + 100
     same(result, expected.clip(20, 250).astype(np.uint8))
     assert np.abs(result - (exact * scales + 100).clip(20, 250)).max() < 0.51
-    assert "matmul+add+fixed-point multiply+saturate: 1 launch" in plan
+    assert "matmul+add+fixed-point multiply+saturate: 1 launch" in plan.replace(" on matrix units", "")
 
 
 def test_the_stages_with_a_whole_multiplier(device):

@@ -63,8 +63,8 @@ def transformers_boxes(model, processor, picture, threshold):
 @pytest.fixture(scope="module")
 def real_detr(transformers, data):
     name = "facebook/detr-resnet-50"
-    people = frame_of(data / "video" / "one-by-one-person-detection.mp4", 60)
-    pictures = [CAT, people, frame_of(data / "video" / "car-detection.mp4", 80)]
+    people = frame_of(data / "video" / "one-by-one-person-detection.mp4", 100)
+    pictures = [CAT, people, frame_of(data / "video" / "car-detection.mp4", 200)]
     backbone = {"model_type": "timm_backbone", "backbone": "resnet50", "out_indices": [1, 2, 3, 4]}
     stated = transformers.DetrConfig.get_config_dict(name)[0]
     config = transformers.DetrConfig.from_dict(stated | {"backbone": None, "backbone_config": backbone})
@@ -123,8 +123,9 @@ def test_dinov2s_embeddings_agree(transformers, where):
 
 @pytest.fixture(scope="module", params=["RTDetr", "RTDetrV2", "DFine", "RfDetr"])
 def random_detr(request, torch, transformers, tmp_path_factory):
-    """A model as PyTorch's tracing exporter writes it, and transformers' boxes. `tests/hub` has aclflow's exports."""
+    """A model of one fixed size, and transformers' boxes. `tests/hub` has aclflow's exports."""
     from aclflow.hub.exporter.modules import Wrapper
+    from aclflow.hub.exporter.patches import keep_sizes_symbolic
 
     torch.manual_seed(0)
     family, side, folder = request.param, 320, tmp_path_factory.mktemp("detr")
@@ -140,9 +141,9 @@ def random_detr(request, torch, transformers, tmp_path_factory):
     for part in (config, processor):
         part.save_pretrained(folder)
     names = ["logits", "pred_boxes"]
-    torch.onnx.export(
-        Wrapper(model, names), batch[:1], folder / "model.onnx", output_names=names, dynamo=False
-    )
+    keep_sizes_symbolic()
+    options = {"output_names": names, "dynamo": family == "RfDetr"}  # tracing cannot export its resizing
+    torch.onnx.export(Wrapper(model, names), (batch[:1],), folder / "model.onnx", **options)
     return (
         Model(folder / "model.onnx"),
         pictures,

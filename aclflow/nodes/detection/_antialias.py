@@ -13,9 +13,10 @@ from ...graph.records import Array, DType
 from ...graph.spec import plain_spec
 from ...ir.routine import Launch, Target, routine
 from ...ir.settings import table
-from ...ir.tensor import Tensor, per_channel
+from ...ir.tensor import Tensor
 from ...layers.resizing import Resizer
 from ..algorithms.colour import network_colours
+from ._candidates import as_float32
 from .fitting import LetterboxFit
 
 _BITS = 22  # of the weights for bytes, as in Pillow
@@ -33,9 +34,7 @@ def channel_levels(count: int, *settings: npt.ArrayLike) -> Array:
 def network_samples(picture: Tensor, format: str) -> Tensor:
     """Returns an image's interleaved channels in `format`, as integers or as float32."""
     colours = network_colours(picture, format)
-    if colours.spec.dtype.kind == "f" and colours.spec.dtype != np.float32:
-        return per_channel(colours, lambda channel: channel.here, colours.spec.typed(np.float32))
-    return colours
+    return as_float32(colours) if colours.spec.dtype.kind == "f" else colours
 
 
 def _taps(size: int, span: tuple[int, int], room: int, method: str, bits: int) -> tuple[Array, Array]:

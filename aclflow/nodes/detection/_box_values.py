@@ -13,25 +13,20 @@ from ...graph.spec import records_spec
 from ...graph.stream import Known, Stream
 from ...ir.network import Shape
 from ...ir.routine import Launch, routine
-from ...ir.tensor import Tensor, per_channel
+from ...ir.tensor import Tensor
 from ..build import checks as check
 from ..build.checks import Number
 from ..build.construction import compute_many, records_of
 from ..build.instances import values_record
 from ..build.operands import FLOATS, values
-from .detector import _geometry_tensor, _input_size, detections
+from ._candidates import as_float32
+from .detector import detections, geometry_tensor, input_size
 from .fitting import geometry_operand
 from .layouts import Layout
 from .onnx import origin_of
 from .recognition import recognised
 
 _LAYOUTS = "yolov8", "end2end", "yolov5"
-
-
-def as_float32(tensor: Tensor) -> Tensor:
-    if tensor.spec.dtype == np.float32:
-        return tensor
-    return per_channel(tensor, lambda channel: channel.here, tensor.spec.typed(np.float32))
 
 
 def _placed(points: Array, geometry: Array) -> Array:
@@ -117,7 +112,7 @@ def boxes_and_values(
         keeps_rows=True,
         device=device,
     )
-    size = _input_size(geometry, origin := origin_of([output]))
+    size = input_size(geometry, origin := origin_of([output]))
 
     def define(kept: Tensor, rows: Tensor, given: Tensor | Shape, placed: Tensor | None) -> list[Tensor]:
         if check_output is not None:
@@ -125,7 +120,7 @@ def boxes_and_values(
         shape = given.spec.shape[-3:-2] if isinstance(given, Tensor) else given
         read = recognised([rows.spec.shape], size, origin, name=layout, extra=math.prod(shape))
         return _gathered(
-            kept, rows, read, shape, None if isinstance(given, Tensor) else _geometry_tensor(placed, read)
+            kept, rows, read, shape, None if isinstance(given, Tensor) else geometry_tensor(placed, read)
         )
 
     placing = None if geometry is None else geometry_operand(geometry)

@@ -57,14 +57,18 @@ class DetectionHead:
         }
 
 
+def as_float32(tensor: Tensor) -> Tensor:
+    """Returns a tensor of floats of any width as float32."""
+    if tensor.spec.dtype == np.float32:
+        return tensor
+    return per_channel(tensor, lambda channel: channel.here, tensor.spec.typed(np.float32))
+
+
 def head_of(outputs: Sequence[Tensor], layout: Layout) -> DetectionHead:
     """Returns the outputs as float32, or raises a `GraphError` if their shapes do not suit `layout`."""
     shapes = [each.spec.shape for each in outputs]
     classes = layout.score_count(shapes)
-    floats = [
-        t if t.spec.dtype == np.float32 else per_channel(t, lambda c: c.here, t.spec.typed(np.float32))
-        for t in outputs
-    ]
+    floats = [as_float32(each) for each in outputs]
     return DetectionHead(layout, floats[0], floats[-1], layout.sides(shapes[0])[0], classes)
 
 

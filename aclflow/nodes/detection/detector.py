@@ -46,7 +46,7 @@ def _check_priors(priors: npt.ArrayLike | None) -> Array | None:
     return array.reshape(-1, 4)
 
 
-def _geometry_tensor(given: Tensor | None, layout: Layout) -> Tensor:
+def geometry_tensor(given: Tensor | None, layout: Layout) -> Tensor:
     """Returns the geometry that maps boxes to the source image, from the user's `geometry=` if there is one."""
     if given is None:
         return table(np.asarray, _IDENTITY_GEOMETRY)
@@ -62,7 +62,7 @@ def _geometry_tensor(given: Tensor | None, layout: Layout) -> Tensor:
     return LetterboxFit(1, 1, "stretch").table(given)
 
 
-def _input_size(geometry: Stream | None, origin: OutputOrigin | None) -> tuple[int, int] | None:
+def input_size(geometry: Stream | None, origin: OutputOrigin | None) -> tuple[int, int] | None:
     """Returns the width and height of the network's input, if `letterbox` or the model fixes them."""
     for operand in geometry._port.node.operands if geometry is not None else ():
         if isinstance(operand, LetterboxFit):
@@ -120,6 +120,12 @@ def _check_outputs(outputs: Sequence[Stream], layout: Layout | None) -> None:
         )
     for each in outputs:
         check.stream(each, "an output")
+
+
+def _prototype_count(prototypes: Tensor) -> int:
+    if len(shape := prototypes.spec.shape) < 3:
+        raise GraphError(f"the prototypes must have the shape (1, count, height, width), not {shape}")
+    return shape[-3]
 
 
 def _arranged(
@@ -186,7 +192,7 @@ def detections(
     if origin is not None and layout is None:
         check_stated_task(origin.model)
         origin = replace(origin, config=ModelFiles(origin.model.path).config) if len(outputs) == 2 else origin
-    size, ends_in_scores = _input_size(geometry, origin), _ends_in_sigmoid(origin)
+    size, ends_in_scores = input_size(geometry, origin), _ends_in_sigmoid(origin)
     checks_ranges = checks_ranges and not _is_trusted(origin)
     is_list = gives_list(origin, len(outputs), name) or (name == END_TO_END.name and len(outputs) == 2)
     if _may_vary(outputs, origin, is_list or name == END_TO_END.name):
@@ -201,13 +207,13 @@ def detections(
 
     def define(placed: Tensor | None, fixed: Tensor | Array | None, *given: Tensor) -> Tensor:
         tensors, source, prototypes = _arranged(given[: len(outputs)], origin, name)
-        count = given[-1].spec.shape[-3] if isinstance(extra, Stream) else extra or prototypes
+        count = _prototype_count(given[-1]) if isinstance(extra, Stream) else extra or prototypes
         shapes = [each.spec.shape for each in tensors]
         read = layout
         if not isinstance(read, Layout):
             read = recognised(shapes, size, source, name=name, extra=count, has_priors=priors is not None)
         head = head_of(tensors, read := replace(read, rotated=True, centres=True) if rotated else read)
-        placed = _geometry_tensor(placed, read)
+        placed = geometry_tensor(placed, read)
         if read.on_grid:
             fixed = grid_priors(size, head.anchors)
         found = candidates(

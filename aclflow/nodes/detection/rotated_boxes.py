@@ -19,7 +19,7 @@ from ..build.construction import add_node, compute_many, node, records_of
 from ..build.instances import values_record
 from ..build.operands import FLOATS, values
 from ._candidates import DetectionHead, head_of
-from .detector import _geometry_tensor, _input_size, detections
+from .detector import detections, geometry_tensor, input_size
 from .fitting import geometry_operand
 from .onnx import origin_of
 from .recognition import recognised
@@ -94,11 +94,11 @@ def rotated_boxes(
         keeps_rows=True,
         device=device,
     )
-    size = _input_size(geometry, origin := origin_of([output]))
+    size = input_size(geometry, origin := origin_of([output]))
 
     def define(kept: Tensor, rows: Tensor, placed: Tensor | None) -> list[Tensor]:
         read = recognised([rows.spec.shape], size, origin, name=layout, extra=1)
-        return _with_corners(kept, head_of([rows], read), _geometry_tensor(placed, read))
+        return _with_corners(kept, head_of([rows], read), geometry_tensor(placed, read))
 
     placing, gives = (
         None if geometry is None else geometry_operand(geometry),
