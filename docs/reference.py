@@ -45,6 +45,7 @@ all that is [kept compatible](guarantees.md#compatibility). [Concepts](concepts.
 `aclflow.__version__` is the installed release, as text."""
 TOPICS = {
     "Building a graph": ["Graph", "Stream", "Param", "Item", "empty"],
+    "Models": ["Model", "Masks"],
     "Running": ["Run", "Frame", "Preview", "available_devices"],
     "Sources and sinks": ["Source", "SourceContext", "Sink", "FrameInfo"],
     "Statistics and plans": ["Stats", "bottleneck", "Plan"],
@@ -54,6 +55,8 @@ TOPICS = {
 }
 MADE_BY_USERS = {
     "Graph",
+    "Model",
+    "Masks",
     "Param",
     "Item",
     "Preview",

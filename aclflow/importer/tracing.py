@@ -49,6 +49,17 @@ def _exceeds_float16(symbol: Symbol | None) -> bool:
     return bool(np.asarray(largest.value) > np.finfo(np.float16).max)
 
 
+def _with_infinities(symbol: Symbol | None) -> Symbol | None:
+    """Returns a constant with infinity in place of the greatest float32, and any other symbol as it is.
+
+    Models add that number where they mean infinity, as RT-DETR does for the anchors that it rules out.
+    """
+    if symbol is None or not _exceeds_float16(symbol):
+        return symbol
+    greatest = np.finfo(np.float32).max
+    return symbol.derive("with infinities", lambda array: np.where(array == greatest, np.float32(np.inf), array))
+
+
 @contextmanager
 def wrapping_node_errors(node: OnnxNode, scope: Scope) -> Iterator[None]:
     """Turns any exception from the block into a `GraphError` that names the node."""
@@ -132,6 +143,8 @@ class Tracer:
             return translated_with_bounds(node, inputs)
         if self._float16 and node.operator in _NARROWING_CONSTANTS and any(map(_exceeds_float16, inputs)):
             inputs = [each and formulas.widened(each) for each in inputs]
+        if self._float16 and node.operator == "Add":
+            inputs = [_with_infinities(each) for each in inputs]
         try:
             return translated(node, inputs) if node.operator in TABLE else _expanded(node, inputs)
         except Missing:

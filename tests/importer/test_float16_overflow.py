@@ -125,3 +125,11 @@ def test_the_mask_of_a_softmax_may_be_any_negative_number(form, anywhere, tmp_pa
     if form != "Attention":
         with pytest.raises(GraphError, match="65,504"):  # float32 would share the chances equally
             by_aclflow(path, -np.abs(array), device=anywhere, float16=True)
+
+
+def test_adding_the_greatest_float32_is_adding_infinity(anywhere, tmp_path):
+    net, anchors = models.Builder(), np.zeros((16, 5, 5))
+    anchors[:, 0] = np.finfo(np.float32).max
+    x = net.Add(net.Conv("image", np.full((16, 3, 1, 1), 10.0)), anchors)
+    path = saved(net.model(SHAPE, places=net.Sigmoid(net.Transpose(x, perm=[0, 3, 2, 1]))), tmp_path)
+    agree(by_aclflow(path, SMALL, device=anywhere, float16=True)[0], by_onnx_runtime(path, SMALL), 1e-3)

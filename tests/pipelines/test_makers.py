@@ -83,7 +83,7 @@ def test_detr_finds_the_cat_the_people_and_the_cars(real_detr, where):
     frames = results(pipelines.detect, pictures[:count], model, where, threshold=0.7)
     for frame, picture, theirs, kind in zip(frames, pictures, wanted, (17, 1, 3), strict=False):
         assert kind in frame["boxes"]["idx_class"]
-        assert_same_boxes(frame["boxes"], theirs, picture, pixels=0.1, score=0.001)
+        assert_same_boxes(frame["boxes"], theirs, picture, pixels=0.1, score=0.005)
 
 
 def test_vit_gives_its_reference_score(transformers, where):

@@ -59,8 +59,9 @@ def on_one_machine(pipeline, sources, address, *, arguments):
 
 
 def with_stand_ins(text):
-    """A camera becomes a file, and a port any that is free."""
+    """A camera or a model's address becomes a file, and a port any that is free."""
     text = re.sub(r"rtsp://(?:\S*@)?(\w+)/stream", r"\1.mp4", text)
+    text = text.replace("hf://facebook/detr-resnet-50", "yolov8n.onnx")
     assert not re.search(r"(?<!unix)://", re.sub(r"#.*", "", text)), f"an address has no stand-in:\n{text}"
     return re.sub(r"(preview[ =])8000", r"\g<1>0", text)
 
