@@ -29,6 +29,7 @@ FAMILIES = {
     "temporal": "Over time",
     "features": "Features",
     "detection": "Models and detection",
+    "analytics": "Lines and zones",
     "drawing": "Drawing",
 }
 INTRODUCTION = """\

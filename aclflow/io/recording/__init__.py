@@ -1,0 +1,1 @@
+"""Recording of compressed packets: segments, clips and their retention."""

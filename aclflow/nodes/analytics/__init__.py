@@ -1,0 +1,1 @@
+"""Nodes that turn boxes and tracks into answers: filters, lines and zones."""
