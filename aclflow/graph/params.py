@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -24,6 +24,64 @@ class Assignment(NamedTuple):
     value: Any
 
 
+class NamedArrays(Mapping[str, Array]):
+    """The value of a `Param` that was given a mapping. It is read-only, and can be pickled."""
+
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self._arrays = dict(arrays)
+
+    def __getitem__(self, name: str) -> Array:
+        return self._arrays[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __repr__(self) -> str:
+        return repr(as_plain(self))
+
+
+def as_plain(value: object) -> Any:
+    """Returns a param's value in Python's numbers, lists and dicts, as JSON holds it."""
+    if isinstance(value, Mapping):
+        return {name: as_plain(each) for name, each in value.items()}
+    return [as_plain(each) for each in value] if isinstance(value, tuple) else np.asarray(value).tolist()
+
+
+def _numbers(value: object) -> Array | None:
+    """Returns a read-only copy of a number or an array of numbers, and None for anything else."""
+    array = as_array(value)
+    if array.dtype.kind not in "biuf" or np.isnan(array).any():
+        return None
+    array.flags.writeable = False
+    return array
+
+
+def _points(name: str, value: object) -> Array:
+    array = _numbers(value)
+    if array is None or array.shape[1:] != (2,):
+        raise GraphError(f"{name} must be a list of points (x, y), not {brief(value)}")
+    return array
+
+
+def _frozen(value: object) -> Any:
+    """Returns a read-only copy of what a `Param` is given."""
+    if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
+        return NamedArrays({name: _points(brief(name), each) for name, each in value.items()})
+    if (array := _numbers(value)) is not None:
+        return array if array.shape else array.item()
+    if isinstance(value, list | tuple) and all(as_array(each).ndim == 2 for each in value):
+        return tuple(_points("each polygon", each) for each in value)
+    raise GraphError(f"a Param holds a number or an array of numbers, not {brief(value)}")
+
+
+def _shape_of(value: object) -> tuple[int, ...] | None:
+    """Returns the shape of a frozen value, or None for a list of polygons or a mapping."""
+    return None if isinstance(value, tuple | Mapping) else np.shape(value)  # type: ignore[call-overload]
+
+
 @placeholder(
     _CHANGES,
     "read its .value, or give it to a node, to n.map or to an @aclflow.kernel",
@@ -31,6 +89,9 @@ class Assignment(NamedTuple):
 )
 class Param:
     """Stands in for a number, or an array of a fixed shape, that can be changed between frames.
+
+    It may also hold a polygon, a list of polygons, or a mapping from names to lists of points. Once it is given to a
+    node that takes those, the number of points, the number of polygons and the names may all change.
 
     With a `name`, it has a control on the live page. It has no operators: give it to a node as it is.
     Comparing it with a number is an error too; compare its `value`. Two params are equal only if they are the
@@ -46,7 +107,7 @@ class Param:
         self.name = name
         self._checks: dict[Hashable, Callable[[Any], object]] = {}
         self._limits = -math.inf, math.inf  # for its slider
-        self._shape = self._numbers(value).shape
+        self._shape = _shape_of(_frozen(value))  # None if it may change
         self._current = self._assignment(value)
 
     @property
@@ -59,27 +120,24 @@ class Param:
         self._current = self._assignment(value)
         Param._revision = next(_stamps)
 
-    def _numbers(self, value: object) -> Array:
-        array = as_array(value)
-        if array.dtype.kind not in "biuf" or np.isnan(array).any():
-            raise GraphError(f"a Param holds a number or an array of numbers, not {brief(value)}")
-        return array
-
     def _assignment(self, value: object) -> Assignment:
-        array = self._numbers(value)
-        if array.shape != self._shape:
+        frozen = _frozen(value)
+        if self._shape is not None and _shape_of(frozen) != self._shape:
             expected = f"an array of shape {self._shape}" if self._shape else "one number"
             raise GraphError(f"{self!r} holds {expected}, not {brief(value)}")
-        array.flags.writeable = False
-        frozen = array if array.shape else array.item()
         for check in list(self._checks.values()):
             check(frozen)
         return Assignment(next(_stamps), frozen)
 
-    def _require(self, key: Hashable, check: Callable[[Any], object]) -> None:
-        """Applies `check` to the current value and to every later one, on behalf of a node that uses them."""
+    def _require(self, key: Hashable, check: Callable[[Any], object], *, any_shape: bool = False) -> None:
+        """Applies `check` to the current value and to every later one, on behalf of a node that uses them.
+
+        With `any_shape`, later values may have any shape that `check` accepts.
+        """
         check(self.value)
         self._checks[key] = check
+        if any_shape:
+            self._shape = None
 
     def __eq__(self, other: object) -> bool:
         refuse_comparison(self, other, _CHANGES, "compare its .value")

@@ -6,11 +6,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from ...graph.errors import GraphError, brief, one_of
 from ...graph.joins import unused_name
-from ...graph.params import Param
+from ...graph.params import Param, as_plain
 from .observed import Control
 
 
@@ -35,7 +33,7 @@ class Controls:
         return [
             Control(
                 name,
-                np.asarray(values[param]).tolist(),
+                as_plain(values[param]),
                 *(limit if math.isfinite(limit) else None for limit in param._limits),
             )
             for name, param in self._named.items()
