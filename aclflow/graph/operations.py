@@ -71,7 +71,7 @@ class Input(Operation):
 class Control(Operation):
     """A quick decision that is made on the scheduler's thread.
 
-    `start` makes one callable for each source, and a new one after each discontinuity. The callable gets the
+    `start` makes one callable for each source, and if it `restarts` a new one after each discontinuity. It gets the
     `FrameInfo` and the node's operands, and returns a datum, or None to skip the frame. An operand that is
     skipped, and is not among the node's gates, arrives as None. A node that `chooses` returns one of its
     operands and keeps none of them, so the value needs no copy. If the node only gives a field of the frame,
@@ -85,6 +85,7 @@ class Control(Operation):
     chooses: bool = False
     frame_field: str | None = None
     reads: Callable[..., Iterable[Datum | None]] | None = None
+    restarts: bool = True
 
 
 @dataclass(frozen=True)

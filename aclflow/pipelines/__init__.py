@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -16,23 +16,14 @@ from ..graph.stream import Stream
 from ..ir.network import Shape
 from ..nodes.build.checks import Numbers, PathLike
 from ..nodes.build.construction import node
-from ..nodes.detection.detector import detections
 from ..nodes.detection.labels import ranked_classes
+from ._counting import count
+from ._detecting import IMAGENET, find_objects
 from ._image_model import ImageModel, ModelSource, Providers
-from ._instances import YOLO_PREPROCESSING, pose, segment
-from ._model_outputs import DetectorOutputs, classifier_of, detector_of, embedding_of
+from ._instances import pose, segment
+from ._model_outputs import classifier_of, embedding_of
 
-__all__ = ["classify", "detect", "edges", "embed", "flow", "motion", "pose", "segment", "stabilize"]
-
-_IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375), "fit": "crop"}
-_DETR = _IMAGENET | {"fit": "stretch"}
-_RTDETR = {"mean": 0, "std": 255, "fit": "stretch"}
-_BY_LAYOUT: dict[str, Mapping[str, object]] = {
-    "ssd": {"mean": 127, "std": 128, "fit": "stretch"},  # UltraFace's
-    "yolox": {"mean": 0, "std": 1, "fit": "corner", "format": "bgr"},
-    "detr": _DETR,
-    "rtdetr": _RTDETR,
-}
+__all__ = ["classify", "count", "detect", "edges", "embed", "flow", "motion", "pose", "segment", "stabilize"]
 
 
 def motion(frames: Stream, threshold: float | Param = 25, min_area: float | Param = 200) -> dict[str, Stream]:
@@ -106,36 +97,11 @@ def detect(
     """
     given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
     net = ImageModel(model, "detect", given | {"antialias": antialias}, float16=float16, providers=providers)
-    detector = detector_of(net, layout, priors)
-    has_background = detector.layout.name == "ssd" and detector.classes != 1
-    names = net.names(labels, detector.classes, has_background=has_background)
-    outputs, geometry = net.run(frames, _usual_preprocessing(net, detector))
-    heads = [outputs[name] for name in detector.outputs]
-    if detector.gives_logits:
-        heads[0] = n.nn.softmax(heads[0], axis=-1) if has_background else n.nn.sigmoid(heads[0])
-    boxes = node(detections)(
-        *heads,
-        geometry=geometry,
-        layout=detector.layout,
-        # A softmax is always in range, and offsets from priors have no range.
-        checks_ranges=not detector.gives_logits or detector.priors is None,
-        threshold=threshold,
-        max_overlap=max_overlap,
-        priors=detector.priors,
-    )
+    boxes, names = find_objects(frames, net, labels, layout, priors, threshold, max_overlap)
     return {
         "video": n.draw_boxes(frames, boxes, color="class", labels=names or True, scores=True),
         "boxes": boxes,
     }
-
-
-def _usual_preprocessing(net: ImageModel, detector: DetectorOutputs) -> Mapping[str, object]:
-    """Returns the preprocessing of the family that a detector seems to be of."""
-    if detector.outputs == ["labels", "dets"]:  # RF-DETR's own export
-        return _DETR
-    if any(each.name == "orig_target_sizes" for each in net.model.inputs):  # those of RT-DETR and D-FINE
-        return _RTDETR
-    return _BY_LAYOUT.get(detector.layout.name, YOLO_PREPROCESSING)
 
 
 def classify(
@@ -171,7 +137,7 @@ def classify(
         raise GraphError(
             "the model gives one number, whose softmax is always 1; give softmax=False to get it as it is"
         )
-    outputs, geometry = net.run(frames, _IMAGENET)
+    outputs, geometry = net.run(frames, IMAGENET)
     flat = n.nn.reshape(outputs[first], (-1,))
     named, classes, scores = node(ranked_classes)(flat, top, names, softmax=logits)
     caption = n.map(_caption_box, classes, scores, geometry)
@@ -211,7 +177,7 @@ def embed(
     given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
     net = ImageModel(model, "embed", given | {"antialias": antialias}, float16=float16, providers=providers)
     name, shape = embedding_of(net, output)
-    outputs = net.run(frames, _IMAGENET)[0] if boxes is None else net.run_on_boxes(frames, boxes, _IMAGENET)
+    outputs = net.run(frames, IMAGENET)[0] if boxes is None else net.run_on_boxes(frames, boxes, IMAGENET)
     vector = node(_embedding)(outputs[name], shape, has_rows=boxes is not None, normalize=normalize)
     return {"video": frames if boxes is None else n.draw_boxes(frames, boxes), "embedding": vector}
 

@@ -33,6 +33,7 @@ _log = logging.getLogger("aclflow")
 _WHOLE_IMAGE_TASKS = ("classify", "embed")  # their results have no place, so the image may be cropped
 _EXAMPLES = {
     "detect": "hf://facebook/detr-resnet-50",
+    "count": "hf://facebook/detr-resnet-50, or count whatever moves with --set model=motion",
     "classify": "hf://google/vit-base-patch16-224",
     "embed": "hf://facebook/dinov2-small",
 }

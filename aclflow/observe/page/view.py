@@ -119,4 +119,17 @@ class PageModel:
 
 def _editable_value(value: Any) -> Any:
     """Returns a param's value for JSON, which has no infinity, or None if it is too large to edit by hand."""
-    return np.nan_to_num(value).tolist() if np.size(value) <= _MOST_CONTROL_VALUES else None
+    if _number_count(value) > _MOST_CONTROL_VALUES:
+        return None
+    if isinstance(value, dict):
+        return {name: _editable_value(each) for name, each in value.items()}
+    return list(map(_editable_value, value)) if isinstance(value, list) else np.nan_to_num(value).tolist()
+
+
+def _number_count(value: Any) -> int:
+    """Counts the numbers in nested lists and dicts, which may be of unequal lengths, as polygons are."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list) and value and isinstance(value[0], list | dict):
+        return sum(map(_number_count, value))
+    return len(value) if isinstance(value, list) else 1

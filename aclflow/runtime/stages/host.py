@@ -107,7 +107,7 @@ class ControlStage(HostStage):
         operation, failures = self._operation, self.context.failures
         for frame in frames:
             try:
-                decide = self.callable_for(frame, operation.start, restarts=True)
+                decide = self.callable_for(frame, operation.start, restarts=operation.restarts)
                 if operation.chooses:
                     if (chosen := decide(frame, *map(frame.read, self._streams))) is not None:
                         frame.values[self._port] = chosen
