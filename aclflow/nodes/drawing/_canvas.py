@@ -58,15 +58,41 @@ def rgb(color: object) -> Array:
     return np.broadcast_to(np.nan_to_num(np.asarray(color, np.float64)).clip(0, 255), 3)
 
 
+def check_drawable(spec: Spec) -> None:
+    if spec.family not in ("gray", "rgb"):
+        raise GraphError(f"cannot draw on {spec}; convert it to gray or RGB")
+
+
+def full_level(spec: Spec) -> int:
+    """Returns the sample that stands for a colour's level of 255."""
+    return 255 if spec.dtype.kind == "f" else min((1 << spec.bit_depth) - 1, np.iinfo(spec.dtype).max)
+
+
+def canvas_constants(spec: Spec) -> dict[str, int]:
+    """Returns the constants that `kernels/canvas.kernel` needs."""
+    is_float = spec.dtype.kind == "f"
+    return {"CHANNELS": spec.channels, "IS_FLOAT": is_float, "IS_HALF": spec.dtype == np.float16}
+
+
+def blend(pixels: Array, ink: Array, opacity: Array | int) -> Array:
+    """Moves pixels towards `ink` by `opacity`, which is from 0 to 255, as `kernels/canvas.kernel` does."""
+    opacity = np.asarray(opacity, np.int32)
+    if pixels.dtype.kind != "f":
+        return np.asarray((pixels * (255 - opacity) + ink * opacity + 127) // 255, pixels.dtype)
+    with np.errstate(invalid="ignore"):
+        wide = pixels.astype(np.promote_types(pixels.dtype, np.float32))
+        mixed = wide + (ink - wide) * (opacity.astype(np.float32) * np.float32(1 / 255))
+    return np.where(opacity == 255, ink, np.where(opacity == 0, pixels, mixed)).astype(pixels.dtype)
+
+
 def colour_pixel(color: object, spec: Spec) -> Array:
     """Converts an RGB colour, on a scale of 0 to 255, to one pixel in the format and type of `spec`."""
-    if spec.format is None or spec.family not in ("gray", "rgb"):
-        raise GraphError(f"cannot draw on {spec}; convert it to gray or RGB")
+    check_drawable(spec)
     levels = rgb(color)
     by_letter = dict(zip("rgbay", (*levels, 255, LUMA @ levels), strict=True))
-    pixel = np.array([by_letter[letter] for letter in FORMATS[spec.format].planes[0][0]])
+    pixel = np.array([by_letter[letter] for letter in FORMATS[str(spec.format)].letters])
     if spec.dtype.kind != "f":
-        pixel = np.rint(pixel * min((1 << spec.bit_depth) - 1, np.iinfo(spec.dtype).max) / 255)
+        pixel = np.rint(pixel * full_level(spec) / 255)
     return np.asarray(pixel, spec.dtype)
 
 

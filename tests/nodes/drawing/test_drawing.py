@@ -4,7 +4,8 @@ import pytest
 
 from aclflow import COORDINATES, DETECTION, KEYPOINT, GraphError, Param
 from aclflow import nodes as n
-from aclflow.nodes.drawing._font import glyphs
+from aclflow.nodes.drawing._fonts import BUILT_IN
+from aclflow.nodes.drawing._lettering import render
 from tests.support import SIZES, apply, noise, same, stream
 
 INK = (250, 10, 99)
@@ -59,29 +60,49 @@ def test_thick_tracks_are_clipped_and_senseless_ones_left_out(device):
     same(drawn, image)
 
 
-def read(plate):
-    """The text on a plate of black and one colour, at one pixel a dot."""
-    known = {glyph.tobytes(): chr(code) for code, glyph in enumerate(glyphs()) if glyph.any() or code == 32}
-    dots = plate[:, plate.any(axis=(0, 2))].max(axis=2) == 0
-    return "".join(known[dots[:, at : at + 6].tobytes()] for at in range(0, dots.shape[1] - 1, 6))
+def plate(words):
+    """Pillow's black text on green at `text_scale=2`. A name is drawn whole, and a number digit by digit."""
+    pieces = [piece for word in words for piece in (" ", *([word] if word[0].isalpha() else word))][1:]
+    coverage = np.pad(np.hstack([render(piece, 18, BUILT_IN) for piece in pieces]), ((0, 0), (4, 4)))
+    return np.stack([0 * coverage, 255 - coverage, 0 * coverage], 2)
 
 
 def test_labels_say_what_was_asked(device):
     fields = [(0, 0.876, -1), (1, 1234.4, 7), (5, -0.5, 2**31 - 1), (-(2**31), np.nan, -1), (2, 0.004, 0)]
-    boxes = np.array([(4, 20 * i + 10, 9, 5, *each) for i, each in enumerate(fields)], DETECTION)
-    names = ["car", "Café_2", "猫"]
-    options = [{"labels": True}, {"scores": True}, {"labels": names, "scores": True}]
+    boxes = np.array([(4, 30 * i + 23, 9, 5, *each) for i, each in enumerate(fields)], DETECTION)
+    options = [{"labels": True}, {"scores": True}, {"labels": ["car", "Café_2", "猫"], "scores": True}]
     results = apply(
-        lambda s, b: [n.draw_boxes(s, b, text_scale=1, **each) for each in options],
-        np.zeros((101, 211, 3), "uint8"),
+        lambda s, b: [n.draw_boxes(s, b, **each) for each in options],
+        np.zeros((151, 311, 3), "uint8"),
         boxes,
         device=device,
     )
-    assert [[read(drawn[20 * i + 1 : 20 * i + 10]) for i in range(5)] for drawn in results] == [
+    texts = [
         ["0", "#7", "#2147483647", "-2147483648", "#0"],
         ["0.88", "1234", "-0.50", "", "0.00"],
-        ["CAR 0.88", "CAFE_2 #7 1234", "5 #2147483647 -0.50", "-2147483648", "? #0 0.00"],
+        ["car 0.88", "Café_2 #7 1234", "5 #2147483647 -0.50", "-2147483648", "猫 #0 0.00"],
     ]
+    for drawn, labels in zip(results, texts, strict=True):
+        for i, text in enumerate(labels):
+            expected = np.zeros((23, 311, 3), "uint8")
+            if text:
+                label = plate(text.split())
+                expected[:, 4 : 4 + label.shape[1]] = label
+            same(drawn[30 * i : 30 * i + 23], expected)
+
+
+def test_the_size_of_labels_can_change(device):
+    scale, image = Param(1), np.zeros((400, 500, 3), "uint8")
+    boxes = np.array([(0, 390, 9, 5, 0, 1, -1)], DETECTION)
+    for scale.value in (1, 4, 7, 32):
+        changed, fixed = apply(
+            lambda s, b: [n.draw_boxes(s, b, labels=["Ж"], text_scale=each) for each in (scale, scale.value)],
+            image,
+            boxes,
+            device=device,
+        )
+        same(changed, fixed)
+        assert changed[:390, 0].any(axis=1).sum() == pytest.approx(11.25 * scale.value, rel=0.07)
 
 
 def crowd(count, shape):
