@@ -114,9 +114,9 @@ class Write(Operation):
 
     A sink that `sees_skipped` is also given the frames in which all of its values are skipped. One that
     `may_block` depends on something other than a local disk, so a run that is stopping does not wait long for it.
-    One that `reads_packets` copies the compressed video in `FrameInfo.metadata`. One that `ignores_pictures`
-    reads only their descriptions. One that is `per_source` keeps each source's output apart, so every worker
-    process can have an instance of its own.
+    One that `reads_packets` copies the compressed video in `FrameInfo.metadata`, and with `reads_sound` the sound.
+    One that `ignores_pictures` reads only their descriptions. One that is `per_source` keeps each source's output
+    apart, so every worker process can have an instance of its own.
     """
 
     factory: Callable[..., Sink]
@@ -126,5 +126,6 @@ class Write(Operation):
     sees_skipped: bool = False
     may_block: bool = False
     reads_packets: bool = False
+    reads_sound: bool = False
     ignores_pictures: bool = False
     per_source: bool = False

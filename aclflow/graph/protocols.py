@@ -14,6 +14,7 @@ from .spec import Spec
 from .values import Datum, FrameInfo
 
 ConnectionState: TypeAlias = Literal["connecting", "running", "reconnecting"]
+RecordingState: TypeAlias = Literal["idle", "recording", "paused"]
 HardwareUse: TypeAlias = Literal["used", "unused", "absent", "failed"]
 
 
@@ -24,6 +25,16 @@ class DecoderUse:
     hardware: HardwareUse | None = None
     busy: float = 0.0
     waiting: float = 0.0
+
+
+@dataclass(slots=True)
+class RecordingUse:
+    """What a sink records of one source for `RecordingStats`."""
+
+    state: RecordingState = "idle"
+    error: str | None = None
+    files: int = 0
+    lost: int = 0
 
 
 class SourceContext(Protocol):
@@ -66,6 +77,13 @@ class ReadContext(SourceContext, Protocol):
     @property
     def keeps_packets(self) -> bool:
         """Whether a sink reads `FrameInfo.metadata`. If none does, a decoder need not keep its packets."""
+
+    @property
+    def keeps_sound(self) -> bool:
+        """Whether a sink wants the packets of sound too."""
+
+    def offer_packets(self, packets: Any) -> None:
+        """Attaches each `RecordingSink` that records this source to its `PacketSource`."""
 
     @property
     def decoder(self) -> DecoderUse:
@@ -173,6 +191,20 @@ class Sink(ABC):
     def dropped(self) -> int:
         """The number of frames that the sink has chosen to drop, for the statistics."""
         return 0
+
+
+class RecordingSink(Sink):
+    """A sink that takes packets from the readers of its sources, beside the graph.
+
+    `position` is that of its video among the streams of a `sync`. `label` is its key in `SourceStats.recordings`.
+    """
+
+    position: int
+    label: str
+
+    @abstractmethod
+    def attach(self, source: str, packets: Any) -> RecordingUse:
+        """Starts to follow a source's `PacketSource`. It is called on the reader's thread, and never waits."""
 
 
 class AnsweringSink(Sink):

@@ -15,8 +15,9 @@ from .files import cannot_write, source_failure
 
 WALL_CLOCK = 1e8  # larger times are taken to be Unix timestamps
 _LAST_DATE = 1e11
-_FIELD = re.compile(r"\{(source|time|index)(?::([^{}/]*))?\}")
+_FIELD = re.compile(r"\{(source|time|index)(?::([^{}/]*|[^{}]*%[^{}]*))?\}")
 _UNSAFE = re.compile(r"^[.-]|[^\w .+=-]")
+_STRFTIME = re.compile(r"%.")  # A format that only ends in % is Python's percentage.
 _NAME_BYTES = 120
 # These concern one name, or a folder that is named after one source, and not the whole disk.
 _NAME_ERRORS = errno.EACCES, errno.EEXIST, errno.EILSEQ, errno.EINVAL, errno.ENAMETOOLONG, errno.ENOTDIR
@@ -25,6 +26,9 @@ _NAME_ERRORS = errno.EACCES, errno.EEXIST, errno.EILSEQ, errno.EINVAL, errno.ENA
 def _text(name: str, style: str | None, info: FrameInfo) -> str:
     """Returns the value of a field as text that is safe within a file name, whatever the source is called."""
     value = getattr(info, name)
+    if name == "time" and style and _STRFTIME.search(style):
+        # The user wrote this format, so its slashes make folders.
+        return datetime.fromtimestamp(min(max(value, 0), _LAST_DATE), UTC).strftime(style)
     if name != "time" or style:
         text = format(value, style or "")
     elif WALL_CLOCK < value < _LAST_DATE:
@@ -53,17 +57,20 @@ def _free_name(taken: Path) -> Path:
 
 
 class PathPattern:
-    """A path that may have the fields `{source}`, `{time}` and `{index}`, each with an optional format."""
+    """A path that may have the fields `{source}`, `{time}` and `{index}`, each with an optional format.
+
+    `{time}` also takes the formats of `strftime`, in UTC. `folder` is the deepest folder that has no field.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.fields = {field[1] for field in _FIELD.finditer(str(path))}
-        self._folder = next(each for each in path.parents if not _FIELD.search(str(each)))
+        self.folder = Path(_FIELD.split(str(path))[0] + "_").parent
         try:
             self._filled(FrameInfo("", 0, 0.0, None, 0, False))
         except ValueError as error:
             raise GraphError(
-                f"cannot fill in {str(path)!r} ({error}); write a field as {{time:.1f}}"
+                f"cannot fill in {str(path)!r} ({error}); write a field as {{time:.1f}} or {{time:%H%M%S}}"
             ) from None
 
     def _filled(self, info: FrameInfo) -> Path:
@@ -71,9 +78,9 @@ class PathPattern:
 
     def check_folder(self) -> None:
         """Raises a `SinkError` unless the deepest folder without a field exists and is writable."""
-        if not self._folder.is_dir():
-            raise SinkError(f"cannot write {str(self.path)!r}: there is no folder {str(self._folder)!r}")
-        if not os.access(self._folder, os.W_OK):
+        if not self.folder.is_dir():
+            raise SinkError(f"cannot write {str(self.path)!r}: there is no folder {str(self.folder)!r}")
+        if not os.access(self.folder, os.W_OK):
             raise SinkError(f"cannot write {str(self.path)!r}: the folder is read-only")
 
     def create(self, info: FrameInfo) -> Path:

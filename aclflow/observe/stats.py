@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -38,13 +38,29 @@ class DecoderStats:
 
 
 @dataclass(frozen=True)
+class RecordingStats:
+    """The health of one source's clips or segments.
+
+    `state` is "recording" while a file is open, "paused" while files cannot be written, and otherwise "idle".
+    `error` gives the reason for a pause, for a lost `record=` stream, or for a fault of retention. `files` counts
+    the finished files, and `lost` the frames that should have been saved and were not.
+    """
+
+    state: Literal["idle", "recording", "paused"]
+    error: str | None
+    files: int
+    lost: int
+
+
+@dataclass(frozen=True)
 class SourceStats:
     """The counts and the health of one source.
 
     `state` is "waiting" (for its turn to be opened), "connecting", "running", "reconnecting", "ended" or "failed",
     and `error` gives the reason for a fault. `expected` is the total number of frames, if the source knows it.
     `damaged` counts packets that could not be read. `rate` is the frames per second over the last few seconds.
-    `decoder` is None unless the source decodes video.
+    `decoder` is None unless the source decodes video. `recordings` has an entry for each sink that records the
+    source, under that sink's path.
     """
 
     frames: int
@@ -56,6 +72,7 @@ class SourceStats:
     reconnects: int
     rate: float
     decoder: DecoderStats | None = None
+    recordings: Mapping[str, RecordingStats] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

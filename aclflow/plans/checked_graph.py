@@ -38,9 +38,9 @@ class CheckedGraph:
                 )._at(node)
         self.params = list(dict.fromkeys(param for node in self.nodes for param in node.params))
         self.used_ports = {port for node in self.nodes for port in node.needs} | set(self.result_ports)
-        self.keeps_packets = any(
-            isinstance(n.operation, Write) and n.operation.reads_packets for n in self.nodes
-        )
+        writes = [node.operation for node in self.nodes if isinstance(node.operation, Write)]
+        self.keeps_sound = any(each.reads_sound for each in writes)
+        self.keeps_packets = self.keeps_sound or any(each.reads_packets for each in writes)
         self.plans = PlanCache()
         self._stages: dict[tuple[object, ...], list[Stage]] = {}
 

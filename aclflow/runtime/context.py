@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import trio
 
+from ..graph.protocols import RecordingSink
 from ..observe.trace import Trace
 from ..plans.checked_graph import CheckedGraph
 from ..plans.lookahead import Lookahead
@@ -48,6 +49,7 @@ class RunContext:
     nursery: trio.Nursery
     trace: Trace | None
     is_cut_short: Callable[[], bool]
+    recorders: list[RecordingSink] = field(default_factory=list)
 
     def call_later(self, seconds: float, function: Callable[[], object]) -> None:
         """Calls a function on the scheduler's thread after a delay. It must be called on that thread."""

@@ -18,13 +18,13 @@ from ..devices.backend import Backend, DeviceTensor
 from ..graph.errors import Error, redact
 from ..graph.foreign import Exporter
 from ..graph.params import Param
-from ..graph.protocols import DecoderUse
+from ..graph.protocols import DecoderUse, RecordingUse
 from ..graph.records import Array
 from ..graph.spec import Spec
 from ..graph.stream import Port, Stream
 from ..graph.values import Datum, FrameInfo
 from ..ir.intervals import Interval
-from ..observe.stats import DecoderStats, SourceStats
+from ..observe.stats import DecoderStats, RecordingStats, SourceStats
 from ..system.waking import Notifier, OneShot
 
 _KEPT_COUNTERS = 1 << 16
@@ -85,6 +85,7 @@ class SourceStatus:
     damaged: int = 0
     reconnects: int = 0
     decoder: DecoderUse = field(default_factory=DecoderUse)
+    recordings: Mapping[str, RecordingUse] = field(default_factory=dict)
     _has_run: bool = False
 
     def report(self, state: str, reason: object = None) -> None:
@@ -203,7 +204,11 @@ class SourceState:
         health = status.state, status.error, status.damaged, status.reconnects
         use = status.decoder
         decoder = use.hardware and DecoderStats(use.hardware, use.busy, use.waiting)
-        return SourceStats(self.frames, self.dropped, status.expected, *health, rate, decoder)
+        recordings = {
+            label: RecordingStats(each.state, each.error, each.files, each.lost)
+            for label, each in status.recordings.items()
+        }
+        return SourceStats(self.frames, self.dropped, status.expected, *health, rate, decoder, recordings)
 
 
 class HeldSlot(Protocol):

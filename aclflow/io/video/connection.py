@@ -1,4 +1,4 @@
-"""Opens a file, a pipe, a device or an address, and reads the packets of its video."""
+"""Opens a file, a pipe, a device or an address, and reads the packets of its video and sound."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ _SLACK_SECONDS = 1
 # By default FFmpeg studies seconds of a stream before it gives the first frame.
 _QUICK_START = {"analyzeduration": "100000", "fpsprobesize": "0"}
 _RTSP = {"probesize": "32", "allowed_media_types": "video"}  # the server has described the stream already
+_WITH_SOUND = {"analyzeduration": "500000"}  # a transport stream describes its sound only in the packets
 _CUT, _UNREADABLE = "it is cut short", "it is cut short or damaged, or is no video"
 _TEXT_CODECS = "ansi", "bintext", "idf", "xbin"  # with these, FFmpeg makes a video of any text file
 _SECURE = "https:", "rtmps:", "rtsps:"
@@ -78,6 +79,11 @@ def _until_index_error(packets: Iterator[av.Packet[Any]]) -> Iterator[av.Packet[
         yield from packets
 
 
+def _is_described(stream: av.AudioStream) -> bool:
+    codec = stream.codec_context
+    return codec is not None and bool(codec.sample_rate and codec.layout.nb_channels)
+
+
 def _is_misread(head: bytes) -> bool:
     """Returns whether these are the first bytes of an image that must not go to FFmpeg."""
     return (kind := format_of(head)) is not None and kind.name in _MISREAD_IMAGES
@@ -110,7 +116,8 @@ class Connection:
 
     A pipe or an address is read only until `should_give_up` returns true. FFmpeg's exceptions quote the address
     with its password, so failures are raised as `ReadFailure`, without even a context. `duplicates` lasts as long
-    as the source does. `hardware` is the decoding hardware that was asked for and found.
+    as the source does. `hardware` is the decoding hardware that was asked for and found. `sound` is the first track of
+    sound, if there is one and a sink wants it.
     """
 
     def __init__(
@@ -121,7 +128,10 @@ class Connection:
         should_give_up: Callable[[], bool],
         duplicates: DuplicateFilter,
     ) -> None:
-        self._location, self._options, self._should_give_up = location, options, should_give_up
+        self._location, self._options, self._is_unwanted = location, options, should_give_up
+        self.sound: av.AudioStream | None = None
+        self._on_sound: Callable[[av.Packet[Any]], None] | None = None
+        self._is_closing = False
         self._context, self._duplicates = context, duplicates
         local = location.kind in ("file", "pipe")
         self._timeout = options.timeout or (None if local else _NETWORK_TIMEOUT)
@@ -132,7 +142,15 @@ class Connection:
         self._resources = ExitStack()
         self.hardware: Hardware | None = find_hardware(context.device_uuid) if options.hardware else None
 
+    def _should_give_up(self) -> bool:
+        return self._is_closing or self._is_unwanted()
+
+    def before_closing(self, callback: Callable[[], object]) -> None:
+        """Has `close` call `callback` while the container is still open. The latest is called first."""
+        self._resources.callback(callback)
+
     def close(self) -> None:
+        self._is_closing = True
         self._resources.close()
 
     def open(self) -> None:
@@ -167,12 +185,16 @@ class Connection:
         if not streams or (codec := streams[0].codec_context) is None or codec.name in _TEXT_CODECS:
             raise ReadFailure(self._silence(began) or "it holds no video that can be decoded")
         self.stream = streams[0]
+        if self._context.keeps_sound:
+            self.sound = next(filter(_is_described, self.container.streams.audio), None)
 
     def _open_container(self) -> av.container.InputContainer:
         kind, given = self._location.kind, self._options
         target: str | Path | Pipe | HttpBody | io.BytesIO = self._location.target
         format = "v4l2" if kind == "device" else None
         options = dict(_QUICK_START) if self._location.is_camera or kind == "pipe" or given.live else {}
+        if options and self._context.keeps_sound and kind != "rtsp":
+            options |= _WITH_SOUND
         if kind == "file":
             with Path(self._location.target).open("rb") as file:
                 if not file.read(1):
@@ -188,6 +210,8 @@ class Connection:
                 raise ImageFileFound(image)
         elif kind == "rtsp":
             options |= _RTSP | {"rtsp_transport": given.transport}
+            if self._context.keeps_sound:
+                options["allowed_media_types"] = "video+audio"
         if self._location.target.startswith(_SECURE):
             options["tls_verify"] = "1"  # PyAV 18 would not
             if signers := ssl.get_default_verify_paths().cafile:
@@ -292,8 +316,14 @@ class Connection:
             return shown_frames(self.stream)
         return self.stream.frames
 
-    def packets(self, on_damage: Callable[[], None]) -> Iterator[av.Packet[av.VideoStream]]:
-        """Yields the video's packets. After the last whole one it raises `ReadFailure`, unless the end is proper."""
+    def packets(
+        self, on_damage: Callable[[], None], on_sound: Callable[[av.Packet[Any]], None] | None = None
+    ) -> Iterator[av.Packet[av.VideoStream]]:
+        """Yields the video's packets. After the last whole one it raises `ReadFailure`, unless the end is proper.
+
+        It calls `on_sound` with each packet of `sound` that it passes.
+        """
+        self._on_sound = on_sound if self.sound else None
         count, is_short, last, failure = 0, False, None, None
         # These formats also flag whole packets as corrupt, as where two files were joined, so the decoder judges.
         trusts_flags = self.container.format.name not in ("mpeg", "mpegts", "hls", "rtsp")
@@ -320,7 +350,7 @@ class Connection:
     def _demux(self) -> Iterator[av.Packet[av.VideoStream]]:
         """Returns the video's packets, through only those filters that this kind of source needs."""
         if self._location.is_local:
-            packets = self.container.demux(self.stream)
+            packets = self._local_packets() if self._on_sound else self.container.demux(self.stream)
             if not self.container.format.name.startswith(_LISTS_ITS_TRACKS):
                 packets = _until_index_error(packets)
         else:
@@ -333,13 +363,25 @@ class Connection:
             return self._without_cut_packet(packets, self._file_end)
         return packets
 
+    def _local_packets(self) -> Iterator[av.Packet[av.VideoStream]]:
+        assert self.sound is not None and self._on_sound is not None
+        video = self.stream.index
+        for packet in self.container.demux(self.stream, self.sound):
+            if packet.stream_index == video:
+                yield cast("av.Packet[av.VideoStream]", packet)
+            elif packet.size:
+                self._on_sound(packet)
+
     def _network_packets(self) -> Iterator[av.Packet[av.VideoStream]]:
         # All tracks are read, since PyAV would not return for as long as a camera sent only sound.
+        video, sound, on_sound = self.stream.index, self.sound and self.sound.index, self._on_sound
         for packet in _until_index_error(self.container.demux()):
             if self._should_give_up():
                 raise ReadFailure("the read was cancelled")
-            if packet.stream_index == self.stream.index:
+            if (track := packet.stream_index) == video:
                 yield packet
+            elif track == sound and on_sound is not None and packet.size:
+                on_sound(packet)
         if self._body is not None:
             self._body.raise_failure()
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from fractions import Fraction
 from io import FileIO
+from operator import itemgetter
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -31,6 +32,8 @@ ISO_FORMATS = "mp4", "mov"
 _FRAGMENTS = {"movflags": "hybrid_fragmented+delay_moov", "frag_duration": "500000"}
 _CLUSTERS = {"cluster_time_limit": "500"}
 _OPTIONS = {"mp4": _FRAGMENTS, "mov": _FRAGMENTS, "matroska": _CLUSTERS, "webm": _CLUSTERS}
+# By default FFmpeg holds back ten seconds of one stream while another is silent.
+_NO_WAITING = {"max_interleave_delta": "1"}
 # These make a fragment that can follow the bytes of another muxer. The first brings the `moov` box with it.
 _FIRST_FRAGMENT = {"movflags": "frag_custom+delay_moov+default_base_moof+skip_trailer"}
 _LATER_FRAGMENT = {
@@ -41,6 +44,7 @@ _LATER_FRAGMENT = {
 # FFmpeg puts any other codec in a transport stream as private data, which no player shows.
 _TRANSPORT_CODECS = "h264", "hevc", "vvc", "mpeg1video", "mpeg2video", "mpeg4", "vc1", "dirac"
 _HEADER_BYTES = 1 << 16
+_MICROSECOND = 1e-6
 
 
 def can_hold(format: str, add_stream: Callable[[av.container.OutputContainer], av.stream.Stream]) -> bool:
@@ -128,19 +132,23 @@ class _Destination:
 
 
 class VideoFile:
-    """A file of one stream of packets, which is locked against other runs until it is closed.
+    """A file of video, and perhaps of sound, which is locked against other runs until it is closed.
 
     `file` is an output file, or the path of a new and empty one. The muxers of MP4 and Matroska hold packets
     back until one comes that lies past their fragment, and PyAV cannot flush them. So `save` has a second muxer
     make a fragment of the same packets, and appends that. It is removed when the first muxer writes its own.
     In a pipe it must stay, so all later fragments are made in that way too.
+
+    That fragment has no sound, so a pipe with sound is never given one.
     """
 
     def __init__(self, file: OutputFile | Path, format: str) -> None:
         self._output = OutputFile(file, "keep") if isinstance(file, Path) else file
         self._destination, self._format = _Destination(self._output), format
-        self.container = _open_muxer(self._destination, format, _OPTIONS.get(format, {}))
+        self._interleaved: list[tuple[float, av.Packet[Any]]] | None = None  # set if there is sound
+        self.container = _open_muxer(self._destination, format, _OPTIONS.get(format, {}) | _NO_WAITING)
         self._unsaved_since: float | None = None
+        self._is_started = self._has_video = False
         self._held: list[av.Packet[Any]] = []  # the packets that the muxer has not written yet
         self._first_dts = Fraction(0)  # in seconds
         self._fragment_count = 0  # including the one that is held
@@ -167,12 +175,20 @@ class VideoFile:
             codec.codec_tag = "hvc1"
 
     def write(self, packet: av.Packet[Any]) -> None:
-        """Writes a packet, which the caller must not change afterwards."""
+        """Writes a packet, which the caller must not change afterwards.
+
+        Video and sound should come in about the order of their times.
+        """
+        if not self._is_started:
+            self._is_started, self._interleaved = True, [] if self.container.streams.audio else None
         position = self._destination.tell()
         self.container.mux(packet)
         self._destination.check()
         self._unsaved_since = time.monotonic()
         if self._format not in _OPTIONS:  # The other muxers write each packet at once.
+            return
+        if self._interleaved is not None:
+            self._follow_interleaving(self._interleaved, packet, self._destination.tell() != position)
             return
         if not self._fragment_count:
             self._first_dts = (packet.dts or 0) * _fraction(packet.time_base)
@@ -181,6 +197,26 @@ class VideoFile:
                 self._write_held()
             self._held, self._fragment_count = [], self._fragment_count + 1
         self._held.append(packet)
+
+    def _follow_interleaving(
+        self, waiting: list[tuple[float, av.Packet[Any]]], packet: av.Packet[Any], has_written: bool
+    ) -> None:
+        """Keeps `_held` true in a file with sound, where a packet reaches the muxer only once a later one has come."""
+        base = packet.time_base
+        waiting.append(((packet.dts or 0) * base.numerator / base.denominator, packet))
+        if has_written or not self._fragment_count:
+            self._held = [each for _, each in waiting if not each.stream_index]
+            self._fragment_count += 1
+        elif not packet.stream_index:
+            self._held.append(packet)
+        if not self._has_video and not packet.stream_index:
+            self._has_video, self._first_dts = True, (packet.dts or 0) * _fraction(base)
+        waiting.sort(key=itemgetter(0))
+        while waiting and (
+            waiting[-1][0] - waiting[0][0] > _MICROSECOND
+            or len({each.stream_index for _, each in waiting}) > 1
+        ):
+            del waiting[0]
 
     @property
     def is_quiet(self) -> bool:
@@ -193,7 +229,7 @@ class VideoFile:
         self._write_held()
 
     def _write_held(self) -> None:
-        if self._held:
+        if self._held and (self._interleaved is None or self._destination.seekable()):
             self._destination.write_tail(self._mux_held())
             if self._destination.ignores_muxer:
                 self._held, self._fragment_count = [], self._fragment_count + 1

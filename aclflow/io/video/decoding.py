@@ -7,9 +7,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from fractions import Fraction
 from functools import partial
-from operator import attrgetter
 from typing import TypeAlias
 
 import av
@@ -20,24 +18,18 @@ from .connection import Connection, ReadFailure
 from .fallback import Decode, FallbackCodec
 from .hardware import has_hardware_for
 from .packet_buffer import PacketBuffer, PacketRef, copy_of
-from .timing import PacketClock, without_strays
+from .packet_intake import COUNTED_FORMATS, PacketIntake, period_of, tick_of
+from .packet_source import PacketSource
+from .read_ahead import ReadAhead
 
 _log = logging.getLogger("aclflow")
-_USUAL_RATE, _MAX_RATE = 25, 1000
 _MAX_THREADS, _LIVE_THREADS = 16, 4
 _ONE_THREAD_PIXELS = 1920 * 1200
 _MAX_PENDING = 64
-_COUNTED_FORMATS = "mpjpeg", "mjpeg", "jpeg_pipe", "png_pipe", "h264", "hevc"  # FFmpeg makes up their stamps
 
 # A frame, its timestamp in seconds if the source gave it one, and its packet if packets are kept. This is a plain
 # tuple because a class's constructor would cost a Python call for each frame.
 Decoded: TypeAlias = tuple[av.VideoFrame, float | None, PacketRef | None]
-
-
-def _period(stream: av.VideoStream) -> float:
-    raw = stream.container.format.name in _COUNTED_FORMATS
-    rates = (raw and stream.codec_context.framerate), stream.average_rate, stream.guessed_rate
-    return 1 / float(next((rate for rate in rates if rate and rate <= _MAX_RATE), _USUAL_RATE))
 
 
 def _set_threads(codec: av.VideoCodecContext, threads: int, *, low_delay: bool) -> bool:
@@ -57,14 +49,17 @@ class Decoder:
 
     The frames of a `live` source arrive as they are made, and one that `drops` frames does not wait for the
     graph. Packets are kept only if a sink reads them, or if a threaded decoder may need them a second time.
+    They are offered to the followers of `source`, unless those record another stream.
     """
 
-    def __init__(self, connection: Connection, context: ReadContext, *, live: bool, drops: bool) -> None:
+    def __init__(
+        self, connection: Connection, context: ReadContext, source: PacketSource, *, live: bool, drops: bool
+    ) -> None:
         stream, format = connection.stream, connection.container.format.name
         self._connection, self._codec, self._context = connection, codec_for(stream), context
-        self.period, self._live = _period(stream), live
-        self._tick_numerator, self._tick_denominator = _ratio(stream.time_base)
-        self._has_stamps = not (live and format in _COUNTED_FORMATS)
+        self.period = period_of(stream)
+        self._tick_numerator, self._tick_denominator = tick_of(stream)
+        self._has_stamps = not (live and format in COUNTED_FORMATS)
         # AVI stamps frames in the order of decoding, so there each frame takes the earliest stamp not yet used.
         self._unused_stamps: deque[int] | None = deque(maxlen=_MAX_PENDING) if format == "avi" else None
         self._is_joining = not connection.is_finite  # What precedes a camera's first key frame is no damage.
@@ -85,69 +80,57 @@ class Decoder:
         is_compressed = self._codec.name != "rawvideo"
         has_frame_threads = _set_threads(self._codec, threads, low_delay=live or connection.is_pipe)
         self._recovers_end = has_frame_threads and is_compressed and not live
-        self._clock = PacketClock(self.period) if context.keeps_packets else None
-        self._buffer: PacketBuffer | None = None
-        if self._clock is not None or self._recovers_end:
-            keeps_start = drops and self._clock is not None
-            self._buffer = PacketBuffer(stream, self.period, drops=keeps_start, keeps_data=is_compressed)
+        self._intake: PacketIntake | None = None
+        self._reads_ahead = False
+        if (timed := context.keeps_packets) or self._recovers_end:
+            buffer = PacketBuffer(
+                stream, self.period, connection.sound, drops=drops and timed, keeps_data=is_compressed
+            )
+            self._intake, buffer.source = PacketIntake(connection, buffer, live=live, timed=timed), source
+            connection.before_closing(buffer.end)
+            if source.followers and not source.is_separate:
+                buffer.offer(source)
+                self._reads_ahead = live and is_compressed
         self._pending: deque[tuple[int | None, PacketRef]] = deque(maxlen=_MAX_PENDING)  # with no frame yet
         self._last_packet: PacketRef | None = None
         self._last_shown_pts: int | None = None
 
     def frames(self) -> Iterator[Decoded]:
         """Yields the frames. If the connection fails, those still in the decoder come before its `ReadFailure`."""
-        decode, buffer, unused_stamps, failure = self._decode, self._buffer, self._unused_stamps, None
+        decode, unused_stamps, failure = self._decode, self._unused_stamps, None
         use, now = self._context.decoder, time.perf_counter
         asked = now()
         try:
-            try:
-                for packet, stamp in self._stamped_packets():
-                    if unused_stamps is not None and packet.dts is not None:
-                        unused_stamps.append(packet.dts)
-                    if buffer is not None:
-                        self._store(buffer, packet, stamp)
-                    began = now()
-                    try:
-                        frames = decode(packet)
-                    except av.FFmpegError:
-                        self._count_damage()
-                        frames = []
-                    use.waiting, use.busy = use.waiting + began - asked, use.busy + now() - began
-                    for frame in frames:
-                        if decoded := self._accept(frame):
-                            yield decoded
-                    asked = now()
-            except ReadFailure as error:
-                failure = str(error)
-            yield from self._drain()
-        finally:
-            if buffer is not None:
-                buffer.ended = True
+            for packet, ref in self._packets():
+                if unused_stamps is not None and packet.dts is not None:
+                    unused_stamps.append(packet.dts)
+                if ref is not None:
+                    self._last_packet = ref
+                    if not packet.is_discard:
+                        self._pending.append((packet.pts, ref))
+                began = now()
+                try:
+                    frames = decode(packet)
+                except av.FFmpegError:
+                    self._count_damage()
+                    frames = []
+                use.waiting, use.busy = use.waiting + began - asked, use.busy + now() - began
+                for frame in frames:
+                    if decoded := self._accept(frame):
+                        yield decoded
+                asked = now()
+        except ReadFailure as error:
+            failure = str(error)
+        yield from self._drain()
         if failure is not None:
             raise ReadFailure(failure)
 
-    def _stamped_packets(self) -> Iterable[tuple[av.Packet[av.VideoStream], float | None]]:
-        """Returns the packets, each with its stamp in seconds if a sink needs the packets' times."""
-        packets = self._connection.packets(self._count_damage)
-        if self._clock is None or not self._has_stamps:
-            return zip(packets, itertools.repeat(None))
-        ticks_of = attrgetter("pts" if self._unused_stamps is None else "dts")
-
-        def stamp_of(packet: av.Packet[av.VideoStream]) -> float | None:
-            ticks: int | None = ticks_of(packet)
-            return None if ticks is None else ticks * self._tick_numerator / self._tick_denominator
-
-        if self._live:  # A live packet is never held back to check its stamp.
-            return ((packet, stamp_of(packet)) for packet in packets)
-        return without_strays(packets, stamp_of, self.period, reordered=True)
-
-    def _store(self, buffer: PacketBuffer, packet: av.Packet[av.VideoStream], stamp: float | None) -> None:
-        shown = 0.0
-        if self._clock is not None:
-            shown = self._clock.time(stamp, packet.is_keyframe, time.monotonic() if self._live else None)
-        self._last_packet = buffer.add(packet, shown, self._last_packet)
-        if not packet.is_discard:
-            self._pending.append((packet.pts, self._last_packet))
+    def _packets(self) -> Iterable[tuple[av.Packet[av.VideoStream], PacketRef | None]]:
+        """Returns the packets, each with its place in the buffer if packets are kept."""
+        if self._intake is None:
+            return zip(self._connection.packets(self._count_damage), itertools.repeat(None))
+        packets = self._intake.packets(self._count_damage)
+        return ReadAhead(packets, self._connection, self._context) if self._reads_ahead else packets
 
     def _count_damage(self) -> None:
         if not self._is_joining:
@@ -156,7 +139,7 @@ class Decoder:
     def _accept(self, frame: av.VideoFrame) -> Decoded | None:
         """Returns a frame with its stamp and its packet, or counts it and returns None if it is damaged."""
         pts = self._last_shown_pts = frame.pts
-        ref = None if self._buffer is None else self._packet_of(frame)
+        ref = None if self._intake is None else self._packet_of(frame)
         ticks = self._unused_stamps.popleft() if self._unused_stamps else pts
         if frame.is_corrupt:
             self._count_damage()
@@ -202,10 +185,6 @@ class Decoder:
             yield from filter(None, map(self._accept, frames))
         for _ in lost:
             self._count_damage()
-
-
-def _ratio(time_base: Fraction | None) -> tuple[int, int]:
-    return (time_base.numerator, time_base.denominator) if time_base else (0, 1)
 
 
 def _report_failure(context: ReadContext, shown: str, reason: str) -> None:

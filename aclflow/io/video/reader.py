@@ -22,11 +22,12 @@ from ..pyav import ReadCanceller
 from .connection import Connection, ImageFileFound, ReadFailure
 from .decoding import Decoder
 from .duplicates import DuplicateFilter
+from .main_stream import FIRST_PAUSE, LONGEST_PAUSE, MainStream
+from .packet_source import PacketSource
 from .pictures import PictureCopier
 from .playout import Playout
 from .timing import FrameClock, without_strays
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _BLIND_SECONDS = (
     120.0  # the longest wait for a picture, which is far longer than any camera's for a key frame
 )
@@ -40,9 +41,13 @@ class VideoReader:
     """Gives the frames of one `video` source, over as many connections as it takes.
 
     The generator of a local file may be resumed on any thread. That of an address must stay on one.
+    Sinks record the packets of `record`, if it is given, in place of those that are decoded.
     """
 
-    def __init__(self, location: Location, options: ReadOptions, context: ReadContext) -> None:
+    def __init__(
+        self, location: Location, options: ReadOptions, context: ReadContext, record: Location | None = None
+    ) -> None:
+        self._record, self._source = record, PacketSource(is_separate=record is not None)
         self._location, self._options, self._context = location, options, context
         self._copier, self._clock = PictureCopier(context), FrameClock()
         self._is_finite = not location.is_camera
@@ -70,7 +75,14 @@ class VideoReader:
 
     def read(self) -> Generator[Capture, None, None]:
         """Yields the frames. Raises a `SourceError` if the source fails and is not to reconnect."""
-        pause, is_local = _FIRST_PAUSE, self._location.is_local
+        if self._context.keeps_packets:
+            self._context.offer_packets(self._source)
+        if self._record is None or not self._source.followers:
+            return self._read()
+        return MainStream(self._record, self._options, self._context, self._source).beside(self._read())
+
+    def _read(self) -> Generator[Capture, None, None]:
+        pause, is_local = FIRST_PAUSE, self._location.is_local
         if not is_local:
             self._context.on_stop(self._canceller.cancel)
         while True:
@@ -102,12 +114,12 @@ class VideoReader:
                 after = f", after {self._frame_count:,} frames" if self._frame_count else ""
                 raise SourceError(f"cannot read {self._location.shown!r}: {failure}{after}")
             if self._frame_count > before and (failure is None or time.monotonic() - began > pause):
-                pause = _FIRST_PAUSE
+                pause = FIRST_PAUSE
             if failure is not None:
                 self._report_disconnect(failure)
                 # Cameras that went down together should not all come back at once.
                 self._context.sleep(pause * random.uniform(0.8, 1))
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                pause = min(2 * pause, LONGEST_PAUSE)
             if self._context.stopping:
                 return
 
@@ -159,7 +171,7 @@ class VideoReader:
             self._copier.hardware = connection.hardware
             # A file that is only played as if live keeps its own times.
             is_real_time = self._is_live and not (self._is_finite and location.kind != "pipe")
-            decoder = Decoder(connection, context, live=is_real_time, drops=self._is_live)
+            decoder = Decoder(connection, context, self._source, live=is_real_time, drops=self._is_live)
             if self._is_finite and not self._reconnects:
                 self._report_length(connection, decoder.period)
             self._picture_deadline = math.inf
@@ -210,6 +222,7 @@ class VideoReader:
             if self._frame_count == before:
                 self._check_refusal(frame)
             self._frame_count, self._logged_failure = self._frame_count + 1, None
+            self._picture_deadline = math.inf  # Packets are read meanwhile, however long the graph takes.
             yield Capture(
                 {"": copy(frame, stream)}, playout.release(stamp), discontinuity=is_reconnect, metadata=ref
             )

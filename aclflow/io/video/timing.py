@@ -149,6 +149,11 @@ class PacketClock:
         self._arrived = 0.0
         self._before_jump: tuple[float, float] | None = None  # the offset and the latest time, for one packet
 
+    @property
+    def offset(self) -> float | None:
+        """What is now added to a stamp to give its time, or None until a packet has had a stamp."""
+        return self._offset
+
     def time(self, stamp: float | None, key: bool, arrived: float | None) -> float:
         """Returns the time of the next packet. `arrived` is on the monotonic clock, or None for a file."""
         waited = None if arrived is None else arrived - self._arrived
@@ -175,3 +180,21 @@ class PacketClock:
     def _jumps(self, step: float, key: bool, waited: float | None) -> bool:
         earliest = 0.0 if key else -self._reordering
         return step <= earliest or (waited is not None and step > waited + _LEAP_SECONDS)
+
+
+class SoundClock:
+    """Keeps the times of sound near those of its video, although either's stamps may jump before the other's."""
+
+    def __init__(self) -> None:
+        self._expected: float | None = None
+
+    def time(self, own: float | None, seconds: float, video: float) -> float:
+        """Returns the time of a packet that lasts for `seconds`, given its `own` time and the video's latest."""
+        expected = self._expected
+        follows = own is not None and (expected is None or abs(own - expected) < 1)
+        if own is not None and (follows or abs(own - video) < _LEAP_SECONDS):
+            time = own
+        else:
+            time = expected if expected is not None and abs(expected - video) < _LEAP_SECONDS else video
+        self._expected = time + seconds
+        return time

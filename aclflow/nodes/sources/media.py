@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from ...graph.errors import SourceError
+from ...graph.errors import GraphError, SourceError
 from ...graph.operations import Read
 from ...graph.protocols import GeneratorSource, ReadContext
 from ...graph.records import Array
@@ -45,6 +45,7 @@ def _locate(uri: object) -> locations.Location:
 def video(
     uri: PathLike | int,
     *,
+    record: PathLike | int | None = None,
     live: bool | None = None,
     reconnect: bool | None = None,
     timeout: float | None = None,
@@ -64,13 +65,20 @@ def video(
     demuxer and protocol, and one that neither has is refused. `pace` holds a file to the speed of playback.
     [Cameras and files](cameras.md) has the details.
 
+    `record` is a second stream of the same scene, such as a camera's main stream when `uri` is its substream. Clips
+    and segments then copy that one, which is not decoded, and which [reconnects by itself](recording.md).
+
     Frames are 8-bit RGB, with HDR tone-mapped, and `convert` gives more bits or alpha. Gray video of more than
     8 bits, such as heat or depth, keeps its samples as uint16.
 
     An image file is read as `images` reads it, and gives every picture that it holds. An animation keeps its own
     times, and the pictures of a stack come 30 to a second.
     """
-    location = _locate(uri)
+    location, recorded = _locate(uri), None if record is None else _locate(record)
+    if recorded is not None and recorded.is_camera != location.is_camera:
+        raise GraphError(
+            f"record={recorded.shown!r} cannot be kept in step with {location.shown!r}; give two cameras or two files"
+        )
     read_options = locations.ReadOptions(
         live,
         reconnect,
@@ -90,9 +98,10 @@ def video(
 
         if location.kind == "file" and is_image_file(Path(location.target)):
             return read_as_video(Path(location.target), read_options, context)
-        return VideoReader(location, read_options, context).read()
+        return VideoReader(location, read_options, context, recorded).read()
 
-    files = [Path(location.target)] if location.kind == "file" else []
+    streams = [location] if recorded is None else [location, recorded]
+    files = [Path(each.target) for each in streams if each.kind == "file"]
     is_live = location.is_camera if live is None else live
     source = Read(
         GeneratorSource.factory(read),
@@ -101,9 +110,9 @@ def video(
         max_age,
         pace=pace,
         files=lambda: files,
-        never_waits=bool(files) and not reconnect,
+        never_waits=all(each.kind == "file" for each in streams) and not reconnect,
         has_packets=True,
-        confined_to=location.confined_to,
+        confined_to=location.confined_to or (recorded.confined_to if recorded else None),
         shown=location.shown,
         uses_hardware=hardware,
     )

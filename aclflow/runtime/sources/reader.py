@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from cachetools import LRUCache
 
 from ...graph.errors import Error, SourceError, wrap_error
+from ...graph.joins import Sync
 from ...graph.operations import Read
 from ...graph.protocols import ConnectionState, ReadContext, Source
 from ...graph.stream import Node, Port
@@ -109,6 +110,7 @@ class Reader:
         self.read, self.name, self.status = read, name, SourceStatus()
         self.wanted = {name for name, _ in setup.ports}
         self.keeps_packets, self.stopping = setup.context.graph.keeps_packets, False
+        self.keeps_sound = setup.context.graph.keeps_sound
         self._setup, self._owner, self._keeps_name = setup, owner, keeps_name
         self._inbox, self._credit, self._timer = setup.context.inbox, ReadCredit(), Continuation()
         if setup.is_synced:
@@ -194,6 +196,14 @@ class Reader:
 
     def count_damaged(self) -> None:
         self.status.damaged += 1
+
+    def offer_packets(self, packets: Any) -> None:
+        setup, recordings = self._setup, dict(self.status.recordings)
+        origin = setup.context.graph.origin.operation
+        for sink in setup.context.recorders:
+            if origin.taps[sink.position].node is setup.node if isinstance(origin, Sync) else setup.leads:
+                recordings[sink.label] = sink.attach(self.name, packets)
+        self.status.recordings = recordings
 
     def set_live(self, live: bool) -> None:
         self._queue.is_live = live

@@ -15,7 +15,7 @@ import trio
 from ...compiler.stages import Stage
 from ...graph.errors import Error, SinkError, printable, wrap_error
 from ...graph.operations import Control, Write
-from ...graph.protocols import AnsweringSink, Sink
+from ...graph.protocols import AnsweringSink, RecordingSink, Sink
 from ...graph.stream import Node
 from ...graph.values import Datum, FrameInfo
 from ...io.output_file import is_stream
@@ -246,6 +246,8 @@ class SinkStage(WorkerStage[_Write]):
         await self._writer.open()
         if isinstance(self._writer.sink, AnsweringSink):
             self.context.admission.answering.append(self._writer.sink)
+        if isinstance(self._writer.sink, RecordingSink):
+            self.context.recorders.append(self._writer.sink)
 
     def start(self, frames: list[InFlightFrame]) -> None:
         items, skipped = [], []

@@ -185,7 +185,7 @@ def test_mistakes_are_named(tmp_path, out):
     with pytest.raises(GraphError, match="before=-1"):
         n.write_clips(video, n.time(video), out / "a.mp4", before=-1)
     with pytest.raises(GraphError, match="cannot fill in"):
-        n.write_clips(video, n.time(video), out / "{time:%H}.mp4")
+        n.write_clips(video, n.time(video), out / "{index:%H}.mp4")
     both = n.merge({"a": video, "b": drawn})
     for sink, cause in (
         (n.write_clips(video, at(video), tmp_path / "no" / "{time}.mp4"), "there is no folder"),

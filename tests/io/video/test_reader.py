@@ -21,7 +21,7 @@ WAYS = pytest.mark.parametrize(("threads", "keeps_packets"), list(itertools.prod
 
 
 class Context:
-    stopping, write_on_device = False, None
+    stopping, keeps_sound, write_on_device = False, False, None
 
     def __init__(self, threads=1, keeps_packets=False):
         self.threads, self.keeps_packets, self.damaged = threads, keeps_packets, 0
@@ -31,6 +31,9 @@ class Context:
         return np.empty(spec.shape, spec.dtype)
 
     def expect(self, frames):
+        pass
+
+    def offer_packets(self, packets):
         pass
 
     def count_damaged(self):
