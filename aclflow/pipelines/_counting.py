@@ -19,6 +19,7 @@ from ..nodes.build import checks as check
 from ..nodes.build.checks import Numbers, PathLike
 from ..nodes.build.construction import node
 from ..nodes.build.polygons import checked, line_of, named_shapes_of, polygon_of
+from ._count_overlay import draw_counts
 from ._detecting import find_objects
 from ._image_model import ImageModel, ModelSource, Providers
 
@@ -149,5 +150,6 @@ def count(
     crossed = node(counting.crossings)(boxes, all_lines, frames, names or ())
     inside = node(counting.dwell)(boxes, all_zones, frames, names or ())
     counts = node(counting.totals)(crossed, inside, all_lines, all_zones)
-    video = n.draw_boxes(frames, boxes, color="track", labels=True if model == _MOTION else names or True)
+    boxed = n.draw_boxes(frames, boxes, color="track", labels=True if model == _MOTION else names or True)
+    video = node(draw_counts)(boxed, counts, all_lines, all_zones)
     return {"video": video, "boxes": boxes, "crossings": crossed, "inside": inside, "counts": counts}

@@ -25,4 +25,6 @@ def star(random, corners, radius=45):
 
 
 def opencv_inside(polygon, places):
-    return np.array([cv2.pointPolygonTest(np.float32(polygon), tuple(map(float, p)), False) >= 0 for p in places])
+    return np.array(
+        [cv2.pointPolygonTest(np.float32(polygon), tuple(map(float, p)), False) >= 0 for p in places]
+    )

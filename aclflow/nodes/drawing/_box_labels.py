@@ -27,7 +27,11 @@ _MARGIN, _NAMES = len(_SIGNS), len(_SIGNS) + 1
 _ZOOM, _HEIGHT, _PIECES = range(3)
 ATLAS_CONSTANTS = {
     **dict(zip(("MINUS", "POINT", "HASH", "SPACE"), map(_SIGNS.index, "-.# "), strict=True)),
-    "MARGIN": _MARGIN, "NAMES": _NAMES, "ZOOM": _ZOOM, "PIECE_HEIGHT": _HEIGHT, "PIECES": _PIECES,
+    "MARGIN": _MARGIN,
+    "NAMES": _NAMES,
+    "ZOOM": _ZOOM,
+    "PIECE_HEIGHT": _HEIGHT,
+    "PIECES": _PIECES,
     "TEXT_WORDS": TEXT_WORDS,
 }
 

@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import pytest
 
@@ -19,7 +21,10 @@ def test_all_tests_together_agree_with_opencv_and_numpy_as_the_params_change(dev
         for count, corners in [(700, 3), (700, 40), (0, 5), (1, 4), (257, 9), (300, 500)]:
             places = random.integers(0, 100, (count, 2))  # whole numbers, so that many are on an edge
             boxes = boxes_at(*places)
-            boxes["idx_class"], boxes["score"] = random.integers(0, 4, count), random.integers(0, 8, count) / 8
+            boxes["idx_class"], boxes["score"] = (
+                random.integers(0, 4, count),
+                random.integers(0, 8, count) / 8,
+            )
             boxes["track_id"][::7], boxes["y"][::5], boxes["height"][::5] = -1, places[::5, 1] - 9, 9
             zone, holes = star(random, corners), [star(random, 5, 20) + 12, star(random, 7, 20) - 5]
             wanted = random.permutation(4)[: 2 + corners % 2]
@@ -53,13 +58,18 @@ def test_a_box_that_the_frame_cuts_is_in_a_zone_that_reaches_the_edge(device):
 def test_each_source_has_its_own_polygon_and_size(device):
     zone = Param(LOWER_HALF)
     sizes = {"small": (100, 100), "large": (200, 200), "own": (100, 100)}
-    frames = n.merge({})
+    ready = threading.Event()
+
+    def pictures(size):
+        assert ready.wait(10)
+        yield from [np.zeros(size, np.uint8)] * 6
+
+    frames = n.merge({name: n.frames(pictures(size)) for name, size in sizes.items()})
     boxes = n.map(lambda _: boxes_at((20, 20), (20, 80), (20, 180), size=(4, 4)), frames)
     with Graph(kept=n.filter_boxes(boxes, inside=zone, frame=frames)).run(device, strict=True) as run:
         run.set({zone: [(0, 0), (1, 0), (0, 0.5)]}, source="own")
-        for name, size in sizes.items():
-            run.add_source(name, n.frames([np.zeros(size, np.uint8)] * 6))
-        found = {(frame.source, *frame["kept"]["track_id"]) for frame in (next(run) for _ in range(18))}
+        ready.set()
+        found = {(frame.source, *frame["kept"]["track_id"]) for frame in run}
     assert found == {("small", 2), ("large", 3), ("own", 1)}
 
 
@@ -72,7 +82,7 @@ def test_it_shares_a_stage_with_detections_and_track_and_uploads_no_frame(copyin
     results, stats, plan = finish(graph, copying("cl"), strict=True)
     assert [len(each["kept"]) for each in results] == [1] * 4
     assert "detections+filter_boxes+track" in plan
-    assert max(each.uploaded_bytes for each in stats.devices.values()) < 100_000
+    assert sum(each.uploads for each in stats.devices.values()) == 4
 
 
 @pytest.mark.parametrize(

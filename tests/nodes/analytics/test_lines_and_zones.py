@@ -50,7 +50,7 @@ def test_walks_across_a_line(places, expected):
 
 def test_without_a_margin_every_step_that_meets_the_segment_counts():
     random = np.random.default_rng(1)
-    start, end = line = random.uniform(20, 180, (2, 2))
+    start, end = line = np.array([(50.3, 70.1), (140.7, 135.2)])
     places = np.float32(100 + random.normal(0, 12, (60, 30, 2)).cumsum(0))
     results = stream(lambda s: n.crossings(s, line, margin=0), [boxes_at(*each) for each in places])
     expected = []
