@@ -5,9 +5,11 @@ from __future__ import annotations
 import logging
 import mmap
 import os
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from io import FileIO
+from typing import NamedTuple
 
 from .files import cannot_write, write_all
 from .output_file import OutputFile
@@ -27,16 +29,35 @@ def end_of_data(content: mmap.mmap) -> int:
     return 0
 
 
+class Rotation(NamedTuple):
+    """When a file makes way for a new one: at each multiple of `seconds` of Unix time, and before it exceeds `size`."""
+
+    seconds: float | None
+    size: int | None
+
+    def is_due(self, written_at: float, now: float, new_size: int) -> bool:
+        if self.seconds is not None and written_at // self.seconds != now // self.seconds:
+            return True
+        return self.size is not None and new_size > self.size
+
+
 class AppendLog:
     """Appends entries to an output file. If the disk fills up, the file is left with only whole entries.
 
     When it appends to another run's file, it first passes the content to `inspect`. That returns the size of the
     whole entries and any bytes that must follow them, or raises a `SinkError` if the file is of another kind. An
-    unfinished last entry is removed before the first new one is written.
+    unfinished last entry is removed before the first new one is written. With a `rotation`, the file is renamed
+    between two entries when that is due, and a new one is begun.
     """
 
-    def __init__(self, output: OutputFile, inspect: Callable[[mmap.mmap], tuple[int, bytes]]) -> None:
-        self._output = output
+    def __init__(
+        self,
+        output: OutputFile,
+        inspect: Callable[[mmap.mmap], tuple[int, bytes]],
+        rotation: Rotation | None = None,
+    ) -> None:
+        self._output, self._rotation = output, None if output.is_stream else rotation
+        self._written_at: float | None = None
         self._repair: tuple[int, bytes] | None = None
         if output.earlier is not None:
             try:
@@ -47,11 +68,18 @@ class AppendLog:
 
     def append(self, parts: Iterable[bytes | memoryview]) -> None:
         """Writes `parts` as one entry, or raises a `SinkError`."""
-        file, size = self._output.start(), None
+        file, size = self._output.start(in_order=self._rotation is not None), None
         try:
+            if self._written_at is None:  # A repair would change this time.
+                self._written_at = os.fstat(file.fileno()).st_mtime
             if self._repair is not None:
                 self._repair_end(file, *self._repair)
                 self._repair = None
+            if self._rotation is not None and (parts := list(parts)):
+                held, now = file.seek(0, os.SEEK_END), time.time()
+                if held and self._rotation.is_due(self._written_at, now, held + sum(map(len, parts))):
+                    file = self._output.rotate()
+                self._written_at = now
             if not self._output.is_stream:
                 size = file.seek(0, os.SEEK_END)
             for part in parts:

@@ -6,6 +6,7 @@ import errno
 import itertools
 import logging
 import os
+import re
 import stat
 import weakref
 from contextlib import suppress
@@ -134,8 +135,11 @@ class OutputFile:
     def is_closed(self) -> bool:
         return self._file is not None and self._file.closed
 
-    def start(self) -> FileIO:
-        """Applies `if_exists` at the first call, and returns the unbuffered file to write to."""
+    def start(self, *, in_order: bool = False) -> FileIO:
+        """Applies `if_exists` at the first call, and returns the unbuffered file to write to.
+
+        With `in_order`, a file that is kept is numbered as by `rotate`.
+        """
         if not self.is_started:
             try:
                 if self._file is None:
@@ -145,19 +149,33 @@ class OutputFile:
                 elif self._if_exists == "replace":
                     self._file.truncate(0)
                 elif self._if_exists != "append":
-                    while (found := os.fstat(self._file.fileno())).st_size:
-                        with self._file:
-                            self._move_aside()
-                            self._lock(stat.S_IMODE(found.st_mode))  # private results stay private
+                    advice = 'write to another file, or allow its loss with if_exists="replace" (--overwrite)'
+                    for kept in self._begin_anew(advice, in_order=in_order):
+                        _log.warning("%r already existed, and has been kept as %r", str(self.path), str(kept))
             except OSError as error:
                 raise cannot_write(self.path, error) from None
             self.is_started = True
         assert self._file is not None
         return self._file
 
-    def _move_aside(self) -> None:
+    def rotate(self) -> FileIO:
+        """Renames the file to `name.N.ext`, with a number above all that are in use, and returns a new one."""
+        self._begin_anew("rotation needs a folder in which files can be made", in_order=True)
+        return self.start()
+
+    def _begin_anew(self, advice: str, *, in_order: bool) -> list[Path]:
+        """Renames the file until an empty one is locked in its place, and returns the new names."""
+        assert self._file is not None
+        kept = []
+        while (found := os.fstat(self._file.fileno())).st_size:
+            with self._file:
+                kept.append(self._move_aside(advice, in_order=in_order))
+                self._lock(stat.S_IMODE(found.st_mode))  # private results stay private
+        return kept
+
+    def _move_aside(self, advice: str, *, in_order: bool) -> Path:
         try:
-            kept = _reserve_numbered(self._target)
+            kept = _reserve_numbered(self._target, _highest_number(self._target) + 1 if in_order else 1)
             try:
                 self._target.replace(kept)
             except OSError:
@@ -165,10 +183,9 @@ class OutputFile:
                 raise
         except OSError as error:
             raise SinkError(
-                f"cannot rename {str(self.path)!r} to keep what it holds: {error.strerror}; "
-                'write to another file, or allow its loss with if_exists="replace" (--overwrite)'
+                f"cannot rename {str(self.path)!r} to keep what it holds: {error.strerror}; {advice}"
             ) from None
-        _log.warning("%r already existed, and has been kept as %r", str(self.path), str(kept))
+        return kept
 
     def close(self) -> None:
         """Unlocks the file. One that was made only to be locked is removed."""
@@ -196,12 +213,19 @@ def _is_unchanged(before: os.stat_result, now: os.stat_result) -> bool:
     return os.path.samestat(before, now) and before.st_size == now.st_size
 
 
-def _reserve_numbered(path: Path) -> Path:
-    """Creates and returns the first free one of `name.1.ext`, `name.2.ext` and so on.
+def _highest_number(path: Path) -> int:
+    """Returns the highest N for which there is a `name.N.ext`, or 0."""
+    numbered = re.compile(rf"{re.escape(path.stem)}\.([0-9]+){re.escape(path.suffix)}")
+    matches = (numbered.fullmatch(each.name) for each in path.parent.iterdir())
+    return max((int(each[1]) for each in matches if each), default=0)
+
+
+def _reserve_numbered(path: Path, first: int) -> Path:
+    """Creates and returns the first free one of `name.1.ext`, `name.2.ext` and so on, from the number `first`.
 
     The name has to be reserved, since a rename silently replaces an existing file.
     """
-    numbers = itertools.count(1)
+    numbers = itertools.count(first)
     while True:
         numbered = path.with_name(f"{path.stem}.{next(numbers)}{path.suffix}")
         with suppress(FileExistsError):

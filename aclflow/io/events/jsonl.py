@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import math
 import mmap
@@ -16,7 +17,7 @@ from ...graph.errors import SinkError, brief
 from ...graph.masks import Masks
 from ...graph.protocols import Sink
 from ...graph.values import Datum, FrameInfo
-from ..append_log import AppendLog, end_of_data
+from ..append_log import AppendLog, Rotation, end_of_data
 from ..output_file import OutputFile
 
 FRAME_FIELDS = ("index", "time", "source", "discontinuity")
@@ -25,7 +26,10 @@ _SAMPLE_BYTES = 1 << 12
 
 
 def to_json(value: Any) -> Any:
-    """Returns a value in the types of JSON. Records become objects, masks run lengths, and NaN and infinity null."""
+    """Returns a value in the types of JSON.
+
+    Records become objects, masks run lengths, bytes Base64, and NaN and infinity null.
+    """
     if isinstance(value, np.ndarray | np.generic):
         if (names := value.dtype.names) is not None:
             records: Any = value
@@ -47,6 +51,8 @@ def to_json(value: Any) -> Any:
         return value
     if isinstance(value, Masks):
         return value.run_lengths()
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
     if isinstance(value, PurePath):
         return str(value)
     raise SinkError(f"cannot write {brief(value)} as JSON; give numbers, text, arrays, lists or dicts")
@@ -59,17 +65,34 @@ def frame_fields(index: int, time: float, source: str, discontinuity: bool) -> d
     )
 
 
-class JsonlWriter(Sink):
-    """Writes a line for each frame: its own fields, and then each named value.
+class LineEncoder:
+    """Makes the JSON of a frame: its own fields, and then each named value.
 
     A value may have the name of one of `FRAME_FIELDS` only if it is that field. Without `images`, a name
     is left out once it has held a picture.
     """
 
-    def __init__(self, output: OutputFile, names: Sequence[str], *, images: bool) -> None:
-        self._output, self._names, self._images = output, names, images
-        self._append_log = AppendLog(output, self._inspect)
-        self._pictures: set[str] = set()
+    def __init__(self, *, images: bool) -> None:
+        self._images, self._pictures = images, set[str]()
+
+    def encode(self, info: FrameInfo, values: Iterable[tuple[str, Datum | None]]) -> bytes:
+        line = frame_fields(info.index, info.time, info.source, info.discontinuity)
+        for name, value in values:
+            if not self._images and value and value.spec and value.spec.format:
+                self._pictures.add(name)
+            elif name not in FRAME_FIELDS and (value is not None or name not in self._pictures):
+                line[name] = value and to_json(value.data)
+        return json.dumps(line, separators=(",", ":")).encode()
+
+
+class JsonlWriter(Sink):
+    """Writes a line of JSON for each frame."""
+
+    def __init__(
+        self, output: OutputFile, names: Sequence[str], *, images: bool, rotation: Rotation | None = None
+    ) -> None:
+        self._output, self._names, self._encoder = output, names, LineEncoder(images=images)
+        self._append_log = AppendLog(output, self._inspect, rotation)
 
     def _inspect(self, content: mmap.mmap) -> tuple[int, bytes]:
         """A last line that has no line ending is given one, unless it is a JSON object that was cut short."""
@@ -85,16 +108,9 @@ class JsonlWriter(Sink):
         return end, b"\n"
 
     def write(self, info: FrameInfo, *_: object) -> None:
-        self.write_named(info, zip(self._names, info.inputs, strict=True))
-
-    def write_named(self, info: FrameInfo, values: Iterable[tuple[str, Datum | None]]) -> None:
-        line = frame_fields(info.index, info.time, info.source, info.discontinuity)
-        for name, value in values:
-            if not self._images and value and value.spec and value.spec.format:
-                self._pictures.add(name)
-            elif name not in FRAME_FIELDS and (value is not None or name not in self._pictures):
-                line[name] = value and to_json(value.data)
-        self._append_log.append([json.dumps(line, separators=(",", ":")).encode() + b"\n"])
+        self._append_log.append(
+            [self._encoder.encode(info, zip(self._names, info.inputs, strict=True)) + b"\n"]
+        )
 
     def finish(self) -> None:
         if not self._output.is_started:

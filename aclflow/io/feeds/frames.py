@@ -13,6 +13,7 @@ import numpy as np
 
 from ...graph.errors import GraphError, brief
 from ...graph.formats import Coding
+from ...graph.keypoints import looks_like_keypoints, may_be_keypoints
 from ...graph.protocols import ReadContext
 from ...graph.records import Array
 from ...graph.spec import Spec, describe
@@ -151,6 +152,12 @@ class FrameReader:
                     values[name] = self._datum(value, text_of(formats.get(name)), meta.formats is None)
                 except GraphError as error:
                     raise BadMessage(f"in {name!r}, {error}") from None
+                spec = values[name].spec
+                if spec and may_be_keypoints(spec) and formats.get(name) is None:
+                    # aclflow states its version, and the format of every picture.
+                    is_thorough = meta.version is not None and meta.formats is not None
+                    if is_thorough or looks_like_keypoints(values[name].data):
+                        values[name].spec = replace(spec, format=None)
         for name, ratio in text_keys(meta.aspects or {}).items():
             if (image := values.get(name)) and image.spec and image.spec.format:
                 image.spec = replace(image.spec, aspect=Fraction(*ratio))

@@ -14,7 +14,8 @@ from ...graph.protocols import Sink
 from ...graph.stream import Node, Stream
 from ...graph.values import FrameInfo
 from ..build import checks as check
-from ..build.construction import add_node, node
+from ..build.construction import node
+from ._open_events import add_sink
 
 
 class _MinimalSink(Sink):
@@ -57,4 +58,4 @@ def write(factory: Callable[[], Sink], *streams: Stream | Param) -> Node:
     operands = [each if isinstance(each, Param) else check.stream(each)._presented() for each in streams]
     if not any(isinstance(each, Stream) for each in operands):
         raise GraphError("it needs at least one stream after the factory")
-    return add_node(Write(partial(_make, factory), may_block=True), operands, follows=[])
+    return add_sink(Write(partial(_make, factory), may_block=True), operands)

@@ -17,6 +17,7 @@ import numpy as np
 from ...compiler.network.program import result_spec
 from ...compiler.stages import Stage
 from ...graph.errors import GraphError, NodeError, brief, wrap_error
+from ...graph.keypoints import looks_like_keypoints, may_be_keypoints
 from ...graph.operations import Control, Map
 from ...graph.params import Param
 from ...graph.records import Array, from_foreign
@@ -280,19 +281,21 @@ class MapStage(WorkerStage[list[Datum]]):
         count, like = self._operation.outputs, operands[self._is_stream.index(True)].spec
         try:
             if count is None:
-                return [self._value(result, like)]
+                return [self._value(result, like, operands)]
             if not (isinstance(result, tuple | list) and len(result) == count):
                 raise GraphError(
                     f"with outputs={count}, it must return a tuple of {count}, not {brief(result)}"
                 )
-            return [self._value(each, like) for each in result]
+            return [self._value(each, like, operands) for each in result]
         except Exception as error:
             self.context.failures.fail(frame, wrap_error(self.node, error, GraphError))
             return []
 
-    def _value(self, result: object, like: Spec | None) -> Value:
+    def _value(self, result: object, like: Spec | None, operands: Sequence[Datum]) -> Value:
         format = self._operation.format
         value = self._allocator.adopt(result, format)
+        if format is None and value.spec and _is_keypoints(value, operands):
+            value.spec = replace(value.spec, format=None)
         if format is None and like and value.spec and like.format and _is_like(value.spec, like):
             value.spec = replace(like.typed(value.spec.dtype), shape=value.spec.shape)
         if like and like.aspect != 1 and value.spec and value.spec.format:
@@ -431,6 +434,17 @@ def _network_result(result: Array) -> Value:
         return Value(result, result_spec(result.shape, result.dtype))
     except GraphError:
         return Value(result)
+
+
+def _is_keypoints(result: Value, operands: Sequence[Datum]) -> bool:
+    """Returns whether a function's result, which was taken for an RGB picture by its shape, is keypoints instead."""
+    if result.spec is None or not may_be_keypoints(result.spec) or not isinstance(result.data, np.ndarray):
+        return False
+    size, described = result.spec.shape[:2], [(each.spec, each.data) for each in operands if each.spec]
+    if any(spec.format and (spec.height, spec.width) == size for spec, _ in described):
+        return False
+    has_row_each = any(spec.records and len(data) == size[0] for spec, data in described)
+    return has_row_each or looks_like_keypoints(result.data)
 
 
 def _is_like(result: Spec, source: Spec) -> bool:

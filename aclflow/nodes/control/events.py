@@ -1,0 +1,201 @@
+"""The node that turns a condition on each frame into events, which have a start and an end."""
+
+from __future__ import annotations
+
+import math
+import uuid
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from numbers import Real
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...graph.errors import GraphError, brief
+from ...graph.operations import Control, Map
+from ...graph.stream import Node, Stream
+from ...graph.values import Datum, FrameInfo
+from ...io.events.closing import OUTSTANDING, Outstanding
+from ...io.events.snapshots import Snapshots
+from ...io.images.writing import JPEG, ImageFiles
+from ...runtime.records import InFlightFrame
+from ..algorithms.stills import for_encoding
+from ..build import checks as check
+from ..build.checks import PathLike
+from ..build.construction import add_node, gated_by, node, output
+from .gating import _is_true
+
+_OWN_KEYS = "id", "state", "start", "end", "snapshot", "snapshot_error", "clip"
+_LEAST_GAP = 1.0  # seconds; with a shorter `quiet`, the usual time between two frames must not end an event
+_LATE_SECONDS = 2.0  # how late a live frame may be before its source is taken to be disconnected
+_ROUNDING = 1e-6
+_MOST_WAITING = 2
+
+
+@dataclass(eq=False)
+class _Event:
+    start: float
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+class _Change(NamedTuple):
+    """The start of an event, or its end if `end` is set."""
+
+    event: _Event
+    end: float | None
+
+    def value(self) -> dict[str, Any]:
+        event, state = self.event, "start" if self.end is None else "end"
+        details = {k: v.copy() if isinstance(v, np.ndarray) else v for k, v in event.details.items()}
+        return {"id": event.id, "state": state, "start": event.start, "end": self.end} | details
+
+
+class _Step(NamedTuple):
+    """What one frame does. It is a frame of the event `triggered`, and if `starts` is set, the first."""
+
+    triggered: _Event | None
+    starts: FrameInfo | None
+    given: _Change | None
+    outstanding: Sequence[_Change]
+    patience: float
+
+
+class _Detector:
+    """Follows the trigger of one source.
+
+    A frame has one value, so if it ends one event and starts the next, that start waits for the next frame.
+    """
+
+    def __init__(self, quiet: float) -> None:
+        self._quiet, self._longest_gap = quiet, max(quiet, _LEAST_GAP)
+        self._open: _Event | None = None
+        self._last, self._epoch = 0.0, -1
+        self._waiting: deque[_Change] = deque()
+
+    def _is_over(self, frame: FrameInfo, *, is_triggered: bool) -> bool:
+        elapsed = frame.time - self._last
+        if frame.epoch != self._epoch or abs(elapsed) > self._longest_gap + _ROUNDING:
+            # If every frame were to give two values, they would fall behind without limit.
+            return not is_triggered or len(self._waiting) < _MOST_WAITING
+        return not is_triggered and elapsed >= self._quiet - _ROUNDING
+
+    def __call__(self, frame: InFlightFrame, trigger: Datum | None) -> Datum | None:
+        is_triggered = trigger is not None and _is_true(frame, trigger) is not None
+        if self._open and self._is_over(frame, is_triggered=is_triggered):
+            self._waiting.append(_Change(self._open, max(self._open.start, self._last)))
+            self._open = None
+        self._epoch, starts = frame.epoch, None
+        if is_triggered:
+            self._last = frame.time
+            if self._open is None:
+                self._open = _Event(frame.time)
+                self._waiting.append(_Change(self._open, None))
+                starts = FrameInfo(frame.source, frame.index, frame.time, None, frame.epoch, False)
+        # After a discontinuity, the sinks may be waiting for the events of a worker that was lost.
+        if not (is_triggered or self._waiting or frame.discontinuity):
+            return None
+        given = self._waiting.popleft() if self._waiting else None
+        outstanding = list(self._waiting)
+        if self._open:
+            outstanding.append(_Change(self._open, max(self._open.start, self._last)))
+        patience = self._longest_gap + _LATE_SECONDS if frame.queue.is_live else math.inf
+        return Datum(_Step(self._open if is_triggered else None, starts, given, outstanding, patience))
+
+
+def _describe(names: Sequence[str], _: FrameInfo, decided: Datum, *operands: Datum | None) -> Datum:
+    """Adds the operands, which have these `names`, to the event that starts. Returns the value and the report."""
+    step: _Step = decided.data
+    if (event := step.triggered) is not None:
+        for name, operand in zip(names, operands, strict=True):
+            data = operand and operand.data
+            if name == "clip":
+                event.details[name] = event.details.get(name) or data
+            elif step.starts and name == "snapshot":
+                event.details |= data or {name: None}
+            elif step.starts:
+                event.details[name] = data.copy() if isinstance(data, np.ndarray) else data
+    report = Outstanding([each.value() for each in step.outstanding], step.patience)
+    return Datum((step.given and step.given.value(), report))
+
+
+def _part(s: Stream, pick: Callable[[Any], object]) -> Stream:
+    """Returns a stream of what `pick` takes from each value of `s`, which is skipped where that is None."""
+
+    def step(_: FrameInfo, whole: Datum) -> Datum | None:
+        return None if (part := pick(whole.data)) is None else Datum(part)
+
+    return output(add_node(Control(lambda: step), [s]), may_skip=True)
+
+
+def _snapshots(steps: Stream, snapshot: Stream | Callable[[Stream], Stream], path: PathLike | None) -> Stream:
+    file = None if path is None else check.file_path(path)
+    if file is not None and file.suffix.lower() not in JPEG.suffixes:
+        raise GraphError(f"snapshot_path={str(file)!r} is not valid; end it in .jpg or .jpeg")
+    starts = _part(steps, lambda step: step.starts)
+    pictures = check.stream(
+        snapshot(starts) if callable(snapshot) and not isinstance(snapshot, Stream) else snapshot, "snapshot"
+    )
+    files = None if file is None else ImageFiles(file)
+    operands = [starts, for_encoding(gated_by(pictures, starts), JPEG)]
+    return output(add_node(Map(partial(Snapshots, files)), operands))
+
+
+@node
+def events(
+    trigger: Stream,
+    quiet: float = 2,
+    *,
+    snapshot: Stream | Callable[[Stream], Stream] | None = None,
+    snapshot_path: PathLike | None = None,
+    clips: Node | None = None,
+    include: Mapping[str, Stream] | None = None,
+) -> Stream:
+    """Gives one value as an event starts and one as it ends, and is skipped on all other frames.
+
+    An event starts at a frame whose `trigger` is true, non-zero or non-empty, and not skipped. It ends once there has
+    been no such frame for `quiet` seconds, or at a discontinuity. Each source has its own events. The value is a dict
+    with a unique `id`, the `state` ("start" or "end"), and the times `start` and `end` of the first and the last frame
+    that triggered it. `end` is None at the start. Both values also have these keys, if they are asked for:
+
+    - `snapshot` is a JPEG of the stream `snapshot` on the first frame, as bytes. With a `snapshot_path` such as
+      `"snapshots/{source}/{time}.jpg"`, it is saved, and the key holds its path. If that fails, the key is None and
+      `snapshot_error` says why. To draw on those frames alone, give a function in place of the stream:
+      `lambda starts: n.draw_boxes(n.when(starts, frames), boxes)`.
+    - `clip` is the path of the event's clip, if `clips` is what `write_clips` returned.
+    - Each stream in the dict `include` adds its value on the first frame, under its name.
+
+    If a source ends or disconnects during an event, or the run is stopped, there is no frame to carry the end.
+    `publish`, `write_jsonl` and `write` are still given it, if they read this stream directly.
+    [Events](events.md) has the details.
+    """
+    if not isinstance(quiet, Real) or not 0 <= quiet < math.inf:
+        raise GraphError(f"quiet={brief(quiet)} is not valid; use a number of seconds, 0 or more")
+    if not isinstance(include, Mapping | None):
+        raise GraphError(f"include={brief(include)} is not valid; use a dict from names to streams")
+    details = {}
+    for name, each in (include or {}).items():
+        if not isinstance(name, str) or name in _OWN_KEYS:
+            raise GraphError(
+                f"{brief(name)} cannot be a name in include; use text other than {', '.join(_OWN_KEYS)}"
+            )
+        details[name] = check.stream(each, f"include[{name!r}]")._presented()
+
+    detect = Control(partial(_Detector, float(quiet)), restarts=False)
+    steps = output(add_node(detect, [check.stream(trigger, "trigger")], follows=[]), may_skip=True)
+    if snapshot is not None:
+        details["snapshot"] = _snapshots(steps, snapshot, snapshot_path)
+    elif snapshot_path is not None:
+        raise GraphError("snapshot_path needs pictures to save; give their stream as snapshot=")
+    if clips is not None:
+        from ..sinks.recording import clip_path
+
+        details["clip"] = clip_path(clips)
+    describe = partial(_describe, list(details))
+    described = output(add_node(Control(lambda: describe), [steps, *details.values()], follows=[steps]))
+    values = _part(described, itemgetter(0))
+    values._derived[OUTSTANDING] = _part(described, itemgetter(1))
+    return values
