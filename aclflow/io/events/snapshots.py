@@ -24,9 +24,7 @@ class Snapshots:
             if self._files is None:
                 return {"snapshot": content}
             with suppress(OSError):  # Saving then says what is wrong with the folder.
-                next(p for p in self._files.pattern.path.parents if "{" not in str(p)).mkdir(
-                    parents=True, exist_ok=True
-                )
+                self._files.folder.mkdir(parents=True, exist_ok=True)
             return {"snapshot": str(self._files.save(frame, content))}
         except SinkError as error:
             self._warnings.warn(f"an event of {frame.source!r} has no snapshot: {error}")

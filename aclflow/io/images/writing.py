@@ -14,7 +14,7 @@ from ...graph.protocols import Sink
 from ...graph.records import Array
 from ...graph.values import FrameInfo
 from ..files import cannot_write
-from ..naming import PathPattern
+from ..naming import PathPattern, _free_name
 
 DEFAULT_QUALITY = 90
 
@@ -83,32 +83,51 @@ def encoding_of(file: Path) -> ImageEncoding:
     return encoding
 
 
-class ImageFiles:
-    """Saves files under the names of a path pattern. A file appears whole or not at all, and replaces no other."""
-
-    def __init__(self, path: Path) -> None:
-        self.pattern = PathPattern(path)
+class ImageFiles(PathPattern):
+    """A path pattern whose files appear whole or not at all, and replace no other."""
 
     def save(self, info: FrameInfo, content: bytes) -> Path:
         """Returns the path of the new file, or raises a `SinkError`."""
-        path = self.pattern.create(info)
-        unfinished = path.with_name(f".{uuid.uuid4().hex}.part")
+        self.check_folder()
+        wanted = self._filled(info)
+        unfinished = wanted.with_name(f".{uuid.uuid4().hex}.part")
         try:
+            try:
+                wanted.parent.mkdir(parents=True, exist_ok=True)
+            except OSError:
+                self.create(
+                    info
+                ).unlink()  # This raises the error, and knows whether it concerns only one source.
             unfinished.write_bytes(content)
-            unfinished.replace(path)
+            return self._linked(unfinished, wanted) or self._renamed(unfinished, info)
         except OSError as error:
-            for each in unfinished, path:
-                with suppress(OSError):
-                    each.unlink()
-            raise cannot_write(path, error) from None
-        return path
+            raise cannot_write(wanted, error) from None
+        finally:
+            with suppress(OSError):
+                unfinished.unlink()
+
+    def _linked(self, file: Path, wanted: Path) -> Path | None:
+        """Gives a file its name with a hard link, which unlike a rename fails if the name is taken."""
+        path = wanted
+        while True:
+            try:
+                path.hardlink_to(file)
+                return path
+            except FileExistsError:
+                path = _free_name(wanted)
+            except OSError:
+                return None
+
+    def _renamed(self, file: Path, info: FrameInfo) -> Path:
+        """Does the same where there are no hard links, as on FAT. An empty file holds the name for a moment."""
+        return file.replace(self.create(info))
 
 
 class ImageWriter(Sink):
     """Saves each frame's picture as a file."""
 
     def __init__(self, files: ImageFiles, encoding: ImageEncoding, quality: int) -> None:
-        files.pattern.check_folder()
+        files.check_folder()
         self._files, self._encoding, self._quality = files, encoding, quality
 
     def write(self, frame: FrameInfo, /, *values: Array) -> None:

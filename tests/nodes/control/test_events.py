@@ -190,7 +190,7 @@ def test_a_snapshot_is_drawn_and_downloaded_only_as_an_event_starts(copying):
     for snapshot in draw, shown:
         events = n.events(n.source(frames), 60, snapshot=snapshot)
         results, stats, _ = finish(Graph(event=events), device, strict=True)
-        assert sum(each.downloaded for each in stats.devices.values()) <= 32 * 48 * 3
+        assert sum(each.downloads for each in stats.devices.values()) == 1
     assert drawn == [1] and colour_of(results[0]["event"]["snapshot"]) == [205, 255, 55]
 
 
