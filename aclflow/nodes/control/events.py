@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import uuid
 from collections import deque
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...graph.errors import GraphError, brief
+from ...graph.lazy_drawing import drawn_only_with
 from ...graph.operations import Control, Map
 from ...graph.stream import Node, Stream
 from ...graph.values import Datum, FrameInfo
@@ -131,17 +133,28 @@ def _part(s: Stream, pick: Callable[[Any], object]) -> Stream:
     return output(add_node(Control(lambda: step), [s]), may_skip=True)
 
 
-def _snapshots(steps: Stream, snapshot: Stream | Callable[[Stream], Stream], path: PathLike | None) -> Stream:
+def _start_warm_up() -> Callable[..., Datum | None]:
+    """Passes the frames that start events, and a live source's first.
+
+    Compiling for the snapshot at the first event would drop the camera's frames just when something is happening.
+    """
+    frames = itertools.count()
+
+    def step(frame: InFlightFrame, start: Datum | None) -> Datum | None:
+        return Datum(True) if (not next(frames) and frame.queue.is_live) or start else None
+
+    return step
+
+
+def _snapshots(steps: Stream, snapshot: Stream, path: PathLike | None) -> Stream:
     file = None if path is None else check.file_path(path)
     if file is not None and file.suffix.lower() not in JPEG.suffixes:
         raise GraphError(f"snapshot_path={str(file)!r} is not valid; end it in .jpg or .jpeg")
     starts = _part(steps, lambda step: step.starts)
-    pictures = check.stream(
-        snapshot(starts) if callable(snapshot) and not isinstance(snapshot, Stream) else snapshot, "snapshot"
-    )
-    files = None if file is None else ImageFiles(file)
-    operands = [starts, for_encoding(gated_by(pictures, starts), JPEG)]
-    return output(add_node(Map(partial(Snapshots, files)), operands))
+    wanted = output(add_node(Control(_start_warm_up), [starts], follows=[]), may_skip=True)
+    pictures = gated_by(drawn_only_with(check.stream(snapshot, "snapshot"), wanted._gates), wanted)
+    take = Map(partial(Snapshots, None if file is None else ImageFiles(file)))
+    return output(add_node(take, [starts, for_encoding(pictures, JPEG)]))
 
 
 @node
@@ -149,7 +162,7 @@ def events(
     trigger: Stream,
     quiet: float = 2,
     *,
-    snapshot: Stream | Callable[[Stream], Stream] | None = None,
+    snapshot: Stream | None = None,
     snapshot_path: PathLike | None = None,
     clips: Node | None = None,
     include: Mapping[str, Stream] | None = None,
@@ -163,8 +176,7 @@ def events(
 
     - `snapshot` is a JPEG of the stream `snapshot` on the first frame, as bytes. With a `snapshot_path` such as
       `"snapshots/{source}/{time}.jpg"`, it is saved, and the key holds its path. If that fails, the key is None and
-      `snapshot_error` says why. To draw on those frames alone, give a function in place of the stream:
-      `lambda starts: n.draw_boxes(n.when(starts, frames), boxes)`.
+      `snapshot_error` says why. A drawing that nothing else reads is made only for those frames.
     - `clip` is the path of the event's clip, if `clips` is what `write_clips` returned.
     - Each stream in the dict `include` adds its value on the first frame, under its name.
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ...compiler.stages import Stage, summarize
 from ...devices.backend import Backend
+from ...graph.lazy_drawing import drawn_only_with
 from ...graph.operations import Control, Input, Read, Write
 from ...graph.spec import Spec
 from ...graph.stream import Node, Port, Stream
@@ -68,34 +69,10 @@ class Tap:
         keeper = _control(_KEEPER, keep, graph.origin, streams)
         self.graph = _TappedGraph([*graph.nodes, keeper], graph.results)
 
-    def _is_drawn_for_us(self, stream: Stream) -> bool:
-        """Returns whether only the page reads this drawing. It has no state, so frames may skip it."""
-        return stream._port.node not in self._own and stream._port.node.name.startswith("draw_")
-
     def _lazily_drawn(self, stream: Stream) -> Stream:
-        if not self._is_drawn_for_us(stream):
-            return stream
+        """Has a drawing that only the page reads made only while it is watched."""
         gate = Port(_control(_GATE, Control(self._start_gate), stream._origin, []))
-
-        def gated(s: object) -> Any:
-            if not (isinstance(s, Stream) and self._is_drawn_for_us(s)):
-                return s
-            old = s._port.node
-            operands = tuple(map(gated, old.operands))
-            new = Node(
-                old.name,
-                old.operation,
-                operands,
-                old.gates | {gate},
-                old.origin,
-                old.options,
-                old.device,
-                old.site,
-            )
-            return replace(s, _port=Port(new, s._port.output), _gates=s._gates | {gate}, _derived={})
-
-        drawn: Stream = gated(stream)
-        return drawn
+        return drawn_only_with(stream, frozenset({gate}), self._own)
 
     def _start_gate(self) -> Any:
         """The first frame is drawn, so that a viewer's arrival never makes the graph wait for a compiler."""

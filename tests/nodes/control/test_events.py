@@ -181,17 +181,21 @@ def test_an_event_carries_its_first_frame(device, tmp_path):
 
 def test_a_snapshot_is_drawn_and_downloaded_only_as_an_event_starts(copying):
     frames, _ = scene([50] * 20)
-    drawn, device = [], copying("cl")
-    shown = n.bitwise_not(frames)
+    drawn = n.draw_mask(n.bitwise_not(frames), n.convert(frames, "gray"))
+    events = n.events(n.source(frames), 60, snapshot=drawn)
+    results, stats, _ = finish(Graph(event=events), copying("cl"), strict=True)
+    assert sum(each.downloads for each in stats.devices.values()) == 1
+    assert [each.frames for name, each in stats.stages.items() if "draw_mask" in name] == [1]
+    expected = finish(Graph(picture=n.convert(drawn, "bgr")))[0][0]["picture"]
+    assert colour_of(results[0]["event"]["snapshot"]) == expected[16, 24].tolist()
 
-    def draw(starts):
-        return n.map(lambda picture: drawn.append(1) or picture, n.when(starts, frames))
 
-    for snapshot in draw, shown:
-        events = n.events(n.source(frames), 60, snapshot=snapshot)
-        results, stats, _ = finish(Graph(event=events), device, strict=True)
-        assert sum(each.downloads for each in stats.devices.values()) == 1
-    assert drawn == [1] and colour_of(results[0]["event"]["snapshot"]) == [205, 255, 55]
+def test_a_camera_prepares_its_snapshot_before_any_event(tmp_path):
+    frames = n.pattern(width=16, height=16, count=5, live=True)
+    events = n.events(n.map(lambda _: False, frames), snapshot=frames, snapshot_path=tmp_path / "a.jpg")
+    _, stats, _ = finish(Graph(event=events))
+    assert [each.frames for each in stats.stages.values() if each.device == "cpu"] == [1]
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_full_disk_loses_no_event(tmp_path, monkeypatch, caplog):
@@ -238,7 +242,7 @@ def test_events_and_their_outputs_work_in_worker_processes(tmp_path):
         ({"quiet": -1}, "0 or more"),
         ({"snapshot_path": "a.jpg"}, "snapshot="),
         ({"snapshot": "a.jpg"}, "must be a Stream"),
-        ({"snapshot": lambda starts: starts, "snapshot_path": "a.png"}, r"end it in \.jpg"),
+        ({"snapshot": n.pattern(), "snapshot_path": "a.png"}, r"end it in \.jpg"),
         ({"include": {"id": None}}, "cannot be a name"),
         ({"include": [1]}, "use a dict"),
     ],
