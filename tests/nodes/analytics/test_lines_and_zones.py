@@ -66,7 +66,7 @@ def test_without_a_margin_every_step_that_meets_the_segment_counts():
 def test_people_who_linger_with_a_jittering_box_are_counted_once():
     random = np.random.default_rng(0)
     path = np.concatenate([np.linspace(20, 100, 20), np.full(200, 100), np.linspace(100, 180, 20)])
-    frames = [boxes_at(*(random.normal(0, 4, (20, 2)) + (100, y)), size=(40, 100)) for y in path]
+    frames = [boxes_at(*random.normal((100, y), 4, (20, 2)), size=(40, 100)) for y in path]
     found = np.concatenate(stream(lambda s: n.crossings(s, LINE), frames))
     assert sorted(found.tolist()) == [(track, 3, 1) for track in range(1, 21)]
 
