@@ -6,6 +6,7 @@ one. If a node is given `frame=`, its points are `fractions` of that size.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
@@ -16,7 +17,7 @@ from ...graph.errors import GraphError, brief
 from ...graph.params import Param, as_plain
 from ...graph.records import Array, as_array
 from ...graph.spec import Spec
-from ...ir.settings import table
+from ...ir.settings import current, table
 from ...ir.tensor import Tensor
 
 Points: TypeAlias = Sequence[Sequence[float]] | Array | Param
@@ -28,6 +29,8 @@ _MAX_PIXELS = 1 << 20
 _FRACTIONS = -1, 2  # A shape may reach beyond the frame, but anything further out was surely meant as pixels.
 # The lower edge of a box that the frame cuts is y + height, which float32 may round to just beyond the frame.
 EDGE_TOLERANCE = 2.0**-21
+
+_log = logging.getLogger("aclflow")
 
 
 def _invalid(name: str, value: object, problem: str) -> GraphError:
@@ -110,19 +113,27 @@ def checked(parse: Callable[..., Any], name: str, value: object, *options: Any) 
     return value
 
 
+def _with_warning(name: str, value: Any, fractions: bool) -> Any:
+    """Returns a checked value, and warns if it lies within one pixel. That is right only for boxes from 0 to 1."""
+    shapes = _listed(current(value))
+    if not fractions and len(shapes) and all(np.min(each) >= 0 and np.max(each) <= 1 for each in shapes):
+        _log.warning("the points of %s are in pixels, but look like fractions; for those, give frame=frames", name)
+    return value
+
+
 def checked_polygon(name: str, value: object, *, fractions: bool = False, closed: bool = True) -> Any:
     """Checks a polygon, or a `Param` that holds one. With `closed=False` it is a path, and two points are enough."""
-    return checked(polygon_of, name, value, fractions, closed)
+    return _with_warning(name, checked(polygon_of, name, value, fractions, closed), fractions)
 
 
 def checked_polygons(name: str, value: object, *, fractions: bool = False) -> Any:
     """Checks one polygon or a list of any number of them, or a `Param` that holds either."""
-    return checked(polygons_of, name, value, fractions)
+    return _with_warning(name, checked(polygons_of, name, value, fractions), fractions)
 
 
 def checked_line(name: str, value: object, *, fractions: bool = False) -> Any:
     """Checks a line of two points, or a `Param` that holds one."""
-    return checked(line_of, name, value, fractions)
+    return _with_warning(name, checked(line_of, name, value, fractions), fractions)
 
 
 def scale_of(frame: Spec | None) -> tuple[int, int]:

@@ -170,3 +170,11 @@ def test_wrong_inputs_are_refused():
         n.dwell(n.input("tracks"), SQUARE, frame=n.input("frames"))
     with pytest.raises(GraphError, match="DETECTION records"):
         finish(Graph(inside=n.dwell(n.map(lambda _: [1], frames), SQUARE)))
+
+
+def test_fractions_without_a_frame_get_a_warning(caplog):
+    n.crossings(n.input("tracks"), LINE)
+    n.crossings(n.input("tracks"), [(0, 0.5), (1, 0.5)], frame=n.input("frames"))
+    assert not caplog.text
+    n.crossings(n.input("tracks"), [(0, 0.5), (1, 0.5)])
+    assert "give frame=frames" in caplog.text
