@@ -19,7 +19,9 @@ def boxes(width, height):
 
 def in_zone(found, out):
     strong = found[found["score"] >= 0.3]
-    places = zip((strong["x"] + strong["width"] / 2).tolist(), (strong["y"] + strong["height"]).tolist(), strict=True)
+    places = zip(
+        (strong["x"] + strong["width"] / 2).tolist(), (strong["y"] + strong["height"]).tolist(), strict=True
+    )
     return strong[[cv2.pointPolygonTest(ZONE, place, False) >= 0 for place in places]]
 
 

@@ -52,7 +52,9 @@ def test_it_counts_the_named_class_and_draws_it(model, device):
         for number in range(12)
     ]
     last = results[-1]
-    assert last["inside"] == [{"zone": "hall", "track_id": 1, "class": "car", "seconds": pytest.approx(2 / 30)}]
+    assert last["inside"] == [
+        {"zone": "hall", "track_id": 1, "class": "car", "seconds": pytest.approx(2 / 30)}
+    ]
     assert last["counts"] == {"lines": {"door": {"in": 1, "out": 0}}, "zones": {"hall": 1}}
     assert results[0]["counts"] == {"lines": {"door": {"in": 0, "out": 0}}, "zones": {"hall": 0}}
     assert last["boxes"][["x", "track_id"]].tolist() == [(38, 1)]

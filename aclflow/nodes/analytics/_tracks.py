@@ -135,7 +135,9 @@ def follow_tracks(
         def decide(
             now: FrameInfo, boxes: Datum, shapes: Datum, margin: Datum, frame: Datum | None = None
         ) -> Datum:
-            size = frame and (tuple(frame.data.tolist()) if is_measured else _size_of_picture(frame))
+            size: Any = None
+            if frame is not None:
+                size = tuple(frame.data.tolist()) if is_measured else _size_of_picture(frame)
             return step(now, places_of(boxes.data, size, margin.data), shapes.data, size or (1, 1))
 
         return decide

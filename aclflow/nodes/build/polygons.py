@@ -117,7 +117,9 @@ def _with_warning(name: str, value: Any, fractions: bool) -> Any:
     """Returns a checked value, and warns if it lies within one pixel. That is right only for boxes from 0 to 1."""
     shapes = _listed(current(value))
     if not fractions and len(shapes) and all(np.min(each) >= 0 and np.max(each) <= 1 for each in shapes):
-        _log.warning("the points of %s are in pixels, but look like fractions; for those, give frame=frames", name)
+        _log.warning(
+            "the points of %s are in pixels, but look like fractions; for those, give frame=frames", name
+        )
     return value
 
 
@@ -193,4 +195,4 @@ def inside_corners(corners: Array, x: Array, y: Array) -> Array:
         if following <= number:
             inside |= is_odd
             is_odd = np.zeros_like(inside)
-    return inside
+    return np.asarray(inside)
