@@ -12,6 +12,7 @@ import os
 import subprocess
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
+from pathlib import Path
 
 from PIL import ImageFont
 
@@ -82,6 +83,13 @@ def _installed(family: str) -> Font | None:
     return next(iter(_ask_fontconfig("fc-match", "--", pattern)), None) if faces else None
 
 
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:
+        return False
+
+
 def checked_font(font: object) -> Font:
     """Reads the font that `font=` names. Its content goes with the graph, so workers need not have the file."""
     if font is None:
@@ -90,14 +98,13 @@ def checked_font(font: object) -> Font:
     if not isinstance(font, str | os.PathLike) or not os.fspath(font):
         raise GraphError(f"font={brief(font)} is not valid; {valid}")
     path = check.file_path(font)
-    found = Font(str(path)) if os.path.isfile(path) else _installed(os.fsdecode(font))
+    found = Font(str(path)) if _is_file(path) else _installed(os.fsdecode(font))
     if found is None or found.path is None:
         raise GraphError(f"font={brief(os.fspath(font))} was not found; {valid}")
     try:
-        if os.path.getsize(found.path) > _MAX_FONT_BYTES:
+        if (file := Path(found.path)).stat().st_size > _MAX_FONT_BYTES:
             raise OSError(f"it is larger than {_MAX_FONT_BYTES >> 20} MiB")
-        with open(found.path, "rb") as file:
-            loaded = Font(None, found.index, file.read())
+        loaded = Font(None, found.index, file.read_bytes())
         _open(loaded, _TEST_SIZE)
     except OSError as error:
         raise GraphError(f"font={brief(os.fspath(font))} cannot be read ({error}); {valid}") from None

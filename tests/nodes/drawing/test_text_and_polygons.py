@@ -1,5 +1,6 @@
 import logging
 import threading
+from functools import partial
 from itertools import islice
 from unittest import mock
 
@@ -36,7 +37,7 @@ def written(image, text, position, font, fill=INK):
 def test_text_equals_pillows(device):
     for shape in SIZES:
         image, text = noise((*shape, 3)), "Gate 7: jump\n12%"
-        drawn = apply(lambda s: n.draw_text(s, text, color=INK, background=None), image, device=device)
+        drawn = apply(partial(n.draw_text, text=text, color=INK, background=None), image, device=device)
         same(drawn, written(image, text, (0, 0), ImageFont.load_default(20)), 1)
 
 
@@ -52,7 +53,7 @@ def test_other_scripts_are_drawn_in_a_font_that_has_them(text, family, monkeypat
     forget_fonts()
     for font in (None, path, family):
         options = {"position": (3, 5), "color": INK, "background": None, "font": font}
-        same(apply(lambda s: n.draw_text(s, text, **options), image, device="cpu"), expected, 1)
+        same(apply(partial(n.draw_text, text=text, **options), image, device="cpu"), expected, 1)
     forget_fonts()
 
 
@@ -130,7 +131,7 @@ def test_polygons_agree_with_opencv(device, thickness):
     for points in ([(5, 4), (250, 11), (101, 30), (240, 62), (13, 57)], [(30, 60), (41, 3)]):
         image = noise((70, 264, 3))
         drawn = apply(
-            lambda s: n.draw_polygon(s, points, color=INK, thickness=thickness, opacity=0.4),
+            partial(n.draw_polygon, polygon=points, color=INK, thickness=thickness, opacity=0.4),
             image,
             device=device,
         )
