@@ -63,6 +63,8 @@ def _sampled(planes: Array) -> Array:
 
 def _median_gain(seen: Array, known: Array) -> tuple[int, int]:
     """Return the median ratio and its reciprocal. What moves cannot sway it until it fills half the view."""
+    if not seen.size:
+        return 1 << GAIN_BITS, 1 << GAIN_BITS
     now, then = (side.sum(0).ravel() + DARK * len(seen) for side in (seen, known))
     counts = np.bincount(((256 * now + (now + then) // 2) // (now + then)).clip(max=255))
     reached = np.cumsum(counts)
@@ -145,26 +147,29 @@ def _judge(
     fresh: int,
     twice_threshold: int,
     patience: int,
+    watched: Array | None = None,
 ) -> None:
     seen = _sampled(cells).astype(np.int32)
     known = seen if fresh else (_sampled(model) + np.float32(0.5)).astype(np.int32)
-    size, sparse = seen[0].size, np.s_[:, ::2, ::2]
-    gain, inverse_gain = _median_gain(seen[sparse], known[sparse])
+    counts = np.ones(seen.shape[1:], bool) if watched is None else _sampled(watched[None, None])[0] > 0
+    size, voters = np.count_nonzero(counts), counts[::2, ::2]
+    sparse, sparse_known = (each[:, ::2, ::2][:, voters] for each in (seen, known))
+    gain, inverse_gain = _median_gain(sparse, sparse_known)
     expected = ((((known + DARK) * gain + (1 << GAIN_BITS - 1)) >> GAIN_BITS) - DARK).clip(0, 255)
-    excess = (2 * abs(seen - expected) - abs(expected - known.clip(max=255))).max(0)
+    excess = (2 * abs(seen - expected) - abs(expected - known.clip(max=255))).max(0) * counts
     changed = excess > twice_threshold
 
     # A sample is compared with its value when it came to rest, so that slow movement adds up.
-    coloured, shifts = _count_coloured(seen[sparse]), 8 * np.arange(len(seen), dtype=np.int32)[:, None, None]
+    coloured, shifts = _count_coloured(sparse), 8 * np.arange(len(seen), dtype=np.int32)[:, None, None]
     packed = np.bitwise_or.reduce(seen << shifts)
     settling, was_coloured = (0, coloured) if fresh else before[:_STATE_HEADER].tolist()
     anchors, rests, ages = (packed, -1, 0) if fresh else before[_STATE_HEADER:].reshape(3, *changed.shape)
-    moved = 2 * abs(seen - (anchors >> shifts & 255)).max(0) > twice_threshold
+    moved = (2 * abs(seen - (anchors >> shifts & 255)).max(0) > twice_threshold) & counts
     rests = np.where(moved, 0, np.minimum(rests + 1, _MOST_FRAMES))
     ages = np.where(changed, np.minimum(ages + 1, _MOST_FRAMES), 0)
 
     most, fewest = max(coloured, was_coloured), min(coloured, was_coloured)
-    switched = 3 * most > seen[sparse][0].size and most > 8 * fewest  # to night mode, or back
+    switched = 3 * most > sparse[0].size and most > 8 * fewest  # to night mode, or back
     relit = switched or 3 * np.count_nonzero(moved) > size or 3 * max(gain, inverse_gain) > 4 << GAIN_BITS
     settling = _SETTLING_FRAMES if relit else max(settling - 1, 0)
     after[:_STATE_HEADER] = settling, coloured
@@ -183,11 +188,13 @@ def _judge(
         _spread(chosen, actions)
 
 
-def judge_regions(cells: Tensor, background: State, twice_threshold: Expr, patience: Expr) -> Verdict:
+def judge_regions(
+    cells: Tensor, background: State, twice_threshold: Expr, patience: Expr, watched: Tensor | None
+) -> Verdict:
     """Compare a frame's `cells`, which are planes of bytes, with the float32 model in `background`.
 
     If most of the view differs from the model, or much of it does as colour comes or goes, every cell is to be
-    absorbed, so that the model starts afresh.
+    absorbed, so that the model starts afresh. The view is the cells at which `watched` is not 0.
     """
     height, width = cells.spec.height, cells.spec.width
     rows, columns = -(-height // _SPACING), -(-width // _SPACING)
@@ -195,6 +202,7 @@ def judge_regions(cells: Tensor, background: State, twice_threshold: Expr, patie
     def launches(target: Target) -> list[Launch]:
         constants = {
             "CHANNELS": len(cells.channels),
+            "IGNORES": int(watched is not None),
             "ABSORB": ABSORB,
             "HIDE": HIDE,
             "HOLD": HOLD,
@@ -221,7 +229,8 @@ def judge_regions(cells: Tensor, background: State, twice_threshold: Expr, patie
     samples = State(constant_tensor(plain_spec((_STATE_HEADER + 3 * rows * columns,), np.int32)))
     samples.after, actions, light = routine(
         "changed regions",
-        {"cells": cells, "model": background.stored, "before": samples.stored},
+        {"cells": cells, "model": background.stored, "before": samples.stored}
+        | ({} if watched is None else {"watched": watched}),
         {
             "after": samples.storage.spec,
             "actions": image_spec(rows + 1, columns + 1, "gray"),

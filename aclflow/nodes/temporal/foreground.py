@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from ...graph.stream import Stream
 from ...ir.arithmetic import as_float, clamp, maximum, minimum, round_shift, total
 from ...ir.borders import REPLICATE
 from ...ir.expr import INT, Expr, X, Y, convert, uniform, where
-from ...ir.settings import derived, real, whole
+from ...ir.settings import derived, real, table, whole
 from ...ir.state import State
 from ...ir.tensor import Channel, Tensor, computed, per_channel
 from ..algorithms.colour import to_coding
@@ -20,13 +21,20 @@ from ..algorithms.separable import Pass, separable
 from ..build import checks as check
 from ..build.checks import Number
 from ..build.construction import array_of, compute, node
-from ..build.operands import image, types
+from ..build.operands import image, raw_image, types
+from ..build.polygons import Polygons, checked_polygons, scale_of
 from ._changed_regions import ABSORB, BRIGHTEST, DARK, GAIN_BITS, HIDE, HOLD, judge_regions
+from ._ignoring import watched_cells
 
 _MODEL_SIDE = 400  # cells along the longer side, so that every resolution behaves alike
 _LEAK = 1 / 64  # of the rate, at which the model learns even under an object
 _SETTLING_RATE = 0.25  # the least rate just after the light has changed
 _SPECK, _GAP = 3, 9  # in cells: thinner changes are noise, and nearer parts are one object
+_DARKEST_SHADOW = 3  # A shadow leaves more than one part in this many of the light.
+_SHADOW_NOISE, _SHADOW_SHARE_BITS = (
+    3,
+    4,
+)  # A shadow may be this many levels, and a sixteenth, from what is predicted.
 
 
 def _sample_positions(cell: Expr, size: int, step: int) -> list[Expr]:
@@ -74,10 +82,35 @@ def _twice_excess(seen: Expr, expected: Channel, model: Expr) -> Expr:
     return 2 * maximum(minimum(*nearby) - seen, seen - maximum(*nearby)) - correction
 
 
-def _changed(cells: Tensor, twice_threshold: Expr, rate: Expr, patience: Expr) -> Tensor:
-    """Return the mask of the cells that belong to objects, and update the background model."""
+def _is_shadow(cells: Tensor, expected: Tensor) -> Expr:
+    """Return whether a cell is the background in less light: darker, and with the same colour and texture."""
+    count = len(cells.channels[:3])
+
+    def brightness(planes: Tensor, dy: int = 0, dx: int = 0) -> Expr:
+        return total(each.near(dy, dx, REPLICATE) for each in planes.channels[:3]) + DARK * count
+
+    now, then = brightness(cells), brightness(expected)
+    # Each of these is `then` times the error of predicting a value from the model and the ratio `now / then`.
+    pairs = zip(_here(cells)[:3], _here(expected)[:3], strict=True)
+    tints = [abs((seen + DARK) * then - (known + DARK) * now) for seen, known in pairs]
+    steps = (-1, 0), (1, 0), (0, -1), (0, 1)
+    edges = [abs(brightness(cells, *step) * then - brightness(expected, *step) * now) for step in steps]
+    allowance = then * (_SHADOW_NOISE * count + (now >> _SHADOW_SHARE_BITS))
+    is_darker = (now < then) & (now * _DARKEST_SHADOW > then)
+    # The edge of a shadow lies on one side of a cell, whereas an object's own texture shows on both.
+    texture = maximum(minimum(*edges[:2]), minimum(*edges[2:]))
+    return is_darker & (maximum(0, *tints) * count <= allowance) & (texture <= allowance)
+
+
+def _changed(
+    cells: Tensor, twice_threshold: Expr, rate: Expr, patience: Expr, watched: Tensor | None, shadows: bool
+) -> Tensor:
+    """Return the mask of the cells that belong to objects, and update the background model.
+
+    Cells at which `watched` is 0 are copied into the model, and count for nothing else.
+    """
     background = State(per_channel(cells, lambda channel: channel.here, cells.spec.typed(np.float32)))
-    verdict = judge_regions(cells, background, twice_threshold, patience)
+    verdict = judge_regions(cells, background, twice_threshold, patience, watched)
     gain, inverse_gain = (as_float(each) * 2.0**-GAIN_BITS for each in (verdict.gain, verdict.inverse_gain))
     now = _here(cells)
     model = [
@@ -89,7 +122,8 @@ def _changed(cells: Tensor, twice_threshold: Expr, rate: Expr, patience: Expr) -
     mask_spec = image_spec(cells.spec.height, cells.spec.width, "gray")
     differs = _here(computed(mask_spec, [where(maximum(*excesses) > twice_threshold, 255, 0)]))[0] > 0
 
-    absorbed, held = (verdict.action & ABSORB) > 0, differs | ((verdict.action & HOLD) > 0)
+    action = verdict.action if watched is None else where(_here(watched)[0], verdict.action, ABSORB)
+    absorbed, held = (action & ABSORB) > 0, differs | ((action & HOLD) > 0)
     rate = where(verdict.settling, maximum(rate, _SETTLING_RATE), rate)
     learnt = [
         where(
@@ -100,8 +134,9 @@ def _changed(cells: Tensor, twice_threshold: Expr, rate: Expr, patience: Expr) -
         for seen, hoped, value in zip(now, exposed, model, strict=True)
     ]
     background.after = computed(background.before.spec, learnt)
-    shown = differs & ((verdict.action & (ABSORB | HIDE)) < 1)
-    return computed(mask_spec, [where(shown, 255, 0)])
+    shown = differs & ((action & (ABSORB | HIDE)) < 1)
+    level = 255 if shadows else where(_is_shadow(cells, expected), 0, 255)
+    return computed(mask_spec, [where(shown, level, 0)])
 
 
 @node
@@ -111,6 +146,9 @@ def foreground(
     *,
     rate: Number = 0.02,
     patience: Number = 60,
+    ignore: Polygons | None = None,
+    frame: Stream | None = None,
+    shadows: bool = True,
     device: str | None = None,
 ) -> Stream:
     """A uint8 mask of the objects that differ by more than `threshold` from a fixed camera's background.
@@ -124,6 +162,13 @@ def foreground(
     light changes over much of the view, or the camera switches to night mode or back, the model learns the
     new view within a few frames, together with whatever is standing still in it.
 
+    `ignore` is a polygon or a list of polygons, such as a road or a clock, in pixels or in fractions of the size of
+    the stream `frame`. It may be a `Param`, set for each source. The mask is 0 in every cell that they touch, and
+    what happens there has no effect on the rest.
+
+    `shadows=False` also leaves out moving shadows: places that have over a third of the background's brightness, and
+    its colour and texture. The even parts of a gray object on lighter gray ground look the same, and are left out too.
+
     The mask is cleared of specks and gaps. It is made of about 400 square cells along its longer side.
     A uint16 image is brought to 8 bits, so first stretch a thermal camera's narrow range with `cast`.
 
@@ -132,15 +177,28 @@ def foreground(
     check.number("threshold", threshold, 0)
     check.number("rate", rate, 0, 1)
     check.number("patience", patience, 1)
+    if ignore is not None:
+        ignore = checked_polygons("ignore", ignore, fractions=frame is not None)
+    sized = [] if frame is None or frame is s else [raw_image(check.stream(frame, "frame"))]
 
-    def define(picture: Tensor) -> Tensor:
+    def define(picture: Tensor, other: Tensor | None = None) -> Tensor:
         if picture.spec.dtype != np.uint8:
             picture = to_coding(picture, Coding(bits=8))
         height, width = picture.spec.height, picture.spec.width
         step = max(1, round(max(height, width) / _MODEL_SIDE))
         twice_threshold = derived(threshold, lambda level: int(2 * min(level, 255)), INT, (0, 510))
-        mask = _changed(_cells(picture, step), twice_threshold, real(rate), whole(patience, (1, 0xFFFF)))
-        [cleaned] = _swept(mask, (minimum, _SPECK), (maximum, _SPECK + _GAP - 1), (minimum, _GAP)).channels
+        watched = None
+        if ignore is not None:
+            scale = scale_of(None if frame is None else (other or picture).spec)
+            watched = table(partial(watched_cells, scale=scale, size=(height, width), step=step), ignore)
+        settings = twice_threshold, real(rate), whole(patience, (1, 0xFFFF))
+        mask = _changed(_cells(picture, step), *settings, watched, shadows)
+        mask = _swept(mask, (minimum, _SPECK), (maximum, _SPECK + _GAP - 1), (minimum, _GAP))
+        if watched is not None:  # Closing the gaps may have filled a narrow polygon.
+            mask = computed(mask.spec, [minimum(_here(mask)[0], _here(watched)[0])])
+        [cleaned] = mask.channels
         return computed(image_spec(height, width, "gray"), [cleaned.at(Y // step, X // step)])
 
-    return compute(define, image(s, types("uint8", "uint16")), gives=array_of(np.uint8), device=device)
+    return compute(
+        define, image(s, types("uint8", "uint16")), *sized, gives=array_of(np.uint8), device=device
+    )
