@@ -111,6 +111,9 @@ class Stream:
     _derived: dict[Hashable, Stream] = field(default_factory=dict)
     # If it has a row for each of these boxes, it also has spare rows, which only networks see and `_present` removes.
     _padded: Port | None = None
+    _is_tiled: bool = (
+        False  # whether its first axis is the tiles of a frame, which a network takes one by one
+    )
 
     @property
     def _origin(self) -> Node:

@@ -50,6 +50,7 @@ class Model:
         self.inputs = list(loaded.inputs)
         self.fixed: dict[str, Symbol] = {}
         self.stacked: set[str] = set()
+        self.pads_rows = False
         self.bounded: Sequence[int] = ()
         self.states: list[StateInput] = []
 
@@ -143,10 +144,18 @@ class Model:
             self._bytes += array.nbytes
         self.inputs = [each for each in self.inputs if each.name not in self.fixed]
 
-    def stack(self, positions: Collection[int]) -> None:
-        """Lets the inputs at these positions take any number of rows, if they are declared with a batch of 1."""
+    def stack(self, positions: Collection[int], *, as_tiles: bool = False) -> None:
+        """Lets the inputs at these positions take any number of rows, if they are declared with a batch of 1.
+
+        With `as_tiles`, a model that selects a varying number of boxes takes the rows one at a time, whatever its
+        batch is, and each row's results are filled with zeros to the length of the longest.
+        """
+        if as_tiles and positions:
+            self.pads_rows = any(
+                node.operator in ("NonMaxSuppression", "NonZero") for node in self.body.nodes
+            )
         for position, declared in enumerate(self.inputs):
-            if position in positions and declared.sides and declared.sides[0] == 1:
+            if position in positions and declared.sides and (declared.sides[0] == 1 or self.pads_rows):
                 self.stacked.add(declared.name)
                 self.inputs[position] = replace(declared, sides=("rows", *declared.sides[1:]))
 
@@ -189,7 +198,14 @@ class Model:
 
     def _runtime(self, providers: tuple[Provider, ...] = CPU_ONLY) -> OnnxRuntime:
         return OnnxRuntime(
-            self._loaded, providers, self.inputs, self.fixed, self.stacked, self.states, self.bounded
+            self._loaded,
+            providers,
+            self.inputs,
+            self.fixed,
+            self.stacked,
+            self.states,
+            self.bounded,
+            self.pads_rows,
         )
 
     def on_providers(self, providers: object) -> Fallback:

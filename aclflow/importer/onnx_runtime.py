@@ -15,7 +15,7 @@ from ..ir.operations import Fallback
 from ..system.cores import usable_cores
 from .loaded import LoadedModel
 from .loading import one_line
-from .rows import row_shape
+from .rows import padded_rows, row_shape
 from .sessions import Provider
 from .signature import TensorDeclaration
 from .state import StateInput
@@ -36,10 +36,11 @@ class OnnxRuntime:
         stacked: Collection[str],
         states: Sequence[StateInput],
         bounded: Sequence[int],
+        pads_rows: bool,
     ) -> None:
         self._loaded, self._providers, self._stacked, self._states = loaded, providers, stacked, states
         self._inputs = [*inputs, *(each.declared for each in states)]
-        self._bounded = bounded
+        self._bounded, self._pads_rows = bounded, pads_rows
         self._fixed = {name: each.value for name, each in fixed.items()}
 
     def fallback(self, missing: Sequence[str]) -> Fallback:
@@ -102,6 +103,8 @@ class OnnxRuntime:
         """Runs the model on each row of the stacked inputs in turn, and stacks the results."""
         rows = zip(*(feed[name][:, None] for name in self._stacked), strict=True)
         singles = [session.run(None, feed | dict(zip(self._stacked, row, strict=True))) for row in rows]
+        if self._pads_rows:
+            return padded_rows(singles)
         return [
             np.stack(parts).reshape(-1, *row_shape(parts[0].shape)) for parts in zip(*singles, strict=True)
         ]

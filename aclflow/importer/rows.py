@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+
+import numpy as np
 
 from ..graph.errors import GraphError
+from ..graph.records import Array
 from ..ir.network import Shape, Symbol, constant
 from ..layers.joining import concatenate
 from ..layers.shapes import Reshape, sliced
@@ -19,6 +22,20 @@ from .translation import Symbols
 def row_shape(shape: Shape) -> Shape:
     """Returns the shape of one row's result, without its batch axis if the model kept that."""
     return shape[1:] if shape[:1] == (1,) else shape
+
+
+def padded_rows(singles: Sequence[Sequence[Array]]) -> list[Array]:
+    """Stacks the outputs of several runs of a detector, whose numbers of boxes differ, and fills them with zeros."""
+    # Boxes that have no batch axis are a matrix, and then a first side of 1 is a single box.
+    has_batch_axis = any(each.ndim > 2 for each in singles[0])
+    outputs = []
+    for parts in zip(*singles, strict=True):
+        shape = tuple(map(max, zip(*(each.shape for each in parts), strict=True)))
+        stack = np.zeros((len(parts), *shape), parts[0].dtype)
+        for number, part in enumerate(parts):
+            stack[(number, *map(slice, part.shape))] = part
+        outputs.append(stack.reshape(len(parts), *row_shape(shape)) if has_batch_axis else stack)
+    return outputs
 
 
 class _BatchTracer(Tracer):

@@ -22,7 +22,7 @@ _COUNTING_COMPARISONS = 1 << 27
 _KEEP_ALL = 2.0  # an overlap that no two boxes have, even after rounding
 
 
-def _suppression_launch(room: int, target: Target, *, ranked: bool) -> Launch:
+def _suppression_launch(room: int, target: Target, *, ranked: bool, tiled: bool = False) -> Launch:
     source, group = kernel_source("suppress_records") + kernel_source("suppress"), lone_group(target)
     scratch = dict.fromkeys(["waiting"] if ranked else ["waiting", "alive"], plain_spec((room,), np.int32))
     return Launch(
@@ -30,7 +30,7 @@ def _suppression_launch(room: int, target: Target, *, ranked: bool) -> Launch:
         "suppress",
         group,
         group,
-        {"RANKED": int(ranked)},
+        {"RANKED": int(ranked), "TILED": int(tiled)},
         {"comparisons": _COUNTING_COMPARISONS},
         scratch,
     )
@@ -77,10 +77,20 @@ def suppressed(boxes: Tensor, max_overlap: Expr, min_distance: Expr, capacity: i
 
 
 def _rank(
-    boxes: Array, geometry: Array, records: Array, max_overlap: float, capacity: int, **_: float
+    boxes: Array,
+    geometry: Array,
+    records: Array,
+    max_overlap: float,
+    capacity: int,
+    tiles: int,
+    per_tile: int,
+    **_: float,
 ) -> None:
     found, total = unpack_records(boxes, DETECTION)
-    left = found[winners(found, max_overlap, most=_survivor_limit(len(found), capacity))]
+    rivals = found.copy()
+    if tiles > 1:
+        rivals["idx_class"] = found["idx_class"] * np.int32(tiles) + found["track_id"] // per_tile
+    left = found[winners(rivals, max_overlap, most=_survivor_limit(len(found), capacity))]
     for start, size, limit in zip("xy", ("width", "height"), geometry[4:6], strict=True):
         if limit > 0:
             end = np.minimum(left[start] + left[size], limit)
@@ -89,10 +99,19 @@ def _rank(
     pack_records(left[:capacity], total if max_overlap > 1 else len(left), records)
 
 
-def ranked_survivors(boxes: Tensor, geometry: Tensor, max_overlap: Expr | None, capacity: int) -> Tensor:
+def ranked_survivors(
+    boxes: Tensor,
+    geometry: Tensor,
+    max_overlap: Expr | None,
+    capacity: int,
+    *,
+    tiles: int = 1,
+    per_tile: int = 1,
+) -> Tensor:
     """Returns the `DETECTION`s that survive non-maximum suppression by overlap, strongest first.
 
     All survive if `max_overlap` is None. They are then clipped to the source image, if `geometry` gives its size.
+    With several `tiles`, a box's `track_id` is its row, each tile has `per_tile` rows, and only boxes of one tile compete.
     """
     return routine(
         "suppress",
@@ -101,8 +120,12 @@ def ranked_survivors(boxes: Tensor, geometry: Tensor, max_overlap: Expr | None, 
         scalars={
             "max_overlap": _KEEP_ALL if max_overlap is None else max_overlap,
             "min_distance": 0.0,
+            "tiles": tiles,
+            "per_tile": per_tile,
             "capacity": capacity,
         },
         numpy=_rank,
-        launches=lambda target: [_suppression_launch(boxes.spec.shape[0], target, ranked=True)],
+        launches=lambda target: [
+            _suppression_launch(boxes.spec.shape[0], target, ranked=True, tiled=tiles > 1)
+        ],
     )[0]

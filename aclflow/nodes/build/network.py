@@ -90,6 +90,8 @@ def network_many(
         results = operation.results([symbols[e] if isinstance(e, Stream) else e for e in made.operands])
         gives = [known_from(output_spec(result)) for result in results]
     outputs = tuple(output(made, known, number) for number, known in enumerate(gives))
+    if any(each._is_tiled for each in made.streams):
+        outputs = tuple(replace(each, _is_tiled=True) for each in outputs)
     if (padded := next((each for each in made.streams if each._padded), None)) is None:
         return outputs
     return tuple(replace(each, _present=padded._present, _padded=padded._padded) for each in outputs)

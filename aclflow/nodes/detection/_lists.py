@@ -46,11 +46,14 @@ def with_spare_rows(outputs: Sequence[Stream]) -> list[Stream]:
     return [output(add_node(each, outputs, name="rows"), array_of()) for each in steps]
 
 
-def joined(outputs: Sequence[Stream], names: Sequence[str] | None, device: str | None) -> Stream:
-    """Returns a stream of shape (1, boxes, 6), made from separate outputs whose `names` may be known.
+def joined(
+    outputs: Sequence[Stream], names: Sequence[str] | None, device: str | None, *, is_tiled: bool
+) -> Stream:
+    """Returns a stream of shape (1, boxes, 6), or (tiles, boxes, 6) if it `is_tiled`, made from separate outputs.
 
-    They are boxes, scores, classes and perhaps the number of rows in use; or boxes with a score after their corners,
-    and classes. Where neither names nor types tell the scores from the classes, the scores come first.
+    Their `names` may be known. They are boxes, scores, classes and perhaps the number of rows in use; or boxes with a
+    score after their corners, and classes. Where neither names nor types tell the scores from the classes, the scores
+    come first.
     """
     if names and "detection_boxes" in names:
         raise refusal(
@@ -62,28 +65,39 @@ def joined(outputs: Sequence[Stream], names: Sequence[str] | None, device: str |
         named = list(zip(names or [""] * len(parts), parts, strict=True))
         boxes = max(parts, key=lambda part: (part.size, len(part.shape)))
         rows = boxes.shape[-2] if len(boxes.shape) > 1 else 0
+        images = boxes.shape[0] if is_tiled and len(boxes.shape) > 2 else 1
         others = [(name, part) for name, part in named if part is not boxes]
         counts = [
-            p for name, p in others if p.size == 1 and len(others) == 3 and (rows > 1 or _COUNT.search(name))
+            p
+            for name, p in others
+            if p.size == images and len(others) == 3 and (rows > 1 or _COUNT.search(name))
         ]
         others = [(name, part) for name, part in others if not any(part is count for count in counts)]
         others.sort(
             key=lambda e: (e[1].dtype.kind != "f", not _SCORES.search(e[0]), bool(_CLASSES.search(e[0])))
         )
         columns = [part for _, part in others]
-        if not rows or boxes.size != rows * (6 - len(columns)) or any(part.size != rows for part in columns):
+        total = images * rows
+        if (
+            not rows
+            or boxes.size != total * (6 - len(columns))
+            or any(part.size != total for part in columns)
+        ):
             given = " and ".join(str(part.shape) for part in parts)
             raise GraphError(
                 "layout='end2end' takes boxes of shape (1, boxes, 4), with scores and classes of shape (1, boxes), "
                 f"not {given}; name the geometry with geometry="
             )
         table = concatenate(
-            [reshape(formulas.as_type(e, np.float32), (1, rows, e.size // rows)) for e in (boxes, *columns)],
+            [
+                reshape(formulas.as_type(e, np.float32), (images, rows, e.size // total))
+                for e in (boxes, *columns)
+            ],
             2,
         )
         if not counts:
             return table
-        in_use = formulas.as_type(reshape(counts[0], (1, 1, 1)), np.float32)
+        in_use = formulas.as_type(reshape(counts[0], (images, 1, 1)), np.float32)
         places = constant(np.arange(rows, dtype=np.float32).reshape(1, rows, 1))
         return formulas.select(formulas.less(places, in_use), table, constant(np.zeros((), np.float32)))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -71,6 +72,52 @@ def _cut(picture: Array, sides: Array, levels: Array, cut: Array, rows: int, col
         crop[:] = ((between(upper, lower, down[:, None, None]) - mean) / std).transpose(2, 0, 1)
 
 
+@dataclass(frozen=True)
+class Cutting:
+    """The size, the normalisation and the format of the rectangles that are cut out of an image for a network."""
+
+    width: int
+    height: int
+    levels: tuple[object, object, object]  # the mean, the spread, and the value outside the image
+    format: str
+
+    @classmethod
+    def checked(
+        cls, width: int, height: int, mean: object, std: object, value: object, format: str
+    ) -> Cutting:
+        width, height = check.fixed("width", width), check.fixed("height", height)
+        check_normalisation(mean, std, format)
+        check.numbers("value", value)
+        check_count("value", value, 1 if format == "gray" else 3)
+        return cls(width, height, (mean, std, value), format)
+
+    # A pixel expression would be fused differently for different numbers of boxes, and so compiled again.
+    def cut(self, picture: Tensor, sides: Tensor) -> Tensor:
+        """Returns the rectangles whose x, y, width and height are the rows of `sides`."""
+        width, height, count = self.width, self.height, 1 if self.format == "gray" else 3
+        colours, [room, _] = network_samples(picture, self.format), sides.spec.shape
+        run = min(room, max(1, _MOST_LINES // height))
+
+        def launches(target: Target) -> list[Launch]:
+            lanes = 1 if target.schedule == "strips" else 32
+            grid = lanes, run * height, -(-room // run)
+            return [Launch(kernel_source("crops"), "crops", grid, (lanes, 4), {"CHANNELS": count})]
+
+        sizes = {"width": width, "height": height, "box_count": room, "boxes_in_run": run}
+        return routine(
+            "crops",
+            {
+                "picture": colours,
+                "sides": sides,
+                "levels": table(partial(channel_levels, count), *self.levels),
+            },
+            {"cut": plain_spec((room, count, height, width), np.float32)},
+            scalars={**sizes, "rows": colours.spec.height, "columns": colours.spec.width},
+            numpy=_cut,
+            launches=launches,
+        )[0]
+
+
 @node
 def crops(
     s: Stream,
@@ -95,35 +142,9 @@ def crops(
 
     Accuracy: within 0.01 of `cv2.resize` of the box's pixels as float32, before `mean` and `std`.
     """
-    width, height = check.fixed("width", width), check.fixed("height", height)
-    check_normalisation(mean, std, format)
-    check.numbers("value", value)
-    check_count("value", value, count := 1 if format == "gray" else 3)
-
-    # A pixel expression would be fused differently for different numbers of boxes, and so compiled again.
-    def define(picture: Tensor, sides: Tensor) -> Tensor:
-        colours, [room, _] = network_samples(picture, format), sides.spec.shape
-        run = min(room, max(1, _MOST_LINES // height))
-
-        def launches(target: Target) -> list[Launch]:
-            lanes = 1 if target.schedule == "strips" else 32
-            grid = lanes, run * height, -(-room // run)
-            return [Launch(kernel_source("crops"), "crops", grid, (lanes, 4), {"CHANNELS": count})]
-
-        sizes = {"width": width, "height": height, "box_count": room, "boxes_in_run": run}
-        return routine(
-            "crops",
-            {
-                "picture": colours,
-                "sides": sides,
-                "levels": table(partial(channel_levels, count), mean, std, value),
-            },
-            {"cut": plain_spec((room, count, height, width), np.float32)},
-            scalars={**sizes, "rows": colours.spec.height, "columns": colours.spec.width},
-            numpy=_cut,
-            launches=launches,
-        )[0]
-
+    cutting = Cutting.checked(width, height, mean, std, value, format)
     boxes = records(check.stream(boxes, "boxes"), DETECTION).stream
     sides = output(add_node(Control(lambda: _padded_boxes), [boxes]))
-    return mark_padded(compute(define, raw_image(s), sides, gives=array_of(np.float32), device=device), boxes)
+    return mark_padded(
+        compute(cutting.cut, raw_image(s), sides, gives=array_of(np.float32), device=device), boxes
+    )

@@ -51,7 +51,8 @@ def detections(
 
     `geometry` comes from `letterbox`. For boxes from 0 to 1, it may instead be the image that was stretched to make
     the input. Boxes are cut to the image, and those outside it left out. Without it, they stay in the network's
-    units.
+    units. With the geometry of `tiles`, the outputs have a row for each tile. Boxes are then suppressed within each
+    tile, and those that several tiles found of one object become one box, with the highest of their scores.
 
     Accuracy: keeps the boxes that `cv2.dnn.NMSBoxesBatched` keeps, with their sides within 0.01 pixels.
     """

@@ -20,10 +20,12 @@ from ..build.checks import Number
 from ..build.construction import compute, records_of
 from ..build.operands import FLOATS, types, values
 from ._candidates import candidates, grid_priors, head_of
+from ._joining import MOST_JOINED, head_of_tiles, joined_tiles, rows_of_tiles, tile_shapes
 from ._lists import joined, with_spare_rows
 from ._ranges import checked_ranges
 from ._rotated import MOST_ROTATED, rotated_survivors
-from .fitting import GEOMETRY, LetterboxFit, geometry_operand
+from ._tiling import tiling_of
+from .fitting import GEOMETRY, LetterboxFit, geometry_operand, refuse_tiles
 from .layouts import END_TO_END, LAYOUTS, YOLOV8, Layout
 from .model_files import ModelFiles
 from .onnx import origin_of
@@ -136,9 +138,9 @@ def _arranged(
         raise GraphError("it takes only a network's outputs by position; name the geometry with geometry=")
     order, prototypes = list(range(len(tensors))), None
     match [each.spec.shape for each in tensors]:
-        case [(_, _, _), (1, _, _, _)]:
+        case [(images, _, _), (same, _, _, _)] if same in (1, images):
             order, prototypes = [0], tensors[1].spec.shape[1]
-        case [(*rows, 4), (*same, logits)] if rows == same and logits != 4 and layout != "ssd":
+        case [(*rows, 4), (*others, logits)] if rows == others and logits != 4 and layout != "ssd":
             order = [1, 0]
     origin = origin and replace(origin, outputs=[origin.outputs[k] for k in order])
     return [tensors[k] for k in order], origin, prototypes
@@ -187,7 +189,16 @@ def detections(
     anchors = values(priors, types("float32")) if isinstance(priors, Stream) else _check_priors(priors)
     background = None if background is None else check.fixed("background", background, 0)
     capacity = check.fixed("capacity", capacity, 1, MAX_CANDIDATES)
-    placing = None if geometry is None else geometry_operand(check.stream(geometry, "geometry"))
+    placing = (
+        None if geometry is None else geometry_operand(check.stream(geometry, "geometry"), takes_tiles=True)
+    )
+    if keeps_rows or rotated:
+        refuse_tiles(geometry)
+    if (tiling := tiling_of(geometry)) is None and any(each._is_tiled for each in outputs):
+        raise GraphError(
+            "these are the outputs for n.tiles, so give geometry= the second stream of that node"
+        )
+    keeps_rows |= tiling is not None
     origin = origin_of(outputs)
     if origin is not None and layout is None:
         check_stated_task(origin.model)
@@ -199,7 +210,7 @@ def detections(
         outputs = tuple(with_spare_rows(outputs))
     if is_list:
         outputs, layout, origin = (
-            (joined(outputs, origin.outputs if origin else None, device),),
+            (joined(outputs, origin.outputs if origin else None, device, is_tiled=tiling is not None),),
             END_TO_END,
             None,
         )
@@ -209,27 +220,45 @@ def detections(
         tensors, source, prototypes = _arranged(given[: len(outputs)], origin, name)
         count = _prototype_count(given[-1]) if isinstance(extra, Stream) else extra or prototypes
         shapes = [each.spec.shape for each in tensors]
+        tiles, of_tiles = 1, None if tiling is None else placed
+        if of_tiles is not None:
+            tiles = of_tiles.spec.shape[0]
+            shapes = tile_shapes(tensors, tiles, has_batch_axis=source is None or source.has_batch_axis)
         read = layout
         if not isinstance(read, Layout):
             read = recognised(shapes, size, source, name=name, extra=count, has_priors=priors is not None)
-        head = head_of(tensors, read := replace(read, rotated=True, centres=True) if rotated else read)
-        placed = geometry_tensor(placed, read)
+        read = replace(read, rotated=True, centres=True) if rotated else read
+        if tiling is None:
+            head, placed, room = head_of(tensors, read), geometry_tensor(placed, read), capacity
+        else:  # The boxes stay in the coordinates of their tiles until they are joined.
+            head, room = (
+                head_of_tiles(tensors, shapes, read),
+                max(capacity, min(tiles * capacity, MOST_JOINED)),
+            )
+            placed = table(np.float32, [1, 1, 0, 0, *tiling.size, *tiling.size])
+        per_tile = head.anchors // tiles
         if read.on_grid:
-            fixed = grid_priors(size, head.anchors)
+            fixed = grid_priors(size, per_tile)
+        boxes_priors = table(np.asarray, fixed) if isinstance(fixed, np.ndarray) else fixed
+        if tiles > 1 and boxes_priors is not None and boxes_priors.spec.shape[-2:] == (per_tile, 4):
+            boxes_priors = rows_of_tiles(boxes_priors, tiles, is_shared=True)
         found = candidates(
             head,
             placed,
             real(threshold),
             background=background,
-            priors=table(np.asarray, fixed) if isinstance(fixed, np.ndarray) else fixed,
+            priors=boxes_priors,
             variances=(1.0, 1.0) if read.on_grid else spreads,
-            most=capacity if not read.overlaps else MOST_ROTATED if read.rotated else MAX_CANDIDATES,
+            most=room if not read.overlaps else MOST_ROTATED if read.rotated else MAX_CANDIDATES,
             keeps_rows=keeps_rows or (read.rotated and read.overlaps),
         )
         if read.rotated and read.overlaps:
             found = rotated_survivors(found, head, real(max_overlap), keeps_rows=keeps_rows)
         suppresses = read.overlaps and not read.rotated
-        found = ranked_survivors(found, placed, real(max_overlap) if suppresses else None, capacity)
+        overlap = real(max_overlap) if suppresses else None
+        found = ranked_survivors(found, placed, overlap, room, tiles=tiles, per_tile=per_tile)
+        if of_tiles is not None:
+            found = joined_tiles(found, of_tiles, per_tile, capacity)
         if not checks_ranges:
             return found
         return checked_ranges(

@@ -113,24 +113,30 @@ def filter_named(antialias: bool | str | None) -> str | None:
     return check.choice("antialias", antialias, FILTERS)
 
 
-def geometry_stream(s: Stream, fitting: LetterboxFit, device: str | None) -> Stream:
+def geometry_stream(s: Stream, fitting: LetterboxFit, device: str | None, name: str = "letterbox") -> Stream:
     """Returns the stream of the geometry of `s`. It is computed where `s` was made, so no pixels are transferred."""
 
     def step(_: FrameInfo, picture: Datum, fitting: Datum) -> Datum:
         if not ((picture.spec and picture.spec.shape) or isinstance(picture.data, np.ndarray)):
             raise GraphError(f"it takes an image, not {brief(picture.data)}")
         spec = picture.spec or describe(picture.data.shape, picture.data.dtype)
-        return Datum(fitting.data.geometry(spec), GEOMETRY)
+        numbers = fitting.data.geometry(spec)
+        return Datum(numbers, GEOMETRY if numbers.ndim == 1 else plain_spec(numbers.shape, np.float32))
 
     if isinstance(s._port.node.operation, Compute | Network):
         return compute(
-            lambda t, f: f.table(t), s, fitting, gives=array_of(np.float32), device=device, name="letterbox"
+            lambda t, f: f.table(t), s, fitting, gives=array_of(np.float32), device=device, name=name
         )
     on_host = Control(lambda: step, reads=lambda *_: ())
-    return output(add_node(on_host, [s, fitting], name="letterbox"), array_of(np.float32))
+    return output(add_node(on_host, [s, fitting], name=name), array_of(np.float32))
 
 
-def geometry_operand(geometry: Stream) -> StreamOperand:
+def refuse_tiles(geometry: Stream | None) -> None:
+    if geometry is not None and geometry._port.node.name == "tiles":
+        raise GraphError("only n.detections joins the results of n.tiles; use n.letterbox for this node")
+
+
+def geometry_operand(geometry: Stream, *, takes_tiles: bool = False) -> StreamOperand:
     """Returns the operand through which a node reads a geometry stream.
 
     If the stream comes straight from `letterbox`, the operand is the image instead. Its size is known when the
@@ -138,5 +144,7 @@ def geometry_operand(geometry: Stream) -> StreamOperand:
     """
     match geometry._port.node.operands:
         case (Stream() as picture, LetterboxFit() as fitting):
+            if not takes_tiles:
+                refuse_tiles(geometry)
             return StreamOperand(gated_by(picture, geometry), fitting.table)
     return StreamOperand(geometry, lambda tensor: tensor)

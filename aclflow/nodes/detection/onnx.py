@@ -118,9 +118,13 @@ def onnx(
             "state belongs to a source, so it cannot follow the boxes of n.crops; give whole frames"
         )
     model.stack([position for position, each in enumerate(streams) if each._padded])
+    tiled = [position for position, each in enumerate(streams) if each._is_tiled]
+    if model.states and tiled:
+        raise GraphError("state belongs to a source, so it cannot follow n.tiles; give whole frames")
+    model.stack(tiled, as_tiles=True)
     known = [None if each._known.spec is None else input_symbol(each._known.spec) for each in streams]
     names = model.body.outputs
-    reads_crops = any(each._padded for each in streams)
+    reads_crops = any(each._padded or each._is_tiled for each in streams)
     fallback = (
         model.fallback(known, reads_crops=reads_crops) if providers is None else model.on_providers(providers)
     )

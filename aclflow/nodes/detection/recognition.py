@@ -43,6 +43,12 @@ class OutputOrigin:
         return any(node.operator in operators for node in self.model.body.nodes)
 
     @property
+    def has_batch_axis(self) -> bool:
+        """Whether the first output has an axis for the batch, as all but a plain list of boxes do."""
+        declared = next(each for each in self.model.proto.graph.output if each.name == self.outputs[0])
+        return len(declared.type.tensor_type.shape.dim) != 2
+
+    @property
     def has_fixed_rows(self) -> bool:
         """Whether the model declares every side of the first output but that of its batch."""
         declared = next(each for each in self.model.proto.graph.output if each.name == self.outputs[0])

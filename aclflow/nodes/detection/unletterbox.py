@@ -18,7 +18,7 @@ from ..build import checks as check
 from ..build.checks import Numbers
 from ..build.construction import array_of, compute, gated_by, node
 from ..build.operands import ANY, PIXELS, each_channel, values
-from .fitting import LetterboxFit
+from .fitting import LetterboxFit, refuse_tiles
 
 _TYPES = {"bilinear": PIXELS, "nearest": ANY}
 
@@ -99,7 +99,7 @@ def unletterbox(
     check.numbers("value", value)
     match check.stream(geometry, "geometry")._port.node.operands:
         case (Stream() as frames, LetterboxFit() as fitting):
-            pass
+            refuse_tiles(geometry)
         case _:
             raise GraphError(
                 "geometry must come straight from n.letterbox, as its second stream, since it decides the result's size"
