@@ -74,9 +74,10 @@ def test_a_clip_is_saved_when_its_frames_stop(tmp_path, kind):
 
 
 FULL_DISK = """
-import json, resource, sys, numpy as np, aclflow
+import json, logging, resource, sys, numpy as np, aclflow
 from aclflow import Graph, nodes as n
 from tests.support.faults import nothing_leaked
+logging.getLogger("aclflow").addFilter(lambda record: not record.getMessage().startswith("recording of"))
 source, out = sys.argv[1:]
 video = n.video(source)
 sinks = {f"a.{kind}": lambda path: n.write_video(video, path) for kind in %r}

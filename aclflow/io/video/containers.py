@@ -151,6 +151,7 @@ class VideoFile:
         self._is_started = self._has_video = False
         self._held: list[av.Packet[Any]] = []  # the packets that the muxer has not written yet
         self._first_dts = Fraction(0)  # in seconds
+        self._frames = 0
         self._fragment_count = 0  # including the one that is held
 
     def set_aspect(self, aspect: Fraction) -> None:
@@ -185,6 +186,7 @@ class VideoFile:
         self.container.mux(packet)
         self._destination.check()
         self._unsaved_since = time.monotonic()
+        self._frames += not packet.stream_index
         if self._format not in _OPTIONS:  # The other muxers write each packet at once.
             return
         if self._interleaved is not None:
@@ -217,6 +219,16 @@ class VideoFile:
             or len({each.stream_index for _, each in waiting}) > 1
         ):
             del waiting[0]
+
+    @property
+    def saved_frames(self) -> int:
+        """The number of frames that the muxer has put in the file."""
+        return self._frames - len(self._held)
+
+    @property
+    def size(self) -> int:
+        """The number of bytes that the muxer has put in the file."""
+        return self._destination.tell()
 
     @property
     def is_quiet(self) -> bool:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import io
 import math
-import time
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Final, TypeVar
 
 import av
@@ -21,7 +20,6 @@ from .packet_source import PacketSource
 MAX_BYTES = 128 << 20
 _PACKET_OVERHEAD = 256
 _SEGMENT_BYTES = 8 << 20
-_START_SECONDS = 10
 _ORIGIN_SECONDS = 5.0
 _Stream = TypeVar("_Stream", av.VideoStream, av.AudioStream)
 _ALPHA: Final = "matroska_block_additional"
@@ -157,8 +155,9 @@ class PacketBuffer:
     `template` and `sound` describe the streams, and outlive the connection. A source that `drops` frames does not
     wait for anything. Without `keeps_data`, only the packets' times are stored.
 
-    `latest` is the greatest time of the video so far. Adding `origin` to a packet's time gives its time in its file,
-    or its arrival on the monotonic clock if it `is_real_time`. `source` has the recorders of the frames.
+    `count` is the number of packets of video so far, and `latest` is their greatest time. Adding `origin` to a packet's
+    time gives its time in its file, or its arrival on the monotonic clock if it `is_real_time`.
+    `source` has the recorders of the frames.
     """
 
     def __init__(
@@ -171,17 +170,20 @@ class PacketBuffer:
         keeps_data: bool = True,
     ) -> None:
         self.template, self.sound = copy_of(stream), sound and copy_of(sound)
-        self.period, self.reorder_depth, self.ended, self.drops = period, 0, False, drops
+        self.period, self.reorder_depth, self.ended, self.drops = (
+            period,
+            stream.codec_context.reorder_depth,
+            False,
+            drops,
+        )
         self.aspect, self.last_hidden_reference = stream.sample_aspect_ratio, last_hidden_reference(stream)
         self.has_alpha, self._keeps_data = has_alpha(stream), keeps_data
-        self.latest, self.origin, self.is_real_time = 0.0, 0.0, False
+        self.latest, self.origin, self.is_real_time, self.has_key_frame = 0.0, 0.0, False, False
         self.source: PacketSource | None = None
         self._waits_for: PacketSource | None = None
         self._next_origin, self._origin_until = math.inf, -math.inf
-        self._count = self._older_bytes = 0
+        self.count = self._older_bytes = 0
         self._newest = _Segment(0)
-        self._start: _Segment | None = self._newest if drops else None
-        self._forget_start_at = time.monotonic() + _START_SECONDS
         self._older: deque[tuple[weakref.ref[_Segment], int]] = deque()
 
     def offer(self, source: PacketSource) -> None:
@@ -197,7 +199,7 @@ class PacketBuffer:
         """Stores a packet that is shown at `seconds`. A camera's has `arrived`, on the monotonic clock."""
         data, key = bytes(packet) if self._keeps_data else b"", packet.is_keyframe
         alpha = packet.get_sidedata(_ALPHA) if self.has_alpha and packet.has_sidedata(_ALPHA) else None
-        size, number = len(data) + _PACKET_OVERHEAD + (0 if alpha is None else alpha.data_size), self._count
+        size, number = len(data) + _PACKET_OVERHEAD + (0 if alpha is None else alpha.data_size), self.count
         if arrived is not None:
             self._place(arrived - seconds, arrived)
         stored = StoredPacket(data, seconds, key, packet.pts, packet.is_discard, alpha, size, number)
@@ -207,7 +209,8 @@ class PacketBuffer:
         else:
             segment.packets.append(stored)
             segment.size += size
-        self._count += 1
+        self.count += 1
+        self.has_key_frame |= key
         if seconds > self.latest:
             self.latest = seconds
         return PacketRef(self, segment, number, seconds)
@@ -215,7 +218,7 @@ class PacketBuffer:
     def add_sound(self, packet: av.Packet[Any], seconds: float, duration: float) -> None:
         size = packet.size + _PACKET_OVERHEAD
         stored = StoredPacket(
-            bytes(packet), seconds, False, None, False, None, size, self._count, True, duration
+            bytes(packet), seconds, False, None, False, None, size, self.count, True, duration
         )
         if self._newest.size > _SEGMENT_BYTES:
             self._begin_segment(stored)
@@ -233,10 +236,6 @@ class PacketBuffer:
         elif origin < self.origin:
             self.origin = origin
 
-    def rewound(self, ref: PacketRef) -> PacketRef:
-        """Returns a copy of `ref` that also reaches the first packets of the buffer, if they are still kept."""
-        return replace(ref, segment=self._start or ref.segment)
-
     def oldest(self) -> _Segment:
         """Returns the oldest segment that has not been freed."""
         newest = self._newest
@@ -247,9 +246,7 @@ class PacketBuffer:
         """Frees the oldest segments beyond `MAX_BYTES`, since a camera goes on while a run or a disk is stalled."""
         for follower in list(self._waits_for.followers.values()) if self._waits_for else ():
             follower.catch_up()
-        if time.monotonic() > self._forget_start_at:
-            self._start = None
-        finished, segment = self._newest, _Segment(self._count, [first], size=first.size)
+        finished, segment = self._newest, _Segment(self.count, [first], size=first.size)
         self._older.append((weakref.ref(finished), finished.size))
         self._newest = finished.following = segment
         self._older_bytes += finished.size

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import inspect
 import math
+from collections.abc import Callable
+from functools import partial
 from numbers import Real
+from pathlib import Path
 
 from ...graph.errors import GraphError, brief
 from ...graph.joins import Merge, Sync
-from ...graph.operations import Control, Read, Write
+from ...graph.operations import Control, Map, Read, Write
 from ...graph.params import Param
 from ...graph.protocols import Sink
 from ...graph.stream import Node, Port, Stream
-from ...graph.values import Datum
+from ...graph.values import Datum, FrameInfo
 from ...io.naming import PathPattern
+from ...io.recording.settings import Limits, RecordingSettings
 from ..build import checks as check
 from ..build.checks import PathLike
 from ..build.construction import add_node, node, output
-from ..control.gating import when
+from ..control.gating import ControlFunction, _is_true
 from ._containers import container_of
+
+_CLIP_PATH = "clip path"
 
 
 def _has_packets(port: Port) -> bool:
@@ -35,34 +42,133 @@ def _has_packets(port: Port) -> bool:
     return isinstance(source, Read) and source.has_packets
 
 
-@node
-def write_clips(
-    video: Stream, trigger: Stream | Param, path: PathLike, *, before: float = 5, after: float = 5
-) -> Node:
-    """Makes a sink that saves the video from `before` seconds ahead of each event to `after` seconds past it.
-
-    `video` is `n.video` or a `merge` of them, whose packets are copied, not encoded again. So a clip begins at
-    a key frame, and holds dropped frames too. An event is a frame whose `trigger` is true, non-zero or
-    non-empty, and not skipped. Events whose spans overlap share a clip. `path` may hold `{source}`, `{time}`
-    and `{index}`; a name that is taken gets a number. A source whose codec does not fit the path's kind of file
-    gets one that fits, usually `.mkv`, with a warning.
-    """
+def _settings(video: Stream, path: PathLike, audio: bool, on_saved: object) -> RecordingSettings:
     port = check.stream(video, "video")._port
     if not _has_packets(port):
         raise GraphError(
             f"{port.node} has no packets to copy; give n.video or a merge of them, or use write_video"
         )
+    if not isinstance(audio, bool):
+        raise GraphError(f"audio={brief(audio)} is not valid; use True or False")
+    if on_saved is not None and (not callable(on_saved) or inspect.iscoroutinefunction(on_saved)):
+        raise GraphError(f"on_saved={brief(on_saved)} is not valid; use a plain function that takes a path")
+    file = check.file_path(path)
+    container, pattern = container_of(file), PathPattern(file)
+    if ".." in file.relative_to(pattern.folder).parts:
+        raise GraphError(f"{str(file)!r} is not valid; put any .. before the first field")
+    return RecordingSettings(pattern, container, port.output, audio, on_saved)
+
+
+def _sink_node(open_sink: Callable[[], Sink], settings: RecordingSettings, orders: Node) -> Node:
+    operation = Write(open_sink, reads_packets=True, reads_sound=settings.audio, per_source=True)
+    return add_node(operation, [output(orders, may_skip=True)])
+
+
+@node
+def write_segments(
+    video: Stream,
+    path: PathLike,
+    seconds: float = 60,
+    keep_days: float | None = None,
+    keep_bytes: int | None = None,
+    *,
+    audio: bool = True,
+    on_saved: Callable[[Path], object] | None = None,
+) -> Node:
+    """Makes a sink that records all of the video, in files that each begin at the first key frame after `seconds`.
+
+    `video` is `n.video` or a `merge` of them. Its packets are copied beside the graph, so none is lost however slow
+    the graph is. With `audio` so is its sound, which is converted if the kind of file cannot hold it. `path` may hold
+    `{source}`, `{index}` and `{time}`, as in `"{source}/{time:%Y-%m-%d/%H%M%S}.mp4"`. A name that is taken gets a
+    number. `on_saved` is called with the path of each finished file, on a thread of its own.
+
+    The sink deletes its oldest files once they are `keep_days` old, or once those of all its sources together exceed
+    `keep_bytes`. It deletes only what its own index lists. On a full disk it pauses, says so in the log and in
+    `run.stats()`, and resumes when there is room. [Recording](recording.md) has the details.
+    """
+    settings, length = _settings(video, path, audio, on_saved), check.positive("seconds", seconds)
+    limits = Limits(
+        None if keep_days is None else check.positive("keep_days", keep_days),
+        None if keep_bytes is None else math.ceil(check.positive("keep_bytes", keep_bytes)),
+    )
+
+    def open_sink() -> Sink:
+        from ...io.recording.segments import SegmentSink
+
+        return SegmentSink(settings, length, limits)
+
+    def start() -> ControlFunction:
+        from ...io.recording.segments import check_frame
+
+        return partial(check_frame, settings)
+
+    return _sink_node(open_sink, settings, add_node(Control(start), origin=video))
+
+
+@node
+def write_clips(
+    video: Stream,
+    trigger: Stream | Param,
+    path: PathLike,
+    *,
+    before: float = 5,
+    after: float = 5,
+    audio: bool = True,
+    on_saved: Callable[[Path], object] | None = None,
+) -> Node:
+    """Makes a sink that saves the video from `before` seconds ahead of each event to `after` seconds past it.
+
+    `video` is `n.video` or a `merge` of them, whose packets are copied, not encoded again. So a clip begins at
+    a key frame, and holds dropped frames too. An event is a frame whose `trigger` is true, non-zero or
+    non-empty, and not skipped. If the trigger is `n.events`, it lasts from the start to the end. Events whose spans
+    overlap share a clip. `path`, `audio`, `on_saved` and a full disk are as for `write_segments`. A source whose codec
+    does not fit the path's kind of file gets one that fits, usually `.mkv`, with a warning.
+    [Recording](recording.md) has the details.
+    """
+    settings = _settings(video, path, audio, on_saved)
     for name, seconds in (("before", before), ("after", after)):
         if not isinstance(seconds, Real) or not 0 <= seconds < math.inf:
             raise GraphError(f"{name}={brief(seconds)} is not valid; use a number of seconds, 0 or more")
-    file = check.file_path(path)
-    container, pattern = container_of(file), PathPattern(file)
 
-    def open_writer() -> Sink:
-        from ...io.video.clips import ClipSettings, ClipWriter
+    def open_sink() -> Sink:
+        from ...io.recording.clips import ClipSink
 
-        return ClipWriter(ClipSettings(pattern, container, float(before), float(after)), port.output)
+        return ClipSink(settings, float(before), float(after))
 
-    each_frame = output(add_node(Control(lambda: lambda _: Datum(True)), origin=video))
-    event = when(trigger if isinstance(trigger, Param) else check.stream(trigger, "trigger"), each_frame)
-    return add_node(Write(open_writer, reads_packets=True, per_source=True), [each_frame, event], follows=[])
+    def start() -> ControlFunction:
+        from ...io.recording.clips import ClipPlanner
+
+        plan = ClipPlanner(settings)
+        return lambda frame, value: plan(frame, value.data if value and _is_true(frame, value) else None)
+
+    condition = trigger if isinstance(trigger, Param) else check.stream(trigger, "trigger")
+    orders = add_node(Control(start), [condition], follows=[], origin=video)
+    sink = _sink_node(open_sink, settings, orders)
+    sink.streams[0]._derived[_CLIP_PATH] = _paths_of(sink.streams[0])
+    return sink
+
+
+def _paths_of(orders: Stream) -> Stream:
+    """Returns the path of each frame's clip. Only a clip's first frames wait for the disk, to reserve its name."""
+
+    def unreserved(_: FrameInfo, order: Datum) -> Datum | None:
+        return order if order.data.clip and not order.data.clip.is_reserved else None
+
+    def path(_: FrameInfo, order: Datum | None, __: Datum | None) -> Datum:
+        clip = order and order.data.clip
+        return Datum(str(clip.path) if clip and clip.path else None)
+
+    first = output(add_node(Control(lambda: unreserved), [orders]), may_skip=True)
+    reserved = output(add_node(Map(lambda: lambda order: order.clip.reserve()), [first]))
+    return output(add_node(Control(lambda: path), [orders, reserved], follows=[]))
+
+
+def clip_path(clips: Node) -> Stream:
+    """Gives on each frame the path of the clip that holds it or will, or None. `clips` is what `write_clips` returned.
+
+    The path is final, since the file is created at once. Frames before the event that begins a clip have None.
+    """
+    streams = clips.streams if isinstance(clips, Node) else []
+    if not streams or _CLIP_PATH not in streams[0]._derived:
+        raise GraphError(f"clips={brief(clips)} is not valid; give what write_clips returned")
+    return streams[0]._derived[_CLIP_PATH]

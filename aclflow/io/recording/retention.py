@@ -1,0 +1,201 @@
+"""Lists the segments of one sink as they are written, and deletes the oldest."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import lock_descriptor
+
+from ...graph.errors import SinkError
+from ...system.warning_limiter import WarningLimiter
+from ..files import cannot_write
+from ..naming import PathPattern
+from .index import Entry, SegmentIndex, Transaction, UnusableIndex, fingerprint
+from .settings import Limits
+
+_DAY = 86_400
+_PASS_SECONDS, _CLOCK_SECONDS = 2.0, 60.0
+_BATCH = 64  # deletions, after which those that are writing get their turn at the index
+_AUDITED = 2000
+
+
+def _is_in_use(path: Path) -> bool:
+    """Returns whether any process has the file locked, as its writer does. In doubt, it has."""
+    try:
+        descriptor = os.open(path, os.O_RDWR | getattr(os, "O_NONBLOCK", 0))
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return False
+    except OSError:
+        return True
+    try:
+        return not lock_descriptor(descriptor, blocking=False)
+    except OSError:
+        return True
+    finally:
+        os.close(descriptor)
+
+
+class Retention:
+    """Keeps a sink's segments within its limits, on a thread of its own. Any thread may call its methods.
+
+    While the index is unusable nothing is listed or deleted, and `error` says why.
+    """
+
+    def __init__(self, pattern: PathPattern, limits: Limits) -> None:
+        self._index, self._limits = SegmentIndex(pattern, str(limits)), limits
+        self.error: str | None = None
+        self._warnings, self._wake = WarningLimiter(), threading.Event()
+        self._is_checked = self._is_closing = False
+        self._failure: str | None = None  # of the present pass
+        self._stuck_bytes = 0
+        self._audited = 0  # the id at which the search for missing files goes on
+        self._thread = threading.Thread(target=self._serve, name="aclflow retention", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        self._is_closing = True
+        self._wake.set()
+        self._thread.join()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[Transaction]:
+        try:
+            with self._index.transaction(checks=not self._is_checked) as transaction:
+                self._is_checked = True
+                yield transaction
+        except UnusableIndex as error:
+            self._is_checked = False
+            self._report(f"{error}, so no segment is deleted; move it away to start a new one")
+            raise
+        except OSError as error:
+            raise cannot_write(self._index.path, error) from None
+
+    def _report(self, error: str | None) -> None:
+        if error is not None and error != self.error:
+            self._warnings.warn(error)
+        self.error = error
+
+    def add(self, path: Path, source: str, *, is_first: bool) -> int | None:
+        """Lists a new file, which is locked, and returns its id if it has one. Raises a `SinkError` if the disk fails.
+
+        The source's first file brings its earlier ones under this sink's limits, unless their sink is still running.
+        """
+        with suppress(UnusableIndex), self._transaction() as index:
+            for limits in index.other_limits(source) if is_first else ():
+                if not any(_is_in_use(each.path) for each in index.unfinished(limits)):
+                    index.take_over(source, limits)
+            found = fingerprint(path, 0)
+            return found and index.add(path, source, found)
+        return None
+
+    def update(self, id: int, path: Path, size: int | None) -> None:
+        """Records the first `size` bytes of a file that is in use, or with None, that it is finished."""
+        # If this fails, a later pass finds the file as it finds those that a crash has left.
+        with suppress(UnusableIndex, SinkError), self._transaction() as index:
+            if found := fingerprint(path, size):
+                index.update(id, found, is_finished=size is None)
+            else:
+                index.remove(id)
+        if size is None:
+            self._wake.set()
+
+    def _serve(self) -> None:
+        while True:
+            is_last = self._is_closing
+            self.apply()
+            if is_last:
+                return
+            self._wake.wait(_PASS_SECONDS)
+            self._wake.clear()
+
+    def apply(self) -> None:
+        """Deletes what the limits do not keep."""
+        after: int | None = 0
+        self._failure, self._stuck_bytes = None, 0
+        try:
+            while after is not None and self._index.path.exists():
+                with self._transaction() as index:
+                    after = self._delete_some(index, after)
+                    if index.unsaved_seconds > _CLOCK_SECONDS or self._is_closing:
+                        index.save_clock()
+        except UnusableIndex:
+            return
+        except SinkError as error:
+            self._failure = str(error)
+        self._report(self._failure)
+
+    def _delete_some(self, index: Transaction, after: int) -> int | None:
+        """Looks at the oldest entries that follow the id `after`. Returns the last one's id if more may have to go.
+
+        The index is changed only after the files have gone, since a full disk has no room for that before.
+        """
+        days, most = self._limits.days, math.inf if self._limits.bytes is None else self._limits.bytes
+        total, gone, left_over = index.total_size() - self._stuck_bytes, [], []
+        for entry in index.unfinished():
+            found = fingerprint(entry.path)
+            if _is_in_use(entry.path):
+                total += (found.size if found else 0) - entry.fingerprint.size
+            elif found and found.size and entry.is_present():
+                left_over.append((entry.id, found))
+                total += found.size - entry.fingerprint.size
+            elif self._delete(entry):
+                gone.append(entry)
+                total -= entry.fingerprint.size
+        if total > most and not after:  # Files that someone else has removed must not count.
+            missing = self._missing(index)
+            gone, total = gone + missing, total - sum(each.fingerprint.size for each in missing)
+        entries, last = index.finished(after, _BATCH), None
+        known = {each.id for each in gone}
+        # What a crash has left takes its place in the order first.
+        first_left = min((id for id, _ in left_over), default=math.inf)
+        for entry in entries:
+            is_expired = days is not None and index.now - (entry.finished or 0.0) > days * _DAY
+            if entry.id > first_left or not (is_expired or total > most):
+                last = None
+                break
+            last = entry.id
+            if entry.id not in known:
+                total -= entry.fingerprint.size
+                if self._delete(entry):
+                    gone.append(entry)
+                else:  # Newer files must not pay for one that cannot be deleted.
+                    self._stuck_bytes += entry.fingerprint.size
+        for entry in gone:
+            index.remove(entry.id)
+        for id, found in left_over:
+            index.update(id, found, is_finished=True)
+        return (last or after) if left_over else last
+
+    def _missing(self, index: Transaction) -> list[Entry]:
+        """Returns the entries whose files are gone or have another size. A long index takes several calls."""
+        entries = index.finished(self._audited, _AUDITED)
+        self._audited = entries[-1].id if len(entries) == _AUDITED else 0
+        missing = []
+        for entry in entries:
+            try:
+                if entry.path.lstat().st_size != entry.fingerprint.size:
+                    missing.append(entry)
+            except (FileNotFoundError, NotADirectoryError):
+                missing.append(entry)
+        return missing
+
+    def _delete(self, entry: Entry) -> bool:
+        """Deletes the entry's file if it is still there, and returns whether the entry can be forgotten."""
+        try:
+            if not entry.is_present():
+                return True
+            entry.path.unlink(missing_ok=True)
+        except OSError as error:
+            self._failure = self._failure or f"cannot delete {str(entry.path)!r}: {error.strerror}"
+            return False
+        with suppress(OSError):  # A folder for each day would otherwise stay for ever.
+            for folder in entry.path.relative_to(self._index.folder).parents[:-1]:
+                (self._index.folder / folder).rmdir()
+        return True
