@@ -19,7 +19,7 @@ from ..nodes.build import checks as check
 from ..nodes.build.checks import Numbers, PathLike
 from ..nodes.build.construction import node
 from ..nodes.build.polygons import checked, line_of, named_shapes_of, polygon_of
-from ._count_overlay import draw_counts
+from ..nodes.drawing.counts import draw_counts
 from ._detecting import find_objects
 from ._image_model import ImageModel, ModelSource, Providers
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..graph.records import Array
-from ..graph.stream import Stream
-from ..nodes.analytics.counting import Shapes, named_shapes
-from ..nodes.drawing._display import draw_shapes
-from ..nodes.drawing._shapes import Label, Polygon, Shape
+from ...graph.records import Array
+from ...graph.stream import Stream
+from ..analytics.counting import Shapes, named_shapes
+from ._display import draw_shapes
+from ._shapes import Label, Polygon, Shape
 
 _LINE, _EMPTY_ZONE, _OCCUPIED_ZONE = (255, 220, 0), (0, 200, 255), (255, 90, 90)
 _TEXT_SIZE = 18
