@@ -39,13 +39,14 @@ class MqttTransport(Transport):
         self._client: Client | None = None
         self._greeting: tuple[ReasonCode, Any] | None = None  # the broker's CONNACK, with its properties
         self._outcomes: dict[int, ReasonCode] = {}
+        self._is_aborted = False
 
     def _connect(self) -> Client:
         try:
             return self._connect_with(MQTTProtocolVersion.MQTTv5)
         except DeliveryError:
             # An older broker refuses the version, or just hangs up.
-            if self._greeting is not None and self._greeting[0].value != _UNSUPPORTED_VERSION:
+            if self._is_aborted or (self._greeting and self._greeting[0].value != _UNSUPPORTED_VERSION):
                 raise
         self.disconnect()
         return self._connect_with(MQTTProtocolVersion.MQTTv311)
@@ -110,6 +111,7 @@ class MqttTransport(Transport):
             self._exchange(1.0)
 
     def send(self, messages: Sequence[Message]) -> Iterator[str | None]:
+        self._is_aborted = False
         self.keep_alive()
         client = self._client or self._connect()
         assert self._greeting is not None
@@ -149,6 +151,10 @@ class MqttTransport(Transport):
             with suppress(OSError):
                 client.disconnect()
             connection.close()
+
+    def abort(self) -> None:
+        self._is_aborted = True
+        super().abort()
 
     def current_socket(self) -> object:
         client = self._client

@@ -28,6 +28,7 @@ from ..algorithms.stills import for_encoding
 from ..build import checks as check
 from ..build.checks import PathLike
 from ..build.construction import add_node, gated_by, node, output
+from ..sinks.recording import clip_path
 from .gating import _is_true
 
 _OWN_KEYS = "id", "state", "start", "end", "snapshot", "snapshot_error", "clip"
@@ -109,10 +110,10 @@ class _Detector:
 
 
 def _describe(names: Sequence[str], _: FrameInfo, decided: Datum, *operands: Datum | None) -> Datum:
-    """Adds the operands, which have these `names`, to the event that starts. Returns the value and the report."""
+    """Adds the first operands, which have these `names`, to the event that starts. Returns the value and the report."""
     step: _Step = decided.data
     if (event := step.triggered) is not None:
-        for name, operand in zip(names, operands, strict=True):
+        for name, operand in zip(names, operands, strict=False):
             data = operand and operand.data
             if name == "clip":
                 event.details[name] = event.details.get(name) or data
@@ -177,7 +178,7 @@ def events(
     - `snapshot` is a JPEG of the stream `snapshot` on the first frame, as bytes. With a `snapshot_path` such as
       `"snapshots/{source}/{time}.jpg"`, it is saved, and the key holds its path. If that fails, the key is None and
       `snapshot_error` says why. A drawing that nothing else reads is made only for those frames.
-    - `clip` is the path of the event's clip, if `clips` is what `write_clips` returned.
+    - `clip` is the path of the event's clip, if `clips` is what `write_clips` returned. That sink then runs too.
     - Each stream in the dict `include` adds its value on the first frame, under its name.
 
     If a source ends or disconnects during an event, or the run is stopped, there is no frame to carry the end.
@@ -202,12 +203,12 @@ def events(
         details["snapshot"] = _snapshots(steps, snapshot, snapshot_path)
     elif snapshot_path is not None:
         raise GraphError("snapshot_path needs pictures to save; give their stream as snapshot=")
+    recorders = []
     if clips is not None:
-        from ..sinks.recording import clip_path
-
         details["clip"] = clip_path(clips)
-    describe = partial(_describe, list(details))
-    described = output(add_node(Control(lambda: describe), [steps, *details.values()], follows=[steps]))
+        recorders.append(output(clips))  # This puts the sink in the graph, so that the path leads to a clip.
+    describe, operands = partial(_describe, list(details)), [steps, *details.values(), *recorders]
+    described = output(add_node(Control(lambda: describe), operands, follows=[steps]))
     values = _part(described, itemgetter(0))
     values._derived[OUTSTANDING] = _part(described, itemgetter(1))
     return values

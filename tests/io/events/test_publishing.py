@@ -178,6 +178,12 @@ def test_a_server_that_hangs_does_not_stall_the_graph(live, gives_up_soon, caplo
     assert "blocked" not in caplog.text
 
 
+def test_a_frozen_broker_is_given_up_at_the_end(tmp_path, gives_up_soon):
+    with Mosquitto(tmp_path) as broker:
+        broker.signal(signal.SIGSTOP)
+        assert sent(f"mqtt://127.0.0.1:{broker.port}/t", range(50), queue_messages=30) == 50
+
+
 def test_a_request_that_gets_no_answer_is_sent_again(monkeypatch):
     monkeypatch.setattr(http, "TIMEOUT_SECONDS", 0.3)
     calls = itertools.count()

@@ -18,7 +18,8 @@ from aclflow import nodes as n
 from aclflow.graph.values import Datum, FrameInfo
 from aclflow.io.events.closing import EventClosingSink, Outstanding
 from aclflow.nodes.control import events as events_module
-from tests.support import finish, stream
+from tests.distributed.test_cluster import fleet  # noqa: F401
+from tests.support import finish, footage, stream
 from tests.support.brokers import webhook
 from tests.support.cameras import wait_until
 
@@ -234,6 +235,32 @@ def test_events_and_their_outputs_work_in_worker_processes(tmp_path):
     lines = [json.loads(line) for each in files for line in each.read_text().splitlines()]
     assert len(files) > 2 and np.shape(lines[0]["k"]) == (2, 17, 3)
     assert sorted((each["source"], each["index"]) for each in lines) == [*itertools.product("abc", range(12))]
+
+
+def test_the_actors_of_a_cluster_publish_their_own_events(fleet):  # noqa: F811
+    with webhook() as (port, posted):
+        running = fleet(
+            lambda frames: {"event": n.events(n.source(frames), snapshot=frames)},
+            {name: n.pattern(width=16, height=16, count=3) for name in "ab"},
+            sinks=lambda _, streams: n.publish(f"http://127.0.0.1:{port}/{{source}}", streams),
+        )
+        assert len(list(running)) == 6
+        wait_until(lambda: len(posted) == 4)
+    seen = sorted((each.target, each.line["event"]["state"]) for each in posted)
+    assert seen == [*itertools.product(["/a", "/b"], ["end", "start"])]
+
+
+def test_an_event_names_its_clip(tmp_path):
+    footage.make(tmp_path / "a.mp4", range(60), g="5")
+    video = n.video(tmp_path / "a.mp4")
+    trigger = n.map(lambda picture: footage.number_of(picture) in (10, 11, 45), video)
+    clips = n.write_clips(video, trigger, tmp_path / "clip-{index}.mp4", before=0.2, after=0.2)
+    results, _, _ = finish(Graph(event=n.events(trigger, 0.5, clips=clips)))
+    paths = [each["event"]["clip"] for each in results if each["event"]]
+    assert paths[::2] == paths[1::2] == sorted(map(str, tmp_path.glob("clip-*")))
+    for path, number in zip(paths[::2], (10, 45), strict=True):
+        held, _, _ = finish(Graph(number=n.map(footage.number_of, n.video(path))))
+        assert number in [each["number"] for each in held]
 
 
 @pytest.mark.parametrize(
