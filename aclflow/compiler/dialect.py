@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ..graph.errors import GraphError
 from ..graph.records import DType
+from ..ir.clock import CLOCK
 from ..ir.expr import Expr
 from ..ir.routine import Target
 from ..ir.tensor import Storage
@@ -38,6 +39,7 @@ class _Parameter(NamedTuple):
     dtype: DType
     written: bool = False
     packed: bool = False
+    in_table: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Dispatch:
     With `frame_table`, which a `Target` must ask for, three arguments follow: a buffer of 64-bit integers, the
     length of its rows, and `groups[2]`. The buffer is null for one frame. If the dispatch is `mergeable`, one launch
     can instead cover several frames, stacked along the grid's third axis. Each offset is then an index into the
-    table, and frame `n` finds its first byte `n` rows further on.
+    table, and frame `n` finds its first byte `n` rows further on. So is each scalar of the frame's `CLOCK`.
     """
 
     source: str
@@ -97,7 +99,9 @@ def translate(
     fixed = [name for name, each in used.items() if each.op != "argument"] if target.packs_scalars else []
     packed = fixed if len(fixed) >= _LEAST_PACKED else []
     numbers = {name: _Parameter(used[name].dtype, packed=True) for name in packed}
-    numbers |= {name: _Parameter(each.dtype) for name, each in used.items() if name not in numbers}
+    for name, each in used.items():
+        in_table = target.frame_table and each.op == "argument" and each.value in CLOCK
+        numbers.setdefault(name, _Parameter(each.dtype, in_table=in_table))
     sizes = {f"GROUP_{axis}": str(size) for axis, size in zip("XYZ", group, strict=True)}
     defines = "\n".join(f"#define {name} {value}" for name, value in {**constants, **sizes}.items())
     program = _program(target, source, entry, defines, tuple(arrays.items()), tuple(numbers.items()))
@@ -148,7 +152,7 @@ def _opencl(
 ) -> tuple[list[str], list[str]]:
     """Returns the definitions and the functions in OpenCL C. That has no global buffers, so helpers take them all."""
     header, parameters = [], {}
-    for name, (dtype, written, _) in buffers.items():
+    for name, (dtype, written, *_) in buffers.items():
         stored = type_text(dtype)
         parameters[name] = (
             f"__global {stored}* {name}" if written else f"__global const {stored}* restrict {name}"
@@ -165,11 +169,13 @@ def _opencl(
         fields = " ".join(f"{type_text(scalars[name].dtype)} {name};" for name in packed)
         header.append(f"typedef struct {{ {fields} }} PackedScalars;")
         wholes.append("const PackedScalars packed_scalars")
-    wholes += [parameters[name] for name in scalars if name not in packed]
+    in_table = [name for name, scalar in scalars.items() if scalar.in_table]
+    wholes += [parameters[name] + "_entry" * (name in in_table) for name in scalars if name not in packed]
     offsets = [f"const int {name}_offset" for name in buffers]
     signature = ", ".join([*wholes, *offsets, *["FRAME_TABLE_ARGUMENTS"] * frame_table])
     declarations = ["FIND_FRAME" if frame_table else "ONLY_FRAME"]
     declarations += [f"{parameters[name]} = packed_scalars.{name};" for name in packed]
+    declarations += [f"{parameters[name]} = (int)frame_start({name}_entry);" for name in in_table]
     for name, buffer in buffers.items():
         start = f"frame_start({name}_offset)" if frame_table else f"{name}_offset"
         pointer = f"__global {'' if buffer.written else 'const '}{type_text(buffer.dtype)}*"
@@ -210,7 +216,7 @@ def _glsl(
         read = "intBitsToFloat" if scalar.dtype.kind == "f" else type_text(scalar.dtype)
         header.append(f"#define {name} {read}(scalars[{number}])")
     watched = _WATCHED.findall("".join(items.values()))
-    for number, (name, (dtype, written, _)) in enumerate(buffers.items()):
+    for number, (name, (dtype, written, *_)) in enumerate(buffers.items()):
         stored = type_text(dtype) if dtype.itemsize == 4 else "uint"
         access = "coherent " if name in watched else "" if written else "readonly "
         header.append(

@@ -19,6 +19,7 @@ from ...graph.params import Param
 from ...graph.records import pack_records, unpack_records
 from ...graph.spec import Spec
 from ...graph.stream import Node, Port
+from ...ir import clock
 from ...ir.settings import Argument, Table
 from ...ir.state import Counter, State
 from ...ir.tensor import Storage
@@ -153,6 +154,9 @@ class BoundPlan:
         program = segment.program if isinstance(segment, PixelSegment) else None
         self.states = program.states if program else []
         self.numbers = program.numbers if program else set()
+        self._reads_clock = isinstance(segment, PixelSegment) and any(
+            each in clock.CLOCK for function in segment.code.functions for each in function.arguments
+        )
         self._arguments: dict[int, tuple[object, Mapping[Argument, float]]] = {}  # by the id of the params
         self._allocate_inputs()
         self._allocate_outputs(reread, spare_results)
@@ -306,6 +310,16 @@ class BoundPlan:
                 fresh += (carried.state,)
         known = self._arguments.get(id(frame.params))
         job.arguments = self._derive_arguments(frame, fresh) if known is None or fresh else known[1]
+        if self._reads_clock:
+            micros = int(frame.time // 1) * 1_000_000 + int(frame.time % 1 * 1e6)
+            dating = clock.ARRIVAL_TIME if frame.request is None else clock.SUBMIT_TIME
+            job.arguments = {
+                **job.arguments,
+                clock.INDEX: frame.index & clock.CLOCK_MASK,
+                clock.TIME_LOW: micros & clock.CLOCK_MASK,
+                clock.TIME_HIGH: micros >> clock.CLOCK_BITS & clock.CLOCK_MASK,
+                clock.DATING: dating if frame.counter == frame.arrived else clock.OWN_TIME,
+            }
 
         # Nothing can fail from here on.
         self.free.pop()

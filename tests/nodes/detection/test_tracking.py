@@ -21,7 +21,7 @@ def frame(*boxes):
 
 def tracked(frames, device, **options):
     def build(s):
-        return n.track(n.map(lambda number: frames[int(number[0, 0])], s), **options)
+        return n.track(n.map(lambda number: frames[int(number[0, 0])], s), **{"min_hits": 1} | options)
 
     return stream(build, [np.full((1, 1), i, "int32") for i in range(len(frames))], device=device)
 
@@ -55,7 +55,7 @@ def test_the_greatest_overlap_wins_and_the_loser_takes_its_next_best(device):
 
 def test_classes_and_slight_overlaps_are_not_matched(device):
     frames = [frame((0, 0), (100, 0), (200, 0)), frame((0, 0, 1), (110, 0), (211, 0))]
-    assert ids(frames, device, min_overlap=1 / 3) == [[1, 2, 3], [4, 2, 5]]
+    assert ids(frames, device, min_overlap=1 / 3, by_class=True) == [[1, 2, 3], [4, 2, 5]]
 
 
 def test_past_capacity_the_longest_unseen_end_first(device):
@@ -67,7 +67,7 @@ def test_past_capacity_the_longest_unseen_end_first(device):
 def test_senseless_boxes_match_nothing(device):
     odd = frame((np.nan, 0), (np.inf, 0), (0, 0), (0, 0), (0, 0))
     odd["width"][2:4], odd["height"][2:4] = (0, -9), (5, -9)
-    assert ids([odd, odd], device) == [[1, 2, 3, 4, 5], [6, 7, 8, 9, 5]]
+    assert ids([odd, odd], device) == [[-1, -1, -1, -1, 1]] * 2
 
 
 def test_a_crowd_gets_the_same_ids_on_every_device(driver):
@@ -110,20 +110,20 @@ def reconnecting(*connections):
 
 def test_tracks_end_at_a_reconnect_and_ids_go_on(device):
     source = reconnecting([squares(2)] * 2, [squares(0)], [squares(2), squares(3)], [squares(1)])
-    frames = finish(Graph(boxes=n.track(n.blobs(source))), device, strict=True)[0]
+    frames = finish(Graph(boxes=n.track(n.blobs(source), min_hits=1)), device, strict=True)[0]
     assert [f["boxes"]["track_id"].tolist() for f in frames] == [[1, 2], [1, 2], [], [3, 4], [3, 4, 5], [6]]
 
 
 @pytest.mark.parametrize("options", [{}, {"fuse": False}])
 def test_ids_go_on_after_a_change_of_size(device, options):
     masks = [squares(2, side) for side in (32, 32, 48, 48, 32)]
-    found = stream(lambda s: n.track(n.blobs(s)), masks, device=device, **options)
+    found = stream(lambda s: n.track(n.blobs(s), min_hits=1), masks, device=device, **options)
     assert [each["track_id"].tolist() for each in found] == [[1, 2], [1, 2], [3, 4], [3, 4], [5, 6]]
 
 
 def test_ids_go_on_when_plans_are_dropped_for_memory():
     def run(sides, **options):
-        graph = Graph(boxes=n.track(n.blobs(n.frames([squares(1, side) for side in sides]))))
+        graph = Graph(boxes=n.track(n.blobs(n.frames([squares(1, side) for side in sides])), min_hits=1))
         frames, stats, _ = finish(graph, **options)
         return [each["boxes"]["track_id"].item() for each in frames], stats.devices["cpu"]
 
@@ -138,7 +138,7 @@ def test_ids_go_on_when_plans_are_dropped_for_memory():
 def test_no_id_is_used_again_after_a_device_hands_over(call):
     """The square jumps to and fro, so every frame takes a new id."""
     masks = [np.roll(squares(1), 16 * (index % 2), 0) for index in range(12)]
-    tracks = n.track(n.blobs(n.frames(masks)), patience=0)
+    tracks = n.track(n.blobs(n.frames(masks)), min_hits=1, patience=0)
     read_first = n.add(n.map(lambda boxes: boxes["track_id"].reshape(1, 1), tracks), 0)
     with flaky_devices("first", "second") as (first, _):
         for after in range(0, 24, 3):
@@ -151,7 +151,7 @@ def test_no_id_is_used_again_after_a_device_hands_over(call):
 
 
 def test_ids_go_on_when_a_source_is_added_again_under_its_name(device):
-    found, graph = [], Graph(boxes=n.track(n.blobs(n.merge({"a": n.frames([squares(2)])}))))
+    found, graph = [], Graph(boxes=n.track(n.blobs(n.merge({"a": n.frames([squares(2)])})), min_hits=1))
     with graph.run(device, strict=True) as run:
         for frame in run:
             found.append((frame.source, frame["boxes"]["track_id"].tolist()))
@@ -163,7 +163,7 @@ def test_ids_go_on_when_a_source_is_added_again_under_its_name(device):
 
 def test_running_out_of_ids_is_an_error(device, monkeypatch):
     monkeypatch.setattr(_tracking, "_LAST_ID", 3)
-    with Graph(boxes=n.track(n.blobs(n.input("mask")))).run(device, strict=True) as run:
+    with Graph(boxes=n.track(n.blobs(n.input("mask")), min_hits=1)).run(device, strict=True) as run:
         assert run.submit(mask=squares(3))["boxes"]["track_id"].tolist() == [1, 2, 3]
         for _ in range(2):
             with pytest.raises(GraphError, match="all its 3 ids; start a new run"):
@@ -201,7 +201,7 @@ def test_a_frame_whose_detections_are_refused_does_not_age_the_tracks(device):
         values[0, :5, 0] = x, 50, 20, 20, score
         return values
 
-    graph = Graph(tracks=n.track(n.detections(n.input("output")), patience=1))
+    graph = Graph(tracks=n.track(n.detections(n.input("output")), min_hits=1, patience=1))
     with graph.run(device, strict=True) as run:
         ids = [run.submit(output=output(x, 0.9))["tracks"]["track_id"].tolist() for x in (50, 58)]
         for _ in range(4):
