@@ -53,6 +53,7 @@ LEAST_EXTENT, MOST_COORDINATE = 1e-3, 1e6
 
 BASE_GAIN = -2 * BIT
 WEAK_COST, TENTATIVE_COST, CLASS_COST = 2 * BIT, 1 * BIT, 1 * BIT
+UNPROVEN_COST = 4 * BIT  # for a track that has an id and no velocity yet, where a mistake would show at once
 LEAST_BIRTHS = STEPS // 32
 FAIR_OVERLAP = STEPS // 5  # a pair that overlaps by more always gains something
 LOOK_REACH = 8 * BIT  # how much an embedding can make up for
@@ -140,7 +141,8 @@ class _Step:
         is_strong, differs = self.is_strong[box], self.kinds[box] != kind
         births = np.where(is_strong, source["strong_births"], source["weak_births"]) + LEAST_BIRTHS
         cost += logarithm(births) - 12 * BIT + logarithm(sightings + 4 * missed) - logarithm(sightings)
-        cost += WEAK_COST * ~is_strong + TENTATIVE_COST * (name == 0) + CLASS_COST * differs
+        cost += WEAK_COST * ~is_strong + CLASS_COST * differs
+        cost += np.where(name == 0, TENTATIVE_COST, UNPROVEN_COST * (sightings == 1))
         overlap = (shared * reciprocal(united) * STEPS).astype(np.int32)
         reach = 0 if self.looks is None else LOOK_REACH
         gain = np.maximum(BASE_GAIN - cost, -reach * (overlap <= FAIR_OVERLAP))

@@ -123,7 +123,7 @@ def test_ids_go_on_after_a_change_of_size(device, options):
 
 def test_ids_go_on_when_plans_are_dropped_for_memory():
     def run(sides, **options):
-        graph = Graph(boxes=n.track(n.blobs(n.frames([squares(1, side) for side in sides])), min_hits=1))
+        graph = Graph(boxes=n.track(n.blobs(n.frames([squares(1, side) for side in sides])), min_hits=1, capacity=64))
         frames, stats, _ = finish(graph, **options)
         return [each["boxes"]["track_id"].item() for each in frames], stats.devices["cpu"]
 
