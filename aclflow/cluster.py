@@ -35,6 +35,7 @@ class _Recipe:
     """How each actor builds its graph. The caller builds it too, to find mistakes and to know its params.
 
     `sinks` gives those that run on the nodes, and `caller_sinks` those that run in the caller's process.
+    With `forwards_shared`, so does any of `sinks` that all sources share, as under `processes=`.
     """
 
     pipeline: Callable[..., Any]
@@ -42,6 +43,7 @@ class _Recipe:
     results: tuple[str, ...] | None
     sinks: _Sinks | None
     caller_sinks: _Sinks | None = None
+    forwards_shared: bool = False
 
     def build(self) -> WorkerGraph:
         if not callable(self.pipeline):
@@ -56,8 +58,14 @@ class _Recipe:
         graph = Graph(*sinks, *forwarded, **results)._checked
         if graph.origin is not frames._origin:
             raise GraphError(f"{name} reads from {graph.origin}; use only the stream that it is given")
+        if self.forwards_shared:
+            forwarded = [
+                each
+                for each in graph.nodes
+                if isinstance(each.operation, Write) and not each.operation.per_source
+            ]
         for sink in sinks:
-            if isinstance(sink.operation, Write) and sink.operation.file:
+            if isinstance(sink.operation, Write) and sink.operation.file and sink not in forwarded:
                 raise GraphError(
                     f"every actor would write {str(sink.operation.file)!r}; put {{source}} in the path of a "
                     "video, and write other results as they arrive"

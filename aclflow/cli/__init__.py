@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import signal
 import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated
 
@@ -14,27 +16,34 @@ from rich.table import Table
 
 from .._facade import Graph
 from .._version import __version__
+from ..config.problems import ConfigError
+from ..config.watching import preview_of, watched_graph
 from ..devices import catalog
 from ..graph.errors import Error, GraphError
 from ..runtime.executor import Options
+from ..runtime.run import Run
 from .assembly import assemble
 from .explain import explain
 from .options import (
     INTERRUPTED,
     ClusterOption,
+    ConfigOption,
     DeviceOption,
     OverwriteOption,
     PipelineArgument,
+    PreviewOption,
     ProcessesOption,
     SettingsOption,
+    TokenOption,
     check_text_files,
     if_exists_of,
+    required,
     without_append,
 )
 from .progress import drive
+from .site import catch_hangups, check, refuse_beside_config, site_of
 from .source_list import SourceListOption, read_source_list
 from .tune import tune
-from .watching import PreviewOption, TokenOption, preview_of, watched_graph
 
 app = typer.Typer(
     help="Stream video through vision pipelines on OpenCL, OpenGL ES and the CPU.",
@@ -66,9 +75,24 @@ def _terminate(number: int, _: object) -> None:
     raise SystemExit(0)
 
 
+def _drive(
+    running: Run, files: Sequence[str | Path], beside: AbstractContextManager[object] | None = None
+) -> None:
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        drive(running, files, beside)
+    except KeyboardInterrupt:
+        raise typer.Exit(INTERRUPTED) from None
+
+
+def _given(**options: object) -> dict[str, object]:
+    """Returns the options that were given. Zero is a value like any other."""
+    return {name: value for name, value in options.items() if value is not None and value is not False}
+
+
 @app.command()
 def run(
-    pipeline: PipelineArgument,
+    pipeline: PipelineArgument = None,
     sources: Annotated[
         list[str] | None,
         typer.Argument(
@@ -77,15 +101,28 @@ def run(
             "patterns. Without one, a generated scene.",
         ),
     ] = None,
+    config: ConfigOption = None,
     source_lists: SourceListOption = None,
     device: DeviceOption = "auto",
     hardware: Annotated[
         bool, typer.Option("--hardware", help="Decode video on the GPU, where it can.")
     ] = False,
+    start: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Start each file at this time, by seeking.")
+    ] = None,
+    end: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="End each file before this time.")
+    ] = None,
+    fps: Annotated[
+        float | None, typer.Option(metavar="RATE", help="Take at most this many frames a second.")
+    ] = None,
+    keyframes: Annotated[bool, typer.Option("--keyframes", help="Decode only the key frames.")] = False,
     output: Annotated[
-        Path | None,
+        str | None,
         typer.Option(
-            metavar="VIDEO", help="Write the pipeline's picture. Several sources need {source} in it."
+            metavar="VIDEO",
+            help="Write the pipeline's picture to a file, an HLS playlist (.m3u8) or an rtsp:// address. "
+            "Several sources need {source} in it.",
         ),
     ] = None,
     results: Annotated[
@@ -100,9 +137,22 @@ def run(
     processes: ProcessesOption = None,
     cluster: ClusterOption = None,
 ) -> None:
-    """Run a pipeline over one source or several."""
+    """Run a pipeline over one source or several, or run a whole site from its file."""
     check_text_files({"--results": results, "--trace": trace})
     if_exists = if_exists_of(overwrite=overwrite, append=append)
+    reading = _given(hardware=hardware, start=start, end=end, fps=fps, keyframes=keyframes)
+    if config is not None:
+        cutting = {f"--{name}": True for name in reading if name != "hardware"}
+        others = {"SOURCE": sources, "--sources": source_lists, "--set": settings, "--output": output}
+        refuse_beside_config(others | cutting | {"--results": results, "--append": append})
+        overrides = _given(hardware=hardware, processes=processes, cluster=cluster, preview=preview)
+        overrides |= _given(device=device != "auto" and device)
+        serving = catch_hangups()
+        site = site_of(config, pipeline, overrides, preview_token)
+        running = site.run(trace, without_append(if_exists))
+        _drive(running, site.outputs.files, serving(site, running))
+        return
+    pipeline = required(pipeline)
     if append and not results:
         raise GraphError("--append adds to a file of results, and a video cannot be added to; give --results")
     if processes is not None and cluster is not None:
@@ -112,7 +162,7 @@ def run(
     words, settings = [*(sources or [])], settings or []
     for listed in source_lists or []:
         words += read_source_list(listed, must_exist=cluster is None)
-        if any(os.path.exists(path) and path.samefile(listed) for path in files):  # noqa: PTH110, which may raise
+        if any(os.path.exists(path) and listed.samefile(path) for path in files):  # noqa: PTH110, which may raise
             raise GraphError(f"{str(listed)!r} is the list of sources; write to another file")
     options = Options(device, trace=trace, trace_if_exists=without_append(if_exists))
     if cluster is None:
@@ -124,7 +174,7 @@ def run(
             results,
             if_exists=if_exists,
             watched=bool(page),
-            hardware=hardware,
+            reading=reading,
         )
         graph = Graph(*sinks, **({} if sinks else streams))
         if page and not output:
@@ -134,13 +184,9 @@ def run(
         from .cluster import on_cluster
 
         running = on_cluster(
-            cluster, pipeline, words, settings, options, output, results, if_exists, page, hardware=hardware
+            cluster, pipeline, words, settings, options, output, results, if_exists, page, reading=reading
         )
-    signal.signal(signal.SIGTERM, _terminate)
-    try:
-        drive(running, files)
-    except KeyboardInterrupt:
-        raise typer.Exit(INTERRUPTED) from None
+    _drive(running, files)
 
 
 @app.command()
@@ -158,6 +204,7 @@ def devices() -> None:
             console.print(f"{entry.name} is not available: {entry.problem}", soft_wrap=True)
 
 
+app.command()(check)
 app.command()(explain)
 app.command()(tune)
 
@@ -165,5 +212,7 @@ app.command()(tune)
 def main() -> None:
     try:
         app()
+    except ConfigError as error:
+        sys.exit("\n".join(f"aclflow: error: {line}" for line in error.lines))
     except Error as error:
         sys.exit(f"aclflow: error: {' '.join(str(error).splitlines())}")

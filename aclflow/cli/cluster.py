@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from .. import cluster
+from ..config.pipeline import load
 from ..graph.errors import GraphError
 from ..graph.joins import Merge
 from ..graph.operations import IfExists
@@ -14,7 +16,7 @@ from ..observe.page.settings import Preview
 from ..runtime.executor import Options
 from ..runtime.run import Run
 from .assembly import results_sink, video_sink
-from .pipeline import arguments_of, load
+from .pipeline import arguments_of
 from .sources import open_sources
 
 
@@ -24,18 +26,18 @@ def on_cluster(
     words: Sequence[str],
     settings: Sequence[str],
     options: Options,
-    output: Path | None,
+    output: str | None,
     results: Path | None,
     if_exists: IfExists,
     page: Preview | None,
     *,
-    hardware: bool,
+    reading: Mapping[str, Any],
 ) -> Run:
     """Returns a run whose nodes write the videos, and whose caller writes the one file of results."""
     if options.trace:
         raise GraphError("--trace needs one machine's clock; leave out --cluster to trace a node's share")
     arguments = arguments_of(pipeline := load(name), settings, words, watched=bool(page))
-    frames = open_sources(words, endless=bool(page) and not (output or results), hardware=hardware)
+    frames = open_sources(words, endless=bool(page) and not (output or results), reading=reading)
     recipe = cluster._Recipe(
         pipeline,
         arguments,

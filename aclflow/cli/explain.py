@@ -16,23 +16,27 @@ from ..io.output_file import OutputFile, is_stream
 from .assembly import assemble
 from .options import (
     INTERRUPTED,
+    ConfigOption,
     DeviceOption,
     OverwriteOption,
     PipelineArgument,
     SettingsOption,
     check_text_files,
     if_exists_of,
+    required,
 )
+from .site import refuse_beside_config, site_of
 
 
 def explain(
-    pipeline: PipelineArgument,
+    pipeline: PipelineArgument = None,
     sources: Annotated[
         list[str] | None,
         typer.Argument(
             metavar="SOURCE", help="Sources as for run. The plan is for frames of their size and format."
         ),
     ] = None,
+    config: ConfigOption = None,
     device: DeviceOption = "auto",
     settings: SettingsOption = None,
     svg: Annotated[Path | None, typer.Option(metavar="FILE.svg", help="Draw the plan.")] = None,
@@ -45,7 +49,12 @@ def explain(
 ) -> None:
     """Print a pipeline's plan, draw it, and show its generated kernels."""
     check_text_files(files := {"--svg": svg, "--dot": dot})
-    graph = Graph(**assemble(pipeline, sources or [], settings or [], None, None)[1])
+    if config is None:
+        graph = Graph(**assemble(required(pipeline), sources or [], settings or [], None, None)[1])
+    else:
+        refuse_beside_config({"SOURCE": sources, "--set": settings})
+        site = site_of(config, pipeline)
+        graph, device = Graph(**site.trial()[1]), site.config.run.device if device == "auto" else device
     for option, path in files.items():
         graph._checked.check_files(path, option=option)
     if svg and dot and svg.resolve() == dot.resolve() and not is_stream(svg):

@@ -17,7 +17,9 @@ INTERRUPTED = 130
 PIPELINES = f"{', '.join(pipelines.__all__)}, or file.py:function."
 _PRECIOUS = {".py", ".onnx", ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".ts", ".avi", *SUFFIXES}
 
-PipelineArgument = Annotated[str, typer.Argument(metavar="PIPELINE", help=PIPELINES)]
+PipelineArgument = Annotated[
+    str | None, typer.Argument(metavar="PIPELINE", help=f"{PIPELINES} It may be left out with --config.")
+]
 ClusterOption = Annotated[
     str | None,
     typer.Option(
@@ -30,6 +32,26 @@ DeviceOption = Annotated[
 OverwriteOption = Annotated[
     bool, typer.Option("--overwrite", help="Replace existing files, instead of keeping them as NAME.1.EXT.")
 ]
+PreviewOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="[HOST:]PORT", help="Serve a live page, /metrics and /healthz. 0 takes a free port."
+    ),
+]
+TokenOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TOKEN",
+        envvar="ACLFLOW_PREVIEW_TOKEN",
+        help="The password for the live page. It is required unless the page is served on loopback.",
+    ),
+]
+ConfigOption = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE.toml", help="Take the cameras, the pipeline and the outputs from a site's file."
+    ),
+]
 ProcessesOption = Annotated[
     int | None, typer.Option(metavar="N", help="Share the sources among N worker processes on this machine.")
 ]
@@ -37,6 +59,14 @@ SettingsOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="NAME=VALUE", help="Give the pipeline a keyword argument."),
 ]
+
+
+def required(pipeline: str | None) -> str:
+    if pipeline is None:
+        raise GraphError(
+            f"give a site's file with --config, or name a pipeline: {PIPELINES.removesuffix('.')}"
+        )
+    return pipeline
 
 
 def if_exists_of(*, overwrite: bool, append: bool = False) -> IfExists:

@@ -6,7 +6,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from rich.console import Console
@@ -14,7 +14,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from ..graph.errors import printable
+from ..graph.errors import printable, redact
 from ..io.output_file import descriptor_of
 from ..observe.bottleneck import bottleneck
 from ..observe.stats import SourceStats, Stats
@@ -23,17 +23,20 @@ from ..runtime.run import Run
 _ROWS = 20
 
 
-def drive(run: Run, files: Sequence[Path]) -> None:
+def drive(
+    run: Run, files: Sequence[str | Path], beside: AbstractContextManager[object] | None = None
+) -> None:
     """Runs to the end and prints a summary, also if it is interrupted or loses one of several sources.
 
-    The summary goes to standard error if one of the run's `files` is standard output.
+    The summary goes to standard error if one of the run's `files` is standard output. `beside` is entered once
+    the run has started, and left before it closes.
     """
-    report = sys.stderr if any(descriptor_of(path) == 1 for path in files) else sys.stdout
+    report = sys.stderr if any(descriptor_of(Path(path)) == 1 for path in files) else sys.stdout
     errors = Console(stderr=True, markup=False, highlight=False, emoji=False)
     first = last = 0.0
     warm: Stats | None = None  # at the first frame, which has waited for the compiler
     try:
-        with run:
+        with run, beside or nullcontext():
             if run.preview_url:
                 errors.print(f"watch it at {run.preview_url}", soft_wrap=True)
             shown = (
@@ -95,7 +98,7 @@ def _health(source: SourceStats) -> str:
     return ", ".join(words)
 
 
-def _summary(stats: Stats, streaming: float, files: Sequence[Path], warm: Stats | None) -> str:
+def _summary(stats: Stats, streaming: float, files: Sequence[str | Path], warm: Stats | None) -> str:
     """Returns the lines that end a run. The rate leaves out the first frame, which waits for the compiler."""
     rate = f", {(stats.frames - 1) / streaming:,.0f} frames/s" if streaming else ""
     dropped = f", {stats.dropped:,} dropped" if stats.dropped else ""
@@ -109,4 +112,4 @@ def _summary(stats: Stats, streaming: float, files: Sequence[Path], warm: Stats 
         lines += [printable(f"  {name}: {_health(each)}") for name, each in stats.sources.items()]
     if (limit := bottleneck(stats, warm)).is_software_decoding:
         lines.append(limit.words)
-    return "\n".join([*lines, *(f"wrote {path}" for path in files)])
+    return "\n".join([*lines, *(redact(f"wrote {path}") for path in files)])

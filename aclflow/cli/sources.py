@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from .. import nodes as n
 from ..graph.errors import GraphError
@@ -22,24 +23,30 @@ def _is_one_image(word: str) -> bool:
     return is_image_source(word) and not path.is_dir() and (path.exists() or not set(word) & set("*?["))
 
 
-def _opened(word: str, hardware: bool) -> tuple[Stream, str, str]:
+def _opened(word: str, reading: Mapping[str, Any]) -> tuple[Stream, str, str]:
     """Returns a source, its name, and a longer name to use if another source has the same."""
     if is_image_source(word):
         return n.images(word), Path(word).resolve().name if Path(word).is_dir() else word, word
-    stream = n.video(word, hardware=hardware)
+    stream = n.video(word, **reading)
     label = source_of(stream._origin).label
     return stream, label, word if os.path.lexists(word) else label
 
 
-def open_sources(words: Sequence[str], *, endless: bool = False, hardware: bool = False) -> Stream:
+def open_sources(
+    words: Sequence[str], *, endless: bool = False, reading: Mapping[str, Any] | None = None
+) -> Stream:
     """Returns the stream of these sources. Single images form one source together, and any other word is its own.
 
     With no words, the source is a generated scene. If `endless`, that plays in real time and never ends.
+    `reading` has keyword arguments for `n.video`.
     """
+    cutting = [name for name in reading or () if name != "hardware"]
+    if cutting and (not words or any(map(is_image_source, words))):
+        raise GraphError(f"--{cutting[0]} is for videos and cameras; give only those as sources")
     if words.count("-") > 1:
         raise GraphError("standard input can be read only once; give `-` once")
     stills = [word for word in words if _is_one_image(word)]
-    found = [_opened(word, hardware) for word in words if not _is_one_image(word)]
+    found = [_opened(word, reading or {}) for word in words if not _is_one_image(word)]
     if stills:
         found.append((n.images(stills), "images", "images"))
     if len(found) <= 1:

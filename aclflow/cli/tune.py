@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeAlias
 
 import typer
 from rich.console import Console
@@ -19,11 +19,27 @@ from ..devices.tuning.file import Entry
 from ..devices.tuning.search import MODES
 from ..devices.tuning.tuner import Tuner, spell
 from ..graph.errors import Error, GraphError, SinkError, one_of
+from ..graph.operations import IfExists
+from ..graph.stream import Node, Stream
 from ..runtime.local import LocalExecutor
-from .assembly import assemble
-from .options import INTERRUPTED, PIPELINES, SettingsOption
+from .assembly import assemble, sinks_of
+from .options import INTERRUPTED, PIPELINES, ConfigOption, SettingsOption
+from .site import refuse_beside_config, site_of
 
 _BY_DEFAULT = ("edges", "motion")
+_Assembler: TypeAlias = Callable[..., tuple[list[Node], dict[str, Stream]]]
+
+
+def _assemble_again(
+    frames: Stream,
+    streams: dict[str, Stream],
+    output: Path | None,
+    results: Path | None,
+    *,
+    if_exists: IfExists = "keep",
+) -> tuple[list[Node], dict[str, Stream]]:
+    """Does as `assemble` does, for a pipeline that has been built already."""
+    return sinks_of(frames, streams, output, results, if_exists), streams
 
 
 def tune(
@@ -37,6 +53,7 @@ def tune(
             metavar="SOURCE", help="Sources as for run. The results apply to frames of their size and format."
         ),
     ] = None,
+    config: ConfigOption = None,
     device: Annotated[str, typer.Option(help="auto, cl, gles, or one of several such as cl:1.")] = "auto",
     mode: Annotated[str, typer.Option(help="rapid, normal or exhaustive.")] = "normal",
     settings: SettingsOption = None,
@@ -52,6 +69,15 @@ def tune(
     if mode not in MODES:
         raise GraphError(f"--mode {mode!r} is not valid; use {one_of(list(MODES))}")
     tuners: list[Tuner] = []
+    assemblers: list[_Assembler]
+    if config is None:
+        names = [pipeline] if pipeline else _BY_DEFAULT
+        assemblers = [partial(assemble, name, sources or [], settings or []) for name in names]
+    else:
+        refuse_beside_config({"SOURCE": sources, "--set": settings})
+        site = site_of(config, pipeline)
+        assemblers = [partial(_assemble_again, *site.trial())]
+        device = site.config.run.device if device == "auto" else device
 
     def run_through(graph: Graph) -> None:
         with graph.run(device, tune=mode, tuning_file=file) as run:
@@ -62,8 +88,7 @@ def tune(
 
     try:
         with tempfile.TemporaryDirectory() as folder:
-            for name in [pipeline] if pipeline else _BY_DEFAULT:
-                assembled = partial(assemble, name, sources or [], settings or [])
+            for assembled in assemblers:
                 run_through(Graph(**assembled(None, None)[1]))
                 if tuners[-1].unsaved or "-" in (sources or []):  # standard input can be read only once
                     break

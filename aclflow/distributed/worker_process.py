@@ -39,7 +39,7 @@ def main(descriptor: int, parent: int) -> None:
     _end_with(parent)
     # A service manager signals every process at once, and it is for the caller to end the run in good order.
     # Unlike SIG_IGN, a handler is not passed on to programs that a user's function starts.
-    for number in signal.SIGINT, signal.SIGTERM:
+    for number in signal.SIGHUP, signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: None)
     os.set_inheritable(descriptor, False)
     with closing(Channel(socket.socket(fileno=descriptor))) as channel:

@@ -49,9 +49,14 @@ class Parameters:
 
     def set(self, values: Mapping[Param, Any], source: str | None) -> None:
         """Changes params together, for one source or for all."""
-        checked = self.checked(values)
+        self.set_together({source: values})
+
+    def set_together(self, changes: Mapping[str | None, Mapping[Param, Any]]) -> None:
+        """Changes the params of several sources between two frames, as if by a call of `set` for each in turn."""
+        checked = {source: self.checked(values) for source, values in changes.items()}
         with self._lock:
-            self._assigned.setdefault(source, {}).update(checked)
+            for source, assignments in checked.items():
+                self._assigned.setdefault(source, {}).update(assignments)
             self._changes += 1
 
     def forget(self, source: str) -> None:

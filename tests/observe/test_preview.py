@@ -21,8 +21,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import aclflow
 from aclflow import Graph, GraphError, Param, Preview, SinkError, pipelines
 from aclflow import nodes as n
-from aclflow.cli.pipeline import with_params
-from aclflow.cli.watching import preview_of
+from aclflow.config.pipeline import with_params
+from aclflow.config.watching import preview_of
 from aclflow.observe.page import jpeg
 from tests.support import noise
 from tests.support.browser import ask
