@@ -13,6 +13,7 @@ from aclflow import NodeError, Param, cluster
 from aclflow import nodes as n
 from tests.cli.test_command import aclflow as command
 from tests.cli.test_command import lines_of
+from tests.config.test_site_reload import change_everything
 from tests.support import footage
 
 pytestmark = pytest.mark.skipif(not is_isolated(), reason="test_cluster.py runs these")
@@ -77,6 +78,10 @@ def test_the_command_serves_the_fleets_page_and_stops_on_sigterm(nodes):
             child.terminate()
         assert (child.communicate()[1], child.returncode) == ("", 0)
     assert all(nodes.holds(node, text) for node in nodes.nodes)
+
+
+def test_a_site_is_reloaded(nodes, tmp_path):
+    change_everything(tmp_path, cluster=nodes.address)
 
 
 def numbers(frames, offset):
