@@ -17,6 +17,7 @@ import pytest
 import aclflow
 from aclflow import Graph
 from aclflow import nodes as n
+from aclflow.config.schema import RunOptions
 from tests.support import manual, noise
 from tests.support.environment import require
 from tests.support.manual import PAGES, ROOT
@@ -48,7 +49,9 @@ def output_of(runner, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if manual.snippets(page)], ids=lambda page: page.stem
+    "page",
+    [page for page in PAGES if manual.snippets(page) and page.stem != "site"],  # test_site_tutorial.py runs that
+    ids=lambda page: page.stem,
 )
 def test_snippets_run_and_print_what_is_shown(page, output_of):
     snippets = manual.snippets(page)
@@ -100,6 +103,8 @@ def check_name(span):
     roots = {"n": n, "aclflow": aclflow, "cv2": cv2, "graph": Graph, "run": aclflow.Run}
     root, *parts = re.match(r"[\w.]*", span)[0].split(".")
     if root not in roots or not parts or parts == ["service"]:
+        return
+    if root == "run" and parts[0] in RunOptions.model_fields:  # a key of a site's file
         return
     if root == "aclflow" and parts[0] in ("backend", "pipelines"):
         __import__(f"aclflow.{parts[0]}")

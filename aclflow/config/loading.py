@@ -128,7 +128,7 @@ class _Resolver:
         if table is None:
             return None
         changes: dict[str, object] = {}
-        for field in ("path", "snapshots"):
+        for field in ("path", "snapshots", "ca_file"):
             if text := getattr(table, field, None):
                 with self._problems.at(section, field):
                     changes[field] = str(resolved(text, self._file.folder))

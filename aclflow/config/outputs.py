@@ -109,6 +109,11 @@ class _Builder:
                 self._problems.add(key, f"the pipeline has no result {name!r}; {advice}")
         return {name: self._streams[name] for name in names if name in self._streams}
 
+    def _news(self, names: list[str], section: str) -> dict[str, Stream]:
+        """Returns the named results. `crossings` is skipped where it is empty, so that it alone makes no message."""
+        named = self._named(names, section, "streams")
+        return {name: n.when(s, s) if name == "crossings" else s for name, s in named.items()}
+
     def _trigger(self, section: str) -> Stream | None:
         """Returns a table's trigger. Clips and events share one, unless each names its own."""
         named = (each.trigger for key in (section, "events", "clips") if (each := self._tables.get(key)))
@@ -144,12 +149,12 @@ class _Builder:
         picture = picture_of(self._streams, "it")
         picture = n.mosaic(picture) if table.mosaic else picture
         for target in table.given("path", "url").values():
-            self.sinks.append(n.write_video(picture, target, **table.given("codec", "audio")))
+            self.sinks.append(n.write_video(picture, target, **table.given("codec", "options", "audio")))
 
     def results(self, table: Any) -> None:
         if table.streams is None:
             values = every_result(self._frames, self._streams)
-        elif not (values := self._named(table.streams, "results", "streams")):
+        elif not (values := self._news(table.streams, "results")):
             return
         options = table.given("if_exists", "rotate_seconds", "rotate_bytes")
         self.sinks.append(n.write_jsonl(table.path, values, images=False, **options))
@@ -160,5 +165,8 @@ class _Builder:
             raise GraphError(
                 "it has nothing to send; add the table [events], or name results with streams = [...]"
             )
-        if values := self._named(names, "publish", "streams"):
-            self.sinks.append(n.publish(table.url, values))
+        values = self._news(names, "publish")
+        if table.streams is None and {"crossings", "counts"} <= self._streams.keys():
+            values["counts"] = n.when(self._streams["crossings"], self._streams["counts"])
+        if values:
+            self.sinks.append(n.publish(table.url, values, **table.given("qos", "retain", "ca_file")))

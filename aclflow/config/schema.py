@@ -32,6 +32,10 @@ Names: TypeAlias = Annotated[
     list[Text] | None, Field(min_length=1, description='a list of results, such as ["events", "boxes"]')
 ]
 
+FfmpegOptions: TypeAlias = Annotated[
+    dict[str, str | int | float] | None, Field(repr=False, description="a table of FFmpeg's options")
+]
+
 _Point: TypeAlias = Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=2, max_length=2)]
 _FRACTIONS = "with x and y as fractions of the picture, from 0 to 1"
 
@@ -85,6 +89,7 @@ class Camera(CameraValues):
     end: Duration = None
     pace: Switch = False
     reconnect: bool | None = Field(None, description="true or false")
+    options: FfmpegOptions = None
 
 
 class RunOptions(Table):
@@ -112,6 +117,7 @@ class Video(Table):
     password: Password = None
     mosaic: Switch = False
     codec: Text | None = Field(None, description='the name of an encoder, such as "libx264"')
+    options: FfmpegOptions = None
     audio: Switch = True
 
 
@@ -140,6 +146,9 @@ class Events(Table):
 class Publish(Table):
     url: Text = Field(repr=False, description='an address such as "mqtt://broker/site"')
     password: Password = None
+    qos: int | None = Field(None, ge=0, le=2, description="0, 1 or 2")
+    retain: Switch = False
+    ca_file: Text | None = Field(None, description="the path of a file of certificates")
     streams: Names = None
 
 

@@ -23,7 +23,7 @@ from .problems import Problems
 from .schema import Config
 from .watching import watched_graph
 
-_READING = "transport", "timeout", "start", "end", "fps", "keyframes", "pace", "reconnect"
+_READING = "transport", "timeout", "start", "end", "fps", "keyframes", "pace", "reconnect", "options"
 
 
 def reading_of(config: Config, name: str) -> dict[str, Any]:
