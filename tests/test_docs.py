@@ -50,7 +50,9 @@ def output_of(runner, tmp_path):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if manual.snippets(page) and page.stem != "site"],  # test_site_tutorial.py runs that
+    [
+        page for page in PAGES if manual.snippets(page) and page.stem != "site"
+    ],  # test_site_tutorial.py runs that
     ids=lambda page: page.stem,
 )
 def test_snippets_run_and_print_what_is_shown(page, output_of):

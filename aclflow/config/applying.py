@@ -100,7 +100,11 @@ class RunningSite:
         parameters = self._run._executor.parameters
         # A param that only an unused result reads is not in the run.
         by_param = {
-            camera: {param: values[param.name] for param in parameters.params if param.name in values}
+            camera: {
+                param: values[param.name]
+                for param in parameters.params
+                if param.name and param.name in values
+            }
             for camera, values in changes.items()
         }
         parameters.set_together({camera: values for camera, values in by_param.items() if values})

@@ -160,8 +160,8 @@ class Arguments:
         def values(table: CameraValues) -> dict[str, Any]:
             return {name: each.value for name, each in settings_of(table).items() if name in self.params}
 
-        own = {name: values(camera) for name, camera in config.cameras.items()}
-        return {None: self.defaults | values(config), **own}
+        common: dict[str | None, dict[str, Any]] = {None: self.defaults | values(config)}
+        return common | {name: values(camera) for name, camera in config.cameras.items()}
 
 
 def _is_nested(value: list[Any]) -> bool:

@@ -11,8 +11,9 @@ from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, Ty
 def _bytes_of(size: object) -> object:
     if not isinstance(size, str):
         return size
-    # ByteSize would read "1,5 GB" as one byte, and "500 Gb" as bytes although it says bits.
-    if not re.fullmatch(r"[0-9]+(\.[0-9]+)? ?([kKMGTP]i?)?B", size.strip()):
+    size = " ".join(size.split())  # It may have a no-break space.
+    # ByteSize would read "1,5 GB" as one byte.
+    if not re.fullmatch(r"[0-9]+(\.[0-9]+)? ?([KMGTP]i?)?B", size, re.IGNORECASE):
         raise ValueError
     return int(TypeAdapter(ByteSize).validate_python(size))
 
@@ -159,7 +160,7 @@ class Config(CameraValues):
     cameras: dict[str, Camera] = Field(
         description="a table for each camera, such as [cameras.gate], with its url"
     )
-    run: RunOptions = RunOptions()
+    run: RunOptions = RunOptions.model_construct()
     results: Results | None = None
     video: Video | None = None
     segments: Segments | None = None

@@ -46,6 +46,8 @@ def _cause(complaint: str, line: str, column: int) -> str:
     if rest and not rest[0].isprintable():
         name = unicodedata.name(rest[0], "control character").lower()
         return f"column {column + 1} has an invisible character, a {name}; delete it, or type a plain space"
+    if rest.startswith("```"):
+        return "it is the fence of a block of code in Markdown; delete this line and the one that closes the block"
     if complaint.startswith("Invalid value"):
         return "this is no value; put text in quotes, a list in [brackets], and true or false in lower case"
     if re.match(r",\d", rest):

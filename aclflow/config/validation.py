@@ -12,7 +12,7 @@ from ..graph.errors import one_of
 from .problems import Key, Problems, nearest, spelled
 from .schema import Camera, Config, Table
 
-_KINDS = {str: "this text", list: "this list", dict: "this table"}
+_KINDS: dict[type, str] = {str: "this text", list: "this list", dict: "this table"}
 # What a required key is taken to be while the rest of its table is checked.
 _STAND_INS: dict[str, object] = {"pipeline": "?", "cameras": {}, "url": "?", "path": "?"}
 

@@ -214,7 +214,9 @@ def files(tmp_path):
 
 
 @pytest.mark.parametrize("options", [[], ["--processes", "2"]])
-def test_a_site_of_files_runs_from_another_folder_with_each_cameras_values_from_its_first_frame(files, options):
+def test_a_site_of_files_runs_from_another_folder_with_each_cameras_values_from_its_first_frame(
+    files, options
+):
     ended = aclflow("run", "--config", "site/site.toml", *options, cwd=files.parent)
     assert (ended.returncode, ended.stderr) == (0, "")
     lines = lines_of(files / "out" / "results.jsonl")

@@ -146,7 +146,9 @@ def test_a_camera_that_has_failed_leaves_the_rest_running_and_a_reload_starts_it
 
 def test_sighup_takes_a_rotated_password_which_nothing_shows(tmp_path, monkeypatch):
     monkeypatch.setattr(local_rtsp, "PASSWORD", password := "hunter2@#$!&=+")
-    monkeypatch.setattr(local_rtsp, "CONFIGURATION", local_rtsp.CONFIGURATION.replace("{password}", "'{password}'"))
+    monkeypatch.setattr(
+        local_rtsp, "CONFIGURATION", local_rtsp.CONFIGURATION.replace("{password}", "'{password}'")
+    )
     gate = RtspCamera(tmp_path)
     address = gate.address.replace(f":{password}", "")
     gate.address = gate.address.replace(password, "hunter2%40%23%24%21%26%3D%2B")
@@ -159,7 +161,12 @@ def test_sighup_takes_a_rotated_password_which_nothing_shows(tmp_path, monkeypat
     gate.start()
     try:
         with serving(file, "--processes", "2") as service:
-            service.until(lambda: lines_so_far(results, "a") and any("gate" in line or "127" in line for line in service.log))
+            service.until(
+                lambda: (
+                    lines_so_far(results, "a")
+                    and any("gate" in line or "127" in line for line in service.log)
+                )
+            )
             assert not lines_so_far(results, "gate")
             secret.write_text(f"{password}\n")
             file.write_text(f"{text}fsp = 2\n")
@@ -170,7 +177,9 @@ def test_sighup_takes_a_rotated_password_which_nothing_shows(tmp_path, monkeypat
             service.until(lambda: lines_so_far(results, "gate"))
             pid = service.process.pid
             children = [each.read_text() for each in Path(f"/proc/{pid}/task").glob("*/children")]
-            commands = [Path(f"/proc/{each}/cmdline").read_text() for each in [pid, *" ".join(children).split()]]
+            commands = [
+                Path(f"/proc/{each}/cmdline").read_text() for each in [pid, *" ".join(children).split()]
+            ]
     finally:
         gate.kill()
     assert len(commands) >= 3 and not any("worker" in line for line in service.log)

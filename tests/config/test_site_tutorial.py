@@ -36,9 +36,10 @@ SCENES = {
 }
 # It finds one box for each colour, at that colour's centre of mass, in the layout of YOLOv8.
 DETECTOR = """<ir_version: 8, opset_import: ["": 17]> model (float[1, 3, 64, 64] images) => (float[1, 6, 21] output0)
-    <float level = {0.7}, float tiny = {0.001}, float zero = {0}, float last = {64}, float one = {1}, float sure = {0.9},
-     float[1, 1, 3] widths = {16, 16, 16}, float[1, 1, 3] heights = {10, 10, 10}, float[1, 2, 3] classes = {1, 1, 0, 0, 0, 1},
-     int64[2] plane = {2, 3}, int64[2] column = {64, 1}, int64[3] row = {1, 1, 3}, int64[6] pads = {0, 0, 0, 0, 0, 18}> {
+    <float level = {0.7}, float tiny = {0.001}, float zero = {0}, float last = {64}, float one = {1},
+     float sure = {0.9}, float[1, 1, 3] widths = {16, 16, 16}, float[1, 1, 3] heights = {10, 10, 10},
+     float[1, 2, 3] classes = {1, 1, 0, 0, 0, 1}, int64[2] plane = {2, 3}, int64[2] column = {64, 1},
+     int64[3] row = {1, 1, 3}, int64[6] pads = {0, 0, 0, 0, 0, 18}> {
     above = Sub(images, level)  bright = Relu(above)
     xs = Range(zero, last, one)  ys = Reshape(xs, column)
     by_x = Mul(bright, xs)  by_y = Mul(bright, ys)
@@ -183,7 +184,9 @@ def test_the_tutorial_counts_records_and_publishes(tmp_path, monkeypatch):
 
     messages = {name: [each.line for each in received if each.target == f"site/{name}"] for name in SCENES}
     crossings = {
-        name: sorted((each["line"], each["class"], each["direction"]) for m in lines for each in m["crossings"] or ())
+        name: sorted(
+            (each["line"], each["class"], each["direction"]) for m in lines for each in m["crossings"] or ()
+        )
         for name, lines in messages.items()
     }
     assert crossings == {
@@ -193,7 +196,9 @@ def test_the_tutorial_counts_records_and_publishes(tmp_path, monkeypatch):
         "shop": [("aisle", "person", -1), ("aisle", "person", 1)],
     }
     assert messages.pop("yard") == []
-    totals = {name: [m["counts"]["lines"] for m in lines if m["counts"]][-1] for name, lines in messages.items()}
+    totals = {
+        name: [m["counts"]["lines"] for m in lines if m["counts"]][-1] for name, lines in messages.items()
+    }
     assert totals == {
         "gate": {"entrance": {"in": 2, "out": 0}},
         "door": {"doorway": {"in": 0, "out": 1}},
