@@ -29,9 +29,7 @@ class _SegmentRecorder(Recorder):
         self._number = 0
 
     def _connect(self, cursor: PacketCursor) -> None:
-        if not cursor.buffer.drops and not self.is_idle:
-            self.catch_up()  # A file that is looped waits for the disk.
-        elif len(self._waiting) >= _MOST_CONNECTIONS:
+        if len(self._waiting) >= _MOST_CONNECTIONS:
             lost = self._waiting.pop().buffer.count
             self.use.lost += lost
             if lost:

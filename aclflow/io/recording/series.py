@@ -8,7 +8,7 @@ import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import av
@@ -214,23 +214,27 @@ class FileSeries:
         file, recorder, path = self._file, self._recorder, self._path
         if file is None:
             return
-        self._file, saved, is_whole = None, max(0, file.file.saved_frames), False
+        self._file, saved = None, max(0, file.file.saved_frames)
         recorder.open_files -= 1
-        try:
-            file.close()
-            is_whole = True
-        finally:
+
+        def keep_or_remove(failure: object, *_: object) -> None:
+            """Runs while the file is locked, so that no other process takes it for one that a crash has left."""
+            is_whole, is_kept = failure is None, False
             self._unsaved = 0 if is_whole else self._count - saved
             with suppress(OSError):
-                if (saved or is_whole) and path.stat().st_size:
+                if is_kept := bool((saved or is_whole) and path.stat().st_size):
                     _store_on_disk(path)
                 else:
                     path.unlink()
             if self._retention is not None and self._id is not None:
                 self._retention.update(self._id, path, None)
-            if os.path.lexists(path):
+            if is_kept:
                 recorder.use.files += 1
-                recorder.sink.on_saved(path)
+                announcing.callback(recorder.sink.on_saved, path)
+
+        with ExitStack() as announcing:
+            file.file.before_unlocking.push(keep_or_remove)
+            file.close()
         if not self._has_saved and self._count:
             recorder.on_progress()
 

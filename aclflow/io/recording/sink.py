@@ -51,6 +51,8 @@ class Recorder(ABC):
 
     def catch_up(self, *, is_closing: bool = False) -> None:
         with self._writing:
+            if self.sink.is_closing and not is_closing:  # A reader may outlast the sink.
+                return
             self._write(is_closing=is_closing)
             self.use.state = "paused" if self.pause else "recording" if self.open_files else "idle"
             self.use.error = self.failure or self.pause or self.packets.error or self.sink.error
@@ -135,6 +137,10 @@ class PacketSink(RecordingSink, Generic[R]):
     def error(self) -> str | None:
         """A fault that concerns all of the sources, and that does not keep files from being written."""
         return None
+
+    @property
+    def is_closing(self) -> bool:
+        return self._closing.is_set()
 
     @property
     def source_count(self) -> int:

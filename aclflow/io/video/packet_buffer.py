@@ -194,6 +194,11 @@ class PacketBuffer:
 
     def end(self) -> None:
         self.ended = True
+        self._wait_for_followers()
+
+    def _wait_for_followers(self) -> None:
+        for follower in list(self._waits_for.followers.values()) if self._waits_for else ():
+            follower.catch_up()
 
     def add(self, packet: av.Packet[av.VideoStream], seconds: float, arrived: float | None) -> PacketRef:
         """Stores a packet that is shown at `seconds`. A camera's has `arrived`, on the monotonic clock."""
@@ -244,8 +249,7 @@ class PacketBuffer:
 
     def _begin_segment(self, first: StoredPacket) -> _Segment:
         """Frees the oldest segments beyond `MAX_BYTES`, since a camera goes on while a run or a disk is stalled."""
-        for follower in list(self._waits_for.followers.values()) if self._waits_for else ():
-            follower.catch_up()
+        self._wait_for_followers()
         finished, segment = self._newest, _Segment(self.count, [first], size=first.size)
         self._older.append((weakref.ref(finished), finished.size))
         self._newest = finished.following = segment

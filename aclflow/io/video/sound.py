@@ -68,8 +68,12 @@ class SoundTrack:
         self._last: int | None = None  # the start of the last packet that was copied, in samples
         self._next: int | None = None  # the start of the next frame that is converted
         self._decoder: av.AudioCodecContext | None = None
+        self._filter: av.BitStreamFilterContext | None = None
         if can_copy(format, template):
             self._stream, self._rate = _copy_stream(container, template), source.sample_rate
+            if source.name == "aac" and not _has_header(template) and format not in ("mpegts", "hls"):
+                # FFmpeg would do this itself, but not in a fragmented MP4.
+                self._filter = av.BitStreamFilterContext("aac_adtstoasc", template)
             return
         self._owner = av.open(io.BytesIO(), "w", "null")
         self._decoder = self._owner.add_stream_from_template(template, opaque=True).codec_context
@@ -93,6 +97,11 @@ class SoundTrack:
             return
         if self._last is not None and start < self._last - _SLIP_SECONDS * self._rate:
             return  # Its clock has gone back, to a time that has its sound already.
+        if self._filter is not None:
+            try:
+                [packet] = self._filter.filter(packet)
+            except (av.FFmpegError, ValueError):  # It is damaged.
+                return
         # Matroska counts in milliseconds.
         self._last = start if self._last is None else max(start, self._last + self._rate // 1000 + 1)
         packet.stream, packet.time_base = self._stream, Fraction(1, self._rate)

@@ -48,8 +48,6 @@ def _settings(video: Stream, path: PathLike, audio: bool, on_saved: object) -> R
         raise GraphError(
             f"{port.node} has no packets to copy; give n.video or a merge of them, or use write_video"
         )
-    if not isinstance(audio, bool):
-        raise GraphError(f"audio={brief(audio)} is not valid; use True or False")
     if on_saved is not None and (not callable(on_saved) or inspect.iscoroutinefunction(on_saved)):
         raise GraphError(f"on_saved={brief(on_saved)} is not valid; use a plain function that takes a path")
     file = check.file_path(path)

@@ -1,0 +1,91 @@
+"""Recording from a real RTSP server."""
+
+import threading
+from contextlib import ExitStack, closing
+
+import pytest
+from local_rtsp import MISSING, PASSWORD, RtspServer, find_mediamtx
+
+from aclflow import Graph
+from aclflow import nodes as n
+from aclflow.io.video import pictures
+from tests.io.recording.beeping import Publisher, beep_errors, sound_codec
+from tests.io.recording.test_segments import files, joined
+from tests.io.video.test_clips import span
+from tests.support.cameras import wait_until
+from tests.support.environment import missing
+from tests.support.footage import number_of, numbers_in, played
+
+
+@pytest.fixture
+def server(tmp_path):
+    if not find_mediamtx():
+        missing(MISSING)
+    (tmp_path / "out").mkdir()
+    (server := RtspServer(tmp_path)).start()
+    yield server
+    server.kill()
+
+
+def recordings(run):
+    return [each for source in run.stats().sources.values() for each in source.recordings.values()]
+
+
+def test_a_camera_is_recorded_with_its_sound_while_its_decoder_is_stalled(
+    tmp_path, server, monkeypatch, caplog
+):
+    out, go_on, copy, saved = tmp_path / "out", threading.Event(), pictures.PictureCopier.copy, []
+    monkeypatch.setattr(pictures.PictureCopier, "copy", lambda *arguments: go_on.wait() and copy(*arguments))
+    video = n.video(server.address("camera"))
+    sink = n.write_segments(video, out / "{source}-{time}.mp4", seconds=0.8, on_saved=saved.append)
+    with closing(Publisher(server.address("camera"), "pcm_mulaw")), Graph(sink).run("cpu"):
+        wait_until(lambda: len(saved) >= 3)
+        go_on.set()
+    numbers = joined(numbers_in, saved)
+    assert saved == files(out) and numbers == span(numbers[0], numbers[-1])
+    assert [sound_codec(each) for each in saved[:3]] == ["aac"] * 3
+    assert max(joined(beep_errors, saved[1:3])) < 0.08 and played(saved[1])[0][1] == 0
+    written = b"".join(bytes(each) + each.read_bytes() for each in out.iterdir())
+    assert PASSWORD.encode() not in written and PASSWORD not in caplog.text
+
+
+def test_the_main_stream_is_saved_and_reconnects_by_itself(tmp_path, server, caplog):
+    out, saved, clips = tmp_path / "out", [], []
+    video = n.video(server.address("sub"), record=server.address("main"))
+    wanted, events = threading.Event(), []
+
+    def fires(picture):
+        if wanted.is_set() and not events:
+            events.append(number_of(picture))
+            return True
+        return False
+
+    sinks = (
+        n.write_segments(video, out / "{index}.mp4", on_saved=saved.append),
+        n.write_clips(
+            video, n.map(fires, video), out / "clip.mp4", before=0.4, after=0.4, on_saved=clips.append
+        ),
+    )
+    with ExitStack() as stack:
+        sub = stack.enter_context(closing(Publisher(server.address("sub"))))
+        wait_until(lambda: sub.began)
+        main = stack.enter_context(
+            closing(Publisher(server.address("main"), began=sub.began, size=(96, 128)))
+        )
+        run = stack.enter_context(Graph(*sinks).run("cpu"))
+
+        def read_until(condition):
+            assert any(condition() for _ in run)
+
+        read_until(lambda: recordings(run)[0].state == "recording")
+        main.close()
+        read_until(lambda: "cannot read" in (recordings(run)[0].error or ""))
+        stack.enter_context(closing(Publisher(server.address("main"), began=sub.began, size=(64, 96))))
+        read_until(lambda: saved and recordings(run)[0].state == "recording")
+        wanted.set()
+        read_until(lambda: clips)
+        assert next(iter(run.stats().sources.values())).reconnects == 0
+    assert [played(each)[0][2] for each in (*saved, *clips)] == [(96, 128), (64, 96), (64, 96)]
+    numbers = numbers_in(clips[0])
+    assert numbers[0] <= events[0] and abs(numbers[-1] - events[0] - 10) <= 3
+    assert "trying again" in caplog.text and PASSWORD not in caplog.text
