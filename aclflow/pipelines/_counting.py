@@ -82,8 +82,8 @@ def count(
     weak_threshold: float | Param = 0.1,
     motion_threshold: float | Param = 25,
     min_area: float | Param | None = None,
-    min_hits: int | None = None,
-    patience: float | None = None,
+    min_hits: int | Param = 2,
+    patience: int | Param = 30,
     max_overlap: float | Param = 0.45,
     labels: PathLike | Sequence[str] | None = None,
     layout: str | None = None,
@@ -144,8 +144,7 @@ def count(
         if classes is not None or min_area is not None:
             found = n.filter_boxes(found, _class_numbers(classes, names), min_area=min_area)
 
-    tracking: dict[str, Any] = {"min_hits": min_hits, "patience": patience}
-    tracks = n.track(found, **{k: v for k, v in tracking.items() if v is not None})
+    tracks = n.track(found, start_score=threshold, min_hits=min_hits, patience=patience)
     boxes = n.filter_boxes(tracks, min_score=threshold, tracked=True)
     crossed = node(counting.crossings)(boxes, all_lines, frames, names or ())
     inside = node(counting.dwell)(boxes, all_zones, frames, names or ())
