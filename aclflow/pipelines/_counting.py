@@ -82,6 +82,7 @@ def count(
     weak_threshold: float | Param = 0.1,
     motion_threshold: float | Param = 25,
     min_area: float | Param | None = None,
+    duplicate_overlap: float | Param = 0.6,
     min_hits: int | Param = 2,
     patience: int | Param = 30,
     max_overlap: float | Param = 0.45,
@@ -116,7 +117,8 @@ def count(
     to its camera and its name, so they outlast a reconnect and a change of points. A zone counts those now in it.
 
     Boxes that score from `weak_threshold` up to `threshold` keep a track's id, and are neither drawn nor counted.
-    Boxes of fewer than `min_area` pixels are left out. `min_hits` and `patience` are as for `n.track`.
+    Boxes of fewer than `min_area` pixels are left out. So is a box whose intersection over union with a stronger one of
+    any counted class is above `duplicate_overlap`. `min_hits` and `patience` are as for `n.track`.
 
     With `model="motion"` it needs no model, and counts whatever moves in front of a fixed camera, as the class
     "motion". `motion_threshold` is then the threshold of `n.foreground`, and `min_area` defaults to 200. The other
@@ -125,6 +127,7 @@ def count(
     all_lines, all_zones = _shapes("line", line, lines, line_of), _shapes("zone", zone, zones, polygon_of)
     check.number("threshold", threshold, 0, 1)
     check.number("weak_threshold", weak_threshold, 0, 1)
+    check.number("duplicate_overlap", duplicate_overlap, 0, 1)
     given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
     given["antialias"] = antialias
     names: list[str] | None
@@ -141,8 +144,8 @@ def count(
         if not isinstance(threshold, Param) and not isinstance(weak_threshold, Param):
             weak_threshold = min(weak_threshold, threshold)
         found, names = find_objects(frames, net, labels, layout, priors, weak_threshold, max_overlap)
-        if classes is not None or min_area is not None:
-            found = n.filter_boxes(found, _class_numbers(classes, names), min_area=min_area)
+        wanted = _class_numbers(classes, names)
+        found = n.filter_boxes(found, wanted, min_area=min_area, max_overlap=duplicate_overlap)
 
     tracks = n.track(found, start_score=threshold, min_hits=min_hits, patience=patience)
     boxes = n.filter_boxes(tracks, min_score=threshold, tracked=True)

@@ -4,6 +4,7 @@ import json
 import time
 
 import numpy as np
+import onnx
 import pytest
 
 from aclflow import Graph, GraphError, Item, Param, pipelines
@@ -68,6 +69,17 @@ def test_it_counts_the_named_class_and_draws_it(model, device):
 def test_classes_are_names_or_numbers(model, classes, expected):
     counts = counted(DOWN, model, line=ACROSS, zone=LOWER, classes=classes)[-1]["counts"]
     assert counts == {"lines": {"line": {"in": expected, "out": 0}}, "zones": {"zone": expected}}
+
+
+def test_an_object_that_is_found_in_two_classes_is_counted_once(model):
+    network = onnx.load(model)
+    [boxes] = [each for each in network.graph.initializer if each.name == "boxes"]
+    values = onnx.numpy_helper.to_array(boxes).copy()
+    values[1] = values[0] + 1  # The car is now where the person is.
+    boxes.CopyFrom(onnx.numpy_helper.from_array(values, "boxes"))
+    onnx.save(network, model)
+    for settings, expected in ({}, 1), ({"classes": "car"}, 1), ({"duplicate_overlap": 1}, 2):
+        assert counted(DOWN, model, line=ACROSS, **settings)[-1]["counts"]["lines"]["line"]["in"] == expected
 
 
 def test_weak_boxes_keep_an_id_and_are_not_counted(model):

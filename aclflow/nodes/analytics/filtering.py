@@ -34,6 +34,7 @@ from ..build.polygons import (
 
 _MAX_CLASSES = 1024
 _MAX_GROUP = 256
+_MAX_COMPARED = 2048  # Every box is compared with every other.
 _OUTSIDE = 1 + CORNER_WORDS * MAX_CORNERS  # where the corners of `outside` start in the table of both
 
 
@@ -76,6 +77,17 @@ def _places(found: Array, width: int, height: int) -> tuple[Array, Array]:
     return np.where(is_in_view, x.clip(0, width), x), np.where(is_in_view, np.minimum(y, height), y)
 
 
+def _duplicates(found: Array, max_overlap: float) -> Array:
+    """Returns whether a stronger box overlaps each by more than `max_overlap`. Of equals, the earlier is stronger."""
+    corners, scores = box_corners(found), found["score"]
+    starts, ends = corners[:, :2], corners[:, 2:]
+    both = (np.minimum(ends[:, None], ends) - np.maximum(starts[:, None], starts)).clip(0).prod(2)
+    areas = (ends - starts).prod(1)
+    is_weaker = np.where(np.tri(len(found), k=-1), scores[:, None] <= scores, scores[:, None] < scores)
+    overlaps = (both > 0) & (both > np.float32(max_overlap) * (areas[:, None] + areas - both))
+    return np.asarray((is_weaker & overlaps).any(1))
+
+
 def _filter(tests: dict[str, bool], boxes: Array, kept: Array, **given: Any) -> None:
     """The NumPy definition of `kernels/filter_boxes.kernel`."""
     found, total = unpack_records(boxes, DETECTION)
@@ -94,6 +106,8 @@ def _filter(tests: dict[str, bool], boxes: Array, kept: Array, **given: Any) -> 
         if tests["BY_INSIDE"]:
             passes &= inside_corners(given["corners"][:_OUTSIDE], x, y)
         passes &= ~inside_corners(_outside_corners(given["corners"]), x, y)
+    if tests["BY_OVERLAP"] and len(found) > 1:
+        passes[passes] = ~_duplicates(found[passes], given["max_overlap"])
     pack_records(found[passes], total if total < 0 else int(passes.sum()), kept)
 
 
@@ -106,6 +120,7 @@ def filter_boxes(
     min_area: Number | None = None,
     inside: Polygons | None = None,
     outside: Polygons | None = None,
+    max_overlap: Number | None = None,
     tracked: bool = False,
     frame: Stream | None = None,
     device: str | None = None,
@@ -123,17 +138,26 @@ def filter_boxes(
     all: a place must then be in one of `inside`, and in none of `outside`. Any of the tests may be a `Param`, and the
     number of its classes, points or polygons may change.
 
+    `max_overlap` removes duplicates, such as a car that is also detected as a truck. Of the boxes that pass the other
+    tests, one is left out if its intersection over union with any stronger one, of any class, is above `max_overlap`.
+    It takes up to 2,048 boxes.
+
     Accuracy: agrees with `cv2.pointPolygonTest`, except for places within a rounding of float32 from an edge.
     """
-    given = {"CLASS": classes, "SCORE": min_score, "AREA": min_area, "INSIDE": inside, "OUTSIDE": outside}
+    given: dict[str, object] = {
+        "CLASS": classes,
+        "SCORE": min_score,
+        "AREA": min_area,
+        "OVERLAP": max_overlap,
+    }
+    given |= {"INSIDE": inside, "OUTSIDE": outside}
     tests = {f"BY_{name}": value is not None for name, value in given.items()} | {"BY_ID": tracked}
     wanted = checked(_class_numbers, "classes", () if classes is None else classes)
-    limits = {
-        "min_score": 0 if min_score is None else min_score,
-        "min_area": 0 if min_area is None else min_area,
-    }
+    levels = {"min_score": min_score, "min_area": min_area, "max_overlap": max_overlap}
+    limits = {name: 0 if value is None else value for name, value in levels.items()}
     check.number("min_score", limits["min_score"])
     check.number("min_area", limits["min_area"], 0)
+    check.number("max_overlap", limits["max_overlap"], 0, 1)
     polygons = [
         checked_polygons(name, () if value is None else value, fractions=frame is not None)
         for name, value in (("inside", inside), ("outside", outside))
@@ -145,6 +169,11 @@ def filter_boxes(
         return [Launch(source, "filter_boxes", group, group, tests | {"MAX_CORNERS": MAX_CORNERS})]
 
     def define(found: Tensor, picture: Tensor | None = None) -> Tensor:
+        if max_overlap is not None and found.spec.shape[0] > _MAX_COMPARED:
+            raise GraphError(
+                f"max_overlap takes up to {_MAX_COMPARED:,} boxes, not {found.spec}; "
+                "give a smaller capacity= to the node that makes them"
+            )
         scale = scale_of(None if picture is None else picture.spec)
         width, height = (0, 0) if picture is None else scale
         corners = table(partial(_both_corners, scale), *polygons)

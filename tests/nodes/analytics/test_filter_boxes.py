@@ -1,5 +1,6 @@
 import threading
 
+import cv2
 import numpy as np
 import pytest
 
@@ -10,6 +11,11 @@ from tests.support.walks import boxes_at, opencv_inside, star
 
 SQUARE = [(0, 0), (10, 0), (10, 10), (0, 10)]
 LOWER_HALF = [(0, 0.5), (1, 0.5), (1, 1), (0, 1)]
+
+
+def overlap(box, other):
+    both = cv2.rectangleIntersectionArea(box[:4], other[:4])
+    return both / (box[2] * box[3] + other[2] * other[3] - both)
 
 
 def test_all_tests_together_agree_with_opencv_and_numpy_as_the_params_change(device):
@@ -38,6 +44,23 @@ def test_all_tests_together_agree_with_opencv_and_numpy_as_the_params_change(dev
             assert passes.any() or count < 2
             assert frame["kept"].tolist() == boxes[passes].tolist()
             assert frame["number"] == passes.sum()
+
+
+def test_duplicates_of_any_wanted_class_are_left_out(device):
+    random, boxes = np.random.default_rng(0), np.zeros(300, DETECTION)
+    for field, high in {"x": 150, "y": 150, "width": 40, "height": 40, "idx_class": 3, "score": 9}.items():
+        boxes[field] = random.integers(0, high, 300)
+    rivals = sorted((box for box in boxes.tolist() if box[4] < 2), key=lambda box: -box[5])
+    duplicates = [
+        box
+        for rank, box in enumerate(rivals)
+        if box[2] * box[3] and any(overlap(box, other) > 0.301 for other in rivals[:rank])
+    ]
+    assert len(duplicates) > 20
+    kept = apply(lambda found: n.filter_boxes(found, [0, 1], max_overlap=0.301), boxes, device=device)
+    assert kept.tolist() == [box for box in boxes.tolist() if box[4] < 2 and box not in duplicates]
+    with pytest.raises(GraphError, match="up to 2,048 boxes"):
+        apply(lambda found: n.filter_boxes(found, max_overlap=0.5), np.tile(boxes, 7), device=device)
 
 
 def test_a_box_that_the_frame_cuts_is_in_a_zone_that_reaches_the_edge(device):
