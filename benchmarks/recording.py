@@ -119,7 +119,7 @@ def faults(source, folder, options):
     order, wrong, total = {each: place for place, each in enumerate(endings([source], "video"))}, 0, 0
     for camera in range(options.cameras):
         paths = sorted(folder.glob(f"{camera}-*.mp4"))
-        places = [order[each] for each in endings(paths, "video")]
+        places = [order.get(each, -2) for each in endings(paths, "video")]
         wrong += sum((b - a) % len(order) != 1 for a, b in zip(places, places[1:], strict=False))
         total += len(places)
         if len(places) < RATE * options.seconds or not endings(paths[:-1] or paths, "audio"):
