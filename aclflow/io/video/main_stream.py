@@ -24,6 +24,8 @@ from .packet_source import PacketSource
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0
 _BLIND_SECONDS = 120.0
+# Waking for each packet costs more than reading it. So once it is up to date, a reader lets the socket gather a few.
+_REST_SECONDS = 0.16
 _LEAD_SECONDS = 1.0  # by which a file is read ahead of the frames, since its packets are out of order
 
 
@@ -120,5 +122,8 @@ class MainStream:
             )
             connection.before_closing(buffer.end)
             buffer.offer(self._source)
+            may_rest = live and self._location.kind == "rtsp" and self._options.transport == "tcp"
             for _, ref in PacketIntake(connection, buffer, live=live, timed=True).packets(lambda: None):
                 yield buffer.origin + ref.time
+                if may_rest and time.monotonic() - buffer.origin - buffer.latest < buffer.period:
+                    time.sleep(_REST_SECONDS)
