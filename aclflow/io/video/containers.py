@@ -44,7 +44,8 @@ _LATER_FRAGMENT = {
 # FFmpeg puts any other codec in a transport stream as private data, which no player shows.
 _TRANSPORT_CODECS = "h264", "hevc", "vvc", "mpeg1video", "mpeg2video", "mpeg4", "vc1", "dirac"
 _HEADER_BYTES = 1 << 16
-_MICROSECOND = 1e-6
+_BUFFER_BYTES = 1 << 18  # Most fragments then take one write.
+_MICROSECOND, _TIME = 1e-6, itemgetter(0)
 
 
 def can_hold(format: str, add_stream: Callable[[av.container.OutputContainer], av.stream.Stream]) -> bool:
@@ -59,7 +60,7 @@ def can_hold(format: str, add_stream: Callable[[av.container.OutputContainer], a
 
 
 def _open_muxer(file: Any, format: str, options: Mapping[str, str]) -> av.container.OutputContainer:
-    return av.open(file, "w", format=format, container_options={"flush_packets": "1", **options})
+    return av.open(file, "w", format, container_options={"flush_packets": "1", **options}, buffer_size=_BUFFER_BYTES)
 
 
 class _Destination:
@@ -145,10 +146,10 @@ class VideoFile:
     def __init__(self, file: OutputFile | Path, format: str) -> None:
         self._output = OutputFile(file, "keep") if isinstance(file, Path) else file
         self._destination, self._format = _Destination(self._output), format
-        self._interleaved: list[tuple[float, av.Packet[Any]]] | None = None  # set if there is sound
+        self._interleaved: list[tuple[float, int, av.Packet[Any]]] | None = None  # set if there is sound
         self.container = _open_muxer(self._destination, format, _OPTIONS.get(format, {}) | _NO_WAITING)
         self._unsaved_since: float | None = None
-        self._is_started = self._has_video = False
+        self._is_started, self._ticks = False, dict[int, float]()
         self._held: list[av.Packet[Any]] = []  # the packets that the muxer has not written yet
         self._first_dts = Fraction(0)  # in seconds
         self._frames = 0
@@ -202,23 +203,22 @@ class VideoFile:
         self._held.append(packet)
 
     def _follow_interleaving(
-        self, waiting: list[tuple[float, av.Packet[Any]]], packet: av.Packet[Any], has_written: bool
+        self, waiting: list[tuple[float, int, av.Packet[Any]]], packet: av.Packet[Any], has_written: bool
     ) -> None:
         """Keeps `_held` true in a file with sound, where a packet reaches the muxer only once a later one has come."""
-        base = packet.time_base
-        waiting.append(((packet.dts or 0) * base.numerator / base.denominator, packet))
+        track = packet.stream_index
+        if (tick := self._ticks.get(track)) is None:  # The muxer has given the packet its stream's unit of time.
+            tick = self._ticks[track] = float(_fraction(packet.time_base))
+            if not track:
+                self._first_dts = (packet.dts or 0) * _fraction(packet.time_base)
+        waiting.append(((packet.dts or 0) * tick, track, packet))
         if has_written or not self._fragment_count:
-            self._held = [each for _, each in waiting if not each.stream_index]
+            self._held = [each for _, its_track, each in waiting if not its_track]
             self._fragment_count += 1
-        elif not packet.stream_index:
+        elif not track:
             self._held.append(packet)
-        if not self._has_video and not packet.stream_index:
-            self._has_video, self._first_dts = True, (packet.dts or 0) * _fraction(base)
-        waiting.sort(key=itemgetter(0))
-        while waiting and (
-            waiting[-1][0] - waiting[0][0] > _MICROSECOND
-            or len({each.stream_index for _, each in waiting}) > 1
-        ):
+        waiting.sort(key=_TIME)
+        while waiting[-1][0] - waiting[0][0] > _MICROSECOND or waiting[-1][1] != waiting[0][1]:
             del waiting[0]
 
     @property

@@ -71,6 +71,7 @@ class SoundTrack:
         self._filter: av.BitStreamFilterContext | None = None
         if can_copy(format, template):
             self._stream, self._rate = _copy_stream(container, template), source.sample_rate
+            self._tick = Fraction(1, self._rate)
             if source.name == "aac" and not _has_header(template) and format not in ("mpegts", "hls"):
                 # FFmpeg would do this itself, but not in a fragmented MP4.
                 self._filter = av.BitStreamFilterContext("aac_adtstoasc", template)
@@ -104,7 +105,7 @@ class SoundTrack:
                 return
         # Matroska counts in milliseconds.
         self._last = start if self._last is None else max(start, self._last + self._rate // 1000 + 1)
-        packet.stream, packet.time_base = self._stream, Fraction(1, self._rate)
+        packet.stream, packet.time_base = self._stream, self._tick
         packet.pts = packet.dts = self._last
         packet.duration = round(stored.duration * self._rate)
         yield packet
