@@ -1,15 +1,15 @@
 """Reading a site's file: its errors, its paths, its passwords, and the ways in which people save it."""
 
-import json
 import re
 import traceback
-from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 from aclflow import cli
+from aclflow.config.applying import RunningSite
 from aclflow.config.loading import SiteFile
 from aclflow.config.problems import ConfigError
 from aclflow.config.schema import Camera, Config, Secret
@@ -264,6 +264,27 @@ def test_options_that_would_be_ignored_are_refused(words, advice):
     assert advice in str(CliRunner().invoke(cli.app, words.split()).exception)
 
 
+def test_the_command_cuts_a_file_and_writes_a_playlist(files):
+    words = "run edges a.mp4 --device cpu --start 1 --end 2.5 --fps 5 --results r.jsonl --output live.m3u8"
+    assert aclflow(*words.split(), cwd=files).stderr == ""
+    assert [line["time"] for line in lines_of(files / "r.jsonl")] == pytest.approx(np.arange(1, 2.5, 0.2))
+    assert len(footage.played(files / "live.m3u8")) == 8
+    aclflow(*"run edges a.mp4 --device cpu --keyframes --results k.jsonl".split(), cwd=files)
+    assert [line["time"] for line in lines_of(files / "k.jsonl")] == [0, 1, 2]
+
+
+def test_a_mosaic_of_all_cameras_and_rotated_results(files):
+    text = (files / "site.toml").read_text().replace("video/{source}.mp4", "all.mp4")
+    (files / "site.toml").write_text(f"{text}\nvideo.mosaic = true\nresults.rotate_bytes = '1 kB'")
+    site = Site(SiteFile(files / "site.toml"))
+    with site.run() as run:
+        RunningSite(site, run)
+        run.wait()
+    parts = list(files.glob("out/results*.jsonl"))
+    assert sum(len(lines_of(each)) for each in parts) == 40 and max(p.stat().st_size for p in parts) <= 1000
+    assert len(footage.played(files / "out" / "all.mp4")) > 1
+
+
 def test_the_manual_lists_every_key_and_no_other():
     keys = set()
     for name, field in Config.model_fields.items():
@@ -282,7 +303,7 @@ def test_the_examples_file_is_valid_with_the_units_credential(tmp_path, monkeypa
     (tmp_path / re.search(r"^LoadCredential=(\w+):", unit, re.MULTILINE)[1]).write_text("hunter2\n")
     monkeypatch.setenv("CREDENTIALS_DIRECTORY", str(tmp_path))
     text = (ROOT / "examples" / "site.toml").read_text()
-    (tmp_path / "site.toml").write_text(text.replace("/var/lib/aclflow", json.dumps(str(tmp_path))[1:-1]))
-    cameras = Site(SiteFile(Path(tmp_path, "site.toml"))).config.cameras
+    (tmp_path / "site.toml").write_text(text.replace("/var/lib/aclflow", str(tmp_path)))
+    cameras = Site(SiteFile(tmp_path / "site.toml")).config.cameras
     assert {urlsplit(each.url).password for each in cameras.values()} == {"hunter2"}
     assert "ExecReload=kill -HUP $MAINPID" in unit

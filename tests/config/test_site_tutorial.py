@@ -6,7 +6,7 @@ import shlex
 import threading
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from fractions import Fraction
 from urllib.parse import quote
 
@@ -16,8 +16,9 @@ import local_rtsp
 import numpy as np
 import onnx
 import onnx.parser
+from typer.testing import CliRunner
 
-from tests.cli.test_command import aclflow
+from aclflow.cli import app
 from tests.support import manual
 from tests.support.brokers import Mosquitto
 from tests.support.cameras import PATIENCE
@@ -75,7 +76,7 @@ class Cameras:
         deadline = time.monotonic() + PATIENCE
         while True:
             container = local_rtsp.publishing(self._address_of(f"{name}/{stream}"))
-            video = add_video(container, (192, 256) if stream == "stream" else (96, 128), tune="zerolatency")
+            video = add_video(container, (240, 320) if stream == "stream" else (192, 256), tune="zerolatency")
             codec = "pcm_mulaw" if name == "door" else "aac"
             audio = container.add_stream(codec, 8000, layout="mono") if stream == "stream" else None
             try:
@@ -132,7 +133,7 @@ def check_recording(path):
     with av.open(str(path)) as container:
         frames = list(container.decode(audio=0))
     sound, rate = np.concatenate([frame.to_ndarray()[0] for frame in frames]), frames[0].sample_rate
-    assert pictures[0].shape == (192, 256, 3)
+    assert pictures[0].shape == (240, 320, 3)
     assert abs(len(sound) / rate - len(pictures) / RATE) < 1
     assert abs(np.abs(np.fft.rfft(sound)).argmax() * rate / len(sound) - TONE) < 5
     return pictures
@@ -159,8 +160,8 @@ def test_the_tutorial_counts_records_and_publishes(tmp_path, monkeypatch):
         text = text.replace("mqtt://broker", f"mqtt://127.0.0.1:{broker.port}")
         assert set(re.findall(r"://(?:admin@)?([^:/]+)", text)) == {"127.0.0.1"}
         (site / "site.toml").write_text(text)
-        checked = aclflow(*check[1:], cwd=site)
-        assert "is valid" in checked.stdout, checked.stderr
+        with chdir(site):
+            assert "is valid" in CliRunner().invoke(app, check[1:], catch_exceptions=False).stdout
         received = broker.subscribe()
 
         def ended():

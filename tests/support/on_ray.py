@@ -84,6 +84,25 @@ def test_a_site_is_reloaded(nodes, tmp_path):
     change_everything(tmp_path, cluster=nodes.address)
 
 
+def test_a_sites_nodes_record_and_its_caller_writes_the_events(nodes, tmp_path):
+    footage.make(tmp_path / "a.mp4", [0] * 15 + [255] * 15)
+    (tmp_path / "site.toml").write_text("""
+        pipeline = "motion"
+        cameras.moving.url = "a.mp4"
+        cameras.deaf = { url = "a.mp4", params.min_area = 100000 }
+        segments.path = "all/{source}.mp4"
+        clips.path = "clips/{source}.mp4"
+        events.snapshots = "snapshots/{source}.jpg"
+        results = { path = "r.jsonl", streams = ["events"] }
+    """)
+    ended = command("run", "--config", tmp_path / "site.toml", "--device", "cpu", "--cluster", nodes.address)
+    assert (ended.returncode, ended.stderr) == (0, "")
+    lines = [(line["source"], line["events"]["state"]) for line in lines_of(tmp_path / "r.jsonl")]
+    assert lines == [("moving", "start"), ("moving", "end")]
+    written = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/[!.]*"))
+    assert written == ["all/deaf.mp4", "all/moving.mp4", "clips/moving.mp4", "snapshots/moving.jpg"]
+
+
 def numbers(frames, offset):
     def number(picture, offset):
         if offset < 0:
