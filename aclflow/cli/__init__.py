@@ -144,7 +144,8 @@ def run(
     if config is not None:
         cutting = {f"--{name}": True for name in reading if name != "hardware"}
         others = {"SOURCE": sources, "--sources": source_lists, "--set": settings, "--output": output}
-        refuse_beside_config(others | cutting | {"--results": results, "--append": append})
+        writing = {"--results": results, "--append": append, "--overwrite": overwrite and not trace}
+        refuse_beside_config(others | cutting | writing)
         overrides = _given(hardware=hardware, processes=processes, cluster=cluster, preview=preview)
         overrides |= _given(device=device != "auto" and device)
         serving = catch_hangups()

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import typer
 
 from .. import pipelines
+from ..config.watching import TOKEN_VARIABLE
 from ..graph.errors import GraphError
 from ..graph.operations import IfExists
 from ..io.images.formats import SUFFIXES
@@ -42,7 +43,7 @@ TokenOption = Annotated[
     str | None,
     typer.Option(
         metavar="TOKEN",
-        envvar="ACLFLOW_PREVIEW_TOKEN",
+        envvar=TOKEN_VARIABLE,
         help="The password for the live page. It is required unless the page is served on loopback.",
     ),
 ]

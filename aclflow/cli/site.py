@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -23,7 +23,8 @@ if TYPE_CHECKING:  # The commands that need no pydantic start sooner without it.
     from ..config.applying import RunningSite
     from ..config.site import Site
 
-_PLACES = {"--set": "[params]", "--output": "[video]", "--results": "[results]", "--append": "[results]"}
+_PLACES = {"--set": "[params]", "--output": "[video]"}
+_PLACES |= dict.fromkeys(("--results", "--append", "--overwrite"), "[results]")
 
 
 def refuse_beside_config(options: Mapping[str, object]) -> None:
@@ -101,4 +102,5 @@ def _reload(running: RunningSite) -> None:
         ]
     except Exception:  # The next SIGHUP must still be heard.
         lines = [f"error: {file} could not be reloaded", *traceback.format_exc().splitlines()]
-    print("\n".join(printable(f"aclflow: {line}") for line in lines), file=sys.stderr, flush=True)
+    with suppress(OSError):  # SIGHUP also comes when the terminal has closed.
+        print("\n".join(printable(f"aclflow: {line}") for line in lines), file=sys.stderr, flush=True)

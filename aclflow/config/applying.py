@@ -58,9 +58,7 @@ class RunningSite:
             changed += [
                 ("params", name) for name in _changed(arguments.fixed, arguments.fixed_of(new, problems))
             ]
-            changed += [
-                ("params", name) for name in arguments.params if name not in arguments.values_of(new)[None]
-            ]
+            changed += [("params", name) for name in arguments.without_value(new)]
         for key in changed:
             if not problems.concern(*key):
                 problems.add(key, _RESTART)

@@ -154,6 +154,15 @@ class Arguments:
             return "it has no value for the other cameras; give it one under [params] too"
         return "it cannot differ between cameras, since the pipeline takes no Param for it; give it under [params]"
 
+    def without_value(self, config: Config) -> Iterable[str]:
+        """Yields each `Param` that the file leaves out, and that cannot take its default in a graph that is built."""
+        given = settings_of(config)
+        for name in (name for name in self.params if name not in given):
+            try:
+                self.params[name]._assignment(self.defaults.get(name))
+            except GraphError:
+                yield name
+
     def values_of(self, config: Config) -> dict[str | None, dict[str, Any]]:
         """Returns the values of the `Param`s: under None those for all cameras, and under a camera's name its own."""
 

@@ -19,7 +19,7 @@ from .problems import Problems
 from .schema import OUTPUTS, Camera, Config, Secret, Table
 from .syntax import read_toml
 from .validation import validated
-from .watching import preview_of
+from .watching import TOKEN_VARIABLE, preview_of
 
 _STAND_IN = "unread-password"
 
@@ -152,6 +152,7 @@ class _Resolver:
         if run.preview is None:
             return None
         token = self._file.token or self._password(run.preview_token, "run", "preview_token")
+        token = token or os.environ.get(TOKEN_VARIABLE) or (None if self._file.reads_passwords else _STAND_IN)
         with problems.at("run", "preview"):
             return preview_of(str(run.preview), token, option="the address")
         return None

@@ -22,14 +22,14 @@ from ..pipelines._calling import call
 _MODULE = "pipeline"  # not "__main__", so a script's own main part is not run
 
 
-def load(name: str) -> Callable[..., Any]:
+def load(name: str, *, advice: str = ", before the sources") -> Callable[..., Any]:
     if name in pipelines.__all__:
         built_in: Callable[..., Any] = getattr(pipelines, name)
         return built_in
     file, _, function = (name + ":" * name.endswith(".py")).rpartition(":")
     if not file or "://" in name:
         choices = one_of([*pipelines.__all__, "file.py:function"])
-        raise GraphError(f"unknown pipeline {name!r}; use {choices}, before the sources")
+        raise GraphError(f"unknown pipeline {name!r}; use {choices}{advice}")
     if not Path(file).is_file():
         raise GraphError(f"there is no pipeline file {file!r}")
     sys.path.insert(0, str(Path(file).resolve().parent))  # as for a script, its neighbours can be imported

@@ -67,7 +67,7 @@ class Site:
         self.outputs.check(self.config, problems)
         if not problems.concern("pipeline"):
             with problems.at("pipeline"):
-                self._build(load(self.config.pipeline), problems)
+                self._build(load(self.config.pipeline, advice=""), problems)
         if self._streams:
             self._sinks = self.outputs.sinks(self._frames, self._streams, problems)
         problems.raise_any()

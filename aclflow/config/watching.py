@@ -11,6 +11,8 @@ from ..graph.errors import GraphError, brief
 from ..graph.stream import Node, Stream
 from ..observe.page.settings import Preview
 
+TOKEN_VARIABLE = "ACLFLOW_PREVIEW_TOKEN"
+
 
 def preview_of(address: str | None, token: str | None, *, option: str = "--preview") -> Preview | None:
     if address is None:

@@ -134,6 +134,13 @@ def test_a_bad_file_or_a_change_that_needs_a_restart_changes_nothing(tmp_path):
         assert site.reload(valid) == ["added b", "reopened a", "set level for a"]
 
 
+def test_a_value_whose_default_the_graph_cannot_take_is_not_removed(tmp_path):
+    with watching(tmp_path, "params.level = [1, 2]\n" + camera("a")) as site:
+        with pytest.raises(ConfigError, match=r"params\.level: changing it needs a restart"):
+            site.reload(camera("b"))
+        assert list(site.run.stats().sources) == ["a"]
+
+
 def test_a_camera_that_has_failed_leaves_the_rest_running_and_a_reload_starts_it_again(tmp_path):
     (tmp_path / "broken.mp4").write_text("no video")
     with watching(tmp_path, camera("a") + '[cameras.b]\nurl = "broken.mp4"\nparams.level = 4') as site:
