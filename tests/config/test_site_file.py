@@ -269,7 +269,7 @@ def test_the_command_cuts_a_file_and_writes_a_playlist(files):
     assert aclflow(*words.split(), cwd=files).stderr == ""
     assert [line["time"] for line in lines_of(files / "r.jsonl")] == pytest.approx(np.arange(1, 2.5, 0.2))
     assert len(footage.played(files / "live.m3u8")) == 8
-    aclflow(*"run edges a.mp4 --device cpu --keyframes --results k.jsonl".split(), cwd=files)
+    aclflow(*words.split()[:5], "--keyframes", "--results", "k.jsonl", cwd=files)
     assert [line["time"] for line in lines_of(files / "k.jsonl")] == [0, 1, 2]
 
 

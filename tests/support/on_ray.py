@@ -85,7 +85,7 @@ def test_a_site_is_reloaded(nodes, tmp_path):
 
 
 def test_a_sites_nodes_record_and_its_caller_writes_the_events(nodes, tmp_path):
-    footage.make(tmp_path / "a.mp4", [0] * 15 + [255] * 15)
+    footage.make(tmp_path / "a.mp4", [0] * 15 + [3] * 15, size=(96, 128))
     (tmp_path / "site.toml").write_text("""
         pipeline = "motion"
         cameras.moving.url = "a.mp4"
