@@ -183,7 +183,8 @@ class _ClipRecorder(Recorder):
             if state is not None and isinstance(trigger, Mapping):
                 self._is_within_event = state == "start"
                 if state == "end" and self._was_event:
-                    self._until = max(self._until, now - (frame.time - trigger["end"]) + self.sink.after)
+                    ago = max(0.0, frame.time - trigger["end"])  # The system clock may have been set back.
+                    self._until = max(self._until, now - ago + self.sink.after)
             elif trigger is not None:
                 self._until = max(self._until, now + self.sink.after)
             if is_event:

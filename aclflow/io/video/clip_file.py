@@ -106,7 +106,8 @@ class CopiedClip:
             file.set_aspect(buffer.aspect)
         if len(self._stream.codec_context.extradata or b"") > _EMPTY_HEVC_HEADER:
             file.tag_hevc()
-        self._sound, self.has_sound = sound and SoundTrack(file.container, format, sound), sound is not None
+        self._sound = None if sound is None else SoundTrack(file.container, format, sound)
+        self.has_sound = sound is not None
         self._first_sound = -math.inf if format in ISO_FORMATS else 0.0  # An edit list hides what is earlier.
         self._step = max(_LEAST_STEP, round(buffer.period / TICK))
         passed = (sum(each > time for each in times[:place]) for place, time in enumerate(times))

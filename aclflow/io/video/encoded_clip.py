@@ -90,10 +90,9 @@ class EncodedClip:
         if self._buffer.aspect:
             self.file.set_aspect(self._buffer.aspect)
         stream.set_display_matrix(display_matrix(first))
-        self._stream, self._sound = (
-            stream,
-            self._template and SoundTrack(self.file.container, self._format, self._template),
-        )
+        self._stream = stream
+        if self._template is not None:
+            self._sound = SoundTrack(self.file.container, self._format, self._template)
         return stream
 
     def _encode(self, stream: av.VideoStream, frame: av.VideoFrame | None) -> None:
