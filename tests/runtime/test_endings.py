@@ -80,7 +80,7 @@ def failing_graph(kind, folder, device):
             return Graph(out=with_operation(tensor, fallback=other))
         case "write_clips":
             video = n.video(make(folder / "source.mp4"))
-            sink = n.write_clips(video, n.time(video), folder / "a.mkv")
+            sink = n.write_clips(video, n.source(video), folder / "a.mkv")
         case "write_video":
             sink = n.write_video(brighter, folder / "a.mp4")
         case "send":

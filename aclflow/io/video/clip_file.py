@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
+import sys
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -85,7 +86,7 @@ class CopiedClip:
     """A file that holds the source's own packets. `times` are those of its first few, and `start` becomes time 0.
 
     In an open GOP, frames that follow the first key frame are shown before it, and need the pictures of the file
-    before. They are kept, so that the files together hold every packet, but they lie before time 0.
+    before. They are kept, so that the files together hold every packet, but they are not shown.
     """
 
     def __init__(
@@ -109,6 +110,8 @@ class CopiedClip:
         self._sound = None if sound is None else SoundTrack(file.container, format, sound)
         self.has_sound = sound is not None
         self._first_sound = -math.inf if format in ISO_FORMATS else 0.0  # An edit list hides what is earlier.
+        # Matroska has no times before 0, and would move the whole file.
+        self._first_shown = 0 if format in ("matroska", "webm") else -sys.maxsize
         self._step = max(_LEAST_STEP, round(buffer.period / TICK))
         passed = (sum(each > time for each in times[:place]) for place, time in enumerate(times))
         self._buffer, depth = buffer, max(buffer.reorder_depth, *passed)
@@ -135,7 +138,11 @@ class CopiedClip:
         self._decoded_at = decoded
         packet = stored.to_packet()
         packet.stream, packet.time_base = self._stream, TICK
-        packet.pts, packet.dts, packet.duration = max(shown, decoded), decoded, min(self._step, LONGEST_GUESS)
+        packet.pts, packet.dts, packet.duration = (
+            max(shown, decoded, self._first_shown),
+            decoded,
+            min(self._step, LONGEST_GUESS),
+        )
         self.file.write(packet)
 
     def write_sound(self, stored: StoredPacket) -> None:

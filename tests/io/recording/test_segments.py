@@ -72,7 +72,7 @@ def test_an_open_gop_loses_no_packet(tmp_path, out, target):
     record(path, out / f"{{index}}.{target}", seconds=2)
     assert joined(packets_in, files(out)) == packets_in(path)
     shown = [numbers_in(each) for each in files(out)]
-    assert [each[0] for each in shown] == [0, 20, 40]
+    assert [played(each)[0][:2] for each in files(out)] == [(0, 0), (20, 0), (40, 0)]
     assert all(each == span(each[0], each[-1]) and len(each) >= 17 for each in shown)
     assert sum(map(len, shown)) < 60  # Otherwise the GOPs would not be open.
     assert max(joined(beep_errors, files(out))) < 0.03
