@@ -71,7 +71,7 @@ class Assigner:
             camera.join(worker)
 
     def _surplus_camera(self, share: int) -> SourceRecord | None:
-        """Returns a camera of the busiest worker that has more than `share`. Files stay, as resuming is slow."""
+        """Returns a camera of the busiest worker that has more than `share`. Files stay, as they have an end."""
         busiest = sorted((w for w in self.workers if len(w.sources) > share), key=lambda w: -len(w.sources))
         return next((each for worker in busiest for each in worker.sources.values() if each.is_live), None)
 

@@ -278,7 +278,7 @@ class Coordinator:
     def _start(self, source: SourceRecord) -> Start:
         counters = {name: self._counters.of(name) for name in source.latest}
         return Start(
-            source.serial, source.name, source.packed, source.done if source.moves else None, counters
+            source.serial, source.name, source.packed, source.progress() if source.moves else None, counters
         )
 
     def receive(self, worker: WorkerHandle, report: Report) -> None:
@@ -327,7 +327,7 @@ class Coordinator:
 
     def _accept(self, result: Result, source: SourceRecord, worker: WorkerHandle) -> None:
         frame = result.frame
-        source.done = frame.index + 1 if result.is_live else source.done + 1
+        source.note_result(frame, is_live=result.is_live)
         if source.losses:
             source.losses = 0
             self._assigner.place()
@@ -335,6 +335,7 @@ class Coordinator:
         for sink, info in zip(self.sinks, result.writes, strict=True):
             if info is not None:
                 source.epochs[info.source] = info.epoch = info.epoch + source.first_epochs.get(info.source, 0)
+                info.live = result.is_live
                 sink.put(waiting, info, is_awaited=not result.is_live)
                 if source not in sink.feeders:
                     sink.feeders.add(source)

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+from ..graph.protocols import Progress
 from ..graph.stream import Node, Stream
 from ..graph.values import FrameInfo
 from ..observe.page.observed import Picture
@@ -60,13 +61,13 @@ class Amount(NamedTuple):
 class Start(NamedTuple):
     """The command to read a source, which `packed` holds. `serial` tells it from an earlier one of the same name.
 
-    `resume_at` is set if another worker has had the source, and is the number of its frames that are done with.
+    `resume_at` is set if another worker has had the source, and says how far it had got there.
     """
 
     serial: int
     name: str
     packed: bytes
-    resume_at: int | None
+    resume_at: Progress | None
     counters: CounterValues
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from ..graph.errors import Error
+from ..graph.protocols import Progress
 from ..observe.stats import SourceStats, Stats
 from ..runtime.results import Frame
 from .messages import Amount
@@ -95,6 +96,8 @@ class SourceRecord:
     has_ended: bool = False
     has_failed: bool = False
     done: int = 0
+    first_time: float = 0.0  # of those results
+    last_time: float = 0.0
     moves: int = 0
     losses: int = 0
     interruptions: int = 0
@@ -122,11 +125,19 @@ class SourceRecord:
             latest,
             frames=latest.frames if is_follower else self.frames[name],
             dropped=earlier.dropped + latest.dropped,
-            # A file is read again from its start, and counts its damage again.
+            # A file counts its damage again, or goes on from the earlier count.
             damaged=latest.damaged + (0 if latest.expected else earlier.damaged),
             reconnects=earlier.reconnects + latest.reconnects,
             state="running" if is_over and name == self.name and not self.has_ended else latest.state,
         )
+
+    def note_result(self, frame: Frame, *, is_live: bool) -> None:
+        self.first_time, self.last_time = self.first_time if self.done else frame.time, frame.time
+        self.done = frame.index + 1 if is_live else self.done + 1
+
+    def progress(self) -> Progress:
+        damaged = self.earlier.get(self.name, _NO_STATS).damaged
+        return Progress(self.done, self.first_time, self.last_time, damaged)
 
     def join(self, worker: WorkerHandle) -> None:
         self.worker, self.placed_at, self.done_when_placed = worker, time.monotonic(), self.done

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from .protocols import Sink, Source
-from .values import Datum
+from .values import Datum, FrameInfo
 
 IfExists: TypeAlias = Literal["keep", "replace", "error", "append"]
 
@@ -116,7 +116,11 @@ class Write(Operation):
     `may_block` depends on something other than a local disk, so a run that is stopping does not wait long for it.
     One that `reads_packets` copies the compressed video in `FrameInfo.metadata`, and with `reads_sound` the sound.
     One that `ignores_pictures` reads only their descriptions. One that is `per_source` keeps each source's output
-    apart, so every worker process can have an instance of its own.
+    apart, so every worker process can have an instance of its own. One that `paces` is watched as it is written, so
+    the run holds all sources that are not live to the speed of playback.
+
+    A sink in another process gets no metadata, unless it has a `forwarder`. That makes a function for each source,
+    which returns what is to be sent as a frame's metadata.
     """
 
     factory: Callable[..., Sink]
@@ -129,3 +133,5 @@ class Write(Operation):
     reads_sound: bool = False
     ignores_pictures: bool = False
     per_source: bool = False
+    paces: bool = False
+    forwarder: Callable[[], Callable[[FrameInfo], object]] | None = None

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from .foreign import Exporter
 from .records import Array
@@ -35,6 +35,19 @@ class RecordingUse:
     error: str | None = None
     files: int = 0
     lost: int = 0
+
+
+class Progress(NamedTuple):
+    """How far a source had got on the worker that had it before.
+
+    `done` counts its frames that were delivered or dropped, and `damaged` is as in its statistics. The times are
+    those of the first and the last frame that were delivered.
+    """
+
+    done: int = 0
+    first_time: float = 0.0
+    last_time: float = 0.0
+    damaged: int = 0
 
 
 class SourceContext(Protocol):
@@ -81,6 +94,13 @@ class ReadContext(SourceContext, Protocol):
     @property
     def keeps_sound(self) -> bool:
         """Whether a sink wants the packets of sound too."""
+
+    @property
+    def progress(self) -> Progress | None:
+        """What another worker has delivered of this source, if anything. The run leaves out that many frames."""
+
+    def report_resumed(self) -> None:
+        """Says that the source has found the place of `progress` by itself, and will give only the later frames."""
 
     def offer_packets(self, packets: Any) -> None:
         """Attaches each `RecordingSink` that records this source to its `PacketSource`."""

@@ -81,3 +81,4 @@ class FrameInfo:
     metadata: Any = None  # that of the frame's `Capture`
     synced_metadata: Sequence[Any] = ()  # under `sync`, that of each stream; None where it is skipped
     inputs: Sequence[Datum | None] = ()  # for a sink, its values with their descriptions
+    live: bool = False  # for a sink, whether the source drops frames when the graph is behind

@@ -12,11 +12,13 @@ from urllib.parse import SplitResult, urlsplit
 
 from ..graph.addresses import has_split_password, hide_secrets, may_have_split_password
 from ..graph.errors import GraphError, one_of
+from .video.selection import Selection
 
 Kind = Literal["file", "pipe", "device", "rtsp", "http", "stream"]
 
 _SCHEMES: dict[str, Kind] = {"rtsp": "rtsp", "rtsps": "rtsp", "http": "http", "https": "http"}
 _SCHEMES |= dict.fromkeys(("rtmp", "rtmps", "tcp", "udp"), "stream")
+_RTSP_PORTS = {"rtsp": 554, "rtsps": 322}
 _FILE_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".ts", ".webm"}
 _CAMERA_DEVICE = re.compile(r"/dev/(video\d+|v4l/.+)")
 _OWN_DESCRIPTOR = re.compile(r"/dev/(stdin$|fd/)|/proc/self/|-$")
@@ -63,6 +65,12 @@ class Location:
         return PurePosixPath(_split(self.target).path).suffix.lower()
 
     @property
+    def rtsp_server(self) -> tuple[str, int]:
+        """The host and the port of an RTSP address."""
+        parts = _split(self.target)
+        return parts.hostname or "", parts.port or _RTSP_PORTS[self.scheme]
+
+    @property
     def is_camera(self) -> bool:
         """Whether it is a camera, as far as its name tells. For HTTP, the server's answer settles it."""
         if self.kind == "http":
@@ -91,11 +99,20 @@ class ReadOptions:
     transport: str
     hardware: bool
     ffmpeg: Mapping[str, str] = field(repr=False)  # the options for FFmpeg's demuxer and protocol
+    selection: Selection = field(default_factory=Selection)
 
 
 def _split(address: str) -> SplitResult:
     """Splits an address without its credentials, since `urlsplit` refuses a password that has a bracket."""
     return urlsplit(_CREDENTIALS.sub("", address, count=1))
+
+
+def address_in(uri: object) -> str | None:
+    """Returns `uri` as text if it is an address, and otherwise None."""
+    # A Path takes a slash out of an address, and the password must not pass for a name.
+    if isinstance(uri, Path) and re.match("[a-z]{3,5}:/", str(uri)) and not os.path.lexists(uri.parts[0]):
+        return str(uri).replace(":/", "://", 1)
+    return uri.strip() if isinstance(uri, str) and "://" in uri else None
 
 
 def locate_address(address: str) -> Location:

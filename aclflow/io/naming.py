@@ -6,6 +6,7 @@ import bisect
 import errno
 import os
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -82,6 +83,14 @@ class PathPattern:
             raise SinkError(f"cannot write {str(self.path)!r}: there is no folder {str(self.folder)!r}")
         if not os.access(self.folder, os.W_OK):
             raise SinkError(f"cannot write {str(self.path)!r}: the folder is read-only")
+
+    def prepare(self, info: FrameInfo) -> Path:
+        """Returns the path for a frame, whether or not it is taken, and makes its folder if that is possible."""
+        self.check_folder()
+        path = self._filled(info)
+        with suppress(OSError):  # Opening the file names the cause.
+            path.parent.mkdir(parents=True, exist_ok=True)
+        return path
 
     def create(self, info: FrameInfo) -> Path:
         """Creates an empty file for a frame, and returns its path. A name that is taken gets `-2`, `-3` and so on."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..compiler.stages import Stage, partition
@@ -41,8 +42,13 @@ class CheckedGraph:
         writes = [node.operation for node in self.nodes if isinstance(node.operation, Write)]
         self.keeps_sound = any(each.reads_sound for each in writes)
         self.keeps_packets = self.keeps_sound or any(each.reads_packets for each in writes)
+        self.paces = any(each.paces for each in writes)
         self.plans = PlanCache()
         self._stages: dict[tuple[object, ...], list[Stage]] = {}
+
+    def as_read(self, read: Read) -> Read:
+        """Returns a source as this graph reads it. If a sink paces files, none may wait for its turn to be opened."""
+        return replace(read, pace=True) if self.paces and read.can_be_postponed else read
 
     @property
     def source_names(self) -> list[str]:

@@ -29,6 +29,7 @@ from ..graph.errors import (
 from ..graph.joins import Merge, check_member, source_of
 from ..graph.operations import Control, Input, Map, Read, Write
 from ..graph.params import Param
+from ..graph.protocols import Progress
 from ..graph.stream import Node, Port, Stream
 from ..graph.values import FrameInfo
 from ..io.file_sinks import SharedSink, open_sink
@@ -463,7 +464,7 @@ class LocalExecutor(Executor):
 
     # What a worker process does besides.
 
-    def start_source(self, name: str, streams: Sequence[Stream], resume_at: int | None) -> SourceEntry:
+    def start_source(self, name: str, streams: Sequence[Stream], resume_at: Progress | None) -> SourceEntry:
         """Adds a source that has been checked, and returns the entry by which its results and its end are known."""
         return self._inbox.call(self._running()[0].add, name, streams, resume_at)
 

@@ -18,7 +18,7 @@ from ..devices.backend import Backend, DeviceTensor
 from ..graph.errors import Error, redact
 from ..graph.foreign import Exporter
 from ..graph.params import Param
-from ..graph.protocols import DecoderUse, RecordingUse
+from ..graph.protocols import DecoderUse, Progress, RecordingUse
 from ..graph.records import Array
 from ..graph.spec import Spec
 from ..graph.stream import Port, Stream
@@ -102,7 +102,7 @@ class SourceEntry:
     """A source as the user gave it: a member of a merge, or the graph's only source, which has no `name`.
 
     Two fields serve only worker processes. `sources` lists the cameras of the entry. If the entry has moved here
-    from another worker, `resume_at` is the number of its frames that were already delivered or dropped.
+    from another worker, `resume_at` says how far it had got there.
     """
 
     name: str | None
@@ -110,7 +110,7 @@ class SourceEntry:
     error: Error | None = None
     is_live: bool = False
     sources: list[SourceState] | None = None
-    resume_at: int | None = None
+    resume_at: Progress | None = None
     is_held: bool = False  # whether none of its frames may be admitted
 
 

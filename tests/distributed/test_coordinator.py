@@ -31,7 +31,9 @@ def join(coordinator, place):
 def result_of(start):
     return Result(
         start.serial,
-        Frame({}, FrameInfo(start.name, start.resume_at or 0, 0.0, None, 0, False), {}),
+        Frame(
+            {}, FrameInfo(start.name, start.resume_at.done if start.resume_at else 0, 0.0, None, 0, False), {}
+        ),
         [],
         0,
         True,
@@ -61,7 +63,7 @@ def test_a_new_worker_takes_its_share_of_live_cameras_and_no_file():
     given = {each.serial: each.name for each in coordinator.commands(first).start}
     second = join(coordinator, "second")
     assert sorted(given[serial] for serial in coordinator.commands(first).stop) == ["a", "b"]
-    assert [(each.name, each.resume_at) for each in coordinator.commands(second).start] == [
+    assert [(each.name, each.resume_at.done) for each in coordinator.commands(second).start] == [
         ("a", 0),
         ("b", 0),
     ]

@@ -24,8 +24,8 @@ CONTAINERS = ("mp4", "mov", "mkv", "webm", "ts", "avi")
 @pytest.fixture
 def impatient(monkeypatch):
     for name in (
-        "video.writer.QUIET_SECONDS",
-        "video.writer._FIRST_QUIET_SECONDS",
+        "video.encoder.QUIET_SECONDS",
+        "video.encoder._FIRST_QUIET_SECONDS",
         "video.containers.QUIET_SECONDS",
     ):
         monkeypatch.setattr(f"aclflow.io.{name}", 0)

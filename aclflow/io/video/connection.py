@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import io
 import itertools
+import math
 import re
 import ssl
 import time
@@ -31,6 +32,8 @@ from .input_options import check_options
 from .picture_camera import PictureCamera
 from .picture_splitter import JPEG_START, holds_pictures, leading_text
 from .pipes import Pipe
+from .seeking import SOUND_SECONDS, SeekFailure, seek
+from .selection import Selection
 from .truncation import FileEnd, ends_early
 
 _NETWORK_TIMEOUT = 10.0
@@ -131,7 +134,7 @@ class Connection:
         self._location, self._options, self._is_unwanted = location, options, should_give_up
         self.sound: av.AudioStream | None = None
         self._on_sound: Callable[[av.Packet[Any]], None] | None = None
-        self._is_closing = False
+        self._is_closing = self._has_moved = False
         self._context, self._duplicates = context, duplicates
         local = location.kind in ("file", "pipe")
         self._timeout = options.timeout or (None if local else _NETWORK_TIMEOUT)
@@ -154,11 +157,21 @@ class Connection:
         self._resources.close()
 
     def open(self) -> None:
-        """Opens the source.
+        """Opens the source, and moves a file to a key frame before the start of the selection if it can.
 
         Raises `ReadFailure` if another attempt might succeed, and `GraphError` for an option that nothing uses.
         A `DeviceError` says that it might succeed without the hardware.
         """
+        self._open()
+        start = self._options.selection.start
+        if start > -math.inf and self.is_finite and not (self._pipe or self._body or self._pictures):
+            try:
+                self._has_moved = seek(self.container, self.stream, start - SOUND_SECONDS * bool(self.sound))
+            except SeekFailure:
+                self._resources.close()
+                self._open()
+
+    def _open(self) -> None:
         location, began, failure, hardware_failed = self._location, time.monotonic(), None, False
         check_options(self._options.ffmpeg, location.scheme, _DEMUXERS.get(location.kind))
         try:
@@ -280,6 +293,10 @@ class Connection:
     @property
     def shown(self) -> str:
         return self._location.shown
+
+    @property
+    def selection(self) -> Selection:
+        return self._options.selection
 
     @property
     def wants_hardware(self) -> bool:
@@ -415,6 +432,8 @@ class Connection:
             return self._file_end.is_missing()
         if self._pipe and ends_early(format, self._pipe.peek, self._pipe.size):
             return True
+        if format.startswith("mov") and self._has_moved:
+            return last is None or last.pos != self.stream.index_entries[-1].pos
         if format.startswith("mov"):
             return count < sum(entry.size > 0 for entry in self.stream.index_entries)
         if format.startswith("matroska") and not self._pipe and last and len(self.container.streams) == 1:

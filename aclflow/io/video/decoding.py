@@ -21,6 +21,9 @@ from .packet_buffer import PacketBuffer, PacketRef, copy_of
 from .packet_intake import COUNTED_FORMATS, PacketIntake, period_of, tick_of
 from .packet_source import PacketSource
 from .read_ahead import ReadAhead
+from .seeking import has_packet_times
+from .selection import TimeGrid
+from .skipping import Skipper, Step
 
 _log = logging.getLogger("aclflow")
 _MAX_THREADS, _LIVE_THREADS = 16, 4
@@ -50,10 +53,21 @@ class Decoder:
     The frames of a `live` source arrive as they are made, and one that `drops` frames does not wait for the
     graph. Packets are kept only if a sink reads them, or if a threaded decoder may need them a second time.
     They are offered to the followers of `source`, unless those record another stream.
+
+    Frames that the connection's `selection` does not want are left out as far as their packets show that. The
+    caller makes the final choice, with `grid`.
     """
 
     def __init__(
-        self, connection: Connection, context: ReadContext, source: PacketSource, *, live: bool, drops: bool
+        self,
+        connection: Connection,
+        context: ReadContext,
+        source: PacketSource,
+        grid: TimeGrid | None,
+        *,
+        live: bool,
+        drops: bool,
+        is_cut: bool,
     ) -> None:
         stream, format = connection.stream, connection.container.format.name
         self._connection, self._codec, self._context = connection, codec_for(stream), context
@@ -65,7 +79,7 @@ class Decoder:
         self._is_joining = not connection.is_finite  # What precedes a camera's first key frame is no damage.
 
         self._decode: Decode = self._codec.decode
-        threads = context.threads
+        self._reset, threads = self._codec.flush_buffers, context.threads
         if (
             connection.hardware
             and not has_alpha(stream)
@@ -73,6 +87,7 @@ class Decoder:
         ):
             fallback = FallbackCodec(decode, stream, partial(_report_failure, context, connection.shown))
             self._decode, context.decoder.hardware, threads = fallback.decode, "used", 1
+            self._reset = fallback.reset
         elif context.decoder.hardware != "failed":
             is_unused = not connection.wants_hardware and has_hardware_for(self._codec)
             context.decoder.hardware = "unused" if is_unused else "absent"
@@ -84,8 +99,14 @@ class Decoder:
         self._reads_ahead = False
         if (timed := context.keeps_packets) or self._recovers_end:
             buffer = PacketBuffer(
-                stream, self.period, connection.sound, drops=drops and timed, keeps_data=is_compressed
+                stream,
+                self.period,
+                connection.sound,
+                drops=drops and timed,
+                keeps_data=is_compressed,
+                finds_edits=bool(source.followers),
             )
+            buffer.is_cut = is_cut
             self._intake, buffer.source = PacketIntake(connection, buffer, live=live, timed=timed), source
             connection.before_closing(buffer.end)
             if source.followers and not source.is_separate:
@@ -94,6 +115,30 @@ class Decoder:
         self._pending: deque[tuple[int | None, PacketRef]] = deque(maxlen=_MAX_PENDING)  # with no frame yet
         self._last_packet: PacketRef | None = None
         self._last_shown_pts: int | None = None
+        self._skipper: Skipper | None = None
+        if not connection.selection.is_everything and (live or has_packet_times(stream)):
+            self._unused_stamps, self._skipper = (
+                None,
+                Skipper(
+                    stream,
+                    self._codec,
+                    connection.selection,
+                    grid,
+                    self.period,
+                    live=live,
+                    stamped=self._has_stamps,
+                    lags=has_frame_threads,
+                ),
+            )
+
+    @property
+    def skips(self) -> bool:
+        return self._skipper is not None
+
+    @property
+    def has_wanted_frames(self) -> bool:
+        """Whether it has met the packet of a wanted frame. It is False where packets do not show that."""
+        return self._skipper is not None and self._skipper.has_chosen
 
     def frames(self) -> Iterator[Decoded]:
         """Yields the frames. If the connection fails, those still in the decoder come before its `ReadFailure`."""
@@ -101,7 +146,11 @@ class Decoder:
         use, now = self._context.decoder, time.perf_counter
         asked = now()
         try:
-            for packet, ref in self._packets():
+            for packet, ref in self._steps():
+                if packet is None:
+                    yield from filter(None, map(self._accept, _decode_or_skip(decode, None)))
+                    self._reset()
+                    continue
                 if unused_stamps is not None and packet.dts is not None:
                     unused_stamps.append(packet.dts)
                 if ref is not None:
@@ -125,6 +174,11 @@ class Decoder:
         if failure is not None:
             raise ReadFailure(failure)
 
+    def _steps(self) -> Iterable[Step]:
+        if self._skipper is None:
+            return self._packets()
+        return self._skipper.steps(self._packets(), with_sound=self._connection.sound is not None)
+
     def _packets(self) -> Iterable[tuple[av.Packet[av.VideoStream], PacketRef | None]]:
         """Returns the packets, each with its place in the buffer if packets are kept."""
         if self._intake is None:
@@ -138,13 +192,18 @@ class Decoder:
 
     def _accept(self, frame: av.VideoFrame) -> Decoded | None:
         """Returns a frame with its stamp and its packet, or counts it and returns None if it is damaged."""
-        pts = self._last_shown_pts = frame.pts
+        pts, skipper = frame.pts, self._skipper
+        if skipper is not None and pts not in skipper.wanted:
+            return None
+        self._last_shown_pts = pts
         ref = None if self._intake is None else self._packet_of(frame)
         ticks = self._unused_stamps.popleft() if self._unused_stamps else pts
         if frame.is_corrupt:
             self._count_damage()
             return None
         self._is_joining = False
+        if skipper is not None:
+            return frame, skipper.wanted[pts], ref
         if ticks is None or not self._has_stamps:
             return frame, None, ref
         return frame, ticks * self._tick_numerator / self._tick_denominator, ref
@@ -154,7 +213,8 @@ class Decoder:
         pending, last, pts, size = self._pending, self._last_packet, frame.pts, (frame.height, frame.width)
         assert last is not None
         last.buffer.reorder_depth = self._codec.reorder_depth
-        while pending and pending[0][1].number < last.number - _MAX_PENDING:  # These gave no frame.
+        # These gave no frame, unless packets have been skipped since.
+        while self._skipper is None and pending and pending[0][1].number < last.number - _MAX_PENDING:
             pending.popleft()
         for position, (its_pts, ref) in enumerate(pending):
             if its_pts == pts:

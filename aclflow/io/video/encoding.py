@@ -19,7 +19,7 @@ from .containers import TICK, can_hold
 _DEFAULT_OPTIONS = {
     "libx264": {"preset": "veryfast", "crf": "20", "tune": "zerolatency"},
     "libx264rgb": {"tune": "zerolatency"},
-    "libx265": {"tune": "zerolatency", "x265-params": "log-level=error"},
+    "libx265": {"tune": "zerolatency", "forced-idr": "1", "x265-params": "log-level=error"},
     "libvpx-vp9": {"deadline": "realtime", "cpu-used": "6", "crf": "30", "b": "0", "lag-in-frames": "0"},
     "libvpx": {"lag-in-frames": "0"},
     # Without `explode`, FFmpeg ignores whatever in `svtav1-params` the encoder does not know.
@@ -36,10 +36,22 @@ class Encoding:
 
     Making it raises a `SinkError` if the encoder does not exist or does not suit the container, if it would
     ignore an option, or if it refuses a value at any size of picture.
+
+    `protocol` is "hls" or "rtsp" if the container only carries such a stream. `sound_from` is the position among
+    the streams of a `sync` of the one whose sound is kept, or None for no sound.
     """
 
-    def __init__(self, container: str, codec: str, options: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        container: str,
+        codec: str,
+        options: Mapping[str, str],
+        *,
+        protocol: str | None = None,
+        sound_from: int | None = 0,
+    ) -> None:
         self.container, self._given = container, dict(options)
+        self.protocol, self.sound_from = protocol, sound_from
         try:
             self.codec = av.Codec(codec, "w")
         except ValueError:

@@ -51,6 +51,12 @@ class FallbackCodec:
             self._given.append(frame.pts)
         return frames
 
+    def reset(self) -> None:
+        """Has the decoder start afresh, once it has given up all its frames."""
+        (self._software or self._stream.codec_context).flush_buffers()
+        self._earlier, self._latest, self._latest_bytes = [], [], 0
+        self._given.clear()
+
     def _forget_earlier(self) -> None:
         # Packets before a stream's first key frame may have given no frames, so those without stamps are not counted.
         starts_well = bool(self._earlier) and self._earlier[0].is_keyframe

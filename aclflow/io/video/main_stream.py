@@ -75,6 +75,9 @@ class MainStream:
                         while reached < ref.buffer.origin + ref.time + _LEAD_SECONDS:
                             reached = next(times, math.inf)
                     yield capture
+                selection = self._options.selection  # A thinned file goes on after its last frame.
+                while (selection.fps or selection.keyframes) and reached < selection.end:
+                    reached = math.inf if self._context.stopping else next(times, math.inf)
                 return
         except ReadFailure as error:
             failure = str(error)

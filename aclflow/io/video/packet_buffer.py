@@ -16,6 +16,7 @@ from av.packet import PacketSideData
 from .alpha import has_alpha
 from .edits import last_hidden_reference
 from .packet_source import PacketSource
+from .sound_log import SoundLog
 
 MAX_BYTES = 128 << 20
 _PACKET_OVERHEAD = 256
@@ -153,7 +154,8 @@ class PacketBuffer:
     """Keeps the compressed packets of one connection. A packet is freed once no reference or cursor can reach it.
 
     `template` and `sound` describe the streams, and outlive the connection. A source that `drops` frames does not
-    wait for anything. Without `keeps_data`, only the packets' times are stored.
+    wait for anything. Without `keeps_data`, only the packets' times are stored. It `finds_edits` for recorders, which
+    takes a pass over an MP4's index. `sound_log` has the sound alone, and `is_cut` says that only a span is read.
 
     `count` is the number of packets of video so far, and `latest` is their greatest time. Adding `origin` to a packet's
     time gives its time in its file, or its arrival on the monotonic clock if it `is_real_time`.
@@ -168,6 +170,7 @@ class PacketBuffer:
         *,
         drops: bool,
         keeps_data: bool = True,
+        finds_edits: bool = True,
     ) -> None:
         self.template, self.sound = copy_of(stream), sound and copy_of(sound)
         self.period, self.reorder_depth, self.ended, self.drops = (
@@ -176,7 +179,8 @@ class PacketBuffer:
             False,
             drops,
         )
-        self.aspect, self.last_hidden_reference = stream.sample_aspect_ratio, last_hidden_reference(stream)
+        self.aspect, self.sound_log, self.is_cut = stream.sample_aspect_ratio, SoundLog[StoredPacket](), False
+        self.last_hidden_reference = last_hidden_reference(stream) if finds_edits else -1
         self.has_alpha, self._keeps_data = has_alpha(stream), keeps_data
         self.latest, self.origin, self.is_real_time, self.has_key_frame = 0.0, 0.0, False, False
         self.source: PacketSource | None = None
@@ -225,6 +229,7 @@ class PacketBuffer:
         stored = StoredPacket(
             bytes(packet), seconds, False, None, False, None, size, self.count, True, duration
         )
+        self.sound_log.add(stored)
         if self._newest.size > _SEGMENT_BYTES:
             self._begin_segment(stored)
         else:

@@ -9,32 +9,41 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from operator import itemgetter
+from typing import TypeAlias
 
 import av
 
-from ...graph.errors import DeviceError, SourceError
-from ...graph.protocols import ReadContext
+from ...graph.errors import DeviceError, GraphError, SourceError
+from ...graph.protocols import Progress, ReadContext
 from ...graph.values import Capture
 from ...system.warning_limiter import WarningLimiter
 from ..images.stills import timed_pictures
 from ..locations import Location, ReadOptions
 from ..pyav import ReadCanceller
 from .connection import Connection, ImageFileFound, ReadFailure
-from .decoding import Decoder
+from .decoding import Decoded, Decoder
 from .duplicates import DuplicateFilter
 from .main_stream import FIRST_PAUSE, LONGEST_PAUSE, MainStream
 from .packet_source import PacketSource
 from .pictures import PictureCopier
 from .playout import Playout
+from .selection import Selection, TimeGrid, no_span
 from .timing import FrameClock, without_strays
 
 _BLIND_SECONDS = (
     120.0  # the longest wait for a picture, which is far longer than any camera's for a key frame
 )
+_SAME_TIME = 1e-6
+_EMPTY = "it has no frame between start and end"
+_Stamped: TypeAlias = Iterator[tuple[Decoded, float | None]]
 
 
 class _Refused(Exception):
     """The hardware decoder has refused a file, whose first frame FFmpeg has decoded in software instead."""
+
+
+class _NotResumed(Exception):
+    """Seeking has not found the frame that was delivered last, so the frames must be counted from the start."""
 
 
 class VideoReader:
@@ -59,7 +68,11 @@ class VideoReader:
             ReadCanceller(),
         )
         # Sound, or packets that do not decode, keep a connection from ever being silent.
-        self._picture_timeout = max(_BLIND_SECONDS, 2 * (options.timeout or 0))
+        self._interval = 1 / (options.selection.fps or math.inf)
+        self._picture_timeout = max(_BLIND_SECONDS, 2 * (options.timeout or 0), 2 * self._interval)
+        self._is_empty = False  # whether the last connection was sound, but had no frame in the selection
+        can_seek = location.kind in ("file", "http") and not options.reconnect
+        self._progress = context.progress if can_seek else None
         self._picture_deadline, self._picture_is_overdue = math.inf, False
 
     @property
@@ -91,7 +104,10 @@ class VideoReader:
                 with nullcontext() if is_local else self._canceller.scope(), self._connect() as frames:
                     yield from frames
             except ImageFileFound as image:
-                yield from self._read_image(image.data)
+                yield from self._options.selection.of_pictures(self._read_image(image.data))
+            except _NotResumed:
+                self._progress, self._clock = None, FrameClock()
+                continue
             except _Refused:  # Opened again, it gets the threads that a hardware decoder has no use for.
                 self._give_up_hardware()
                 continue
@@ -164,22 +180,42 @@ class VideoReader:
             time.monotonic() + self._picture_timeout if location.kind == "http" else math.inf
         )
         self._picture_is_overdue = False
-        connection = Connection(location, self._options, context, self._should_give_up, self._duplicates)
+        options, selection, progress = self._options, self._options.selection, self._progress
+        if progress is not None:
+            options = replace(options, selection=replace(selection, start=progress.last_time))
+        connection = Connection(location, options, context, self._should_give_up, self._duplicates)
         with closing(connection):
             connection.open()
             self._update_liveness(connection)
             self._copier.hardware = connection.hardware
             # A file that is only played as if live keeps its own times.
             is_real_time = self._is_live and not (self._is_finite and location.kind != "pipe")
-            decoder = Decoder(connection, context, self._source, live=is_real_time, drops=self._is_live)
+            if is_real_time and selection.is_cut:
+                raise GraphError(no_span(location.shown))
+            if is_real_time and progress is not None:
+                raise _NotResumed
+            grid = selection.grid(progress and progress.first_time)
+            decoder = Decoder(
+                connection,
+                context,
+                self._source,
+                grid,
+                live=is_real_time,
+                drops=self._is_live,
+                is_cut=selection.is_cut,
+            )
             if self._is_finite and not self._reconnects:
                 self._report_length(connection, decoder.period)
             self._picture_deadline = math.inf
-            yield (self._live_frames if is_real_time else self._recorded_frames)(connection, decoder)
+            yield (self._live_frames if is_real_time else self._recorded_frames)(connection, decoder, grid)
         if is_real_time and (not self._is_finite or self._reconnects):
             raise ReadFailure("the stream ended")
-        if self._frame_count == before:
-            raise ReadFailure("no frame of it could be decoded")
+        if self._frame_count == before and progress is None:
+            if not self._is_empty:
+                raise ReadFailure("no frame of it could be decoded")
+            if self._reconnects:
+                raise ReadFailure(_EMPTY)
+            self._warnings.warn(f"{location.shown!r} gives nothing: {_EMPTY}")
 
     def _update_liveness(self, connection: Connection) -> None:
         """Takes the server's answer as to whether an address is a file, until the first frame has been read."""
@@ -193,32 +229,74 @@ class VideoReader:
         stream = connection.stream  # Its own duration comes first, since sound may go on for longer.
         own = float((stream.duration or 0) * (stream.time_base or 0))
         seconds = own or (connection.container.duration or 0) / av.time_base
-        if expected := connection.frame_count or round(seconds / period):
+        expected: int | None = connection.frame_count or round(seconds / period)
+        if not (selection := self._options.selection).is_everything:
+            first = float((stream.start_time or 0) * (stream.time_base or 0))
+            expected = selection.expected(first, seconds, expected or 0)
+        if expected:
             self._context.expect(expected)
 
-    def _recorded_frames(self, connection: Connection, decoder: Decoder) -> Iterator[Capture]:
+    def _recorded_frames(
+        self, connection: Connection, decoder: Decoder, grid: TimeGrid | None
+    ) -> Iterator[Capture]:
         """Yields the frames of a file or a pipe at once, with their own times."""
         copy, time_of, stream, period = self._copier.copy, self._clock.time, connection.stream, decoder.period
-        is_reconnect, before = self._frame_count > 0, self._frame_count
+        is_reconnect, before, mark = self._frame_count > 0, self._frame_count, self._options.selection.mark
         self._clock.restart()
-        for (frame, _, ref), stamp in without_strays(decoder.frames(), itemgetter(1), period):
+        stamped = without_strays(decoder.frames(), itemgetter(1), period)
+        if not connection.selection.is_everything:
+            stamped = self._selected(stamped, connection.selection, decoder, grid)
+        if self._progress is not None:
+            stamped = self._resumed(stamped, self._progress)
+        for (frame, _, ref), stamp in stamped:
             if self._frame_count == before:
                 self._check_refusal(frame)
             self._frame_count, self._logged_failure = self._frame_count + 1, None
             yield Capture(
-                {"": copy(frame, stream)}, time_of(stamp, period), discontinuity=is_reconnect, metadata=ref
+                {"": copy(frame, stream)},
+                time_of(stamp, period),
+                discontinuity=is_reconnect,
+                metadata=ref or mark,
             )
             is_reconnect = False
 
-    def _live_frames(self, connection: Connection, decoder: Decoder) -> Iterator[Capture]:
+    def _selected(
+        self, stamped: _Stamped, selection: Selection, decoder: Decoder, grid: TimeGrid | None
+    ) -> _Stamped:
+        """Yields the chosen frames, each with the time that it has in the whole file."""
+        clock, takes_all_kinds, has_decoded = FrameClock(), decoder.skips or not selection.keyframes, False
+        for decoded, stamp in stamped:
+            seconds, has_decoded = clock.time(stamp, decoder.period), True
+            if selection.is_past(seconds):
+                break
+            is_candidate = selection.holds(seconds) and (takes_all_kinds or decoded[0].key_frame)
+            if is_candidate and (grid is None or grid.passes(seconds)):
+                yield decoded, seconds
+        self._is_empty = selection.is_cut and (
+            not decoder.has_wanted_frames if decoder.skips else has_decoded
+        )
+
+    def _resumed(self, stamped: _Stamped, progress: Progress) -> _Stamped:
+        """Leaves out the first frame, which must be the last that another worker delivered."""
+        _, seconds = next(stamped, (None, None))
+        if seconds is None or abs(seconds - progress.last_time) > _SAME_TIME:
+            raise _NotResumed
+        self._context.report_resumed()
+        yield from stamped
+
+    def _live_frames(
+        self, connection: Connection, decoder: Decoder, grid: TimeGrid | None
+    ) -> Iterator[Capture]:
         """Yields the frames of a live source as each is due, with times on the live clock."""
         copy, stream, is_segmented = self._copier.copy, connection.stream, connection.is_segmented
-        playout = Playout(self._context, decoder.period, segmented=is_segmented)
+        playout = Playout(self._context, max(decoder.period, self._interval), segmented=is_segmented)
         is_watched = self._reconnects and not self._location.is_local
         timeout, is_reconnect = self._picture_timeout if is_watched else math.inf, self._frame_count > 0
         self._picture_deadline = time.monotonic() + timeout
         before = self._frame_count
         for frame, stamp, ref in decoder.frames():
+            if grid is not None and stamp is not None and not grid.passes(stamp):
+                continue
             if self._frame_count == before:
                 self._check_refusal(frame)
             self._frame_count, self._logged_failure = self._frame_count + 1, None

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_REORDERED_FRAMES = 17  # no codec shows a frame further than this from where it is stored
+REORDERED_FRAMES = 17  # no codec shows a frame further than this from where it is stored
 USUAL_PERIODS = 2.5  # a longer gap is a pause or a wrong time, and the next frame tells which
 _LEAP_SECONDS = 5.0
 _WRAP_SECONDS = (1 << 33) / 90_000  # of the stamps of MPEG-TS, about 26.5 hours
@@ -18,9 +18,9 @@ def longest_pause(format: str) -> int:
     return 90 if format == "avi" else 3600
 
 
-def _reordering(period: float) -> float:
+def reordering(period: float) -> float:
     """Returns the most seconds by which a packet is shown before one that is stored ahead of it."""
-    return max(1.0, _REORDERED_FRAMES * period)
+    return max(1.0, REORDERED_FRAMES * period)
 
 
 def is_stray(before: float, stamp: float, after: float, slack: float = 0.0) -> bool:
@@ -41,7 +41,7 @@ def without_strays(
     the next tells it from a pause or a reset, so an item that leaps is held until then. A first stamp that
     is far ahead of the next two is replaced. Packets are `reordered`, as they come in the order of decoding.
     """
-    slack = _reordering(period) if reordered else 0.0
+    slack = reordering(period) if reordered else 0.0
     strays, usual = _StrayFilter[T](period, slack), max(slack, USUAL_PERIODS * period)
     try:
         for item in items:
@@ -143,7 +143,7 @@ class PacketClock:
     """
 
     def __init__(self, period: float) -> None:
-        self._period, self._reordering = period, _reordering(period)
+        self._period, self._reordering = period, reordering(period)
         self._latest: float | None = None
         self._offset: float | None = None
         self._arrived = 0.0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from ...graph.params import Param
 from ...graph.spec import plain_spec
 from ...graph.stream import Known, Stream
 from ...graph.values import Datum, FrameInfo
+from ...io.video.selection import TimeGrid
 from ...ir.state import State
 from ...ir.tensor import Tensor
 from ..build import checks as check
@@ -21,6 +23,7 @@ from ..build.construction import add_node, compute, gated_by, like, node, output
 
 ControlFunction = Callable[..., Datum | None]
 _OPEN = Datum(True)
+_SHORTEST, _LONGEST = 1e-9, 1e12  # seconds, which stand in for 0 and infinity
 
 
 def _is_true(_: FrameInfo, condition: Datum) -> Datum | None:
@@ -47,9 +50,41 @@ def when(condition: Stream | Param, s: Stream) -> Stream:
     return gated_by(s, derived["gate"])
 
 
+def _by_time() -> ControlFunction:
+    """Returns the step of `every` for one source. A new number of seconds counts from the last value that passed."""
+    grid: TimeGrid | None = None
+    passed: float | None = None
+
+    def step(frame: FrameInfo, seconds: Datum) -> Datum | None:
+        nonlocal grid, passed
+        interval = min(max(float(seconds.data), _SHORTEST), _LONGEST)
+        if grid is None or grid.seconds != interval:
+            grid = TimeGrid(interval)
+            if passed is not None:
+                grid.passes(passed)
+        if not grid.passes(frame.time):
+            return None
+        passed = frame.time
+        return _OPEN
+
+    return step
+
+
 @node
-def every(s: Stream, k: int | Param) -> Stream:
-    """Passes the first of every `k` values of `s`, and skips the rest."""
+def every(s: Stream, k: int | Param | None = None, *, seconds: float | Param | None = None) -> Stream:
+    """Passes the first of every `k` values of `s`, or the first in every so many `seconds`, and skips the rest.
+
+    Seconds are those of the frames' own times. Each source counts them from its first value, and again from a
+    discontinuity, so they do not drift. A pause is not made up for. To thin a video before it is even decoded,
+    give `video` an `fps`.
+    """
+    if k is None and seconds is not None:
+        check.number("seconds", seconds, 0, math.inf)
+        return gated_by(
+            s, output(add_node(Control(_by_time), [seconds], follows=[check.stream(s)]), may_skip=True)
+        )
+    if k is None or seconds is not None:
+        raise GraphError("give either a count, as in every(s, 5), or a time, as in every(s, seconds=0.5)")
     check.number("k", k, 1) if isinstance(k, Param) else check.fixed("k", k, 1, 1 << 62)
 
     def start() -> ControlFunction:

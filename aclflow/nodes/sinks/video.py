@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Literal
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from ...graph.errors import GraphError, brief
 from ...graph.formats import video_matrix
-from ...graph.joins import Merge
-from ...graph.operations import Write
+from ...graph.joins import Merge, Sync
+from ...graph.operations import IfExists, Write
 from ...graph.protocols import Sink
 from ...graph.spec import image_spec
-from ...graph.stream import Node, Stream
+from ...graph.stream import Node, Stream, ancestry
+from ...graph.values import FrameInfo
+from ...io.locations import Location, address_in, locate_address
 from ...io.naming import PathPattern
 from ...io.output_file import OutputFile
 from ...ir.tensor import Tensor
@@ -24,6 +28,9 @@ from ..build.checks import PathLike
 from ..build.construction import add_node, array_of, compute, node
 from ..build.operands import raw_image, types
 from ._containers import container_of
+
+if TYPE_CHECKING:  # Importing it loads FFmpeg.
+    from ...io.video.encoding import Encoding
 
 
 def _is_gated(s: Stream) -> bool:
@@ -40,16 +47,124 @@ def _for_encoder(picture: Tensor) -> Tensor:
     )
 
 
+def _is_mosaic(s: Stream) -> bool:
+    """Returns whether `s` is made from a `mosaic`, and so is one picture of all the sources."""
+    return any(each.name == "mosaic" for each in ancestry([s._port.node]))
+
+
+def _position_in_sync(s: Stream) -> int:
+    """Returns the position of the first stream of a `sync` that `s` is computed from, or 0 if there is no `sync`."""
+    if not isinstance(s._origin.operation, Sync):
+        return 0
+    seen, ports = set(), [s._port]
+    while ports:
+        if (port := ports.pop()) not in seen:
+            seen.add(port)
+            ports += [each._port for each in port.node.streams]
+    return min((port.output for port in seen if port.node is s._origin), default=0)
+
+
+def _server_of(path: object) -> Location | None:
+    """Returns the RTSP address that `path` is, or None if it is no address."""
+    if (address := address_in(path)) is None:
+        return None
+    if not address.lower().startswith(("rtsp://", "rtsps://")):
+        raise GraphError(
+            f"cannot write to {address.partition('://')[0][:20]!r} addresses; use a path, rtsp:// or rtsps://"
+        )
+    server = locate_address(address)
+    if fields := set(re.findall(r"\{(?:source|time|index)\b[^{}]*\}", server.shown)) - {"{source}"}:
+        raise GraphError(f"an address cannot have {min(fields)}; its only field is {{source}}")
+    return server
+
+
+def _check_sharing(s: Stream, shown: str) -> None:
+    source = s._origin.operation
+    if isinstance(source, Merge) and len(source.members) > 1 and not _is_gated(s) and not _is_mosaic(s):
+        raise GraphError(f"{len(source.members)} sources cannot share {shown!r}; put {{source}} in the path")
+
+
+@dataclass(frozen=True)
+class _Settings:
+    """What the three kinds of output have in common. `is_mosaic` makes the frames of all sources one video."""
+
+    codec: str | None
+    options: Mapping[str, str]
+    if_exists: IfExists
+    is_mosaic: bool
+    sound_from: int | None
+
+    def encoding(self, container: str, protocol: str | None) -> Encoding:
+        from ...io.video.encoding import Encoding
+
+        codec = self.codec or ("libvpx-vp9" if container == "webm" else "libx264")
+        return Encoding(container, codec, self.options, protocol=protocol, sound_from=self.sound_from)
+
+    def forwarder(self) -> Callable[[FrameInfo], object]:
+        from ...io.video.frame_sound import forwarder
+
+        return forwarder(self.sound_from)
+
+    def joined(self, sink: Sink) -> Sink:
+        from ...io.video.writer import JoinedSink
+
+        return JoinedSink(sink) if self.is_mosaic else sink
+
+
+def _to_server(server: Location, settings: _Settings) -> Write:
+    def open_sink() -> Sink:
+        from ...io.video.rtsp_output import RtspSink
+
+        return settings.joined(RtspSink(server, settings.encoding("nut", "rtsp")))
+
+    return Write(open_sink, per_source="{source}" in server.target and not settings.is_mosaic, paces=True)
+
+
+def _to_file(file: Path, settings: _Settings) -> Write:
+    is_playlist, pattern = file.suffix.lower() == ".m3u8", PathPattern(file)
+    container = "mpegts" if is_playlist else container_of(file)
+
+    def open_sink(output: OutputFile | None = None) -> Sink:
+        from ...io.video.hls_output import HlsWriter, HlsWriters
+        from ...io.video.writer import VideoWriter, VideoWriters
+
+        encoding, if_exists = settings.encoding(container, "hls" if is_playlist else None), settings.if_exists
+        sink: Sink
+        if output is None:
+            sink = (
+                HlsWriters(pattern, encoding, if_exists) if is_playlist else VideoWriters(pattern, encoding)
+            )
+        elif is_playlist:
+            sink = HlsWriter(output, encoding, replaces=if_exists == "replace")
+        else:
+            sink = VideoWriter(output, encoding)
+        return settings.joined(sink)
+
+    if pattern.fields:
+        return Write(open_sink, per_source=not settings.is_mosaic)
+    return Write(open_sink, file, if_exists=settings.if_exists)
+
+
 @node
 def write_video(
     s: Stream,
     path: PathLike,
     *,
+    audio: bool = True,
     codec: str | None = None,
     options: Mapping[str, object] | None = None,
     if_exists: Literal["keep", "replace", "error"] = "keep",
 ) -> Node:
     """Makes a sink that encodes images at their own times, in 8 bits: as H.264, or as VP9 in `.webm`.
+
+    `path` is a file, an HLS playlist (`.m3u8`), or the address of an RTSP server. A playlist can be played while it
+    is written, and for a live source it keeps only the last seconds. A server that is absent or frozen is tried
+    again for ever, and never holds up the graph: the frames are dropped and counted. Sources that are not live are
+    read at the speed of playback for it.
+
+    With `audio`, the sound of a source from `video` is kept in step with the frames, however many of those are
+    dropped or skipped. It is copied if the output can hold it, and is otherwise converted. A video that was cut
+    with `start` or `end` is written from time zero.
 
     The first frame sets the size and the pixel's aspect ratio, and other frames are scaled to that size.
     An odd size is stored as 4:4:4, which not all players show. Pauses are kept, but a stray time or a clock
@@ -57,32 +172,27 @@ def write_video(
     An option that it does not have or a value that it refuses is an error as the run starts.
 
     `if_exists` is as for `write_jsonl`, except that a video cannot be appended to. Several sources need
-    `{source}` in the path. With such a field, as in `write_clips`, a name that is taken gets a number
-    whatever `if_exists` says. [Output files](outputs.md) has the details.
+    `{source}` in the path, unless `mosaic` has joined them. With such a field, as in `write_clips`, a file whose
+    name is taken gets a number whatever `if_exists` says. [Output files](outputs.md) and
+    [Streaming](streaming.md) have the details.
     """
-    file = check.file_path(path)
-    container, pattern = container_of(file), PathPattern(file)
     check.choice("if_exists", if_exists, ("keep", "replace", "error"))
-    source = check.stream(s)._origin.operation
-    if isinstance(source, Merge) and len(source.members) > 1 and not pattern.fields and not _is_gated(s):
-        raise GraphError(
-            f"{len(source.members)} sources cannot share {str(file)!r}; put {{source}} in the path"
-        )
+    check.choice("audio", audio, (True, False))
     if not isinstance(codec, str | None):
         raise GraphError(f'codec={brief(codec)} is not valid; use the name of an encoder, such as "libx264"')
-    encoder = codec or ("libvpx-vp9" if container == "webm" else "libx264")
-    settings = check.ffmpeg_options(options)
-
-    def open_writer(output: OutputFile | None = None) -> Sink:
-        from ...io.video.encoding import Encoding
-        from ...io.video.writer import VideoWriter, VideoWriters
-
-        encoding = Encoding(container, encoder, settings)
-        return VideoWriters(pattern, encoding) if output is None else VideoWriter(output, encoding)
-
+    is_mosaic = _is_mosaic(check.stream(s))
+    sound_from = _position_in_sync(s) if audio and not is_mosaic else None
+    settings = _Settings(codec, check.ffmpeg_options(options), if_exists, is_mosaic, sound_from)
+    if (server := _server_of(path)) is not None:
+        write, shown = _to_server(server, settings), server.shown
+    else:
+        file = check.file_path(path)
+        write, shown = _to_file(file, settings), str(file)
+    if not write.per_source:
+        _check_sharing(s, shown)
     planes = compute(
         _for_encoder, raw_image(s, types("uint8", "uint16")), gives=array_of(np.uint8), device=None
     )
-    if pattern.fields:
-        return add_node(Write(open_writer, per_source=True), [planes])
-    return add_node(Write(open_writer, file, if_exists=if_exists), [planes])
+    return add_node(
+        replace(write, reads_sound=sound_from is not None, forwarder=settings.forwarder), [planes]
+    )

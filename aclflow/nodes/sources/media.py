@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import inspect
+import math
 import os
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from ...graph.errors import GraphError, SourceError
+from ...graph.errors import GraphError, SourceError, brief
 from ...graph.operations import Read
 from ...graph.protocols import GeneratorSource, ReadContext
 from ...graph.records import Array
 from ...graph.stream import Stream
 from ...io import locations
 from ...io.images.listing import list_images
+from ...io.video.selection import Selection, no_span
 from ..build import checks as check
 from ..build.checks import PathLike
 from ..build.construction import array_of, node
@@ -28,23 +30,38 @@ from .arrays import Captures, _as_rgb, _source
 def _locate(uri: object) -> locations.Location:
     if isinstance(uri, int) and not isinstance(uri, bool) and uri >= 0:
         uri = f"/dev/video{uri}"
-    # A Path takes a slash out of an address, and the password must not pass for a name.
-    if isinstance(uri, Path) and re.match("[a-z]{3,5}:/", str(uri)) and not os.path.lexists(uri):
-        uri = str(uri).replace(":/", "://", 1)
-    if isinstance(uri, str):
-        if uri == locations.STANDARD_INPUT:
-            return locations.locate_standard_input()
-        if uri.startswith("file://"):
-            uri = unquote(urlsplit(uri).path)
-        elif "://" in uri:
-            return locations.locate_address(uri.strip())
+    if isinstance(uri, str) and uri == locations.STANDARD_INPUT:
+        return locations.locate_standard_input()
+    if (address := locations.address_in(uri)) is not None:
+        if not address.startswith("file://"):
+            return locations.locate_address(address)
+        uri = unquote(urlsplit(address).path)
     return locations.locate_path(check.file_path(uri))
+
+
+def _selection(start: object, end: object, fps: object, keyframes: bool) -> Selection:
+    def seconds(name: str, value: object, default: float) -> float:
+        if value is None:
+            return default
+        if not isinstance(value, Real) or isinstance(value, bool) or not float(value) >= 0:
+            raise GraphError(f"{name}={brief(value)} is not valid; use a number of seconds, 0 or more")
+        return float(value)
+
+    first, last = seconds("start", start, -math.inf), seconds("end", end, math.inf)
+    if max(first, 0) >= last:
+        raise GraphError(f"start={max(first, 0):g} and end={last:g} leave no frames; the end must be later")
+    rate = None if fps is None else check.positive("fps", fps)
+    return Selection(first, last, rate, check.choice("keyframes", keyframes, (True, False)))
 
 
 @node
 def video(
     uri: PathLike | int,
     *,
+    start: float | None = None,
+    end: float | None = None,
+    fps: float | None = None,
+    keyframes: bool = False,
     record: PathLike | int | None = None,
     live: bool | None = None,
     reconnect: bool | None = None,
@@ -65,6 +82,11 @@ def video(
     demuxer and protocol, and one that neither has is refused. `pace` holds a file to the speed of playback.
     [Cameras and files](cameras.md) has the details.
 
+    `start` and `end` are seconds on the file's own clock, which `Frame.time` keeps. They give the frames from
+    `start` up to but not including `end`, and seek where they can. A camera refuses them. `fps` gives the first
+    frame in each interval of `1 / fps` seconds, and `keyframes` gives only key frames. Both work on cameras too,
+    and decode as little as they can. `Frame.index` counts the frames that are given, from 0.
+
     `record` is a second stream of the same scene, such as a camera's main stream when `uri` is its substream. Clips
     and segments then copy that one, which is not decoded, and which [reconnects by itself](recording.md).
 
@@ -79,6 +101,13 @@ def video(
         raise GraphError(
             f"record={recorded.shown!r} cannot be kept in step with {location.shown!r}; give two cameras or two files"
         )
+    selection = _selection(start, end, fps, keyframes)
+    if (
+        selection.is_cut
+        and location.kind != "http"
+        and (location.is_camera or (live and location.kind == "pipe"))
+    ):
+        raise GraphError(no_span(location.shown))
     read_options = locations.ReadOptions(
         live,
         reconnect,
@@ -86,6 +115,7 @@ def video(
         check.choice("transport", transport, ("tcp", "udp")),
         hardware,
         check.ffmpeg_options(options),
+        selection,
     )
     if read_options.ffmpeg:
         from ...io.video.input_options import check_options
@@ -97,7 +127,8 @@ def video(
         from ...io.video.reader import VideoReader
 
         if location.kind == "file" and is_image_file(Path(location.target)):
-            return read_as_video(Path(location.target), read_options, context)
+            pictures = read_as_video(Path(location.target), read_options, context)
+            return pictures if selection.is_everything else selection.of_pictures(pictures)
         return VideoReader(location, read_options, context, recorded).read()
 
     streams = [location] if recorded is None else [location, recorded]

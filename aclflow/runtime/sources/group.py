@@ -66,7 +66,9 @@ class ReaderGroup:
         return self._queue.is_live
 
     def _add(self, read: Read, name: str, *, keeps_name: bool = False) -> Reader:
-        reader = Reader(read, self._setup, self, name, keeps_name=keeps_name)
+        reader = Reader(
+            self._setup.context.graph.as_read(read), self._setup, self, name, keeps_name=keeps_name
+        )
         self._readers.add(reader)
         self._threads.add(reader, self._kind, is_synced=self._setup.is_synced)
         self._registry.open(reader.first, listed=not read.spawns)

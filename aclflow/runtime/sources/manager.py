@@ -13,6 +13,7 @@ from ...graph.errors import Error, GraphError, brief, printable, unknown_source
 from ...graph.joins import Merge, SourceNames, Sync, source_of
 from ...graph.operations import Input, Read
 from ...graph.params import Param
+from ...graph.protocols import Progress
 from ...graph.stream import Node, Port, Stream
 from ..context import RunContext
 from ..parameters import Parameters
@@ -156,7 +157,7 @@ class SourceManager:
         for each in _chain(error):
             each.__traceback__ = None  # Clearing its frames would end the coroutines of the stage.
 
-    def add(self, name: str, streams: Sequence[Stream], resume_at: int | None = None) -> SourceEntry:
+    def add(self, name: str, streams: Sequence[Stream], resume_at: Progress | None = None) -> SourceEntry:
         if self._is_sealed or self._context.inbox.is_closed:
             raise GraphError("the run has ended; add sources while it still has one, or before reading")
         self.registry.update()

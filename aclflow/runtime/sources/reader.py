@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import threading
 import time
@@ -16,7 +17,7 @@ from cachetools import LRUCache
 from ...graph.errors import Error, SourceError, wrap_error
 from ...graph.joins import Sync
 from ...graph.operations import Read
-from ...graph.protocols import ConnectionState, ReadContext, Source
+from ...graph.protocols import ConnectionState, Progress, ReadContext, Source
 from ...graph.stream import Node, Port
 from ...graph.values import Capture
 from ...system.heap import trim_heap
@@ -52,7 +53,7 @@ class ReaderSetup:
     marks: Sequence[Port] = ()
     is_synced: bool = False
     leads: bool = True
-    resume_at: int | None = None
+    resume_at: Progress | None = None
 
     @property
     def place(self) -> object:
@@ -129,7 +130,7 @@ class Reader:
         self._captures: Iterator[Capture | float] | None = None
         self._resources, self.ended = ExitStack(), threading.Event()
         self._workers: Workers | None = None
-        self._is_pooled = self._uses_steady_clock = False
+        self._is_pooled = self._uses_steady_clock = self._has_resumed = False
         # It is held until the reader is stopped. Waiting for an `Event` costs ten times as many calls.
         self._running, self._stop_callbacks = threading.Lock(), list[Callable[[], object]]()
         self._running.acquire()
@@ -197,6 +198,17 @@ class Reader:
     def count_damaged(self) -> None:
         self.status.damaged += 1
 
+    @property
+    def progress(self) -> Progress | None:
+        progress = self._setup.resume_at
+        return progress if progress is not None and progress.done and self._setup.leads else None
+
+    def report_resumed(self) -> None:
+        if not self._has_resumed and (progress := self.progress) is not None:
+            self._has_resumed = True
+            # The statistics add the earlier counts only for a source of unknown length.
+            self.status.damaged += progress.damaged if self.status.expected else 0
+
     def offer_packets(self, packets: Any) -> None:
         setup, recordings = self._setup, dict(self.status.recordings)
         origin = setup.context.graph.origin.operation
@@ -259,20 +271,31 @@ class Reader:
         if close := getattr(captures, "close", None):
             self._resources.callback(close)
         if self._setup.resume_at is not None and self._setup.leads:
-            captures = self._resumed(captures, self._setup.resume_at)
+            captures = self._resumed(captures, self._setup.resume_at.done)
         if (trace := self._setup.context.trace) is not None:
             captures = trace.timed_items(f"read {self.name}", captures)
-        return self._paced(captures) if self.read.pace else captures
+        if self.read.pace:
+            return self._paced(captures)
+        return self._paced_unless_live(captures) if self._setup.context.graph.paces else captures
+
+    def _paced_unless_live(self, captures: Iterator[Capture]) -> Iterator[Capture | float]:
+        """Paces a source for a sink that is watched as it is written. Only its first frame shows if it is live."""
+        for first in captures:
+            has_own_pace = self.is_live or first.timed_on_arrival or first.request
+            captures = itertools.chain(iter([first]), captures)
+            del first  # Its memory must be free to return to the pool.
+            yield from captures if has_own_pace else self._paced(captures)
+            return
 
     def _resumed(self, captures: Iterator[Capture], done: int) -> Iterator[Capture]:
         """Yields the frames that follow the first `done`, and marks each camera's first as a discontinuity.
 
-        A source that has an end, or that loses nothing, is read again, since only counting finds a frame exactly.
+        A source that has an end, or that loses nothing, is read again and counted, unless it finds its own place.
         """
         marked = set()
         for number, capture in enumerate(captures):
             camera = self._camera_for(capture.source)
-            if self.read.confined_to or (self.is_live and self.status.expected is None):
+            if self._has_resumed or self.read.confined_to or (self.is_live and self.status.expected is None):
                 camera.next_index += 0 if number else done
             elif number < done:
                 camera.next_index += 1

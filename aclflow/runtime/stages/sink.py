@@ -258,12 +258,8 @@ class SinkStage(WorkerStage[_Write]):
                 skipped.append(frame)
                 continue
             identity = frame.source, frame.index, frame.time, frame.tag, frame.epoch, frame.discontinuity
-            items.append(
-                (
-                    frame,
-                    _Write(FrameInfo(*identity, frame.metadata, frame.synced_metadata, inputs), is_awaited),
-                )
-            )
+            info = FrameInfo(*identity, frame.metadata, frame.synced_metadata, inputs, frame.queue.is_live)
+            items.append((frame, _Write(info, is_awaited)))
             self._feeders.setdefault(frame.queue, False)
             if is_awaited:
                 frame.writes += 1
@@ -352,7 +348,9 @@ def _fail_run(context: RunContext, error: Error) -> None:
 def forwarding(operation: Write) -> Control:
     """Returns what stands in for a sink that runs in another process. It gives the `FrameInfo` to be written."""
 
-    def collect(frame: FrameInfo, *values: Datum | None) -> Datum | None:
+    def collect(
+        metadata_of: Callable[[FrameInfo], object] | None, frame: FrameInfo, *values: Datum | None
+    ) -> Datum | None:
         if not (any(values) or operation.sees_skipped):
             return None
         inputs = list(values)
@@ -361,6 +359,6 @@ def forwarding(operation: Write) -> Control:
                 Datum(None, each.spec) if each and each.spec and each.spec.format else each for each in inputs
             ]
         identity = frame.source, frame.index, frame.time, frame.tag, frame.epoch, frame.discontinuity
-        return Datum(FrameInfo(*identity, inputs=inputs))
+        return Datum(FrameInfo(*identity, metadata_of and metadata_of(frame), inputs=inputs))
 
-    return Control(lambda: collect)
+    return Control(lambda: partial(collect, operation.forwarder and operation.forwarder()))

@@ -21,7 +21,7 @@ WAYS = pytest.mark.parametrize(("threads", "keeps_packets"), list(itertools.prod
 
 
 class Context:
-    stopping, keeps_sound, write_on_device = False, False, None
+    stopping, keeps_sound, write_on_device, progress = False, False, None, None
 
     def __init__(self, threads=1, keeps_packets=False):
         self.threads, self.keeps_packets, self.damaged = threads, keeps_packets, 0

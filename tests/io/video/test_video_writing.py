@@ -171,7 +171,7 @@ def camera(tmp_path, monkeypatch):
 
     def play(frames, stray=None):
         clock = SimpleNamespace(monotonic=lambda: elapsed, time=lambda: NOW + elapsed + error)
-        for module in ("timeline", "writer"):
+        for module in ("timeline", "encoder"):
             monkeypatch.setattr(f"aclflow.io.video.{module}.time", clock)
         writer = VideoWriter(OutputFile(tmp_path / "a.mp4", "replace"), Encoding("mp4", "libx264", {}))
         elapsed = 0

@@ -1,0 +1,219 @@
+"""`write_video` to an RTSP server on loopback, and as HLS."""
+
+import itertools
+import re
+import signal
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+from local_rtsp import PASSWORD
+
+from aclflow import Graph, GraphError, Item, SinkError
+from aclflow import nodes as n
+from aclflow.io.video import rtsp_output
+from tests.support import beeps, footage
+from tests.support.cameras import RtspCamera, wait_until
+
+TCP = {"container_options": {"rtsp_transport": "tcp"}, "timeout": 10}
+
+
+@pytest.fixture
+def server(tmp_path):
+    server = RtspCamera(tmp_path).server
+    yield server
+    if server.process is not None:
+        server.kill()
+
+
+def camera(rate=50):
+    def frames():
+        for number in itertools.count():
+            time.sleep(1 / rate)
+            yield footage.numbered(number % 256)
+
+    return n.frames(frames(), live=True)
+
+
+class Taking(threading.Thread):
+    """Takes a run's frames in the background, and notes when each came."""
+
+    def __init__(self, run):
+        super().__init__(daemon=True)
+        self._run, self.times = run, []
+        self.start()
+
+    def run(self):
+        for _ in self._run:
+            self.times.append(time.monotonic())
+
+
+def once_published(watch):
+    found = []
+
+    def attempt():
+        with suppress(av.FFmpegError):
+            found.append(watch())
+        time.sleep(0.1)
+        return found
+
+    wait_until(attempt)
+    return found[0]
+
+
+def watched(address, count=5):
+    def watch():
+        with av.open(address, **TCP) as container:
+            frames = itertools.islice(container.decode(video=0), count)
+            return [footage.number_of(frame.to_ndarray(format="rgb24")) for frame in frames]
+
+    return once_published(watch)
+
+
+def dropped(run):
+    return sum(each.dropped for name, each in run.stats().stages.items() if "write_video" in name)
+
+
+def test_publishing_outlasts_a_server_that_is_absent_and_restarts(server, caplog):
+    address = server.address("out")
+    graph = Graph(n.write_video(camera(), address))
+    with graph.run(device="cpu") as run:
+        Taking(run)
+        wait_until(lambda: dropped(run))
+        for _ in range(2):
+            server.start()
+            numbers = watched(address)
+            assert len(numbers) == 5
+            assert (np.diff(numbers) % 256 < 30).all()
+            before = dropped(run)
+            commands = "".join(_command_lines())
+            server.kill()
+            wait_until(lambda before=before: dropped(run) > before)
+        shown = caplog.text + str(run.stats()) + run.explain() + repr(run.plan())
+    assert "cannot publish to 'rtsp://admin:***@127.0.0.1" in caplog.text
+    assert "rtsp_relay" in commands
+    assert PASSWORD not in shown + commands
+
+
+def _command_lines():
+    """Those of this process's children."""
+    for children in Path("/proc/self/task").glob("*/children"):
+        with suppress(OSError):
+            yield from (Path(f"/proc/{pid}/cmdline").read_text() for pid in children.read_text().split())
+
+
+def test_a_frozen_server_holds_up_nothing(server, monkeypatch):
+    monkeypatch.setattr(rtsp_output, "_QUEUE_SECONDS", 0.2)
+    server.start()
+    port = int(re.search(r":(\d+)/", server.address("a"))[1])
+    wait_until(lambda: _is_listening(port))
+    server.process.send_signal(signal.SIGSTOP)
+    noise = np.random.default_rng(0).integers(0, 256, (8, 120, 160, 3), np.uint8)
+    source = n.frames((time.sleep(0.02) or each for each in itertools.cycle(noise)), live=True)
+    with Graph(n.write_video(source, server.address("a"))).run(device="cpu") as run:
+        taking = Taking(run)
+        wait_until(lambda: dropped(run) > 40)  # So frames have gone on while the greeting is unanswered.
+        assert len(taking.times) > 40
+        server.process.send_signal(signal.SIGCONT)
+        assert len(watched(server.address("a"))) == 5
+        server.process.send_signal(signal.SIGSTOP)
+    assert not any("rtsp_relay" in each for each in _command_lines())
+
+
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_files_are_paced_and_published_with_their_sound(server, tmp_path):
+    server.start()
+    aac, g711 = (
+        beeps.make(tmp_path / "a.mp4", 30),
+        beeps.make(tmp_path / "b.mov", 30, sound="pcm_mulaw", samples=8000),
+    )
+    sources = n.merge({"front door": n.video(aac), "yard": n.video(g711)})
+    with Graph(n.write_video(sources, server.address("site/{source}"))).run(device="cpu") as run:
+        taking = Taking(run)
+        for name, codec in (("front_door", "aac"), ("yard", "pcm_mulaw")):
+            address = server.address(f"site/{name}")
+            played = once_published(lambda address=address: beeps.Played(address, until=2.4, **TCP))
+            assert played.codec == codec
+            assert np.abs(played.beeps - played.flashes[1]).min() < 0.1
+        assert len(taking.times) < 2 * beeps.RATE * (taking.times[-1] - taking.times[0] + 1)
+
+
+@pytest.mark.parametrize(
+    ("address", "words"),
+    [
+        ("rtmp://user:secret@127.0.0.1/a", "use a path, rtsp://"),
+        ("rtsp://user:secret@127.0.0.1/{time}", "its only field is"),
+        ("rtsp://user:secret@127.0.0.1/a", "2 sources cannot share"),
+        ("rtsp://user:secret@127.0.0.1:port/{source}", "not a valid address"),
+    ],
+)
+def test_a_wrong_address_is_refused_without_its_password(address, words):
+    with pytest.raises(GraphError, match=words) as error:
+        n.write_video(n.merge({"a": n.pattern(), "b": n.pattern()}), address)
+    assert "secret" not in str(error.value)
+
+
+def listed(playlist):
+    return [line for line in playlist.read_text().splitlines() if not line.startswith("#")]
+
+
+def write_all(s, path, **options):
+    with Graph(n.write_video(s, path, **options)).run(device="cpu") as run:
+        run.wait()
+
+
+def test_a_file_becomes_a_complete_playlist(tmp_path):
+    (folder := tmp_path / "100% x").mkdir()
+    source, playlist = n.video(footage.make(tmp_path / "a.mp4", range(250), rate=4)), folder / "my #1.m3u8"
+    write_all(source, playlist)
+    assert footage.numbers_in(playlist) == list(range(250))
+    assert playlist.read_text().endswith("#EXT-X-ENDLIST\n")
+    assert {each.name for each in folder.iterdir()} == {playlist.name, *listed(playlist)}
+    write_all(source, playlist)
+    write_all(source, playlist, if_exists="replace")
+    kept = folder / "my #1.1.m3u8"
+    assert {each.name for each in folder.iterdir()} == {
+        playlist.name,
+        kept.name,
+        *listed(playlist),
+        *listed(kept),
+    }
+    assert footage.numbers_in(kept) == list(range(250))
+    with pytest.raises(SinkError, match="for a number"):
+        write_all(source, tmp_path / "%v.m3u8")
+
+
+def test_a_camera_has_a_sliding_window_that_plays_meanwhile(tmp_path):
+    others = [tmp_path / name for name in ("gate0.ts", "gate-00000000-0.ts")]
+    for each in others:
+        each.write_bytes(b"mine")
+    turn = threading.Semaphore()
+
+    def frames():
+        for number in range(100):
+            turn.acquire(timeout=30)
+            yield Item(footage.numbered(number), number / 2)
+
+    playlist = tmp_path / "gate.m3u8"
+    sources = n.merge({"gate": n.frames(frames(), live=True)})
+    with Graph(n.write_video(sources, tmp_path / "{source}.m3u8")).run(device="cpu") as run:
+        for frame in run:
+            if frame.index == 80:
+                wait_until(lambda: listed(playlist)[-1].endswith("-38.ts"))
+                assert "ENDLIST" not in playlist.read_text()
+                assert footage.numbers_in(tmp_path / listed(playlist)[-1]) == [76, 77]
+                with pytest.raises(SinkError, match=r"another run is writing .*/gate\.m3u8"):
+                    write_all(n.pattern(count=2), playlist)
+            turn.release()
+    assert footage.numbers_in(playlist) == list(range(76, 100))
+    assert len(list(tmp_path.glob("*.ts"))) <= 24 + len(others)
+    assert [each.read_bytes() for each in others] == [b"mine"] * 2
