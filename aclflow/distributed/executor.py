@@ -14,7 +14,7 @@ import trio
 
 from ..graph.errors import Error, GraphError, SinkError, printable, wrap_error, wrapping_errors
 from ..graph.joins import Merge, source_of
-from ..graph.operations import Write
+from ..graph.operations import Control, Write
 from ..graph.params import Param
 from ..graph.stream import Node
 from ..observe.page.observed import Picture
@@ -74,6 +74,12 @@ class DistributedExecutor(Executor):
         self, pool: WorkerPool, built: WorkerGraph, build: bytes, options: Options, *, is_watched: bool
     ) -> None:
         graph, picture, forwarded = built
+        for each in graph.nodes:
+            if isinstance(each.operation, Control) and each.operation.is_shared:
+                raise GraphError(
+                    "the sources are in several processes, so it can only go straight to n.write_video; "
+                    "draw on the cameras before it, and leave it out of the results, or else use one process"
+                )._at(each)
         super().__init__((Tap(graph, picture).graph if is_watched else graph).params)
         assert isinstance(graph.origin.operation, Merge)
         self._pool, self._graph, self._width, self._options = (

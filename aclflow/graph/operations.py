@@ -79,12 +79,16 @@ class Control(Operation):
 
     Operands that are on a device are downloaded first. If the callable does not read the data of them all,
     `reads` takes the `FrameInfo` and the values of the node's streams, and returns those that must be on the host.
+
+    A node that `is_shared` has one callable for the whole run, which sees the frames of all sources, and whose
+    `end_source` is given the name of each source that has gone. Its sources must all be in one process.
     """
 
     start: Callable[[], Callable[..., Datum | None]]
     chooses: bool = False
     frame_field: str | None = None
     reads: Callable[..., Iterable[Datum | None]] | None = None
+    is_shared: bool = False
     restarts: bool = True
 
 

@@ -33,7 +33,7 @@ def padded_rows(singles: Sequence[Sequence[Array]]) -> list[Array]:
         shape = tuple(map(max, zip(*(each.shape for each in parts), strict=True)))
         stack = np.zeros((len(parts), *shape), parts[0].dtype)
         for number, part in enumerate(parts):
-            stack[(number, *map(slice, part.shape))] = part
+            stack[number, ...][tuple(map(slice, part.shape))] = part
         outputs.append(stack.reshape(len(parts), *row_shape(shape)) if has_batch_axis else stack)
     return outputs
 

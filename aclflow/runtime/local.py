@@ -60,7 +60,14 @@ from .scheduler import Scheduler
 from .sources.manager import SourceManager
 from .sources.requests import Requests
 from .stages.device import DeviceStage
-from .stages.host import ControlStage, FallbackStage, MapStage, RecurrentFallbackStage, ResultDownloadStage
+from .stages.host import (
+    ControlStage,
+    FallbackStage,
+    MapStage,
+    RecurrentFallbackStage,
+    ResultDownloadStage,
+    SharedControlStage,
+)
 from .stages.sink import SinkStage, forwarding
 from .stages.stage import StageTask
 
@@ -271,7 +278,8 @@ class LocalExecutor(Executor):
     ) -> StageTask:
         node, number = stage.nodes[0], len(self._stages)
         if isinstance(node.operation, Control):
-            return ControlStage(stage, context, number, node.operation)
+            control = SharedControlStage if node.operation.is_shared else ControlStage
+            return control(stage, context, number, node.operation)
         if isinstance(node.operation, Map):
             return MapStage(stage, context, number, node.operation)
         if isinstance(node.operation, Write) and node in self._forwarded:

@@ -10,6 +10,8 @@ from aclflow import DETECTION, KEYPOINT
 from aclflow import nodes as n
 
 GREEN = (0, 255, 0)
+ZONE = [(0.1, 0.3), (0.6, 0.2), (0.4, 0.5), (0.9, 0.9), (0.05, 0.95)]
+CAPTION = "Gate 7, 12 people"
 
 
 def scattered(count, dtype, width, height):
@@ -91,6 +93,33 @@ def tint(image, mask, out):
     return cv2.copyTo(image, cv2.compare(mask, 0, cv2.CMP_EQ), out)
 
 
+def zone(image, out):
+    corners = [np.int32(np.rint(np.multiply(ZONE, image.shape[1::-1])))]
+    out = cv2.fillPoly(cv2.copyTo(image, None, out), corners, GREEN)
+    return cv2.polylines(cv2.addWeighted(image, 0.75, out, 0.25, 0, dst=out), corners, True, GREEN, 2)
+
+
+def nearly_all_within_1(ours, theirs):
+    assert (cv2.absdiff(ours, theirs) > 1).mean() < 0.03
+
+
+def caption(image, out):
+    return cv2.putText(cv2.copyTo(image, None, out), CAPTION, (4, 19), cv2.FONT_HERSHEY_SIMPLEX, 0.6, GREEN)
+
+
+def blurred(image, boxes, out):
+    out = cv2.copyTo(image, None, out)
+    for x, y, width, height, *_ in boxes.tolist():
+        area = np.s_[int(y) : int(y + height), int(x) : int(x + width)]
+        cells = cv2.resize(image[area], (4, 3), interpolation=cv2.INTER_AREA)
+        out[area] = cv2.resize(cells, (int(width), int(height)))
+    return out
+
+
+def close_on_average(ours, theirs):
+    assert cv2.absdiff(ours, theirs).mean() < 1
+
+
 def alike_but_for_the_font(ours, theirs):
     assert (ours != theirs).mean() < 0.03
 
@@ -107,6 +136,25 @@ CASES = [
     ),
     Case("draw_points, 1000", with_points, n.draw_points, circles, umat=False),
     Case("draw_tracks, 1000", with_tracks, n.draw_tracks, lines, umat=False),
+    Case(
+        "draw_polygon",
+        rgb,
+        lambda s: n.draw_polygon(s, ZONE, frame=s),
+        zone,
+        agree=nearly_all_within_1,
+        umat=False,
+    ),
+    Case(
+        "draw_text",
+        rgb,
+        lambda s: n.draw_text(s, CAPTION, color=GREEN, background=None),
+        caption,
+        agree=alike_but_for_the_font,
+        umat=False,
+    ),
+    Case("blur_boxes, 30", with_boxes, n.blur_boxes, blurred, agree=close_on_average, umat=False),
+    Case("mosaic, of 4 streams", rgb, lambda s: n.mosaic([s, *(n.add(s, k) for k in (10, 20, 30))]), None),
+    Case("tiles", rgb, lambda s: n.tiles(s, width=640, height=640, std=255)[0], None),
     Case("draw_mask", with_mask, n.draw_mask, tint, tolerance=1, umat=False),
     Case("track, 30 boxes", lambda *size: with_boxes(*size)[1:], n.track, None),
 ]

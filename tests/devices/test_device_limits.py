@@ -44,6 +44,7 @@ NEED_MORE_BUFFERS = {
     ),
     *("track", "hog_detect", "draw_boxes", "draw_boxes, labelled", "detections", "detections, with priors"),
     *("gemm convolution", "nms", "detection_post_process"),
+    *("foreground, with options", "tiles"),
     *("fft", "lstm", "gru", "quantized lstm"),
 }
 

@@ -72,6 +72,18 @@ def posed(picture, output):
     return points, n.draw_skeleton(picture, points, limbs=[(0, 1)])
 
 
+def filtered(picture, boxes):
+    inside = [(0, 0.1), (1, 0), (0.8, 0.5), (1, 1), (0, 1)]
+    outside = [[(0, 0), (0.3, 0), (0, 0.9)], [(0.5, 0.5), (0.7, 0.5), (0.6, 0.9)]]
+    places = {"inside": inside, "outside": outside, "frame": picture}
+    return n.add(picture, 1), n.filter_boxes(boxes, [0, 1], min_score=0.1, min_area=4, **places)
+
+
+def tiled(picture, output):
+    tensor, geometry = n.tiles(picture, width=24, height=24)
+    return tensor, n.detections(output, geometry=geometry, layout="yolov8", capacity=8)
+
+
 def upright(output):
     """What `n.detections` builds for a model whose metadata says that its boxes are rotated."""
     settings = {
@@ -186,7 +198,14 @@ VISION = {
     "foreground": case(
         lambda s: n.foreground(n.cast(n.accumulate(s), "uint8")), np.pad(SMALL // 2, ((9, 2), (2, 14)))
     ),
+    "foreground, with options": case(
+        lambda s: n.foreground(
+            n.cast(n.accumulate(s), "uint8"), ignore=[(0, 0), (9, 0), (0, 12)], shadows=False
+        ),
+        np.pad(SMALL // 2, ((9, 2), (2, 14))),
+    ),
     "track": case(lambda boxes: n.track(boxes, capacity=16), BOXES),
+    "filter_boxes": case(filtered, GRAY, BOXES),
     "hog_detect": case(
         lambda s: n.hog_detect(s, HOG, threshold=-9, scale_step=1.4, capacity=8),
         pixels(26, 42),
@@ -208,6 +227,11 @@ VISION = {
         GRAY,
         BOXES[:3],
     ),
+    "draw_polygon and draw_text": case(
+        lambda s: n.draw_text(n.draw_polygon(s, [(-3, 2), (40, 4), (20, 6), (22, 15)]), "a\nbc", size=6), RGB
+    ),
+    "blur_boxes": case(n.blur_boxes, RGB, BOXES[:4], tolerance=1),
+    "tiles": case(tiled, SMALL, np.concatenate([yolo_head(0)] * 2), tolerance=0.01),
     "draw_points": case(n.draw_points, RGB, records(COORDINATES, 4)),
     "draw_tracks": case(n.draw_tracks, RGB, POINTS, shifted(POINTS)),
     "crops": case(lambda s, boxes: n.crops(s, boxes, width=5, height=6), RGB, BOXES[:3], tolerance=0.01),
@@ -345,7 +369,7 @@ def outcome(case, device, **options):
     streams = built if isinstance(built, tuple | list) else [built]
     with Graph(**{f"out{k}": each for k, each in enumerate(streams)}).run(device, depth=1, **options) as run:
         frame = run.submit(**inputs)
-        if any(case is CASES[name] for name in ("state", "track", "foreground")):
+        if any(case is CASES[name] for name in ("state", "track", "foreground", "foreground, with options")):
             frame = run.submit(**inputs)
         return list(frame.values()), run.explain()
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import replace
 
 from ...graph.protocols import Sink
 from ...graph.values import FrameInfo
@@ -83,30 +82,3 @@ class VideoWriters(PerSourceSink[VideoWriter]):
         if frame.source not in self._writers:
             self._writers[frame.source] = self._new_writer(frame)
         self._writers[frame.source].write(frame)
-
-
-class JoinedSink(Sink):
-    """Gives a sink the pictures of a mosaic as those of one source, whichever source's frame carries each."""
-
-    def __init__(self, sink: Sink) -> None:
-        self._sink, self._count = sink, 0
-
-    def write(self, frame: FrameInfo, *_: object) -> None:
-        self._sink.write(replace(frame, source="mosaic", index=self._count, epoch=0, discontinuity=False))
-        self._count += 1
-
-    def save(self) -> None:
-        self._sink.save()
-
-    def finish(self) -> None:
-        self._sink.finish()
-
-    def interrupt(self, seconds: float) -> None:
-        self._sink.interrupt(seconds)
-
-    def close(self) -> None:
-        self._sink.close()
-
-    @property
-    def dropped(self) -> int:
-        return self._sink.dropped

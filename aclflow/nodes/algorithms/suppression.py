@@ -30,7 +30,7 @@ def _suppression_launch(room: int, target: Target, *, ranked: bool, tiled: bool 
         "suppress",
         group,
         group,
-        {"RANKED": int(ranked), "TILED": int(tiled)},
+        {"RANKED": int(ranked)} | ({"TILED": 1} if tiled else {}),
         {"comparisons": _COUNTING_COMPARISONS},
         scratch,
     )
@@ -111,7 +111,8 @@ def ranked_survivors(
     """Returns the `DETECTION`s that survive non-maximum suppression by overlap, strongest first.
 
     All survive if `max_overlap` is None. They are then clipped to the source image, if `geometry` gives its size.
-    With several `tiles`, a box's `track_id` is its row, each tile has `per_tile` rows, and only boxes of one tile compete.
+    With several `tiles`, only the boxes of one tile compete. A box's `track_id` is then its row, and each tile has
+    `per_tile` rows.
     """
     return routine(
         "suppress",

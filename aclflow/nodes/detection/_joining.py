@@ -112,7 +112,7 @@ def _objects(kinds: Array, tiles: Array, stretched: Array, views: Array) -> Arra
 def _join(boxes: Array, geometry: Array, records: Array, per_tile: int, capacity: int, **_: float) -> None:
     found, total = unpack_records(boxes, DETECTION)
     tiles, kinds = found["track_id"] // per_tile, found["idx_class"]
-    _, shifts, frame, size = np.split(geometry.reshape(-1, 8)[tiles], 4, axis=1)
+    shifts, frame, size = np.split(geometry.reshape(-1, 8)[tiles, 2:], 3, axis=1)
     near = np.stack([found["x"], found["y"]], 1) - shifts
     far = near + np.stack([found["width"], found["height"]], 1)
     bounds = np.hstack([-shifts, size - shifts])

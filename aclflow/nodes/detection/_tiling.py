@@ -38,10 +38,15 @@ class Tiling(LetterboxFit):
             )
         return np.array([(x, y, self.width, self.height) for y in ys for x in xs], np.float32)
 
+    def own_geometry(self) -> Array:
+        """Returns the geometry that leaves a box in the coordinates of its tile."""
+        return np.array([1, 1, 0, 0, *(self.width, self.height) * 2], np.float32)
+
     def geometry(self, source: Spec) -> Array:
         """Returns a row for each tile, with the eight numbers of the geometry of `letterbox`."""
         corners = self.rectangles(source)[:, :2]
-        rows = np.tile(np.float32([1, 1, 0, 0, source.width, source.height, *self.size]), (len(corners), 1))
+        rows = self.own_geometry()[None].repeat(len(corners), 0)
+        rows[:, 4:6] = source.width, source.height
         rows[:, 2:4] -= corners
         return rows
 

@@ -235,7 +235,7 @@ def detections(
                 head_of_tiles(tensors, shapes, read),
                 max(capacity, min(tiles * capacity, MOST_JOINED)),
             )
-            placed = table(np.float32, [1, 1, 0, 0, *tiling.size, *tiling.size])
+            placed = table(tiling.own_geometry)
         per_tile = head.anchors // tiles
         if read.on_grid:
             fixed = grid_priors(size, per_tile)

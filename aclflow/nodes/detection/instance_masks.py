@@ -28,7 +28,8 @@ from ..build.instances import (
     words_spec,
 )
 from ..build.operands import FLOATS, values
-from ._box_values import as_float32, boxes_and_values
+from ._box_values import boxes_and_values
+from ._candidates import as_float32
 from .fitting import GEOMETRY, geometry_operand
 
 _MARGIN = 1e-3  # keeps a rounding error from moving an edge of the padding into the next cell

@@ -11,7 +11,6 @@ from ...graph.errors import GraphError, brief
 from ...graph.stream import Stream
 from ...ir.settings import table
 from ...ir.tensor import Tensor
-from ..build import checks as check
 from ..build.checks import Numbers
 from ..build.construction import array_of, compute, node
 from ..build.operands import raw_image

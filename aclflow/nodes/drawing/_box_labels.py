@@ -83,7 +83,8 @@ class LabelFormat:
         starts = np.cumsum([4 * (_PIECES + 2 * len(bitmaps)), *(each.size for each in bitmaps)])
         places = np.column_stack([[each.shape[1] for each in bitmaps], starts[:-1]])
         header = np.array([1, line_height(size), *places.ravel()], np.int32)
-        return np.frombuffer(b"".join(map(bytes, [header, *bitmaps, -int(starts[-1]) % 4])), np.int32)
+        content = header.tobytes() + b"".join(each.tobytes() for each in bitmaps)
+        return np.frombuffer(content + bytes(-len(content) % 4), np.int32)
 
     def _rendered(self, size: int) -> Array:
         if size not in self._atlases:

@@ -47,12 +47,12 @@ def _runs(line: str, preferred: Font) -> list[tuple[str, Font]]:
             return [(line, font)]
     runs: list[tuple[str, Font]] = []
     for character in line:
-        font = fonts.get(character)
+        own = fonts.get(character)
         is_letter = unicodedata.category(character).startswith("L")
-        if runs and (font in (None, runs[-1][1]) or (not is_letter and has_glyph(runs[-1][1], character))):
+        if runs and (own in (None, runs[-1][1]) or (not is_letter and has_glyph(runs[-1][1], character))):
             runs[-1] = runs[-1][0] + character, runs[-1][1]
         else:
-            runs.append((character, font or preferred))
+            runs.append((character, own or preferred))
     directions = (each for each in map(unicodedata.bidirectional, line) if each in ("L", "R", "AL"))
     return runs if next(directions, "L") == "L" else runs[::-1]
 

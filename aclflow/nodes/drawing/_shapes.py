@@ -115,7 +115,7 @@ def pack(shapes: Iterable[Shape], is_relative: bool, least_bytes: int = LEAST_BY
 def unpack(words: Array) -> Sequence[tuple[np.void, Array]]:
     """Returns each `SHAPE` of a display list, with its corners or its bitmap."""
     words = words.reshape(-1)
-    shapes = []
+    shapes: list[tuple[np.void, Array]] = []
     for shape in words[1 : 1 + words[0] * SHAPE.itemsize // 4].view(SHAPE):
         content, (across, down) = words[shape["start"] :], shape["size"]
         if shape["kind"] == POLYGON:

@@ -26,7 +26,7 @@ _MAX_MARGIN = 4
 _LEAST_CELL = 8  # in pixels, so that a small box is not left as it was
 _SAMPLES = 32  # the most pixels along each side of a cell that count towards its mean
 _INDEX_BITS, _LONGEST = 20, 2047  # A box's rank is its longer side, up to this, and then its index.
-_BANDS, _MOST_GROUPS = 16, 64
+_MOST_BANDS, _MOST_GROUPS, _PIXELS_PER_GROUP = 16, 64, 32
 _PASSES = {"CLEAR": 0, "CLAIM": 1, "PAINT": 2}
 
 
@@ -45,7 +45,7 @@ def _cell_count(side: int, longer: int, cells: int) -> int:
 
 def _sampled(side: int, count: int) -> list[Array]:
     """Returns the positions along one side that count towards the mean of each of its cells."""
-    edges = np.arange(count + 1) * side // count
+    edges = [cell * side // count for cell in range(count + 1)]
     spans = ((start, end - start, min(end - start, _SAMPLES)) for start, end in pairwise(edges))
     return [start + (2 * np.arange(taken) + 1) * length // (2 * taken) for start, length, taken in spans]
 
@@ -110,8 +110,10 @@ def blur_boxes(
             constants = {**canvas_constants(spec), **_PASSES, "LEAST_CELL": _LEAST_CELL, "SAMPLES": _SAMPLES}
             constants |= {"INDEX_BITS": _INDEX_BITS, "LONGEST": _LONGEST}
             is_cpu = target.schedule == "strips"
-            group, groups = ((1, 1), 1) if is_cpu else ((32, 4), min(capacity, _MOST_GROUPS))
-            grid = groups * group[0], _BANDS * group[1]
+            # A small picture has few boxes and few rows, so it gets fewer groups.
+            across, down = (-(-side // _PIXELS_PER_GROUP) for side in (spec.width, spec.height))
+            group, groups = ((1, 1), 1) if is_cpu else ((32, 4), min(capacity, across, _MOST_GROUPS))
+            grid = groups * group[0], min(down, _MOST_BANDS) * group[1]
             steps = [Launch(source, "cell_means", (capacity * cells * cells,), (16,), constants)]
             steps += [
                 Launch(source, "blur_boxes", grid, group, {**constants, "PASS": k}) for k in _PASSES.values()

@@ -20,7 +20,7 @@ from ..build.construction import node
 from ._canvas import check_color
 from ._display import draw_shapes
 from ._fonts import checked_font
-from ._lettering import MAX_TEXT_SIZE
+from ._lettering import MAX_TEXT_SIZE, check_length
 from ._shapes import Label
 
 _ANCHORS = {
@@ -49,9 +49,9 @@ def _as_text(value: Any, format: str | None) -> str:
         raise GraphError(f"format={brief(format)} cannot show {brief(value)}: {error}") from None
 
 
-def _check_format(format: object) -> None:
+def _check_format(format: str) -> None:
     try:
-        is_valid = any(name is not None for _, name, *_ in Formatter().parse(format))  # type: ignore[arg-type]
+        is_valid = any(name is not None for _, name, *_ in Formatter().parse(format))
     except (TypeError, ValueError):
         is_valid = False
     if not is_valid:
@@ -106,6 +106,8 @@ def draw_text(
     shift, face = _ANCHORS[check.choice("anchor", anchor, _ANCHORS)], checked_font(font)
     if not isinstance(text, str | Real | Param | Stream):
         raise GraphError(f"text={brief(text)} is not valid; use a string, a Param or a stream")
+    if isinstance(text, Param):
+        text._require("text", lambda value: check_length(str(value)))
     if format is not None:
         _check_format(format)
     if not isinstance(position, Stream):

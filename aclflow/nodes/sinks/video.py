@@ -16,7 +16,7 @@ from ...graph.joins import Merge, Sync
 from ...graph.operations import IfExists, Write
 from ...graph.protocols import Sink
 from ...graph.spec import image_spec
-from ...graph.stream import Node, Stream, ancestry
+from ...graph.stream import Node, Stream
 from ...graph.values import FrameInfo
 from ...io.locations import Location, address_in, locate_address
 from ...io.naming import PathPattern
@@ -27,6 +27,7 @@ from ..build import checks as check
 from ..build.checks import PathLike
 from ..build.construction import add_node, array_of, compute, node
 from ..build.operands import raw_image, types
+from ..drawing.mosaic import as_one_video
 from ._containers import container_of
 
 if TYPE_CHECKING:  # Importing it loads FFmpeg.
@@ -45,11 +46,6 @@ def _for_encoder(picture: Tensor) -> Tensor:
     return convert_image(
         picture, replace(spec, matrix=video_matrix(height), aspect=picture.spec.aspect), average_chroma=True
     )
-
-
-def _is_mosaic(s: Stream) -> bool:
-    """Returns whether `s` is made from a `mosaic`, and so is one picture of all the sources."""
-    return any(each.name == "mosaic" for each in ancestry([s._port.node]))
 
 
 def _position_in_sync(s: Stream) -> int:
@@ -80,18 +76,18 @@ def _server_of(path: object) -> Location | None:
 
 def _check_sharing(s: Stream, shown: str) -> None:
     source = s._origin.operation
-    if isinstance(source, Merge) and len(source.members) > 1 and not _is_gated(s) and not _is_mosaic(s):
+    if isinstance(source, Merge) and len(source.members) > 1 and not _is_gated(s):
         raise GraphError(f"{len(source.members)} sources cannot share {shown!r}; put {{source}} in the path")
 
 
 @dataclass(frozen=True)
 class _Settings:
-    """What the three kinds of output have in common. `is_mosaic` makes the frames of all sources one video."""
+    """What the three kinds of output have in common. `join` wraps the sink of a mosaic of sources."""
 
     codec: str | None
     options: Mapping[str, str]
     if_exists: IfExists
-    is_mosaic: bool
+    join: Callable[[Sink], Sink] | None
     sound_from: int | None
 
     def encoding(self, container: str, protocol: str | None) -> Encoding:
@@ -106,9 +102,7 @@ class _Settings:
         return forwarder(self.sound_from)
 
     def joined(self, sink: Sink) -> Sink:
-        from ...io.video.writer import JoinedSink
-
-        return JoinedSink(sink) if self.is_mosaic else sink
+        return sink if self.join is None else self.join(sink)
 
 
 def _to_server(server: Location, settings: _Settings) -> Write:
@@ -117,7 +111,7 @@ def _to_server(server: Location, settings: _Settings) -> Write:
 
         return settings.joined(RtspSink(server, settings.encoding("nut", "rtsp")))
 
-    return Write(open_sink, per_source="{source}" in server.target and not settings.is_mosaic, paces=True)
+    return Write(open_sink, per_source="{source}" in server.target and settings.join is None, paces=True)
 
 
 def _to_file(file: Path, settings: _Settings) -> Write:
@@ -141,7 +135,7 @@ def _to_file(file: Path, settings: _Settings) -> Write:
         return settings.joined(sink)
 
     if pattern.fields:
-        return Write(open_sink, per_source=not settings.is_mosaic)
+        return Write(open_sink, per_source=settings.join is None)
     return Write(open_sink, file, if_exists=settings.if_exists)
 
 
@@ -180,19 +174,17 @@ def write_video(
     check.choice("audio", audio, (True, False))
     if not isinstance(codec, str | None):
         raise GraphError(f'codec={brief(codec)} is not valid; use the name of an encoder, such as "libx264"')
-    is_mosaic = _is_mosaic(check.stream(s))
-    sound_from = _position_in_sync(s) if audio and not is_mosaic else None
-    settings = _Settings(codec, check.ffmpeg_options(options), if_exists, is_mosaic, sound_from)
+    planes = compute(
+        _for_encoder, raw_image(s, types("uint8", "uint16")), gives=array_of(np.uint8), device=None
+    )
+    streams, join = as_one_video(s, planes) or ([planes], None)
+    sound_from = _position_in_sync(s) if audio and join is None else None
+    settings = _Settings(codec, check.ffmpeg_options(options), if_exists, join, sound_from)
     if (server := _server_of(path)) is not None:
         write, shown = _to_server(server, settings), server.shown
     else:
         file = check.file_path(path)
         write, shown = _to_file(file, settings), str(file)
-    if not write.per_source:
+    if not write.per_source and join is None:
         _check_sharing(s, shown)
-    planes = compute(
-        _for_encoder, raw_image(s, types("uint8", "uint16")), gives=array_of(np.uint8), device=None
-    )
-    return add_node(
-        replace(write, reads_sound=sound_from is not None, forwarder=settings.forwarder), [planes]
-    )
+    return add_node(replace(write, reads_sound=sound_from is not None, forwarder=settings.forwarder), streams)

@@ -31,10 +31,8 @@ _LEAK = 1 / 64  # of the rate, at which the model learns even under an object
 _SETTLING_RATE = 0.25  # the least rate just after the light has changed
 _SPECK, _GAP = 3, 9  # in cells: thinner changes are noise, and nearer parts are one object
 _DARKEST_SHADOW = 3  # A shadow leaves more than one part in this many of the light.
-_SHADOW_NOISE, _SHADOW_SHARE_BITS = (
-    3,
-    4,
-)  # A shadow may be this many levels, and a sixteenth, from what is predicted.
+# A shadow may differ from what the model predicts by 3 levels, and by one part in 32.
+_SHADOW_NOISE, _SHADOW_SHARE_BITS = 3, 5
 
 
 def _sample_positions(cell: Expr, size: int, step: int) -> list[Expr]:

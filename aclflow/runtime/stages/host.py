@@ -119,6 +119,29 @@ class ControlStage(HostStage):
         self.finish(frames)
 
 
+class SharedControlStage(ControlStage):
+    """A `ControlStage` whose one callable serves all the sources."""
+
+    def __init__(self, stage: Stage, context: RunContext, number: int, operation: Control) -> None:
+        super().__init__(stage, context, number, operation)
+        self._shared: Any = operation.start()
+
+    def callable_for(
+        self, frame: InFlightFrame, start: Callable[[], Callable[..., Any]], *, restarts: bool
+    ) -> Callable[..., Any]:
+        frame.live = frame.queue.is_live
+        shared: Callable[..., Any] = self._shared
+        return shared
+
+    def forget(self, source: SourceState) -> None:
+        if self._shared is not None:
+            self._shared.end_source(source.name)
+
+    def release(self) -> None:
+        super().release()
+        self._shared = None
+
+
 class ResultDownloadStage(StageTask):
     """Brings to the host the values that are results just as a source gave them, if it gave them on a device."""
 

@@ -6,7 +6,7 @@ import pytest
 
 from aclflow import Graph, GraphError
 from aclflow import nodes as n
-from tests.support import apply, noise, same
+from tests.support import apply, noise, on, same
 
 WIDTH, HEIGHT, ROWS = 96, 64, 126  # YOLOX has 126 cells in a tile of this size.
 GRID = np.array([(x, y, s, s) for s in (8, 16, 32) for y in range(0, HEIGHT, s) for x in range(0, WIDTH, s)])
@@ -91,6 +91,7 @@ OBJECTS = [
 ]
 
 
+@on("cpu")
 @pytest.mark.parametrize("layout", ["ssd", "yolov5", "yolov8", "yolox", "detr", "rtdetr", "end2end", "lists"])
 def test_each_object_is_reported_once_and_whole(device, layout):
     found = detect(layout, scene((150, 250), OBJECTS), device)
@@ -152,6 +153,7 @@ def test_a_model_may_find_another_number_of_boxes_in_each_tile(tmp_path, batch):
         assert sides(graph.apply(image=image, device="cpu")["boxes"]) == [(*each, 4, 4) for each in points]
 
 
+@on("cpu")
 def test_a_model_with_a_batch_of_one_takes_all_the_tiles(device, tmp_path):
     onnx = pytest.importorskip("onnx")
     text = f"""

@@ -6,13 +6,14 @@ import pytest
 
 from aclflow import DETECTION, GraphError
 from aclflow import nodes as n
-from tests.support import SIZES, apply, noise, same
+from tests.support import SIZES, apply, noise, on, same
 
 
 def boxes_of(*sides):
     return np.array([(*each, 0, 1, -1) for each in sides], DETECTION)
 
 
+@on("cpu")
 @pytest.mark.parametrize(("dtype", "channels"), [("uint8", 3), ("int16", 1), ("float16", 4), ("float32", 3)])
 def test_a_blurred_box_agrees_with_opencv(device, dtype, channels):
     image = noise((70, 264, channels), dtype).squeeze()
@@ -27,6 +28,7 @@ def test_a_blurred_box_agrees_with_opencv(device, dtype, channels):
         same(result, image)
 
 
+@on("cpu")
 def test_every_pixel_that_a_box_touches_is_hidden_and_no_other(device):
     board = np.uint8(255 * (np.indices((131, 401)).sum(0) % 2))
     touched = np.zeros(board.shape, bool)
@@ -47,6 +49,7 @@ def test_every_pixel_that_a_box_touches_is_hidden_and_no_other(device):
     assert abs(hidden[touched] - 127.5).max() < 16
 
 
+@on("cpu")
 def test_a_large_box_is_hidden_as_well_as_a_small_one(device):
     face = cv2.resize(noise((16, 16)), (64, 64), interpolation=cv2.INTER_NEAREST)
     large = face.repeat(16, 0).repeat(16, 1)

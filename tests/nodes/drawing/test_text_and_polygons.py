@@ -13,7 +13,7 @@ from aclflow import Error, Graph, Param
 from aclflow import nodes as n
 from aclflow.nodes.drawing import _fonts, _lettering
 from aclflow.plans import placement
-from tests.support import SIZES, apply, finish, noise, same, stream
+from tests.support import SIZES, apply, finish, noise, on, same, stream
 
 INK = (250, 10, 99)
 CONCAVE = [(5, 4), (250, 11), (101, 30), (240, 65), (12, 57)]
@@ -158,6 +158,7 @@ def test_any_polygons_are_the_same_on_every_device(driver):
             same(*(graph.apply(image=image, device=each, strict=True)["drawn"] for each in (driver, "cpu")))
 
 
+@on("cpu")
 @pytest.mark.parametrize(
     ("format", "dtype", "expected"),
     [

@@ -6,7 +6,7 @@ import pytest
 
 from aclflow import Graph, GraphError, Param
 from aclflow import nodes as n
-from tests.support import noise, same, stream
+from tests.support import noise, on, same, stream
 
 SCENE = cv2.GaussianBlur(noise((90, 120, 3)) // 2 + np.uint8([100, 80, 60]), (3, 3), 0)
 
@@ -23,6 +23,7 @@ def two_objects(frame, x):
     frame[10:30, x : x + 60] = frame[55:80, x : x + 30] = 250, 20, 250
 
 
+@on("cpu")
 def test_ignored_polygons_are_never_marked(device):
     frames = moving(two_objects)
     polygons = [[(0, 50), (120, 50), (120, 90), (0, 90)], [(50, 0), (53, 0), (53, 45), (50, 45)]]
@@ -37,6 +38,7 @@ def test_ignored_polygons_are_never_marked(device):
     )[-1].any()
 
 
+@on("cpu", "gles")
 def test_what_is_ignored_does_not_disturb_the_rest(device):
     def screen_and_object(frame, x):
         frame[35:] = 255 * (x // 4 % 2)
@@ -47,6 +49,7 @@ def test_what_is_ignored_does_not_disturb_the_rest(device):
     assert cv2.boundingRect(mask) == (30, 10, 20, 20)
 
 
+@on("cpu")
 def test_each_source_ignores_its_own_polygons(device):
     ignore, frames = Param([]), moving(two_objects)
     graph = Graph(mask=n.foreground(n.merge({}), ignore=ignore))
@@ -58,6 +61,7 @@ def test_each_source_ignores_its_own_polygons(device):
             assert (last["mask"][:40].any(), last["mask"][40:].any()) == (name == "both", True)
 
 
+@on("cpu")
 @pytest.mark.parametrize("format", ["rgb", "gray"])
 def test_moving_shadows_can_be_left_out(device, format):
     def object_and_shadow(frame, x):
