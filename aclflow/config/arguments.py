@@ -52,13 +52,13 @@ class Arguments:
         self._folder = folder
         self.params: dict[str, Param] = {}
         self.defaults: dict[str, Any] = {}
-        common, of_cameras = settings_of(config), dict(_camera_settings(config))
+        common = settings_of(config)
         for name, parameter in self._parameters.items():
             if takes_param(parameter) or name in _SHAPES:
-                self._add_param(parameter, common.get(name), of_cameras.get(name))
+                self._add_param(parameter, common.get(name))
         self.fixed = self.fixed_of(config, problems)
 
-    def _add_param(self, parameter: inspect.Parameter, common: Setting | None, own: Setting | None) -> None:
+    def _add_param(self, parameter: inspect.Parameter, common: Setting | None) -> None:
         name, default = parameter.name, parameter.default
         if common and isinstance(common.value, str) and re.search(r"\bstr\b", str(parameter.annotation)):
             return
@@ -66,14 +66,11 @@ class Arguments:
             default.name = name
             self.params[name], self.defaults[name] = default, as_plain(default.value)
             return
-        example = common or own
         if default is None or default is _EMPTY:
             # No lines, zones or polygons are as good as None, and leave room for some to be added.
             if name in _SHAPES:
                 default = {}
-            elif (
-                default is None and example and isinstance(example.value, list) and _is_nested(example.value)
-            ):
+            elif default is None and re.search(r"\bPolygons\b", str(parameter.annotation)):
                 default = []
         if isinstance(default, Real | list | tuple | Mapping):
             self.defaults[name] = default
@@ -171,7 +168,3 @@ class Arguments:
 
         common: dict[str | None, dict[str, Any]] = {None: self.defaults | values(config)}
         return common | {name: values(camera) for name, camera in config.cameras.items()}
-
-
-def _is_nested(value: list[Any]) -> bool:
-    return all(isinstance(each, list) for each in value)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 import local_rtsp
@@ -132,6 +133,23 @@ def test_a_bad_file_or_a_change_that_needs_a_restart_changes_nothing(tmp_path):
         assert (site.history("a", "level"), site.history("a", "width")) == ([1], [64])
         assert list(site.run.stats().sources) == ["a"]
         assert site.reload(valid) == ["added b", "reopened a", "set level for a"]
+
+
+def test_polygons_to_ignore_can_be_added_for_one_camera(tmp_path):
+    footage.make(tmp_path / "moving.mp4", ([0] * 10 + [3] * 5) * 4, size=(96, 128), rate=50)
+    text = (
+        HEAD.replace("mine.py:echo", "motion")
+        + camera("a", file="moving.mp4")
+        + camera("b", file="moving.mp4")
+    )
+    (file := tmp_path / "site.toml").write_text(text)
+    site = Site(SiteFile(file))
+    with site.run() as run:
+        running = RunningSite(site, run)
+        assert any(len(frame["boxes"]) for frame in islice(run, 1000) if frame.source == "b")
+        file.write_text(f"{text}params.ignore = [[0, 0], [1, 0], [1, 1], [0, 1]]")
+        assert running.reload() == ["set ignore for b"]
+        assert {frame.source for frame in islice(run, 40, 160) if len(frame["boxes"])} == {"a"}
 
 
 def test_a_value_whose_default_the_graph_cannot_take_is_not_removed(tmp_path):
