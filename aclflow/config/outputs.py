@@ -80,8 +80,10 @@ class Outputs:
             if section in self.tables and not any(problems.concern(section, key) for key in ("path", "url")):
                 with problems.at(section):
                     getattr(builder, section)(self.tables[section])
-        if "events" in self.tables and not {"results", "publish"} & self.tables.keys():
-            problems.add(("events",), "nothing would receive them; add [results] or [publish]")
+        readers = [self.tables[section] for section in ("results", "publish") if section in self.tables]
+        if "events" in self.tables and not any("events" in (each.streams or ["events"]) for each in readers):
+            advice = 'add "events" to the streams of' if readers else "add"
+            problems.add(("events",), f"nothing would receive them; {advice} [results] or [publish]")
         return builder.sinks
 
 

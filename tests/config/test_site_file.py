@@ -131,6 +131,7 @@ def test_every_problem_is_reported_at_once_with_its_key_and_what_is_valid(proble
         (MOTION + "[results]\npath = 'site.toml'", "results.path", "this file itself"),
         (MOTION + "[video]\npath = 'rtsp:/a:hunter2@b/c'", "video.path", "address"),
         (MOTION + "[events]", "events", "nothing would receive"),
+        (MOTION + "[events]\n[results]\npath = 'r.jsonl'\nstreams = ['boxes']", "events", 'add "events"'),
         (MOTION + "[publish]\nurl = 'mqtt://127.0.0.1/a'", "publish", "nothing to send"),
         (MOTION + '[results]\npath = "out\\new.jsonl"', "results.path", "backslash"),
         (MOTION + "[results]\npath = 'C:\\out.jsonl'", "results.path", "Windows"),
