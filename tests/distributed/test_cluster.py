@@ -13,6 +13,7 @@ from aclflow import DETECTION, GraphError, Item, Param, SourceError, cluster, pi
 from aclflow import nodes as n
 from aclflow.distributed.serialization import pack_report
 from aclflow.distributed.worker import Worker
+from aclflow.io.video import connection, seeking
 from tests.cli.test_command import aclflow as command
 from tests.support import footage
 from tests.support.environment import ROOT, missing
@@ -111,6 +112,19 @@ def test_a_file_resumes_after_the_last_result_that_arrived(fleet, tmp_path):
     assert list(frames[0]) == ["number", "before"]
     stats = running.stats("a.mp4")
     assert (stats.frames, stats.state, stats.reconnects) == (200, "ended", 1)
+
+
+def test_a_thinned_cut_resumes_by_seeking(fleet, tmp_path, monkeypatch):
+    path, places = footage.make(tmp_path / "a.mp4", [k % 256 for k in range(1500)], bf="2"), []
+    monkeypatch.setattr(connection, "seek", lambda *given: places.append(given[2]) or seeking.seek(*given))
+    running = fleet(changes, {"a": n.video(path, start=2.05, fps=4)})
+    while not running.coordinator.ready:
+        running.exchange()
+    arrived = len(running.coordinator.ready)
+    running.coordinator.lose(next(iter(running.workers)), "has died")
+    frames, numbers = list(running), [21 + (5 * k + 1) // 2 for k in range(592)]
+    assert [(f.index, f["number"]) for f in frames] == [(i, k % 256) for i, k in enumerate(numbers)]
+    assert places == [2.05, frames[arrived - 1].time]
 
 
 def test_a_caller_that_takes_nothing_stops_the_source(fleet):

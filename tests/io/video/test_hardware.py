@@ -113,6 +113,18 @@ def test_the_frames_of_an_rtsp_camera_stay_on_the_device(machine, tmp_path):
     assert (source.decoder.hardware, device.uploads) == ("used", 0)
 
 
+@pytest.mark.parametrize("selection", [{"start": 2.3, "end": 4}, {"fps": 0.7}, {"keyframes": True}])
+def test_a_selection_equals_that_of_software(gpu, tmp_path, selection):
+    open_groups = {"bf": "3", "x264-params": "open-gop=1:b-adapt=0"}
+    path = make(tmp_path / "a.mp4", range(50), size=SIZE, **open_groups)
+    found = []
+    for hardware in (False, True):
+        with Graph(picture=n.convert(n.video(path, hardware=hardware, **selection), "i420")).run(gpu) as run:
+            found.append([(frame.time, frame["picture"].tobytes()) for frame in run])
+    assert found[0] == found[1] != []
+    assert run.stats().sources["a.mp4"].decoder.hardware == "used"
+
+
 def test_the_size_may_change_in_mid_stream(gpu, tmp_path):
     path = joined(tmp_path, {"size": SIZE}, {"size": (192, 320)}, {"size": SIZE})
     assert len({each.shape for each in in_software(path)}) == 2
