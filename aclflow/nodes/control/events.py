@@ -24,10 +24,10 @@ from ...io.events.closing import OUTSTANDING, Outstanding
 from ...io.events.snapshots import Snapshots
 from ...io.images.writing import JPEG, ImageFiles
 from ...runtime.records import InFlightFrame
-from ..algorithms.stills import for_encoding
 from ..build import checks as check
 from ..build.checks import PathLike
 from ..build.construction import add_node, gated_by, node, output
+from ..build.stills import for_encoding
 from ..sinks.recording import clip_path
 from .gating import _is_true
 

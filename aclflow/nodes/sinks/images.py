@@ -7,10 +7,10 @@ from functools import partial
 from ...graph.operations import Write
 from ...graph.stream import Node, Stream
 from ...io.images.writing import DEFAULT_QUALITY, ImageFiles, ImageWriter, encoding_of
-from ..algorithms.stills import for_encoding
 from ..build import checks as check
 from ..build.checks import PathLike
 from ..build.construction import add_node, node
+from ..build.stills import for_encoding
 
 
 @node

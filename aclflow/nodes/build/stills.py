@@ -7,9 +7,9 @@ from ...graph.formats import Coding
 from ...graph.stream import Stream
 from ...io.images.writing import ImageEncoding
 from ...ir.tensor import Tensor
-from ..build.construction import array_of, compute
-from ..build.operands import raw_image, types
-from .colour import is_colour_video, to_coding
+from ..algorithms.colour import is_colour_video, to_coding
+from .construction import array_of, compute
+from .operands import raw_image, types
 
 
 def for_encoding(s: Stream, encoding: ImageEncoding) -> Stream:
