@@ -16,13 +16,14 @@ from ...graph.operations import Control, Read
 from ...graph.protocols import Sink
 from ...graph.records import Array
 from ...graph.spec import image_spec
-from ...graph.stream import Stream
+from ...graph.stream import Node, Stream
 from ...graph.values import Datum, FrameInfo
 from ...ir.tensor import Tensor, per_channel
 from ..algorithms.colour import to_coding
 from ..build import checks as check
 from ..build.checks import PathLike
 from ..build.construction import add_node, array_of, compute, node, output
+from ..build.joined_video import OneVideo, SourceJoiner
 from ..build.operands import raw_image
 from ..geometry.resize import resized
 from ..sources.merging import merge
@@ -54,7 +55,7 @@ def _picture_of(canvas: Array) -> Datum:
 
 
 @dataclass(frozen=True)
-class _Cameras:
+class _Cameras(SourceJoiner):
     """The settings of a mosaic of sources. Calling it makes the step that a run takes for every frame."""
 
     layout: GridLayout
@@ -65,9 +66,15 @@ class _Cameras:
     def _clock(self, *, waits: bool) -> MosaicClock:
         return MosaicClock(self.names, self.fps, self.timeout, waits=waits)
 
-    def composing(self, sink: Sink) -> Sink:
+    def _composing(self, sink: Sink) -> Sink:
         """Returns a sink that takes the tiles, and gives `sink` the pictures."""
         return ComposingSink(sink, self.fps, self._clock(waits=True), Grid(self.layout))
+
+    def one_video(self, node: Node, s: Stream, planes: Stream) -> OneVideo:
+        made = output(node, may_skip=True)
+        if s._port.node.operation is _PICTURE and s._gates == made._gates:
+            return OneVideo(node.streams, self._composing)
+        return OneVideo([planes, output(add_node(_TICK, [made]))], partial(RepeatingSink, fps=self.fps))
 
     def __call__(self) -> _CamerasStep:
         return _CamerasStep(self._clock(waits=False), Grid(self.layout))
@@ -131,22 +138,6 @@ def _of_streams(
 
     tiles = [_tile_stream(s, layout.tile_size(len(named)), device) for _, s in named]
     return output(add_node(Control(start), tiles, follows=[]), array_of(np.uint8))
-
-
-def as_one_video(s: Stream, planes: Stream) -> tuple[list[Stream], Callable[[Sink], Sink]] | None:
-    """Returns the streams for a sink that encodes a mosaic of sources, and a function that wraps its encoder.
-
-    `planes` is `s` in the encoder's format. The result is None if `s` is not made from such a mosaic.
-    """
-    for gate in sorted(s._gates, key=lambda port: -port.node.serial):
-        cameras = gate.node.operation.start if isinstance(gate.node.operation, Control) else None
-        if not isinstance(cameras, _Cameras):
-            continue
-        made = output(gate.node, may_skip=True)
-        if s._port.node.operation is _PICTURE and s._gates == made._gates:
-            return gate.node.streams, cameras.composing
-        return [planes, output(add_node(_TICK, [made]))], partial(RepeatingSink, fps=cameras.fps)
-    return None
 
 
 def _named(pictures: Any) -> list[tuple[str, Stream]]:

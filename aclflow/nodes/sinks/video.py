@@ -26,8 +26,8 @@ from ..algorithms.colour import convert_image
 from ..build import checks as check
 from ..build.checks import PathLike
 from ..build.construction import add_node, array_of, compute, node
+from ..build.joined_video import as_one_video
 from ..build.operands import raw_image, types
-from ..drawing.mosaic import as_one_video
 from ._containers import container_of
 
 if TYPE_CHECKING:  # Importing it loads FFmpeg.
