@@ -110,12 +110,11 @@ class RepeatingSink(_SteadySink):
     def write(self, frame: FrameInfo, /, *values: int) -> None:
         planes, tick = frame.inputs[0], values[1]
         assert planes is not None
-        if self._last is not None:
-            last_tick, last_planes = self._last
-            if tick <= last_tick:
-                return
-            if tick - last_tick <= self._fps * (1 if frame.live else LONGEST_GAP):
-                for missed in range(last_tick + 1, tick):
-                    self._pass(missed, last_planes, frame.live)
+        last_tick, last_planes = self._last or (-1, planes)
+        if tick <= last_tick:
+            return
+        if tick - last_tick <= self._fps * (1 if frame.live else LONGEST_GAP):
+            for missed in range(last_tick + 1, tick):
+                self._pass(missed, last_planes, frame.live)
         self._pass(tick, planes, frame.live)
         self._last = tick, Datum(planes.data.copy(), planes.spec)
