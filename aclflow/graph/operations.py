@@ -118,6 +118,7 @@ class Write(Operation):
 
     A sink that `sees_skipped` is also given the frames in which all of its values are skipped. One that
     `may_block` depends on something other than a local disk, so a run that is stopping does not wait long for it.
+    One that `reports_delays` bounds its waits and logs its own trouble, so the run does not warn that it is stalled.
     One that `reads_packets` copies the compressed video in `FrameInfo.metadata`, and with `reads_sound` the sound.
     One that `ignores_pictures` reads only their descriptions. One that is `per_source` keeps each source's output
     apart, so every worker process can have an instance of its own. One that `paces` is watched as it is written, so
@@ -133,6 +134,7 @@ class Write(Operation):
     appends: bool = False
     sees_skipped: bool = False
     may_block: bool = False
+    reports_delays: bool = False
     reads_packets: bool = False
     reads_sound: bool = False
     ignores_pictures: bool = False

@@ -6,7 +6,6 @@ from .analytics.zones import dwell as dwell
 from .colour.channels import combine_channels as combine_channels
 from .colour.channels import extract_channel as extract_channel
 from .colour.convert import convert as convert
-from .control.events import events as events
 from .control.functions import map as map
 from .control.functions import stateful as stateful
 from .control.gating import every as every
@@ -104,6 +103,7 @@ from .pointwise.lookup import lookup as lookup
 from .pointwise.thresholds import in_range as in_range
 from .pointwise.thresholds import threshold as threshold
 from .sinks.custom import write as write
+from .sinks.events import events as events
 from .sinks.files import write_jsonl as write_jsonl
 from .sinks.images import write_images as write_images
 from .sinks.publishing import publish as publish

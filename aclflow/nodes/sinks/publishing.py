@@ -119,7 +119,7 @@ def publish(
 
     operands = [each._presented() for each in streams.values()]
     is_live = add_node(Control(lambda: _is_live, reads=lambda *_: ()), operands, follows=[])
-    sink = Write(open_sink, may_block=True, ignores_pictures=not images)
+    sink = Write(open_sink, may_block=True, reports_delays=True, ignores_pictures=not images)
     made = add_sink(sink, [*operands, output(is_live, may_skip=True)])
     # All the nodes that this call has made share one dict of its arguments, which must not show a secret.
     options = cast("dict[str, object]", made.options)

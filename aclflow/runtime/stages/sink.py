@@ -60,7 +60,7 @@ class SinkWriter:
         self.stalled, self.closed = 0.0, threading.Event()
         self.may_block = operation.may_block or (operation.file is not None and is_stream(operation.file))
         self._node, self._factory, self._is_cut_short = node, factory, is_cut_short
-        self._workers, self._on_failure = workers, on_failure
+        self._workers, self._on_failure, self._reports_delays = workers, on_failure, operation.reports_delays
         self._is_saving = self._has_warned = self._is_stopping = self._is_closing = False
         self._save_at, self._warnings, self._drained = 0.0, WarningLimiter(), threading.Event()
         # The sink's thread writes these.
@@ -136,7 +136,7 @@ class SinkWriter:
     def _check_for_stall(self, now: float) -> None:
         blocked = 0.0 if (began := self._call_began) is None else now - began
         self.stalled = blocked if blocked > _STALL_SECONDS else 0.0
-        if blocked > _WARNING_SECONDS and not self._has_warned:
+        if blocked > _WARNING_SECONDS and not (self._has_warned or self._reports_delays):
             self._warnings.warn(
                 f"{self._node} is stalled: it has been blocked for {blocked:.0f} s, so the files that feed it "
                 "are waiting and the cameras are dropping frames"

@@ -123,10 +123,11 @@ def test_a_fast_file_loses_nothing(tmp_path, qos):
         assert values_in(late) == [299] and late[0].headers["retain"]
 
 
-def test_a_file_waits_for_a_slow_server():
+def test_a_file_waits_for_a_slow_server(monkeypatch, caplog):
+    monkeypatch.setattr("aclflow.runtime.stages.sink._WARNING_SECONDS", 0)
     with webhook(lambda _, closing: closing.wait(0.003) or 200) as (port, received):
         assert sent(f"http://127.0.0.1:{port}", range(40), queue_messages=2) == 0
-    assert values_in(received) == list(range(40))
+    assert values_in(received) == list(range(40)) and not caplog.text
 
 
 def test_messages_outlast_a_broker_that_is_absent_frozen_or_restarted(tmp_path, monkeypatch, caplog):

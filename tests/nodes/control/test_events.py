@@ -17,7 +17,7 @@ from aclflow import Graph, GraphError, Item, Param
 from aclflow import nodes as n
 from aclflow.graph.values import Datum, FrameInfo
 from aclflow.io.events.closing import EventClosingSink, Outstanding
-from aclflow.nodes.control import events as events_module
+from aclflow.nodes.sinks import events as events_module
 from tests.distributed.test_cluster import fleet  # noqa: F401
 from tests.support import finish, footage, stream
 from tests.support.brokers import webhook

@@ -28,8 +28,8 @@ from ..build import checks as check
 from ..build.checks import PathLike
 from ..build.construction import add_node, gated_by, node, output
 from ..build.stills import for_encoding
-from ..sinks.recording import clip_path
-from .gating import _is_true
+from ..control.gating import _is_true
+from .recording import clip_path
 
 _OWN_KEYS = "id", "state", "start", "end", "snapshot", "snapshot_error", "clip"
 _LEAST_GAP = 1.0  # seconds; with a shorter `quiet`, the usual time between two frames must not end an event
