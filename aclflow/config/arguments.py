@@ -75,6 +75,8 @@ class Arguments:
         if isinstance(default, Real | list | tuple | Mapping):
             self.defaults[name] = default
         for value in ([common.value] if common else []) + ([default] if name in self.defaults else []):
+            if isinstance(value, str):  # The parameter takes no text, which `check` reports.
+                continue
             try:
                 self.params[name] = Param(value, name=name)
             except GraphError:

@@ -68,6 +68,8 @@ def _points(name: str, value: object) -> Array:
 
 def _frozen(value: object) -> Any:
     """Returns a read-only copy of what a `Param` is given."""
+    if isinstance(value, str):
+        return str(value)
     if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
         return NamedArrays({name: _points(brief(name), each) for name, each in value.items()})
     if (array := _numbers(value)) is not None:
@@ -91,7 +93,8 @@ class Param:
     """Stands in for a number, or an array of a fixed shape, that can be changed between frames.
 
     It may also hold a polygon, a list of polygons, or a mapping from names to lists of points. Once it is given to a
-    node that takes those, the number of points, the number of polygons and the names may all change.
+    node that takes those, the number of points, the number of polygons and the names may all change. A param that
+    starts as a string always holds one, for `draw_text` or a function.
 
     With a `name`, it has a control on the live page. It has no operators: give it to a node as it is.
     Comparing it with a number is an error too; compare its `value`. Two params are equal only if they are the
@@ -108,6 +111,7 @@ class Param:
         self._checks: dict[Hashable, Callable[[Any], object]] = {}
         self._limits = -math.inf, math.inf  # for its slider
         self._shape = _shape_of(_frozen(value))  # None if it may change
+        self._is_text = isinstance(value, str)
         self._current = self._assignment(value)
 
     @property
@@ -122,6 +126,9 @@ class Param:
 
     def _assignment(self, value: object) -> Assignment:
         frozen = _frozen(value)
+        if isinstance(frozen, str) != self._is_text:
+            kind = "text" if self._is_text else "a number or an array of numbers"
+            raise GraphError(f"{self!r} holds {kind}, not {brief(value)}")
         if self._shape is not None and _shape_of(frozen) != self._shape:
             expected = f"an array of shape {self._shape}" if self._shape else "one number"
             raise GraphError(f"{self!r} holds {expected}, not {brief(value)}")

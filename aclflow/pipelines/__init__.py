@@ -16,6 +16,7 @@ from ..graph.stream import Stream
 from ..ir.network import Shape
 from ..nodes.build.checks import Numbers, PathLike
 from ..nodes.build.construction import node
+from ..nodes.build.polygons import Polygons
 from ..nodes.detection.labels import ranked_classes
 from ._counting import count
 from ._detecting import IMAGENET, find_objects
@@ -26,9 +27,21 @@ from ._model_outputs import classifier_of, embedding_of
 __all__ = ["classify", "count", "detect", "edges", "embed", "flow", "motion", "pose", "segment", "stabilize"]
 
 
-def motion(frames: Stream, threshold: float | Param = 25, min_area: float | Param = 200) -> dict[str, Stream]:
-    """Boxes round what moves in front of a fixed camera."""
-    boxes = n.blobs(n.foreground(frames, threshold), min_area=min_area, capacity=256)
+def motion(
+    frames: Stream,
+    threshold: float | Param = 25,
+    min_area: float | Param = 200,
+    *,
+    ignore: Polygons | Param | None = None,
+    shadows: bool = True,
+) -> dict[str, Stream]:
+    """Boxes round what moves in front of a fixed camera.
+
+    `ignore` is a polygon or a list of polygons in which nothing is reported. A point is `(x, y)` in fractions of the
+    frame. `shadows=False` leaves out moving shadows, as in `foreground`.
+    """
+    moving = n.foreground(frames, threshold, ignore=ignore, frame=frames, shadows=shadows)
+    boxes = n.blobs(moving, min_area=min_area, capacity=256)
     return {"video": n.draw_boxes(frames, boxes, thickness=3), "boxes": boxes}
 
 

@@ -120,7 +120,7 @@ def test_a_pipeline_from_a_file(clip, tmp_path):
         ("motion none.mp4", "'none.mp4': No such file"),
         ("motion scene.mp4 --output ./scene.mp4", "is also the input"),
         ("motion scene.mp4 --device cuda", "unknown device 'cuda'"),
-        ("motion scene.mp4 --set speed=3", "threshold or min_area"),
+        ("motion scene.mp4 --set speed=3", "threshold, min_area, ignore or shadows"),
         ("motion scene.mp4 --set threshold=high", "threshold='high'"),
         ("notion scene.mp4", "unknown pipeline 'notion'; use"),
         ("none.py:f scene.mp4", "no pipeline file 'none.py'"),

@@ -101,6 +101,20 @@ def test_a_text_that_changes_compiles_nothing(device):
     assert compiling.call_count == 1
 
 
+def test_a_param_may_hold_the_text():
+    caption, image = Param("Gate"), noise((30, 90, 3))
+    graph = Graph(drawn=n.draw_text(n.input("image"), caption, color=INK, background=None))
+    for caption.value in ("Yard 2", ""):
+        expected = written(image, caption.value, (0, 0), ImageFont.load_default(20))
+        same(graph.apply(image=image, device="cpu")["drawn"], expected, 1)
+    with pytest.raises(Error, match="holds text"):
+        caption.value = 3
+    with pytest.raises(Error, match="holds a number"):
+        Param(3).value = "3"
+    with pytest.raises(Error, match="use a number"):
+        n.foreground(n.input("image"), caption)
+
+
 def test_text_is_anchored_and_kept_in_the_picture(device):
     image = np.zeros((100, 200), "uint8")
 

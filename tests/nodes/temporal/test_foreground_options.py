@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 import pytest
 
-from aclflow import Graph, GraphError, Param
+from aclflow import Graph, GraphError, Param, pipelines
 from aclflow import nodes as n
 from tests.support import noise, on, same, stream
 
@@ -80,6 +80,20 @@ def test_moving_shadows_can_be_left_out(device, format):
     assert not without[32:].any()
     assert without[12:28, 32:48].mean() > 200
     same(without, masks("cpu")[1])
+
+
+def test_motion_passes_both_options_on():
+    def object_and_shadow(frame, x):
+        two_objects(frame, x)
+        frame[30:45, x : x + 60] = frame[30:45, x : x + 60] * 0.55
+
+    def boxes(**options):
+        found = stream(lambda s: pipelines.motion(s, **options)["boxes"], moving(object_and_shadow))[-1]
+        return found[["x", "y", "width", "height"]].tolist()
+
+    lower = [(0, 0.55), (1, 0.55), (1, 1), (0, 1)]
+    assert boxes() == [(30, 10, 60, 35), (30, 55, 30, 25)]
+    assert boxes(ignore=lower, shadows=False) == [(30, 10, 60, 20)]
 
 
 def test_a_wrong_polygon_is_refused():
