@@ -57,7 +57,9 @@ def _with_infinities(symbol: Symbol | None) -> Symbol | None:
     if symbol is None or not _exceeds_float16(symbol):
         return symbol
     greatest = np.finfo(np.float32).max
-    return symbol.derive("with infinities", lambda array: np.where(array == greatest, np.float32(np.inf), array))
+    return symbol.derive(
+        "with infinities", lambda array: np.where(array == greatest, np.float32(np.inf), array)
+    )
 
 
 @contextmanager
