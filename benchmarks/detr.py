@@ -47,9 +47,9 @@ def build(name, attention):
         model = transformers.RTDetrForObjectDetection(config)
 
     def normalise(layer, inputs):
-        layer.running_mean.copy_(inputs[0].mean((0, 2, 3)))
-        layer.running_var.fill_(inputs[0].var())
-        layer.weight.fill_(0.5)
+        # Centring would make a deep random network chaotic, so that no two roundings of it agree.
+        layer.running_var.fill_(inputs[0].square().mean())
+        layer.weight.fill_(1)
 
     module = Wrapper(model, ("logits", "pred_boxes"))
     hooks = [

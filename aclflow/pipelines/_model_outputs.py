@@ -23,7 +23,8 @@ from ._image_model import ImageModel
 
 _ULTRAFACE_SIZES = {8: (10, 16, 24), 16: (32, 48), 32: (64, 96), 64: (128, 192, 256)}  # by stride
 _BOXES = re.compile(r"(?i)box|loc|reg|dets")
-_EMBEDDINGS = ("image_embeds", "embedding", "embeddings", "pooler_output", "features")  # the most apt first
+# The names that embeddings have, the most apt first.
+_EMBEDDINGS = "image_embeds", "embedding", "embeddings", "pooler_output", "features", "last_hidden_state"
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ def detector_of(
     check_stated_task(model)
     anchors = _load_priors(priors) if isinstance(priors, str | os.PathLike) else priors
     shapes = net.output_shapes()
+    _check_not_backbone(shapes)
     everything = OutputOrigin(model, list(shapes))
     if everything.has("TopK", "NonMaxSuppression") and _is_list(everything, shapes, layout):
         return DetectorOutputs(END_TO_END, list(shapes), None, priors=anchors)
@@ -65,6 +67,14 @@ def detector_of(
     if anchors is None and model.ends_in_convolutions(outputs[1]):
         anchors = _ultraface_priors(net.size, outputs[1], chosen[1][-2])
     return DetectorOutputs(read, outputs, classes, model.ends_in_convolutions(outputs[0]), anchors)
+
+
+def _check_not_backbone(shapes: Mapping[str, Shape]) -> None:
+    """Refuses a model whose first output is named as an embedding, unless it also gives logits."""
+    if (first := next(iter(shapes))) in _EMBEDDINGS and "logits" not in shapes:
+        raise refusal(
+            "one that gives embeddings", f"it has the output {brief(first)}", "Use the embed pipeline"
+        )
 
 
 def _is_list(origin: OutputOrigin, shapes: Mapping[str, Shape], layout: str | None) -> bool:
@@ -139,10 +149,7 @@ def classifier_of(net: ImageModel) -> tuple[str, int]:
     shapes = net.output_shapes()
     first, shape = next(iter(shapes.items()))
     given = _given(shapes)
-    if not shapes.keys().isdisjoint((*_EMBEDDINGS[:-1], "last_hidden_state")) and "logits" not in shapes:
-        raise refusal(
-            "one that gives embeddings", f"it has the output {brief(first)}", "Use the embed pipeline"
-        )
+    _check_not_backbone(shapes)
     if len(shapes) > 1 and any(
         len(each) > 1 and each[-1] == 4 and each[:-1] != (1,) for each in shapes.values()
     ):
@@ -172,12 +179,12 @@ def embedding_of(net: ImageModel, name: str | None) -> tuple[str, Shape]:
         has_nms = OutputOrigin(net.model, list(shapes)).has("NonMaxSuppression")
         if (task := net.model.metadata.task) or "pred_boxes" in shapes or has_nms:
             raise refusal("a classifier" if task == "classify" else "a detector", _given(shapes), advice)
-        name = next((each for each in (*_EMBEDDINGS, "last_hidden_state") if each in shapes), None)
+        name = next((each for each in _EMBEDDINGS if each in shapes), None)
         if name is None and (len(shapes) > 1 or "logits" in shapes or net.model.gives_probabilities(*shapes)):
             raise refusal("a classifier or a detector", f"it gives {choices}", advice)
         name = name or next(iter(shapes))
         shape = shapes[name]
-        if name not in (*_EMBEDDINGS, "last_hidden_state") and math.prod(shape) != max(shape, default=1):
+        if name not in _EMBEDDINGS and math.prod(shape) != max(shape, default=1):
             raise refusal("a detector, or a model that gives a map", _given(shapes), advice)
     if not net.model.gives_floats(name) or not 1 <= len(shapes[name]) <= 4:
         raise GraphError(
