@@ -185,7 +185,7 @@ def test_the_systemd_unit_runs_a_command_that_exists():
     unit = configparser.ConfigParser(interpolation=None)
     unit.read(ROOT / "examples" / "aclflow.service")
     _, name, *words = shlex.split(unit["Service"]["ExecStart"])
-    assert get_command(app).commands[name].make_context(name, words).params["config"].endswith("site.toml")
+    assert get_command(app).commands[name].make_context(name, words).params["config"].name == "site.toml"
 
 
 def test_the_library_speaks_only_through_logging():
