@@ -6,6 +6,7 @@ once only reading the substreams, which stands for detection, and once also reco
 """
 
 import argparse
+import itertools
 import os
 import shutil
 import subprocess
@@ -120,10 +121,12 @@ def faults(source, folder, options):
     for camera in range(options.cameras):
         paths = sorted(folder.glob(f"{camera}-*.mp4"))
         places = [order.get(each, -2) for each in endings(paths, "video")]
-        wrong += sum((b - a) % len(order) != 1 for a, b in zip(places, places[1:], strict=False))
+        wrong += sum((b - a) % len(order) != 1 for a, b in itertools.pairwise(places))
         total += len(places)
         if len(places) < RATE * options.seconds or not endings(paths[:-1] or paths, "audio"):
-            raise SystemExit(f"the recording of camera {camera} in {folder.name} is incomplete")
+            raise SystemExit(
+                f"the recording of camera {camera} in {folder.name} has only {len(places)} frames, or no sound"
+            )
     return wrong, total
 
 

@@ -102,22 +102,27 @@ class Transaction:
     def save_clock(self) -> None:
         self._database.execute("UPDATE clock SET seconds = ?, boot = ?, uptime = ?, wall = ?", self._reading)
 
-    def add(self, path: Path, source: str, found: Fingerprint) -> int:
-        """Lists a file that is in use, and returns its id."""
-        name = os.fsencode(path.relative_to(self._folder))
-        row = name, source.encode(errors="replace"), self._limits, *found
-        added = self._database.execute("INSERT INTO segments VALUES (NULL, ?, ?, ?, NULL, ?, ?, ?, ?)", row)
-        return added.lastrowid or 0
+    def add(self, id: int | None, path: Path, source: str, found: Fingerprint, *, is_finished: bool) -> int:
+        """Lists a file under this id, or under a new one, and returns the id."""
+        name, finished = os.fsencode(path.relative_to(self._folder)), self.now if is_finished else None
+        row = id, name, source.encode(errors="replace"), self._limits, finished, *found
+        return (
+            self._database.execute("INSERT INTO segments VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
+            or 0
+        )
 
-    def update(self, id: int, found: Fingerprint, *, is_finished: bool) -> None:
+    def finish(self, id: int, found: Fingerprint) -> None:
         self._database.execute(
             "UPDATE segments SET finished = ?, size = ?, inode = ?, modified = ?, digest = ? WHERE id = ?",
-            (self.now if is_finished else None, *found, id),
+            (self.now, *found, id),
         )
         self.save_clock()
 
-    def remove(self, id: int) -> None:
-        self._database.execute("DELETE FROM segments WHERE id = ?", (id,))
+    def remove(self, id: int, path: Path) -> bool:
+        """Removes an entry, and returns whether its id is now free. In a new index, another file may have it."""
+        name = os.fsencode(path.relative_to(self._folder))
+        self._database.execute("DELETE FROM segments WHERE id = ? AND path = ?", (id, name))
+        return self._database.execute("SELECT 1 FROM segments WHERE id = ?", (id,)).fetchone() is None
 
     def total_size(self) -> int:
         found = self._database.execute("SELECT size FROM totals WHERE limits = ?", (self._limits,)).fetchone()

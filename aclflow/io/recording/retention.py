@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import os
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import lock_descriptor
@@ -15,7 +17,7 @@ from ...graph.errors import SinkError
 from ...system.warning_limiter import WarningLimiter
 from ..files import cannot_write
 from ..naming import PathPattern
-from .index import Entry, SegmentIndex, Transaction, UnusableIndex, fingerprint
+from .index import Entry, Fingerprint, SegmentIndex, Transaction, UnusableIndex, fingerprint
 from .settings import Limits
 
 _DAY = 86_400
@@ -40,6 +42,16 @@ def _is_in_use(path: Path) -> bool:
         os.close(descriptor)
 
 
+@dataclass(eq=False)
+class Segment:
+    """A file that a sink is writing. It `is_first` if it is its source's first in this run. `id` is its entry's."""
+
+    path: Path
+    source: str
+    is_first: bool
+    id: int | None = None
+
+
 class Retention:
     """Keeps a sink's segments within its limits, on a thread of its own. Any thread may call its methods.
 
@@ -52,6 +64,7 @@ class Retention:
         self._warnings, self._wake = WarningLimiter(), threading.Event()
         self._is_checked = self._is_closing = False
         self._failure: str | None = None  # of the present pass
+        self._notes: deque[tuple[Segment, Fingerprint | None, bool]] = deque()
         self._stuck_bytes = 0
         self._audited = 0  # the id at which the search for missing files goes on
         self._thread = threading.Thread(target=self._serve, name="aclflow retention", daemon=True)
@@ -82,29 +95,46 @@ class Retention:
             self._warnings.warn(error)
         self.error = error
 
-    def add(self, path: Path, source: str, *, is_first: bool) -> int | None:
-        """Lists a new file, which is locked, and returns its id if it has one. Raises a `SinkError` if the disk fails.
+    def note(self, segment: Segment, size: int | None) -> None:
+        """Has the index list the first `size` bytes of a file that is in use, or with None, a finished file.
 
-        The source's first file brings its earlier ones under this sink's limits, unless their sink is still running.
+        It does not wait for the index, since one commit can take a disk longer than a recording may be held up.
         """
-        with suppress(UnusableIndex), self._transaction() as index:
-            for limits in index.other_limits(source) if is_first else ():
-                if not any(_is_in_use(each.path) for each in index.unfinished(limits)):
-                    index.take_over(source, limits)
-            found = fingerprint(path, 0)
-            return found and index.add(path, source, found)
-        return None
-
-    def update(self, id: int, path: Path, size: int | None) -> None:
-        """Records the first `size` bytes of a file that is in use, or with None, that it is finished."""
-        # If this fails, a later pass finds the file as it finds those that a crash has left.
-        with suppress(UnusableIndex, SinkError), self._transaction() as index:
-            if found := fingerprint(path, size):
-                index.update(id, found, is_finished=size is None)
-            else:
-                index.remove(id)
-        if size is None:
+        with suppress(OSError):
+            self._notes.append((segment, fingerprint(segment.path, size), size is None))
             self._wake.set()
+
+    def store_notes(self) -> None:
+        """Puts all that has been noted in the index, in one commit. If the disk fails, the notes are kept."""
+        if not (notes := list(self._notes.copy())):
+            return
+        for segment, found, is_finished in notes:
+            if found and is_finished:  # The file must outlast a power cut, as its entry will.
+                with suppress(OSError), segment.path.open("rb") as file:
+                    os.fsync(file.fileno())
+        ids = {segment: segment.id for segment, _, _ in notes}
+        with suppress(UnusableIndex):
+            with self._transaction() as index:
+                for segment, found, is_finished in notes:
+                    if (id := ids[segment]) is None and segment.is_first:
+                        self._take_over(index, segment.source)
+                    if id is not None and not index.remove(id, segment.path):
+                        id = None
+                    if found is not None:
+                        ids[segment] = index.add(
+                            id, segment.path, segment.source, found, is_finished=is_finished
+                        )
+                index.save_clock()
+            for segment, id in ids.items():
+                segment.id = id
+        for _ in notes:
+            self._notes.popleft()
+
+    def _take_over(self, index: Transaction, source: str) -> None:
+        """Brings a source's earlier segments under this sink's limits, unless their own sink is still running."""
+        for limits in index.other_limits(source):
+            if not any(_is_in_use(each.path) for each in index.unfinished(limits)):
+                index.take_over(source, limits)
 
     def _serve(self) -> None:
         while True:
@@ -116,9 +146,13 @@ class Retention:
             self._wake.clear()
 
     def apply(self) -> None:
-        """Deletes what the limits do not keep."""
+        """Brings the index up to date, and deletes what the limits do not keep."""
         after: int | None = 0
         self._failure, self._stuck_bytes = None, 0
+        try:
+            self.store_notes()
+        except SinkError as error:  # Deleting may make room for them.
+            self._failure = str(error)
         try:
             while after is not None and self._index.path.exists():
                 with self._transaction() as index:
@@ -168,9 +202,9 @@ class Retention:
                 else:  # Newer files must not pay for one that cannot be deleted.
                     self._stuck_bytes += entry.fingerprint.size
         for entry in gone:
-            index.remove(entry.id)
+            index.remove(entry.id, entry.path)
         for id, found in left_over:
-            index.update(id, found, is_finished=True)
+            index.finish(id, found)
         return (last or after) if left_over else last
 
     def _missing(self, index: Transaction) -> list[Entry]:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-import os
 import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import av
@@ -22,7 +21,7 @@ from ..video.clip_file import CopiedClip, fits, open_clip
 from ..video.encoded_clip import EncodedClip
 from ..video.key_frames import KeyFrames, Layout
 from ..video.packet_buffer import PacketBuffer, StoredPacket
-from .retention import Retention
+from .retention import Retention, Segment
 from .sink import Recorder
 
 _FALLBACK_SUFFIXES = {"matroska": ".mkv", "mov": ".mov", "avi": ".avi"}  # by format, in the order of choice
@@ -81,7 +80,7 @@ class FileSeries:
         self._layout: Layout | None = None
         self._file: CopiedClip | EncodedClip | None = None
         self._path, self._start, self._latest = Path(), 0.0, -math.inf
-        self._id: int | None = None  # in the index
+        self._segment: Segment | None = None
         self._count = self._unsaved = 0  # the open file's frames, and those that a failed one has lost
         self._has_saved = self._is_over = self._lacks_sound = False
 
@@ -122,8 +121,7 @@ class FileSeries:
         if self._file is not None and not self._has_saved and self._file.file.saved_frames > 0:
             self._has_saved = True
             self._recorder.on_progress()
-            if self._retention is not None and self._id is not None:
-                self._retention.update(self._id, self._path, self._file.file.size)
+            self._note(self._file.file.size)
 
     def _write_video(self, is_last: bool) -> None:
         video, sound, recorder = self._video, self._sound, self._recorder
@@ -204,11 +202,15 @@ class FileSeries:
             with suppress(OSError):
                 self._path.unlink()
             raise
-        self._start, self._count, self._id = key_frame.time, 0, None
+        self._start, self._count = key_frame.time, 0
         self._has_saved = self._lacks_sound = False
         recorder.open_files += 1
-        if self._retention is not None:
-            self._id = self._retention.add(self._path, recorder.name, is_first=not recorder.use.files)
+        self._segment = Segment(self._path, recorder.name, is_first=not recorder.use.files)
+        self._note(0)
+
+    def _note(self, size: int | None) -> None:
+        if self._retention is not None and self._segment is not None:
+            self._retention.note(self._segment, size)
 
     def _close(self) -> None:
         file, recorder, path = self._file, self._recorder, self._path
@@ -216,25 +218,19 @@ class FileSeries:
             return
         self._file, saved = None, max(0, file.file.saved_frames)
         recorder.open_files -= 1
-
-        def keep_or_remove(failure: object, *_: object) -> None:
-            """Runs while the file is locked, so that no other process takes it for one that a crash has left."""
-            is_whole, is_kept = failure is None, False
+        is_whole = is_kept = False
+        try:
+            file.close()
+            is_whole = True
+        finally:
             self._unsaved = 0 if is_whole else self._count - saved
             with suppress(OSError):
-                if is_kept := bool((saved or is_whole) and path.stat().st_size):
-                    _store_on_disk(path)
-                else:
+                if not (is_kept := bool((saved or is_whole) and path.stat().st_size)):
                     path.unlink()
-            if self._retention is not None and self._id is not None:
-                self._retention.update(self._id, path, None)
             if is_kept:
                 recorder.use.files += 1
-                announcing.callback(recorder.sink.on_saved, path)
-
-        with ExitStack() as announcing:
-            file.file.before_unlocking.push(keep_or_remove)
-            file.close()
+                recorder.sink.on_saved(path)
+            self._note(None)
         if not self._has_saved and self._count:
             recorder.on_progress()
 
@@ -262,9 +258,3 @@ def report_failure(recorder: Recorder, buffer: PacketBuffer, error: av.FFmpegErr
         recorder.failure = reason
     recorder.on_pause(reason, buffer)
     recorder.retry_at = time.monotonic() + _RETRY_SECONDS
-
-
-def _store_on_disk(path: Path) -> None:
-    """Has a finished file outlast a power cut, as its entry in the index will."""
-    with path.open("rb") as file:
-        os.fsync(file.fileno())

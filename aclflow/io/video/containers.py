@@ -6,7 +6,7 @@ import io
 import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from fractions import Fraction
 from io import FileIO
 from operator import itemgetter
@@ -153,7 +153,6 @@ class VideoFile:
         self._held: list[av.Packet[Any]] = []  # the packets that the muxer has not written yet
         self._first_dts = Fraction(0)  # in seconds
         self._frames = 0
-        self.before_unlocking = ExitStack()  # `close` ends it once the file is complete
         self._fragment_count = 0  # including the one that is held
 
     def set_aspect(self, aspect: Fraction) -> None:
@@ -271,7 +270,7 @@ class VideoFile:
         return data
 
     def close(self) -> None:
-        with closing(self._output), self.before_unlocking:
+        with closing(self._output):
             try:
                 if self._destination.ignores_muxer:
                     self._write_held()

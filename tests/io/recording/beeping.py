@@ -1,5 +1,6 @@
 """Numbered videos that beep as frames 5, 15, 25 and so on are shown, as files and as cameras."""
 
+import itertools
 import threading
 import time
 from contextlib import suppress
@@ -58,7 +59,7 @@ def beep_errors(path):
 
 
 class Publisher:
-    """Sends ten seconds of video, 25 frames to a second, from when it is made."""
+    """Sends frames 0 to 249 again and again, 25 to a second."""
 
     def __init__(self, address, sound=None, began=None, **video):
         self.began, self._over = began, threading.Event()
@@ -69,14 +70,18 @@ class Publisher:
         while not self._over.wait(0.05):
             with suppress(av.FFmpegError), publishing(address) as container:
                 packets = packets_of(container, 250, 25, sound, **video)
+                stored = [(bytes(p), p.stream, p.pts, p.time_base, p.is_keyframe) for p in packets]
                 container.start_encoding()
                 self.began = self.began or time.monotonic()
-                for packet in packets:
-                    wait = self.began + packet.dts * packet.time_base - time.monotonic()
-                    if self._over.wait(max(0, wait)):
+                for turn, (data, stream, pts, tick, key) in (
+                    (k, p) for k in itertools.count() for p in stored
+                ):
+                    packet = av.Packet(data)
+                    packet.stream, packet.time_base, packet.is_keyframe = stream, tick, key
+                    packet.pts = packet.dts = pts + round(10 * turn / tick)
+                    if self._over.wait(max(0, self.began + packet.pts * tick - time.monotonic())):
                         return
                     container.mux(packet)
-                self._over.wait()
 
     def close(self):
         self._over.set()

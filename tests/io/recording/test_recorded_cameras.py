@@ -1,5 +1,6 @@
 """Recording from a real RTSP server."""
 
+import itertools
 import threading
 from contextlib import ExitStack, closing
 
@@ -11,7 +12,6 @@ from aclflow import nodes as n
 from aclflow.io.video import pictures
 from tests.io.recording.beeping import Publisher, beep_errors, sound_codec
 from tests.io.recording.test_segments import files, joined
-from tests.io.video.test_clips import span
 from tests.support.cameras import wait_until
 from tests.support.environment import missing
 from tests.support.footage import number_of, numbers_in, played
@@ -42,7 +42,7 @@ def test_a_camera_is_recorded_with_its_sound_while_its_decoder_is_stalled(
         wait_until(lambda: len(saved) >= 3)
         go_on.set()
     numbers = joined(numbers_in, saved)
-    assert saved == files(out) and numbers == span(numbers[0], numbers[-1])
+    assert saved == files(out) and numbers == [(numbers[0] + k) % 250 for k in range(len(numbers))]
     assert [sound_codec(each) for each in saved[:3]] == ["aac"] * 3
     assert max(joined(beep_errors, saved[1:3])) < 0.08 and played(saved[1])[0][1] == 0
     written = b"".join(bytes(each) + each.read_bytes() for each in out.iterdir())
@@ -75,7 +75,7 @@ def test_the_main_stream_is_saved_and_reconnects_by_itself(tmp_path, server, cap
         run = stack.enter_context(Graph(*sinks).run("cpu"))
 
         def read_until(condition):
-            assert any(condition() for _ in run)
+            assert any(condition() for _ in itertools.islice(run, 1500))
 
         read_until(lambda: recordings(run)[0].state == "recording")
         main.close()
@@ -87,5 +87,5 @@ def test_the_main_stream_is_saved_and_reconnects_by_itself(tmp_path, server, cap
         assert next(iter(run.stats().sources.values())).reconnects == 0
     assert [played(each)[0][2] for each in (*saved, *clips)] == [(96, 128), (64, 96), (64, 96)]
     numbers = numbers_in(clips[0])
-    assert numbers[0] <= events[0] and abs(numbers[-1] - events[0] - 10) <= 3
+    assert abs(len(numbers) - 1 - numbers.index(events[0]) - 10) <= 3
     assert "trying again" in caplog.text and PASSWORD not in caplog.text

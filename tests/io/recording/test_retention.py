@@ -11,7 +11,7 @@ import pytest
 from aclflow.io.naming import PathPattern
 from aclflow.io.output_file import OutputFile
 from aclflow.io.recording import ages
-from aclflow.io.recording.retention import Retention
+from aclflow.io.recording.retention import Retention, Segment
 from aclflow.io.recording.settings import Limits
 
 DAY = 86_400
@@ -50,13 +50,13 @@ def write(retention, path, source="door", finished=True):
     path.parent.mkdir(exist_ok=True)
     path.touch()
     file = OutputFile(path, "keep")
-    id = retention.add(path, source, is_first=True)
+    retention.note(segment := Segment(path, source, is_first=True), 0)
     file.start().write(path.name.encode().ljust(100))
-    if id is not None:
-        retention.update(id, path, 100)
+    retention.note(segment, 100)
     if finished:
         file.close()
-        retention.update(id, path, None)
+        retention.note(segment, None)
+    retention.store_notes()
     return file
 
 
@@ -91,6 +91,16 @@ def test_another_file_that_has_taken_a_listed_name_stays(tmp_path, finished, kin
     else:
         path.write_bytes(bytes(100))
     assert left(retention, tmp_path) == "a" and path.exists()
+
+
+def test_a_file_that_is_finished_before_its_index_is_told_stays_listed(tmp_path):
+    (path := tmp_path / "a.mp4").touch()
+    (writer := sink(tmp_path, most=1)).note(segment := Segment(path, "door", is_first=True), 0)
+    writer.store_notes()
+    path.write_bytes(bytes(100))
+    writer.note(segment, None)
+    assert left(sink(tmp_path, most=1), tmp_path) == "a"
+    assert left(writer, tmp_path) == ""
 
 
 def test_files_that_someone_removed_do_not_count(tmp_path):
