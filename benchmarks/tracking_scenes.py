@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from aclflow import DETECTION
+from aclflow import DETECTION, Graph, Item
+from aclflow import nodes as n
 
 WIDTH, HEIGHT = 1280, 720
 
@@ -220,6 +221,16 @@ def shots(scene, seed):
         if index % 45 < 45 - scene.drop and index % scene.every == 0 and random.random() < scene.keep:
             result.append(Shot(index, index / scene.fps, boxes, truth, int(visible.sum())))
     return result
+
+
+def track_ids(frames, device, **options):
+    """Returns the ids that `n.track` gives in each frame. The source's other frames are skipped with `when`."""
+    boxes, period = {each.index: each.boxes for each in frames}, frames[-1].time / frames[-1].index
+    indices = n.frames([Item(np.int32([[index]]), index * period) for index in range(frames[-1].index + 1)])
+    kept = n.when(n.map(lambda index: index.item() in boxes, indices), indices)
+    graph = Graph(tracks=n.track(n.map(lambda index: boxes[index.item()], kept), **options))
+    with graph.run(device, strict=True) as run:
+        return [frame["tracks"]["track_id"] for frame in run if frame.index in boxes]
 
 
 def idf1(frames, ids):

@@ -30,7 +30,7 @@ def looks_of(_: FrameInfo, boxes: Datum, embeddings: Datum | None) -> Datum:
     """
     count = len(boxes.data)
     looks = np.zeros((max(_LEAST_ROWS, 1 << (count - 1).bit_length()), LOOK_LENGTH + 1), np.int32)
-    if embeddings is not None:
+    if embeddings is not None and embeddings.data is not None and count:
         rows = from_foreign(embeddings.data)
         if not isinstance(rows, np.ndarray) or rows.dtype.kind not in "fiub" or rows.shape[:1] != (count,):
             given = f"{rows.dtype} of shape {rows.shape}" if isinstance(rows, np.ndarray) else brief(rows)

@@ -43,6 +43,7 @@ STEPS = 1 << 12  # overlaps and scores are whole multiples of 1 / STEPS
 LONGEST_UNSEEN = 30.0  # seconds; this and the other bounds keep every product finite
 MOST_VARIANCE, MOST_SPEED, MOST_SPREAD = 1e18, 1e7, 1e8
 LEAST_AGILITY, MOST_AGILITY = -5 * BIT, 12 * BIT
+VOTE, CALMING = BIT // 4, 3  # the most that an axis changes the agility in a frame, and its steady fall
 TURNING = 0.25  # the variance that a velocity gains in a second, over its square
 GROWTH = 0.2  # the usual change of size in a second, as a share
 # These variances are shares of the box's area.
@@ -148,8 +149,8 @@ def corrected(ahead: Array, centres: Array, extents: Array, is_strong: Array, se
     sample = np.minimum(jump * jump * 0.5 * (noise * inverse), 9 * jitter)
     learnt = np.where(is_settled & (ahead["missed"] == 0)[:, None], jitter + rate * (sample - jitter), jitter)
     tracks["jitter"] = np.maximum(learnt, areas(ahead["extent"]) * LEAST_JITTER)
-    votes = (np.clip(agreement * inverse, -1, 1) * (BIT // 4)).astype(np.int32)
-    tracks["agility"] += (_both(votes) - 1)[:, 0] * is_settled[:, 0]
+    votes = (np.clip(agreement * inverse, -1, 1) * VOTE).astype(np.int32)
+    tracks["agility"] += (_both(votes) - CALMING)[:, 0] * is_settled[:, 0]
     tracks["agility"] = tracks["agility"].clip(LEAST_AGILITY, MOST_AGILITY)
 
     # A first step that is longer than expected, or two large residuals in a row, show that the velocity is wrong.

@@ -54,6 +54,7 @@ LEAST_EXTENT, MOST_COORDINATE = 1e-3, 1e6
 BASE_GAIN = -2 * BIT
 WEAK_COST, TENTATIVE_COST, CLASS_COST = 2 * BIT, 1 * BIT, 1 * BIT
 UNPROVEN_COST = 4 * BIT  # for a track that has an id and no velocity yet, where a mistake would show at once
+PRIORITY = 4 * BIT  # of a confirmed track, where a tentative one wants the same box
 LEAST_BIRTHS = STEPS // 32
 FAIR_OVERLAP = STEPS // 5  # a pair that overlaps by more always gains something
 LOOK_REACH = 8 * BIT  # how much an embedding can make up for
@@ -62,6 +63,7 @@ LEAST_LOOK_DISTANCE = LOOK_NORM**2 // 100
 # These are percentages of the top score.
 STARTING_SHARE, STRONG_SHARE, LEAST_TRUSTED, MOST_TRUSTED = 30, 60, 35, 72
 CLUTTERED = STEPS // 10  # early losses for each frame, beyond which new tracks are doubted
+CLUTTER_MARGIN = 115  # a trusted score, as a percentage of the clutter's
 DOUBT = 4  # a doubted track needs this many times the hits
 CLEAR_OVERLAP, CLUTTERED_OVERLAP = STEPS // 20, STEPS // 4  # with less, a second sighting is no hit
 
@@ -153,6 +155,7 @@ class _Step:
         )
         allowed &= STEPS * shared >= settings.least * united
 
+        gain += PRIORITY * ((name > 0) & (gain > 0))
         order = np.lexsort((~is_hit, -gain, box))
         order = order[allowed[order]]
         order = order[np.arange(len(order)) - np.searchsorted(box[order], box[order]) < CHOICES]
@@ -243,14 +246,6 @@ class _Step:
         starts = is_new & (100 * self.scores >= STARTING_SHARE * top if settings.adapts else self.is_strong)
         has_track = starts | (self.is_valid & ~is_new)
 
-        trusted = min(
-            max(115 * source["clutter_score"] * self.is_cluttered, LEAST_TRUSTED * top), MOST_TRUSTED * top
-        )
-        is_doubted = (100 * tracks["best_score"] < trusted) & bool(settings.adapts)
-        needed = settings.min_hits * np.where(is_doubted, DOUBT, 1)
-        confirmed = np.flatnonzero(has_track & (tracks["name"] == 0) & (tracks["hits"] >= needed))
-        tracks["name"][confirmed] = last_id + 1 + np.arange(len(confirmed))
-
         is_unseen = self.is_alive.copy()
         is_unseen[track] = False
         unseen = old[is_unseen]
@@ -268,6 +263,19 @@ class _Step:
             source["clutter_score"] - 8, int(lost_early["best_score"].max(initial=0))
         )
         source["early_losses"] = _approach(source["early_losses"], STEPS * len(lost_early))
+
+        trusted = LEAST_TRUSTED * top
+        if source["early_losses"] > CLUTTERED:
+            trusted = min(
+                max(CLUTTER_MARGIN * source["clutter_score"], STRONG_SHARE * top), MOST_TRUSTED * top
+            )
+        is_doubted = (100 * tracks["best_score"] < trusted) & bool(settings.adapts)
+        needed = settings.min_hits * np.where(is_doubted, DOUBT, 1)
+        confirmed = np.flatnonzero(has_track & (tracks["name"] == 0) & (tracks["hits"] >= needed))
+        tracks["name"][confirmed] = last_id + 1 + np.arange(len(confirmed))
+
+        if not source["has_started"]:  # At first, a single early loss shows that the source is cluttered.
+            source["early_losses"], source["has_started"] = CLUTTERED, 1
         for name, among in (
             (("strong_births", self.is_strong), ("weak_births", ~self.is_strong)) if len(old) else ()
         ):
@@ -306,7 +314,7 @@ def update_tracks(
             then = source["last_index"], source["last_low"], source["last_high"]
             step = interval(now, then, source["period"], dating)
             source["period"] = step.period
-        source["has_started"], source["last_index"], source["last_low"], source["last_high"] = 1, *now
+        source["last_index"], source["last_low"], source["last_high"] = now
         last_id, found["track_id"] = min(int(ids_before[0]), most_ids), -1
         work = _Step(source, tracks, found[: settings.capacity], looks, step, settings)
         tracks, found["track_id"][: settings.capacity], given = work.advance(last_id)

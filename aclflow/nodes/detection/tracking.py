@@ -98,7 +98,7 @@ def track(
     def define(found: Tensor, *looks: Tensor) -> Tensor:
         def launches(_: Target) -> list[Launch]:
             source, constants = "".join(map(kernel_source, _KERNELS)), _constants(has_looks)
-            scratch = {"work": plain_spec((_WORK_WORDS * capacity,), INT)}
+            scratch = {"work": plain_spec((_WORK_WORDS * capacity + 1,), INT)}
             steps = [
                 ("rank_tracks", capacity, 64),
                 ("assign_boxes", 1, 1),
@@ -115,7 +115,7 @@ def track(
         inputs = {"boxes": found, "before": tracks.stored, "ids_before": ids.before}
         named, tracks.after, ids.after = routine(
             "track",
-            inputs | {"looks": each for each in looks},
+            inputs | ({"looks": looks[0]} if looks else {}),
             {"named": found.spec, "after": spec, "ids_after": ids.before.spec},
             scalars={
                 **clock.clock_scalars(),

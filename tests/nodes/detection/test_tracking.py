@@ -1,33 +1,44 @@
+from contextlib import closing
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from tracking_scenes import SCENES, Shot, shots, track_ids
 
-from aclflow import DETECTION, Graph, GraphError, Param
+from aclflow import DETECTION, Graph, GraphError, Item, Param
 from aclflow import nodes as n
+from aclflow.devices import catalog
 from aclflow.graph.operations import Read
 from aclflow.graph.protocols import GeneratorSource
 from aclflow.graph.spec import describe
 from aclflow.graph.stream import Node, Port, Stream
 from aclflow.graph.values import Capture, Datum
+from aclflow.ir.clock import CLOCK, OWN_TIME
 from aclflow.nodes.detection import tracking as _tracking
 from aclflow.runtime import records as run_records
+from aclflow.runtime.sources.clock import Reading
 from tests.support import finish, manual, on, stream
+from tests.support.batches import Plan, run_batch
+from tests.support.environment import require
 from tests.support.faults import CALLS, flaky_devices
+from tests.support.twins import twin
 
 
-def frame(*boxes):
+def frame(*boxes, score=0.5):
     """Boxes of 20 by 20, each given as (x, y) or (x, y, class)."""
-    return np.array([(x, y, 20, 20, sum(kind), 0.5, 77) for x, y, *kind in boxes], DETECTION)
+    return np.array([(x, y, 20, 20, sum(kind), score, 77) for x, y, *kind in boxes], DETECTION)
 
 
-def tracked(frames, device, **options):
+def tracked(frames, device, times=None, **options):
     def build(s):
         return n.track(n.map(lambda number: frames[int(number[0, 0])], s), **{"min_hits": 1} | options)
 
-    return stream(build, [np.full((1, 1), i, "int32") for i in range(len(frames))], device=device)
+    numbers = [Item(np.int32([[i]]), None if times is None else times[i]) for i in range(len(frames))]
+    return stream(build, numbers, device=device)
 
 
-def ids(frames, device, **options):
-    return [boxes["track_id"].tolist() for boxes in tracked(frames, device, **options)]
+def ids(frames, device, times=None, **options):
+    return [boxes["track_id"].tolist() for boxes in tracked(frames, device, times, **options)]
 
 
 def test_ids_follow_boxes_in_any_order_and_all_else_is_unchanged(device):
@@ -49,8 +60,9 @@ def test_a_moving_box_is_found_again_within_patience(device, gap, expected):
     assert ids(frames, device, patience=Param(4))[-1] == [expected]
 
 
-def test_the_greatest_overlap_wins_and_the_loser_takes_its_next_best(device):
-    assert ids([frame((0, 0), (14, 0)), frame((5, 0), (1, 0))], device) == [[1, 2], [2, 1]]
+def test_the_best_whole_assignment_wins_over_the_best_pair(device):
+    frames = [frame((0, 0), (14, 0)), frame((6, 0), (-8, 0))]
+    assert ids(frames, device, min_overlap=0.1) == [[1, 2], [2, 1]]
 
 
 def test_classes_and_slight_overlaps_are_not_matched(device):
@@ -79,6 +91,154 @@ def test_a_crowd_gets_the_same_ids_on_every_device(driver):
     expected = ids(frames, "cpu")
     assert ids(frames, driver) == expected
     assert all(len(set(each)) == len(each) for each in expected)
+
+
+@pytest.mark.heavy
+def test_the_most_boxes_all_competing_stay_within_llvmpipes_loops(driver):
+    random = np.random.default_rng(0)
+    frames = [frame(*random.uniform(0, 400, (4096, 2))) for _ in range(3)]
+    assert ids(frames, driver, capacity=4096) == ids(frames, "cpu", capacity=4096)
+
+
+def test_an_id_is_given_at_min_hits_and_a_passing_box_uses_none(device):
+    frames = [frame((200, 0), (0, 0)), frame((1, 0)), frame((2, 0), (90, 90)), *[frame((90, 90), (3, 0))] * 2]
+    assert ids(frames, device, min_hits=Param(3)) == [[-1, -1], [-1], [1, -1], [-1, 1], [2, 1]]
+
+
+@pytest.mark.parametrize("start_score", [None, 0.6])
+def test_a_weak_box_continues_a_track_after_the_strong_ones_and_starts_none(device, start_score):
+    weak = frame((0, 0), (100, 0), score=0.2)
+    frames = [frame((0, 0), score=0.9), weak, weak, np.concatenate([weak, frame((6, 0), score=0.9)])]
+    assert ids(frames, device, start_score=start_score) == [[1], [1, -1], [1, -1], [-1, -1, 1]]
+
+
+@pytest.mark.parametrize("score", [0, 0.1, 1, 900])
+def test_by_default_scores_of_any_level_start_tracks(score):
+    assert ids([frame((0, 0), score=score)] * 2, "cpu", min_hits=2) == [[-1], [1]]
+
+
+def test_a_change_of_class_matters_only_by_class(device):
+    frames = [frame((t, 0, t % 2)) for t in range(4)]
+    assert ids(frames, device) == [[1]] * 4
+    assert ids(frames, device, by_class=True) == [[1], [2], [1], [2]]
+
+
+def seen_at(indices, device, **options):
+    """The ids of a box that stands still, when only these frames of a source at 30 frames/s reach the node."""
+    shots = [Shot(index, index / 30, frame((0, 0)), None, 1) for index in indices]
+    return np.concatenate(track_ids(shots, device, min_hits=1, **options)).tolist()
+
+
+def test_a_track_lasts_until_the_next_frame_if_that_comes_within_two_seconds(device):
+    assert seen_at([0, 60, 121], device, patience=0) == [1, 1, 2]
+
+
+def test_patience_counts_skipped_frames(device):
+    assert seen_at([0, 71, 143], device, patience=70) == [1, 1, 2]
+
+
+@pytest.mark.parametrize("pause", [3, 3600, 2**30 / 1e6, 2**32 / 1e6, 1e9])
+def test_nobody_inherits_an_id_after_the_source_pauses(device, pause):
+    times = 1.7e9 + np.array([0, 0.04, 0.08, 0.08 + pause])
+    assert ids([frame((0, 0))] * 4, device, times) == [[1], [1], [1], [2]]
+
+
+def test_motion_follows_the_frames_own_times(device):
+    """After the long interval, another box stands where a step of one frame would have led."""
+    times = np.array([0, 1, 2, 4, 5, 6, 7, 22]) / 30 + 2**30 / 1e6 - 0.1
+    frames = [frame((240 * (time - times[0]), 0)) for time in times[:-1]] + [frame((64, 0), (176, 0))]
+    assert ids(frames, device, times)[-2:] == [[1], [2, 1]]
+
+
+@pytest.mark.parametrize("step", [0, -1, 1e-6, 1, 5])
+def test_times_that_mean_little_still_track(device, step):
+    frames = [frame((10 * t, 0), (130 - 10 * t, 3)) if t not in (6, 7) else frame() for t in range(14)]
+    found = ids(frames, device, [step * t for t in range(14)])
+    assert found[8:] == [found[5]] * 6
+
+
+def test_the_wait_between_calls_of_submit_is_not_motion(monkeypatch):
+    waited, time_at = [0.0], Reading.time_at
+    monkeypatch.setattr(Reading, "time_at", lambda *arguments: time_at(*arguments) + waited[0])
+    with Graph(tracks=n.track(n.input("boxes"), min_hits=1)).run("cpu") as run:
+        found = []
+        for t, wait in enumerate([0, 0, 0, 20, 0, 0.5, 3600]):
+            waited[0] += wait
+            found += run.submit(boxes=frame((10 * t, 0)))["tracks"]["track_id"].tolist()
+    assert found == [1] * 6 + [2]
+
+
+@pytest.mark.parametrize("copying", [False, True])
+def test_frames_with_different_times_share_their_launches(copying):
+    backend = catalog.resolve(twin(require("cl"), copying=True) if copying else require("cl"))
+    if backend.is_gpu and backend.allocator().shares_memory:
+        pytest.skip("each frame in shared memory is a buffer of its own")
+    plan = Plan(backend, lambda boxes: n.track(boxes, min_hits=1, capacity=8), frame((0, 0)))
+    sources = plan.bind(4)
+    with closing(backend.setup_context(2)) as context:
+        for moments in ([(7, 0)] * 4, [(8, 1), (97, 90), (97, 1), (8, 90)]):
+            for source, (index, time) in zip(sources, moments, strict=True):
+                job = source.load(frame((0, 0)))
+                now = dict(zip(CLOCK, (index, time * 33_333, 0, OWN_TIME), strict=True))
+                job.arguments = plan.arguments(fresh=index == 7) | now
+            run_batch(context, [source.job for source in sources])
+            found = [source.take()[0] for source in sources]
+        assert context.saved_launches == 2 * 3 * plan.launches == 18
+    assert [each["track_id"].item() for each in found] == [1, 2, 1, 2]
+
+
+def with_looks(frames, looks, device):
+    def build(s):
+        embeddings = n.map(lambda number: looks[number.item()], s)
+        return n.track(n.map(lambda number: frames[number.item()], s), appearance=embeddings, min_hits=1)
+
+    found = stream(build, [np.int32([[i]]) for i in range(len(frames))], device=device)
+    return [each["track_id"].tolist() for each in found]
+
+
+@pytest.mark.parametrize("length", [3, 1000])
+def test_embeddings_tell_apart_those_who_turn_back_while_hidden(device, length):
+    random, places = np.random.default_rng(0), [*range(0, 40, 4), *[None] * 4, 40, 36, 32]
+    people = 5 + 3 * random.normal(size=(2, length))
+    frames = [frame() if x is None else frame((x, 0), (96 - x, 0)) for x in places]
+    looks = [(people + random.normal(0, 0.1, people.shape))[: len(each)] for each in frames]
+    looks[3], looks[5] = None, looks[5] * np.nan
+    assert ids(frames, "cpu")[-1] == [2, 1]
+    assert with_looks(frames, looks, device)[-3:] == [[1, 2]] * 3
+
+
+def test_a_crowd_with_embeddings_gets_the_same_ids_on_every_device(driver):
+    frames, random = shots(replace(SCENES["crowd"], frames=25, false=0), 0), np.random.default_rng(0)
+    people, boxes = random.normal(size=(70, 16)), [each.boxes for each in frames]
+    looks = [people[each.truth] + random.normal(0, 0.4, (len(each.truth), 16)) for each in frames]
+    assert with_looks(boxes, looks, driver) == with_looks(boxes, looks, "cpu") != ids(boxes, "cpu")
+
+
+def test_a_network_on_crops_gives_the_embeddings(device):
+    pictures = np.zeros((17, 20, 120, 3), "uint8")
+    for picture, x in zip(pictures, [*range(0, 40, 4), *[None] * 4, 38, 36, 32], strict=True):
+        if x is not None:
+            picture[:, x : x + 19, 0] = picture[:, 96 - x : 115 - x, 1] = 255
+
+    def build(s):
+        boxes = n.blobs(n.convert(s, "gray"))
+        colours = n.nn.reduce(n.crops(s, boxes, width=4, height=4), "mean", axis=(2, 3))
+        return n.track(boxes, appearance=colours)
+
+    assert stream(build, list(pictures), device=device)[-1]["track_id"].tolist() == [1, 2]
+
+
+def test_embeddings_must_match_the_boxes():
+    with pytest.raises(GraphError, match=r"a row of numbers for each of 1 boxes, and is .* \(2, 4\)"):
+        with_looks([frame((0, 0))], [np.ones((2, 4))], "cpu")
+
+
+@pytest.mark.parametrize(
+    "option", [{"min_hits": 0}, {"by_class": "yes"}, {"start_score": "a"}, {"appearance": 3}]
+)
+def test_bad_options_are_refused(option):
+    with pytest.raises(GraphError, match=next(iter(option))):
+        n.track(n.input("boxes"), **option)
 
 
 @on("cl")
@@ -123,7 +283,9 @@ def test_ids_go_on_after_a_change_of_size(device, options):
 
 def test_ids_go_on_when_plans_are_dropped_for_memory():
     def run(sides, **options):
-        graph = Graph(boxes=n.track(n.blobs(n.frames([squares(1, side) for side in sides])), min_hits=1, capacity=64))
+        graph = Graph(
+            boxes=n.track(n.blobs(n.frames([squares(1, side) for side in sides])), min_hits=1, capacity=64)
+        )
         frames, stats, _ = finish(graph, **options)
         return [each["boxes"]["track_id"].item() for each in frames], stats.devices["cpu"]
 
