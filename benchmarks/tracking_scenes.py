@@ -83,23 +83,30 @@ SCENES = {
     "half a second dropped": Scene(drop=15, jitter=0.04),
     "70% of frames dropped": Scene(keep=0.3, frames=300, jitter=0.04, speed=(60, 240), paths="bouncing"),
     "every tenth frame": Scene(every=10, frames=500, paths="bouncing"),
+    "motorway": Scene(
+        paths="lanes", width=(60, 140), aspect=(0.5, 0.8), speed=(300, 700), objects=30, occlusion=True
+    ),
+    "bouncing balls": Scene(paths="bouncing", width=(20, 40), aspect=(1, 1), speed=(150, 450), gap=(2, 8)),
+    "stray boxes": Scene(outliers=0.08, jitter=0.04, objects=20),
 }
 
 # The tracker's constants were chosen without these.
 HELD_OUT = {
-    "motorway": Scene(
-        paths="lanes", width=(60, 140), aspect=(0.5, 0.8), speed=(300, 700), objects=30, occlusion=True
-    ),
     "dancers": Scene(sway=90, width=(70, 110), speed=(0, 40), objects=12, occlusion=True, jitter=0.03),
-    "bouncing balls": Scene(paths="bouncing", width=(20, 40), aspect=(1, 1), speed=(150, 450), gap=(2, 8)),
     "shaking camera": Scene(shake=6, objects=25, jitter=0.03),
     "standing crowd": Scene(speed=(0, 8), wander=3, objects=60, frames=120, jitter=0.07, misses=0.2),
-    "stray boxes": Scene(outliers=0.08, jitter=0.04, objects=20),
     "poor detector": Scene(scores=(0.25, 0.9), misses=0.3, jitter=0.07, false=2, false_life=5, flicker=0.1),
     "12 frames/s, all at once": Scene(
         fps=12, paths="edges", objects=40, turns=0.2, stops=0.1, occlusion=True, false=1, jitter=0.05, pan=60
     ),
     "a crowd with dropped frames": Scene(objects=45, drop=12, keep=0.7, jitter=0.05, occlusion=True),
+    "passers-by behind pillars": Scene(
+        paths="edges", objects=40, speed=(120, 260), gap=(10, 25), jitter=0.05
+    ),
+    "small boxes, brief visits": Scene(
+        width=(16, 32), life=(25, 70), objects=50, gap=(4, 12), shift=1.5, false=1
+    ),
+    "players": Scene(fps=25, objects=22, turns=0.5, stops=0.2, pan=150, speed=(60, 220), occlusion=True),
 }
 
 

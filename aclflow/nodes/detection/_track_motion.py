@@ -48,6 +48,7 @@ TURNING = 0.25  # the variance that a velocity gains in a second, over its squar
 GROWTH = 0.2  # the usual change of size in a second, as a share
 # These variances are shares of the box's area.
 LEAST_JITTER, LEAST_SPREAD, FIRST_SPREAD = 1e-4, 1e-3, 0.09
+SWERVE_COST = 3 * BIT  # of leaving the predicted path
 REACH = 100.0  # a box is not considered beyond this many variances, unless it overlaps
 
 
@@ -99,7 +100,7 @@ def _extent_spread(ahead: Array) -> Array:
 def _surprise(squares: Array, spread: Array, inverse_freedom: float) -> tuple[Array, Array]:
     """Returns the two terms of the logarithm of Student's density in two dimensions: the distance and the spread."""
     volume = areas(spread)
-    whole = volume + _both(squares * spread[:, ::-1]) * inverse_freedom
+    whole = volume + _both(np.minimum(squares, MOST_VARIANCE) * spread[:, ::-1]) * inverse_freedom
     return (logarithm(whole) - logarithm(volume))[:, 0], logarithm(volume)[:, 0]
 
 
@@ -123,6 +124,9 @@ def near_pairs(centres: Array, extents: Array, ahead: Array) -> Pairs:
     spread = np.minimum((ahead["centre_variance"] + ahead["jitter"]) * scale + LEAST_SPREAD, MOST_SPREAD)
     spread = np.maximum(spread, np.float32(FIRST_SPREAD) * (ahead["sightings"] == 1)[:, None])
     reach = spread * area * REACH + ahead["extent"] * ahead["extent"]
+    travel = ahead["velocity"] * ahead["unseen"][:, None]
+    travelled = _both(travel * travel)
+    reach += 6 * travelled
     across, down = (centres[:, None, axis] - ahead["centre"][:, axis] for axis in range(2))
     box, track = np.nonzero((across * across <= reach[:, 0]) & (down * down <= reach[:, 1]))
 
@@ -131,7 +135,14 @@ def near_pairs(centres: Array, extents: Array, ahead: Array) -> Pairs:
     distance, volume = _surprise(offset * offset * scale, spread[track], 0.25)
     extent_spread = np.minimum(_extent_spread(ahead)[track] * scale, MOST_SPREAD)
     misfit, extent_volume = _surprise(change * change * scale, extent_spread, 0.125)
-    cost = (7 * distance + volume + 8 * misfit + extent_volume) >> 1
+    # The object may instead have stopped, or set off in any direction from where it was last seen.
+    back, wide = (
+        offset + travel[track],
+        np.minimum(spread[track] + travelled[track] * scale * 0.5, MOST_SPREAD),
+    )
+    far, wide_volume = _surprise(back * back * scale, wide, 0.125)
+    placed = np.minimum(7 * distance + volume, 14 * far + wide_volume + 2 * SWERVE_COST)
+    cost = (placed + 8 * misfit + extent_volume) >> 1
     shared = areas(np.maximum(np.minimum((seen + hoped) * 0.5 - abs(offset), np.minimum(seen, hoped)), 0))
     return Pairs(box, track, cost, shared[:, 0], (areas(seen) + area[track] - shared)[:, 0])
 

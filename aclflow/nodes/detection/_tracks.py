@@ -33,10 +33,10 @@ SOURCE = np.dtype(
     [
         (name, "i4")
         for name in (
-            *("track_count", "has_started", "last_index", "last_low", "last_high", "period"),
+            *("track_count", "age", "last_index", "last_low", "last_high", "period"),
             "top_score",  # the highest of late
             "clutter_score",  # the highest of late among tracks that were lost as soon as they began
-            *("strong_births", "weak_births", "early_losses"),  # for each frame, in 1 / STEPS
+            *("strong_births", "weak_births", "early_losses", "arrivals"),  # for each frame, in 1 / STEPS
             *("jitter_prior", "extent_prior", "speed_prior", "agility_prior", "look_prior"),
         )
     ]
@@ -55,14 +55,18 @@ BASE_GAIN = -2 * BIT
 WEAK_COST, TENTATIVE_COST, CLASS_COST = 2 * BIT, 1 * BIT, 1 * BIT
 UNPROVEN_COST = 4 * BIT  # for a track that has an id and no velocity yet, where a mistake would show at once
 PRIORITY = 4 * BIT  # of a confirmed track, where a tentative one wants the same box
+TURNOVER, SPARE_TRACKS = 96, 10  # the weight of the arrivals for each track, and tracks added to their count
 LEAST_BIRTHS = STEPS // 32
-FAIR_OVERLAP = STEPS // 5  # a pair that overlaps by more always gains something
+FAIR_OVERLAP = (
+    STEPS // 10
+)  # a pair that overlaps by more gains something, unless the object has probably left
 LOOK_REACH = 8 * BIT  # how much an embedding can make up for
-LEAST_LOOK_DISTANCE = LOOK_NORM**2 // 100
+LEAST_LOOK_DISTANCE = LOOK_NORM**2 // 1000
 
 # These are percentages of the top score.
 STARTING_SHARE, STRONG_SHARE, LEAST_TRUSTED, MOST_TRUSTED = 30, 60, 35, 72
 CLUTTERED = STEPS // 10  # early losses for each frame, beyond which new tracks are doubted
+YOUNG = 4  # the frames that it takes to tell whether a source is cluttered
 CLUTTER_MARGIN = 115  # a trusted score, as a percentage of the clutter's
 DOUBT = 4  # a doubted track needs this many times the hits
 CLEAR_OVERLAP, CLUTTERED_OVERLAP = STEPS // 20, STEPS // 4  # with less, a second sighting is no hit
@@ -144,11 +148,16 @@ class _Step:
         births = np.where(is_strong, source["strong_births"], source["weak_births"]) + LEAST_BIRTHS
         cost += logarithm(births) - 12 * BIT + logarithm(sightings + 4 * missed) - logarithm(sightings)
         cost += WEAK_COST * ~is_strong + CLASS_COST * differs
-        cost += np.where(name == 0, TENTATIVE_COST, UNPROVEN_COST * (sightings == 1))
+        was_weak = 100 * self.old["best_score"][track] < STRONG_SHARE * source["top_score"]
+        cost += np.where(name == 0, TENTATIVE_COST + WEAK_COST * was_weak, UNPROVEN_COST * (sightings == 1))
+        # The more often objects come and go, the likelier it is that an unseen one has left.
+        turnover = min(source["arrivals"] * TURNOVER // (len(self.old) + SPARE_TRACKS), 16 * STEPS)
+        has_left = (np.minimum(missed + 1, 256) * turnover) >> 4
+        cost += logarithm(BIT + has_left) - 8 * BIT
         overlap = (shared * reciprocal(united) * STEPS).astype(np.int32)
+        surplus = overlap - np.minimum(FAIR_OVERLAP + 8 * has_left, STEPS // 2)
         reach = 0 if self.looks is None else LOOK_REACH
-        gain = np.maximum(BASE_GAIN - cost, -reach * (overlap <= FAIR_OVERLAP))
-        gain += np.maximum(overlap - FAIR_OVERLAP, 0) >> 3
+        gain = np.where(surplus > 0, np.maximum(BASE_GAIN - cost, 0) + 1 + (surplus >> 3), BASE_GAIN - cost)
         is_hit = (sightings > 1) | (overlap >= (CLUTTERED_OVERLAP if self.is_cluttered else CLEAR_OVERLAP))
         allowed = (
             (gain > -reach) & self.is_valid[box] & self.is_alive[track] & ~(differs & bool(settings.by_class))
@@ -265,7 +274,7 @@ class _Step:
         source["early_losses"] = _approach(source["early_losses"], STEPS * len(lost_early))
 
         trusted = LEAST_TRUSTED * top
-        if source["early_losses"] > CLUTTERED:
+        if source["early_losses"] > CLUTTERED or source["age"] < YOUNG:
             trusted = min(
                 max(CLUTTER_MARGIN * source["clutter_score"], STRONG_SHARE * top), MOST_TRUSTED * top
             )
@@ -274,8 +283,9 @@ class _Step:
         confirmed = np.flatnonzero(has_track & (tracks["name"] == 0) & (tracks["hits"] >= needed))
         tracks["name"][confirmed] = last_id + 1 + np.arange(len(confirmed))
 
-        if not source["has_started"]:  # At first, a single early loss shows that the source is cluttered.
-            source["early_losses"], source["has_started"] = CLUTTERED, 1
+        arrivals = min(STEPS * len(confirmed), 4 * source["arrivals"] + 2 * STEPS)
+        source["arrivals"] += (arrivals - source["arrivals"]) >> 5
+        source["age"] = min(source["age"] + 1, YOUNG)
         for name, among in (
             (("strong_births", self.is_strong), ("weak_births", ~self.is_strong)) if len(old) else ()
         ):
@@ -310,7 +320,7 @@ def update_tracks(
     ids_after[:] = ids_before
     if total >= 0:  # Otherwise the frame has failed.
         now, step = (frame_index, time_low, time_high), Interval(1, USUAL_PERIOD, True, USUAL_PERIOD)
-        if source["has_started"]:
+        if source["age"]:
             then = source["last_index"], source["last_low"], source["last_high"]
             step = interval(now, then, source["period"], dating)
             source["period"] = step.period
