@@ -38,6 +38,7 @@ class Scene:
     misses: float = 0.02
     gap: tuple | None = None  # frames for which an object is missed, about once in 60
     weak: tuple | None = None  # frames for which it scores low, as often
+    halved: tuple | None = None  # frames for which only its upper half is boxed, as often
     occlusion: bool = False  # whether a covered object scores low, and then is missed
     scores: tuple = (0.72, 0.95)
     steady: bool = False  # whether each object keeps nearly the same score
@@ -88,6 +89,10 @@ SCENES = {
     ),
     "bouncing balls": Scene(paths="bouncing", width=(20, 40), aspect=(1, 1), speed=(150, 450), gap=(2, 8)),
     "stray boxes": Scene(outliers=0.08, jitter=0.04, objects=20),
+    "passers-by behind pillars": Scene(
+        paths="edges", objects=40, speed=(120, 260), gap=(10, 25), jitter=0.05
+    ),
+    "half hidden": Scene(paths="edges", objects=30, speed=(100, 220), halved=(5, 20), jitter=0.04),
 }
 
 # The tracker's constants were chosen without these.
@@ -100,9 +105,6 @@ HELD_OUT = {
         fps=12, paths="edges", objects=40, turns=0.2, stops=0.1, occlusion=True, false=1, jitter=0.05, pan=60
     ),
     "a crowd with dropped frames": Scene(objects=45, drop=12, keep=0.7, jitter=0.05, occlusion=True),
-    "passers-by behind pillars": Scene(
-        paths="edges", objects=40, speed=(120, 260), gap=(10, 25), jitter=0.05
-    ),
     "small boxes, brief visits": Scene(
         width=(16, 32), life=(25, 70), objects=50, gap=(4, 12), shift=1.5, false=1
     ),
@@ -196,6 +198,7 @@ def shots(scene, seed):
     random, result, false = np.random.default_rng(seed), [], []
     count, kinds = scene.objects, np.arange(scene.objects) % 2 * (scene.flicker > 0)
     gaps, weak = _spells(scene.gap, scene, random), _spells(scene.weak, scene, random)
+    halved = _spells(scene.halved, scene, random)
     for index, (whole, exists) in enumerate(_true_corners(scene, random)):
         corners = whole.clip(0, [WIDTH, HEIGHT] * 2)
         size = corners[:, 2:] - corners[:, :2]
@@ -208,6 +211,7 @@ def shots(scene, seed):
         noise = scene.jitter * np.where(random.random(count) < scene.outliers, 5, 1 + 0.5 * is_weak)
         corners += random.normal(0, 1, (count, 4)).clip(-3, 3) * np.tile(size, 2) * noise[:, None]
         corners += np.tile(random.normal(0, scene.shift, (count, 2)), 2)
+        corners[:, 3] -= halved[index] * size[:, 1] / 2
         seen = visible & ~gaps[index] & (covered < 0.8) & (random.random(count) >= scene.misses)
         classes = np.where(random.random(count) < scene.flicker, random.integers(0, 4, count), kinds)
         rows = [

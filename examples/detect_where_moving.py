@@ -52,9 +52,8 @@ def watch(frames, model, **settings):
             if frame["tracks"] is None:
                 print(frame.index, "still")
             else:
-                print(
-                    frame.index, *(f"#{t['track_id']} at {t['x']:.0f}, {t['y']:.0f}" for t in frame["tracks"])
-                )
+                confirmed = frame["tracks"][frame["tracks"]["track_id"] > 0]
+                print(frame.index, *(f"#{t['track_id']} at {t['x']:.0f}, {t['y']:.0f}" for t in confirmed))
 
 
 if len(sys.argv) == 3:

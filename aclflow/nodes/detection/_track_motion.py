@@ -49,6 +49,7 @@ GROWTH = 0.2  # the usual change of size in a second, as a share
 # These variances are shares of the box's area.
 LEAST_JITTER, LEAST_SPREAD, FIRST_SPREAD = 1e-4, 1e-3, 0.09
 SWERVE_COST = 3 * BIT  # of leaving the predicted path
+ALIGNED = 0.65
 REACH = 100.0  # a box is not considered beyond this many variances, unless it overlaps
 
 
@@ -108,7 +109,8 @@ class Pairs(NamedTuple):
     """The pairs of a box and a track that are near each other.
 
     `cost` is the negative logarithm of the box's likelihood. `shared` and `united` are the areas of the
-    intersection and the union of the box and the predicted one.
+    intersection and the union of the box and the predicted one. They are aligned if they nearly agree along one
+    axis, as when an object's legs are hidden.
     """
 
     box: Array
@@ -116,6 +118,7 @@ class Pairs(NamedTuple):
     cost: Array
     shared: Array
     united: Array
+    is_aligned: Array
 
 
 def near_pairs(centres: Array, extents: Array, ahead: Array) -> Pairs:
@@ -143,8 +146,9 @@ def near_pairs(centres: Array, extents: Array, ahead: Array) -> Pairs:
     far, wide_volume = _surprise(back * back * scale, wide, 0.125)
     placed = np.minimum(7 * distance + volume, 14 * far + wide_volume + 2 * SWERVE_COST)
     cost = (placed + 8 * misfit + extent_volume) >> 1
-    shared = areas(np.maximum(np.minimum((seen + hoped) * 0.5 - abs(offset), np.minimum(seen, hoped)), 0))
-    return Pairs(box, track, cost, shared[:, 0], (areas(seen) + area[track] - shared)[:, 0])
+    sides = np.maximum(np.minimum((seen + hoped) * 0.5 - abs(offset), np.minimum(seen, hoped)), 0)
+    shared, is_aligned = areas(sides), (sides >= ALIGNED * np.maximum(seen, hoped)).any(1)
+    return Pairs(box, track, cost, shared[:, 0], (areas(seen) + area[track] - shared)[:, 0], is_aligned)
 
 
 def corrected(ahead: Array, centres: Array, extents: Array, is_strong: Array, seconds: Array) -> Array:

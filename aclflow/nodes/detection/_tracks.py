@@ -36,7 +36,13 @@ SOURCE = np.dtype(
             *("track_count", "age", "last_index", "last_low", "last_high", "period"),
             "top_score",  # the highest of late
             "clutter_score",  # the highest of late among tracks that were lost as soon as they began
-            *("strong_births", "weak_births", "early_losses", "arrivals"),  # for each frame, in 1 / STEPS
+            *(
+                "strong_births",
+                "weak_births",
+                "early_losses",
+                "arrivals",
+                "returns",
+            ),  # for each frame, in 1 / STEPS
             *("jitter_prior", "extent_prior", "speed_prior", "agility_prior", "look_prior"),
         )
     ]
@@ -56,6 +62,9 @@ WEAK_COST, TENTATIVE_COST, CLASS_COST = 2 * BIT, 1 * BIT, 1 * BIT
 UNPROVEN_COST = 4 * BIT  # for a track that has an id and no velocity yet, where a mistake would show at once
 PRIORITY = 4 * BIT  # of a confirmed track, where a tentative one wants the same box
 TURNOVER, SPARE_TRACKS = 96, 10  # the weight of the arrivals for each track, and tracks added to their count
+RETURN_WEIGHT, LEAST_ABSENCE = 4, 3  # a track that returns after missing 3 frames cancels 4 arrivals
+# The most that FAIR_OVERLAP rises to: for a track just seen that is new or aligned with the box, and for any other.
+LIKELY_OVERLAP, AMPLE_OVERLAP = STEPS // 5, STEPS // 2
 LEAST_BIRTHS = STEPS // 32
 FAIR_OVERLAP = (
     STEPS // 10
@@ -140,7 +149,7 @@ class _Step:
     def candidates(self) -> tuple[Array, Array, Array, Array]:
         """Returns the best pairs of each box, best first: their boxes, tracks and gains, and which would be hits."""
         source, settings = self.source, self.settings
-        box, track, cost, shared, united = near_pairs(self.centres, self.extents, self.ahead)
+        box, track, cost, shared, united, is_aligned = near_pairs(self.centres, self.extents, self.ahead)
         missed, sightings, name, kind = (
             self.old[each][track] for each in ("missed", "sightings", "name", "kind")
         )
@@ -151,11 +160,14 @@ class _Step:
         was_weak = 100 * self.old["best_score"][track] < STRONG_SHARE * source["top_score"]
         cost += np.where(name == 0, TENTATIVE_COST + WEAK_COST * was_weak, UNPROVEN_COST * (sightings == 1))
         # The more often objects come and go, the likelier it is that an unseen one has left.
-        turnover = min(source["arrivals"] * TURNOVER // (len(self.old) + SPARE_TRACKS), 16 * STEPS)
+        arrivals = max(source["arrivals"] - RETURN_WEIGHT * source["returns"], 0)
+        turnover = min(arrivals * TURNOVER // (len(self.old) + SPARE_TRACKS), 16 * STEPS)
         has_left = (np.minimum(missed + 1, 256) * turnover) >> 4
         cost += logarithm(BIT + has_left) - 8 * BIT
         overlap = (shared * reciprocal(united) * STEPS).astype(np.int32)
-        surplus = overlap - np.minimum(FAIR_OVERLAP + 8 * has_left, STEPS // 2)
+        is_likely = (missed < LEAST_ABSENCE) & (is_aligned | (sightings < 3))
+        ample = np.where(is_likely, LIKELY_OVERLAP, AMPLE_OVERLAP)
+        surplus = overlap - np.minimum(FAIR_OVERLAP + 8 * has_left, ample)
         reach = 0 if self.looks is None else LOOK_REACH
         gain = np.where(surplus > 0, np.maximum(BASE_GAIN - cost, 0) + 1 + (surplus >> 3), BASE_GAIN - cost)
         is_hit = (sightings > 1) | (overlap >= (CLUTTERED_OVERLAP if self.is_cluttered else CLEAR_OVERLAP))
@@ -285,6 +297,8 @@ class _Step:
 
         arrivals = min(STEPS * len(confirmed), 4 * source["arrivals"] + 2 * STEPS)
         source["arrivals"] += (arrivals - source["arrivals"]) >> 5
+        returns = int(np.count_nonzero(old["missed"][track] >= LEAST_ABSENCE))
+        source["returns"] += (STEPS * returns - source["returns"]) >> 6
         source["age"] = min(source["age"] + 1, YOUNG)
         for name, among in (
             (("strong_births", self.is_strong), ("weak_births", ~self.is_strong)) if len(old) else ()

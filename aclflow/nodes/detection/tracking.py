@@ -31,7 +31,7 @@ _LAST_ID = 2_000_000_000  # low enough that int32 still holds the ids of the fra
 _MAX_TRACKS = 1 << 12
 _MAX_PATIENCE = 1 << 20
 _MAX_HITS = 10_000
-_WORK_WORDS = CHOICES + 13  # of scratch memory, for each track
+_WORK_WORDS = CHOICES + 14  # of scratch memory, for each track
 _KERNELS = "boxes", "track_clock", "track_motion", "assignment", "track"
 
 
