@@ -1,7 +1,9 @@
 """The sound of `write_video`, which is checked by decoding flashes and beeps."""
 
 import shutil
+import threading
 import time
+from collections import deque
 
 import av
 import numpy as np
@@ -12,7 +14,7 @@ from aclflow import nodes as n
 from aclflow.io.video import packet_buffer, sound_log
 from tests.support import beeps, footage
 from tests.support.beeps import Played
-from tests.support.cameras import wait_until
+from tests.support.cameras import RtspCamera, wait_until
 
 CLOSE = 0.03  # seconds
 
@@ -170,3 +172,31 @@ def test_the_kept_sound_is_bounded(monkeypatch):
         assert [id(each) for each in log.take(quick)] == [id(packet)]
     assert [id(each) for each in log.take(slow)] == [id(each) for each in packets[-4:]]
     assert len(log.take(Reader())) == 1
+
+
+def test_a_camera_that_reconnects_stays_in_step(tmp_path):
+    """The camera is another run, which publishes a file twice with a pause between."""
+    server, path = (
+        RtspCamera(tmp_path).server,
+        beeps.make(tmp_path / "in.mov", 4, sound="pcm_mulaw", samples=8000),
+    )
+    server.start()
+    try:
+        with Graph(n.write_video(n.video(server.address("a")), tmp_path / "a.mp4")).run(device="cpu") as run:
+            threading.Thread(target=deque, args=(run, 0), daemon=True).start()
+            for _ in range(2):
+                before = run.stats().frames
+                with Graph(n.write_video(n.video(path, reconnect=True), server.address("a"))).run(
+                    "cpu"
+                ) as camera:
+                    next(_ for _ in camera if run.stats().frames > before + 45)
+    finally:
+        server.kill()
+    played = Played(tmp_path / "a.mp4")
+    starts = played.frames[np.r_[True, np.diff(played.frames) > 0.3]]
+    flashes = [
+        each for each in played.flashes if np.abs(starts - each).min() > 0.1 and each < played.sound_end - 0.1
+    ]
+    assert (played.codec, len(starts)) == ("aac", 2)
+    assert min(flashes) < starts[1] < max(flashes)
+    assert max(np.abs(played.beeps - each).min() for each in flashes) < 0.1
