@@ -65,6 +65,9 @@ class _Recipe:
                 if isinstance(each.operation, Write) and not each.operation.per_source
             ]
         for sink in sinks:
+            write = sink.operation
+            if isinstance(write, Write) and write.paces and not write.per_source and sink not in forwarded:
+                raise GraphError("every actor would publish to one address; put {source} in it")._at(sink)
             if isinstance(sink.operation, Write) and sink.operation.file and sink not in forwarded:
                 raise GraphError(
                     f"every actor would write {str(sink.operation.file)!r}; put {{source}} in the path of a "
