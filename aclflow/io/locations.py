@@ -12,7 +12,7 @@ from urllib.parse import SplitResult, urlsplit
 
 from ..graph.addresses import has_split_password, hide_secrets, may_have_split_password
 from ..graph.errors import GraphError, one_of
-from .video.selection import Selection
+from .selection import Selection
 
 Kind = Literal["file", "pipe", "device", "rtsp", "http", "stream"]
 

@@ -24,6 +24,7 @@ from ..images.formats import format_of, read_image
 from ..images.picture import Unreadable
 from ..locations import Location, ReadOptions
 from ..pyav import LENIENT_TAGS, literal_file
+from ..selection import Selection
 from .duplicates import DuplicateFilter
 from .edits import shown_frames
 from .hardware import Hardware, find_hardware
@@ -33,7 +34,6 @@ from .picture_camera import PictureCamera
 from .picture_splitter import JPEG_START, holds_pictures, leading_text
 from .pipes import Pipe
 from .seeking import SOUND_SECONDS, SeekFailure, seek
-from .selection import Selection
 from .truncation import FileEnd, ends_early
 
 _NETWORK_TIMEOUT = 10.0

@@ -13,6 +13,7 @@ from typing import TypeAlias
 import av
 
 from ...graph.protocols import ReadContext
+from ..selection import TimeGrid
 from .alpha import codec_for, has_alpha
 from .connection import Connection, ReadFailure
 from .fallback import Decode, FallbackCodec
@@ -22,7 +23,6 @@ from .packet_intake import COUNTED_FORMATS, PacketIntake, period_of, tick_of
 from .packet_source import PacketSource
 from .read_ahead import ReadAhead
 from .seeking import has_packet_times
-from .selection import TimeGrid
 from .skipping import Skipper, Step
 
 _log = logging.getLogger("aclflow")

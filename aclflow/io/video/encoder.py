@@ -14,12 +14,12 @@ from av.video.frame import PictureType
 
 from ...graph.errors import SinkError
 from ...graph.values import FrameInfo
+from ..selection import TimeGrid
 from .containers import LONGEST_GUESS, MILLISECOND, QUIET_SECONDS, TICK
 from .encoding import Encoding
 from .frame_sound import Companion, SoundCollector
 from .packet_buffer import StoredPacket
 from .pictures import MATRIX_CODES, to_frame
-from .selection import TimeGrid
 from .sound_placing import SoundPlacer
 from .timeline import OutputTimeline
 from .timing import longest_pause

@@ -14,8 +14,8 @@ from typing import Any
 import av
 
 from ...graph.values import FrameInfo
+from ..selection import Mark
 from .packet_buffer import PacketRef, StoredPacket, copy_of
-from .selection import Mark
 from .sound_log import SoundLog
 
 _MOST_DRIFT = 2.0  # seconds between a camera's clock and the arrival of its frames

@@ -20,6 +20,7 @@ from ...system.warning_limiter import WarningLimiter
 from ..images.stills import timed_pictures
 from ..locations import Location, ReadOptions
 from ..pyav import ReadCanceller
+from ..selection import Selection, TimeGrid, no_span
 from .connection import Connection, ImageFileFound, ReadFailure
 from .decoding import Decoded, Decoder
 from .duplicates import DuplicateFilter
@@ -27,7 +28,6 @@ from .main_stream import FIRST_PAUSE, LONGEST_PAUSE, MainStream
 from .packet_source import PacketSource
 from .pictures import PictureCopier
 from .playout import Playout
-from .selection import Selection, TimeGrid, no_span
 from .timing import FrameClock, without_strays
 
 _BLIND_SECONDS = (

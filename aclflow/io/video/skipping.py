@@ -12,12 +12,12 @@ from typing import TypeAlias
 
 import av
 
+from ..selection import Selection, TimeGrid
 from .connection import ReadFailure
 from .nal_units import Entry, NalReader
 from .packet_buffer import PacketRef
 from .packet_intake import VideoPacket, tick_of
 from .seeking import SOUND_SECONDS
-from .selection import Selection, TimeGrid
 from .timing import REORDERED_FRAMES, USUAL_PERIODS, reordering, without_strays
 
 _MOST_HELD, _MOST_HELD_BYTES = 2048, 64 << 20

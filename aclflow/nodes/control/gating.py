@@ -15,7 +15,7 @@ from ...graph.params import Param
 from ...graph.spec import plain_spec
 from ...graph.stream import Known, Stream
 from ...graph.values import Datum, FrameInfo
-from ...io.video.selection import TimeGrid
+from ...io.selection import TimeGrid
 from ...ir.state import State
 from ...ir.tensor import Tensor
 from ..build import checks as check

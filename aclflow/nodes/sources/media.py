@@ -19,7 +19,7 @@ from ...graph.records import Array
 from ...graph.stream import Stream
 from ...io import locations
 from ...io.images.listing import list_images
-from ...io.video.selection import Selection, no_span
+from ...io.selection import Selection, no_span
 from ..build import checks as check
 from ..build.checks import PathLike
 from ..build.construction import array_of, node

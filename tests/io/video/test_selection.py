@@ -16,10 +16,10 @@ from aclflow import Graph, GraphError, Item, Param, SourceError
 from aclflow import nodes as n
 from aclflow.graph.protocols import Progress
 from aclflow.io.locations import ReadOptions, locate_path
+from aclflow.io.selection import Selection
 from aclflow.io.video import decoding, skipping
 from aclflow.io.video.connection import Connection
 from aclflow.io.video.reader import VideoReader
-from aclflow.io.video.selection import Selection
 from tests.io.video.test_reader import Context
 from tests.support import footage
 from tests.support.cameras import RtspCamera, http_server, respond

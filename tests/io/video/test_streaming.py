@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from local_rtsp import PASSWORD
 
-from aclflow import Graph, GraphError, Item, SinkError
+from aclflow import Graph, GraphError, Item, SinkError, cluster
 from aclflow import nodes as n
 from aclflow.io.video import rtsp_output
 from tests.support import beeps, footage
@@ -217,3 +217,14 @@ def test_a_camera_has_a_sliding_window_that_plays_meanwhile(tmp_path):
     assert footage.numbers_in(playlist) == list(range(76, 100))
     assert len(list(tmp_path.glob("*.ts"))) <= 24 + len(others)
     assert [each.read_bytes() for each in others] == [b"mine"] * 2
+
+
+def test_the_actors_of_a_cluster_cannot_share_an_address():
+    def pipeline(frames):
+        return {"video": frames}
+
+    def sinks(frames, streams):
+        return [n.write_video(streams["video"], "rtsp://127.0.0.1/a")]
+
+    with pytest.raises(GraphError, match="every actor would publish"):
+        cluster.run(pipeline, {"a": n.pattern()}, "127.0.0.1:1", sinks=sinks)

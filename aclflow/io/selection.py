@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from enum import Enum
 
-from ...graph.values import Capture
+from ..graph.values import Capture
 
 _ROUNDING = 1e-3  # Matroska and FLV round times to milliseconds
 _EPSILON = 1e-7  # times nearer than this differ only by the rounding of floats
