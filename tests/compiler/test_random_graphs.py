@@ -22,6 +22,10 @@ def test_a_random_graph_agrees_with_its_unfused_numpy_run(number, every_device):
     oracle.check(recipe)
 
 
+def test_the_graphs_are_not_empty():
+    assert sum(len(numbered(number).steps) for number in range(16)) > 40
+
+
 def test_every_node_that_takes_a_device_is_drawn():
     drawn = set()
     for start, endings in re.findall(r"\b(nn?\.\w*)(?:<([\w|]+)>)?", f"{FAMILIES} {PHRASES} {OPERANDS}"):
@@ -33,7 +37,7 @@ def test_every_node_that_takes_a_device_is_drawn():
         if callable(node := getattr(module, name)) and "device" in inspect.signature(node).parameters
     }
     assert len(public) > 100
-    assert public - drawn == set()
+    assert public - drawn == {"n.draw_masks"}  # its operands' sizes depend on the data
 
 
 def on_black_and_white(*steps):

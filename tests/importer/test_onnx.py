@@ -237,6 +237,7 @@ def test_without_the_extra(no_gpu, monkeypatch, tmp_path):
         Graph(**n.onnx(foreign, n.input("x"))).apply(x=X)
     for name in [name for name in sys.modules if name.startswith("aclflow.importer")]:
         monkeypatch.delitem(sys.modules, name)
+    monkeypatch.delattr(sys.modules["aclflow"], "importer")  # so that it is put back too
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(GraphError, match=r"needs onnx; .*`onnx` extra"):
         n.onnx(simple, n.input("x"))

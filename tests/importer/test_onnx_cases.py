@@ -109,8 +109,8 @@ def compare(actual, expected, rtol, atol):
         np.testing.assert_array_equal(actual, expected)
 
 
-# All of Einsum's cases are in types that devices lack, so a later test converts them.
-@pytest.mark.parametrize("operator", [name for name in TRANSLATED if name != "Einsum"])
+# All of Einsum's cases are in types that devices lack, so a later test converts them. MaxRoiPool has none.
+@pytest.mark.parametrize("operator", [name for name in TRANSLATED if name not in ("Einsum", "MaxRoiPool")])
 def test_backend_cases(operator, device, cases, tmp_path):
     check(cases[operator], device, tmp_path)
 

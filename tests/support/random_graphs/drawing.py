@@ -107,7 +107,8 @@ class _Writer:
         names = [
             name
             for name in reversed(streams)
-            if streams[name]._padded == (kind == "rows")  # of crops, whose number no description tells
+            # Rows are those of crops, whose number no description tells.
+            if (streams[name]._padded is not None) == (kind == "rows")
             and all(map(suits, self._specs(streams[name]), self._specs(streams[first or name])))
         ]
         if not names and maker is None:

@@ -106,5 +106,10 @@ PHRASES = {
     "scores": "nn.reshape(n.to_tensor(n.resize({gray8}, width=15, height=8), 0, 256), (1, 40, 3))",
     "corners": "nn.reshape(n.to_tensor(n.resize({gray8}, width=20, height=8), 0, 256), (1, 40, 4))",
     "yolo": "n.cast({gray8}, 'float32', scale=1 / 16), layout=<'yolov5'|'yolov8'>, threshold=<0.5|P(12, 3)>",
+    "head": "nn.reshape(n.to_tensor(n.resize({gray8}, width=20, height=12), 0, 16), (1, 12, 20))",
+    "sequence": "nn.reshape(n.to_tensor(n.resize({gray8}, width=8, height=5), 128, 128), (5, 2, 4))",
+    "grid": "nn.resize({tensor}, (6, 8), mode='nearest')",
+    "outside": "<'zeros'|'border'|'reflection'>",
+    "polygon": "<[(1, 1), (30, 4), (9, 9), (4, 30)]|[(-5, 0), (90, 7), (20, 50)]>",
     "apart": "max_overlap=0.4567",
 }

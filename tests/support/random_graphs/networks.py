@@ -73,6 +73,35 @@ LAYERS = [
     "nn.expand({tensor}, <(2, 1, 1, 1)|(3, 1, 1)>)",
     "nn.gather({tensor}, <[0, -1, 0]|nn.argmax(nn.flatten({same}))>, {axis})",
 ]
+INDEXING = [
+    Rounded("nn.cumsum({positive}, {axis}, exclusive=<False|True>, reverse=<False|True>)", 1e-4),
+    Rounded("nn.einsum(<'nchw,nchv'|'nchw,nkhw'|'...hw,...vw'>, {positive}, {same})", 1e-4),
+    Rounded(
+        "nn.grid_sample({tame}, weights(1, 3, 5, 2) / 3.3, mode=<'linear'|'cubic'>, padding={outside})", 1e-4
+    ),
+    "nn.gather_nd({tensor}, <[[0, 0], [0, -1]]|[[0, 0, 0, -1]]>)",
+    "nn.scatter({tensor}, nn.argmax({same}, axis=3, keepdims=True), 7, axis=3, reduction=<'replace'|'min'>)",
+    "nn.scatter_nd({tensor}, [[0, 0, 0], [0, -1, -1]], 2, reduction=<'replace'|'sum'|'max'>)",
+    "nn.one_hot(nn.argmax({tensor}, axis=1), 3, axis=1)",
+    "nn.max_unpool(nn.max_pool({grid}, 2), nn.max_pool_indices(nn.resize({same}, (6, 8), mode='nearest'), 2), (6, 8))",
+    "nn.roi_pool({tensor}, {corners}, width=<1|3>, height=2, scale=15.987)",
+    "nn.requantize(nn.cast({quantized}, 'int32'), <0.3|0.011>, 5, dtype=<'uint8'|'int16'>)",
+]
+SIGNALS = [
+    Rounded("nn.<fft|ifft|fft2|ifft2|irfft|irfft2>(nn.rfft({positive}, length=<6|16|17>))", 1e-4),
+    Rounded("nn.complex_multiply(nn.rfft2({positive}), [0.5, -2], conjugate=<False|True>)", 1e-4),
+    Rounded("nn.fft_convolution({channel}, weights(2, 1, 3, 3), padding=1)", 1e-3),
+    Rounded("nn.locally_connected(nn.resize({channel}, (3, 4)), weights(2, 3, 2, 1, 2, 2))", 1e-4),
+    Rounded(
+        "nn.rnn({sequence}, weights(3, 4) / 9, weights(3, 3) / 9, direction=<'forward'|'reverse'>)", 1e-4
+    ),
+    Rounded(
+        "nn.gru({sequence}, weights(6, 4) / 9, weights(6, 2) / 9, linear_before_reset=<False|True>)", 1e-4
+    ),
+    Rounded("nn.lstm({sequence}, weights(8, 4) / 9, weights(8, 2) / 9, batch_first=<False|True>)", 1e-4),
+    "nn.quantized_lstm(nn.quantize({sequence}, 1 / 128, 128), table((8, 4), 'u1'), table((8, 2), 'u1'), "
+    "scale=0.01, zero_point=120)",
+]
 DETECTORS = [
     "n.detections(<{yolo}|{scores}, {corners}, layout='ssd'>, max_overlap=<0.25|P(0.5, 0)>, {capacity})",
     Rounded(
@@ -89,9 +118,18 @@ DETECTORS = [
     ),
     Rounded("nn.roi_align({tame}, {corners}, width=<1|4>, height=2, scale=15.987, samples=<0|2>)", 1e-4),
     Rounded("nn.yolo(nn.tile({channel}, (12, 1, 1)), 1)", 1e-4),
+    "nn.box_nms_limit({corners}, {scores}, threshold=0.5, max_overlap=0.25, {capacity})",
+    "n.keypoints({head}, kpt_shape=(2, <2|3>), layout='yolov8', threshold=12, max_overlap=0.25, {capacity})[0]",
+    Rounded("n.rotated_boxes({head}, layout='yolov8', threshold=12, max_overlap=1, {capacity})[0]"),
+    Rounded(
+        "n.instance_masks({head}, nn.tile({channel}, (2, 1, 1)), layout='yolov8', threshold=12, {apart}, "
+        "geometry=n.letterbox({picture}, width=16, height=16, fit='stretch')[1])[0]"
+    ),
+    Rounded("n.unletterbox({channel}, n.letterbox({picture}, {size}, fit=<'pad'|'stretch'>)[1])", 1e-4),
+    "n.tiles({picture}, width=<32|48>, height=<16|40>, overlap=<0|0.25>)[0]",
     "n.top_labels(nn.global_max_pool(<{tensor}|{rows}>), <1|5>)",
     CROPS,
     "nn.<negative|global_max_pool>({rows})",
     Rounded("n.onnx(model(RESIDUAL), {rows})", 1e-4),
 ]
-NETWORKS = [LAYERS, LAYERS, DETECTORS]
+NETWORKS = [LAYERS, LAYERS, DETECTORS, INDEXING + SIGNALS]

@@ -73,6 +73,7 @@ COLOUR = [
     "n.combine_channels({gray}, {same}, {same}, format=<None|'bgr'|'i444'>)",
     "n.to_tensor({picture}, <0|128>, <1|64>)",
     "n.letterbox({picture}, {size}, fit=<'pad'|'crop'|'stretch'>, format=<'rgb'|'gray'>)[0]",
+    "n.letterbox({bytes}, {size}, fit=<'corner'|'crop'>, antialias=<'bilinear'|'bicubic'>)[0]",
 ]
 STATISTICS = [
     "n.histogram({gray}, <256|7|64|1000>, <0|0|30>, {masked})",
@@ -97,6 +98,16 @@ RECORDS = [
     "n.harris_corners({gray8}, min_distance=<0|5>, {capacity})",
     "n.draw_tracks({bytes}, {points}, {points})",
     "n.draw_mask({bytes}, {stencil}, opacity=<1|0.5|P(0.2, 0.9)>)",
+    "n.filter_boxes({boxes}, min_area=<None|4>, <inside|outside>={polygon})",
+]
+DRAWING = [
+    "n.blur_boxes({bytes}, {boxes}, cells=<1|4>, smooth=<False|True>)",
+    "n.draw_polygon({bytes}, {polygon}, thickness=<1|3>, opacity=<0|0.5>)",
+    "n.draw_text({bytes}, <'Ag'|{number}>, position=(<0|9>, 2), size=<9|20>)",
+    "n.draw_skeleton({bytes}, n.keypoints({head}, kpt_shape=(3, 2), layout='yolov8', threshold=12)[1], "
+    "limbs=[(0, 1), (1, 2)], radius=<0|2>)",
+    "n.colormap({gray8}, <'turbo'|'gray'>, low=0, high=256)",
+    "n.mosaic([{bytes}, {picture}], width=64, height=32, names=False)",
 ]
 FEATURES = [
     Rounded("n.hog_descriptor({gray8}, n.HogModel({blocks}), border=<'reflect'|'replicate'>)", 1e-4),
@@ -149,4 +160,16 @@ FLOW = [
     "n.stateful(Delay, {image}, restart=True)",
 ]
 FUSIBLE = [POINT, STENCIL, STENCIL, COLOUR, KERNELS, STATE]
-FAMILIES = [*FUSIBLE, POINT, GEOMETRY, GEOMETRY, STATISTICS, RECORDS, FLOW, FLOW, FEATURES, *NETWORKS]
+FAMILIES = [
+    *FUSIBLE,
+    POINT,
+    GEOMETRY,
+    GEOMETRY,
+    STATISTICS,
+    RECORDS,
+    DRAWING,
+    FLOW,
+    FLOW,
+    FEATURES,
+    *NETWORKS,
+]
