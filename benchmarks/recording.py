@@ -82,12 +82,21 @@ def cores_used(processes, seconds):
     return (cpu_seconds(processes) - before) / (time.monotonic() - began)
 
 
+def wait_for_files(processes, folder, count):
+    while len(list(folder.glob("*-000.mp4"))) < count:
+        if any(each.poll() is not None for each in processes):
+            raise SystemExit("a recorder has failed")
+        time.sleep(0.2)
+
+
 def with_aclflow(server, folder, options):
     arguments = options.cameras, server.address("sub"), server.address("main"), folder, options.segment
     with ExitStack() as stack:
         command = [sys.executable, "-c", RECORDER, *map(str, arguments)]
         process = started(stack, command, stdout=subprocess.PIPE)
         process.stdout.readline()
+        if folder:
+            wait_for_files([process], folder, options.cameras)
         return cores_used([process], options.seconds)
 
 
@@ -99,10 +108,7 @@ def with_ffmpeg(server, folder, options):
             started(stack, [*command, folder / f"{k}-%03d.mp4"], stderr=subprocess.DEVNULL)
             for k in range(options.cameras)
         ]
-        while len(list(folder.glob("*-000.mp4"))) < options.cameras:
-            if any(each.poll() is not None for each in processes):
-                raise SystemExit("ffmpeg has failed")
-            time.sleep(0.2)
+        wait_for_files(processes, folder, options.cameras)
         return cores_used(processes, options.seconds)
 
 

@@ -22,6 +22,7 @@ from .settings import Limits
 
 _DAY = 86_400
 _PASS_SECONDS, _CLOCK_SECONDS = 2.0, 60.0
+_GATHER_SECONDS = 0.2  # Cameras that began together also change files together, and can share a commit.
 _BATCH = 64  # deletions, after which those that are writing get their turn at the index
 _AUDITED = 2000
 
@@ -62,7 +63,7 @@ class Retention:
         self._index, self._limits = SegmentIndex(pattern, str(limits)), limits
         self.error: str | None = None
         self._warnings, self._wake = WarningLimiter(), threading.Event()
-        self._is_checked = self._is_closing = False
+        self._is_checked, self._closing = False, threading.Event()
         self._failure: str | None = None  # of the present pass
         self._notes: deque[tuple[Segment, Fingerprint | None, bool]] = deque()
         self._stuck_bytes = 0
@@ -73,7 +74,7 @@ class Retention:
         self._thread.start()
 
     def close(self) -> None:
-        self._is_closing = True
+        self._closing.set()
         self._wake.set()
         self._thread.join()
 
@@ -138,11 +139,12 @@ class Retention:
 
     def _serve(self) -> None:
         while True:
-            is_last = self._is_closing
+            is_last = self._closing.is_set()
             self.apply()
             if is_last:
                 return
             self._wake.wait(_PASS_SECONDS)
+            self._closing.wait(_GATHER_SECONDS)
             self._wake.clear()
 
     def apply(self) -> None:
@@ -157,7 +159,7 @@ class Retention:
             while after is not None and self._index.path.exists():
                 with self._transaction() as index:
                     after = self._delete_some(index, after)
-                    if index.unsaved_seconds > _CLOCK_SECONDS or self._is_closing:
+                    if index.unsaved_seconds > _CLOCK_SECONDS or self._closing.is_set():
                         index.save_clock()
         except UnusableIndex:
             return

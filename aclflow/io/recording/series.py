@@ -38,7 +38,10 @@ def create_file(
 ) -> tuple[Path, str]:
     """Creates an empty file that can hold the video from `key_frame` on, and returns its path and its format."""
     path, format = recorder.sink.settings.path, recorder.sink.settings.format
-    if not fits(format, buffer, key_frame, layout):
+    kind = buffer.template.codec_context.name, buffer.template.codec_context.extradata, layout
+    if kind == recorder.fitting or fits(format, buffer, key_frame, layout):
+        recorder.fitting = kind
+    else:
         codec = buffer.template.codec_context.codec.canonical_name
         problem = f"a {path.path.suffix} file cannot hold the {codec} video of {recorder.name!r}"
         format = next((each for each in _FALLBACK_SUFFIXES if fits(each, buffer, key_frame, layout)), "")

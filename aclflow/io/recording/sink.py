@@ -38,6 +38,7 @@ class Recorder(ABC):
         self.warnings, self.is_released = WarningLimiter(), False
         self.pause: str | None = None
         self.failure: str | None = None
+        self.fitting: object = None  # the last kind of video that the chosen format was found to hold
         self.retry_at, self.open_files, self.has_other_format = 0.0, 0, False
         self._writing, self._lost_before_pause = threading.Lock(), 0
 

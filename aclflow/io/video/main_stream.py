@@ -25,7 +25,7 @@ from .packet_source import PacketSource
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0
 _BLIND_SECONDS = 120.0
 # Waking for each packet costs more than reading it. So once it is up to date, a reader lets the socket gather a few.
-_REST_SECONDS = 0.16
+_REST_SECONDS = 0.2
 _LEAD_SECONDS = 1.0  # by which a file is read ahead of the frames, since its packets are out of order
 
 
