@@ -175,7 +175,9 @@ def test_the_tutorial_counts_records_and_publishes(tmp_path, monkeypatch):
             def is_reading_all():
                 time.sleep(0.2)
                 with urllib.request.urlopen(f"{url}metrics") as answer:
-                    counts = re.findall(r'frames_total\{source="\w+"\} (\S+)', answer.read().decode())
+                    counts = re.findall(
+                        r'aclflow_source_frames_total\{source="\w+"\} (\S+)', answer.read().decode()
+                    )
                 return sum(float(count) >= 5 for count in counts) == 4
 
             service.until(is_reading_all)
