@@ -60,8 +60,7 @@ class Arguments:
 
     def _add_param(self, parameter: inspect.Parameter, common: Setting | None) -> None:
         name, default = parameter.name, parameter.default
-        if common and isinstance(common.value, str) and re.search(r"\bstr\b", str(parameter.annotation)):
-            return
+        takes_text = bool(re.search(r"\bstr\b(?!,)", str(parameter.annotation)))
         if isinstance(default, Param):
             default.name = name
             self.params[name], self.defaults[name] = default, as_plain(default.value)
@@ -72,10 +71,10 @@ class Arguments:
                 default = {}
             elif default is None and re.search(r"\bPolygons\b", str(parameter.annotation)):
                 default = []
-        if isinstance(default, Real | list | tuple | Mapping):
+        if isinstance(default, Real | list | tuple | Mapping) or (takes_text and isinstance(default, str)):
             self.defaults[name] = default
         for value in ([common.value] if common else []) + ([default] if name in self.defaults else []):
-            if isinstance(value, str):  # The parameter takes no text, which `check` reports.
+            if isinstance(value, str) and not takes_text:  # `check` reports it.
                 continue
             try:
                 self.params[name] = Param(value, name=name)

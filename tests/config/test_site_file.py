@@ -226,6 +226,19 @@ def test_a_site_of_files_runs_from_another_folder_with_each_cameras_values_from_
     assert footage.numbers_in(files / "out" / "video" / "cut.mp4") == list(range(10, 20))
 
 
+def test_text_may_differ_between_cameras(site, files):
+    (files / "mine.py").write_text(
+        "from aclflow import Param, nodes as n\n"
+        "def titled(frames, title: str | Param = 'none'):\n"
+        "    return {'title': n.map(lambda _, title: title, frames, title)}"
+    )
+    cameras = "cameras.a = { url = 'site/a.mp4', params.title = 'Gate' }\ncameras.b.url = 'site/a.mp4'"
+    read = site(f"pipeline = 'site/mine.py:titled'\nrun.device = 'cpu'\n{cameras}")
+    with read.run() as run:
+        RunningSite(read, run)
+        assert {(frame.source, frame["title"]) for frame in run} == {("a", "Gate"), ("b", "none")}
+
+
 def test_check_writes_nothing_and_gives_a_line_for_each_problem(files):
     before = sorted(files.rglob("*"))
     checked = CliRunner().invoke(cli.app, ["check", str(file := files / "site.toml")])
