@@ -173,7 +173,7 @@ def new_boxes(frames):
     boxes = n.map(
         lambda time: np.array([(round(time * 30) % 2 * 9, 0, 5, 5, 0, 1, -1)], DETECTION), n.time(frames)
     )
-    return {"boxes": n.track(boxes, patience=0)}
+    return {"boxes": n.track(boxes, patience=0, min_hits=1, min_overlap=0.1)}
 
 
 def test_ids_go_on_when_a_camera_moves_or_is_added_again(fleet):

@@ -336,7 +336,7 @@ def test_the_check_of_ranges_holds_within_the_stage_of_the_nodes_that_read_the_b
     graph, ids = Graph(tracks=n.track(n.detections(n.frames([good, good, good * 2])))), []
     with pytest.raises(GraphError, match=r"^detections .*outside 0 to 1"), graph.run(device) as run:
         ids.extend(frame["tracks"]["track_id"].tolist() for frame in run)
-    assert (ids, list(run.stats().stages)) == ([[1], [1]], ["1: detections+track"])
+    assert (ids, list(run.stats().stages)) == ([[-1], [1]], ["1: detections+track"])
 
 
 @pytest.mark.parametrize("pipeline", [pipelines.detect, pipelines.classify])

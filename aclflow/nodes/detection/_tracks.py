@@ -86,7 +86,7 @@ def track_type(has_looks: bool) -> np.dtype[Any]:
 
 
 def _seconds(step: Interval) -> Array:
-    moved, period, model = np.float32([[min(step.moved, 1 << 24)], [step.period], [step.period]])
+    moved, period, model = np.array([[min(step.moved, 1 << 24)], [step.period], [step.period]], np.float32)
     model = model.clip(FASTEST_MODEL, SLOWEST_MODEL)
     return np.asarray(np.maximum(moved * 1e-6 * (model * reciprocal(period)), 1e-3))
 
@@ -135,7 +135,9 @@ class _Step:
         self.is_cluttered = source["early_losses"] > CLUTTERED
 
         values = np.stack([found[name] for name in ("x", "y", "width", "height")], 1)
-        self.is_valid = (abs(values) <= MOST_COORDINATE).all(1) & (values[:, 2:] >= LEAST_EXTENT).all(1)
+        self.is_valid: Array = (abs(values) <= MOST_COORDINATE).all(1) & (values[:, 2:] >= LEAST_EXTENT).all(
+            1
+        )
         values[~self.is_valid] = 1
         self.centres, self.extents = values[:, :2] + values[:, 2:] * 0.5, values[:, 2:]
         self.kinds, raw = found["idx_class"], np.where(np.isnan(found["score"]), 0, found["score"])
@@ -168,6 +170,7 @@ class _Step:
         is_likely = (missed < LEAST_ABSENCE) & (is_aligned | (sightings < 3))
         ample = np.where(is_likely, LIKELY_OVERLAP, AMPLE_OVERLAP)
         surplus = overlap - np.minimum(FAIR_OVERLAP + 8 * has_left, ample)
+        surplus -= CLUTTERED_OVERLAP * (~is_strong & self.is_cluttered)
         reach = 0 if self.looks is None else LOOK_REACH
         gain = np.where(surplus > 0, np.maximum(BASE_GAIN - cost, 0) + 1 + (surplus >> 3), BASE_GAIN - cost)
         is_hit = (sightings > 1) | (overlap >= (CLUTTERED_OVERLAP if self.is_cluttered else CLEAR_OVERLAP))

@@ -245,7 +245,8 @@ def test_bad_options_are_refused(option):
 def test_four_passing_cars_get_four_lasting_ids(data, device):
     video = n.video(data / "video" / "car-detection.mp4")
     frames, _, _ = finish(Graph(cars=n.track(n.blobs(n.foreground(video), min_area=200))), device)
-    sightings = np.bincount(np.concatenate([each["cars"]["track_id"] for each in frames]))
+    found = np.concatenate([each["cars"]["track_id"] for each in frames])
+    sightings = np.bincount(found[found > 0])
     assert np.count_nonzero(sightings > 15) == 4
 
 
