@@ -64,7 +64,7 @@ def test_faulty_kernels_are_caught_and_some_of_aclflows_pass(simulate):
     complaints, ran = simulate("tiles", *expected, "narrow", "blobs", "track", "merged state")
     assert complaints.keys() == expected.keys()
     assert all(expected[name] in text for name, text in complaints.items())
-    assert {"tiles", "runs.merge_runs", "track.match_boxes"} <= ran
+    assert {"tiles", "runs.merge_runs", "track.assign_boxes"} <= ran
 
 
 def test_the_kernels_for_matrix_units_pass(simulate):

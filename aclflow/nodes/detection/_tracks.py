@@ -135,9 +135,8 @@ class _Step:
         self.is_cluttered = source["early_losses"] > CLUTTERED
 
         values = np.stack([found[name] for name in ("x", "y", "width", "height")], 1)
-        self.is_valid: Array = (abs(values) <= MOST_COORDINATE).all(1) & (values[:, 2:] >= LEAST_EXTENT).all(
-            1
-        )
+        is_near, has_area = (abs(values) <= MOST_COORDINATE).all(1), (values[:, 2:] >= LEAST_EXTENT).all(1)
+        self.is_valid = np.asarray(is_near & has_area)
         values[~self.is_valid] = 1
         self.centres, self.extents = values[:, :2] + values[:, 2:] * 0.5, values[:, 2:]
         self.kinds, raw = found["idx_class"], np.where(np.isnan(found["score"]), 0, found["score"])
