@@ -60,7 +60,9 @@ def can_hold(format: str, add_stream: Callable[[av.container.OutputContainer], a
 
 
 def _open_muxer(file: Any, format: str, options: Mapping[str, str]) -> av.container.OutputContainer:
-    return av.open(file, "w", format, container_options={"flush_packets": "1", **options}, buffer_size=_BUFFER_BYTES)
+    return av.open(
+        file, "w", format, container_options={"flush_packets": "1", **options}, buffer_size=_BUFFER_BYTES
+    )
 
 
 class _Destination:
@@ -206,7 +208,9 @@ class VideoFile:
     ) -> None:
         """Keeps `_held` true in a file with sound, where a packet reaches the muxer only once a later one has come."""
         track = packet.stream_index
-        if (tick := self._ticks.get(track)) is None:  # The muxer has given the packet its stream's unit of time.
+        if (
+            tick := self._ticks.get(track)
+        ) is None:  # The muxer has given the packet its stream's unit of time.
             tick = self._ticks[track] = float(_fraction(packet.time_base))
             if not track:
                 self._first_dts = (packet.dts or 0) * _fraction(packet.time_base)

@@ -84,7 +84,7 @@ class MainStream:
         raise SourceError(f"cannot read {self._location.shown!r}: {failure}")
 
     def _follow_camera(self) -> None:
-        pause, logged, warnings = FIRST_PAUSE, None, WarningLimiter()
+        pause, logged, limiter = FIRST_PAUSE, None, WarningLimiter()
         while not self._closed.is_set():
             began, failure, has_run = time.monotonic(), "the stream ended", False
             self._deadline = began + _BLIND_SECONDS
@@ -101,7 +101,7 @@ class MainStream:
                 return
             self._source.error = f"cannot read {self._location.shown!r}: {failure}"
             if failure != logged:
-                warnings.warn(f"{self._source.error}; trying again")
+                limiter.warn(f"{self._source.error}; trying again")
             if has_run and time.monotonic() - began > pause:
                 pause = FIRST_PAUSE
             self._closed.wait(pause * random.uniform(0.8, 1))

@@ -51,7 +51,7 @@ class ReadAhead:
 
     def _read(self, packets: Iterator[tuple[VideoPacket, PacketRef]]) -> None:
         most, is_skipping = _MOST_SEGMENTED if self._connection.is_segmented else _MOST_WAITING, False
-        warnings, queue = WarningLimiter(), self._queue
+        limiter, queue = WarningLimiter(), self._queue
         try:
             with self._canceller.scope():
                 for item in packets:
@@ -60,7 +60,7 @@ class ReadAhead:
                     if is_skipping:
                         is_skipping = not (item[0].is_keyframe and queue.qsize() < most // 2)
                     elif is_skipping := queue.qsize() >= most:
-                        warnings.warn(
+                        limiter.warn(
                             f"decoding has fallen behind {self._connection.shown!r}, so it passes over some "
                             "frames, which are still recorded"
                         )
