@@ -35,6 +35,7 @@ _KEY_SECONDS = 1.0  # the longest that a viewer waits for a first picture
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _QUEUE_SECONDS, _QUEUE_BYTES = 3.0, 64 << 20  # enough for the time that connecting takes
 _CLOSING_SECONDS, _POLL_SECONDS = 3.0, 0.25
+_KILLED = "the process that held the connection has ended"
 _UNSAFE = re.compile(r"^\.|[^A-Za-z0-9_.~-]")
 
 
@@ -73,7 +74,7 @@ class _Relay(Muxer):
     def outcome(self) -> tuple[bool, str | None]:
         """Waits for the child to end. Returns whether the server accepted the stream, and why it failed, if it did."""
         said = self._process.communicate()[0].decode(errors="replace")
-        reason = said.removeprefix(rtsp_relay.ACCEPTED) or "the connection was given up"
+        reason = said.removeprefix(rtsp_relay.ACCEPTED) or _KILLED
         return said.startswith(rtsp_relay.ACCEPTED), reason if self._process.returncode else None
 
 
@@ -150,7 +151,8 @@ class _Publisher:
         try:
             while self._wait_for_frame(None) and not self._is_abandoned:
                 began = time.monotonic()
-                if (reason := self._probe() or self._publish()) is None:
+                reason = self._probe() or self._publish()
+                if reason is None or (self._is_abandoned and reason == _KILLED):
                     return
                 if reason != self._logged:
                     self._warnings.warn(

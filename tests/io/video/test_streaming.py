@@ -125,6 +125,16 @@ def test_a_frozen_server_holds_up_nothing(server, monkeypatch):
     assert not any("rtsp_relay" in each for each in _command_lines())
 
 
+def test_stopping_before_the_server_has_answered_is_no_failure(caplog):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"rtsp://127.0.0.1:{silent.getsockname()[1]}/a"
+        with Graph(n.write_video(camera(), address)).run(device="cpu") as run:
+            Taking(run)
+            wait_until(lambda: any("rtsp_relay" in each for each in _command_lines()))
+    wait_until(lambda: all(each.name != "aclflow rtsp" for each in threading.enumerate()))
+    assert "cannot publish" not in caplog.text
+
+
 def _is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
