@@ -120,7 +120,7 @@ def _run(
     executor = DistributedExecutor(pool, built, build, options, is_watched=preview is not None)
     executor.coordinator.wants_values = wants_values
     for name, source in sources.items():
-        executor.add_source(name, source)
+        executor.add_source(name, source, {})
     return Run(executor, None if preview is None else Page(preview))
 
 

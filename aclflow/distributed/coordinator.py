@@ -117,8 +117,18 @@ class Coordinator:
 
     # Sources.
 
-    def add_source(self, name: str, read: Read, packed: bytes, home: Callable[[int], str | None]) -> None:
-        """Adds a source. `home` is given the number now running, and returns the place of a worker just for it."""
+    def add_source(
+        self,
+        name: str,
+        read: Read,
+        packed: bytes,
+        home: Callable[[int], str | None],
+        values: Mapping[Param, Any],
+    ) -> None:
+        """Adds a source, with its own `values` of params.
+
+        `home` is given the number now running, and returns the place of a worker just for it.
+        """
         with self._lock:
             if self._is_sealed or self.is_stopping:
                 raise GraphError("the run has ended; add sources while it still has one, or before reading")
@@ -131,6 +141,8 @@ class Coordinator:
             serial, place = next(self._assigner.serials), home(self.running)
             source = SourceRecord(serial, name, packed, read.live, read.can_be_postponed, place)
             self._sources[name] = source
+            if values:
+                self._parameters.set(values, name)
             self._assigner.add(source)
             self._assigner.place()
 

@@ -214,16 +214,20 @@ class DistributedExecutor(Executor):
     def set(self, values: Mapping[Param, Any], source: str | None) -> None:
         self.coordinator.set(values, source)
 
-    def add_source(self, name: str, source: Any) -> None:
+    def add_source(self, name: str, source: Any, values: Mapping[Param, Any]) -> None:
         node, packed = self._pool.pack_source(name, source, self._width)
         self._graph.check_files(self._options.trace, {name: node})
-        self.coordinator.add_source(name, self._graph.as_read(source_of(node)), packed, self._pool.grow)
+        self.coordinator.add_source(
+            name, self._graph.as_read(source_of(node)), packed, self._pool.grow, values
+        )
 
     def add_checked_sources(self, sources: Mapping[str, Any]) -> None:
         """Adds the sources of the graph's own merge, whose files the graph has checked already."""
         for name, source in sources.items():
             node, packed = self._pool.pack_source(name, source, self._width)
-            self.coordinator.add_source(name, self._graph.as_read(source_of(node)), packed, self._pool.grow)
+            self.coordinator.add_source(
+                name, self._graph.as_read(source_of(node)), packed, self._pool.grow, {}
+            )
 
     def remove_source(self, name: str) -> None:
         self.coordinator.remove_source(name)

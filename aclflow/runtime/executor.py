@@ -119,7 +119,8 @@ class Executor(ABC):
         """Changes params together. It may be called before `start`."""
 
     @abstractmethod
-    def add_source(self, name: str, source: Any) -> None: ...
+    def add_source(self, name: str, source: Any, values: Mapping[Param, Any]) -> None:
+        """Starts a source, which has these values from its first frame. They have been checked."""
 
     @abstractmethod
     def remove_source(self, name: str) -> None: ...

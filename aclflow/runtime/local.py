@@ -409,10 +409,17 @@ class LocalExecutor(Executor):
             )
         return self._read
 
-    def add_source(self, name: str, source: Any) -> None:
+    def add_source(self, name: str, source: Any, values: Mapping[Param, Any]) -> None:
         streams = check_member(name, source, self._merge("add sources").width)
         self.graph.check_files(self._options.trace, {name: streams[0]._origin})
-        self._inbox.call(self._running()[0].add, name, streams)
+        sources = self._running()[0]
+
+        def add() -> None:  # No frame is admitted between the two steps.
+            sources.add(name, streams)
+            if values:
+                sources.set(values, name)
+
+        self._inbox.call(add)
 
     def remove_source(self, name: str) -> None:
         self._merge("remove sources")

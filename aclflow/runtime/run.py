@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Generator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
-from ..graph.errors import Error, GraphError, printable
+from ..graph.errors import Error, GraphError, brief, printable
 from ..graph.params import Param
 from ..graph.stream import Stream
 from ..observe.page.page import Page
@@ -259,16 +259,25 @@ class Run:
     def set(self, values: Mapping[Any, Any], source: str | None = None) -> None:
         """Changes params together, from the next frame admitted, for this run or for one of its sources.
 
-        A key is a `Param` or its name.
+        A key is a `Param` or its name. Values that are set before the run is entered hold from the first frame.
         """
         self._refuse_if_inherited()
         self._executor.set(self._executor.by_param(values, "set"), source)
 
-    def add_source(self, name: str, source: Stream | tuple[Stream, ...]) -> Awaitable[None]:
-        """Starts one more source of the graph's `merge`. It acts at once, so awaiting it is optional."""
+    def add_source(
+        self, name: str, source: Stream | tuple[Stream, ...], *, params: Mapping[Any, Any] | None = None
+    ) -> Awaitable[None]:
+        """Starts one more source of the graph's `merge`. It acts at once, so awaiting it is optional.
+
+        `params` gives the source its own values, as `set` does, from its first frame.
+        """
         executor = self._with_sources()
         try:
-            executor.add_source(name, source)
+            if not isinstance(params, Mapping | None):
+                raise GraphError(f"params={brief(params)} is not valid; use a dict such as {{param: value}}")
+            values = executor.by_param(params or {}, "add_source")
+            executor.parameters.checked(values)
+            executor.add_source(name, source, values)
         except Error as error:
             raise error._at("add_source") from error.__cause__
         return _Done()

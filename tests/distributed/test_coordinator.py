@@ -20,7 +20,7 @@ CAMERA, FILE = Read(None, "camera", live=True), Read(None, "file", files=list, n
 def coordinating(sources, *, keeps_places=False):
     coordinator = Coordinator(Parameters([]), [], Notifier(), keeps_places=keeps_places, least_backlog=2)
     for name, read in sources.items():
-        coordinator.add_source(name, read, b"", lambda _: None)
+        coordinator.add_source(name, read, b"", lambda _: None, {})
     return coordinator
 
 
@@ -115,7 +115,7 @@ def test_a_camera_that_gives_results_before_each_crash_ends_up_alone(bad, spares
         and all(placed.values())
     )
     for name, read in ("camera", CAMERA), ("file", FILE):
-        coordinator.add_source(name, read, b"", lambda _: None)
+        coordinator.add_source(name, read, b"", lambda _: None, {})
         assert coordinator.placement()[name] == "first/cpu"
 
 

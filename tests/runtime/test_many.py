@@ -228,6 +228,26 @@ def test_a_camera_that_the_graph_cannot_take_fails_alone(caplog):
         finish(cropped(a=endless(shape=(2, 2), live=True), b=n.frames(flat(1, shape=(2, 2)), live=True)))
 
 
+@pytest.mark.parametrize("processes", [None, 1])
+def test_a_source_has_its_own_params_from_its_first_frame(processes):
+    step = Param(1, name="step")
+    run = Graph(image=n.add(n.merge({"a": n.frames(flat(10))}), step)).run("cpu", processes=processes)
+    run.set({step: 5}, source="a")
+    with run:
+        for wrong in ({step: "x"}, {Param(2): 1}, {"stride": 1}, [step]):
+            with pytest.raises(GraphError, match="add_source"):
+                run.add_source("b", n.frames(flat(90)), params=wrong)
+        run.add_source("b", n.frames(flat(20, 20)), params={"step": 7})
+        run.add_source("d", endless(), params={step: 2})
+        with pytest.raises(GraphError, match="already named"):
+            run.add_source("d", endless(), params={step: 3})
+        run.remove_source("d")
+        run.add_source("c", n.frames(flat(30)))
+        seen = by_source(run, lambda f: f["image"][0, 0])
+    assert set(seen.pop("d", [])) <= {2}
+    assert seen == {"a": [15], "b": [27, 27], "c": [31]}
+
+
 def test_params_follow_their_source_and_go_with_it():
     step = Param(1)
     run = Graph(image=n.add(n.merge({name: n.frames(flat(10, 10)) for name in "ab"}), step)).run("cpu")

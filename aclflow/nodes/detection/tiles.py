@@ -33,7 +33,7 @@ def _overlap_in_pixels(overlap: object, width: int, height: int) -> tuple[int, i
 
 @node
 def tiles(
-    s: Stream,
+    frames: Stream,
     *,
     width: int,
     height: int,
@@ -61,10 +61,10 @@ def tiles(
     """
     cutting = Cutting.checked(width, height, mean, std, value, format)
     size = cutting.width, cutting.height
-    tiling, image = Tiling(*size, "corner", overlap=_overlap_in_pixels(overlap, *size)), raw_image(s)
+    tiling, image = Tiling(*size, "corner", overlap=_overlap_in_pixels(overlap, *size)), raw_image(frames)
 
     def define(picture: Tensor) -> Tensor:
         return cutting.cut(picture, table(tiling.rectangles, picture.spec))
 
     tensor = compute(define, image, gives=array_of(np.float32), device=device)
-    return replace(tensor, _is_tiled=True), geometry_stream(s, tiling, device, name="tiles")
+    return replace(tensor, _is_tiled=True), geometry_stream(frames, tiling, device, name="tiles")
