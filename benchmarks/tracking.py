@@ -66,7 +66,7 @@ def compare(scene, seeds, device):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[100, 101])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[200, 201, 202, 203])
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     print("| Scene | `track` | ByteTrack | ByteTrack, tuned |\n|---|--:|--:|--:|")

@@ -40,6 +40,7 @@ _NETWORK_TIMEOUT = 10.0
 _SEGMENT_SECONDS = re.compile(rb"#EXT-X-TARGETDURATION: *(\d{1,4})")
 _USUAL_SEGMENT_SECONDS, _SILENT_SEGMENTS = 10, 3
 _SLACK_SECONDS = 1
+_MOST_MICROSECONDS = (1 << 31) - 1  # of a timeout that FFmpeg keeps
 # By default FFmpeg studies seconds of a stream before it gives the first frame.
 _QUICK_START = {"analyzeduration": "100000", "fpsprobesize": "0"}
 _RTSP = {"probesize": "32", "allowed_media_types": "video"}  # the server has described the stream already
@@ -121,6 +122,10 @@ class Connection:
     with its password, so failures are raised as `ReadFailure`, without even a context. `duplicates` lasts as long
     as the source does. `hardware` is the decoding hardware that was asked for and found. `sound` is the first track of
     sound, if there is one and a sink wants it.
+
+    PyAV takes the GIL to check its timeout before each read of a socket, which RTSP does three times for every
+    kilobyte or so. Without `cancels_reads`, RTSP over TCP leaves the timeout to FFmpeg, and so a read of a camera that
+    has just gone silent lasts until then.
     """
 
     def __init__(
@@ -130,7 +135,10 @@ class Connection:
         context: ReadContext,
         should_give_up: Callable[[], bool],
         duplicates: DuplicateFilter,
+        *,
+        cancels_reads: bool = True,
     ) -> None:
+        self._cancels_reads = cancels_reads or location.kind != "rtsp" or options.transport != "tcp"
         self._location, self._options, self._is_unwanted = location, options, should_give_up
         self.sound: av.AudioStream | None = None
         self._on_sound: Callable[[av.Packet[Any]], None] | None = None
@@ -225,6 +233,9 @@ class Connection:
             options |= _RTSP | {"rtsp_transport": given.transport}
             if self._context.keeps_sound:
                 options["allowed_media_types"] = "video+audio"
+        timeout = None if kind in ("file", "pipe") else self._timeout
+        if timeout and not self._cancels_reads:
+            options["timeout"] = str(min(round(timeout * 1e6), _MOST_MICROSECONDS))
         if self._location.target.startswith(_SECURE):
             options["tls_verify"] = "1"  # PyAV 18 would not
             if signers := ssl.get_default_verify_paths().cafile:
@@ -238,7 +249,7 @@ class Connection:
                 "r",
                 format=format,
                 container_options=options | dict(given.ffmpeg),
-                timeout=None if kind in ("file", "pipe") else self._timeout,
+                timeout=timeout if self._cancels_reads else (timeout, None),
                 **LENIENT_TAGS,
                 hwaccel=hwaccel,
             )

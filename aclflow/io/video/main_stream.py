@@ -26,6 +26,7 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0
 _BLIND_SECONDS = 120.0
 # Waking for each packet costs more than reading it. So once it is up to date, a reader lets the socket gather a few.
 _REST_SECONDS = 0.2
+_STOP_SECONDS = 0.5
 _LEAD_SECONDS = 1.0  # by which a file is read ahead of the frames, since its packets are out of order
 
 
@@ -60,7 +61,7 @@ class MainStream:
             yield from captures
         finally:
             self._cancel()
-            thread.join()
+            thread.join(_STOP_SECONDS)  # The read of a silent camera ends by itself, at its timeout.
 
     def _cancel(self) -> None:
         self._closed.set()
@@ -113,7 +114,12 @@ class MainStream:
     def _times(self, *, live: bool) -> Generator[float, None, None]:
         """Opens the stream once. It yields the time of each packet of video that it has stored."""
         connection = Connection(
-            self._location, self._options, self._context, self._should_give_up, self._duplicates
+            self._location,
+            self._options,
+            self._context,
+            self._should_give_up,
+            self._duplicates,
+            cancels_reads=False,
         )
         with closing(connection):
             try:

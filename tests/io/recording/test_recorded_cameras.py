@@ -1,6 +1,7 @@
 """Recording from a real RTSP server."""
 
 import itertools
+import signal
 import threading
 from contextlib import ExitStack, closing
 
@@ -89,3 +90,24 @@ def test_the_main_stream_is_saved_and_reconnects_by_itself(tmp_path, server, cap
     numbers = numbers_in(clips[0])
     assert abs(len(numbers) - 1 - numbers.index(events[0]) - 10) <= 3
     assert "trying again" in caplog.text and PASSWORD not in caplog.text
+
+
+def test_a_frozen_main_stream_times_out_and_is_recorded_again(tmp_path, server):
+    (tmp_path / "other").mkdir()
+    (other := RtspServer(tmp_path / "other")).start()
+    video = n.video(server.address("sub"), record=other.address("main"), timeout=2)
+    with ExitStack() as stack:
+        stack.callback(other.kill)
+        for address in (server.address("sub"), other.address("main")):
+            stack.enter_context(closing(Publisher(address)))
+        run = stack.enter_context(Graph(n.write_segments(video, tmp_path / "out/{index}.mp4")).run("cpu"))
+
+        def read_until(condition):
+            assert any(condition(*recordings(run)) for _ in itertools.islice(run, 1500))
+
+        read_until(lambda recording: recording.state == "recording")
+        other.process.send_signal(signal.SIGSTOP)
+        read_until(lambda recording: "sent nothing" in (recording.error or ""))
+        other.process.send_signal(signal.SIGCONT)
+        read_until(lambda recording: recording.state == "recording" and not recording.error)
+    assert len(files(tmp_path / "out")) >= 2
