@@ -191,16 +191,20 @@ def embed(
     net = ImageModel(model, "embed", given | {"antialias": antialias}, float16=float16, providers=providers)
     name, shape = embedding_of(net, output)
     outputs = net.run(frames, IMAGENET)[0] if boxes is None else net.run_on_boxes(frames, boxes, IMAGENET)
-    vector = node(_embedding)(outputs[name], shape, has_rows=boxes is not None, normalize=normalize)
+    vector = node(_embedding)(outputs[name], shape, net.size, has_rows=boxes is not None, normalize=normalize)
     return {"video": frames if boxes is None else n.draw_boxes(frames, boxes), "embedding": vector}
 
 
-def _embedding(features: Stream, shape: Shape, *, has_rows: bool, normalize: bool) -> Stream:
-    """Returns a float32 vector, or one in each row, from features that have `shape` for one image."""
+def _embedding(
+    features: Stream, shape: Shape, size: tuple[int, int], *, has_rows: bool, normalize: bool
+) -> Stream:
+    """Returns a float32 vector, or one in each row, from features that have `shape` for one image of this `size`."""
     features, length = n.nn.cast(features, "float32"), math.prod(shape)
     if length != max(shape) and len(shape) == 3:
         features, length = n.nn.slice(features, np.s_[:, 0]), shape[2]
     elif length != max(shape) and len(shape) == 4:
-        features, length = n.nn.reduce(features, "mean", axis=(2, 3)), shape[1]
+        # The channels may come first or last. The map's own axes are the two that have the image's proportions.
+        down = min((2, 1), key=lambda k: abs(math.log(shape[k + 1] / shape[k] * size[1] / size[0])))
+        features, length = n.nn.reduce(features, "mean", axis=(down, down + 1)), shape[1 if down == 2 else 3]
     vector = n.nn.reshape(features, (-1, length) if has_rows else (-1,))
     return n.nn.l2_normalize(vector, axis=-1) if normalize else vector

@@ -15,6 +15,7 @@ from ..graph.records import Array
 from ..graph.stream import Stream
 from ..ir.network import Shape, Symbol
 from ..nodes.build import checks as check
+from ..nodes.detection.crops import model_crops
 from ..nodes.detection.fitting import LetterboxFit, ProportionalFit, filter_named
 from ..nodes.detection.letterbox import model_input
 from ..nodes.detection.model import Model, open_model
@@ -211,8 +212,8 @@ class ImageModel:
 
     def run_on_boxes(self, frames: Stream, boxes: Stream, usual: Mapping[str, Any]) -> dict[str, Stream]:
         """Returns the model's outputs by name, with a row for each of `boxes`, which is stretched to the input."""
-        width, height = self.size
-        return self._outputs(n.crops(frames, boxes, width=width, height=height, **self._colours(usual)))
+        size, options = self.size, self._colours(usual)
+        return self._outputs(model_crops(frames, boxes, size, of_bytes="std" not in self._given, **options))
 
     def _outputs(self, tensor: Stream) -> dict[str, Stream]:
         image = self._image

@@ -43,6 +43,27 @@ def test_boxes_give_a_row_each(tmp_path, device):
             same(run.submit(image=picture, boxes=boxes[:count])["rows"], np.stack(rows)[:count], 0.01)
 
 
+def test_boxes_of_a_deep_image_are_brought_to_8_bits(tmp_path, device):
+    picture, boxes = noise((8, 8, 3)), np.array([(2, 2, 4, 4, 0, 1, -1)], DETECTION)
+    streams = pipelines.embed(n.input("image"), saved(tmp_path, BACKBONE), boxes=n.input("boxes"))
+    with Graph(rows=streams["embedding"]).run(device, strict=True) as run:
+        deep, plain = (run.submit(image=e, boxes=boxes)["rows"] for e in (np.uint16(picture) * 257, picture))
+        same(deep, plain, 1e-5)
+        with pytest.raises(GraphError, match="range of float32 is unknown"):
+            run.submit(image=np.float32(picture), boxes=boxes)
+
+
+def test_a_map_may_have_its_channels_last(tmp_path):
+    model = saved(
+        tmp_path, "net (float[1, 4, 4, 3] image) => (float[1, 4, 4, 3] features) {features = Relu(image)}"
+    )
+    same(
+        one_frame(pipelines.embed, PICTURE, model, **PLAIN)["embedding"],
+        np.float32(PICTURE.mean((0, 1))),
+        1e-4,
+    )
+
+
 def test_the_other_pipelines_point_to_it_and_it_lists_the_outputs(tmp_path):
     model = saved(tmp_path, BACKBONE)
     for pipeline in (pipelines.detect, pipelines.classify):

@@ -19,11 +19,11 @@ from ...ir.settings import table
 from ...ir.tensor import Tensor
 from ..build import checks as check
 from ..build.checks import Numbers
-from ..build.construction import add_node, array_of, compute, node, output
+from ..build.construction import StreamOperand, add_node, array_of, compute, node, output
 from ..build.operands import check_count, raw_image, records
 from ._antialias import channel_levels, network_samples
 from ._padding import mark_padded, padded_count
-from .letterbox import check_normalisation
+from .letterbox import byte_image, check_normalisation
 
 _MOST_LINES = 1 << 16  # rows of crops along one axis of a launch, whose number of groups is limited
 
@@ -142,9 +142,28 @@ def crops(
 
     Accuracy: within 0.01 of `cv2.resize` of the box's pixels as float32, before `mean` and `std`.
     """
-    cutting = Cutting.checked(width, height, mean, std, value, format)
+    return _cropped(raw_image(s), boxes, Cutting.checked(width, height, mean, std, value, format), device)
+
+
+@node
+def model_crops(
+    s: Stream,
+    boxes: Stream,
+    size: tuple[int, int],
+    *,
+    mean: Numbers,
+    std: Numbers,
+    format: str,
+    of_bytes: bool,
+) -> Stream:
+    """Does what `crops` does. `of_bytes` says that `mean` and `std` assume pixels from 0 to 255."""
+    cutting = Cutting.checked(*size, mean, std, 0, format)
+    return _cropped(byte_image(s, format) if of_bytes else raw_image(s), boxes, cutting, None)
+
+
+def _cropped(image: StreamOperand, boxes: Stream, cutting: Cutting, device: str | None) -> Stream:
     boxes = records(check.stream(boxes, "boxes"), DETECTION).stream
     sides = output(add_node(Control(lambda: _padded_boxes), [boxes]))
     return mark_padded(
-        compute(cutting.cut, raw_image(s), sides, gives=array_of(np.float32), device=device), boxes
+        compute(cutting.cut, image, sides, gives=array_of(np.float32), device=device, name="crops"), boxes
     )

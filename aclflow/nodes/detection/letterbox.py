@@ -132,8 +132,16 @@ def model_input(
 ) -> tuple[Stream, Stream]:
     """Does what `letterbox` does, for any `fitting`.
 
-    `of_bytes` says that `mean` and `std` assume pixels from 0 to 255. A uint16 image is then rescaled to that range.
-    Types other than uint8 and uint16 have no known range, and are refused.
+    `of_bytes` says that `mean` and `std` assume pixels from 0 to 255.
+    """
+    image = byte_image(s, format) if of_bytes else raw_image(s)
+    return _letterboxed(image, fitting, mean, std, value, format, None)
+
+
+def byte_image(s: Stream, format: str) -> StreamOperand:
+    """Returns an operand that accepts an image whose pixels are from 0 to 255, or can be brought to that range.
+
+    A uint16 image is rescaled, in `format`. Types other than uint8 and uint16 have no known range, and are refused.
     """
     image = raw_image(s)
 
@@ -145,9 +153,7 @@ def model_input(
             )
         return picture if dtype == np.uint8 else to_coding(picture, Coding(format, 8))
 
-    return _letterboxed(
-        StreamOperand(s, prepare) if of_bytes else image, fitting, mean, std, value, format, None
-    )
+    return StreamOperand(s, prepare)
 
 
 def _letterboxed(
