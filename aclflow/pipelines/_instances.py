@@ -82,6 +82,7 @@ def segment(
     std: Numbers | None = None,
     fit: str | None = None,
     format: str | None = None,
+    antialias: bool | str | None = None,
     float16: bool = False,
     providers: Providers = None,
 ) -> dict[str, Stream]:
@@ -91,7 +92,7 @@ def segment(
     A model of another kind is refused.
     """
     given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
-    net = ImageModel(model, "segment", given, float16=float16, providers=providers)
+    net = ImageModel(model, "segment", given | {"antialias": antialias}, float16=float16, providers=providers)
     _check_kind(net, shapes := net.output_shapes(), "segment")
     rows, maps = (next(name for name in shapes if len(shapes[name]) == rank) for rank in (3, 4))
     names = net.names(labels, _class_count(net, rows, shapes[rows], layout, shapes[maps][1]))
@@ -124,6 +125,7 @@ def pose(
     std: Numbers | None = None,
     fit: str | None = None,
     format: str | None = None,
+    antialias: bool | str | None = None,
     float16: bool = False,
     providers: Providers = None,
 ) -> dict[str, Stream]:
@@ -133,7 +135,7 @@ def pose(
     arguments are those of `detect`. A model of another kind is refused.
     """
     given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
-    net = ImageModel(model, "pose", given, float16=float16, providers=providers)
+    net = ImageModel(model, "pose", given | {"antialias": antialias}, float16=float16, providers=providers)
     rows = next(iter(shapes := net.output_shapes()))
     points = stated_shape(kpt_shape, OutputOrigin(net.model, [rows]))
     _check_kind(net, shapes, "pose", trusts_boxes=points is not None)

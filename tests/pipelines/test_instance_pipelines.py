@@ -63,6 +63,12 @@ def test_pose(device, tmp_path, layout):
     assert (frame["video"][y.clip(0, 149), x.clip(0, 299)] == (255, 64, 0)).all()
 
 
+def test_they_pass_on_antialias(tmp_path):
+    for pipeline, build in ((segment, segmenter), (pose, poser)):
+        with pytest.raises(GraphError, match="antialias='lanczos' is not valid"):
+            pipeline(n.frames([PICTURE]), build(tmp_path, "end2end"), antialias="lanczos")
+
+
 def test_models_without_metadata(tmp_path):
     frames = n.frames([PICTURE])
     masks = segment(frames, segmenter(tmp_path / "a"), labels=["a", "b", "c"])["masks"]
