@@ -97,6 +97,11 @@ class Model:
         """Returns whether an output is, along `axis`, some computed values and then only probabilities."""
         return kinds_of(self.body, output, axis) == [ValueKind.ARITHMETIC, ValueKind.PROBABILITY]
 
+    def has_filler_before_probabilities(self, output: str, axis: int) -> bool:
+        """Returns whether an output is, along `axis`, computed values, others such as a constant, and probabilities."""
+        kinds = [ValueKind.ARITHMETIC, ValueKind.UNKNOWN, ValueKind.PROBABILITY]
+        return kinds_of(self.body, output, axis) == kinds
+
     def has_values_after_probabilities(self, output: str, axis: int) -> bool:
         """Returns whether an output has, along `axis`, probabilities between its first values and some others."""
         return ValueKind.PROBABILITY in kinds_of(self.body, output, axis)[1:-1]

@@ -54,7 +54,14 @@ def class_names(
     else:
         return None
 
-    if classes is None:
+    if classes is None and stored is not None:
+        classes = len(stored)
+    elif classes is None:
+        if labels is not None and isinstance(found, dict) and min(found) == 1 and not _has_gaps(found):
+            raise GraphError(
+                f"{source} is numbered from 1, and the model does not show whether its first class is 0 or 1; "
+                "number the names from 0, with a name for class 0"
+            )
         classes = max(found, default=0) + 1 if isinstance(found, dict) else len(found)
         found = {0: "0"} | found if isinstance(found, dict) else found
     if (names := _matched(found, classes, has_background)) is None:
@@ -67,6 +74,10 @@ def class_names(
     return names
 
 
+def _has_gaps(numbered: dict[int, str]) -> bool:
+    return len(numbered) <= max(numbered) - min(numbered)
+
+
 def _matched(labels: Labels, classes: int, has_background: bool) -> list[str] | None:
     """Returns the names in class order, with its number for a class that has none, or None if they do not match."""
     numbered = labels if isinstance(labels, dict) else dict(enumerate(labels))
@@ -77,7 +88,8 @@ def _matched(labels: Labels, classes: int, has_background: bool) -> list[str] | 
     # What must be added to each number for the last name to be that of the last class.
     shift = classes - 1 - last
     if first == 1 and not lacks_background:
-        fits = shift == -1
+        # Numbers with gaps, such as COCO's 1 to 90, are the model's own, and its class 0 may be unused.
+        fits = shift == -1 or (shift == 0 and _has_gaps(numbered))
     else:
         fits = shift == 0 or (shift == 1 and first == 0 and lacks_background)
     if not fits:

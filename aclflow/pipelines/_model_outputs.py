@@ -55,8 +55,7 @@ def detector_of(
     anchors = _load_priors(priors) if isinstance(priors, str | os.PathLike) else priors
     shapes = net.output_shapes()
     _check_not_backbone(shapes)
-    everything = OutputOrigin(model, list(shapes))
-    if everything.has("TopK", "NonMaxSuppression") and _is_list(everything, shapes, layout):
+    if _is_list(OutputOrigin(model, list(shapes)), shapes, layout):
         return DetectorOutputs(END_TO_END, list(shapes), None, priors=anchors)
     outputs, prototypes = _detector_outputs(net, shapes, layout)
     chosen, origin = [shapes[name] for name in outputs], OutputOrigin(model, outputs, net.files.config)
@@ -80,8 +79,11 @@ def _check_not_backbone(shapes: Mapping[str, Shape]) -> None:
 def _is_list(origin: OutputOrigin, shapes: Mapping[str, Shape], layout: str | None) -> bool:
     """Returns whether the outputs are separate boxes, scores and classes, of which only the boxes are a table."""
     ranks = sorted(map(len, shapes.values()))
-    has_one_table = 1 < len(ranks) <= 4 and ranks[-2] < ranks[-1] <= 3
-    return has_one_table and gives_list(origin, len(shapes), layout)
+    if not (1 < len(ranks) <= 4 and ranks[-2] < ranks[-1] <= 3):
+        return False
+    # The graph may not show its selection, which can be in a loop or in an operator of another domain.
+    has_boxes = max(shapes.values(), key=len)[-1] in (4, 5)
+    return (has_boxes or origin.has("TopK", "NonMaxSuppression")) and gives_list(origin, len(shapes), layout)
 
 
 def _detector_outputs(

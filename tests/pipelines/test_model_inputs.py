@@ -262,6 +262,18 @@ def test_names_that_only_look_numbered_stay_whole(tmp_path, names):
     assert names_in(tmp_path, "\n".join(names), len(names)) == names
 
 
+def test_numbers_with_gaps_may_leave_out_class_0(tmp_path):
+    for classes in (5, None):
+        assert names_in(tmp_path, "1 person\n2 car\n4 dog", classes) == ["0", "person", "car", "3", "dog"]
+
+
+def test_numbers_from_1_need_a_known_number_of_classes(tmp_path):
+    with pytest.raises(GraphError, match="whether its first class is 0 or 1"):
+        names_in(tmp_path, "1 person\n2 car", None)
+    files = ModelFiles(tmp_path / "model.onnx")
+    assert class_names(tmp_path / "labels.txt", ["a", "b"], files, None) == ["person", "car"]
+
+
 def test_gaps_keep_the_numbers_of_the_classes(tmp_path):
     assert names_in(tmp_path, "0 person\n1 car\n4 dog", 5) == ["person", "car", "2", "3", "dog"]
     with pytest.raises(GraphError, match="numbered 0 to 4, for 3 classes"):

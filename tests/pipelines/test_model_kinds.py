@@ -136,6 +136,13 @@ def with_nms(net, kind):
     return {"graph2_flat_predictions": net.op("Concat", image, sides, column(chances), column(kinds), axis=1)}
 
 
+def dets_and_labels(net, order=1):
+    """Finished boxes with their scores, and classes, from a graph that does not show how it selects them."""
+    net.integers.append("labels")
+    kinds = net.op("Cast", net.values(listed()[..., 5]), to=onnx.TensorProto.INT64)
+    return dict([("dets", net.values(listed()[..., :5])), ("labels", kinds)][::order])
+
+
 def yolox(net):
     """The object is in column 3 and row 3 of the grid whose stride is 16."""
     raw, scores = np.zeros((1, CELLS, 4)), np.full((1, CELLS, 4), 0.001)
@@ -146,6 +153,11 @@ def yolox(net):
 def decoded_yolox(net):
     net.zero = net.op("Sub", net.op("Exp", net.zero), np.float32(1))
     return yolov5(net, count=CELLS)
+
+
+def yolov6(net):
+    boxes, scores = one_object(CELLS)
+    return net.joined(net.values(boxes), np.ones((1, CELLS, 1), "f4"), net.scores(scores), axis=2)
 
 
 def rotated(net):
@@ -181,7 +193,10 @@ KNOWN = {
     ),
     "yolox": (yolox, {}),
     "decoded yolox": (decoded_yolox, {}),
+    "yolov6": (yolov6, {}),
     "nms with separate outputs": (lambda net: with_nms(net, "separate"), {}),
+    "dets and labels": (dets_and_labels, {}),
+    "labels and dets": (lambda net: dets_and_labels(net, -1), {}),
     "yolov7 with nms": (lambda net: with_nms(net, "yolov7"), {}),
     "yolo-nas with nms": (lambda net: with_nms(net, "nas"), {}),
 }
@@ -190,7 +205,7 @@ OTHERS = {
     "rotated": (rotated, "rotated-box"),
     "detr of five logits": (lambda net: detr(net, logits=5), "DETR"),
     "normalised yolov5": (lambda net: yolov5(net, count=300, unit=SIDE), "RT-DETR"),
-    "yolov6": (lambda net: yolov5(net, count=CELLS), "YOLOv6"),
+    "yolov5 with a box for each cell": (lambda net: yolov5(net, count=CELLS), "YOLOv6"),
     "normalised yolov8": (lambda net: yolov8(net, unit=SIDE), "normalised"),
     "yolo-nas": (anchor_free_pair, "YOLO-NAS"),
     "classifier": (lambda net: {"logits": net.values(np.ones((1, 1000)))}, "classifier"),
@@ -203,9 +218,10 @@ def found(pipeline, model, **settings):
     return finish(Graph(**streams))[0][0]
 
 
-def by_nodes(frames, model):
+def by_nodes(frames, model, layout=None, constants=()):
     tensor, geometry = n.letterbox(frames, width=SIDE, height=SIDE)
-    return {"video": frames, "boxes": n.detections(*n.onnx(model, tensor).values(), geometry=geometry)}
+    outputs = n.onnx(model, tensor, *constants).values()
+    return {"video": frames, "boxes": n.detections(*outputs, geometry=geometry, layout=layout)}
 
 
 @pytest.mark.parametrize("kind", KNOWN)
@@ -225,6 +241,7 @@ def test_each_family_is_recognised_and_read(tmp_path, kind):
     ("config", "build"),
     [
         ({"id2label": dict(enumerate("abcd"))}, lambda net: detr(net, logits=5)),
+        ({"model_type": "detr"}, lambda net: detr(net, logits=5)),
         ({"id2label": dict(enumerate("abcde"))}, lambda net: rtdetr(net, classes=5)),
         (
             {"id2label": dict.fromkeys(range(92), "a"), "model_type": "d_fine"},
@@ -275,6 +292,40 @@ def test_a_layout_settles_a_doubt_but_not_what_is_known(tmp_path):
         model = (net := Net()).save(tmp_path, pose(net), **metadata)
         with pytest.raises(GraphError, match=message):
             found(pipelines.detect, model, layout="yolov8")
+
+
+@pytest.mark.parametrize(
+    ("layout", "build"),
+    [("yolox", decoded_yolox), ("rtdetr", lambda net: rtdetr(net, ("labels", "dets"), 4))],
+)
+def test_a_layout_covers_the_variants_of_its_family(tmp_path, layout, build):
+    model = (net := Net()).save(tmp_path, build(net))
+    for pipeline in (pipelines.detect, by_nodes):
+        same(rows(found(pipeline, model, layout=layout)["boxes"]), [[80, 80, 40, 80, 2, 0.9]], 1e-3)
+
+
+@pytest.mark.parametrize("layout", [None, "rtdetr", "end2end"])
+def test_rtdetrs_own_export_is_told_its_size_and_read(tmp_path, layout):
+    net, (boxes, scores) = Net(), one_object(20)
+    sides = net.op("Cast", net.op("Tile", "orig_target_sizes", np.int64([1, 2])), to=1)
+    corners = net.op("Mul", net.values(corners_of(boxes)[0] / SIDE), sides)
+    best = net.op("TopK", net.op("Flatten", net.scores(scores)), np.int64([10]))
+    net.nodes[-1].output.append("places")
+    net.integers.append("labels")
+    outputs = {
+        "labels": net.op("Mod", "places", np.int64(3)),
+        "boxes": net.op("Gather", corners, net.op("Div", "places", np.int64(3))),
+        "scores": best,
+    }
+    proto = onnx.load(model := net.save(tmp_path, outputs))
+    proto.graph.input.append(
+        helper.make_tensor_value_info("orig_target_sizes", onnx.TensorProto.INT64, ["N", 2])
+    )
+    onnx.save(proto, model)
+    for pipeline, settings in ((pipelines.detect, {}), (by_nodes, {"constants": [[[SIDE, SIDE]]]})):
+        same(
+            rows(found(pipeline, model, layout=layout, **settings)["boxes"]), [[80, 80, 40, 80, 2, 0.9]], 1e-3
+        )
 
 
 def test_an_ssd_of_four_classes_is_read_in_either_order(tmp_path):

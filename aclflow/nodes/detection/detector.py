@@ -26,7 +26,7 @@ from ._ranges import checked_ranges
 from ._rotated import MOST_ROTATED, rotated_survivors
 from ._tiling import tiling_of
 from .fitting import GEOMETRY, LetterboxFit, geometry_operand, refuse_tiles
-from .layouts import END_TO_END, LAYOUTS, YOLOV8, Layout
+from .layouts import END_TO_END, LAYOUTS, RTDETR, YOLOV8, Layout
 from .model_files import ModelFiles
 from .onnx import origin_of
 from .recognition import OutputOrigin, check_stated_task, recognised
@@ -89,8 +89,10 @@ def _is_trusted(origin: OutputOrigin | None) -> bool:
 
 def gives_list(origin: OutputOrigin | None, count: int, layout: str | None) -> bool:
     """Returns whether `count` outputs are the separate boxes, scores and classes of a model that selects its own."""
-    if count == 2 and origin is not None and not origin.model.gives_floats(origin.outputs[1]):
+    if count == 2 and origin is not None and not all(map(origin.model.gives_floats, origin.outputs)):
         return layout in (None, END_TO_END.name)
+    if count == 3 and layout == RTDETR.name:  # the exporters of RT-DETR and D-FINE end in their own top-k
+        return origin is not None and origin.has("TopK")
     return count > 2 and layout in (None, END_TO_END.name)
 
 
@@ -104,15 +106,19 @@ def _may_vary(outputs: Sequence[Stream], origin: OutputOrigin | None, is_list: b
 
 
 def _named_pair(outputs: Sequence[Stream]) -> Sequence[Stream]:
-    """Returns only the logits and the boxes, if they are among outputs that have transformers' names."""
-    by_name = dict(zip(origin.outputs, outputs, strict=True)) if (origin := origin_of(outputs)) else {}
-    return (
-        [by_name["logits"], by_name["pred_boxes"]] if by_name.keys() >= {"logits", "pred_boxes"} else outputs
-    )
+    """Returns only the logits and the boxes, if they are among outputs that transformers or RF-DETR has named."""
+    if (origin := origin_of(outputs)) is None:
+        return outputs
+    by_name = dict(zip(origin.outputs, outputs, strict=True))
+    if by_name.keys() >= {"logits", "pred_boxes"}:
+        return [by_name["logits"], by_name["pred_boxes"]]
+    if by_name.keys() - {"masks"} == {"labels", "dets"} and origin.model.gives_floats("labels"):
+        return [by_name["labels"], by_name["dets"]]
+    return outputs
 
 
 def _check_outputs(outputs: Sequence[Stream], layout: Layout | None) -> None:
-    counts = {"ssd": [2], "detr": [2], "rtdetr": [1, 2], "end2end": [1, 2, 3, 4]}
+    counts = {"ssd": [2], "detr": [2], "rtdetr": [1, 2, 3], "end2end": [1, 2, 3, 4]}
     if len(outputs) not in (counts.get(layout.name, [1, 2]) if layout else range(1, 5)):
         wanted = layout.takes if layout else "the outputs of a detector"
         raise GraphError(f"it takes {wanted}, not {len(outputs)} streams; name the geometry with geometry=")

@@ -10,7 +10,7 @@ from typing import Any
 from ...graph.errors import GraphError
 from ...io.text import read_text
 
-_CONFIG_KEYS = ('"id2label"', '"label_names"', '"pretrained_cfg"')
+_CONFIG_KEYS = ('"id2label"', '"label_names"', '"model_type"', '"pretrained_cfg"')
 
 
 class ModelFiles:

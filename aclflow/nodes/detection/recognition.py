@@ -174,6 +174,9 @@ class _Outputs:
         if layout is END_TO_END and len(shape) == 2 and values == 7 and not self._extra:
             is_nas = self._origin is not None and "flat_predictions" in self._origin.outputs[0]
             return layouts.YOLO_NAS_LIST if is_nas else layouts.YOLOV7_LIST
+        # Only YOLOX takes the exponential of its sizes, and if the graph does so, the boxes are decoded.
+        if layout is YOLOX and self._origin is not None and self._origin.has("Exp"):
+            layout = replace(YOLOX, on_grid=False)
         extra = self._extra
         if extra is None and layout is END_TO_END:
             extra = max(values - 6, 0)
@@ -295,6 +298,13 @@ class _Outputs:
             return layout
         return self._of_rows(rows, columns, is_named=bool(fitting))
 
+    @property
+    def _is_yolov6(self) -> bool:
+        """Whether the graph joins decoded boxes, a constant in place of the objectness, and class scores."""
+        return self._origin is not None and self._origin.model.has_filler_before_probabilities(
+            self._origin.outputs[0], YOLOV5.value_axis
+        )
+
     def _of_rows(self, rows: int, columns: int, *, is_named: bool) -> Layout:
         """Returns the layout of an output that has a row for each box, but not as many rows as YOLOv5 would."""
         # Strides of 8, 16 and 32 make 21 cells for every 32x32 pixels, and YOLOv5 has three times as many boxes.
@@ -307,9 +317,7 @@ class _Outputs:
                 raise refusal(
                     "a transposed YOLOv8", f"{self.given}, which has no room for an objectness", _hint(YOLOX)
                 )
-            # Only YOLOX takes the exponential of its sizes, and if the graph does so, the boxes are decoded.
-            is_decoded = self._origin is not None and self._origin.has("Exp")
-            return replace(YOLOX, on_grid=False) if is_decoded else YOLOX
+            return YOLOV5 if self._is_yolov6 else YOLOX
         is_usual_count = rows in (300, 900)
         if columns == 6 + (self._extra or 0) and rows <= _MOST_QUERIES and (is_usual_count or not is_named):
             return END_TO_END
