@@ -35,7 +35,6 @@ _KEY_SECONDS = 1.0  # the longest that a viewer waits for a first picture
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _QUEUE_SECONDS, _QUEUE_BYTES = 3.0, 64 << 20  # enough for the time that connecting takes
 _CLOSING_SECONDS, _POLL_SECONDS = 3.0, 0.25
-_KILLED = "the process that held the connection has ended"
 _UNSAFE = re.compile(r"^\.|[^A-Za-z0-9_.~-]")
 
 
@@ -74,7 +73,7 @@ class _Relay(Muxer):
     def outcome(self) -> tuple[bool, str | None]:
         """Waits for the child to end. Returns whether the server accepted the stream, and why it failed, if it did."""
         said = self._process.communicate()[0].decode(errors="replace")
-        reason = said.removeprefix(rtsp_relay.ACCEPTED) or _KILLED
+        reason = said.removeprefix(rtsp_relay.ACCEPTED) or "the connection was given up"
         return said.startswith(rtsp_relay.ACCEPTED), reason if self._process.returncode else None
 
 
@@ -115,7 +114,7 @@ class _Publisher:
         self.failure: str | None = None
         self._queue: deque[Shot] = deque()
         self._changed, self._warnings = threading.Condition(), WarningLimiter()
-        self._is_ending = self._is_abandoned = False
+        self._is_ending = self._is_abandoned = self._is_stopped = False
         self._relay: _Relay | None = None
         self._logged: str | None = None
         self.thread = threading.Thread(target=self._run, name="aclflow rtsp", daemon=True)
@@ -138,9 +137,10 @@ class _Publisher:
             self._is_ending = True
             self._changed.notify()
 
-    def abandon(self) -> None:
-        """Has the thread end without sending anything more."""
+    def abandon(self, *, is_stopped: bool = False) -> None:
+        """Has the thread end without sending anything more. That is no failure if the run `is_stopped`."""
         with self._changed:
+            self._is_stopped = is_stopped
             self._is_ending = self._is_abandoned = True
             if self._relay is not None:
                 self._relay.kill()
@@ -151,8 +151,7 @@ class _Publisher:
         try:
             while self._wait_for_frame(None) and not self._is_abandoned:
                 began = time.monotonic()
-                reason = self._probe() or self._publish()
-                if reason is None or (self._is_abandoned and reason == _KILLED):
+                if (reason := self._probe() or self._publish()) is None:
                     return
                 if reason != self._logged:
                     self._warnings.warn(
@@ -216,7 +215,7 @@ class _Publisher:
                 self._relay = None
                 self.dropped += 0 if was_accepted else count
         self._logged = None if was_accepted else self._logged
-        return reason
+        return None if self._is_stopped else reason
 
     def _take(self, encoder: VideoEncoder, relay: _Relay) -> Shot | None:
         """Waits for the next frame. Returns None if there will be none."""
@@ -302,7 +301,7 @@ class RtspSink(Sink):
             self.end_source(source)
         for publisher, deadline in self._ending:
             publisher.thread.join(max(0.0, min(deadline, latest) - time.monotonic()))
-            publisher.abandon()
+            publisher.abandon(is_stopped=latest < deadline)
         deadline = (
             time.monotonic() + _POLL_SECONDS
         )  # Only the lookup of a name or an attempt to connect takes longer.

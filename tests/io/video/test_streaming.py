@@ -135,6 +135,13 @@ def test_stopping_before_the_server_has_answered_is_no_failure(caplog):
     assert "cannot publish" not in caplog.text
 
 
+def test_a_file_that_ends_before_the_server_has_answered_is_reported(caplog, monkeypatch):
+    monkeypatch.setattr(rtsp_output, "_CLOSING_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        write_all(n.frames([footage.numbered(0)]), f"rtsp://127.0.0.1:{silent.getsockname()[1]}/a")
+        wait_until(lambda: "cannot publish" in caplog.text)
+
+
 def _is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
