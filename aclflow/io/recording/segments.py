@@ -11,6 +11,7 @@ from ...graph.values import Datum, FrameInfo
 from ..video.key_frames import Layout
 from ..video.packet_buffer import PacketBuffer, PacketCursor, StoredPacket
 from ..video.packet_source import PacketSource
+from ..video.packet_span import PacketSpan
 from .retention import Retention
 from .series import FileSeries, create_file
 from .settings import Limits, RecordingSettings
@@ -25,7 +26,7 @@ class _SegmentRecorder(Recorder):
     def __init__(self, sink: SegmentSink, name: str, packets: PacketSource) -> None:
         super().__init__(sink, name, packets)
         self._waiting: deque[PacketCursor] = deque()
-        self._current: tuple[PacketCursor, FileSeries] | None = None
+        self._current: tuple[PacketCursor, FileSeries, PacketSpan] | None = None
         self._number = 0
 
     def _connect(self, cursor: PacketCursor) -> None:
@@ -50,14 +51,14 @@ class _SegmentRecorder(Recorder):
                 series = FileSeries(
                     self, cursor.buffer, create, seconds=sink.seconds, retention=sink.retention
                 )
-                self._current = cursor, series
-            cursor, series = self._current
+                self._current = cursor, series, PacketSpan(cursor.buffer, self.packets)
+            cursor, series, span = self._current
             has_ended, end = cursor.buffer.ended or is_closing, cursor.buffer.count
             while packets := cursor.take():
                 if cursor.lost:
                     series.on_gap(cursor.lost)
                     cursor.lost = 0
-                series.add(packets)
+                series.add(span.chosen(packets) if self.packets.selection.is_cut else packets)
                 # On a slow disk more always comes, and the other sources must have their turn.
                 if packets[-1].number >= end and not cursor.buffer.ended:
                     break

@@ -33,7 +33,7 @@ from .input_options import check_options
 from .picture_camera import PictureCamera
 from .picture_splitter import JPEG_START, holds_pictures, leading_text
 from .pipes import Pipe
-from .seeking import SOUND_SECONDS, SeekFailure, seek
+from .seeking import SOUND_SECONDS, SeekFailure, seek, start_time_of
 from .truncation import FileEnd, ends_early
 
 _NETWORK_TIMEOUT = 10.0
@@ -164,8 +164,10 @@ class Connection:
         self._is_closing = True
         self._resources.close()
 
-    def open(self) -> None:
+    def open(self, *, start_time: float | None = None) -> None:
         """Opens the source, and moves a file to a key frame before the start of the selection if it can.
+
+        `start_time` is that of another file, if the selection is on that one's clock.
 
         Raises `ReadFailure` if another attempt might succeed, and `GraphError` for an option that nothing uses.
         A `DeviceError` says that it might succeed without the hardware.
@@ -173,6 +175,8 @@ class Connection:
         self._open()
         start = self._options.selection.start
         if start > -math.inf and self.is_finite and not (self._pipe or self._body or self._pictures):
+            if start_time is not None:
+                start += start_time_of(self.stream) - start_time
             try:
                 self._has_moved = seek(self.container, self.stream, start - SOUND_SECONDS * bool(self.sound))
             except SeekFailure:

@@ -77,7 +77,8 @@ class MainStream:
                             reached = next(times, math.inf)
                     yield capture
                 selection = self._options.selection  # A thinned file goes on after its last frame.
-                while (selection.fps or selection.keyframes) and reached < selection.end:
+                end = selection.end - self._source.start_time + _LEAD_SECONDS
+                while (selection.fps or selection.keyframes) and reached < end:
                     reached = math.inf if self._context.stopping else next(times, math.inf)
                 return
         except ReadFailure as error:
@@ -123,7 +124,7 @@ class MainStream:
         )
         with closing(connection):
             try:
-                connection.open()
+                connection.open(start_time=self._source.start_time)
             except ImageFileFound:
                 raise ReadFailure("it is an image, which has no packets to copy") from None
             buffer = PacketBuffer(

@@ -16,6 +16,7 @@ from av.packet import PacketSideData
 from .alpha import has_alpha
 from .edits import last_hidden_reference
 from .packet_source import PacketSource
+from .seeking import has_packet_times
 from .sound_log import SoundLog
 
 MAX_BYTES = 128 << 20
@@ -180,6 +181,7 @@ class PacketBuffer:
             drops,
         )
         self.aspect, self.sound_log, self.is_cut = stream.sample_aspect_ratio, SoundLog[StoredPacket](), False
+        self.has_packet_times = has_packet_times(stream)
         self.last_hidden_reference = last_hidden_reference(stream) if finds_edits else -1
         self.has_alpha, self._keeps_data = has_alpha(stream), keeps_data
         self.latest, self.origin, self.is_real_time, self.has_key_frame = 0.0, 0.0, False, False

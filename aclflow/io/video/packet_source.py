@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
+from ..selection import Selection
+
 
 class Follower(Protocol):
     """One sink's recorder of one source. Its methods are called on the thread that reads the packets."""
@@ -21,9 +23,12 @@ class PacketSource:
     Each sink adds itself to `followers` before the first packet, under a key of its choice. If the source
     `is_separate`, the packets are those of `record=`, and not those that are decoded. `error` then says why that
     stream is down.
+
+    `selection` has the source's `start` and `end`, on the clock of the decoded file, which begins at `start_time`.
     """
 
-    def __init__(self, *, is_separate: bool) -> None:
+    def __init__(self, selection: Selection, *, is_separate: bool) -> None:
         self.followers: dict[object, Follower] = {}
-        self.is_separate = is_separate
+        self.selection, self.is_separate = selection, is_separate
+        self.start_time = 0.0
         self.error: str | None = None

@@ -28,6 +28,7 @@ from .main_stream import FIRST_PAUSE, LONGEST_PAUSE, MainStream
 from .packet_source import PacketSource
 from .pictures import PictureCopier
 from .playout import Playout
+from .seeking import start_time_of
 from .timing import FrameClock, without_strays
 
 _BLIND_SECONDS = (
@@ -56,7 +57,7 @@ class VideoReader:
     def __init__(
         self, location: Location, options: ReadOptions, context: ReadContext, record: Location | None = None
     ) -> None:
-        self._record, self._source = record, PacketSource(is_separate=record is not None)
+        self._record, self._source = record, PacketSource(options.selection, is_separate=record is not None)
         self._location, self._options, self._context = location, options, context
         self._copier, self._clock = PictureCopier(context), FrameClock()
         self._is_finite = not location.is_camera
@@ -187,6 +188,7 @@ class VideoReader:
         with closing(connection):
             connection.open()
             self._update_liveness(connection)
+            self._source.start_time = start_time_of(connection.stream)
             self._copier.hardware = connection.hardware
             # A file that is only played as if live keeps its own times.
             is_real_time = self._is_live and not (self._is_finite and location.kind != "pipe")
@@ -231,8 +233,7 @@ class VideoReader:
         seconds = own or (connection.container.duration or 0) / av.time_base
         expected: int | None = connection.frame_count or round(seconds / period)
         if not (selection := self._options.selection).is_everything:
-            first = float((stream.start_time or 0) * (stream.time_base or 0))
-            expected = selection.expected(first, seconds, expected or 0)
+            expected = selection.expected(start_time_of(stream), seconds, expected or 0)
         if expected:
             self._context.expect(expected)
 

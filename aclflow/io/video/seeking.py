@@ -27,6 +27,11 @@ def has_packet_times(stream: av.VideoStream) -> bool:
     return not (format in _UNSTAMPED or (format == "avi" and stream.codec_context.has_b_frames))
 
 
+def start_time_of(stream: av.VideoStream) -> float:
+    """Returns the time in seconds at which a file's video begins."""
+    return float((stream.start_time or 0) * (stream.time_base or 0))
+
+
 def seek(container: av.container.InputContainer, stream: av.VideoStream, seconds: float) -> bool:
     """Moves to where decoding gives every frame from `seconds` on. Returns False if it has not moved at all.
 
@@ -36,7 +41,7 @@ def seek(container: av.container.InputContainer, stream: av.VideoStream, seconds
     if not (container.format.name.startswith(_SEEKABLE) and has_packet_times(stream) and stream.time_base):
         return False
     tick = stream.time_base.numerator / stream.time_base.denominator
-    first = (stream.start_time or 0) * tick
+    first = start_time_of(stream)
     seconds = (
         min(seconds, first + (container.duration or 0) / av.time_base + 1) if container.duration else seconds
     )

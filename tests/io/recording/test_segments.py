@@ -190,6 +190,35 @@ def test_the_main_stream_of_a_file_is_what_is_saved(tmp_path, out):
     assert numbers_in(out / "clip.mp4") == span(20, 39) and played(out / "clip.mp4")[0][2] == (96, 128)
 
 
+@pytest.mark.parametrize("thinning", [{}, {"fps": 1}])
+@pytest.mark.parametrize("kind", ["mp4", "mkv", "ts"])
+def test_segments_of_a_cut_hold_its_span_from_a_key_frame(tmp_path, out, kind, thinning):
+    path = beeping(tmp_path / f"a.{kind}", 90)
+    first = played(path)[0][1]
+    video = n.video(path, start=first + 3.25, end=first + 5.45, **thinning)
+    finish(Graph(n.write_segments(video, out / "{index}.mp4", seconds=2)))
+    assert [numbers_in(each) for each in files(out)] == [span(30, 49), span(50, 54)]
+    assert max(beep_errors(out / "0.mp4")) < 0.03
+
+
+def test_a_cut_keeps_the_frames_that_its_last_ones_depend_on(tmp_path, out):
+    video = n.video(beeping(tmp_path / "a.mp4", **B_FRAMES), start=2, end=3.15)
+    finish(Graph(n.write_segments(video, out / "a.mp4")))
+    assert numbers_in(out / "a.mp4") == [*span(20, 32), 34]  # 31 refers to 32, and that to 34.
+
+
+def test_a_cut_is_on_the_clock_of_the_substream(tmp_path, out):
+    sub = make(tmp_path / "sub.ts", range(90), muxing={"output_ts_offset": "100"})
+    first = played(sub)[0][1]
+    video = n.video(
+        sub, record=beeping(tmp_path / "main.mp4", 90), start=first + 4.25, end=first + 5.45, fps=2
+    )
+    clips = n.write_clips(video, n.map(lambda _: True, video), out / "clip.mp4", before=0, after=0)
+    finish(Graph(clips, n.write_segments(video, out / "all.mp4")))
+    assert first > 99 and numbers_in(out / "all.mp4") == span(40, 54)
+    assert numbers_in(out / "clip.mp4") == span(40, 53)
+
+
 def test_each_frame_is_told_the_final_path_of_its_clip(tmp_path, out):
     video = n.video(make(tmp_path / "a.mkv", range(60), codec="libvpx", keyint_min="10"))
     clips = n.write_clips(video, at(video, 12, 40), out / "a.mp4", before=0, after=0.2)
