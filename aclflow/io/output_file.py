@@ -9,9 +9,11 @@ import os
 import re
 import stat
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
+from typing import BinaryIO
 
 from ..graph.errors import SinkError
 from ..graph.operations import IfExists
@@ -157,6 +159,15 @@ class OutputFile:
             self.is_started = True
         assert self._file is not None
         return self._file
+
+    def revise(self, change: Callable[[BinaryIO], None]) -> None:
+        """Has `change` read and write what the file holds, unless it has been moved or cannot be read."""
+        try:
+            with suppress(FileNotFoundError, PermissionError), self._target.open("r+b") as file:
+                if os.path.sameopenfile(file.fileno(), self.start().fileno()):
+                    change(file)
+        except OSError as error:
+            raise cannot_write(self.path, error) from None
 
     def rotate(self) -> FileIO:
         """Renames the file to `name.N.ext`, with a number above all that are in use, and returns a new one."""

@@ -21,6 +21,7 @@ from ..files import cannot_write, write_all
 from ..output_file import OutputFile
 from . import header_aspect
 from .header_aspect import HeaderAspect
+from .mp4_ending import extend_video
 
 TICK = Fraction(1, 90_000)
 MILLISECOND = 90  # ticks; Matroska needs times to rise by this much
@@ -155,6 +156,8 @@ class VideoFile:
         self._held: list[av.Packet[Any]] = []  # the packets that the muxer has not written yet
         self._first_dts = Fraction(0)  # in seconds
         self._frames = 0
+        self._last_shown: av.Packet[Any] | None = None
+        self._ends_reordered = False  # whether the last packet of video is shown before an earlier one
         self._fragment_count = 0  # including the one that is held
 
     def set_aspect(self, aspect: Fraction) -> None:
@@ -192,6 +195,10 @@ class VideoFile:
         self._frames += not packet.stream_index
         if self._format not in _OPTIONS:  # The other muxers write each packet at once.
             return
+        if not packet.stream_index:
+            last = self._last_shown
+            self._ends_reordered = last is not None and (packet.pts or 0) < (last.pts or 0)
+            self._last_shown = last if self._ends_reordered else packet
         if self._interleaved is not None:
             self._follow_interleaving(self._interleaved, packet, self._destination.tell() != position)
             return
@@ -281,6 +288,14 @@ class VideoFile:
             finally:
                 self.container.close()
             self._destination.check()
+            if self._ends_reordered and self._format in ISO_FORMATS and self._destination.seekable():
+                self._show_last_frames()
+
+    def _show_last_frames(self) -> None:
+        last = self._last_shown
+        assert last is not None
+        end = ((last.pts or 0) + (last.duration or 0)) * _fraction(last.time_base) - self._first_dts
+        self._output.revise(lambda file: extend_video(file, end))
 
 
 def _fraction(ratio: Fraction) -> Fraction:

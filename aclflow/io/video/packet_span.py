@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from .packet_buffer import PacketBuffer, StoredPacket
 from .packet_source import PacketSource
+from .timing import REORDERED_FRAMES
 
 _EARLY_SOUND_SECONDS = 1.0  # A decoder of sound needs a little from before its start.
 _EPSILON = 1e-6
@@ -26,8 +27,8 @@ class PacketSpan:
     def chosen(self, packets: Iterable[StoredPacket]) -> list[StoredPacket]:
         """Takes the next packets in the order of reading, and returns those that are now known to be needed."""
         buffer, selection, chosen = self._buffer, self._selection, list[StoredPacket]()
-        # Packets that are timed in the order of decoding may be shown this much sooner.
-        slack = 0 if buffer.has_packet_times else buffer.reorder_depth * buffer.period
+        # Packets that are timed in the order of decoding may be shown this much sooner or later.
+        slack = 0 if buffer.has_packet_times else REORDERED_FRAMES * buffer.period
         for packet in packets:
             seconds = self._start_time + buffer.origin + packet.time
             if packet.is_sound:
@@ -37,7 +38,7 @@ class PacketSpan:
             if (
                 packet.key
                 and not (packet.hidden or self._has_begun)
-                and seconds <= selection.start + _EPSILON
+                and seconds + slack <= selection.start + _EPSILON
             ):
                 earliest = packet.time - _EARLY_SOUND_SECONDS
                 self._held = [each for each in self._held if each.is_sound and each.time > earliest]
