@@ -115,7 +115,7 @@ def test_only_the_latest_spans_are_kept(tmp_path, monkeypatch):
     finish(Graph(size=n.map(len, n.frames(IMAGES * 20))), trace=tmp_path / "t.json")
     frames = [span.get("args", {}).get("frame", 100) for span in spans_of(tmp_path / "t.json")]
     assert (len(frames), max(frames)) == (50, 119)
-    assert min(frames) > 80
+    assert min(frames) >= 120 - 50  # if the reads ran far ahead, each frame has only its `map` among them
 
 
 @pytest.mark.parametrize(("name", "why"), [("none/t.json", "there is no folder"), (".", "Is a directory")])

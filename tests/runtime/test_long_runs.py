@@ -161,7 +161,7 @@ def test_clients_that_are_always_refused_do_not_flood_the_log(clock, monkeypatch
 def test_a_camera_that_keeps_hanging_up_does_not_flood_the_log(tmp_path, clock, monkeypatch, caplog):
     clock.give_to(warning_limiter)
     monkeypatch.setattr(warning_limiter, "_BURST", 2)
-    monkeypatch.setattr(video_reader, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(video_reader, "FIRST_PAUSE", 0.001)
     data = make(tmp_path / "a.ts", range(3)).read_bytes()
     with (
         http_server(sending(data)) as host,
