@@ -26,7 +26,7 @@ from tests.support.poison import poisoned
 from tests.support.twins import twin
 
 IMAGE = noise((21, 67))
-WITH_HOST_NODES = "letterbox", "crops", "detections"
+WITH_HOST_NODES = "letterbox", "crops", "detections", "instance_masks", "keypoints", "rotated_boxes"
 ON_DEVICE = {name: each for name, each in (GENERATED | VISION).items() if name not in WITH_HOST_NODES}
 
 
