@@ -184,7 +184,8 @@ def test_a_camera_that_reconnects_stays_in_step(tmp_path):
     try:
         with Graph(n.write_video(n.video(server.address("a")), tmp_path / "a.mp4")).run(device="cpu") as run:
             threading.Thread(target=deque, args=(run, 0), daemon=True).start()
-            for _ in range(2):
+            for turn in range(2):
+                time.sleep(0.6 * turn)  # The pause shows in the file where the connection changed.
                 before = run.stats().frames
                 with Graph(n.write_video(n.video(path, reconnect=True), server.address("a"))).run(
                     "cpu"
