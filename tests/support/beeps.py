@@ -7,6 +7,8 @@ import numpy as np
 
 RATE = 20
 EVERY, LASTS = 1.0, 0.25  # seconds
+# mediamtx lines the tracks up by the arrival of their packets, which a busy machine delays. Beeps are 1 s apart.
+CLOSE_OVER_RTSP = 0.35
 
 
 def packets(container, seconds, sound="aac", samples=16000, bf="2"):

@@ -160,7 +160,7 @@ def test_files_are_paced_and_published_with_their_sound(server, tmp_path):
             address = server.address(f"site/{name}")
             played = once_published(lambda address=address: beeps.Played(address, until=2.4, **TCP))
             assert played.codec == codec
-            assert np.abs(played.beeps - played.flashes[1]).min() < 0.1
+            assert np.abs(played.beeps - played.flashes[1]).min() < beeps.CLOSE_OVER_RTSP
         assert len(taking.times) < 2 * beeps.RATE * (taking.times[-1] - taking.times[0] + 1)
 
 

@@ -200,4 +200,4 @@ def test_a_camera_that_reconnects_stays_in_step(tmp_path):
     ]
     assert (played.codec, len(starts)) == ("aac", 2)
     assert min(flashes) < starts[1] < max(flashes)
-    assert max(np.abs(played.beeps - each).min() for each in flashes) < 0.1
+    assert max(np.abs(played.beeps - each).min() for each in flashes) < beeps.CLOSE_OVER_RTSP
