@@ -57,7 +57,8 @@ def test_two_hundred_files_share_a_few_threads_and_descriptors(clip):
 def test_paced_files_are_all_open_at_once_and_share_the_pool(clip):
     source = n.merge({f"file{number}": n.video(clip, pace=True) for number in range(100)})
     with Graph(time=n.time(source)).run("cpu") as run:
-        until(lambda: states(run) == {"running": 100})
+        # No result is taken yet, so few files can end, and one that waited for its turn would wait for ever.
+        until(lambda: (now := states(run))["running"] > 50 and now["running"] + now["ended"] == 100)
         assert own_threads() < 12
         assert len(list(run)) == 600
 
