@@ -17,7 +17,7 @@ from ..graph.joins import Merge, source_of
 from ..graph.operations import Control, Write
 from ..graph.params import Param
 from ..graph.stream import Node
-from ..observe.page.observed import Picture
+from ..observe.page.observed import Activity, Picture
 from ..observe.page.tap import Tap
 from ..observe.plan import Plan
 from ..observe.stats import Stats
@@ -250,3 +250,6 @@ class DistributedExecutor(Executor):
 
     def pictures(self, seen: Mapping[str, int | None], width: int) -> Mapping[str, Picture]:
         return self.coordinator.pictures(seen, width)
+
+    def activity(self) -> Activity:
+        return Activity()

@@ -18,7 +18,7 @@ from ..graph.errors import Error, GraphError, brief, one_of
 from ..graph.operations import IfExists
 from ..graph.params import Param, check_switch
 from ..observe.page.controls import Controls
-from ..observe.page.observed import Control, Picture
+from ..observe.page.observed import Activity, Control, Picture, SettingsFile
 from ..observe.plan import Plan
 from ..observe.stats import Stats
 from ..system.caller_loop import CallerLoop
@@ -80,6 +80,7 @@ class Executor(ABC):
         self.is_ready = self.is_inherited = self.is_abandoned = False
         self.error: Error | None = None
         self.closing_error: Error | None = None
+        self.settings_file: SettingsFile | None = None
 
     @abstractmethod
     def start(self, caller: CallerLoop | None) -> None:
@@ -140,6 +141,10 @@ class Executor(ABC):
     @abstractmethod
     def pictures(self, seen: Mapping[str, int | None], width: int) -> Mapping[str, Picture]:
         """Returns the latest picture of each source in `seen`, unless it has the serial given there."""
+
+    @abstractmethod
+    def activity(self) -> Activity:
+        """Returns the latest events and counts of a run that has a live page."""
 
     def controls(self, source: str | None) -> Sequence[Control]:
         return self._controls.of(self.parameters.snapshot(source))

@@ -35,7 +35,7 @@ from ..graph.values import FrameInfo
 from ..io.file_sinks import SharedSink, open_sink
 from ..ir.operations import Compute, Network, feedback_ports
 from ..observe.explain import StageReport, counted, explain, plan_of_run
-from ..observe.page.observed import Picture
+from ..observe.page.observed import Activity, Picture
 from ..observe.page.tap import OWN_STAGES, Tap
 from ..observe.plan import Plan
 from ..observe.stats import Stats, latency_of
@@ -476,6 +476,10 @@ class LocalExecutor(Executor):
         sources = self._running()[0].registry.listed.copy()
         self._tap.retain(sources)
         return self._tap.pictures({name: seen[name] for name in seen if name in sources}, width)
+
+    def activity(self) -> Activity:
+        assert self._tap is not None
+        return self._tap.activity(self._running()[0].registry.listed.copy())
 
     # What a worker process does besides.
 

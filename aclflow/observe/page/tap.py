@@ -18,7 +18,7 @@ from ...graph.spec import Spec
 from ...graph.stream import Node, Port, Stream
 from ...graph.values import Datum, FrameInfo
 from ...plans.checked_graph import CheckedGraph
-from .observed import Picture
+from .observed import Activity, Picture
 
 _KEPT_UNWATCHED = 32  # sources, as each picture that is kept holds a frame's memory
 _SMALLEST_SIDE = 8  # what is smaller is more likely a matrix
@@ -121,6 +121,9 @@ class Tap:
                     kept.encoded = width, Picture(kept.serial, self._encode(kept.data, kept.spec, width))
                 found[source] = kept.encoded[1]
         return found
+
+    def activity(self, sources: Collection[str]) -> Activity:
+        return Activity()
 
     def retain(self, sources: Collection[str]) -> None:
         """Stops waiting for the pictures of sources that have gone."""
