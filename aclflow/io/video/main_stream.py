@@ -26,6 +26,7 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0
 _BLIND_SECONDS = 120.0
 # Waking for each packet costs more than reading it. So once it is up to date, a reader lets the socket gather a few.
 _REST_SECONDS = 0.2
+_CHECK_SECONDS = 2.0  # how often it makes sure of being up to date, by waiting for a packet
 _STOP_SECONDS = 0.5
 _LEAD_SECONDS = 1.0  # by which a file is read ahead of the frames, since its packets are out of order
 
@@ -133,7 +134,14 @@ class MainStream:
             connection.before_closing(buffer.end)
             buffer.offer(self._source)
             may_rest = live and self._location.kind == "rtsp" and self._options.transport == "tcp"
+            asked, latest, checked = math.inf, 0.0, -math.inf
             for _, ref in PacketIntake(connection, buffer, live=live, timed=True).packets(lambda: None):
+                now = time.monotonic()
+                # `origin` comes from when packets are read, so by that alone a backlog would seem up to date.
+                if now - asked > (buffer.latest - latest) / 2 > 0:
+                    checked = now
                 yield buffer.origin + ref.time
-                if may_rest and time.monotonic() - buffer.origin - buffer.latest < buffer.period:
+                is_up_to_date = now - buffer.origin - buffer.latest < buffer.period
+                if may_rest and is_up_to_date and now < checked + _CHECK_SECONDS:
                     time.sleep(_REST_SECONDS)
+                asked, latest = time.monotonic(), buffer.latest

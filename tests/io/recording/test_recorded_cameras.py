@@ -1,8 +1,10 @@
 """Recording from a real RTSP server."""
 
 import itertools
+import math
 import signal
 import threading
+import time
 from contextlib import ExitStack, closing
 
 import pytest
@@ -10,7 +12,7 @@ from local_rtsp import MISSING, PASSWORD, RtspServer, find_mediamtx
 
 from aclflow import Graph
 from aclflow import nodes as n
-from aclflow.io.video import pictures
+from aclflow.io.video import main_stream, pictures
 from tests.io.recording.beeping import Publisher, beep_errors, sound_codec
 from tests.io.recording.test_segments import files, joined
 from tests.support.cameras import wait_until
@@ -50,16 +52,20 @@ def test_a_camera_is_recorded_with_its_sound_while_its_decoder_is_stalled(
     assert PASSWORD.encode() not in written and PASSWORD not in caplog.text
 
 
-def test_the_main_stream_is_saved_and_reconnects_by_itself(tmp_path, server, caplog):
+def test_the_main_stream_is_saved_and_reconnects_by_itself(tmp_path, server, caplog, monkeypatch):
+    """Each connection to it begins with a backlog, as when a server sends all since its last key frame."""
+    intake = main_stream.PacketIntake
+    monkeypatch.setattr(main_stream, "PacketIntake", lambda *a, **k: time.sleep(1) or intake(*a, **k))
+    monkeypatch.setattr("aclflow.io.recording.clips._STALL_SECONDS", math.inf)
     out, saved, clips = tmp_path / "out", [], []
     video = n.video(server.address("sub"), record=server.address("main"))
-    wanted, events = threading.Event(), []
+    wanted, seen = threading.Event(), []
 
     def fires(picture):
-        if wanted.is_set() and not events:
-            events.append(number_of(picture))
-            return True
-        return False
+        if not wanted.is_set():
+            return False
+        seen.append(number_of(picture))
+        return len(seen) == 1
 
     sinks = (
         n.write_segments(video, out / "{index}.mp4", on_saved=saved.append),
@@ -80,15 +86,18 @@ def test_the_main_stream_is_saved_and_reconnects_by_itself(tmp_path, server, cap
 
         read_until(lambda: recordings(run)[0].state == "recording")
         main.close()
-        read_until(lambda: "cannot read" in (recordings(run)[0].error or ""))
+        read_until(lambda: (now := recordings(run)[0]).state == "idle" and "cannot read" in (now.error or ""))
         stack.enter_context(closing(Publisher(server.address("main"), began=sub.began, size=(64, 96))))
         read_until(lambda: saved and recordings(run)[0].state == "recording")
+        # The graph's frames may be older than the new connection's first key frame, and no clip can hold those.
+        assert len(list(itertools.islice(run, 75))) == 75
         wanted.set()
         read_until(lambda: clips)
         assert next(iter(run.stats().sources.values())).reconnects == 0
     assert [played(each)[0][2] for each in (*saved, *clips)] == [(96, 128), (64, 96), (64, 96)]
-    numbers = numbers_in(clips[0])
-    assert abs(len(numbers) - 1 - numbers.index(events[0]) - 10) <= 3
+    numbers, (event, following) = numbers_in(clips[0]), seen[:2]
+    after = max(10, (following - event) % 250)  # An event takes in the frames that are dropped just after it.
+    assert abs(len(numbers) - 1 - numbers.index(event) - after) <= 3
     assert "trying again" in caplog.text and PASSWORD not in caplog.text
 
 
