@@ -7,7 +7,14 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..config.pipeline import is_switch, parameters_of, takes_any_keyword, with_params
+from ..config.pipeline import (
+    as_declared,
+    is_switch,
+    parameters_of,
+    takes_any_keyword,
+    takes_param,
+    with_params,
+)
 from ..graph.errors import GraphError, one_of
 
 
@@ -41,6 +48,8 @@ def arguments_of(
         arguments[name] = _value(text)
         if name in named and is_switch(named[name]) and isinstance(arguments[name], str):  # "no" is true
             raise GraphError(f"--set {setting!r} is not valid; use {name}=true or {name}=false")
+        if name in named and takes_param(named[name]):
+            arguments[name] = as_declared(named[name], arguments[name])
     for name, each in named.items():
         if each.default is each.empty and name not in arguments:
             raise GraphError(f"this pipeline needs {name}; give it with --set {name}=VALUE")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
 
 from ..graph.errors import GraphError
+from ..graph.params import as_plain
 from ..graph.stream import Stream
 from ..runtime.run import Run
 from .loading import Loaded
@@ -28,7 +29,9 @@ class RunningSite:
     def __init__(self, site: Site, run: Run) -> None:
         self.site, self.config, self._run = site, site.config, run
         self._lock = threading.Lock()
-        self._set(site.arguments.values_of(site.config))
+        # A camera that has failed or ended is still the site's, and has its values again when it is reopened.
+        run._executor.parameters.lasting = frozenset(site.config.cameras)
+        self._set(site.arguments.values_of(site.config), {})
         for name, source in site.sources.items():
             run.add_source(name, source)
 
@@ -76,37 +79,48 @@ class RunningSite:
         for name in removed + reopened:
             with suppress(GraphError):  # It has ended, and the run has forgotten it.
                 run.remove_source(name)
-        common = {name: after[None][name] for name in _changed(before[None], after[None])}
+        run._executor.parameters.lasting = frozenset(new.cameras)
+        for name in removed:
+            run._executor.parameters.forget(name)
+        common = {name: after[None][name] for name in _changed_values(before[None], after[None])}
         changes: dict[str | None, Mapping[str, Any]] = {None: common}
+        shares: dict[str | None, list[str]] = {}
         phrases = [f"set {', '.join(common)} for all cameras"] if common else []
         for camera in new.cameras:
-            own, differing = after[camera], _changed(before.get(camera, {}), after[camera])
-            # The latest assignment wins, so a camera's own value is given again after a new one for all.
-            again = [name for name in own if name in common or camera in reopened]
-            changes[camera] = {name: own.get(name, after[None][name]) for name in differing + again}
+            own, differing = after[camera], _changed_values(before.get(camera, {}), after[camera])
+            changes[camera] = {name: own[name] for name in differing if name in own}
+            shares[camera] = [name for name in differing if name not in own]
             if differing and camera not in added:
                 phrases.append(f"set {', '.join(differing)} for {camera}")
-        self._set(changes)
+        self._set(changes, shares)
         self.config = new
         for name in reopened + added:
             run.add_source(name, sources[name])
         groups = {"added": added, "removed": removed, "reopened": reopened}
         return [f"{verb} {', '.join(names)}" for verb, names in groups.items() if names] + phrases
 
-    def _set(self, changes: _Values) -> None:
-        """Sets values between two frames. Those of a camera that is yet to be added hold from its first frame."""
-        parameters = self._run._executor.parameters
+    def _set(self, changes: _Values, shares: Mapping[str | None, Collection[str]]) -> None:
+        """Sets values between two frames, and has cameras give up their own values of the params in `shares`.
+
+        The values of a camera that is yet to be added hold from its first frame.
+        """
+        executor = self._run._executor
         # A param that only an unused result reads is not in the run.
-        by_param = {
-            camera: {
-                param: values[param.name]
-                for param in parameters.params
-                if param.name and param.name in values
-            }
-            for camera, values in changes.items()
-        }
-        parameters.set_together({camera: values for camera, values in by_param.items() if values})
-        self._run.set({})  # Workers hear of the changes.
+        named = [(param.name, param) for param in executor.parameters.params if param.name]
+        executor.change(
+            {
+                camera: {param: values[name] for name, param in named if name in values}
+                for camera, values in changes.items()
+            },
+            keeps_own=True,
+            shares={
+                camera: [param for name, param in named if name in names] for camera, names in shares.items()
+            },
+        )
+
+
+def _changed_values(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
+    return _changed(as_plain(old), as_plain(new))
 
 
 def _changed(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:

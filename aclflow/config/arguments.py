@@ -12,12 +12,21 @@ from typing import Any, NamedTuple
 
 from ..graph.errors import GraphError
 from ..graph.params import Param, as_plain
+from ..observe.page.controls import typed
 from .paths import resolved
-from .pipeline import is_switch, parameters_of, takes_any_keyword, takes_param
+from .pipeline import (
+    SHAPES,
+    as_declared,
+    declare,
+    holds_fractions,
+    is_switch,
+    parameters_of,
+    takes_any_keyword,
+    takes_param,
+)
 from .problems import Key, Problems, nearest
 from .schema import CameraValues, Config
 
-_SHAPES = "lines", "zones"
 _EMPTY = inspect.Parameter.empty
 
 
@@ -31,7 +40,7 @@ class Setting(NamedTuple):
 def settings_of(table: CameraValues, *place: str) -> dict[str, Setting]:
     """Returns what a camera's table, or the top of the file, gives to the pipeline, by the name of the argument."""
     params = {name: Setting((*place, "params", name), value) for name, value in table.params.items()}
-    return params | {name: Setting((*place, name), value) for name, value in table.given(*_SHAPES).items()}
+    return params | {name: Setting((*place, name), value) for name, value in table.given(*SHAPES).items()}
 
 
 def _camera_settings(config: Config) -> Iterable[tuple[str, Setting]]:
@@ -54,7 +63,7 @@ class Arguments:
         self.defaults: dict[str, Any] = {}
         common = settings_of(config)
         for name, parameter in self._parameters.items():
-            if takes_param(parameter) or name in _SHAPES:
+            if takes_param(parameter) or name in SHAPES:
                 self._add_param(parameter, common.get(name))
         self.fixed = self.fixed_of(config, problems)
 
@@ -63,11 +72,11 @@ class Arguments:
         takes_text = bool(re.search(r"\bstr\b(?!,)", str(parameter.annotation)))
         if isinstance(default, Param):
             default.name = name
-            self.params[name], self.defaults[name] = default, as_plain(default.value)
+            self.params[name], self.defaults[name] = declare(default, parameter), as_plain(default.value)
             return
         if default is None or default is _EMPTY:
             # No lines, zones or polygons are as good as None, and leave room for some to be added.
-            if name in _SHAPES:
+            if name in SHAPES:
                 default = {}
             elif default is None and re.search(r"\bPolygons\b", str(parameter.annotation)):
                 default = []
@@ -77,7 +86,7 @@ class Arguments:
             if isinstance(value, str) and not takes_text:  # `check` reports it.
                 continue
             try:
-                self.params[name] = Param(value, name=name)
+                self.params[name] = declare(Param(as_declared(parameter, value), name=name), parameter)
             except GraphError:
                 continue  # If the default will do instead, `check` reports the value.
             return
@@ -85,13 +94,22 @@ class Arguments:
     def take_defaults(self) -> None:
         """Gives each `Param` its default, so that a value which the pipeline refuses can be found by `check`."""
         for name in self.params.keys() & self.defaults.keys():
-            self.params[name] = Param(self.defaults[name], name=name)
+            self.params[name] = declare(Param(self.defaults[name], name=name), self._parameters[name])
 
     def take_own_params(self, params: Iterable[Param]) -> None:
-        """Adds the named `Param`s that the pipeline made for itself."""
+        """Adds the named `Param`s that the pipeline made for itself. It is called once the graph is built."""
         for param in params:
             if param.name and param.name not in self.params and param.name not in self._parameters:
                 self.params[param.name], self.defaults[param.name] = param, as_plain(param.value)
+        for name in self.params.keys() & SHAPES:
+            self._declare_shapes(name)
+
+    def _declare_shapes(self, name: str) -> None:
+        """Lets the page draw `lines` or `zones`, within the picture as the file requires, whatever reads them."""
+        if holds_fractions(self.params[name]):
+            usage = self.params[name]._usage
+            usage.note_figure("lines" if name == "lines" else "zones", in_fractions=True)
+            usage.limit(0, 1)
 
     def keywords(self) -> dict[str, object]:
         return self.fixed | {name: each for name, each in self.params.items() if name in self._parameters}
@@ -136,14 +154,23 @@ class Arguments:
             with problems.at(*key):
                 if name in self.params:
                     self._check_type(name, value)
-                    self.params[name]._assignment(value)
+                    self.params[name]._assignment(self._typed(name, value))
                 elif name not in self._parameters and not self._is_open:
                     raise GraphError(self._unknown(name, key))
                 elif key[0] == "cameras":
                     raise GraphError(self._not_for_one_camera(name))
 
+    def _typed(self, name: str, value: Any) -> Any:
+        """Returns a value of the file in the type that its `Param` holds. Only an annotation can refuse it."""
+        if name in self._parameters:
+            value = as_declared(self._parameters[name], value)
+        try:
+            return typed(self.params[name], value)
+        except GraphError:
+            return value
+
     def _unknown(self, name: str, key: Key) -> str:
-        if name in _SHAPES and key[-2:-1] != ("params",):
+        if name in SHAPES and key[-2:-1] != ("params",):
             return f'this pipeline takes no {name}; use one that does, such as "count"'
         return f"the pipeline has no such argument; {nearest(name, self._parameters | self.params)}"
 
@@ -165,7 +192,8 @@ class Arguments:
         """Returns the values of the `Param`s: under None those for all cameras, and under a camera's name its own."""
 
         def values(table: CameraValues) -> dict[str, Any]:
-            return {name: each.value for name, each in settings_of(table).items() if name in self.params}
+            given = settings_of(table).items()
+            return {name: self._typed(name, each.value) for name, each in given if name in self.params}
 
         common: dict[str | None, dict[str, Any]] = {None: self.defaults | values(config)}
         return common | {name: values(camera) for name, camera in config.cameras.items()}

@@ -11,14 +11,21 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .. import nodes as n
 from .. import pipelines
 from ..graph.errors import GraphError, one_of
-from ..graph.params import Param
+from ..graph.param_usage import Elements
+from ..graph.params import Param, as_plain
+from ..graph.records import as_array
 from ..graph.stream import Stream
 from ..nodes.sinks.files import check_result_names
+from ..observe.page.controls import typed
 from ..pipelines._calling import call
 
+SHAPES = "lines", "zones"
+_PLAIN_WORDS = {"class", "int", "bool", "Param", "None", "Optional", "Union", "list", "tuple", "Sequence"}
 _MODULE = "pipeline"  # not "__main__", so a script's own main part is not run
 
 
@@ -64,22 +71,67 @@ def is_switch(parameter: inspect.Parameter) -> bool:
     return parameter.annotation in (bool, bool | None, "bool", "bool | None")
 
 
+def _elements_of(parameter: inspect.Parameter) -> Elements | None:
+    """Returns what a parameter's numbers are, if its annotation says so or its default has a fraction."""
+    words = set(re.findall(r"\w+", str(parameter.annotation)))
+    if words & {"float", "Real", "Number", "Numbers", "float32", "float64"}:
+        return "number"
+    if words & {"int", "bool"}:
+        return "integer" if "int" in words else "switch"
+    default = parameter.default.value if isinstance(parameter.default, Param) else parameter.default
+    return "number" if as_array(default).dtype.kind == "f" and np.size(default) else None
+
+
+def declare(param: Param, parameter: inspect.Parameter) -> Param:
+    """Returns a param that has been told what the pipeline's parameter says of its numbers."""
+    param._usage.declared = _elements_of(parameter)
+    if parameter.name in SHAPES and holds_fractions(param):
+        param._usage.note_figure("path", in_fractions=True)  # Any node that reads it knows better.
+    return param
+
+
+def holds_fractions(param: Param) -> bool:
+    """Returns whether a param maps names to points that all lie from 0 to 1, as a site's lines and zones do."""
+    value = param.value
+    return isinstance(value, Mapping) and all(((each >= 0) & (each <= 1)).all() for each in value.values())
+
+
+def as_declared(parameter: inspect.Parameter, value: Any) -> Any:
+    """Returns a value for a parameter that is annotated as `int` or `bool` in that type, if it is a number.
+
+    It raises a `GraphError` for one that the type cannot hold, such as 2.5.
+    """
+    if _elements_of(parameter) not in ("integer", "switch") or not isinstance(value, Real | list | tuple):
+        return value
+    if isinstance(value, bool) and re.search(r"\bbool\b", str(parameter.annotation)):
+        return value
+    words = set(re.findall(r"(\w+)(?![\w.])", str(parameter.annotation)))
+    if not words <= _PLAIN_WORDS:  # Another of its types may take a fraction.
+        return value
+    result = typed(declare(Param(0, name=parameter.name), parameter), value)
+    return value if as_array(result).dtype == as_array(value).dtype else as_plain(result)
+
+
 def with_params(pipeline: Callable[..., Any], arguments: Mapping[str, object]) -> dict[str, object]:
     """Returns the arguments with named `Param`s in place of numbers, so that the live page has controls for them.
 
-    Only a parameter whose annotation or default mentions `Param` is known to take one.
+    Only a parameter whose annotation or default mentions `Param` is known to take one. `lines` and `zones` that are
+    annotated as mappings start empty if they have no value, so that there is something to draw into.
     """
     tunable: dict[str, object] = {}
     for name, parameter in parameters_of(pipeline).items():
         default = parameter.default
         value = arguments.get(name, default)
+        if value is None and name in SHAPES and re.search(r"Mapping|[dD]ict", str(parameter.annotation)):
+            value = {}
         if isinstance(default, Param):
+            declare(default, parameter)
             default.name = default.name or name
             if name in arguments:
                 default.value = value
             tunable[name] = default
         elif takes_param(parameter) and isinstance(value, Real | list | tuple | Mapping):
-            tunable[name] = Param(value, name=name)
+            tunable[name] = declare(Param(value, name=name), parameter)
     return {**arguments, **tunable}
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from .errors import GraphError, brief
+from .param_usage import Usage
 from .placeholders import placeholder, refuse_comparison
 from .records import Array, as_array
 
@@ -22,6 +22,10 @@ class Assignment(NamedTuple):
 
     stamp: int
     value: Any
+
+    def renewed(self) -> Assignment:
+        """Returns an assignment of the same value that is later than every other."""
+        return Assignment(next(_stamps), self.value)
 
 
 class NamedArrays(Mapping[str, Array]):
@@ -47,7 +51,9 @@ def as_plain(value: object) -> Any:
     """Returns a param's value in Python's numbers, lists and dicts, as JSON holds it."""
     if isinstance(value, Mapping):
         return {name: as_plain(each) for name, each in value.items()}
-    return [as_plain(each) for each in value] if isinstance(value, tuple) else np.asarray(value).tolist()
+    return (
+        [as_plain(each) for each in value] if isinstance(value, tuple | list) else np.asarray(value).tolist()
+    )
 
 
 def _numbers(value: object) -> Array | None:
@@ -109,8 +115,8 @@ class Param:
             raise GraphError(f"name={brief(name)} is not valid; a Param's name is text")
         self.name = name
         self._checks: dict[Hashable, Callable[[Any], object]] = {}
-        self._limits = -math.inf, math.inf  # for its slider
-        self._shape = _shape_of(_frozen(value))  # None if it may change
+        self._usage = Usage(first := _frozen(value))
+        self._shape = _shape_of(first)  # None if it may change
         self._is_text = isinstance(value, str)
         self._current = self._assignment(value)
 
@@ -125,6 +131,12 @@ class Param:
         Param._revision = next(_stamps)
 
     def _assignment(self, value: object) -> Assignment:
+        frozen = self._checked(value)
+        self._usage.note_value(frozen)
+        return Assignment(next(_stamps), frozen)
+
+    def _checked(self, value: object) -> Any:
+        """Returns a read-only copy of a value, or raises a `GraphError` if this param cannot take it."""
         frozen = _frozen(value)
         if isinstance(frozen, str) != self._is_text:
             kind = "text" if self._is_text else "a number or an array of numbers"
@@ -134,7 +146,7 @@ class Param:
             raise GraphError(f"{self!r} holds {expected}, not {brief(value)}")
         for check in list(self._checks.values()):
             check(frozen)
-        return Assignment(next(_stamps), frozen)
+        return frozen
 
     def _require(self, key: Hashable, check: Callable[[Any], object], *, any_shape: bool = False) -> None:
         """Applies `check` to the current value and to every later one, on behalf of a node that uses them.

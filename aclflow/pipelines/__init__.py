@@ -14,6 +14,7 @@ from ..graph.params import Param
 from ..graph.records import DETECTION, Array
 from ..graph.stream import Stream
 from ..ir.network import Shape
+from ..nodes.build import checks as check
 from ..nodes.build.checks import Numbers, PathLike
 from ..nodes.build.construction import node
 from ..nodes.build.polygons import Polygons
@@ -108,6 +109,7 @@ def detect(
     it, and a warning lists what had to be assumed. `float16` and `providers` are as for `onnx`.
     [Networks](networks.md#built-in-pipelines) has the details.
     """
+    check.number("threshold", threshold, 0, 1)
     given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
     net = ImageModel(model, "detect", given | {"antialias": antialias}, float16=float16, providers=providers)
     boxes, names = find_objects(frames, net, labels, layout, priors, threshold, max_overlap)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -12,13 +12,12 @@ import numpy.typing as npt
 from .. import nodes as n
 from ..graph.errors import GraphError, brief, one_of
 from ..graph.params import Param
-from ..graph.records import Array
 from ..graph.stream import Stream
 from ..nodes.analytics import counting
 from ..nodes.build import checks as check
 from ..nodes.build.checks import Numbers, PathLike
 from ..nodes.build.construction import node
-from ..nodes.build.polygons import checked, line_of, named_shapes_of, polygon_of
+from ..nodes.build.polygons import as_figure, checked, line_of, named_shapes_of, polygon_of
 from ..nodes.drawing.counts import draw_counts
 from ._detecting import find_objects
 from ._image_model import ImageModel, ModelSource, Providers
@@ -28,13 +27,22 @@ _MOTION_AREA = 200
 _LISTED_CLASSES = 12
 
 
-def _shapes(name: str, one: object, many: object, shape_of: Callable[[str, object, bool], Array]) -> Any:
+def _shapes(name: str, one: object, many: object) -> Any:
     """Checks the arguments `line` and `lines`, or `zone` and `zones`, and returns whichever was given."""
+    is_line = name == "line"
+    shape_of = line_of if is_line else polygon_of
     if one is None:
-        return checked(named_shapes_of, f"{name}s", {} if many is None else many, True, shape_of)
+        many = checked(named_shapes_of, f"{name}s", {} if many is None else many, True, shape_of)
+        return as_figure(many, "lines" if is_line else "zones", True)
     if many is not None:
+        # A site and the live page offer an empty mapping to draw into, which goes unused beside a single shape.
+        checked(_refuse_beside_one, name, many)
+    return as_figure(checked(shape_of, name, one, True), "line" if is_line else "polygon", True)
+
+
+def _refuse_beside_one(name: str, many: object) -> None:
+    if not isinstance(many, Mapping) or many:
         raise GraphError(f"give {name}= or {name}s=, not both; put the single {name} in {name}s under a name")
-    return checked(shape_of, name, one, True)
 
 
 def _numbers_of(wanted: object, names: Sequence[str] | None) -> list[int]:
@@ -124,7 +132,7 @@ def count(
     "motion". `motion_threshold` is then the threshold of `n.foreground`, and `min_area` defaults to 200. The other
     arguments are as for `detect`. [Analytics](analytics.md) has examples.
     """
-    all_lines, all_zones = _shapes("line", line, lines, line_of), _shapes("zone", zone, zones, polygon_of)
+    all_lines, all_zones = _shapes("line", line, lines), _shapes("zone", zone, zones)
     check.number("threshold", threshold, 0, 1)
     check.number("weak_threshold", weak_threshold, 0, 1)
     check.number("duplicate_overlap", duplicate_overlap, 0, 1)

@@ -91,6 +91,7 @@ def segment(
     `masks` has one for each of `boxes`, as `instance_masks` gives them. The arguments are those of `detect`.
     A model of another kind is refused.
     """
+    check.number("threshold", threshold, 0, 1)
     given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
     net = ImageModel(model, "segment", given | {"antialias": antialias}, float16=float16, providers=providers)
     _check_kind(net, shapes := net.output_shapes(), "segment")
@@ -134,6 +135,7 @@ def pose(
     `keypoints` has a row for each of `boxes`. That and `kpt_shape` are as for the node `keypoints`, and the other
     arguments are those of `detect`. A model of another kind is refused.
     """
+    check.number("threshold", threshold, 0, 1)
     given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
     net = ImageModel(model, "pose", given | {"antialias": antialias}, float16=float16, providers=providers)
     rows = next(iter(shapes := net.output_shapes()))

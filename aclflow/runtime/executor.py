@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from numbers import Integral
@@ -17,7 +17,7 @@ from ..devices.tuning.search import MODES
 from ..graph.errors import Error, GraphError, brief, one_of
 from ..graph.operations import IfExists
 from ..graph.params import Param, check_switch
-from ..observe.page.controls import Controls
+from ..observe.page.controls import Controls, fitted
 from ..observe.page.observed import Activity, Control, Picture, SettingsFile
 from ..observe.plan import Plan
 from ..observe.stats import Stats
@@ -147,10 +147,31 @@ class Executor(ABC):
         """Returns the latest events and counts of a run that has a live page."""
 
     def controls(self, source: str | None) -> Sequence[Control]:
-        return self._controls.of(self.parameters.snapshot(source))
+        return self._controls.of(self.parameters.values(), source)
 
-    def adjust(self, values: Mapping[str, Any], source: str | None) -> None:
-        self.set(self.by_param(values, "set"), source)
+    def adjust(self, values: Mapping[str, Any], source: str | None, *, keeps_own: bool = False) -> None:
+        changes = {param: fitted(param, value) for param, value in self.by_param(values, "set").items()}
+        if source is None or source in self.parameters.lasting:
+            self.change({source: changes}, keeps_own=keeps_own)
+        else:
+            self.set(changes, source)
+
+    def share(self, names: Sequence[str], source: str | None) -> None:
+        params = [self._controls.param(name) for name in names]
+        if source is not None and source not in self.parameters.lasting:
+            self.set({}, source)  # It refuses an unknown source.
+        self.change({}, shares={source: params})
+
+    def change(
+        self,
+        changes: Mapping[str | None, Mapping[Param, Any]],
+        *,
+        keeps_own: bool = False,
+        shares: Mapping[str | None, Collection[Param]] | None = None,
+    ) -> None:
+        """Changes params between two frames, as `Parameters.set_together` does. The sources need not be running."""
+        self.parameters.set_together(changes, keeps_own=keeps_own, shares=shares)
+        self.set({}, None)  # Workers hear of the changes.
 
     def by_param(self, values: Mapping[Any, Any], method: str) -> dict[Param, Any]:
         """Returns the values that a user gave to `method`, with each name replaced by the param that has it."""

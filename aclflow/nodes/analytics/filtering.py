@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -153,6 +154,9 @@ def filter_boxes(
     given |= {"INSIDE": inside, "OUTSIDE": outside}
     tests = {f"BY_{name}": value is not None for name, value in given.items()} | {"BY_ID": tracked}
     wanted = checked(_class_numbers, "classes", () if classes is None else classes)
+    if isinstance(classes, Param):
+        classes._usage.note_node("integer")
+        classes._usage.limit(0, math.inf)
     levels = {"min_score": min_score, "min_area": min_area, "max_overlap": max_overlap}
     limits = {name: 0 if value is None else value for name, value in levels.items()}
     check.number("min_score", limits["min_score"])

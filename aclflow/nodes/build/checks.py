@@ -65,11 +65,17 @@ def fixed(name: str, value: object, low: int = 1, high: int = MAX_SIDE - 1, *, o
     return int(value)
 
 
-def number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> None:
-    """Checks that `value` is a number from `low` to `high`. A `Param` is also checked whenever it is set."""
+def number(
+    name: str, value: object, low: float = -math.inf, high: float = math.inf, *, whole: bool = False
+) -> None:
+    """Checks that `value` is a number from `low` to `high`. A `Param` is also checked whenever it is set.
+
+    `whole` says that the node has no use for a fraction, so the live page gives a `Param` only whole numbers.
+    """
     if isinstance(value, Param):
         value._require((name, low, high), lambda each: number(name, each, low, high))
-        value._limits = max(low, value._limits[0]), min(high, value._limits[1])
+        value._usage.limit(low, high)
+        value._usage.note_node("integer" if whole else "number")
     elif not isinstance(value, Real) or not low <= float(value) <= high:
         span = (
             ""
@@ -81,10 +87,26 @@ def number(name: str, value: object, low: float = -math.inf, high: float = math.
         raise GraphError(f"{name}={brief(value)} is not valid; use a number{span}")
 
 
+def useful_range(value: object, low: float, high: float) -> None:
+    """Keeps the live page to the values of a `Param` that make a difference, unless it starts beyond them.
+
+    A program may still set any value that the node's checks accept.
+    """
+    if isinstance(value, Param) and low <= np.min(value.value) and np.max(value.value) <= high:
+        value._usage.limit(low, high)
+
+
+def takes_fractions(value: object) -> None:
+    """Lets the live page give fractions to a `Param`, even if it starts with whole numbers."""
+    if isinstance(value, Param):
+        value._usage.note_node("number")
+
+
 def numbers(name: str, value: object, *, nonzero: bool = False) -> None:
     """Checks that `value` is one number or a sequence of them. A `Param` is also checked whenever it is set."""
     if isinstance(value, Param):
         value._require((name, nonzero), lambda each: numbers(name, each, nonzero=nonzero))
+        takes_fractions(value)
         return
     items = list(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1 else [value]  # type: ignore[call-overload]
     if not items or not all(isinstance(item, Real) and (item != 0 or not nonzero) for item in items):

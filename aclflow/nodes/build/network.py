@@ -37,6 +37,7 @@ def param_stream(param: Param, dtype: npt.DTypeLike, beside: Iterable[object]) -
     if not (streams := [each for each in beside if isinstance(each, Stream)]):
         raise GraphError(_NO_STREAM)
     spec = plain_spec(np.shape(param.value), dtype)
+    param._usage.note_node("integer" if np.dtype(dtype).kind in "iub" else "number")
     if np.dtype(dtype).kind in "iu":
         param._require(np.dtype(dtype), partial(_check_whole, param, np.dtype(dtype)))
     step = Control(lambda: lambda _, given: Datum(np.asarray(given.data, dtype), spec))

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...graph.errors import GraphError, brief
+from ...graph.param_usage import Figure
 from ...graph.params import Param, as_plain
 from ...graph.records import Array, as_array
 from ...graph.spec import Spec
@@ -113,6 +114,13 @@ def checked(parse: Callable[..., Any], name: str, value: object, *options: Any) 
     return value
 
 
+def as_figure(value: Any, figure: Figure, fractions: bool) -> Any:
+    """Returns a checked value. If it is a `Param`, the live page lets people draw it as this kind of figure."""
+    if isinstance(value, Param):
+        value._usage.note_figure(figure, fractions)
+    return value
+
+
 def _with_warning(name: str, value: Any, fractions: bool) -> Any:
     """Returns a checked value, and warns if it lies within one pixel. That is right only for boxes from 0 to 1."""
     shapes = _listed(current(value))
@@ -125,17 +133,22 @@ def _with_warning(name: str, value: Any, fractions: bool) -> Any:
 
 def checked_polygon(name: str, value: object, *, fractions: bool = False, closed: bool = True) -> Any:
     """Checks a polygon, or a `Param` that holds one. With `closed=False` it is a path, and two points are enough."""
-    return _with_warning(name, checked(polygon_of, name, value, fractions, closed), fractions)
+    value = as_figure(
+        checked(polygon_of, name, value, fractions, closed), "polygon" if closed else "path", fractions
+    )
+    return _with_warning(name, value, fractions)
 
 
 def checked_polygons(name: str, value: object, *, fractions: bool = False) -> Any:
     """Checks one polygon or a list of any number of them, or a `Param` that holds either."""
-    return _with_warning(name, checked(polygons_of, name, value, fractions), fractions)
+    value = as_figure(checked(polygons_of, name, value, fractions), "polygons", fractions)
+    return _with_warning(name, value, fractions)
 
 
 def checked_line(name: str, value: object, *, fractions: bool = False) -> Any:
     """Checks a line of two points, or a `Param` that holds one."""
-    return _with_warning(name, checked(line_of, name, value, fractions), fractions)
+    value = as_figure(checked(line_of, name, value, fractions), "line", fractions)
+    return _with_warning(name, value, fractions)
 
 
 def scale_of(frame: Spec | None) -> tuple[int, int]:

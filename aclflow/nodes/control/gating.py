@@ -85,7 +85,7 @@ def every(s: Stream, k: int | Param | None = None, *, seconds: float | Param | N
         )
     if k is None or seconds is not None:
         raise GraphError("give either a count, as in every(s, 5), or a time, as in every(s, seconds=0.5)")
-    check.number("k", k, 1) if isinstance(k, Param) else check.fixed("k", k, 1, 1 << 62)
+    check.number("k", k, 1, whole=True) if isinstance(k, Param) else check.fixed("k", k, 1, 1 << 62)
 
     def start() -> ControlFunction:
         passed_over = float("inf")

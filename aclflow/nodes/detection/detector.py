@@ -186,6 +186,7 @@ def detections(
     if priors is not None and (len(outputs) != 2 or name not in (None, "ssd")):
         raise GraphError('priors are for layout="ssd", which takes scores and boxes')
     check.number("threshold", threshold)
+    check.useful_range(threshold, 0, 1)
     check.number("max_overlap", max_overlap, 0, 1)
     if not isinstance(variances, list | tuple) or len(variances) != 2:
         raise GraphError(

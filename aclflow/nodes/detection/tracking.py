@@ -88,8 +88,8 @@ def track(
         check.number("min_overlap", min_overlap, 0, 1)
     if start_score is not None:
         check.number("start_score", start_score)
-    check.number("patience", patience, 0)
-    check.number("min_hits", min_hits, 1, _MAX_HITS)
+    check.number("patience", patience, 0, whole=True)
+    check.number("min_hits", min_hits, 1, _MAX_HITS, whole=True)
     if not isinstance(by_class, bool | np.bool_):
         raise GraphError(f"by_class={brief(by_class)} is not valid; use True or False")
     capacity = check.fixed("capacity", capacity, 1, _MAX_TRACKS)

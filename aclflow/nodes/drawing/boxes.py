@@ -121,8 +121,8 @@ def draw_boxes(
     Accuracy: an outline equals `thickness` nested `cv2.rectangle`s, and every device draws the same labels.
     """
     field = colour_field(color)
-    check.number("thickness", thickness, 1)
-    check.number("text_scale", text_scale, 1, MAX_TEXT_SCALE)
+    check.number("thickness", thickness, 1, whole=True)
+    check.number("text_scale", text_scale, 1, MAX_TEXT_SCALE, whole=True)
     label_format = checked_label_format(labels, scores, font, text_scale)
 
     def define(picture: Tensor, detections: Tensor) -> Tensor:

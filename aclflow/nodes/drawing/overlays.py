@@ -67,7 +67,7 @@ def draw_points(
     Accuracy: equals a filled `cv2.circle` at the nearest pixel.
     """
     check_color(color)
-    check.number("radius", radius, 0, MAX_RADIUS)
+    check.number("radius", radius, 0, MAX_RADIUS, whole=True)
 
     def define(picture: Tensor, marks: Tensor) -> Tensor:
         def draw(points: Array, inks: Array, canvas: Array, radius: int, **_: object) -> None:
@@ -110,8 +110,8 @@ def draw_tracks(
     Accuracy: equals `cv2.line` and a filled `cv2.circle` at `thickness=1`, if both ends are in the image.
     """
     check_color(color)
-    check.number("thickness", thickness, 1, MAX_THICKNESS)
-    check.number("radius", radius, 0, MAX_RADIUS)
+    check.number("thickness", thickness, 1, MAX_THICKNESS, whole=True)
+    check.number("radius", radius, 0, MAX_RADIUS, whole=True)
 
     def define(picture: Tensor, origins: Tensor, points: Tensor) -> Tensor:
         inputs = {"origins": origins, "points": points}

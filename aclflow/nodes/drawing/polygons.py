@@ -14,7 +14,7 @@ from ...graph.stream import Stream
 from ..build import checks as check
 from ..build.checks import Number, Numbers
 from ..build.construction import node
-from ..build.polygons import MAX_CORNERS, Polygons, checked, polygon_of
+from ..build.polygons import MAX_CORNERS, Polygons, as_figure, checked, polygon_of
 from ._canvas import check_color
 from ._display import draw_shapes
 from ._shapes import Polygon
@@ -59,9 +59,9 @@ def draw_polygon(
     """
     fractions = frame is not None
     if not isinstance(polygon, Stream):
-        checked(_paths_of, "polygon", polygon, fractions)
+        as_figure(checked(_paths_of, "polygon", polygon, fractions), "path", fractions)
     check_color(color)
-    check.number("thickness", thickness, 0, MAX_THICKNESS)
+    check.number("thickness", thickness, 0, MAX_THICKNESS, whole=True)
     check.number("opacity", opacity, 0, 1)
 
     def polygons(value: object, *style: Any) -> list[Polygon]:

@@ -78,8 +78,9 @@ def draw_skeleton(
     check_color(color)
     check_color(point_color, "point_color")
     check.number("min_score", min_score)
-    check.number("thickness", thickness, 1, MAX_THICKNESS)
-    check.number("radius", radius, 0, MAX_RADIUS)
+    check.useful_range(min_score, 0, 1)
+    check.number("thickness", thickness, 1, MAX_THICKNESS, whole=True)
+    check.number("radius", radius, 0, MAX_RADIUS, whole=True)
 
     def define(picture: Tensor, objects: Tensor) -> Tensor:
         spec, [capacity], record = picture.spec, objects.spec.shape, objects.spec.dtype

@@ -63,6 +63,7 @@ def _check_format(format: str) -> None:
 def _check_position(position: object) -> None:
     if isinstance(position, Param):
         position._require("position", _check_position)
+        check.takes_fractions(position)
         return
     point = as_array(position)
     if point.shape != (2,) or point.dtype.kind not in "iuf" or not np.isfinite(point).all():
@@ -112,7 +113,7 @@ def draw_text(
         _check_format(format)
     if not isinstance(position, Stream):
         _check_position(position)
-    check.number("size", size, 1, MAX_TEXT_SIZE)
+    check.number("size", size, 1, MAX_TEXT_SIZE, whole=True)
     check.number("opacity", opacity, 0, 1)
     check_color(color)
     if background is not None:

@@ -99,6 +99,7 @@ class HogModel:
         self._check_sizes()
         if isinstance(self.weights, Param):
             self.weights._require(self, self._with_bias)
+            self.weights._usage.note_node("number")
         elif self.weights is not None:
             object.__setattr__(self, "weights", self._with_bias(self.weights))
 

@@ -65,7 +65,7 @@ def optical_flow(
     """
     window = check.fixed("window", window, 3, _MAX_WINDOW)
     levels = check.fixed("levels", levels, 1, 16)
-    check.number("iterations", iterations, 1, _MAX_ITERATIONS)
+    check.number("iterations", iterations, 1, _MAX_ITERATIONS, whole=True)
     check.number("epsilon", epsilon, 0)
 
     def define(first: Tensor, second: Tensor, starts: Tensor) -> Tensor:

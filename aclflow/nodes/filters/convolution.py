@@ -36,6 +36,7 @@ _FINEST_STEP = 1 << 16
 def _check_divisor(divisor: object) -> None:
     if isinstance(divisor, Param):
         divisor._require("divisor", _check_divisor)
+        check.takes_fractions(divisor)
         return
     check.number("divisor", divisor)
     if not 0 < abs(current(divisor)) < math.inf:
@@ -139,6 +140,7 @@ def convolve(
     target = None if dtype is None else check.data_type(dtype, (*PIXELS, *types("int32")))
     if isinstance(weights, Param):
         weights._require("weights", lambda each: check_window("weights", each))
+        check.takes_fractions(weights)
     fixed = check_window("weights", current(weights))
 
     def define(source: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ def array_setting(name: str, value: object, needs: str, accepts: Callable[[Array
     """
     if isinstance(value, Param):
         value._require((name, needs), lambda each: array_setting(name, each, needs, accepts))
+        value._usage.note_node("number")
         return value
     array = as_array(value)
     if array.dtype.kind not in "iuf" or not accepts(array):

@@ -40,7 +40,8 @@ def crop(
     """
     width, height = check.fixed("width", width), check.fixed("height", height)
     for name, start in (("x", x), ("y", y)):
-        check.number(name, start) if isinstance(start, Param) else check.fixed(name, start, 0)
+        check.number(name, start, whole=True) if isinstance(start, Param) else check.fixed(name, start, 0)
+        check.useful_range(start, 0, math.inf)
 
     def place(start: int | Param, length: int, size: int, spec: object) -> Expr:
         if length + (0 if isinstance(start, Param) else start) > size:

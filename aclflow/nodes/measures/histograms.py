@@ -92,7 +92,10 @@ def histogram(
     """
     bins = check.fixed("bins", bins, 1, _MAX_BINS)
     for name, setting, low in (("offset", offset, -_MAX_RANGE), ("range", 1 if range is None else range, 1)):
-        (check.number if isinstance(setting, Param) else check.fixed)(name, setting, low, _MAX_RANGE)
+        if isinstance(setting, Param):
+            check.number(name, setting, low, _MAX_RANGE, whole=True)
+        else:
+            check.fixed(name, setting, low, _MAX_RANGE)
 
     def define(pixels: Tensor, mask: Tensor | None) -> Tensor:
         spec = pixels.spec

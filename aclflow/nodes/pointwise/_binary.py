@@ -80,6 +80,8 @@ class BinaryOperation:
             kind = b._known.kind if a._known.kind == "number" else a._known.kind
             return compute(self._streams, first, second, gives=Known(kind), device=device)
         setting = b if isinstance(b, Param) else array_of_numbers("b", b)
+        if self.fractions or (a._known.dtype is not None and a._known.dtype.kind == "f"):
+            check.takes_fractions(setting)
         may_change = a._known.kind != "array" and self._becomes_float(a._known.dtype, setting)
         gives = Known(a._known.kind) if may_change else like(a)
         return compute(self._constants, first, setting, gives=gives, device=device)

@@ -23,8 +23,8 @@ _MASK = np.dtype(np.uint8)
 
 
 def _mask_values(true_value: Number, false_value: Number) -> Callable[[Expr], Expr]:
-    check.number("true_value", true_value, 0, 255)
-    check.number("false_value", false_value, 0, 255)
+    check.number("true_value", true_value, 0, 255, whole=True)
+    check.number("false_value", false_value, 0, 255, whole=True)
     return lambda passed: where(passed, whole(true_value, (0, 255)), whole(false_value, (0, 255)))
 
 

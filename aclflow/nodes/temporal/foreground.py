@@ -173,8 +173,9 @@ def foreground(
     Accuracy: OpenCV has no counterpart. Devices give the same mask, unless a driver fuses multiply-adds.
     """
     check.number("threshold", threshold, 0)
+    check.useful_range(threshold, 0, 255)
     check.number("rate", rate, 0, 1)
-    check.number("patience", patience, 1)
+    check.number("patience", patience, 1, whole=True)
     if ignore is not None:
         ignore = checked_polygons("ignore", ignore, fractions=frame is not None)
     sized = [] if frame is None or frame is s else [raw_image(check.stream(frame, "frame"))]
