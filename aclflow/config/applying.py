@@ -2,36 +2,36 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any
 
 from ..graph.errors import GraphError
-from ..graph.params import as_plain
 from ..graph.stream import Stream
 from ..runtime.run import Run
 from .loading import Loaded
 from .problems import Key
+from .saving import SiteSettings, tidy
 from .schema import OUTPUTS, Config, Table
 from .site import Site, reading_of, sources_of
 
-_Values: TypeAlias = Mapping[str | None, Mapping[str, Any]]
 _RESTART = "changing it needs a restart; restart, or undo this change to reload the others"
 
 
 class RunningSite:
     """A site and its run, which must have been entered. Making it starts the cameras. Any thread may reload it.
 
-    `config` is the file as it was last applied.
+    `config` is the file as it was last applied. The run's live page can save values into the file.
     """
 
     def __init__(self, site: Site, run: Run) -> None:
         self.site, self.config, self._run = site, site.config, run
-        self._lock = threading.Lock()
+        settings = self._settings = SiteSettings(site, run._executor)
         # A camera that has failed or ended is still the site's, and has its values again when it is reopened.
         run._executor.parameters.lasting = frozenset(site.config.cameras)
-        self._set(site.arguments.values_of(site.config), {})
+        settings.filed = site.arguments.values_of(site.config)
+        settings.change(settings.filed, {})
+        run._executor.settings_file = settings
         for name, source in site.sources.items():
             run.add_source(name, source)
 
@@ -41,7 +41,7 @@ class RunningSite:
         A camera that has failed is started again. If the file has a problem or a change that needs a restart, it
         raises an `Error` and changes nothing.
         """
-        with self._lock:
+        with self._settings.lock:
             loaded = self.site.file.load()
             sources = self._checked(loaded)
             return self._apply(loaded.config, sources)
@@ -75,7 +75,7 @@ class RunningSite:
         added = [name for name in new.cameras if name not in old.cameras]
         kept = [name for name in new.cameras if name in old.cameras]
         reopened = [name for name in kept if name in failed or reading_of(old, name) != reading_of(new, name)]
-        before, after = map(self.site.arguments.values_of, (old, new))
+        before, after = self._settings.filed, self.site.arguments.values_of(new)
         for name in removed + reopened:
             with suppress(GraphError):  # It has ended, and the run has forgotten it.
                 run.remove_source(name)
@@ -92,35 +92,16 @@ class RunningSite:
             shares[camera] = [name for name in differing if name not in own]
             if differing and camera not in added:
                 phrases.append(f"set {', '.join(differing)} for {camera}")
-        self._set(changes, shares)
-        self.config = new
+        self._settings.change(changes, shares)
+        self.config, self._settings.filed = new, after
         for name in reopened + added:
             run.add_source(name, sources[name])
         groups = {"added": added, "removed": removed, "reopened": reopened}
         return [f"{verb} {', '.join(names)}" for verb, names in groups.items() if names] + phrases
 
-    def _set(self, changes: _Values, shares: Mapping[str | None, Collection[str]]) -> None:
-        """Sets values between two frames, and has cameras give up their own values of the params in `shares`.
-
-        The values of a camera that is yet to be added hold from its first frame.
-        """
-        executor = self._run._executor
-        # A param that only an unused result reads is not in the run.
-        named = [(param.name, param) for param in executor.parameters.params if param.name]
-        executor.change(
-            {
-                camera: {param: values[name] for name, param in named if name in values}
-                for camera, values in changes.items()
-            },
-            keeps_own=True,
-            shares={
-                camera: [param for name, param in named if name in names] for camera, names in shares.items()
-            },
-        )
-
 
 def _changed_values(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
-    return _changed(as_plain(old), as_plain(new))
+    return _changed(tidy(old), tidy(new))
 
 
 def _changed(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:

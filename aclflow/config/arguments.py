@@ -86,7 +86,11 @@ class Arguments:
             if isinstance(value, str) and not takes_text:  # `check` reports it.
                 continue
             try:
-                self.params[name] = declare(Param(as_declared(parameter, value), name=name), parameter)
+                param = declare(Param(as_declared(parameter, value), name=name), parameter)
+                # A node may take its type from an array, whose floats a file may hold as whole numbers.
+                if param._usage.first_shape and param._usage.declared == "number":
+                    param = declare(Param(typed(param, value), name=name), parameter)
+                self.params[name] = param
             except GraphError:
                 continue  # If the default will do instead, `check` reports the value.
             return

@@ -53,12 +53,21 @@ class SiteFile:
 
     def load(self) -> Loaded:
         """Reads the file as it is now. It raises only if that is not TOML, and notes any other problem."""
-        tables, problems = read_toml(self.path), Problems(self.path)
-        if self.pipeline is not None:
-            tables["pipeline"] = self.pipeline
-        if self.run and isinstance(tables.setdefault("run", {}), dict):
-            tables["run"] |= self.run
-        return _Resolver(self, validated(tables, problems), problems).loaded()
+        problems = Problems(self.path)
+        return _Resolver(self, self.config_of(read_toml(self.path), problems), problems).loaded()
+
+    def config_of(self, tables: Mapping[str, Any], problems: Problems) -> Config:
+        """Returns the valid part of the file's tables, with the command's overrides. Only `pipeline` is resolved."""
+        given = dict(tables) | ({} if self.pipeline is None else {"pipeline": self.pipeline})
+        if self.run and isinstance(run := given.get("run", {}), dict):
+            given["run"] = {**run, **self.run}
+        config = validated(given, problems)
+        file, colon, function = config.pipeline.rpartition(":")
+        if self.pipeline is None and (colon or function.endswith(".py")):
+            with problems.at("pipeline"):
+                pipeline = f"{resolved(file or function, self.folder)}:{file and function}"
+                return config.model_copy(update={"pipeline": pipeline})
+        return config
 
 
 class _Resolver:
@@ -72,10 +81,6 @@ class _Resolver:
             problems.add(("cameras",), "there is none; give a table such as [cameras.gate], with its url")
         changes: dict[str, Any] = {name: self._output(name) for name in OUTPUTS}
         changes["cameras"] = {name: self._camera(name, each) for name, each in config.cameras.items()}
-        file, colon, function = config.pipeline.rpartition(":")
-        if self._file.pipeline is None and (colon or function.endswith(".py")):
-            with problems.at("pipeline"):
-                changes["pipeline"] = f"{resolved(file or function, self._file.folder)}:{file and function}"
         return Loaded(config.model_copy(update=changes), self._page(), problems)
 
     def _password(self, secret: Secret | None, *key: str) -> str | None:

@@ -18,7 +18,12 @@ BACKSLASHES = "a backslash between double quotes starts an escape; write / in a 
 
 def read_toml(file: Path) -> dict[str, Any]:
     """Returns the file's tables. An error gives the line and the cause, but never the line's text."""
-    text = re.sub(r"\r+\n|\r", "\n", read_text(file))
+    return parse_toml(read_text(file), file)
+
+
+def parse_toml(text: str, file: Path) -> dict[str, Any]:
+    """Returns the tables in the text of a file, which may have any line endings."""
+    text = re.sub(r"\r+\n|\r", "\n", text)
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
