@@ -119,8 +119,8 @@ class Editor:
             if not value and not any(each.key == key for each in found):
                 self._insert(key, {})
             stale = {each.key[len(key)]: None for each in found if each.key != key}
-            for name, each in {**value, **{name: None for name in stale if name not in value}}.items():
-                self.set((*key, name), each)
+            for name, inner in {**value, **{name: None for name in stale if name not in value}}.items():
+                self.set((*key, name), inner)
 
     def _remove(self, statement: _Statement) -> None:
         """Removes a statement, and leaves its comments on lines of their own."""

@@ -13,6 +13,7 @@ from aclflow import NodeError, Param, cluster
 from aclflow import nodes as n
 from tests.cli.test_command import aclflow as command
 from tests.cli.test_command import lines_of
+from tests.config.test_saving import save_and_restart
 from tests.config.test_site_reload import change_everything
 from tests.support import footage
 
@@ -82,6 +83,10 @@ def test_the_command_serves_the_fleets_page_and_stops_on_sigterm(nodes):
 
 def test_a_site_is_reloaded(nodes, tmp_path):
     change_everything(tmp_path, cluster=nodes.address)
+
+
+def test_a_site_is_saved(nodes, tmp_path):
+    save_and_restart(tmp_path, cluster=nodes.address)
 
 
 def test_a_sites_nodes_record_and_its_caller_writes_the_events(nodes, tmp_path):

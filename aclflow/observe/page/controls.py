@@ -104,6 +104,7 @@ def typed(param: Param, value: Any) -> Any:
     usage, given = param._usage, as_array(value)
     if param._is_text or usage.figure or given.dtype.kind not in "biuf" or not given.size:
         return value
+    wanted: np.dtype[Any]
     if usage.elements == "switch":
         wanted, advice = np.dtype(bool), "true or false"
     elif usage.elements == "integer":
