@@ -73,7 +73,7 @@ class _Recipe:
                     f"every actor would write {str(sink.operation.file)!r}; put {{source}} in the path of a "
                     "video, and write other results as they arrive"
                 )._at(sink)
-        return WorkerGraph(graph, streams.get("video"), forwarded)
+        return WorkerGraph(graph, streams.get("video"), forwarded, streams.get("counts"))
 
     def _result_names(self, streams: Mapping[str, Stream], *, has_sinks: bool) -> Iterable[str]:
         if self.results is None:

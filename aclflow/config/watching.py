@@ -26,6 +26,12 @@ def preview_of(address: str | None, token: str | None, *, option: str = "--previ
 def watched_graph(
     sinks: Sequence[Node], streams: Mapping[str, Stream], page: Preview
 ) -> tuple[Graph, Preview]:
-    """Returns a graph without the result `video`, and a page that has it drawn only while someone watches."""
+    """Returns a graph without the result `video`, and a page that has it drawn only while someone watches.
+
+    With sinks, its only result is `counts`, which the page shows.
+    """
     others = {name: s for name, s in streams.items() if name != "video"}
-    return Graph(*sinks, **({} if sinks else others or streams)), replace(page, picture=streams.get("video"))
+    counts = {name: s for name, s in streams.items() if name == "counts"}
+    return Graph(*sinks, **(counts if sinks else others or streams)), replace(
+        page, picture=streams.get("video")
+    )

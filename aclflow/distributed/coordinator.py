@@ -6,6 +6,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from ..graph.errors import Error, GraphError, SourceError, brief, printable, unknown_source
@@ -13,7 +14,8 @@ from ..graph.joins import SourceNames
 from ..graph.operations import Read
 from ..graph.params import Param
 from ..graph.stream import Node
-from ..observe.page.observed import Picture
+from ..io.saved_file import SavedFile
+from ..observe.page.observed import Activity, Picture
 from ..observe.stats import Stats
 from ..observe.trace import Span
 from ..runtime.failures import is_the_sources_fault, naming_source
@@ -28,6 +30,7 @@ from .records import SourceRecord, WaitingResult, WorkerHandle
 from .serialization import unpack_error
 from .sinks import CallerSink
 from .totals import Totals
+from .watching import PageReceiver
 
 _log = logging.getLogger("aclflow")
 _MOST_LOSSES = 5
@@ -43,7 +46,8 @@ class Coordinator:
     A result counts as done only once it has arrived here, and a lost worker's later reports are ignored. So no result
     is lost or doubled.
     `results` is notified of each new result, and `changes` when the run has begun or may be over. The `sinks` run
-    in this process. `least_backlog` results of each worker may always wait for the caller.
+    in this process. `least_backlog` results of each worker may always wait for the caller. With `is_remote`,
+    the workers' files are on other machines.
     """
 
     def __init__(
@@ -54,6 +58,7 @@ class Coordinator:
         *,
         keeps_places: bool,
         least_backlog: int,
+        is_remote: bool = False,
     ) -> None:
         self.ready: deque[WaitingResult] = deque()
         self.changes, self.outcomes = Notifier(), Outcomes()
@@ -67,7 +72,7 @@ class Coordinator:
         self._lock, self._assigner = threading.RLock(), Assigner(keeps_places=keeps_places)
         self._sources: dict[str, SourceRecord] = {}
         self._ended: dict[str, None] = {}
-        self._pictures: dict[str, Picture] = {}
+        self._page = PageReceiver(is_remote=is_remote)
         self._names, self._counters, self._totals = SourceNames(), Counters(), Totals()
         self._sink_stages: Sequence[str] = ()
         self.running = self._first_sources = self._frames = self._unwritten = 0
@@ -166,7 +171,7 @@ class Coordinator:
         self._ended.pop(name, None)
         if source := self._sources.pop(name, None):
             for each in source.latest:
-                self._pictures.pop(each, None)
+                self._page.forget(each)
 
     def _release(self, source: SourceRecord) -> None:
         self._assigner.remove(source)
@@ -199,6 +204,9 @@ class Coordinator:
         if not isinstance(name, str):
             return None
         return self._sources.get(name) or next((s for s in self._sources.values() if name in s.latest), None)
+
+    def _worker_of(self, name: str) -> WorkerHandle | None:
+        return source.worker if (source := self._owner(name)) else None
 
     def set(self, values: Mapping[Param, Any], name: str | None) -> None:
         with self._lock:
@@ -240,6 +248,7 @@ class Coordinator:
         """
         failures = []
         with self._lock:
+            self._page.lose(worker)
             sources = self._assigner.lose(worker, f"{worker.name} {reason}")
             for source in sources:
                 if source.losses >= _MOST_LOSSES:
@@ -285,7 +294,10 @@ class Coordinator:
                 worker.wanted_pictures,
                 None,
             )
-            return Commands(worker.credit, stop, start, assignments, worker.held, self.wants_values, pictures)
+            files, worker.wanted_files = worker.wanted_files, []
+            return Commands(
+                worker.credit, stop, start, assignments, worker.held, self.wants_values, pictures, files
+            )
 
     def _start(self, source: SourceRecord) -> Start:
         counters = {name: self._counters.of(name) for name in source.latest}
@@ -330,9 +342,8 @@ class Coordinator:
         # A worker has kernels only for the stages that its own sources have reached.
         if (new := report.explanation) and new.kernels >= (self.explanation or new).kernels:
             self.explanation = new
-        for name, picture in report.pictures.items():
-            if (source := self._owner(name)) and source.worker is worker:
-                self._pictures[name] = picture
+        if worker in self._assigner.workers:
+            self._page.receive(worker, report, lambda name: self._worker_of(name) is worker)
         self.spans += [span._replace(group=f"{worker.place}: {span.group}") for span in report.spans]
 
     # Results.
@@ -451,13 +462,21 @@ class Coordinator:
         found: dict[str, Picture] = {}
         with self._lock:
             for name, serial in seen.items():
-                if (picture := self._pictures.get(name)) and picture.serial != serial:
+                if (
+                    picture := self._page.picture(name, self._worker_of(name), width)
+                ) and picture.serial != serial:
                     found[name] = picture
-                if (source := self._owner(name)) and (worker := source.worker):
-                    earlier = worker.wanted_pictures[0] if worker.wanted_pictures else {}
-                    worker.wanted_pictures = {**earlier, name: picture and picture.serial}, width
-                    worker.is_outdated = True
         return found
+
+    def activity(self) -> Activity:
+        """Returns what the workers have sent."""
+        with self._lock:
+            return self._page.activity()
+
+    def read_on_node(self, file: SavedFile, offset: int, count: int) -> Future[bytes]:
+        with self._lock:
+            worker = next((each for each in self.workers if each.place == file.node), None)
+            return self._page.read(worker, file, offset, count)
 
 
 def _names_of(sources: Sequence[SourceRecord]) -> str:

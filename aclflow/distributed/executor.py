@@ -7,6 +7,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -17,6 +18,7 @@ from ..graph.joins import Merge, source_of
 from ..graph.operations import Control, Write
 from ..graph.params import Param
 from ..graph.stream import Node
+from ..io.saved_file import SavedFile
 from ..observe.page.observed import Activity, Picture
 from ..observe.page.tap import Tap
 from ..observe.plan import Plan
@@ -34,11 +36,13 @@ _TICK_SECONDS, _SINK_SECONDS = 0.1, 0.6
 class WorkerPool(ABC):
     """Starts workers, carries the messages between them and the coordinator, and replaces those that are lost.
 
-    `keeps_places` is as for the `Assigner`, and `least_backlog` as for the `Coordinator`.
+    `keeps_places` is as for the `Assigner`, and `least_backlog` as for the `Coordinator`. If the pool `is_remote`, its
+    workers have disks of their own.
     """
 
     keeps_places: bool
     least_backlog: int
+    is_remote = False
 
     @abstractmethod
     def pack_source(self, name: str, source: Any, width: int) -> tuple[Node, bytes]:
@@ -73,14 +77,17 @@ class DistributedExecutor(Executor):
     def __init__(
         self, pool: WorkerPool, built: WorkerGraph, build: bytes, options: Options, *, is_watched: bool
     ) -> None:
-        graph, picture, forwarded = built
+        graph, picture, forwarded, counts = built
         for each in graph.nodes:
             if isinstance(each.operation, Control) and each.operation.is_shared:
                 raise GraphError(
                     "the sources are in several processes, so it can only go straight to n.write_video; "
                     "draw on the cameras before it, and leave it out of the results, or else use one process"
                 )._at(each)
-        super().__init__((Tap(graph, picture).graph if is_watched else graph).params)
+        # No frame passes this tap. It knows the page's params, and measures the disks of this machine.
+        writers = forwarded if pool.is_remote else None
+        self._tap = Tap(graph, picture, counts, writers=writers) if is_watched else None
+        super().__init__((self._tap.graph if self._tap else graph).params)
         assert isinstance(graph.origin.operation, Merge)
         self._pool, self._graph, self._width, self._options = (
             pool,
@@ -89,7 +96,7 @@ class DistributedExecutor(Executor):
             options,
         )
         spans = KEPT_SPANS if options.trace else 0
-        self._job = Job(build, replace(options, trace=None), is_watched, spans)
+        self._job = Job(build, replace(options, trace=None), is_watched, spans, is_remote=pool.is_remote)
         self._has_files = bool(spans) or any(
             isinstance(n.operation, Write) and n not in forwarded for n in graph.nodes
         )
@@ -99,6 +106,7 @@ class DistributedExecutor(Executor):
             self.notifier,
             keeps_places=pool.keeps_places,
             least_backlog=pool.least_backlog,
+            is_remote=pool.is_remote,
         )
         self.take = self.coordinator.take
         self._thread: threading.Thread | None = None
@@ -201,6 +209,8 @@ class DistributedExecutor(Executor):
             self.finished.block()  # An interrupted `join` takes the thread for ended from then on.
             self._thread.join()
             self.coordinator.ready.clear()
+            if self._tap is not None:
+                self._tap.clear()
 
     def has_results(self) -> bool:
         return bool(self.coordinator.ready)
@@ -249,7 +259,15 @@ class DistributedExecutor(Executor):
         return self.coordinator.placement()
 
     def pictures(self, seen: Mapping[str, int | None], width: int) -> Mapping[str, Picture]:
-        return self.coordinator.pictures(seen, width)
+        from ..observe.page.jpeg import shrunk
+
+        found = self.coordinator.pictures(seen, width)  # Some were made for another viewer, or for none.
+        return {name: each._replace(jpeg=shrunk(each.jpeg, width)) for name, each in found.items()}
 
     def activity(self) -> Activity:
-        return Activity()
+        assert self._tap is not None
+        own, sent = self._tap.activity(()), self.coordinator.activity()
+        return sent._replace(disks=[*own.disks, *sent.disks], has_events=own.has_events)
+
+    def read_on_node(self, file: SavedFile, offset: int, count: int) -> Future[bytes]:
+        return self.coordinator.read_on_node(file, offset, count)

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ..graph.protocols import Progress
 from ..graph.stream import Node, Stream
 from ..graph.values import FrameInfo
-from ..observe.page.observed import Picture
+from ..io.saved_file import SavedFile, UnavailableFile
+from ..observe.page.observed import Disk, Event, Picture
 from ..observe.plan import Plan
 from ..observe.stats import SourceStats, Stats
 from ..observe.trace import Span
@@ -28,11 +29,13 @@ class WorkerGraph(NamedTuple):
     """The graph that a worker runs, on a merge that has no sources yet.
 
     `picture` is the stream that the live page shows, if one was chosen. The `forwarded` sinks run in the caller.
+    `counts` is for the page too, where it may not be a result.
     """
 
     graph: CheckedGraph
     picture: Stream | None
     forwarded: Sequence[Node]
+    counts: Stream | None = None
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Job:
     """What a worker is to run. `build` is a pickled function that returns its `WorkerGraph`.
 
     The worker keeps the last `spans` of a trace. With `uses_asyncio`, async functions run on asyncio and not trio.
-    With `uses_all_gpus`, it names the other GPUs of its machine.
+    With `uses_all_gpus`, it names the other GPUs of its machine. One that `is_remote` is not on the caller's.
     """
 
     build: bytes
@@ -49,6 +52,7 @@ class Job:
     spans: int = 0
     uses_asyncio: bool = False
     uses_all_gpus: bool = False
+    is_remote: bool = False
 
 
 class Amount(NamedTuple):
@@ -71,6 +75,15 @@ class Start(NamedTuple):
     counters: CounterValues
 
 
+class FileRequest(NamedTuple):
+    """The command to read a part of a file. The answer is in `Report.chunks`, under its `number`."""
+
+    number: int
+    file: SavedFile
+    offset: int
+    size: int
+
+
 @dataclass
 class Commands:
     """What a worker is to change. `assignments` is None if the params are as they were.
@@ -86,6 +99,7 @@ class Commands:
     held: frozenset[int] = frozenset()
     wants_values: bool = True
     pictures: tuple[Mapping[str, int | None], int] | None = None
+    files: Sequence[FileRequest] = ()
 
 
 class Close(NamedTuple):
@@ -129,7 +143,8 @@ class Report:
     """What has happened in a worker since its last report. `error` is pickled, and ends the run.
 
     `counters` and `sources` are by serial. The counters are at least as high as the `results` left them. Each of
-    `logs` has a logger's name, a level and a message.
+    `logs` has a logger's name, a level and a message. `events` and `counts` have those that have changed, and
+    `disks` has the list of them all if that has.
     """
 
     results: list[Result] = field(default_factory=list)
@@ -140,6 +155,10 @@ class Report:
     sources: dict[int, Mapping[str, SourceStats]] = field(default_factory=dict)
     explanation: Explanation | None = None
     pictures: Mapping[str, Picture] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
+    counts: dict[str, Any] = field(default_factory=dict)
+    disks: tuple[Sequence[Disk]] | None = None
+    chunks: Mapping[int, bytes | UnavailableFile] = field(default_factory=dict)
     logs: list[tuple[str, int, str]] = field(default_factory=list)
     spans: Sequence[Span] = ()
     is_last: bool = False

@@ -127,7 +127,7 @@ class RayPool(WorkerPool):
     An actor that is silent for `timeout` seconds is lost. Sources take what they use of `modules` with them.
     """
 
-    keeps_places, least_backlog = False, 128
+    keeps_places, least_backlog, is_remote = False, 128, True
 
     def __init__(self, address: str, timeout: float, modules: Sequence[ModuleType]) -> None:
         _head_of(address)

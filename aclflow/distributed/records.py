@@ -11,7 +11,7 @@ from ..graph.errors import Error
 from ..graph.protocols import Progress
 from ..observe.stats import SourceStats, Stats
 from ..runtime.results import Frame
-from .messages import Amount
+from .messages import Amount, FileRequest
 
 BACKLOG_BYTES = 32 << 20
 _NO_STATS = SourceStats(0, 0, None, "connecting", None, 0, 0, 0.0)
@@ -37,6 +37,7 @@ class WorkerHandle:
     log_prefix: str = ""
     stats: Stats | None = None
     wanted_pictures: tuple[Mapping[str, int | None], int] | None = None
+    wanted_files: list[FileRequest] = field(default_factory=list)
     suspect: SourceRecord | None = None  # the source that is on trial here
 
     # What it has been told.

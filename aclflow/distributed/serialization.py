@@ -86,7 +86,9 @@ def _needed_options(node: Node) -> Mapping[str, object]:
     """
     if registry.registered_for([node.name]):
         return node.options
-    return {name: each for name, each in node.options.items() if isinstance(each, Param | Number | str)}
+    plain = {name: each for name, each in node.options.items() if isinstance(each, Param | Number | str)}
+    # The live page names the classes in its events as they are drawn.
+    return plain | ({"labels": node.options.get("labels")} if node.name == "draw_boxes" else {})
 
 
 def _reduce_own_closure(function: FunctionType, module: str) -> tuple[Any, ...]:
@@ -146,7 +148,7 @@ def pack(what: str, value: object, modules: Iterable[ModuleType] = ()) -> bytes:
 
 def pack_graph(built: WorkerGraph, device: str) -> bytes:
     """Pickles a function that returns a copy of the graph, and that first adds the devices and kernels it may use."""
-    graph, picture, forwarded = built
+    graph, picture, forwarded, _ = built
     # Pickling the nodes in order keeps the recursion shallow, since each one's inputs have been seen already.
     nodes = ancestry([*graph.nodes, *(() if picture is None else [picture._port.node])])
     registered = registry.registered_for({node.name for node in nodes})

@@ -7,29 +7,24 @@ import pickle
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from ..devices import catalog
 from ..graph.errors import Error, GraphError, NodeError, SourceError, brief, wrap_error
-from ..observe.page.observed import Picture
 from ..observe.page.tap import Tap
 from ..observe.trace import Trace
 from ..runtime.local import Delivery, LocalExecutor, WorkerRole
 from ..runtime.records import SourceEntry
 from ..system.caller_loop import CallerLoop
 from ..system.cores import usable_cores
-from ..system.warning_limiter import WarningLimiter
-from ..system.workers import Workers
 from .messages import Amount, Commands, CounterValues, Ending, Explanation, Job, Opened, Report, Result, Start
 from .serialization import pack_error
+from .watching import PageSender
 
 _STATS_SECONDS, _PLAN_SECONDS = 0.25, 1.0
 _KEPT_LOGS = 256
-_PICTURE_SHARE, _LONGEST_REST = 0.1, 2.0  # of one core, and in seconds
 
 
 class _LogRelay(logging.Handler):
@@ -62,17 +57,17 @@ class Worker:
         self._credit, self._sent_frames, self._sent_bytes = Amount(), 0, 0
         self._without_results: set[int] = set()
         self._wants_values, self._has_reported_end, self._is_interrupted = True, False, False
-        self._stats_at = self._plan_at = self._rested_at = 0.0
-        self._explained, self._warnings = "", WarningLimiter()
-        self._encoder = Workers("pictures")
-        self._encoding: Future[Mapping[str, Picture]] | None = None
+        self._stats_at = self._plan_at = 0.0
+        self._explained = ""
+        self._page: PageSender | None = None
 
     def open(self, job: Job) -> Opened:
         """Builds the graph and opens its devices and sinks."""
         options, self._job, self._trace = job.options, job, Trace(None) if job.spans else None
         try:
-            graph, picture, forwarded = pickle.loads(job.build)()
-            tap = Tap(graph, picture) if job.is_watched else None
+            graph, picture, forwarded, counts = pickle.loads(job.build)()
+            writers = [each for each in graph.nodes if job.is_remote and each not in forwarded]
+            tap = Tap(graph, picture, counts, writers=writers) if job.is_watched else None
             self._executor = LocalExecutor(graph, options, tap=tap, role=WorkerRole(forwarded, self._trace))
             self._executor.start(_start_asyncio() if job.uses_asyncio else None)
             self._executor.started.block()
@@ -89,7 +84,9 @@ class Worker:
             e.name for e in peers if e.rank == backend.rank and not e.problem and e.name != backend.name
         ]
         stages = list(map(self._executor.stage_name, forwarded))
-        return Opened(self._describe(Report()), backend.name, usable_cores(), others, stages)
+        report = self._describe(Report())
+        self._page = PageSender(tap, self._executor.notifier.notify) if tap else None
+        return Opened(report, backend.name, usable_cores(), others, stages)
 
     # Commands.
 
@@ -105,8 +102,8 @@ class Worker:
                 self._start(start)
             for serial, entry in self._entries.items():
                 executor.hold_source(entry, serial in commands.held)
-            if commands.pictures and self._encoding is None and time.monotonic() > self._rested_at:
-                self._encoding = self._encoder.submit(self._encode, *commands.pictures)
+            if self._page is not None:
+                self._page.apply(commands, self._source_names)
         if self._has_news():
             executor.notifier.notify()
 
@@ -129,14 +126,13 @@ class Worker:
         if (entry := self._entries.pop(serial, None)) is not None:
             del self._serials[entry]
             self._without_results.discard(serial)
+            if self._page is not None:
+                self._page.forget(_names_in(entry))
             with suppress(GraphError):  # It is one of many that have ended, and is no longer listed.
                 self._executor.remove_source(str(entry.name))
 
-    def _encode(self, seen: Mapping[str, int | None], width: int) -> Mapping[str, Picture]:
-        began, spent = time.monotonic(), time.thread_time()
-        pictures = self._executor.pictures(seen, width)
-        self._rested_at = began + min(_LONGEST_REST, (time.thread_time() - spent) / _PICTURE_SHARE)
-        return pictures
+    def _source_names(self) -> set[str]:
+        return {name for entry in self._entries.values() for name in _names_in(entry)}
 
     # Reports.
 
@@ -146,7 +142,12 @@ class Worker:
 
     def _has_news(self) -> bool:
         executor = self._executor
-        if self._is_interrupted or executor.ended_sources or self._unstarted:
+        if (
+            self._is_interrupted
+            or executor.ended_sources
+            or self._unstarted
+            or (self._page and self._page.has_news)
+        ):
             return True
         if executor.has_results():
             return self.has_credit
@@ -167,6 +168,8 @@ class Worker:
             left = leaves_at - time.monotonic()
             if left <= 0 or not self.has_credit or report.endings or self._has_reported_end:
                 break
+            if self._page and self._page.has_news:
+                break
             executor.notifier.block_for(self._has_news, left)
         with self._lock:
             return self._describe(report)
@@ -186,8 +189,12 @@ class Worker:
         if executor.ended_sources:
             ended = [executor.ended_sources.popleft() for _ in range(len(executor.ended_sources))]
             self._add_stats(report)
+            if self._page is not None:
+                self._page.add_activity(report, self._source_names())
             for entry in ended:
                 if (serial := self._serials.get(entry)) is not None:
+                    if self._page is not None:
+                        self._page.add_last(report, _names_in(entry), is_camera=entry.is_live)
                     report.endings.append(Ending(serial, pack_error(entry.error), entry.is_live))
                     self._stop(serial)
         report.endings, self._unstarted = report.endings + self._unstarted, []
@@ -226,12 +233,8 @@ class Worker:
             if (text := executor.explain(kernels=False)) != self._explained:
                 report.explanation = Explanation(executor.plan(), text, executor.explain(kernels=True))
             self._explained = text
-        if self._encoding and self._encoding.done():
-            encoded, self._encoding = self._encoding, None
-            try:
-                report.pictures = encoded.result()
-            except Exception as error:
-                self._warnings.warn(f"a picture cannot be shown, and the run goes on: {error}")
+        if self._page is not None:
+            self._page.describe(report, self._source_names)
         report.logs = self._take_logs()
         return report
 
@@ -248,12 +251,19 @@ class Worker:
                 self._stop(serial)
             executor.let_end()
             executor.finished.block()
-        self._encoder.close()
+        if self._page is not None:
+            self._page.close()
         executor.close()
+        if self._page is not None:
+            self._page.add_activity(report, ())
         report.error = pack_error((has_completed and executor.error) or executor.closing_error)
         report.spans = list(self._trace.spans)[-self._job.spans :] if self._trace else ()
         report.logs = self._take_logs()
         return report
+
+
+def _names_in(entry: SourceEntry) -> list[str]:
+    return [source.name for source in entry.sources or ()]
 
 
 def _start_asyncio() -> CallerLoop:

@@ -114,7 +114,8 @@ class Write(Operation):
     """A node that takes values out of the graph. `factory` makes a new `Sink` as each run starts.
 
     If the node has a `file`, the run locks it according to `if_exists`, and passes it to `factory` as an
-    `OutputFile`. A sink that `appends` can add to its file, so the calls of `Graph.apply` share it.
+    `OutputFile`. A sink that `appends` can add to its file, so the calls of `Graph.apply` share it. One that names
+    its own files has the `folder` that they are under.
 
     A sink that `sees_skipped` is also given the frames in which all of its values are skipped. One that
     `may_block` depends on something other than a local disk, so a run that is stopping does not wait long for it.
@@ -141,3 +142,4 @@ class Write(Operation):
     per_source: bool = False
     paces: bool = False
     forwarder: Callable[[], Callable[[FrameInfo], object]] | None = None
+    folder: Path | None = None

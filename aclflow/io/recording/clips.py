@@ -17,6 +17,8 @@ import av
 
 from ...graph.errors import SinkError
 from ...graph.values import Datum, FrameInfo
+from ..events.sightings import ClipProgress
+from ..saved_file import SavedFile
 from ..video.key_frames import KeyFrames, Layout
 from ..video.packet_buffer import PacketBuffer, PacketCursor, PacketRef, StoredPacket
 from ..video.packet_source import PacketSource
@@ -42,12 +44,17 @@ class Clip:
         self.buffer, self.until, self.decided = cursor.buffer, at, at
         self.is_held = self.is_final = self.is_reserved = False
         self.path: Path | None = None
+        self.progress = ClipProgress()
         self._recorder, self._cursor, self._event, self._at = recorder, cursor, event, at
         self._reserving, self._reserved_format = threading.Lock(), ""
         self._waiting: list[StoredPacket] = []  # those that have been taken, and are past the limit so far
         self._latest = -math.inf
         self._series = FileSeries(
-            recorder, self.buffer, self._create, follows_size=recorder.packets.is_separate
+            recorder,
+            self.buffer,
+            self._create,
+            follows_size=recorder.packets.is_separate,
+            on_closed=self._on_closed,
         )
 
     def reserve(self) -> None:
@@ -62,6 +69,7 @@ class Clip:
                         self._recorder, self.buffer, key_frame, key_frames.layout(key_frame), self._event
                     )
                     self.path, self._reserved_format = made
+                    self.progress.file = SavedFile(self.path)
             except (av.FFmpegError, SinkError) as error:
                 report_failure(self._recorder, self.buffer, error)
             self.is_reserved = True
@@ -82,6 +90,11 @@ class Clip:
         if not format or self.path is None:
             self.path, format = create_file(self._recorder, self.buffer, key_frame, layout, self._event)
         return self.path, format
+
+    def _on_closed(self, path: Path) -> None:
+        """A clip that goes on in further files, as after a full disk, is known by its first."""
+        if self.progress.file is None or self.progress.file.fault is not None:
+            self.progress.file = SavedFile.finished(path)
 
     def write(self, limit: float, *, is_last: bool) -> bool:
         """Writes the packets up to the time `limit`, and returns whether the clip is finished.
@@ -122,6 +135,9 @@ class Clip:
         if self._reserved_format and self.path is not None:  # Nothing was written to it.
             with suppress(OSError):
                 self.path.unlink()
+        if self.progress.file is not None and self.progress.file.fault == "writing":
+            self.progress.file = None
+        self.progress.is_finished = True
 
 
 class _ClipRecorder(Recorder):
@@ -308,4 +324,4 @@ class ClipPlanner:
         if recorder.failure is not None:
             return Datum(Order(recorder.failure))
         clip = recorder.decide(frame, ref if isinstance(ref, PacketRef) else None, trigger)
-        return None if clip is None else Datum(Order(None, recorder, clip))
+        return None if clip is None else Datum(Order(None, recorder, clip, trigger))

@@ -62,7 +62,7 @@ class FileSeries:
 
     A new file begins at the first key frame that is `seconds` past the last one's start, or whose layout is new. If
     a file cannot be written, the recorder pauses, and a later key frame begins another. `create` makes each file.
-    Without `follows_size`, the series ends at a change of size.
+    Without `follows_size`, the series ends at a change of size. `on_closed` is given each file that is kept.
     """
 
     def __init__(
@@ -74,7 +74,9 @@ class FileSeries:
         seconds: float = math.inf,
         retention: Retention | None = None,
         follows_size: bool = True,
+        on_closed: Callable[[Path], None] | None = None,
     ) -> None:
+        self._on_closed = on_closed
         self._recorder, self._buffer, self._create, self._retention = recorder, buffer, create, retention
         self._seconds, self._follows_size = seconds - buffer.period / 2, follows_size
         self._wants_sound = recorder.sink.settings.audio and buffer.sound is not None
@@ -232,6 +234,8 @@ class FileSeries:
                     path.unlink()
             if is_kept:
                 recorder.use.files += 1
+                if self._on_closed is not None:
+                    self._on_closed(path)
                 recorder.sink.on_saved(path)
             self._note(None)
         if not self._has_saved and self._count:

@@ -90,11 +90,15 @@ class Recorder(ABC):
 
 @dataclass(frozen=True)
 class Order:
-    """What a frame asks of the sink: to raise a `failure`, or to write what `recorder` has for it."""
+    """What a frame asks of the sink: to raise a `failure`, or to write what `recorder` has for it.
+
+    `cause` is the value of the trigger of a `clip`, on the frames where that is true.
+    """
 
     failure: str | None
     recorder: Recorder | None = None
     clip: Any = None
+    cause: object = None
 
 
 def ref_of(frame: FrameInfo, settings: RecordingSettings) -> object:

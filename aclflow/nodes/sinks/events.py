@@ -21,8 +21,10 @@ from ...graph.operations import Control, Map
 from ...graph.stream import Node, Stream
 from ...graph.values import Datum, FrameInfo
 from ...io.events.closing import OUTSTANDING, Outstanding
+from ...io.events.sightings import FollowEvents, Sighting
 from ...io.events.snapshots import Snapshots
 from ...io.images.writing import JPEG, ImageFiles
+from ...io.saved_file import SavedFile
 from ...runtime.records import InFlightFrame
 from ..build import checks as check
 from ..build.checks import PathLike
@@ -43,6 +45,7 @@ class _Event:
     start: float
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     details: dict[str, Any] = field(default_factory=dict)
+    snapshot: SavedFile | None = None
 
 
 class _Change(NamedTuple):
@@ -58,13 +61,18 @@ class _Change(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """What one frame does. It is a frame of the event `triggered`, and if `starts` is set, the first."""
+    """What one frame does. It is a frame of the event `triggered`, and if `starts` is set, the first.
+
+    `cause` is then the trigger's value. `open` is the event that lasts beyond the frame, even if the frame is quiet.
+    """
 
     triggered: _Event | None
     starts: FrameInfo | None
     given: _Change | None
     outstanding: Sequence[_Change]
     patience: float
+    open: _Event | None
+    cause: object
 
 
 class _Detector:
@@ -106,11 +114,15 @@ class _Detector:
         if self._open:
             outstanding.append(_Change(self._open, max(self._open.start, self._last)))
         patience = self._longest_gap + _LATE_SECONDS if frame.queue.is_live else math.inf
-        return Datum(_Step(self._open if is_triggered else None, starts, given, outstanding, patience))
+        triggered, cause = (self._open, trigger.data) if trigger and is_triggered else (None, None)
+        return Datum(_Step(triggered, starts, given, outstanding, patience, self._open, cause))
 
 
 def _describe(names: Sequence[str], _: FrameInfo, decided: Datum, *operands: Datum | None) -> Datum:
-    """Adds the first operands, which have these `names`, to the event that starts. Returns the value and the report."""
+    """Adds the first operands, which have these `names`, to the event that starts.
+
+    Returns the value, the report for the sinks, and the `Sighting`.
+    """
     step: _Step = decided.data
     if (event := step.triggered) is not None:
         for name, operand in zip(names, operands, strict=False):
@@ -119,10 +131,15 @@ def _describe(names: Sequence[str], _: FrameInfo, decided: Datum, *operands: Dat
                 event.details[name] = event.details.get(name) or data
             elif step.starts and name == "snapshot":
                 event.details |= data or {name: None}
+                if isinstance(file := event.details[name], SavedFile):
+                    event.snapshot, event.details[name] = file, str(file)
             elif step.starts:
                 event.details[name] = data.copy() if isinstance(data, np.ndarray) else data
     report = Outstanding([each.value() for each in step.outstanding], step.patience)
-    return Datum((step.given and step.given.value(), report))
+    id, snapshot = (step.open.id, step.open.snapshot) if step.open else (None, None)
+    return Datum(
+        (step.given and step.given.value(), report, Sighting(id, step.cause, snapshot, step.patience))
+    )
 
 
 def _part(s: Stream, pick: Callable[[Any], object]) -> Stream:
@@ -208,7 +225,8 @@ def events(
         details["clip"] = clip_path(clips)
         recorders.append(output(clips))  # This puts the sink in the graph, so that the path leads to a clip.
     describe, operands = partial(_describe, list(details)), [steps, *details.values(), *recorders]
-    described = output(add_node(Control(lambda: describe), operands, follows=[steps]))
+    folder = None if snapshot_path is None else ImageFiles(check.file_path(snapshot_path)).folder
+    described = output(add_node(FollowEvents(lambda: describe, folder=folder), operands, follows=[steps]))
     values = _part(described, itemgetter(0))
     values._derived[OUTSTANDING] = _part(described, itemgetter(1))
     return values

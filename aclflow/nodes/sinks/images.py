@@ -25,6 +25,6 @@ def write_images(s: Stream, path: PathLike, *, quality: int = DEFAULT_QUALITY) -
     the others are scaled to 8. JPEG and BMP leave alpha out. `quality`, from 1 to 100, is for JPEG, WebP and AVIF.
     """
     file = check.file_path(path)
-    encoding = encoding_of(file)
-    open_writer = partial(ImageWriter, ImageFiles(file), encoding, check.fixed("quality", quality, 1, 100))
-    return add_node(Write(open_writer, per_source=True), [for_encoding(s, encoding)])
+    encoding, files = encoding_of(file), ImageFiles(file)
+    open_writer = partial(ImageWriter, files, encoding, check.fixed("quality", quality, 1, 100))
+    return add_node(Write(open_writer, per_source=True, folder=files.folder), [for_encoding(s, encoding)])

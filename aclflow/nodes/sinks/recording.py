@@ -16,6 +16,7 @@ from ...graph.params import Param
 from ...graph.protocols import Sink
 from ...graph.stream import Node, Port, Stream
 from ...graph.values import Datum, FrameInfo
+from ...io.events.sightings import PlanClips
 from ...io.naming import PathPattern
 from ...io.recording.settings import Limits, RecordingSettings
 from ..build import checks as check
@@ -58,7 +59,13 @@ def _settings(video: Stream, path: PathLike, audio: bool, on_saved: object) -> R
 
 
 def _sink_node(open_sink: Callable[[], Sink], settings: RecordingSettings, orders: Node) -> Node:
-    operation = Write(open_sink, reads_packets=True, reads_sound=settings.audio, per_source=True)
+    operation = Write(
+        open_sink,
+        reads_packets=True,
+        reads_sound=settings.audio,
+        per_source=True,
+        folder=settings.path.folder,
+    )
     return add_node(operation, [output(orders, may_skip=True)])
 
 
@@ -140,7 +147,7 @@ def write_clips(
         return lambda frame, value: plan(frame, value.data if value and _is_true(frame, value) else None)
 
     condition = trigger if isinstance(trigger, Param) else check.stream(trigger, "trigger")
-    orders = add_node(Control(start), [condition], follows=[], origin=video)
+    orders = add_node(PlanClips(start), [condition], follows=[], origin=video)
     sink = _sink_node(open_sink, settings, orders)
     sink.streams[0]._derived[_CLIP_PATH] = _paths_of(sink.streams[0])
     return sink

@@ -135,7 +135,7 @@ def _to_file(file: Path, settings: _Settings) -> Write:
         return settings.joined(sink)
 
     if pattern.fields:
-        return Write(open_sink, per_source=settings.join is None)
+        return Write(open_sink, per_source=settings.join is None, folder=pattern.folder)
     return Write(open_sink, file, if_exists=settings.if_exists)
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 from fractions import Fraction
 
 import av
+from PIL import Image
 
 from ...graph.records import Array
 from ...graph.spec import Spec, image_spec
@@ -46,3 +48,13 @@ def encode(array: Array, spec: Spec, width: int) -> bytes:
     encoder.color_range, encoder.time_base, encoder.thread_count = FULL_RANGE, Fraction(1, 25), 1
     encoder.options = {"qmin": _QUANTIZER, "qmax": _QUANTIZER, "huffman": "default"}
     return b"".join(map(bytes, [*encoder.encode(frame), *encoder.encode(None)]))
+
+
+def shrunk(jpeg: bytes, width: int) -> bytes:
+    """Returns a JPEG that is at most `width` pixels wide. One that is narrow enough is returned as it is."""
+    with Image.open(io.BytesIO(jpeg), formats=["JPEG"]) as picture:
+        if picture.width <= width:
+            return jpeg
+        picture.thumbnail((width, picture.height))
+        picture.save(smaller := io.BytesIO(), "JPEG", quality=85)
+    return smaller.getvalue()

@@ -42,8 +42,8 @@ class Picture(NamedTuple):
 
     serial: int
     jpeg: bytes
-    size: tuple[int, int] = (0, 0)
-    time: float = 0.0
+    size: tuple[int, int]
+    time: float
 
 
 class Event(NamedTuple):

@@ -6,6 +6,7 @@ import zlib
 from collections import defaultdict
 from contextlib import nullcontext
 from functools import cache
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import av
@@ -259,13 +260,20 @@ def test_a_frame_is_downloaded_only_if_the_host_reads_it(machine, clip, build, r
     assert (machine.driver.calls["cuMemcpyDtoH_v2"], machine.decoders[0].downloads) == (reads, 0)
 
 
-def test_the_live_page_downloads_only_the_frames_that_it_is_asked_for(machine, clip):
+def test_the_live_page_downloads_a_frame_a_second_and_those_that_it_is_asked_for(machine, clip, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: clock.now, time=time.time, time_ns=time.time_ns, now=100.0)
+    monkeypatch.setattr("aclflow.observe.page.pictures.time", clock)
     graph = Graph(boxes=pipelines.motion(n.video(clip, hardware=True))["boxes"])
     with flaky_devices("flaky") as [device], graph.run(importing(device).name, depth=2, preview=0) as run:
-        name = next(iter(run)).source
-        assert run._executor.pictures({name: None}, 64) == {}
-        assert len(list(run)) == 39
-        assert machine.driver.calls["cuMemcpyDtoH_v2"] in (1, 2)  # The next batch may have two frames.
+        [name] = {next(run).source for _ in range(10)}
+        assert machine.driver.calls["cuMemcpyDtoH_v2"] == 1
+        clock.now += 1.5
+        for _ in range(10):
+            next(run)
+        assert machine.driver.calls["cuMemcpyDtoH_v2"] == 2
+        assert name in run._executor.pictures({name: None}, 64)
+        assert len(list(run)) == 20
+        assert machine.driver.calls["cuMemcpyDtoH_v2"] in (3, 4)  # The next batch may have two frames.
 
 
 @pytest.mark.parametrize("packet", [0, 1, 9, 10, 11, 12, 25, 39, 40])
