@@ -4,6 +4,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import av
@@ -35,6 +36,20 @@ def free_port(kind=socket.SOCK_STREAM):
         return probe.getsockname()[1]
 
 
+def _free_udp_pair():
+    """Returns an even port that is free, as is the next one."""
+    while True:
+        first = free_port(socket.SOCK_DGRAM) & ~1
+        with (
+            suppress(OSError),
+            socket.socket(type=socket.SOCK_DGRAM) as rtp,
+            socket.socket(type=socket.SOCK_DGRAM) as rtcp,
+        ):
+            rtp.bind(("127.0.0.1", first))
+            rtcp.bind(("127.0.0.1", first + 1))
+            return first
+
+
 def find_mediamtx():
     folders = (Path(root, "mediamtx", "bin") for root in (sys.prefix, Path(__file__).parent.parent / ".venv"))
     return shutil.which("mediamtx") or shutil.which("mediamtx", path=":".join(map(str, folders)))
@@ -52,7 +67,7 @@ class RtspServer:
         return f"rtsp://admin:{PASSWORD}@127.0.0.1:{self._port}/{path}"
 
     def start(self):
-        rtp = free_port(socket.SOCK_DGRAM) & ~1
+        rtp = _free_udp_pair()
         settings = self._folder / "mediamtx.yml"
         settings.write_text(CONFIGURATION.format(port=self._port, rtp=rtp, rtcp=rtp + 1, password=PASSWORD))
         command = [find_mediamtx(), settings]

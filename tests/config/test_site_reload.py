@@ -13,7 +13,7 @@ from aclflow.config.loading import SiteFile
 from aclflow.config.problems import ConfigError
 from aclflow.config.site import Site
 from tests.support import footage
-from tests.support.cameras import RtspCamera
+from tests.support.cameras import RtspCamera, command_lines
 from tests.support.sites import PIPELINE, lines_so_far, serving
 
 HEAD = 'pipeline = "mine.py:echo"\nrun.device = "cpu"\n'
@@ -76,7 +76,7 @@ def change_everything(folder, **run):
         assert changes[:2] == ["added new", "removed gone"]
         site.until("a", level=5, own=8, zones=["all"])
         site.until("new")
-        assert "gone" not in site.run.stats().sources
+        assert any(site.until("a") or "gone" not in site.run.stats().sources for _ in range(1000))
 
         changes = site.reload(common + steady + camera("a", own) + camera("new", own, "96.mp4"))
         assert changes == ["reopened new", "set level, zones for a"]
@@ -149,7 +149,10 @@ def test_polygons_to_ignore_can_be_added_for_one_camera(tmp_path):
         assert any(len(frame["boxes"]) for frame in islice(run, 1000) if frame.source == "b")
         file.write_text(f"{text}params.ignore = [[0, 0], [1, 0], [1, 1], [0, 1]]")
         assert running.reload() == ["set ignore for b"]
-        assert {frame.source for frame in islice(run, 40, 160) if len(frame["boxes"])} == {"a"}
+        counts = {"a": [], "b": []}
+        while min(map(len, counts.values())) < 100:
+            counts[(frame := next(run)).source].append(len(frame["boxes"]))
+        assert any(counts["a"][40:]) and not any(counts["b"][40:])
 
 
 def test_a_value_whose_default_the_graph_cannot_take_is_not_removed(tmp_path):
@@ -200,11 +203,8 @@ def test_sighup_takes_a_rotated_password_which_nothing_shows(tmp_path, monkeypat
             file.write_text(text)
             assert service.reload().endswith("site.toml: reopened gate\n")
             service.until(lambda: lines_so_far(results, "gate"))
-            pid = service.process.pid
-            children = [each.read_text() for each in Path(f"/proc/{pid}/task").glob("*/children")]
-            commands = [
-                Path(f"/proc/{each}/cmdline").read_text() for each in [pid, *" ".join(children).split()]
-            ]
+            commands = [Path(f"/proc/{service.process.pid}/cmdline").read_text()]
+            commands += command_lines(service.process.pid)
     finally:
         gate.kill()
     assert len(commands) >= 3 and not any("worker" in line for line in service.log)

@@ -7,8 +7,6 @@ import numpy as np
 
 RATE = 20
 EVERY, LASTS = 1.0, 0.25  # seconds
-# mediamtx lines the tracks up by the arrival of their packets, which a busy machine delays. Beeps are 1 s apart.
-CLOSE_OVER_RTSP = 0.35
 
 
 def packets(container, seconds, sound="aac", samples=16000, bf="2"):
@@ -44,9 +42,12 @@ def _onsets(times, is_on):
 
 
 class Played:
-    """`frames`, `flashes` and `beeps` are times. `sound` is the seconds of samples, which end at `sound_end`."""
+    """`frames`, `flashes` and `beeps` are times. `sound` is the seconds of samples, which end at `sound_end`.
 
-    def __init__(self, source, *, until=np.inf, **options):
+    It stops reading once it has heard so many `beeps`.
+    """
+
+    def __init__(self, source, *, beeps=np.inf, **options):
         frames, bright, times, loud = [], [], [], []
         self.sound = self.sound_end = 0
         with av.open(str(source), **options) as container:
@@ -59,7 +60,7 @@ class Played:
                 if isinstance(frame, av.VideoFrame):
                     frames.append(frame.time)
                     bright.append(frame.to_ndarray(format="gray").mean() > 128)
-                    if frame.time - frames[0] > until:
+                    if len(_onsets(times, loud)) >= beeps:
                         break
                     continue
                 start, rate = frame.time, frame.sample_rate
@@ -68,11 +69,21 @@ class Played:
                     times.append(start + place / rate)
                     loud.append(np.abs(wave[place : place + rate // 200]).max() > 0.2)
                 self.sound, self.sound_end = self.sound + len(wave) / rate, start + len(wave) / rate
+        self.sound_start = min(times, default=0)
         self.frames, self.flashes, self.beeps = (
             np.array(frames),
             _onsets(frames, bright),
             _onsets(times, loud),
         )
+
+    def whole_flashes(self):
+        """The flashes that lack no frame at their start, and whose beeps lie within the sound."""
+        follows = self.frames[1:][np.diff(self.frames) < 1.5 / RATE]
+        return [
+            each
+            for each in self.flashes
+            if each in follows and self.sound_start < each < self.sound_end - 0.1
+        ]
 
     def lag(self, skip=0):
         """The greatest distance from a flash to its beep."""

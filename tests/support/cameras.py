@@ -5,6 +5,7 @@ import itertools
 import threading
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import av
 from local_rtsp import MISSING, RtspServer, find_mediamtx, publishing
@@ -21,6 +22,13 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def command_lines(parent="self"):
+    """Those of a process's children."""
+    for children in Path(f"/proc/{parent}/task").glob("*/children"):
+        with suppress(OSError):
+            yield from (Path(f"/proc/{pid}/cmdline").read_text() for pid in children.read_text().split())
 
 
 class RtspCamera:

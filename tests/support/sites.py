@@ -51,9 +51,13 @@ class Service:
 
 
 @contextmanager
-def serving(file, *options, **variables):
-    """Runs a site from another folder than its file's, and stops it as a service manager does."""
-    command = [sys.executable, "-m", "aclflow", "run", "--config", str(file), *options]
+def serving(file, *options, prelude=None, **variables):
+    """Runs a site from another folder than its file's, and stops it as a service manager does.
+
+    `prelude` is code that the process runs first.
+    """
+    program = ("-c", f"{prelude}\nfrom aclflow.cli import main\nmain()") if prelude else ("-m", "aclflow")
+    command = [sys.executable, *program, "run", "--config", str(file), *options]
     with subprocess.Popen(
         command,
         stdout=subprocess.PIPE,

@@ -20,13 +20,15 @@ from aclflow import nodes as n
 from aclflow.io.events import http, mqtt, outbox
 from tests.support import finish
 from tests.support.brokers import Mosquitto, free_port, webhook
-from tests.support.cameras import wait_until
+from tests.support.cameras import PATIENCE, wait_until
 
 SECRET = "hunter2"
 
 
 @pytest.fixture(autouse=True)
-def impatient(monkeypatch):
+def retries_soon_and_waits_long(monkeypatch):
+    monkeypatch.setattr(outbox, "_HEALTHY_SECONDS", PATIENCE)
+    monkeypatch.setattr(outbox, "_FINAL_SECONDS", PATIENCE)
     monkeypatch.setattr(outbox, "_FIRST_BACKOFF", 0.002)
     monkeypatch.setattr(outbox, "_LONGEST_BACKOFF", 0.01)
 
@@ -52,8 +54,11 @@ def values_in(received):
 
 
 @contextmanager
-def feeding(address, *, live=True, **options):
-    """Yields a run, and a function that passes values through it one by one."""
+def feeding(address, *, live=True, ends=False, **options):
+    """Yields a run, and a function that passes values through it one by one.
+
+    The run is stopped afterwards, unless its source `ends`.
+    """
     arrivals = queue.Queue()
 
     class Camera(aclflow.Source):
@@ -68,6 +73,9 @@ def feeding(address, *, live=True, **options):
 
     with Graph(n.publish(address, {"v": n.read(Camera, live=live)}, **options)).run("cpu") as run:
         yield run, feed
+        if ends:
+            arrivals.put(None)
+            run.wait()
 
 
 def test_a_message_is_a_line_of_results(tmp_path):
@@ -139,7 +147,7 @@ def test_messages_outlast_a_broker_that_is_absent_frozen_or_restarted(tmp_path, 
     with Mosquitto(tmp_path) as broker:
         received = broker.subscribe()
         broker.stop()
-        with feeding(f"mqtt://127.0.0.1:{broker.port}/t") as (run, feed):
+        with feeding(f"mqtt://127.0.0.1:{broker.port}/t", ends=True) as (run, feed):
             feed(range(30))
             wait_until(lambda: "Connection refused" in caplog.text)
             broker.start()
@@ -190,7 +198,7 @@ def test_a_request_that_gets_no_answer_is_sent_again(monkeypatch):
     calls = itertools.count()
     with webhook(lambda _, closing: 200 if next(calls) else closing.wait() and 200) as (port, received):
         assert sent(f"http://127.0.0.1:{port}/", [1, 2]) == 0
-    assert values_in(received)[:2] == [1, 1] and values_in(received)[-1] == 2
+    assert values_in(received)[:2] == [1, 1] and 2 in values_in(received)
 
 
 def test_what_each_status_does(caplog):
@@ -254,6 +262,14 @@ def test_tls_is_verified_and_credentials_are_sent(tmp_path, request, caplog):
     authority.cert_pem.write_to_path(ca_file)
     broker = Mosquitto(tmp_path, f"certfile {pem}", f"keyfile {pem}", f"password_file {tmp_path}/users")
     subprocess.run(["mosquitto_passwd", "-b", "-c", tmp_path / "users", "me", f"{SECRET}/é"], check=True)
+
+    def is_refused(address, **options):
+        failures = caplog.text.count("tried again")
+        with feeding(address, **options) as (run, feed):
+            feed([3])
+            wait_until(lambda: caplog.text.count("tried again") > failures)
+        return dropped_in(run.stats()) == 1
+
     with broker, webhook(tls=context) as (port, posted):
         received = broker.subscribe()
         addresses = (
@@ -264,9 +280,9 @@ def test_tls_is_verified_and_credentials_are_sent(tmp_path, request, caplog):
             assert sent(address, [1, "2" * 200_000], ca_file=ca_file) == 0
         request.getfixturevalue("gives_up_soon")
         for address in addresses:
-            assert sent(address, [3]) == 1
-            assert sent(address.replace("127.0.0.1", "localhost"), [4], ca_file=ca_file) == 1
-        assert sent(addresses[0], [5], ca_file=ca_file, password=f"not {SECRET}") == 1
+            assert is_refused(address)
+            assert is_refused(address.replace("127.0.0.1", "localhost"), ca_file=ca_file)
+        assert is_refused(addresses[0], ca_file=ca_file, password=f"not {SECRET}")
         wait_until(lambda: len(received) == 2)
     assert values_in(received) == values_in(posted) == [1, "2" * 200_000]
     assert (

@@ -61,15 +61,15 @@ def beep_errors(path):
 class Publisher:
     """Sends frames 0 to 249 again and again, 25 to a second."""
 
-    def __init__(self, address, sound=None, began=None, **video):
+    def __init__(self, address, began=None, **video):
         self.began, self._over = began, threading.Event()
-        self._thread = threading.Thread(target=self._publish, args=(address, sound, video))
+        self._thread = threading.Thread(target=self._publish, args=(address, video))
         self._thread.start()
 
-    def _publish(self, address, sound, video):
+    def _publish(self, address, video):
         while not self._over.wait(0.05):
             with suppress(av.FFmpegError), publishing(address) as container:
-                packets = packets_of(container, 250, 25, sound, **video)
+                packets = packets_of(container, 250, 25, None, **video)
                 stored = [(bytes(p), p.stream, p.pts, p.time_base, p.is_keyframe) for p in packets]
                 container.start_encoding()
                 self.began = self.began or time.monotonic()

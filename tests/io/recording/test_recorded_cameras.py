@@ -1,4 +1,4 @@
-"""Recording from a real RTSP server."""
+"""Recording from RTSP servers on loopback."""
 
 import itertools
 import math
@@ -13,10 +13,11 @@ from local_rtsp import MISSING, PASSWORD, RtspServer, find_mediamtx
 from aclflow import Graph
 from aclflow import nodes as n
 from aclflow.io.video import main_stream, pictures
-from tests.io.recording.beeping import Publisher, beep_errors, sound_codec
+from tests.io.recording.beeping import Publisher, beep_errors, packets_of, sound_codec
 from tests.io.recording.test_segments import files, joined
 from tests.support.cameras import wait_until
 from tests.support.environment import missing
+from tests.support.exact_camera import exact_camera
 from tests.support.footage import number_of, numbers_in, played
 
 
@@ -34,20 +35,20 @@ def recordings(run):
     return [each for source in run.stats().sources.values() for each in source.recordings.values()]
 
 
-def test_a_camera_is_recorded_with_its_sound_while_its_decoder_is_stalled(
-    tmp_path, server, monkeypatch, caplog
-):
+def test_a_camera_is_recorded_with_its_sound_while_its_decoder_is_stalled(tmp_path, monkeypatch, caplog):
+    (tmp_path / "out").mkdir()
     out, go_on, copy, saved = tmp_path / "out", threading.Event(), pictures.PictureCopier.copy, []
     monkeypatch.setattr(pictures.PictureCopier, "copy", lambda *arguments: go_on.wait() and copy(*arguments))
-    video = n.video(server.address("camera"))
-    sink = n.write_segments(video, out / "{source}-{time}.mp4", seconds=0.8, on_saved=saved.append)
-    with closing(Publisher(server.address("camera"), "pcm_mulaw")), Graph(sink).run("cpu"):
-        wait_until(lambda: len(saved) >= 3)
-        go_on.set()
+    with exact_camera(lambda container: packets_of(container, 250, 25, "pcm_mulaw"), 10) as (host, _):
+        video = n.video(f"rtsp://admin:{PASSWORD}@{host}/camera")
+        sink = n.write_segments(video, out / "{source}-{time}.mp4", seconds=0.8, on_saved=saved.append)
+        with Graph(sink).run("cpu"):
+            wait_until(lambda: len(saved) >= 3)
+            go_on.set()
     numbers = joined(numbers_in, saved)
-    assert saved == files(out) and numbers == [(numbers[0] + k) % 250 for k in range(len(numbers))]
+    assert sorted(saved) == files(out) and numbers == [(numbers[0] + k) % 250 for k in range(len(numbers))]
     assert [sound_codec(each) for each in saved[:3]] == ["aac"] * 3
-    assert max(joined(beep_errors, saved[1:3])) < 0.08 and played(saved[1])[0][1] == 0
+    assert max(joined(beep_errors, saved[1:3])) < 0.03 and played(saved[1])[0][1] == 0
     written = b"".join(bytes(each) + each.read_bytes() for each in out.iterdir())
     assert PASSWORD.encode() not in written and PASSWORD not in caplog.text
 

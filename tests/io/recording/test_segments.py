@@ -132,10 +132,25 @@ def health(run, source):
     return next(iter(run.stats().sources[source].recordings.values()))
 
 
+def before_each_packet(monkeypatch, call):
+    """Has a reader call this with the number of each packet of video that it is about to store."""
+    add = packet_buffer.PacketBuffer.add
+
+    def add_later(buffer, *arguments):
+        call(buffer.count)
+        return add(buffer, *arguments)
+
+    monkeypatch.setattr(packet_buffer.PacketBuffer, "add", add_later)
+
+
 def test_a_slow_disk_loses_what_it_says_and_holds_up_no_frame(tmp_path, out, monkeypatch, caplog):
     path, go_on, create = make(tmp_path / "a.mp4", range(200)), threading.Event(), series.create_file
     monkeypatch.setattr(packet_buffer, "MAX_BYTES", path.stat().st_size // 3)
-    monkeypatch.setattr("aclflow.io.recording.segments.create_file", lambda *a: go_on.wait() and create(*a))
+    stalled = threading.Event()
+    monkeypatch.setattr(
+        "aclflow.io.recording.segments.create_file", lambda *a: stalled.set() or (go_on.wait() and create(*a))
+    )
+    before_each_packet(monkeypatch, lambda number: number < 5 or wait_until(stalled.is_set))
     video = n.video(path, live=True)
     with Graph(n.write_segments(video, out / "{index:03}.mp4", seconds=1), t=n.time(video)).run("cpu") as run:
         assert any(frame.index == 199 for frame in run_until(run, 199))
@@ -165,9 +180,10 @@ def test_many_sources_share_one_limit(tmp_path, out, processes):
     assert most - 2 * max(sizes) < sum(sizes) <= most
 
 
-def test_sources_come_and_go(tmp_path, out):
+def test_sources_come_and_go(tmp_path, out, monkeypatch):
     path, saved = make(tmp_path / "a.mp4", range(200)), []
-    cameras = n.merge({})
+    cameras, read = n.merge({}), []
+    before_each_packet(monkeypatch, read.append)
     with Graph(n.write_segments(cameras, out / "{source}.mp4", on_saved=saved.append)).run("cpu") as run:
         for count in (1, 2):
             wait_until(lambda: "door" not in run.placement())
@@ -175,6 +191,7 @@ def test_sources_come_and_go(tmp_path, out):
             wait_until(
                 lambda: run.stats().sources["door"].recordings and health(run, "door").state == "recording"
             )
+            wait_until(lambda count=count: read.count(3) == count)
             run.remove_source("door")
             wait_until(lambda count=count: len(saved) == count)
     assert [each.name for each in saved] == ["door.mp4", "door-2.mp4"]
@@ -237,10 +254,12 @@ def test_a_clip_spans_an_event(tmp_path, out):
     assert [numbers_in(each) for each in files(out)] == [span(20, 68)]
 
 
-def test_a_stall_within_an_event_leaves_no_hole(tmp_path, out):
+def test_a_stall_within_an_event_leaves_no_hole(tmp_path, out, monkeypatch):
     """The last frame before the stall is no event, and the first after it, 19 seconds later, is one."""
     video, go_on = n.video(make(tmp_path / "a.mp4", range(200)), live=True), threading.Event()
-    trigger = n.map(lambda seconds: go_on.wait() and seconds > 19, n.time(video))
+    stalled = threading.Event()
+    before_each_packet(monkeypatch, lambda number: number < 100 or wait_until(stalled.is_set))
+    trigger = n.map(lambda seconds: stalled.set() or (go_on.wait() and seconds > 19), n.time(video))
     with Graph(n.write_clips(video, trigger, out / "a.mp4", before=1)).run("cpu", depth=1) as run:
         wait_until(lambda: run.stats().sources["a.mp4"].state == "ended")
         go_on.set()
@@ -271,8 +290,20 @@ def test_mistakes_in_segments_are_named(tmp_path, out, caplog):
 
 
 KILLED = """
-import os, sys
+import collections, os, sys, time
 from aclflow import Graph, nodes as n
+from aclflow.io.recording import sink
+from aclflow.io.video.packet_buffer import PacketBuffer
+
+# On a busy machine, the camera gets no further ahead of the recorders' turns than it does on an idle one.
+turns, add, catch_up = collections.Counter(), PacketBuffer.add, sink.Recorder.catch_up
+def add_in_turn(buffer, *arguments):
+    while buffer.latest > sink._POLL_SECONDS * (2 + min(turns.values()) if len(turns) == 2 else 2):
+        time.sleep(0.01)
+    return add(buffer, *arguments)
+PacketBuffer.add = add_in_turn
+sink.Recorder.catch_up = lambda recorder, **how: catch_up(recorder, **how) or turns.update([recorder])
+
 video = n.video(sys.argv[1], live=True, pace=True)
 sinks = [n.write_segments(video, f"{sys.argv[2]}/{kind}{{index}}.{kind}", seconds=2) for kind in ("mp4", "mkv")]
 with Graph(*sinks).run("cpu") as run:
@@ -308,7 +339,7 @@ with Graph(sink, n.write_clips(video, n.time(video), disk / "c.mp4")).run("cpu")
     wait_for("recording", 2)
     before = sorted(disk.glob("0*"))[:2]
     try:
-        (disk / "ballast").write_bytes(bytes(2 << 20))
+        (disk / "ballast").write_bytes(bytes(32 << 20))
     except OSError:
         paused = wait_for("paused")
     (disk / "ballast").unlink()
@@ -319,7 +350,7 @@ print(json.dumps([errors, [each.lost for each in resumed], all(map(Path.exists, 
 
 
 def test_a_full_disk_pauses_recording_and_deletes_nothing(tmp_path, out):
-    mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=1m none "$0" && "$@"', out]
+    mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=16m none "$0" && "$@"', out]
     if not shutil.which("unshare") or subprocess.run([*mounted, "true"]).returncode:
         pytest.skip("this user cannot mount a small disk")
     source = beeping(tmp_path / "a.mp4", 250, rate=25, size=(96, 128))

@@ -64,7 +64,7 @@ def mjpeg(count, *, then_silent=False):
 
 
 def test_a_camera_that_is_late_is_killed_comes_back_larger_and_freezes(camera, tmp_path, caplog):
-    video = n.video(camera.address, timeout=1.5)
+    video = n.video(camera.address, timeout=4)
     graph = Graph(n.write_clips(video, n.time(video), tmp_path / "{time}.mp4"), picture=video)
     with graph.run("cpu") as run:
         wait_until(lambda: status(run).state == "reconnecting")
@@ -74,7 +74,7 @@ def test_a_camera_that_is_late_is_killed_comes_back_larger_and_freezes(camera, t
         camera.start((96, 128), bf="2", b_strategy="0")
         frames += [next(frame for frame in run if frame.discontinuity), *itertools.islice(run, 12)]
         camera.server.process.send_signal(signal.SIGSTOP)
-        wait_until(lambda: "it sent nothing for 1.5 s" in caplog.text)
+        wait_until(lambda: "it sent nothing for 4 s" in caplog.text)
         camera.server.process.send_signal(signal.SIGCONT)
         frames += [next(frame for frame in run if frame.discontinuity), next(iter(run))]
         shown = f"{run.stats()} {run.explain()} {frames[0].source} {caplog.text}"

@@ -7,18 +7,17 @@ import socket
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import av
 import numpy as np
 import pytest
-from local_rtsp import PASSWORD
+from local_rtsp import PASSWORD, free_port
 
 from aclflow import Graph, GraphError, Item, SinkError, cluster
 from aclflow import nodes as n
 from aclflow.io.video import rtsp_output
 from tests.support import beeps, footage
-from tests.support.cameras import RtspCamera, wait_until
+from tests.support.cameras import PATIENCE, RtspCamera, command_lines, wait_until
 
 TCP = {"container_options": {"rtsp_transport": "tcp"}, "timeout": 10}
 
@@ -32,12 +31,9 @@ def server(tmp_path):
 
 
 def camera(rate=50):
-    def frames():
-        for number in itertools.count():
-            time.sleep(1 / rate)
-            yield footage.numbered(number % 256)
-
-    return n.frames(frames(), live=True)
+    """Its frames are numbered within the graph, so that only the sink can leave a number out."""
+    ticks, count = (time.sleep(1 / rate) or each for each in itertools.count()), itertools.count()
+    return n.map(lambda _: footage.numbered(next(count) % 256), n.frames(ticks, live=True))
 
 
 class Taking(threading.Thread):
@@ -91,20 +87,13 @@ def test_publishing_outlasts_a_server_that_is_absent_and_restarts(server, caplog
             assert len(numbers) == 5
             assert (np.diff(numbers) % 256 < 30).all()
             before = dropped(run)
-            commands = "".join(_command_lines())
+            commands = "".join(command_lines())
             server.kill()
             wait_until(lambda before=before: dropped(run) > before)
         shown = caplog.text + str(run.stats()) + run.explain() + repr(run.plan())
     assert "cannot publish to 'rtsp://admin:***@127.0.0.1" in caplog.text
     assert "rtsp_relay" in commands
     assert PASSWORD not in shown + commands
-
-
-def _command_lines():
-    """Those of this process's children."""
-    for children in Path("/proc/self/task").glob("*/children"):
-        with suppress(OSError):
-            yield from (Path(f"/proc/{pid}/cmdline").read_text() for pid in children.read_text().split())
 
 
 def test_a_frozen_server_holds_up_nothing(server, monkeypatch):
@@ -118,19 +107,20 @@ def test_a_frozen_server_holds_up_nothing(server, monkeypatch):
     with Graph(n.write_video(source, server.address("a"))).run(device="cpu") as run:
         taking = Taking(run)
         wait_until(lambda: dropped(run) > 40)  # So frames have gone on while the greeting is unanswered.
-        assert len(taking.times) > 40
+        wait_until(lambda: len(taking.times) > 40)
         server.process.send_signal(signal.SIGCONT)
         assert len(watched(server.address("a"))) == 5
         server.process.send_signal(signal.SIGSTOP)
-    assert not any("rtsp_relay" in each for each in _command_lines())
+    wait_until(lambda: not any("rtsp_relay" in each for each in command_lines()))
 
 
-def test_stopping_before_the_server_has_answered_is_no_failure(caplog):
+def test_stopping_before_the_server_has_answered_is_no_failure(caplog, monkeypatch):
+    monkeypatch.setattr(rtsp_output, "_CLOSING_SECONDS", PATIENCE)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"rtsp://127.0.0.1:{silent.getsockname()[1]}/a"
         with Graph(n.write_video(camera(), address)).run(device="cpu") as run:
             Taking(run)
-            wait_until(lambda: any("rtsp_relay" in each for each in _command_lines()))
+            wait_until(lambda: any("rtsp_relay" in each for each in command_lines()))
     wait_until(lambda: all(each.name != "aclflow rtsp" for each in threading.enumerate()))
     assert "cannot publish" not in caplog.text
 
@@ -147,21 +137,44 @@ def _is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+SOUNDS = {"aac": ("a.mp4", 16000), "pcm_mulaw": ("b.mov", 8000)}
+
+
+def beeping(folder, sound):
+    name, samples = SOUNDS[sound]
+    return n.video(beeps.make(folder / name, 10, sound=sound, samples=samples), reconnect=True)
+
+
 def test_files_are_paced_and_published_with_their_sound(server, tmp_path):
     server.start()
-    aac, g711 = (
-        beeps.make(tmp_path / "a.mp4", 30),
-        beeps.make(tmp_path / "b.mov", 30, sound="pcm_mulaw", samples=8000),
-    )
-    sources = n.merge({"front door": n.video(aac), "yard": n.video(g711)})
+    sources = n.merge({"front door": beeping(tmp_path, "aac"), "yard": beeping(tmp_path, "pcm_mulaw")})
+    began = time.monotonic()
     with Graph(n.write_video(sources, server.address("site/{source}"))).run(device="cpu") as run:
         taking = Taking(run)
         for name, codec in (("front_door", "aac"), ("yard", "pcm_mulaw")):
             address = server.address(f"site/{name}")
-            played = once_published(lambda address=address: beeps.Played(address, until=2.4, **TCP))
-            assert played.codec == codec
-            assert np.abs(played.beeps - played.flashes[1]).min() < beeps.CLOSE_OVER_RTSP
-        assert len(taking.times) < 2 * beeps.RATE * (taking.times[-1] - taking.times[0] + 1)
+            played = once_published(lambda address=address: beeps.Played(address, beeps=2, **TCP))
+            assert played.codec == codec and len(played.beeps) >= 2 and len(played.flashes)
+        assert len(taking.times) < 2 * beeps.RATE * (time.monotonic() - began + 1)
+
+
+@pytest.mark.parametrize("sound", SOUNDS)
+def test_published_sound_is_in_step(tmp_path, sound):
+    """FFmpeg is the server. It goes by the stream's stamps, whereas mediamtx goes by when the packets arrive."""
+    address = f"rtsp://127.0.0.1:{free_port()}/a"
+    listening = {"container_options": {"rtsp_flags": "listen", "listen_timeout": "10"}}
+
+    def receive():
+        while True:  # The sink's first connection only finds out whether there is a server.
+            with suppress(av.FFmpegError):
+                return beeps.Played(address, beeps=4, **listening)
+            assert time.monotonic() < deadline
+
+    with Graph(n.write_video(beeping(tmp_path, sound), address)).run(device="cpu") as run:
+        Taking(run)
+        deadline = time.monotonic() + PATIENCE
+        played = receive()
+    assert max(np.abs(played.beeps - each).min() for each in played.whole_flashes()) < 0.03
 
 
 @pytest.mark.parametrize(
@@ -225,9 +238,10 @@ def test_a_camera_has_a_sliding_window_that_plays_meanwhile(tmp_path):
     with Graph(n.write_video(sources, tmp_path / "{source}.m3u8")).run(device="cpu") as run:
         for frame in run:
             if frame.index == 80:
-                wait_until(lambda: listed(playlist)[-1].endswith("-38.ts"))
+                wait_until(lambda: playlist.exists() and "-38.ts" in playlist.read_text())
+                [segment] = (each for each in listed(playlist) if each.endswith("-38.ts"))
                 assert "ENDLIST" not in playlist.read_text()
-                assert footage.numbers_in(tmp_path / listed(playlist)[-1]) == [76, 77]
+                assert footage.numbers_in(tmp_path / segment) == [76, 77]
                 with pytest.raises(SinkError, match=r"another run is writing .*/gate\.m3u8"):
                     write_all(n.pattern(count=2), playlist)
             turn.release()

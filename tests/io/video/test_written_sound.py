@@ -1,9 +1,7 @@
 """The sound of `write_video`, which is checked by decoding flashes and beeps."""
 
+import itertools
 import shutil
-import threading
-import time
-from collections import deque
 
 import av
 import numpy as np
@@ -11,10 +9,11 @@ import pytest
 
 from aclflow import Graph
 from aclflow import nodes as n
-from aclflow.io.video import packet_buffer, sound_log
+from aclflow.io.video import packet_buffer, pictures, sound_log
 from tests.support import beeps, footage
 from tests.support.beeps import Played
-from tests.support.cameras import RtspCamera, wait_until
+from tests.support.cameras import wait_until
+from tests.support.exact_camera import exact_camera
 
 CLOSE = 0.03  # seconds
 
@@ -93,11 +92,23 @@ def test_sound_runs_on_through_frames_that_are_left_out(tmp_path, clip, thinned,
     assert played.sound == pytest.approx(6, abs=0.1)
 
 
-def test_a_slow_graph_loses_frames_but_no_sound(tmp_path):
-    source = n.video(beeps.make(tmp_path / "in.mp4", 2), live=True, pace=True)
-    played = Played(
-        written(n.map(lambda x: time.sleep(0.15) or x, source), tmp_path / "a.mkv", run={"depth": 1})
-    )
+def test_a_slow_graph_loses_frames_but_no_sound(tmp_path, monkeypatch):
+    """The graph holds every fourth frame until the next four have been read."""
+    copy, read, held = pictures.PictureCopier.copy, [], set()
+
+    def copy_in_turn(*arguments):
+        read.append(number := len(read))
+        wait_until(lambda: number % 4 != 1 or number - 1 in held)
+        return copy(*arguments)
+
+    def slow(picture, seconds):
+        held.add(number := round(seconds * beeps.RATE))
+        wait_until(lambda: number % 4 or number == 36 or len(read) > number + 5)
+        return picture
+
+    monkeypatch.setattr(pictures.PictureCopier, "copy", copy_in_turn)
+    source = n.video(beeps.make(tmp_path / "in.mp4", 2), live=True)
+    played = Played(written(n.map(slow, source, n.time(source)), tmp_path / "a.mkv", run={"depth": 1}))
     assert len(played.frames) < 30
     assert played.beeps[-1] == pytest.approx(1, abs=CLOSE)
     assert played.sound == pytest.approx(played.frames[-1] - played.frames[0], abs=0.35)
@@ -150,7 +161,7 @@ def test_an_unfinished_file_plays_whether_or_not_sound_has_come(tmp_path, is_hea
     def is_saved():
         try:
             return len(Played(shutil.copy(tmp_path / "a.mp4", tmp_path / "copy.mp4")).frames) >= 28
-        except av.FFmpegError:
+        except (av.FFmpegError, FileNotFoundError):
             return False
 
     with Graph(n.write_video(first, tmp_path / "a.mp4")).run(device="cpu") as run:
@@ -175,29 +186,26 @@ def test_the_kept_sound_is_bounded(monkeypatch):
 
 
 def test_a_camera_that_reconnects_stays_in_step(tmp_path):
-    """The camera is another run, which publishes a file twice with a pause between."""
-    server, path = (
-        RtspCamera(tmp_path).server,
-        beeps.make(tmp_path / "in.mov", 4, sound="pcm_mulaw", samples=8000),
-    )
-    server.start()
-    try:
-        with Graph(n.write_video(n.video(server.address("a")), tmp_path / "a.mp4")).run(device="cpu") as run:
-            threading.Thread(target=deque, args=(run, 0), daemon=True).start()
-            for turn in range(2):
-                time.sleep(0.6 * turn)  # The pause shows in the file where the connection changed.
-                before = run.stats().frames
-                with Graph(n.write_video(n.video(path, reconnect=True), server.address("a"))).run(
-                    "cpu"
-                ) as camera:
-                    next(_ for _ in camera if run.stats().frames > before + 45)
-    finally:
-        server.kill()
+    frames, flashes = [], []
+
+    def take_a_flash(run):
+        """Takes frames until the first of a flash has come straight after a dark one, and ten more."""
+        for before, frame in itertools.pairwise(frames.append(each) or each for each in run):
+            if frame.index == before.index + 1 and before["picture"].mean() < 128 < frame["picture"].mean():
+                break
+        flashes.append(len(frames) - 1)
+        frames.extend(itertools.islice(run, 10))
+
+    with exact_camera(lambda file: beeps.packets(file, 2, "pcm_mulaw", 8000, bf="0"), 2) as (host, hang_up):
+        video = n.video(f"rtsp://{host}/a")
+        with Graph(n.write_video(video, tmp_path / "a.mp4"), picture=n.convert(video, "gray")).run(
+            "cpu"
+        ) as run:
+            take_a_flash(run)
+            hang_up()
+            next(each for each in run if frames.append(each) or each.discontinuity)
+            take_a_flash(run)
     played = Played(tmp_path / "a.mp4")
-    starts = played.frames[np.r_[True, np.diff(played.frames) > 0.3]]
-    flashes = [
-        each for each in played.flashes if np.abs(starts - each).min() > 0.1 and each < played.sound_end - 0.1
-    ]
-    assert (played.codec, len(starts)) == ("aac", 2)
-    assert min(flashes) < starts[1] < max(flashes)
-    assert max(np.abs(played.beeps - each).min() for each in flashes) < beeps.CLOSE_OVER_RTSP
+    assert played.codec == "aac"
+    for seconds in played.frames[flashes]:
+        assert seconds in played.flashes and np.abs(played.beeps - seconds).min() < CLOSE
