@@ -25,13 +25,13 @@ from gpu_camera_peers import HEIGHT, WIDTH
 
 from aclflow import Graph, pipelines
 from aclflow import nodes as n
+from aclflow.observe.latencies import WINDOW_SECONDS
 
 FPS, GROUP, SCALE, BAR = 30, 60, 3, 12  # The model sees a frame at a third of its size, between bars.
 CODECS = {
     "H.264": ("libx264", {"preset": "veryfast", "bf": "0"}),
     "H.265": ("libx265", {"preset": "ultrafast", "x265-params": "bframes=0:open-gop=0:log-level=none"}),
 }
-LATEST = 4096  # the frames that `stats.latency` covers
 CANDIDATES = 100  # boxes above the threshold in the first frame, as in a busy street
 
 
@@ -162,8 +162,8 @@ def paced(clip, model, options, processes):
 
     frames = cameras(clip, options.paced_streams, live=True, pace=True)
     with running(Graph(tracks=tracked(frames, model)), processes) as run:
-        # Each process's percentiles are of its latest frames, which must all be from after the start.
-        before, after = steady(run, options, time_it, LATEST * processes / (options.paced_streams * FPS))
+        # The percentiles are of the last minute's frames, which must all be from after the start.
+        before, after = steady(run, options, time_it, WINDOW_SECONDS)
     out, dropped = after.frames - before.frames, after.dropped - before.dropped
     latencies = max(after.latency.p99, *seconds.values()), np.percentile(delays, 99)
     return out / (after.elapsed - before.elapsed), dropped / (out + dropped), *latencies

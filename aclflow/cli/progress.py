@@ -17,7 +17,7 @@ from rich.table import Table
 from ..graph.errors import printable, redact
 from ..io.output_file import descriptor_of
 from ..observe.bottleneck import bottleneck
-from ..observe.stats import SourceStats, Stats
+from ..observe.stats import SLOW_SECONDS, SourceStats, Stats
 from ..runtime.run import Run
 
 _ROWS = 20
@@ -56,7 +56,7 @@ def drive(
 
 
 def _table(stats: Stats) -> Table:
-    """Returns a row for each source and each stalled sink. Sources that do not fit are only counted.
+    """Returns a row for each source and each stage that holds frames up. Sources that do not fit are only counted.
 
     Another thread draws it, so a camera that gives no frames still shows why.
     """
@@ -75,6 +75,10 @@ def _table(stats: Stats) -> Table:
     for name, stage in stats.stages.items():
         if stage.stalled:
             table.add_row(name, f"stalled for {stage.stalled:.0f} s", "", f"{_frames(stage.queued)} queued")
+        elif stage.running > SLOW_SECONDS:
+            table.add_row(printable(name), f"in one call for {stage.running:.0f} s")
+        elif stage.compiling:
+            table.add_row(printable(name), "compiling")
     return table
 
 
@@ -93,6 +97,8 @@ def _health(source: SourceStats) -> str:
     words = [_frames(source.frames), *(f"{count:,} {what}" for what, count in counts.items() if count)]
     if source.state not in ("running", "ended"):
         words.append(source.state)
+    elif source.silent > source.patience:
+        words.append(f"silent for {source.silent:.0f} s")
     if source.error and source.state != "failed":  # a failure has had a line of its own
         words.append(source.error)
     return ", ".join(words)
@@ -102,9 +108,10 @@ def _summary(stats: Stats, streaming: float, files: Sequence[str | Path], warm: 
     """Returns the lines that end a run. The rate leaves out the first frame, which waits for the compiler."""
     rate = f", {(stats.frames - 1) / streaming:,.0f} frames/s" if streaming else ""
     dropped = f", {stats.dropped:,} dropped" if stats.dropped else ""
+    latency = f", median latency {stats.latency.p50 * 1e3:.1f} ms" if stats.latency.frames else ""
     lines = [
         f"{_frames(stats.frames)} in {stats.elapsed:.1f} s on {', '.join(stats.devices)}"
-        f"{rate}{dropped}, median latency {stats.latency.p50 * 1e3:.1f} ms"
+        f"{rate}{dropped}{latency}"
     ]
     if len(stats.sources) > 1 or any(
         each.damaged or each.reconnects or each.error for each in stats.sources.values()

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ..graph.operations import Control, Input, Read
+from ..graph.operations import Control, Input, Map, Read, Write
 from ..graph.stream import Node, Port
 from ..ir.operations import Network, feedback_ports
 
@@ -98,9 +98,15 @@ def partition(
     return stages
 
 
+def _label(node: Node) -> str:
+    """Returns a node's name, with that of the user's function if it calls one."""
+    made_by = node.operation.made_by if isinstance(node.operation, Map | Write) else None
+    return f"{node.name}({made_by})" if made_by else node.name
+
+
 def summarize(nodes: Sequence[Node]) -> str:
     """Returns the nodes' names joined by `+`, abbreviated if there are many."""
-    names = [node.name for node in nodes]
+    names = list(map(_label, nodes))
     return (
         "+".join(names) if len(names) <= 6 else f"{'+'.join(names[:3])}+...+{names[-1]} ({len(names)} nodes)"
     )

@@ -107,6 +107,7 @@ class Map(Operation):
     format: str | None = None
     batch: int | None = None
     outputs: int | None = None
+    made_by: str | None = None  # the name of the user's function or factory
 
 
 @dataclass(frozen=True)
@@ -143,3 +144,4 @@ class Write(Operation):
     paces: bool = False
     forwarder: Callable[[], Callable[[FrameInfo], object]] | None = None
     folder: Path | None = None
+    made_by: str | None = None  # the name of the user's factory

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
+from .cadence import Cadence
 from .foreign import Exporter
 from .records import Array
 from .spec import Spec
@@ -20,11 +21,16 @@ HardwareUse: TypeAlias = Literal["used", "unused", "absent", "failed"]
 
 @dataclass(slots=True)
 class DecoderUse:
-    """What a source's reader records for `DecoderStats`. `hardware` is None if the source decodes no video."""
+    """What a source's reader records for `DecoderStats`. `hardware` is None if the source decodes no video.
+
+    A source that leaves frames out, so that its own may be `longest_gap` seconds apart, marks each of its `packets`.
+    """
 
     hardware: HardwareUse | None = None
     busy: float = 0.0
     waiting: float = 0.0
+    longest_gap: float = 0.0
+    packets: Cadence | None = None
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from .stats import Stats
+from .stats import SLOW_SECONDS, Stats
 
 _MAJORITY = 0.5  # of the time
 _SATURATED = 0.9
@@ -21,12 +21,18 @@ class Bottleneck:
     `kind` is "source", "stage" or "consumer", or None while no frames are flowing. If it is "stage", `stage` is
     that stage's key in `Stats.stages`. `words` explains the finding, and is also what `str` returns.
     `is_software_decoding` marks a source that is limited by decoding on the CPU, on a machine with a hardware decoder.
+
+    Something limits every run, so a finding is not always a fault. `is_trouble` is set if frames are being dropped, a
+    call has been running for seconds, or no source gives frames. `keeps_up` is set if live sources set the pace, and
+    their frames are not being dropped.
     """
 
     kind: Literal["source", "stage", "consumer"] | None
     words: str
     stage: str | None = None
     is_software_decoding: bool = False
+    is_trouble: bool = False
+    keeps_up: bool = False
 
     def __str__(self) -> str:
         return self.words
@@ -35,8 +41,8 @@ class Bottleneck:
 def busy_shares(stats: Stats, since: Stats | None) -> dict[str, float]:
     """Returns the fraction of the time that each stage was busy, over the whole run or `since` an earlier record.
 
-    A frame's time is counted when it leaves the stage, so a short interval can hold more busy time than its
-    length. Fractions are therefore capped at 1.
+    The reports of worker processes come at intervals, so a short time can hold more busy time than its length.
+    Fractions are therefore capped at 1.
     """
     seconds = stats.elapsed - (since.elapsed if since else 0.0)
     before = {name: stage.busy for name, stage in since.stages.items()} if since else {}
@@ -51,7 +57,8 @@ def bottleneck(stats: Stats, since: Stats | None = None) -> Bottleneck:
     """Returns what limited a run's speed, from the records of `run.stats()`.
 
     With one record it judges the run so far. With two, in either order, it judges the time between them.
-    A sink that is stalled at the later record comes before any other finding.
+    A sink that is stalled at the later record comes before any other finding, and then any other call that has run
+    for over 1.5 s.
     """
     if since is not None and since.elapsed > stats.elapsed:
         stats, since = since, stats
@@ -59,7 +66,17 @@ def bottleneck(stats: Stats, since: Stats | None = None) -> Bottleneck:
     if stalled := {name: stage.stalled for name, stage in stats.stages.items() if stage.stalled}:
         name = max(stalled, key=stalled.__getitem__)
         words = f"Stage {name} is stalled: it has been blocked for {stalled[name]:.0f} s, and holds back its sources."
-        return Bottleneck("stage", words, name)
+        return Bottleneck("stage", words, name, is_trouble=True)
+    if slow := {name: stage.running for name, stage in stats.stages.items() if stage.running > SLOW_SECONDS}:
+        name = max(slow, key=slow.__getitem__)
+        words = f"Stage {name} is the bottleneck: one call has been running for {slow[name]:.0f} s."
+        return Bottleneck("stage", words, name, is_trouble=True)
+    if stats.unresponsive:
+        words = f"A process of the run has not responded for {stats.unresponsive:.0f} s."
+        return Bottleneck(None, words, is_trouble=True)
+    for name, stage in stats.stages.items():
+        if stage.compiling:
+            return Bottleneck("stage", f"Stage {name} is compiling, and frames are waiting for it.", name)
 
     def change(field: str) -> float:
         return float(getattr(stats, field) - getattr(since, field, 0))
@@ -75,12 +92,25 @@ def bottleneck(stats: Stats, since: Stats | None = None) -> Bottleneck:
     loss = f", and {_share(dropped, dropped + frames):.0%} of the frames are dropped" if losing else ""
     if leaving > _MAJORITY and busy < max(leaving, _SATURATED):
         words = f"The consumer is the bottleneck: results wait to be taken {leaving:.0%} of the time{loss}."
-        return Bottleneck("consumer", words)
+        return Bottleneck("consumer", words, is_trouble=losing)
+    if (lost := _lost_sources(stats)) and (since is not None or not frames):
+        return lost
+    active = [source for source in stats.sources.values() if source.state == "running"]
+    is_live = bool(stats.sources) and all(source.live for source in active or stats.sources.values())
     if not frames and not busy:
-        return _idle(stats)
+        states = {source.state for source in stats.sources.values()}
+        ended = states and states <= {"ended", "failed"}
+        return Bottleneck(
+            None, "Every source has ended." if ended else "No frame has come through in this time."
+        )
     held_up = entering > _MAJORITY or (losing and busy > leaving)
     if not held_up and (decoding := _software_decoding(stats, since)):
         return decoding
+    is_slow = bool(name) and stats.stages[name].last_call > SLOW_SECONDS
+    keeps_up = is_live and not losing and not held_up and not is_slow
+    if keeps_up and busy > _SATURATED:
+        words = f"The run keeps up with its sources, although stage {name} is busy {busy:.0%} of the time."
+        return Bottleneck("stage", words, name, keeps_up=True)
     if busy and (held_up or busy > _SATURATED):
         place = "the host" if (device := stats.stages[name].device) == "host" else device
         # A stage that takes several frames at once can be always busy, and still keep up.
@@ -93,8 +123,10 @@ def bottleneck(stats: Stats, since: Stats | None = None) -> Bottleneck:
             >= _MANY_STREAMS
         ):
             words += " With so many streams, Python's lock may be the real limit: try more processes (--processes)."
-        return Bottleneck("stage", words, name)
+        return Bottleneck("stage", words, name, is_trouble=losing or is_slow)
     spare = f", and its busiest stage works {busy:.0%} of the time" if shares else ""
+    if is_live and not losing:
+        return Bottleneck("source", f"The run keeps up with its sources{spare}.", keeps_up=True)
     return Bottleneck("source", f"The source is the bottleneck: the graph waits for frames{spare}.")
 
 
@@ -122,9 +154,16 @@ def _software_decoding(stats: Stats, since: Stats | None) -> Bottleneck | None:
     return Bottleneck("source", f"Software decoding is the bottleneck. {advice}", is_software_decoding=True)
 
 
-def _idle(stats: Stats) -> Bottleneck:
+def _lost_sources(stats: Stats) -> Bottleneck | None:
+    """Returns the finding if some source ought to be giving frames, and none is."""
     states = {source.state for source in stats.sources.values()}
-    if states & {"connecting", "reconnecting"} and "running" not in states:
-        return Bottleneck("source", "The source is the bottleneck: it is not connected.")
-    ended = states and states <= {"ended", "failed"}
-    return Bottleneck(None, "Every source has ended." if ended else "No frame has come through in this time.")
+    running = [source for source in stats.sources.values() if source.state == "running"]
+    if running and all(source.silent > source.patience for source in running):
+        words = (
+            f"The source is the bottleneck: it has given no frame for {min(s.silent for s in running):.0f} s."
+        )
+        return Bottleneck("source", words, is_trouble=True)
+    if states & {"connecting", "reconnecting"} and not running and "waiting" not in states:
+        words = "The source is the bottleneck: it is not connected."
+        return Bottleneck("source", words, is_trouble="reconnecting" in states)
+    return None

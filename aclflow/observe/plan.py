@@ -62,14 +62,15 @@ class Plan:
     def svg(self, stats: Stats | None = None, *, since: Stats | None = None, across: bool = False) -> str:
         """Returns a self-contained SVG drawing, which runs from top to bottom, or from left to right with `across`.
 
-        With `stats` it shows each stage's busy and waiting time and marks the bottleneck, over the whole run or
-        `since` an earlier record.
+        With `stats` it shows each stage's busy and waiting time and rings the bottleneck, over the whole run or
+        `since` an earlier record. The ring is red only for trouble, and a live run that keeps up has none.
         """
-        shares, marked = {}, None
+        shares, marked, is_trouble = {}, None, False
         if stats is not None:
             shares, limit = busy_shares(stats, since), bottleneck(stats, since)
             marked = {"source": SOURCE, "consumer": RESULTS}.get(limit.kind or "", limit.stage)
-        return svg(_cards(self), self.edges, shares, marked, across)
+            marked, is_trouble = None if limit.keeps_up else marked, limit.is_trouble
+        return svg(_cards(self), self.edges, shares, marked, is_trouble, across)
 
     def dot(self) -> str:
         """Returns the drawing in Graphviz's DOT language."""
@@ -93,7 +94,9 @@ def _stage_card(stage: PlannedStage) -> Card:
     for (nodes, device), alike in groupby(stage.kernels, lambda kernel: (kernel.nodes, kernel.device)):
         launches = sum(kernel.launches for kernel in alike)
         rows.append(Row(wrapped(" + ".join(nodes) + f" ({launches:,} launches)" * (launches > 1)), device))
-    rows = rows or [Row(wrapped(", ".join(stage.nodes)))]
+    # Only the stage's name says which function a node on the host calls.
+    label = stage.name.partition(": ")[2] if stage.device == "host" else ""
+    rows = rows or [Row(wrapped(label if len(stage.nodes) == 1 and label else ", ".join(stage.nodes)))]
     if stage.device == "host" and ":" in stage.site:
         rows.append(Row([clipped(PurePath(stage.site).name)]))
     title = f"Stage {stage.name.partition(':')[0]}{' · gated' * stage.gated}"

@@ -26,11 +26,13 @@ def svg(
     edges: Sequence[tuple[str, str]],
     shares: Mapping[str, float],
     marked: str | None,
+    is_trouble: bool,
     across: bool,
 ) -> str:
     """Returns the drawing, from top to bottom or `across`.
 
-    Each card that is named in `shares` gets a bar for its busy time. `marked` names the bottleneck's card.
+    Each card that is named in `shares` gets a bar for its busy time. `marked` names the bottleneck's card,
+    whose ring is red if that `is_trouble`, and otherwise grey.
     """
 
     def turned(point: Point) -> Point:
@@ -53,7 +55,8 @@ def svg(
             f'<g class="box{" bottleneck" * (card.name == marked)}" data-name="{escape(printable(card.name))}" '
             f'data-device="{escape(card.device)}" transform="translate({x:.0f} {y:.0f})">'
         )
-        parts += [*_card(card, heights[card.name], shares.get(card.name), card.name == marked), "</g>"]
+        ring = (_ALARM if is_trouble else _EDGE) if card.name == marked else None
+        parts += [*_card(card, heights[card.name], shares.get(card.name), ring), "</g>"]
     return "\n".join([*parts, "</svg>\n"])
 
 
@@ -79,12 +82,12 @@ def _height(card: Card, metered: bool) -> int:
     return _HEAD + 2 * _PAD - 4 + sum(_row_height(*row) for row in card.rows) + _METER * metered
 
 
-def _card(card: Card, height: int, share: float | None, marked: bool) -> Iterator[str]:
+def _card(card: Card, height: int, share: float | None, ring: str | None) -> Iterator[str]:
     paint = colour(card.device)
     yield f"<title>{escape(card.hint or card.title)}</title>"
     yield (
         f'<rect class="halo" x="-4" y="-4" width="{_WIDTH + 8}" height="{height + 8}" rx="12" fill="none" '
-        f'stroke="{_ALARM}" stroke-width="2.5" opacity="{int(marked)}"/>'
+        f'stroke="{ring or _EDGE}" stroke-width="2.5" opacity="{int(bool(ring))}"/>'
     )
     yield (
         f'<rect class="card" width="{_WIDTH}" height="{height}" rx="8" fill="#fff" stroke="{paint}" '

@@ -135,7 +135,7 @@ class StageStats:
     that frames are waiting while its kernels are built or tuned, or its model is loaded, which is not a call.
 
     Three fields belong to sinks: `dropped` counts the frames that the sink did not deliver, `queued` those that are
-    waiting for it, and `stalled` is the seconds for which its present call has been blocked, once that is over a second.
+    waiting for it, and `stalled` is the seconds for which its present call has been blocked, once that is over 1 s.
     """
 
     device: str

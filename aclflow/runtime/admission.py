@@ -152,8 +152,11 @@ class AdmissionQueue:
         if frame.origin.is_closed:
             self.drop(frame)
             return
-        while queue.is_live and queue.waiting and _supersedes(frame, queue.waiting[0]):
-            self.drop_oldest(queue)
+        if queue.is_live:
+            frame.wanted_at = frame.arrived
+            while queue.waiting and _supersedes(frame, queue.waiting[0]):
+                frame.wanted_at = min(frame.wanted_at, queue.waiting[0].wanted_at)
+                self.drop_oldest(queue)
         frame.origin.waiting += 1
         queue.waiting.append(frame)
         self.offer(queue)

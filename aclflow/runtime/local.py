@@ -35,10 +35,11 @@ from ..graph.values import FrameInfo
 from ..io.file_sinks import SharedSink, open_sink
 from ..ir.operations import Compute, Network, feedback_ports
 from ..observe.explain import StageReport, counted, explain, plan_of_run
+from ..observe.latencies import percentiles
 from ..observe.page.observed import Activity, Picture
 from ..observe.page.tap import OWN_STAGES, Tap
 from ..observe.plan import Plan
-from ..observe.stats import Stats, latency_of
+from ..observe.stats import Stats
 from ..observe.trace import Trace
 from ..plans.checked_graph import CheckedGraph
 from ..plans.lookahead import Lookahead
@@ -437,17 +438,28 @@ class LocalExecutor(Executor):
         """Reads the scheduler's counts without waiting for it, so that a signal handler may ask too."""
         sources, scheduler, context = self._running()
         now = self._ended or time.perf_counter()
-        elapsed = now - self._began
+        elapsed, (recent, histogram) = now - self._began, scheduler.latencies.read(now)
+        stages = {each: each.stats(now, elapsed) for each in self._shown_stages()}
+        waits, unresponsive = (
+            scheduler.waits(now, stages),
+            0.0 if self._ended else scheduler.unresponsive(now),
+        )
         return Stats(
             self._results.frames,
             context.admission.dropped,
             elapsed,
-            latency_of(list(scheduler.latencies.copy())),
-            {name: source.stats(now) for name, source in sources.registry.listed.copy().items()},
-            {each.stage.name: each.stats(now, elapsed) for each in self._shown_stages()},
+            percentiles([recent]),
+            {
+                name: each.stats(now, waits.of(each), unresponsive)
+                for name, each in sources.registry.listed.copy().items()
+            },
+            {task.stage.name: each for task, each in stages.items()},
             {backend.name: device.stats() for backend, device in context.memory.devices.copy().items()},
             scheduler.input_waiting,
             self._results.waited(now),
+            histogram,
+            unresponsive,
+            recent,
         )
 
     def _reports(self) -> list[StageReport]:

@@ -6,7 +6,9 @@ thread writes that field.
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,6 +17,7 @@ from typing import Any, NamedTuple, Protocol
 from cachetools import LRUCache
 
 from ..devices.backend import Backend, DeviceTensor
+from ..graph.cadence import Cadence
 from ..graph.errors import Error, redact
 from ..graph.foreign import Exporter
 from ..graph.params import Param
@@ -24,12 +27,13 @@ from ..graph.spec import Spec
 from ..graph.stream import Port, Stream
 from ..graph.values import Datum, FrameInfo
 from ..ir.intervals import Interval
-from ..observe.stats import DecoderStats, RecordingStats, SourceStats
+from ..observe.stats import SILENT_SECONDS, DecoderStats, RecordingStats, SourceStats
 from ..system.waking import Notifier, OneShot
 
 _KEPT_COUNTERS = 1 << 16
 ON_DEVICE: Any = object()  # the `data` of a value that has no copy on the host
 _RATE_FRAMES, _RATE_SECONDS = 64, 5.0
+_DOWN = "reconnecting", "failed"
 
 
 class ForeignLease(Protocol):
@@ -75,9 +79,26 @@ class Request(NamedTuple):
     reply: OneShot
 
 
+class Wait(NamedTuple):
+    """The fields of `SourceStats` that have these names."""
+
+    held: float
+    last_held: float
+    held_by: str | None
+
+
+def _both_clocks() -> tuple[float, float]:
+    return time.time(), time.perf_counter()
+
+
 @dataclass(eq=False)
 class SourceStatus:
-    """The health of one reader, which writes it. The scheduler only ever sets it to "failed"."""
+    """The health of one reader, which writes it. The scheduler only ever sets it to "failed".
+
+    `changed_at` is when it entered its state, on the system clock and on the performance counter. No frame is expected
+    of it before `expected_from`, since it has been held back or is waiting for a frame to be due. One that
+    `is_on_demand` gives frames only when a program submits them, and one that `is_file` never waits for them.
+    """
 
     state: str = "connecting"
     error: str | None = None
@@ -86,6 +107,11 @@ class SourceStatus:
     reconnects: int = 0
     decoder: DecoderUse = field(default_factory=DecoderUse)
     recordings: Mapping[str, RecordingUse] = field(default_factory=dict)
+    changed_at: tuple[float, float] = field(default_factory=_both_clocks)
+    expected_from: float = 0.0
+    is_on_demand: bool = False
+    is_file: bool = False
+    is_paced: bool = False
     _has_run: bool = False
 
     def report(self, state: str, reason: object = None) -> None:
@@ -94,6 +120,8 @@ class SourceStatus:
         if state == "running":
             self.reconnects += self._has_run and self.state != "running"
             self._has_run = True
+        if state != self.state:
+            self.changed_at = _both_clocks()
         self.state, self.error = state, None if reason is None else redact(str(reason))
 
 
@@ -187,6 +215,8 @@ class SourceState:
     dropped: int = 0
     frames: int = 0  # Whoever takes the results writes this.
     arrivals: deque[float] = field(default_factory=lambda: deque(maxlen=_RATE_FRAMES))  # from the reader
+    cadence: Cadence = field(default_factory=Cadence)  # from the reader
+    last_wait: tuple[float, float] = (0.0, 0.0)  # the start and end of that of its latest finished frame
 
     epoch: int = 0  # rises each time that the source's state must start afresh
     breaks: int = 0  # the discontinuities that its reader had reported by the latest admitted frame
@@ -197,10 +227,37 @@ class SourceState:
     params: Mapping[Param, Any] = field(default_factory=dict)
     params_revision: object = None
 
-    def stats(self, now: float) -> SourceStats:
-        status = self.status
-        recent = [each for each in self.arrivals.copy() if 0 < now - each < _RATE_SECONDS]
-        rate = (len(recent) - 1) / (now - recent[0]) if recent else 0.0
+    def _silence(self, now: float) -> tuple[float, float]:
+        """Returns the seconds for which its next frame has been awaited, and for how many that is usual."""
+        status, last = self.status, self.cadence.last
+        patience = max(SILENT_SECONDS, self.cadence.patience())
+        if last is None or status.state not in ("running", "reconnecting"):
+            return 0.0, patience
+        if status.state == "reconnecting":
+            return max(0.0, now - last), patience
+        if status.is_on_demand or (status.is_file and not self.queue.is_live):
+            return 0.0, patience
+        began, packets = max(last, status.expected_from), status.decoder.packets
+        if packets is not None and packets.last is not None:
+            by_packets = max(0.0, packets.last - began) + max(SILENT_SECONDS, packets.patience())
+            patience = min(by_packets, max(patience, status.decoder.longest_gap))
+        return max(0.0, now - began), patience
+
+    def _rate(self, now: float) -> float:
+        arrivals = list(self.arrivals.copy())
+        recent = [each for each in arrivals if 0 < now - each < _RATE_SECONDS]
+        if len(recent) > 1:
+            return (len(recent) - 1) / (now - recent[0])
+        if len(arrivals) > 1 and now - arrivals[-1] < self.cadence.patience():
+            return 1 / max(arrivals[-1] - arrivals[-2], now - arrivals[-1], 1 / _RATE_FRAMES)
+        return 0.0
+
+    def stats(self, now: float, wait: Wait, unresponsive: float) -> SourceStats:
+        status, (silent, patience) = self.status, self._silence(now)
+        (since, counter), is_down = status.changed_at, status.state in _DOWN
+        if is_down and (last := self.cadence.last) is not None:
+            since -= counter - last
+        rate = 0.0 if is_down or silent > patience else self._rate(now)
         health = status.state, status.error, status.damaged, status.reconnects
         use = status.decoder
         decoder = use.hardware and DecoderStats(use.hardware, use.busy, use.waiting)
@@ -208,7 +265,23 @@ class SourceState:
             label: RecordingStats(each.state, each.error, each.files, each.lost)
             for label, each in status.recordings.items()
         }
-        return SourceStats(self.frames, self.dropped, status.expected, *health, rate, decoder, recordings)
+        return SourceStats(
+            self.frames,
+            self.dropped,
+            status.expected,
+            *health,
+            rate,
+            decoder,
+            recordings,
+            since=since,
+            live=self.queue.is_live or status.is_paced or status.is_on_demand,
+            silent=silent,
+            patience=patience,
+            held=wait.held,
+            last_held=wait.last_held,
+            held_by=wait.held_by,
+            unresponsive=unresponsive,
+        )
 
 
 class HeldSlot(Protocol):
@@ -238,6 +311,9 @@ class InFlightFrame(FrameInfo):
     held: float  # the seconds for which it waited under `sync`
 
     # Set on admission.
+    wanted_at: (
+        float  # for a live frame, the arrival of the first of those that it has replaced, or else its own
+    )
     number: int  # its place among all the frames of the run
     sequence: int  # its place among those of its queue
     params: Mapping[Param, Any]
@@ -269,6 +345,7 @@ class InFlightFrame(FrameInfo):
         self.request = self.counter = self.period = self.error = None
         self.discontinuity = self.is_owed_answer = self.may_roll_back = self.has_changed_state = False
         self.epoch = self.visited = self.writes = 0
+        self.wanted_at = math.inf
         self.synced_metadata = self.inputs = self.slots = ()
 
     def read(self, stream: Stream) -> Value | None:

@@ -175,6 +175,12 @@ class ResultQueue:
         source.frames += 1
         self.taken.append(source.queue)
 
+    def untaken(self, now: float) -> float:
+        """Returns the seconds for which the oldest result has been waiting for the caller."""
+        with suppress(IndexError):
+            return float(now - self.ready[0][3])
+        return 0.0
+
     def waited(self, now: float) -> float:
         """Returns the seconds in which some result was waiting for the caller."""
         waited, since = self._waited, now

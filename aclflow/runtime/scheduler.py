@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import trio
@@ -12,6 +12,8 @@ import trio
 from ..graph.spec import Spec
 from ..graph.stream import Port
 from ..ir.operations import feedback_ports
+from ..observe.latencies import Latencies
+from ..observe.stats import SILENT_SECONDS, StageStats
 from ..system.warning_limiter import WarningLimiter
 from .context import RunContext
 from .failures import is_dropped, spares_the_run
@@ -22,8 +24,8 @@ from .records import InFlightFrame
 from .results import ResultQueue
 from .sources.manager import SourceManager
 from .stages.stage import Join, StageTask
+from .waits import Waits
 
-_LATENCY_SAMPLES = 4096
 _TICK_SECONDS = 0.1
 
 
@@ -51,7 +53,8 @@ class Scheduler:
         results: ResultQueue,
         parameters: Parameters,
     ) -> None:
-        self.latencies: deque[float] = deque(maxlen=_LATENCY_SAMPLES)
+        self._ticked_at = time.perf_counter()
+        self.latencies = Latencies(self._ticked_at)
         self.input_waiting = 0.0  # the seconds in which some frame was waiting for admission
         self._context, self._admission, self._failures = context, context.admission, context.failures
         self._sources, self._stages, self._results, self._parameters = sources, stages, results, parameters
@@ -74,12 +77,23 @@ class Scheduler:
         while not self._ended.is_set():
             with trio.move_on_after(_TICK_SECONDS):
                 await self._ended.wait()
-            now = time.perf_counter()
+            now = self._ticked_at = time.perf_counter()
+            self.latencies.tick(now)
             for stage in self._stages:
                 stage.tick(now)
             self._context.memory.idle_plans.expire()
             self._context.frames.expire()
             self._context.inbox.drain()  # This handles what was posted without a wake-up.
+
+    def unresponsive(self, now: float) -> float:
+        """Returns the seconds for which the scheduler's thread has been blocked, if that is long. It does not wait."""
+        seconds = now - self._ticked_at
+        return seconds if seconds > SILENT_SECONDS and not self._ended.is_set() else 0.0
+
+    def waits(self, now: float, stages: Mapping[StageTask, StageStats]) -> Waits:
+        """Returns what the sources' frames are waiting for. Any thread may call it."""
+        unfinished = list(self._unfinished.copy().values())
+        return Waits(now, stages, unfinished, self._admitted_at, self._results.untaken(now))
 
     def advance(self) -> None:
         """Retires the frames that the caller has taken, admits a batch, lets readers go on, and checks for the end."""
@@ -238,13 +252,15 @@ class Scheduler:
 
     def _deliver(self, frames: Sequence[InFlightFrame]) -> None:
         now, succeeded = time.perf_counter(), []
+        self.latencies.tick(now)
         for frame in frames:
             del self._unfinished[frame.number]
             if frame.number >= self._failures.failed_at:
                 continue
             if frame.error is None:
                 succeeded.append(frame)
-                self.latencies.append(now - frame.started)
+                self.latencies.add(now - (began := frame.started))
+                frame.origin.last_wait = began if began < frame.wanted_at else frame.wanted_at, now
             else:
                 self._reject(frame)
         if succeeded:

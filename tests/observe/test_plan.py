@@ -97,10 +97,13 @@ def test_the_bottleneck_is_whatever_holds_the_run_up(slow):
         after = run.stats()
     found = aclflow.bottleneck(before, after)
     assert found == aclflow.bottleneck(after, since=before)
-    assert (found.kind, found.stage) == (slow, "1: map" if slow == "stage" else None)
+    assert (found.kind, found.stage) == (slow, "1: map(lambda)" if slow == "stage" else None)
     assert slow in str(found).lower()
     marked = ElementTree.fromstring(run.plan().svg(after)).find(f"{SVG}g[@class='box bottleneck']")
-    assert marked.get("data-name") == {"source": "source", "stage": "1: map", "consumer": "results"}[slow]
+    assert (
+        marked.get("data-name")
+        == {"source": "source", "stage": "1: map(lambda)", "consumer": "results"}[slow]
+    )
     assert aclflow.bottleneck(after, after).kind is None
 
 

@@ -359,9 +359,9 @@ def test_statistics_are_a_frozen_record(device):
     assert sorted((name.partition(" ")[2], stage.frames) for name, stage in stats.stages.items()) == [
         ("add", 9),
         ("every", 9),
-        ("map", 3),
+        ("map(mean)", 3),
     ]
     assert all(stage.busy > 0 and stage.waiting > 0 for stage in stats.stages.values())
-    assert "map, on the host" in plan
+    assert "map(mean), on the host" in plan
     with pytest.raises(AttributeError):
         stats.frames = 0

@@ -33,6 +33,7 @@ _MAX_PENDING = 64
 # A frame, its timestamp in seconds if the source gave it one, and its packet if packets are kept. This is a plain
 # tuple because a class's constructor would cost a Python call for each frame.
 Decoded: TypeAlias = tuple[av.VideoFrame, float | None, PacketRef | None]
+_Packet: TypeAlias = "tuple[av.Packet[av.VideoStream], PacketRef | None]"
 
 
 def _set_threads(codec: av.VideoCodecContext, threads: int, *, low_delay: bool) -> bool:
@@ -175,11 +176,19 @@ class Decoder:
             raise ReadFailure(failure)
 
     def _steps(self) -> Iterable[Step]:
+        packets = (
+            self._packets() if self._context.decoder.packets is None else map(self._marked, self._packets())
+        )
         if self._skipper is None:
-            return self._packets()
-        return self._skipper.steps(self._packets(), with_sound=self._connection.sound is not None)
+            return packets
+        return self._skipper.steps(packets, with_sound=self._connection.sound is not None)
 
-    def _packets(self) -> Iterable[tuple[av.Packet[av.VideoStream], PacketRef | None]]:
+    def _marked(self, packet: _Packet) -> _Packet:
+        if (cadence := self._context.decoder.packets) is not None:
+            cadence.mark(time.perf_counter())
+        return packet
+
+    def _packets(self) -> Iterable[_Packet]:
         """Returns the packets, each with its place in the buffer if packets are kept."""
         if self._intake is None:
             return zip(self._connection.packets(self._count_damage), itertools.repeat(None))

@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 import av
 
+from ...graph.cadence import Cadence
 from ...graph.errors import DeviceError, GraphError, SourceError
 from ...graph.protocols import Progress, ReadContext
 from ...graph.values import Capture
@@ -294,6 +295,9 @@ class VideoReader:
         is_watched = self._reconnects and not self._location.is_local
         timeout, is_reconnect = self._picture_timeout if is_watched else math.inf, self._frame_count > 0
         self._picture_deadline = time.monotonic() + timeout
+        if self._interval or self._options.selection.keyframes:
+            use = self._context.decoder
+            use.longest_gap, use.packets = self._picture_timeout, Cadence()
         before = self._frame_count
         for frame, stamp, ref in decoder.frames():
             if grid is not None and stamp is not None and not grid.passes(stamp):

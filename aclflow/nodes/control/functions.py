@@ -8,6 +8,7 @@ from typing import Any, overload
 
 from ...graph.errors import GraphError
 from ...graph.formats import check_format
+from ...graph.naming import name_of
 from ...graph.operations import Map
 from ...graph.params import Param
 from ...graph.stream import Stream
@@ -96,7 +97,8 @@ def map(
     workers = check.fixed("workers", workers, 1, _MAX_COUNT)
     counts = _count("batch", batch), _count("outputs", outputs)
     made: Stream | tuple[Stream, ...] = _python(
-        Map(lambda: fn, workers, _skips(on_error), False, _format(format), *counts), streams
+        Map(lambda: fn, workers, _skips(on_error), False, _format(format), *counts, made_by=name_of(fn)),
+        streams,
     )
     return made
 
@@ -119,5 +121,7 @@ def stateful(
             "factory is called with no arguments, and must give the function for one source's frames; "
             "give a class, or `lambda: Tally(limit)`, or use n.map"
         )
-    made: Stream = _python(Map(factory, 1, _skips(on_error), restart, _format(format)), streams)
+    made: Stream = _python(
+        Map(factory, 1, _skips(on_error), restart, _format(format), made_by=name_of(factory)), streams
+    )
     return made

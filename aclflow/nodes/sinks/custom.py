@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from ...graph.errors import GraphError, SinkError, brief
+from ...graph.naming import name_of
 from ...graph.operations import Write
 from ...graph.params import Param
 from ...graph.protocols import Sink
@@ -58,4 +59,4 @@ def write(factory: Callable[[], Sink], *streams: Stream | Param) -> Node:
     operands = [each if isinstance(each, Param) else check.stream(each)._presented() for each in streams]
     if not any(isinstance(each, Stream) for each in operands):
         raise GraphError("it needs at least one stream after the factory")
-    return add_sink(Write(partial(_make, factory), may_block=True), operands)
+    return add_sink(Write(partial(_make, factory), may_block=True, made_by=name_of(factory)), operands)

@@ -30,13 +30,17 @@ def source_condition(source: SourceStats, stats: Stats) -> Condition:
     """
     if source.state == "failed":
         return Condition("failed", "bad", _with_reason("It has failed", source.error))
+    held_up = _held_up(source, stats)
     if source.unresponsive:
+        # A call that blocks the scheduler's thread, or holds Python's lock, is the cause and can be named.
+        stage = stats.stages.get(source.held_by or "")
+        if held_up and stage and stage.running > SLOW_SECONDS:
+            return held_up._replace(words=f"{held_up.words} The process is not responding meanwhile.")
         return _unresponsive(source.unresponsive, "The process that reads it")
     if source.state == "reconnecting":
         return Condition(
             "reconnecting", "bad", _with_reason("It is down, and being tried again", source.error)
         )
-    held_up = _held_up(source, stats)
     if source.silent > source.patience and not (held_up and held_up.state == "stuck"):
         return Condition(
             "silent", "bad", f"It is connected, but has given no frame for {source.silent:.0f} s."
@@ -55,9 +59,9 @@ def _held_up(source: SourceStats, stats: Stats) -> Condition | None:
     """Returns the condition of a source whose frames are kept waiting, or None if they are not."""
     name, stage = source.held_by, stats.stages.get(source.held_by or "")
     if stage and source.held:
-        if stage.running >= STUCK_SECONDS:
+        # With several workers, one call may be stuck while the frames of other sources go on.
+        if stage.running >= STUCK_SECONDS and source.held > SLOW_SECONDS:
             return _stuck(str(name), stage.running)
-        # A stage may compile for one source while the frames of others pass through it.
         if stage.compiling and (not source.frames or source.held > SLOW_SECONDS):
             return Condition("compiling", "idle", f"Its frames are waiting while stage {name} is compiled.")
     wait = max(source.held, source.last_held if source.state == "running" else 0.0)
@@ -77,7 +81,7 @@ def run_condition(stats: Stats) -> Condition:
     |---|---|
     | "stuck" | A call has run for 30 s, or a process has been unresponsive for as long |
     | "down" | Every source has failed or is reconnecting |
-    | "silent" | A process is unresponsive, or no source gives frames and one of them is connected |
+    | "silent" | A process is unresponsive outside any call, or no source gives frames and one is connected |
     | "stalled" | A sink has been blocked for over a second |
     | "slow" | A call has run for 1.5 s, or some source is slow |
     | "degraded" | Some sources are down or silent, or a recording is paused |
@@ -93,7 +97,7 @@ def run_condition(stats: Stats) -> Condition:
         return _unresponsive(stats.unresponsive, "A process of the run")
     if _is_down(stats):
         return Condition("down", "bad", "Every source has failed or is reconnecting.")
-    if stats.unresponsive:
+    if stats.unresponsive and running <= SLOW_SECONDS:
         return _unresponsive(stats.unresponsive, "A process of the run")
     sources = [(each, source_condition(each, stats)) for each in stats.sources.values()]
     states = Counter(condition.state for _, condition in sources)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 import threading
 import time
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sequence
@@ -108,7 +109,8 @@ class Reader:
     def __init__(
         self, read: Read, setup: ReaderSetup, owner: ReaderOwner, name: str, *, keeps_name: bool
     ) -> None:
-        self.read, self.name, self.status = read, name, SourceStatus()
+        self.read, self.name = read, name
+        self.status = SourceStatus(is_on_demand=bool(setup.context.graph.inputs), is_file=read.never_waits)
         self.wanted = {name for name, _ in setup.ports}
         self.keeps_packets, self.stopping = setup.context.graph.keeps_packets, False
         self.keeps_sound = setup.context.graph.keeps_sound
@@ -227,6 +229,10 @@ class Reader:
 
     def sleep(self, seconds: float) -> None:
         self.decoder.waiting += seconds
+        if (
+            self.decoder.hardware
+        ):  # A decoder sleeps until a frame is due, whereas another source may be polling.
+            self.status.expected_from = time.perf_counter() + seconds
         if self._running.acquire(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX)):
             with suppress(RuntimeError):  # `stop` has been called again.
                 self._running.release()
@@ -234,7 +240,9 @@ class Reader:
     def wait_for_delivery(self) -> None:
         credit = self._credit
         credit.changed = credit.changed or Notifier()
+        self.status.expected_from = math.inf
         credit.changed.block_until(lambda: credit.done == credit.read or self.stopping)
+        self.status.expected_from = time.perf_counter()
 
     def wait_for_warm_up(self) -> None:
         deadline, credit = time.monotonic() + _WARM_UP_SECONDS, self._credit
@@ -317,14 +325,17 @@ class Reader:
         assert self._workers is not None
         credit, queue, inbox, is_pooled = self._credit, self._queue, self._inbox, self._is_pooled
         began, batch_end = time.perf_counter(), credit.read + self._setup.context.window.lead_of_each // 4
+        self.status.expected_from = began
         while not self.stopping:
             if credit.read >= credit.granted:
                 if is_pooled and not queue.waiting:
                     inbox.wake()
+                self.status.expected_from = math.inf
                 credit.paused.calls.append(partial(self._workers.post, self._take_turn))
                 # Credit may have come before the scheduler could see that this reader had paused.
                 if not (credit.read < credit.granted or self.stopping) or not credit.paused.take():
                     return True
+                self.status.expected_from = began
                 continue
             capture = next(captures, None)
             if not isinstance(capture, Capture):
@@ -352,6 +363,7 @@ class Reader:
 
     def _paced(self, captures: Iterator[Capture]) -> Iterator[Capture | float]:
         """Yields each frame when it is due. On a shared thread, it yields that time first and does not sleep."""
+        self.status.is_paced = True
         for capture, is_stray in with_strays_flagged(captures):
             if not is_stray:
                 camera, now = self._camera_for(capture.source), time.perf_counter()
@@ -360,6 +372,7 @@ class Reader:
                 steps = self._setup.clock.read().steps
                 stepped = capture.time is not None and camera.clock_steps not in (None, steps)
                 if (wait := camera.pacer.wait(own_time, now, afresh=capture.discontinuity or stepped)) > 0:
+                    self.status.expected_from = now + wait
                     if self._is_pooled:
                         self.decoder.waiting += wait
                         yield now + wait
@@ -401,8 +414,9 @@ class Reader:
         if setup.is_synced and capture.time is None and frame.counter is None:
             frame.period = 1 / self.read.fps
         if is_owed_answer:
-            frame.is_owed_answer, frame.error = True, capture.error
+            frame.is_owed_answer, frame.error, status.is_on_demand = True, capture.error, True
         source.arrivals.append(now)
+        source.cadence.mark(now)
         self._credit.read += 1
         self._inbox.messages.append(frame)
         return now

@@ -65,6 +65,7 @@ class Requests:
             reply.set(self._closed)
 
     def _captures(self, context: ReadContext) -> Iterator[Capture]:
+        context.report("running")
         while self._closed is None:
             if not self._waiting:
                 self._notifier.block_until(lambda: self._waiting or self._closed)

@@ -53,6 +53,9 @@ _NO_TARGETS: Mapping[Port, DeviceTensor] = {}
 _STARVED_SECONDS = 0.2
 _REST_SECONDS = 2  # between the compiles of sizes of batch for which another size serves nearly as well
 _SLOW_SECONDS = 0.25  # If a batch stays on the device for longer, fewer frames are queued there.
+# Drivers make machine code at a kernel's first launch, and do not say when they are done. So much of that launch
+# is taken for compiling.
+_FIRST_LAUNCH_SECONDS = 20.0
 
 
 @dataclass(eq=False, slots=True)
@@ -66,6 +69,7 @@ class _Submission:
     slots: list[Slot]
     began: float
     completion: Completion | None = None
+    is_first: bool = False  # whether the driver may have to compile it
     on_end: Callable[[Sequence[InFlightFrame]], Mapping[InFlightFrame, GraphError]] | None = None
 
 
@@ -98,11 +102,13 @@ class DeviceStage(StageTask):
         self._next: dict[InFlightFrame, Binding] = {}  # the segment at which each planned frame is
         self._ranges: dict[InFlightFrame, Mapping[Port, Interval]] = {}  # of a network's int64 outputs
         self._preparing: set[InFlightFrame] = set()
+        self._compiling: set[InFlightFrame] = set()  # those of them that wait for code or weights
         self._between: dict[SourceState, InFlightFrame] = {}  # on its way through a plan of several segments
         self._planning = trio.Lock()  # Sources that need the same plan then ask the compiler only once.
         self._upcoming: tuple[Segment, int] | None = None  # the size of batch that is being compiled
-        self._rests_until = 0.0
+        self._rests_until = self._first_launch_ended = 0.0
         self._submitted: list[_Submission] = []  # not yet being waited for
+        self._on_device: set[_Submission] = set()
         self._running = 0
         self._is_launching = self._is_called_again = False
         context.memory.users.append(self)
@@ -110,6 +116,17 @@ class DeviceStage(StageTask):
     @property
     def is_running(self) -> bool:
         return self._running > 0
+
+    def running(self, now: float) -> float:
+        began = min((each.began for each in self._on_device.copy()), default=now)
+        return now - max(began, self._first_launches_end(), self._first_launch_ended)
+
+    def is_compiling(self, now: float) -> bool:
+        return bool(self._compiling) or now < self._first_launches_end()
+
+    def _first_launches_end(self) -> float:
+        began = (each.began for each in self._on_device.copy() if each.is_first)
+        return min(began, default=-_FIRST_LAUNCH_SECONDS) + _FIRST_LAUNCH_SECONDS
 
     def start(self, frames: list[InFlightFrame]) -> None:
         self._pending += frames
@@ -280,6 +297,7 @@ class DeviceStage(StageTask):
         """Starts a task for work that a frame must wait for. If that `is_slow`, the frame's source is suspended."""
         self._preparing.add(frame)
         if is_slow:
+            self._compiling.add(frame)
             self.context.admission.suspend(frame.queue)
             self.context.inbox.wake()
         self.context.nursery.start_soon(self._prepare_and_launch, frame, work, is_slow)
@@ -293,6 +311,9 @@ class DeviceStage(StageTask):
         except Exception as error:
             self._fail([frame], error, binding.segment.backend if binding else self._backend)
         self._preparing.discard(frame)
+        if frame in self._compiling:
+            self._compiling.remove(frame)
+            self.compiled_at = time.perf_counter()
         if binding is not None:
             binding.is_preparing = False
         if is_slow:
@@ -427,6 +448,8 @@ class DeviceStage(StageTask):
             )
             await self._binder.prepare(binding, frame, waiting, batch)
 
+        if binding.bound is None or (isinstance(segment, NetworkSegment) and size not in segment.batches):
+            self._compiling.add(frame)
         self._prepare(frame, work)
         return frames
 
@@ -472,6 +495,8 @@ class DeviceStage(StageTask):
         if isinstance(device.context, TracedContext):
             for job, slot in zip(jobs, slots, strict=False):
                 device.context.frames[id(job)] = slot.frame.source, slot.frame.index
+        submission.is_first = not bound.has_launched and segment.backend.target.language != "numpy"
+        self._on_device.add(submission)
         bound.has_launched = True
         binding.running, self._running = binding.running + len(slots), self._running + len(slots)
         try:
@@ -487,7 +512,10 @@ class DeviceStage(StageTask):
             self._submitted.append(submission)
         else:
             for slot, completion in zip(slots, completions, strict=True):
-                self._submitted.append(_Submission(binding, [slot], submission.began, completion))
+                part = _Submission(binding, [slot], submission.began, completion, submission.is_first)
+                self._submitted.append(part)
+                self._on_device.add(part)
+            self._on_device.remove(submission)
         for slot, completion in zip(slots, completions, strict=False) if bound.states else ():
             for buffers in slot.states:
                 buffers.last_write = completion
@@ -530,7 +558,12 @@ class DeviceStage(StageTask):
                 self._fail([frame], overflow, backend)
         submission.slots, submission.completion, submission.on_end = [], None, None
         binding.running, self._running = binding.running - len(slots), self._running - len(slots)
-        change = -len(slots) if time.perf_counter() - submission.began > _SLOW_SECONDS else len(slots)
+        now = time.perf_counter()
+        if submission.is_first:
+            self.compiled_at = self._first_launch_ended = now
+        self._last_call = now - max(submission.began, self._first_launch_ended)
+        self._on_device.discard(submission)
+        change = -len(slots) if now - submission.began > _SLOW_SECONDS else len(slots)
         binding.most_running = max(LEAST_SLOTS, min(binding.most_running + change, self.context.window.most))
         for frame, failure in slots[0].plan.unload(slots, None if error else self.context.counters):
             self._fail([frame], failure, backend)
@@ -600,7 +633,7 @@ class DeviceStage(StageTask):
     def release(self) -> None:
         super().release()
         self._pending, self._next, self._ranges, self._between = [], {}, {}, {}
-        self._preparing.clear()
+        self._preparing, self._compiling, self._on_device = set(), set(), set()
         self._free_memory()
 
     def _free_memory(self) -> None:

@@ -169,6 +169,7 @@ class WorkerStage(HostStage, Generic[Item]):
         self._queued: deque[tuple[InFlightFrame, Item]] = deque()
         self._done: deque[tuple[InFlightFrame, Sequence[Value]]] = deque()
         self._reported_at = 0.0
+        self._calls: dict[InFlightFrame, float] = {}  # when each began, by its first frame
 
     @abstractmethod
     def work(self, items: Sequence[tuple[InFlightFrame, Item]]) -> Sequence[Sequence[Value]]:
@@ -190,14 +191,18 @@ class WorkerStage(HostStage, Generic[Item]):
         except IndexError:
             if not items:
                 return
-        began, inbox = time.perf_counter(), self.context.inbox
-        for (frame, _), values in zip(items, self.work(items), strict=True):
+        inbox, first = self.context.inbox, items[0][0]
+        began = self._calls[first] = time.perf_counter()
+        results = self.work(items)
+        self._last_call = (now := time.perf_counter()) - began
+        del self._calls[first]
+        for (frame, _), values in zip(items, results, strict=True):
             self._done.append((frame, values))
         if (trace := self.context.trace) is not None:
-            trace.add_host_work(self.node.name, began, items[0][0])
+            trace.add_host_work(self.node.name, began, first)
         if not inbox.is_closed:
             inbox.messages.append((self._collect,))
-        if (now := time.perf_counter()) - self._reported_at > _QUICK_SECONDS or not self._queued:
+        if now - self._reported_at > _QUICK_SECONDS or not self._queued:
             self._reported_at = now
             inbox.wake()
 
@@ -213,6 +218,9 @@ class WorkerStage(HostStage, Generic[Item]):
 
     def on_worked(self, frames: Sequence[InFlightFrame]) -> None:
         self.finish(frames)
+
+    def running(self, now: float) -> float:
+        return now - min(self._calls.copy().values(), default=now)
 
     def stop(self) -> None:
         self.is_stopping = True

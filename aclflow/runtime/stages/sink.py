@@ -42,8 +42,7 @@ class SinkWriter:
     """The life of one node's sink, whose methods it calls on the single thread of `workers`.
 
     Its owner queues the calls of `write` on that thread. `on_failure` is given each error that ends the run and
-    that no frame can carry. `stalled` is the seconds for which the present call has been blocked, once that is long.
-    `is_cut_short` says whether the run has failed or been stopped.
+    that no frame can carry. `is_cut_short` says whether the run has failed or been stopped.
     """
 
     def __init__(
@@ -57,7 +56,7 @@ class SinkWriter:
         operation = node.operation
         assert isinstance(operation, Write)
         self.sink: Sink | None = None
-        self.stalled, self.closed = 0.0, threading.Event()
+        self.closed = threading.Event()
         self.may_block = operation.may_block or (operation.file is not None and is_stream(operation.file))
         self._node, self._factory, self._is_cut_short = node, factory, is_cut_short
         self._workers, self._on_failure, self._reports_delays = workers, on_failure, operation.reports_delays
@@ -133,9 +132,29 @@ class SinkWriter:
             self._call(sink.save)
         self._is_saving = False
 
+    def running(self, now: float) -> float:
+        """Returns the seconds for which the sink's present call has run. Any thread may ask."""
+        return 0.0 if (began := self._call_began) is None else max(0.0, now - began)
+
+    @property
+    def stalled(self) -> float:
+        """The seconds for which the present call has been blocked, once that is long."""
+        return _stall(self.running(time.perf_counter()))
+
+    def stats(self, now: float, work: StageStats, queued: int) -> StageStats:
+        """Returns the `work` of the sink's stage, with what only the sink and its thread know."""
+        running, dropped = self.running(now), 0 if self.sink is None else self.sink.dropped
+        return replace(
+            work,
+            dropped=dropped,
+            queued=0 if self.closed.is_set() else queued,
+            stalled=_stall(running),
+            running=running,
+            last_call=self._last_seconds,
+        )
+
     def _check_for_stall(self, now: float) -> None:
-        blocked = 0.0 if (began := self._call_began) is None else now - began
-        self.stalled = blocked if blocked > _STALL_SECONDS else 0.0
+        blocked = self.running(now)
         if blocked > _WARNING_SECONDS and not (self._has_warned or self._reports_delays):
             self._warnings.warn(
                 f"{self._node} is stalled: it has been blocked for {blocked:.0f} s, so the files that feed it "
@@ -207,8 +226,12 @@ class SinkWriter:
                 self.sink.close()
         except BaseException as error:
             self._closing_error = self._closing_error or wrap_error(self._node, error, SinkError)
-        self._call_began, self.stalled = None, 0.0
+        self._call_began = None
         self.closed.set()
+
+
+def _stall(seconds: float) -> float:
+    return seconds if seconds > _STALL_SECONDS else 0.0
 
 
 class _Write(NamedTuple):
@@ -332,12 +355,11 @@ class SinkStage(WorkerStage[_Write]):
         self.context.pools.device.queued.pop(self.bit, None)
         self._writer.close(deadline, self._in_hand)
 
+    def holds(self, frame: InFlightFrame) -> bool:
+        return frame in self._awaited
+
     def stats(self, now: float, elapsed: float) -> StageStats:
-        dropped = 0 if self._writer.sink is None else self._writer.sink.dropped
-        queued = 0 if self._writer.closed.is_set() else self._in_hand
-        return replace(
-            super().stats(now, elapsed), dropped=dropped, queued=queued, stalled=self._writer.stalled
-        )
+        return self._writer.stats(now, super().stats(now, elapsed), self._in_hand)
 
 
 def _fail_run(context: RunContext, error: Error) -> None:

@@ -47,6 +47,7 @@ class StageTask(ABC):
     """
 
     stalled = 0.0  # the seconds for which a sink has been blocked
+    compiled_at = 0.0  # when frames last stopped waiting for the compiler
 
     def __init__(self, stage: Stage, context: RunContext, number: int) -> None:
         self.stage, self.context, self.bit = stage, context, 1 << number
@@ -60,7 +61,7 @@ class StageTask(ABC):
         self._unread = 0
         self._early: dict[tuple[SourceQueue, int], InFlightFrame] = {}  # finished before an earlier frame
         self._frames = self._in_hand = 0
-        self._busy = self._busy_since = 0.0
+        self._busy = self._busy_since = self._reported_busy = self._last_call = 0.0
         self._began: dict[InFlightFrame, float] = {}  # for a trace
 
     @abstractmethod
@@ -158,8 +159,8 @@ class StageTask(ABC):
 
     def _end_work(self, frames: Sequence[InFlightFrame]) -> None:
         now = time.perf_counter()
-        self._frames, self._in_hand = self._frames + len(frames), self._in_hand - len(frames)
         self._busy, self._busy_since = self._busy + now - self._busy_since, now
+        self._frames, self._in_hand = self._frames + len(frames), self._in_hand - len(frames)
         if (trace := self.context.trace) is not None:
             group = f"stage {self.stage.name}"
             for frame in frames:
@@ -186,9 +187,32 @@ class StageTask(ABC):
             for output in self.outputs:
                 output.receive(in_order)
 
+    # Any thread may call the rest.
+
+    def holds(self, frame: InFlightFrame) -> bool:
+        """Returns whether an unfinished frame has reached the stage, and is still waiting for it."""
+        return bool(frame.visited & self.bit) and frame.queue.forwarded.get(self.bit, 0) <= frame.sequence
+
+    def running(self, now: float) -> float:
+        """Returns the seconds for which the oldest unfinished call has run."""
+        return now - self._busy_since if self._in_hand else 0.0
+
+    def is_compiling(self, now: float) -> bool:
+        return False
+
     def stats(self, now: float, elapsed: float) -> StageStats:
         busy = self._busy + (max(0.0, now - self._busy_since) if self._in_hand else 0.0)
-        return StageStats(self.device, self._frames, busy, max(0.0, elapsed - busy))
+        # The scheduler may be about to record that the work ended a moment before `now`.
+        busy = self._reported_busy = max(busy, self._reported_busy)
+        return StageStats(
+            self.device,
+            self._frames,
+            busy,
+            max(0.0, elapsed - busy),
+            running=max(0.0, self.running(now)),
+            compiling=self.is_compiling(now),
+            last_call=self._last_call,
+        )
 
     def report(self) -> StageReport:
         return StageReport(self.stage, self.device)
