@@ -15,7 +15,9 @@ from tests.cli.test_command import aclflow as command
 from tests.cli.test_command import lines_of
 from tests.config.test_saving import save_and_restart
 from tests.config.test_site_reload import change_everything
+from tests.observe.test_activity import get, saved, serving
 from tests.support import footage
+from tests.support.watching import eventually
 
 pytestmark = pytest.mark.skipif(not is_isolated(), reason="test_cluster.py runs these")
 
@@ -106,6 +108,22 @@ def test_a_sites_nodes_record_and_its_caller_writes_the_events(nodes, tmp_path):
     assert lines == [("moving", "start"), ("moving", "end")]
     written = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/[!.]*"))
     assert written == ["all/deaf.mp4", "all/moving.mp4", "clips/moving.mp4", "snapshots/moving.jpg"]
+
+
+def test_the_page_gets_events_disks_and_clips_from_the_nodes(nodes, tmp_path):
+    def pipeline(frames):
+        trigger = n.map(lambda now: 1 <= now < 2, n.time(frames))
+        return {"event": n.events(trigger, clips=n.write_clips(frames, trigger, tmp_path / "a.mp4", after=0))}
+
+    footage.make(tmp_path / "in.mp4")
+    with cluster.run(pipeline, {"a": tmp_path / "in.mp4"}, nodes.address, device="cpu", preview=0) as run:
+        executor = run._executor
+        assert [next(run).index for _ in range(30)][-1] == 29  # The run lasts until it is asked for more.
+        [event] = eventually(lambda: saved(executor))
+        with serving(executor) as url:
+            assert get(url, f"/events/{event.id}/clip")[:2] == (200, (tmp_path / "a.mp4").read_bytes())
+        assert event.clip.node and eventually(lambda: len(executor.activity().disks) == 3)
+        assert eventually(lambda: executor.pictures({"a": None}, 64))["a"].size == (64, 48)
 
 
 def numbers(frames, offset):
