@@ -89,11 +89,11 @@ def fitted(param: Param, value: Any) -> Any:
         return value
     if kind == "polygons" and len(param._usage.first_shape or ()) == 2 and as_array(value).shape[:-2] == (1,):
         return value[0]  # A function may read the param too, and expect one polygon.
-    value = typed(param, value)
-    frozen = param._checked(value)  # A node's own refusal is the more exact.
+    result = typed(param, value)
+    frozen = param._checked(result)  # A node's own refusal is the more exact.
     if kind in ("integer", "number", "array") and not isinstance(frozen, tuple | Mapping):
-        _check_range(param, value, value)
-    return value
+        _check_range(param, value, result)
+    return result
 
 
 def typed(param: Param, value: Any) -> Any:
