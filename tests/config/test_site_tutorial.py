@@ -1,4 +1,7 @@
-"""Follows docs/site.md against a real RTSP server and a real broker. Only the addresses and the model are stand-ins."""
+"""Follows docs/site.md against a real RTSP server and a real broker.
+
+Only the addresses, the model and the clock that dates the frames are stand-ins.
+"""
 
 import json
 import re
@@ -50,6 +53,17 @@ DETECTOR = """<ir_version: 8, opset_import: ["": 17]> model (float[1, 3, 64, 64]
     present = Min(masses, sure)  scores = Mul(present, classes)
     found = Concat <axis = 1> (x, y, widths, heights, scores)
     output0 = Pad(found, pads) }"""
+# A pause of the machine is no pause in the scene, which would end the tracks and the events.
+STEADY_CLOCK = f"""
+import time
+from aclflow.io.video.playout import Playout
+
+def release(playout, stamp):
+    playout.last = getattr(playout, "last", time.time()) + 1 / {RATE}
+    return playout.last
+
+Playout.release = release
+"""
 
 
 def picture(scene, step, height):
@@ -68,9 +82,21 @@ class Cameras:
     def __init__(self, address_of):
         self._address_of, self._frame, self._began = address_of, 0, None
         self.is_over, self.is_sending = threading.Event(), threading.Event()
+        self._steps = threading.Semaphore(0)
 
     def walk(self):
-        self._began = self._frame + 1
+        """From now on each frame waits for `step`."""
+        self._began = self._frame + 2
+
+    def step(self):
+        self._steps.release()
+
+    def _is_due(self):
+        if self._began is None:
+            return not self.is_over.wait(1 / RATE)
+        while not (self.is_over.is_set() or self._steps.acquire(timeout=0.05)):
+            pass
+        return not self.is_over.is_set()
 
     def _open(self, name, stream):
         deadline = time.monotonic() + PATIENCE
@@ -89,17 +115,19 @@ class Cameras:
     def send(self):
         outputs = [self._open(name, "stream") for name in SCENES] + [self._open("gate", "small")]
         self.is_sending.set()
-        started, samples = time.monotonic(), 8000 // RATE
-        while not self.is_over.wait(started + self._frame / RATE - time.monotonic()):
+        end = 0
+        while self._is_due():
             step = -1 if self._began is None else self._frame - self._began
-            tone = 8000 * np.sin(2 * np.pi * TONE / 8000 * (np.arange(samples) + self._frame * samples))
+            # The sound is given early, since the muxer would hold a frame back until it had the sound for it.
+            start, end = end, (self._frame + 15) * 8000 // RATE
+            tone = 8000 * np.sin(2 * np.pi * TONE / 8000 * np.arange(start, end))
             for name, container, video, audio in outputs:
                 frame = av.VideoFrame.from_ndarray(picture(SCENES[name], step, video.height), "rgb24")
                 frame.pts, frame.time_base = self._frame, Fraction(1, RATE)
                 container.mux(video.encode(frame))
                 if audio:
                     sound = av.AudioFrame.from_ndarray(tone.astype(np.int16)[None], "s16", "mono")
-                    sound.sample_rate, sound.pts = 8000, self._frame * samples
+                    sound.sample_rate, sound.pts = 8000, start
                     container.mux(audio.encode(sound))
             self._frame += 1
         for _, container, _, _ in outputs:
@@ -168,21 +196,28 @@ def test_the_tutorial_counts_records_and_publishes(tmp_path, monkeypatch):
             return [each for each in received if (each.line["events"] or {}).get("state") == "end"]
 
         assert run == ["aclflow", "run", "--config", "site.toml", "--preview", "8000"]
-        with serving(site / "site.toml", "--preview", "0", "--device", "cpu") as service:
+        with serving(
+            site / "site.toml", "--preview", "0", "--device", "cpu", prelude=STEADY_CLOCK
+        ) as service:
             service.until(lambda: "watch it at" in "".join(service.log))
             url = re.search(r"watch it at (\S+)", "".join(service.log))[1]
 
-            def is_reading_all():
-                time.sleep(0.2)
+            def frame_counts():
+                time.sleep(0.03)
                 with urllib.request.urlopen(f"{url}metrics") as answer:
-                    counts = re.findall(
-                        r'aclflow_source_frames_total\{source="\w+"\} (\S+)', answer.read().decode()
-                    )
-                return sum(float(count) >= 5 for count in counts) == 4
+                    text = answer.read().decode()
+                counts = dict(re.findall(r'aclflow_source_frames_total\{source="(\w+)"\} (\S+)', text))
+                return np.array([float(counts.get(name, 0)) for name in SCENES])
 
-            service.until(is_reading_all)
+            service.until(lambda: min(frame_counts()) >= 5)
+            service.until(lambda: all(any(site.glob(f"recordings/{name}/*.mp4")) for name in SCENES))
             cameras.walk()
-            service.until(lambda: len(ended()) == 3)
+            for _ in range(PATIENCE * RATE):  # The cameras wait for the graph, so that it misses nothing.
+                before = frame_counts()
+                cameras.step()
+                service.until(lambda before=before: all(frame_counts() > before))
+                if len(ended()) == 3:
+                    break
     assert password not in "".join(service.log) + service.summary
 
     messages = {name: [each.line for each in received if each.target == f"site/{name}"] for name in SCENES}
