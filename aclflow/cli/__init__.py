@@ -177,9 +177,10 @@ def run(
             watched=bool(page),
             reading=reading,
         )
-        graph = Graph(*sinks, **({} if sinks else streams))
-        if page and not output:
+        if page:
             graph, page = watched_graph(sinks, streams, page)
+        else:
+            graph = Graph(*sinks, **({} if sinks else streams))
         running = graph._run(options, page, processes, wants_values=False)
     else:
         from .cluster import on_cluster

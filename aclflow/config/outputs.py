@@ -25,6 +25,7 @@ class Outputs:
     def __init__(self, config: Config, file: Path) -> None:
         self.tables: dict[str, Any] = config.given(*OUTPUTS)
         self._file, self._folder = file, file.absolute().parent
+        self._is_watched = config.run.preview is not None
 
     @property
     def files(self) -> list[str]:
@@ -82,8 +83,11 @@ class Outputs:
                     getattr(builder, section)(self.tables[section])
         readers = [self.tables[section] for section in ("results", "publish") if section in self.tables]
         if "events" in self.tables and not any("events" in (each.streams or ["events"]) for each in readers):
-            advice = 'add "events" to the streams of' if readers else "add"
-            problems.add(("events",), f"nothing would receive them; {advice} [results] or [publish]")
+            if self._is_watched or self.tables["events"].snapshots:
+                builder.keep_events()
+            else:
+                advice = 'add "events" to the streams of' if readers else "add"
+                problems.add(("events",), f"nothing would receive them; {advice} [results] or [publish]")
         return builder.sinks
 
 
@@ -92,6 +96,16 @@ def _paths(tables: Mapping[str, Any]) -> Iterator[tuple[Key, Path]]:
         for field in ("path", "snapshots"):
             if text := getattr(table, field, None):
                 yield (section, field), Path(text)
+
+
+class _Discard:
+    """A sink that keeps nothing."""
+
+    def write(self, frame: object, *values: object) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
 
 
 class _Builder:
@@ -146,6 +160,11 @@ class _Builder:
             }
         if (trigger := self._trigger("events")) is not None:
             self._streams["events"] = n.events(trigger, clips=self._clips, **options)
+
+    def keep_events(self) -> None:
+        """Keeps events that no output reads in the graph, for their snapshots and for the live page."""
+        if "events" in self._streams:
+            self.sinks.append(n.write(_Discard, self._streams["events"]))
 
     def video(self, table: Any) -> None:
         picture = picture_of(self._streams, "it")

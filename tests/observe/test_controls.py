@@ -144,7 +144,12 @@ def test_set_keeps_to_an_annotation_of_int():
         arguments_of(own, ["step=2.5"], [], watched=True)
 
 
-MODELS = {"detect": tiny_yolo, "count": tiny_yolo, "segment": segmenter, "pose": partial(poser, kpt_shape="[17, 3]")}
+MODELS = {
+    "detect": tiny_yolo,
+    "count": tiny_yolo,
+    "segment": segmenter,
+    "pose": partial(poser, kpt_shape="[17, 3]"),
+}
 TUNABLE = [
     name
     for name in pipelines.__all__

@@ -23,7 +23,7 @@ from aclflow import Graph, GraphError, Param, Preview, SinkError, pipelines
 from aclflow import nodes as n
 from aclflow.config.pipeline import with_params
 from aclflow.config.watching import preview_of
-from aclflow.observe.page import jpeg
+from aclflow.observe.page import jpeg, server
 from tests.support import noise
 from tests.support.browser import ask
 
@@ -212,6 +212,39 @@ def test_beyond_loopback_needs_a_token():
         assert ask(url, "/params", {"level": 1}, cookie=cookie, origin="http://other.example")[0] == 403
 
 
+def test_the_access_rules_cover_every_route(monkeypatch):
+    routes, starlette = [], server.Starlette
+    monkeypatch.setattr(
+        server, "Starlette", lambda **given: routes.extend(given["routes"]) or starlette(**given)
+    )
+    with fed(counting, lambda _: Preview(0, token=TOKEN)) as (run, _):
+        url, bearer, open_paths = run.preview_url, f"Bearer {TOKEN}", []
+        assert "token" in ask(url, "/")[1] and {"/save", "/events/{id}/clip"} <= {
+            each.path for each in routes
+        }
+        for route in routes:
+            path, body = route.path.format(id="1"), {} if "POST" in route.methods else None
+            if ask(url, path, body)[0] != 401:
+                open_paths.append(path)
+            assert ask(url, path, body, authorization=bearer)[0] != 401
+            assert ask(url, path, body, authorization=bearer, origin="http://other.example")[0] == 403
+        assert sorted(open_paths) == ["/healthz", "/icon.svg", "/page.css", "/sign-in.js"]
+        for path in ("/save", "/discard", "/share"):
+            assert ask(url, path, {}, authorization=bearer, content_type="text/plain")[0] == 415
+        assert "--config" in ask(url, "/save", {}, authorization=bearer)[1]["error"]
+
+
+def test_a_cameras_own_values_are_listed_without_its_password():
+    frames = n.merge({f"rtsp://admin:hunter2@{name}/1": n.frames([ORANGE] * 99) for name in ("gate", "yard")})
+    with counting(frames).run("cpu", preview=0) as run:
+        next(run)
+        gate, url = "rtsp://admin:***@gate/1", run.preview_url
+        ask(url, f"/params?source={quote(gate)}", {"level": 7})
+        assert ask(url, "/params?own=keep", {"level": 8})[1][0]["differing"] == [gate]
+        assert "hunter" not in str(ask(url, "/state")[1])
+        assert ask(url, "/params", {"level": 9})[1][0]["differing"] == []
+
+
 def test_metrics_and_health_follow_the_run_and_hide_passwords():
     def broken():
         raise OSError("lost rtsp://admin:hunter2@yard/1")
@@ -239,7 +272,8 @@ def test_metrics_and_health_follow_the_run_and_hide_passwords():
     with counting(n.frames(broken())).run("cpu", preview=0) as run:
         with pytest.raises(aclflow.SourceError):
             run.wait()
-        assert ask(run.preview_url, "/healthz")[:2] == (503, {"status": "down", "sources": {"failed": 1}})
+        status, body, _ = ask(run.preview_url, "/healthz")
+        assert (status, body["status"], body["sources"]) == (503, "down", {"failed": 1})
         assert "hunter" not in str(ask(run.preview_url, "/state")[1])
 
 

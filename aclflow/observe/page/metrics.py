@@ -9,7 +9,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from ..stats import LatencyHistogram, Stats
-from .view import shown
+from .names import shown
 
 _Kind = type[CounterMetricFamily] | type[GaugeMetricFamily]
 _Series = tuple[_Kind, str, str, str]  # metric type, name, field of the record, help text

@@ -5,9 +5,7 @@ from __future__ import annotations
 import json
 import socket
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable
-from importlib import resources
 from typing import Any
 
 import trio
@@ -21,20 +19,16 @@ from starlette.routing import Route
 from ...graph.errors import Error, GraphError, brief
 from ...system.waking import result_of
 from ...system.workers import Workers
+from . import files
+from .assets import asset, asset_names
 from .connections import accept
-from .guard import AccessGuard, refusal
+from .guard import SIGN_IN, AccessGuard, refusal
+from .health import health
 from .metrics import exposition
+from .names import shown
 from .observed import ObservedRun
-from .view import PageModel, shown
+from .view import PageModel
 
-_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/icon.svg": ("icon.svg", "image/svg+xml"),
-    **{
-        f"/{name}.js": (f"{name}.js", "text/javascript") for name in ("page", "common", "cameras", "controls")
-    },
-}
 _MAX_BODY, _MAX_PICTURES = 1 << 16, 64
 _NARROWEST, _WIDEST = 16, 1920
 _CLOSE_TIMEOUT_SECONDS = 0.3
@@ -72,11 +66,16 @@ async def _refuse(_: Request, error: Exception) -> Response:
     return refusal(400 if isinstance(error, GraphError) else 503, shown(error))
 
 
-def _file(path: str, name: str, kind: str) -> Route:
+def _asset_route(path: str, name: str) -> Route:
     async def endpoint(_: Request) -> Response:
-        return Response(resources.files(__package__).joinpath("static", name).read_bytes(), media_type=kind)
+        return asset(name)
 
     return Route(path, endpoint)
+
+
+async def _signed_in(_: Request) -> Response:
+    """Answers a request that the guard has let through. The guard adds the cookie."""
+    return _json({})
 
 
 class _Routes:
@@ -86,17 +85,38 @@ class _Routes:
         self._model, self._workers = PageModel(run), workers
         self._encoding_lock, self._next_encode_at = trio.Lock(), 0.0
 
-    async def _call_in_worker(self, function: Callable[..., Any], *args: object) -> Any:
+    async def call_in_worker(self, function: Callable[..., Any], *args: object) -> Any:
         return await result_of(self._workers.submit(function, *args))
 
     async def state(self, request: Request) -> Response:
-        return _json(await self._call_in_worker(self._model.state, request.query_params.get("source")))
+        return _json(await self.call_in_worker(self._model.state, request.query_params.get("source")))
 
     async def params(self, request: Request) -> Response:
         source = request.query_params.get("source")
         if request.method != "POST":
-            return _json(await self._call_in_worker(self._model.controls, source))
-        return _json(await self._call_in_worker(self._model.adjust, await _body(request), source))
+            return _json(await self.call_in_worker(self._model.controls, source))
+        if (own := request.query_params.get("own", "replace")) not in ("keep", "replace"):
+            raise GraphError(f"own={brief(own)} is not valid; use keep or replace")
+        return _json(
+            await self.call_in_worker(self._model.adjust, await _body(request), source, own == "keep")
+        )
+
+    async def share(self, request: Request) -> Response:
+        names = (await _body(request)).get("names")
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise GraphError(f"names={brief(names)} is not valid; use a list of the names of params")
+        return _json(await self.call_in_worker(self._model.share, names, request.query_params.get("source")))
+
+    async def save(self, request: Request) -> Response:
+        """Saves the values that the run has. Nothing in the request reaches the file."""
+        await _body(request)
+        await self.call_in_worker(self._model.settings_file().save)
+        return _json({})
+
+    async def discard(self, request: Request) -> Response:
+        await _body(request)
+        await self.call_in_worker(self._model.settings_file().discard)
+        return _json({})
 
     async def pictures(self, request: Request) -> Response:
         body = await _body(request)
@@ -114,35 +134,36 @@ class _Routes:
 
         async with self._encoding_lock:
             await trio.sleep(max(0.0, self._next_encode_at - time.monotonic()))
-            response: Response = await self._call_in_worker(encode)
+            response: Response = await self.call_in_worker(encode)
         return response
 
     async def metrics(self, _: Request) -> Response:
-        text = await self._call_in_worker(lambda: exposition(self._model.stats()))
+        text = await self.call_in_worker(lambda: exposition(self._model.stats()))
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def health(self, _: Request) -> Response:
-        """Counts the stalled sinks and the sources in each state. It needs no token, so it reveals no names."""
-        stats = await self._call_in_worker(self._model.stats)
-        states = Counter(each.state for each in stats.sources.values())
-        if stalled := sum(each.stalled > 0 for each in stats.stages.values()):
-            return _json({"status": "stalled", "sources": states, "stalled_sinks": stalled}, 503)
-        is_down = bool(states) and states.keys() <= {"failed", "reconnecting"}
-        return _json({"status": "down" if is_down else "ok", "sources": states}, 503 if is_down else 200)
+        status, body = health(await self.call_in_worker(self._model.stats))
+        return _json(body, status)
 
 
 async def serve(
     run: ObservedRun, listener: socket.socket, token: str | None, stopped: Callable[[], Awaitable[None]]
 ) -> None:
     """Serves the page on `listener` until `stopped` returns."""
-    workers = Workers("page", 2)  # trio's worker threads would outlive the run
+    workers = Workers("page", 4)  # trio's worker threads would outlive the run
     routes = _Routes(run, workers)
     app = Starlette(
         routes=[
-            *(_file(path, *file) for path, file in _FILES.items()),
+            _asset_route("/", "index.html"),
+            *(_asset_route(f"/{name}", name) for name in asset_names() if not name.endswith(".html")),
+            Route(SIGN_IN, _signed_in, methods=["POST"]),
             Route("/state", routes.state),
             Route("/params", routes.params, methods=["GET", "POST"]),
+            Route("/share", routes.share, methods=["POST"]),
+            Route("/save", routes.save, methods=["POST"]),
+            Route("/discard", routes.discard, methods=["POST"]),
             Route("/pictures", routes.pictures, methods=["POST"]),
+            *files.routes(run, routes.call_in_worker),
             Route("/metrics", routes.metrics),
             Route("/healthz", routes.health),
         ],

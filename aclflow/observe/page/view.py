@@ -3,38 +3,39 @@
 from __future__ import annotations
 
 import base64
+import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ...graph.errors import printable, redact, unknown_source
+from ...graph.errors import GraphError, unknown_source
 from ..bottleneck import bottleneck, busy_shares
-from ..stats import Stats
-from .observed import ObservedRun
+from ..stats import SourceStats, Stats
+from .health import Condition, run_condition, source_condition
+from .names import real_names, short_names, shown
+from .observed import Activity, Change, Control, ObservedRun, SettingsFile
 
 _RECENT_SECONDS, _SAMPLE_SECONDS = 3.0, 0.25
-_MOST_CONTROL_VALUES = 64
+_MOST_ARRAY_VALUES, _MOST_EVENTS = 64, 60
+_SHAPE_KINDS = "line", "polygon", "polygons", "lines", "zones"
 
 
-def shown(text: object) -> str:
-    """Returns `text` as it may be shown: on one line, with secrets hidden."""
-    return printable(redact(str(text)))
+@dataclass(frozen=True)
+class _Sample:
+    """One look at a run, which all viewers share. `short` maps the sources' real names to their short ones."""
 
+    taken_at: float
+    overview: dict[str, Any]
+    activity: Activity
+    short: Mapping[str, str]
 
-def _real_names(names: Iterable[str]) -> dict[str, str]:
-    """Returns a mapping from displayed names to real ones. Names that differ only in a password get a number."""
-    real: dict[str, str] = {}
-    for name in names:
-        label, number = shown(name), 1
-        while label in real:
-            label = f"{shown(name)} #{(number := number + 1)}"
-        real[label] = name
-    return real
+    def short_name(self, source: str) -> str:
+        return self.short.get(source) or shown(source)
 
 
 class PageModel:
@@ -45,50 +46,116 @@ class PageModel:
     """
 
     def __init__(self, run: ObservedRun) -> None:
-        self._run, self._lock = run, threading.Lock()
-        self._samples: deque[tuple[float, Stats]] = deque()
+        self._run, self._lock, self._id = run, threading.Lock(), secrets.token_hex(8)
+        self._recent: deque[tuple[float, Stats]] = deque()
         self._real: dict[str, str] = {}
-        self._overview: dict[str, Any] = {}
+        self._sample: _Sample | None = None
 
     def stats(self) -> Stats:
+        """Returns the run's statistics, with the sources under their displayed names."""
+        return self._labelled_stats()[0]
+
+    def _labelled_stats(self) -> tuple[Stats, dict[str, str]]:
         stats = self._run.stats()
-        self._real = real = _real_names(stats.sources)
-        return replace(stats, sources={label: stats.sources[name] for label, name in real.items()})
+        self._real = real = real_names(stats.sources)
+        return replace(stats, sources={label: stats.sources[name] for label, name in real.items()}), real
 
     def _source(self, label: str | None) -> str | None:
-        if label is not None and label not in self._real and label not in self.stats().sources:
-            raise unknown_source(label, self._real)
-        return None if label is None else self._real.get(label, label)
+        if label is None:
+            return None
+        real = self._real if label in self._real else self._labelled_stats()[1]
+        if label not in real:
+            raise unknown_source(label, real)
+        return real[label]
 
-    def state(self, source: str | None) -> dict[str, Any]:
-        """Returns the overview of the run and the params of `source`.
+    def state(self, label: str | None) -> dict[str, Any]:
+        """Returns all that the page shows while the camera `label` is open, or while none is.
 
-        Viewers share one recent sample of the overview.
+        A run's only camera is always open. A camera that the run does not have has no params, so that nothing
+        meant for it can be set for the others.
         """
-        with self._lock:
-            now, samples = time.monotonic(), self._samples
-            if not samples or now - samples[-1][0] > _SAMPLE_SECONDS:
-                while samples and now - samples[0][0] > _RECENT_SECONDS:
-                    samples.popleft()
-                self._overview = self._describe(stats := self.stats(), samples[0][1] if samples else None)
-                samples.append((now, stats))
-            overview = self._overview
-        return overview | {"params": self.controls(source if source in self._real else None)}
+        sample, real = self._latest_sample(), self._real
+        if label is None and len(real) == 1:
+            [label] = real
+        source = None if label is None else real.get(label)
+        is_missing, activity, file = (
+            label is not None and source is None,
+            sample.activity,
+            self._run.settings_file,
+        )
+        unsaved = file.unsaved() if file else ()
+        events = [each for each in activity.events if label is None or each.source == source][:_MOST_EVENTS]
+        return sample.overview | {
+            "camera": label,
+            "params": [] if is_missing else self._params(source, unsaved, sample),
+            "counts": None if source is None else activity.counts.get(source),
+            "events": [
+                {"id": each.id, "source": sample.short_name(each.source), "summary": shown(each.summary)}
+                | {"start": each.start, "end": each.end}
+                | {"has_snapshot": each.snapshot is not None, "has_clip": each.clip is not None}
+                for each in events
+            ]
+            if activity.has_events
+            else None,
+            "file": file
+            and {
+                "name": shown(file.name),
+                "unsaved": [
+                    {"name": name, "source": source and sample.short_name(source)} for name, source in unsaved
+                ],
+            },
+        }
 
-    def _describe(self, stats: Stats, since: Stats | None) -> dict[str, Any]:
+    def _params(self, source: str | None, unsaved: Sequence[Change], sample: _Sample) -> list[dict[str, Any]]:
+        shared = self._run.controls(None)
+        described = []
+        for common, control in zip(
+            shared, shared if source is None else self._run.controls(source), strict=True
+        ):
+            is_own = source in control.differing
+            scopes = (source,) if is_own else (source, None)
+            described.append(
+                _describe_control(control, [sample.short_name(each) for each in control.differing])
+                | {"shared": _editable_value(common), "is_own": is_own}
+                | {"is_unsaved": any(Change(control.name, scope) in unsaved for scope in scopes)}
+            )
+        return described
+
+    def _latest_sample(self) -> _Sample:
+        with self._lock:
+            now, recent = time.monotonic(), self._recent
+            if self._sample is None or now - self._sample.taken_at > _SAMPLE_SECONDS:
+                while recent and now - recent[0][0] > _RECENT_SECONDS:
+                    recent.popleft()
+                (stats, real), activity = self._labelled_stats(), self._run.activity()
+                short = {real[label]: text for label, text in short_names(list(real)).items()}
+                overview = self._describe_run(stats, recent[0][1] if recent else None) | {
+                    "sources": self._describe_sources(stats, real, short),
+                    "disks": [each._asdict() | {"name": shown(each.name)} for each in activity.disks],
+                }
+                self._sample = _Sample(now, overview, activity, short)
+                recent.append((now, stats))
+            return self._sample
+
+    def _describe_run(self, stats: Stats, since: Stats | None) -> dict[str, Any]:
         plan = replace(self._run.plan(), sources=tuple(stats.sources))
         seconds = stats.elapsed - (since.elapsed if since else 0.0)
         shares, limit = busy_shares(stats, since), bottleneck(stats, since)
+        # A first look has no earlier one to compare with, and the whole run's average could be long out of date.
+        rate = (
+            max(0, stats.frames - since.frames) / seconds
+            if since and seconds > 0
+            else sum(each.rate for each in stats.sources.values())
+        )
         return {
+            "run": self._id,
+            "now": time.time(),
+            "condition": _describe_condition(run_condition(stats)),
             "elapsed": stats.elapsed,
             "frames": stats.frames,
             "dropped": stats.dropped,
-            "rate": max(0, stats.frames - (since.frames if since else 0)) / seconds if seconds > 0 else 0,
-            "latency": asdict(stats.latency),
-            "sources": [
-                asdict(each) | {"name": name, "error": each.error and shown(each.error)}
-                for name, each in stats.sources.items()
-            ],
+            "rate": rate,
+            "latency": {key: getattr(stats.latency, key) for key in ("p50", "p90", "p99", "max", "frames")},
             "stages": [
                 asdict(each) | {"name": shown(name), "share": shares[name]}
                 for name, each in stats.stages.items()
@@ -98,13 +165,42 @@ class PageModel:
             "drawing": plan.svg(stats, since=since, across=True),
         }
 
-    def controls(self, source: str | None) -> list[dict[str, Any]]:
-        controls = self._run.controls(self._source(source))
-        return [each._asdict() | {"value": _editable_value(each.value)} for each in controls]
+    def _describe_sources(
+        self, stats: Stats, real: Mapping[str, str], short: Mapping[str, str]
+    ) -> list[dict[str, Any]]:
+        # Cameras are expected to differ in their lines and zones, so those are not pointed out.
+        own = [
+            (each.name, set(each.differing))
+            for each in self._run.controls(None)
+            if each.kind not in _SHAPE_KINDS
+        ]
+        return [
+            _describe_source(source, stats)
+            | {"name": label, "short_name": short[real[label]]}
+            | {"own_params": [name for name, sources in own if real[label] in sources]}
+            for label, source in stats.sources.items()
+        ]
 
-    def adjust(self, values: Mapping[str, Any], source: str | None) -> list[dict[str, Any]]:
-        self._run.adjust(values, self._source(source))
-        return self.controls(source)
+    def controls(self, label: str | None) -> list[dict[str, Any]]:
+        controls = self._run.controls(self._source(label))
+        labels = {name: label for label, name in self._real.items()}
+        return [
+            _describe_control(each, [labels.get(name) or shown(name) for name in each.differing])
+            for each in controls
+        ]
+
+    def adjust(self, values: Mapping[str, Any], label: str | None, keeps_own: bool) -> list[dict[str, Any]]:
+        self._run.adjust(values, self._source(label), keeps_own=keeps_own)
+        return self.controls(label)
+
+    def share(self, names: Sequence[str], label: str | None) -> list[dict[str, Any]]:
+        self._run.share(names, self._source(label))
+        return self.controls(label)
+
+    def settings_file(self) -> SettingsFile:
+        if self._run.settings_file is None:
+            raise GraphError("this run has no file of settings; start it with --config to save them")
+        return self._run.settings_file
 
     def pictures(self, seen: Mapping[str, int | None], width: int) -> list[dict[str, Any]]:
         if seen.keys() - self._real.keys():
@@ -112,18 +208,44 @@ class PageModel:
         labels = {name: label for label, name in self._real.items() if label in seen}
         found = self._run.pictures({name: seen[label] for name, label in labels.items()}, width)
         return [
-            {"source": labels[name], "serial": serial, "jpeg": base64.b64encode(jpeg).decode()}
-            for name, (serial, jpeg) in found.items()
+            each._asdict() | {"source": labels[name], "jpeg": base64.b64encode(each.jpeg).decode()}
+            for name, each in found.items()
         ]
 
 
-def _editable_value(value: Any) -> Any:
-    """Returns a param's value for JSON, which has no infinity, or None if it is too large to edit by hand."""
-    if _number_count(value) > _MOST_CONTROL_VALUES:
+def _describe_condition(condition: Condition) -> dict[str, str]:
+    return condition._asdict() | {"words": shown(condition.words)}
+
+
+def _describe_source(source: SourceStats, stats: Stats) -> dict[str, Any]:
+    fields = "state", "frames", "dropped", "expected", "damaged", "reconnects", "rate", "since"
+    return {name: getattr(source, name) for name in fields} | {
+        "in_state": max(0.0, time.time() - source.since),
+        "error": source.error and shown(source.error),
+        "condition": _describe_condition(source_condition(source, stats)),
+        "recordings": [
+            asdict(each) | {"name": shown(name), "error": each.error and shown(each.error)}
+            for name, each in source.recordings.items()
+        ],
+    }
+
+
+def _describe_control(control: Control, differing: Sequence[str]) -> dict[str, Any]:
+    return control._asdict() | {"value": _editable_value(control), "differing": differing}
+
+
+def _editable_value(control: Control) -> Any:
+    """Returns a param's value for JSON, or None if it is an array that is too large to edit by hand."""
+    if control.kind == "array" and _number_count(control.value) > _MOST_ARRAY_VALUES:
         return None
+    return control.value if control.kind == "text" else _finite(control.value)
+
+
+def _finite(value: Any) -> Any:
+    """Replaces each infinity, which JSON lacks, by the largest number."""
     if isinstance(value, dict):
-        return {name: _editable_value(each) for name, each in value.items()}
-    return list(map(_editable_value, value)) if isinstance(value, list) else np.nan_to_num(value).tolist()
+        return {name: _finite(each) for name, each in value.items()}
+    return list(map(_finite, value)) if isinstance(value, list) else np.nan_to_num(value).tolist()
 
 
 def _number_count(value: Any) -> int:

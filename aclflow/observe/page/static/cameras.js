@@ -1,92 +1,103 @@
-// The grid. One request carries the pictures of all the cameras in view, so any number need one connection.
+// The grid of cameras, or the one camera that is open.
 
-import { $, ask, list, number, rate, repeat, write } from "./common.js";
+import { addressOf } from "./address.js";
+import { $, clock, counted, duration, list, number, rate, showState, some, write } from "./common.js";
+import { screenOf, unwatch, watch } from "./pictures.js";
 
-const MOST_AT_ONCE = 64;
-const WIDTHS = [320, 480, 640, 960, 1280, 1920]; // few, so that viewers share what is encoded
+const LEVELS = ["bad", "warning", "good", "idle"];
+const ALL_IN_VIEW = 4; // So few cameras fit on any screen, and are easier to find if they keep their places.
+const UNKNOWN = { state: "unknown", level: "idle", words: "" };
+const DOWN = ["connecting", "reconnecting", "failed"];
 const grid = $("#cameras");
 const filter = $("#filter");
-const tiles = new Map();
-const inView = new Set();
-let sources = [];
-let width = 0;
+let latest = { sources: [], camera: null, isKnown: true };
 
-// The camera that has been clicked, which is then shown alone.
-export let chosen = null;
+function figuresOf(source) {
+  const figures = [`${rate(source.rate)} frames/s`, `${number(source.dropped)} dropped`];
+  if (source.expected !== null) figures.push(`${number(source.frames)} of ${number(source.expected)}`);
+  if (source.damaged) figures.push(`${number(source.damaged)} damaged`);
+  if (source.reconnects) figures.push(counted(source.reconnects, "reconnect"));
+  return figures.join(" · ");
+}
 
-const watcher = new IntersectionObserver((changes) => {
-  for (const { target, isIntersecting } of changes) isIntersecting ? inView.add(target) : inView.delete(target);
-});
+function problemOf(source) {
+  const isDown = DOWN.includes(source.state) && source.error !== null;
+  const since = isDown ? `Down since ${clock(source.since)} (${duration(Math.max(1, source.in_state))}).` : "";
+  return [since, source.condition.level === "good" ? "" : source.condition.words].filter(Boolean).join(" ");
+}
 
-function choose(name) {
-  chosen = name;
-  showCameras(sources);
-  document.dispatchEvent(new Event("choice"));
+function recordingOf(recordings) {
+  const states = recordings.map((each) => each.state);
+  if (states.includes("paused")) return { state: "recording paused", level: "bad" };
+  const hasError = recordings.some((each) => each.error);
+  if (states.includes("recording")) return { state: "recording", level: hasError ? "warning" : "good" };
+  return { state: "not recording", level: hasError ? "warning" : "idle" };
+}
+
+function showRecording(element, recordings) {
+  element.hidden = !recordings.length;
+  const lost = recordings.reduce((sum, each) => sum + each.lost, 0);
+  const { state, level } = recordingOf(recordings);
+  showState(element, { state: lost ? `${state}, ${counted(lost, "frame")} lost` : state, level });
+  element.title = recordings
+    .map((each) => `${each.name}: ${each.state}, ${counted(each.files, "file")}${each.error ? `. ${each.error}` : ""}`)
+    .join("\n");
+}
+
+function noteOf(source, condition, pictureTime) {
+  if (pictureTime !== null) return condition.level === "good" ? "" : `last picture, ${clock(pictureTime)}`;
+  if (condition.state === "compiling") return "compiling";
+  return source.frames ? "no picture yet" : "no frame yet";
 }
 
 const showTiles = list(grid, $("#camera"), {
   create(element, { name }) {
-    tiles.set(name, { element, serial: null });
-    watcher.observe(element);
-    $(".screen", element).ariaLabel = `Show ${name} alone, or all again`;
-    $(".screen", element).onclick = () => choose(chosen === null && sources.length > 1 ? name : null);
+    element.dataset.name = name;
+    watch(name, $(".screen", element));
   },
   update(element, source) {
-    const wanted = `${source.name} ${source.state}`.toLowerCase().includes(filter.value.toLowerCase());
-    element.hidden = chosen === null ? !wanted : source.name !== chosen;
-    element.dataset.state = $(".state", element).dataset.state = source.state;
-    const counts = [`${rate(source.rate)} frames/s`, `${number(source.dropped)} dropped`];
-    if (source.expected !== null) counts.push(`${number(source.frames)} of ${number(source.expected)}`);
-    if (source.damaged) counts.push(`${number(source.damaged)} damaged`);
-    if (source.reconnects) counts.push(`${number(source.reconnects)} reconnect${source.reconnects > 1 ? "s" : ""}`);
-    write($(".state", element), source.state);
-    write($(".counts", element), counts.join(" · "));
-    write($(".problem", element), source.error ?? "");
-    write($(".note", element), source.frames ? "no picture yet" : "no frame yet");
+    const { camera, isKnown } = latest;
+    const condition = isKnown ? source.condition : UNKNOWN;
+    const wanted = `${source.name} ${condition.state}`.toLowerCase().includes(filter.value.toLowerCase());
+    element.hidden = camera === null ? !wanted : source.name !== camera;
+    Object.assign(element.dataset, { state: condition.state, level: condition.level });
+    const link = Object.assign($(".open", element), { href: addressOf(source.name), hidden: camera !== null });
+    link.ariaLabel = `Open ${source.short_name}`;
+    write($(".name", element), source.short_name);
+    $(".name", element).title = source.name;
+    write($(".full-name", element), camera === null || source.name === source.short_name ? "" : source.name);
+    showState($(".state", element), condition);
+    showRecording($(".recording", element), isKnown ? source.recordings : []);
+    write($(".counts", element), isKnown ? figuresOf(source) : "");
+    write($(".own", element), source.own_params.length ? `own ${some(source.own_params, 2)}` : "");
+    write($(".problem", element), isKnown ? problemOf(source) : "");
+    $(".problem", element).title = $(".problem", element).textContent;
+    write($(".note", element), noteOf(source, condition, screenOf(source.name).time));
   },
-  remove(element, name) {
-    watcher.unobserve(element);
-    inView.delete(element);
-    tiles.delete(name);
-  },
+  remove: (_, name) => unwatch(name),
 });
 
-export function showCameras(latest) {
-  sources = latest;
-  if (!sources.some((source) => source.name === chosen)) chosen = null;
-  showTiles(sources);
-  const count = [...tiles.values()].filter((tile) => !tile.element.hidden).length;
-  grid.dataset.columns = count <= 1 ? 1 : count <= 2 || count === 4 ? 2 : count <= 9 ? 3 : "many";
-  filter.hidden = sources.length <= 9 && !filter.value;
+function tallyOf(sources) {
   const states = new Map();
-  for (const { state } of sources) states.set(state, (states.get(state) ?? 0) + 1);
-  const tally = [...states].map(([state, count]) => `${number(count)} ${state}`).join(", ");
-  write($("#tally"), chosen === null ? tally || "none yet" : "click the picture to see them all");
+  for (const { condition } of sources) states.set(condition.state, (states.get(condition.state) ?? 0) + 1);
+  return [...states].map(([state, count]) => `${number(count)} ${state}`).join(", ") || "none yet";
 }
 
-async function fetchPictures(batch) {
-  const seen = Object.fromEntries(batch.map(([name, tile]) => [name, tile.serial]));
-  const pictures = await ask("pictures", { body: { seen, width } });
-  await Promise.allSettled(
-    pictures.map(async ({ source, serial, jpeg }) => {
-      const tile = tiles.get(source);
-      const picture = Object.assign(new Image(), { alt: "", src: `data:image/jpeg;base64,${jpeg}` });
-      await picture.decode();
-      $("img", tile.element).replaceWith(picture);
-      tile.serial = serial;
-    }),
-  );
+// Updates whichever of `sources`, `camera` (the open one, or null) and `isKnown` (whether the run answers) are given.
+export function showCameras(changes) {
+  const { sources, camera, isKnown } = Object.assign(latest, changes);
+  const rank = (source) => LEVELS.indexOf(source.condition.level);
+  const troubledFirst = [...sources].sort((a, b) => rank(a) - rank(b));
+  showTiles(sources.length > ALL_IN_VIEW ? troubledFirst : sources);
+  const count = grid.querySelectorAll(".camera:not([hidden])").length;
+  const isOpen = camera !== null;
+  grid.dataset.columns = isOpen ? 1 : count <= 2 || count === 4 ? 2 : count <= 9 ? 3 : "many";
+  filter.hidden = isOpen || (sources.length <= 9 && !filter.value);
+  $("#back").hidden = !isOpen || (sources.length === 1 && count === 1);
+  write($("#tally"), isKnown ? tallyOf(troubledFirst) : "unknown");
+  write($("#missing"), isOpen && !count ? `This run has no camera named ${camera}.` : "");
 }
 
-repeat(50, async () => {
-  const shown = [...tiles].filter(([, tile]) => inView.has(tile.element));
-  if (!shown.length) return;
-  const needed = shown[0][1].element.clientWidth * devicePixelRatio;
-  const fitting = WIDTHS.find((each) => each >= needed) ?? WIDTHS.at(-1);
-  if (fitting > width) for (const tile of tiles.values()) tile.serial = null;
-  width = fitting;
-  while (shown.length) await fetchPictures(shown.splice(0, MOST_AT_ONCE));
-});
+export const forgetCameras = () => showTiles([]);
 
-filter.oninput = () => showCameras(sources);
-document.addEventListener("keydown", (event) => event.key === "Escape" && choose(null));
+filter.oninput = () => showCameras({});

@@ -1,79 +1,110 @@
-// A control for each named param. It acts on the chosen camera, or else on all.
+// A control for each named param that is not drawn on the picture.
+// A control is made for one camera or for all, and keeps that scope for life, so a late event cannot go elsewhere.
 
-import { chosen } from "./cameras.js";
-import { $, ask, list, write } from "./common.js";
+import { $, list, some, write } from "./common.js";
+import { change } from "./requests.js";
 
-const unsent = new Map(); // while a slider is dragged, only its latest value waits
-let sending = false;
-
-// It rises with each change, so that an answer from before one does not undo it.
-export let edits = 0;
-
-async function send(element, name, value) {
-  edits += 1;
-  unsent.set(element, { source: chosen, body: { [name]: value } });
-  if (sending) return;
-  sending = true;
-  for (const [control, request] of unsent) {
-    unsent.delete(control);
-    const problem = await ask("params", request).then(() => "", (error) => error.message);
-    write($(".problem", control), problem);
-  }
-  sending = false;
-  edits += 1;
-}
+const INPUT_TYPES = { integer: "number", number: "number", switch: "checkbox", text: "text", array: "text" };
 
 // Where a param has no limit, its slider ends at a round number well past its value.
-function fit(slider, { value, low, high }) {
-  const past = 3 * Math.abs(value) || 1;
+function fit(slider, { value, low, high, kind, step }) {
+  const past = 3 * Math.abs(value) || (kind === "integer" ? 10 : 1);
   const power = 10 ** Math.floor(Math.log10(past));
   const reach = Number((Math.ceil(past / power) * power).toPrecision(1));
-  const min = low ?? (value < 0 ? -reach : 0);
-  const max = high === null || (high > 100 * reach && value) ? reach : high;
-  const fine = 10 ** Math.floor(Math.log10((max - min) / 100));
-  const step = Number.isInteger(value) && max - min > 10 ? 1 : Number(fine.toPrecision(1));
-  Object.assign(slider, { min, max, step });
+  const isFar = (limit) => limit === null || Math.abs(limit) > Math.max(1000, 100 * reach);
+  const min = isFar(low) ? Math.min(value < 0 ? -reach : 0, value) : low;
+  const max = isFar(high) ? Math.max(reach, min + reach) : high;
+  const fine = Number((10 ** Math.floor(Math.log10((max - min) / 100 || 1))).toPrecision(1));
+  const chosen = step ?? (kind === "integer" ? 1 : fine);
+  // A slider steps from its lower end, so an untidy limit would make every position untidy.
+  const tidyMin = step === null ? Number((Math.ceil(min / chosen - 1e-9) * chosen).toPrecision(12)) : min;
+  Object.assign(slider, { min: tidyMin < min ? tidyMin + chosen : tidyMin, max, step: chosen });
+}
+
+function textOf({ kind, value }) {
+  if (value === null) return "too large to edit";
+  return kind === "text" ? value : JSON.stringify(value).replaceAll(",", ", ");
+}
+
+// Returns what has been typed, or throws an error that says what to type instead.
+function typedValue(input, kind) {
+  if (kind === "switch") return input.checked;
+  if (kind === "text") return input.value;
+  if (kind === "array") {
+    try {
+      return JSON.parse(input.value);
+    } catch {
+      throw new Error("type numbers in brackets, as in [1, 2, 3]");
+    }
+  }
+  if (!Number.isFinite(input.valueAsNumber)) throw new Error("type a number");
+  return input.valueAsNumber;
+}
+
+function create(element, { name, kind, scope, ...param }) {
+  const [input, slider] = element.querySelectorAll("input");
+  const report = (problem) => write($(".problem", element), problem && `Not applied: ${problem}`);
+  const send = (value) =>
+    change(element, "params", { query: { source: scope, own: "keep" }, body: { [name]: value } }).then(report);
+  write($(".name", element), name);
+  Object.assign(input, { name, type: INPUT_TYPES[kind], step: param.step ?? (kind === "integer" ? 1 : "any") });
+  input.min = param.step === null ? "" : (param.low ?? "");
+  input.disabled = param.value === null;
+  slider.hidden = input.type !== "number";
+  slider.ariaLabel = name;
+  if (!slider.hidden) fit(slider, { kind, ...param });
+
+  slider.oninput = () => send(Number((input.value = slider.value)));
+  input.oninput = () => (input.dataset.typing = "yes");
+  input.onblur = () => delete input.dataset.typing;
+  input.onkeydown = (event) => {
+    if (event.key !== "Escape" || !input.dataset.typing) return;
+    event.stopPropagation();
+    delete input.dataset.typing;
+    input.value = input.dataset.shown;
+  };
+  input.onchange = () => {
+    if (!input.dataset.typing) return; // Escape has undone it.
+    delete input.dataset.typing;
+    try {
+      send(typedValue(input, kind));
+    } catch (error) {
+      report(error.message);
+    }
+  };
+  $(".share", element).onclick = () => change({}, "share", { query: { source: scope }, body: { names: [name] } }).then(report);
+}
+
+function update(element, param) {
+  const [input, slider] = element.querySelectorAll("input");
+  const { scope, differing } = param;
+  const differs = scope === null ? differing.length > 0 : param.is_own;
+  $(".differs", element).hidden = !differs;
+  const shared = textOf({ kind: param.kind, value: param.shared });
+  write($(".differs span", element), scope === null ? `Not for ${some(differing)}.` : "This camera's own value.");
+  write($(".share", element), scope === null ? "Use it for them too" : `Use the shared ${shared}`);
+  $(".unsaved", element).hidden = !param.is_unsaved;
+  input.dataset.shown = textOf(param);
+  if (input.dataset.typing || slider.matches(":active")) return;
+  if (param.kind === "switch") input.checked = param.value;
+  else if (input.value !== input.dataset.shown) input.value = input.dataset.shown;
+  if (slider.hidden) return;
+  if (param.value > slider.max || param.value < slider.min) fit(slider, param);
+  slider.value = param.value;
 }
 
 const showList = list($("#controls"), $("#control"), {
-  create(element, param) {
-    const [exact, slider] = element.querySelectorAll("input");
-    exact.type = { number: "number", boolean: "checkbox" }[typeof param.value] ?? "text";
-    exact.name = param.name;
-    exact.step = "any";
-    exact.disabled = param.value === null;
-    slider.hidden = exact.type !== "number";
-    slider.ariaLabel = param.name;
-    if (!slider.hidden) fit(slider, param);
-    slider.oninput = () => send(element, param.name, Number((exact.value = slider.value)));
-    exact.oninput = () => (exact.dataset.typing = "yes");
-    exact.onblur = () => delete exact.dataset.typing;
-    exact.onchange = () => {
-      delete exact.dataset.typing;
-      if (exact.type !== "text") return send(element, param.name, exact.type === "number" ? exact.valueAsNumber : exact.checked);
-      try {
-        send(element, param.name, JSON.parse(exact.value));
-      } catch {
-        write($(".problem", element), "use numbers in brackets, as in [1, 2, 3]");
-      }
-    };
-  },
-  update(element, param) {
-    const [exact, slider] = element.querySelectorAll("input");
-    if (exact.dataset.typing || slider.matches(":active")) return;
-    if (exact.type === "checkbox") return void (exact.checked = param.value);
-    const text = exact.disabled ? "too large to edit" : JSON.stringify(param.value).replaceAll(",", ", ");
-    if (exact.value !== text) exact.value = text;
-    if (slider.hidden) return;
-    if (param.value > slider.max || param.value < slider.min) fit(slider, param);
-    slider.value = param.value;
-  },
+  key: ({ scope, name, kind }) => JSON.stringify([scope, name, kind]),
+  create,
+  update,
 });
 
-export function showControls(params, asOf) {
-  $("#params").hidden = !params.length;
-  write($("#scope"), chosen === null ? "all cameras" : `only ${chosen}`);
-  if (asOf === edits && !sending) showList(params);
+// Shows the params of `camera`, or the shared ones if it is null. A run's only camera sets the shared values.
+export function showControls(params, camera, title, isOnlyCamera) {
+  const scoped = params
+    .filter((param) => param.kind in INPUT_TYPES)
+    .map((param) => ({ ...param, scope: isOnlyCamera && !param.is_own ? null : camera }));
+  $("#params").hidden = !scoped.length;
+  write($("#scope"), isOnlyCamera ? "" : camera === null ? "all cameras" : `only ${title}`);
+  showList(scoped);
 }
-
-document.addEventListener("choice", () => (edits += 1));

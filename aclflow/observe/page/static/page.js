@@ -1,74 +1,85 @@
-import { chosen, showCameras } from "./cameras.js";
-import { $, ask, bytes, duration, list, number, rate, repeat, write } from "./common.js";
-import { edits, showControls } from "./controls.js";
+// Polls the run's state, and hands each part of it to the module that shows it.
 
-const HISTORY = 120;
-const latencies = [];
+import { addressOf, openCamera } from "./address.js";
+import { forgetCameras, showCameras } from "./cameras.js";
+import { $, clock, repeat, showState, write } from "./common.js";
+import { showControls } from "./controls.js";
+import { showEvents } from "./events.js";
+import { clearFigures, showFigures } from "./figures.js";
+import { ask, freshness } from "./requests.js";
+import { showSaving } from "./saving.js";
+import { escapeShapes, forgetShapes, showShapes } from "./shapes.js";
 
-const gauges = (container, read) =>
-  list(container, $("#gauge"), {
-    update(element, item) {
-      const [share, amount, detail] = read(item);
-      $("i", element).style.width = `${100 * share}%`;
-      write($(".amount", element), amount);
-      write($(".detail", element), detail);
-    },
-  });
+const POLL_MS = 500;
+const PATIENCE_MS = 2000; // With the time between polls, a run that has stopped answering shows within 3 s.
+let answeredAt = null;
+let asked = 0;
+let shown = 0;
 
-const showStages = gauges($("#stages"), (stage) => [
-  stage.share,
-  `${number(100 * stage.share)}%`,
-  stage.stalled
-    ? `stalled for ${duration(stage.stalled)} · ${number(stage.queued)} frames queued`
-    : `${stage.device} · ${duration(stage.busy)} busy · ${duration(stage.waiting)} waiting`,
-]);
-
-const showDevices = gauges($("#devices"), (device) => [
-  device.bytes_held / (device.peak_bytes || 1),
-  bytes(device.bytes_held),
-  `peak ${bytes(device.peak_bytes)} · ${number(device.launches)} launches`,
-]);
-
-function showLatency(latency) {
-  for (const [name, seconds] of Object.entries(latency)) write($(`#${name}`), duration(seconds));
-  if (latencies.push(latency) > HISTORY) latencies.shift();
-  const top = 1.1 * Math.max(...latencies.map((each) => each.p90)) || 1;
-  const step = HISTORY / Math.max(1, latencies.length - 1);
-  for (const name of ["p50", "p90"]) {
-    const line = latencies.map((each, index) => `L${index * step} ${40 * (1 - each[name] / top)}`).join("");
-    $(`#history-${name}`).setAttribute("d", `M-2 42V${40 * (1 - latencies[0][name] / top)}${line}H122V42z`);
-  }
+function showCondition(condition) {
+  showState($("#link"), condition);
+  document.body.dataset.state = condition.state;
+  $("#trouble").dataset.level = condition.level;
+  write($("#trouble"), condition.level === "good" ? "" : condition.words);
+  document.title = ["bad", "warning"].includes(condition.level) ? `aclflow: ${condition.state}` : "aclflow";
 }
 
-function showLink(state, words) {
-  $("#link").dataset.state = document.body.dataset.state = state;
-  write($("#link"), words);
+function showSilence() {
+  const since = answeredAt === null ? "" : ` since ${clock(answeredAt)}`;
+  const words = `The run has not answered${since}. It has ended, or cannot be reached. This page keeps trying.`;
+  showCondition({ state: "no answer", level: "bad", words });
+  showCameras({ isKnown: false });
+  clearFigures();
+}
+
+function forgetSettings() {
+  showControls([], null);
+  forgetShapes();
+}
+
+// The last run's id is kept for this tab, so that a restart is announced after a reload too.
+function noticeRestart(state) {
+  const last = sessionStorage.getItem("run");
+  if (last === state.run) return;
+  sessionStorage.setItem("run", state.run);
+  if (last === null) return;
+  forgetSettings();
+  forgetCameras();
+  const settings = state.file ? `Its settings are those saved in ${state.file.name}.` : "Earlier changes to its settings are gone.";
+  write($("#restart span"), `This is a new run, which started at ${clock(state.now - state.elapsed)}. Its counts began at zero. ${settings}`);
+  $("#restart").hidden = false;
 }
 
 async function refresh() {
-  const asOf = edits;
-  const state = await ask("state", { source: chosen });
-  if (state.stages.some((stage) => stage.stalled)) showLink("stalled", "a sink is stalled");
-  else showLink("running", "live");
-  write($("#rate"), rate(state.rate));
-  write($("#median"), duration(state.latency.p50));
-  write($("#frames"), number(state.frames));
-  write($("#dropped"), number(state.dropped));
-  write($("#elapsed"), duration(state.elapsed));
-  write($("#bottleneck"), state.bottleneck.words);
-  $("#drawing").src = `data:image/svg+xml,${encodeURIComponent(state.drawing)}`;
-  showCameras(state.sources);
-  showControls(state.params, asOf);
-  showLatency(state.latency);
-  showStages(state.stages);
-  showDevices(state.devices);
+  const [source, isFresh, serial] = [openCamera(), freshness(), (asked += 1)];
+  const timer = setTimeout(() => serial > shown && showSilence(), PATIENCE_MS);
+  const state = await ask("state", { query: { source } }).finally(() => clearTimeout(timer));
+  if (source !== openCamera() || serial < shown) return;
+  [shown, answeredAt] = [serial, Date.now() / 1e3];
+  noticeRestart(state);
+  showCondition(state.condition);
+  showFigures(state);
+  showCameras({ sources: state.sources, camera: state.camera, isKnown: true });
+  showEvents(state.events);
+  if (!isFresh()) return; // It would undo a change that is on its way.
+  const open = state.sources.find((each) => each.name === state.camera);
+  showControls(state.params, state.camera, open?.short_name, Boolean(open) && state.sources.length === 1);
+  showShapes(state.params, state.camera, state.counts);
+  showSaving(state.file);
+  $("#settings").hidden = !state.params.length && state.camera === null;
+  $("#lasting").hidden = !state.params.length;
 }
 
-// A drawing that would have to shrink too far to fit scrolls instead.
-$("#drawing").onload = ({ target }) => (target.style.minWidth = `${0.7 * target.naturalWidth}px`);
+addEventListener("hashchange", () => {
+  forgetSettings();
+  showCameras({ camera: openCamera() });
+  refresh().catch(showSilence);
+});
 
-// A token has become a cookie by now, and should not stay in the address bar.
-history.replaceState(null, "", location.pathname);
-repeat(500, refresh, (error) =>
-  showLink("failed", error.name === "Error" ? error.message : "the run has ended, or cannot be reached"),
-);
+document.addEventListener("keydown", (event) => {
+  if (event.key !== "Escape" || $("#player").open || escapeShapes()) return;
+  if (openCamera() !== null) location.hash = addressOf(null);
+});
+
+$("#restart button").onclick = () => ($("#restart").hidden = true);
+repeat(POLL_MS, refresh, showSilence);
