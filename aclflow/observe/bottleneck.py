@@ -89,11 +89,15 @@ def bottleneck(stats: Stats, since: Stats | None = None) -> Bottleneck:
     name = max(shares, key=shares.__getitem__, default="")
     busy = shares.get(name, 0.0)
     losing = dropped > _FEW_DROPS * frames
+    # Cameras always lose frames while the first one waits for the compiler.
+    is_starting = since is not None and (
+        not since.frames or any(each.compiling for each in since.stages.values())
+    )
     loss = f", and {_share(dropped, dropped + frames):.0%} of the frames are dropped" if losing else ""
     if leaving > _MAJORITY and busy < max(leaving, _SATURATED):
         words = f"The consumer is the bottleneck: results wait to be taken {leaving:.0%} of the time{loss}."
         return Bottleneck("consumer", words, is_trouble=losing)
-    if (lost := _lost_sources(stats)) and (since is not None or not frames):
+    if (lost := _lost_sources(stats)) and (lost.is_trouble or not frames):
         return lost
     active = [source for source in stats.sources.values() if source.state == "running"]
     is_live = bool(stats.sources) and all(source.live for source in active or stats.sources.values())
@@ -123,7 +127,7 @@ def bottleneck(stats: Stats, since: Stats | None = None) -> Bottleneck:
             >= _MANY_STREAMS
         ):
             words += " With so many streams, Python's lock may be the real limit: try more processes (--processes)."
-        return Bottleneck("stage", words, name, is_trouble=losing or is_slow)
+        return Bottleneck("stage", words, name, is_trouble=(losing and not is_starting) or is_slow)
     spare = f", and its busiest stage works {busy:.0%} of the time" if shares else ""
     if is_live and not losing:
         return Bottleneck("source", f"The run keeps up with its sources{spare}.", keeps_up=True)

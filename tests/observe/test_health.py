@@ -305,6 +305,9 @@ def test_a_live_run_that_keeps_up_has_no_ring_and_a_file_no_red_one():
         drawing = plan.svg(replace(live, sources={"a": replace(CAMERA, live=False)}))
         assert "box bottleneck" in drawing and RED not in drawing
     assert RED in plan.svg(replace(live, dropped=10))
+    compiling = replace(record(**{name: StageStats("host", 0, 0, 0, compiling=True)}), frames=0, elapsed=0)
+    assert RED not in plan.svg(replace(live, dropped=10), since=compiling)
+    assert RED in plan.svg(replace(live, sources={"a": replace(CAMERA, state="reconnecting")}))
 
 
 def test_conditions_of_runs_with_several_sources():
