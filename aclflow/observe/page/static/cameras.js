@@ -22,22 +22,26 @@ function figuresOf(source) {
 
 function problemOf(source) {
   const isDown = DOWN.includes(source.state) && source.error !== null;
-  const since = isDown ? `Down since ${clock(source.since)} (${duration(Math.max(1, source.in_state))}).` : "";
-  return [since, source.condition.level === "good" ? "" : source.condition.words].filter(Boolean).join(" ");
+  if (isDown) return `Down since ${clock(source.since)} (${duration(Math.max(1, source.in_state))}): ${source.error}`;
+  if (source.condition.state === "ended") return `It ended at ${clock(source.since)}.`;
+  if (source.condition.level !== "good") return source.condition.words;
+  return source.recordings.find((each) => each.error)?.error ?? "";
 }
 
-function recordingOf(recordings) {
+function recordingOf(recordings, condition) {
   const states = recordings.map((each) => each.state);
   if (states.includes("paused")) return { state: "recording paused", level: "bad" };
   const hasError = recordings.some((each) => each.error);
-  if (states.includes("recording")) return { state: "recording", level: hasError ? "warning" : "good" };
-  return { state: "not recording", level: hasError ? "warning" : "idle" };
+  if (!states.includes("recording")) return { state: "not recording", level: hasError ? "warning" : "idle" };
+  // A silent camera's file is still open, but nothing may be going into it.
+  if (condition.state === "silent") return { state: "recording in doubt", level: "warning" };
+  return { state: "recording", level: hasError ? "warning" : "good" };
 }
 
-function showRecording(element, recordings) {
+function showRecording(element, recordings, condition) {
   element.hidden = !recordings.length;
   const lost = recordings.reduce((sum, each) => sum + each.lost, 0);
-  const { state, level } = recordingOf(recordings);
+  const { state, level } = recordingOf(recordings, condition);
   showState(element, { state: lost ? `${state}, ${counted(lost, "frame")} lost` : state, level });
   element.title = recordings
     .map((each) => `${each.name}: ${each.state}, ${counted(each.files, "file")}${each.error ? `. ${each.error}` : ""}`)
@@ -45,7 +49,7 @@ function showRecording(element, recordings) {
 }
 
 function noteOf(source, condition, pictureTime) {
-  if (pictureTime !== null) return condition.level === "good" ? "" : `last picture, ${clock(pictureTime)}`;
+  if (pictureTime !== null) return condition.state === "running" ? "" : `last picture, ${clock(pictureTime)}`;
   if (condition.state === "compiling") return "compiling";
   return source.frames ? "no picture yet" : "no frame yet";
 }
@@ -67,7 +71,7 @@ const showTiles = list(grid, $("#camera"), {
     $(".name", element).title = source.name;
     write($(".full-name", element), camera === null || source.name === source.short_name ? "" : source.name);
     showState($(".state", element), condition);
-    showRecording($(".recording", element), isKnown ? source.recordings : []);
+    showRecording($(".recording", element), isKnown ? source.recordings : [], condition);
     write($(".counts", element), isKnown ? figuresOf(source) : "");
     write($(".own", element), source.own_params.length ? `own ${some(source.own_params, 2)}` : "");
     write($(".problem", element), isKnown ? problemOf(source) : "");

@@ -11,7 +11,7 @@ const gauges = (container, read) =>
   list(container, $("#gauge"), {
     update(element, item) {
       const { share, amount, detail, isTroubled } = read(item);
-      write($(".name", element), ($(".name", element).title = item.name));
+      write($(".name", element), item.name.replaceAll("+", "+\u200b")); // A long name may wrap between its nodes.
       $("i", element).style.width = `${100 * share}%`;
       write($(".amount", element), amount);
       write($(".detail", element), detail);
