@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -29,7 +30,7 @@ from .messages import Commands, Explanation, Opened, Report, Result, Start
 from .records import SourceRecord, WaitingResult, WorkerHandle
 from .serialization import unpack_error
 from .sinks import CallerSink
-from .totals import Totals
+from .totals import Totals, aged, aged_source
 from .watching import PageReceiver
 
 _log = logging.getLogger("aclflow")
@@ -335,7 +336,7 @@ class Coordinator:
                     self._counters.advance(counter, name, value)
         if report.stats:
             self._totals.add(worker.stats, report.stats, sum(bool(each.sources) for each in self.workers))
-            worker.stats = report.stats
+            worker.stats, worker.reported_at = report.stats, time.perf_counter()
         for serial, latest in report.sources.items():
             if latest and (source := worker.sources.get(serial)):
                 source.latest = latest
@@ -448,10 +449,23 @@ class Coordinator:
         with self._lock:
             return [name for source in self._sources.values() for name in source.latest]
 
-    def stats(self, elapsed: float) -> Stats:
+    def stats(self, elapsed: float, now: float = 0.0) -> Stats:
+        """Returns the run's statistics, given the performance counter's time `now`, or else as they were reported."""
         with self._lock:
-            workers = {each.name: each.stats for each in self.workers if each.stats}
-            sources = {name: s for source in self._sources.values() for name, s in source.stats().items()}
+            # A worker that is finishing its files sends no reports.
+            ages = (
+                {}
+                if self._is_sealed or self.is_stopping
+                else {w: now - w.reported_at for w in self.workers if w.stats}
+            )
+            workers = {
+                each.name: aged(each.stats, ages.get(each, 0.0)) for each in self.workers if each.stats
+            }
+            sources = {
+                name: aged_source(each, ages.get(source.worker, 0.0) if source.worker else 0.0)
+                for source in self._sources.values()
+                for name, each in source.stats().items()
+            }
             sinks = {
                 name: sink.stats(elapsed) for name, sink in zip(self._sink_stages, self.sinks, strict=True)
             }

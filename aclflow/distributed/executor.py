@@ -243,7 +243,8 @@ class DistributedExecutor(Executor):
         self.coordinator.remove_source(name)
 
     def stats(self) -> Stats:
-        return self.coordinator.stats((self._ended or time.perf_counter()) - self._began)
+        now = self._ended or time.perf_counter()
+        return self.coordinator.stats(now - self._began, now)
 
     def _explanation(self) -> Explanation:
         assert self.coordinator.explanation is not None

@@ -36,6 +36,7 @@ class WorkerHandle:
     backlog: int = 1
     log_prefix: str = ""
     stats: Stats | None = None
+    reported_at: float = 0.0  # when those came, on the performance counter
     wanted_pictures: tuple[Mapping[str, int | None], int] | None = None
     wanted_files: list[FileRequest] = field(default_factory=list)
     suspect: SourceRecord | None = None  # the source that is on trial here
@@ -114,7 +115,7 @@ class SourceRecord:
     earlier: Mapping[str, SourceStats] = field(default_factory=dict)  # the counts from its former workers
 
     def __post_init__(self) -> None:
-        self.latest = {self.name: replace(_NO_STATS, state="waiting") if self.can_be_postponed else _NO_STATS}
+        self.latest = {self.name: _entering("waiting" if self.can_be_postponed else "connecting")}
 
     def stats(self) -> dict[str, SourceStats]:
         return {name: self._stats_of(name, each) for name, each in self.latest.items()}
@@ -145,7 +146,7 @@ class SourceRecord:
         worker.sources[self.serial], worker.is_outdated = self, True
         worker.files += self.can_be_postponed
         if not self.moves:
-            self.latest = {self.name: _NO_STATS}
+            self.latest = {self.name: _entering("connecting")}
         worker.wake()
 
     def leave(self) -> None:
@@ -158,10 +159,14 @@ class SourceRecord:
 
     def move(self, serial: int, reason: str) -> None:
         """Takes the source from its worker, to be resumed by another."""
+        age = time.perf_counter() - self.worker.reported_at if self.worker and self.worker.stats else 0.0
         self.leave()
         self.earlier = {name: replace(s, reconnects=s.reconnects + 1) for name, s in self.stats().items()}
         moving = replace(_NO_STATS, state="reconnecting", error=reason)
-        self.latest = {name: replace(moving, expected=each.expected) for name, each in self.latest.items()}
+        self.latest = {
+            name: replace(moving, expected=each.expected, since=_down_since(each, age))
+            for name, each in self.latest.items()
+        }
         self.serial, self.moves, self.first_epochs = serial, self.moves + 1, dict(self.epochs)
 
     def count_loss(self) -> None:
@@ -179,7 +184,17 @@ class SourceRecord:
     def show_failure(self, error: Error) -> None:
         own = self.latest.get(self.name, _NO_STATS)
         if own.state != "failed":
-            self.latest = {**self.latest, self.name: replace(own, state="failed", error=str(error))}
+            failed = replace(own, state="failed", error=str(error), rate=0.0, since=_down_since(own, 0.0))
+            self.latest = {**self.latest, self.name: failed}
+
+
+def _entering(state: str) -> SourceStats:
+    return replace(_NO_STATS, state=state, since=time.time())
+
+
+def _down_since(source: SourceStats, age: float) -> float:
+    """Returns the time of the last frame of a source that is going down, given a report that is `age` seconds old."""
+    return source.since if source.state == "reconnecting" else time.time() - age - source.silent
 
 
 @dataclass(eq=False, slots=True)

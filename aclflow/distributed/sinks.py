@@ -45,7 +45,8 @@ class CallerSink:
         self.writer = SinkWriter(
             node, partial(open_sink, node.operation), self._thread, owner.fail, is_cut_short
         )
-        self._frames, self._busy, self._frame_bytes = 0, 0.0, 1
+        self._frames, self._reported_busy, self._frame_bytes = 0, 0.0, 1
+        self._work: tuple[float, float | None] = 0.0, None  # the seconds of past writes, and this one's start
 
     def put(self, result: WaitingResult, info: FrameInfo, *, is_awaited: bool) -> None:
         self.queued, self._frame_bytes = self.queued + 1, max(1, result.nbytes)
@@ -61,14 +62,15 @@ class CallerSink:
         began, error = time.perf_counter(), None
         # A frame that is not awaited may have been delivered, so it is written even if the run is stopping.
         if not is_awaited or self._owner.is_wanted(result):
+            self._work = (busy := self._work[0]), began
             error = self.writer.write(info)
-            self._frames, self._busy = self._frames + 1, self._busy + time.perf_counter() - began
+            self._frames, self._work = self._frames + 1, (busy + time.perf_counter() - began, None)
         self._owner.on_written(self, result, error, is_awaited=is_awaited)
 
     def stats(self, elapsed: float) -> StageStats:
-        writer = self.writer
-        busy, dropped = self._busy + writer.stalled, 0 if writer.sink is None else writer.sink.dropped
-        queued = 0 if writer.closed.is_set() else self.queued
-        return StageStats(
-            "host", self._frames, busy, max(0.0, elapsed - busy), dropped, queued, writer.stalled
+        now, (busy, began) = time.perf_counter(), self._work
+        # The sink's thread may be about to record that a write ended a moment before `now`.
+        busy = self._reported_busy = max(self._reported_busy, busy + max(0.0, now - (began or now)))
+        return self.writer.stats(
+            now, StageStats("host", self._frames, busy, max(0.0, elapsed - busy)), self.queued
         )

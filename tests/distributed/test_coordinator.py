@@ -1,5 +1,6 @@
 """Which worker gets which source, and who is blamed for a loss. The tests play the workers."""
 
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -129,7 +130,10 @@ def test_crashes_that_are_far_apart_start_no_spare_worker(monkeypatch):
 
 @pytest.mark.parametrize(("seconds", "is_running"), [(5, False), (7 * 24 * 3600, True)])
 def test_a_camera_that_is_down_is_not_blamed_for_workers_lost_weeks_apart(monkeypatch, seconds, is_running):
-    monkeypatch.setattr(records, "time", clock := SimpleNamespace(now=0.0, monotonic=lambda: clock.now))
+    clock = SimpleNamespace(
+        now=0.0, monotonic=lambda: clock.now, time=time.time, perf_counter=time.perf_counter
+    )
+    monkeypatch.setattr(records, "time", clock)
     coordinator = coordinating({"camera": CAMERA})
     coordinator.begin()
     for _ in range(6):
