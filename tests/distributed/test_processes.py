@@ -69,12 +69,14 @@ def until(run, condition):
 @pytest.fixture(autouse=True)
 def nothing_is_left_behind():
     def held():
-        children = [task.read_text().split() for task in Path("/proc/self/task").glob("*/children")]
-        sockets = []
+        children, sockets = [], []
+        for task in Path("/proc/self/task").iterdir():
+            with suppress(OSError):  # The thread may have ended meanwhile.
+                children += (task / "children").read_text().split()
         for each in Path("/proc/self/fd").iterdir():
             with suppress(OSError):
                 sockets += [name] if (name := str(each.readlink())).startswith(("socket", "/memfd")) else []
-        return {*sum(children, []), *sockets, *(t for t in threading.enumerate() if "worker" in t.name)}  # noqa: RUF017
+        return {*children, *sockets, *(t for t in threading.enumerate() if "worker" in t.name)}
 
     before = held()
     yield
