@@ -97,7 +97,7 @@ def parse(words):
             project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
             extras = re.fullmatch(r"\.(?:\[(.+)\])?", what)[1]
             assert not extras or set(extras.split(",")) <= set(project["optional-dependencies"])
-        case ["source", ".venv/bin/activate"]:
+        case ["python", "-m", "venv", ".venv"] | ["source", ".venv/bin/activate"]:
             pass
         case _:
             raise AssertionError(f"nothing checks the command {words}")
