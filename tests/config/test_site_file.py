@@ -307,8 +307,7 @@ def test_the_manual_lists_every_key_and_no_other():
             keys.add(name)
         else:
             keys |= {f"{'cameras.NAME' if table is Camera else name}.{key}" for key in table.model_fields}
-    rows = manual.rows(ROOT / "docs" / "site.md")
-    rows = rows[rows.index(["Key", "Meaning", "Default"]) :]
+    rows = [row for row in manual.rows(ROOT / "docs" / "site-file.md") if len(row) == 3]  # the keys' tables
     assert {key for row in rows for key in re.findall(r"`([\w.]+)`", row[0])} == keys
 
 
