@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ DeviceTensor: TypeAlias = Any  # whatever a backend calls a range of its memory;
 # `auto` takes the lowest rank that works.
 RANK_OPENCL_GPU, RANK_GLES_GPU, RANK_OPENCL_CPU, RANK_NUMPY, RANK_EMULATED = 10, 20, 30, 40, 50
 DISCRETE_OPERATIONS = 6000  # a graphics card has several times the registers of an integrated GPU
-PAGE = 4096
+PAGE = mmap.PAGESIZE  # 16 KiB on the Raspberry Pi 5 and on Apple's processors
 _MAPPED_BYTES = 1 << 17  # Smaller blocks are too many to have a mapping each.
 
 

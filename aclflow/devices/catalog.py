@@ -7,6 +7,7 @@ import re
 import threading
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import TypeAlias
 
 from ..graph.errors import DeviceError, GraphError, brief, one_of, wrap_error
@@ -24,6 +25,11 @@ _ADVICE = {
     "gles": "install your GPU's EGL driver, or Mesa (Debian and Ubuntu: apt install libegl1 libgl1-mesa-dri)",
 }
 _LINKER_ADVICE = "PoCL links each kernel with ld: install binutils and the C library's development files"
+_NO_MODERNGL = (
+    'the Python package moderngl is not installed; add the `gles` extra, as in `pip install ".[gles]"`. '
+    "On Arm Linux that compiles moderngl, which needs a C++ compiler and Python's headers "
+    "(Debian, Ubuntu and Raspberry Pi OS: apt install g++ python3-dev libegl1 libgl1-mesa-dri)"
+)
 _FORKED = (
     "drivers do not work after a fork, and this process was forked from one that had opened a device; "
     "start it with multiprocessing's 'spawn' method, or use device='cpu'"
@@ -137,6 +143,8 @@ def _try_rest(kind: str, *, fresh: bool = False) -> None:
 
 def _of_kind(kind: str, *, fresh: bool = False) -> list[Entry]:
     with _lock:
+        if kind == "gles" and kind not in _entries and find_spec("moderngl") is None:
+            _entries[kind] = [Entry(kind, "", _LAST_RANK, _NO_MODERNGL)]
         if kind not in _entries:
             _entries[kind] = [_entry(kind, each) for each in probe_devices(kind, "best", fresh=fresh)]
         return _entries[kind] or [Entry(kind, "", _LAST_RANK, f"no device was found; {_ADVICE[kind]}")]

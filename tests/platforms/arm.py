@@ -11,13 +11,14 @@ import tempfile
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
 from . import debian
-from .tools import CACHE, REPOSITORY, cached_folder, output_of
+from .tools import CACHE, DATA, REPOSITORY, cached_folder, output_of
 
 PYTHON = "3.13"
 PROCESSOR = "cortex-a76"  # that of the Raspberry Pi 5, and the fast cores of the RK3588
@@ -45,17 +46,8 @@ class Machine(NamedTuple):
 
     def command(self, *arguments):
         """Returns the command that runs a program of the root. The repository and data keep their paths."""
-        kept = [
-            "/dev",
-            "/proc",
-            "/sys",
-            "/etc/passwd",
-            "/etc/hosts",
-            tempfile.gettempdir(),
-            CACHE,
-            REPOSITORY,
-        ]
-        kept += [os.environ.get("ACLFLOW_TEST_DATA", REPOSITORY.parent / "shared" / "data")]
+        kept = ["/dev", "/proc", "/sys", "/etc/passwd", "/etc/hosts"]
+        kept += [tempfile.gettempdir(), CACHE, REPOSITORY, DATA]
         bindings = [f"--bind={path}" for path in kept if Path(path).exists()]
         proot = debian.native_command(self.emulator, "usr/bin/proot")
         qemu = f"--qemu={self.emulator}/usr/bin/qemu-aarch64 -cpu {PROCESSOR}"
@@ -81,9 +73,12 @@ class Machine(NamedTuple):
 
 
 def _requirements():
+    """The versions are those that are installed here, so that results differ only by the processor."""
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
-    # moderngl has no wheel, so it is Debian's.
-    return [line for line in project["dependencies"] if Requirement(line).name != "moderngl"] + _FOR_TESTS
+    there = {"sys_platform": "linux", "platform_machine": "aarch64"}
+    needed = map(Requirement, [*project["dependencies"], *_FOR_TESTS])
+    names = [each.name for each in needed if not each.marker or each.marker.evaluate(there)]
+    return [f"{name}=={version(name)}" for name in names]
 
 
 def _install_wheels(folder):
@@ -117,14 +112,19 @@ def machine():
         emulator = pool.submit(debian.unpacked, "amd64", _EMULATOR)
         wheels = cached_folder("wheels-aarch64", (PYTHON, _requirements()), _install_wheels)
     made = Machine(root.result(), wheels, emulator.result())
+    # aclflow runs from the repository, but asks for the version that is installed.
+    metadata = f"Metadata-Version: 2.1\nName: aclflow\nVersion: {version('aclflow')}\n"
 
     def finish(folder):
         folder.mkdir()
         (CACHE / "home").mkdir(exist_ok=True)
+        (wheels / "aclflow.dist-info").mkdir(exist_ok=True)
+        (wheels / "aclflow.dist-info" / "METADATA").write_text(metadata)
         output_of(made.command("/usr/sbin/ldconfig"), env=made.environment(), cwd=CACHE)
         _compile(made.emulator, made.root / f"usr/lib/python{PYTHON}", made.wheels)
 
-    cached_folder("finished", [(folder / ".complete").stat().st_mtime_ns for folder in made], finish)
+    times = [(folder / ".complete").stat().st_mtime_ns for folder in made]
+    cached_folder("finished", (times, metadata), finish)
     _compile(made.emulator, REPOSITORY / "aclflow", REPOSITORY / "tests")
     return made
 

@@ -1,6 +1,7 @@
 """What the checks share: their result, the cache folder, and running a program."""
 
 import hashlib
+import os
 import shlex
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from filelock import FileLock
 
 REPOSITORY = Path(__file__).parents[2]
 CACHE = platformdirs.user_cache_path("aclflow-platforms")
+DATA = Path(os.environ.get("ACLFLOW_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
 
 
 class Row(NamedTuple):
