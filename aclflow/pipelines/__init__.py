@@ -36,10 +36,14 @@ def motion(
     ignore: Polygons | Param | None = None,
     shadows: bool = True,
 ) -> dict[str, Stream]:
-    """Boxes round what moves in front of a fixed camera.
+    """Detects motion in front of a fixed camera, and draws a box around each moving object. Returns `video` and
+    `boxes`.
 
-    `ignore` is a polygon or a list of polygons in which nothing is reported. A point is `(x, y)` in fractions of the
-    frame. `shadows=False` leaves out moving shadows, as in `foreground`.
+    - `threshold` is the difference from the background, in 8-bit levels, above which something counts as an object.
+    - `min_area` is the area in pixels of the smallest object to report.
+    - `ignore` is a polygon or a list of polygons in which nothing is reported. Each point is `(x, y)` in fractions of
+      the frame's size.
+    - `shadows=False` excludes moving shadows, as in `foreground`.
     """
     moving = n.foreground(frames, threshold, ignore=ignore, frame=frames, shadows=shadows)
     boxes = n.blobs(moving, min_area=min_area, capacity=256)
@@ -49,17 +53,23 @@ def motion(
 def edges(
     frames: Stream, low: float | Param = 50, high: float | Param = 150, size: int = 5
 ) -> dict[str, Stream]:
-    """Finds edges with Canny's method, after a Gaussian blur over `size` pixels."""
+    """Finds edges with Canny's method, after a Gaussian blur over `size` pixels. Returns them as `video`.
+
+    `low` and `high` are the thresholds of `canny`.
+    """
     return {"video": n.canny(n.gaussian(n.convert(frames, "gray", bits=8), size=size), low=low, high=high)}
 
 
 def flow(
     frames: Stream, quality: float | Param = 0.001, min_distance: float | Param = 10, capacity: int = 500
 ) -> dict[str, Stream]:
-    """Tracks corners from each frame to the next. Each of `points` is the new position of that one of `origins`.
+    """Tracks corners from each frame to the next with optical flow. Returns `video`, `origins` and `points`.
 
-    As in OpenCV, a change of exposure can look like motion in areas with little texture. A higher `quality`
-    leaves out the corners there.
+    `origins` are the corners in the previous frame, and `points` are their new positions, in the same order. `quality`,
+    `min_distance` and `capacity` are passed to `harris_corners`.
+
+    As in OpenCV, a change of exposure can look like motion in areas with little texture. Raise `quality` to leave out
+    the corners in such areas.
     """
     now = n.convert(frames, "gray", bits=8)
     before = n.previous(now)
@@ -71,7 +81,11 @@ def flow(
 def stabilize(
     frames: Stream, smoothing: float | Param = 0.95, limit: float | Param = 0.1
 ) -> dict[str, Stream]:
-    """Removes the camera's shake from the video. `motion` is the 2x3 matrix from the previous frame to this one."""
+    """Removes camera shake from a video. Returns `video` and `motion`.
+
+    `motion` is the 2x3 matrix from the previous frame to the current one. `smoothing` and `limit` are passed to
+    `steady_motion`.
+    """
     gray = n.convert(frames, "gray", bits=8)
     # Tracking only the detail keeps a change of exposure from passing for motion.
     now = n.add_weighted(gray, n.box(gray, 31), alpha=4, beta=-4, offset=128)
@@ -102,12 +116,18 @@ def detect(
     float16: bool = False,
     providers: Providers = None,
 ) -> dict[str, Stream]:
-    """Finds objects with a detector, and draws boxes round them.
+    """Finds objects with a detection model, and draws a box around each one. Returns `video` and `boxes`.
 
-    `model` is an ONNX file, an `hf://owner/name` address or an `aclflow.Model`. A model whose kind is uncertain is
-    refused. Preprocessing and class names that you do not give come from the model's metadata or the files beside
-    it, and a warning lists what had to be assumed. `float16` and `providers` are as for `onnx`.
-    [Networks](networks.md#built-in-pipelines) has the details.
+    - `model` is an ONNX file, an `hf://owner/name` address or an `aclflow.Model`. A model is rejected if aclflow cannot
+      tell what kind it is.
+    - `labels` is a list of class names, or the path of a file that contains them.
+    - `threshold`, `max_overlap`, `layout` and `priors` control how the outputs are decoded, as for `detections`.
+    - `width`, `height`, `mean`, `std`, `fit`, `format` and `antialias` control the preprocessing, as for `letterbox`.
+    - `float16` and `providers` are the same as for `onnx`.
+
+    Any preprocessing settings and class names that you do not pass are read from the model's metadata or from the files
+    next to it. A warning lists the values that had to be assumed. See
+    [Run a detector or another model on video](detection.md) for details.
     """
     check.number("threshold", threshold, 0, 1)
     given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
@@ -136,10 +156,11 @@ def classify(
     float16: bool = False,
     providers: Providers = None,
 ) -> dict[str, Stream]:
-    """Classifies each frame.
+    """Classifies each frame. Returns `video`, `classes` and `scores`, and also `labels` if the classes have names.
 
-    It gives the `top` `classes`, best first, with their `scores` and, if they have names, their `labels`.
-    The other arguments are as for `detect`. A model that is not a classifier is refused.
+    The results list the `top` best classes, best first. `softmax` says whether to convert the model's output from
+    logits to probabilities, and by default this is decided from the model. The other arguments are the same as for
+    `detect`. A model that is not a classifier is rejected.
     """
     given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
     net = ImageModel(
@@ -183,11 +204,16 @@ def embed(
     float16: bool = False,
     providers: Providers = None,
 ) -> dict[str, Stream]:
-    """Gives the `embedding` of each frame, which is a vector, or with `boxes` a row for the contents of each box.
+    """Computes a feature vector for each frame, or for each box in it. Returns `video` and `embedding`.
 
-    It is the model's `output`, by default the one that is named as an embedding or is pooled. Of a sequence of
-    tokens the first is taken, and of a map of features the mean. `normalize` scales it to a length of 1, so that a
-    dot product is a cosine. `video` shows the frames, with any boxes. The other arguments are as for `detect`.
+    - `boxes` is a stream of boxes. If you pass it, `embedding` has one row for the contents of each box, and `video`
+      shows the boxes on the frames.
+    - `output` is the name of the model's output to use. The default is the output that is pooled or is named as an
+      embedding. If the output is a sequence of tokens, the first token is used. If it is a feature map, its mean is
+      used.
+    - `normalize` scales each vector to a length of 1, so that a dot product is the cosine similarity.
+
+    The other arguments are the same as for `detect`.
     """
     given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
     net = ImageModel(model, "embed", given | {"antialias": antialias}, float16=float16, providers=providers)

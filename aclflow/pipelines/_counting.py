@@ -107,30 +107,35 @@ def count(
     float16: bool = False,
     providers: Providers = None,
 ) -> dict[str, Stream]:
-    """Detects and tracks objects, and counts those that cross lines and those that are in zones.
+    """Detects and tracks objects, and counts those that cross lines and those that are inside zones.
 
-    `lines` maps names to two points, and `zones` maps names to polygons. A point is `(x, y)` in fractions of the frame.
-    Each mapping may be a `Param`, whose names and points may differ for each camera and change during a run. A single
-    `line` is named "line", and a single `zone` "zone". `classes` has the names or numbers of those to count.
-
-    | Stream | On each frame |
+    | Result | Value on each frame |
     |---|---|
-    | `video` | The frame, with the boxes, lines, zones and counts |
+    | `video` | The frame, with the boxes, lines, zones and counts drawn on it |
     | `boxes` | The boxes of the confirmed tracks |
     | `crossings` | A list of `{"line", "track_id", "class", "direction"}`, as for `n.crossings` |
     | `inside` | A list of `{"zone", "track_id", "class", "seconds"}`, as for `n.dwell` |
     | `counts` | `{"lines": {name: {"in": n, "out": n}}, "zones": {name: n}}` |
 
-    "in" is direction 1, which is down the picture for a line that is drawn from left to right. A line's totals belong
-    to its camera and its name, so they outlast a reconnect and a change of points. A zone counts those now in it.
+    "in" is direction 1, which means down the image for a line that is drawn from left to right. A line's totals are
+    kept for each camera under the line's name, so they survive a reconnect or a change of points. A zone's count is the
+    number of objects that are in it now.
 
-    Boxes that score from `weak_threshold` up to `threshold` keep a track's id, and are neither drawn nor counted.
-    Boxes of fewer than `min_area` pixels are left out. So is a box whose intersection over union with a stronger one of
-    any counted class is above `duplicate_overlap`. `min_hits` and `patience` are as for `n.track`.
+    - `lines` maps names to pairs of points, and `zones` maps names to polygons. Each point is `(x, y)` in fractions of
+      the frame's size. Either mapping may be a `Param`, whose names and points can differ between cameras and change
+      during a run.
+    - `line` is a single line, which is named "line". `zone` is a single zone, which is named "zone".
+    - `classes` lists the names or numbers of the classes to count.
+    - `threshold` is the score that a box needs in order to be drawn and counted. A box that scores from
+      `weak_threshold` up to `threshold` only keeps its track alive.
+    - `min_area` is the area in pixels of the smallest box to keep.
+    - `duplicate_overlap` removes a box if its intersection over union with a higher-scoring box of any counted class is
+      above this value.
+    - `min_hits` and `patience` are the same as for `n.track`. The other arguments are the same as for `detect`.
 
-    With `model="motion"` it needs no model, and counts whatever moves in front of a fixed camera, as the class
-    "motion". `motion_threshold` is then the threshold of `n.foreground`, and `min_area` defaults to 200. The other
-    arguments are as for `detect`. [Analytics](analytics.md) has examples.
+    With `model="motion"`, the pipeline needs no model. It counts anything that moves in front of a fixed camera, as the
+    class "motion". `motion_threshold` is then the threshold of `n.foreground`, and `min_area` defaults to 200. See
+    [Count objects at lines and in zones](analytics.md) for examples.
     """
     all_lines, all_zones = _shapes("line", line, lines), _shapes("zone", zone, zones)
     check.number("threshold", threshold, 0, 1)

@@ -86,10 +86,10 @@ def segment(
     float16: bool = False,
     providers: Providers = None,
 ) -> dict[str, Stream]:
-    """Finds each object's mask with a YOLO segmentation model, and draws it with its box.
+    """Finds each object's mask with a YOLO segmentation model, and draws it. Returns `video`, `boxes` and `masks`.
 
-    `masks` has one for each of `boxes`, as `instance_masks` gives them. The arguments are those of `detect`.
-    A model of another kind is refused.
+    `masks` has one mask for each box, as returned by `instance_masks`. The arguments are the same as for `detect`. Any
+    other kind of model is rejected.
     """
     check.number("threshold", threshold, 0, 1)
     given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}
@@ -130,10 +130,11 @@ def pose(
     float16: bool = False,
     providers: Providers = None,
 ) -> dict[str, Stream]:
-    """Finds each object's keypoints with a YOLO pose model, and draws its skeleton and its box.
+    """Finds each object's keypoints with a YOLO pose model, and draws them. Returns `video`, `boxes` and `keypoints`.
 
-    `keypoints` has a row for each of `boxes`. That and `kpt_shape` are as for the node `keypoints`, and the other
-    arguments are those of `detect`. A model of another kind is refused.
+    `keypoints` has one row for each box, as returned by `n.keypoints`, which also explains `kpt_shape`. `video` shows
+    each object's skeleton and box. The other arguments are the same as for `detect`. Any other kind of model is
+    rejected.
     """
     check.number("threshold", threshold, 0, 1)
     given = {"width": width, "height": height, "mean": mean, "std": std, "fit": fit, "format": format}

@@ -126,24 +126,27 @@ def filter_boxes(
     frame: Stream | None = None,
     device: str | None = None,
 ) -> Stream:
-    """Keeps the `DETECTION`s that pass every test that is given, in their order.
+    """Keeps the `DETECTION` boxes that pass all the tests that you specify, in their original order.
 
-    A box passes if its `idx_class` is among `classes`, its score is at least `min_score`, its width times its height
-    is at least `min_area` pixels, and its place is `inside` one polygon and `outside` another. With `tracked`, it must
-    also have a `track_id` other than -1. A box's place is the middle of its lower edge, and a place on a polygon's
-    outline is in that polygon.
+    - `classes`: the box's `idx_class` must be one of these.
+    - `min_score`: its score must be at least this.
+    - `min_area`: its width times its height must be at least this many pixels.
+    - `inside`: its position must be in this polygon, or in at least one of a list of polygons.
+    - `outside`: its position must not be in this polygon, or in any of a list of polygons.
+    - `tracked`: if true, its `track_id` must not be -1.
+    - `max_overlap`: removes duplicates, such as a car that is also detected as a truck. Among the boxes that pass the
+      other tests, a box is removed if its intersection over union with a higher-scoring box of any class is above this
+      value. This test accepts up to 2,048 boxes.
 
-    A polygon is a list of 3 to 512 points `(x, y)` in pixels, and may be concave. The frame's bottom edge is at
-    `y = height`. With `frame=frames` the points are fractions of that stream's size, and the place of a box that sticks
-    out of the frame is moved onto its edge. `inside` and `outside` may also be lists of polygons, of 512 points in
-    all: a place must then be in one of `inside`, and in none of `outside`. Any of the tests may be a `Param`, and the
-    number of its classes, points or polygons may change.
+    The position of a box is the midpoint of its bottom edge. A position on a polygon's outline counts as inside.
 
-    `max_overlap` removes duplicates, such as a car that is also detected as a truck. Of the boxes that pass the other
-    tests, one is left out if its intersection over union with any stronger one, of any class, is above `max_overlap`.
-    It takes up to 2,048 boxes.
+    A polygon is a list of 3 to 512 points `(x, y)`, and may be concave. A list of polygons may have 512 points in
+    total. Points are in pixels, and the bottom edge of the frame is at `y = height`. With `frame=frames`, points are
+    fractions of that stream's size instead, and a position that is outside the frame is moved onto the frame's edge.
 
-    Accuracy: agrees with `cv2.pointPolygonTest`, except for places within a rounding of float32 from an edge.
+    Any test except `tracked` may be a `Param`, and its number of classes, points or polygons may change during a run.
+
+    Accuracy: agrees with `cv2.pointPolygonTest`, except for positions within float32 rounding error of an edge.
     """
     given: dict[str, object] = {
         "CLASS": classes,

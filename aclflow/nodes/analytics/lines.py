@@ -104,23 +104,25 @@ def _start() -> Step:
 def crossings(
     tracks: Stream, line: Points, *, frame: Stream | None = None, margin: Number = MARGIN
 ) -> Stream:
-    """Gives a record of `track_id`, `idx_class` and `direction` for each track that crosses `line` on this frame.
+    """Reports the tracks that cross a line on this frame, as records of `track_id`, `idx_class` and `direction`.
 
-    `tracks` comes from `track`, and boxes whose id is -1 are ignored. A box's place is the middle of its lower edge.
-    `line` is two points `(x, y)` in pixels, or with `frame=frames` in fractions of that stream's size. It may be a
-    `Param`, and moving it counts nobody.
+    `tracks` is the result of `track`. Boxes whose id is -1 are ignored, and the position of a box is the midpoint of
+    its bottom edge. `line` is two points `(x, y)` in pixels, or with `frame=frames` in fractions of that stream's size.
+    `line` may be a `Param`, and moving the line does not cause any crossings.
 
-    `direction` is 1 for a crossing from left to right, as seen by someone who looks along the line from its first
-    point to its second, and -1 the other way. So for a line that is drawn from left to right, 1 is down the picture.
+    Imagine looking along the line from its first point to its second. `direction` is 1 for a crossing from your left to
+    your right, and -1 for the opposite. For a line that is drawn from left to right, 1 therefore means down the image.
     Swap the points to swap the directions.
 
-    A crossing is reported on the first frame that has the place on the other side, even if the track was unseen for
-    a while before it. Passing beyond the line's ends does not count. After a crossing, a track must get clear of the
-    line before it is counted again, so someone who lingers on the line is counted once. Clear means further than
-    `margin` times the longer side of the box, and at least 5 pixels unless `margin` is 0. Someone who turns back
-    without getting clear is counted on getting clear of the line on the side where they began.
+    A crossing is reported on the first frame in which the position is on the other side, even if the track was not seen
+    for a while before that. Passing beyond either end of the line does not count.
 
-    A track is forgotten at a discontinuity, and once 1,800 frames have come without it.
+    After a crossing, a track must move clear of the line before it can be counted again, so a person who lingers on the
+    line is counted once. "Clear" means farther away than `margin` times the longer side of the box, and at least 5
+    pixels away unless `margin` is 0. If the person turns back without moving clear, the return is counted when they
+    move clear of the line on their original side.
+
+    A track is forgotten at a discontinuity, or after it has been absent for 1,800 frames.
     """
     check.number("margin", margin, 0, 10)
     line = checked_line("line", line, fractions=frame is not None)

@@ -104,17 +104,20 @@ def _start() -> Step:
 
 @node
 def dwell(tracks: Stream, polygon: Points, *, frame: Stream | None = None, margin: Number = MARGIN) -> Stream:
-    """Gives a record of `track_id`, `idx_class` and `seconds` for each track that is now inside `polygon`.
+    """Reports the tracks that are now inside a polygon, as records of `track_id`, `idx_class` and `seconds`.
 
-    `tracks` comes from `track`, and boxes whose id is -1 are ignored. A box is inside if the middle of its lower edge
-    is in the polygon or on its outline. `polygon` is as for `filter_boxes`, and may be a `Param`.
+    `tracks` is the result of `track`, and boxes whose id is -1 are ignored. A box is inside if the midpoint of its
+    bottom edge is in the polygon or on its outline. `polygon` and `frame` are the same as for `filter_boxes`, and
+    `polygon` may be a `Param`.
 
-    `seconds` is the time since the track entered, by the frames' own times, so it starts at 0. A track has no record
-    on a frame where it is unseen or outside, but neither a missed detection nor jitter at the edge restarts its time.
-    A visit ends once the track has been outside for a second, or is clear of the polygon. Clear means further than
-    `margin` times the longer side of the box, and at least 5 pixels unless `margin` is 0.
+    `seconds` is the time since the track entered, measured by the frames' timestamps, so it starts at 0. A track has no
+    record on a frame in which it is not seen or is outside. However, a missed detection or jitter at the edge does not
+    reset its time.
 
-    A track is forgotten at a discontinuity, and once 1,800 frames have come without it.
+    A visit ends when the track has been outside for one second, or has moved clear of the polygon. "Clear" means
+    farther away than `margin` times the longer side of the box, and at least 5 pixels away unless `margin` is 0.
+
+    A track is forgotten at a discontinuity, or after it has been absent for 1,800 frames.
     """
     check.number("margin", margin, 0, 10)
     polygon = checked_polygon("polygon", polygon, fractions=frame is not None)

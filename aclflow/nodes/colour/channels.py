@@ -64,12 +64,14 @@ def _extracted(image: Tensor, channel: str | int) -> Tensor:
 
 @node
 def extract_channel(s: Stream, channel: str | int, *, device: str | None = None) -> Stream:
-    """Extracts one channel as a gray image, by its letter in the format ("r", "a", "u", "h", ...) or by its index.
+    """Extracts one channel of an image as a gray image.
 
-    "y", "u" and "v" give the samples of YUV as they are stored, so subsampled chroma keeps its smaller size,
-    video keeps its depth and is not tone-mapped, and a plane is read in place by whatever follows. "r", "g" and
-    "b" also work on YUV and Bayer images, which are converted first. Indices count Y, U, V for YUV, but R, G, B
-    for video and Bayer.
+    `channel` is the channel's letter in the format ("r", "a", "u", "h" and so on) or its index. Indices follow the
+    order Y, U, V for a YUV image, but R, G, B for video and Bayer images.
+
+    "y", "u" and "v" return the YUV samples as they are stored. Subsampled chroma therefore keeps its smaller size, and
+    video keeps its bit depth and is not tone-mapped. Later nodes read a plane in place, without a copy. "r", "g" and
+    "b" also work on YUV and Bayer images, which are converted first.
 
     Accuracy: exact, and equals `cv2.extractChannel`.
     """
@@ -126,12 +128,13 @@ def combine_channels(
     full_range: bool | None = None,
     device: str | None = None,
 ) -> Stream:
-    """Combines gray images of one type into one image. It is the reverse of `extract_channel`.
+    """Combines gray images of the same type into one image. This is the reverse of `extract_channel`.
 
-    They come in the order of the format's name (`bgr`: blue first), and for YUV as Y, U, V, with chroma at
-    the size that the format stores. With no `format`, three are RGB and four RGBA. One channel with a Bayer
-    format is taken as that mosaic. `bits`, `matrix` and `full_range` state what the samples already are,
-    as they do for `frames`; nothing is converted.
+    Pass the channels in the order of the format's name, so blue comes first for `bgr`. For a YUV format, pass Y, U and
+    V, with the chroma channels at the size that the format stores. Without a `format`, three channels make RGB and four
+    make RGBA. A single channel with a Bayer format is treated as that Bayer mosaic.
+
+    `bits`, `matrix` and `full_range` describe the existing samples, as they do for `frames`. Nothing is converted.
 
     Accuracy: exact, and equals `cv2.merge`.
     """

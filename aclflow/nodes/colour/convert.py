@@ -26,22 +26,27 @@ def convert(
 ) -> Stream:
     """Converts an image to another pixel format, bit depth, colour matrix or range.
 
-    The formats are `gray`, `rgb`, `bgr`, `rgba`, `bgra`; `hsv`; planar `i420`, `i422`, `i444`; `nv12`,
-    `nv21`, `p010` (10-bit NV12 in the high bits of uint16); packed `yuv444`, `yuyv`, `uyvy`; and
-    `bayer_rggb`, `bayer_bggr`, `bayer_grbg`, `bayer_gbrg`, named by their top-left cell. Any becomes any
-    other. Hue is 0 to 179 in uint8; in floats it is in degrees, and saturation is 0 to 1.
+    Any of these formats can be converted to any other:
 
-    `bits` (8 to 16) rescales so that white stays white, and gives uint8 for 8, else uint16. `matrix`
-    (`bt601`, `bt709`, `bt2020`, `smpte240m` or `fcc`) and `full_range` are for a YUV `format`. What is
-    not asked for stays as it is, and YUV made from anything else is limited-range BT.601.
+    - `gray`, `rgb`, `bgr`, `rgba` and `bgra`.
+    - `hsv`. Hue runs from 0 to 179 in uint8. In floats, hue is in degrees and saturation runs from 0 to 1.
+    - Planar YUV: `i420`, `i422` and `i444`.
+    - Semi-planar YUV: `nv12`, `nv21` and `p010`, which is 10-bit NV12 in the high bits of uint16.
+    - Packed YUV: `yuv444`, `yuyv` and `uyvy`.
+    - Bayer: `bayer_rggb`, `bayer_bggr`, `bayer_grbg` and `bayer_gbrg`, each named after its top-left cell.
 
-    Colour video gives 8 bits unless `bits` asks for more, so `bits=16` gives all of a 10-bit file. `rgba`
-    gives a video's alpha. HDR and wide-gamut video is tone-mapped to BT.709, at any depth.
+    `bits` is the new bit depth, from 8 to 16. Values are rescaled so that white stays white, and the result is uint8
+    for 8 bits and uint16 otherwise. `matrix` (`bt601`, `bt709`, `bt2020`, `smpte240m` or `fcc`) and `full_range` apply
+    when `format` is YUV. A property that you do not specify stays unchanged. YUV that is converted from another kind of
+    format defaults to limited-range BT.601.
 
-    Accuracy: equals `cv2.cvtColor` for integers, except that it is within 1 from HSV (where OpenCV's
-    vector code truncates), stretches gray from limited-range YUV to full range, and
-    interpolates mosaics under 3 pixels a side; other matrices, ranges and depths are within 1 of their
-    standards' formulas.
+    Colour video is converted to 8 bits unless `bits` asks for more, so pass `bits=16` to keep the full precision of a
+    10-bit file. Convert to `rgba` to get a video's alpha channel. HDR and wide-gamut video is tone-mapped to BT.709 at
+    every bit depth.
+
+    Accuracy: equals `cv2.cvtColor` for integers, with three exceptions. Conversion from HSV is within 1, because
+    OpenCV's vector code truncates. Gray from limited-range YUV is stretched to the full range. Bayer images with a side
+    under 3 pixels are interpolated. Other matrices, ranges and depths are within 1 of the formulas in their standards.
     """
     coding = check_coding(format, bits, matrix, full_range)
     if format is None and bits is None:

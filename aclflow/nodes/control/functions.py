@@ -81,17 +81,23 @@ def map(
     batch: int | None = None,
     outputs: int | None = None,
 ) -> Stream | tuple[Stream, ...]:
-    """Calls `fn` with each frame's values, which are read-only. Results keep their order.
+    """Calls your function `fn` with each frame's values of `streams`, and returns a stream of its results.
 
-    A plain function runs on `workers` threads, and an async one on the caller's loop, `workers` at a time.
-    With `on_error="skip"`, a failure is logged and skips the frame. An image that it returns has the
-    format of its first input if the channels agree, unless `format` says otherwise.
+    The values that `fn` receives are read-only. Results stay in the order of their frames.
 
-    With `batch=8`, `fn` gets a list for each stream, of up to eight frames that are waiting, from any sources, and
-    returns a list with a result for each. It never waits for a batch to fill. If such a call raises, each of its frames
-    is tried again alone. With `outputs=2`, each frame's result is a tuple of two, and so is the value of this call.
-    In place of the list, `fn` may return an array or a tensor with a row for each frame, or with `outputs` a tuple
-    of those.
+    - `workers` is the maximum number of calls at once. An ordinary function runs on that many threads, and an async
+      function runs on the caller's event loop.
+    - `on_error="skip"` logs an exception from `fn` and skips that frame, instead of raising an error.
+    - `format` is the pixel format of an image that `fn` returns. It defaults to the format of the first input, if both
+      have the same number of channels.
+    - `batch` is the maximum number of frames in one call. `fn` then receives a list for each stream, and returns a list
+      with one result per frame. A batch contains frames that are already waiting, from any sources, and the run never
+      waits for it to fill. If the call raises an exception, each frame is retried alone.
+    - `outputs` is the number of results per frame. With `outputs=2`, each frame's result is a pair, and `map` returns
+      two streams.
+
+    With `batch`, `fn` may return an array or a tensor with one row per frame instead of a list. With `outputs` as well,
+    it may return a tuple of such arrays.
     """
     check.function("fn", fn)
     workers = check.fixed("workers", workers, 1, _MAX_COUNT)
@@ -111,9 +117,11 @@ def stateful(
     on_error: str = "raise",
     format: str | None = None,
 ) -> Stream:
-    """Like `map`, with a callable that `factory` makes for each source and that is called in order.
+    """Works like `map`, but gives each source its own callable, which can keep state between frames.
 
-    With `restart=True` a new one is made after each discontinuity.
+    `factory` is called with no arguments to create the callable for each source, so it can be a class. The callable
+    receives that source's frames in order. With `restart=True`, a new callable is created after each discontinuity.
+    `on_error` and `format` are the same as for `map`.
     """
     check.function("factory", factory)
     if _needs_arguments(factory):

@@ -37,9 +37,10 @@ def _is_true(_: FrameInfo, condition: Datum) -> Datum | None:
 
 @node
 def when(condition: Stream | Param, s: Stream) -> Stream:
-    """Passes `s` on frames where `condition` is true, non-zero or non-empty. On others, its readers are skipped.
+    """Passes `s` on when `condition` is true, non-zero or non-empty, and skips it on other frames.
 
-    To compare a number with a level, use `threshold(number, level)` as the condition.
+    Nodes that read a skipped value are skipped too. To compare a number with a level, use `threshold(number, level)` as
+    the condition.
     """
     s = check.stream(s, "s")
     if isinstance(condition, Param):
@@ -72,11 +73,13 @@ def _by_time() -> ControlFunction:
 
 @node
 def every(s: Stream, k: int | Param | None = None, *, seconds: float | Param | None = None) -> Stream:
-    """Passes the first of every `k` values of `s`, or the first in every so many `seconds`, and skips the rest.
+    """Passes on the first of every `k` values of `s`, or the first value in each period of `seconds`.
 
-    Seconds are those of the frames' own times. Each source counts them from its first value, and again from a
-    discontinuity, so they do not drift. A pause is not made up for. To thin a video before it is even decoded,
-    give `video` an `fps`.
+    The other values are skipped. `seconds` is measured by the frames' timestamps. Each source's periods are counted
+    from its first value, and again from each discontinuity, so they do not drift. After a pause, the node does not pass
+    extra values to catch up.
+
+    To reduce a video's frame rate before it is decoded, pass `fps` to `video` instead.
     """
     if k is None and seconds is not None:
         check.number("seconds", seconds, 0, math.inf)
@@ -102,9 +105,10 @@ def every(s: Stream, k: int | Param | None = None, *, seconds: float | Param | N
 
 @node
 def otherwise(s: Stream, default: Any) -> Stream:
-    """Gives `s`, or `default` where `s` is skipped. The default may be a value, a `Param` or another stream.
+    """Returns `s`, or `default` on frames where `s` is skipped.
 
-    An array of the shape and type that `s` last had is taken to have its format too.
+    `default` may be a value, a `Param` or another stream. If it is an array with the same shape and type as the last
+    value of `s`, it is assumed to have the same pixel format too.
     """
     s = check.stream(s)._presented()
     if isinstance(default, Stream):
@@ -133,7 +137,7 @@ def otherwise(s: Stream, default: Any) -> Stream:
 
 @node
 def hold(s: Stream) -> Stream:
-    """Gives the latest value of `s` on every frame. It is skipped until `s` has had a value."""
+    """Returns the most recent value of `s` on every frame. The result is skipped until `s` has had a value."""
 
     def start() -> ControlFunction:
         held: Datum | None = None
@@ -156,9 +160,10 @@ def _on_device(s: Stream) -> bool:
 
 @node
 def previous(s: Stream, *, device: str | None = None) -> Stream:
-    """Gives the value of `s` on the last frame that had one. On a first frame, it gives `s` itself.
+    """Returns the previous value of `s`, ignoring frames on which `s` was skipped.
 
-    The result of a Python node stays on the host unless `device` is given, so it may be any object.
+    On the first frame, it returns the current value of `s`. If `s` is the result of a Python function, the value stays
+    on the host unless you pass `device`, so it may be any object.
 
     Accuracy: an exact copy.
     """
@@ -186,7 +191,7 @@ def previous(s: Stream, *, device: str | None = None) -> Stream:
 
 @node
 def time(s: Stream) -> Stream:
-    """Gives the time in seconds of each frame of `s`, as float64."""
+    """Returns the timestamp of each frame of `s`, in seconds, as float64."""
     precise = plain_spec((), np.float64)  # float32 would round a Unix time to about two minutes
     clock = Control(lambda: lambda now: Datum(now.time, precise), frame_field="time")
     return output(add_node(clock, follows=[check.stream(s)]), Known("number"))
@@ -194,6 +199,6 @@ def time(s: Stream) -> Stream:
 
 @node
 def source(s: Stream) -> Stream:
-    """Gives the name of the source of each frame of `s`."""
+    """Returns the name of the source of each frame of `s`."""
     name = Control(lambda: lambda now: Datum(now.source), frame_field="source")
     return output(add_node(name, follows=[check.stream(s)]), Known("text"))

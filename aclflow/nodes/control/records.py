@@ -21,9 +21,10 @@ from ..build.construction import add_node, compute, node, number_of, output
 
 @node
 def count(s: Stream) -> Stream:
-    """Counts the records in `s`, including any that were dropped to fit `capacity`. Other values give their length.
+    """Counts the records in `s`, including any that were dropped to fit `capacity`.
 
-    It runs wherever `s` was made, so counting does not bring records to the host.
+    For any other value, it returns the length. It runs on the device that produced `s`, so counting does not copy the
+    records to the host.
     """
 
     def define(found: Tensor) -> Tensor:
@@ -45,9 +46,10 @@ def count(s: Stream) -> Stream:
 
 @node
 def records(s: Stream, capacity: int) -> Stream:
-    """Turns a 1-D array from Python, of any record type or of plain numbers, into one of at most `capacity` items.
+    """Converts a 1-D NumPy array from Python into records that device nodes can read, with at most `capacity` items.
 
-    Of more items, those with the greatest `strength` or `score` are kept, or the first ones if there is no such field.
+    The array may have any record type, or contain plain numbers. If it has more than `capacity` items, those with the
+    highest `strength` or `score` are kept. If it has neither field, the first items are kept.
     """
     capacity = check.fixed("capacity", capacity, 1, MAX_CAPACITY)
 

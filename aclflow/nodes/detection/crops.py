@@ -131,14 +131,18 @@ def crops(
     format: str = "rgb",
     device: str | None = None,
 ) -> Stream:
-    """Cuts out each of the N `DETECTION`s and stretches it to one size, giving float32 `(N, C, height, width)`.
+    """Cuts each `DETECTION` box out of an image and stretches it to `width` by `height`, as input for another model.
 
-    N may be 0. What lies outside the image is `value`. `mean`, `std` and `format` are as in `letterbox`.
+    The result is float32 with the shape `(N, C, height, width)`, where N is the number of boxes and may be 0. Any part
+    of a box that is outside the image is filled with `value`. `mean`, `std` and `format` are the same as for
+    `letterbox`.
 
-    A network that reads the crops gives one row for each box too, and the crops stay on the device. There, N
-    is rounded up to a power of two, so that few plans are made: a layer must not mix rows. No kernel is compiled
-    as N changes. Other device nodes get exactly N rows and cannot take none; skip those frames with
-    `n.when(boxes, ...)`.
+    A network that reads the crops also returns one row per box, and the crops stay on the device. On the device, N is
+    rounded up to a power of two to limit the number of plans, so the network's layers must not mix rows. A change in N
+    does not compile any kernel.
+
+    Other device nodes receive exactly N rows, and cannot accept zero rows. Use `n.when(boxes, ...)` to skip the frames
+    that have no boxes.
 
     Accuracy: within 0.01 of `cv2.resize` of the box's pixels as float32, before `mean` and `std`.
     """

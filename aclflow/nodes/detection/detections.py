@@ -25,9 +25,11 @@ def detections(
     capacity: int = 300,
     device: str | None = None,
 ) -> Stream:
-    """Gives a `DETECTION` for each object in a detector's `outputs`, strongest first, in the source's coordinates.
+    """Decodes a detector's `outputs` into one `DETECTION` per object, with the highest score first.
 
-    | `layout` | Takes | In which a box is |
+    `layout` says how the outputs are arranged:
+
+    | `layout` | Outputs | Form of a box |
     |---|---|---|
     | `"ssd"` | Scores `(1, N, classes)`, then boxes `(1, N, 4)` | Corners from 0 to 1 |
     | `"yolov5"` | `(1, N, 5 + classes)` | A centre and size in pixels |
@@ -37,24 +39,30 @@ def detections(
     | `"rtdetr"` | Sigmoid logits `(1, N, classes)`, and boxes `(1, N, 4)` | A centre and size from 0 to 1 |
     | `"end2end"` | `(1, N, 6)`; or boxes, scores and classes. N may vary | Corners in pixels, a score and a class |
 
-    With `priors` (`(N, 4)`: centre and size, from 0 to 1), an SSD's boxes are offsets that are scaled by `variances`.
-    An SSD's box counts for every class but `background`, unless that is the only one, and an RT-DETR's for every
-    class. In the other layouts only the best class counts. DETR's last logit means no object.
+    By default, the layout is inferred from the shapes. If the outputs come directly from `onnx`, the model's metadata,
+    names and graph are used as well. Outputs are rejected if their layout is uncertain, and a frame is rejected if its
+    scores or boxes are outside the inferred layout's ranges. A `layout` that you pass is trusted. For a YOLO model that
+    does segmentation, pose or rotated boxes, this node returns only the upright boxes.
 
-    With no `layout`, it is worked out from the shapes and, for outputs that come straight from `onnx`, from the
-    model's metadata, names and graph. Outputs of an uncertain kind are refused, and so is a frame whose scores or
-    boxes are outside the layout's ranges. A `layout` that you give is trusted. Of a YOLO for segmentation, pose or
-    rotated boxes, it gives only the upright boxes.
+    - `geometry` is the second result of `letterbox`, and converts the boxes to the source image's pixels. If the
+      model's boxes run from 0 to 1, you can instead pass the image that was stretched to make the input. Boxes are
+      clipped to the image, and boxes outside it are removed. Without `geometry`, boxes stay in the network's units.
+    - `threshold` is the score that a box must exceed.
+    - `max_overlap` controls non-maximum suppression. A box removes any weaker box of its class if their intersection
+      over union is above this value. `"detr"`, `"rtdetr"` and `"end2end"` already have one box per object, so none of
+      their boxes are suppressed.
+    - `priors` is an `(N, 4)` array of centres and sizes from 0 to 1. If you pass it, an SSD's boxes are read as offsets
+      from the priors, scaled by `variances`.
+    - `background` is the class that an SSD uses for "no object". It is ignored if the model has only one class.
+    - `capacity` is the maximum number of boxes.
 
-    Of the boxes that score above `threshold`, one removes any weaker one of its class if their intersection over
-    union is above `max_overlap`. The last three layouts have one box for each object, so there none is removed.
+    An SSD's box is a candidate for every class except `background`, and an RT-DETR's box for every class. In the other
+    layouts, only the best class of each box is considered. DETR's last logit means "no object".
 
-    `geometry` comes from `letterbox`. For boxes from 0 to 1, it may instead be the image that was stretched to make
-    the input. Boxes are cut to the image, and those outside it left out. Without it, they stay in the network's
-    units. With the geometry of `tiles`, the outputs have a row for each tile. Boxes are then suppressed within each
-    tile, and those that several tiles found of one object become one box, with the highest of their scores.
+    With the `geometry` from `tiles`, the outputs have one row per tile. Boxes are then suppressed within each tile. If
+    several tiles find the same object, their boxes are merged into one, which has the highest of their scores.
 
-    Accuracy: keeps the boxes that `cv2.dnn.NMSBoxesBatched` keeps, with their sides within 0.01 pixels.
+    Accuracy: keeps the same boxes as `cv2.dnn.NMSBoxesBatched`, with their sides within 0.01 pixels.
     """
     return build_detections(
         *outputs,

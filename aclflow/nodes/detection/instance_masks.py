@@ -125,19 +125,23 @@ def instance_masks(
     capacity: int = 300,
     device: str | None = None,
 ) -> tuple[Stream, Stream]:
-    """Gives `boxes, masks` for the two outputs of a YOLO segmentation model, in the frame's coordinates.
+    """Decodes the two outputs of a YOLO segmentation model, and returns `boxes, masks` in the frame's coordinates.
 
-    `prototypes` is `(1, M, h, w)`. `output` is `(1, 4 + classes + M, N)` in the layout `"yolov8"`, which YOLO11 has
-    too, `(1, N, 6 + M)` in `"end2end"`, which YOLO26 has, or `(1, N, 5 + classes + M)` in `"yolov5"`.
-    `geometry` comes from `letterbox`. `boxes` and the other arguments are those of `detections`.
+    `prototypes` has the shape `(1, M, h, w)`. The shape of `output` depends on the layout:
 
-    `masks` is an `aclflow.Masks`, which behaves as a boolean array `(boxes, height, width)`. Each mask lies within
-    its box, and may overlap others or be empty. Only the pixels of the boxes are computed and stored, as bits.
-    `draw_masks` reads them on the device.
+    - `"yolov8"`, which YOLO11 also uses: `(1, 4 + classes + M, N)`.
+    - `"end2end"`, which YOLO26 uses: `(1, N, 6 + M)`.
+    - `"yolov5"`: `(1, N, 5 + classes + M)`.
 
-    Accuracy: equals Ultralytics' masks with `retina_masks=True`, but for rounding, where the padding is a whole number
-    of the prototypes' pixels. Otherwise Ultralytics interpolates twice, and the outlines differ slightly. It also
-    leaves out a box whose mask is empty, which this keeps.
+    `geometry` is the second result of `letterbox`. `boxes` and the other arguments are the same as for `detections`.
+
+    `masks` is an `aclflow.Masks`, which behaves like a boolean array of shape `(boxes, height, width)`. Each mask lies
+    within its box. Masks may overlap, and a mask may be empty. Only the pixels inside the boxes are computed, and each
+    is stored as one bit. `draw_masks` reads the masks on the device.
+
+    Accuracy: equals Ultralytics' masks with `retina_masks=True`, apart from rounding, if the padding is a whole number
+    of prototype pixels. Otherwise Ultralytics interpolates twice, and the outlines differ slightly. Ultralytics also
+    removes a box whose mask is empty, whereas this node keeps it.
     """
     maps = values(check.stream(prototypes, "prototypes"), FLOATS)
     placing = geometry_operand(check.stream(geometry, "geometry"))

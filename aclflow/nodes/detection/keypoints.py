@@ -58,16 +58,19 @@ def keypoints(
     capacity: int = 300,
     device: str | None = None,
 ) -> tuple[Stream, Stream]:
-    """Gives `boxes, keypoints` for the output of a YOLO pose model, in the frame's coordinates.
+    """Decodes the output of a YOLO pose model, and returns `boxes, keypoints` in the frame's coordinates.
 
-    `kpt_shape` is `(K, D)`: an object has K keypoints, each of x, y and, if D is 3, a score. By default it comes
-    from the model's metadata, or is COCO's `(17, 3)` if the output has the size for that and one class.
-    `output` is `(1, 4 + classes + K * D, N)` in the layout `"yolov8"`, which YOLO11 has too, or
-    `(1, N, 6 + K * D)` in `"end2end"`, which YOLO26 has. `boxes` and the other arguments are those of `detections`.
+    `kpt_shape` is `(K, D)`, which means that each object has K keypoints of D values: x, y and, if D is 3, a score. By
+    default it is read from the model's metadata. Failing that, COCO's `(17, 3)` is used if the output has the right
+    size for it with one class.
 
-    `keypoints` is float32 `(boxes, K, 3)`, of x, y and score, with a row for each box. The score is 1 if the model
-    gives none. With `geometry`, a point outside the frame is moved to its edge. `draw_skeleton` reads them on the
-    device.
+    `output` has the shape `(1, 4 + classes + K * D, N)` in the layout `"yolov8"`, which YOLO11 also uses, or
+    `(1, N, 6 + K * D)` in the layout `"end2end"`, which YOLO26 uses. `boxes` and the other arguments are the same as
+    for `detections`.
+
+    `keypoints` is a float32 array of shape `(boxes, K, 3)` that contains x, y and a score. The score is 1 if the model
+    has no scores. With `geometry`, a point outside the frame is moved to the frame's edge. `draw_skeleton` reads the
+    keypoints on the device.
 
     Accuracy: within 0.01 pixels of Ultralytics' keypoints.
     """

@@ -61,11 +61,14 @@ def top_labels(
     softmax: bool = False,
     device: str | None = None,
 ) -> tuple[Stream, Stream]:
-    """Gives `labels, scores` for the `k` best classes of each row of a classifier's output, best first.
+    """Finds the `k` best classes in each row of a classifier's output, and returns `labels, scores`, best first.
 
-    `s` is `(N, classes)`, perhaps with further sides of 1, which gives `(N, k)`; or `(classes,)`, which gives `(k,)`.
-    With fewer than `k` classes, all are given. `labels` are class numbers, or with `names` lists of those names.
-    `softmax` first turns logits into probabilities.
+    If `s` has the shape `(N, classes)`, optionally with further axes of length 1, the results have the shape `(N, k)`.
+    If `s` has the shape `(classes,)`, they have the shape `(k,)`. If there are fewer than `k` classes, all of them are
+    returned.
+
+    `labels` contains class numbers, or lists of class names if you pass `names`. `softmax=True` first converts logits
+    to probabilities.
 
     Accuracy: the order is that of a stable sort, so the lower class wins a tie.
     """

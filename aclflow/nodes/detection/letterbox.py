@@ -102,24 +102,31 @@ def letterbox(
     antialias: bool | str = False,
     device: str | None = None,
 ) -> tuple[Stream, Stream]:
-    """Fits an image to a network's input, and gives `tensor, geometry`.
+    """Resizes and normalises an image for a network's input, and returns `tensor, geometry`.
 
-    `tensor` is float32 `(1, C, height, width)`, and `geometry` says where the image lies in it.
+    `tensor` is float32 with the shape `(1, C, height, width)`, and contains `(pixel - mean) / std`. `format` selects
+    its channels: `rgb`, `bgr` or `gray`. Video of more than 8 bits is reduced to 8 bits. For a YUV image, all of this
+    takes one kernel launch.
 
-    `fit="pad"` keeps the image's proportions and centres it between bars of `value`, and `"corner"` puts it at
-    the top left instead, as YOLOX does. `"crop"` keeps the proportions and cuts off what does not fit, and
-    `"stretch"` fills the input. The proportions are those in which the image is shown, if its pixels are not square.
-    The channels are those of `format` (`rgb`, `bgr` or `gray`), each as `(pixel - mean) / std`. Video of more than
-    8 bits is brought to 8. From YUV it is all one launch.
+    `fit` says how the image is fitted to the input:
 
-    `antialias="bilinear"` (or True) or `"bicubic"` resizes with that filter of Pillow's, as torchvision, timm and
-    transformers do. It reads every pixel, so it is slower.
+    - `"pad"` keeps the aspect ratio, and centres the image between bars that are filled with `value`.
+    - `"corner"` also pads, but puts the image at the top left, as YOLOX does.
+    - `"crop"` keeps the aspect ratio, and cuts off the parts that do not fit.
+    - `"stretch"` fills the input without keeping the aspect ratio.
 
-    `geometry` is what `detections` needs: float32 `scale_x, scale_y, left, top`, then the width and height of the
-    image, then those of the input. A place `x` in the image is at `x * scale_x + left` in the input.
+    If the image's pixels are not square, the aspect ratio is the one with which the image is displayed.
 
-    Accuracy: for uint8, equals `cv2.cvtColor`, `cv2.resize` and `cv2.copyMakeBorder`, then as `to_tensor`.
-    With `antialias`, the resized image equals Pillow's, if that resizes across and then down as torchvision does.
+    `antialias="bilinear"` (or True) and `antialias="bicubic"` resize with the Pillow filter of that name, as
+    torchvision, timm and transformers do. These filters read every pixel, so they are slower.
+
+    `geometry` records where the image is within the input, and `detections` uses it to map boxes back. It contains
+    eight float32 values: `scale_x, scale_y, left, top`, the image's width and height, and the input's width and height.
+    A coordinate `x` in the image is at `x * scale_x + left` in the input.
+
+    Accuracy: for uint8, equals `cv2.cvtColor`, `cv2.resize` and `cv2.copyMakeBorder`, followed by `to_tensor`. With
+    `antialias`, the resized image equals Pillow's, if Pillow resizes horizontally and then vertically as torchvision
+    does.
     """
     return _letterboxed(
         raw_image(s), LetterboxFit.checked(width, height, fit, antialias), mean, std, value, format, device

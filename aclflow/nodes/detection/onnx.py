@@ -80,25 +80,27 @@ def onnx(
     initial_state: Mapping[str, npt.ArrayLike] | None = None,
     device: str | None = None,
 ) -> Outputs:
-    """Runs an ONNX model, and gives its outputs as a mapping of streams, by name or by position.
+    """Runs an ONNX model. Returns a mapping of its output streams, which you can index by name or by position.
 
-    `path` is a file, an `hf://owner/name[/file.onnx]` address, or an `aclflow.Model`, which is not loaded again.
-    `inputs` are in the model's order. Each is a stream of tensors, a `Param`, or an array that is a constant.
-    `float16` stores a float32 model's weights and activations in half the memory, and lets a GPU's matrix units
-    multiply them. Its inputs and outputs stay float32, and a frame in which a value overflows is an error.
-    With `auto` and no GPU, or for an operator that aclflow lacks, the model runs on ONNX Runtime.
-    It needs the extra `onnx`. See [Networks](networks.md).
+    - `path` is a file, an `hf://owner/name[/file.onnx]` address, or an `aclflow.Model` that is already loaded.
+    - `inputs` are the model's inputs, in order. Each is a stream of tensors, a `Param` or a constant array.
+    - `float16` stores a float32 model's weights and activations in half the memory, and lets a GPU's matrix units
+      multiply them. The inputs and outputs stay float32. A frame in which a value overflows raises an error.
+    - `providers` runs the model on these ONNX Runtime execution providers, regardless of the device. `float16` then has
+      no effect. Each provider is a name or a `(name, options)` pair. A provider that is missing or cannot start raises
+      an error.
+    - `state={"input": "output"}` feeds that output back into that input on the source's next frame. Leave the input out
+      of `inputs`.
+    - `initial_state` maps the name of a state input to its first value. The default is zeros, with a length of 1 for
+      each axis whose length can vary.
 
-    With `providers`, the model runs on those execution providers of ONNX Runtime, whatever the device is, and
-    `float16` has no effect. Each is a name or a `(name, options)` pair. One that is missing or cannot start
-    is an error.
+    The state is reset at a discontinuity, and when it no longer fits because the shapes of the inputs have changed. It
+    is unchanged by a frame that is skipped or on which the model fails.
 
-    `state={"input": "output"}` gives that input the output of the source's previous frame, and leaves it out of
-    `inputs`. It starts as zeros, with 1 for each side that may vary, or as its array in `initial_state`. It starts
-    afresh at a discontinuity, and when it does not fit inputs whose shapes have changed. A frame that is skipped, or
-    on which the model fails, leaves it alone.
+    The model runs on ONNX Runtime if the device is `auto` and there is no GPU, or if it has an operator that aclflow
+    does not support. This node needs the `onnx` extra. See [Networks](networks.md) for details.
 
-    Accuracy: ONNX's backend cases pass for the operators that it runs, and networks agree with ONNX Runtime.
+    Accuracy: ONNX's backend test cases pass for the supported operators, and networks agree with ONNX Runtime.
     """
     model = open_model(path, float16=float16)
     if state is not None or initial_state is not None:

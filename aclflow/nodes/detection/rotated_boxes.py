@@ -68,16 +68,17 @@ def rotated_boxes(
     capacity: int = 300,
     device: str | None = None,
 ) -> tuple[Stream, Stream]:
-    """Gives `boxes, corners` for the output of a YOLO model for rotated boxes, in the frame's coordinates.
+    """Decodes the output of a YOLO model for rotated boxes, and returns `boxes, corners` in the frame's coordinates.
 
-    `output` is `(1, 4 + classes + 1, N)` in the layout `"yolov8"`, or `(1, N, 7)` in `"end2end"`. In both, a box is
-    a centre and a size, and its last value is its angle in radians. `boxes` are the upright boxes round them, and the
-    other arguments are those of `detections`. The overlap of two boxes is their probabilistic one (ProbIoU).
+    `output` has the shape `(1, 4 + classes + 1, N)` in the layout `"yolov8"`, or `(1, N, 7)` in the layout `"end2end"`.
+    In both layouts, a box is a centre and a size, and its last value is its angle in radians. The other arguments are
+    the same as for `detections`, except that overlap is measured by probabilistic intersection over union (ProbIoU).
 
-    `corners` is float32 `(boxes, 4, 2)`: x and y, in order round each box, and not cut to the frame.
-    `draw_skeleton(frames, corners, limbs=[(0, 1), (1, 2), (2, 3), (3, 0)], radius=0)` draws them.
+    `boxes` contains the upright box around each rotated box. `corners` is a float32 array of shape `(boxes, 4, 2)` with
+    the x and y of each corner, in order around the box. The corners are not clipped to the frame. To draw them, use
+    `draw_skeleton(frames, corners, limbs=[(0, 1), (1, 2), (2, 3), (3, 0)], radius=0)`.
 
-    Accuracy: keeps the boxes that Ultralytics keeps, with their corners within half a pixel.
+    Accuracy: keeps the same boxes as Ultralytics, with their corners within half a pixel.
     """
     if layout is not None:
         check.choice("layout", layout, ("yolov8", "end2end"))

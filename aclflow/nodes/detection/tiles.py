@@ -44,18 +44,21 @@ def tiles(
     format: str = "rgb",
     device: str | None = None,
 ) -> tuple[Stream, Stream]:
-    """Cuts an image into tiles, so that a detector sees small objects at their full size. Gives `tensor, geometry`.
+    """Cuts an image into overlapping tiles, so that a detector sees small objects at full size.
 
-    `tensor` is float32 `(tiles, C, height, width)`, row by row, and is not scaled. The tiles are the fewest that
-    cover the image and share at least `overlap` with their neighbours, up to 1,024. An `overlap` below 1 is a fraction
-    of a tile, and any other is in pixels. An image that is smaller than a tile lies at its top left, and the rest is
-    `value`. `mean`, `std` and `format` are as in `letterbox`. To detect at another scale, `resize` the image first.
+    Returns `tensor, geometry`. `tensor` is float32 with the shape `(tiles, C, height, width)`, and has the tiles row by
+    row. `geometry` is float32 with the shape `(tiles, 8)`, and each of its rows is as described for `letterbox`.
 
-    `onnx` runs a model on all the tiles, even one that declares a batch of 1. Given `geometry`, `detections` joins
-    their boxes in the image's coordinates. An object that several tiles see is reported once. If it is no larger than
-    the overlap, one tile has all of it; otherwise its box is put together from the parts that were found.
+    - `width` and `height` are the size of a tile. The image is not scaled, so `resize` it first to detect at another
+      scale.
+    - `overlap` is the minimum overlap between neighbouring tiles. A value below 1 is a fraction of a tile, and any
+      other value is in pixels. The node uses the fewest tiles that cover the image, up to 1,024.
+    - `value` fills the rest of the tile if the image is smaller than a tile. The image is then at the top left.
+    - `mean`, `std` and `format` are the same as for `letterbox`.
 
-    `geometry` is float32 `(tiles, 8)`, and each row is as in `letterbox`.
+    `onnx` runs a model on all the tiles, even if the model declares a batch size of 1. Pass `geometry` to `detections`,
+    which combines the tiles' boxes in the image's coordinates and reports each object once. An object that is no larger
+    than the overlap fits entirely in one tile. The box of a larger object is assembled from the parts that were found.
 
     Accuracy: each tile equals that slice of the image, before `mean` and `std`.
     """

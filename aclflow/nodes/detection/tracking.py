@@ -61,28 +61,32 @@ def track(
     capacity: int = 1024,
     device: str | None = None,
 ) -> Stream:
-    """Gives each `DETECTION` a `track_id` that stays with its object. The records are otherwise unchanged.
+    """Tracks objects across frames, by giving each `DETECTION` a `track_id` that stays with its object.
 
-    Each track has a Kalman filter that runs on the frames' times. Boxes are assigned to tracks so that the whole
-    is most likely: first the strong boxes, and then the weak ones to the tracks that are left. With `min_overlap`,
-    a box must also have that intersection over union with its track's predicted box. With `by_class`, it must have
-    the track's `idx_class`. `appearance` has an embedding for each box, a row of any length, such as a network gives
-    for `crops`. Their cosines then count too. It may be skipped on any frame.
+    The records are otherwise unchanged. Each track has a Kalman filter that uses the frames' timestamps. The node finds
+    the most likely overall assignment of boxes to tracks. It assigns the strong boxes first, and then assigns the weak
+    boxes to the remaining tracks.
 
-    A box that is left over starts a track if its `score` is at least `start_score`, and a box below that is weak.
-    By default the levels follow the source's own scores, and a track whose scores are like those of the source's
-    false detections needs four times the hits. `track_id` is -1 until a track is confirmed, by `min_hits` boxes.
-    Its second box counts only if it overlaps the first.
+    - `start_score` is the minimum `score` of a strong box. A strong box that matches no track starts a new one. By
+      default the levels adapt to the source's own scores, and a track whose scores resemble the source's false
+      detections needs four times as many hits.
+    - `min_hits` is the number of boxes that confirm a track. `track_id` is -1 until then. A track's second box counts
+      only if it overlaps the first.
+    - `patience` is the number of the source's frames for which a confirmed track survives without a box, including
+      dropped and skipped frames. A track always survives until the next frame that reaches this node, if that frame
+      comes within 2 s.
+    - `min_overlap` is the minimum intersection over union between a box and its track's predicted box.
+    - `by_class=True` matches a box only to a track with the same `idx_class`.
+    - `appearance` is a stream with an embedding of any length for each box, such as a network computes from `crops`.
+      The cosine similarity of the embeddings then also affects the matching. It may be skipped on any frame.
+    - `capacity` is the maximum number of tracks. If there are more, the tracks that have been unseen for longest end
+      first. Boxes after the first `capacity` in a frame get the id -1.
 
-    A confirmed track outlasts `patience` of the source's frames without a box, dropped and skipped ones included.
-    It always lasts until the next frame that reaches this node, if that comes within 2 s. Of more than `capacity`
-    tracks, those unseen for longest end first, and boxes after the first `capacity` of a frame get the id -1.
+    Each source's ids count up from 1 as tracks are confirmed. Within a run, an id is never reused for the same source
+    name. At a discontinuity all tracks end, and new ids continue from the last one. A source that needs more than two
+    billion ids raises an error.
 
-    Ids count up from 1 for each source as tracks are confirmed, and none is used twice for one source name within
-    a run. At a discontinuity all tracks end, and the ids go on from the last one. Needing more than two billion
-    ids for one source is an error.
-
-    Accuracy: every device gives the same ids.
+    Accuracy: every device produces the same ids.
     """
     if min_overlap is not None:
         check.number("min_overlap", min_overlap, 0, 1)

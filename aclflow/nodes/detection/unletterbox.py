@@ -81,19 +81,21 @@ def _bilinear(source: Tensor, across: _Axis, down: _Axis) -> list[Expr]:
 def unletterbox(
     s: Stream, geometry: Stream, *, method: str = "bilinear", value: Numbers = 0, device: str | None = None
 ) -> Stream:
-    """Removes the padding from a network's dense output, such as a matte or a depth map, and resizes it to the frame.
+    """Maps a network's dense output, such as a matte or a depth map, back to the frame's size, without the padding.
 
-    `s` is `(1, C, h, w)`, `(1, h, w)`, `(h, w)` or an image. It covers the whole of the network's input, at any
-    resolution. `geometry` is the second stream of the `letterbox` that made that input.
+    - `s` has the shape `(1, C, h, w)`, `(1, h, w)` or `(h, w)`, or is an image. It must cover the whole of the
+      network's input, at any resolution.
+    - `geometry` is the second result of the `letterbox` that made that input.
+    - `method` is `bilinear` or `nearest`. Use `nearest` for class numbers, such as
+      `nn.cast(nn.argmax(scores, axis=1), "uint8")`.
+    - `value` fills the pixels that the network did not see because of `fit="crop"`.
 
-    The result has the type of `s` and the frame's size. It is a gray image `(H, W)` for one channel, an image
-    `(H, W, C)` for up to four, and a tensor `(1, C, H, W)` for more. `method` is `bilinear`, or `nearest` for class
-    numbers, such as `nn.cast(nn.argmax(scores, axis=1), "uint8")`. After `fit="crop"`, the pixels that the network
-    did not see are `value`.
+    The result has the type of `s`. It is a gray image `(H, W)` for one channel, an image `(H, W, C)` for up to four
+    channels, and a tensor `(1, C, H, W)` for more.
 
-    Accuracy: where the padding is a whole number of the output's pixels, it is within 0.01% of the range (or 1 for
-    integers) of `cv2.resize` of the rest, with `INTER_LINEAR` or `INTER_NEAREST_EXACT`. A pixel
-    that is exactly between two takes the second.
+    Accuracy: if the padding is a whole number of output pixels, within 0.01% of the range (or within 1 for integers) of
+    `cv2.resize` of the unpadded part, with `INTER_LINEAR` or `INTER_NEAREST_EXACT`. A pixel that lies exactly between
+    two others takes the second.
     """
     dense = values(s, _TYPES[check.choice("method", method, _TYPES)])
     check.numbers("value", value)

@@ -85,19 +85,19 @@ def blur_boxes(
     margin: Number = 0,
     device: str | None = None,
 ) -> Stream:
-    """Hides what is in each `DETECTION`, such as a face or a number plate.
+    """Hides the contents of each `DETECTION` box, such as a face or a number plate.
 
-    A box is divided into at most `cells` cells along its longer side, and only their mean colours are kept, so a
-    large box is hidden as well as a small one. A cell is at least 8 pixels wide and high, unless the box is
-    smaller, and `cells=1` leaves one flat colour. With `smooth` the cells are interpolated into a blur, and otherwise
-    they are drawn as blocks.
+    - `cells` is the maximum number of cells along a box's longer side. Only the mean colour of each cell is kept, so a
+      large box is hidden as thoroughly as a small one. A cell is at least 8 by 8 pixels, unless the box is smaller than
+      that. `cells=1` fills the box with a single colour.
+    - `smooth` interpolates between the cells to make a blur. If it is false, the cells are drawn as blocks.
+    - `margin` first enlarges each box on every side by that fraction of its size.
 
-    Every pixel that a box touches is replaced, and no other. `margin` first widens each box on every side by that
-    fraction of its size. Where boxes overlap, the larger one is drawn. Only the boxes in `boxes` are hidden, so give
-    the detector a low threshold and a `capacity` that holds them all.
+    Exactly the pixels that a box touches are replaced. Where boxes overlap, the larger one is drawn. Anything that the
+    detector misses stays visible, so give the detector a low threshold and enough `capacity` for all the boxes.
 
-    Accuracy: within 1 of shrinking the box with `cv2.INTER_AREA` and enlarging it with `cv2.INTER_LINEAR`, if its
-    cells have a whole number of pixels. A cell's mean is taken from at most 32 by 32 evenly spaced pixels.
+    Accuracy: within 1 of shrinking the box with `cv2.INTER_AREA` and enlarging it with `cv2.INTER_LINEAR`, if its cells
+    have a whole number of pixels. A cell's mean is taken from at most 32 by 32 evenly spaced pixels.
     """
     cells = check.fixed("cells", cells, 1, _MAX_CELLS)
     check.number("margin", margin, 0, _MAX_MARGIN)

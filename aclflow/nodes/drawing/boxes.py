@@ -110,13 +110,17 @@ def draw_boxes(
     font: PathLike | None = None,
     device: str | None = None,
 ) -> Stream:
-    """Outlines each `DETECTION` on the image, inwards from the box's edges, and labels it if asked.
+    """Draws the outline of each `DETECTION` box on an image, with an optional label.
 
-    `color` is RGB from 0 to 255, or `"class"` or `"track"` for one of 16 colours by `idx_class` or
-    `track_id`. `labels=True` writes `#track_id` above a box that has one, and else its class number. A list
-    of class names writes the name (its first 40 characters) and then any track id. `scores=True` adds the
-    score. Names may be in any script. The font's size is `9 * text_scale` pixels, and `font` is as in
-    `draw_text`. Later boxes cover earlier ones, and labels cover outlines.
+    - `color` is an RGB triple from 0 to 255. `"class"` or `"track"` picks one of 16 colours by each box's `idx_class`
+      or `track_id`.
+    - `thickness` is the width of the outline in pixels, measured inwards from the edges of the box.
+    - `labels=True` writes `#track_id` above a tracked box, and the class number above any other. A list of class names
+      writes the first 40 characters of the name, followed by the track id if there is one. Names may be in any script.
+    - `scores=True` adds the score to the label.
+    - `text_scale` sets the font size to `9 * text_scale` pixels. `font` is the same as for `draw_text`.
+
+    Later boxes are drawn over earlier ones, and labels are drawn over outlines.
 
     Accuracy: an outline equals `thickness` nested `cv2.rectangle`s, and every device draws the same labels.
     """

@@ -74,12 +74,15 @@ def colormap(
     high: Number | Stream | None = None,
     device: str | None = None,
 ) -> Stream:
-    """Shows the values of a gray image, such as a depth map, as an RGB image of bytes.
+    """Applies a colour map to a gray image, such as a depth map, and returns a uint8 RGB image.
 
-    `colors` is `turbo`, `viridis`, `inferno`, `magma`, `plasma`, `jet` or `gray`, or a list of RGB colours from 0 to
-    255 that are spread evenly. `low` gets the first colour and `high` the last, in 256 steps, and so do the values
-    beyond them. A `low` above `high` reverses the map. By default they are each frame's least and greatest finite
-    values; give both to keep a value's colour the same throughout a video. NaN is black.
+    `colors` is `turbo`, `viridis`, `inferno`, `magma`, `plasma`, `jet` or `gray`. It may also be a list of RGB colours
+    from 0 to 255, which are spaced evenly.
+
+    `low` is the value that gets the first colour, and `high` is the value that gets the last. The map has 256 steps,
+    and values outside the range get the colour of the nearer end. If `low` is above `high`, the map is reversed. They
+    default to each frame's smallest and largest finite values, so pass both if a value should have the same colour
+    throughout a video. NaN is drawn black.
 
     Accuracy: the named maps are within 6 levels of `cv2.applyColorMap`.
     """

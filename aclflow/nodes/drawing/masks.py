@@ -68,11 +68,13 @@ def draw_masks(
     opacity: Number = 0.5,
     device: str | None = None,
 ) -> Stream:
-    """Tints the image within each object's mask.
+    """Tints the area of each object's mask on an image.
 
-    `masks` comes from `instance_masks`, or is an array `(boxes, height, width)` of the image's size. `boxes` has
-    a `DETECTION` for each mask, in the same order, which `track` keeps. `color` is as for `draw_boxes`, so a mask
-    has the colour of its box. `opacity=1` paints it solid. Where masks overlap, later ones are laid over earlier ones.
+    `masks` is the result of `instance_masks`, or an array of shape `(boxes, height, width)` that matches the image's
+    size. `boxes` must have one `DETECTION` for each mask, in the same order. `track` preserves that order.
+
+    `color` is the same as for `draw_boxes`, so a mask can have the colour of its box. `opacity=1` paints a solid
+    colour. Where masks overlap, later ones are drawn over earlier ones.
 
     Accuracy: each mask is within 1 of `cv2.addWeighted` of the image and its colour, for uint8.
     """

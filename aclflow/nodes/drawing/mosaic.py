@@ -162,26 +162,30 @@ def mosaic(
     font: PathLike | None = None,
     device: str | None = None,
 ) -> Stream:
-    """Shows several cameras or streams as one RGB picture, in a grid with their names.
+    """Combines several cameras or streams into one RGB image, as a grid of named tiles.
 
-    `width` and `height` must be even. The grid is about square, unless `columns` is given. Each picture keeps its
-    proportions. A tile that has had nothing new for `timeout` seconds keeps its last picture, dimmed and marked "no
-    signal". `font` is as in `draw_text`.
+    - `width` and `height` are the size of the whole mosaic, and must be even. Each tile keeps its aspect ratio.
+    - `columns` is the number of columns. By default the grid is roughly square.
+    - `timeout` is the number of seconds without a new image after which a tile is dimmed and marked "no signal". The
+      tile still shows its last image.
+    - `names=False` leaves out the names. `font` is the same as for `draw_text`.
 
-    Given one stream, it has a tile for each source of its `merge`, and gives a picture `fps` times a second. That
-    comes with the frame of whichever source is there at the time, and the other frames are skipped, so no source
-    holds up the rest. A source that is added takes the place of one that has ended or was removed, or else the grid
-    grows. A dict or a list of separate sources is merged first.
+    **Several cameras.** If `pictures` is one stream from a `merge`, the mosaic has a tile for each source. A dict or a
+    list of separate sources is merged first. The mosaic is produced `fps` times per second, on a frame of whichever
+    source arrives at that time. It is skipped on the other frames, so no source delays the rest. A newly added source
+    takes the tile of one that has ended or was removed, or else the grid grows.
 
-    `write_video` writes such a mosaic to one file or address at exactly `fps`, unless the encoder falls a second
-    behind live cameras. If it is given the mosaic itself, it goes on even while every camera is silent, and works
-    with `processes=` and on a cluster. It then also keeps files in step by their times, as far as 128 MiB of waiting
-    tiles allow. Any other use of the mosaic needs all the sources in one process, and is refused otherwise.
+    `write_video` writes such a mosaic to one file or address at exactly `fps`, unless the encoder falls a second behind
+    live cameras. If you pass it the mosaic directly, it keeps writing even while every camera is silent, and it works
+    with `processes=` and on a cluster. It then also keeps video files synchronised by their timestamps, using up to 128
+    MiB for waiting tiles. Any other use of the mosaic is rejected unless all the sources are in one process.
 
-    Given a dict or a list of streams of one source or of a `sync`, it has a tile for each stream, and gives a picture
-    on every frame. A stream that is skipped keeps its last picture.
+    **Several streams of one source.** If `pictures` is a dict or a list of streams from one source or from a `sync`,
+    the mosaic has a tile for each stream, and is produced on every frame. The tile of a skipped stream shows its last
+    image.
 
-    Accuracy: a tile is as from `resize`, by area if it shrinks. The tiles are put together on the host.
+    Accuracy: each tile is as accurate as `resize`, with the `area` method if it shrinks. The tiles are assembled on the
+    host.
     """
     sides = [check.fixed(name, side, 2, _MAX_SIDE) for name, side in (("width", width), ("height", height))]
     if sides[0] % 2 or sides[1] % 2:

@@ -59,10 +59,10 @@ def draw_points(
     radius: int | Param = 3,
     device: str | None = None,
 ) -> Stream:
-    """Draws a disc on the image at each `KEYPOINT` or `COORDINATES` record.
+    """Draws a filled circle on an image at each `KEYPOINT` or `COORDINATES` record.
 
-    `color` is RGB from 0 to 255, and `radius=0` marks one pixel. Points are drawn whatever their
-    `tracking_status`.
+    `color` is an RGB triple from 0 to 255. `radius` is in pixels, and 0 marks a single pixel. Every point is drawn,
+    whatever its `tracking_status`.
 
     Accuracy: equals a filled `cv2.circle` at the nearest pixel.
     """
@@ -101,11 +101,13 @@ def draw_tracks(
     radius: int | Param = 2,
     device: str | None = None,
 ) -> Stream:
-    """Draws a line from each `KEYPOINT` of `before` to its match in `after`, and a disc at that end.
+    """Draws a line from each `KEYPOINT` in `before` to its match in `after`, with a filled circle at the `after` end.
 
-    Points are matched by their place in the arrays, as `optical_flow` gives them. One that has no match, or
-    whose `tracking_status` in `after` is 0, is left out, and so is a line over 32,767 pixels long.
-    `thickness` is measured along a row or a column, whichever is shorter. `color` is RGB from 0 to 255.
+    Points are matched by their index, which is how `optical_flow` returns them. A point is left out if it has no match,
+    if its `tracking_status` in `after` is 0, or if its line would be over 32,767 pixels long.
+
+    `color` is an RGB triple from 0 to 255, and `radius` is the circle's radius in pixels. `thickness` is the line's
+    width in pixels, measured along a row or a column, whichever is shorter.
 
     Accuracy: equals `cv2.line` and a filled `cv2.circle` at `thickness=1`, if both ends are in the image.
     """
@@ -134,9 +136,10 @@ def draw_mask(
     opacity: Number = 0.5,
     device: str | None = None,
 ) -> Stream:
-    """Tints the image where `mask` is not zero.
+    """Tints an image where `mask` is not zero.
 
-    `mask` has one channel and the image's size. `color` is RGB from 0 to 255; `opacity=1` paints it solid.
+    `mask` must have one channel and the same size as the image. `color` is an RGB triple from 0 to 255, and `opacity=1`
+    paints a solid colour.
 
     Accuracy: within 1 of `cv2.addWeighted` of the image and the colour.
     """

@@ -44,18 +44,19 @@ def draw_polygon(
     frame: Stream | None = None,
     device: str | None = None,
 ) -> Stream:
-    """Outlines a polygon on the image, and tints its inside. Two points make a line.
+    """Draws the outline of a polygon on an image, and tints its interior. Two points draw a line.
 
-    `polygon` is a list of points `(x, y)`, in pixels or in fractions of the size of the stream `frame`. It may be
-    concave, and may reach beyond the picture. It may also be a list of polygons and lines, with up to 512 points in
-    all, or a `Param` or a stream that holds any of these. Their number of points may change, which compiles nothing.
+    - `polygon` is a list of points `(x, y)`. It may be concave, and may extend outside the image. It may also be a list
+      of polygons and lines with up to 512 points in total, or a `Param` or a stream that contains any of these. The
+      number of points can change without recompiling.
+    - `frame` is a stream. If you pass it, the points are fractions of its size instead of pixels.
+    - `color` is an RGB triple from 0 to 255.
+    - `opacity` applies to the interior, which follows the even-odd rule. 0 leaves the interior unchanged, and 1 paints
+      it a solid colour.
+    - `thickness` is the side, in pixels, of a square pen that moves along the edges. 0 draws no outline.
 
-    `color` is RGB from 0 to 255. The inside, by the even-odd rule, is tinted at `opacity`, so 0 leaves it alone and 1
-    paints it solid. The outline is what a square of `thickness` pixels covers as it moves along the edges, and 0
-    leaves it out.
-
-    Accuracy: with corners at their nearest pixels, the outline equals `cv2.polylines` dilated by that square, except
-    where an edge passes midway between two pixels. Every device draws the same integer pixels.
+    Accuracy: with the corners at their nearest pixels, the outline equals `cv2.polylines` dilated by the square pen,
+    except where an edge passes midway between two pixels. Every device draws the same integer pixels.
     """
     fractions = frame is not None
     if not isinstance(polygon, Stream):

@@ -63,14 +63,15 @@ def draw_skeleton(
     radius: int | Param = 3,
     device: str | None = None,
 ) -> Stream:
-    """Draws a line for each limb of each object, and then a disc at each keypoint.
+    """Draws each object's limbs as lines, and then its keypoints as filled circles.
 
-    `keypoints` comes from the node of that name, or is an array `(objects, K, 3)` of x, y and score, or
-    `(objects, K, 2)`. A point that scores below `min_score` is left out, with its limbs.
-
-    `limbs` are pairs of keypoints' numbers, from 0. By default they are those of COCO's person if K is 17, and
-    otherwise there are none. `color` is that of the limbs and `point_color` that of the discs, as RGB from 0 to 255.
-    `thickness` is as for `draw_tracks`.
+    - `keypoints` is the second result of `n.keypoints`. It may also be an array of shape `(objects, K, 3)` that
+      contains x, y and a score, or of shape `(objects, K, 2)` without scores.
+    - `limbs` lists the pairs of keypoint indices to connect, counting from 0. The default is COCO's person skeleton if
+      K is 17, and otherwise no limbs.
+    - `min_score` hides each keypoint with a lower score, together with its limbs.
+    - `color` is the colour of the limbs and `point_color` the colour of the circles, as RGB from 0 to 255.
+    - `thickness` and `radius` are the same as for `draw_tracks`.
 
     Accuracy: equals `cv2.line` and a filled `cv2.circle` at `thickness=1`, if both ends are in the image.
     """

@@ -86,21 +86,24 @@ def draw_text(
     frame: Stream | None = None,
     device: str | None = None,
 ) -> Stream:
-    """Writes text on the image, in any script. Each newline starts a new line.
+    """Draws text on an image, in any script. A newline character starts a new line.
 
-    `text` is a string, a `Param`, or a stream of any values, such as `count(boxes)`, `time(s)` or `source(s)`.
-    `format` is a pattern for `str.format`, such as `"People: {}"`. Without one, a float has two decimals. A text may
-    have 4,096 characters, and changing it compiles nothing.
+    - `text` is a string, a `Param`, or a stream of any values, such as `count(boxes)`, `time(s)` or `source(s)`. It may
+      have up to 4,096 characters, and can change without recompiling.
+    - `format` is a pattern for `str.format`, such as `"People: {}"`. Without it, a float is shown with two decimals.
+    - `position` is `(x, y)` in pixels, or in fractions of the size of the stream `frame` if you pass that. Text that
+      would extend outside the image is moved inside it.
+    - `anchor` is the point of the text that is placed at `position`: `"top_left"`, `"top"`, `"top_right"`, `"left"`,
+      `"center"`, and so on up to `"bottom_right"`.
+    - `size` is the font size in pixels, up to 512.
+    - `color` and `background` are RGB triples from 0 to 255. `opacity` applies to the background, and `background=None`
+      draws none.
+    - `font` is the path of a TrueType or OpenType file, or the name of an installed font family. The default is
+      Pillow's own font, which covers ASCII.
 
-    `position` is `(x, y)` in pixels, or in fractions of the size of the stream `frame`. `anchor` says which point of
-    the text lies there: `"top_left"`, `"top"`, `"top_right"`, `"left"`, `"center"`, and so on to `"bottom_right"`. A
-    text that would leave the picture is moved into it. `size` is the font's size in pixels, up to 512. `color` and
-    `background` are RGB from 0 to 255. The background has the given `opacity`, and None leaves it out.
-
-    `font` is the path of a TrueType or OpenType file, or the name of an installed family. The default is Pillow's own
-    font, which covers ASCII. A character that the font lacks is taken from the system's fonts, which fontconfig
-    finds. If none has it, it is drawn as a box and a warning is logged once. Scripts such as Arabic and Devanagari
-    are shaped if Pillow has Raqm, for which it needs the FriBiDi library.
+    A character that the font lacks is taken from the system's fonts, which are found through fontconfig. If no font has
+    the character, it is drawn as a box and a warning is logged once. Scripts such as Arabic and Devanagari are shaped
+    correctly if Pillow has Raqm, which needs the FriBiDi library.
 
     Accuracy: within 1 of Pillow's `ImageDraw.text`, and every device draws the same integer pixels.
     """

@@ -72,13 +72,14 @@ def fast_corners(
     capacity: int = 8192,
     device: str | None = None,
 ) -> Stream:
-    """Finds the FAST-9 corners of a uint8 gray image, as `KEYPOINT`s in raster order.
+    """Finds the FAST-9 corners of a uint8 gray image, and returns them as `KEYPOINT` records in raster order.
 
-    At a corner, nine adjacent pixels of the circle of radius 3 are all brighter, or all darker, than the
-    centre by more than `threshold`. `strength` is the greatest threshold at which that holds. With
-    `suppress`, a corner must be stronger than its eight neighbours. Past `capacity`, the strongest are kept.
+    A pixel is a corner if nine adjacent pixels on the circle of radius 3 around it are all brighter, or all darker, by
+    more than `threshold`. A corner's `strength` is the highest threshold at which it is still a corner. With
+    `suppress`, a corner must also be stronger than its eight neighbours. If there are more than `capacity` corners, the
+    strongest are kept.
 
-    Accuracy: equals `cv2.FastFeatureDetector`, except that `strength` is also given without `suppress`.
+    Accuracy: equals `cv2.FastFeatureDetector`, except that `strength` is also computed without `suppress`.
     """
     check.number("threshold", threshold, 0, 255)
     capacity = check.fixed("capacity", capacity, 1, MAX_CAPACITY)
@@ -121,16 +122,21 @@ def harris_corners(
     capacity: int = 4096,
     device: str | None = None,
 ) -> Stream:
-    """Finds the Harris corners of a uint8 or float32 gray image, as `KEYPOINT`s in raster order.
+    """Finds the Harris corners of a uint8 or float32 gray image, and returns `KEYPOINT` records in raster order.
 
-    `strength` is the response `det - k * trace**2` of Sobel gradients of `gradient_size` (3, 5 or 7), summed
-    over `block_size` by `block_size` pixels. A corner is a local maximum above `quality` times the image's
-    greatest response, with no stronger corner nearer than `min_distance`. Past `capacity`, the strongest
-    are kept. llvmpipe, the software OpenGL driver, cannot run long loops: at 1080p, a `min_distance` well over
-    100 or a frame-wide pattern of equals under 16 pixels apart is a `DeviceError` there.
+    A corner is a local maximum of the response `det - k * trace**2`, which becomes its `strength`.
 
-    Accuracy: the corners of `cv2.goodFeaturesToTrack` with `useHarrisDetector`, which lists them strongest
-    first, except where rounding decides between responses; these agree within 1e-5 of the greatest.
+    - `quality` is the response that a corner must exceed, as a fraction of the highest response in the image.
+    - `min_distance` removes a corner if a stronger one is closer than this many pixels.
+    - `block_size` is the side of the window over which the gradients are summed.
+    - `gradient_size` is the size of the Sobel filter: 3, 5 or 7.
+    - `capacity` is the maximum number of corners. The strongest are kept.
+
+    llvmpipe, the software OpenGL driver, cannot run long loops. At 1080p it raises a `DeviceError` if `min_distance` is
+    well over 100, or if a pattern of equally strong corners less than 16 pixels apart spans the frame.
+
+    Accuracy: finds the same corners as `cv2.goodFeaturesToTrack` with `useHarrisDetector`, except where rounding
+    decides between two responses. OpenCV lists them strongest first. The responses agree to within 1e-5 of the highest.
     """
     check.number("quality", quality, 0, 1)
     check.number("min_distance", min_distance, 0, _MAX_DISTANCE)

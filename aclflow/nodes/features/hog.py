@@ -39,11 +39,12 @@ def hog_gradient(
     value: Numbers = 0,
     device: str | None = None,
 ) -> tuple[Stream, Stream]:
-    """Gives the float32 `magnitude, phase` of a uint8 image's gradient, as HOG bins it.
+    """Computes the gradient of a uint8 image in the way that HOG does, and returns float32 `magnitude, phase`.
 
-    The gradient is the difference of a pixel's two neighbours, after square roots if `gamma`, in the
-    colour where it is steepest; blue wins a tie, then green, and alpha is ignored. The phase is in
-    degrees from the x axis towards the y axis: under 360 if `signed`, else under 180.
+    The gradient is the difference between a pixel's two neighbours. With `gamma`, the square root of each pixel is
+    taken first. In a colour image, the channel with the steepest gradient is used: blue wins a tie, then green, and
+    alpha is ignored. The phase is in degrees from the x axis towards the y axis. It is below 360 with `signed`, and
+    below 180 otherwise.
 
     Accuracy: the magnitude is within 0.0001 and the phase within 0.01 degrees of the formula.
     """
@@ -68,15 +69,17 @@ def hog_descriptor(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """Gives the normalised HOG blocks of a whole uint8 image, as float32 `(rows, columns, values)`.
+    """Computes the normalised HOG (histogram of oriented gradients) blocks of a whole uint8 image.
 
-    `model` is a `HogModel`, by default OpenCV's; its window and weights play no part. Blocks lie a
-    block stride apart, and the image must hold at least one. The descriptor of a window, in the order of
-    OpenCV's and of a model's weights, is its blocks by column: by default,
-    `blocks[r : r + 15, c : c + 7].swapaxes(0, 1).ravel()`.
+    The result is float32, with the shape `(rows, columns, values)`. `model` is a `HogModel`, and defaults to OpenCV's
+    settings. Its window and weights are not used. Blocks are one block stride apart, and the image must be large enough
+    for at least one block.
 
-    Accuracy: within 0.001 of `cv2.HOGDescriptor.compute`, except that OpenCV gives red the ties in the
-    last `width % 4` columns of a colour image, and goes on using the first `clip` that its process saw.
+    To get the descriptor of one window in the order that OpenCV and a model's weights use, take the window's blocks
+    column by column. With the default model, that is `blocks[r : r + 15, c : c + 7].swapaxes(0, 1).ravel()`.
+
+    Accuracy: within 0.001 of `cv2.HOGDescriptor.compute`, except for two quirks of OpenCV. It lets red win ties in the
+    last `width % 4` columns of a colour image, and it keeps using the first `clip` that its process saw.
     """
     borders = BorderOptions(border, value)
     if not isinstance(model, HogModel | None):
@@ -131,23 +134,25 @@ def hog_detect(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """Gives a `DETECTION` for each window of a uint8 image, at any scale, that a linear HOG detector accepts.
+    """Runs a linear HOG detector over a uint8 image at many scales, and returns a `DETECTION` for each match.
 
-    `model` is a `HogModel`, or plain weights for the default one, such as the 3,781 of
-    `cv2.HOGDescriptor.getDefaultPeopleDetector()`. In a list, each one's position is its `idx_class`, and
-    they share gradients and, where their settings agree, blocks. A window is accepted if its `score` is
-    at least `threshold`. The image is scanned at up to `levels` sizes, each `scale_step` times smaller
-    than the last, for as long as the window fits; one smaller than the window gives no detections.
-    Boxes are whole pixels of the source, in order of scale, class, row and column. No window reaches
-    outside the image, so use `fill_border` to find things that nearly fill it.
+    - `model` is a `HogModel`, or plain weights for the default model, such as the 3,781 values from
+      `cv2.HOGDescriptor.getDefaultPeopleDetector()`. It may also be a list of models, where each model's position is
+      its `idx_class`. The models share their gradients, and also their blocks if their settings agree.
+    - `threshold` is the minimum `score` of a window.
+    - `levels` is the maximum number of image sizes to scan, and `scale_step` is the ratio between one size and the
+      next. Scanning stops when the window no longer fits, so an image smaller than the window has no detections.
+    - `max_overlap` and `min_distance` control non-maximum suppression. Starting with the strongest, each remaining box
+      removes the boxes of its class whose intersection over union with it is above `max_overlap`, or whose centre is
+      closer to its own than `min_distance` pixels. `max_overlap=1` with no `min_distance` keeps every window. `n.count`
+      returns the number of boxes after suppression.
 
-    Then, strongest first, each box left removes those of its class whose intersection over union with it
-    is above `max_overlap`, or whose centre is less than `min_distance` from its own. `n.count`
-    counts the survivors. `max_overlap=1` alone keeps every window.
+    Boxes are in whole pixels of the source image, and are ordered by scale, class, row and column. A window never
+    extends outside the image, so use `fill_border` to find objects that nearly fill the image.
 
-    Accuracy: before suppression, which replaces OpenCV's grouping, the boxes are those of
-    `cv2.HOGDescriptor.detectMultiScale` and the people detector's scores within 0.005, with the
-    exceptions that `hog_descriptor` states.
+    Accuracy: before suppression, which replaces OpenCV's grouping, the boxes equal those of
+    `cv2.HOGDescriptor.detectMultiScale`, and the people detector's scores are within 0.005. The exceptions for
+    `hog_descriptor` also apply.
     """
     models, borders = _models(model), BorderOptions(border, value)
     check.number("threshold", threshold)

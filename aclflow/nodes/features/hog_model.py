@@ -59,19 +59,24 @@ def _pair(name: str, value: object) -> tuple[int, int]:
 
 @dataclass(frozen=True, eq=False)
 class HogModel:
-    """The settings of a HOG descriptor and, for `hog_detect`, the weights of a linear detector on it.
+    """The settings of a HOG descriptor and, for `hog_detect`, the weights of a linear detector that uses it.
 
-    The defaults are those of `cv2.HOGDescriptor()`. A size is `(width, height)`, or one number for both.
-    A block is whole cells, and the window exceeds it by whole block strides. Windows are tried
-    `window_stride` apart, by default the block stride. `weights`, an array or a `Param`, are in OpenCV's
-    order: by column of blocks, block, column of cells, cell and bin. One more at the end is the bias.
+    The defaults are the same as for `cv2.HOGDescriptor()`. Each size is in pixels, as `(width, height)` or as one
+    number for both.
 
-    `signed` spreads the bins over 360 degrees rather than 180, `gamma` takes the pixels' square roots
-    first, and `sigma` is the width of the Gaussian that weights a block, by default an eighth of its
-    width plus height. A block of n values is divided by 0.1 n plus its `norm`, `l1` or `l2`; `l2hys` is
-    `l2`, then limited to `clip` and divided by 0.001 plus its new length.
+    - `weights` is an array or a `Param` in OpenCV's order: by column of blocks, then block, column of cells, cell and
+      bin. An extra value at the end is the bias.
+    - `block` must be a whole number of cells of size `cell`, and `window` must be `block` plus a multiple of
+      `block_stride`.
+    - `window_stride` is the distance between the windows that are tested, and defaults to `block_stride`.
+    - `bins` is the number of orientations. They cover 180 degrees, or 360 degrees with `signed`.
+    - `gamma` takes the square root of each pixel first.
+    - `sigma` is the width of the Gaussian that weights a block. It defaults to an eighth of the sum of the block's
+      width and height.
+    - `norm` is `l1`, `l2` or `l2hys`. A block of n values is divided by its norm plus 0.1 n. `l2hys` applies `l2`,
+      limits the values to `clip`, and then divides the block by its new length plus 0.001.
 
-    Accuracy: that of the node it is given to.
+    Accuracy: the same as the node that uses the model.
     """
 
     weights: HogWeights | None = field(default=None, repr=False)

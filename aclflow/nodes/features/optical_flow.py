@@ -52,16 +52,20 @@ def optical_flow(
     epsilon: Number = 0.01,
     device: str | None = None,
 ) -> Stream:
-    """Follows `points` from the uint8 gray image `before` to the image `after`, by pyramidal Lucas-Kanade.
+    """Tracks `points` from the uint8 gray image `before` to the image `after`, by the pyramidal Lucas-Kanade method.
 
-    `points` are `KEYPOINT` or `COORDINATES` records, and each gives one `KEYPOINT`, in the same order and
-    whatever its own status. `tracking_status` is 1 where the point was found, and 0 where its `window` by
-    `window` pixels are too flat or have left the image. `error` is their mean absolute difference.
-    `levels` counts the full image, so it is OpenCV's `maxLevel + 1`; each one doubles the motion that can be
-    followed. A level ends after `iterations` steps, or one no longer than `epsilon` pixels.
+    `points` are `KEYPOINT` or `COORDINATES` records. The result has one `KEYPOINT` for each of them, in the same order,
+    whatever the input point's status. Its `tracking_status` is 1 if the point was found, and 0 if its window has too
+    little texture or has left the image. Its `error` is the mean absolute difference over the window.
 
-    Accuracy: has the status of `cv2.calcOpticalFlowPyrLK`, and its positions within 0.02 pixels, for at
-    least 99% of points; rounding can send a point that does not converge elsewhere.
+    - `window` is the side of the square window around each point, in pixels.
+    - `levels` is the number of pyramid levels including the full image, so it equals OpenCV's `maxLevel + 1`. Each
+      extra level doubles the motion that can be tracked.
+    - `iterations` is the maximum number of steps at each level. A level also ends after a step of at most `epsilon`
+      pixels.
+
+    Accuracy: for at least 99% of points, the status equals that of `cv2.calcOpticalFlowPyrLK` and the position is
+    within 0.02 pixels. Rounding can send a point that does not converge to a different position.
     """
     window = check.fixed("window", window, 3, _MAX_WINDOW)
     levels = check.fixed("levels", levels, 1, 16)

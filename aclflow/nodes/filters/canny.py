@@ -88,12 +88,14 @@ def canny(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """Finds thin edges, as a gray uint8 image that is 255 on an edge and 0 elsewhere.
+    """Finds thin edges with Canny's method. Returns a gray uint8 image that is 255 on edges and 0 elsewhere.
 
-    An edge is a ridge of the Sobel gradient (`size` 3, 5 or 7; `norm` `"l1"` or `"l2"`) that is above `high`,
-    or above `low` and joined to such a ridge by a chain of any length. The levels may be `Param`s, and the
-    smaller serves as `low`. Nothing is blurred first. `s` is uint8; video, YUV and Bayer become gray, and in
-    other colour images each pixel takes its strongest channel.
+    An edge is a ridge in the gradient's magnitude that is above `high`, or that is above `low` and is connected to such
+    a ridge by a chain of any length. The two thresholds may be `Param`s, and the smaller one is always used as `low`.
+    `size` is the size of the Sobel filter (3, 5 or 7), and `norm` is `"l1"` or `"l2"`. The image is not blurred first.
+
+    `s` must be uint8. Video, YUV and Bayer images are converted to gray. In other colour images, each pixel uses the
+    channel with the strongest gradient.
 
     Accuracy: equals `cv2.Canny`.
     """

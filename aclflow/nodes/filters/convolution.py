@@ -123,17 +123,26 @@ def convolve(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """Sums each window's pixels times `weights`, divides by `divisor`, and rounds and saturates to `dtype`.
+    """Filters an image with a 2-D array of weights.
 
-    `weights` is a 2-D array of up to 255 by 255, centred on `[rows // 2, columns // 2]`. As in OpenCV it is
-    not flipped. Fixed weights that are a column times a row run as two passes. `weights` and `divisor` may be
-    `Param`s. `dtype` is that of `s` unless given.
+    Each output pixel is the weighted sum of a window of pixels, divided by `divisor`, and then rounded and saturated to
+    `dtype`, which defaults to the type of `s`.
 
-    Integer results are exact, with halves rounded to even, where the image is of integers, the weights and
-    divisor are fixed multiples of 1/65,536, and in lowest terms no sum can reach 2**29. All else is done in
-    floats. A NaN or infinite pixel spoils only the sums in which its weight is not zero.
+    `weights` may be up to 255 by 255, and is centred on `[rows // 2, columns // 2]`. As in OpenCV, it is not flipped.
+    Constant weights that are separable (a column times a row) run as two passes. `weights` and `divisor` may be
+    `Param`s.
 
-    Accuracy: exact as above; otherwise within 1 of `cv2.filter2D`, or for floats 1e-5 of the largest result.
+    Integer results are exact, with halves rounded to even, if all of these are true:
+
+    - The image has an integer type.
+    - The weights and the divisor are constant multiples of 1/65,536.
+    - With the weights and the divisor reduced to lowest terms, no sum can reach `2**29`.
+
+    Otherwise the sums are computed in floating point. A NaN or infinite pixel affects only the sums in which its weight
+    is not zero.
+
+    Accuracy: exact under the conditions in its description. Otherwise within 1 of `cv2.filter2D`, or for floats within
+    1e-5 of the largest result.
     """
     borders = BorderOptions(border, value)
     _check_divisor(divisor)

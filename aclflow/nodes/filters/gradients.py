@@ -42,10 +42,11 @@ def _gradient_node(
 def sobel(
     s: Stream, size: int = 3, *, border: str = "reflect", value: Numbers = 0, device: str | None = None
 ) -> tuple[Stream, Stream]:
-    """Gives the gradients `dx, dy` by Sobel's filter, positive where the image brightens rightward and downward.
+    """Computes the horizontal and vertical gradients with the Sobel filter, and returns `dx, dy`.
 
-    `size` is 3, 5 or 7. They are int16 for 8-bit images, int32 at size 7 and for 16-bit images, and
-    floats for floats. Nothing is scaled.
+    `dx` is positive where the image gets brighter to the right, and `dy` where it gets brighter downwards. `size` is 3,
+    5 or 7. The gradients are not scaled. They are int16 for 8-bit images, int32 for 16-bit images or a `size` of 7, and
+    floats for float images.
 
     Accuracy: equals `cv2.Sobel` for integers; for floats, within 1e-5 of the largest result.
     """
@@ -57,9 +58,9 @@ def sobel(
 def scharr(
     s: Stream, *, border: str = "reflect", value: Numbers = 0, device: str | None = None
 ) -> tuple[Stream, Stream]:
-    """Gives the gradients `dx, dy` by Scharr's 3 by 3 filter, whose directions are more accurate than Sobel's.
+    """Computes the gradients `dx, dy` with the 3 by 3 Scharr filter, which measures direction better than Sobel's.
 
-    Signs and types are those of `sobel`.
+    The signs and types of the results are the same as for `sobel`.
 
     Accuracy: equals `cv2.Scharr` for integers; for floats, within 1e-5 of the largest result.
     """
@@ -70,9 +71,9 @@ def scharr(
 def derivative(
     s: Stream, *, border: str = "reflect", value: Numbers = 0, device: str | None = None
 ) -> tuple[Stream, Stream]:
-    """Gives the gradients `dx, dy` with no smoothing: the next pixel minus the previous one.
+    """Computes the gradients `dx, dy` without smoothing, as the next pixel minus the previous pixel.
 
-    Types are those of `sobel`.
+    The types of the results are the same as for `sobel`.
 
     Accuracy: equals `cv2.Sobel` with `ksize=1`.
     """
@@ -103,11 +104,12 @@ def _length(dx: Expr, dy: Expr, dtype: DType) -> Expr:
 
 @node
 def magnitude(dx: Stream, dy: Stream, norm: str = "l2", *, device: str | None = None) -> Stream:
-    """Gives the length of a gradient, rounded and saturated to the type of `dx`.
+    """Computes the length of a gradient, rounded and saturated to the type of `dx`.
 
-    `norm` is `"l2"`, or `"l1"` for `|dx| + |dy|`. `dx` and `dy` are both int16, int32 or floats.
+    `norm` is `"l2"` for the Euclidean length, or `"l1"` for `|dx| + |dy|`. `dx` and `dy` must both be int16, int32 or
+    floats.
 
-    Accuracy: the nearest integer for int16; else within 1 part in 100,000 of `cv2.magnitude` before rounding.
+    Accuracy: the nearest integer for int16. Otherwise within 1 part in 100,000 of `cv2.magnitude` before rounding.
     """
     check.choice("norm", norm, ("l1", "l2"))
 
@@ -123,11 +125,13 @@ def magnitude(dx: Stream, dy: Stream, norm: str = "l2", *, device: str | None = 
 def phase(
     dx: Stream, dy: Stream, *, unit: str = "radians", signed: bool = True, device: str | None = None
 ) -> Stream:
-    """Gives the direction of a gradient: 0 where it points right or is zero, a quarter turn where it points down.
+    """Computes the direction of a gradient.
 
-    `unit` is `"radians"` or `"degrees"`, which give float32, or `"byte"`, which gives uint8 in 256ths of a
-    turn. Angles are less than a whole turn. With `signed=False` opposite directions are alike, and angles
-    are less than half a turn. `dx` and `dy` are both int16, int32 or floats.
+    The angle is 0 where the gradient points right or is zero, and a quarter turn where it points down. It is always
+    less than a full turn. With `signed=False`, opposite directions get the same angle, which is less than half a turn.
+
+    With a `unit` of `"radians"` or `"degrees"`, the result is float32. With `"byte"`, it is uint8 in 256ths of a turn.
+    `dx` and `dy` must both be int16, int32 or floats.
 
     Accuracy: within 1e-5 radians of the true angle before any rounding, and 1e-3 of `cv2.phase`.
     """

@@ -104,13 +104,14 @@ _SCALES = {"half": _halves, "orb": _orb_steps}
 def gaussian_pyramid(
     s: Stream, levels: int, *, scale: str = "half", border: str = "reflect", device: str | None = None
 ) -> tuple[Stream, ...]:
-    """Gives `levels` streams: the image itself, then each a blurred and smaller copy of the one before.
+    """Builds a Gaussian pyramid, and returns one stream for each of its `levels`.
 
-    With `scale="half"` each side is halved, rounding up. With `"orb"` it shrinks by the fourth root of 2, so
-    that every fourth level is a half. As in OpenCV, `border` cannot be `constant`.
+    The first level is the image itself, and each later level is a blurred, smaller copy of the previous one. With
+    `scale="half"`, each level halves the width and height, rounding up. With `scale="orb"`, each level divides them by
+    the fourth root of 2, so the size halves every four levels. As in OpenCV, `border` cannot be `constant`.
 
-    Accuracy: for integers, `half` equals `cv2.pyrDown`; for uint8, `orb` equals a 5x5 `cv2.GaussianBlur`
-    followed by a bilinear `cv2.resize`.
+    Accuracy: for integers, `half` equals `cv2.pyrDown`; for uint8, `orb` equals a 5x5 `cv2.GaussianBlur` followed by a
+    bilinear `cv2.resize`.
     """
     levels = check.fixed("levels", levels, 1, _MOST_LEVELS)
     build, beyond = (
@@ -127,10 +128,11 @@ def _detail_type(dtype: DType) -> DType:
 
 @node
 def laplacian_pyramid(s: Stream, levels: int, *, device: str | None = None) -> tuple[Stream, ...]:
-    """Gives `levels` streams: the detail at each scale, finest first, and last the small image that remains.
+    """Builds a Laplacian pyramid, and returns one stream for each of its `levels`.
 
-    A detail is a level of `gaussian_pyramid` less the next level enlarged. All are int16 for 8-bit images,
-    int32 for 16-bit ones and at least float32 for floats.
+    The streams contain the detail at each scale, finest first. The last stream is the small image that remains. The
+    detail at one scale is that level of `gaussian_pyramid` minus an enlarged copy of the next level. All levels are
+    int16 for 8-bit images, int32 for 16-bit images, and at least float32 for float images.
 
     Accuracy: for integers, equals the differences of `cv2.pyrDown` and `cv2.pyrUp`.
     """
@@ -162,12 +164,12 @@ def _with_detail(coarse: Tensor, detail: Tensor) -> Tensor:
 def laplacian_reconstruct(
     pyramid: Sequence[Stream], *, dtype: npt.DTypeLike | None = None, device: str | None = None
 ) -> Stream:
-    """Rebuilds an image from the levels of its `laplacian_pyramid`, which may have been changed since.
+    """Rebuilds an image from the levels of its `laplacian_pyramid`, which you may have modified.
 
-    The result saturates to `dtype`, which unless given is uint8 for int16 levels, uint16 for int32 levels,
-    and that of the levels for floats.
+    The result is saturated to `dtype`. The default is uint8 for int16 levels, uint16 for int32 levels, and the levels'
+    own type for floats.
 
-    Accuracy: gives back an integer image exactly, and a float32 one within a millionth of its range.
+    Accuracy: restores an integer image exactly, and a float32 image to within a millionth of its range.
     """
     if not isinstance(pyramid, Sequence) or not pyramid:
         raise GraphError(f"pyramid must be a sequence of streams, finest first, not {brief(pyramid)}")

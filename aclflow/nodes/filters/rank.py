@@ -129,10 +129,11 @@ def erode(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """Gives the least pixel of each window of `size` by `size` (3 unless given).
+    """Replaces each pixel with the minimum of the `size` by `size` window around it.
 
-    `footprint` picks the window's cells, as for `median`; a box may have an even size. Unless `border` is
-    given, what lies beyond the edges plays no part. A window that holds a NaN gives NaN, as `np.min` does.
+    `size` defaults to 3. `footprint` selects the cells of the window, as for `median`, except that a box may have an
+    even size. Positions outside the image are ignored unless you pass `border`. As with `np.min`, the result is NaN if
+    the window contains a NaN.
 
     Accuracy: equals `cv2.erode` where there is no NaN.
     """
@@ -149,10 +150,10 @@ def dilate(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """Gives the greatest pixel of each window of `size` by `size` (3 unless given).
+    """Replaces each pixel with the maximum of the `size` by `size` window around it.
 
-    The arguments are those of `erode`. As in OpenCV, the footprint is not flipped. A window that holds a NaN
-    gives NaN, as `np.max` does.
+    The arguments are the same as for `erode`. As in OpenCV, the footprint is not flipped. As with `np.max`, the result
+    is NaN if the window contains a NaN.
 
     Accuracy: equals `cv2.dilate` where there is no NaN.
     """
@@ -169,13 +170,17 @@ def median(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """Gives the median of each window of `size` by `size` (odd, and 3 unless given), in each channel.
+    """Replaces each pixel with the median of the `size` by `size` window around it, in each channel.
 
-    `footprint` picks the window's cells: `"box"` (all), `"cross"` (the middle row and column), `"disk"`
-    (those within `size / 2` of the middle), or a 2-D array whose non-zero cells count, as
-    `cv2.getStructuringElement` gives; that needs no `size`. Of an even number of cells, the upper middle value
-    is taken. Large windows are far quicker for uint8 than for other types. A window that holds a NaN gives
-    NaN, as `np.median` does.
+    `size` must be odd, and defaults to 3. `footprint` selects the cells of the window:
+
+    - `"box"` uses all of them.
+    - `"cross"` uses the middle row and the middle column.
+    - `"disk"` uses the cells within `size / 2` of the centre.
+    - A 2-D array, such as one from `cv2.getStructuringElement`, uses its non-zero cells. It needs no `size`.
+
+    If the number of cells is even, the result is the higher of the two middle values. As with `np.median`, the result
+    is NaN if the window contains a NaN. Large windows are much faster for uint8 than for other types.
 
     Accuracy: exact, and so equal to `cv2.medianBlur` for a box.
     """
@@ -201,10 +206,10 @@ def median(
 def suppress_non_maxima(
     s: Stream, size: int = 3, *, border: str | None = None, value: Numbers = 0, device: str | None = None
 ) -> Stream:
-    """Keeps the pixels that are the greatest of the `size` by `size` around them, and sets the rest to 0.
+    """Keeps each pixel that is the maximum of the `size` by `size` window around it, and sets the others to 0.
 
-    Of equal neighbours, the last in raster order is kept. Unless `border` is given, what lies beyond the
-    edges counts as the lowest value of the type. A pixel whose window holds a NaN becomes 0.
+    If neighbours are equal, the last one in raster order is kept. Unless you pass `border`, positions outside the image
+    count as the lowest value of the type. A pixel becomes 0 if its window contains a NaN.
 
     Accuracy: exact.
     """

@@ -61,7 +61,7 @@ def gaussian(
 ) -> Stream:
     """Applies a Gaussian blur over `size` by `size` pixels.
 
-    `size` is odd, and `sigma` follows from it unless given.
+    `size` must be odd. `sigma` is the standard deviation in pixels, and by default is derived from `size`.
 
     Accuracy: equals `cv2.GaussianBlur` for uint8; within 1 for 16-bit integers, and 1e-3 for float32 pixels.
     """
@@ -95,9 +95,9 @@ def _mean(summed: Expr, area: int, dtype: DType) -> Expr:
 def box(
     s: Stream, size: int = 3, *, border: str = "reflect", value: Numbers = 0, device: str | None = None
 ) -> Stream:
-    """Gives the rounded mean of each window of `size` by `size` pixels.
+    """Applies a box blur, which replaces each pixel with the rounded mean of a `size` by `size` window.
 
-    Of an even `size`, the extra row and column lie above and to the left.
+    If `size` is even, the extra row is above the pixel and the extra column is to its left.
 
     Accuracy: equals `cv2.blur` for uint8 and int16; within 1e-3 for float32 pixels.
     """

@@ -32,9 +32,10 @@ _FLIPS = {"horizontal": (False, True), "vertical": (True, False), "both": (True,
 def crop(
     s: Stream, *, x: int | Param = 0, y: int | Param = 0, width: int, height: int, device: str | None = None
 ) -> Stream:
-    """Gives a rectangle of the image. The nodes that follow read it in place.
+    """Extracts a `width` by `height` rectangle from an image. Later nodes read it in place, without a copy.
 
-    `x` and `y` are its top-left corner. A rectangle that a `Param` moves stops at the image's edges.
+    `x` and `y` are the rectangle's top-left corner, in pixels. If a `Param` moves the rectangle, it stops at the edges
+    of the image.
 
     Accuracy: exact.
     """
@@ -123,10 +124,10 @@ def rotate(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """Turns the image anticlockwise about its centre.
+    """Rotates an image anticlockwise around its centre.
 
-    The result is just large enough to hold all of it, so a quarter turn swaps width and height. With
-    `expand=False` it keeps the input's size, and `degrees` may be a `Param`. `method` is `bilinear` or
+    The result is just large enough to contain the whole image, so a rotation by 90 degrees swaps the width and height.
+    With `expand=False`, the result keeps the input's size, and `degrees` may be a `Param`. `method` is `bilinear` or
     `nearest`.
 
     Accuracy: multiples of 90 degrees equal `cv2.rotate`; other angles are as accurate as `warp_affine`.

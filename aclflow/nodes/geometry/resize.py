@@ -113,14 +113,14 @@ def resized(source: Tensor, height: int, width: int, method: str = "bilinear") -
 def resize(
     s: Stream, *, width: int, height: int, method: str = "bilinear", device: str | None = None
 ) -> Stream:
-    """Resizes the image, or each plane of an NCHW tensor.
+    """Resizes an image, or each plane of an NCHW tensor.
 
-    `method` is `bilinear`, `nearest` or `area`. `area` averages all that a pixel covers, so it shrinks
-    without aliasing; as in OpenCV, it reads only two pixels a side if either side grows. Where a video's pixels
-    are not square, the result is still shown in the video's proportions.
+    `method` is `bilinear`, `nearest` or `area`. `area` averages all the input pixels that an output pixel covers, so it
+    shrinks without aliasing. As in OpenCV, it reads only two pixels along each axis if either the width or the height
+    grows. If a video's pixels are not square, the result is still displayed with the video's aspect ratio.
 
-    Accuracy: equals `cv2.resize` for `nearest`, for `bilinear` on uint8, and for `area` on uint8 that is
-    enlarged or shrunk by whole factors up to 8; otherwise within 1 for integers and 0.01% of the range for float32.
+    Accuracy: equals `cv2.resize` for `nearest`, for `bilinear` on uint8, and for `area` on uint8 that is enlarged or
+    shrunk by whole factors up to 8; otherwise within 1 for integers and 0.01% of the range for float32.
     """
     width, height = check.fixed("width", width), check.fixed("height", height)
     _, dtypes = _METHODS[check.choice("method", method, _METHODS)]

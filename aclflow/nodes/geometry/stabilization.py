@@ -94,13 +94,14 @@ def _launches(target: Target) -> list[Launch]:
 def estimate_motion(
     before: Stream, after: Stream, *, tolerance: Number = 2, device: str | None = None
 ) -> Stream:
-    """Estimates the rotation, scale and shift that take most points of `before` to those of `after`.
+    """Estimates the rotation, scale and translation between two sets of points, as a float32 2x3 matrix.
 
-    The result is a float32 2x3 matrix.
+    `before` is the points that you passed to `optical_flow`, and `after` is its result. The matrix maps the majority of
+    the points in `before` to their positions in `after`.
 
-    The inputs are the points given to `optical_flow`, and its result. Points whose `tracking_status` in `after`
-    is 0 play no part, nor do those that miss the majority's motion by more than `tolerance` pixels, such as
-    points on things that move. With no point, it is the identity. The same points always give the same matrix.
+    A point is ignored if its `tracking_status` in `after` is 0, or if it differs from the majority's motion by more
+    than `tolerance` pixels, as points on moving objects do. If there are no points, the result is the identity. The
+    same points always produce the same matrix.
 
     Accuracy: places points within 0.1 pixels of `cv2.estimateAffinePartial2D`, where the outliers are distinct.
     """
@@ -140,12 +141,15 @@ def _compensated(offset: Tensor, motion: Tensor) -> Tensor:
 def steady_motion(
     s: Stream, motion: Stream, *, smoothing: Number = 0.95, limit: Number = 0.1, device: str | None = None
 ) -> Stream:
-    """Gives the float32 2x3 matrix with which `warp_affine` takes the shake out of each frame of `s`.
+    """Computes the float32 2x3 matrix that removes camera shake from `s` when you pass it to `warp_affine`.
 
-    `motion` is the 2x3 matrix from the frame before to this one, as `estimate_motion` gives it. Each frame
-    undoes it and keeps the share `smoothing` of the correction so far, so the view follows a pan about
-    `1 / (1 - smoothing)` frames late; 1 holds it still. No corner of the frame is moved by more than `limit`
-    times its width or height. No frame waits for a later one.
+    - `motion` is the 2x3 matrix from the previous frame to this one, as returned by `estimate_motion`. The correction
+      for each frame undoes that motion.
+    - `smoothing` is the fraction of the accumulated correction that each frame keeps. The view follows a pan with a lag
+      of about `1 / (1 - smoothing)` frames, and a value of 1 keeps the view still.
+    - `limit` is the maximum distance that a corner of the frame is moved, as a fraction of the width or height.
+
+    The node adds no delay, because it does not look at later frames.
 
     Accuracy: within 0.01 pixels of the same recurrence in float64.
     """

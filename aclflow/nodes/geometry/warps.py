@@ -41,13 +41,14 @@ def remap(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """Samples the image at column `map_x[y, x]` and row `map_y[y, x]`, for each pixel of the result.
+    """Builds an image in which pixel `(x, y)` is sampled from `s` at column `map_x[y, x]` and row `map_y[y, x]`.
 
-    The maps have one (H, W) shape, which is the result's. Each is an array, a `Param` or a stream.
-    `method` is `bilinear` or `nearest`. A place that is NaN counts as beyond the top or left edge.
+    Both maps must have the same `(H, W)` shape, which becomes the size of the result. Each map may be an array, a
+    `Param` or a stream. `method` is `bilinear` or `nearest`. A coordinate that is NaN is treated as beyond the top or
+    left edge.
 
-    Accuracy: `nearest` equals `cv2.remap`; `bilinear` is within 1 of it for uint8 and uint16 and within a
-    millionth of the range for float32, and does not round places to 1/32 pixel as OpenCV does for int16.
+    Accuracy: `nearest` equals `cv2.remap`. `bilinear` is within 1 of it for uint8 and uint16, and within a millionth of
+    the range for float32. Coordinates are not rounded to 1/32 pixel, as OpenCV rounds them for int16.
     """
     sampler = Sampler(method, BorderOptions(border, value))
     maps = [
@@ -122,14 +123,14 @@ def warp_affine(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """Warps the image by a 2x3 matrix, which takes (x, y, 1) of the input to (x, y) of the result.
+    """Warps an image with a 2x3 matrix that maps `(x, y, 1)` in the input to `(x, y)` in the result.
 
-    With `inverse=True` it takes the result to the input instead. It is an array, a `Param`, or a stream of
-    float32, which stays on the device. The result has the input's size unless given another. `method` is
-    `bilinear` or `nearest`.
+    With `inverse=True`, the matrix maps the result to the input instead. `matrix` may be an array, a `Param`, or a
+    stream of float32, which stays on the device. `width` and `height` are the size of the result, and default to the
+    input's size. `method` is `bilinear` or `nearest`.
 
-    Accuracy: `bilinear` is within 1 of `cv2.warpAffine` for uint8, with places computed in float32; `nearest`
-    equals it except within 1/500 pixel of a tie.
+    Accuracy: `bilinear` is within 1 of `cv2.warpAffine` for uint8, with coordinates computed in float32. `nearest`
+    equals it, except within 1/500 pixel of a tie.
     """
     return _warp(
         s, matrix, 2, inverse, (height, width), Sampler(method, BorderOptions(border, value)), device
@@ -149,12 +150,12 @@ def warp_perspective(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """Warps the image by a 3x3 homography, which takes (x, y, 1) of the input to a multiple of the result's.
+    """Warps an image with a 3x3 homography that maps `(x, y, 1)` in the input to homogeneous result coordinates.
 
-    The other arguments are those of `warp_affine`.
+    The other arguments are the same as for `warp_affine`.
 
-    Accuracy: `bilinear` is within 1 of `cv2.warpPerspective` for uint8, with places computed in float32;
-    `nearest` equals it except within 1/500 pixel of a tie.
+    Accuracy: `bilinear` is within 1 of `cv2.warpPerspective` for uint8, with coordinates computed in float32. `nearest`
+    equals it, except within 1/500 pixel of a tie.
     """
     return _warp(
         s, matrix, 3, inverse, (height, width), Sampler(method, BorderOptions(border, value)), device
@@ -173,14 +174,14 @@ def undistort(
     value: Numbers = 0,
     device: str | None = None,
 ) -> Stream:
-    """Removes a lens's distortion from the image.
+    """Removes lens distortion from an image.
 
-    `camera_matrix` (3x3) and `distortion` (4, 5, 8, 12 or 14 coefficients) are what `cv2.calibrateCamera`
-    gives. `new_camera_matrix` is that of the result, if it differs. Each may be a `Param`. Places are
-    computed as they are needed, so there are no maps to store. `method` is `bilinear` or `nearest`.
+    `camera_matrix` (3x3) and `distortion` (4, 5, 8, 12 or 14 coefficients) are the values that `cv2.calibrateCamera`
+    returns. `new_camera_matrix` is the camera matrix of the result, if it should differ. Each of the three may be a
+    `Param`. `method` is `bilinear` or `nearest`. Coordinates are computed as they are needed, so no maps are stored.
 
-    Accuracy: for uint8, within 1 of `cv2.remap` with the float32 maps of `cv2.initUndistortRectifyMap`;
-    `cv2.undistort` itself rounds places to 1/32 pixel.
+    Accuracy: for uint8, within 1 of `cv2.remap` with the float32 maps of `cv2.initUndistortRectifyMap`. `cv2.undistort`
+    itself rounds coordinates to 1/32 pixel.
     """
     sampler = Sampler(method, BorderOptions(border, value))
     lens = Lens(camera_matrix, distortion, new_camera_matrix)

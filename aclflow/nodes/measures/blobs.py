@@ -110,10 +110,11 @@ def _launches(height: int, pitch: int, capacity: int, target: Target) -> list[La
 
 @node
 def blobs(mask: Stream, min_area: Number = 1, *, capacity: int = 1024, device: str | None = None) -> Stream:
-    """A `DETECTION` round each 8-connected region of non-zero pixels, whose `score` is the region's area.
+    """Finds the 8-connected regions of non-zero pixels in a mask, and returns a `DETECTION` box around each one.
 
-    `mask` has one channel, of any type. Regions of fewer than `min_area` pixels are left out, and past
-    `capacity` the largest are kept. They come in the raster order of their first pixels.
+    `mask` must have one channel, of any type. Each box's `score` is the area of its region in pixels. Regions smaller
+    than `min_area` pixels are left out. If there are more than `capacity` regions, the largest are kept. The boxes are
+    in the raster order of each region's first pixel.
 
     Accuracy: the boxes and areas equal those of `cv2.connectedComponentsWithStats`.
     """

@@ -101,10 +101,11 @@ def _cell(position: Expr, tile: int) -> tuple[Expr, Expr]:
 def clahe(
     s: Stream, *, clip_limit: Number = 40, tiles: int | tuple[int, int] = 8, device: str | None = None
 ) -> Stream:
-    """Raises the local contrast of a uint8 gray image, by contrast-limited adaptive histogram equalisation.
+    """Increases the local contrast of a uint8 gray image, by contrast-limited adaptive histogram equalisation.
 
-    `tiles` is how many there are along each side, or `(across, down)`. No bin of a tile's histogram may hold
-    more than `clip_limit` times the average, and 0 means no limit. The default is OpenCV's; 2 to 4 is gentler.
+    `tiles` is the number of tiles along each side, or a pair `(across, down)`. `clip_limit` caps each bin of a tile's
+    histogram at that multiple of the average bin, and 0 means no limit. The default is the same as OpenCV's. Values
+    from 2 to 4 have a gentler effect.
 
     Accuracy: equals `cv2.createCLAHE(clip_limit, tiles).apply`.
     """

@@ -82,13 +82,13 @@ def histogram(
     mask: Stream | None = None,
     device: str | None = None,
 ) -> Stream:
-    """Counts a gray image's values in `bins` bins, as uint32.
+    """Computes the histogram of a gray image of 8-bit or 16-bit integers, as `bins` uint32 counts.
 
-    A value `p` in `offset <= p < offset + range` goes to bin `(p - offset) * bins // range`. `range` is that
-    of the bit depth unless given. It takes 8- and 16-bit integers. With a `mask` of the image's size, only
-    the pixels where that is not zero are counted.
+    A value `p` is counted if `offset <= p < offset + range`, and goes into bin `(p - offset) * bins // range`. `range`
+    defaults to the number of values that the image's bit depth allows. If you pass a `mask` of the image's size, only
+    pixels where the mask is not zero are counted.
 
-    Accuracy: exact by that rule, and equal to `cv2.calcHist` for 256 bins of uint8.
+    Accuracy: exact, and equal to `cv2.calcHist` for 256 bins of uint8.
     """
     bins = check.fixed("bins", bins, 1, _MAX_BINS)
     for name, setting, low in (("offset", offset, -_MAX_RANGE), ("range", 1 if range is None else range, 1)):
@@ -118,9 +118,9 @@ def _equalized_levels(counts: Array, levels: Array, size: int) -> None:
 
 @node
 def equalize(s: Stream, *, device: str | None = None) -> Stream:
-    """Spreads the levels of a gray image, so that its histogram is as flat as it can be.
+    """Equalises a uint8 gray image, by spreading its levels so that the histogram is as flat as possible.
 
-    It takes uint8, and video becomes gray.
+    Video is converted to gray.
 
     Accuracy: equals `cv2.equalizeHist`.
     """
@@ -151,13 +151,13 @@ def _best_split(counts: Array, level: Array) -> None:
 
 @node
 def otsu_level(s: Stream, *, mask: Stream | None = None, device: str | None = None) -> Stream:
-    """Finds the level that best splits a uint8 gray image into dark and light, by Otsu's method.
+    """Finds the threshold that best separates a uint8 gray image into dark and light, by Otsu's method.
 
-    Use it as `threshold(s, otsu_level(s))`. With a `mask` of the image's size, only the pixels where that is
-    not zero count. A flat image gives 0.
+    Use it as `threshold(s, otsu_level(s))`. If you pass a `mask` of the image's size, only pixels where the mask is not
+    zero are used. The result is 0 for a uniform image.
 
-    Accuracy: equals the level of `cv2.THRESH_OTSU`, except that of two equally good splits it always takes
-    the lower, where OpenCV's rounding picks either.
+    Accuracy: equals the level of `cv2.THRESH_OTSU`, except when two levels are equally good. This node always picks the
+    lower one, whereas OpenCV's rounding may pick either.
     """
 
     def define(pixels: Tensor, mask: Tensor | None) -> Tensor:

@@ -93,17 +93,21 @@ def _wide_sums(picture: Tensor) -> Tensor:
 
 @node
 def integral(s: Stream, *, dtype: npt.DTypeLike | None = None, device: str | None = None) -> Stream:
-    """Gives an image of the same size, where each pixel is the sum of those above and left of it, itself included.
+    """Computes the integral image, in which each pixel is the sum of the rectangle from the top left to that pixel.
 
-    Channels are summed apart. float32 gives float32. Unsigned integers give uint32 and signed ones int32, if that
-    type holds every sum that an image of this size can have: up to 16.8 million pixels of 8 bits, or about 65,000
-    of 16 bits. Larger images give int64, and are refused if that would take 2 GiB.
+    The sum includes the pixel itself, and the result has the input's size. Each channel is summed separately. The type
+    of the result depends on the input:
 
-    For integers, `dtype` may fix the type as int64 or as that 32-bit type. In 32 bits large sums wrap round, but
-    the sum of any rectangle that fits the type still comes out right.
+    - float32 for a float32 image.
+    - uint32 for unsigned integers and int32 for signed integers, if every possible sum fits. That is true up to 16.8
+      million pixels of 8 bits, or about 65,000 pixels of 16 bits.
+    - int64 for larger integer images. An image is rejected if its result would take 2 GiB.
 
-    Accuracy: equals `cv2.integral` without its first row and column of zeros; for float32, within 1e-5 of the
-    largest sum.
+    For an integer image, you can set `dtype` to int64 or to the matching 32-bit type. Large sums wrap around in 32
+    bits, but you still get the correct sum for any rectangle whose sum fits in the type.
+
+    Accuracy: equals `cv2.integral` without its first row and column of zeros; for float32, within 1e-5 of the largest
+    sum.
     """
     chosen = None if dtype is None else check.data_type(dtype, (UINT, INT, LONG, FLOAT))
 

@@ -84,10 +84,10 @@ def _extremes(picture: Tensor, mask: Tensor | None, capacity: int) -> list[Tenso
 
 @node
 def min_max(s: Stream, *, mask: Stream | None = None, device: str | None = None) -> tuple[Stream, Stream]:
-    """Gives the `minimum, maximum` of a gray image.
+    """Finds the smallest and largest values in a gray image, and returns `minimum, maximum`.
 
-    NaNs are passed over. With a `mask` of the image's size, only the pixels where that is not zero count. If
-    no pixel counts, both are 0.
+    NaNs are ignored. If you pass a `mask` of the image's size, only pixels where the mask is not zero are used. If no
+    pixel is used, both results are 0.
 
     Accuracy: equals `cv2.minMaxLoc`.
     """
@@ -100,10 +100,11 @@ def min_max(s: Stream, *, mask: Stream | None = None, device: str | None = None)
 def min_max_locations(
     s: Stream, *, mask: Stream | None = None, capacity: int = 1024, device: str | None = None
 ) -> tuple[Stream, Stream, Stream, Stream]:
-    """Gives the `minimum, maximum, at_minimum, at_maximum` of a gray image: its extremes, and where they lie.
+    """Finds the smallest and largest values in a gray image, and the pixels that have them.
 
-    The values and `mask` are those of `min_max`. The locations are `COORDINATES` of the first `capacity`
-    such pixels in raster order, and `count` of them gives the true total.
+    Returns `minimum, maximum, at_minimum, at_maximum`. The two values and `mask` are the same as for `min_max`.
+    `at_minimum` and `at_maximum` are `COORDINATES` records for the first `capacity` matching pixels, in raster order.
+    Pass either one to `count` to get the true number of matching pixels.
 
     Accuracy: exact; the values and the first location of each equal `cv2.minMaxLoc`.
     """

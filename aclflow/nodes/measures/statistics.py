@@ -32,11 +32,11 @@ def _mean_stddev(pixels: Array, mean: Array, stddev: Array, mask: Array | None =
 
 @node
 def mean_stddev(s: Stream, *, mask: Stream | None = None, device: str | None = None) -> tuple[Stream, Stream]:
-    """Gives the `mean, stddev` of an image's pixels, taken as a population.
+    """Computes the mean and the population standard deviation of an image's pixels, and returns `mean, stddev`.
 
-    Each is one float for a gray image, and an array with one for each channel for a colour image. They are
-    float32, or float64 for an image of 64 bits. With a `mask` of the image's size, only the pixels where that is
-    not zero count; if there are none, both are 0.
+    Each result is a single float for a gray image, or an array with one value per channel for a colour image. The type
+    is float32, or float64 for a 64-bit image. If you pass a `mask` of the image's size, only pixels where the mask is
+    not zero are used. If no pixel is used, both results are 0.
 
     Accuracy: differs from `cv2.meanStdDev` by at most 1e-5 of the larger of the two results, or by 1e-4.
     """
@@ -70,9 +70,9 @@ def _count_nonzero(pixels: Array, nonzero: Array, mask: Array | None = None) -> 
 
 @node
 def count_nonzero(s: Stream, *, mask: Stream | None = None, device: str | None = None) -> Stream:
-    """Counts the elements of an image that are not zero, over all channels.
+    """Counts the non-zero elements of an image, over all channels.
 
-    With a `mask` of the image's size, only the pixels where that is not zero count.
+    If you pass a `mask` of the image's size, only pixels where the mask is not zero are counted.
 
     Accuracy: exact.
     """

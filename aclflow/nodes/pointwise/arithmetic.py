@@ -24,15 +24,19 @@ _INTEGERS = tuple(dtype for dtype in ANY if dtype.kind != "f")
 
 @node
 def add(a: Stream, b: Stream | Numbers, *, overflow: str = "saturate", device: str | None = None) -> Stream:
-    """Gives `a + b`, saturated to the type and bit depth, or with `overflow="wrap"` its low bits.
+    """Computes `a + b`, saturated to the type and bit depth of the result.
 
-    `b` is a stream of the same shape or of one number a frame, a number, a number for each channel, or an
-    array. Two images give the wider of their types; otherwise the result has the image's type, and a
-    constant `b` is rounded first for an integer image.
+    With `overflow="wrap"`, a result that does not fit keeps its low bits instead. `b` may be any of these:
 
-    Python's numbers, such as `map` and `time` give, are int64 or float64. Two single numbers are combined in the
-    wider of their types, so Unix times subtract exactly. A single integer, such as a count, gives a float when it
-    is combined with a fraction.
+    - A stream with the same shape as `a`, or a stream with one number per frame.
+    - A number, a number for each channel, or an array.
+
+    The sum of two images has the wider of their types. Otherwise the result has the image's type, and a constant `b` is
+    rounded first if the image has an integer type.
+
+    Two single numbers are also combined in the wider of their types. Python numbers, such as the results of `map` and
+    `time`, are int64 or float64, so you can subtract Unix times exactly. A single integer, such as a count, produces a
+    float when you combine it with a fraction.
 
     Accuracy: exact, and equals `cv2.add` for 8 and 16-bit integers and float32.
     """
@@ -45,7 +49,7 @@ def add(a: Stream, b: Stream | Numbers, *, overflow: str = "saturate", device: s
 def subtract(
     a: Stream, b: Stream | Numbers, *, overflow: str = "saturate", device: str | None = None
 ) -> Stream:
-    """Gives `a - b`, with the operands, types and `overflow` of `add`.
+    """Computes `a - b`. The operands, the result type and `overflow` are the same as for `add`.
 
     Accuracy: exact, and equals `cv2.subtract` for 8 and 16-bit integers and float32.
     """
@@ -71,7 +75,7 @@ def _saturated_distance(p: Expr, q: Expr) -> Expr:
 
 @node
 def absdiff(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Stream:
-    """Gives `|a - b|`, saturated, with the operands and types of `add`.
+    """Computes the absolute difference `|a - b|`, saturated. The operands and result type are the same as for `add`.
 
     Accuracy: exact, and equals `cv2.absdiff` for 8 and 16-bit integers and float32.
     """
@@ -87,13 +91,14 @@ def multiply(
     overflow: str = "saturate",
     device: str | None = None,
 ) -> Stream:
-    """Gives `a * b * scale`, rounded half to even, with the operands, types and `overflow` of `add`.
+    """Computes `a * b * scale`, with halves rounded to even.
 
-    A constant `b` keeps its fraction. An image of one channel multiplies every channel of the other, so
-    `multiply(picture, mask, scale=1 / 255)` fades a picture by a mask.
+    The operands, the result type and `overflow` are the same as for `add`, except that a constant `b` is not rounded. A
+    single-channel image multiplies every channel of the other operand, so `multiply(picture, mask, scale=1 / 255)`
+    fades an image by a mask.
 
-    Accuracy: exact for whole numbers with no `scale`; otherwise computed in float32, and within 1 of
-    `cv2.multiply` for 8 and 16-bit integers.
+    Accuracy: exact for whole numbers with no `scale`; otherwise computed in float32, and within 1 of `cv2.multiply` for
+    8 and 16-bit integers.
     """
     check.number("scale", scale)
 
@@ -116,9 +121,10 @@ def add_weighted(
     offset: Number = 0,
     device: str | None = None,
 ) -> Stream:
-    """Gives `a * alpha + b * beta + offset`, rounded and saturated, with the operands and types of `add`.
+    """Computes `a * alpha + b * beta + offset`, rounded and saturated.
 
-    `beta` is `1 - alpha` unless given, which makes a cross-fade.
+    `beta` defaults to `1 - alpha`, which makes a cross-fade. The operands and the result type are the same as for
+    `add`.
 
     Accuracy: within 1 of `cv2.addWeighted` for 8 and 16-bit integers, and within rounding error for float32.
     """
@@ -139,10 +145,10 @@ def _bitwise(combine: Callable[[Expr, Expr], Expr], a: Stream, b: object, device
 
 @node
 def bitwise_and(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Stream:
-    """Gives `a & b` for integers and bool, with the operands and types of `add`.
+    """Computes `a & b` for integers and booleans. The operands and the result type are the same as for `add`.
 
-    An image of one channel applies to every channel of the other, so a uint8 mask cuts out part of a uint8
-    picture.
+    A single-channel image applies to every channel of the other operand, so you can use a uint8 mask to cut out part of
+    a uint8 colour image.
 
     Accuracy: equals `cv2.bitwise_and`.
     """
@@ -151,7 +157,7 @@ def bitwise_and(a: Stream, b: Stream | Numbers, *, device: str | None = None) ->
 
 @node
 def bitwise_or(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Stream:
-    """Gives `a | b`, with the operands of `bitwise_and`.
+    """Computes `a | b`. The operands are the same as for `bitwise_and`.
 
     Accuracy: equals `cv2.bitwise_or`.
     """
@@ -160,7 +166,7 @@ def bitwise_or(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> 
 
 @node
 def bitwise_xor(a: Stream, b: Stream | Numbers, *, device: str | None = None) -> Stream:
-    """Gives `a ^ b`, with the operands of `bitwise_and`.
+    """Computes `a ^ b`. The operands are the same as for `bitwise_and`.
 
     Accuracy: equals `cv2.bitwise_xor`.
     """
@@ -169,9 +175,9 @@ def bitwise_xor(a: Stream, b: Stream | Numbers, *, device: str | None = None) ->
 
 @node
 def bitwise_not(s: Stream, *, device: str | None = None) -> Stream:
-    """Inverts every bit of integers or bool, which gives the negative of a picture within its bit depth.
+    """Inverts every bit of integers or booleans. For an image, the result is its negative within its bit depth.
 
-    Accuracy: equals `cv2.bitwise_not` for images that use their whole type.
+    Accuracy: equals `cv2.bitwise_not` for images that use the full range of their type.
     """
 
     def define(source: Tensor) -> Tensor:

@@ -34,14 +34,16 @@ def cast(
     overflow: str = "saturate",
     device: str | None = None,
 ) -> Stream:
-    """Converts the values to another type, as `(s << shift) * scale + offset` rounded half to even.
+    """Converts values to another type. The result is `(s << shift) * scale + offset`, with halves rounded to even.
 
-    `shift` is for integers; a negative one shifts right, which rounds down. With `overflow="wrap"` an
-    integer that does not fit keeps its low bits. The result has the whole range of `dtype`, whatever the
-    bit depth of `s`; `convert(s, bits=)` rescales a picture from one depth to another.
+    `shift` applies only to integers. A negative `shift` shifts to the right, which rounds down. Values are saturated by
+    default. With `overflow="wrap"`, an integer that does not fit keeps its low bits instead.
 
-    Accuracy: exact, except that `scale` and `offset` are applied in float32 to all but 64-bit types, which is
-    within 1 of exact for results of up to 16 bits.
+    The result may use the full range of `dtype`, whatever the bit depth of `s`. To rescale an image from one bit depth
+    to another, use `convert(s, bits=...)`.
+
+    Accuracy: exact, except that `scale` and `offset` are applied in float32 to all but 64-bit types, which is within 1
+    of exact for results of up to 16 bits.
     """
     target, shift = check.data_type(dtype, ANY), check.fixed("shift", shift, -30, 30)
     check.number("scale", scale)
@@ -69,9 +71,10 @@ def cast(
 
 @node
 def to_tensor(s: Stream, mean: Numbers = 0, std: Numbers = 1, *, device: str | None = None) -> Stream:
-    """Converts an image to float32 `(1, C, H, W)` holding `(pixel - mean) / std`, in the image's order of channels.
+    """Converts an image to a float32 tensor of shape `(1, C, H, W)` that contains `(pixel - mean) / std`.
 
-    `mean` and `std` are each one number, or one for each channel. Video, YUV and Bayer become RGB.
+    The channels stay in the image's order. `mean` and `std` are each a single number, or one number per channel. Video,
+    YUV and Bayer images are converted to RGB.
 
     Accuracy: within 1e-6 of NumPy's float32 result for a usual normalisation.
     """

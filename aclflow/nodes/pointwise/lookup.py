@@ -34,14 +34,14 @@ def lookup(
     bits: int | None = None,
     device: str | None = None,
 ) -> Stream:
-    """Gives `table[s]`, for 8 and 16-bit integers.
+    """Replaces each 8-bit or 16-bit integer with its entry in a lookup table, as in `table[s]`.
 
-    A table of shape `(N, C)` has a column for each channel, or makes C channels of a gray image (a colour
-    map). For signed types, 0 is entry `N // 2`. A value beyond the table takes the nearest entry.
-
-    The entries are rounded and saturated to `dtype`. That is by default the table's own type; but the
-    image's for a list of whole numbers or int64, and float32 for float64. `bits` states the bit depth of
-    the result, where that is less than its type's.
+    - `table` has the shape `(N,)` or `(N, C)`. A table of shape `(N, C)` has a column for each channel of the image, or
+      acts as a colour map that turns a gray image into C channels. For signed types, the value 0 uses entry `N // 2`. A
+      value outside the table uses the nearest entry.
+    - `dtype` is the type to which the entries are rounded and saturated. It defaults to the table's own type, with two
+      exceptions: a list of integers or an int64 table uses the image's type, and a float64 table uses float32.
+    - `bits` declares the bit depth of the result, if that is less than the width of its type.
 
     Accuracy: exact, and equals `cv2.LUT` for uint8.
     """

@@ -37,11 +37,11 @@ def threshold(
     false_value: Number = 0,
     device: str | None = None,
 ) -> Stream:
-    """Gives uint8 that is `true_value` where `s` is above `level` and `false_value` elsewhere, in each channel.
+    """Compares each value with `level`. The uint8 result is `true_value` above it and `false_value` elsewhere.
 
-    `level` may have a fraction, and may be a stream of one number a frame.
+    Each channel is compared separately. `level` may be fractional, and may be a stream with one number per frame.
 
-    Accuracy: equals `cv2.threshold` with `THRESH_BINARY`, but gives uint8 for every type.
+    Accuracy: equals `cv2.threshold` with `THRESH_BINARY`, except that the result is uint8 for every input type.
     """
     if not isinstance(level, Stream):
         check.number("level", level)
@@ -65,12 +65,12 @@ def in_range(
     false_value: Number = 0,
     device: str | None = None,
 ) -> Stream:
-    """Gives a uint8 mask of one channel, with `true_value` where every channel is from `low` to `high` inclusive.
+    """Makes a single-channel uint8 mask of the pixels whose channels are all between `low` and `high`, inclusive.
 
-    Each bound is a number, a number for each channel, or a stream of one number a frame. An array that is no
-    image is tested element by element.
+    The mask is `true_value` at those pixels and `false_value` elsewhere. Each bound is a number, a number for each
+    channel, or a stream with one number per frame. An array that is not an image is tested element by element.
 
-    Accuracy: equals `cv2.inRange`, except that a bound with a fraction is compared as it is, not rounded.
+    Accuracy: equals `cv2.inRange`, except that a fractional bound is not rounded before the comparison.
     """
     for name, bound in (("low", low), ("high", high)):
         if not isinstance(bound, Stream):

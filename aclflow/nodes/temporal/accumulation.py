@@ -114,14 +114,14 @@ def _term(value: Expr, dtype: DType) -> Expr:
 
 @node
 def accumulate(s: Stream, *, dtype: npt.DTypeLike | None = None, device: str | None = None) -> Stream:
-    """Gives the sum of this frame and all before it, pixel by pixel.
+    """Computes the sum of this frame and all earlier frames, pixel by pixel.
 
-    Unless `dtype` is given, the sum of arrays is float32 and the sum of single numbers is float64. A float32 sum
-    is kept with twice its digits, so it goes on growing however small the terms are beside it. An integer `dtype`
-    saturates. The sum stays on the device, and starts afresh after a change of size or a reconnect.
+    `dtype` defaults to float32 for arrays and float64 for single numbers. A float32 sum is stored with twice its usual
+    precision, so it keeps growing even when each term is tiny in comparison. An integer sum saturates. The sum stays on
+    the device, and is reset when the image size changes or the source reconnects.
 
-    Accuracy: a float32 sum is the true sum rounded once, so it equals `cv2.accumulate` for whole numbers up to
-    2**24. Sums in integers are exact.
+    Accuracy: a float32 sum is the true sum rounded once, so it equals `cv2.accumulate` for whole numbers up to 2**24.
+    Sums in integers are exact.
     """
     return _accumulated(values(s), dtype, _term, 1, device)
 
@@ -130,11 +130,11 @@ def accumulate(s: Stream, *, dtype: npt.DTypeLike | None = None, device: str | N
 def accumulate_squared(
     s: Stream, *, shift: int = 0, dtype: npt.DTypeLike | None = None, device: str | None = None
 ) -> Stream:
-    """Gives the sum of `s * s / 2**shift` over this frame and all before it, kept as `accumulate` keeps its sum.
+    """Computes the sum of `s * s / 2**shift` over this frame and all earlier frames.
 
-    For an integer `dtype`, each term is rounded down.
+    The sum is stored and reset in the same way as for `accumulate`. With an integer `dtype`, each term is rounded down.
 
-    Accuracy: that of `accumulate`, so it equals `cv2.accumulateSquare` for uint8 up to 2**24.
+    Accuracy: the same as `accumulate`, so it equals `cv2.accumulateSquare` for uint8 up to 2**24.
     """
     shift = check.fixed("shift", shift, 0, 15)
 
@@ -151,10 +151,10 @@ def accumulate_squared(
 
 @node
 def running_average(s: Stream, alpha: Number = 0.05, *, device: str | None = None) -> Stream:
-    """Gives the exponential moving average `(1 - alpha) * average + alpha * s`, starting from the first frame.
+    """Computes the exponential moving average `(1 - alpha) * average + alpha * s`, starting from the first frame.
 
-    The average of arrays is float32, and that of single numbers is float64. It follows `s` however small `alpha`
-    is. It stays on the device, and starts afresh after a change of size or a reconnect.
+    The average is float32 for arrays and float64 for single numbers. It keeps following `s` even when `alpha` is tiny.
+    The average stays on the device, and is reset when the image size changes or the source reconnects.
 
     Accuracy: within 1e-3 of `cv2.accumulateWeighted` in float64, for uint8.
     """

@@ -149,28 +149,29 @@ def foreground(
     shadows: bool = True,
     device: str | None = None,
 ) -> Stream:
-    """A uint8 mask of the objects that differ by more than `threshold` from a fixed camera's background.
+    """Detects motion in front of a fixed camera. Returns a uint8 mask of the objects that differ from the background.
 
-    The background model allows for exposure, and learns at `rate` a frame. An object becomes part of the
-    background once all of it has been still for `patience` frames. Someone who stands and fidgets stays in
-    the mask for up to eight times as long.
+    - `threshold` is the difference from the background, in 8-bit levels, above which something counts as an object. A
+      uint16 image is reduced to 8 bits, so use `cast` first to stretch the narrow range of a thermal camera.
+    - `rate` is the learning rate of the background model, per frame. The model compensates for changes in exposure.
+    - `patience` is the number of frames for which a whole object must be still before it becomes background. A person
+      who stands in one place and fidgets stays in the mask for up to eight times as long.
+    - `ignore` is a polygon or a list of polygons to exclude, such as a road or a clock. The mask is 0 in every cell
+      that they touch, and changes there do not affect the rest of the mask. It may be a `Param`, which you can set for
+      each source. Its points are in pixels, or in fractions of the size of the stream `frame` if you pass that.
+    - `shadows=False` excludes moving shadows. A shadow is an area that has the background's colour and texture, and
+      more than a third of its brightness. The plain parts of a gray object on lighter gray ground look the same, so
+      they are excluded too.
 
-    The place that an object has left is not marked once the object has moved clear of it, even if the object
-    was there from the first frame. Neither is a still shadow or patch of light with a soft outline. When the
-    light changes over much of the view, or the camera switches to night mode or back, the model learns the
-    new view within a few frames, together with whatever is standing still in it.
+    Once an object has moved clear of a spot, that spot is not marked, even if the object was there in the first frame.
+    A stationary shadow or patch of light with a soft outline is not marked either. If the lighting changes over much of
+    the view, or the camera switches to or from night mode, the model learns the new view within a few frames. Anything
+    that is standing still at that moment becomes background.
 
-    `ignore` is a polygon or a list of polygons, such as a road or a clock, in pixels or in fractions of the size of
-    the stream `frame`. It may be a `Param`, set for each source. The mask is 0 in every cell that they touch, and
-    what happens there has no effect on the rest.
+    Specks are removed from the mask, and small gaps are filled. The mask consists of square cells, about 400 along its
+    longer side.
 
-    `shadows=False` also leaves out moving shadows: places that have over a third of the background's brightness, and
-    its colour and texture. The even parts of a gray object on lighter gray ground look the same, and are left out too.
-
-    The mask is cleared of specks and gaps. It is made of about 400 square cells along its longer side.
-    A uint16 image is brought to 8 bits, so first stretch a thermal camera's narrow range with `cast`.
-
-    Accuracy: OpenCV has no counterpart. Devices give the same mask, unless a driver fuses multiply-adds.
+    Accuracy: OpenCV has no counterpart. All devices produce the same mask, unless a driver fuses multiply-adds.
     """
     check.number("threshold", threshold, 0)
     check.useful_range(threshold, 0, 255)
