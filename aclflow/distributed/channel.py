@@ -6,6 +6,8 @@ import os
 import pickle
 import socket
 import struct
+import sys
+from contextlib import suppress
 from typing import Any
 
 from ..graph.errors import Error
@@ -15,10 +17,24 @@ from .shared_memory import SegmentReader, SegmentWriter
 
 _HEADER = struct.Struct("=QQ")  # the sizes of the note about shared memory, and of the message
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+_BUFFER_BYTES = 1 << 20
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Returns two connected sockets, which pass small messages at once and have room for large ones."""
+    ends = socket.socketpair()
+    if sys.platform != "linux":
+        for end in ends:
+            with suppress(OSError):
+                for option in socket.SO_SNDBUF, socket.SO_RCVBUF:  # macOS has 8 KiB
+                    end.setsockopt(socket.SOL_SOCKET, option, _BUFFER_BYTES)
+            if end.family in (socket.AF_INET, socket.AF_INET6):  # as on Windows
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return ends
 
 
 class Channel:
-    """One end of a Unix socket that carries pickled messages. The large arrays of a `Report` go in shared memory.
+    """One end of a socket that carries pickled messages. On Linux, a `Report`'s large arrays go in shared memory.
 
     One thread may send while another receives. Both raise `EOFError` once the other process has gone.
     """
@@ -38,9 +54,10 @@ class Channel:
         note = pickle.dumps((transfer, released)) if released or any(transfer) else b""
         try:
             self._socket.sendall(b"".join([_HEADER.pack(len(note), len(body)), note, body]), _NO_SIGNAL)
-            # They go one by one, so that the receiver needs room for only one.
-            for descriptor in descriptors:
-                socket.send_fds(self._socket, [b"!"], [descriptor])
+            if sys.platform == "linux":
+                # They go one by one, so that the receiver needs room for only one.
+                for descriptor in descriptors:
+                    socket.send_fds(self._socket, [b"!"], [descriptor])
         except ConnectionError as error:
             raise EOFError from error
         finally:
@@ -62,6 +79,8 @@ class Channel:
         return unpack_message(data[note_size:], arrays)
 
     def _receive_segment(self, number: int, size: int) -> None:
+        if sys.platform != "linux":
+            raise NotImplementedError("only Linux makes segments")
         byte, descriptors, *_ = socket.recv_fds(self._socket, 1, 1)
         if not byte:
             raise EOFError

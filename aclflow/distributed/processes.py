@@ -5,9 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
-import select
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -23,8 +21,10 @@ from ..graph.operations import Write
 from ..graph.stream import Node, Stream
 from ..plans.checked_graph import CheckedGraph
 from ..runtime.executor import Options
+from ..system.children import inheriting, kill_group, own_group
 from ..system.cores import usable_cores
-from .channel import Channel
+from ..system.polling import EVENT_READ, Poller
+from .channel import Channel, socket_pair
 from .coordinator import Coordinator, relay_logs
 from .executor import DistributedExecutor, WorkerPool
 from .messages import Close, Job, Opened, Report, WorkerGraph
@@ -33,8 +33,9 @@ from .serialization import pack, pack_graph, unpack_error
 from .worker_process import Settings
 
 _log = logging.getLogger("aclflow")
-_POLL_MILLISECONDS = 50  # the longest that an assignment to `Param.value` goes unnoticed
+_POLL_SECONDS = 0.05  # the longest that an assignment to `Param.value` goes unnoticed
 _MOST_FAILED_STARTS = 3
+_KILLED = -9  # the status of a process that SIGKILL has ended
 _STOP_SECONDS, _FILES_SECONDS = 0.8, 30.0  # for a worker to end, without and with files of its own to finish
 _DEATH_SECONDS = 0.2  # from the end of a worker's socket until its exit status is known
 _EXIT_SECONDS = 5.0  # for a worker's Python to exit, after a run that has ended by itself
@@ -52,8 +53,6 @@ def executor_for(
     """Returns an executor that shares the sources of the graph's merge among up to `count` processes."""
     merge = graph.origin.operation
     assert isinstance(merge, Merge)
-    if os.name != "posix":
-        raise GraphError("processes= needs Linux or another Unix; leave it out")
     forwarded = [n for n in graph.nodes if isinstance(n.operation, Write) and not n.operation.per_source]
     built = WorkerGraph(graph, picture, forwarded)
     pool = ProcessPool(count, spares=_MOST_SPARES if options.memory_limit is None else 0)
@@ -70,7 +69,7 @@ class _Alarm:
     """Wakes a thread that is polling. `ring` takes no lock and never waits, and does nothing after `close`."""
 
     def __init__(self) -> None:
-        self._ringing, self._listening = socket.socketpair()
+        self._ringing, self._listening = socket_pair()
         self._ringing.setblocking(False)
         self.fileno, self._is_rung = self._listening.fileno, False
 
@@ -96,22 +95,19 @@ class _WorkerProcess:
         environment = dict.fromkeys(_THREAD_VARIABLES, str(cores)) | dict(os.environ)
         with ExitStack() as on_failure:
             self.alarm = on_failure.enter_context(closing(_Alarm()))
-            ours, theirs = socket.socketpair()
+            ours, theirs = socket_pair()
             self.channel = on_failure.enter_context(closing(Channel(ours)))
             with theirs:
-                # In a session of its own it does not get the terminal's Ctrl-C, even while it is starting.
                 self.process = subprocess.Popen(
                     [sys.executable, "-c", _MAIN, str(theirs.fileno()), str(os.getpid()), *paths],
                     stdin=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
                     cwd=folder,
                     env=environment,
-                    start_new_session=True,
+                    **inheriting(theirs),
+                    **own_group(),
                 )
             on_failure.pop_all()
-        self._poll = select.poll()
-        for each in self.channel, self.alarm:
-            self._poll.register(each.fileno(), select.POLLIN)
+        self._poller = Poller(EVENT_READ, self.channel.fileno(), self.alarm.fileno())
 
     def receive(self) -> Any:
         """Returns the next message, or None if the alarm rings or none comes soon. Raises `EOFError` if it has died.
@@ -119,7 +115,7 @@ class _WorkerProcess:
         Silence is never taken for death, since a function that holds Python's lock keeps a worker silent.
         """
         has_exited = self.process.returncode is not None
-        ready = dict(self._poll.poll(_POLL_MILLISECONDS))
+        ready = self._poller.wait(_POLL_SECONDS)
         if self.alarm.fileno() in ready:
             self.alarm.reset()
         if self.channel.fileno() in ready:
@@ -139,9 +135,8 @@ class _WorkerProcess:
         return "has died"
 
     def close(self) -> None:
-        """Ends the process, and any that it has started."""
-        with suppress(OSError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        """Ends the process, and on Unix any that it has started."""
+        kill_group(self.process)
         self.process.wait()
         self.channel.close()
         self.alarm.close()
@@ -265,7 +260,7 @@ class ProcessPool(WorkerPool):
             if self._close is None:
                 reason = process.cause_of_death()
                 # SIGKILL comes from a person or from a lack of memory, which another process would make worse.
-                has_crashed = process.process.returncode != -signal.SIGKILL
+                has_crashed = process.process.returncode != _KILLED
                 coordinator.lose(worker, reason, self._add_spare if has_crashed else None)
             elif self._has_files:
                 _log.warning("%s %s before it had finished its files", worker.name, process.cause_of_death())
@@ -291,7 +286,7 @@ class ProcessPool(WorkerPool):
         deadline = self._stopped_at + (_FILES_SECONDS if self._has_files else _STOP_SECONDS)
         for thread in self._threads:
             while thread.is_alive():
-                thread.join(_POLL_MILLISECONDS / 1000)
+                thread.join(_POLL_SECONDS)
                 if time.monotonic() > deadline and self._coordinator.is_cut_short():
                     for each in self._processes.copy():
                         each.process.kill()

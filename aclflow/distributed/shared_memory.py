@@ -2,7 +2,8 @@
 
 A segment is an anonymous file, whose descriptor is passed over a socket. It has no name and takes no room in
 /dev/shm, and the kernel frees it once neither process maps it, however they end. Segments are used again and again,
-since new memory costs several times as much as the copy into it.
+since new memory costs several times as much as the copy into it. Only Linux has such files, so elsewhere arrays go
+through the socket.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import ctypes
 import itertools
 import mmap
 import os
+import sys
 from collections import deque
 from functools import cache
 from pickle import PickleBuffer
@@ -45,9 +47,12 @@ def _libc() -> Any:
 class _Segment:
     """A mapping of shared memory. Python's own `mmap` would keep a descriptor open for each."""
 
-    address = 0
+    address = size = 0
+    _unmap: Any
 
     def __init__(self, descriptor: int, size: int) -> None:
+        if sys.platform != "linux":
+            raise NotImplementedError("only Linux makes segments")
         address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
         if address == -1:
             raise OSError(ctypes.get_errno(), "cannot map shared memory")
@@ -129,6 +134,8 @@ class SegmentWriter:
             if nbytes <= self._segments[number].size <= 2 * nbytes:
                 del self._idle[number]
                 return number
+        if sys.platform != "linux":
+            return None
         if len(self._descriptors) >= _MOST_NEW_SEGMENTS:
             return None
         try:

@@ -39,19 +39,24 @@ def main(descriptor: int, parent: int) -> None:
     _end_with(parent)
     # A service manager signals every process at once, and it is for the caller to end the run in good order.
     # Unlike SIG_IGN, a handler is not passed on to programs that a user's function starts.
-    for number in signal.SIGHUP, signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, lambda *_: None)
-    os.set_inheritable(descriptor, False)
-    with closing(Channel(socket.socket(fileno=descriptor))) as channel:
+    for name in "SIGBREAK", "SIGHUP", "SIGINT", "SIGTERM":
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda *_: None)
+    connection = socket.socket(fileno=descriptor)
+    connection.set_inheritable(False)
+    with closing(Channel(connection)) as channel:
         _exit_on_failure(_serve, channel)
 
 
 def _end_with(parent: int) -> None:
-    """Has Linux kill this process when the caller dies, which works even while a function holds Python's lock."""
+    """Has Linux kill this process when the caller dies, which works even while a function holds Python's lock.
+
+    On other systems it ends when it reads the end of its socket.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != parent:
-        os._exit(0)
+        if os.getppid() != parent:
+            os._exit(0)
 
 
 def _exit_on_failure(function: Callable[..., None], *args: object) -> None:

@@ -23,8 +23,10 @@ def mapped(nbytes: int) -> mmap.mmap:
     A large NumPy array may lie in an arena. Its request for huge pages then outlives it, and the kernel fills in every
     gap that is later trimmed there.
     """
+    # Windows has no forks to keep it from, and would reserve the memory twice for copying on write.
+    access = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
     try:
-        memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+        memory = mmap.mmap(-1, nbytes, access=access)
     except OSError as error:
         raise MemoryError(f"cannot allocate {nbytes:,} bytes") from error
     if sys.platform == "linux" and nbytes >= _HUGE_PAGE_BYTES:

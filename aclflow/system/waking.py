@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -11,6 +12,9 @@ from typing import Any, Protocol
 
 import sniffio
 import trio
+
+# Ctrl-C does not end the wait for a lock on Windows, so there Python must get a turn to raise it.
+_LONGEST_WAIT = 0.1 if sys.platform == "win32" else None
 
 
 class Work(Protocol):
@@ -99,7 +103,9 @@ class Notifier:
             self._sleepers.append(wake := partial(wakes.put, None))
             try:
                 if not ready():
-                    wakes.get()
+                    wakes.get(timeout=_LONGEST_WAIT)
+            except Empty:
+                pass
             finally:
                 self._forget(wake)
 

@@ -8,18 +8,17 @@ from __future__ import annotations
 import os
 import sys
 import threading
-import time
 import traceback
 from pathlib import Path
 from typing import NoReturn
 
+from ...system.children import wait_for_parent
 from . import Refused, reason
 
 
 def _exit_with(parent: int) -> None:
     """Ends this process once the parent has gone, since its lock on the folder has gone with it."""
-    while os.getppid() == parent:
-        time.sleep(0.2)
+    wait_for_parent(parent)
     os._exit(1)
 
 

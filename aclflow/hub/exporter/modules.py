@@ -53,7 +53,7 @@ class Wrapper(torch.nn.Module):  # type: ignore[misc]
 
 
 def _config(folder: Path) -> dict[str, Any]:
-    config: dict[str, Any] = json.loads((folder / "config.json").read_text())
+    config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
     return config
 
 

@@ -20,6 +20,7 @@ import av
 from ...graph.errors import SinkError
 from ...graph.protocols import Sink
 from ...graph.values import FrameInfo
+from ...system.children import own_group
 from ...system.cores import usable_cores
 from ...system.warning_limiter import WarningLimiter
 from ..files import source_failure
@@ -49,7 +50,7 @@ class _Relay(Muxer):
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,  # Ctrl-C is for the caller, which then ends the stream.
+            **own_group(),  # Ctrl-C is for the caller, which then ends the stream.
         )
         self._pipe = _Pipe(self._process)
         self._pipe.write(f"{address}\n".encode())

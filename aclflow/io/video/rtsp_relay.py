@@ -32,7 +32,8 @@ def relay(pipe: io.FileIO) -> None:
     ):
         copies = [server.add_stream_from_template(each, opaque=True) for each in source.streams]
         server.start_encoding()
-        print(ACCEPTED, end="", flush=True)
+        sys.stdout.buffer.write(ACCEPTED.encode())  # As text, Windows would change its line ending.
+        sys.stdout.flush()
         for packet in source.demux():
             if packet.size:
                 packet.stream = copies[packet.stream_index]
