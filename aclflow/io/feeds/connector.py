@@ -16,7 +16,7 @@ from ...system.warning_limiter import WarningLimiter
 from .arrays import BadMessage
 from .connection import SocketConnection, reason
 from .encoder import control_message
-from .endpoint import Endpoint
+from .endpoint import UNIX_FAMILY, Endpoint
 from .frames import Meta
 from .listener import HANDSHAKE_BYTES, HANDSHAKE_SECONDS
 from .parser import Parser
@@ -63,7 +63,7 @@ class Connector:
     def _targets(self) -> Iterator[tuple[int, Any]]:
         scheme, host, port, _ = self._endpoint.address
         if scheme == "unix":
-            yield socket.AF_UNIX, host
+            yield UNIX_FAMILY, host
         else:
             yield from ((f, to) for f, *_, to in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
 

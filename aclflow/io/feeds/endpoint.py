@@ -6,6 +6,7 @@ import ipaddress
 import os
 import re
 import socket
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
@@ -15,7 +16,22 @@ from ...graph.errors import GraphError, brief
 if TYPE_CHECKING:
     import ssl
 
+_ABSENT = -1
+UNIX_FAMILY: int = getattr(socket, "AF_UNIX", _ABSENT)
 _SECRETS = re.compile(r"(?<=://).*@|\?.*")
+
+
+def _is_listening(given: socket.socket) -> bool:
+    """macOS does not say whether a socket is listening, so there one that is bound and has no peer passes."""
+    if given.fileno() < 0:
+        return False
+    with suppress(OSError):
+        return bool(given.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+    with suppress(OSError):
+        given.getpeername()
+        return False
+    name = given.getsockname()
+    return bool(name[1] if isinstance(name, tuple) else name)
 
 
 class Address(NamedTuple):
@@ -39,6 +55,8 @@ class Address(NamedTuple):
         if isinstance(text, str) and "\0" not in text:
             scheme, _, rest = text.partition("://")
             if scheme == "unix" and rest:
+                if UNIX_FAMILY == _ABSENT:
+                    raise GraphError("this system has no Unix sockets; use tcp://127.0.0.1:port")
                 return cls(scheme, os.path.expanduser(rest))  # noqa: PTH111 (the path stays as it was spelt)
             try:
                 parts = urlsplit(text)
@@ -52,10 +70,10 @@ class Address(NamedTuple):
 
     @classmethod
     def _of(cls, given: socket.socket) -> Address:
-        if given.fileno() < 0 or not given.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+        if not _is_listening(given):
             raise GraphError("a socket in place of an address must be listening; see socket.create_server")
         name = given.getsockname()
-        if given.family == socket.AF_UNIX:
+        if given.family == UNIX_FAMILY:
             return cls("unix", os.fsdecode(name), 0, given)
         return cls("tcp", name[0], name[1], given)
 

@@ -6,7 +6,6 @@ import errno
 import hmac
 import itertools
 import logging
-import select
 import socket
 import threading
 import time
@@ -14,18 +13,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...graph.errors import Error
+from ...system.polling import EVENT_READ, Poller
 from ...system.warning_limiter import WarningLimiter
 from .arrays import BadMessage
 from .connection import SocketConnection, reason
 from .encoder import control_message
-from .endpoint import Endpoint
+from .endpoint import UNIX_FAMILY, Endpoint
 from .frames import Meta
 from .parser import Parser
 
 _log = logging.getLogger("aclflow")
 HANDSHAKE_SECONDS = 10
 HANDSHAKE_BYTES = 4096
-_POLL_MILLISECONDS = 100
+_POLL_SECONDS = 0.1
 
 
 class Listener:
@@ -45,8 +45,7 @@ class Listener:
         except (OSError, UnicodeError) as error:
             raise failure(f"cannot listen on {self.address}: {reason(error)}") from None
         self._socket.setblocking(False)
-        self._poller = select.poll()
-        self._poller.register(self._socket, select.POLLIN)
+        self._poller = Poller(EVENT_READ, self._socket.fileno())
         if self.address.scheme != "unix":
             self.address = self.address._replace(port=self._socket.getsockname()[1])
         _log.info("listening on %s", self.address)
@@ -62,19 +61,19 @@ class Listener:
             return socket.create_server(target, family=family)
         path = Path(host).absolute()
         if path.is_socket() and not path.is_symlink():
-            with socket.socket(socket.AF_UNIX) as probe:
+            with socket.socket(UNIX_FAMILY) as probe:
                 probe.setblocking(False)
                 if probe.connect_ex(host) == errno.ECONNREFUSED:  # its owner has died
                     path.unlink(missing_ok=True)
         elif path.exists():
             raise OSError("a file that is no socket is there; remove it, or choose another path")
-        server = socket.create_server(host, family=socket.AF_UNIX)
+        server = socket.create_server(host, family=UNIX_FAMILY)
         self._file = path, path.stat().st_ino
         return server
 
     def wait(self) -> None:
         """Waits until a client is ready to be accepted, or for a tenth of a second."""
-        self._poller.poll(_POLL_MILLISECONDS)
+        self._poller.wait(_POLL_SECONDS)
 
     def accept(self) -> tuple[SocketConnection, str] | None:
         """Returns a waiting client's connection and name, or None if there is none. It does not wait for one."""
@@ -86,7 +85,7 @@ class Listener:
                     break
                 except OSError as error:  # out of descriptors, or the client has left
                     self._warnings.warn(f"{self.address} could not take a client: {reason(error)}")
-                    time.sleep(_POLL_MILLISECONDS / 1000)
+                    time.sleep(_POLL_SECONDS)
                     break
                 name = f"{peer[0]}:{peer[1]}" if isinstance(peer, tuple) else f"client-{next(self._serials)}"
                 self._clients = [each for each in self._clients if not each.closed.is_set()]
