@@ -6,8 +6,9 @@ import bisect
 import errno
 import os
 import re
+import sys
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from ..graph.errors import GraphError, SinkError
@@ -20,8 +21,22 @@ _FIELD = re.compile(r"\{(source|time|index)(?::([^{}/]*|[^{}]*%[^{}]*))?\}")
 _UNSAFE = re.compile(r"^[.-]|[^\w .+=-]")
 _STRFTIME = re.compile(r"%.")  # A format that only ends in % is Python's percentage.
 _NAME_BYTES = 120
+# Windows refuses these characters, except that a colon silently writes into a hidden stream of another file. It also
+# drops a dot or a space at a name's end, and takes names such as NUL for devices.
+_NOT_ON_WINDOWS = re.compile(r'[<>:"|?*\x00-\x1f]|[. ]$')
+_WINDOWS_DEVICE = re.compile(r"^(?=(con|prn|aux|nul|(com|lpt)[\d¹²³]) *(\.|$))", re.IGNORECASE)
 # These concern one name, or a folder that is named after one source, and not the whole disk.
 _NAME_ERRORS = errno.EACCES, errno.EEXIST, errno.EILSEQ, errno.EINVAL, errno.ENAMETOOLONG, errno.ENOTDIR
+
+
+def _date(seconds: float) -> datetime:
+    return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(
+        seconds=seconds
+    )  # `fromtimestamp` ends sooner on Windows
+
+
+def _for_this_system(text: str) -> str:
+    return _WINDOWS_DEVICE.sub("_", _NOT_ON_WINDOWS.sub("_", text)) if sys.platform == "win32" else text
 
 
 def _text(name: str, style: str | None, info: FrameInfo) -> str:
@@ -29,11 +44,11 @@ def _text(name: str, style: str | None, info: FrameInfo) -> str:
     value = getattr(info, name)
     if name == "time" and style and _STRFTIME.search(style):
         # The user wrote this format, so its slashes make folders.
-        return datetime.fromtimestamp(min(max(value, 0), _LAST_DATE), UTC).strftime(style)
+        return _date(float(min(max(value, 0), _LAST_DATE))).strftime(style)
     if name != "time" or style:
         text = format(value, style or "")
     elif WALL_CLOCK < value < _LAST_DATE:
-        text = datetime.fromtimestamp(value, UTC).strftime("%Y%m%dT%H%M%S.%f")[:-3] + "Z"
+        text = _date(float(value)).strftime("%Y%m%dT%H%M%S.%f")[:-3] + "Z"
     else:
         text = f"{value:.3f}"
     return _UNSAFE.sub("_", text).encode()[:_NAME_BYTES].decode(errors="ignore") or "_"
@@ -75,7 +90,9 @@ class PathPattern:
             ) from None
 
     def _filled(self, info: FrameInfo) -> Path:
-        return Path(_FIELD.sub(lambda field: _text(field[1], field[2], info), str(self.path)))
+        return Path(
+            _FIELD.sub(lambda field: _for_this_system(_text(field[1], field[2], info)), str(self.path))
+        )
 
     def check_folder(self) -> None:
         """Raises a `SinkError` unless the deepest folder without a field exists and is writable."""

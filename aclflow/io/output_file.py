@@ -17,11 +17,13 @@ from typing import BinaryIO
 
 from ..graph.errors import SinkError
 from ..graph.operations import IfExists
+from ..system.open_files import CAN_MOVE_OPEN_FILES, try_lock, unlock
 from .files import cannot_write
 
 _log = logging.getLogger("aclflow")
 _MOST_LINKS = 40  # as in Linux
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+_STANDARD_STREAMS = {Path("/dev/stdin"): 0, Path("/dev/stdout"): 1, Path("/dev/stderr"): 2}  # even on Windows
 _locked: weakref.WeakSet[FileIO] = weakref.WeakSet()
 
 
@@ -37,12 +39,14 @@ if hasattr(os, "register_at_fork"):
 
 def descriptor_of(path: Path) -> int | None:
     """Returns the descriptor of this process that a path such as `/dev/stdout` stands for, if any."""
+    if path in _STANDARD_STREAMS:
+        return _STANDARD_STREAMS[path]
     for _ in range(_MOST_LINKS):
         if path.name.isdecimal() and os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
             return int(path.name)
         try:
             path = path.parent / path.readlink()
-        except OSError:
+        except (OSError, ValueError):  # The second is for a file that OneDrive or the like keeps.
             break
     return None
 
@@ -53,6 +57,10 @@ def is_stream(path: Path) -> bool:
         if stat.S_IFMT(path.stat().st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
             return True
     return descriptor_of(path) is not None
+
+
+class _InUse(SinkError):
+    """Windows does not let a file be renamed, because another program has it open."""
 
 
 class OutputFile:
@@ -72,7 +80,7 @@ class OutputFile:
         self.status: os.stat_result | None = None  # set on closing a file that was started
         self._target = path.absolute() if self.is_stream else Path(os.path.realpath(path))
         self._file: FileIO | None = None
-        self._is_new = False
+        self._is_new = self._is_overdue = False
         self.earlier: FileIO | None = None  # another run's content, which is to be checked and added to
         if not self.is_stream:
             file = self._lock()
@@ -121,10 +129,8 @@ class OutputFile:
             return opened(0), False
 
     def _take_lock(self, file: FileIO) -> None:
-        from filelock import lock_descriptor
-
         try:
-            if not lock_descriptor(file.fileno(), blocking=False):
+            if not try_lock(file.fileno()):
                 raise SinkError(
                     f"another run is writing {str(self.path)!r}; stop that run, or write to another file"
                 )
@@ -145,7 +151,7 @@ class OutputFile:
         if not self.is_started:
             try:
                 if self._file is None:
-                    descriptor = descriptor_of(self._target)
+                    descriptor = _STANDARD_STREAMS.get(self.path, descriptor_of(self._target))
                     # Opening /dev/stdout again would erase a redirected file, and fails on a socket.
                     self._file = FileIO(self._target if descriptor is None else os.dup(descriptor), "w")
                 elif self._if_exists == "replace":
@@ -170,8 +176,18 @@ class OutputFile:
             raise cannot_write(self.path, error) from None
 
     def rotate(self) -> FileIO:
-        """Renames the file to `name.N.ext`, with a number above all that are in use, and returns a new one."""
-        self._begin_anew("rotation needs a folder in which files can be made", in_order=True)
+        """Renames the file to `name.N.ext`, with a number above all that are in use, and returns a new one.
+
+        On Windows it returns the same file for as long as another program has that open.
+        """
+        try:
+            self._begin_anew("rotation needs a folder in which files can be made", in_order=True)
+            self._is_overdue = False
+        except _InUse:
+            self._lock()
+            if not self._is_overdue:
+                _log.warning("%r is rotated once no other program has it open", str(self.path))
+            self._is_overdue = True
         return self.start()
 
     def _begin_anew(self, advice: str, *, in_order: bool) -> list[Path]:
@@ -180,6 +196,8 @@ class OutputFile:
         kept = []
         while (found := os.fstat(self._file.fileno())).st_size:
             with self._file:
+                if not CAN_MOVE_OPEN_FILES:  # Another run that takes it meanwhile makes the renaming fail.
+                    self._release(self._file)
                 kept.append(self._move_aside(advice, in_order=in_order))
                 self._lock(stat.S_IMODE(found.st_mode))  # private results stay private
         return kept
@@ -189,8 +207,12 @@ class OutputFile:
             kept = _reserve_numbered(self._target, _highest_number(self._target) + 1 if in_order else 1)
             try:
                 self._target.replace(kept)
-            except OSError:
+            except OSError as error:
                 kept.unlink()
+                if isinstance(error, PermissionError) and not CAN_MOVE_OPEN_FILES:
+                    raise _InUse(
+                        f"cannot rename {str(self.path)!r} to keep what it holds; close the program that has it open"
+                    ) from None
                 raise
         except OSError as error:
             raise SinkError(
@@ -200,8 +222,6 @@ class OutputFile:
 
     def close(self) -> None:
         """Unlocks the file. One that was made only to be locked is removed."""
-        from filelock import unlock_descriptor
-
         if (file := self._file) is None or file.closed:
             return
         try:
@@ -212,12 +232,18 @@ class OutputFile:
                 elif self._is_new and not found.st_size:
                     with suppress(OSError):
                         if os.path.samestat(found, self._target.stat()):
+                            if not CAN_MOVE_OPEN_FILES:
+                                self._release(file)
                             self._target.unlink()
-                if not self.is_stream:
-                    with suppress(OSError):  # closing is not enough while a starting subprocess has a copy
-                        unlock_descriptor(file.fileno())
+                self._release(file)
         except OSError as error:
             raise cannot_write(self.path, error) from None
+
+    def _release(self, file: FileIO) -> None:
+        if not (self.is_stream or file.closed):
+            with suppress(OSError):  # closing is not enough while a starting subprocess has a copy
+                unlock(file.fileno())
+        file.close()
 
 
 def _is_unchanged(before: os.stat_result, now: os.stat_result) -> bool:

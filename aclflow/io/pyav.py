@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 import threading
 import time
 import warnings
@@ -177,10 +178,22 @@ class _Option(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("help", c_char_p), ("offset", c_int))
 
 
+def _libraries() -> list[str]:
+    """Returns the files in which the functions of PyAV's own FFmpeg are found."""
+    if sys.platform != "win32":  # A symbol is also looked for in the libraries that a module links to.
+        return [av.format.__file__]
+    # The wheel adds a hash to each name. Other builds, such as conda's, use FFmpeg's names.
+    bundle, names = Path(av.__file__).parent.with_name("av.libs"), ("avutil", "avcodec", "avformat")
+    bundled = [str(path) for name in (*names, "libx265") for path in bundle.glob(f"{name}-*.dll")]
+    return bundled or [f"{name}-{av.library_versions[f'lib{name}'][0]}.dll" for name in names]
+
+
 @cache
 def _function(name: str, result: Any, *arguments: Any) -> Any:
-    # A symbol is also looked for in the libraries that a module links to, so this finds PyAV's own FFmpeg.
-    return ctypes.CFUNCTYPE(result, *arguments)((name, ctypes.CDLL(av.format.__file__)))
+    for library in map(ctypes.CDLL, _libraries()):
+        if hasattr(library, name):
+            return ctypes.CFUNCTYPE(result, *arguments)((name, library))
+    raise AttributeError(f"PyAV's libraries have no function {name}")
 
 
 class OptionTable:

@@ -9,6 +9,7 @@ import chardet
 from ..graph.errors import GraphError
 
 _MAX_BYTES = 16 << 20
+STDIN_PATH = Path("/dev/stdin")  # which is read as standard input even on Windows
 
 
 def read_text(path: Path) -> str:
@@ -19,7 +20,7 @@ def read_text(path: Path) -> str:
 def read_data(path: Path) -> bytes:
     """Returns the bytes of a file that is small enough to be such text."""
     try:
-        with path.open("rb") as file:
+        with open(0, "rb", closefd=False) if path == STDIN_PATH else path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise GraphError(f"cannot read {str(path)!r}: {error.strerror}") from None

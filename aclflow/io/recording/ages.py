@@ -17,12 +17,16 @@ class Reading(NamedTuple):
 
 
 def boot_and_uptime() -> tuple[str, float]:
-    """Returns an identifier of this boot and the seconds since it, or an empty one if the system has neither."""
+    """Returns an identifier of this boot and the seconds since it.
+
+    Only Linux has an identifier. Elsewhere all boots share one, which is safe: the growth of the uptime is never more
+    than the time that has passed, even across a restart.
+    """
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return boot, float(Path("/proc/uptime").read_text().split()[0])
     except (OSError, ValueError, IndexError):
-        return "", 0.0
+        return "unknown", time.monotonic()
 
 
 class AgeClock:

@@ -159,7 +159,7 @@ class Transaction:
             kinds = list(map(type, (name, finished or 0.0, *found)))
             if kinds != [bytes, float, int, str, float, str] or found[0] < 0 or b"\0" in name:
                 raise sqlite3.DataError("an entry is malformed")
-            if (path := Path(os.fsdecode(name))).is_absolute() or ".." in path.parts:
+            if (path := Path(os.fsdecode(name))).anchor or ".." in path.parts:
                 raise sqlite3.DataError("an entry leads out of the folder")
             entries.append(Entry(id, self._folder / path, finished, Fingerprint(*found)))
         return entries

@@ -11,9 +11,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import lock_descriptor
-
 from ...graph.errors import SinkError
+from ...system.open_files import sync_file, try_lock
 from ...system.warning_limiter import WarningLimiter
 from ..files import cannot_write
 from ..naming import PathPattern
@@ -36,7 +35,7 @@ def _is_in_use(path: Path) -> bool:
     except OSError:
         return True
     try:
-        return not lock_descriptor(descriptor, blocking=False)
+        return not try_lock(descriptor)
     except OSError:
         return True
     finally:
@@ -111,8 +110,8 @@ class Retention:
             return
         for segment, found, is_finished in notes:
             if found and is_finished:  # The file must outlast a power cut, as its entry will.
-                with suppress(OSError), segment.path.open("rb") as file:
-                    os.fsync(file.fileno())
+                with suppress(OSError):
+                    sync_file(segment.path)
         ids = {segment: segment.id for segment, _, _ in notes}
         with suppress(UnusableIndex):
             with self._transaction() as index:

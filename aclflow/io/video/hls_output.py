@@ -39,6 +39,7 @@ class _Playlist(Muxer):
         stem = _UNSAFE.sub("_", path.stem)[:_STEM_LENGTH]
         replaced = _own_segments(path, stem) if replaces else []
         output.start()
+        output.close()  # FFmpeg replaces the file, which Windows refuses while it is open.
         for segment in replaced:
             with suppress(OSError):
                 segment.unlink()
@@ -75,7 +76,7 @@ class _Playlist(Muxer):
 def _own_segments(playlist: Path, stem: str) -> list[Path]:
     """Returns the segments that an earlier run wrote for a playlist, including those that have just left it."""
     try:
-        with playlist.open(errors="replace") as file:
+        with playlist.open(encoding="utf-8", errors="replace") as file:
             text = file.read(_MOST_PLAYLIST_BYTES)
     except OSError:
         return []
@@ -106,7 +107,7 @@ class HlsWriter(VideoWriter):
             if output.is_stream:
                 raise SinkError(f"{str(output.path)!r} is a pipe or a device; a playlist must be a file")
             target = Path(os.path.realpath(output.path))
-            if field := _FFMPEG_FIELD.search(str(target)):
+            if field := _FFMPEG_FIELD.search(target.as_posix()):
                 raise SinkError(
                     f"FFmpeg takes {field[0]!r} in {str(target)!r} for a number; write to another path"
                 )

@@ -4,14 +4,70 @@ from __future__ import annotations
 
 import math
 import os
-import select
+import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
+from io import FileIO
 
+from ...system.polling import EVENT_READ, Poller
+from ...system.workers import Workers
 from ..locations import STANDARD_INPUT
 
-_POLL_MILLISECONDS = 50
+_POLL_SECONDS = 0.05
 _HEAD_BYTES, _CHUNK_BYTES = 4096, 1 << 16
+
+
+class _PolledReader:
+    """Reads a pipe once it has bytes. `read` returns None if none have come in a moment."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._poller = descriptor, Poller(EVENT_READ, descriptor)
+
+    def read(self, count: int) -> bytes | None:
+        return os.read(self._descriptor, count) if self._poller.wait(_POLL_SECONDS) else None
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class _ThreadedReader:
+    """Does the same by waiting on a thread, since Windows cannot poll a pipe and macOS misses a named one's end.
+
+    After `read` has returned None, it must be called with the same count. The thread ends when its call returns.
+    """
+
+    def __init__(self, target: str) -> None:
+        self._target, self._thread = target, Workers("pipe")
+        self._file: FileIO | None = None
+        self._reading: Future[bytes] | None = None
+
+    def _read(self, count: int) -> bytes:
+        if self._file is None:  # Opening a named pipe waits for its writer.
+            self._file = FileIO(os.dup(0) if self._target == STANDARD_INPUT else self._target)
+        return self._file.read(count)
+
+    def read(self, count: int) -> bytes | None:
+        reading = self._reading = self._reading or self._thread.submit(self._read, count)
+        if not wait([reading], _POLL_SECONDS).done:
+            return None
+        self._reading = None
+        return reading.result()
+
+    def _close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def close(self) -> None:
+        self._thread.post(self._close)  # On Windows, closing waits for a read that is under way.
+        self._thread.shut_down()
+
+
+def _reader_of(target: str) -> _PolledReader | _ThreadedReader:
+    if sys.platform == "linux":
+        is_named = target != STANDARD_INPUT
+        return _PolledReader(os.open(target, os.O_RDONLY | os.O_NONBLOCK) if is_named else os.dup(0))
+    return _ThreadedReader(target)
 
 
 class Pipe:
@@ -24,11 +80,7 @@ class Pipe:
         self.timed_out, self.size, self._head = False, 0, b""
         self._unread = b""
         self._timeout, self._should_give_up = timeout or math.inf, should_give_up
-        self._descriptor = (
-            os.dup(0) if target == STANDARD_INPUT else os.open(target, os.O_RDONLY | os.O_NONBLOCK)
-        )
-        self._poll = select.poll()
-        self._poll.register(self._descriptor, select.POLLIN)
+        self._reader = _reader_of(target)
 
     def head(self, count: int) -> bytes:
         """Returns the first `count` bytes, or all if the pipe ends sooner. They are still to be read afterwards."""
@@ -45,8 +97,7 @@ class Pipe:
     def _receive(self, count: int) -> bytes:
         deadline = time.monotonic() + self._timeout
         while not (self.timed_out or self._should_give_up()):
-            if self._poll.poll(_POLL_MILLISECONDS):
-                data = os.read(self._descriptor, count)
+            if (data := self._reader.read(count)) is not None:
                 self.size += len(data)
                 self._head += data[: _HEAD_BYTES - len(self._head)]
                 return data
@@ -58,4 +109,4 @@ class Pipe:
         return self._head[offset : offset + count]
 
     def release(self) -> None:
-        os.close(self._descriptor)
+        self._reader.close()

@@ -82,10 +82,11 @@ class FileEnd:
             old, new = self._status, self._path.stat()
             if old is None or (os.path.samestat(old, new) and old.st_size != new.st_size):
                 with self._path.open("rb", buffering=0) as file:
-                    self._is_missing = ends_early(
-                        self._format,
-                        lambda offset, count: os.pread(file.fileno(), count, offset),
-                        new.st_size,
-                    )
+
+                    def peek(offset: int, count: int) -> bytes:
+                        file.seek(min(offset, new.st_size))  # A damaged header may state any length.
+                        return file.read(count)
+
+                    self._is_missing = ends_early(self._format, peek, new.st_size)
                 self._status = new
         return self._is_missing
