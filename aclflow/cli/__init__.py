@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import signal
 import sys
@@ -44,6 +45,7 @@ from .progress import drive
 from .site import catch_hangups, check, refuse_beside_config, site_of
 from .source_list import SourceListOption, read_source_list
 from .tune import tune
+from .webcams import print_webcams
 
 app = typer.Typer(
     help="Stream video through vision pipelines on OpenCL, OpenGL ES and the CPU.",
@@ -70,7 +72,7 @@ def _before_any_command(
 
 
 def _terminate(number: int, _: object) -> None:
-    """Handles SIGTERM, which finishes the files as Ctrl-C does, but exits with status 0. A second one is ignored."""
+    """Handles SIGTERM or Ctrl-Break: finishes the files as Ctrl-C does, with status 0. A second one is ignored."""
     signal.signal(number, lambda *_: None)
     raise SystemExit(0)
 
@@ -79,6 +81,8 @@ def _drive(
     running: Run, files: Sequence[str | Path], beside: AbstractContextManager[object] | None = None
 ) -> None:
     signal.signal(signal.SIGTERM, _terminate)
+    if sys.platform == "win32":
+        signal.signal(signal.SIGBREAK, _terminate)
     try:
         drive(running, files, beside)
     except KeyboardInterrupt:
@@ -97,8 +101,8 @@ def run(
         list[str] | None,
         typer.Argument(
             metavar="SOURCE",
-            help="Videos, cameras' addresses, - for standard input, images, folders of images or quoted "
-            "patterns. Without one, a generated scene.",
+            help="Videos, cameras' addresses, a webcam's number or webcam:NAME, - for standard input, images, "
+            "folders of images or quoted patterns. Without one, a generated scene.",
         ),
     ] = None,
     config: ConfigOption = None,
@@ -193,7 +197,7 @@ def run(
 
 @app.command()
 def devices() -> None:
-    """Try every device, and say what is wrong with those that do not work."""
+    """Try every device, say what is wrong with those that do not work, and list the webcams."""
     entries = catalog.inventory(fresh=True)
     working = [entry for entry in entries if entry.problem is None]
     table = Table("Device", "Description", "", box=None, pad_edge=False)
@@ -204,6 +208,8 @@ def devices() -> None:
     for entry in entries:
         if entry.problem is not None:
             console.print(f"{entry.name} is not available: {entry.problem}", soft_wrap=True)
+    console.print()
+    print_webcams(console)
 
 
 app.command()(check)
@@ -212,6 +218,9 @@ app.command()(tune)
 
 
 def main() -> None:
+    # Output that is redirected on Windows has a code page, which may lack the letters of a camera's name.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except ConfigError as error:

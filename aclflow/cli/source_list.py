@@ -8,16 +8,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
-from urllib.parse import unquote, urlsplit
 
 import typer
 
 from ..graph.errors import GraphError, SourceError
 from ..io.images.formats import SUFFIXES
 from ..io.images.listing import list_images
-from ..io.locations import STANDARD_INPUT, locate_address
+from ..io.locations import STANDARD_INPUT, WEBCAM, locate_address, path_in, webcam_in
 from ..io.output_file import is_stream
-from ..io.text import read_text
+from ..io.text import STDIN_PATH, read_text
 
 SourceListOption = Annotated[
     list[Path] | None,
@@ -43,7 +42,7 @@ def read_source_list(file: Path, *, must_exist: bool = True) -> list[str]:
     the current folder. A `GraphError` names the first line that is no source, without showing a password,
     or says that the list is empty. Without `must_exist`, a file may be one that only other machines have.
     """
-    file = Path("/dev/stdin") if str(file) == STANDARD_INPUT else file
+    file = STDIN_PATH if str(file) == STANDARD_INPUT else file
     folders = [Path()] if is_stream(file) else list(dict.fromkeys([file.parent, Path()]))
     sources = []
     for number, typed in enumerate(re.split(r"\r\n|\r|\n", read_text(file)), 1):
@@ -65,11 +64,13 @@ def _sources(line: str, folders: list[Path], must_exist: bool) -> list[str]:
     if (shortest := readings[-1]) in ("", STANDARD_INPUT):
         return [shortest] if shortest else []
     if shortest.lower().startswith("file://"):
-        readings = [unquote(urlsplit(shortest).path)]
+        readings = [path_in(shortest)]
     elif "://" in shortest:
         return [_address(shortest if quoted else _bare_address(line))]
     if path := _path([*readings, line], folders):
         return [path]
+    if shortest.startswith(WEBCAM) and webcam_in(shortest):  # A bare number is more likely a stray cell.
+        return [shortest]
     return _matches(readings[-1], folders) or [_missing(readings[-1], folders[0], must_exist)]
 
 
@@ -123,7 +124,9 @@ def _missing(text: str, folder: Path, must_exist: bool) -> str:
     """Returns a camera that may yet be plugged in or a file on another machine, and refuses anything else."""
     if text.startswith("/dev/") or (not must_exist and "@" not in text):
         return str(folder / text)
-    if re.search(r"[:@=]", re.sub(r"^[A-Za-z]:\\", "", text)):  # It may hold a password, so it is not shown.
+    if re.search(
+        r"[:@=]", re.sub(r"^[A-Za-z]:[\\/]", "", text)
+    ):  # It may hold a password, so it is not shown.
         raise GraphError("it is neither a file nor an address; an address starts as rtsp:// or http:// does")
     place = "" if Path(text).is_absolute() else f" in {str(folder.absolute())!r}"
     cure = _ONE_SOURCE if text.isascii() else "if its letters look wrong here, save the list as UTF-8"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -28,7 +29,9 @@ _BARE_FIELDS = re.compile(r"[?&;]\w+=|password=")
 _NO_PORT = re.compile(r"^(\w+://[^:/@\[]*):(?!\d*(?:/|$))[^@]*$")
 _ESCAPES = "write # in a password as %23, ? as %3F and / as %2F"
 _CREDENTIALS = re.compile(r"(?<=://)[^/?#]*@")
+_WEBCAM_NAME = re.compile(r"webcam:\s*([^@]*[^@\s])\s*|([0-9]{1,4})")  # With an @, it may hold a password.
 STANDARD_INPUT = "-"
+WEBCAM = "webcam:"  # what stands before a camera's name or number
 
 
 @dataclass(frozen=True)
@@ -110,8 +113,12 @@ def _split(address: str) -> SplitResult:
 def address_in(uri: object) -> str | None:
     """Returns `uri` as text if it is an address, and otherwise None."""
     # A Path takes a slash out of an address, and the password must not pass for a name.
-    if isinstance(uri, Path) and re.match("[a-z]{3,5}:/", str(uri)) and not os.path.lexists(uri.parts[0]):
-        return str(uri).replace(":/", "://", 1)
+    if (
+        isinstance(uri, Path)
+        and re.match("[a-z]{3,5}:/", uri.as_posix())
+        and not os.path.lexists(uri.parts[0])
+    ):
+        return uri.as_posix().replace(":/", "://", 1)
     return uri.strip() if isinstance(uri, str) and "://" in uri else None
 
 
@@ -133,6 +140,30 @@ def locate_address(address: str) -> Location:
             f"{shown!r} is not a valid address; its form is {scheme}://user:password@host:port/path; {_ESCAPES}"
         )
     return Location(kind, f"{scheme.lower()}://{rest}", shown, shown)
+
+
+def path_in(address: str) -> str:
+    """Returns the path that a `file://` address stands for, with its drive on Windows."""
+    from urllib.request import url2pathname
+
+    return url2pathname(urlsplit(address).path)
+
+
+def webcam_in(uri: object) -> str | None:
+    """Returns the number or the name of the camera that `uri` asks for, if any. A file of that name comes first."""
+    if isinstance(uri, int) and not isinstance(uri, bool) and uri >= 0:
+        return str(uri)
+    if isinstance(uri, str) and "://" not in uri and (found := _WEBCAM_NAME.fullmatch(uri)):
+        return None if os.path.lexists(uri) else found[1] or found[2]
+    return None
+
+
+def locate_webcam(wanted: str) -> Location:
+    """Returns the camera with this number or name, which is looked for each time that it is opened."""
+    if wanted.isdecimal() and sys.platform not in ("darwin", "win32"):
+        return locate_path(Path(f"/dev/video{int(wanted)}"))
+    label = f"video{wanted}" if wanted.isdecimal() else wanted
+    return Location("device", WEBCAM + wanted, WEBCAM + wanted, label)
 
 
 def locate_path(path: Path) -> Location:

@@ -25,6 +25,7 @@ from ..images.picture import Unreadable
 from ..locations import Location, ReadOptions
 from ..pyav import LENIENT_TAGS, literal_file
 from ..selection import Selection
+from . import webcams
 from .duplicates import DuplicateFilter
 from .edits import shown_frames
 from .hardware import Hardware, find_hardware
@@ -50,7 +51,6 @@ _TEXT_CODECS = "ansi", "bintext", "idf", "xbin"  # with these, FFmpeg makes a vi
 _SECURE = "https:", "rtmps:", "rtsps:"
 _LOCAL_ONLY = {"protocol_whitelist": "file,crypto,data"}  # what FFmpeg allows a playlist that is a file
 _NO_PROTOCOL = {"protocol_whitelist": "none"}  # what a server sends must not make FFmpeg open a local file
-_DEMUXERS = {"rtsp": "rtsp", "device": "video4linux2,v4l2"}  # those that are known before anything is read
 _LISTS_ITS_TRACKS = "mov", "matroska"  # formats in which no track can begin in mid-stream
 _SIGNATURE_BYTES = 64
 _MISREAD_IMAGES = "TIFF", "WebP", "AVIF", "HEIC"  # FFmpeg loses their tiles, pages, alpha or orientation
@@ -185,7 +185,10 @@ class Connection:
 
     def _open(self) -> None:
         location, began, failure, hardware_failed = self._location, time.monotonic(), None, False
-        check_options(self._options.ffmpeg, location.scheme, _DEMUXERS.get(location.kind))
+        demuxer = {"rtsp": "rtsp", "device": webcams.DEMUXER}.get(
+            location.kind
+        )  # Others show only on reading.
+        check_options(self._options.ffmpeg, location.scheme, demuxer)
         try:
             with av.logging.Capture():  # where a user has turned FFmpeg's log on, it would show the address
                 self.container = self._resources.enter_context(self._open_container())
@@ -199,6 +202,8 @@ class Connection:
                 failure += (
                     "; its certificate may be unknown, so name the signer's in options={'ca_file': path}"
                 )
+            elif location.kind == "device":
+                failure += webcams.advice(error)
         if hardware_failed:
             raise DeviceError("the hardware decoder cannot be opened")
         if failure is not None:
@@ -216,7 +221,7 @@ class Connection:
     def _open_container(self) -> av.container.InputContainer:
         kind, given = self._location.kind, self._options
         target: str | Path | Pipe | HttpBody | io.BytesIO = self._location.target
-        format = "v4l2" if kind == "device" else None
+        format: str | None = None
         options = dict(_QUICK_START) if self._location.is_camera or kind == "pipe" or given.live else {}
         if options and self._context.keeps_sound and kind != "rtsp":
             options |= _WITH_SOUND
@@ -233,6 +238,9 @@ class Connection:
                 format = "mjpeg"
             elif image := _lone_image(self._pipe):
                 raise ImageFileFound(image)
+        elif kind == "device":
+            target, format, defaults = webcams.prepare(self._location.target, given.ffmpeg)
+            options |= defaults
         elif kind == "rtsp":
             options |= _RTSP | {"rtsp_transport": given.transport}
             if self._context.keeps_sound:
@@ -381,7 +389,9 @@ class Connection:
 
     def _demux(self) -> Iterator[av.Packet[av.VideoStream]]:
         """Returns the video's packets, through only those filters that this kind of source needs."""
-        if self._location.is_local:
+        if self._location.kind == "device":
+            packets = webcams.packets(self.container, self.stream, self._timeout, self._should_give_up)
+        elif self._location.is_local:
             packets = self._local_packets() if self._on_sound else self.container.demux(self.stream)
             if not self.container.format.name.startswith(_LISTS_ITS_TRACKS):
                 packets = _until_index_error(packets)

@@ -9,7 +9,7 @@ from ...graph.errors import GraphError, brief
 from ..pyav import OptionTable, demuxer_options, generic_options, protocol_options
 
 _WEB = "http", "https", "tls", "tcp"  # either scheme may redirect to the other
-# The protocols that receive the options of each scheme. RTSP's demuxer and V4L2's do their own reading.
+# The protocols that receive the options of each scheme. RTSP's demuxer and those of webcams do their own reading.
 _PROTOCOLS: dict[str, tuple[str, ...]] = {
     "file": ("file",),
     "http": _WEB,

@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 from ...graph.errors import GraphError, SourceError, brief
 from ...graph.operations import Read
@@ -28,14 +27,14 @@ from .arrays import Captures, _as_rgb, _source
 
 
 def _locate(uri: object) -> locations.Location:
-    if isinstance(uri, int) and not isinstance(uri, bool) and uri >= 0:
-        uri = f"/dev/video{uri}"
+    if (webcam := locations.webcam_in(uri)) is not None:
+        return locations.locate_webcam(webcam)
     if isinstance(uri, str) and uri == locations.STANDARD_INPUT:
         return locations.locate_standard_input()
     if (address := locations.address_in(uri)) is not None:
         if not address.startswith("file://"):
             return locations.locate_address(address)
-        uri = unquote(urlsplit(address).path)
+        uri = locations.path_in(address)
     return locations.locate_path(check.file_path(uri))
 
 
@@ -72,7 +71,10 @@ def video(
     max_age: float | None = None,
     pace: bool = False,
 ) -> Stream:
-    """The frames of a file, an RTSP or HTTP address, a V4L2 camera, a pipe, or standard input (`"-"`).
+    """The frames of a file, an RTSP or HTTP address, a webcam, a pipe, or standard input (`"-"`).
+
+    A webcam is given by its number, such as `0`, or by its name, as in `"webcam:FaceTime"`. Part of the name is
+    enough if no other camera has it, and `aclflow devices` lists both.
 
     Cameras are live, and `reconnect` for ever. Files and pipes lose nothing and keep their own times. An HTTP
     address may give a file, MJPEG, HLS, or a single JPEG or PNG, which is then fetched five times a second.
