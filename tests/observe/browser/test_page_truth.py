@@ -149,7 +149,9 @@ def test_a_run_that_is_down_or_frozen_has_no_figures_and_a_restart_is_announced(
         visitor.sees("#cameras", "frames/s")
         assert visitor.text("#restart") == ""
     visitor.until(is_unknown)
-    assert "frames/s" not in visitor.text("#cameras") and set(visitor.each("dd", "it.textContent")) == {"\N{EN DASH}"}
+    assert "frames/s" not in visitor.text("#cameras") and set(visitor.each("dd", "it.textContent")) == {
+        "\N{EN DASH}"
+    }
     with watched(shown, {"gate": Camera(), "yard": Camera()}, urlsplit(url).port):
         visitor.sees("#restart", "This is a new run")
         visitor.until(lambda: set(visitor.states().values()) == {"running"})
