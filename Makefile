@@ -4,7 +4,7 @@ VENV ?= .venv
 SOURCE ?= demo/scene.mp4
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench reference
+.PHONY: demo test lint platforms bench reference
 
 demo: $(VENV)/ready $(if $(filter demo/scene.mp4,$(SOURCE)),demo/scene.mp4)
 	mkdir -p demo
@@ -22,6 +22,9 @@ lint: $(VENV)/ready-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+platforms: $(VENV)/ready-dev
+	$(BIN)/python -m tests.platforms $(PLATFORMS)
 
 bench: $(VENV)/ready-dev
 	$(BIN)/pip install --quiet --editable '.[bench]'

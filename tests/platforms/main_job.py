@@ -9,8 +9,10 @@ import av
 
 from .tools import DATA, REPOSITORY, CheckError, Row, output_of
 
-_FRAMES, _SIZE = range(50, 110, 2), (192, 108)  # Cars cross the line in this part of the video.
+_FRAMES, _SIZE = range(50, 110, 2), (192, 108)  # A car crosses the line in this part of the video.
 _SETTINGS = ["model=motion", "min_area=40", 'lines={"road": [(0.05, 0.5), (0.95, 0.5)]}']
+# On a busy machine, an emulated driver can take so long to start that it would be taken for a hung one.
+_COMMAND = "from aclflow import cli, devices; devices.probe._TIMEOUT_SECONDS = 3600; cli.main()"
 
 
 def _make_clip(path):
@@ -33,13 +35,12 @@ class MainJob:
         _make_clip(folder / "clip.mp4")
         output_of([sys.executable, *self._arguments("cpu", "expected")], cwd=REPOSITORY)
         self._results, self._pictures = self._read("expected")
-        self._crossings = sum(len(result["crossings"]) for result in self._results)
-        if not self._crossings:
+        if not any(result["crossings"] for result in self._results):
             raise CheckError("nothing is counted in the clip, so equal results would prove nothing")
 
     def _arguments(self, device, name):
         stem = self._folder / name
-        words = ["-m", "aclflow", "run", "count", self._folder / "clip.mp4", "--device", device]
+        words = ["-c", _COMMAND, "run", "count", self._folder / "clip.mp4", "--device", device]
         settings = [f"--set={setting}" for setting in _SETTINGS]
         return [*words, *settings, "--results", f"{stem}.jsonl", "--output", f"{stem}.mp4"]
 
@@ -75,5 +76,5 @@ class MainJob:
         problem = f"exit status {ended.returncode}" if ended.returncode else self._difference(device)
         if problem:
             print(ended.stdout)
-        equal = f"{len(self._results)} frames and {self._crossings} crossings equal x86-64's"
+        equal = f"the boxes, tracks and counts of {len(self._results)} frames equal x86-64's"
         return Row(f"count on {device}", not problem, problem or equal)
