@@ -38,7 +38,10 @@ _MOST_PROCESSES = 256
 
 
 class Graph:
-    """A description of what to compute, made of sinks and named results. It can be run any number of times."""
+    """A description of what to compute, made of sinks and named results. You can run it any number of times.
+
+    Pass sinks as positional arguments, and the streams whose values you want to receive as keyword arguments.
+    """
 
     def __init__(self, /, *sinks: Node, **results: Stream) -> None:
         for sink in sinks:
@@ -77,15 +80,18 @@ class Graph:
         tuning_file: check.PathLike | None = None,
         processes: int | None = None,
     ) -> Run:
-        """Returns a run, to be entered with `with` or `async with`.
+        """Returns a `Run` of this graph, which starts when you enter it with `with` or `async with`.
 
-        `device` is "auto" or a kind or a name from `available_devices()`. `depth` is the number of frames in
-        flight. Without `fuse`, each node is its own stage. With `strict`, a node that its device cannot run is an
-        error. `memory_limit` is in bytes for each device, and `trace` names a Chrome trace to write.
-        `tune` is "rapid", "normal" (or True) or "exhaustive": kernels are tuned before their first frame, and
-        later runs find the results in `tuning_file`, by default one in the user's cache folder.
-        `preview` is a port on which to serve a live page, whose address is then `run.preview_url`.
-        With `processes`, the sources of a `merge` are shared among that many [worker processes](processes.md).
+        - `device` is "auto", a kind of device such as "cl", or a name from `available_devices()`.
+        - `depth` is the maximum number of frames being processed at once.
+        - `fuse=False` makes each node a separate stage.
+        - `strict=True` raises an error if a node's device cannot run it, instead of moving the node.
+        - `memory_limit` is the maximum number of bytes to use on each device.
+        - `trace` is the path of a Chrome trace to write.
+        - `preview` is a port on which to serve the live page, or a `Preview`. `run.preview_url` is the page's address.
+        - `tune` is "rapid", "normal" (or True) or "exhaustive". It tunes kernels before their first frame.
+        - `tuning_file` is where tuning results are saved for later runs. The default is in the user's cache folder.
+        - `processes` is the number of [worker processes](processes.md) that share the sources of a `merge`.
         """
         options = _options(device, depth, fuse, strict, memory_limit, trace, tune, tuning_file)
         return self._run(options, None if preview is None else Preview._of(preview), processes)
@@ -124,10 +130,11 @@ class Graph:
         tuning_file: check.PathLike | None = None,
         **inputs: Any,
     ) -> Frame:
-        """Returns the results for one set of inputs, with the options of `run`.
+        """Computes the graph once for the given `inputs`, and returns the results as a `Frame`.
 
-        Calls share plans, and no state. They also share the files of `write_jsonl` and `record`: `if_exists`
-        applies to the first call, and later calls append, from any number of threads.
+        The options are the same as for `run`. Calls share their compiled plans, but no state. They also share the files
+        of `write_jsonl` and `record`: `if_exists` applies to the first call, and later calls append, from any number of
+        threads.
         """
         if not self._checked.inputs:
             raise GraphError(
@@ -168,7 +175,7 @@ def _options(
 
 
 def empty(shape: int | Sequence[int], dtype: npt.DTypeLike = np.uint8, *, device: str = "auto") -> Array:
-    """Returns an array in memory that `device` uploads from, or reads in place, with no copy."""
+    """Allocates an uninitialised array that `device` can upload from, or read in place, without an extra copy."""
     sides = tuple(
         check.fixed("shape", side, 0, 1 << 40) for side in (shape if isinstance(shape, Sequence) else [shape])
     )
@@ -185,10 +192,10 @@ def empty(shape: int | Sequence[int], dtype: npt.DTypeLike = np.uint8, *, device
 
 
 def register(operation: str | Callable[..., Any], device: str) -> Callable[[Implementation], Implementation]:
-    """Returns a decorator that gives an operation a hand-written implementation for one kind of device.
+    """Returns a decorator that registers a hand-written implementation of `operation` for one kind of device.
 
-    The function gets a `Call`. It returns a `Launch` or a list of them (for `cpu`, a function from the
-    input arrays to the results), or None to leave this call to the next implementation.
+    The decorated function receives a `Call`, and returns a `Launch` or a list of them. For `cpu`, it instead returns a
+    function from the input arrays to the results. It may return None to leave the call to the next implementation.
     """
     if isinstance(operation, str) and not inspect.isfunction(getattr(nodes, operation, None)):
         raise GraphError(

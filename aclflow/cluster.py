@@ -140,12 +140,15 @@ def run(
     memory_limit: int | None = None,
     preview: int | Preview | None = None,
 ) -> Run:
-    """Returns a run of `pipeline(frames, **arguments)` on the cluster at `address`, for `with` or `async with`.
+    """Returns a `Run` of `pipeline(frames, **arguments)` on a Ray cluster. Enter it with `with` or `async with`.
 
-    `sources` maps names to addresses, paths or sources such as `n.video(uri)`, which `add_source` takes too.
-    `results` names the streams that travel back: by default all but `video`. `sinks(frames, streams)` makes sinks
-    that run on the nodes. An actor that is silent for `timeout` seconds loses its cameras to the others.
-    The other arguments are those of `Graph.run`, for each actor.
+    - `sources` maps names to addresses, paths, or sources such as `n.video(uri)`. `add_source` accepts the same values.
+    - `address` is the address of the cluster.
+    - `results` names the streams to send back to the caller. The default is all of them except `video`.
+    - `sinks` is a function `sinks(frames, streams)` that creates sinks to run on the cluster's machines.
+    - `timeout` is the number of seconds after which a silent actor's cameras are moved to the other actors.
+
+    The other arguments are the same as for `Graph.run`, and apply to each actor.
     """
     wanted = None if results is None else (results,) if isinstance(results, str) else tuple(results)
     options = Options(device, depth, fuse, strict, memory_limit)

@@ -2,7 +2,7 @@
 
 python detect_where_moving.py [VIDEO MODEL.onnx]
 
-With no arguments it makes a scene, and a tiny model that finds bright patches.
+With no arguments, it generates a scene and a tiny model that detects bright patches.
 """
 
 import sys
@@ -16,7 +16,7 @@ import onnx.parser
 from aclflow import Graph, pipelines
 from aclflow import nodes as n
 
-# Each 16x16 window, 4 pixels from the next, is a box whose score is its brightness. The layout is YOLOv8's.
+# The model reports a 16x16 box every 4 pixels, with the box's brightness as its score, in YOLOv8's layout.
 TINY_MODEL = """
 <ir_version: 8, opset_import: ["": 13]>
 bright (float[1, 3, 64, 128] image) => (float[1, 5, 377] found) <int64[3] flat = {1, 1, 377}> {
@@ -37,7 +37,7 @@ def save_tiny_model(path):
 
 
 def scene():
-    """A dark yard, which a white square crosses after a while."""
+    """Yields dark frames, which a white square crosses after a while."""
     for left in range(-130, 400, 10):
         picture = np.full((160, 320, 3), 40, np.uint8)
         picture[60:100, max(left, 0) : max(left + 40, 0)] = 255

@@ -1,4 +1,4 @@
-"""Write the edges of a video, and read a histogram of each frame: python edges.py [VIDEO]"""
+"""Save the edges of a video as edges.mp4, and print some frames' histograms: python edges.py [VIDEO]"""
 
 import sys
 

@@ -1,7 +1,7 @@
-"""Answer each client with the boxes round what is bright in its frames: python feed_server.py PORT
+"""Answer each client with boxes around the bright areas in its frames: python feed_server.py PORT
 
 A frame that cannot be processed is answered with an error.
-With no port, it takes a free one, serves plain_client.py and stops.
+With no port, it picks a free port, runs plain_client.py against it, and exits.
 """
 
 import socket

@@ -1,4 +1,4 @@
-"""Encode the generated street as a video: python make_scene.py [OUTPUT [FRAMES]]"""
+"""Save the generated street scene as a video file: python make_scene.py [OUTPUT [FRAMES]]"""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Call a slow Python function only on frames where something moves, in a plain loop."""
+"""Call a slow Python function only on frames where something moves, and print its results."""
 
 from aclflow import Graph
 from aclflow import nodes as n

@@ -1,4 +1,4 @@
-"""A node from a function of one pixel, with a setting that changes between frames."""
+"""Create a node from a function that computes one pixel, and change its setting between frames."""
 
 import numpy as np
 

@@ -1,8 +1,8 @@
-"""Feed a graph and read its results with only socket, msgpack and msgpack-numpy.
+"""Send frames to a graph and read its results, using only socket, msgpack and msgpack-numpy.
 
     python plain_client.py HOST PORT
 
-With no address, it has feed_server.py start a server and call it back with one.
+With no address, it starts feed_server.py, which runs this client again with the server's address.
 """
 
 import socket
@@ -25,7 +25,7 @@ def talk(host, port):
             connection.sendall(msgpack.packb(message, default=msgpack_numpy.encode))
             answer = next(answers)
             meta = answer["meta"]
-            if "error" in meta:  # the frame could not be processed, and the connection goes on
+            if "error" in meta:  # This frame failed, but the connection stays open.
                 print(f"frame {meta['index']} failed: {meta['error']}")
             else:
                 print(f"frame {meta['index']}: bright from x = {answer['boxes']['x']}")

@@ -2,7 +2,7 @@
 
     python recorder.py gate=rtsp://admin:password@192.168.1.20/stream yard=/dev/video0
 
-With no arguments, it films two generated streets. Ctrl-C finishes the open clips.
+With no arguments, it generates two videos of a street and uses them as cameras. Ctrl-C finishes the open clips.
 """
 
 import sys

@@ -1,8 +1,8 @@
-"""A FastAPI service: each websocket message is a JPEG or a PNG, and is answered with the boxes in it.
+"""A FastAPI service that receives JPEG or PNG images on a websocket, and replies with boxes around bright areas.
 
     uvicorn websocket_service:app
 
-Run as a script, it serves one client of its own and stops. It needs fastapi, uvicorn and websockets.
+If you run it as a script, it serves one built-in client and exits. It needs fastapi, uvicorn and websockets.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ graph = aclflow.Graph(boxes=n.blobs(n.threshold(gray, 128)))
 
 @asynccontextmanager
 async def lifespan(app):
-    async with graph.run() as run:  # one run serves every connection, with several frames in flight
+    async with graph.run() as run:  # One run serves all connections, and processes several frames at once.
         yield {"run": run}
 
 
@@ -35,7 +35,7 @@ async def find_boxes(client: WebSocket):
     async for picture in client.iter_bytes():
         try:
             frame = await client.state.run.submit(picture=picture)
-        except aclflow.Error:  # a failure reaches this call alone
+        except aclflow.Error:  # A failure affects only this call.
             await client.send_json({"error": "that is no picture"})
         else:
             await client.send_json({"boxes": frame["boxes"][["x", "y", "width", "height"]].tolist()})

@@ -101,15 +101,15 @@ def run(
         list[str] | None,
         typer.Argument(
             metavar="SOURCE",
-            help="Videos, cameras' addresses, a webcam's number or webcam:NAME, - for standard input, images, "
-            "folders of images or quoted patterns. Without one, a generated scene.",
+            help="Video files, camera addresses, a webcam's number or webcam:NAME, - for standard input, "
+            "images, folders of images, or quoted glob patterns. The default is a generated scene.",
         ),
     ] = None,
     config: ConfigOption = None,
     source_lists: SourceListOption = None,
     device: DeviceOption = "auto",
     hardware: Annotated[
-        bool, typer.Option("--hardware", help="Decode video on the GPU, where it can.")
+        bool, typer.Option("--hardware", help="Use a hardware video decoder, if there is one.")
     ] = False,
     start: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Start each file at this time, by seeking.")
@@ -118,19 +118,24 @@ def run(
         float | None, typer.Option(metavar="SECONDS", help="End each file before this time.")
     ] = None,
     fps: Annotated[
-        float | None, typer.Option(metavar="RATE", help="Take at most this many frames a second.")
+        float | None,
+        typer.Option(metavar="RATE", help="Process at most this many frames per second from each source."),
     ] = None,
-    keyframes: Annotated[bool, typer.Option("--keyframes", help="Decode only the key frames.")] = False,
+    keyframes: Annotated[bool, typer.Option("--keyframes", help="Decode only keyframes.")] = False,
     output: Annotated[
         str | None,
         typer.Option(
             metavar="VIDEO",
-            help="Write the pipeline's picture to a file, an HLS playlist (.m3u8) or an rtsp:// address. "
-            "Several sources need {source} in it.",
+            help="Write the pipeline's video to a file, an HLS playlist (.m3u8) or an rtsp:// address. "
+            "With several sources, it must contain {source}.",
         ),
     ] = None,
     results: Annotated[
-        Path | None, typer.Option(metavar="FILE.jsonl", help="Write the other results, a line a frame.")
+        Path | None,
+        typer.Option(
+            metavar="FILE.jsonl",
+            help="Write the results other than the video, as one line of JSON per frame.",
+        ),
     ] = None,
     overwrite: OverwriteOption = False,
     append: Annotated[bool, typer.Option("--append", help="Add to an existing --results file.")] = False,
@@ -141,7 +146,7 @@ def run(
     processes: ProcessesOption = None,
     cluster: ClusterOption = None,
 ) -> None:
-    """Run a pipeline over one source or several, or run a whole site from its file."""
+    """Run a pipeline over one source or several, or run a site file."""
     check_text_files({"--results": results, "--trace": trace})
     if_exists = if_exists_of(overwrite=overwrite, append=append)
     reading = _given(hardware=hardware, start=start, end=end, fps=fps, keyframes=keyframes)
@@ -197,7 +202,7 @@ def run(
 
 @app.command()
 def devices() -> None:
-    """Try every device, say what is wrong with those that do not work, and list the webcams."""
+    """Test every device, explain the problem with any that does not work, and list the webcams."""
     entries = catalog.inventory(fresh=True)
     working = [entry for entry in entries if entry.problem is None]
     table = Table("Device", "Description", "", box=None, pad_edge=False)

@@ -33,18 +33,26 @@ def explain(
     sources: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="SOURCE", help="Sources as for run. The plan is for frames of their size and format."
+            metavar="SOURCE",
+            help="The same sources as for run. The plan depends on their frame size and format.",
         ),
     ] = None,
     config: ConfigOption = None,
     device: DeviceOption = "auto",
     settings: SettingsOption = None,
-    svg: Annotated[Path | None, typer.Option(metavar="FILE.svg", help="Draw the plan.")] = None,
-    dot: Annotated[Path | None, typer.Option(metavar="FILE.dot", help="Draw the plan for Graphviz.")] = None,
+    svg: Annotated[
+        Path | None, typer.Option(metavar="FILE.svg", help="Save the plan as an SVG drawing.")
+    ] = None,
+    dot: Annotated[
+        Path | None, typer.Option(metavar="FILE.dot", help="Save the plan in Graphviz's DOT language.")
+    ] = None,
     overwrite: OverwriteOption = False,
-    kernels: Annotated[bool, typer.Option("--kernels", help="Print the generated kernels too.")] = False,
+    kernels: Annotated[bool, typer.Option("--kernels", help="Also print the generated kernels.")] = False,
     frames: Annotated[
-        int, typer.Option(min=1, help="The most frames to run, so that every stage is used.")
+        int,
+        typer.Option(
+            min=1, help="The maximum number of frames to run. Raise it if a stage is never reached."
+        ),
     ] = 30,
 ) -> None:
     """Print a pipeline's plan, draw it, and show its generated kernels."""

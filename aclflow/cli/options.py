@@ -19,16 +19,17 @@ PIPELINES = f"{', '.join(pipelines.__all__)}, or file.py:function."
 _PRECIOUS = {".py", ".onnx", ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".ts", ".avi", *SUFFIXES}
 
 PipelineArgument = Annotated[
-    str | None, typer.Argument(metavar="PIPELINE", help=f"{PIPELINES} It may be left out with --config.")
+    str | None, typer.Argument(metavar="PIPELINE", help=f"{PIPELINES} Optional with --config.")
 ]
 ClusterOption = Annotated[
     str | None,
     typer.Option(
-        metavar="ADDRESS", help="Share the sources among the nodes of a Ray cluster: HOST:PORT, or auto."
+        metavar="ADDRESS",
+        help="Share the sources among the machines of the Ray cluster at HOST:PORT, or auto.",
     ),
 ]
 DeviceOption = Annotated[
-    str, typer.Option(help="The device to run on: auto, cpu, cl, gles, or one of several such as cl:1.")
+    str, typer.Option(help="The device to run on: auto, cpu, cl, gles, or a numbered device such as cl:1.")
 ]
 OverwriteOption = Annotated[
     bool, typer.Option("--overwrite", help="Replace existing files, instead of keeping them as NAME.1.EXT.")
@@ -36,7 +37,7 @@ OverwriteOption = Annotated[
 PreviewOption = Annotated[
     str | None,
     typer.Option(
-        metavar="[HOST:]PORT", help="Serve a live page, /metrics and /healthz. 0 takes a free port."
+        metavar="[HOST:]PORT", help="Serve the live page, /metrics and /healthz. Port 0 picks a free port."
     ),
 ]
 TokenOption = Annotated[
@@ -50,7 +51,7 @@ TokenOption = Annotated[
 ConfigOption = Annotated[
     Path | None,
     typer.Option(
-        metavar="FILE.toml", help="Take the cameras, the pipeline and the outputs from a site's file."
+        metavar="FILE.toml", help="Read the cameras, the pipeline and the outputs from a site file."
     ),
 ]
 ProcessesOption = Annotated[
@@ -58,7 +59,9 @@ ProcessesOption = Annotated[
 ]
 SettingsOption = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="NAME=VALUE", help="Give the pipeline a keyword argument."),
+    typer.Option(
+        "--set", metavar="NAME=VALUE", help="Pass a keyword argument to the pipeline. Can be repeated."
+    ),
 ]
 
 

@@ -50,12 +50,12 @@ def site_of(
 
 
 def check(
-    file: Annotated[Path, typer.Argument(metavar="FILE.toml", help="A site's file, as --config takes it.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE.toml", help="The site file to check.")],
     no_passwords: Annotated[
-        bool, typer.Option("--no-passwords", help="Do not look for the passwords that the file refers to.")
+        bool, typer.Option("--no-passwords", help="Do not check that the file's passwords are available.")
     ] = False,
 ) -> None:
-    """Report every mistake in a site's file, without opening a camera or writing anything."""
+    """Report every mistake in a site file, without opening a camera or writing anything."""
     site = site_of(file, reads_passwords=not no_passwords)
     cameras, outputs = ", ".join(site.config.cameras), ", ".join(site.outputs.tables) or "none"
     print(printable(f"{file} is valid. Cameras: {cameras}. Outputs: {outputs}."))

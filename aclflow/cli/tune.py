@@ -45,24 +45,29 @@ def _assemble_again(
 def tune(
     pipeline: Annotated[
         str | None,
-        typer.Argument(metavar="PIPELINE", help=f"{PIPELINES} Without one, {' and '.join(_BY_DEFAULT)}."),
+        typer.Argument(metavar="PIPELINE", help=f"{PIPELINES} The default is {' and '.join(_BY_DEFAULT)}."),
     ] = None,
     sources: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="SOURCE", help="Sources as for run. The results apply to frames of their size and format."
+            metavar="SOURCE",
+            help="The same sources as for run. The results apply to their frame size and format.",
         ),
     ] = None,
     config: ConfigOption = None,
-    device: Annotated[str, typer.Option(help="auto, cl, gles, or one of several such as cl:1.")] = "auto",
-    mode: Annotated[str, typer.Option(help="rapid, normal or exhaustive.")] = "normal",
+    device: Annotated[
+        str, typer.Option(help="The device to tune: auto, cl, gles, or a numbered device such as cl:1.")
+    ] = "auto",
+    mode: Annotated[
+        str, typer.Option(help="How thoroughly to search: rapid, normal or exhaustive.")
+    ] = "normal",
     settings: SettingsOption = None,
     file: Annotated[
         Path | None,
-        typer.Option(help="Where results go, in place of ACLFLOW_TUNING_FILE or the cache folder."),
+        typer.Option(help="Save the results here, instead of in ACLFLOW_TUNING_FILE or the cache folder."),
     ] = None,
     frames: Annotated[
-        int, typer.Option(min=1, help="How many frames to run, so that every kernel is used.")
+        int, typer.Option(min=1, help="The number of frames to run. Raise it if a kernel is never reached.")
     ] = 30,
 ) -> None:
     """Find the fastest way to run each kernel of a pipeline. Later runs use the results."""

@@ -38,10 +38,11 @@ def lifetimes(steps: Iterable[Iterable[Storage]], supplied: Collection[Storage])
 
 @dataclass(frozen=True)
 class MemoryManager:
-    """Assigns scratch buffers to blocks of memory, which buffers share if they are never needed at once.
+    """Assigns scratch buffers to blocks of memory. Buffers can share a block if they are never needed at the same time.
 
-    With the affinity "offset", buffers are placed in one arena at multiples of `alignment`, and a further arena
-    is started if it would exceed `max_block` bytes. With "buffer", every buffer starts at offset 0 of its block.
+    With the affinity "offset", buffers are placed in one arena at multiples of `alignment`, and another arena is
+    started if that one would exceed `max_block` bytes. With the affinity "buffer", every buffer starts at offset 0 of
+    its block.
     """
 
     affinity: Affinity
@@ -49,11 +50,10 @@ class MemoryManager:
     max_block: int = 1 << 62
 
     def plan(self, spans: dict[Storage, Lifetime]) -> MemoryPlan:
-        """Returns the sizes of the `blocks` to allocate, in bytes, and the block and offset of each buffer in
-        `places`.
+        """Returns `blocks`, the sizes in bytes to allocate, and `places`, the block and offset of each buffer.
 
-        `spans` has the `first` and `last` step that uses each buffer. Buffers whose spans do not overlap may
-        share memory.
+        `spans` contains the `first` and `last` step that uses each buffer. Buffers whose spans do not overlap may share
+        memory.
         """
         plan = MemoryPlan()
         alive: list[set[Storage]] = [

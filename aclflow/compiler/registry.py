@@ -20,10 +20,10 @@ from ..ir.tensor import Tensor
 
 @dataclass(frozen=True)
 class Call:
-    """One use of an operation, as it is described to a registered implementation.
+    """Describes one use of an operation to a registered implementation.
 
-    Each of `inputs` and `outputs` has a `shape`, a `dtype`, a `format` (None if it is not an image) and `nbytes`.
-    `options` holds the node's other arguments, and `target` describes the device.
+    Each item of `inputs` and `outputs` has a `shape`, a `dtype`, a `format` (None if it is not an image) and `nbytes`.
+    `options` contains the node's other arguments, and `target` describes the device.
     """
 
     inputs: tuple[Spec, ...]

@@ -102,7 +102,7 @@ class DeviceError(Error):
 
 
 class NodeError(Error):
-    """Raised when a user's function fails. The original exception is its `__cause__`."""
+    """Raised when one of your functions raises an exception. The original exception is its `__cause__`."""
 
 
 def wrap_error(place: object, error: BaseException, kind: type[Error]) -> Error:

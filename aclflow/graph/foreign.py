@@ -10,10 +10,10 @@ from .records import Array
 
 @dataclass(frozen=True)
 class ForeignMemory:
-    """`nbytes` of another driver's memory, on the GPU that has this `uuid`.
+    """A block of `nbytes` bytes that another driver allocated on the GPU identified by `uuid`.
 
-    `kind` says what `handle` is. The only kind so far is "opaque_fd", a file descriptor that CUDA has exported.
-    The handle stays its maker's, so a backend whose driver takes it over must duplicate it.
+    `kind` says what `handle` is. The only kind is "opaque_fd", a file descriptor that CUDA has exported. The creator
+    keeps ownership of the handle, so a backend must duplicate it if its driver takes ownership.
     """
 
     kind: str

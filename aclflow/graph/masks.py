@@ -35,12 +35,13 @@ def packed_region(pixels: Array, left: int) -> Array:
 
 
 class Masks(NDArrayOperatorsMixin):
-    """A boolean mask of the frame's size for each of its objects, as `nodes.instance_masks` gives them.
+    """One boolean mask of the frame's size for each object in a frame, as returned by `nodes.instance_masks`.
 
-    It behaves as a read-only array of shape `(objects, height, width)`, and `np.asarray(masks)` is that array.
-    It stores only one bit for each pixel near an object, so it is quick to keep and to send. `masks[i]` unpacks one
-    mask alone. A slice, a list of indices or a boolean for each object gives those objects' `Masks`.
-    `Masks(array)` packs an array of your own, in which any value but 0 is inside the mask.
+    It behaves like a read-only array of shape `(objects, height, width)`, and `np.asarray(masks)` returns that array.
+    It stores only the pixels near each object, as one bit each, so it is cheap to keep and to send.
+
+    `masks[i]` unpacks a single mask. Indexing with a slice, a list of indices or one boolean per object returns the
+    `Masks` of those objects. `Masks(array)` packs your own array, in which any non-zero value is inside the mask.
     """
 
     __slots__ = ("_regions", "_size", "_words")
@@ -153,7 +154,8 @@ class Masks(NDArrayOperatorsMixin):
     def run_lengths(self) -> list[dict[str, list[int]]]:
         """Returns each mask in COCO's uncompressed form, `{"size": [height, width], "counts": [...]}`.
 
-        The counts are the lengths of alternate runs outside and inside the mask, down each column in turn.
+        The counts are the lengths of alternating runs of pixels outside and inside the mask, going down each column in
+        turn.
         """
         (height, width), encoded = self._size, []
         for (left, top, right, _), rows in zip(self._regions.tolist(), self._rows(), strict=True):

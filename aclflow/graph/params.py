@@ -96,15 +96,17 @@ def _shape_of(value: object) -> tuple[int, ...] | None:
     {},
 )
 class Param:
-    """Stands in for a number, or an array of a fixed shape, that can be changed between frames.
+    """A value that you can change between frames. Pass it to a node in place of a number or a fixed-shape array.
 
-    It may also hold a polygon, a list of polygons, or a mapping from names to lists of points. Once it is given to a
-    node that takes those, the number of points, the number of polygons and the names may all change. A param that
-    starts as a string always holds one, for `draw_text` or a function.
+    A param may also hold a polygon, a list of polygons, or a mapping from names to lists of points. Once you have
+    passed it to a node that accepts those, the number of points, the number of polygons and the names may all change. A
+    param that starts as a string must always hold a string, and is for `draw_text` or your own function.
 
-    With a `name`, it has a control on the live page. It has no operators: give it to a node as it is.
-    Comparing it with a number is an error too; compare its `value`. Two params are equal only if they are the
-    same object, so a param can be the key of a dict.
+    If you give it a `name`, it gets a control on the live page.
+
+    A param supports no operators, so pass it to a node as it is. Comparing it with a number also raises an error, so
+    compare its `value` instead. Two params are equal only if they are the same object, which lets you use a param as a
+    dict key.
     """
 
     name: str | None
@@ -122,7 +124,7 @@ class Param:
 
     @property
     def value(self) -> Any:
-        """Setting it changes every running graph that uses this param, from its next frame."""
+        """The param's value. Setting it affects every running graph that uses the param, from the next frame."""
         return self._current.value
 
     @value.setter

@@ -57,29 +57,29 @@ class Progress(NamedTuple):
 
 
 class SourceContext(Protocol):
-    """What a run offers to a source. Call its methods from the source's `read`."""
+    """The object that a run passes to a source's `read`. Call its methods from inside `read`."""
 
     @property
     def stopping(self) -> bool:
         """Whether the run is ending or the source has been removed."""
 
     def on_stop(self, callback: Callable[[], object]) -> None:
-        """Has another thread call `callback` when the source is to stop. Use it to wake a read that is blocked.
+        """Registers `callback` to be called on another thread when the source should stop.
 
-        The callback must not block.
+        Use it to interrupt a blocked read. The callback must not block.
         """
 
     def sleep(self, seconds: float) -> None:
-        """Waits for this long, or until the source is to stop."""
+        """Waits for `seconds`, or until the source should stop."""
 
     def expect(self, frames: int) -> None:
-        """States how many frames there will be, for the statistics and the progress bar."""
+        """Declares the total number of frames, for the statistics and the progress bar."""
 
     def report(self, state: ConnectionState, reason: object = None) -> None:
         """Sets the source's state in the statistics. Yielding a frame sets it to "running"."""
 
     def count_damaged(self) -> None:
-        """Counts a packet or a message that could not be read and was left out."""
+        """Counts a packet or a message that was left out because it could not be read."""
 
 
 class ReadContext(SourceContext, Protocol):
@@ -159,18 +159,18 @@ class ReadContext(SourceContext, Protocol):
 
 
 class Source(ABC):
-    """Gives frames to a graph. `nodes.read` makes a stream of one.
+    """The interface of a custom source of frames. Pass your class to `nodes.read` to get a stream.
 
-    A run makes one instance, and calls `read` and then `close` on a thread other than the caller's. Any
-    object that has `read` will do, so deriving from this class is optional.
+    Each run creates one instance, and calls `read` and then `close` on a thread other than the caller's. Any object
+    that has a `read` method works, so subclassing is optional.
     """
 
     @abstractmethod
     def read(self, context: SourceContext) -> Iterable[Any]:
-        """Yields the frames, each an array or other value, or an `Item`. Returning ends the source."""
+        """Yields the frames. Each is an array, another value or an `Item`. The source ends when this returns."""
 
     def close(self) -> None:  # noqa: B027
-        """Releases what the source holds. It is called once, however `read` ended."""
+        """Releases the source's resources. It is called once, no matter how `read` ended."""
 
 
 class GeneratorSource(Source):
@@ -188,30 +188,33 @@ class GeneratorSource(Source):
 
 
 class Sink(ABC):
-    """Takes values out of a graph. `nodes.write` makes a node of one.
+    """The interface of a custom sink, which takes values out of a graph. Pass your class to `nodes.write`.
 
-    A run makes one instance as it starts. All methods but `interrupt` are called on the sink's own thread, one
-    at a time. Any object that has `write` and `close` will do, so deriving from this class is optional.
+    Each run creates one instance when it starts. All methods except `interrupt` are called on the sink's own thread,
+    one at a time. Any object that has `write` and `close` methods works, so subclassing is optional.
     """
 
     @abstractmethod
     def write(self, frame: FrameInfo, /, *values: Any) -> None:
-        """Takes one frame's values, which are read-only. A value that was skipped is None."""
+        """Receives one frame's `FrameInfo` and its values, which are read-only. A skipped value is None."""
 
     def close(self) -> None:  # noqa: B027
-        """Finishes the output. It is called once, however the run ended."""
+        """Finishes the output. It is called once, no matter how the run ended."""
 
     def save(self) -> None:  # noqa: B027
-        """Stores what the sink is holding back, so that a crash does not lose it. It is called four times a second."""
+        """Flushes any buffered data, so that a crash does not lose it. It is called four times per second."""
 
     def end_source(self, source: str) -> None:  # noqa: B027
-        """Releases what is kept for a source that has gone. A later frame with that name is another source's."""
+        """Releases anything that is kept for a source that has ended or was removed.
+
+        A later frame with the same source name belongs to a new source.
+        """
 
     def finish(self) -> None:  # noqa: B027
-        """Is called before `close` if the sources have ended by themselves and every frame has been written."""
+        """Is called before `close` if the sources ended by themselves and every frame has been written."""
 
     def interrupt(self, seconds: float) -> None:  # noqa: B027
-        """Is called on another thread as the run ends, and should wake a blocked call within `seconds`."""
+        """Should make any blocked call return within `seconds`. It is called on another thread as the run ends."""
 
     @property
     def dropped(self) -> int:

@@ -14,9 +14,10 @@ from .spec import Spec
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """An array for `nodes.frames`, `nodes.read` or `submit`, with its time in seconds and a tag.
+    """Wraps an array with a timestamp and a tag, for `nodes.frames`, `nodes.read` or `submit`.
 
-    The tag comes back on the item's `Frame`. With `discontinuity`, the source's state starts afresh at this item.
+    `time` is in seconds. `tag` is any value, which you get back as the `tag` of the item's `Frame`.
+    `discontinuity=True` resets the source's state at this item.
     """
 
     array: Any
@@ -67,9 +68,10 @@ class Capture:
 
 @dataclass(slots=True)
 class FrameInfo:
-    """Says which frame this is. `source`, `index`, `time`, `tag` and `discontinuity` are as in `Frame`.
+    """Identifies the frame that a sink is writing.
 
-    `epoch` rises at each discontinuity of the source. The other fields serve the built-in sinks.
+    `source`, `index`, `time`, `tag` and `discontinuity` are the same as in `Frame`. `epoch` increases at each
+    discontinuity of the source. The other fields are for the built-in sinks.
     """
 
     source: str

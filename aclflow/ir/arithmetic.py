@@ -31,27 +31,27 @@ _LOW_WORD = "low word"
 
 
 def minimum(first: Operand, *rest: Operand) -> Expr:
-    """Returns the least value. Devices disagree about a NaN, so use `smallest` where one may occur."""
+    """Returns the smallest value. Devices treat NaN differently, so use `smallest` if a NaN may occur."""
     return reduce(lambda a, b: binary("min", a, b), rest, wrap(first))
 
 
 def maximum(first: Operand, *rest: Operand) -> Expr:
-    """Returns the greatest value. Devices disagree about a NaN, so use `largest` where one may occur."""
+    """Returns the largest value. Devices treat NaN differently, so use `largest` if a NaN may occur."""
     return reduce(lambda a, b: binary("max", a, b), rest, wrap(first))
 
 
 def smallest(first: Operand, *rest: Operand) -> Expr:
-    """Returns the least value, or NaN if any of them is NaN. For integers it is the same as `minimum`."""
+    """Returns the smallest value, or NaN if any value is NaN. For integers it is the same as `minimum`."""
     return reduce(lambda a, b: binary("smaller", a, b), rest, wrap(first))
 
 
 def largest(first: Operand, *rest: Operand) -> Expr:
-    """Returns the greatest value, or NaN if any of them is NaN. For integers it is the same as `maximum`."""
+    """Returns the largest value, or NaN if any value is NaN. For integers it is the same as `maximum`."""
     return reduce(lambda a, b: binary("larger", a, b), rest, wrap(first))
 
 
 def clamp(value: Operand, low: Operand, high: Operand) -> Expr:
-    """Returns `value` held between two limits. A NaN becomes `low`."""
+    """Returns `value` clamped between `low` and `high`. A NaN becomes `low`."""
     return binary("min", binary("max", value, low), high)
 
 

@@ -143,9 +143,9 @@ def const(value: float, dtype: DType) -> Expr:
 
 
 def uniform(value: float) -> Expr:
-    """Returns a number that depends on a frame's size.
+    """Wraps a number that depends on the frame's size, and returns it as an expression.
 
-    It is passed as an argument, so that all sizes share a kernel.
+    The number is passed to the kernel as an argument, so that all frame sizes share one kernel.
     """
     if isinstance(value, float):
         return make("uniform", (), FLOAT, value=float(np.float32(value)))

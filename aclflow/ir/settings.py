@@ -80,16 +80,16 @@ def one_value(tensor: Tensor) -> Expr:
 
 
 def real(setting: object, dtype: DType = FLOAT) -> Expr:
-    """Returns a plain number, a `Param` or a tensor of one element as a floating-point expression."""
+    """Converts a plain number, a `Param` or a one-element tensor to a floating-point expression."""
     if isinstance(setting, Tensor):
         return convert(one_value(setting), dtype)
     return derived(setting, float, dtype)
 
 
 def whole(setting: object, bounds: Bounds, rounding: str = "rint", dtype: DType = INT) -> Expr:
-    """Returns a number as an integer expression, clamped to `bounds`, which must fit in `dtype`.
+    """Converts a plain number, a `Param` or a one-element tensor to an integer expression.
 
-    `rounding` is "rint", "floor" or "ceil".
+    The value is clamped to `bounds`, which must fit in `dtype`. `rounding` is "rint", "floor" or "ceil".
     """
     if not isinstance(setting, Tensor):
         return derived(
@@ -100,7 +100,10 @@ def whole(setting: object, bounds: Bounds, rounding: str = "rint", dtype: DType 
 
 
 def table(derive: Callable[..., Array], *settings: object) -> Tensor:
-    """Returns a tensor that `derive` computes from plain values or `Param`s. Its shape and type must not vary."""
+    """Returns a tensor that contains the array `derive(*settings)`, where each setting is a plain value or a `Param`.
+
+    The array is computed again when a `Param` changes, and must always have the same shape and type.
+    """
     params = tuple(setting for setting in settings if isinstance(setting, Param))
     example = derive(*map(current, settings))
 

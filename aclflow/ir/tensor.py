@@ -225,9 +225,7 @@ def blank(spec: Spec) -> Tensor:
 
 
 def computed(spec: Spec, values: Sequence[Operand]) -> Tensor:
-    """Returns returns a tensor of `spec` whose channels are the expressions `values`, rounded and saturated to its
-    type.
-    """
+    """Returns a tensor of `spec` whose channels are the expressions `values`, rounded and saturated to its type."""
     if spec.dtype == BOOL:
         values = [convert(value, BOOL) for value in values]
     remaining = iter(values)
@@ -239,9 +237,9 @@ def computed(spec: Spec, values: Sequence[Operand]) -> Tensor:
 
 
 def per_channel(source: Tensor, value: Callable[[Channel], Operand], spec: Spec | None = None) -> Tensor:
-    """Returns returns a tensor whose channels are `value(channel)` for each channel of `source`.
+    """Returns a tensor whose channels are `value(channel)` for each channel of `source`.
 
-    The result is described by `spec`, or by default as `source` is, and is rounded and saturated to that type.
+    `spec` describes the result, and defaults to the `Spec` of `source`. Values are rounded and saturated to its type.
     """
     return computed(spec or source.spec, [value(channel) for channel in source.channels])
 

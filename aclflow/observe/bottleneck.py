@@ -16,15 +16,18 @@ _MANY_STREAMS = 16  # A hardware decoder then gives more frames than one process
 
 @dataclass(frozen=True)
 class Bottleneck:
-    """The part of a run that limits its speed, as `bottleneck` found it.
+    """The part of a run that limits its speed, as found by `bottleneck`.
 
-    `kind` is "source", "stage" or "consumer", or None while no frames are flowing. If it is "stage", `stage` is
-    that stage's key in `Stats.stages`. `words` explains the finding, and is also what `str` returns.
-    `is_software_decoding` marks a source that is limited by decoding on the CPU, on a machine with a hardware decoder.
+    Something limits every run, so a bottleneck is not always a problem.
 
-    Something limits every run, so a finding is not always a fault. `is_trouble` is set if frames are being dropped, a
-    call has been running for seconds, or no source gives frames. `keeps_up` is set if live sources set the pace, and
-    their frames are not being dropped.
+    - `kind` is "source", "stage" or "consumer", or None while no frames are flowing.
+    - `words` explains the finding. `str` returns the same text.
+    - `stage` is the stage's key in `Stats.stages`, if `kind` is "stage".
+    - `is_software_decoding` is true if a source is limited by decoding on the CPU, although the machine has a hardware
+      decoder.
+    - `is_trouble` is true if frames are being dropped, a call has been running for seconds, or no source is producing
+      frames.
+    - `keeps_up` is true if live sources set the pace and none of their frames are being dropped.
     """
 
     kind: Literal["source", "stage", "consumer"] | None
@@ -54,11 +57,11 @@ def _share(part: float, whole: float) -> float:
 
 
 def bottleneck(stats: Stats, since: Stats | None = None) -> Bottleneck:
-    """Returns what limited a run's speed, from the records of `run.stats()`.
+    """Finds what limited a run's speed from snapshots of `run.stats()`, and returns a `Bottleneck`.
 
-    With one record it judges the run so far. With two, in either order, it judges the time between them.
-    A sink that is stalled at the later record comes before any other finding, and then any other call that has run
-    for over 1.5 s.
+    With one snapshot, it analyses the whole run so far. With two snapshots, in either order, it analyses the time
+    between them. A sink that is stalled in the later snapshot takes priority over any other finding. Next in priority
+    is any other call that has been running for more than 1.5 s.
     """
     if since is not None and since.elapsed > stats.elapsed:
         stats, since = since, stats

@@ -20,8 +20,8 @@ SOURCE, RESULTS = "source", "results"
 class PlannedKernel:
     """One step that a stage runs on a device.
 
-    `nodes` names the nodes that were fused into it, and `launches` is its number of kernel launches. `device`
-    differs from the stage's if those nodes had to move to another device.
+    `nodes` names the nodes that were fused into the step, and `launches` is its number of kernel launches. `device`
+    differs from the stage's device if those nodes had to move to another one.
     """
 
     nodes: tuple[str, ...]
@@ -31,11 +31,13 @@ class PlannedKernel:
 
 @dataclass(frozen=True)
 class PlannedStage:
-    """One stage of a plan: a group of nodes that run together.
+    """One stage of a plan, which is a group of nodes that run together.
 
-    `name` is its key in `Stats.stages`, and `device` is "host" for Python nodes and sinks. `kernels` are those of
-    the latest frame, so there are none before the first. `site` is the user's line that built the first node. A
-    `gated` stage is skipped on some frames.
+    - `name` is the stage's key in `Stats.stages`.
+    - `device` is "host" for Python functions and sinks.
+    - `kernels` lists the kernels for the most recent frame, so it is empty before the first frame.
+    - `site` is the line of your code that created the stage's first node.
+    - `gated` is true if the stage is skipped on some frames.
     """
 
     name: str
@@ -48,10 +50,10 @@ class PlannedStage:
 
 @dataclass(frozen=True)
 class Plan:
-    """How a graph is divided into stages and placed on devices. It is plain data, and can be pickled.
+    """Describes how a graph is divided into stages and placed on devices. It is plain data, and can be pickled.
 
-    Each of `stages` comes after those that it reads. `edges` are pairs of stage names, in which "source" and
-    "results" stand for the two ends of the graph.
+    In `stages`, each stage comes after the stages that it reads from. `edges` contains pairs of stage names, in which
+    "source" and "results" stand for the two ends of the graph.
     """
 
     sources: tuple[str, ...]
@@ -60,10 +62,11 @@ class Plan:
     edges: tuple[tuple[str, str], ...]
 
     def svg(self, stats: Stats | None = None, *, since: Stats | None = None, across: bool = False) -> str:
-        """Returns a self-contained SVG drawing, which runs from top to bottom, or from left to right with `across`.
+        """Returns a self-contained SVG drawing of the plan, from top to bottom, or from left to right with `across`.
 
-        With `stats` it shows each stage's busy and waiting time and rings the bottleneck, over the whole run or
-        `since` an earlier record. The ring is red only for trouble, and a live run that keeps up has none.
+        If you pass `stats`, the drawing shows each stage's busy and waiting time, and outlines the bottleneck. The
+        times cover the whole run, or the period after the earlier snapshot `since`. The outline is red only if there is
+        a problem, and a live run that keeps up has no outline.
         """
         shares, marked, is_trouble = {}, None, False
         if stats is not None:

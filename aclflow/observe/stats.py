@@ -16,10 +16,11 @@ LATENCY_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 
 
 @dataclass(frozen=True)
 class Latency:
-    """Percentiles of the seconds from a frame's admission (a live frame's arrival) to its results.
+    """Percentiles of the time from when a frame enters the graph until its results are ready, in seconds.
 
-    They cover the `frames` that were finished in the last minute, or in the last minute of a run that has ended, and
-    are accurate to 1%. If there were no such frames, every field is 0.
+    For a live source, the time starts when the frame arrives. The percentiles cover the last minute, or the final
+    minute of a run that has ended, and are accurate to 1%. `frames` is the number of frames that finished in that
+    minute. If there were none, every field is 0.
     """
 
     p50: float
@@ -42,10 +43,10 @@ def latency_of(seconds: Sequence[float], counts: Sequence[int] | None = None) ->
 
 @dataclass(frozen=True)
 class LatencyHistogram:
-    """The latencies of all the frames of a run so far.
+    """A cumulative histogram of the latencies of all frames in a run so far.
 
-    Each of `counts` is the number of frames that took at most the seconds at the same place in `bounds`. `frames`
-    counts them all, and `seconds` is the sum of their latencies.
+    `counts[i]` is the number of frames that took at most `bounds[i]` seconds. `frames` is the total number of frames,
+    and `seconds` is the sum of their latencies.
     """
 
     bounds: tuple[float, ...] = LATENCY_BOUNDS
@@ -56,11 +57,15 @@ class LatencyHistogram:
 
 @dataclass(frozen=True)
 class DecoderStats:
-    """The work of one source's video decoder.
+    """The statistics of one source's video decoder.
 
-    `hardware` is "used", or else says why decoding is in software: it is "unused" without `hardware=True`, "absent"
-    if the machine has none for this kind of video, or "failed" if it refused the stream or broke. `busy` is the
-    seconds spent decoding, and `waiting` those spent waiting for packets or for a frame to be due.
+    `busy` is the number of seconds spent decoding. `waiting` is the number of seconds spent waiting for packets, or for
+    a frame to be due. `hardware` says whether a hardware decoder is in use:
+
+    - "used": it is.
+    - "unused": you did not pass `hardware=True`.
+    - "absent": the machine has no hardware decoder for this kind of video.
+    - "failed": the hardware decoder rejected the stream or stopped working.
     """
 
     hardware: Literal["used", "unused", "absent", "failed"]
@@ -72,9 +77,10 @@ class DecoderStats:
 class RecordingStats:
     """The health of one source's clips or segments.
 
-    `state` is "recording" while a file is open, "paused" while files cannot be written, and otherwise "idle".
-    `error` gives the reason for a pause, for a lost `record=` stream, or for a fault of retention. `files` counts
-    the finished files, and `lost` the frames that should have been saved and were not.
+    - `state` is "recording" while a file is open, "paused" while files cannot be written, and otherwise "idle".
+    - `error` is the reason for a pause, for a lost `record=` stream, or for a failure to delete old files.
+    - `files` is the number of finished files.
+    - `lost` is the number of frames that should have been saved but were not.
     """
 
     state: Literal["idle", "recording", "paused"]
@@ -85,24 +91,28 @@ class RecordingStats:
 
 @dataclass(frozen=True)
 class SourceStats:
-    """The counts and the health of one source.
+    """The counts and the health of one source. Durations are in seconds.
 
-    `state` is "waiting" (for its turn to be opened), "connecting", "running", "reconnecting", "ended" or "failed",
-    and `error` gives the reason for a fault. `expected` is the total number of frames, if the source knows it.
-    `damaged` counts packets that could not be read. `rate` is the frames per second over the last few seconds.
-    `decoder` is None unless the source decodes video. `recordings` has an entry for each sink that records the
-    source, under that sink's path.
-
-    `since` is the `time.time()` at which it entered its state. For a source that is reconnecting or has failed, that
-    is the time of its last frame. `live` says that it gives frames at its own pace, as a camera, a paced file or
-    `submit` does, and not as fast as the graph takes them. `silent` is the seconds for which the run has been waiting
-    for its next frame, and is 0 for a file, for `submit`, and while the run holds the source back. A silence longer
-    than `patience` is unusual for this source, and makes `rate` 0.
-
-    `held` is the seconds for which its oldest unfinished frame has been waiting for its results, and `last_held` is
-    how long its latest finished frame waited, unless that was for the compiler. A live frame that replaces a dropped
-    one takes over its wait. `held_by` is the key in `Stats.stages` of the stage that its frames wait for, or None if
-    they wait for the caller to take earlier results. `unresponsive` is as in `Stats`, for the process that reads it.
+    - `state` is "waiting" (for its turn to be opened), "connecting", "running", "reconnecting", "ended" or "failed".
+      `error` is the reason for a failure.
+    - `since` is the `time.time()` at which the source entered its state. If the source is reconnecting or has failed,
+      it is the time of its last frame.
+    - `expected` is the total number of frames, if the source knows it.
+    - `damaged` is the number of packets that could not be read.
+    - `rate` is the number of frames per second over the last few seconds.
+    - `decoder` is None unless the source decodes video.
+    - `recordings` has an entry for each sink that records the source, keyed by the sink's path.
+    - `live` is true if the source produces frames at its own pace, as a camera, a paced file or `submit` does. It is
+      false if frames are read as fast as the graph takes them.
+    - `silent` is how long the run has been waiting for the source's next frame. It is 0 for a file, for `submit`, and
+      while the run is holding the source back.
+    - `patience` is the longest silence that is normal for this source. A longer silence sets `rate` to 0.
+    - `held` is how long the source's oldest unfinished frame has been waiting for its results. A live frame that
+      replaces a dropped one inherits its waiting time.
+    - `last_held` is how long the most recently finished frame waited, unless it was waiting for the compiler.
+    - `held_by` is the key in `Stats.stages` of the stage that the source's frames are waiting for. It is None if they
+      are waiting for the caller to take earlier results.
+    - `unresponsive` is the same as in `Stats`, for the process that reads this source.
     """
 
     frames: int
@@ -127,15 +137,21 @@ class SourceStats:
 
 @dataclass(frozen=True)
 class StageStats:
-    """The work of one stage.
+    """The statistics of one stage. Durations are in seconds.
 
-    `frames` leaves out skipped frames. `busy` is the seconds in which the stage held a frame, including one that it
-    still holds, and `waiting` those in which it held none. `running` is the seconds for which its oldest unfinished
-    call has run, or 0 if there is none, and `last_call` is how long its latest finished call took. `compiling` says
-    that frames are waiting while its kernels are built or tuned, or its model is loaded, which is not a call.
+    - `frames` is the number of frames processed, not counting skipped frames.
+    - `busy` is the total time during which the stage held a frame, including any that it still holds. `waiting` is the
+      total time during which it held none.
+    - `running` is how long the oldest unfinished call has been running, or 0 if there is none.
+    - `last_call` is the duration of the most recently finished call.
+    - `compiling` is true if frames are waiting while the stage's kernels are built or tuned, or while its model is
+      loaded. That does not count as a call.
 
-    Three fields belong to sinks: `dropped` counts the frames that the sink did not deliver, `queued` those that are
-    waiting for it, and `stalled` is the seconds for which its present call has been blocked, once that is over 1 s.
+    Three fields apply only to sinks:
+
+    - `dropped` is the number of frames that the sink did not deliver.
+    - `queued` is the number of frames that are waiting for the sink.
+    - `stalled` is how long the sink's current call has been blocked. It is reported only after 1 s.
     """
 
     device: str
@@ -152,10 +168,11 @@ class StageStats:
 
 @dataclass(frozen=True)
 class DeviceStats:
-    """The work and the memory of one device in this run.
+    """The work and memory use of one device in this run.
 
-    `uploads` and `downloads` count copies of frames' values, which a device that shares the host's memory does not
-    need. The frames of a batch may share a launch.
+    - `launches` counts kernel launches. The frames of a batch may share one launch.
+    - `uploads` and `downloads` count copies of frames' values. A device that shares the host's memory needs none.
+    - `bytes_held` is the [memory](concepts.md#memory) that the run uses now, and `peak_bytes` is its maximum so far.
     """
 
     launches: int
@@ -168,12 +185,15 @@ class DeviceStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """The counts and times of a run so far.
+    """A snapshot of a run's counts and times, as returned by `run.stats()`. Durations are in seconds.
 
-    `frames` counts those that the caller has taken or `wait` has discarded. `elapsed` is the seconds since the
-    run started. `input_waiting` is the seconds in which a frame was waiting to enter the graph, and
-    `output_waiting` those in which a result was waiting for the caller. `unresponsive` is the seconds for which
-    the run's scheduler, or one of its worker processes, has shown no sign of life, once that is over 1.5 s.
+    - `frames` is the number of frames that the caller has received or that `wait` has discarded.
+    - `dropped` is the number of frames that were dropped.
+    - `elapsed` is the time since the run started.
+    - `input_waiting` is the total time during which a frame was waiting to enter the graph.
+    - `output_waiting` is the total time during which a result was waiting for the caller.
+    - `unresponsive` is how long the run's scheduler, or one of its worker processes, has not responded. It is reported
+      only after 1.5 s.
     """
 
     frames: int

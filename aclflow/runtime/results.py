@@ -23,11 +23,14 @@ _SLOW_CALLER_SECONDS = 0.001
 
 
 class Frame(Mapping[str, Any]):
-    """The named results of one frame. A result that was skipped is None.
+    """A mapping from names to the results of one frame. A skipped result is None.
 
-    `source` names its source, and `index` counts that source's frames, dropped ones included. `time` is in
-    seconds, and `tag` is that of its `Item`. `discontinuity` says that state has started afresh, after a
-    reconnect, a change of size or a change of device.
+    - `source` is the name of the frame's source.
+    - `index` is the frame's number within that source. Dropped frames are counted too.
+    - `time` is the frame's timestamp, in seconds.
+    - `tag` is the tag of the frame's `Item`, if it has one.
+    - `discontinuity` is true if the source's state was reset at this frame, after a reconnect, a change of size or a
+      change of device.
     """
 
     __slots__ = ("_results", "_specs", "discontinuity", "index", "source", "tag", "time")
@@ -53,10 +56,10 @@ class Frame(Mapping[str, Any]):
         return Frame({}, FrameInfo(self.source, self.index, self.time, None, 0, self.discontinuity), {})
 
     def to_dict(self, *, images: bool = True) -> dict[str, Any]:
-        """Returns what `write_jsonl` would write for this frame, ready for `json.dumps`.
+        """Returns what `write_jsonl` would write for this frame, as a dict that `json.dumps` accepts.
 
-        It has `index`, `time`, `source`, `discontinuity` if that is set, and each result. Arrays become lists,
-        records become dicts, and `Masks` become their `run_lengths`. `images=False` leaves pictures out.
+        The dict contains `index`, `time`, `source`, `discontinuity` if it is true, and each result. Arrays become
+        lists, records become dicts, and `Masks` become their `run_lengths`. `images=False` leaves out images.
         """
         line = frame_fields(self.index, self.time, self.source, self.discontinuity)
         for name, value in self._results.items():

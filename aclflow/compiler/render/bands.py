@@ -24,10 +24,10 @@ Arguments = Mapping[Argument, float]
 
 @dataclass(frozen=True)
 class HostCall:
-    """A step as a Python function on host memory.
+    """A step in the form of a Python function that works on host memory.
 
-    `run` takes two mappings: from each of `storages` to its bytes, and from each of `arguments` to its value for
-    the frame.
+    `run` takes two mappings. The first maps each of `storages` to its bytes, and the second maps each of `arguments` to
+    its value for the frame.
     """
 
     storages: list[Storage]

@@ -12,10 +12,10 @@ from .operands import each_channel
 
 @dataclass(frozen=True)
 class BorderOptions:
-    """The `border=` and `value=` arguments of a node, which say what lies beyond the edges of an image.
+    """The `border=` and `value=` arguments of a node, which say what is read beyond the edges of an image.
 
-    `border` is `"reflect"`, `"replicate"`, `"constant"` or `"undefined"`. `value` fills a constant border, and is
-    one number or one for each channel. Anything else raises a `GraphError`.
+    `border` is `"reflect"`, `"replicate"`, `"constant"` or `"undefined"`. `value` fills a constant border, and is a
+    single number or one per channel. Any other argument raises a `GraphError`.
     """
 
     border: str
@@ -26,9 +26,9 @@ class BorderOptions:
         check.numbers("value", self.value)
 
     def for_tensor(self, tensor: Tensor) -> Border:
-        """Returns the border to pass to `Channel.near` when it reads `tensor`.
+        """Returns the border to pass to `Channel.near` when you read `tensor`.
 
-        An undefined border is replicated, which costs least and gives the same result on every device.
+        An undefined border is replicated, which is cheapest and produces the same result on every device.
         """
         if self.border != "constant":
             return REFLECT if self.border == "reflect" else REPLICATE

@@ -1,4 +1,4 @@
-"""Checks of the arguments that users give to nodes. Each raises a `GraphError` that says what is valid."""
+"""Validates the arguments that users pass to nodes. Each check raises a `GraphError` that says what is valid."""
 
 from __future__ import annotations
 
@@ -44,10 +44,10 @@ def stream(value: object, name: str = "its input") -> Stream:
 
 
 def fixed(name: str, value: object, low: int = 1, high: int = MAX_SIDE - 1, *, odd: bool = False) -> int:
-    """Returns `value` as an `int` from `low` to `high`, which must be odd if `odd` is set.
+    """Returns `value` as an `int`. It must be from `low` to `high`, and must be odd if `odd` is true.
 
-    Use it for a number that decides a shape or the generated code. Such a number cannot change during a run, so a
-    `Param` is refused.
+    Use this check for a number that determines a shape or the generated code. Such a number cannot change during a run,
+    so a `Param` is rejected.
     """
     if isinstance(value, Param):
         raise GraphError(f"{name} decides a shape, so it cannot be a Param; give a whole number")
@@ -68,9 +68,9 @@ def fixed(name: str, value: object, low: int = 1, high: int = MAX_SIDE - 1, *, o
 def number(
     name: str, value: object, low: float = -math.inf, high: float = math.inf, *, whole: bool = False
 ) -> None:
-    """Checks that `value` is a number from `low` to `high`. A `Param` is also checked whenever it is set.
+    """Checks that `value` is a number from `low` to `high`. A `Param` is checked again whenever it is set.
 
-    `whole` says that the node has no use for a fraction, so the live page gives a `Param` only whole numbers.
+    `whole` declares that the node uses only integers, so the live page offers only integers for a `Param`.
     """
     if isinstance(value, Param):
         value._require((name, low, high), lambda each: number(name, each, low, high))

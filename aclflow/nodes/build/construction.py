@@ -40,8 +40,8 @@ class StreamOperand(NamedTuple):
 def node(build: Callable[P, R]) -> Callable[P, R]:
     """Decorates a function that builds nodes.
 
-    The nodes that it creates are named after the function, and record its arguments as their options. An aclflow
-    error that it raises names the function and the user's line that called it.
+    The nodes that the function creates are named after it, and record its arguments as their options. If it raises an
+    aclflow error, the message names the function and the line of user code that called it.
     """
     signature = inspect.signature(build)
 
@@ -117,7 +117,7 @@ def compute_many(
 ) -> tuple[Stream, ...]:
     """Creates a device node with several outputs, and returns a stream for each item of `gives`.
 
-    `define` returns a sequence of tensors. The rest is as for `compute`.
+    `define` returns a sequence of tensors. The other arguments are the same as for `compute`.
     """
     typed = [StreamOperand(each, _unchanged) if isinstance(each, Stream) else each for each in operands]
     preparations = tuple(each.prepare for each in typed if isinstance(each, StreamOperand))
@@ -135,14 +135,14 @@ def compute_many(
 def compute(
     define: TensorDefinition, *operands: object, gives: Known, device: str | None, name: str | None = None
 ) -> Stream:
-    """Creates a device node, and returns its stream.
+    """Creates a node that runs on a device, and returns its stream.
 
-    `define` receives `operands`, with a `Tensor` in place of each stream, and returns a `Tensor`. It is called
-    while compiling and not for each frame, so it must have no side effects. If the class `Target` is an operand,
-    `define` receives the device's target in its place.
-
-    `gives` states what is already known of the result, so that later nodes can check their inputs as the graph is
-    built. Make it with `like`, `array_of` or `number_of`. `device` pins the node to a device, unless it is None.
+    - `define` receives `operands`, with a `Tensor` in place of each stream, and returns a `Tensor`. It is called during
+      compilation and not for each frame, so it must have no side effects. If you pass the class `Target` as an operand,
+      `define` receives the device's target in its place.
+    - `gives` declares what is already known about the result, so that later nodes can check their inputs while the
+      graph is being built. Create it with `like`, `array_of` or `number_of`.
+    - `device` pins the node to a device, unless it is None.
     """
     return compute_many(define, *operands, gives=[gives], device=device, name=name)[0]
 
@@ -175,12 +175,12 @@ def known_from(spec: Spec) -> Known:
 
 
 def array_of(dtype: npt.DTypeLike | None = None) -> Known:
-    """States that a result is an array, and gives its element type if that is known."""
+    """Declares that a result is an array, with the element type `dtype` if that is known. Use it for `gives`."""
     return Known("array", None if dtype is None else np.dtype(dtype))
 
 
 def number_of(dtype: npt.DTypeLike) -> Known:
-    """States that a result is one number of `dtype`."""
+    """Declares that a result is a single number of type `dtype`. Use it for `gives`."""
     return Known("number", np.dtype(dtype))
 
 
@@ -190,7 +190,7 @@ def records_of(dtype: npt.DTypeLike) -> Known:
 
 
 def like(source: Stream) -> Known:
-    """States that a result has the same kind (array, number or records) and element type as `source`."""
+    """Declares that a result has the same kind (array, number or records) and element type as `source`."""
     return Known(source._known.kind, source._known.dtype)
 
 

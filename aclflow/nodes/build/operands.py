@@ -87,20 +87,20 @@ def _single_channel(tensor: Tensor) -> Tensor:
 
 
 def values(s: object, dtypes: Collection[DType] = NUMBERS) -> StreamOperand:
-    """Returns an operand that accepts an array of any shape, or one number. Video, YUV and Bayer become RGB."""
+    """Wraps `s` as an operand that accepts any array or a single number. Video, YUV and Bayer become RGB."""
     return _operand(s, "an array or a number", ("array", "number"), dtypes, as_presented)
 
 
 def planes(s: object, dtypes: Collection[DType] = PIXELS) -> StreamOperand:
-    """Returns an operand that accepts an image, or an NCHW tensor as a stack of images.
+    """Wraps `s` as an operand that accepts an image, or an NCHW tensor that is treated as a stack of images.
 
-    Video, YUV and Bayer become RGB.
+    Video, YUV and Bayer are converted to RGB.
     """
     return _operand(s, "an image", ("array",), dtypes, lambda t: _spatial(as_presented(t), tensors=True))
 
 
 def image(s: object, dtypes: Collection[DType] = PIXELS) -> StreamOperand:
-    """Returns an operand that accepts an image of up to four channels. Video, YUV and Bayer become RGB."""
+    """Wraps `s` as an operand that accepts an image of up to four channels. Video, YUV and Bayer become RGB."""
     return _operand(s, "an image", ("array",), dtypes, lambda t: _spatial(as_presented(t), tensors=False))
 
 
@@ -110,7 +110,7 @@ def raw_image(s: object, dtypes: Collection[DType] = PIXELS) -> StreamOperand:
 
 
 def gray(s: object, dtypes: Collection[DType] = PIXELS) -> StreamOperand:
-    """Returns an operand that accepts an image of one channel. Video, YUV and Bayer become gray."""
+    """Wraps `s` as an operand that accepts a single-channel image. Video, YUV and Bayer are converted to gray."""
     return _operand(s, "an image", ("array",), dtypes, _single_channel)
 
 

@@ -32,12 +32,14 @@ class TensorInfo(NamedTuple):
 
 
 class Model:
-    """An ONNX model that is loaded once, and that any number of graphs and threads can then use.
+    """An ONNX model that is loaded once, and can then be used by any number of graphs and threads.
 
-    `path` is a file or an `hf://owner/name[/file.onnx]` address. Give the model to `n.onnx` or to a pipeline in place
-    of that path. Each use has its own constants, `float16`, device, providers and state. The uses share the weights,
-    their copies on each device, and ONNX Runtime's sessions, all of which last as long as the model does.
-    It can be pickled, and the copy does not need the file.
+    `path` is a file or an `hf://owner/name[/file.onnx]` address. Pass the model to `n.onnx` or to a pipeline in place
+    of a path.
+
+    Each use has its own constants, `float16` setting, device, providers and state. All uses share the weights, their
+    copies on each device and the ONNX Runtime sessions, which last as long as the model does. A model can be pickled,
+    and the copy does not need the file.
     """
 
     def __init__(self, path: check.PathLike) -> None:
@@ -50,12 +52,15 @@ class Model:
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
-        """The model's inputs, in order. Each has a `name`, a `shape` and a `dtype`. A side that may vary is a name."""
+        """The model's inputs, in order. Each has a `name`, a `shape` and a `dtype`.
+
+        In a shape, an axis whose length can vary appears as a name instead of a number.
+        """
         return tuple(TensorInfo(each.name, each.sides, each.dtype) for each in self._loaded.inputs)
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        """The model's outputs, in order, described as `inputs` are."""
+        """The model's outputs, in order, in the same form as `inputs`."""
         return tuple(
             TensorInfo(name, None, None) if each is None else TensorInfo(name, each.sides, each.dtype)
             for name, each in self._loaded.outputs.items()

@@ -70,14 +70,21 @@ def receive(
     live: bool = False,
     max_age: float | None = None,
 ) -> FeedStreams:
-    """Receives frames as [msgpack](wire.md). `receive(address)[name]` is the stream of one value.
+    """Receives frames from other programs as msgpack messages. `receive(address)[name]` is the stream of one value.
 
-    `address` is `tcp://host:port`, `tls://host:port`, `unix://path`, or a socket that is listening. With
-    `listen`, each client is a source of its own, and beyond loopback it needs a `token`, or client
-    certificates in `tls`, unless `insecure`. It goes on when its peers leave, unless `reconnect=False`.
-    A slow graph slows the senders, unless `live`. A client is closed if it is idle for `timeout` seconds,
-    or sends a message that is malformed or over `max_bytes`. A frame that the graph cannot take is
-    answered with an error if the graph answers its clients, and otherwise closes its connection.
+    - `address` is `tcp://host:port`, `tls://host:port`, `unix://path`, or a socket that is already listening.
+    - `listen=True` accepts clients instead of connecting to a server. Each client is a separate source, and there may
+      be up to `max_clients`.
+    - `token` is a secret that both ends must share, and `tls` is an `ssl.SSLContext`. To listen on an address other
+      than loopback, you must pass a `token`, require client certificates in `tls`, or pass `insecure=True`.
+    - `reconnect=False` ends the source when its peers leave. By default it continues.
+    - `timeout` is the number of seconds after which an idle client is disconnected.
+    - `max_bytes` is the maximum size of a message. A client that sends a larger or malformed message is disconnected.
+    - `live=True` drops frames when the graph is slow. By default, a slow graph slows down the senders.
+
+    If the graph cannot accept a frame, and it answers its clients with `send`, the client gets an error as the answer.
+    Otherwise the client's connection is closed. See [Send frames between programs](feeds.md) and
+    [The wire format](wire.md).
     """
     where = Address.parse(address)
     endpoint = checked_endpoint(
@@ -126,14 +133,21 @@ def send(
     min_clients: int = 0,
     max_clients: int = 64,
 ) -> Node:
-    """Makes a sink that sends each frame's named values as [msgpack](wire.md).
+    """Creates a sink that sends each frame's values to other programs as a msgpack message.
 
-    With `listen`, a frame goes to whoever is connected, and waits until `min_clients` are. On the address of
-    the graph's own listening `receive`, it goes back to the client that sent it, on the terms of that
-    `receive`. Each frame then gets one answer, in order; for one that failed or was dropped, that has nil
-    for each name and `meta.error`. When `backlog` bytes wait for a peer, `on_full` either blocks the graph
-    or drops that peer's oldest frames. `arrays="lists"` serves readers without NumPy. The other arguments
-    are as for `receive`.
+    - `streams` maps the names in the message to streams.
+    - `listen=True` accepts clients, and sends each frame to all that are connected. Frames wait until there are at
+      least `min_clients`.
+    - `arrays="lists"` sends arrays as lists, for readers that do not have NumPy.
+    - `backlog` is the maximum number of bytes that may wait for one peer. When the backlog is full, `on_full="block"`
+      holds back the graph, and `on_full="drop"` drops that peer's oldest frames.
+
+    The other arguments are the same as for `receive`.
+
+    If you listen on the same address as the graph's own `receive`, each frame's values go back to the client that sent
+    the frame, using the settings of that `receive`. Every frame then gets exactly one answer, in order. If a frame
+    failed or was dropped, its answer has nil for each name and the reason in `meta.error`. See
+    [Send frames between programs](feeds.md) and [The wire format](wire.md).
     """
     names, operands = named_streams(streams, arrays)
     drops = check.choice("on_full", on_full, ("block", "drop")) == "drop"
@@ -168,11 +182,13 @@ def send(
 def record(
     path: PathLike, streams: Mapping[str, Stream], *, arrays: Arrays = "numpy", if_exists: IfExists = "keep"
 ) -> Node:
-    """Makes a sink that writes to a file what `send` would send, for `replay`.
+    """Creates a sink that saves the messages that `send` would send to a file, which `replay` can read.
 
-    Nothing is compressed, and each frame is flushed. A frame whose values are all skipped is left out.
-    `if_exists` is as for `write_jsonl`. Appending reads the file through once, to check that it is a
-    recording, and marks each source's first new frame as a discontinuity.
+    Nothing is compressed, and the file is flushed after each frame. A frame is left out if all its values are skipped.
+    `arrays` is the same as for `send`, and `if_exists` is the same as for `write_jsonl`. Appending first reads the
+    whole file to check that it is a recording, and marks each source's first new frame as a discontinuity.
+
+    To record a camera's video, use `write_segments` or `write_clips` instead.
     """
     file = check.file_path(path)
     names, operands = named_streams(streams, arrays)
@@ -196,10 +212,11 @@ def replay(
     live: bool = False,
     max_age: float | None = None,
 ) -> FeedStreams:
-    """Reads a recording's frames, with their `index`, `time` and `source`. `replay(path)[name]` is one value's stream.
+    """Reads the frames that `record` saved. `replay(path)[name]` is the stream of one value.
 
-    It runs as fast as it can, or with `pace` at the recorded rate. A truncated recording gives its complete
-    frames, and then a `SourceError`. A frame of over `max_bytes` is a `SourceError` too.
+    Each frame keeps its `index`, `time` and `source`. Frames are read as fast as possible, or with `pace` at the
+    recorded rate. A truncated file yields its complete frames, and then raises a `SourceError`. A frame larger than
+    `max_bytes` also raises a `SourceError`.
     """
     file = check.file_path(path)
     limit = check.fixed("max_bytes", max_bytes, 1, _MOST_BYTES)

@@ -13,7 +13,7 @@ from ..build.construction import node
 from ._arguments import Weights, layer, real, signed
 from ._elementwise import unary
 
-_AS_USUAL = "That activation, as PyTorch defines it."
+_AS_USUAL = "Applies the activation function of the same name, as PyTorch defines it."
 _SELU = formulas.number(1.6732632), formulas.number(1.050701)
 
 relu = unary("relu", formulas.relu, "numbers", _AS_USUAL)
@@ -34,13 +34,13 @@ def _activation(formula: Callable[..., Symbol], s: Stream, device: str | None, *
 
 @node
 def leaky_relu(s: Stream, *, slope: float = 0.01, device: str | None = None) -> Stream:
-    """`s`, times `slope` where it is negative."""
+    """Multiplies the negative elements of `s` by `slope`, and leaves the others unchanged."""
     return _activation(activations.leaky_relu, s, device, slope=slope)
 
 
 @node
 def prelu(s: Stream, slopes: Weights, *, device: str | None = None) -> Stream:
-    """`leaky_relu` with a slope for each channel."""
+    """Applies `leaky_relu` with a separate slope for each channel."""
 
     def define(x: Symbol, slopes: Symbol) -> Symbol:
         return activations.leaky_relu(x, along(formulas.as_type(slopes, x.dtype), x, 1, "slopes"))
@@ -50,7 +50,7 @@ def prelu(s: Stream, slopes: Weights, *, device: str | None = None) -> Stream:
 
 @node
 def elu(s: Stream, *, alpha: float = 1.0, device: str | None = None) -> Stream:
-    """`s`, or `alpha * (exp(s) - 1)` where it is negative."""
+    """Computes `alpha * (exp(s) - 1)` for the negative elements of `s`, and leaves the others unchanged."""
     return _activation(activations.elu, s, device, alpha=alpha)
 
 
@@ -58,13 +58,13 @@ def elu(s: Stream, *, alpha: float = 1.0, device: str | None = None) -> Stream:
 def hard_sigmoid(
     s: Stream, *, slope: float = 1 / 6, offset: float = 0.5, device: str | None = None
 ) -> Stream:
-    """`slope * s + offset`, held between 0 and 1."""
+    """Computes `slope * s + offset`, clamped between 0 and 1."""
     return _activation(activations.hard_sigmoid, s, device, slope=slope, offset=offset)
 
 
 @node
 def gelu(s: Stream, *, approximate: bool = False, device: str | None = None) -> Stream:
-    """`s` times the normal distribution function of `s`, or with `approximate` the usual form with tanh."""
+    """Multiplies `s` by the normal cumulative distribution function of `s`. `approximate` uses the tanh form."""
     return _activation(activations.gelu_tanh if approximate else activations.gelu, s, device)
 
 
@@ -75,11 +75,11 @@ def _soft(kind: str, s: Stream, axis: int, device: str | None) -> Stream:
 
 @node
 def softmax(s: Stream, *, axis: int = -1, device: str | None = None) -> Stream:
-    """`exp(s)`, scaled to add up to 1 along `axis`."""
+    """Computes `exp(s)`, scaled so that it sums to 1 along `axis`."""
     return _soft("softmax", s, axis, device)
 
 
 @node
 def log_softmax(s: Stream, *, axis: int = -1, device: str | None = None) -> Stream:
-    """The logarithm of `softmax`, which stays finite where that is too small for a float."""
+    """Computes the logarithm of `softmax`. The result stays finite even where `softmax` would underflow."""
     return _soft("log softmax", s, axis, device)

@@ -18,14 +18,15 @@ from ..build.network import network, tensor
 from ._arguments import Weights, alike, holding, in_32_bits, layer
 
 _TYPES = "bool uint8 int8 uint16 int16 uint32 int32 int64 float16 float32"
-_OF_FLOATS = "That function of each element, which must be a float."
-_OF_NUMBERS = "That function of each element. `round` takes ties to the even number."
-_ARITHMETIC = """Arithmetic with NumPy's broadcasting. Either operand may be an array or a number.
+_OF_FLOATS = "Applies the function of the same name to each element. The elements must be floats."
+_OF_NUMBERS = "Applies the function of the same name to each element. `round` rounds halves to even."
+_ARITHMETIC = """Computes an arithmetic operation on each pair of elements, with NumPy's broadcasting.
 
-Integers wrap round. Their quotients are rounded toward zero, and are 0 where `b` is. `mod` has the sign of `b`.
+Either operand may be an array or a number. Integers wrap around on overflow. Integer division rounds towards zero,
+and returns 0 where `b` is 0. The result of `mod` has the sign of `b`.
 """
-_COMPARISON = "A comparison with NumPy's broadcasting, as booleans."
-_LOGIC = "Logic on booleans, with NumPy's broadcasting."
+_COMPARISON = "Compares each pair of elements, with NumPy's broadcasting, and returns booleans."
+_LOGIC = "Computes a logical operation on each pair of booleans, with NumPy's broadcasting."
 
 
 class Unary(Protocol):
@@ -99,12 +100,12 @@ greater_equal = _binary("greater_equal", f.greater_equal, "anything", _COMPARISO
 logical_and = _binary("logical_and", f.bitwise_and, "booleans", _LOGIC)
 logical_or = _binary("logical_or", f.bitwise_or, "booleans", _LOGIC)
 logical_xor = _binary("logical_xor", f.bitwise_xor, "booleans", _LOGIC)
-logical_not = unary("logical_not", f.logical_not, "booleans", "The opposite of each boolean.")
+logical_not = unary("logical_not", f.logical_not, "booleans", "Negates each boolean.")
 
 
 @node
 def select(condition: Weights, a: Weights, b: Weights, *, device: str | None = None) -> Stream:
-    """`a` where the boolean `condition` is true and `b` elsewhere, with NumPy's broadcasting."""
+    """Returns `a` where the boolean `condition` is true and `b` elsewhere, with NumPy's broadcasting."""
 
     def define(where: Symbol, *choices: Symbol) -> Symbol:
         if where.shape and not any(each.shape and each.value is None for each in choices):
@@ -120,7 +121,7 @@ def select(condition: Weights, a: Weights, b: Weights, *, device: str | None = N
 def clip(
     s: Stream, low: Weights | None = None, high: Weights | None = None, *, device: str | None = None
 ) -> Stream:
-    """`s` held between `low` and `high`: a bounded ReLU. ReLU6 is `clip(s, 0, 6)`."""
+    """Clamps `s` between `low` and `high`. Use it for a bounded ReLU: ReLU6 is `clip(s, 0, 6)`."""
 
     bounds = {
         name: tensor(name, e, exact=True) for name, e in (("low", low), ("high", high)) if e is not None
@@ -140,10 +141,10 @@ def element_type(dtype: npt.DTypeLike) -> DType:
 
 @node
 def cast(s: Stream, dtype: npt.DTypeLike, *, device: str | None = None) -> Stream:
-    """`s` in another type. Fractions are cut off and integers wrap round; `quantize` rounds and saturates.
+    """Converts `s` to another type. Fractions are truncated, and integers wrap around.
 
-    Floats beyond the range of int64 saturate, and NaN gives 0. Beyond a narrower integer type they give no
-    particular value.
+    Floats outside the range of int64 saturate, and NaN becomes 0. The result is unspecified for a float outside the
+    range of a narrower integer type. To round and saturate instead, use `quantize`.
     """
     chosen = element_type(dtype)
     return layer(lambda x: f.as_type(x, chosen), s, "anything", device)

@@ -55,19 +55,21 @@ def requantize(
     axis: int = 1,
     device: str | None = None,
 ) -> Stream:
-    """`(s + bias) * scale + zero_point` for int32 sums, in integer arithmetic, saturated to a type of 8 or 16 bits.
+    """Rescales int32 sums to an 8-bit or 16-bit type, using only integer arithmetic.
 
-    Give either `scale`, or a whole `multiplier` and a `shift` to the right. Each of these and `bias` is one number, or
-    one for each place along `axis`. `low` and `high` narrow the range of the result, as a ReLU does. `mode` says what
-    `multiplier` and `shift` do:
+    The result is `(s + bias) * scale + zero_point`, saturated to `dtype`. `low` and `high` narrow its range further, as
+    a ReLU does. Pass either `scale`, or an integer `multiplier` and a right `shift`. Each of these three, and `bias`,
+    is a single number or has one value for each index along `axis`.
+
+    `mode` says how `multiplier` and `shift` are applied:
 
     - `"fixed_point"` multiplies by `multiplier / 2**31` and rounds, and then divides by `2**shift` and rounds again. A
-      negative `shift` is a saturating shift to the left, before the product. `scale` is turned into this form.
-    - `"scale"` multiplies by `multiplier`, in 32 bits that wrap round, and then divides by `2**shift` and rounds.
-    - `"scale_floor"` is the same, but rounds down.
+      negative `shift` is a saturating left shift before the multiplication. `scale` is converted to this form.
+    - `"scale"` multiplies by `multiplier` in 32 bits, which wrap around, and then divides by `2**shift` and rounds.
+    - `"scale_floor"` is the same as `"scale"`, but rounds down.
 
-    Accuracy: exact on every device. The first two modes have the bits of gemmlowp's output stages
-    `ScaleInt32ByFixedPointAndExponent` and `QuantizeDownInt32ToUint8Scale`.
+    Accuracy: exact on every device. The first two modes match gemmlowp's output stages
+    `ScaleInt32ByFixedPointAndExponent` and `QuantizeDownInt32ToUint8Scale` bit for bit.
     """
     chosen, axis = check.data_type(dtype, _TYPES), signed("axis", axis)
     formula, is_fixed_point = _MODES[check.choice("mode", mode, _MODES)], mode == "fixed_point"

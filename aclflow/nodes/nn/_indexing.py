@@ -22,10 +22,11 @@ from ._elementwise import element_type
 
 @node
 def gather_nd(s: Weights, indices: Weights, *, batch_axes: int = 0, device: str | None = None) -> Stream:
-    """The parts of `s` at `indices`, whose last axis has an index for each of the first axes of `s`.
+    """Reads the parts of `s` at `indices`. The last axis of `indices` has an index for each leading axis of `s`.
 
-    Indices `(K, 2)` into a tensor `(H, W, C)` give `(K, C)`. The first `batch_axes` axes of `s` and `indices` are the
-    same, and are not indexed. Negative indices count from the end. Indices from a stream are clamped to their axes.
+    For example, indices of shape `(K, 2)` into a tensor of shape `(H, W, C)` produce the shape `(K, C)`. The first
+    `batch_axes` axes are shared by `s` and `indices`, and are not indexed. Negative indices count from the end. Indices
+    that come from a stream are clamped to their axes.
     """
     define = partial(gathering.gather_nd, batch_axes=check.fixed("batch_axes", batch_axes, 0))
     return network(define, tensor("s", s), tensor("indices", indices), device=device)
@@ -63,10 +64,11 @@ def scatter(
     reduction: str = "replace",
     device: str | None = None,
 ) -> Stream:
-    """A copy of `s` with each of `updates` written at its own position, except along `axis`, where `indices` gives it.
+    """Returns a copy of `s` with `updates` written into it, like PyTorch's `scatter` and ONNX's ScatterElements.
 
-    This is PyTorch's `scatter` and ONNX's ScatterElements. `indices` has as many axes as `s`, and `updates` has its
-    shape or is one number. `reduction` and the rules for indices are as in `scatter_nd`.
+    Each update is written at its own position, except that `indices` supplies its index along `axis`. `indices` must
+    have as many axes as `s`. `updates` has the shape of `indices`, or is a single number. `reduction` and the rules for
+    indices are the same as for `scatter_nd`.
     """
     write = partial(scattering.scatter_elements, axis=signed("axis", axis))
     return _scatter(write, lambda _, places: places.shape, (s, indices, updates), reduction, device)
@@ -76,12 +78,13 @@ def scatter(
 def scatter_nd(
     s: Weights, indices: Weights, updates: Weights, *, reduction: str = "replace", device: str | None = None
 ) -> Stream:
-    """A copy of `s` with `updates` written where `gather_nd(s, indices)` would read: ACL's Scatter.
+    """Returns a copy of `s` with `updates` written where `gather_nd(s, indices)` would read. This is ACL's Scatter.
 
-    `updates` has the shape of that result, or is one number. `reduction` says how an update meets the value that is
-    there: "replace", "sum", "subtract", "product", "max", "min" or "mean". Where indices repeat, the last update
-    replaces the others, and sums come out the same on every run. Negative indices count from the end. An index from
-    a stream that is outside `s` is ignored.
+    `updates` has the shape that `gather_nd` would return, or is a single number. `reduction` says how an update is
+    combined with the existing value: "replace", "sum", "subtract", "product", "max", "min" or "mean".
+
+    If an index is repeated, "replace" keeps the last update, and sums are the same on every run. Negative indices count
+    from the end. An index that comes from a stream and is outside `s` is ignored.
     """
 
     def shape_of_updates(x: Symbol, places: Symbol) -> Sequence[int]:
@@ -94,9 +97,9 @@ def scatter_nd(
 def one_hot(
     s: Stream, depth: int, *, axis: int = -1, dtype: npt.DTypeLike = "float32", device: str | None = None
 ) -> Stream:
-    """The indices `s` with a new `axis` of length `depth`, which has a one at each index and zeros elsewhere.
+    """Encodes the indices `s` along a new `axis` of length `depth`, with a one at each index and zeros elsewhere.
 
-    Negative indices count from the end. An index that is outside the axis gives only zeros.
+    Negative indices count from the end. An index that is out of range produces only zeros.
     """
     depth, axis, kind = check.fixed("depth", depth), signed("axis", axis), element_type(dtype)
     return network(
@@ -108,9 +111,9 @@ def one_hot(
 
 @node
 def max_unpool(s: Stream, indices: Weights, size: Sequence[int], *, device: str | None = None) -> Stream:
-    """Puts the results of `max_pool` back where `max_pool_indices` says that they came from, with zeros between them.
+    """Puts the results of `max_pool` back at the positions from `max_pool_indices`, with zeros elsewhere.
 
-    `size` has the lengths of the axes after N and C before they were pooled, such as `(height, width)`.
+    `size` is the lengths of the axes after N and C before pooling, such as `(height, width)`.
     """
     lengths = sides("size", size, 1)
 

@@ -45,9 +45,9 @@ def batch_norm(
     epsilon: float = 1e-5,
     device: str | None = None,
 ) -> Stream:
-    """`(s - mean) / sqrt(variance + epsilon) * scale + bias`, each with a number for each channel.
+    """Computes `(s - mean) / sqrt(variance + epsilon) * scale + bias`, with per-channel values for all four operands.
 
-    With arrays for all four, it is folded into the weights of a convolution before it.
+    If all four are arrays, the layer is folded into the weights of a convolution that precedes it.
     """
     epsilon = real("epsilon", epsilon, 0)
 
@@ -60,7 +60,7 @@ def batch_norm(
 
 @node
 def normalize_planes(s: Stream, mean: Weights, std: Weights, *, device: str | None = None) -> Stream:
-    """`(s - mean) / std`, with a number for each channel, as for planar YUV. Integers become float32."""
+    """Computes `(s - mean) / std` with per-channel values, as for planar YUV. Integers are converted to float32."""
 
     def define(x: Symbol, **given: Symbol) -> Symbol:
         each = _by_channel(x, given)
@@ -91,7 +91,7 @@ def instance_norm(
     epsilon: float = 1e-5,
     device: str | None = None,
 ) -> Stream:
-    """Each channel of each item brought to mean 0 and variance 1, then times its `scale`, plus its `bias`."""
+    """Normalises each channel of each item to mean 0 and variance 1, and then applies its `scale` and `bias`."""
     return _group_norm(s, None, epsilon, device, scale=scale, bias=bias)
 
 
@@ -105,7 +105,7 @@ def group_norm(
     epsilon: float = 1e-5,
     device: str | None = None,
 ) -> Stream:
-    """`instance_norm`, with one mean and one variance for each of `groups` runs of channels."""
+    """Works like `instance_norm`, with one mean and variance for each of `groups` groups of consecutive channels."""
     return _group_norm(s, check.fixed("groups", groups), epsilon, device, scale=scale, bias=bias)
 
 
@@ -119,7 +119,7 @@ def layer_norm(
     epsilon: float = 1e-5,
     device: str | None = None,
 ) -> Stream:
-    """`s` brought to mean 0 and variance 1 over the axes from `axis` on, then times `scale`, plus `bias`."""
+    """Normalises `s` to mean 0 and variance 1 over `axis` and all later axes, and then applies `scale` and `bias`."""
     axis, epsilon = signed("axis", axis), real("epsilon", epsilon, 0)
 
     def define(x: Symbol, **given: Symbol) -> Symbol:
@@ -130,7 +130,7 @@ def layer_norm(
 
 @node
 def l2_normalize(s: Stream, *, axis: int = 1, epsilon: float = 1e-12, device: str | None = None) -> Stream:
-    """`s` over its Euclidean length along `axis`, or over `epsilon` if that is more."""
+    """Divides `s` by its Euclidean length along `axis`, or by `epsilon` if that is larger."""
     axis, epsilon = signed("axis", axis), real("epsilon", epsilon, 0)
     return layer(lambda x: norm.unit_length(x, "l2", axis, epsilon), s, "floats", device)
 
@@ -146,9 +146,10 @@ def local_response_norm(
     across: str = "channels",
     device: str | None = None,
 ) -> Stream:
-    """`s / (bias + alpha * mean(s ** 2)) ** beta`, where the mean is of `size` neighbours, with zeros outside.
+    """Computes `s / (bias + alpha * mean(s ** 2)) ** beta`, where the mean is taken over `size` neighbours.
 
-    They lie `across` the `"channels"`, the `"width"`, or the `"picture"`, where they make a square.
+    `across` says where the neighbours are: along the `"channels"`, along the `"width"`, or in a square of the
+    `"picture"`. Neighbours outside the tensor count as zeros.
     """
     first, last = _REGIONS[check.choice("across", across, _REGIONS)]
     settings = check.fixed("size", size), real("alpha", alpha), real("beta", beta), real("bias", bias)
@@ -171,9 +172,9 @@ def quantize(
     axis: int = 1,
     device: str | None = None,
 ) -> Stream:
-    """`round(s / scale) + zero_point`, saturated to an integer type of 8 or 16 bits. Ties go to the even number.
+    """Computes `round(s / scale) + zero_point`, saturated to an 8-bit or 16-bit integer type. Halves round to even.
 
-    `scale` and `zero_point` are each one number, or one for each place along `axis`.
+    `scale` and `zero_point` are each a single number, or have one value for each index along `axis`.
     """
     chosen, axis = check.data_type(dtype, _QUANTIZED), signed("axis", axis)
 
@@ -192,7 +193,7 @@ def quantize(
 def dequantize(
     s: Stream, scale: Weights, zero_point: Weights = 0, *, axis: int = 1, device: str | None = None
 ) -> Stream:
-    """`(s - zero_point) * scale`, as floats: the reverse of `quantize`."""
+    """Computes `(s - zero_point) * scale` as floats. This is the reverse of `quantize`."""
     axis = signed("axis", axis)
 
     def define(x: Symbol, scale: Symbol, zero_point: Symbol) -> Symbol:

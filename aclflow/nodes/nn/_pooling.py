@@ -54,10 +54,10 @@ def max_pool(
     ceil: bool = False,
     device: str | None = None,
 ) -> Stream:
-    """The largest value in each window over the one to three axes after N and C.
+    """Computes the maximum of each window of `size`, over the one to three axes after N and C.
 
-    `stride` is `size` unless given, and `padding` is as in `convolution`. With `ceil`, a last window may overhang.
-    A window has at most 16,384 elements, unless it is the whole picture.
+    `stride` defaults to `size`, and `padding` is the same as for `convolution`. With `ceil`, the last window may extend
+    past the edge. A window may have at most 16,384 elements, unless it covers the whole image.
     """
     apply = partial(pool, kind="max", ceil=ceil)
     return layer(_pooling(apply, size, stride, padding, dilation), s, "numbers", device)
@@ -74,9 +74,10 @@ def max_pool_indices(
     ceil: bool = False,
     device: str | None = None,
 ) -> Stream:
-    """The int64 position in `s` of each result of `max_pool`, for `max_unpool`. The first of equal values is taken.
+    """Returns the int64 position in `s` of each result of `max_pool`, for use with `max_unpool`.
 
-    As in ONNX, a position counts through the whole tensor, and does not start again with each channel.
+    If several values are equal, the first is used. As in ONNX, a position is an index into the whole flattened tensor,
+    and does not restart with each channel.
     """
     apply = partial(pool, kind="argmax", ceil=ceil)
     return layer(_pooling(apply, size, stride, padding, dilation), s, "numbers", device)
@@ -94,7 +95,7 @@ def average_pool(
     count_padding: bool = False,
     device: str | None = None,
 ) -> Stream:
-    """The mean of each window, as in `max_pool`. With `count_padding`, the padding counts as zeros."""
+    """Computes the mean of each window, with the arguments of `max_pool`. `count_padding` counts padding as zeros."""
     apply = partial(pool, kind="average", ceil=ceil, counts_padding=count_padding)
     return layer(_pooling(apply, size, stride, padding, dilation), s, "numbers", device)
 
@@ -111,7 +112,7 @@ def lp_pool(
     ceil: bool = False,
     device: str | None = None,
 ) -> Stream:
-    """`sum(abs(s) ** p) ** (1 / p)` of each window, as in `max_pool`: by default, L2 pooling."""
+    """Computes `sum(abs(s) ** p) ** (1 / p)` over each window, with the arguments of `max_pool`. The default is L2."""
     apply = partial(norm_pool, power=check.positive("p", p), ceil=ceil)
     return layer(_pooling(apply, size, stride, padding, dilation), s, "floats", device)
 
@@ -124,13 +125,13 @@ def _global(kind: str, s: Stream, device: str | None) -> Stream:
 
 @node
 def global_average_pool(s: Stream, *, device: str | None = None) -> Stream:
-    """The mean of each channel, of shape (N, C, 1, 1)."""
+    """Computes the mean of each channel. The result has the shape `(N, C, 1, 1)`."""
     return _global("average", s, device)
 
 
 @node
 def global_max_pool(s: Stream, *, device: str | None = None) -> Stream:
-    """The largest value of each channel, of shape (N, C, 1, 1)."""
+    """Computes the maximum of each channel. The result has the shape `(N, C, 1, 1)`."""
     return _global("max", s, device)
 
 
@@ -138,11 +139,11 @@ def global_max_pool(s: Stream, *, device: str | None = None) -> Stream:
 def reduce(
     s: Stream, kind: str, *, axis: Sides | None = None, keepdims: bool = False, device: str | None = None
 ) -> Stream:
-    """One value for the elements along an axis, several, or by default all.
+    """Reduces `s` along `axis`, which may be one axis or several, and defaults to all of them.
 
     `kind` is `"sum"`, `"mean"`, `"product"`, `"max"`, `"min"`, `"sum_square"`, `"l1"`, `"l2"`, `"log_sum"` or
-    `"log_sum_exp"`. Sums, products and norms of integers are int64, as in NumPy, so they do not wrap round at
-    the width of `s`. All other results have the type of `s`.
+    `"log_sum_exp"`. As in NumPy, sums, products and norms of integers are int64, so they do not overflow at the width
+    of `s`. All other results have the type of `s`.
     """
     check.choice("kind", kind, reductions.KINDS)
     axes = None if axis is None else sides("axis", axis, 1 - MAX_SIDE)
@@ -162,11 +163,11 @@ def _place(kind: str, s: Stream, axis: int, keepdims: bool, device: str | None) 
 
 @node
 def argmax(s: Stream, *, axis: int = -1, keepdims: bool = False, device: str | None = None) -> Stream:
-    """Where along `axis` the first of the largest values is, as int64."""
+    """Returns the int64 index of the largest value along `axis`. The first index wins a tie."""
     return _place("max", s, axis, keepdims, device)
 
 
 @node
 def argmin(s: Stream, *, axis: int = -1, keepdims: bool = False, device: str | None = None) -> Stream:
-    """Where along `axis` the first of the smallest values is, as int64."""
+    """Returns the int64 index of the smallest value along `axis`. The first index wins a tie."""
     return _place("min", s, axis, keepdims, device)

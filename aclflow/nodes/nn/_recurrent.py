@@ -121,21 +121,23 @@ def rnn(
     clip: float | None = None,
     device: str | None = None,
 ) -> tuple[Stream, ...]:
-    """`outputs, hidden`: a simple recurrent layer over `s`, of shape (steps, batch, inputs).
+    """Runs a simple recurrent layer over `s`, of shape `(steps, batch, inputs)`, and returns `outputs, hidden`.
 
-    Each step computes `hidden = activation(x @ weights.T + bias + hidden @ recurrent_weights.T + recurrent_bias)`, so
-    the four weights are those of `torch.nn.RNN`, in its order. `outputs` has the hidden state of every step, with shape
-    (steps, batch, units). With `batch_first`, the first two axes of `s` and of `outputs` change places. `hidden`, of
-    shape (batch, units), is the first state where you give it, and the last where you get it. Each frame starts anew,
-    from zeros by default.
+    Each step computes `hidden = activation(x @ weights.T + bias + hidden @ recurrent_weights.T + recurrent_bias)`. The
+    four weight arguments are therefore those of `torch.nn.RNN`, in the same order. `outputs` contains the hidden state
+    of every step, with the shape `(steps, batch, units)`. The returned `hidden` is the final state.
 
-    `direction` is `"forward"`, `"reverse"` or `"bidirectional"`. For the last, all weights have a first axis of 2, and
-    `outputs` and `hidden` have the units of both directions side by side. `lengths` has the number of steps in each
-    sequence. Later steps give zeros, and so does the last state of an empty sequence.
-
-    `activation` is `"tanh"`, `"sigmoid"`, `"relu"`, `"softsign"`, `"softplus"`, `"elu"`, `"leaky_relu"`,
-    `"thresholded_relu"`, `"hard_sigmoid"`, `"scaled_tanh"` or `"affine"`, or a tuple that adds ONNX's alpha and beta,
-    such as `("leaky_relu", 0.1)`. `clip` limits the size of its argument.
+    - `hidden` is the initial state, with the shape `(batch, units)`, and defaults to zeros. No state is carried from
+      one frame to the next.
+    - `lengths` is the number of steps in each sequence. Later steps produce zeros. The final state of an empty sequence
+      is also zeros.
+    - `direction` is `"forward"`, `"reverse"` or `"bidirectional"`. In a bidirectional layer, all weights have an extra
+      first axis of length 2, and `outputs` and `hidden` contain the units of both directions side by side.
+    - `batch_first` swaps the first two axes of `s` and of `outputs`.
+    - `activation` is `"tanh"`, `"sigmoid"`, `"relu"`, `"softsign"`, `"softplus"`, `"elu"`, `"leaky_relu"`,
+      `"thresholded_relu"`, `"hard_sigmoid"`, `"scaled_tanh"` or `"affine"`. To set ONNX's alpha and beta, pass a tuple
+      such as `("leaky_relu", 0.1)`.
+    - `clip` limits the magnitude of the activation's input.
     """
     cell = RnnCell(_activations([activation], 1), clip=_limit("clip", clip))
     operands = {
@@ -174,11 +176,13 @@ def gru(
     linear_before_reset: bool = True,
     device: str | None = None,
 ) -> tuple[Stream, ...]:
-    """`outputs, hidden`: a layer of gated recurrent units.
+    """Runs a layer of gated recurrent units (GRU), and returns `outputs, hidden`.
 
-    The weights have `3 * units` rows, for the reset gate, the update gate and the new state, as in `torch.nn.GRU`.
-    `activations` are those of the gates and of the new state. The reset gate scales the recurrent sum, as in PyTorch,
-    or with `linear_before_reset=False` the hidden state that goes into it. The rest is as in `rnn`.
+    As in `torch.nn.GRU`, the weights have `3 * units` rows: for the reset gate, the update gate and the new state.
+    `activations` are the functions for the gates and for the new state.
+
+    By default the reset gate scales the recurrent sum, as in PyTorch. With `linear_before_reset=False`, it scales the
+    hidden state before that sum instead. The other arguments are the same as for `rnn`.
     """
     cell = GruCell(
         _activations(activations, 2),
@@ -229,19 +233,22 @@ def lstm(
     norm_weights: Weights | None = None,
     device: str | None = None,
 ) -> tuple[Stream, ...]:
-    """`outputs, hidden, cell`: a layer of long short-term memory.
+    """Runs a long short-term memory (LSTM) layer, and returns `outputs, hidden, cell`.
 
-    The weights have `4 * units` rows, for the input, forget, cell and output gates, as in `torch.nn.LSTM`.
-    `activations` are those of the three sigmoid gates, of the cell gate, and of the cell state. `cell` is a state
-    like `hidden`, and `cell_clip` limits its size. The rest is as in `rnn`.
+    As in `torch.nn.LSTM`, the weights have `4 * units` rows: for the input, forget, cell and output gates.
 
-    `peepholes` has `3 * units` weights, by which the cell state adds to the input, forget and output gates. If the
-    gates are `coupled`, the forget gate is one minus the input gate, and its own weights are not used.
+    - `cell` is the initial cell state, and works like `hidden`. `cell_clip` limits the magnitude of the cell state.
+    - `activations` are the functions for the three sigmoid gates, for the cell gate, and for the cell state.
+    - `peepholes` contains `3 * units` weights, through which the cell state is added to the input, forget and output
+      gates.
+    - `coupled=True` makes the forget gate one minus the input gate. The forget gate's own weights are then unused.
+    - `projection` is a matrix of shape `(outputs, units)` that multiplies the hidden state. `projection_bias` is then
+      added, and the result is limited to `projection_clip`.
+    - `norm_weights` contains `4 * units` weights for layer normalisation. Each gate is normalised to mean 0 and
+      variance 1 over its units, and is multiplied by these weights before its bias is added.
 
-    With a `projection` of shape (outputs, units), the hidden state is multiplied by it, gets `projection_bias`, and is
-    limited to `projection_clip`. With `norm_weights`, `4 * units` of them, each gate is brought to a mean of 0 and a
-    variance of 1 over its units, and is multiplied by them before its bias is added. Either of these two takes several
-    launches for each step, and at most 1,024 steps.
+    With `projection` or `norm_weights`, each step takes several kernel launches, and there may be at most 1,024 steps.
+    The other arguments are the same as for `rnn`.
     """
     limits = _limit("clip", clip), _limit("cell_clip", cell_clip)
     kind = LstmCell(_activations(activations, 3), "ifco", *limits, peepholes is not None, bool(coupled))
@@ -277,14 +284,15 @@ def quantized_lstm(
     batch_first: bool = False,
     device: str | None = None,
 ) -> tuple[Stream, ...]:
-    """`outputs, hidden, cell`: an `lstm` in integer arithmetic.
+    """Runs an `lstm` in integer arithmetic, and returns `outputs, hidden, cell`.
 
-    `s`, `outputs` and `hidden` are uint8, with a scale of 1/128 and a zero point of 128. `cell` is int16, with a
-    scale of 1/2048. Both weights are uint8 or both int8, with `scale` and `zero_point`. `bias` is int32, in units of
-    `scale / 128`.
+    - `s`, `outputs` and `hidden` are uint8, with a scale of 1/128 and a zero point of 128.
+    - `cell` is int16, with a scale of 1/2048.
+    - `weights` and `recurrent_weights` are both uint8 or both int8, with the given `scale` and `zero_point`.
+    - `bias` is int32, in units of `scale / 128`.
 
-    Accuracy: the same bits on every device. A gate's sum is brought to 16 bits from -8 to 8 as by `requantize`. Its
-    sigmoid or tanh, and each product, is then rounded to the nearest 16-bit number.
+    Accuracy: bit-identical on every device. Each gate's sum is rescaled to 16 bits over the range -8 to 8, as by
+    `requantize`. Its sigmoid or tanh, and each product, is then rounded to the nearest 16-bit number.
     """
     scale, zero = (
         real("scale", check.positive("scale", scale), 0, 1 << 20),

@@ -52,11 +52,17 @@ def prior_boxes(
     offset: float = 0.5,
     device: str | None = None,
 ) -> Stream:
-    """SSD's `(boxes, 4)` priors for the feature map `s`: centres and sizes, as fractions of a `width` x `height` image.
+    """Generates SSD's prior boxes for the feature map `s`.
 
-    Each cell, in raster order, has for each of `min_sizes` a square of that side, one whose side is its geometric
-    mean with its match in `max_sizes`, and a box for each of `aspect_ratios` and, with `flip`, its inverse. Cells are
-    `step` pixels apart, by default so as to span the image. `clip` cuts the boxes to the image.
+    The result has the shape `(boxes, 4)`, and contains centres and sizes as fractions of a `width` by `height` image.
+    The cells of the feature map are in raster order. For each size in `min_sizes`, each cell has these boxes:
+
+    - A square of that size, in pixels.
+    - A square whose side is the geometric mean of that size and the matching entry of `max_sizes`, if there is one.
+    - A box for each of `aspect_ratios` and, with `flip`, for its inverse.
+
+    `step` is the distance between cells in pixels, and by default spreads them over the image. `offset` is the position
+    of the centre within a cell, from 0 to 1. `clip` clips the boxes to the image.
     """
     image = check.fixed("width", width), check.fixed("height", height)
     if not (least := positives("min_sizes", min_sizes)):
@@ -92,11 +98,16 @@ def decode_boxes(
     height: int | None = None,
     device: str | None = None,
 ) -> Stream:
-    """Corners, from `offsets` of shape `(..., boxes, 4 * classes)` and `(boxes, 4)` priors: ACL's BoundingBoxTransform.
+    """Applies predicted offsets to prior boxes, and returns corners. This is ACL's BoundingBoxTransform.
 
-    `priors` are corners, or with `centered` centres and sizes. The offsets are first multiplied by `variances`, which
-    are for centres and sizes, or for all four. A box grows at most 62.5 times, and is cut to `width` and `height`.
-    With `inclusive`, as in Caffe and ACL, a box is one pixel wider than its corners are apart.
+    - `offsets` has the shape `(..., boxes, 4 * classes)`.
+    - `priors` has the shape `(boxes, 4)`. It contains corners, or with `centered`, centres and sizes.
+    - `variances` multiplies the offsets first. It has two values, for centres and for sizes, or one for each of the
+      four offsets.
+    - `inclusive` makes a box one pixel wider than the distance between its corners, as in Caffe and ACL.
+    - `width` and `height` are the image size to which the boxes are clipped.
+
+    A box can grow by a factor of at most 62.5.
     """
     across, down = (0 if v is None else check.fixed(k, v) for k, v in (("width", width), ("height", height)))
     layer = box_layers.DecodeBoxes(four_variances(variances), centered, inclusive, (across, down))
@@ -126,10 +137,13 @@ def roi_align(
     aligned: bool = True,
     device: str | None = None,
 ) -> Stream:
-    """`(N * R, C, height, width)`: the features under each of the `(N, R, 4)` or `(R, 4)` corners, averaged into bins.
+    """Averages the features under each box into a grid of `height` by `width` bins (ROI Align).
 
-    Corners are multiplied by `scale`. A bin has `samples` bilinear samples a side, or for 0 one for each pixel, up to
-    128. Without `aligned`, as in ACL, boxes lie half a pixel further on and are at least one pixel wide.
+    `boxes` contains corners, with the shape `(N, R, 4)` or `(R, 4)`, which are multiplied by `scale`. The result has
+    the shape `(N * R, C, height, width)`.
+
+    `samples` is the number of bilinear samples along each side of a bin. 0 takes one sample per pixel, up to 128. With
+    `aligned=False`, as in ACL, boxes are shifted by half a pixel and are at least one pixel wide.
     """
     size = check.fixed("width", width), check.fixed("height", height)
     taps = check.fixed("samples", samples, 0, MOST_SAMPLES)
@@ -145,10 +159,11 @@ def roi_align(
 def roi_pool(
     s: Stream, boxes: Weights, *, width: int, height: int, scale: float = 1, device: str | None = None
 ) -> Stream:
-    """`(N * R, C, height, width)`: the largest feature in each bin of each of the `(N, R, 4)` or `(R, 4)` corners.
+    """Takes the maximum feature in each of `height` by `width` bins of each box. This is Fast R-CNN's ROI pooling.
 
-    This is the ROI pooling of Fast R-CNN. Corners are multiplied by `scale` and rounded to whole pixels, which are
-    part of the box. A bin that lies outside the features gives 0.
+    `boxes` contains corners, with the shape `(N, R, 4)` or `(R, 4)`. They are multiplied by `scale` and rounded to
+    whole pixels, and those pixels are included in the box. The result has the shape `(N * R, C, height, width)`. A bin
+    that lies outside the feature map is 0.
     """
     layer = RoiPool(
         check.fixed("width", width), check.fixed("height", height), check.positive("scale", scale)
@@ -164,9 +179,9 @@ def roi_pool(
 
 @node
 def yolo(s: Stream, classes: int, *, device: str | None = None) -> Stream:
-    """The logistic function on all channels but each box's width and height: ACL's YOLO layer.
+    """Applies the logistic function to all channels except each box's width and height. This is ACL's YOLO layer.
 
-    The channels of `s` are, for each anchor: x, y, width, height, objectness and `classes` scores.
+    For each anchor, `s` has these channels: x, y, width, height, objectness, and one score for each of `classes`.
     """
     each = 5 + check.fixed("classes", classes)
 

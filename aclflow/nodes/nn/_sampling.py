@@ -20,12 +20,15 @@ def grid_sample(
     align_corners: bool = False,
     device: str | None = None,
 ) -> Stream:
-    """Reads `s`, of shape `(N, C, H, W)`, at the points of a `(N, height, width, 2)` grid, as PyTorch's does.
+    """Samples `s` at the points of `grid`, like PyTorch's function of the same name.
 
-    The result has the shape `(N, C, height, width)`. Tensors with one or three axes after C work in the same way.
-    A point is `(x, y)`, where -1 and 1 are the outer edges of `s`, or with `align_corners` the centres of its outer
-    pixels. `mode` is "linear", "nearest" or "cubic". `padding` says what lies outside: "zeros", "border" or
-    "reflection". Either `s` or `grid` may be an array.
+    `s` has the shape `(N, C, H, W)`, `grid` has the shape `(N, height, width, 2)`, and the result has the shape
+    `(N, C, height, width)`. Tensors with one or three axes after C work in the same way. Either `s` or `grid` may be an
+    array.
+
+    Each point is `(x, y)`, where -1 and 1 are the outer edges of `s`, or with `align_corners` the centres of its
+    outermost pixels. `mode` is "linear", "nearest" or "cubic". `padding` says what is read outside `s`: "zeros",
+    "border" or "reflection".
     """
     layer = GridSample(
         check.choice("mode", mode, tuple(TAPS)),

@@ -49,7 +49,10 @@ def _check_scores(scores: Symbol, least_classes: int) -> None:
 def top_k(
     s: Stream, k: int, *, axis: int = -1, largest: bool = True, device: str | None = None
 ) -> tuple[Stream, ...]:
-    """`values, indices`: the `k` largest or smallest along `axis`, in order. The earlier one wins a tie."""
+    """Finds the `k` largest or smallest values along `axis`, and returns `values, indices` in sorted order.
+
+    The earlier element wins a tie.
+    """
     k, axis = check.fixed("k", k), signed("axis", axis)
     return network_many(
         lambda x: ranking.top_k(x, k, axis, largest=largest), check.stream(s), count=2, device=device
@@ -67,11 +70,13 @@ def nms(
     capacity: int = 100,
     device: str | None = None,
 ) -> tuple[Stream, ...]:
-    """`indices, count`: the boxes that survive non-maximum suppression, strongest first, and then -1.
+    """Applies non-maximum suppression, and returns `indices, count`.
 
-    `boxes` are corners `(..., N, 4)` and `scores` are `(..., N)`. Of those that score above `threshold`, one
-    removes any weaker one if their intersection over union is above `max_overlap`. If `contenders` is given, only
-    that many of the strongest take part.
+    `boxes` contains corners, with the shape `(..., N, 4)`, and `scores` has the shape `(..., N)`. Only boxes that score
+    above `threshold` take part. If you pass `contenders`, only that many of the strongest take part. A box removes any
+    weaker box if their intersection over union is above `max_overlap`.
+
+    `indices` lists the remaining boxes, strongest first, and is padded with -1 to the length `capacity`.
     """
     layer, most = Suppress(*_limits(threshold, max_overlap, capacity)), _contenders(contenders)
 
@@ -105,17 +110,22 @@ def box_nms_limit(
     inclusive: bool = False,
     device: str | None = None,
 ) -> tuple[Stream, ...]:
-    """`boxes, scores, classes, count`: the last layer of Faster R-CNN, which is ACL's BoxWithNonMaximaSuppressionLimit.
+    """Selects the final detections of Faster R-CNN, and returns `boxes, scores, classes, count`.
 
-    `scores` are `(N, R, classes)`. `boxes` are corners, either `(N, R, 4 * classes)` as `decode_boxes` gives them, or
-    `(N, R, 4)` for all classes. In each class but `background`, the boxes that score above `threshold` go through
-    non-maximum suppression. The `capacity` strongest of each image are kept, in order, and are followed by zeros
-    with the class -1.
+    This is ACL's BoxWithNonMaximaSuppressionLimit. `scores` has the shape `(N, R, classes)`. `boxes` contains corners,
+    either with the shape `(N, R, 4 * classes)` as returned by `decode_boxes`, or with the shape `(N, R, 4)` if all
+    classes share them. `inclusive` is the same as for `decode_boxes`.
 
-    With the `method` "hard", a box removes a weaker one if their intersection over union (IoU) is above `max_overlap`.
-    The other two are Soft-NMS. "linear" instead multiplies that box's score by `1 - IoU`, and "gaussian" multiplies
-    every weaker score by `exp(-IoU ** 2 / sigma)`. A box is then removed once its score is under `min_score`.
-    `inclusive` is as in `decode_boxes`.
+    In each class except `background`, the boxes that score above `threshold` go through non-maximum suppression. The
+    `capacity` strongest boxes of each image are returned in order, padded with zeros that have the class -1.
+
+    `method` says what a box does to weaker boxes, depending on their intersection over union (IoU):
+
+    - "hard" removes a weaker box if the IoU is above `max_overlap`.
+    - "linear" multiplies that box's score by `1 - IoU` instead.
+    - "gaussian" multiplies every weaker box's score by `exp(-IoU ** 2 / sigma)`.
+
+    The last two methods are Soft-NMS. They remove a box once its score is below `min_score`.
     """
     least, overlap, most = _limits(threshold, max_overlap, capacity)
     ignored = -1 if background is None else check.fixed("background", background, 0)
@@ -175,11 +185,14 @@ def proposals(
     inclusive: bool = False,
     device: str | None = None,
 ) -> tuple[Stream, ...]:
-    """`boxes, scores, count`: the regions that Faster R-CNN proposes in a `width` x `height` image (GenerateProposals).
+    """Computes Faster R-CNN's region proposals (GenerateProposals), and returns `boxes, scores, count`.
 
-    `scores` are `(N, A, H, W)` and `offsets` `(N, 4 * A, H, W)`. `anchors` are the `(A, 4)` corners at the first cell,
-    and cells are `step` pixels apart. The `contenders` strongest are decoded as by `decode_boxes`; those with a side
-    under `min_size` are dropped, and the rest go through `nms`. `boxes` is `(N, capacity, 4)`, filled up with zeros.
+    `scores` has the shape `(N, A, H, W)`, and `offsets` has the shape `(N, 4 * A, H, W)`. `anchors` contains the
+    `(A, 4)` corners for the first cell, and cells are `step` pixels apart. `width` and `height` are the size of the
+    image.
+
+    The `contenders` strongest boxes are decoded as by `decode_boxes`. Boxes with a side shorter than `min_size` are
+    removed, and the rest go through `nms`. `boxes` has the shape `(N, capacity, 4)`, and is padded with zeros.
     """
     image, spacing = (
         (check.fixed("width", width), check.fixed("height", height)),
@@ -225,10 +238,13 @@ def detection_output(
     capacity: int = 200,
     device: str | None = None,
 ) -> tuple[Stream, ...]:
-    """`boxes, scores, classes, count`: the last layer of SSD, strongest first, filled up with zeros and the class -1.
+    """Selects the final detections of SSD, and returns `boxes, scores, classes, count`, strongest first.
 
-    `scores` are `(N, boxes, classes)`, `offsets` `(N, boxes, 4)`, and `priors` as `prior_boxes` gives them. Each class
-    but `background` has an `nms` of its own. `boxes` is `(N, capacity, 4)` corners. For records, see `n.detections`.
+    `scores` has the shape `(N, boxes, classes)`, `offsets` has the shape `(N, boxes, 4)`, and `priors` is the result of
+    `prior_boxes`. Each class except `background` goes through `nms` separately.
+
+    `boxes` contains corners, with the shape `(N, capacity, 4)`. The results are padded with zeros that have the class
+    -1. To get `DETECTION` records instead, use `n.detections`.
     """
     ignored = -1 if background is None else check.fixed("background", background, 0)
     layer, most = (
@@ -260,10 +276,11 @@ def detection_post_process(
     capacity: int = 100,
     device: str | None = None,
 ) -> tuple[Stream, ...]:
-    """`boxes, scores, classes, count`: TensorFlow Lite's form of `detection_output`.
+    """Works like TensorFlow Lite's form of `detection_output`, and returns `boxes, scores, classes, count`.
 
-    The first column of `scores` is the background, and classes count from the next. A box has only its best class,
-    and may remove a box of any class, unless `per_class`. Offsets and priors with y first give corners with y first.
+    The first column of `scores` is the background, and class numbers start at the second column. Unless you pass
+    `per_class`, each box has only its best class, and can suppress a box of any class. If the offsets and priors have y
+    before x, so do the returned corners.
     """
     layer, most = Suppress(*_limits(threshold, max_overlap, capacity)), _contenders(contenders)
     decode = DecodeBoxes(four_variances(variances), centred=True)

@@ -22,7 +22,7 @@ _MOST_PARTS = 4096
 
 @node
 def reshape(s: Stream, shape: Sides, *, device: str | None = None) -> Stream:
-    """The same elements in another shape. One side may be -1, for whatever is left."""
+    """Returns the same elements in another shape. One length may be -1, and is then inferred."""
     asked = sides("shape", shape, -1)
     if asked.count(-1) > 1 or 0 in asked:
         raise GraphError(f"shape={asked} is not valid; use sides above 0, and at most one -1")
@@ -37,7 +37,7 @@ def reshape(s: Stream, shape: Sides, *, device: str | None = None) -> Stream:
 
 @node
 def flatten(s: Stream, *, axis: int = 1, device: str | None = None) -> Stream:
-    """`s` with its axes from `axis` on made one."""
+    """Merges `axis` and all later axes into one."""
     axis = signed("axis", axis)
 
     def define(x: Symbol) -> Symbol:
@@ -49,21 +49,21 @@ def flatten(s: Stream, *, axis: int = 1, device: str | None = None) -> Stream:
 
 @node
 def permute(s: Stream, order: Sequence[int], *, device: str | None = None) -> Stream:
-    """`s` with its axes in this order: `(0, 2, 3, 1)` turns NCHW into NHWC."""
+    """Reorders the axes of `s`. For example, the order `(0, 2, 3, 1)` converts NCHW to NHWC."""
     axes = sides("order", order, 1 - MAX_SIDE)
     return layer(lambda x: shapes.transpose(x, axes), s, "anything", device)
 
 
 @node
 def expand(s: Stream, shape: Sides, *, device: str | None = None) -> Stream:
-    """`s` broadcast with `shape`."""
+    """Broadcasts `s` with `shape`."""
     whole = sides("shape", shape, 1)
     return layer(lambda x: shapes.expand(x, whole), s, "anything", device)
 
 
 @node
 def tile(s: Stream, repeats: Sides, *, device: str | None = None) -> Stream:
-    """`s` repeated along its last axes, with a count for each."""
+    """Repeats `s` along its last axes. `repeats` has a count for each of those axes."""
     counts = sides("repeats", repeats, 1)
     return layer(lambda x: shapes.tile(x, (1,) * (x.ndim - len(counts)) + counts), s, "anything", device)
 
@@ -76,7 +76,7 @@ def _is_index(item: object) -> bool:
 
 @node
 def slice(s: Stream, index: object, *, device: str | None = None) -> Stream:
-    """`s[index]`, for NumPy's basic indices: `slice(s, np.s_[:, 1:3, ..., ::-2])`."""
+    """Computes `s[index]` with NumPy's basic indexing, as in `slice(s, np.s_[:, 1:3, ..., ::-2])`."""
     items = index if isinstance(index, tuple) else (index,)
     if not all(map(_is_index, items)) or items.count(...) > 1:
         raise GraphError(
@@ -88,7 +88,7 @@ def slice(s: Stream, index: object, *, device: str | None = None) -> Stream:
 
 @node
 def split(s: Stream, parts: Sides, *, axis: int = 1, device: str | None = None) -> tuple[Stream, ...]:
-    """`s` cut along `axis` into a number of equal parts, or into parts of the sizes listed."""
+    """Splits `s` along `axis`. `parts` is a number of equal parts, or a list of their sizes."""
     axis, sizes, equal = signed("axis", axis), sides("parts", parts, 1), isinstance(parts, Integral)
     count = check.fixed("the number of parts", sizes[0] if equal else len(sizes), 1, _MOST_PARTS)
 
@@ -112,21 +112,21 @@ def _joined(
 
 @node
 def concatenate(parts: Sequence[Weights], *, axis: int = 1, device: str | None = None) -> Stream:
-    """The tensors in the list `parts`, joined along `axis`."""
+    """Joins the tensors in the list `parts` along `axis`."""
     return _joined(joining.concatenate, parts, axis, device)
 
 
 @node
 def stack(parts: Sequence[Weights], *, axis: int = 0, device: str | None = None) -> Stream:
-    """The tensors in the list `parts`, side by side along a new axis."""
+    """Stacks the tensors in the list `parts` along a new axis."""
     return _joined(joining.stack, parts, axis, device)
 
 
 @node
 def gather(s: Weights, indices: Weights, *, axis: int = 0, device: str | None = None) -> Stream:
-    """The slices of `s` at `indices` along `axis`, as `np.take` gives them. `s` may be a table.
+    """Takes the slices of `s` at `indices` along `axis`, like `np.take`. `s` may be a constant table.
 
-    An index outside the axis is an error in an array. In a stream it reads the nearest end.
+    An index that is out of range raises an error if it is in an array. If it comes from a stream, it is clamped.
     """
     axis, operands = signed("axis", axis), (tensor("s", s), tensor("indices", indices))
     return network(lambda x, places: gathering.gather(x, places, axis), *operands, device=device)

@@ -33,9 +33,10 @@ def pad(
     value: Weights = 0,
     device: str | None = None,
 ) -> Stream:
-    """`s` with margins on its last axes: a number or a pair (before, after) for each, or one number for H and W.
+    """Pads the last axes of `s`.
 
-    `mode` is NumPy's `"constant"`, `"edge"`, `"reflect"`, `"symmetric"` or `"wrap"`. Negative margins crop.
+    `widths` has a number or a pair `(before, after)` for each padded axis, or is a single number for both H and W.
+    Negative widths crop. `mode` is `"constant"`, `"edge"`, `"reflect"`, `"symmetric"` or `"wrap"`, as in NumPy.
     """
     check.choice("mode", mode, resampling.PAD_MODES)
     listed: Any = widths if isinstance(widths, list | tuple | np.ndarray) else [widths] * 2
@@ -72,11 +73,12 @@ def resize(
     antialias: bool = False,
     device: str | None = None,
 ) -> Stream:
-    """`s` with its last axes resized to `shape`, such as (height, width), as ONNX's Resize does it.
+    """Resizes the last axes of `s` to `shape`, such as `(height, width)`, like ONNX's Resize.
 
-    `mode` is `"nearest"`, `"linear"` or `"cubic"`. `coordinates` is `"half_pixel"`, `"half_pixel_symmetric"`,
-    `"pytorch_half_pixel"`, `"align_corners"` or `"asymmetric"`. The `rounding` of `"nearest"` is
-    `"round_prefer_floor"`, `"round_prefer_ceil"`, `"floor"` or `"ceil"`.
+    - `mode` is `"nearest"`, `"linear"` or `"cubic"`.
+    - `coordinates` is `"half_pixel"`, `"half_pixel_symmetric"`, `"pytorch_half_pixel"`, `"align_corners"` or
+      `"asymmetric"`.
+    - `rounding` applies to `"nearest"`, and is `"round_prefer_floor"`, `"round_prefer_ceil"`, `"floor"` or `"ceil"`.
     """
     resizer, sizes = _resizer(mode, coordinates, rounding, antialias), sides("shape", shape, 1)
 
@@ -89,7 +91,7 @@ def resize(
 
 @node
 def upsample(s: Stream, factor: Sides, *, mode: str = "nearest", device: str | None = None) -> Stream:
-    """`s` with the axes after N and C enlarged by a whole factor, or one for each. `mode` is as in `resize`."""
+    """Enlarges the axes after N and C by one integer factor, or by one for each axis. `mode` is as for `resize`."""
     resizer, factors = _resizer(mode, "half_pixel", "round_prefer_floor"), sides("factor", factor, 1)
 
     def define(x: Symbol) -> Symbol:
@@ -103,7 +105,7 @@ def upsample(s: Stream, factor: Sides, *, mode: str = "nearest", device: str | N
 
 @node
 def channel_shuffle(s: Stream, groups: int, *, device: str | None = None) -> Stream:
-    """`s` with `groups` runs of channels interleaved, as in ShuffleNet."""
+    """Splits the channels into `groups` groups and interleaves them, as in ShuffleNet."""
     groups = check.fixed("groups", groups)
     return layer(lambda x: blocks.shuffle_channels(x, groups), s, "anything", device)
 
@@ -119,10 +121,10 @@ def _depth_move(
 def space_to_depth(
     s: Stream, block: int, *, channel_first: bool = False, device: str | None = None
 ) -> Stream:
-    """Each square of `block` by `block` pixels made one pixel, with that many times the channels.
+    """Turns each square of `block` by `block` pixels into one pixel, with `block * block` times as many channels.
 
-    The new channels are in the order (row, column, channel). With `channel_first` they are in the order
-    (channel, row, column), as in PyTorch's `pixel_unshuffle`.
+    The new channels are ordered by (row, column, channel). With `channel_first`, they are ordered by (channel, row,
+    column), as in PyTorch's `pixel_unshuffle`.
     """
     return _depth_move(blocks.space_to_depth, s, block, channel_first, device)
 
@@ -131,7 +133,7 @@ def space_to_depth(
 def depth_to_space(
     s: Stream, block: int, *, channel_first: bool = False, device: str | None = None
 ) -> Stream:
-    """The reverse of `space_to_depth`."""
+    """Reverses `space_to_depth`."""
     return _depth_move(blocks.depth_to_space, s, block, channel_first, device)
 
 
@@ -146,11 +148,14 @@ def _batch_move(
 
 @node
 def space_to_batch(s: Stream, block: Sides, *, device: str | None = None) -> Stream:
-    """Each block of pixels, a square or (rows, columns), spread over the batch in the order (row, column, item)."""
+    """Spreads the pixels of each block over the batch axis, in the order (row, column, item).
+
+    `block` is the side of a square, or a pair `(rows, columns)`.
+    """
     return _batch_move(blocks.space_to_batch, s, block, device)
 
 
 @node
 def batch_to_space(s: Stream, block: Sides, *, device: str | None = None) -> Stream:
-    """The reverse of `space_to_batch`."""
+    """Reverses `space_to_batch`."""
     return _batch_move(blocks.batch_to_space, s, block, device)

@@ -54,12 +54,14 @@ def _two(axes: Sequence[int], lengths: Sequence[int] | None) -> tuple[Sequence[i
 
 @node
 def fft(s: Stream, *, axis: int = -1, length: int | None = None, device: str | None = None) -> Stream:
-    """The discrete Fourier transform along `axis`, as in `numpy.fft.fft`.
+    """Computes the discrete Fourier transform along `axis`, like `numpy.fft.fft`.
 
-    A complex tensor has a further, last axis of 2 for the real and imaginary parts, which `axis` does not count. So
-    `(8, 256, 2)` is eight signals of 256 points. If that axis is 1, the input is real. The signal is first cut or
-    padded with zeros to `length`. Every length takes O(n log n) time, but one with a prime factor above 13 takes
-    about five times as long as its neighbours.
+    A complex tensor has an extra last axis of length 2 for the real and imaginary parts, which `axis` does not count.
+    For example, the shape `(8, 256, 2)` is eight signals of 256 points. If the last axis has length 1, the input is
+    real.
+
+    The signal is first truncated or padded with zeros to `length`. Every length takes O(n log n) time, but a length
+    with a prime factor above 13 takes about five times as long as nearby lengths.
 
     Accuracy: within 2e-6 of the largest output. A NaN or an infinity spreads to the whole transform.
     """
@@ -68,22 +70,22 @@ def fft(s: Stream, *, axis: int = -1, length: int | None = None, device: str | N
 
 @node
 def ifft(s: Stream, *, axis: int = -1, length: int | None = None, device: str | None = None) -> Stream:
-    """The inverse of `fft`, which includes the division by the length."""
+    """Computes the inverse of `fft`, including the division by the length."""
     return _transform(s, [axis], [length], device, inverse=True)
 
 
 @node
 def rfft(s: Stream, *, axis: int = -1, length: int | None = None, device: str | None = None) -> Stream:
-    """The first `length // 2 + 1` frequencies of the `fft` of a real tensor. The others are their conjugates.
+    """Computes the first `length // 2 + 1` frequencies of the `fft` of a real tensor. The rest are their conjugates.
 
-    `s` has no axis for the parts of its numbers, so shape `(8, 256)` gives `(8, 129, 2)`.
+    `s` has no axis for real and imaginary parts, so the shape `(8, 256)` produces `(8, 129, 2)`.
     """
     return _transform(s, [axis], [length], device, real=True)
 
 
 @node
 def irfft(s: Stream, *, axis: int = -1, length: int | None = None, device: str | None = None) -> Stream:
-    """The inverse of `rfft`: a real signal of `length` points. By default, the length is taken to be even."""
+    """Computes the inverse of `rfft`, as a real signal of `length` points. The default length is even."""
     return _transform(s, [axis], [length], device, inverse=True, real=True)
 
 
@@ -95,7 +97,7 @@ def fft2(
     lengths: Sequence[int] | None = None,
     device: str | None = None,
 ) -> Stream:
-    """The `fft` along two axes."""
+    """Computes the `fft` along two axes."""
     return _transform(s, *_two(axes, lengths), device)
 
 
@@ -107,7 +109,7 @@ def ifft2(
     lengths: Sequence[int] | None = None,
     device: str | None = None,
 ) -> Stream:
-    """The inverse of `fft2`."""
+    """Computes the inverse of `fft2`."""
     return _transform(s, *_two(axes, lengths), device, inverse=True)
 
 
@@ -119,7 +121,7 @@ def rfft2(
     lengths: Sequence[int] | None = None,
     device: str | None = None,
 ) -> Stream:
-    """The `rfft` along the second of `axes`, and then the `fft` along the first."""
+    """Computes the `rfft` along the second of `axes`, and then the `fft` along the first."""
     return _transform(s, *_two(axes, lengths), device, real=True)
 
 
@@ -131,15 +133,18 @@ def irfft2(
     lengths: Sequence[int] | None = None,
     device: str | None = None,
 ) -> Stream:
-    """The inverse of `rfft2`. `lengths` are the sides of the result, and must be given if the second is odd."""
+    """Computes the inverse of `rfft2`.
+
+    `lengths` is the size of the result along `axes`. You must pass it if the second length is odd.
+    """
     return _transform(s, *_two(axes, lengths), device, inverse=True, real=True)
 
 
 @node
 def complex_multiply(a: Weights, b: Weights, *, conjugate: bool = False, device: str | None = None) -> Stream:
-    """`a * b` for complex tensors, whose last axis holds the real and imaginary parts. The other axes broadcast.
+    """Multiplies complex tensors, whose last axis holds the real and imaginary parts. The other axes broadcast.
 
-    With `conjugate`, it multiplies by the conjugate of `b`, as a correlation of two spectra does.
+    With `conjugate`, `a` is multiplied by the conjugate of `b`, which is how two spectra are correlated.
     """
 
     def define(*operands: Symbol) -> Symbol:

@@ -16,9 +16,9 @@ from ._arguments import Weights, alike, holding, layer, signed
 def cumsum(
     s: Stream, *, axis: int = -1, exclusive: bool = False, reverse: bool = False, device: str | None = None
 ) -> Stream:
-    """The running sum along `axis`, in the type of `s`.
+    """Computes the cumulative sum along `axis`, in the type of `s`.
 
-    With `exclusive`, each sum leaves out its own element. With `reverse`, the sums run from the end of the axis.
+    With `exclusive`, each sum leaves out its own element. With `reverse`, the sums start from the end of the axis.
     """
     axis = signed("axis", axis)
     return layer(lambda x: scan(x, "sum", axis, exclusive=exclusive, reverse=reverse), s, "numbers", device)
@@ -26,10 +26,11 @@ def cumsum(
 
 @node
 def einsum(equation: str, *operands: Weights, device: str | None = None) -> Stream:
-    """The sum of products that `equation` describes, as in `np.einsum`. For example, "bij,bjk->bik" is `matmul`.
+    """Computes the sum of products that `equation` describes, like `np.einsum`. For example, "bij,bjk->bik" is
+    `matmul`.
 
-    A letter that repeats within an operand takes a diagonal, and "..." stands for axes that broadcast. It takes up to
-    32 operands, of which at least one is a stream.
+    A letter that repeats within an operand selects a diagonal, and "..." stands for axes that broadcast. There may be
+    up to 32 operands, and at least one must be a stream.
     """
     if not isinstance(equation, str):
         raise GraphError(f"the equation comes first, as text such as 'ij,jk->ik', not {brief(equation)}")

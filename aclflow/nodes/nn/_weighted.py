@@ -90,15 +90,17 @@ def convolution(
     method: str = "auto",
     device: str | None = None,
 ) -> Stream:
-    """`s`, of shape (N, C, H, W), correlated with `weights` of shape (filters, C / groups, height, width).
+    """Correlates `s`, of shape `(N, C, H, W)`, with `weights` of shape `(filters, C / groups, height, width)`.
 
-    One or three spatial axes work too, and `groups=C` is a depthwise convolution. `padding` is zeros: one
-    number, one for each axis, the starts of all axes and then their ends, or `"same"`. Arithmetic and
-    activations that follow run in the same kernel. Integers are summed as in `matmul`.
+    Tensors with one or three spatial axes also work. Arithmetic and activations that follow the convolution run in the
+    same kernel. Integers are summed as in `matmul`.
 
-    `method` is `"direct"`, `"gemm"`, `"winograd"` (for 3x3), or `"auto"`, which chooses by the shape and the
-    size of the batch. The methods round differently, by about 1e-5 of the largest output, and Winograd
-    spreads a NaN or an infinity over blocks of 4x4 outputs.
+    - `padding` adds zeros. It is one number, one number per axis, the starts of all axes followed by their ends, or
+      `"same"`.
+    - `groups=C` makes a depthwise convolution.
+    - `method` is `"direct"`, `"gemm"`, `"winograd"` (for 3x3) or `"auto"`, which chooses by the shape and the batch
+      size. The methods round differently, by about 1e-5 of the largest output. Winograd spreads a NaN or an infinity
+      over blocks of 4x4 outputs.
     """
     window, groups = _Window(stride, padding, dilation), check.fixed("groups", groups)
     check.choice("method", method, convolutions.METHODS)
@@ -126,13 +128,14 @@ def transposed_convolution(
     method: str = "auto",
     device: str | None = None,
 ) -> Stream:
-    """`s` enlarged by `stride` with `weights` of shape (C, filters / groups, height, width): a deconvolution.
+    """Computes a transposed convolution (a deconvolution), which enlarges `s` by `stride`.
 
-    `padding` is cut from the result, and `output_padding` is added to its ends. With `"same"`, each side is
-    multiplied by its stride. The rest is as in `convolution`.
+    `weights` has the shape `(C, filters / groups, height, width)`. `padding` is removed from the result, and
+    `output_padding` is added to the end of each axis. With `padding="same"`, the length of each axis is multiplied by
+    its stride. The other arguments are the same as for `convolution`.
 
-    The outputs that are a stride apart are computed together, as an ordinary convolution with the taps that reach
-    them, so no zeros are inserted. `method` applies to those convolutions.
+    No zeros are inserted into the input. Instead, outputs that are one stride apart are computed together, as an
+    ordinary convolution with the weights that affect them. `method` applies to those convolutions.
     """
     window, groups = _Window(stride, padding, dilation), check.fixed("groups", groups)
     check.choice("method", method, convolutions.METHODS)
@@ -163,10 +166,11 @@ def fft_convolution(
     groups: int = 1,
     device: str | None = None,
 ) -> Stream:
-    """The `convolution` of floats, computed as a product of Fourier transforms.
+    """Computes the `convolution` of floats as a product of Fourier transforms.
 
-    Its time does not depend on the size of the window, so it suits large ones, from about 15x15. It keeps the spectrum
-    of each filter and channel, which is about as large as a channel of `s`. A stride saves no time.
+    Its running time does not depend on the window size, so it suits windows of about 15x15 and larger. A stride saves
+    no time. It stores a spectrum for each pair of filter and channel, and each spectrum is about as large as one
+    channel of `s`.
 
     Accuracy: within 1e-5 of the largest output. A NaN or an infinity spreads to all outputs of its image and group.
     """
@@ -192,10 +196,11 @@ def locally_connected(
     dilation: Sides = 1,
     device: str | None = None,
 ) -> Stream:
-    """A `convolution` in which each position of the result has filters of its own.
+    """Computes a `convolution` in which each position of the result has its own filters.
 
-    For a result of shape (N, filters, rows, columns), `weights` has the shape (rows, columns, filters, C, height,
-    width), and `bias` has (filters, rows, columns) or (filters,). One or three spatial axes work too.
+    For a result of shape `(N, filters, rows, columns)`, `weights` has the shape
+    `(rows, columns, filters, C, height, width)`, and `bias` has the shape `(filters, rows, columns)` or `(filters,)`.
+    Tensors with one or three spatial axes also work.
     """
     window = _Window(stride, padding, dilation)
 
@@ -225,10 +230,11 @@ def quantized_convolution(
     groups: int = 1,
     device: str | None = None,
 ) -> Stream:
-    """A `convolution` of 8-bit tensors, quantised again to the type of `s`.
+    """Computes the `convolution` of 8-bit tensors, and quantises the result to the type of `s`.
 
-    `scales` and `zero_points` are those of `s`, of `weights` (one, or one for each filter) and of the result.
-    `bias` is whole numbers, in units of the first two scales multiplied.
+    `scales` and `zero_points` each have three entries: for `s`, for `weights` and for the result. The entry for
+    `weights` is a single value or one per filter. `bias` contains integers, in units of the product of the first two
+    scales.
     """
     window, groups = _Window(stride, padding, dilation), check.fixed("groups", groups)
     steps, zeros = _three("scales", scales), _three("zero_points", zero_points)
@@ -259,9 +265,9 @@ def _three(name: str, values: object) -> list[Symbol]:
 def fully_connected(
     s: Stream, weights: Weights, bias: Weights | None = None, *, device: str | None = None
 ) -> Stream:
-    """`s @ weights.T + bias`, for `weights` of shape (outputs, inputs).
+    """Computes `s @ weights.T + bias`, where `weights` has the shape `(outputs, inputs)`.
 
-    If the last axis of `s` is not as long as `inputs`, all its axes but the first are flattened.
+    If the length of the last axis of `s` is not `inputs`, all axes of `s` except the first are flattened.
     """
 
     def define(x: Symbol, w: Symbol, *rest: Symbol) -> Symbol:
@@ -278,10 +284,10 @@ def fully_connected(
 
 @node
 def matmul(a: Weights, b: Weights, *, device: str | None = None) -> Stream:
-    """`a @ b`, as in NumPy. Either may be an array.
+    """Computes `a @ b`, as in NumPy. Either operand may be an array.
 
-    Integers of 8 or 16 bits give exact sums. These are int32 if that holds any sum of their types, as it does for
-    up to 33,025 products of 8 bits, and otherwise int64.
+    Sums of 8-bit or 16-bit integers are exact. The result is int32 if every possible sum fits, which is true for up to
+    33,025 products of 8-bit values. Otherwise it is int64.
     """
 
     def define(x: Symbol, y: Symbol) -> Symbol:

@@ -154,10 +154,12 @@ def kernel(
     border: str = "reflect",
     value: float = 0,
 ) -> Any:
-    """Makes a node from a function of one pixel. It runs on every device, and fuses with its neighbours.
+    """Decorates a function that computes one pixel, and turns it into a node.
 
-    The result is rounded and saturated to `dtype`: by default the first stream's, or a uint8 mask of 0
-    and 255 if the function returns a comparison.
+    The node runs on every device, and is fused with neighbouring nodes. Its result is rounded and saturated to `dtype`,
+    which defaults to the type of the first stream. If the function returns a comparison, the default is instead a uint8
+    mask of 0 and 255. `border` and `value` say what is read beyond the edges of the image. See
+    [the guide to kernels](kernels.md) for examples.
     """
     make = functools.partial(
         _make_node,

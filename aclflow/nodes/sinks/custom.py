@@ -46,11 +46,13 @@ def _make(factory: Callable[[], Any]) -> Sink:
 
 @node
 def write(factory: Callable[[], Sink], *streams: Stream | Param) -> Node:
-    """Makes a sink of your own [`Sink`](extending.md#sinks), which `factory` makes as each run starts.
+    """Creates a sink from your own [`Sink`](extending.md#write-a-sink). `factory` is called to make one for each run.
 
-    Its `write(frame, *values)` is called for each frame in which some stream is not skipped, in each source's order,
-    and its `close()` once, however the run ends. It has its own thread and a bounded queue, so a slow sink holds back
-    only the sources that feed it. An exception becomes a `SinkError`.
+    The sink's `write(frame, *values)` is called for each frame in which at least one stream is not skipped, in each
+    source's order. Its `close()` is called once, no matter how the run ends. An exception in the sink becomes a
+    `SinkError`.
+
+    The sink has its own thread and a bounded queue, so a slow sink holds back only the sources that feed it.
     """
     if not callable(factory):
         raise GraphError(

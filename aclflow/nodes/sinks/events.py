@@ -185,22 +185,28 @@ def events(
     clips: Node | None = None,
     include: Mapping[str, Stream] | None = None,
 ) -> Stream:
-    """Gives one value as an event starts and one as it ends, and is skipped on all other frames.
+    """Turns a condition into events. Returns one value when an event starts and one when it ends.
 
-    An event starts at a frame whose `trigger` is true, non-zero or non-empty, and not skipped. It ends once there has
-    been no such frame for `quiet` seconds, or at a discontinuity. Each source has its own events. The value is a dict
-    with a unique `id`, the `state` ("start" or "end"), and the times `start` and `end` of the first and the last frame
-    that triggered it. `end` is None at the start. Both values also have these keys, if they are asked for:
+    The result is skipped on all other frames. An event starts at a frame whose `trigger` is true, non-zero or
+    non-empty, and not skipped. It ends when there has been no such frame for `quiet` seconds, or at a discontinuity.
+    Each source has its own events.
 
-    - `snapshot` is a JPEG of the stream `snapshot` on the first frame, as bytes. With a `snapshot_path` such as
-      `"snapshots/{source}/{time}.jpg"`, it is saved, and the key holds its path. If that fails, the key is None and
-      `snapshot_error` says why. A drawing that nothing else reads is made only for those frames.
-    - `clip` is the path of the event's clip, if `clips` is what `write_clips` returned. That sink then runs too.
-    - Each stream in the dict `include` adds its value on the first frame, under its name.
+    Each value is a dict with these keys:
 
-    If a source ends or disconnects during an event, or the run is stopped, there is no frame to carry the end.
-    `publish`, `write_jsonl` and `write` are still given it, if they read this stream directly.
-    [Events](events.md) has the details.
+    - `id` is unique to the event, and `state` is "start" or "end".
+    - `start` and `end` are the times of the first and last frames that triggered the event. `end` is None when the
+      event starts.
+    - `snapshot` is present if you pass a stream as `snapshot`. It contains the bytes of a JPEG of that stream on the
+      event's first frame. With a `snapshot_path` such as `"snapshots/{source}/{time}.jpg"`, the JPEG is saved and the
+      key contains its path instead. If saving fails, the key is None and `snapshot_error` has the reason. A drawing
+      that is used only for snapshots is computed only on those frames.
+    - `clip` is the path of the event's clip. It is present if you pass the result of `write_clips` as `clips`, which
+      also adds that sink to the graph.
+    - Each name in the dict `include` has the value of its stream on the event's first frame.
+
+    If a source ends or disconnects during an event, or the run is stopped, there is no frame to carry the "end" value.
+    `publish`, `write_jsonl` and `write` still receive that value if they read this stream directly. See
+    [Detect and publish events](events.md) for details.
     """
     if not isinstance(quiet, Real) or not 0 <= quiet < math.inf:
         raise GraphError(f"quiet={brief(quiet)} is not valid; use a number of seconds, 0 or more")

@@ -27,20 +27,25 @@ def write_jsonl(
     rotate_seconds: float | None = None,
     rotate_bytes: int | None = None,
 ) -> Node:
-    """Makes a sink that writes a line of JSON for each frame.
+    """Creates a sink that writes one line of JSON for each frame.
 
-    A line holds `index`, `time`, `source`, `discontinuity` if that is set, and each named value. No value
-    may take one of those four names. A skipped value is null, and a frame whose values are all skipped has
-    no line. Bytes become Base64. `images=False` leaves pictures out.
+    Each line contains `index`, `time`, `source`, `discontinuity` if it is true, and the value of each of `streams`
+    under its name. You cannot use those four keys as names. A skipped value is null, and no line is written if all the
+    values are skipped. Bytes are written as Base64. `images=False` leaves out images.
 
-    `if_exists` says what happens to a file that has content. `"keep"` renames it to the first free one of
-    `name.1.jsonl`, `name.2.jsonl` and so on, `"replace"` erases it, `"append"` adds to it, and `"error"`
-    refuses to run. A file that another run is writing is always refused.
+    `if_exists` says what happens if the file exists and is not empty:
 
-    With `rotate_seconds` or `rotate_bytes`, the file is renamed between two lines to `name.1.jsonl`, then
-    `name.2.jsonl` and so on, and a new one is begun. That happens at each multiple of `rotate_seconds` on the
-    system's clock, so 3600 means on the hour, and before a line would take the file past `rotate_bytes`.
-    [Output files](outputs.md) has the details.
+    - `"keep"` renames it to the first unused name among `name.1.jsonl`, `name.2.jsonl` and so on.
+    - `"replace"` overwrites it.
+    - `"append"` adds to it.
+    - `"error"` raises an error.
+
+    A file that another run is writing is always rejected.
+
+    `rotate_seconds` and `rotate_bytes` rotate the file between two lines. The file is renamed to `name.1.jsonl`, then
+    `name.2.jsonl` and so on, and a new file is started. This happens at each multiple of `rotate_seconds` on the system
+    clock, so 3600 means on the hour. It also happens before a line would make the file larger than `rotate_bytes`. See
+    [Write results, videos and images](outputs.md) for details.
     """
     file = check.file_path(path)
     check_named_streams(streams, "a path")

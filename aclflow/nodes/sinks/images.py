@@ -15,14 +15,15 @@ from ..build.stills import for_encoding
 
 @node
 def write_images(s: Stream, path: PathLike, *, quality: int = DEFAULT_QUALITY) -> Node:
-    """Makes a sink that saves each picture of `s` as a file. Frames on which `s` is skipped have none.
+    """Creates a sink that saves each image of `s` as a file. Nothing is saved on frames where `s` is skipped.
 
-    `path` ends in `.png`, `.jpg`, `.tif`, `.webp`, `.avif` or `.bmp`, and may hold `{source}`, `{time}` and `{index}`,
-    as in `"frames/{source}-{index:06}.png"`. A file appears only once it is whole. It never replaces another: a name
-    that is taken gets `-2`, `-3` and so on.
+    `path` must end in `.png`, `.jpg`, `.tif`, `.webp`, `.avif` or `.bmp`. It may contain `{source}`, `{time}` and
+    `{index}`, as in `"frames/{source}-{index:06}.png"`. A file appears only when it is complete. Existing files are
+    never replaced: if a name is taken, `-2`, `-3` and so on is added to it.
 
-    Pictures are uint8 or uint16 in any format, and are saved as gray, RGB or RGBA. PNG and TIFF keep 16 bits, and
-    the others are scaled to 8. JPEG and BMP leave alpha out. `quality`, from 1 to 100, is for JPEG, WebP and AVIF.
+    Images may be uint8 or uint16 in any pixel format, and are saved as gray, RGB or RGBA. PNG and TIFF keep 16 bits,
+    and the other formats are scaled to 8 bits. JPEG and BMP drop the alpha channel. `quality`, from 1 to 100, applies
+    to JPEG, WebP and AVIF.
     """
     file = check.file_path(path)
     encoding, files = encoding_of(file), ImageFiles(file)

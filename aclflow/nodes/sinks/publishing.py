@@ -80,19 +80,22 @@ def publish(
     queue_messages: int = 10_000,
     queue_bytes: int = 64 << 20,
 ) -> Node:
-    """Makes a sink that sends each frame's values to an MQTT broker, or POSTs them to an HTTP server.
+    """Creates a sink that sends each frame's values to an MQTT broker, or POSTs them to an HTTP server.
 
-    A message is the JSON that `write_jsonl` would write, so a frame whose values are all skipped sends nothing.
-    `address` is like `"mqtt://broker/cameras/{source}"` or `"https://example.com/events"`, and its scheme may also be
-    `mqtts` or `http`. With `{name}` in it, each value that is not skipped is a message of its own.
+    Each message is the JSON that `write_jsonl` would write, so nothing is sent if all of a frame's values are skipped.
 
-    `username` and `password` replace any in the address. The server's certificate is verified against the system's
-    authorities, or those in `ca_file`. `headers` are for HTTP, and `qos` and `retain` for MQTT.
+    - `address` looks like `"mqtt://broker/cameras/{source}"` or `"https://example.com/events"`. The scheme may also be
+      `mqtts` or `http`. If the address contains `{name}`, each value that is not skipped is sent as a separate message.
+    - `username` and `password` override any credentials in the address.
+    - `ca_file` contains the certificate authorities that verify the server. The default is the system's authorities.
+    - `headers` applies to HTTP. `qos` and `retain` apply to MQTT.
+    - `images=False` leaves out images.
+    - `queue_messages` and `queue_bytes` limit the queue in which messages wait while the server is unavailable. The
+      graph keeps running meanwhile. When the queue is full, the oldest messages are dropped, and counted in the stage's
+      `dropped`.
 
-    Messages are delivered in order, at least once. While the server is away they wait in a queue of at most
-    `queue_messages` and `queue_bytes`, and the graph goes on. The oldest are dropped from a full queue, and counted in
-    the stage's `dropped`. A file waits for a server that is only slower than it, and so loses nothing.
-    [Events](events.md#publishing) has the details.
+    Messages are delivered in order, at least once. If the source is a file and the server is merely slow, the file is
+    read more slowly and nothing is lost. See [Publish to MQTT or HTTP](events.md#publish-to-mqtt-or-http) for details.
     """
     destination, extra_headers = _destination(address, username, password, ca_file), _checked_headers(headers)
     check_named_streams(streams, "an address")

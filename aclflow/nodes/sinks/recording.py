@@ -80,16 +80,21 @@ def write_segments(
     audio: bool = True,
     on_saved: Callable[[Path], object] | None = None,
 ) -> Node:
-    """Makes a sink that records all of the video, in files that each begin at the first key frame after `seconds`.
+    """Creates a sink that records a video continuously, as a series of files.
 
-    `video` is `n.video` or a `merge` of them. Its packets are copied beside the graph, so none is lost however slow
-    the graph is. With `audio` so is its sound, which is converted if the kind of file cannot hold it. `path` may hold
-    `{source}`, `{index}` and `{time}`, as in `"{source}/{time:%Y-%m-%d/%H%M%S}.mp4"`. A name that is taken gets a
-    number. `on_saved` is called with the path of each finished file, on a thread of its own.
+    - `video` is the result of `n.video`, or a `merge` of such sources. Its packets are copied independently of the
+      graph, so none are lost even if the graph is slow.
+    - `path` may contain `{source}`, `{index}` and `{time}`, as in `"{source}/{time:%Y-%m-%d/%H%M%S}.mp4"`. If a name is
+      taken, a number is added to it.
+    - `seconds` is the length of a file. The next file starts at the first keyframe after that time.
+    - `keep_days` deletes files when they are that many days old.
+    - `keep_bytes` deletes the oldest files when the files of all the sink's sources together exceed that size.
+    - `audio` copies the audio too. The audio is converted if the container cannot hold its codec.
+    - `on_saved` is called on a separate thread with the path of each finished file.
 
-    The sink deletes its oldest files once they are `keep_days` old, or once those of all its sources together exceed
-    `keep_bytes`. It deletes only what its own index lists. On a full disk it pauses, says so in the log and in
-    `run.stats()`, and resumes when there is room. [Recording](recording.md) has the details.
+    The sink deletes only files that are listed in its own index. If the disk is full, recording pauses until there is
+    space again, and the pause is reported in the log and in `run.stats()`. See [Record cameras](recording.md) for
+    details.
     """
     settings, length = _settings(video, path, audio, on_saved), check.positive("seconds", seconds)
     limits = Limits(
@@ -121,14 +126,17 @@ def write_clips(
     audio: bool = True,
     on_saved: Callable[[Path], object] | None = None,
 ) -> Node:
-    """Makes a sink that saves the video from `before` seconds ahead of each event to `after` seconds past it.
+    """Creates a sink that saves a clip of each event, from `before` seconds before it to `after` seconds after it.
 
-    `video` is `n.video` or a `merge` of them, whose packets are copied, not encoded again. So a clip begins at
-    a key frame, and holds dropped frames too. An event is a frame whose `trigger` is true, non-zero or
-    non-empty, and not skipped. If the trigger is `n.events`, it lasts from the start to the end. Events whose spans
-    overlap share a clip. `path`, `audio`, `on_saved` and a full disk are as for `write_segments`. A source whose codec
-    does not fit the path's kind of file gets one that fits, usually `.mkv`, with a warning.
-    [Recording](recording.md) has the details.
+    `video` is the result of `n.video`, or a `merge` of such sources. Its packets are copied without being encoded
+    again, so a clip starts at a keyframe, and includes any frames that the graph dropped.
+
+    An event is a frame whose `trigger` is true, non-zero or non-empty, and not skipped. If `trigger` is the result of
+    `n.events`, an event lasts from its start to its end. Events whose clips would overlap share one clip.
+
+    `path`, `audio`, `on_saved` and the handling of a full disk are the same as for `write_segments`. If the container
+    that `path` names cannot hold a source's codec, another container is used, usually `.mkv`, and a warning is logged.
+    See [Record cameras](recording.md) for details.
     """
     settings = _settings(video, path, audio, on_saved)
     for name, seconds in (("before", before), ("after", after)):

@@ -149,26 +149,32 @@ def write_video(
     options: Mapping[str, object] | None = None,
     if_exists: Literal["keep", "replace", "error"] = "keep",
 ) -> Node:
-    """Makes a sink that encodes images at their own times, in 8 bits: as H.264, or as VP9 in `.webm`.
+    """Creates a sink that encodes images as 8-bit video, using their timestamps.
 
-    `path` is a file, an HLS playlist (`.m3u8`), or the address of an RTSP server. A playlist can be played while it
-    is written, and for a live source it keeps only the last seconds. A server that is absent or frozen is tried
-    again for ever, and never holds up the graph: the frames are dropped and counted. Sources that are not live are
-    read at the speed of playback for it.
+    `path` is one of these:
 
-    With `audio`, the sound of a source from `video` is kept in step with the frames, however many of those are
-    dropped or skipped. It is copied if the output can hold it, and is otherwise converted. A video that was cut
-    with `start` or `end` is written from time zero.
+    - A file. With several sources, the path must contain `{source}`, unless `mosaic` has combined them.
+    - An HLS playlist (`.m3u8`), which can be played while it is being written. For a live source, the playlist keeps
+      only the last few seconds.
+    - The address of an RTSP server. If the server is unavailable or frozen, the sink retries indefinitely. Frames are
+      dropped and counted meanwhile, so the graph is never held back. Sources that are not live are read at playback
+      speed.
 
-    The first frame sets the size and the pixel's aspect ratio, and other frames are scaled to that size.
-    An odd size is stored as 4:4:4, which not all players show. Pauses are kept, but a stray time or a clock
-    that is set leaves no jump in the file. `codec` names one of FFmpeg's encoders, and `options` go to it.
-    An option that it does not have or a value that it refuses is an error as the run starts.
+    The other arguments are:
 
-    `if_exists` is as for `write_jsonl`, except that a video cannot be appended to. Several sources need
-    `{source}` in the path, unless `mosaic` has joined them. With such a field, as in `write_clips`, a file whose
-    name is taken gets a number whatever `if_exists` says. [Output files](outputs.md) and
-    [Streaming](streaming.md) have the details.
+    - `audio` includes the audio of a `video` source, and keeps it synchronised however many frames are dropped or
+      skipped. The audio is copied if the output supports its codec, and is otherwise converted.
+    - `codec` is the name of an FFmpeg encoder. The default is H.264, or VP9 for `.webm`.
+    - `options` are passed to the encoder. An unknown option or a rejected value raises an error when the run starts.
+    - `if_exists` is the same as for `write_jsonl`, except that you cannot append to a video. It does not apply if the
+      path contains a field such as `{source}`. A number is then added to a name that is taken, as for `write_clips`.
+
+    The first frame sets the video's size and pixel aspect ratio, and later frames are scaled to that size. An odd width
+    or height is stored as 4:4:4, which some players cannot show. Pauses are kept, but a stray timestamp or a change of
+    the clock does not leave a jump in the file. A video that was cut with `start` or `end` is written starting at time
+    zero.
+
+    See [Write results, videos and images](outputs.md) and [Stream video over HLS or RTSP](streaming.md) for details.
     """
     check.choice("if_exists", if_exists, ("keep", "replace", "error"))
     check.choice("audio", audio, (True, False))

@@ -90,12 +90,17 @@ def frames(
     max_age: float | None = None,
     pace: bool = False,
 ) -> Stream:
-    """Reads arrays or `Item`s from an iterable, or from a function that makes an iterable for each run.
+    """Reads arrays or `Item`s from an iterable, which may be synchronous or asynchronous.
 
-    The producer may reuse an array once it is asked for the next; with `copy=False` it promises not to.
-    Arrays are gray, RGB or RGBA by their shape unless `format` says otherwise. `bits` is the depth of
-    samples that fill only the low bits of uint16. YUV is limited-range BT.601 unless `matrix` and
-    `full_range` say otherwise; `convert` lists the formats and matrices.
+    You can also pass a function that creates a new iterable for each run.
+
+    - `format` is the pixel format. By default an array is gray, RGB or RGBA according to its shape. `convert` lists the
+      formats.
+    - `bits` is the bit depth of samples that use only the low bits of uint16.
+    - `matrix` and `full_range` describe YUV, which defaults to limited-range BT.601. `convert` lists the matrices.
+    - `copy=False` promises that the producer will not modify an array after yielding it. By default, the producer may
+      reuse an array as soon as it is asked for the next one.
+    - `fps` sets the timestamps of frames that do not have their own.
     """
     coding = check_coding(format, bits, matrix, full_range).text()
     iterable_or_async = from_foreign(iterable_or_async)
@@ -136,7 +141,7 @@ def input(
     matrix: str | None = None,
     full_range: bool | None = None,
 ) -> Stream:
-    """Gives the value that is passed to `graph.apply` or `run.submit` under `name`.
+    """Returns the stream of values that you pass to `graph.apply` or `run.submit` under `name`.
 
     `format`, `bits`, `matrix` and `full_range` describe an image, as they do for `frames`.
     """
@@ -159,7 +164,10 @@ def pattern(
     max_age: float | None = None,
     pace: bool = False,
 ) -> Stream:
-    """Generates an RGB street with traffic, the same on every run. With no `count` it never ends."""
+    """Generates an RGB video of a street with traffic, which is the same on every run.
+
+    `count` is the number of frames. Without it, the video never ends.
+    """
     spec = image_spec(check.fixed("height", height), check.fixed("width", width), "rgb")
     if count is not None:
         check.fixed("count", count, 0, 1 << 62)

@@ -80,11 +80,13 @@ def read(
     max_age: float | None = None,
     pace: bool = False,
 ) -> Any:
-    """Gives the frames of your own [`Source`](extending.md#sources), which `factory` makes for each run.
+    """Reads frames from your own [`Source`](extending.md#write-a-source). `factory` is called to make one for each run.
 
-    Unlike an iterable, a source can be woken when the run ends, and can report its state. `name` is its
-    `Frame.source`, unless a `merge` gives it another. With `outputs=2`, each frame is a tuple of two values, of which
-    None is a skip, and the result is a tuple of two streams. The other arguments are as for `frames`.
+    Unlike an iterable, a source can be interrupted when the run ends, and can report its state.
+
+    `name` becomes `Frame.source`, unless a `merge` gives the source another name. With `outputs=2`, the source yields a
+    pair of values for each frame, and `read` returns two streams. A value of None in the pair is skipped. The other
+    arguments are the same as for `frames`.
     """
     if not callable(factory):
         raise GraphError(

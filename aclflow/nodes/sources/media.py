@@ -71,32 +71,41 @@ def video(
     max_age: float | None = None,
     pace: bool = False,
 ) -> Stream:
-    """The frames of a file, an RTSP or HTTP address, a webcam, a pipe, or standard input (`"-"`).
+    """Reads video from a file, an RTSP or HTTP address, a webcam, a pipe, or standard input (`"-"`).
 
-    A webcam is given by its number, such as `0`, or by its name, as in `"webcam:FaceTime"`. Part of the name is
-    enough if no other camera has it, and `aclflow devices` lists both.
+    Cameras are live, and reconnect indefinitely. Files and pipes lose no frames, and keep their own timestamps. `live`
+    and `reconnect` override those defaults. `uri` can also be one of these:
 
-    Cameras are live, and `reconnect` for ever. Files and pipes lose nothing and keep their own times. An HTTP
-    address may give a file, MJPEG, HLS, or a single JPEG or PNG, which is then fetched five times a second.
-    A source that is silent for `timeout` seconds has disconnected. The default is 10 for an address, or three
-    segments of HLS if that is longer, and a pipe has none. RTSP's `transport` is "tcp" or "udp". `hardware`
-    decodes on a GPU where one can, and NVIDIA's frames then stay there for OpenCL. `options` go to FFmpeg's
-    demuxer and protocol, and one that neither has is refused. `pace` holds a file to the speed of playback.
-    [Cameras and files](cameras.md) has the details.
+    - A webcam's number, such as `0`, or its name, as in `"webcam:FaceTime"`. Part of the name is enough if no other
+      camera matches it. `aclflow devices` lists the numbers and names.
+    - An HTTP address that serves a file, MJPEG or HLS. If it serves a single JPEG or PNG, that image is fetched five
+      times per second.
+    - An image file, which is read as by `images` and produces every image that it contains. An animation keeps its own
+      timestamps, and the images of a multi-page file are spaced at 30 per second.
 
-    `start` and `end` are seconds on the file's own clock, which `Frame.time` keeps. They give the frames from
-    `start` up to but not including `end`, and seek where they can. A camera refuses them. `fps` gives the first
-    frame in each interval of `1 / fps` seconds, and `keyframes` gives only key frames. Both work on cameras too,
-    and decode as little as they can. `Frame.index` counts the frames that are given, from 0.
+    These arguments select frames. `Frame.index` counts the selected frames, starting at 0.
 
-    `record` is a second stream of the same scene, such as a camera's main stream when `uri` is its substream. Clips
-    and segments then copy that one, which is not decoded, and which [reconnects by itself](recording.md).
+    - `start` and `end` select the frames from `start` up to, but not including, `end`. They are in seconds on the
+      file's own clock, which `Frame.time` also uses. The source seeks if it can. Cameras reject these arguments.
+    - `fps` selects the first frame in each interval of `1 / fps` seconds, and `keyframes` selects only keyframes. Both
+      also work on cameras, and decode as few frames as possible.
 
-    Frames are 8-bit RGB, with HDR tone-mapped, and `convert` gives more bits or alpha. Gray video of more than
-    8 bits, such as heat or depth, keeps its samples as uint16.
+    These arguments control the connection and the decoder:
 
-    An image file is read as `images` reads it, and gives every picture that it holds. An animation keeps its own
-    times, and the pictures of a stack come 30 to a second.
+    - `timeout` is the number of seconds of silence after which the source counts as disconnected. For an address, the
+      default is 10 seconds, or three HLS segments if that is longer. A pipe has no default timeout.
+    - `transport` is "tcp" or "udp", for RTSP.
+    - `hardware=True` uses a hardware decoder if there is one. Frames from an NVIDIA decoder then stay on the GPU for
+      OpenCL.
+    - `options` are passed to FFmpeg's demuxer and protocol. An option that neither of them has is rejected.
+    - `record` is a second stream of the same scene, such as a camera's main stream when `uri` is its substream.
+      [Clips and segments](recording.md#detect-on-a-substream) then copy that stream instead. It is not decoded, and it
+      reconnects independently.
+
+    Frames are 8-bit RGB, and HDR is tone-mapped. Use `convert` to get more bits or the alpha channel. Gray video of
+    more than 8 bits, such as thermal or depth video, keeps its samples as uint16.
+
+    See [Connect cameras](cameras.md) and [Read video files and images](files.md) for details.
     """
     location, recorded = _locate(uri), None if record is None else _locate(record)
     if recorded is not None and recorded.is_camera != location.is_camera:
@@ -161,11 +170,13 @@ def images(
     max_age: float | None = None,
     pace: bool = False,
 ) -> Stream:
-    """The pictures in image files, which are given as a list, a folder or a pattern.
+    """Reads image files, which you specify as a list of paths, a folder or a glob pattern.
 
-    It reads JPEG, PNG, TIFF, WebP, AVIF, GIF, BMP, JPEG 2000 and [more](cameras.md#still-images), and HEIC with the
-    `heic` extra. Each picture is upright, and is gray, RGB or RGBA of the type that the file stores. A stack or
-    an animation gives all of its pictures. A frame's `tag` is the path of its file, and its time follows `fps`.
+    It reads JPEG, PNG, TIFF, WebP, AVIF, GIF, BMP, JPEG 2000 and [other formats](files.md#supported-image-formats).
+    HEIC needs the `heic` extra. Each image is turned upright, and is gray, RGB or RGBA with the element type that the
+    file stores. A multi-page file or an animation produces one frame for each of its images.
+
+    Each frame's `tag` is the path of its file. Timestamps advance at `fps` frames per second.
     """
     single = isinstance(paths_or_glob, str | os.PathLike) or not isinstance(paths_or_glob, Iterable)
     given = [check.file_path(each) for each in ([paths_or_glob] if single else paths_or_glob)]  # type: ignore[union-attr]
@@ -190,9 +201,9 @@ def images(
 def decode(s: Stream, *, max_pixels: int = 1 << 26, workers: int = 1, on_error: str = "raise") -> Stream:
     """Decodes a stream whose values are the bytes of image files, in any format that `images` reads.
 
-    A picture of more than `max_pixels` is refused before memory is taken for it. A stack or an animation is
-    refused too, since each value must give one picture. Bytes that are refused or damaged raise a `NodeError`,
-    which under `submit` fails that call alone. `workers` and `on_error` are as for `map`.
+    An image with more than `max_pixels` pixels is rejected before memory is allocated for it. A multi-page file or an
+    animation is also rejected, because each value must produce one image. Rejected or damaged data raises a
+    `NodeError`, and with `submit` only that one call fails. `workers` and `on_error` are the same as for `map`.
     """
     limit = check.fixed("max_pixels", max_pixels, 1, (1 << 31) - 1)
 

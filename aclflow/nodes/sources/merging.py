@@ -34,12 +34,13 @@ def merge(sources: Mapping[str, Stream]) -> Stream: ...
 def merge(sources: Mapping[str, tuple[Stream, ...]]) -> tuple[Stream, ...]: ...
 @node
 def merge(sources: Mapping[str, Stream | tuple[Stream, ...]]) -> Stream | tuple[Stream, ...]:
-    """Interleaves the frames of many sources in one stream. `Frame.source` is the name given here.
+    """Interleaves the frames of many sources in one stream. `sources` maps names to sources.
 
-    The sources take turns. Each has its own state, params and statistics, and one that stalls or fails leaves
-    the others running. `run.add_source` and `run.remove_source` change them during a run, so the dict may be
-    empty. A name that is an address is shown with its password hidden. If each source is a tuple, such as
-    `sync` gives, so is the result.
+    Each frame's `source` is its name in the dict. If a name is an address, its password is hidden. The sources take
+    turns. Each has its own state, params and statistics, and a source that stalls or fails does not stop the others.
+
+    `run.add_source` and `run.remove_source` change the sources during a run, so the dict may start empty. If each
+    source is a tuple of streams, such as the result of `sync`, `merge` also returns a tuple.
     """
     if not isinstance(sources, Mapping):
         raise GraphError(f"it takes a dict from names to sources, not {brief(sources)}")
@@ -56,14 +57,16 @@ def merge(sources: Mapping[str, Stream | tuple[Stream, ...]]) -> Stream | tuple[
 
 @node
 def sync(*sources: Stream, tolerance: float | None = None) -> tuple[Stream, ...]:
-    """Matches the frames of several sources by time, and gives a stream for each source.
+    """Matches the frames of several sources by timestamp, and returns one stream for each source.
 
-    The first source leads, and gives each frame its time. Each of the others gives its nearest frame, the
-    earlier of two as near, or is skipped if it has none within `tolerance` seconds. By default that is just
-    under one frame period, so cameras match at any rate and phase. Files are waited for, so they match the
-    same way on every run. A live follower with its own times may be up to a second late, and one that has
-    stalled is skipped. Matching goes on after a stray timestamp or a clock that resets.
-    [Matching by time](cameras.md#matching-by-time) has the details.
+    The first source is the leader, and provides each frame's time. Each other source is a follower, and provides its
+    frame that is nearest in time, or the earlier frame if two are equally near. A follower is skipped if it has no
+    frame within `tolerance` seconds. The default is just under one frame period, so cameras match whatever their rates
+    and phases.
+
+    The run waits for files, so they match in the same way on every run. A live follower that has its own timestamps may
+    be up to one second late, and a follower that has stalled is skipped. Matching continues after a stray timestamp or
+    a clock reset. See [Match frames by time](cameras.md#match-frames-by-time) for details.
     """
     if not sources:
         raise GraphError("it needs sources, as in n.sync(left, right)")

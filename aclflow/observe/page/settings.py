@@ -25,10 +25,10 @@ def is_loopback(host: str) -> bool:
 
 @dataclass(frozen=True)
 class Preview:
-    """Settings of the live page, for `graph.run(preview=...)` when a port number alone is not enough.
+    """The settings of the live page. Pass it as `graph.run(preview=...)` if you need more than a port number.
 
-    Port 0 picks any free port. A `host` other than loopback needs a `token`. `picture` is the stream to show,
-    which need not be part of the graph.
+    A `port` of 0 picks any free port. A `host` other than loopback requires a `token`, which is the page's password.
+    `picture` is the stream to display, which does not have to be part of the graph.
     """
 
     port: int
