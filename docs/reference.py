@@ -1,8 +1,11 @@
 """Writes nodes.md and api.md from the code: make reference"""
 
+import ast
 import dataclasses
+import html
 import inspect
 import re
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -32,18 +35,62 @@ FAMILIES = {
     "analytics": "Lines and zones",
     "drawing": "Drawing",
 }
+# The heading of each module in aclflow/nodes/nn/ that has layers.
+LAYER_FAMILIES = {
+    "_weighted": "Convolutions and matrix products",
+    "_activations": "Activations",
+    "_elementwise": "Element-wise operations",
+    "_normalization": "Normalisation and quantisation",
+    "_fixed_point": "Normalisation and quantisation",
+    "_pooling": "Pooling and reductions",
+    "_sums": "Pooling and reductions",
+    "_shapes": "Shapes and indexing",
+    "_indexing": "Shapes and indexing",
+    "_spatial": "Padding and resampling",
+    "_sampling": "Padding and resampling",
+    "_recurrent": "Recurrent layers",
+    "_spectral": "Fourier transforms",
+    "_regions": "Boxes and selection",
+    "_selecting": "Boxes and selection",
+}
 INTRODUCTION = """\
 # Node reference
 
-Generated from the code by `make reference`. Everything here is in `aclflow.nodes`. A node in a table runs on each of
-its devices with `strict=True`, and takes `device=` to pin it to one. The others run on the host. Accuracy is stated
-against OpenCV 5.1. The rest of the interface is in the [API reference](api.md)."""
+This page lists the functions in `aclflow.nodes`, which the manual imports as `n`, followed by the neural network
+[layers](#layers), the built-in [pipelines](#pipelines) and the pixel [formats](#formats). The [API reference](api.md)
+covers the rest of aclflow, and [Concepts](concepts.md) defines terms such as stream, skipped and discontinuity.
+`make reference` generates this page from the docstrings.
+
+A node takes streams and returns streams. Where a description says that a node returns an image or a number, it returns
+a stream with one such value for each frame. These conventions apply throughout:
+
+- `s` is the input stream.
+- A node that is marked "device" runs on `cpu`, `cl` and `gles`, even with `strict=True`. It also accepts `device=`,
+  which pins it to one device and is left out of the signatures. The other nodes run on the host.
+- Accuracy is stated in comparison with OpenCV 5.1, unless another library is named.
+- Most numeric arguments may be a [`Param`](concepts.md#params), unless they determine a shape.
+- `border` and `value` say what is read [beyond the edges of an image](concepts.md#images).
+- `capacity` is the maximum number of [records](concepts.md#records), such as boxes or corners, in a frame.
+- A source's `live`, `max_age` and `pace` are its [flow control](concepts.md#flow-control). `live=True` drops frames
+  when the graph is too slow, `max_age` drops frames that have waited for that many seconds, and `pace=True` reads at
+  playback speed."""
 API_INTRODUCTION = """\
 # API reference
 
-Generated from the code by `make reference`. With the [nodes](nodes.md), this is all that is public, and so
-all that is [kept compatible](guarantees.md#compatibility). [Concepts](concepts.md) explains how it fits together.
-`aclflow.__version__` is the installed release, as text."""
+This page describes aclflow's classes, functions and commands. Together with the [node reference](nodes.md), it covers
+the whole public interface, which is the part that [stays compatible](guarantees.md#compatibility) between releases.
+[Concepts](concepts.md) explains how the pieces fit together. `make reference` generates this page from the docstrings.
+
+Names are in the `aclflow` package unless a section says otherwise. `aclflow.__version__` is the installed version, as a
+string."""
+RECORDS = {
+    "KEYPOINT": "a point that was detected or tracked in an image. `x` and `y` are in pixels. The corner detectors set "
+    "`strength`, and `optical_flow` sets `tracking_status` and `error`",
+    "COORDINATES": "the position of a pixel",
+    "DETECTION": "a box around an object. `x` and `y` are its top-left corner, `idx_class` is its class number, and "
+    "`track_id` is -1 if it does not belong to a track",
+    "SIZE": "a width and a height",
+}
 TOPICS = {
     "Building a graph": ["Graph", "Stream", "Param", "Item", "empty"],
     "Models": ["Model", "Masks"],
@@ -70,51 +117,51 @@ MADE_BY_USERS = {
 # The compiler's own classes in aclflow.nodes.build. Only the members that are listed here are public.
 PARTLY_PUBLIC = {
     "Tensor": (
-        "A symbolic image, array or number, which a definition receives and returns.",
-        {"spec": "Its `Spec`.", "channels": "The list of its `Channel`s, in the order of memory."},
+        "A symbolic image, array or number. An operator's `define` function receives and returns tensors.",
+        {"spec": "The tensor's `Spec`.", "channels": "The list of its `Channel`s, in memory order."},
     ),
     "Channel": (
-        "One channel of a `Tensor`. Reading it gives an `Expr`.",
+        "One channel of a `Tensor`. Reading a value from it returns an `Expr`.",
         {
-            "here": "The value at the position being computed. The result must have this tensor's size.",
-            "near": "The value at a fixed offset from that position. `border` comes from `BorderOptions`, "
-            "and by default reflects.",
-            "at": "The value at any position, which must be inside the tensor.",
+            "here": "The value at the position being computed. The result must be the same size as this tensor.",
+            "near": "Returns the value at a fixed offset from the position being computed. Get `border` from "
+            "`BorderOptions`. The default border is reflected.",
+            "at": "Returns the value at any position, which must be inside the tensor.",
         },
     ),
     "Expr": (
-        "A symbolic number at each position. It has Python's arithmetic, bitwise and ordering operators, and `abs`. "
-        "Integers of up to 32 bits are computed in 32 bits, and wrap round. Use `equal` in place of `==`, and "
-        "`where` in place of `if`.",
+        "A symbolic number that is computed at each position. It supports Python's arithmetic, bitwise and ordering "
+        "operators, and `abs`. Integers of up to 32 bits are computed in 32 bits, and wrap around. Use `equal` instead "
+        "of `==`, and `where` instead of `if`.",
         {},
     ),
     "Spec": (
         "The description of a tensor, without its contents.",
         {
-            "shape": "Its shape, as in NumPy.",
-            "dtype": "Its NumPy type.",
-            "format": "Its [pixel format](nodes.md#formats), or None if it is not a picture.",
+            "shape": "The shape, as in NumPy.",
+            "dtype": "The NumPy element type.",
+            "format": "The [pixel format](nodes.md#formats), or None if the tensor is not an image.",
             "height": "The number of rows.",
             "width": "The number of columns.",
-            "channels": "The number of channels of an image.",
-            "resized": "Returns the same description at another size.",
-            "typed": "Returns the same description with another type.",
+            "channels": "The number of channels in an image.",
+            "resized": "Returns the same description with another size.",
+            "typed": "Returns the same description with another element type.",
         },
     ),
     "State": (
-        "A tensor that each frame of a source leaves for the next one.",
+        "A tensor that each frame of a source passes on to the next frame.",
         {
-            "before": "The tensor that the last frame left, or `initial` on a first frame and at a discontinuity.",
-            "after": "Set it to the tensor that the next frame is to find, which has the `Spec` of `initial`.",
+            "before": "The tensor from the previous frame. It is `initial` on the first frame and at a discontinuity.",
+            "after": "Set this to the tensor for the next frame, which must have the same `Spec` as `initial`.",
         },
     ),
     "Counter": (
-        "One int32 for each source, which starts at 0 and must never fall. Unlike a `State`, it goes on across "
-        "discontinuities, on another device, and when a source is added again under the same name. A frame that "
-        "takes it past `limit` fails with the message `problem`.",
+        "An int32 count for each source, which starts at 0 and must never decrease. Unlike a `State`, it survives a "
+        "discontinuity, a move to another device, and the source being added again under the same name. A frame that "
+        "takes the count above `limit` fails with the error message `problem`.",
         {
-            "before": "The count that the last frame left, as a tensor of shape `(1,)`.",
-            "after": "Set it to the new count.",
+            "before": "The count from the previous frame, as a tensor of shape `(1,)`.",
+            "after": "Set this to the new count.",
         },
     ),
 }
@@ -139,23 +186,50 @@ def call(name, thing, hidden="device"):
     return name + re.sub(r"<class 'numpy\.(\w+)'>", r"'\1'", text)
 
 
-def parts(thing):
-    """A docstring's description, and its last paragraph on accuracy."""
-    text, _, accuracy = description(thing).partition("\n\nAccuracy: ")
-    return text, accuracy[:1].upper() + accuracy[1:]
+def code(text):
+    """A signature as a block, wrapped between arguments. It is HTML, because the tests run every fenced block."""
+    unbroken = re.sub(r"(?<=.)\([^()]*\)(?=.)", lambda default: default[0].replace(" ", "\0"), text)
+    lines = textwrap.fill(unbroken, 90, subsequent_indent="    ", break_on_hyphens=False).replace("\0", " ")
+    return f"<pre><code>{html.escape(lines, quote=False)}</code></pre>"
+
+
+def summary(thing):
+    """The first sentence of a docstring."""
+    return re.match(r".*?\.(?=\s|$)", description(thing), re.DOTALL)[0]
+
+
+def prose(text):
+    """A docstring with its paragraph on accuracy marked, for readers who skim."""
+    return text.replace("\n\nAccuracy: ", "\n\n**Accuracy:** ")
 
 
 def entry(name, thing):
-    return f"### {name}\n\n`{call(name, thing)}`\n\n{parts(thing)[0]}"
+    return f"### {name}\n\n{code(call(name, thing))}\n\n{prose(description(thing))}"
 
 
-def layer_rows():
-    """Layers that share a signature and a description share a row."""
-    rows = {}
-    for name, thing in sorted(public(nodes.nn).items()):
-        rows.setdefault((call("", thing), parts(thing)[0]), []).append(name)
-    for (arguments, text), (*others, last) in rows.items():
-        yield f"{''.join(f'`{name}`, ' for name in others)}`{last}{arguments}`", text
+def layer_sections():
+    """Layers that share a signature and a description share an entry."""
+    families = {heading: {} for heading in LAYER_FAMILIES.values()}
+    # Some layers are made by a function in another module, so their `__module__` is not where they are listed.
+    stub = Path(nodes.nn.__file__).with_suffix(".pyi").read_text(encoding="utf-8")
+    for statement in ast.parse(stub).body:
+        for alias in statement.names if isinstance(statement, ast.ImportFrom) else ():
+            thing = getattr(nodes.nn, alias.name)
+            entries = families[LAYER_FAMILIES[statement.module]]
+            entries.setdefault((call("", thing), description(thing)), []).append(f"nn.{alias.name}")
+    yield f"## Layers\n\n{prose(inspect.getdoc(nodes.nn))}"
+    for heading, entries in families.items():
+        yield f"### {heading}"
+        for (arguments, text), names in sorted(entries.items(), key=lambda each: each[1]):
+            yield from (f"#### {', '.join(names)}", code(names[0] + arguments), prose(text))
+
+
+def runs_on(thing):
+    if inspect.isclass(thing):
+        return ""
+    if thing is nodes.count:
+        return "same as its input"
+    return "device" if "device" in inspect.signature(thing).parameters else "host"
 
 
 def node_sections():
@@ -163,21 +237,23 @@ def node_sections():
     for heading in FAMILIES.values():
         members = {name: thing for name, thing in sorted(public(nodes).items()) if family(thing) == heading}
         rows = [
-            (f"[`{name}`](#{name})", "cpu, cl, gles", parts(thing)[1])
+            (f"[`{name}`](#{name.lower()})", runs_on(thing), summary(thing))
             for name, thing in members.items()
-            if "device" in inspect.signature(thing).parameters
         ]
         yield f"## {heading}"
-        yield table(["Node", "Devices", "Accuracy"], rows)
+        yield table(["Node", "Runs on", "Summary"], rows)
         yield from (entry(name, thing) for name, thing in members.items())
-    yield f"## Layers\n\n{inspect.getdoc(nodes.nn)}"
-    yield table(["Layer", "Gives"], layer_rows())
-    yield "## Pipelines\n\nThese are in `aclflow.pipelines`, and are what `aclflow run` knows by name."
+    yield from layer_sections()
+    yield (
+        "## Pipelines\n\nA pipeline is a function that takes a stream of frames and returns a dict of named streams. "
+        "Its `video` stream is the image to display or save. These pipelines are in `aclflow.pipelines`, and you can "
+        "also run them by name with [`aclflow run`](command.md)."
+    )
     yield from (entry(name, getattr(pipelines, name)) for name in pipelines.__all__)
     shapes = {}
     for name, format in PUBLIC_FORMATS.items():
         shapes.setdefault(format.shape(1080, 1920), []).append(f"`{name}`")
-    yield "## Formats"
+    yield "## Formats\n\nThese are the pixel formats that `format=` accepts. [`convert`](#convert) describes them."
     yield table(
         ["Format", "Shape at 1920x1080"],
         [(", ".join(names), f"`{shape}`") for shape, names in shapes.items()],
@@ -217,12 +293,13 @@ def listing(types):
     return f"Fields: {', '.join(f'`{name}: {kind}`' for name, kind in types.items())}." if types else ""
 
 
-def members(kind):
+def members(owner, kind):
     for name, member in vars(kind).items():
         if name[0] != "_" and (isinstance(member, property) or inspect.isfunction(member)):
-            head = f"`{name}`" if isinstance(member, property) else f"`{call(name, member, 'self')}`"
-            head += " (abstract)" * (name in getattr(kind, "__abstractmethods__", ()))
-            yield f"- {head}: {' '.join(description(member).split())}"
+            is_abstract = name in getattr(kind, "__abstractmethods__", ())
+            yield f"#### {owner}.{name}"
+            yield "" if isinstance(member, property) else code(call(name, member, "self"))
+            yield "*Abstract.* " * is_abstract + description(member)
 
 
 def records_within(thing):
@@ -238,16 +315,17 @@ def records_within(thing):
 def api_entry(name, thing):
     yield f"### {name}"
     if isinstance(thing, np.dtype):
-        yield f"A NumPy type. {listing({field: thing[field] for field in thing.names})}"
+        yield f"The NumPy record type of {RECORDS[name]}."
+        yield listing({field: thing[field] for field in thing.names})
     elif thing is backend.Step:
-        yield "What is left of one or more nodes after fusion. Pass it to `render` or `render_numpy`."
+        yield "A unit of work for a device, made by fusing nodes. Pass it to `render` or `render_numpy`."
     else:
         if inspect.isfunction(thing) or name in MADE_BY_USERS:
-            yield f"`{call(name, thing, None).replace('<factory>', '{}')}`"
+            yield code(call(name, thing, None).replace("<factory>", "{}"))
         yield description(thing)
         if inspect.isclass(thing):
             yield "" if name in MADE_BY_USERS else listing(fields(thing))
-            yield "\n".join(members(thing))
+            yield from members(name, thing)
 
 
 def member_head(kind, name):
@@ -260,20 +338,22 @@ def build_entry(name):
     thing = getattr(build, name)
     if name in PARTLY_PUBLIC:
         text, known = PARTLY_PUBLIC[name]
-        yield from (f"### {name}", f"`{call(name, thing)}`" * (name in MADE_BY_USERS), text)
+        yield from (f"### {name}", code(call(name, thing)) if name in MADE_BY_USERS else "", text)
         yield "\n".join(f"- `{member_head(thing, member)}`: {meaning}" for member, meaning in known.items())
     elif inspect.ismodule(thing):
         yield from (f"### {name}", description(thing))
-        functions = {f"{name}.{each}": getattr(thing, each) for each in thing.__all__}
-        yield "\n".join(
-            f"- `{call(path, each)}`: {line(description(each))}" for path, each in functions.items()
-        )
+        for each in thing.__all__:
+            path, function = f"{name}.{each}", getattr(thing, each)
+            yield from (f"#### {path}", code(call(path, function)), description(function))
     else:
         yield from api_entry(name, thing)
 
 
 def build_sections():
-    yield "## Writing operators\n\nThese are in `aclflow.nodes.build`. See [Extending aclflow](extending.md)."
+    yield (
+        "## Writing operators\n\nThese names are in `aclflow.nodes.build`, and are for writing your own device nodes. "
+        "[Extend aclflow](extending.md#write-an-operator) shows how to use them."
+    )
     sets = [name for name in build.__all__ if isinstance(getattr(build, name), tuple)]
     rows = [(f"`{name}`", f"NumPy types: {', '.join(map(str, getattr(build, name)))}") for name in sets]
     rows += [(f"`{name}`", f"The {axis} being computed, as an `Expr`") for name, axis in POSITIONS.items()]
@@ -309,13 +389,13 @@ def api_sections():
             yield from api_entry(name, thing := getattr(aclflow, name))
             for inner in records_within(thing) if heading == "Statistics and plans" else ():
                 yield from api_entry(*inner)
-    yield "## Clusters\n\nThese are in `aclflow.cluster`. See [Many machines](cluster.md)."
+    yield "## Clusters\n\nSee [Share cameras among several machines](cluster.md)."
     yield from api_entry("cluster.run", cluster.run)
     yield from build_sections()
-    yield "## Backends\n\nThese are in `aclflow.backend`. See [Writing a backend](backends.md)."
+    yield "## Backends\n\nThese names are in `aclflow.backend`. See [Write a backend](backends.md)."
     for name in backend.__all__:
         yield from api_entry(name, getattr(backend, name))
-    yield "## Commands\n\nSee [The command line](command.md)."
+    yield "## Commands\n\nSee [Run pipelines from the command line](command.md)."
     for name, command in typer.main.get_command(app).commands.items():
         yield from command_entry(name, command)
 

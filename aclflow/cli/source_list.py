@@ -20,7 +20,7 @@ from ..io.text import STDIN_PATH, read_text
 
 SourceListOption = Annotated[
     list[Path] | None,
-    typer.Option("--sources", metavar="FILE", help="Read more sources from a list, one on each line."),
+    typer.Option("--sources", metavar="FILE", help="Read more sources from a text file, one per line."),
 ]
 
 # Copying from a web page or from Windows' file properties brings these along unseen.
