@@ -5,8 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
-from numbers import Real
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from .paths import resolved
 from .pipeline import (
     SHAPES,
     as_declared,
+    can_hold,
     declare,
     holds_fractions,
     is_switch,
@@ -69,7 +69,6 @@ class Arguments:
 
     def _add_param(self, parameter: inspect.Parameter, common: Setting | None) -> None:
         name, default = parameter.name, parameter.default
-        takes_text = bool(re.search(r"\bstr\b(?!,)", str(parameter.annotation)))
         if isinstance(default, Param):
             default.name = name
             self.params[name], self.defaults[name] = declare(default, parameter), as_plain(default.value)
@@ -80,10 +79,10 @@ class Arguments:
                 default = {}
             elif default is None and re.search(r"\bPolygons\b", str(parameter.annotation)):
                 default = []
-        if isinstance(default, Real | list | tuple | Mapping) or (takes_text and isinstance(default, str)):
+        if can_hold(parameter, default):
             self.defaults[name] = default
         for value in ([common.value] if common else []) + ([default] if name in self.defaults else []):
-            if isinstance(value, str) and not takes_text:  # `check` reports it.
+            if isinstance(value, str) and not can_hold(parameter, value):  # `check` reports it.
                 continue
             try:
                 param = declare(Param(as_declared(parameter, value), name=name), parameter)

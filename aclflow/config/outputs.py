@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import nodes as n
 from ..graph.errors import GraphError
+from ..graph.protocols import Sink
 from ..graph.stream import Node, Stream
 from ..io.files import cannot_write
 from .paths import fixed_folder
@@ -98,13 +99,10 @@ def _paths(tables: Mapping[str, Any]) -> Iterator[tuple[Key, Path]]:
                 yield (section, field), Path(text)
 
 
-class _Discard:
+class _Discard(Sink):
     """A sink that keeps nothing."""
 
-    def write(self, frame: object, *values: object) -> None:
-        pass
-
-    def close(self) -> None:
+    def write(self, frame: object, /, *values: object) -> None:
         pass
 
 

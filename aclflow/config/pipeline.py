@@ -65,6 +65,13 @@ def takes_param(parameter: inspect.Parameter) -> bool:
     return isinstance(parameter.default, Param) or bool(re.search(r"\bParam\b", str(parameter.annotation)))
 
 
+def can_hold(parameter: inspect.Parameter, value: object) -> bool:
+    """Returns whether a parameter's `Param` may start with this value. Text needs an annotation of `str`."""
+    if isinstance(value, str):
+        return bool(re.search(r"\bstr\b(?!,)", str(parameter.annotation)))
+    return isinstance(value, Real | list | tuple | Mapping | np.ndarray)
+
+
 def is_switch(parameter: inspect.Parameter) -> bool:
     if parameter.annotation is parameter.empty:
         return isinstance(parameter.default, bool)
@@ -113,7 +120,7 @@ def as_declared(parameter: inspect.Parameter, value: Any) -> Any:
 
 
 def with_params(pipeline: Callable[..., Any], arguments: Mapping[str, object]) -> dict[str, object]:
-    """Returns the arguments with named `Param`s in place of numbers, so that the live page has controls for them.
+    """Returns the arguments with named `Param`s in place of values, so that the live page has controls for them.
 
     Only a parameter whose annotation or default mentions `Param` is known to take one. `lines` and `zones` that are
     annotated as mappings start empty if they have no value, so that there is something to draw into.
@@ -130,7 +137,7 @@ def with_params(pipeline: Callable[..., Any], arguments: Mapping[str, object]) -
             if name in arguments:
                 default.value = value
             tunable[name] = default
-        elif takes_param(parameter) and isinstance(value, Real | list | tuple | Mapping):
+        elif takes_param(parameter) and can_hold(parameter, value):
             tunable[name] = declare(Param(value, name=name), parameter)
     return {**arguments, **tunable}
 

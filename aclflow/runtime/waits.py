@@ -31,6 +31,7 @@ class Waits:
         self._now, self._stages, self._admitted_at = now, stages, admitted_at
         self._oldest = {frame.origin: frame for frame in reversed(unfinished)}
         self._compiled_at = max((task.compiled_at for task in stages), default=0.0)
+        self._is_compiling = any(each.compiling for each in stages.values())
         self._slowest = max(stages, key=self._blame, default=None)
         if (
             self._slowest
@@ -49,9 +50,9 @@ class Waits:
 
     def of(self, source: SourceState) -> Wait:
         frame = self._oldest.get(source)
-        held = max(
-            0.0, self._now - (min(frame.started, frame.wanted_at) if frame else self._outside_since(source))
-        )
+        since = min(frame.started, frame.wanted_at) if frame else self._outside_since(source)
+        # A wait for the compiler that is over is not blamed on the stage that the frame has reached since.
+        held = max(0.0, self._now - (since if self._is_compiling else max(since, self._compiled_at)))
         began, finished = source.last_wait
         last = finished - began if began > self._compiled_at else 0.0
         holder = max(

@@ -53,6 +53,21 @@ def own(
     return {"seen": n.map(lambda *values: values[1:], frames, step, level, on, bare, gain, sizes)}
 
 
+def test_text_and_a_numpy_array_get_controls_if_their_annotations_say_so():
+    weights = np.ones(2)
+
+    def pipeline(frames, label: str | Param = "gate", gains: Param = weights, size: int | Param = "auto"):
+        assert size == "auto"
+        return {"seen": n.map(lambda *values: values[1:], frames, label, gains)}
+
+    executor = of_pipeline(pipeline)
+    assert {name: each.kind for name, each in controls(executor).items()} == {
+        "label": "text",
+        "gains": "array",
+    }
+    assert sent(executor, "label", "yard") == "yard"
+
+
 def test_the_annotation_or_the_value_decides_the_kind():
     found = controls(of_pipeline(own, gain=1))
     kinds = {"step": "integer", "level": "number", "on": "switch", "bare": "integer", "gain": "number"}

@@ -205,6 +205,19 @@ def test_compiling_is_not_a_call_and_stays_healthy(skip, monkeypatch):
     assert RED not in drawing and "compiling" in aclflow.bottleneck(stats).words
 
 
+def test_the_wait_for_the_compiler_is_not_blamed_on_the_next_stage(skip, monkeypatch):
+    compiler, gate, pixels = Gate(), Gate(), Planner.pixels
+    monkeypatch.setattr(Planner, "pixels", lambda self, specs: pixels(self, compiler(specs)))
+    with consumed(Graph(out=n.map(gate, n.add(camera(), 1))), gate) as run:
+        compiler.wait()
+        skip(1000)
+        compiler.open()
+        gate.wait()
+        stats = stats_when(run, lambda stats: not any(each.compiling for each in stats.stages.values()))
+    [source] = stats.sources.values()
+    assert 0 < source.held < 1000
+
+
 def test_a_device_call_that_hangs_is_running(skip, monkeypatch):
     held, wait_for = [], DeviceStage._wait_for
     monkeypatch.setattr(DeviceStage, "_wait_for", lambda self, submission: held.append((self, submission)))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from aclflow.observe.page.names import short_names
+from aclflow.observe.page.names import real_names, short_names
 
 
 @pytest.mark.parametrize(
@@ -24,3 +24,11 @@ from aclflow.observe.page.names import short_names
 )
 def test_the_part_that_differs_is_kept(wanted):
     assert short_names(list(wanted)) == wanted
+
+
+def test_a_camera_never_takes_the_displayed_name_of_one_that_has_just_gone():
+    first, second, third = (f"rtsp://u:{password}@nvr/live" for password in "abc")
+    before = real_names([first, second], {})
+    assert before == {"rtsp://u:***@nvr/live": first, "rtsp://u:***@nvr/live #2": second}
+    after = real_names([second, third], before)
+    assert after == {"rtsp://u:***@nvr/live #2": second, "rtsp://u:***@nvr/live #3": third}

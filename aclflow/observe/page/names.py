@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ...graph.errors import printable, redact
 
@@ -17,13 +17,18 @@ def shown(text: object) -> str:
     return printable(redact(str(text)))
 
 
-def real_names(names: Iterable[str]) -> dict[str, str]:
-    """Returns a mapping from displayed names to real ones. Names that differ only in a password get a number."""
+def real_names(names: Iterable[str], earlier: Mapping[str, str]) -> dict[str, str]:
+    """Returns a mapping from displayed names to real ones. Names that differ only in a password get a number.
+
+    A source keeps the displayed name that it has in the `earlier` mapping, since a viewer may have it open.
+    """
     real: dict[str, str] = {}
+    known = {name: label for label, name in earlier.items()}
     for name in names:
-        label, number = shown(name), 1
-        while label in real:
-            label = f"{shown(name)} #{(number := number + 1)}"
+        if (label := known.get(name)) is None:
+            label, number = shown(name), 1
+            while label in real or label in earlier:
+                label = f"{shown(name)} #{(number := number + 1)}"
         real[label] = name
     return real
 

@@ -6,7 +6,7 @@ import base64
 import secrets
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -22,6 +22,7 @@ from .observed import Activity, Change, Control, ObservedRun, SettingsFile
 
 _RECENT_SECONDS, _SAMPLE_SECONDS = 3.0, 0.25
 _MOST_ARRAY_VALUES, _MOST_EVENTS = 64, 60
+_MOST_IDLE = 100  # of the sources that are waiting, and again of those that have ended
 _SHAPE_KINDS = "line", "polygon", "polygons", "lines", "zones"
 
 
@@ -33,6 +34,8 @@ class _Sample:
     overview: dict[str, Any]
     activity: Activity
     short: Mapping[str, str]
+    stats: Stats
+    real: Mapping[str, str]
 
     def short_name(self, source: str) -> str:
         return self.short.get(source) or shown(source)
@@ -57,7 +60,7 @@ class PageModel:
 
     def _labelled_stats(self) -> tuple[Stats, dict[str, str]]:
         stats = self._run.stats()
-        self._real = real = real_names(stats.sources)
+        self._real = real = real_names(stats.sources, self._real)
         return replace(stats, sources={label: stats.sources[name] for label, name in real.items()}), real
 
     def _source(self, label: str | None) -> str | None:
@@ -74,19 +77,20 @@ class PageModel:
         A run's only camera is always open. A camera that the run does not have has no params, so that nothing
         meant for it can be set for the others.
         """
-        sample, real = self._latest_sample(), self._real
+        sample = self._latest_sample()
+        real = sample.real
         if label is None and len(real) == 1:
             [label] = real
         source = None if label is None else real.get(label)
-        is_missing, activity, file = (
-            label is not None and source is None,
-            sample.activity,
-            self._run.settings_file,
-        )
+        is_missing = label is not None and source is None
+        activity, file = sample.activity, self._run.settings_file
         unsaved = file.unsaved() if file else ()
         events = [each for each in activity.events if label is None or each.source == source][:_MOST_EVENTS]
+        listed, unlisted = _listed(sample.stats.sources, label)
         return sample.overview | {
             "camera": label,
+            "sources": self._describe_sources(listed, sample),
+            "unlisted": unlisted,
             "params": [] if is_missing else self._params(source, unsaved, sample),
             "counts": None if source is None else activity.counts.get(source),
             "events": [
@@ -128,12 +132,14 @@ class PageModel:
                 while recent and now - recent[0][0] > _RECENT_SECONDS:
                     recent.popleft()
                 (stats, real), activity = self._labelled_stats(), self._run.activity()
-                short = {real[label]: text for label, text in short_names(list(real)).items()}
+                if self._sample and self._sample.real == real:
+                    short = self._sample.short
+                else:
+                    short = {real[label]: text for label, text in short_names(list(real)).items()}
                 overview = self._describe_run(stats, recent[0][1] if recent else None) | {
-                    "sources": self._describe_sources(stats, real, short),
                     "disks": [each._asdict() | {"name": shown(each.name)} for each in activity.disks],
                 }
-                self._sample = _Sample(now, overview, activity, short)
+                self._sample = _Sample(now, overview, activity, short, stats, real)
                 recent.append((now, stats))
             return self._sample
 
@@ -165,9 +171,8 @@ class PageModel:
             "drawing": plan.svg(stats, since=since, across=True),
         }
 
-    def _describe_sources(
-        self, stats: Stats, real: Mapping[str, str], short: Mapping[str, str]
-    ) -> list[dict[str, Any]]:
+    def _describe_sources(self, labels: Sequence[str], sample: _Sample) -> list[dict[str, Any]]:
+        stats, real, short = sample.stats, sample.real, sample.short
         # Cameras are expected to differ in their lines and zones, so those are not pointed out.
         own = [
             (each.name, set(each.differing))
@@ -175,10 +180,10 @@ class PageModel:
             if each.kind not in _SHAPE_KINDS
         ]
         return [
-            _describe_source(source, stats)
+            _describe_source(stats.sources[label], stats)
             | {"name": label, "short_name": short[real[label]]}
             | {"own_params": [name for name, sources in own if real[label] in sources]}
-            for label, source in stats.sources.items()
+            for label in labels
         ]
 
     def controls(self, label: str | None) -> list[dict[str, Any]]:
@@ -211,6 +216,17 @@ class PageModel:
             each._asdict() | {"source": labels[name], "jpeg": base64.b64encode(each.jpeg).decode()}
             for name, each in found.items()
         ]
+
+
+def _listed(sources: Mapping[str, SourceStats], opened: str | None) -> tuple[list[str], Counter[str]]:
+    """Returns the sources that get a tile, and how many of each state do not, since a run may have a million files."""
+    waiting, ended = (
+        [label for label, each in sources.items() if each.state == state] for state in ("waiting", "ended")
+    )
+    ended.sort(key=lambda label: sources[label].since)
+    left_out = {*waiting[_MOST_IDLE:], *ended[:-_MOST_IDLE]} - {opened}
+    listed = [label for label in sources if label not in left_out]
+    return listed, Counter(each.state for label, each in sources.items() if label in left_out)
 
 
 def _describe_condition(condition: Condition) -> dict[str, str]:

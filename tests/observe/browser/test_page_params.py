@@ -96,6 +96,7 @@ def test_sliders_keep_to_whole_numbers_and_to_the_valid_range(visitor):
         assert repr(values("step")) == "[3, 3, 3]"
         visitor.find(".slider[aria-label=score]").send_keys(Keys.END)
         visitor.until(lambda: values("score")[0] == 1)
+        assert visitor.each(".slider[aria-label=step]", "it.min") == ["1"]  # A step of 0 would end the run.
         visitor.type("[name=step]", "2.5", Keys.ENTER)
         visitor.sees(".control .problem", "Not applied")
         frames = run.stats().frames

@@ -14,6 +14,7 @@ from aclflow import nodes as n
 from aclflow.config.applying import RunningSite
 from aclflow.config.loading import SiteFile
 from aclflow.config.site import Site
+from tests.support.browser import ask
 from tests.support.footage import add_video
 from tests.support.visitor import DESKTOP, PHONE, Camera, watched
 
@@ -181,3 +182,26 @@ def test_a_polygon_in_pixels_is_edited_in_pixels(visitor):
         visitor.stroke((0.5, 0.4))
         visitor.stroke((0.5, 0.75), (0.3, 0.8), (0.25, 1))
         visitor.until(lambda: near(value_of(run, "region"), [[(8, 9), (56, 9), (16, 36)]], 0.3))
+
+
+def test_undo_leaves_alone_what_another_viewer_has_drawn_since(visitor, tmp_path):
+    with running(tmp_path, SITE) as (run, _):
+        visitor.open(f"{run.preview_url}#camera=yard")
+        visitor.click(".shape .reverse")
+        visitor.until(lambda: value_of(run, "lines", "yard") == {"path": [[0.5, 0.1], [0.5, 0]]})
+        visitor.find("#undo")
+        lines = value_of(run, "lines", "yard") | {"theirs": [[0, 0], [1, 1]]}
+        assert ask(run.preview_url, "/params?source=yard", {"lines": lines})[0] == 200
+        visitor.until(lambda: visitor.each(".shape input", "it.value") == ["path", "theirs"])
+        assert visitor.text("#undo") == ""
+
+
+def test_no_event_is_going_on_once_the_run_has_ended(visitor):
+    def build(frames):
+        return Graph(video=frames, events=n.events(n.map(lambda _: True, frames), quiet=3600))
+
+    with watched(build, {"gate": Camera()}) as run:
+        visitor.open(run.preview_url)
+        visitor.sees(".event", "going on")
+    visitor.sees("#link", "no answer")
+    assert "gate" in visitor.text(".event") and "going on" not in visitor.text(".event")

@@ -1,6 +1,7 @@
 """What the live page says about a run, in a browser."""
 
 import threading
+from dataclasses import replace
 from urllib.parse import quote, unquote, urlsplit
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from aclflow import Graph, Param, Preview
 from aclflow import nodes as n
 from aclflow.observe import plan_svg
-from aclflow.observe.page import health
+from aclflow.observe.page import health, view
 from aclflow.runtime.local import LocalExecutor
 from aclflow.system.workers import Workers
 from tests.support.browser import ask
@@ -183,3 +184,25 @@ def test_a_token_can_be_typed_or_pasted_into_the_address(visitor):
             visitor.open(f"{run.preview_url}?token={written}")
             visitor.until(lambda: list(visitor.tiles()) == ["gate"])
             assert visitor.browser.current_url == run.preview_url
+
+
+def test_only_some_of_many_waiting_files_get_tiles_but_each_is_counted_and_can_be_opened(
+    visitor, monkeypatch
+):
+    def with_files(self):
+        found = stats(self)
+        gate = found.sources["gate"]
+        waiting = {f"next {k}": replace(gate, state="waiting", live=False) for k in range(5)}
+        ended = {f"done {k}": replace(gate, state="ended", live=False, since=-k) for k in range(4)}
+        return replace(found, sources={"gate": replace(gate, state="failed")} | waiting | ended)
+
+    stats = LocalExecutor.stats
+    monkeypatch.setattr(view, "_MOST_IDLE", 2)
+    with watched(shown, {"gate": Camera()}) as run:
+        wait_until(lambda: run.stats().frames)
+        monkeypatch.setattr(LocalExecutor, "stats", with_files)
+        visitor.open(run.preview_url)
+        visitor.sees("#tally", "1 failed, 5 waiting, 4 ended (5 shown)")
+        assert list(visitor.tiles()) == ["gate", "next 0", "next 1", "done 0", "done 1"]
+        visitor.open(f"{run.preview_url}#camera=next+4")
+        visitor.until(lambda: visitor.states() == {"next 4": "waiting"})

@@ -10,7 +10,7 @@ const UNKNOWN = { state: "unknown", level: "idle", words: "" };
 const DOWN = ["connecting", "reconnecting", "failed"];
 const grid = $("#cameras");
 const filter = $("#filter");
-let latest = { sources: [], camera: null, isKnown: true };
+let latest = { sources: [], unlisted: {}, camera: null, isKnown: true };
 
 function figuresOf(source) {
   const figures = [`${rate(source.rate)} frames/s`, `${number(source.dropped)} dropped`];
@@ -84,10 +84,14 @@ const showTiles = list(grid, $("#camera"), {
 function tallyOf(sources) {
   const states = new Map();
   for (const { condition } of sources) states.set(condition.state, (states.get(condition.state) ?? 0) + 1);
-  return [...states].map(([state, count]) => `${number(count)} ${state}`).join(", ") || "none yet";
+  const unlisted = Object.entries(latest.unlisted);
+  for (const [state, count] of unlisted) states.set(state, (states.get(state) ?? 0) + count);
+  const tally = [...states].map(([state, count]) => `${number(count)} ${state}`).join(", ") || "none yet";
+  return unlisted.length ? `${tally} (${number(sources.length)} shown)` : tally;
 }
 
-// Updates whichever of `sources`, `camera` (the open one, or null) and `isKnown` (whether the run answers) are given.
+// Updates whichever are given of `sources`, `unlisted` (the number of other sources in each state), `camera` (the open
+// one, or null) and `isKnown` (whether the run answers).
 export function showCameras(changes) {
   const { sources, camera, isKnown } = Object.assign(latest, changes);
   const rank = (source) => LEVELS.indexOf(source.condition.level);

@@ -12,7 +12,9 @@ function fit(slider, { value, low, high, kind, step }) {
   const power = 10 ** Math.floor(Math.log10(past));
   const reach = Number((Math.ceil(past / power) * power).toPrecision(1));
   const isFar = (limit) => limit === null || Math.abs(limit) > Math.max(1000, 100 * reach);
-  const min = isFar(low) ? Math.min(value < 0 ? -reach : 0, value) : low;
+  // An integer that only the user's function reads is often a step or a divisor, and 0 would then end the run.
+  const least = value < 0 ? -reach : kind === "integer" && low === null ? 1 : 0;
+  const min = isFar(low) ? Math.min(least, value) : low;
   const max = isFar(high) ? Math.max(reach, min + reach) : high;
   const fine = Number((10 ** Math.floor(Math.log10((max - min) / 100 || 1))).toPrecision(1));
   const chosen = step ?? (kind === "integer" ? 1 : fine);

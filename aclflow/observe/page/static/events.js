@@ -9,6 +9,7 @@ const video = $("video", dialog);
 const still = $("img", dialog);
 const problem = $(".problem", dialog);
 const events = new Map();
+let listed = [];
 
 const addressOf = (event, part) => `events/${encodeURIComponent(event.id)}/${part}`;
 const lengthOf = ({ start, end }) => (end === null ? "going on" : end - start < 1 ? "" : duration(end - start));
@@ -90,5 +91,10 @@ const showList = list($("#event-list"), $("#event"), {
 export function showEvents(latest) {
   $("#events").hidden = latest === null;
   write($("#event-tally"), latest?.length ? "latest first" : "none yet in this run");
-  showList(latest ?? []);
+  showList((listed = latest ?? []));
+}
+
+// Stops saying that any event is going on, since that is not known while the run does not answer.
+export function doubtEvents() {
+  showList(listed.map((event) => ({ ...event, end: event.end ?? event.start })));
 }

@@ -71,7 +71,7 @@ export function showFigures(state) {
   showLatency(state.latency, state.elapsed);
   showStages(state.stages);
   showDevices(state.devices);
-  showDisks(state.disks);
+  showDisks(state.disks.map((disk) => (disk.name === "." ? { ...disk, name: "the working folder" } : disk)));
 }
 
 // Takes away every figure, since none is known while the run does not answer.

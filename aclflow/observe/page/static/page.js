@@ -4,7 +4,7 @@ import { addressOf, openCamera } from "./address.js";
 import { forgetCameras, showCameras } from "./cameras.js";
 import { $, clock, repeat, showState, write } from "./common.js";
 import { showControls } from "./controls.js";
-import { showEvents } from "./events.js";
+import { doubtEvents, showEvents } from "./events.js";
 import { clearFigures, showFigures } from "./figures.js";
 import { ask, freshness } from "./requests.js";
 import { showSaving } from "./saving.js";
@@ -30,6 +30,7 @@ function showSilence() {
   showCondition({ state: "no answer", level: "bad", words });
   showCameras({ isKnown: false });
   clearFigures();
+  doubtEvents();
 }
 
 function forgetSettings() {
@@ -59,7 +60,7 @@ async function refresh() {
   noticeRestart(state);
   showCondition(state.condition);
   showFigures(state);
-  showCameras({ sources: state.sources, camera: state.camera, isKnown: true });
+  showCameras({ sources: state.sources, unlisted: state.unlisted, camera: state.camera, isKnown: true });
   showEvents(state.events);
   if (!isFresh()) return; // It would undo a change that is on its way.
   const open = state.sources.find((each) => each.name === state.camera);

@@ -30,6 +30,7 @@ let history = []; // for Undo, what each param was before an edit
 
 const idOf = (param, key) => JSON.stringify([param.name, key]);
 const paramNamed = (name) => params.find((param) => param.name === name);
+const isSame = (a, b) => JSON.stringify(a) === JSON.stringify(b);
 const report = (problem) => write($("#shapes > .problem"), problem && `Not applied: ${problem}`);
 
 // Returns a param's shapes as [key, points] pairs, whatever form its value has.
@@ -59,7 +60,13 @@ async function setValue(param, value) {
   return !problem;
 }
 
-const share = (name) => change({}, "share", { query: { source: camera }, body: { names: [name] } }).then(report);
+function share(name) {
+  const [source, param] = [camera, paramNamed(name)];
+  Object.assign(param, { value: param.shared, is_own: false });
+  render();
+  change({}, "share", { query: { source }, body: { names: [name] } }).then((problem) => source === camera && report(problem));
+}
+
 const scaleOf = (param) => (param.in_fractions ? [1, 1] : screenOf(camera).size);
 const toFractions = (param, points) => points.map((point) => point.map((each, axis) => each / scaleOf(param)[axis]));
 const fromFractions = (param, points) =>
@@ -195,6 +202,10 @@ function render() {
 // Shows the shapes among `allParams`, which are those of `name`, or the shared ones if that is null.
 export function showShapes(allParams, name, latestCounts) {
   if (name !== camera) forgetShapes();
+  // Undo sets a whole param, so it would also take back what another viewer, a reload or Discard has done since.
+  for (const { name, value } of allParams) {
+    if (!isSame(value, paramNamed(name)?.value)) history = history.filter((step) => step.name !== name);
+  }
   [camera, params, counts] = [name, allParams.filter((param) => param.kind in KINDS), latestCounts];
   render();
 }
