@@ -26,12 +26,9 @@ class RunningSite:
 
     def __init__(self, site: Site, run: Run) -> None:
         self.site, self.config, self._run = site, site.config, run
-        settings = self._settings = SiteSettings(site, run._executor)
-        # A camera that has failed or ended is still the site's, and has its values again when it is reopened.
-        run._executor.parameters.lasting = frozenset(site.config.cameras)
-        settings.filed = site.arguments.values_of(site.config)
-        settings.change(settings.filed, {})
-        run._executor.settings_file = settings
+        settings = run._executor.settings_file
+        assert isinstance(settings, SiteSettings)
+        self._settings = settings
         for name, source in site.sources.items():
             run.add_source(name, source)
 

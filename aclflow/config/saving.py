@@ -6,7 +6,7 @@ import copy
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -20,8 +20,10 @@ from .pipeline import SHAPES
 from .problems import ConfigError, Key, Problems, spelled
 from .rewriting import TextFile
 from .schema import Config
-from .site import Site
 from .syntax import parse_toml
+
+if TYPE_CHECKING:
+    from .site import Site
 
 Values: TypeAlias = Mapping[str | None, Mapping[str, Any]]
 """The values of params by name: under None those for all cameras, and under a camera's name its own."""
@@ -42,7 +44,7 @@ def tidy(value: Any) -> Any:
 
 
 class SiteSettings:
-    """The `SettingsFile` of a running site. Any thread may use it.
+    """The `SettingsFile` of a site's run. Making it gives the run the file's values. Any thread may use it.
 
     It remembers what the file said of each value when that was last applied or saved. So a value that differs from
     that in the run is unsaved, and one that differs in the file has been edited and awaits a reload.
@@ -53,8 +55,11 @@ class SiteSettings:
         # A param that only an unused result reads is not in the run.
         self._named = [(param.name, param) for param in executor.parameters.params if param.name]
         self.lock = threading.Lock()  # It is held while the file is read and applied, or written.
-        self.filed: Values = {}
+        self.filed: Values = site.arguments.values_of(site.config)
         self._cached: tuple[object, Values, Sequence[Change]] | None = None
+        # A camera that has failed or ended is still the site's, and has its values again when it is reopened.
+        executor.parameters.lasting = frozenset(site.config.cameras)
+        self.change(self.filed, {})
 
     @property
     def name(self) -> str:

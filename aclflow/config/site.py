@@ -20,6 +20,7 @@ from .loading import SiteFile
 from .outputs import Outputs
 from .pipeline import load
 from .problems import Problems
+from .saving import SiteSettings
 from .schema import Config
 from .watching import watched_graph
 
@@ -106,6 +107,12 @@ class Site:
         self, trace: Path | None = None, trace_if_exists: Literal["keep", "replace", "error"] = "keep"
     ) -> Run:
         """Makes the outputs' folders, and returns a run that has no cameras yet."""
+        run = self._new_run(trace, trace_if_exists)
+        # The page is served while the run is still starting, and must show and save the file's values even then.
+        run._executor.settings_file = SiteSettings(self, run._executor)
+        return run
+
+    def _new_run(self, trace: Path | None, trace_if_exists: Literal["keep", "replace", "error"]) -> Run:
         settings, page = self.config.run, self.page
         options = Options(settings.device, trace=trace, trace_if_exists=trace_if_exists)
         if settings.cluster is not None and trace:

@@ -46,6 +46,17 @@ def file(tmp_path):
     return tmp_path / "site.toml"
 
 
+def test_a_run_that_is_still_starting_has_its_file_and_keeps_a_change(file):
+    site = Site(SiteFile(file))
+    with site.run() as run:
+        executor = run._executor
+        assert executor.settings_file.unsaved() == ()
+        executor.adjust({"level": 9}, None, keeps_own=True)
+        RunningSite(site, run)
+        assert [each["level"][0] for each in state(executor)] == [9, 3, 9]
+        assert executor.settings_file.unsaved() == (("level", None),)
+
+
 def save_and_restart(folder, **run):
     text = f"zones.all = {TRIANGLE}  # the yard\n" + camera("a", "params.level = 3  # windy") + camera("b")
     with watching(folder, text, **run) as site:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import onnxruntime
 import pytest
 import trio
 
@@ -23,6 +24,7 @@ from aclflow.observe.stats import RecordingStats, SourceStats, StageStats, Stats
 from aclflow.plans.planner import Planner
 from aclflow.runtime import records
 from aclflow.runtime.stages.device import DeviceStage
+from tests.support.onnx_support import saved
 
 IMAGE = np.zeros((8, 8, 3), np.uint8)
 RED = 'stroke="#ef4444"'
@@ -216,6 +218,18 @@ def test_the_wait_for_the_compiler_is_not_blamed_on_the_next_stage(skip, monkeyp
         stats = stats_when(run, lambda stats: not any(each.compiling for each in stats.stages.values()))
     [source] = stats.sources.values()
     assert 0 < source.held < 1000
+
+
+def test_a_model_that_hangs_in_onnx_runtime_fails_the_check(skip, monkeypatch, tmp_path):
+    gate, call = Gate(), onnxruntime.InferenceSession.run
+    model = saved("same (uint8[8, 8, 3] x) => (uint8[8, 8, 3] y) { y = Identity(x) }", tmp_path)
+    graph = Graph(out=n.onnx(model, camera(), providers="CPUExecutionProvider")[0])
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda self, *args: call(gate(self), *args))
+    with consumed(graph, gate) as run:
+        gate.wait()
+        skip(31)
+        stats = stats_when(run, lambda stats: not stats.unresponsive)
+    assert (state_of(stats), health(stats)[0]) == ("stuck", 503) and "onnx" in run_condition(stats).words
 
 
 def test_a_device_call_that_hangs_is_running(skip, monkeypatch):
