@@ -122,6 +122,17 @@ def test_a_refusal_stays_with_its_camera_and_a_lost_run_is_put_in_words(visitor)
     visitor.until(lambda: visitor.text(".control .problem") == "Not applied: the run cannot be reached")
 
 
+def test_a_value_whose_answer_was_lost_is_not_called_unapplied(visitor):
+    lose = """const real = fetch;
+        fetch = (url, sent) => real(url, sent).then((it) => url.startsWith("params") ? Promise.reject() : it)"""
+    with visiting(visitor) as (_, values):
+        visitor.browser.execute_script(lose)
+        visitor.type("[name=level]", "7", Keys.ENTER)
+        settle(visitor, values)
+        visitor.until(lambda: visitor.each(".control .problem", "it.textContent") == [""] * 3)
+        assert values() == [7, 7, 7]
+
+
 def test_on_a_phone_the_picture_stays_in_view_beside_each_control(visitor):
     def is_on_top(selector):
         middle = "const box = it.getBoundingClientRect(); const at = [box.x + box.width / 2, box.y + box.height / 2]"

@@ -37,7 +37,8 @@ def test_names_stay_text_and_every_camera_is_shown(visitor):
         assert {MARKUP, "gate/1", "__proto__"} <= visitor.tiles().keys()
         assert visitor.browser.title.startswith("aclflow") and "hunter2" not in visitor.browser.page_source
         assert visitor.text(".control .name") == "<b>level</b>"
-        assert "threshold" in visitor.text("#stages") and "cpu" in visitor.text("#devices")
+        visitor.sees("#stages", "threshold")
+        visitor.sees("#devices", "cpu")
         visitor.until(
             lambda: visitor.each("#drawing", "it.naturalWidth > 0 && it.src.includes('threshold')")[0]
         )
@@ -74,9 +75,8 @@ def test_a_stage_that_hangs_is_named_and_its_camera_is_not_green(visitor, monkey
             visitor.sees("#trouble", "find_faces")
             visitor.sees("#stages", "100%")
             visitor.until(lambda: RING in drawing())
-            assert "one call has run for" in visitor.text("#stages") and "find_faces" in visitor.text(
-                ".camera"
-            )
+            visitor.sees("#stages", "one call has run for")
+            visitor.sees(".camera", "find_faces")
             assert ask(run.preview_url, "/healthz")[0] == 200
             monkeypatch.setattr(health, "STUCK_SECONDS", 1)
             visitor.until(lambda: visitor.states() == {"gate": "stuck"})
@@ -101,7 +101,8 @@ def test_it_says_compiling_while_the_first_frame_waits(visitor, monkeypatch):
             visitor.until(
                 lambda: visitor.text("#link") == "compiling" and visitor.states() == {"gate": "compiling"}
             )
-            assert "compiling" in visitor.text("#stages") and ask(run.preview_url, "/healthz")[0] == 200
+            visitor.sees("#stages", "compiling")
+            assert ask(run.preview_url, "/healthz")[0] == 200
         finally:
             go_on.set()
         visitor.until(lambda: visitor.states() == {"gate": "running"})
@@ -123,12 +124,9 @@ def test_a_camera_that_died_unwatched_shows_its_last_picture_and_since_when(visi
         visitor.open(run.preview_url)
         visitor.until(lambda: visitor.states() == {"gate": "failed", "yard": "silent", "door": "running"})
         visitor.sees(".camera[data-name=gate]", "last picture")
-        gate = visitor.tiles()["gate"]
-        assert (
-            abs(gate["shade"] - 200) < 4
-            and "Down since" in gate["text"]
-            and "the cable is cut" in gate["text"]
-        )
+        assert abs(visitor.tiles()["gate"]["shade"] - 200) < 4
+        visitor.sees(".camera[data-name=gate]", "Down since")
+        visitor.sees(".camera[data-name=gate]", "the cable is cut")
         visitor.sees(".camera[data-name=yard]", "0.0 frames/s")
 
 

@@ -45,9 +45,14 @@ function typedValue(input, kind) {
 
 function create(element, { name, kind, scope, ...param }) {
   const [input, slider] = element.querySelectorAll("input");
-  const report = (problem) => write($(".problem", element), problem && `Not applied: ${problem}`);
-  const send = (value) =>
-    change(element, "params", { query: { source: scope, own: "keep" }, body: { [name]: value } }).then(report);
+  const report = (problem, wanted = "") => {
+    write($(".problem", element), problem && `Not applied: ${problem}`);
+    element.dataset.wanted = wanted;
+  };
+  const send = async (value) => {
+    const problem = await change(element, "params", { query: { source: scope, own: "keep" }, body: { [name]: value } });
+    report(problem, JSON.stringify(value));
+  };
   write($(".name", element), name);
   Object.assign(input, { name, type: INPUT_TYPES[kind], step: param.step ?? (kind === "integer" ? 1 : "any") });
   input.min = param.step === null ? "" : (param.low ?? "");
@@ -86,6 +91,8 @@ function update(element, param) {
   write($(".differs span", element), scope === null ? `Not for ${some(differing)}.` : "This camera's own value.");
   write($(".share", element), scope === null ? "Use it for them too" : `Use the shared ${shared}`);
   $(".unsaved", element).hidden = !param.is_unsaved;
+  // A run that was frozen, or whose answer was lost, has taken the value after all.
+  if (element.dataset.wanted === JSON.stringify(param.value)) write($(".problem", element), "");
   input.dataset.shown = textOf(param);
   if (input.dataset.typing || slider.matches(":active")) return;
   if (param.kind === "switch") input.checked = param.value;

@@ -46,7 +46,9 @@ function setEntries(param, entries) {
   history.push({ name: param.name, value: param.value, is_own: param.is_own });
   const step = history.at(-1);
   setValue(param, holds === "named" ? Object.fromEntries(entries) : holds === "list" ? all : all[0]).then((isApplied) => {
-    if (!isApplied) history = history.filter((each) => each !== step);
+    if (isApplied) return;
+    history = history.filter((each) => each !== step);
+    Object.assign(param, step);
   });
 }
 
