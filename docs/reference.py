@@ -204,7 +204,9 @@ def prose(text):
 
 
 def entry(name, thing):
-    return f"### {name}\n\n{code(call(name, thing))}\n\n{prose(description(thing))}"
+    # A pipeline that has the name of a node needs an anchor of its own.
+    heading = name if getattr(nodes, name, thing) is thing else f"{name} pipeline"
+    return f"### {heading}\n\n{code(call(name, thing))}\n\n{prose(description(thing))}"
 
 
 def layer_sections():

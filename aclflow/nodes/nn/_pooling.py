@@ -78,6 +78,8 @@ def max_pool_indices(
 
     If several values are equal, the first is used. As in ONNX, a position is an index into the whole flattened tensor,
     and does not restart with each channel.
+
+    The arguments are the same as for `max_pool`.
     """
     apply = partial(pool, kind="argmax", ceil=ceil)
     return layer(_pooling(apply, size, stride, padding, dilation), s, "numbers", device)
@@ -144,6 +146,8 @@ def reduce(
     `kind` is `"sum"`, `"mean"`, `"product"`, `"max"`, `"min"`, `"sum_square"`, `"l1"`, `"l2"`, `"log_sum"` or
     `"log_sum_exp"`. As in NumPy, sums, products and norms of integers are int64, so they do not overflow at the width
     of `s`. All other results have the type of `s`.
+
+    With `keepdims`, each reduced axis stays in the result with length 1. `argmax` and `argmin` accept it too.
     """
     check.choice("kind", kind, reductions.KINDS)
     axes = None if axis is None else sides("axis", axis, 1 - MAX_SIDE)

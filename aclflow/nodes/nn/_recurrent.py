@@ -291,6 +291,8 @@ def quantized_lstm(
     - `weights` and `recurrent_weights` are both uint8 or both int8, with the given `scale` and `zero_point`.
     - `bias` is int32, in units of `scale / 128`.
 
+    The other arguments are the same as for `lstm`.
+
     Accuracy: bit-identical on every device. Each gate's sum is rescaled to 16 bits over the range -8 to 8, as by
     `requantize`. Its sigmoid or tanh, and each product, is then rounded to the nearest 16-bit number.
     """

@@ -245,6 +245,9 @@ def detection_output(
 
     `boxes` contains corners, with the shape `(N, capacity, 4)`. The results are padded with zeros that have the class
     -1. To get `DETECTION` records instead, use `n.detections`.
+
+    `variances` is the same as for `decode_boxes`. `threshold`, `max_overlap` and `contenders` are the same as for
+    `nms`.
     """
     ignored = -1 if background is None else check.fixed("background", background, 0)
     layer, most = (
@@ -281,6 +284,8 @@ def detection_post_process(
     The first column of `scores` is the background, and class numbers start at the second column. Unless you pass
     `per_class`, each box has only its best class, and can suppress a box of any class. If the offsets and priors have y
     before x, so do the returned corners.
+
+    The other arguments are the same as for `detection_output`.
     """
     layer, most = Suppress(*_limits(threshold, max_overlap, capacity)), _contenders(contenders)
     decode = DecodeBoxes(four_variances(variances), centred=True)

@@ -97,7 +97,10 @@ def fft2(
     lengths: Sequence[int] | None = None,
     device: str | None = None,
 ) -> Stream:
-    """Computes the `fft` along two axes."""
+    """Computes the `fft` along two axes.
+
+    `lengths` has the `length` for each of `axes`.
+    """
     return _transform(s, *_two(axes, lengths), device)
 
 

@@ -172,6 +172,8 @@ def fft_convolution(
     no time. It stores a spectrum for each pair of filter and channel, and each spectrum is about as large as one
     channel of `s`.
 
+    The other arguments are the same as for `convolution`.
+
     Accuracy: within 1e-5 of the largest output. A NaN or an infinity spreads to all outputs of its image and group.
     """
     window, groups = _Window(stride, padding, dilation), check.fixed("groups", groups)
@@ -201,6 +203,8 @@ def locally_connected(
     For a result of shape `(N, filters, rows, columns)`, `weights` has the shape
     `(rows, columns, filters, C, height, width)`, and `bias` has the shape `(filters, rows, columns)` or `(filters,)`.
     Tensors with one or three spatial axes also work.
+
+    The other arguments are the same as for `convolution`.
     """
     window = _Window(stride, padding, dilation)
 
@@ -235,6 +239,8 @@ def quantized_convolution(
     `scales` and `zero_points` each have three entries: for `s`, for `weights` and for the result. The entry for
     `weights` is a single value or one per filter. `bias` contains integers, in units of the product of the first two
     scales.
+
+    The other arguments are the same as for `convolution`.
     """
     window, groups = _Window(stride, padding, dilation), check.fixed("groups", groups)
     steps, zeros = _three("scales", scales), _three("zero_points", zero_points)
