@@ -6,24 +6,26 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TypeAlias
 
 import av
 
+from ...graph.errors import DeviceError
 from ...graph.protocols import ReadContext
 from ..selection import TimeGrid
 from .alpha import codec_for, has_alpha
 from .connection import Connection, ReadFailure
 from .fallback import Decode, FallbackCodec
-from .hardware import has_hardware_for
+from .hardware import find_standalone, has_hardware_for, warn_of_no_decoder
 from .packet_buffer import PacketBuffer, PacketRef, copy_of
 from .packet_intake import COUNTED_FORMATS, PacketIntake, period_of, tick_of
 from .packet_source import PacketSource
 from .read_ahead import ReadAhead
 from .seeking import has_packet_times
 from .skipping import Skipper, Step
+from .standalone import LONGEST_DELAY, StandaloneDecoder
 
 _log = logging.getLogger("aclflow")
 _MAX_THREADS, _LIVE_THREADS = 16, 4
@@ -78,15 +80,11 @@ class Decoder:
         # AVI stamps frames in the order of decoding, so there each frame takes the earliest stamp not yet used.
         self._unused_stamps: deque[int] | None = deque(maxlen=_MAX_PENDING) if format == "avi" else None
         self._is_joining = not connection.is_finite  # What precedes a camera's first key frame is no damage.
+        self._has_given_frame = False
 
         self._decode: Decode = self._codec.decode
         self._reset, threads = self._codec.flush_buffers, context.threads
-        if (
-            connection.hardware
-            and not has_alpha(stream)
-            and (decode := connection.hardware.decoder_of(stream))
-        ):
-            fallback = FallbackCodec(decode, stream, partial(_report_failure, context, connection.shown))
+        if connection.wants_hardware and not has_alpha(stream) and (fallback := self._hardware_codec()):
             self._decode, context.decoder.hardware, threads = fallback.decode, "used", 1
             self._reset = fallback.reset
         elif context.decoder.hardware != "failed":
@@ -128,9 +126,31 @@ class Decoder:
                     self.period,
                     live=live,
                     stamped=self._has_stamps,
-                    lags=has_frame_threads,
+                    lags=has_frame_threads
+                    or (context.decoder.hardware == "used" and not connection.hardware),
                 ),
             )
+
+    def _hardware_codec(self) -> FallbackCodec | None:
+        """Returns the stream's hardware decoder. If there is none, a warning says why, once for each codec."""
+        connection, stream = self._connection, self._connection.stream
+        codec, report = (
+            self._codec.codec.canonical_name,
+            partial(_report_failure, self._context, connection.shown),
+        )
+        if connection.hardware:
+            if decode := connection.hardware.decoder_of(stream):
+                return FallbackCodec(decode, stream, report)
+        elif name := find_standalone(codec):
+            decode = StandaloneDecoder(name, stream, self._count_damage).decode
+            return FallbackCodec(decode, stream, partial(self._on_standalone_failure, report), LONGEST_DELAY)
+        warn_of_no_decoder(codec, connection.hardware)
+        return None
+
+    def _on_standalone_failure(self, report: Callable[[str], None], reason: str) -> None:
+        if self._connection.is_finite and not (self._connection.is_pipe or self._has_given_frame):
+            raise DeviceError(reason)  # The file is opened again, and then gets all of software's threads.
+        report(reason)
 
     @property
     def skips(self) -> bool:
@@ -210,7 +230,7 @@ class Decoder:
         if frame.is_corrupt:
             self._count_damage()
             return None
-        self._is_joining = False
+        self._is_joining, self._has_given_frame = False, True
         if skipper is not None:
             return frame, skipper.wanted[pts], ref
         if ticks is None or not self._has_stamps:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import av
 
+from ...graph.errors import DeviceError
 from .packet_buffer import copy_of
 
 Decode: TypeAlias = Callable[["av.Packet[Any] | None"], list[av.VideoFrame]]
@@ -19,10 +20,14 @@ class FallbackCodec:
     """A stream's hardware decoder, which keeps the recent packets so that software can decode them again.
 
     Those are the packets from the key frame before the last, since frames leave a decoder later than their
-    packets enter it. `on_failure` is called with the reason when the software decoder takes over.
+    packets enter it. `on_failure` is called with the reason when the software decoder takes over. A decoder that may hold
+    back more frames than lie between two key frames gives that number as its `delay`.
     """
 
-    def __init__(self, decode: Decode, stream: av.VideoStream, on_failure: Callable[[str], None]) -> None:
+    def __init__(
+        self, decode: Decode, stream: av.VideoStream, on_failure: Callable[[str], None], delay: int = 0
+    ) -> None:
+        self._delay = delay
         self._decode, self._stream, self._on_failure = decode, stream, on_failure
         self._software: av.VideoCodecContext | None = None
         self._earlier: list[av.Packet[av.VideoStream]] = []
@@ -39,7 +44,8 @@ class FallbackCodec:
                 self._stream.codec_context.sample_aspect_ratio = aspect  # Pictures take theirs from there.
             return frames
         if packet is not None:
-            if packet.is_keyframe or len(self._latest) >= _MOST_PACKETS or self._latest_bytes > _MOST_BYTES:
+            is_start = packet.is_keyframe and len(self._latest) >= self._delay
+            if is_start or len(self._latest) >= _MOST_PACKETS or self._latest_bytes > _MOST_BYTES:
                 self._forget_earlier()
             self._latest.append(packet)
             self._latest_bytes += packet.size
@@ -47,6 +53,8 @@ class FallbackCodec:
             frames = self._decode(packet)
         except (av.error.ExternalError, av.error.MemoryError) as error:  # Other errors come of the stream.
             return self._decode_again(error.strerror or "an unknown error", is_last=packet is None)
+        except DeviceError as error:
+            return self._decode_again(str(error), is_last=packet is None)
         for frame in frames:
             self._given.append(frame.pts)
         return frames

@@ -24,15 +24,23 @@ class NalReader:
         # MP4 and Matroska put a length before each unit, and other containers a start code.
         self._length_bytes = (header[place] & 3) + 1 if len(header) > place and header[0] == 1 else 0
 
-    def _units(self, packet: av.Packet[Any]) -> Iterator[bytes]:
-        """Yields the first two bytes of each unit."""
+    def _units(self, packet: av.Packet[Any], size: int = 2) -> Iterator[bytes]:
+        """Yields `size` bytes from the start of each unit. Between start codes, they may run on into the next."""
         data, place, width = memoryview(packet), 0, self._length_bytes
         if not width:
             starts = (code.end() for code in _START_CODE.finditer(data))
-            yield from (bytes(data[start : start + 2]) for start in starts if start + 2 <= len(data))
+            yield from (bytes(data[start : start + size]) for start in starts if start + 2 <= len(data))
         while width and place + width + 2 <= len(data):
-            yield bytes(data[place + width : place + width + 2])
-            place += width + int.from_bytes(data[place : place + width])
+            length = int.from_bytes(data[place : place + width])
+            yield bytes(data[place + width : place + width + max(2, min(size, length))])
+            place += width + length
+
+    def sequence_headers(self, packet: av.Packet[Any]) -> list[bytes] | None:
+        """Returns the sequence parameter sets in a packet of H.264 or H.265, and None for any other codec."""
+        if self._name not in ("h264", "hevc"):
+            return None
+        mask, kind = (63 << 1, 33 << 1) if self._name == "hevc" else (31, 7)
+        return [_START_CODE.split(unit)[0] for unit in self._units(packet, 1024) if unit[0] & mask == kind]
 
     def entry(self, packet: av.Packet[Any]) -> Entry:
         """Returns whether and how decoding can start at a packet, and give its whole picture.

@@ -40,6 +40,8 @@ UPRIGHT = Orientation()
 
 def orientation_of(frame: av.VideoFrame) -> Orientation:
     """Returns the orientation that the frame asks for, with its angle rounded to a right angle."""
+    if isinstance(frame.opaque, Orientation):  # PyAV cannot give a frame a matrix, so a decoder leaves this.
+        return frame.opaque
     if (matrix := display_matrix(frame)) is None:
         return UPRIGHT
     a, b, _, c, d = matrix[:5]

@@ -145,9 +145,9 @@ class VideoReader:
         self._options, self._context.decoder.hardware = replace(self._options, hardware=False), "failed"
 
     def _check_refusal(self, frame: av.VideoFrame) -> None:
-        """Reports it if the first frame of a connection came from software, although NVDEC was to decode it."""
+        """Reports it if the first frame of a connection came from software, although hardware was to decode it."""
         use, hardware = self._context.decoder, self._copier.hardware
-        if use.hardware == "used" and hardware and hardware.cuda and not hardware.pixel_format(frame):
+        if use.hardware == "used" and hardware and hardware.has_refused(frame):
             use.hardware = "failed"
             self._warnings.warn(
                 f"the hardware decoder refuses {self._location.shown!r}, so software decodes it"
