@@ -1,4 +1,4 @@
-"""Where the suite runs a sample of a larger set, the sample changes with the commit, so that every case gets its turn."""
+"""Changes the samples that the suite takes of larger sets with each commit, so that every case gets its turn."""
 
 import os
 import subprocess

@@ -20,8 +20,8 @@ class FallbackCodec:
     """A stream's hardware decoder, which keeps the recent packets so that software can decode them again.
 
     Those are the packets from the key frame before the last, since frames leave a decoder later than their
-    packets enter it. `on_failure` is called with the reason when the software decoder takes over. A decoder that may hold
-    back more frames than lie between two key frames gives that number as its `delay`.
+    packets enter it. `on_failure` is called with the reason when the software decoder takes over. A decoder that
+    may hold back more frames than lie between two key frames gives that number as its `delay`.
     """
 
     def __init__(

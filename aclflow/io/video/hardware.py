@@ -37,7 +37,7 @@ _NEEDS = {
     "qsv": "access to an Intel GPU, and Intel's runtime (Debian and Ubuntu: libmfx-gen1.2 and intel-media-va-driver)",
     "amf": "an AMD GPU and AMD's AMF runtime",
     "rkmpp": "access to /dev/mpp_service, which Rockchip's own kernel has",
-    "v4l2m2m": "access to a stateful V4L2 decoder in /dev/video*, which a Raspberry Pi 4 has for H.264 and a Pi 5 lacks",
+    "v4l2m2m": "access to a stateful decoder in /dev/video*, as a Raspberry Pi 4 has for H.264 (a Pi 5 has none)",
 }
 _ROOT = Path("/")
 _LIBRARY_FOLDERS = "usr/lib", "usr/lib64", "usr/lib/x86_64-linux-gnu", "opt/amdgpu-pro/lib/x86_64-linux-gnu"
