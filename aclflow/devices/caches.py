@@ -10,6 +10,8 @@ from pathlib import Path
 
 import platformdirs
 
+from .cache_limit import mark_used, trim_if_due
+
 _CHECKSUM_BYTES = 32
 
 
@@ -29,15 +31,19 @@ def is_cached(subject: str, facts: object) -> bool:
 def read_cached(subject: str, facts: object) -> bytes:
     """Returns the data cached for these `facts`, or no bytes if there is none or it is damaged."""
     try:
-        stored = _path(subject, facts).read_bytes()
+        stored = (path := _path(subject, facts)).read_bytes()
     except OSError:
         return b""
+    mark_used(path)
     data = stored[_CHECKSUM_BYTES:]
     return data if hashlib.sha256(data).digest() == stored[:_CHECKSUM_BYTES] else b""
 
 
 def write_cached(subject: str, facts: object, data: bytes) -> None:
-    """Caches `data` atomically, so that other processes see all of it or none, and need no lock."""
+    """Caches `data` atomically, so that other processes see all of it or none, and need no lock.
+
+    A new `subject` must be added to the entries that `cache_limit` knows.
+    """
     path = _path(subject, facts)
     draft = path.with_suffix(f".{uuid.uuid4().hex}")
     with suppress(OSError):
@@ -47,3 +53,4 @@ def write_cached(subject: str, facts: object, data: bytes) -> None:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+    trim_if_due(cache_folder())

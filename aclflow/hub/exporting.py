@@ -14,7 +14,7 @@ from typing import Any
 
 from ..graph.errors import GraphError, printable
 from .checkpoint import INDEX, WEIGHTS, check_exportable, read_settings, weight_files, without_references
-from .folders import building, link_or_copy, model_folder
+from .folders import building, hold, link_or_copy, model_folder
 from .onnx_files import MAX_SETTINGS_BYTES, PROCESSORS, SETTINGS
 from .repository import Repository
 
@@ -53,7 +53,8 @@ def _states_preprocessing(repository: Repository, config: dict[str, Any]) -> boo
 
 def exported(repository: Repository) -> list[Path]:
     """Returns the paths of the exported model and of its settings. The model's is the first."""
-    if not (model := _model(repository)).is_file():
+    hold(model := _model(repository))
+    if not model.is_file():
         check_exportable(repository)
         _export(repository, model)
     return [model, *(file for name in SETTINGS if (file := model.with_name(name)).is_file())]

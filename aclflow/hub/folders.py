@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..devices import caches
+from ..devices import cache_limit, caches
 from ..graph.errors import GraphError
 from .repository import Repository
 
@@ -26,12 +26,20 @@ def model_folder(repository: Repository, variant: str) -> Path:
     return caches.cache_folder() / "models" / name / f"{repository.commit}-{digest}"
 
 
+def hold(file: Path) -> None:
+    """Keeps the folder of a model's file in the cache while this process lives. Other files are not aclflow's."""
+    models = (caches.cache_folder() / "models").absolute()
+    if (file := file.absolute()).is_relative_to(models) and file.is_file():
+        cache_limit.hold(models.joinpath(*file.relative_to(models).parts[:2]))
+
+
 @contextmanager
 def building(model: Path) -> Iterator[Path | None]:
     """Gives an empty folder that becomes that of `model` if the block succeeds, or None if `model` exists.
 
     Only one process builds a folder at a time, and the others wait for its result.
     """
+    hold(model)
     if model.is_file():
         yield None
         return
@@ -65,6 +73,8 @@ def building(model: Path) -> Iterator[Path | None]:
             f"cannot store the model in {str(folder.parent)!r}: {error.strerror}; "
             "set XDG_CACHE_HOME to use another folder"
         ) from error
+    hold(model)
+    cache_limit.trim(caches.cache_folder())
 
 
 def link_or_copy(source: Path, target: Path) -> None:

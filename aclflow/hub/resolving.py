@@ -13,6 +13,7 @@ from ..devices.caches import read_cached, write_cached
 from ..graph.errors import GraphError
 from .address import Address
 from .exporting import VERSION, CannotExportHere, exported, has_export_sources
+from .folders import hold
 from .onnx_files import chosen_file, fetch_onnx
 from .repository import Repository, Unavailable, Unreachable
 
@@ -57,6 +58,7 @@ def resolve(address: Address) -> Result:
 def _prepare(repository: Repository) -> Result:
     name = chosen_file(repository)
     files = fetch_onnx(repository, name) if name else exported(repository)
+    hold(files[0])  # Another process may have built it meanwhile.
     return Result(repository.commit, VERSION, [str(file.absolute()) for file in files])
 
 
@@ -69,6 +71,7 @@ def _last_result(address: Address) -> Result | None:
     if not (stored := read_cached("addresses", _key(address))):
         return None
     result = Result(*json.loads(stored))
+    hold(Path(result.files[0]))
     return result if all(Path(file).is_file() for file in result.files) else None
 
 

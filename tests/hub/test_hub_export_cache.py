@@ -3,12 +3,14 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 from huggingface_hub import constants
 
 from aclflow import GraphError
+from aclflow.devices import cache_limit
 from aclflow.hub import exporting, model_file, resolving
 from aclflow.hub.exporter.comparing import difference
 
@@ -187,3 +189,17 @@ def test_an_export_must_agree_with_pytorch_but_for_the_order_of_queries():
     assert not difference({name: values[:, ::-1] for name, values in detector.items()}, detector)
     for wrong in (boxes[:, ::-1], boxes[::-1], boxes + 0.02):
         assert "pred_boxes differs" in difference(detector | {"pred_boxes": wrong}, detector)
+
+
+def test_an_export_makes_room_by_removing_old_ones_that_nobody_uses(hub, exports, monkeypatch):
+    monkeypatch.setenv(cache_limit.VARIABLE, "0")
+    monkeypatch.setattr(cache_limit, "_FRESH_SECONDS", -1e6)
+    for name in ("a/old", "a/used", "a/new"):
+        hub.publish(name, FILES)
+    old, used = model_file("hf://a/old"), model_file("hf://a/used")
+    downloaded = sorted(Path(constants.HF_HUB_CACHE).rglob("*"))
+    cache_limit._held.pop(old.parent).release()  # as the end of its process would
+    new = model_file("hf://a/new")
+    assert [each.exists() for each in (old, used, new)] == [False, True, True]
+    assert all(each.exists() for each in downloaded)
+    assert model_file("hf://a/old").exists() and len(exports()) == 4

@@ -16,14 +16,15 @@ from functools import cache
 from pathlib import Path
 
 from ...graph.errors import DeviceError
+from .. import cache_limit, caches
 
 _VARIABLE = "POCL_CACHE_DIR"
 _ROOM_TO_START, _ROOM_TO_COMPILE = 32 << 20, 4 << 20
 
 
 def _usual_folder() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or f"{os.environ.get('HOME', '')}/.cache"
-    return Path(os.environ.get(_VARIABLE) or f"{caches}/pocl")
+    """PoCL's own default is shared with other programs, so aclflow could not limit its size."""
+    return Path(os.environ.get(_VARIABLE) or caches.cache_folder() / "pocl")
 
 
 def _has_room(folder: Path, nbytes: int) -> bool:
@@ -51,8 +52,8 @@ def _folder() -> Path:
 
 
 def variables() -> dict[str, str]:
-    """Returns the environment variables that give PoCL a temporary folder in place of one that it cannot use."""
-    return {} if _folder() == _usual_folder() else {_VARIABLE: str(_folder())}
+    """Returns the environment variables that give PoCL its folder, which is temporary if it cannot use the usual."""
+    return {_VARIABLE: str(_folder())}
 
 
 def _note(facts: object) -> Path:
@@ -65,7 +66,10 @@ def _note(facts: object) -> Path:
 
 def would_add(facts: object) -> bool:
     """Returns whether compiling the kernel with these `facts` would add it to the cache."""
-    if os.environ.get("POCL_KERNEL_CACHE") == "0" or os.access(_note(facts), os.F_OK):
+    if os.environ.get("POCL_KERNEL_CACHE") == "0":
+        return False
+    if os.access(note := _note(facts), os.F_OK):
+        cache_limit.mark_used(note)  # so that it lasts as long as the kernel
         return False
     return _has_room(_folder(), _ROOM_TO_COMPILE)
 
@@ -76,6 +80,7 @@ def note_kernel(facts: object) -> None:
     with suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
         note.touch()
+    cache_limit.trim_if_due(caches.cache_folder())
 
 
 def check_room() -> None:
