@@ -25,6 +25,7 @@ from ..observe.plan import Plan
 from ..observe.stats import Stats
 from ..observe.trace import KEPT_SPANS, Trace
 from ..runtime.executor import Executor, Options
+from ..system import deadlines
 from ..system.caller_loop import CallerLoop
 from .coordinator import Coordinator
 from .messages import Explanation, Job, WorkerGraph
@@ -175,10 +176,12 @@ class DistributedExecutor(Executor):
         for sink in sinks:
             if not coordinator.is_cut_short():
                 trio.run(sink.writer.finish)
-        self.error, deadline = coordinator.error, time.monotonic() + _SINK_SECONDS
+        self.error, deadline = coordinator.error, deadlines.clock.now() + _SINK_SECONDS
         coordinator.is_stopping |= self.error is not None
         for sink in sinks:
             sink.writer.stop()
+        for sink in sinks:
+            self._attempt(sink.writer.interrupt, deadline)
         for sink in sinks:
             self._attempt(sink.writer.close, deadline, sink.queued)
         self._pool.join()

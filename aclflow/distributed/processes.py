@@ -21,6 +21,7 @@ from ..graph.operations import Write
 from ..graph.stream import Node, Stream
 from ..plans.checked_graph import CheckedGraph
 from ..runtime.executor import Options
+from ..system import deadlines
 from ..system.children import inheriting, kill_group, own_group
 from ..system.cores import usable_cores
 from ..system.polling import EVENT_READ, Poller
@@ -267,10 +268,10 @@ class ProcessPool(WorkerPool):
 
     def _wait_for_exit(self, process: _WorkerProcess) -> None:
         """Gives a worker that has finished a little time to exit, which a user's thread may be preventing."""
-        began = time.monotonic()
+        began = deadlines.clock.now()
         while process.process.poll() is None:
             is_cut_short = self._coordinator.is_cut_short()
-            if time.monotonic() > (
+            if deadlines.clock.now() > (
                 self._stopped_at + _STOP_SECONDS if is_cut_short else began + _EXIT_SECONDS
             ):
                 return
@@ -278,7 +279,11 @@ class ProcessPool(WorkerPool):
 
     def stop(self, *, has_completed: bool, has_files: bool) -> None:
         with self._lock:
-            self._has_files, self._stopped_at, self._close = has_files, time.monotonic(), Close(has_completed)
+            self._has_files, self._stopped_at, self._close = (
+                has_files,
+                deadlines.clock.now(),
+                Close(has_completed),
+            )
         for process in self._processes.copy():
             process.alarm.ring()
 
@@ -286,10 +291,12 @@ class ProcessPool(WorkerPool):
         deadline = self._stopped_at + (_FILES_SECONDS if self._has_files else _STOP_SECONDS)
         for thread in self._threads:
             while thread.is_alive():
-                thread.join(_POLL_SECONDS)
-                if time.monotonic() > deadline and self._coordinator.is_cut_short():
+                if (now := deadlines.clock.now()) > deadline and self._coordinator.is_cut_short():
                     for each in self._processes.copy():
                         each.process.kill()
+                    thread.join(_POLL_SECONDS)
+                else:
+                    deadlines.clock.join(thread, now + _POLL_SECONDS)
 
 
 def _place(number: int) -> str:

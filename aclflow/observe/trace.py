@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import logging
+import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from concurrent import futures
 from functools import cache
 from heapq import heappush, heapreplace
 from pathlib import Path
@@ -19,6 +19,7 @@ from ..graph.operations import IfExists
 from ..graph.values import FrameInfo
 from ..io.files import cannot_write, write_all
 from ..io.output_file import OutputFile
+from ..system import deadlines
 from ..system.workers import Workers
 
 _log = logging.getLogger("aclflow")
@@ -90,10 +91,12 @@ class Trace:
             return None
         events, workers = ",\n".join(self._events()), Workers("trace")
         content = f'{{"displayTimeUnit": "ms", "traceEvents": [\n{events}\n]}}\n'.encode()
-        deadline = max(deadline, time.monotonic() + _PIPE_SECONDS)
+        deadline = max(deadline, deadlines.clock.now() + _PIPE_SECONDS)
         written, has_warned = workers.submit(_write, output, content), False
-        while not futures.wait([written], _POLL_SECONDS).done:
-            if output.is_stream and time.monotonic() > deadline:
+        done = threading.Event()
+        written.add_done_callback(lambda _: done.set())
+        while not deadlines.clock.wait(done, deadlines.clock.now() + _POLL_SECONDS):
+            if output.is_stream and deadlines.clock.now() > deadline:
                 if not has_warned:
                     _log.warning("trace= is stalled: nothing is reading %r", str(output.path))
                 has_warned = True

@@ -44,6 +44,7 @@ from ..observe.trace import Trace
 from ..plans.checked_graph import CheckedGraph
 from ..plans.lookahead import Lookahead
 from ..plans.placement import Placement, fallback_of
+from ..system import deadlines
 from ..system.caller_loop import CallerLoop
 from ..system.waking import OneShot, result_of
 from ..system.workers import Workers
@@ -316,7 +317,7 @@ class LocalExecutor(Executor):
                 cancel()
 
     def _shut_down(self) -> None:
-        began = time.monotonic()
+        began = deadlines.clock.now()
         self._inbox.close()
         if self._requests is not None:
             self._requests.close(self.error)
@@ -330,7 +331,11 @@ class LocalExecutor(Executor):
             stage.stop()
         if self._context is not None:
             self._context.caller.cancel()
-        began = max(began, time.monotonic() - _PATIENCE_SECONDS / 2)  # A compiler may have used up the time.
+        # A compiler may have used up the time.
+        began = max(began, deadlines.clock.now() - _PATIENCE_SECONDS / 2)
+        for stage in self._stages:
+            if isinstance(stage, SinkStage):
+                self._attempt(stage.stage.name, Error, stage.interrupt, began + _SINK_SECONDS)
         for stage in self._stages:
             seconds = _SINK_SECONDS if isinstance(stage, SinkStage) else _PATIENCE_SECONDS
             self._attempt(stage.stage.name, Error, stage.close, began + seconds)

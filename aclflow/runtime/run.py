@@ -140,6 +140,8 @@ class Run:
         if executor.is_inherited or caller is None or not caller.is_running_here:
             return
         executor.stop()
+        if self._page is not None:
+            self._page.stop()
         with shielded():
             await executor.finished.wait()
             await caller.unwound()

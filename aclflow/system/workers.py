@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
+
+from . import deadlines
 
 T = TypeVar("T")
 
@@ -82,7 +83,10 @@ class Workers:
                     self._calls.put(None)
 
     def close(self, deadline: float | None = None) -> None:
-        """Shuts the pool down and waits for its threads, at most until `deadline` on the monotonic clock."""
+        """Shuts the pool down and waits for its threads, at most until `deadline` on `deadlines.clock`."""
         self.shut_down()
         for thread in self._threads:
-            thread.join(None if deadline is None else max(0, deadline - time.monotonic()))
+            if deadline is None:
+                thread.join()
+            else:
+                deadlines.clock.join(thread, deadline)

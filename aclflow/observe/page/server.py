@@ -17,6 +17,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ...graph.errors import Error, GraphError, brief
+from ...system import deadlines
 from ...system.waking import result_of
 from ...system.workers import Workers
 from . import files
@@ -175,4 +176,4 @@ async def serve(
             await stopped()
             nursery.cancel_scope.cancel()
     finally:
-        workers.close(time.monotonic() + _CLOSE_TIMEOUT_SECONDS)
+        workers.close(deadlines.clock.now() + _CLOSE_TIMEOUT_SECONDS)

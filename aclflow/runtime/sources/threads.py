@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 
+from ...system import deadlines
 from ...system.cores import usable_cores
 from ...system.workers import Workers
 from ..records import SourceState
@@ -106,7 +106,7 @@ class ReaderThreads:
     def close(self, deadline: float) -> None:
         """Waits for the readers to end. One that is stuck in a read is left behind, and ends when that returns."""
         for reader in self._running:
-            reader.ended.wait(max(0.0, deadline - time.monotonic()))
+            deadlines.clock.wait(reader.ended, deadline)
         for workers in self._pool, self._hardware_pool, *self._own:
             workers.close(deadline)
         self._running, self._open_files, self._finishing = set(), set(), {}

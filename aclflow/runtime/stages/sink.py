@@ -20,6 +20,7 @@ from ...graph.stream import Node
 from ...graph.values import Datum, FrameInfo
 from ...io.output_file import is_stream
 from ...observe.stats import StageStats
+from ...system import deadlines
 from ...system.waking import OneShot
 from ...system.warning_limiter import WarningLimiter
 from ...system.workers import Workers
@@ -66,6 +67,7 @@ class SinkWriter:
         self._seconds_each, self._last_seconds = _QUEUE_SECONDS / 4, 0.0
         self.is_slow = self.may_block  # until a write has shown that a stopped run can afford to wait for it
         self._call_began: float | None = None
+        self._waited_since = 0.0  # the same moment on the clock of the deadlines
         self._closing_error: Error | None = None
         self._has_failed = False
 
@@ -100,7 +102,7 @@ class SinkWriter:
         if self._has_failed:
             return None
         failure, values = None, []
-        self._call_began = began = time.perf_counter()
+        began = self._begin_call()
         try:
             for each in info.inputs:
                 values.append(each and read_only(each.data))
@@ -113,13 +115,18 @@ class SinkWriter:
         self._seconds_each += (min(self._last_seconds, _QUEUE_SECONDS) - self._seconds_each) / 8
         return failure
 
+    def _begin_call(self) -> float:
+        self._waited_since = deadlines.clock.now()
+        self._call_began = began = time.perf_counter()
+        return began
+
     def fail(self, error: Error) -> None:
         """Reports a failure that no undelivered frame can carry. The sink is then only closed."""
         self._has_failed, self._closing_error = True, self._closing_error or error
         self._on_failure(error)
 
     def _call(self, method: Callable[..., None], *args: object) -> None:
-        self._call_began = time.perf_counter()
+        self._begin_call()
         try:
             if not self._has_failed:
                 method(*args)
@@ -190,27 +197,31 @@ class SinkWriter:
             self._workers.post(self._close)
             self._workers.shut_down()
 
+    def interrupt(self, deadline: float) -> None:
+        """Wakes the sink and has it begin to close. Do so to all sinks first, so that their waits overlap."""
+        clock = deadlines.clock
+        clock.wait(self._drained, deadline - 3 * _RESERVE_SECONDS)
+        try:
+            if self.sink is not None:
+                self.sink.interrupt(max(0.0, deadline - 2 * _RESERVE_SECONDS - clock.now()))
+        finally:
+            self._begin_closing()
+
     def close(self, deadline: float, unwritten: int) -> None:
-        """Closes the sink. One that is blocked is left behind at `deadline`, unless the run has ended by itself.
+        """Follows `interrupt`. A sink that is blocked is left behind at `deadline`, unless the run has ended by itself.
 
         A sink that is only slow is given the time to write the frames that the caller has already had.
         """
-        self._drained.wait(max(0.0, deadline - 3 * _RESERVE_SECONDS - time.monotonic()))
-        try:
-            if self.sink is not None:
-                self.sink.interrupt(max(0.0, deadline - 2 * _RESERVE_SECONDS - time.monotonic()))
-        finally:
-            self._begin_closing()
-            self._wait_until_closed(deadline, unwritten)
+        self._wait_until_closed(deadline, unwritten)
         if self._closing_error is not None:
             raise self._closing_error
 
     def _wait_until_closed(self, deadline: float, unwritten: int) -> None:
-        while not self.closed.wait(_POLL_SECONDS):
-            self._check_for_stall(now := time.perf_counter())
-            patience = max(_PATIENCE_SECONDS, 2 * self._last_seconds * (self._last_seconds < _STALL_SECONDS))
-            is_blocked = self.may_block and now - (self._call_began or now) > patience
-            if is_blocked and self._is_cut_short() and time.monotonic() > deadline:
+        clock = deadlines.clock
+        # Of several blocked sinks, only the first costs the time of a poll.
+        while not clock.wait(self.closed, clock.now() + _POLL_SECONDS * (not self._is_overdue(deadline))):
+            self._check_for_stall(time.perf_counter())
+            if self._is_overdue(deadline):
                 self._has_failed = True
                 problem = (
                     f"{self._node} is blocked, and was left unfinished with {unwritten:,} frames unwritten"
@@ -219,8 +230,15 @@ class SinkWriter:
                 return
         self._workers.close()
 
+    def _is_overdue(self, deadline: float) -> bool:
+        """Returns whether the sink is blocked, and a run that is cut short can wait for it no longer."""
+        patience = max(_PATIENCE_SECONDS, 2 * self._last_seconds * (self._last_seconds < _STALL_SECONDS))
+        is_calling, now = self._call_began is not None, deadlines.clock.now()
+        is_blocked = self.may_block and is_calling and now - self._waited_since > patience
+        return is_blocked and self._is_cut_short() and now > deadline
+
     def _close(self) -> None:
-        self._call_began = time.perf_counter()
+        self._begin_call()
         try:
             if self.sink is not None:
                 self.sink.close()
@@ -350,6 +368,9 @@ class SinkStage(WorkerStage[_Write]):
     def stop(self) -> None:
         self.is_stopping = True
         self._writer.stop()
+
+    def interrupt(self, deadline: float) -> None:
+        self._writer.interrupt(deadline)
 
     def close(self, deadline: float) -> None:
         self.context.pools.device.queued.pop(self.bit, None)
