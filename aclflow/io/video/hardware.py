@@ -11,7 +11,6 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import av
 from av.codec.hwaccel import HWAccel, hwdevices_available
@@ -123,17 +122,11 @@ def _is_working(name: str) -> bool:
             "_qsv"
         ):  # It looks for its device only when it is given a packet, here one of padding.
             with suppress(av.InvalidDataError, av.error.BlockingIOError):
-                codec.decode(_padding())
+                codec.decode(standalone.packet_of(bytes(_PADDING_BYTES)))
     except av.FFmpegError as error:
         _failures[name] = error.strerror or "an unknown error"
         return False
     return True
-
-
-def _padding() -> av.Packet[Any]:
-    packet: av.Packet[Any] = av.Packet(_PADDING_BYTES)
-    packet.update(bytes(_PADDING_BYTES))
-    return packet
 
 
 def _standalone_names(codec: str) -> list[str]:

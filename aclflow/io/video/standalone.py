@@ -66,9 +66,18 @@ class _Sent(NamedTuple):
 
 
 def _luma(frame: av.VideoFrame) -> np.ndarray[Any, Any]:
-    plane, is_deep = frame.planes[0], frame.format.components[0].bits > 8
-    rows = np.frombuffer(plane, np.uint16 if is_deep else np.uint8).reshape(plane.height, -1)
-    return rows[:, : frame.width] >> (6 if frame.format.name == "p010le" else 0)
+    plane: Any = frame.planes[0]
+    rows = np.frombuffer(plane, "u2" if frame.format.components[0].bits > 8 else "u1").reshape(
+        plane.height, -1
+    )
+    return np.asarray(rows[:, : frame.width] >> (6 if frame.format.name == "p010le" else 0))
+
+
+def packet_of(data: Any) -> av.Packet[Any]:
+    """Returns a packet with a copy of these bytes, and no stamp or flag."""
+    packet: av.Packet[Any] = av.Packet(len(memoryview(data)))
+    packet.update(data)
+    return packet
 
 
 class StandaloneDecoder:
@@ -118,8 +127,7 @@ class StandaloneDecoder:
         )  # Its references are missing.
         self._count += 1
         self._sent[self._count] = _Sent(packet.pts, packet.is_keyframe, not (packet.is_discard or is_leading))
-        numbered: av.Packet[Any] = av.Packet(packet.size)
-        numbered.update(packet)
+        numbered = packet_of(packet)
         numbered.pts = numbered.dts = self._count * _TICKS
         numbered.is_keyframe = packet.is_keyframe
         frames += self._restored(self._codec.decode(numbered))
@@ -145,8 +153,7 @@ class StandaloneDecoder:
 
     def _describe(self, key: av.Packet[Any]) -> tuple[_Description, av.VideoFrame]:
         software = self._software
-        plain: av.Packet[Any] = av.Packet(key.size)  # It has no flag that would discard its frame.
-        plain.update(key)
+        plain = packet_of(key)  # It has no flag that would discard its frame.
         frames = [*software.decode(plain), *software.decode(None)]
         software.flush_buffers()
         if not frames or frames[0].interlaced_frame:
@@ -193,7 +200,8 @@ class StandaloneDecoder:
                 if described.aspect:
                     self._stream.codec_context.sample_aspect_ratio = described.aspect
             if sent.is_shown:
-                frame.pts, frame.key_frame, self._last_pts = sent.pts, sent.is_key, sent.pts
+                frame.pts = self._last_pts = sent.pts
+                frame.key_frame = sent.is_key  # type: ignore[misc, unused-ignore]
                 frame.colorspace, frame.color_range, frame.color_trc, frame.color_primaries = described.tags
                 if described.turn != UPRIGHT:
                     frame.opaque = described.turn
