@@ -10,6 +10,7 @@ import cv2
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from tests.support import rotation
 from tests.support.environment import KINDS, ROOT, missing, require
 from tests.support.twins import twin
 
@@ -37,16 +38,32 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.g
 os.environ["ACLFLOW_TUNING_FILE"] = str(ROOT / "tests" / "absent.json")  # not the developer's own results
 
 
+# Compiling is most of the suite's time, so a driver runs one in this many of a test's cases.
+ROTATIONS = {"cl": 2, "gles": 3}
+
+
+def pytest_configure():
+    try:
+        rotation.seed()  # before xdist starts its workers, which inherit it
+    except ValueError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def pytest_report_header():
+    return f"rotation seed: {rotation.seed()} (repeat this sample with {rotation.VARIABLE}={rotation.seed()})"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Compiling is most of the suite's time, so of a test's cases the drivers run some, and the rest are heavy."""
+    """Marks as heavy the drivers' cases whose turn it is not."""
     cases = defaultdict(list)
     for item in items:
         parameters = getattr(getattr(item, "callspec", None), "params", {})
-        cases[item.function, str(parameters.get("device", parameters.get("driver")))].append(item)
-    for (_, kind), group in cases.items():
-        quick = {"cl": group[1::2] or group, "gles": group[::3]}.get(kind, group)
-        for item in set(group) - set(quick):
+        kind = str(parameters.get("device", parameters.get("driver")))
+        if kind in ROTATIONS and not item.get_closest_marker("heavy"):
+            cases[item.nodeid.partition("[")[0], kind].append(item)
+    for (test, kind), group in cases.items():
+        for item in set(group) - set(rotation.share(group, ROTATIONS[kind], test)):
             item.add_marker(pytest.mark.heavy)
 
 
