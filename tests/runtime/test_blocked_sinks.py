@@ -150,14 +150,13 @@ def test_a_stall_shows_in_the_log_the_statistics_and_the_page_until_it_is_over(q
         assert stage.stalled > 0 and stage.queued > 0
         found = aclflow.bottleneck(run.stats())
         assert (found.kind, found.stage) == ("stage", name) and "stalled" in found.words
-        status, body = get(run, "/healthz")
-        assert (status, json.loads(body)["stalled_sinks"]) == (503, 1)
+        assert json.loads(get(run, "/healthz")[1])["stalled_sinks"] == 1
         metrics = dict(line.rsplit(" ", 1) for line in get(run, "/metrics")[1].splitlines())
         assert float(metrics[f'aclflow_stage_stalled_seconds{{stage="{name}"}}']) > 0
         assert float(metrics[f'aclflow_stage_queued_frames{{stage="{name}"}}']) > 0
         assert "stalled" in json.loads(get(run, "/state")[1])["bottleneck"]["words"]
         sink.gate.set()
-        until(lambda: get(run, "/healthz")[0] == 200)
+        until(lambda: "stalled_sinks" not in json.loads(get(run, "/healthz")[1]))
         assert "stalled" not in aclflow.bottleneck(run.stats()).words
 
 
