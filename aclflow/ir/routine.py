@@ -24,6 +24,7 @@ class Target:
     memory. A launch has at most `max_buffers` buffers of `max_buffer_bytes` each, and `max_arguments` 32-bit
     words of arguments. `item_operations` is the most operations that are unrolled into one work-item.
     `matrix_units` is "ptx" for NVIDIA's tensor cores, or "portable" to run the same tiles in plain OpenCL C.
+    `neon` says that a CPU has Arm's vector instructions, which changes only how strips are tuned.
     """
 
     language: Literal["opencl", "glsl", "numpy"]
@@ -39,6 +40,7 @@ class Target:
     frame_table: bool = False  # whether OpenCL kernels take the arguments for merged launches; see `Dispatch`
     packs_scalars: bool = False  # whether OpenCL kernels take their fixed scalars as one; see `Dispatch`
     matrix_units: Literal["ptx", "portable"] | None = None
+    neon: bool = False
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ _MIN_STRIP_PIXELS = 1 << 16  # less than this is not worth waking another core
 _CROWDED = 160  # values in a gathering loop, beyond which 16 lanes of each spill out of the registers
 _NARROW_MARGIN = 2  # columns
 _ROOMY = 64  # wide values, beyond which 32 lanes of each take long to compile
+_ROOMY_ON_NEON = 24  # wide values, beyond which 16 lanes of each spill out of the registers
 
 
 def strip_height(kernel: Kernel, target: Target) -> int:
@@ -45,40 +46,44 @@ def strip_height(kernel: Kernel, target: Target) -> int:
     )
 
 
-def lane_count(exprs: Sequence[Expr], written: Iterable[Plane], width: int) -> int:
+def lane_count(exprs: Sequence[Expr], written: Iterable[Plane], width: int, neon: bool) -> int:
     """Returns how many columns to compute at once, given every expression of a loop and the planes it writes.
 
     That is 32 where pixels are narrow, 8 where gathers crowd the registers, 1 for rows that are too short for
-    vectors, and otherwise 16.
+    vectors, and otherwise 16. NEON's registers are half as wide, so there a loop with many wide values takes 8.
     """
     if width < 16:
         return 1
     moving = [expr for expr in exprs if expr.varies & ALONG_X]
     if any(is_gathered(expr, 16, width) for expr in moving):
-        return 8 if len(moving) > _CROWDED else 16
+        return 8 if len(moving) > (_CROWDED // 2 if neon else _CROWDED) else 16
     positions = set(walk(arg for expr in moving if expr.op == "load" for arg in expr.args))
     wide = [e for e in moving if e not in positions and is_wide(e)]
+    if neon and wide:
+        return 8 if len(wide) > _ROOMY_ON_NEON else 16
     # Packing and interleaving bytes take as many steps for 32 lanes as for 16, which outweighs some spills.
     packs = all(plane.element.itemsize == 1 for plane in written)
     narrow = not wide or (packs and len(wide) <= _ROOMY and not any(e.op in FUNCTIONS for e in wide))
     return 32 if narrow and width >= 32 and not any(is_gathered(expr, 32, width) for expr in moving) else 16
 
 
-def _loop_lanes(kernel: Kernel, passes: Sequence[Sequence[Level]], choose: Chooser) -> list[Lanes]:
+def _loop_lanes(
+    kernel: Kernel, passes: Sequence[Sequence[Level]], neon: bool, choose: Chooser
+) -> list[Lanes]:
     """Returns the lanes of each of `passes` and then of the outputs' loop.
 
     The kernel as a whole sets the least number, which is the one that a tuner may change. A loop that is simple
     enough takes more.
     """
     width = kernel.domain.width
-    least = lane_count(kernel.exprs, kernel.outputs, width)
+    least = lane_count(kernel.exprs, kernel.outputs, width, neon)
     chosen = choose("lanes", vector_widths(least, kernel))
     loops = [([e for level in each for e in level.exprs], [level.plane for level in each]) for each in passes]
     loops.append((kernel.values, list(kernel.outputs)))
-    own = (lane_count(list(walk(roots)), written, width) for roots, written in loops)
+    own = (lane_count(list(walk(roots)), written, width, neon) for roots, written in loops)
     counts = [count if count > least else chosen for count in own]
-    split = even_odd.suits(kernel, counts)
-    return [Lanes(count, split) for count in counts]
+    split = not neon and even_odd.suits(kernel, counts)  # NEON widens bytes as it adds them.
+    return [Lanes(count, split, neon) for count in counts]
 
 
 def render_strips(kernel: Kernel, target: Target, choose: Chooser) -> tuple[Launch, dict[str, Buffer]]:
@@ -86,7 +91,7 @@ def render_strips(kernel: Kernel, target: Target, choose: Chooser) -> tuple[Laun
     kernel = flattened(kernel)
     depth, height, _ = kernel.domain
     passes = shared_loops(kernel.levels)
-    lanes = _loop_lanes(kernel, passes, choose)
+    lanes = _loop_lanes(kernel, passes, target.neon, choose)
     rows = choose("rows", strip_heights(strip_height(kernel, target), kernel))
     strips = -(-height // rows)
     writer = _Strips(kernel, rows, strips, passes, lanes)

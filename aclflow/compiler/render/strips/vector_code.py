@@ -16,10 +16,11 @@ from ...kernel import Level
 from ...reads import cost_of_each
 from ..lanes import lane_type
 from ..scalar_code import OPERATORS, Signature, Statements, row_start
+from . import neon
 from .rings import Ring
 from .vector_access import lane_pattern, with_gathers, with_picks
 from .vector_pairs import PAIR_OPS, high_factors, high_half, pair_operation, unclamped, with_dots
-from .vector_shuffles import interleaved_stores, read_pattern
+from .vector_shuffles import MOST_CHANNELS, interleaved_stores, read_channel, read_pattern
 from .vector_text import (
     AS_WRITTEN,
     BYTE,
@@ -120,9 +121,9 @@ class RowLoop(VectorText):
         """Computes and stores `lines`. Pass all of a loop's lines in one call, so that they share their reads."""
         exprs = tuple(expr for line in lines for expr in line.channels)
         if self.lanes > 1:
-            exprs = with_gathers(
-                with_picks(with_dots(exprs), self.lanes, self._width), self.lanes, self._width
-            )
+            if not self.neon:  # NEON multiplies and adds in one instruction without pairing.
+                exprs = with_dots(exprs)
+            exprs = with_gathers(with_picks(exprs, self.lanes, self._width), self.lanes, self._width)
         remaining = iter(exprs)
         for pointer, channels, dtype, ring in lines:
             own = list(islice(remaining, len(channels)))
@@ -156,9 +157,10 @@ class RowLoop(VectorText):
                 kept.add(expr)
             elif expr.op not in _READS:
                 need = 4 if expr.op in (*PAIR_OPS, "least") else lane_type(expr).itemsize
+                need = 2 if self.neon and neon.multiplies_shorts(expr) else max(need, self._widest_use[expr])
                 for arg in expr.args:
                     needed.add(arg)
-                    self._widest_use[arg] = max(self._widest_use[arg], self._widest_use[expr], need)
+                    self._widest_use[arg] = max(self._widest_use[arg], need)
         for expr in ordered:
             if expr in needed and expr not in self._vectors:
                 self._vectors[expr] = self._recall(expr) if expr in kept else self._compute(expr)
@@ -221,6 +223,8 @@ class RowLoop(VectorText):
                 return least_of_each(self, self._as(expr.args[0], INT), expr.value)
             case "convert":
                 return self._conversion(expr)
+        if self.neon and (vector := self._for_neon(expr)):
+            return vector
         factors = high_factors(expr)
         if any(self._vectors[each].dtype == INT for each in factors if each in self._vectors):
             return high_half(self, [self._as(each, INT) for each in factors])
@@ -241,6 +245,17 @@ class RowLoop(VectorText):
             return self.vector(FLOAT, f"{expr.op}({', '.join(args)})")
         name = _BUILTINS.get(expr.op, expr.op)
         return self.each_lane(expr.dtype, lambda i: f"{name}({', '.join(f'{arg}[{i}]' for arg in args)})")
+
+    def _for_neon(self, expr: Expr) -> Vector | None:
+        """Returns `expr` in a form that suits NEON better than the usual one, if it has one."""
+        if neon.multiplies_shorts(expr):
+            a, b = (self.convert(Vector(self._as(arg, SIGNED[2]), SIGNED[2]), INT) for arg in expr.args)
+            return self.vector(INT, f"{a} * {b}")
+        if self._widest_use[expr] <= 2 and neon.takes_high_halves(expr):
+            return neon.high_halves(self, self._as(expr.args[0], INT), expr.args[1].value - 16)
+        if reciprocal := neon.reciprocal(expr):
+            return neon.quotient(self, self._as(expr.args[0], neon.USHORT), *reciprocal)
+        return None
 
     def _arithmetic(self, expr: Expr) -> Vector:
         dtype = lane_type(expr)
@@ -302,6 +317,8 @@ class RowLoop(VectorText):
         start = f"{line} + ({self.scalars(expr.args[1])} + {least}) * {count}"
         if count == 1 and pattern == tuple(range(self.lanes)):
             return self.read(plane.element, start)
+        if self.neon and count <= MOST_CHANNELS and pattern == tuple(range(self.lanes)):
+            return read_channel(self, start, expr.value)
         use = max(self._widest_use[expr], SLICE // self.lanes)
         return read_pattern(self, start, expr.value, tuple(offset - least for offset in pattern), use)
 

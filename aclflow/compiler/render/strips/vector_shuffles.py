@@ -1,7 +1,8 @@
 """Reads and writes pixels that lie in a fixed pattern, such as interleaved channels.
 
 Processors shuffle bytes well only within 16 of them. So each such slice of a vector goes to and from memory
-by itself, and no byte crosses to another.
+by itself, and no byte crosses to another. NEON also has loads and stores that separate and interleave channels.
+clang uses them for one plain shuffle of a vector that has all the channels.
 """
 
 from __future__ import annotations
@@ -13,6 +14,8 @@ from ....graph.records import DType
 from ....ir.tensor import PlaneRead
 from ...dialect import type_text
 from .vector_text import SIGNED, SLICE, Picks, Vector, VectorText, joined, shuffled
+
+MOST_CHANNELS = 4  # that NEON can separate or interleave
 
 
 def sign_extended(text: VectorText, vector: Vector, element: DType) -> Vector:
@@ -71,11 +74,40 @@ def read_pattern(text: VectorText, start: str, read: PlaneRead, pixels: tuple[in
     return sign_extended(text, text.from_bytes(result, element if size == width else SIGNED[size]), element)
 
 
+def _pixels_type(text: VectorText, element: DType, channels: int) -> str:
+    """Declares the type of a vector's pixels in memory, with their channels interleaved, and returns its name."""
+    name = f"{type_text(element)}_pixels{channels}"
+    definition = (
+        f"typedef {type_text(element)} v_{name} __attribute__((ext_vector_type({text.lanes * channels}))); "
+        f"typedef v_{name} {name} __attribute__((aligned(1), may_alias));"
+    )
+    if definition not in text.before:
+        text.before.append(definition)
+    return name
+
+
+def read_channel(text: VectorText, start: str, read: PlaneRead) -> Vector:
+    """Reads one channel of the consecutive pixels from `start` on, as NEON does best."""
+    element, count = read.plane.element, read.plane.channels
+    kind = _pixels_type(text, element, count)
+    pixels = text.declare(text.body, f"v_{kind}", f"*(__global const {kind}*)({start})")
+    return text.vector(element, shuffled(pixels, pixels, range(read.channel, text.lanes * count, count)))
+
+
 def interleaved_stores(text: VectorText, line: str, channels: Sequence[Vector]) -> list[str]:
     """Returns the statements that store these vectors as the pixels of `line` from `x` on."""
     count, dtype = len(channels), channels[0].dtype
     if count == 1:
         return [f"*(__global m_{type_text(dtype)}*)({line} + x) = {channels[0].name};"]
+    if text.neon and count <= MOST_CHANNELS:
+        names = [channel.name for channel in channels]
+        padded = names + names[-1:] * (count % 2)
+        halves = (
+            joined(half, text.lanes) for half in (padded[: len(padded) // 2], padded[len(padded) // 2 :])
+        )
+        order = (channel * text.lanes + lane for lane in range(text.lanes) for channel in range(count))
+        kind = _pixels_type(text, dtype, count)
+        return [f"*(__global {kind}*)({line} + x * {count}) = {shuffled(next(halves), next(halves), order)};"]
     if text.lanes * dtype.itemsize < SLICE:
         return [
             f"{line}[(x + {lane}) * {count} + {number}] = {channel.name}[{lane}];"

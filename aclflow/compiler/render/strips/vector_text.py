@@ -35,10 +35,14 @@ class Vector(NamedTuple):
 
 
 class Lanes(NamedTuple):
-    """How many columns a loop computes at once, and whether it uses the layout of `even_odd.py`."""
+    """How many columns a loop computes at once, and whether it uses the layout of `even_odd.py`.
+
+    With `neon`, the loop is written in the forms that suit Arm. They are still right on any processor.
+    """
 
     number: int
     even_odd: bool = False
+    neon: bool = False
 
 
 def is_wide(expr: Expr) -> bool:
@@ -98,6 +102,7 @@ class VectorText:
         self.before: list[str] = []
         self.body: list[str] = []
         self.signature, self.lanes, self.even_odd = signature, lanes.number, lanes.even_odd
+        self.neon = lanes.neon
         self._declared: dict[str, str] = {}
         self._shuffled: dict[tuple[str, int], tuple[str, int]] = {}
 
