@@ -77,6 +77,26 @@ class Allocator(ABC):
         return None
 
 
+class MappingAllocator(Allocator):
+    """An allocator whose blocks kernels use in place, but only in turns with the host, as on an integrated GPU.
+
+    A new block is mapped for writing, and the device can then only copy to and from it. Kernels may read the `handle`
+    of a block that is mapped read-only, and so may the host. A job whose download pairs a block with its own `handle`
+    has it unmapped while the kernels write it, and mapped for writing again by the time that it ends. Each change
+    replaces the block's `memory`, which may move, so earlier views of it must not be used.
+    """
+
+    @abstractmethod
+    def remap(self, block: HostBlock, *, writable: bool) -> None:
+        """Maps a block read-only, keeping its contents, or for writing, losing them. No job may be using it."""
+
+    def share(self, view: HostView) -> DeviceTensor | None:
+        block = view.block
+        if block is None or block.owner is not self or view.offset or block.memory.flags.writeable:
+            return None
+        return block.handle
+
+
 class Function(ABC):
     """A configured step: compiled, and bound to no memory. Runs and threads share it.
 

@@ -16,7 +16,7 @@ from .backend import RANK_GLES_GPU, RANK_NUMPY, Backend
 from .cpu import NumpyBackend
 from .probe import ProbedDevice, probe_devices
 
-Driver: TypeAlias = tuple[Callable[[], list[tuple[str, int]]], Callable[[int, str, int], Backend]]
+Driver: TypeAlias = tuple[Callable[[], list[tuple[str, int]]], Callable[..., Backend]]
 
 _log = logging.getLogger("aclflow")
 _LAST_RANK = 1 << 10
@@ -60,6 +60,7 @@ class Entry:
     problem: str | None = None
     broken: bool = False
     is_tried: bool = True
+    needs_tiles: bool = False
     backend: Backend | None = None
     initialized: bool = False
     reported: bool = False
@@ -125,7 +126,8 @@ def _entry(kind: str, device: ProbedDevice) -> Entry:
     if (problem := device.problem) is not None:
         problem += f"; {_LINKER_ADVICE if re.search('link|ld', problem) else _ADVICE[kind]}"
     broken = bool(problem and device.description)
-    return Entry(f"{kind}:{device.number}", device.description, device.rank, problem, broken, device.is_tried)
+    name = f"{kind}:{device.number}"
+    return Entry(name, device.description, device.rank, problem, broken, device.is_tried, device.needs_tiles)
 
 
 def _try_rest(kind: str, *, fresh: bool = False) -> None:
@@ -139,6 +141,7 @@ def _try_rest(kind: str, *, fresh: bool = False) -> None:
             tried = next((each for each in alike if each.name == entry.name), alike[0] if alike else None)
             entry.problem = tried.problem if tried else "its driver no longer lists it"
             entry.is_tried, entry.broken = True, entry.problem is not None
+            entry.needs_tiles = bool(tried and tried.needs_tiles)
 
 
 def _of_kind(kind: str, *, fresh: bool = False) -> list[Entry]:
@@ -171,7 +174,8 @@ def _open(entry: Entry) -> Backend:
                 if entry.backend is None:
                     kind, _, index = entry.name.partition(":")
                     entry.driver_loaded = True
-                    made = load_driver(kind)[1](int(index), entry.description, entry.rank)
+                    options = {"needs_tiles": True} if entry.needs_tiles else {}
+                    made = load_driver(kind)[1](int(index), entry.description, entry.rank, **options)
                     entry.backend = left_to_parent(made)
                 entry.backend.initialize()
                 entry.initialized = True

@@ -8,30 +8,39 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from ..system.children import own_group
+from .backend import RANK_OPENCL_CPU
 from .caches import read_cached, write_cached
 
 Part: TypeAlias = Literal["best", "rest"]
+Schedule: TypeAlias = Literal["strips", "tiles"]
 _TIMEOUT_SECONDS = 120
 _DRIVER_VARIABLE = re.compile(
     r"(OCL|POCL_|PYOPENCL_|RUSTICL_|LD_|EGL_|__EGL|MESA_|LIBGL_|GALLIUM_|CUDA_|NVIDIA_|ROCR_|GPU_)"
 )
 _BOOT = Path("/proc/sys/kernel/random/boot_id")
+_BOOT_SECONDS = 60
 _DRIVER_PLACES = ("/etc/ld.so.cache", "/etc/OpenCL/vendors", "/usr/share/glvnd/egl_vendor.d", "/dev/dri")
 
 
 class ProbedDevice(NamedTuple):
-    """A device as the probe found it. `number` is its place in its driver's list, and `problem` says how it failed."""
+    """A device as the probe found it. `number` is its place in its driver's list, and `problem` says how it failed.
+
+    `needs_tiles` is set for a CPU whose OpenCL driver works, but not with the wide vectors of the CPU schedule.
+    """
 
     number: int
     description: str
     rank: int
     problem: str | None
     is_tried: bool = True
+    needs_tiles: bool = False
 
 
 def probe_devices(kind: str, part: Part, *, fresh: bool = False) -> list[ProbedDevice]:
@@ -43,7 +52,7 @@ def probe_devices(kind: str, part: Part, *, fresh: bool = False) -> list[ProbedD
     facts = kind, part, _system_fingerprint()
     if not fresh and (known := read_cached("devices", facts)):
         return [ProbedDevice(*fields) for fields in json.loads(known)]
-    probed = sorted(_probe_all(kind, part))
+    probed = sorted(_with_tiles_if_needed(kind, *each) for each in enumerate(_probe_all(kind, part)))
     failed = any(each.problem and each.description for each in probed)
     write_cached("devices", facts, b"" if failed else json.dumps(probed).encode())
     return probed
@@ -66,8 +75,10 @@ def _system_fingerprint() -> list[object]:
     for place in filter(None, places):
         with suppress(OSError):
             facts.append((str(place), Path(place).stat().st_mtime_ns))
-    with suppress(OSError):
+    try:
         facts.append(_BOOT.read_text())
+    except OSError:  # Only Linux has that file. Elsewhere, the monotonic clock starts when the system does.
+        facts.append((time.time() - time.monotonic()) // _BOOT_SECONDS)
     return facts
 
 
@@ -92,7 +103,19 @@ def _probe_all(kind: str, part: Part) -> list[ProbedDevice]:
             return probed
 
 
-def _run_probe(kind: str, part: Part, first: int) -> tuple[list[Any], str]:
+def _with_tiles_if_needed(kind: str, place: int, device: ProbedDevice) -> ProbedDevice:
+    """Tries the GPU schedule on a CPU device that has failed its trial. `place` is its turn in the probe."""
+
+    def works(schedule: Schedule) -> bool:
+        return bool(_run_probe(kind, schedule, place)[0][1:] == [[None, True]])
+
+    if kind != "cl" or device.rank != RANK_OPENCL_CPU or device.problem is None or not works("tiles"):
+        return device
+    # Tiles are many times slower on a CPU, so one failure, perhaps for lack of memory, must not decide.
+    return device._replace(problem=None, needs_tiles=not works("strips"))
+
+
+def _run_probe(kind: str, part: Part | Schedule, first: int) -> tuple[list[Any], str]:
     # A warm kernel cache would hide a missing linker.
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "POCL_KERNEL_CACHE": "0"}
     command = [sys.executable, "-P", "-m", "aclflow.devices.probe_process", kind, part, str(first)]
@@ -102,7 +125,7 @@ def _run_probe(kind: str, part: Part, first: int) -> tuple[list[Any], str]:
             env=environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            start_new_session=True,  # so that a Ctrl-C is not taken for a crash
+            **own_group(),  # so that a Ctrl-C is not taken for a crash
             timeout=_TIMEOUT_SECONDS,
         )
         output = ended.stdout

@@ -12,7 +12,7 @@ from ..compiler.fuse import fuse
 from ..graph.errors import DeviceError
 from ..graph.spec import image_spec
 from ..ir.tensor import Storage, per_channel, stored
-from .backend import Backend, HostView, Job
+from .backend import Backend, HostView, Job, MappingAllocator
 from .catalog import load_driver
 
 
@@ -31,11 +31,14 @@ def _exercise(backend: Backend) -> None:
     if allocator.shares_memory:  # as in a run, which relies on the device seeing the host's writes
         tensors |= {source: allocator.share(sent), result: allocator.share(received)}
     sent.memory[:], received.memory[:] = np.arange(spec.nbytes), 0
+    if isinstance(allocator, MappingAllocator):
+        allocator.remap(blocks[0], writable=False)
+        tensors |= {source: blocks[0].handle, result: blocks[1].handle}
     context = backend.setup_context(1)
     job = Job([(sent, tensors[source])], [function.instantiate()], tensors, {}, [(received, tensors[result])])
     context.submit(0, job).result()
     context.close()
-    if not np.array_equal(received.memory, 255 - sent.memory):
+    if not np.array_equal(blocks[1].memory[: spec.nbytes], 255 - np.arange(spec.nbytes)):
         raise DeviceError("its driver computed a wrong result")
 
 
@@ -55,6 +58,9 @@ def main(kind: str, part: str, first: int) -> None:
     list_devices, open_backend = load_driver(kind)
     devices = sorted(((n, *each) for n, each in enumerate(list_devices())), key=itemgetter(2))
     _report(devices)
+    if part in ("strips", "tiles"):  # a further trial of one device, with that schedule
+        _report([_problem(open_backend(*devices[first], needs_tiles=part == "tiles")), True])
+        return
     has_gpu = False
     for device in devices[first:]:
         backend = open_backend(*device)
@@ -65,4 +71,8 @@ def main(kind: str, part: str, first: int) -> None:
 
 
 if __name__ == "__main__":
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A driver that aborts must leave no core file.
     main(sys.argv[1], sys.argv[2], int(sys.argv[3]))

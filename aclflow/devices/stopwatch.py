@@ -14,7 +14,7 @@ from ..compiler.hoisting import HostExpression
 from ..graph.params import Param
 from ..ir.settings import Argument, Table, current
 from ..ir.tensor import Storage
-from .backend import Backend, DeviceTensor, Function, HostView, Job
+from .backend import Backend, DeviceTensor, Function, HostView, Job, MappingAllocator
 
 _MOST_REPEATS, _MOST_JOBS = 200, 32
 
@@ -79,7 +79,8 @@ class Stopwatch:
         """Returns the times of a frame's kernels and of the slower of its two transfers, which a stream overlaps."""
         computing = self._job(functions)
         transfers = []
-        if not self._backend.allocator().shares_memory:
+        allocator = self._backend.allocator()
+        if not (allocator.shares_memory or isinstance(allocator, MappingAllocator)):
             up, down = (
                 [(self._view(s), self._tensors[s]) for s in each if s in self._tensors]
                 for each in (inputs, outputs)

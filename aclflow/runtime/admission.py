@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 
-from ..devices.backend import Backend
+from ..devices.backend import Backend, MappingAllocator
 from ..graph.operations import Map
 from ..graph.protocols import AnsweringSink
 from ..graph.stream import Node
@@ -46,7 +46,12 @@ class Window:
         self.is_fixed, self._is_gpu = depth is not None, backend.is_gpu
         self._device_most = _MOST_ON_GPU if self._is_gpu else _MOST
         self._extra = max((_frames_in_hand(node, backend) for node in nodes), default=1) - 1
-        self._bytes = _SHARED_BYTES if backend.allocator().shares_memory else _OWN_BYTES
+        allocator = backend.allocator()
+        self._bytes = (
+            _SHARED_BYTES
+            if allocator.shares_memory or isinstance(allocator, MappingAllocator)
+            else _OWN_BYTES
+        )
         self._slow_seconds = _SLOW_ON_GPU if self._is_gpu else _SLOW_ON_CPU
         self.most = depth or min(MAX_DEPTH, (_MOST_FOR_MANY if self._is_gpu else _MOST) + self._extra)
         self._least = self._by_speed = depth or _LEAST + self._extra

@@ -12,6 +12,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from ..devices.backend import DeviceArray
+from ..devices.mapped_pool import InputPool, made_read_only
 from ..devices.pool import SPARE_BYTES, Lease, Pool, host_view
 from ..graph.errors import GraphError, brief
 from ..graph.limits import TooLarge
@@ -78,7 +79,8 @@ class HostPools:
                 self._close(self._pools.pop(shared.size).pool)
 
     def _open(self, size: _Size) -> Pool:
-        pool = Pool(self.device.allocator, *size, SPARE_BYTES if self.device.limit is None else 0)
+        kind = InputPool if self.device.maps_memory else Pool
+        pool = kind(self.device.allocator, *size, SPARE_BYTES if self.device.limit is None else 0)
         self.device.pools.add(pool)
         return pool
 
@@ -233,13 +235,22 @@ class HostAllocator:
             ):
                 return Value(np.asarray(value), spec, None, True)
         self._pools.copy(array := self.allocate(spec), value)
-        return Value(array, spec)
+        adopted = Value(array, spec)
+        if self._pools.device.maps_memory:
+            finish_writing(adopted)
+        return adopted
 
     def close(self) -> None:
         with self._lock:
             self._latest = None, None
             while self._recent:
                 self._recent.popitem()
+
+
+def finish_writing(value: Value) -> None:
+    """Lets a device that maps its memory read a pooled value in place. Its maker must not use the array again."""
+    if not value.shared and (array := made_read_only(value.data)) is not None:
+        value.data, value.shared = array, True  # The caller may write to a result, so it must get a copy.
 
 
 def _detached(value: Any) -> Any:

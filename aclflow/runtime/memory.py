@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import trio
 from cachetools import TTLCache
 
-from ..devices.backend import Backend, DeviceTensor, Function, HostView, Job
+from ..devices.backend import Backend, DeviceTensor, Function, HostView, Job, MappingAllocator
 from ..devices.pool import Pool, host_view, pinned_array
 from ..graph.errors import DeviceError, wrap_error
 from ..graph.records import Array, unpack_records
@@ -59,6 +59,7 @@ class Device:
     ) -> None:
         self.packs_tensors = packs_tensors and backend.merges_launches and backend.affinity == "offset"
         self.backend, self.allocator, self.limit = backend, backend.allocator(), limit
+        self.maps_memory = isinstance(self.allocator, MappingAllocator)
         queues = min(depth, _MOST_QUEUES) if backend.is_gpu else depth
         self.context = TracedContext(trace, backend, queues) if trace else backend.setup_context(queues)
         self.queues = itertools.cycle(range(queues))

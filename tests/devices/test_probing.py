@@ -9,6 +9,7 @@ from aclflow import DeviceError
 from aclflow.devices import caches, catalog, probe, probe_process
 from aclflow.devices.backend import RANK_OPENCL_CPU, RANK_OPENCL_GPU
 from aclflow.devices.cpu import NumpyBackend
+from aclflow.devices.opencl.workarounds import loader_of
 
 
 class Machine:
@@ -17,10 +18,12 @@ class Machine:
     def __init__(self, capsys):
         self.devices = [("processor", RANK_OPENCL_CPU), ("card", RANK_OPENCL_GPU)]
         self.tried, self.faults, self._capsys = [], {}, capsys
+        self.strip_faults = []  # what the processor's next trials with strips raise
 
     def load_driver(self, _):
-        def open_backend(index, description, rank):
+        def open_backend(index, description, rank, needs_tiles=False):
             backend = NumpyBackend()
+            backend.needs_tiles = needs_tiles
             backend.name, backend.description, backend.rank = f"cl:{index}", description, rank
             return backend
 
@@ -30,6 +33,8 @@ class Machine:
         self.tried.append(backend.description)
         if fault := self.faults.get(backend.description):
             raise fault
+        if self.strip_faults and not (backend.is_gpu or backend.needs_tiles):
+            raise self.strip_faults.pop()
 
     def run_probe(self, *arguments):
         with suppress(SystemExit):
@@ -84,3 +89,30 @@ def test_a_late_trial_finds_its_device_after_the_gpu_has_gone(machine):
     catalog.resolve("auto")
     del machine.devices[0]
     assert catalog.resolve("auto", failed=["cl:0"]).description == "processor"
+
+
+@pytest.mark.parametrize("fault", [DeviceError("it is wrong"), SystemExit()], ids=["fails", "crashes"])
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_a_cpu_driver_that_cannot_compile_strips_gets_tiles(machine, fault, has_gpu):
+    del machine.devices[1 + has_gpu :]
+    machine.strip_faults = [fault] * 9
+    for _ in range(2):
+        assert catalog.resolve("cl:0").needs_tiles
+        catalog._entries.pop("cl")  # as in a new process
+    assert machine.tried.count("processor") == 3
+
+
+def test_a_cpu_driver_that_fails_once_keeps_strips(machine):
+    machine.strip_faults = [SystemExit()]
+    assert not catalog.resolve("cl:0").needs_tiles
+
+
+def test_windows_calls_the_loader_that_pyopencl_is_linked_with(tmp_path):
+    module = tmp_path / "pyopencl" / "_cl.cp311-win_amd64.pyd"
+    assert loader_of(module) == "OpenCL.dll"
+    bundled = tmp_path / "pyopencl.libs" / "opencl-9c0d8560.dll"
+    bundled.parent.mkdir()
+    for path in (bundled.with_name("msvcp140-a4c2229b.dll"), bundled):
+        path.touch()
+    assert loader_of(module) == str(bundled)
+    assert loader_of(module.with_suffix(".so")) == str(module.with_suffix(".so"))

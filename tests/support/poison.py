@@ -100,7 +100,8 @@ def _filler(backend, storage):
 
 def _give_back(_, give_back, block):
     """Poisoning it now, and not when it is next lent, also shows a kernel that is still reading it."""
-    fill(block[0].memory)
+    if (memory := block.view.block.memory).flags.writeable:  # It may be mapped only for reading.
+        fill(memory)
     give_back(block)
 
 

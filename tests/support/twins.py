@@ -5,22 +5,45 @@ from functools import cache
 
 from aclflow.backend import Target, add_backend
 from aclflow.devices import catalog
+from aclflow.devices.opencl.backend import OpenCLBackend
+from aclflow.devices.opencl.mapping import MappedAllocator
+from tests.support.map_checker import CheckedBackend
 
 
-def twin(kind, *, copying=False, gpu=False, least=False, matrix_units=False):
+class _MappingBackend(OpenCLBackend):
+    def _make_allocator(self):
+        return MappedAllocator(self._context, self.target.max_buffer_bytes)
+
+
+def twin(
+    kind,
+    *,
+    copying=False,
+    gpu=False,
+    least=False,
+    matrix_units=False,
+    mapping=False,
+    checked=False,
+    neon=False,
+):
     """The name of a twin of the device `kind`.
 
     It is `copying` as a discrete GPU is, takes a `gpu`'s schedules, or has the `least` limits that ES 3.1 allows.
     With `matrix_units` it is a GPU that has them, and runs the portable form of their tiles if it really has none.
+    With `mapping` it maps OpenCL's memory as an integrated GPU does, and if `checked`, under `map_checker.py`.
+    With `neon` it is given the strips that are tuned for Arm.
     """
-    return _twin(kind, copying, gpu, least, matrix_units)
+    return _twin(kind, copying, gpu, least, matrix_units, mapping, checked, neon)
 
 
 @cache
-def _twin(kind, copying, gpu, least, matrix_units):
+def _twin(kind, copying, gpu, least, matrix_units, mapping, checked, neon):
     real = catalog.resolve(kind)
-    backend = type(real)(int(real.name.partition(":")[2]), real.description, 100, False if copying else None)
+    make = CheckedBackend if checked else _MappingBackend if mapping else type(real)
+    backend = make(int(real.name.partition(":")[2]), real.description, 100, False if copying else None)
     backend.name = "copying_" * copying + "gpu_" * gpu + "least_" * least + "matrix_" * matrix_units + kind
+    backend.name = "mapping_" * mapping + "checked_" * checked + "neon_" * neon + backend.name
+    backend.needs_tiles = getattr(real, "needs_tiles", False)
     add_backend(backend)
     catalog.resolve(backend.name)
     if (gpu or matrix_units) and not real.is_gpu:
@@ -29,6 +52,8 @@ def _twin(kind, copying, gpu, least, matrix_units):
         )
     if matrix_units:
         backend.target = replace(backend.target, matrix_units=real.target.matrix_units or "portable")
+    if neon:
+        backend.target = replace(backend.target, neon=True)
     if least:
         backend.target = Target(backend.target.language, cores=backend.target.cores)
     return backend.name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
@@ -31,6 +32,7 @@ from . import pocl_cache
 from .building import Builder, is_nvidia
 from .foreign import device_uuid, import_memory
 from .kernels import KernelFunction, Program
+from .mapping import MappedAllocator
 from .memory import Memory, OpenCLAllocator
 from .pocl import is_pocl
 from .pocl_precompiler import PoclPrecompiler
@@ -50,9 +52,9 @@ def _devices() -> list[Any]:
     threads = limited_driver_threads("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")
     # The loader raises an error when there are no platforms. A broken platform must not hide the rest.
     with preserved_handlers(), temporary_variables(pocl_cache.variables()), threads, suppress(cl.Error):
-        for platform in cl.get_platforms():
+        for each in cl.get_platforms():
             with suppress(cl.Error):
-                devices += platform.get_devices()
+                devices += each.get_devices()
     return devices
 
 
@@ -86,13 +88,24 @@ def _find(index: int, description: str) -> Any:
 
 
 class OpenCLBackend(Backend):
-    """One OpenCL device. `shares_memory` overrides what the device says of itself."""
+    """One OpenCL device. `shares_memory` overrides what the device says of itself.
+
+    With `needs_tiles`, a CPU gets the schedule of a GPU, because its driver cannot compile wide vectors.
+    """
 
     merges_launches = True
 
-    def __init__(self, index: int, description: str, rank: int, shares_memory: bool | None = None) -> None:
+    def __init__(
+        self,
+        index: int,
+        description: str,
+        rank: int,
+        shares_memory: bool | None = None,
+        *,
+        needs_tiles: bool = False,
+    ) -> None:
         self.name, self.description, self.rank = f"cl:{index}", description, rank
-        self._index, self._shares_memory = index, shares_memory
+        self._index, self._shares_memory, self.needs_tiles = index, shares_memory, needs_tiles
 
     def initialize(self) -> None:
         device = self._device = _find(self._index, self.description)
@@ -103,7 +116,7 @@ class OpenCLBackend(Backend):
         self.uuid = device_uuid(device)
         self.target = Target(
             "opencl",
-            "strips" if _is_cpu(device) else "tiles",
+            "strips" if _is_cpu(device) and not self.needs_tiles else "tiles",
             cores=device.max_compute_units,
             max_group=usable_group(256, device.max_work_group_size, *device.max_work_item_sizes[:2]),
             shared_bytes=min(device.local_mem_size, 32768),
@@ -115,16 +128,10 @@ class OpenCLBackend(Backend):
             # With 60 arguments, a launch takes NVIDIA's driver 60% longer.
             packs_scalars=not _is_cpu(device),
             matrix_units="ptx" if _has_tensor_cores(device) else None,
+            neon=_is_cpu(device) and platform.machine().lower() in ("aarch64", "arm64"),
         )
-        shares = bool(device.host_unified_memory) if self._shares_memory is None else self._shares_memory
-        coherent = shares and _is_cpu(device)
-        self._allocator = OpenCLAllocator(
-            self._context,
-            self.target.max_buffer_bytes,
-            shares_memory=shares,
-            coherent=coherent,
-            flat=coherent and is_pocl(device),
-        )
+        self._allocator = self._make_allocator()
+        coherent = self._allocator.shares_memory
         self._builder = Builder(self.name, self._context)
         self._programs = ProgramCache(self._builder.build)
         self._shared = Device(
@@ -133,9 +140,17 @@ class OpenCLBackend(Backend):
             _CACHE_BYTES_PER_CORE * device.max_compute_units if coherent else None,
             self._make_precompiler(),
             spins=is_nvidia(device),
-            allocate_pinned=None if shares else self._allocator.allocate_host,
+            allocate_pinned=None if coherent else self._allocator.allocate_host,
+            maps_memory=isinstance(self._allocator, MappedAllocator),
         )
         self.poll_seconds = 0 if _is_cpu(device) else _GPU_POLL_SECONDS
+
+    def _make_allocator(self) -> OpenCLAllocator:
+        device, limit = self._device, self.target.max_buffer_bytes
+        shares = bool(device.host_unified_memory) if self._shares_memory is None else self._shares_memory
+        if shares and not _is_cpu(device):
+            return MappedAllocator(self._context, limit)
+        return OpenCLAllocator(self._context, limit, shares_memory=shares, flat=shares and is_pocl(device))
 
     def _make_precompiler(self) -> Precompiler | None:
         if is_pocl(self._device) and _is_cpu(self._device):

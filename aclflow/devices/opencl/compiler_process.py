@@ -8,15 +8,13 @@ whose result stays in its cache. Any other is answered with the program's binary
 from __future__ import annotations
 
 import base64
+import faulthandler
 import json
 import os
-import resource
-import select
-import signal
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -24,6 +22,16 @@ import pyopencl as cl
 
 _RUN_SECONDS = 2
 _ORPHAN_SECONDS = 60  # A fork of the parent can keep the pipe open after the parent has died.
+
+
+@contextmanager
+def _exiting_after(seconds: float) -> Iterator[None]:
+    """Ends the process if the block takes longer. Unlike an alarm signal, this watchdog also exists on Windows."""
+    faulthandler.dump_traceback_later(seconds, exit=True)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def _launch(queue: Any, program: Any, launch: dict[str, Any]) -> None:
@@ -38,9 +46,8 @@ def _launch(queue: Any, program: Any, launch: dict[str, Any]) -> None:
     event = cl.enqueue_nd_range_kernel(queue, kernel, launch["grid"], launch["group"])
     while event.command_execution_status > cl.command_execution_status.RUNNING:
         time.sleep(0.002)
-    signal.alarm(_RUN_SECONDS)  # The code is in the cache by now, and a kernel need not end on zeros.
-    event.wait()
-    signal.alarm(0)
+    with _exiting_after(_RUN_SECONDS):  # The code is in the cache by now, and a kernel need not end on zeros.
+        event.wait()
 
 
 def _compile(context: Any, request: dict[str, Any]) -> bytes:
@@ -55,12 +62,19 @@ def _compile(context: Any, request: dict[str, Any]) -> bytes:
 
 
 def _requests() -> Iterator[dict[str, Any]]:
-    while select.select([sys.stdin], [], [], _ORPHAN_SECONDS)[0] and (line := sys.stdin.readline()):
+    while True:
+        with _exiting_after(_ORPHAN_SECONDS):
+            line = sys.stdin.readline()
+        if not line:
+            return
         yield json.loads(line)
 
 
 def main(platform_version: str, device_name: str, place: int) -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Drivers and kernels print too.
     platform = next(each for each in cl.get_platforms() if each.version == platform_version)

@@ -24,8 +24,7 @@ class Memory:
 
     Kernels add the offset themselves, because NVIDIA's driver crashes on overlapping sub-buffers. A merged launch
     finds the tensor `position` bytes from the start of the buffer `base`, so it can serve all tensors that have
-    one base. A `coherent` tensor is host memory that needs no transfer. Host memory that is shared but not
-    coherent is copied onto itself, which makes OpenCL flush its caches.
+    one base. A `coherent` tensor is host memory that needs no transfer.
     """
 
     buffer: Any
@@ -52,15 +51,15 @@ class DriverBlock(HostBlock):
 class OpenCLAllocator(Allocator):
     """Allocates host and device memory in one OpenCL context.
 
-    With `coherent`, kernels see host memory as it is, with no call in between. With `flat`, a kernel's pointers
-    are also plain host addresses, so that all tensors can share one base.
+    With `shares_memory`, which is for CPUs, kernels see host memory as it is, with no call in between. With `flat`, a
+    kernel's pointers are also plain host addresses, so that all tensors can share one base.
     """
 
     def __init__(
-        self, context: Any, max_bytes: int, *, shares_memory: bool, coherent: bool, flat: bool
+        self, context: Any, max_bytes: int, *, shares_memory: bool = False, flat: bool = False
     ) -> None:
         self._context, self._queue, self._max_bytes = context, cl.CommandQueue(context), max_bytes
-        self.shares_memory, self.coherent = shares_memory, coherent
+        self.shares_memory = shares_memory
         self._base: Memory | None = None
         if flat:
             memory = page_aligned(1)
@@ -82,21 +81,24 @@ class OpenCLAllocator(Allocator):
             return HostBlock(page_aligned(nbytes), self)
         if self.shares_memory:
             memory = page_aligned(nbytes)
-            tensor = self._adopt(memory, _FLAGS.READ_WRITE, self.coherent)
+            tensor = self._adopt(memory, _FLAGS.READ_WRITE, True)
             return DriverBlock(memory, self, tensor, memory.ctypes.data)
+        return self._pinned(nbytes)
+
+    def _pinned(self, nbytes: int) -> HostBlock:
         pinned = cl.Buffer(self._context, _FLAGS.ALLOC_HOST_PTR, nbytes)
         access = cl.map_flags.READ | cl.map_flags.WRITE
         memory, _ = cl.enqueue_map_buffer(self._queue, pinned, access, 0, (nbytes,), np.uint8)
         return DriverBlock(memory, self, None, memory.ctypes.data)
 
     def owns(self, view: HostView) -> bool:
-        return self.coherent or (view.block is not None and view.block.owner is self)
+        return self.shares_memory or (view.block is not None and view.block.owner is self)
 
     def share(self, view: HostView) -> Any:
         memory, block, offset = view
         if block is not None and block.owner is self and offset == 0 and block.handle is not None:
             return block.handle
-        return self._adopt(memory, _FLAGS.READ_ONLY, True) if self.coherent else None
+        return self._adopt(memory, _FLAGS.READ_ONLY, True) if self.shares_memory else None
 
     def _adopt(self, memory: Array, access: int, coherent: bool) -> Memory:
         buffer, serial = cl.Buffer(self._context, _FLAGS.USE_HOST_PTR | access, hostbuf=memory), next(serials)

@@ -17,6 +17,7 @@ from typing import Any
 from weakref import WeakSet
 
 from ...compiler.dialect import Dispatch
+from ...system.children import own_group
 from ...system.cores import usable_cores, usable_memory
 from .building import Builder
 from .compiler_pool import CompilerPool, Process, Request
@@ -105,7 +106,7 @@ class Precompiler:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,  # so that a Ctrl-C does not reach it
+            **own_group(),
         )
 
     def _key(self, dispatch: Dispatch) -> Hashable:

@@ -24,6 +24,7 @@ from ..backend import Completion, Context, HostBlock, HostView, Job
 from ..completion import call_back
 from ..dispatching import scalar_bytes
 from .errors import attempting, frame_failure
+from .mapping import map_results, unmap_results
 from .memory import DriverBlock, Memory, serials
 from .merging import Replay, merge
 from .precompiler import Precompiler
@@ -48,7 +49,8 @@ class Device:
 
     `idle` has the queues that earlier runs have left, by their properties. PoCL has a `lock`, for `GridGuard`.
     A CPU has `cache_bytes`, for `merge`. `spins` is set if the driver keeps a core busy while it waits for an event.
-    A device with memory of its own has `allocate_pinned`, for `SmallReads`.
+    A device with memory of its own has `allocate_pinned`, for `SmallReads`. With `maps_memory`, results may be
+    written in blocks of a `MappedAllocator`.
     """
 
     context: Any
@@ -57,6 +59,7 @@ class Device:
     precompiler: Precompiler | None = None
     spins: bool = False
     allocate_pinned: Callable[[int], HostBlock] | None = None
+    maps_memory: bool = False
     idle: dict[int, list[Queue]] = field(default_factory=dict)
 
 
@@ -89,6 +92,8 @@ class Queue:
             if isinstance(after := job.after, Batch) and after.queue is not self and after.jobs:
                 waits += [] if after.events[-1] in waits else after.events[-1:]
         computes = bool(replays[0][0])
+        if maps := self._device.maps_memory:
+            unmap_results(self.commands, batch.jobs)
         if batch.table and batch.table != self._table_contents:
             self._set_table(batch.table)
         if uploads:
@@ -101,6 +106,8 @@ class Queue:
             downloads = self.small_reads.combine(batch, downloads)
         if downloads:
             self._transfer(downloads, "read", batch.events)
+        if maps:
+            batch.events += map_results(self.commands, batch.jobs)
         self.last_event = batch.events[-1]
         self.commands.flush()
 
@@ -246,6 +253,7 @@ class Queues(Context):
     properties = 0
 
     def __init__(self, device: Device, slots: int) -> None:
+        self._maps_memory = device.maps_memory
         self._lock, self._cache_bytes = device.lock or threading.Lock(), device.cache_bytes
         self._idle = device.idle.setdefault(self.properties, [])
         self._failed = self._closed = False

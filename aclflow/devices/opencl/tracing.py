@@ -12,6 +12,7 @@ import pyopencl as cl
 
 from ..backend import Completion, Context, Job, TracedJob
 from ..tracing import Command, commands_of
+from .mapping import unmap_results
 from .queues import Batch, Queues
 
 
@@ -46,12 +47,19 @@ class TracedQueues(Queues):
 
     def submit(self, slot: int, job: Job) -> Completion:
         assert isinstance(job, TracedJob)
-        queued = []
+        queued, queue = [], self._queues[slot]
+        if self._maps_memory:
+            try:
+                unmap_results(queue.commands, [job])
+            except cl.Error as error:
+                self.fail(queue, error)
         for command in commands_of(job, lambda kernels: [[kernel] for kernel in kernels]):
-            if not any(tensor.coherent for _, tensor in (*command.job.uploads, *command.job.downloads)):
+            # The download of a mapped block copies nothing, but it is the command that maps it.
+            downloads = () if self._maps_memory else command.job.downloads
+            if not any(tensor.coherent for _, tensor in (*command.job.uploads, *downloads)):
                 before = time.perf_counter()
                 queued.append(_Queued(command, self._event(slot, command.job), before, time.perf_counter()))
-        batch = _TracedBatch(self, self._queues[slot], [job])
+        batch = _TracedBatch(self, queue, [job])
         batch.events = [each.event for each in queued] or [
             self._event(slot, Job((), (), {}, {}, (), job.after))
         ]

@@ -4,17 +4,28 @@ from __future__ import annotations
 
 import ctypes
 import importlib
-import sys
 import warnings
 from collections.abc import Callable, Sequence
 from ctypes import c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import pyopencl as cl
 
-# A lookup in pyopencl's own library finds the loader that it is linked with, except on Windows.
-_LOADER = "OpenCL.dll" if sys.platform == "win32" else cl._cl.__file__
+
+def loader_of(extension: Path) -> str:
+    """Returns the library in which to find the OpenCL functions that pyopencl's compiled module `extension` calls.
+
+    On Unix, a lookup in the module also searches the libraries that it is linked with. On Windows it does not. There
+    the wheel has a loader of its own, with a hash in its name, and any other build uses the system's.
+    """
+    if extension.suffix != ".pyd":
+        return str(extension)
+    return str(next(extension.parents[1].glob("pyopencl.libs/[Oo]pen[Cc][Ll]*.dll"), "OpenCL.dll"))
+
+
+_LOADER = loader_of(Path(cl._cl.__file__))
 
 
 class DriverCalls:

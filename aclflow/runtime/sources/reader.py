@@ -25,7 +25,7 @@ from ...system.heap import trim_heap
 from ...system.waking import Notifier
 from ...system.workers import Workers
 from ..context import RunContext
-from ..host_pools import HostAllocator
+from ..host_pools import HostAllocator, finish_writing
 from ..records import Continuation, InFlightFrame, ReadCredit, SourceQueue, SourceState, SourceStatus, Value
 from .clock import LiveClock, Pacer, with_strays_flagged
 
@@ -400,6 +400,9 @@ class Reader:
             if (datum := capture.values.get(name)) is not None:
                 values[port] = datum if type(datum) is Value else Value(datum.data, datum.spec, datum.total)
             specs.append(None if datum is None else datum.spec)
+        if setup.context.pools.device.maps_memory:
+            for value in values.values():
+                finish_writing(value)
         for port in setup.marks:
             values[port] = OPEN_GATE
         index = camera.next_index if capture.index is None else capture.index

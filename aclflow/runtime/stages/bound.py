@@ -13,6 +13,7 @@ import numpy as np
 
 from ...compiler.hoisting import HostExpression
 from ...devices.backend import DeviceTensor, HostView, Job
+from ...devices.mapped_pool import as_mapped_now
 from ...devices.pool import SPARE_BYTES, Lease, Pool, host_view
 from ...graph.errors import GraphError
 from ...graph.params import Param
@@ -45,6 +46,8 @@ class InputNeeds(NamedTuple):
             if (value := frame.values[port]).backend is device.backend:
                 continue
             view = host_view(value.data) if _is_array(storage.spec) else None
+            if view and device.maps_memory and allocator.share(view) is not None:
+                continue
             if view is None or not allocator.owns(view):
                 staged.add(port)
             if not allocator.shares_memory or (view and port not in staged and allocator.share(view) is None):
@@ -147,6 +150,12 @@ class BoundPlan:
         self.pools: list[Pool] = []
         self.has_launched = self.is_closed = False
         self._shares_memory = device.allocator.shares_memory
+        # A result is mapped for writing, since the caller may change it, and a kernel cannot then read it.
+        self._mapped = {
+            port
+            for port, (_, spec) in (segment.outputs.items() if device.maps_memory else ())
+            if port in segment.to_host and port not in reread and not is_small(spec)
+        }
         self._inputs = [(port, s, _is_array(s.spec), port in reread) for port, s in segment.inputs.items()]
         self._outputs: list[tuple[Port, Storage, Spec, Pool | None, bool, bool]] = []
         self._param_tables = [(storage, table) for storage, table in _tables(segment).items() if table.params]
@@ -169,13 +178,14 @@ class BoundPlan:
             *(s for each in self.states for s in (each.state.storage, each.after)),
         ]
         borrowed += [storage for _, storage, _, pool, _, _ in self._outputs if pool and self._shares_memory]
+        borrowed += [segment.outputs[port].storage for port in self._mapped]
         self._borrowed = dict.fromkeys(borrowed)
         self._own_downloads = len(self.free[0].job.downloads)
         self._copies_out = (
             0
             if self._shares_memory
             else self._own_downloads - len(self._checks) + len(self.pools) + len(self._counters)
-        )
+        ) - len(self._mapped)
 
     @staticmethod
     def size(segment: Segment, device: Device, capacity: int, needs: InputNeeds, spare_results: int) -> int:
@@ -213,7 +223,8 @@ class BoundPlan:
             if port in self.segment.kept_on_device:
                 continue
             to_host, pool = port in self.segment.to_host, None
-            for slot, tensor in () if to_host and self._shares_memory else self._tensors(spec.nbytes):
+            is_in_place = (to_host and self._shares_memory) or port in self._mapped
+            for slot, tensor in () if is_in_place else self._tensors(spec.nbytes):
                 slot.job.tensors[storage] = tensor
             if to_host and is_small(spec):
                 self._download_to_views(storage)
@@ -345,6 +356,8 @@ class BoundPlan:
                 block = value.data.base.block
                 if self._shares_memory:
                     tensors[storage] = block.tensor
+                elif self._mapped and port in self._mapped:
+                    tensors[storage] = block.view.block.handle
                 job.downloads.append((block.view, tensors[storage]))
             elif to_host:
                 small = slot.views[storage]
@@ -439,6 +452,8 @@ class BoundPlan:
             for port, value, small in slot.outputs:
                 if small is not None:
                     _copy_out(value, small)
+                elif self._mapped and port in self._mapped:
+                    value.data = as_mapped_now(value.data)
                 frame.values.setdefault(port, value)  # One that a function read before a hand-over stays.
             if slot.on_device:
                 for value in slot.on_device:

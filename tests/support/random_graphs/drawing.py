@@ -41,7 +41,7 @@ _SOURCES = [
 # Nearly all the time goes to drivers' compilers, so NumPy gets most graphs, and the long ones.
 _DEVICES = (
     *["cpu"] * 18,
-    *("cl", "cl", "cl", "cl", "copying_cl", "gpu_cl", "copying_gpu_cl", "auto", "auto"),
+    *("cl", "cl", "neon_cl", "checked_cl", "copying_cl", "gpu_cl", "copying_gpu_cl", "auto", "auto"),
     *("gles", "gles", "copying_gles", "copying_gpu_gles", "least_gles"),
 )
 # What nodes on the host give, where that is not like their first operand.

@@ -20,6 +20,7 @@ from aclflow.compiler.choices import Chooser, label
 from aclflow.graph.operations import Control
 from aclflow.graph.values import Datum
 from aclflow.nodes.build.construction import add_node, like, output
+from tests.support.map_checker import checking_maps
 from tests.support.poison import poisoned
 from tests.support.twins import twin
 
@@ -35,6 +36,8 @@ def check(recipe):
     device = twin(kind, **dict.fromkeys(traits, True)) if traits else kind
     with ExitStack() as stack:
         stack.enter_context(poisoned())
+        if "checked" in traits:
+            stack.enter_context(checking_maps())
         stack.enter_context(patch.object(Backend, "affinity", recipe.affinity))
         if recipe.knobs is not None:
             stack.enter_context(patch.object(Chooser, "__call__", _by_lot(recipe.knobs)))
