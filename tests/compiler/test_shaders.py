@@ -15,7 +15,7 @@ import pytest
 
 from aclflow import backend as api
 from aclflow import nodes as n
-from tests.support import apply
+from tests.support import apply, rotation
 from tests.support.environment import missing
 from tests.support.kernel_cases import (
     CASES,
@@ -136,6 +136,17 @@ def test_a_large_window_makes_no_long_shader(node, size):
 def test_a_faulty_shader_is_caught(complaints, text, complaint):
     source = f"#version 310 es\nlayout(local_size_x = 1) in;\n{text}\n"
     assert re.search(complaint, complaints([within_least_shared_memory(source)]))
+
+
+def test_so_is_a_share_of_the_tuned_shaders(complaints):
+    backend = paper(LEAST)
+    backend.sources.clear()
+    with as_if_large():
+        for case in rotation.share(CASES.values(), 16):
+            for step in other_ways(case, backend.name):
+                backend.configure(step)
+    assert backend.sources
+    assert complaints([within_least_shared_memory(source) for source in backend.sources]) == ""
 
 
 @pytest.mark.heavy

@@ -24,7 +24,7 @@ from aclflow.devices.tuning.search import MODES, Search, every_way
 from aclflow.nodes import nn
 from tests.cli.test_command import aclflow
 from tests.layers.test_nn_convolution import close, normal, reference
-from tests.support import noise, same
+from tests.support import noise, rotation, same
 from tests.support.environment import require
 from tests.support.twins import twin
 
@@ -112,7 +112,9 @@ def test_tiles_with_levels_equal_numpy(path):
     """A sample of what the heavy tests try in full."""
     image, _, build = KERNELS["stencil"]
     graph, turns = graph_of(build), itertools.count()
-    tried = list(candidates(graph, image, require("gles"), path, lambda _: next(turns) % 7 == 1))
+    tried = list(
+        candidates(graph, image, require("gles"), path, lambda _: next(turns) % 7 == rotation.seed() % 7)
+    )
     assert len(tried) > 2
     for _, result in tried:
         same(result, outcome(graph, image, "cpu")[0])

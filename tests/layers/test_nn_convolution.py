@@ -14,7 +14,7 @@ from aclflow.ir.network import Placed, Symbol, constant
 from aclflow.ir.tensor import Storage
 from aclflow.layers import convolution, gemm
 from aclflow.nodes import nn
-from tests.support import apply, finish, finish_in_batches, noise, same
+from tests.support import apply, finish, finish_in_batches, noise, rotation, same
 from tests.support.environment import require
 from tests.support.products import close, normal, reference
 
@@ -107,9 +107,9 @@ def test_matmul_broadcasts_as_numpy_does(device):
 
 
 def test_the_tiles_of_a_gpu(monkeypatch):
-    """An emulator compiles slowly, so it gets one tile with several blocks to an item, and one with slices."""
+    """An emulator compiles slowly, so it gets a quarter of the tiles, in rotation."""
     x, w = normal(1, 15, 9, 16), normal(70, 15, 3, 3)
-    for tile in TILES if catalog.resolve(require("gles")).is_gpu else TILES[::4]:
+    for tile in TILES if catalog.resolve(require("gles")).is_gpu else rotation.share(TILES, 4):
         monkeypatch.setattr(gemm, "_TILES", [tile])
         result = apply(lambda s: nn.convolution(s, w, padding=1, method="gemm"), x, device="gles")
         close(result, reference(x, w, padding=1))

@@ -4,7 +4,7 @@ import pytest
 
 from aclflow import Graph, GraphError, Param
 from aclflow import nodes as n
-from tests.support import SIZES, apply, noise, same
+from tests.support import SIZES, apply, noise, rotation, same
 
 
 def saturated(values, dtype):
@@ -177,7 +177,7 @@ def test_lookup_equals_opencv(device):
             n.lookup(gray, coloured),
         )
 
-    for shape in SIZES[::2]:
+    for shape in rotation.share(SIZES, 2):
         gray, rgb = noise(shape), noise((*shape, 3))
         expected = cv2.LUT(gray, plain), cv2.LUT(rgb, plain), cv2.LUT(rgb, coloured[None]), coloured[gray]
         for result, values in zip(apply(build, gray, rgb, device=device), expected, strict=True):
