@@ -120,6 +120,9 @@ def machine():
         (CACHE / "home").mkdir(exist_ok=True)
         (wheels / "aclflow.dist-info").mkdir(exist_ok=True)
         (wheels / "aclflow.dist-info" / "METADATA").write_text(metadata)
+        # proot misses the call with which PoCL looks for files beside it, so its path must hold outside the root too.
+        driver = made.root / LIBRARIES / "libpocl.so.2"
+        (made.root / "etc/OpenCL/vendors/pocl.icd").write_text(f"{driver}\n")
         output_of(made.command("/usr/sbin/ldconfig"), env=made.environment(), cwd=CACHE)
         _compile(made.emulator, made.root / f"usr/lib/python{PYTHON}", made.wheels)
 
