@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ..system.children import own_group
 from .backend import RANK_OPENCL_CPU
+from ..system.children import own_group
 from .caches import read_cached, write_cached
 
 Part: TypeAlias = Literal["best", "rest"]
@@ -125,8 +126,8 @@ def _run_probe(kind: str, part: Part | Schedule, first: int) -> tuple[list[Any],
             env=environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            **own_group(),  # so that a Ctrl-C is not taken for a crash
             timeout=_TIMEOUT_SECONDS,
+            **own_group(),  # so that a Ctrl-C is not taken for a crash
         )
         output = ended.stdout
         said = " ".join(ended.stderr.decode(errors="replace").strip().splitlines()[-2:])
