@@ -6,7 +6,7 @@ import copy
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,16 +14,14 @@ from ..graph.errors import GraphError
 from ..graph.params import Param
 from ..observe.page.observed import Change
 from ..runtime.executor import Executor
-from .arguments import settings_of
+from .arguments import Arguments, settings_of
 from .editing import Editor, put
+from .loading import SiteFile
 from .pipeline import SHAPES
 from .problems import ConfigError, Key, Problems, spelled
 from .rewriting import TextFile
 from .schema import Config
 from .syntax import parse_toml
-
-if TYPE_CHECKING:
-    from .site import Site
 
 Values: TypeAlias = Mapping[str | None, Mapping[str, Any]]
 """The values of params by name: under None those for all cameras, and under a camera's name its own."""
@@ -50,20 +48,21 @@ class SiteSettings:
     that in the run is unsaved, and one that differs in the file has been edited and awaits a reload.
     """
 
-    def __init__(self, site: Site, executor: Executor) -> None:
-        self._site, self._executor = site, executor
+    def __init__(self, file: SiteFile, config: Config, arguments: Arguments, executor: Executor) -> None:
+        self._file, self._pipeline = file, config.pipeline
+        self._arguments, self._executor = arguments, executor
         # A param that only an unused result reads is not in the run.
         self._named = [(param.name, param) for param in executor.parameters.params if param.name]
         self.lock = threading.Lock()  # It is held while the file is read and applied, or written.
-        self.filed: Values = site.arguments.values_of(site.config)
+        self.filed: Values = arguments.values_of(config)
         self._cached: tuple[object, Values, Sequence[Change]] | None = None
         # A camera that has failed or ended is still the site's, and has its values again when it is reopened.
-        executor.parameters.lasting = frozenset(site.config.cameras)
+        executor.parameters.lasting = frozenset(config.cameras)
         self.change(self.filed, {})
 
     @property
     def name(self) -> str:
-        return self._site.file.path.name
+        return self._file.path.name
 
     def change(self, changes: Values, shares: Mapping[str | None, Collection[str]]) -> None:
         """Sets values between two frames, and has cameras give up their own values of the params in `shares`.
@@ -134,12 +133,12 @@ class SiteSettings:
             running = self._running()
             if not (unsaved := self._differences(self.filed, running)):
                 return
-            file = TextFile(self._site.file.path)
-            tables = parse_toml(file.text, self._site.file.path)
+            file = TextFile(self._file.path)
+            tables = parse_toml(file.text, self._file.path)
             edits = self._edits(self._config_of(tables), unsaved, running)
             for key, value in edits.items():
                 put(tables, key, copy.deepcopy(value))
-            saved = self._site.arguments.values_of(self._config_of(tables))
+            saved = self._arguments.values_of(self._config_of(tables))
             if edits:
                 file.replace(self._edited(file, edits, tables))
             filed = {camera: dict(values) for camera, values in self.filed.items()}
@@ -149,12 +148,12 @@ class SiteSettings:
 
     def _config_of(self, tables: dict[str, Any]) -> Config:
         """Returns what these tables say, or raises a `ConfigError` if they are not valid for the running pipeline."""
-        site, problems = self._site, Problems(self._site.file.path)
-        config = site.file.config_of(tables, problems)
-        if config.pipeline != site.config.pipeline:
+        problems = Problems(self._file.path)
+        config = self._file.config_of(tables, problems)
+        if config.pipeline != self._pipeline:
             problems.add(("pipeline",), "it is not the one that is running; undo that change to save")
         else:
-            site.arguments.check(config, problems)
+            self._arguments.check(config, problems)
         try:
             problems.raise_any()
         except ConfigError as error:
@@ -165,7 +164,7 @@ class SiteSettings:
         self, config: Config, unsaved: Mapping[Change, Any], running: Mapping[str | None, Mapping[Param, Any]]
     ) -> dict[Key, Any]:
         """Returns the keys to set in the file, whose present contents are `config`. None removes one."""
-        on_disk, problems = self._site.arguments.values_of(config), Problems(self._site.file.path)
+        on_disk, problems = self._arguments.values_of(config), Problems(self._file.path)
         edits = {}
         for (name, camera), value in unsaved.items():
             place = () if camera is None else ("cameras", camera)
@@ -177,7 +176,7 @@ class SiteSettings:
             given = settings_of(config if camera is None else config.cameras[camera], *place).get(name)
             key = given.key if given else self._new_key(place, name)
             present, own = tidy(on_disk[camera].get(name)), running.get(camera, {})
-            if name not in self._site.arguments.params:
+            if name not in self._arguments.params:
                 problems.add(
                     key, "the pipeline takes no Param for it, so it cannot be saved; annotate it with Param"
                 )
@@ -198,7 +197,7 @@ class SiteSettings:
         return edits
 
     def _new_key(self, place: Key, name: str) -> Key:
-        usage = self._site.arguments.params[name]._usage if name in self._site.arguments.params else None
+        usage = self._arguments.params[name]._usage if name in self._arguments.params else None
         is_shapes = (
             name in SHAPES and usage is not None and (usage.figure, usage.low, usage.high) == (name, 0, 1)
         )
@@ -206,7 +205,7 @@ class SiteSettings:
 
     def _edited(self, file: TextFile, edits: Mapping[Key, Any], wanted: dict[str, Any]) -> bytes:
         """Returns the file's new contents, once they are known to hold the `wanted` tables and nothing else."""
-        path = self._site.file.path
+        path = self._file.path
         for escapes in (False, True):
             editor = Editor(file.text, escapes=escapes)
             for key, value in edits.items():

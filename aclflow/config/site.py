@@ -109,7 +109,7 @@ class Site:
         """Makes the outputs' folders, and returns a run that has no cameras yet."""
         run = self._new_run(trace, trace_if_exists)
         # The page is served while the run is still starting, and must show and save the file's values even then.
-        run._executor.settings_file = SiteSettings(self, run._executor)
+        run._executor.settings_file = SiteSettings(self.file, self.config, self.arguments, run._executor)
         return run
 
     def _new_run(self, trace: Path | None, trace_if_exists: Literal["keep", "replace", "error"]) -> Run:
