@@ -16,7 +16,6 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ..system.children import own_group
 from .backend import RANK_OPENCL_CPU
-from ..system.children import own_group
 from .caches import read_cached, write_cached
 
 Part: TypeAlias = Literal["best", "rest"]
