@@ -11,7 +11,7 @@ from typing import Any
 from ..devices.catalog import check_name
 from ..graph.errors import GraphError
 from ..graph.joins import MAX_NAME
-from ..io.locations import locate_address
+from ..io.locations import WEBCAM, locate_address, webcam_in
 from ..observe.page.settings import Preview
 from .passwords import read_secret, takes_password, with_password
 from .paths import resolved
@@ -117,10 +117,12 @@ class _Resolver:
             locate_address(address := with_password(text, password if takes_password(text) else None))
             return address
         path = resolved(text, self._file.folder)
+        if (webcam := webcam_in(text)) is not None and not os.path.exists(path):  # noqa: PTH110, which may raise
+            return WEBCAM + webcam
         may_be_missing = text.startswith("/dev/") or self._config.run.cluster is not None
         if os.path.exists(path) or (may_be_missing and "@" not in text):  # noqa: PTH110, which may raise
             return str(path)
-        if set(text) & set(":@="):  # It may hold a password, so it is not shown.
+        if set(os.path.splitdrive(text)[1]) & set(":@="):  # It may hold a password, so it is not shown.
             raise GraphError(
                 "it is neither a file nor an address; an address starts as rtsp:// or http:// does"
             )

@@ -7,6 +7,7 @@ import errno
 import os
 import shutil
 import stat
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -69,11 +70,10 @@ class TextFile:
                 # Renaming needs only the folder's permission, and would overrule whoever protected the file.
                 if not (status.st_mode & 0o222 and os.access(target, os.W_OK)):
                     raise PermissionError(errno.EACCES, "The file is read-only")
-                for owner in ((-1, status.st_gid), (status.st_uid, -1)):
-                    with suppress(
-                        OSError, AttributeError
-                    ):  # Only root may give a file away, and Windows has no owners.
-                        os.fchown(handle, *owner)
+                if sys.platform != "win32":
+                    for owner in ((-1, status.st_gid), (status.st_uid, -1)):
+                        with suppress(OSError):  # Only root may give a file away.
+                            os.fchown(handle, *owner)
                 with suppress(
                     OSError
                 ):  # This copies access lists and labels, where the file system has them.

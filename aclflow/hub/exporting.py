@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..graph.errors import GraphError, printable
+from ..system.children import own_group
 from .checkpoint import INDEX, WEIGHTS, check_exportable, read_settings, weight_files, without_references
 from .folders import building, hold, link_or_copy, model_folder
 from .onnx_files import MAX_SETTINGS_BYTES, PROCESSORS, SETTINGS
@@ -119,7 +120,7 @@ def _run_exporter(source: Path, *target: Path) -> str:
         env=environment,
         stdin=subprocess.DEVNULL,
         capture_output=True,
-        start_new_session=True,  # so that a Ctrl-C reaches only this process, which then kills it
+        **own_group(),  # so that a Ctrl-C reaches only this process, which then kills it
     )
     _log.debug("the exporter wrote: %s", printable(ended.stderr.decode(errors="replace")[-20_000:]))
     said = printable(ended.stdout.decode(errors="replace").strip()[:600])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import logging
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from ..devices import cache_limit, caches
 from ..graph.errors import GraphError
+from ..system.open_files import sync_file
 from .repository import Repository
 
 _log = logging.getLogger("aclflow")
@@ -62,8 +62,7 @@ def building(model: Path) -> Iterator[Path | None]:
             draft.mkdir()
             yield draft
             for file in filter(Path.is_file, draft.rglob("*")):
-                with file.open("rb") as opened:  # or a power cut could leave it empty
-                    os.fsync(opened.fileno())
+                sync_file(file)  # or a power cut could leave it empty
             draft.rename(folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)

@@ -17,6 +17,8 @@ from aclflow import nodes as n
 from aclflow.cli import webcams as listing
 from aclflow.cli.source_list import read_source_list
 from aclflow.cli.sources import open_sources
+from aclflow.config.loading import SiteFile
+from aclflow.config.site import Site
 from aclflow.graph.joins import source_of
 from aclflow.io import locations
 from aclflow.io.video import connection, webcams
@@ -139,6 +141,12 @@ def test_a_webcam_opens_by_number_and_by_name(system):
         assert first_of(n.video(source, reconnect=False)) == 10 * number
     assert first_of(open_sources(["1"])) == 10
     assert av.logging.get_level() is None
+
+
+def test_a_site_names_its_webcams(system, tmp_path):
+    (file := tmp_path / "site.toml").write_text('[cameras.a]\nurl = "2"\n[cameras.b]\nurl = "webcam:4K"\n')
+    site = Site(SiteFile(file, "edges", None, None, True))
+    assert {name: first_of(stream) for name, stream in site.sources.items()} == {"a": 20, "b": 10}
 
 
 def test_a_wrong_choice_is_answered_with_the_right_ones(system):
