@@ -119,9 +119,12 @@ def windows_loader(kind):
         """A DLL gives its own functions, and not those of the libraries that it links to."""
         if name is None:
             raise TypeError("argument of type 'NoneType' is not iterable")
-        if name.endswith(".dll") and (name == "OpenCL.dll" or name.startswith("av")):
-            linking = importlib.import_module("pyopencl._cl" if name == "OpenCL.dll" else "av.format")
-            return kind(linking.__file__, **keywords)
+        if name.startswith("av") and name.endswith(".dll"):
+            return kind(importlib.import_module("av.format").__file__, **keywords)
+        if (
+            Path(name).parent.name == "pyopencl"
+        ):  # That lookup goes by the module's suffix, and has its own test.
+            return kind(name, **keywords)
         if Path(name).is_absolute():
             return kind("libm.so.6")
         raise FileNotFoundError(f"Could not find module {name!r}")
