@@ -30,7 +30,14 @@ def made_read_only(array: object) -> Array | None:
     block = lease.block.view.block
     if not isinstance(getattr(lease, "pool", None), InputPool) or block is None or block.handle is None:
         return None
-    return _remapped(array, writable=False) if block.memory.flags.writeable else as_mapped_now(array)
+    if not (memory := block.memory).flags.writeable:
+        return as_mapped_now(array)
+    try:
+        return _remapped(array, writable=False)
+    except DeviceError:
+        if block.memory is memory:  # The frame is intact, and the stage that uses the device will say that it failed.
+            return None
+        raise
 
 
 def _remapped(array: Array, *, writable: bool) -> Array:

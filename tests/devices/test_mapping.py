@@ -121,6 +121,16 @@ def test_a_gpu_maps_memory_only_if_it_shares_the_hosts(monkeypatch):
     assert list(kinds.values()) == [neither, (True, False), neither, (False, True)]
 
 
+def test_frames_are_copied_if_the_driver_refuses_to_unmap_them(monkeypatch):
+    device = twin(require("cl"), mapping=True)
+
+    def refuse(*_, **__):
+        raise aclflow.DeviceError("it refuses")
+
+    monkeypatch.setattr(MappedAllocator, "remap", refuse)
+    assert agree(Graph(out=inverse(n.frames(FRAMES))), device) == (len(FRAMES), 0)
+
+
 def use_host_ptr(monkeypatch):
     def create_tensor(self, nbytes):
         return self._adopt(np.zeros(nbytes, np.uint8), 0, False)
