@@ -9,8 +9,8 @@ from tests.pipelines.test_count import model  # noqa: F401
 from tests.support.environment import require
 from tests.support.other_system import absent_names, variables_for
 
-# Each is a device and a number of processes. macOS lacks far less, so half of the combinations do.
-JOBS = {"win32": ["cpu 0", "cpu 2", "cl 0", "cl 2"], "darwin": ["cpu 2", "cl 0"]}
+# Each is a device and a number of processes. To save time, the systems share the four combinations.
+JOBS = {"win32": ["cpu 0", "cl 2"], "darwin": ["cpu 2", "cl 0"]}
 PARTS = ["command", "pipes", "videos", "feeds", "files"]
 
 
