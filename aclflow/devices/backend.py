@@ -32,7 +32,7 @@ _MAPPED_BYTES = 1 << 17  # Smaller blocks are too many to have a mapping each.
 
 @dataclass(eq=False)
 class HostBlock:
-    """Host memory that the allocator `owner` has made. `handle` is the device's tensor for it, if it has one."""
+    """Host memory that the allocator `owner` created. `handle` is the device's tensor for it, if there is one."""
 
     memory: Array
     owner: Allocator
@@ -40,7 +40,7 @@ class HostBlock:
 
 
 class HostView(NamedTuple):
-    """Contiguous bytes on the host, `offset` into `block` if they lie in one."""
+    """A contiguous range of bytes on the host. If it lies within a `block`, it starts at `offset` in that block."""
 
     memory: Array
     block: HostBlock | None = None
@@ -58,20 +58,20 @@ def page_aligned(nbytes: int) -> Array:
 
 
 class Allocator(ABC):
-    """The source of host memory that suits a device. With `shares_memory`, kernels can use that in place."""
+    """Allocates host memory that suits a device. If `shares_memory` is true, kernels can use that memory in place."""
 
     shares_memory = False
 
     @abstractmethod
     def allocate_host(self, nbytes: int) -> HostBlock:
-        """Returns memory that is pinned, mapped or shared. It must stay valid while `memory` is referenced."""
+        """Returns a block of pinned, mapped or shared memory. It must stay valid while its `memory` is referenced."""
 
     def owns(self, view: HostView) -> bool:
-        """Returns whether `view` can be transferred without the caller waiting."""
+        """Returns whether `view` can be transferred without blocking the caller."""
         return view.block is not None and view.block.owner is self
 
     def share(self, view: HostView) -> DeviceTensor | None:
-        """Returns a tensor that is the very memory of `view`, or None if it has to be copied."""
+        """Returns a tensor that uses the memory of `view` directly, or None if the data has to be copied."""
         if self.shares_memory and view.block is not None and view.block.owner is self and view.offset == 0:
             return view.block.handle
         return None
@@ -98,11 +98,12 @@ class MappingAllocator(Allocator):
 
 
 class Function(ABC):
-    """A configured step: compiled, and bound to no memory. Runs and threads share it.
+    """A compiled step that is not bound to any memory. Runs and threads share it.
 
-    `storages` and `arguments` are the keys of what it needs from a `Job`'s `tensors` and `arguments`. `launches`
-    is how many it adds to the statistics. `shares_instance` says that `submit` is done with an instance when it
-    returns, so that all the jobs of a plan can use the same one.
+    - `storages` and `arguments` are the keys of the entries that it needs in a `Job`'s `tensors` and `arguments`.
+    - `launches` is the number of launches that it adds to the statistics.
+    - `shares_instance` declares that `submit` has finished with an instance when it returns, so all the jobs of a plan
+      can use the same instance.
     """
 
     storages: Sequence[Storage]
@@ -112,34 +113,38 @@ class Function(ABC):
 
     @property
     def takes_offsets(self) -> bool:
-        """Whether its tensors may start part of the way into a buffer. If not, scratch is planned as blobs."""
+        """Whether its tensors may start at an offset within a buffer. If not, scratch buffers start at offset 0."""
         return True
 
     def instantiate(self) -> Any:
-        """Returns the copy that one job uses. Arguments may stay set in it, but it must keep no tensor alive."""
+        """Returns the instance for one job. It may keep its arguments set, but must not keep any tensor alive."""
         return self
 
 
 class Completion(Protocol):
-    """The end of a job. A `concurrent.futures.Future` is one."""
+    """Signals the end of a job. A `concurrent.futures.Future` satisfies this interface."""
 
     def done(self) -> bool:
-        """Returns whether the job has ended, well or not. It must not wait."""
+        """Returns whether the job has ended, successfully or not. It must not block."""
 
     def add_done_callback(self, callback: Callable[[Any], object], /) -> None:
-        """Calls `callback` with one argument when the job ends, on any thread; at once if it has."""
+        """Calls `callback` with one argument, on any thread, when the job ends, or immediately if it has ended."""
 
     def result(self) -> Any:
-        """Waits until the job has ended, and raises its failure if it had one."""
+        """Waits until the job has ended, and raises its exception if it failed."""
 
 
 @dataclass(slots=True)
 class Job:
-    """One frame's work for one stage. `functions` are instances, and must not start before `after` ends.
+    """The work of one stage for one frame.
 
-    Transfers are listed for shared memory too, where they only have to make it coherent. The runtime reuses a job
-    and changes it in place, but never while it runs. If values may differ, `arguments` is another object. If
-    `varying` is given, no other job has these `functions`, and only the tensors of those storages are ever replaced.
+    - `functions` are the instances to run. They must not start before `after` has ended.
+    - `uploads` and `downloads` are also listed for shared memory, where they only need to make the memory coherent.
+    - `arguments` is replaced by a new object whenever its values may have changed.
+    - `varying`, if it is set, lists the only storages whose tensors are ever replaced. No other job then uses the same
+      `functions`.
+
+    The runtime reuses a job and modifies it in place, but never while the job is running.
     """
 
     uploads: Sequence[tuple[HostView, DeviceTensor]]
@@ -153,9 +158,10 @@ class Job:
 
 @dataclass(slots=True, kw_only=True)
 class TracedJob(Job):
-    """A job of a traced run. `names` has one for each launch of its functions.
+    """A `Job` in a traced run. `names` has one name for each launch of its functions.
 
-    Any thread may call `record(name, lane, began, ended)`, with times on `time.perf_counter`'s clock.
+    Call `record(name, lane, began, ended)` from any thread to record a command. The times must be on the clock of
+    `time.perf_counter`.
     """
 
     names: Sequence[str]
@@ -163,33 +169,37 @@ class TracedJob(Job):
 
 
 class Context(ABC):
-    """What one run holds of a device. `clock` says where the times of its trace come from."""
+    """The resources that one run holds on a device.
+
+    `clock` describes where the times in the run's trace come from. `saved_launches` is the number of launches that
+    `submit_batch` has saved so far by merging them.
+    """
 
     clock = "the host's clock"
     saved_launches = 0  # how many launches `submit_batch` has saved so far by merging them
 
     @abstractmethod
     def submit(self, slot: int, job: Job) -> Completion:
-        """Starts `job` without waiting. It sees the uploads of the earlier jobs of its slot."""
+        """Starts `job` without waiting for it. The job sees the uploads of earlier jobs in the same slot."""
 
     def submit_batch(self, slot: int, jobs: Sequence[Job]) -> Sequence[Completion]:
-        """Starts jobs that replay one plan and do not depend on each other, and returns a completion for each.
+        """Starts independent jobs that all replay one plan, and returns a completion for each.
 
-        Override it to pay for a flush, a fence or a launch once for the batch. Jobs may share a completion.
+        Override it to flush, fence or launch only once for the whole batch. Jobs may share a completion.
         """
         return [self.submit(slot, job) for job in jobs]
 
     @abstractmethod
     def close(self) -> None:
-        """Waits until the device has let go of this run's memory, and ends this run's threads."""
+        """Waits until the device has stopped using this run's memory, and ends this run's threads."""
 
 
 @dataclass(frozen=True)
 class DeviceArray:
-    """A dense array that is already in a backend's memory, which a source may give in place of a NumPy array.
+    """A dense array that is already in a backend's memory. A source may yield one instead of a NumPy array.
 
-    `tensor` comes from that backend's `create_tensor`. It must be complete, and must not change while the frame is
-    in flight. The array is downloaded only if something on the host, or on another device, reads it.
+    `tensor` must come from that backend's `create_tensor`. Its contents must be complete, and must not change while the
+    frame is being processed. The array is downloaded only if something on the host or on another device reads it.
     """
 
     backend: Backend
@@ -199,13 +209,19 @@ class DeviceArray:
 
 
 class Backend(ABC):
-    """One device, shared by all the runs of a process. Any thread may call it, and wait for it.
+    """One device, which all the runs in a process share. Its methods may be called from any thread, and may block.
 
-    `name` is what `device=` takes, and `description` is for people. `auto` prefers the lowest `rank`. `problem`
-    says why it is not supported, and what to install. `affinity` is that of its memory manager. What was tuned
-    with another version of `driver` is not used. For `poll_seconds`, a run keeps asking whether a job is done,
-    where that beats waking a thread. `uuid` identifies the GPU to other drivers, so that video is decoded on the
-    same one. It, `target` and `allocator` are read only after `initialize`.
+    - `name` is the value for `device=`, and `description` is shown to users.
+    - `rank` orders the devices. `auto` prefers the lowest rank.
+    - `problem` says why the device is not supported, and what to install.
+    - `affinity` is the affinity of its `MemoryManager`.
+    - `driver` identifies the driver's version. Tuning results from another version are ignored.
+    - `poll_seconds` is how long a run polls for a job to finish, on devices where that is faster than waking a thread.
+    - `merges_launches` declares that one launch can process several frames. The tensors of a batch are then allocated
+      from shared buffers with `create_subtensor`.
+    - `uuid` identifies the GPU to other drivers, so that video is decoded on the same GPU.
+
+    `uuid`, `target` and `allocator` are read only after `initialize` has been called.
     """
 
     name: str
@@ -221,16 +237,16 @@ class Backend(ABC):
 
     @property
     def kind(self) -> str:
-        """The part of `name` before any colon: "cl" for "cl:1"."""
+        """The part of `name` before any colon, such as "cl" for "cl:1"."""
         return self.name.partition(":")[0]
 
     @property
     def is_gpu(self) -> bool:
-        """Whether its `rank` is ahead of OpenCL on the CPU. A GPU gets more frames in flight."""
+        """Whether the device ranks ahead of OpenCL on the CPU. A run processes more frames at once on a GPU."""
         return self.rank < RANK_OPENCL_CPU
 
     def is_supported(self) -> bool:
-        """Returns whether it can be used here. If not, `problem` says why."""
+        """Returns whether the device can be used on this machine. If not, `problem` says why."""
         return self.problem is None
 
     @abstractmethod
@@ -239,40 +255,44 @@ class Backend(ABC):
 
     @abstractmethod
     def setup_context(self, slots: int) -> Context:
-        """Returns the queues and threads of a run that submits to the slots from 0 to `slots - 1`."""
+        """Returns a `Context` with the queues and threads for one run, which submits to slots 0 to `slots - 1`."""
 
     def setup_tracing(self, slots: int) -> Context | None:
-        """Returns a context that records the commands of its `TracedJob`s. With None, whole jobs are timed."""
+        """Returns a `Context` that records the commands of its `TracedJob`s, or None to have whole jobs timed."""
         return None
 
     @abstractmethod
     def allocator(self) -> Allocator:
-        """Returns the source of its host memory, which is the same object on every call."""
+        """Returns the device's `Allocator`, which must be the same object on every call."""
 
     @abstractmethod
     def create_tensor(self, nbytes: int) -> DeviceTensor:
-        """Returns device memory, as any object. It may hold rubbish, and is freed when it is dropped."""
+        """Allocates device memory, and returns it as any object.
+
+        The memory may be uninitialised. It is freed when the object is no longer referenced.
+        """
 
     @abstractmethod
     def create_subtensor(self, parent: DeviceTensor, offset: int, nbytes: int) -> DeviceTensor:
-        """Returns part of a tensor, sharing its memory. `offset` keeps the memory manager's alignment."""
+        """Returns part of a tensor, which shares its memory. `offset` respects the memory manager's alignment."""
 
     def precompile(self, steps: Iterable[Step]) -> None:  # noqa: B027
-        """Says that these steps will probably be validated and configured soon. By default it does nothing.
+        """Announces that these steps will probably be validated and configured soon. By default it does nothing.
 
-        Override it to start compiling them in parallel. It must not wait for that, nor raise for a step's faults.
+        Override it to start compiling the steps in parallel. It must not wait for the compiler, and must not raise an
+        error because of a faulty step.
         """
 
     def import_memory(self, memory: ForeignMemory) -> DeviceTensor | None:
-        """Returns a tensor that is the very memory of another driver, or None if this device cannot share it.
+        """Returns a tensor that uses another driver's memory directly, or None if this device cannot share that memory.
 
-        The runtime submits a job that reads part of it only after the other driver's writes to that part have
-        ended, and lets that driver write there again only after the job has ended.
+        The runtime submits a job that reads part of the memory only after the other driver has finished writing that
+        part. It lets the other driver write there again only after the job has ended.
         """
         return None
 
     def validate(self, step: Step) -> str | None:
-        """Returns why this device cannot run `step`, or None if it can."""
+        """Returns the reason why this device cannot run `step`, or None if it can."""
         return obstacle(step, self.target)
 
     @abstractmethod
@@ -280,5 +300,5 @@ class Backend(ABC):
         """Renders and compiles a step that `validate` accepted."""
 
     def create_memory_manager(self, affinity: Affinity) -> MemoryManager:
-        """Returns the planner of a stage's scratch memory. Override it to give another alignment."""
+        """Returns the `MemoryManager` that plans a stage's scratch memory. Override it to change the alignment."""
         return MemoryManager(affinity, max_block=self.target.max_buffer_bytes)

@@ -72,7 +72,7 @@ _entries: dict[str, list[Entry]] = {}
 
 
 def add_backend(backend: Backend) -> None:
-    """Makes a device from outside aclflow available under `backend.name`."""
+    """Registers a third-party backend, which makes it available as the device `backend.name`."""
     if not re.fullmatch(r"[a-z]\w*(:\d+)?", backend.name) or backend.kind in (*_ADVICE, "auto"):
         raise GraphError(
             f"a new device needs a name of its own, such as 'npu' or 'npu:0', not {backend.name!r}"

@@ -32,9 +32,9 @@ class _Done:
 
 
 class Run:
-    """One pass over a graph's sources. Enter it with `with` or `async with`, and iterate over it to get frames.
+    """One execution of a graph. Enter it with `with` or `async with`, and iterate over it to get each `Frame`.
 
-    Leaving the block ends the run and finishes its files, however the block is left, and at most one error is raised.
+    Leaving the block for any reason ends the run and finishes its files. At most one error is raised.
     """
 
     def __init__(self, executor: Executor, page: Page | None = None) -> None:
@@ -147,9 +147,10 @@ class Run:
             await caller.unwound()
 
     def stop(self) -> None:
-        """Ends the run as leaving its block does, so that a loop over it ends, with no error.
+        """Ends the run in the same way as leaving its block. A loop over the run then ends without an error.
 
-        It returns at once. Any thread or signal handler may call it, also before the run has started.
+        This method returns immediately. You can call it from any thread or signal handler, even before the run has
+        started.
         """
         self._is_stopped = True
         if self._is_entered:
@@ -228,7 +229,7 @@ class Run:
         return frame
 
     def wait(self) -> Any:
-        """Runs to the end of the sources, and discards the results. After `async with`, await it."""
+        """Waits until the sources end, and discards the results. Inside `async with`, you must await it."""
         self._streaming().discard_results()
         if self._caller is not None:
             return self._wait()
@@ -242,9 +243,10 @@ class Run:
         self._raise_failure()
 
     def submit(self, params: Mapping[Any, Any] | None = None, /, **inputs: Any) -> Any:
-        """Returns the `Frame` for these inputs. After `async with`, await it. Many may be submitted at once.
+        """Processes one set of `inputs`, and returns its `Frame`. Inside `async with`, you must await it.
 
-        `params` gives values to params, or to their names, for this call alone.
+        Many calls may be in progress at once. `params` maps params, or their names, to values that apply only to this
+        call.
         """
         values = {} if params is None else self._executor.by_param(params, "submit")
         if self._caller is not None:
@@ -259,9 +261,10 @@ class Run:
     # Changing and observing the run.
 
     def set(self, values: Mapping[Any, Any], source: str | None = None) -> None:
-        """Changes params together, from the next frame admitted, for this run or for one of its sources.
+        """Changes one or more params together, starting with the next frame that enters the graph.
 
-        A key is a `Param` or its name. Values that are set before the run is entered hold from the first frame.
+        `values` maps params, or their names, to new values. The change applies to this run, or only to the source named
+        `source`. Values that you set before entering the run apply from its first frame.
         """
         self._refuse_if_inherited()
         self._executor.set(self._executor.by_param(values, "set"), source)
@@ -269,9 +272,9 @@ class Run:
     def add_source(
         self, name: str, source: Stream | tuple[Stream, ...], *, params: Mapping[Any, Any] | None = None
     ) -> Awaitable[None]:
-        """Starts one more source of the graph's `merge`. It acts at once, so awaiting it is optional.
+        """Adds a source to the graph's `merge`, and starts it. It takes effect immediately, so awaiting it is optional.
 
-        `params` gives the source its own values, as `set` does, from its first frame.
+        `params` sets values for this source from its first frame, in the same form as for `set`.
         """
         executor = self._with_sources()
         try:
@@ -285,30 +288,31 @@ class Run:
         return _Done()
 
     def remove_source(self, name: str) -> Awaitable[None]:
-        """Stops a source of the graph's `merge`, and forgets its state, params and statistics.
+        """Stops a source of the graph's `merge`, and discards its state, params and statistics.
 
-        Its frames that are in flight still arrive. It acts at once, so awaiting it is optional.
+        Frames that are already being processed still arrive. The call takes effect immediately, so awaiting it is
+        optional.
         """
         self._with_sources().remove_source(name)
         return _Done()
 
     def stats(self) -> Stats:
-        """Returns the counts and times so far. Any thread may ask, also after the run has closed."""
+        """Returns a `Stats` snapshot. You can call it from any thread, even after the run has ended."""
         return self._ready().stats()
 
     def plan(self) -> Plan:
-        """Returns the stages, their devices and what has fused, as data that can be drawn."""
+        """Returns the `Plan`, which describes the stages, their devices and their fused kernels, and can be drawn."""
         return self._ready().plan()
 
     def explain(self, *, kernels: bool = False) -> str:
-        """Returns the stages as text, with the kernels and the memory for each size of frame that is in use.
+        """Returns the plan as text, including the kernels and the memory for each frame size that is in use.
 
-        With `kernels`, their generated source follows.
+        With `kernels=True`, the text also includes the kernels' generated source code.
         """
         return self._ready().explain(kernels=kernels)
 
     def placement(self) -> dict[str, str | None]:
-        """Returns where each running source is processed, as a key of `stats().devices`, or None if nowhere yet."""
+        """Maps each running source to its device, as a key of `stats().devices`, or to None if it has none yet."""
         return self._with_sources().placement()
 
     @property
