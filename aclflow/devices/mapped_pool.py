@@ -35,7 +35,9 @@ def made_read_only(array: object) -> Array | None:
     try:
         return _remapped(array, writable=False)
     except DeviceError:
-        if block.memory is memory:  # The frame is intact, and the stage that uses the device will say that it failed.
+        if (
+            block.memory is memory
+        ):  # The frame is intact, and the stage that uses the device will say that it failed.
             return None
         raise
 

@@ -11,6 +11,7 @@ from tests.platforms.arm_loops import innermost_loops
 from tests.platforms.neon import faults_of
 from tests.support import apply, noise, same
 from tests.support.environment import require
+from tests.support.kernel_cases import CASES, GENERATED, check
 from tests.support.twins import twin
 
 
@@ -37,6 +38,12 @@ def test_channels_are_separated_and_interleaved(arm, dtype, channels):
         return n.combine_channels(*(n.extract_channel(s, channel) for channel in reversed(range(channels))))
 
     same(apply(reversed_channels, picture, device=arm), picture[..., ::-1])
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", [*(name for name in GENERATED if "in blocks" not in name), "foreground"])
+def test_generated_kernels_equal_numpy(arm, name):
+    check(CASES[name], arm, strict=True)
 
 
 def test_a_box_filter_divides_exactly(arm):

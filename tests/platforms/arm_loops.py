@@ -38,6 +38,11 @@ class Loop(NamedTuple):
         )
 
     @property
+    def touches_pixels(self):
+        """Whether it loads or stores anything but the stack. Otherwise it only works out where rows are."""
+        return self.count(lambda name, _: name[:2] in ("ld", "st")) > self.spills
+
+    @property
     def calls(self):
         return self.count(lambda name, _: name in ("bl", "blr"))
 

@@ -21,7 +21,7 @@ NEEDED = {
     "prepare": {"tbl", "smull", "mla"},
     "motion": {"tbl", "sqxtun", "st3", "addp"},
 }
-_LEAST_INSTRUCTIONS = 32  # Shorter loops fill margins and count rows.
+_LEAST_INSTRUCTIONS = 32  # Shorter loops fill margins.
 _LEAST_NEON, _MOST_SINGLE_LANES, _MOST_SPILLS = 0.5, 0.04, 0.1  # shares of a loop's instructions
 
 
@@ -48,7 +48,7 @@ def _judge(name, folder, machine, is_verbose):
         words |= set(listing.split())
         strips = listing.partition("<make_strip>:")[2].partition("\n\n")[0]
         for loop in innermost_loops(strips):
-            if len(loop.instructions) >= _LEAST_INSTRUCTIONS:
+            if len(loop.instructions) >= _LEAST_INSTRUCTIONS and loop.touches_pixels:
                 judged.append(loop)
                 counts = len(loop.instructions), loop.neon, loop.single_lanes, loop.spills
                 text = "{} instructions, {} NEON, {} on single lanes, {} on the stack".format(*counts)
