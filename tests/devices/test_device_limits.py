@@ -16,11 +16,11 @@ from aclflow.backend import Target, add_backend
 from aclflow.devices import catalog
 from aclflow.devices.gles import backend as gles
 from aclflow.devices.gles import gl as names
-from tests.compiler.test_shaders import paper
 from tests.devices.test_backends import clean_registry  # noqa: F401
 from tests.support import apply, noise, same
 from tests.support.environment import require
 from tests.support.kernel_cases import CASES, as_if_large, case, check, outcome, within_least_shared_memory
+from tests.support.paper import paper
 from tests.support.twins import twin
 
 # From the tables of implementation-dependent values in the specification of OpenGL ES 3.1.
