@@ -103,6 +103,11 @@ def translate(
         in_table = target.frame_table and each.op == "argument" and each.value in CLOCK
         numbers.setdefault(name, _Parameter(each.dtype, in_table=in_table))
     sizes = {f"GROUP_{axis}": str(size) for axis, size in zip("XYZ", group, strict=True)}
+    if target.few_registers and "FEW_REGISTERS" in words:
+        constants = {**constants, "FEW_REGISTERS": "1"}
+    if "rolled" in words:
+        hides = target.few_registers and target.language == "glsl"
+        constants = {**constants, "rolled(count)": "unfolded(count)" if hides else "(count)"}
     defines = "\n".join(f"#define {name} {value}" for name, value in {**constants, **sizes}.items())
     program = _program(target, source, entry, defines, tuple(arrays.items()), tuple(numbers.items()))
     return program, list(arrays), list(numbers), len(packed)

@@ -36,6 +36,7 @@ class Target:
     max_buffers: int = 4
     max_buffer_bytes: int = 1 << 27
     item_operations: int = 1500  # with more, registers run out or compiling is slow
+    few_registers: bool = False  # whether a work-item has only about 64, as on Mali and V3D
     max_arguments: int = 128
     frame_table: bool = False  # whether OpenCL kernels take the arguments for merged launches; see `Dispatch`
     packs_scalars: bool = False  # whether OpenCL kernels take their fixed scalars as one; see `Dispatch`

@@ -78,7 +78,7 @@ def candidates(g: ConvolutionGeometry, work: Work) -> Iterator[Candidate]:
         items = outputs / wide.made * math.ceil(wide.made / 8)
         yield Candidate("direct", 8, items * (20 + 2 * depth) / target.cores, _rows)
     elif small and deep == ConvolutionAxis() and high.dilation == 1:
-        for run in (4, 7):
+        for run in (4,) if target.few_registers else (4, 7):
             items = outputs / high.made * math.ceil(high.made / run)
             loads = g.channels * wide.taps * ((run - 1) * high.stride + 2 * high.taps)
             time = each_item(items, 0.045 * loads + run * (0.36 + 0.006 * depth))

@@ -86,7 +86,9 @@ def tiles(sizes: GemmSizes, target: Target) -> list[tuple[float, Tile | None]]:
     fitting: list[tuple[float, Tile | None]] = [
         (_estimate(sizes, tile, cores(target)), tile)
         for tile in _TILES
-        if tile.group <= target.max_group and tile.shared_quads * _QUAD_BYTES <= target.shared_bytes
+        if tile.group <= target.max_group
+        and tile.shared_quads * _QUAD_BYTES <= target.shared_bytes
+        and not (target.few_registers and tile.row_quads * tile.column_quads > 1)
     ]
     return fitting or [(math.inf, _TILES[-1])]  # the device will refuse this tile and say why
 

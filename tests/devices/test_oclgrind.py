@@ -105,6 +105,14 @@ def test_merged_launches_pass(simulate, schedule):
 
 
 @pytest.mark.heavy
+def test_the_forms_for_few_registers_pass(simulate):
+    names = "narrow", "colour", "prepare", "state", "optical_flow", "gemm convolution", "matmul"
+    complaints, ran = simulate("tiles", *(f"few registers, {name}" for name in names))
+    assert complaints == {}
+    assert {"tiles", "lucas_kanade.track_level", "nn_gemm.multiply_tiles"} <= ran
+
+
+@pytest.mark.heavy
 @pytest.mark.parametrize("largest_group", [1, 48])
 def test_a_device_with_small_groups_runs_what_fits_and_passes_on_the_rest(simulate, largest_group):
     names = "edges", "colour in blocks", "histogram, masked", "blobs", "pools", "matmul"

@@ -6,9 +6,11 @@ any. These lines are JSON, and an answer starts with `ANSWER`, since the driver 
 
 import json
 import sys
-from dataclasses import asdict
+from ctypes import CFUNCTYPE, c_char_p, c_uint
+from importlib.util import find_spec, module_from_spec
 
 ANSWER = "answer: "
+_RENDERER = 0x1F01
 
 
 def _answer(value):
@@ -16,16 +18,20 @@ def _answer(value):
 
 
 def main():
-    from aclflow.devices.gles.backend import GlesBackend, list_devices
+    # The package's own `__init__` imports NumPy and the runtime, which takes many seconds under emulation.
+    sys.modules["aclflow"] = module_from_spec(find_spec("aclflow"))
+    from aclflow.devices.gles.egl import Egl
+    from aclflow.devices.gles.gl import Gl
     from aclflow.graph.errors import DeviceError
 
-    # Nothing executes on these devices, so the probe that a run starts with would reject them.
-    backend = GlesBackend(0, *list_devices()[0])
-    backend.initialize()
-    _answer({"renderer": backend.description, "version": backend.driver, "target": asdict(backend.target)})
+    egl = Egl()
+    egl.make_current(egl.displays()[0])
+    gl = Gl(egl, emulated=False)
+    renderer = CFUNCTYPE(c_char_p, c_uint)(egl.load_opengl_function("glGetString"))(_RENDERER)
+    _answer({"renderer": renderer.decode(), "limits": gl.limits()})
     for line in sys.stdin:
         try:
-            backend._build(json.loads(line))
+            gl.delete_program(gl.compile(json.loads(line)))
         except DeviceError as error:
             _answer(str(error))
         else:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from aclflow import Graph, pipelines
+from aclflow import Error, Graph, pipelines
 from aclflow import nodes as n
 from aclflow.devices import catalog
 from tests.support import finish_in_batches
@@ -44,7 +44,9 @@ def _with_more_rows(rows, prototypes=False):
         made = [each.output[0] for each in model.graph.node if each.op_type == "Mul"][1]
         model.graph.node.append(onnx.helper.make_node("Identity", [made], ["prototypes"]))
         shape = 1, 32, *(side // 4 for side in _DETECTOR_INPUT[2:])
-        model.graph.output.append(onnx.helper.make_tensor_value_info("prototypes", onnx.TensorProto.FLOAT, shape))
+        model.graph.output.append(
+            onnx.helper.make_tensor_value_info("prototypes", onnx.TensorProto.FLOAT, shape)
+        )
     return model
 
 
@@ -96,7 +98,9 @@ PIPELINES = {
 def _run_pipeline(name, size, format, folder, device):
     function, model = PIPELINES[name]
     if model:
-        scaling = {key: value for key, value in _SCALING.items() if key not in getattr(function, "keywords", ())}
+        scaling = {
+            key: value for key, value in _SCALING.items() if key not in getattr(function, "keywords", ())
+        }
         function = partial(function, model=_model(folder, model), **scaling)
     frames = n.frames([np.zeros((size[1] * 3 // 2, size[0]), np.uint8)] * 2, format)
     finish_in_batches(Graph(**function(frames)), device, strict=True)
@@ -134,7 +138,11 @@ def collect(target, built_in, others):
     with naming_programs() as programs, warnings.catch_warnings(action="ignore"):
         for user, run in (built_in | others).items():
             backend.sources.clear()
-            run(backend.name)
+            try:
+                run(backend.name)
+            except Error as error:
+                error.add_note(f"{user} does not run with {target.max_buffers} buffers")
+                raise
             for source in sorted(backend.sources):
                 shaders.setdefault(source, Shader(source, programs[source], user, user in built_in))
     return list(shaders.values())

@@ -4,18 +4,20 @@ Mesa's drm-shim stands in for the kernel's driver, so the real compiler runs and
 generated for the limits that each driver reports. A compile error fails the check, and so does a built-in pipeline
 that spills or does not fit those limits. Other spills are listed. Results are cached by source.
 
-`python -m tests.platforms.shaders [--gpu NAME] [--user PATTERN] [--program PATTERN]` prints the statistics of each shader.
+`python -m tests.platforms.shaders --gpu G57 --user flow` prints the statistics of each shader of one pipeline.
 """
 
 import argparse
 import hashlib
 import json
+import os
 import random
 import re
 import struct
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -26,7 +28,7 @@ from .shader_compiler import ANSWER
 from .tools import REPOSITORY, CheckError, Row, cached_folder
 
 _SPILLS = re.compile(r"shader: (\d+ inst.*? (\d+):(\d+) spills:fills)")
-_QUICK_SHADERS = 3
+_QUICK_SHADERS = 2
 _OPTICAL_FLOW = "lucas_kanade.track_level"
 
 
@@ -76,7 +78,9 @@ def _v3d_shim(machine, version):
 
     def fill(folder):
         folder.mkdir()
-        (folder / "shim.so").write_bytes(shim.replace(registers(4, 2), registers(*map(int, version.split(".")))))
+        (folder / "shim.so").write_bytes(
+            shim.replace(registers(4, 2), registers(*map(int, version.split("."))))
+        )
 
     return cached_folder("v3d-shim", (shim, version), fill) / "shim.so"
 
@@ -124,11 +128,12 @@ class Compiler(ExitStack):
             path.with_suffix(".part").replace(path)
         return json.loads(path.read_text())
 
-    def device(self):
-        """Returns the `renderer`, the driver's `version`, and the fields of the `target` that the backend gives it."""
-        code = [*sorted(REPOSITORY.glob("aclflow/devices/gles/*.py")), REPOSITORY / "aclflow/ir/routine.py"]
-        code += [REPOSITORY / "aclflow/devices" / name for name in ("backend.py", "dispatching.py")]
-        return self._cached("".join(path.read_text() for path in code), lambda: self._session[1])
+    def target(self):
+        """Returns the target that the backend would give this device."""
+        from aclflow.devices.gles.limits import target_of
+
+        asking = (REPOSITORY / "aclflow/devices/gles/gl.py").read_text()
+        return target_of(**self._cached(asking, lambda: self._session[1]))
 
     def compile(self, source):
         def ask():
@@ -149,22 +154,27 @@ def _next_answer(process):
     raise CheckError(f"the driver's process ended:\n{printed[-4000:]}")
 
 
-def _shaders(compiler, folder, choose):
-    """Returns the shaders, for this compiler's device, of the pipelines and cases that `choose` picks by name."""
-    from aclflow.backend import Target
+def _shaders(target, folder, choose):
+    """Returns the shaders, for this target, of the pipelines and cases that `choose` picks by name."""
+    from aclflow import Error
 
     from .shader_sources import collect, users
 
     built_in, others = users(folder)
     chosen = choose(list(built_in), list(others))
     picked = ({name: run for name, run in each.items() if name in chosen} for each in (built_in, others))
-    return collect(Target(**compiler.device()["target"]), *picked)
+    try:
+        return collect(target, *picked)
+    except Error as error:
+        raise CheckError(f"{error.__notes__[-1]}: {error}") from error
 
 
-def _sample(compiler, folder, seed):
+def _sample(target, folder, seed):
     """Returns optical flow's shader, and a few from one more pipeline and one kernel case."""
     draw = random.Random(seed)
-    shaders = _shaders(compiler, folder, lambda built_in, others: {built_in[0], *map(draw.choice, (built_in, others))})
+    shaders = _shaders(
+        target, folder, lambda built_in, others: {built_in[0], *map(draw.choice, (built_in, others))}
+    )
     [flow, *_] = (each for each in shaders if each.program == _OPTICAL_FLOW)
     return [flow, *draw.sample([each for each in shaders if each is not flow], _QUICK_SHADERS)]
 
@@ -187,14 +197,21 @@ def check(quick, seed):
     if quick:
         by_driver = ([name for name in GPUS if GPUS[name].driver == each] for each in ("v3d", "panfrost"))
         names = [each[seed % len(each)] for each in by_driver]
-    rows = []
-    with tempfile.TemporaryDirectory() as temporary:
+    with tempfile.TemporaryDirectory() as temporary, ExitStack() as stack:
+        compilers = [stack.enter_context(Compiler(GPUS[name])) for name in names]
+        targets = [each.target() for each in compilers]
         folder = Path(temporary)
-        for name in names:
-            with Compiler(GPUS[name]) as compiler:
-                shaders = _sample(compiler, folder, seed) if quick else _shaders(compiler, folder, list.__add__)
-                rows.append(judged(f"Shaders on {name}", [(each, compiler.compile(each.source)) for each in shaders]))
-    return rows
+        shaders = {
+            target: _sample(target, folder, seed) if quick else _shaders(target, folder, list.__add__)
+            for target in set(targets)
+        }
+
+        def compile_all(compiler, target):
+            return [(each, compiler.compile(each.source)) for each in shaders[target]]
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            results = list(pool.map(compile_all, compilers, targets))
+    return [judged(name, each) for name, each in zip(names, results, strict=True)]
 
 
 def main():
@@ -210,7 +227,7 @@ def main():
 
     results = []
     with tempfile.TemporaryDirectory() as folder, Compiler(GPUS[name]) as compiler:
-        for shader in _shaders(compiler, Path(folder), matching):
+        for shader in _shaders(compiler.target(), Path(folder), matching):
             if re.search(given.program, shader.program):
                 results.append((shader, outcome := compiler.compile(shader.source)))
                 print(f"{shader.program} ({shader.user}): {outcome.error or outcome.statistics}", flush=True)

@@ -129,6 +129,9 @@ def run(backend, name):
     elif name in MATRIX_CASES:
         backend.target = replace(backend.target, matrix_units="portable")
         check(MATRIX_CASES[name], backend.name, strict=True)
+    elif name.startswith("few registers, "):
+        backend.target = replace(backend.target, few_registers=True, item_operations=0)
+        check(CASES[name.partition(", ")[2]], backend.name, strict=True)
     elif name == "tuning":
         run_steps(backend, [step for each in TUNED for step in other_ways(CASES[each], backend.name)])
     else:

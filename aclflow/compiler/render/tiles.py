@@ -1,6 +1,7 @@
 """The tiled GPU schedule. Each work-group computes a tile, and keeps the kernel's levels in shared memory.
 
-Each work-item computes four adjacent pixels, so that it can write whole 32-bit words even to 8-bit planes.
+Each work-item computes four adjacent pixels, so that it can write whole 32-bit words even to 8-bit planes. Their
+code is written out, unless the GPU has too few registers for that, and then they are the turns of a loop.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 
 from ...ir.arithmetic import minimum
 from ...ir.borders import inside
-from ...ir.expr import Expr, X, Y, make, rewrite, uniform
+from ...ir.expr import Expr, X, Y, make, rewrite, uniform, walk
 from ...ir.routine import MAX_GROUPS, Launch, Target
 from ...ir.tensor import Plane
 from ..choices import Chooser
@@ -52,7 +53,10 @@ def render_tiles(kernel: Kernel, target: Target, choose: Chooser) -> Scheduled:
     group = choose(
         "group", [(across, max(1, min(min(size, target.max_group) // across, rows))) for size in _GROUPS]
     )
-    writer = _TileWriter(kernel, rows, columns)
+    operations = _ITEM_PIXELS * sum(bool(each.varies) for each in walk(kernel.values))
+    writer = _TileWriter(
+        kernel, rows, columns, looped=target.few_registers and operations > target.item_operations
+    )
     depth, height, width = kernel.domain
     grid = (-(-width // columns) * across, -(-height // rows) * group[1], depth)
     source = writer.source()
@@ -85,8 +89,8 @@ def _tiles(kernel: Kernel, target: Target) -> list[tuple[int, int]]:
 class _TileWriter:
     """Generates the source of a kernel in which each work-group computes one tile."""
 
-    def __init__(self, kernel: Kernel, height: int, width: int) -> None:
-        self.height, self.width = height, width
+    def __init__(self, kernel: Kernel, height: int, width: int, *, looped: bool) -> None:
+        self.height, self.width, self._looped = height, width, looped
         self.signature = Signature(kernel.outputs)
         self._kernel = kernel
         self._names = {level: f"level{number}" for number, level in enumerate(kernel.levels)}
@@ -152,41 +156,79 @@ class _TileWriter:
 
     def _outputs(self) -> list[str]:
         _, height, width = self._kernel.domain
-        body: list[str] = []
-        stores: list[str] = []  # after every load, since state may be updated in place
-        statements = self._statements(body)
-        ragged = width % _ITEM_PIXELS != 0
-        for plane, exprs in self._kernel.outputs.items():
-            last = uniform(width - 1) if ragged else None
-            values = [
-                text for dx in range(_ITEM_PIXELS) for text in statements.all(_shifted(exprs, dx, last))
-            ]
-            # Elements of the run that lie inside the row.
-            count = statements((uniform(width) - X) * plane.channels) if ragged else None
-            stores += self._store(plane, statements(element_index(plane, 0, Y, X)), values, count)
+        body = self._looped_pixels() if self._looped else self._unrolled_pixels()
         bottom, right = self._statements([]).all([uniform(height), uniform(width)])
         return [
             f"int x = left + local_x * {_ITEM_PIXELS};",
             f"for (int y = top + local_y; y < top + {self.height} && y < {bottom} && x < {right}; y += GROUP_Y) {{",
-            *(f"    {line}" for line in (*body, *stores)),
+            *(f"    {line}" for line in body),
             "}",
         ]
 
-    def _store(self, plane: Plane, index: str, values: Sequence[str], count: str | None) -> list[str]:
+    def _unrolled_pixels(self) -> list[str]:
+        width = self._kernel.domain.width
+        body: list[str] = []
+        stores: list[str] = []  # after every load, since state may be updated in place
+        statements = self._statements(body)
+        for plane, exprs in self._kernel.outputs.items():
+            last = uniform(width - 1) if width % _ITEM_PIXELS else None
+            values = [
+                text for dx in range(_ITEM_PIXELS) for text in statements.all(_shifted(exprs, dx, last))
+            ]
+            stores += self._store(plane, statements, _words(values, plane.element.itemsize))
+        return [*body, *stores]
+
+    def _looped_pixels(self) -> list[str]:
+        """Returns a loop over the item's pixels. It stores 32-bit values at once, and gathers others into words."""
+        before, body, stores, after = (list[str]() for _ in range(4))
+        each_pixel, at_end = self._statements(body), self._statements(after)
+        for plane, exprs in self._kernel.outputs.items():
+            values, size = each_pixel.all(exprs), plane.element.itemsize
+            if size == 4:
+                buffer, index = self.signature.buffer(plane), each_pixel(element_index(plane, 0, Y, X))
+                stores += [f"store({buffer}, {index} + {c}, {value});" for c, value in enumerate(values)]
+                continue
+            words = [self.signature.fresh("word") for _ in range(len(values) * size)]
+            before += [f"uint {word} = 0u;" for word in words]
+            for channel, value in enumerate(values):
+                byte = f"(turn * {len(values) * size} + {channel * size})"
+                part = f"(uint({value}) & {(1 << 8 * size) - 1}u) << 8 * ({byte} & 3)"
+                stores += [f"{word} |= {byte} >> 2 == {k} ? {part} : 0u;" for k, word in enumerate(words)]
+            after += self._store(plane, at_end, words)
+        right = self._statements([])(uniform(self._kernel.domain.width))
+        return [
+            *before,
+            f"for (int turn = 0, start = x; turn < rolled({_ITEM_PIXELS}) && start + turn < {right}; turn++) {{",
+            *(f"    {line}" for line in ("int x = start + turn;", *body, *stores)),
+            "}",
+            *after,
+        ]
+
+    def _store(self, plane: Plane, statements: Statements, words: Sequence[str]) -> list[str]:
+        """Returns the code that stores the 32-bit words of an item's pixels, as far as they lie inside the row."""
+        width = self._kernel.domain.width
+        count = statements((uniform(width) - X) * plane.channels) if width % _ITEM_PIXELS else None
+        index = statements(element_index(plane, 0, Y, X))
         buffer, size = self.signature.buffer(plane), plane.element.itemsize
         lines = []
-        for first in range(0, len(values), 4 // size):
+        for number, word in enumerate(words):
+            first = number * 4 // size
             guard = f"if ({first} < {count}) " if count else ""
             if size == 4:
-                lines.append(f"{guard}store({buffer}, {index} + {first}, {values[first]});")
+                lines.append(f"{guard}store({buffer}, {index} + {first}, {word});")
                 continue
-            parts = enumerate(values[first : first + 4 // size])
-            word = " | ".join(
-                f"(uint({value}) & {(1 << 8 * size) - 1}u) << {8 * size * i}" for i, value in parts
-            )
             length = f"min(({count} - {first}) * {size}, 4)" if count else "4"
             lines.append(f"{guard}store_word({buffer}, ({index} + {first}) * {size}, {word}, {length});")
         return lines
+
+
+def _words(values: Sequence[str], size: int) -> Sequence[str]:
+    """Packs values of `size` bytes into 32-bit words."""
+    if size == 4:
+        return values
+    mask, each = (1 << 8 * size) - 1, 4 // size
+    parts = [f"(uint({value}) & {mask}u) << {8 * size * (i % each)}" for i, value in enumerate(values)]
+    return [" | ".join(parts[first : first + each]) for first in range(0, len(parts), each)]
 
 
 def _shifted(exprs: Sequence[Expr], dx: int, last_column: Expr | None) -> tuple[Expr, ...]:

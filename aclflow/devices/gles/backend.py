@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -13,22 +12,18 @@ from ...compiler.kernel import Step
 from ...compiler.memory import Affinity, MemoryManager
 from ...compiler.render.step import render
 from ...graph.errors import DeviceError
-from ...ir.routine import Target
 from ...system.cores import limited_driver_threads
-from ..backend import DISCRETE_OPERATIONS, RANK_EMULATED, RANK_GLES_GPU, Allocator, Backend, Context, Function
-from ..dispatching import ProgramCache, usable_bytes, usable_group
+from ..backend import RANK_EMULATED, RANK_GLES_GPU, Allocator, Backend, Context, Function
+from ..dispatching import ProgramCache
 from . import gl as constants
 from .contexts import Commands, Program, ShaderFunction, TracedCommands
 from .egl import Egl
 from .gl import Gl
+from .limits import EMULATED, INTEGRATED, target_of
 from .llvmpipe import LoopWatch
 from .memory import MappedMemory, PlainMemory, Range, whole_words
 from .thread import GlThread
 from .tracing import EXTENSION, Fences, TimerQueries
-
-# OpenGL ES cannot be asked either of these, so they are told from the renderer's name.
-_EMULATED = re.compile("llvmpipe|softpipe|SwiftShader")
-_INTEGRATED = re.compile(f"{_EMULATED.pattern}|Mali|Adreno|V3D|PowerVR|Tegra|Intel(?!.*Arc)")
 
 
 def _open(egl: Egl, display: ctypes.c_void_p) -> Any:
@@ -54,7 +49,7 @@ def list_devices() -> list[tuple[str, int]]:
         except DeviceError:
             renderer = ""
         devices.append(
-            (renderer, RANK_EMULATED if not renderer or _EMULATED.search(renderer) else RANK_GLES_GPU)
+            (renderer, RANK_EMULATED if not renderer or EMULATED.search(renderer) else RANK_GLES_GPU)
         )
     return devices
 
@@ -65,13 +60,11 @@ class GlesBackend(Backend):
     def __init__(self, index: int, description: str, rank: int, shares_memory: bool | None = None) -> None:
         self.name, self.description, self.rank = f"gles:{index}", description or "unknown device", rank
         self._index = index
-        self._shares_memory = (
-            bool(_INTEGRATED.search(description)) if shares_memory is None else shares_memory
-        )
+        self._shares_memory = bool(INTEGRATED.search(description)) if shares_memory is None else shares_memory
 
     def initialize(self) -> None:
         egl = self._egl = Egl()
-        self._gl = Gl(egl, emulated=bool(_EMULATED.search(self.description)))
+        self._gl = Gl(egl, emulated=bool(EMULATED.search(self.description)))
         self._thread = GlThread(self._gl, self.name)
         self._thread.call(self._open, egl)
         self._watch = None
@@ -93,7 +86,7 @@ class GlesBackend(Backend):
 
     def _open(self, egl: Egl) -> None:
         context, _, extensions = _open(egl, egl.displays()[self._index])
-        gl, limit = self._gl, self._gl.limit
+        gl = self._gl
         gl.attach(extensions)
         self._memory = (
             MappedMemory(gl, self._thread, context, self._shares_memory)
@@ -102,24 +95,9 @@ class GlesBackend(Backend):
         )
         self._has_timer = EXTENSION in extensions
         self.driver = context.info["GL_VERSION"]
-        self._alignment = max(256, limit(constants.OFFSET_ALIGNMENT))
-        sides = (gl.limit_along(constants.MAX_GROUP_SIZE, axis) for axis in (0, 1))
-        self.target = Target(
-            "glsl",
-            max_group=usable_group(1024, limit(constants.MAX_INVOCATIONS), *sides),
-            shared_bytes=min(limit(constants.MAX_SHARED_SIZE), 32768),
-            max_buffers=min(limit(constants.MAX_STORAGE_BLOCKS), limit(constants.MAX_STORAGE_BINDINGS)),
-            max_buffer_bytes=usable_bytes(limit(constants.MAX_BLOCK_SIZE)),
-            item_operations=self._item_operations(),
-            # Some drivers give each element of an array a whole vector.
-            max_arguments=min(limit(constants.MAX_UNIFORM_COMPONENTS) // 4, 1024),
-        )
+        self._alignment = max(256, gl.limit(constants.OFFSET_ALIGNMENT))
+        self.target = target_of(self.description, gl.limits())
         gl.check("asking for its limits")
-
-    def _item_operations(self) -> int:
-        if _EMULATED.search(self.description):
-            return 0  # it takes seconds to compile what is unrolled
-        return Target.item_operations if _INTEGRATED.search(self.description) else DISCRETE_OPERATIONS
 
     def setup_context(self, slots: int) -> Context:
         return Commands(self._gl, self._thread, self._memory, self._watch)

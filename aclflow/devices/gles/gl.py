@@ -93,6 +93,19 @@ class Gl:
         self._get_indexed(name, axis, ctypes.byref(value))
         return value.value
 
+    def limits(self) -> dict[str, int]:
+        """Returns the limits on a compute shader."""
+        return {
+            "invocations": self.limit(MAX_INVOCATIONS),
+            "group_x": self.limit_along(MAX_GROUP_SIZE, 0),
+            "group_y": self.limit_along(MAX_GROUP_SIZE, 1),
+            "shared_bytes": self.limit(MAX_SHARED_SIZE),
+            "blocks": self.limit(MAX_STORAGE_BLOCKS),
+            "bindings": self.limit(MAX_STORAGE_BINDINGS),
+            "block_bytes": self.limit(MAX_BLOCK_SIZE),
+            "uniform_components": self.limit(MAX_UNIFORM_COMPONENTS),
+        }
+
     def take_error(self) -> int:
         """Returns the first error since the last call, and clears the rest so that they fail no other job."""
         first: int = self._get_error()

@@ -35,9 +35,11 @@ def _pyramid(picture: Tensor, levels: int, window: int) -> list[Tensor]:
 def _launches(capacity: int, window: int, target: Target) -> list[Launch]:
     group = 1 if target.schedule == "strips" else 32 if window < 8 else 128
     grid = min(capacity, _GROUPS_ACROSS) * group, -(-capacity // _GROUPS_ACROSS)
-    return [
-        Launch(kernel_source("lucas_kanade"), "track_level", grid, (group, 1), {"WINDOW": window, **LIMITS})
-    ]
+    # Staging takes six words of shared memory for each cell of the window, with its margins and padding.
+    fits = 24 * ((window + 3) ** 2 + group + 16) <= target.shared_bytes
+    staging = group == 1 or (target.few_registers and fits)
+    constants = {"WINDOW": window, "STAGING": staging, **LIMITS}
+    return [Launch(kernel_source("lucas_kanade"), "track_level", grid, (group, 1), constants)]
 
 
 @node
