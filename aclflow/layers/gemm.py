@@ -56,7 +56,7 @@ class Tile(NamedTuple):
 
     @property
     def shared_quads(self) -> int:
-        return max(self.stage * (self.rows + self.columns) // 2, 4 * self.group * (self.slices > 1))
+        return max(self.stage * (self.rows + self.columns) // 2, 4 * self.group)
 
 
 _TILES = (
