@@ -144,6 +144,8 @@ def gemm_launch(
         entry, group, rows, columns = "multiply_tiles", tile.group, tile.rows, tile.columns
         shape = {name.upper(): value for name, value in tile._asdict().items()}
         shape["SHARED_QUADS"] = tile.shared_quads
+        if right.dtype.itemsize < 4:
+            shape["NARROW"] = 1
     row_tiles, column_tiles = math.ceil(whole.rows / rows), math.ceil(whole.columns / columns)
     count = whole.matrices * row_tiles * column_tiles
     lines = math.ceil(count / MAX_GROUPS)

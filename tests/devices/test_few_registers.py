@@ -72,3 +72,15 @@ def test_matrix_products_are_the_same_to_the_bit(driver, small, tile, monkeypatc
     )
     close(ours, reference(x, weights, padding=1))
     assert ours.tobytes() == usual.tobytes()
+
+
+@on_gles
+def test_float16_products_are_the_same_to_the_bit(driver, small, monkeypatch):
+    monkeypatch.setattr(gemm, "_TILES", gemm._TILES[-1:])
+    x, weights = normal(1, 5, 9, 7).astype("float16"), normal(18, 5, 3, 3).astype("float16")
+    ours, usual = (
+        apply(lambda s: nn.convolution(s, weights, padding=1, method="gemm"), x, device=each)
+        for each in (small, driver)
+    )
+    assert ours.any()
+    assert ours.tobytes() == usual.tobytes()
