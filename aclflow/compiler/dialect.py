@@ -44,17 +44,21 @@ class _Parameter(NamedTuple):
 
 @dataclass(frozen=True)
 class Dispatch:
-    """A whole program for one device, and what to launch it with: `groups` groups of `group` items.
+    """A complete program for one device, which is launched as `groups` work-groups of `group` items each.
 
-    Its arguments are `storages`, then `scalars`, then with `offsets` each storage's first byte in its buffer.
-    A scalar has 32 bits, and is a float if it `is_float`. It is `job.arguments[scalar.value]` if its `op` is
-    "argument", and else `scalar.value`. The first `packed` scalars are one argument, a struct. A `Target`
-    must ask for that.
+    The program takes these arguments, in order:
 
-    With `frame_table`, which a `Target` must ask for, three arguments follow: a buffer of 64-bit integers, the
-    length of its rows, and `groups[2]`. The buffer is null for one frame. If the dispatch is `mergeable`, one launch
-    can instead cover several frames, stacked along the grid's third axis. Each offset is then an index into the
-    table, and frame `n` finds its first byte `n` rows further on. So is each scalar of the frame's `CLOCK`.
+    - The buffers of `storages`.
+    - The 32-bit `scalars`. A scalar is a float if its `is_float` is true. Its value is `job.arguments[scalar.value]` if
+      its `op` is "argument", and otherwise `scalar.value`. If the `Target` sets `packs_scalars`, the first `packed`
+      scalars are passed together as one struct.
+    - If `offsets` is true, the byte offset of each storage within its buffer.
+    - If `frame_table` is true, which the `Target` must request, three more: a buffer of 64-bit integers (the table),
+      the length of its rows, and `groups[2]`. The buffer is null for a single frame.
+
+    If the dispatch is `mergeable`, one launch can cover several frames, stacked along the grid's third axis. Each
+    offset is then an index into the table, and frame `n` finds its byte offset `n` rows further on. Each scalar of the
+    frame's `CLOCK` is read from the table in the same way.
     """
 
     source: str

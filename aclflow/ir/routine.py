@@ -17,14 +17,18 @@ MAX_GROUPS = 65_535  # along each axis of a launch: the least that OpenGL ES all
 
 @dataclass(frozen=True)
 class Target:
-    """The capabilities of a device that the compiler needs to know.
+    """The capabilities of a device that the compiler needs to know. The defaults are OpenGL ES 3.1's guaranteed
+    minimums.
 
-    The defaults are the minimum that OpenGL ES 3.1 guarantees. `schedule` is "strips" for a CPU, which has
-    `cores` cores, and "tiles" for a GPU. A work-group has at most `max_group` items and `shared_bytes` of shared
-    memory. A launch has at most `max_buffers` buffers of `max_buffer_bytes` each, and `max_arguments` 32-bit
-    words of arguments. `item_operations` is the most operations that are unrolled into one work-item.
-    `matrix_units` is "ptx" for NVIDIA's tensor cores, or "portable" to run the same tiles in plain OpenCL C.
-    `neon` says that a CPU has Arm's vector instructions, which changes only how strips are tuned.
+    - `schedule` is "strips" for a CPU, or "tiles" for a GPU. `cores` is a CPU's number of cores.
+    - `max_group` is the maximum number of items in a work-group, and `shared_bytes` is its maximum shared memory.
+    - `max_buffers` is the maximum number of buffers in a launch, and `max_buffer_bytes` is the maximum size of each.
+    - `max_arguments` is the maximum size of a launch's arguments, in 32-bit words.
+    - `item_operations` is the maximum number of operations to unroll into one work-item.
+    - `few_registers` declares that a work-item has only about 64 registers, as on Mali and V3D.
+    - `frame_table` and `packs_scalars` request the forms of arguments that `Dispatch` describes.
+    - `matrix_units` is "ptx" for NVIDIA's tensor cores, or "portable" to run the same tiles in plain OpenCL C.
+    - `neon` declares that a CPU has Arm's vector instructions. It affects only how strips are tuned.
     """
 
     language: Literal["opencl", "glsl", "numpy"]
@@ -46,12 +50,13 @@ class Target:
 
 @dataclass(frozen=True)
 class Launch:
-    """One launch of the kernel function `entry` in `source`, over at least `grid` work-items in groups of `group`.
+    """One launch of the kernel function named `entry` in the code `source`.
 
-    `constants` are numbers or types that are compiled into the kernel. `scalars` are passed as arguments, so use
-    them for sizes. `scratch` names buffers that the launches of one call share, and which start uninitialised.
-    Each is described in the same way as the `inputs` and `outputs` of a `Call`, so `call.inputs[0]` asks for a
-    buffer of that size.
+    - `grid` is the minimum number of work-items along each axis, and `group` is the size of a work-group.
+    - `constants` are numbers or types that are compiled into the kernel.
+    - `scalars` are passed as arguments, so use them for sizes.
+    - `scratch` names uninitialised buffers that the launches of one call share. Each is described in the same way as
+      the `inputs` and `outputs` of a `Call`, so `call.inputs[0]` requests a buffer of that input's size.
     """
 
     source: str
@@ -101,9 +106,13 @@ def routine(
     launches: Callable[[Target], Sequence[Launch]] | None,
     scalars: Mapping[str, Operand] | None = None,
 ) -> list[Tensor]:
-    """Adds a hand-written step, and returns its outputs.
+    """Adds a hand-written step to a definition, and returns its output tensors.
 
-    An output that is given as a tensor starts as a copy of it.
+    - `inputs` maps names to tensors.
+    - `outputs` maps names to `Spec`s. If you pass a tensor instead, that output starts as a copy of it.
+    - `numpy` is the function that computes the step on `cpu`.
+    - `launches` receives a `Target`, and returns the step's `Launch`es for the other devices.
+    - `scalars` maps names to numbers, which are passed to both.
     """
     numbers = {key: as_scalar(value) for key, value in (scalars or {}).items()}
     sources = {key: View(tensor.dense(), tensor.spec) for key, tensor in inputs.items()}
