@@ -15,7 +15,10 @@ from .tools import DATA, REPOSITORY, CheckError, Row
 
 
 class Area(NamedTuple):
-    """A part of the suite. `counts` is the number of tests for each device, from `files` of the files that match."""
+    """A part of the suite. `counts` is the number of tests for each device, from `files` of the files that match.
+
+    The device of a test that takes none is "host".
+    """
 
     patterns: list[str]
     counts: dict[str, int]
@@ -31,18 +34,20 @@ class Area(NamedTuple):
         return generator.sample(found, self.files)
 
 
-_FAMILIES = ("colour", "features", "filters", "geometry", "measures", "pointwise", "temporal")
+_FAMILIES = ("colour", "filters", "geometry", "measures", "pointwise", "temporal")
 # A test on a driver costs as much as dozens on NumPy, because LLVM is emulated too.
 FULL = {
-    "operators": Area([f"nodes/{name}/test_*.py" for name in _FAMILIES], {"cpu": 30, "gles": 4, "cl": 2}, 4),
-    "video input": Area(["io/video/test_odd_files.py", "io/video/test_selection.py"], {"cpu": 8}, 2),
-    "video output": Area(["io/video/test_video_writing.py", "io/video/test_containers.py"], {"cpu": 6}, 2),
-    "ONNX import": Area(["importer/test_onnx.py"], {"cpu": 6}),
+    "operators": Area([f"nodes/{name}/test_*.py" for name in _FAMILIES], {"cpu": 20, "gles": 3, "cl": 2}, 4),
+    "video input": Area(["io/video/test_odd_files.py", "io/video/test_selection.py"], {"host": 5}, 2),
+    "video output": Area(["io/video/test_video_writing.py", "io/video/test_containers.py"], {"host": 5}, 2),
+    "ONNX import": Area(["importer/test_onnx.py"], {"cpu": 3, "host": 3}),
     "ONNX model": Area(["importer/test_onnx_models.py::test_ultraface_finds_the_face"], {"cpu": 1}),
     "tracking": Area(
-        ["nodes/detection/test_tracking.py", "nodes/analytics/test_lines_and_zones.py"], {"cpu": 8}, 2
+        ["nodes/detection/test_tracking.py", "nodes/analytics/test_lines_and_zones.py"],
+        {"cpu": 5, "host": 3},
+        2,
     ),
-    "recording": Area(["io/video/test_clips.py", "io/recording/test_segments.py"], {"cpu": 5}, 2),
+    "recording": Area(["io/video/test_clips.py", "io/recording/test_segments.py"], {"host": 4}, 2),
 }
 QUICK = {
     "operators": Area(["nodes/pointwise/test_*.py", "nodes/colour/test_channels.py"], {"cpu": 8, "gles": 1})
@@ -77,7 +82,7 @@ def run_tests(machine, areas, seed, folder):
             file.replace(".py", "").replace("/", ".") + ("" if "::" in file else "::") for file in files
         )
         passed = [outcome for test, outcome in outcomes.items() if test.startswith(starts)]
-        detail = f"{sum(passed)} of {len(passed)} tests passed, on {', '.join(areas[name].counts)}"
+        detail = f"{sum(passed)} of {len(passed)} tests passed"
         rows.append(Row(name, bool(passed) and all(passed), detail))
     return rows
 

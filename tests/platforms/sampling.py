@@ -24,7 +24,7 @@ def _device_of(item):
     if "every_device" in item.fixturenames:
         return None
     parameters = getattr(getattr(item, "callspec", None), "params", {})
-    return str(parameters.get("device", parameters.get("driver", "cpu")))
+    return str(parameters.get("device", parameters.get("driver", "host")))
 
 
 @pytest.hookimpl(trylast=True)
