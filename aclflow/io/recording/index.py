@@ -177,7 +177,7 @@ class SegmentIndex:
     def transaction(self, *, checks: bool = False) -> Iterator[Transaction]:
         """Raises `UnusableIndex`, or a `SinkError` if the disk fails. With `checks`, it first reads the whole file."""
         try:
-            with closing(sqlite3.connect(self.path, _BUSY_SECONDS, isolation_level=None)) as database:
+            with closing(sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None)) as database:
                 database.execute("BEGIN IMMEDIATE")
                 self._prepare(database)
                 if checks:
