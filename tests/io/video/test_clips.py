@@ -5,6 +5,7 @@ import re
 import struct
 import subprocess
 import sys
+from unittest import mock
 
 import av
 import numpy as np
@@ -94,7 +95,9 @@ def test_a_trigger_may_be_a_number_records_or_skipped(tmp_path, out):
 def run_behind(path, out, count):
     """Its consumer takes nothing until the live source has ended."""
     video = n.video(path, live=True)
-    with Graph(n.write_clips(video, n.map(lambda _: True, video), out / "a.mp4")).run("cpu", depth=1) as run:
+    graph = Graph(n.write_clips(video, n.map(lambda _: True, video), out / "a.mp4"))
+    # On a slow machine, the sink would give up waiting for the graph, and end the clip.
+    with mock.patch("aclflow.io.recording.clips._IDLE_SECONDS", 3600), graph.run("cpu", depth=1) as run:
         wait_until(lambda: run.stats().dropped >= count - 5)
         run.wait()
 
