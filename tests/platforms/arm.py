@@ -48,7 +48,15 @@ class Machine(NamedTuple):
         """Returns the command that runs a program of the root. The repository and data keep their paths."""
         kept = ["/dev", "/proc", "/sys", "/etc/passwd", "/etc/hosts"]
         kept += [tempfile.gettempdir(), CACHE, REPOSITORY, DATA]
-        bindings = [f"--bind={path}" for path in kept if Path(path).exists()]
+        kept = [Path(path) for path in kept if Path(path).exists()]
+        # proot would make these mount points itself, and remove them at its exit while another still uses them.
+        for path in [*kept, Path("/host-rootfs")]:
+            inside = self.root / path.relative_to("/")
+            if path.is_file():
+                inside.touch()
+            else:
+                inside.mkdir(parents=True, exist_ok=True)
+        bindings = [f"--bind={path}" for path in kept]
         proot = debian.native_command(self.emulator, "usr/bin/proot")
         qemu = f"--qemu={self.emulator}/usr/bin/qemu-aarch64 -cpu {PROCESSOR}"
         return [*proot, f"--rootfs={self.root}", qemu, *bindings, *map(str, arguments)]
