@@ -53,7 +53,11 @@ QUICK = {
     "operators": Area(["nodes/pointwise/test_*.py", "nodes/colour/test_channels.py"], {"cpu": 8, "gles": 1})
 }
 # These need OpenCV's exact result, and its Arm build rounds a bilinear resize differently.
-_OTHER_REFERENCE = ["tests/nodes/filters/test_pyramids.py::test_orb_pyramid"]
+_OTHER_REFERENCE = [
+    "tests/nodes/colour/test_colour.py::test_yuv_becomes_rgb_when_a_node_needs_it",
+    "tests/nodes/filters/test_pyramids.py::test_orb_pyramid",
+    "tests/nodes/geometry/test_geometry.py::test_resize_equals_opencv",
+]
 
 
 def _outcomes(report):
