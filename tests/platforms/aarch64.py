@@ -52,10 +52,13 @@ FULL = {
 QUICK = {
     "operators": Area(["nodes/pointwise/test_*.py", "nodes/colour/test_channels.py"], {"cpu": 8, "gles": 1})
 }
-# These need OpenCV's exact result, and its Arm build rounds a bilinear resize differently.
+# These need OpenCV's exact result, and its Arm build is off by one level. aclflow's is the same on both.
 _OTHER_REFERENCE = [
+    "tests/nodes/colour/test_colour.py::test_demosaicing_equals_opencv",
+    "tests/nodes/colour/test_colour.py::test_hsv_agrees_with_opencv",
     "tests/nodes/colour/test_colour.py::test_yuv_becomes_rgb_when_a_node_needs_it",
     "tests/nodes/filters/test_pyramids.py::test_orb_pyramid",
+    "tests/nodes/geometry/test_geometry.py::test_exactly_half_the_size_rounds_as_opencv",
     "tests/nodes/geometry/test_geometry.py::test_resize_equals_opencv",
 ]
 
