@@ -81,9 +81,11 @@ def test_an_example_runs(example, output_of):
     assert output_of(example)
 
 
-def test_the_readme_lists_every_page_and_the_tutorial_every_example():
+def test_the_index_and_the_readme_list_every_page_and_the_tutorial_every_example():
     listed = manual.links(ROOT / "README.md")
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in listed] == []
+    assert [page.name for page in DOCS.glob("*.md") if f"docs/{page.name}" not in listed] == []
+    listed = [*manual.links(DOCS / "index.md"), "index.md"]
+    assert [page.name for page in DOCS.glob("*.md") if page.name not in listed] == []
     listed = manual.links(DOCS / "tutorial.md")
     assert [
         path.name for path in ROOT.glob("examples/*.py") if f"../examples/{path.name}" not in listed

@@ -162,7 +162,8 @@ def check_recording(path):
         frames = list(container.decode(audio=0))
     sound, rate = np.concatenate([frame.to_ndarray()[0] for frame in frames]), frames[0].sample_rate
     assert pictures[0].shape == (240, 320, 3)
-    assert abs(len(sound) / rate - len(pictures) / RATE) < 1
+    # The server aligns the tracks by when they arrive, and the cameras send their sound 1.5 s early.
+    assert abs(len(sound) / rate - len(pictures) / RATE) < 2.5
     assert abs(np.abs(np.fft.rfft(sound)).argmax() * rate / len(sound) - TONE) < 5
     return pictures
 
