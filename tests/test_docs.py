@@ -108,7 +108,7 @@ def check_name(span):
     root, *parts = re.match(r"[\w.]*", span)[0].split(".")
     if root not in roots or not parts or parts == ["service"]:
         return
-    if root == "run" and parts[0] in RunOptions.model_fields:  # a key of a site's file
+    if root == "run" and parts[0] in RunOptions.model_fields:  # a key of a site file
         return
     if root == "aclflow" and parts[0] in ("backend", "pipelines"):
         __import__(f"aclflow.{parts[0]}")

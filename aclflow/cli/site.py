@@ -1,4 +1,4 @@
-"""The `check` command, and the parts of the other commands that take a site's file."""
+"""The `check` command, and the parts of the other commands that take a site file."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _PLACES |= dict.fromkeys(("--results", "--append", "--overwrite"), "[results]")
 
 
 def refuse_beside_config(options: Mapping[str, object]) -> None:
-    """Refuses any of these options that was given, since a site's file has the last word on it."""
+    """Refuses any of these options that was given, since a site file has the last word on it."""
     for option, value in options.items():
         if value:
             place = _PLACES.get(option, "[cameras.NAME]")

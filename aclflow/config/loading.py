@@ -1,4 +1,4 @@
-"""Reads a site's file into a `Config` whose paths are absolute and whose addresses have their passwords."""
+"""Reads a site file into a `Config` whose paths are absolute and whose addresses have their passwords."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Loaded:
 
 @dataclass(frozen=True)
 class SiteFile:
-    """A site's file, which may be read many times.
+    """A site file, which may be read many times.
 
     `pipeline`, `token` and the keys in `run` take the place of the file's, as those of a command line do.
     Without `reads_passwords`, the file can be checked where its passwords are not at hand, but it cannot be run.

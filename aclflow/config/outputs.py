@@ -1,4 +1,4 @@
-"""Makes the sinks that the output tables of a site's file ask for."""
+"""Makes the sinks that the output tables of a site file ask for."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _TRIGGERS = "crossings", "boxes"
 
 
 class Outputs:
-    """The output tables of a site's file, by name. It holds nothing of the cameras, since workers get a copy."""
+    """The output tables of a site file, by name. It holds nothing of the cameras, since workers get a copy."""
 
     def __init__(self, config: Config, file: Path) -> None:
         self.tables: dict[str, Any] = config.given(*OUTPUTS)
@@ -61,7 +61,7 @@ class Outputs:
         return Path(os.path.normpath(folder)).is_relative_to(os.path.normpath(self._folder))
 
     def make_folders(self) -> None:
-        """Makes the missing folders that are within the folder of the site's file."""
+        """Makes the missing folders that are within the folder of the site file."""
         for _, path in _paths(self.tables):
             if self._is_own(folder := fixed_folder(path)):
                 try:

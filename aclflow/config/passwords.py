@@ -1,4 +1,4 @@
-"""Fetches passwords from where a site's file says that they are, and puts them into addresses."""
+"""Fetches passwords from where a site file says that they are, and puts them into addresses."""
 
 from __future__ import annotations
 

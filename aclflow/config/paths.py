@@ -1,4 +1,4 @@
-"""The paths in a site's file, which are relative to that file."""
+"""The paths in a site file, which are relative to that file."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finds the pipeline function that a command or a site's file names, and says what its parameters take."""
+"""Finds the pipeline function that a command or a site file names, and says what its parameters take."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Collects what is wrong with a site's file, so that all of it is reported at once."""
+"""Collects what is wrong with a site file, so that all of it is reported at once."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Key: TypeAlias = tuple[str, ...]
 
 
 class ConfigError(GraphError):
-    """Raised when a site's file is not valid or cannot be applied. `lines` has a message for each problem."""
+    """Raised when a site file is not valid or cannot be applied. `lines` has a message for each problem."""
 
     def __init__(self, *lines: str) -> None:
         self.lines = [printable(redact(line)) for line in lines]

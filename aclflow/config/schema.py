@@ -1,4 +1,4 @@
-"""The keys of a site's file. A field's description completes the sentence "use ...", in the error for a bad value."""
+"""The keys of a site file. A field's description completes the sentence "use ...", in the error for a bad value."""
 
 from __future__ import annotations
 
@@ -154,7 +154,7 @@ class Publish(Table):
 
 
 class Config(CameraValues):
-    """The whole of a site's file."""
+    """The whole of a site file."""
 
     pipeline: Text = Field(description='the name of a built-in one, such as "count", or "file.py:function"')
     cameras: dict[str, Camera] = Field(

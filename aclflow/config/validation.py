@@ -1,4 +1,4 @@
-"""Holds the tables of a site's file to the schema, and words pydantic's errors for the person who wrote them."""
+"""Holds the tables of a site file to the schema, and words pydantic's errors for the person who wrote them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Saving the live page's values into a site's file."""
+"""Saving the live page's values into a site file."""
 
 import errno
 import os

@@ -1,4 +1,4 @@
-"""Reading a site's file: its errors, its paths, its passwords, and the ways in which people save it."""
+"""Reading a site file: its errors, its paths, its passwords, and the ways in which people save it."""
 
 import re
 import traceback

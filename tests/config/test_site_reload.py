@@ -1,4 +1,4 @@
-"""Reloading a site's file while it runs."""
+"""Reloading a site file while it runs."""
 
 from collections import defaultdict
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Runs the command on a site's file, and reads what it writes."""
+"""Runs the command on a site file, and reads what it writes."""
 
 import json
 import os

@@ -110,7 +110,7 @@ class ObservedRun(Protocol):
     """What the page needs from the run that it shows.
 
     The methods are called on worker threads, so they may block briefly. Everything that they return can be
-    pickled. `settings_file` is None unless the run was made from a site's file.
+    pickled. `settings_file` is None unless the run was made from a site file.
     """
 
     settings_file: SettingsFile | None

@@ -1,4 +1,4 @@
-// The bar that lists unsaved changes, and writes them into the site's file or discards them.
+// The bar that lists unsaved changes, and writes them into the site file or discards them.
 
 import { $, counted, some, write } from "./common.js";
 import { change } from "./requests.js";
