@@ -57,7 +57,7 @@ def output_of(runner, tmp_path):
 )
 def test_snippets_run_and_print_what_is_shown(page, output_of):
     snippets = manual.snippets(page)
-    assert {language for language, _ in snippets} <= {"python", "sh", "text", "json"}
+    assert {language for language, _ in snippets} <= {"python", "sh", "powershell", "text", "json"}
     if any('"cl"' in text for _, text in snippets):
         require("cl")
     printed = output_of(page)
@@ -127,7 +127,7 @@ def test_what_is_named_exists(page):
             assert test[2] in [None, *(getattr(each, "name", "") for each in tree.body)], span
         elif path := re.match(r"(?:python )?((?:aclflow|benchmarks|docs|examples|kernels|tests)/\S*)", span):
             assert (ROOT / path[1]).exists(), span
-        elif re.match(r"make |pip install |aclflow \w+ [^-]", span):
+        elif re.match(r'make |pip install "?(-|\.[^/])|aclflow \w+ [^-]', span):
             parse(shlex.split(span))
         else:
             assert not span.startswith("test_"), f"give its file too: {span}"
