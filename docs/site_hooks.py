@@ -15,7 +15,9 @@ LANGUAGES = {".py": "python", ".toml": "toml", ".service": "ini"}
 
 def on_config(config):
     # These are the anchors that GitHub makes from headings, so one link works in both places.
-    config.mdx_configs["toc"]["slugify"] = lambda text, _: re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-")
+    config.mdx_configs["toc"]["slugify"] = lambda text, _: re.sub(r"[^\w\- ]", "", text.lower()).replace(
+        " ", "-"
+    )
 
 
 def on_files(files, config):

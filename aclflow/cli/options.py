@@ -67,9 +67,7 @@ SettingsOption = Annotated[
 
 def required(pipeline: str | None) -> str:
     if pipeline is None:
-        raise GraphError(
-            f"give a site file with --config, or name a pipeline: {PIPELINES.removesuffix('.')}"
-        )
+        raise GraphError(f"give a site file with --config, or name a pipeline: {PIPELINES.removesuffix('.')}")
     return pipeline
 
 

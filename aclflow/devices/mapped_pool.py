@@ -25,7 +25,8 @@ class InputPool(Pool):
 
 def made_read_only(array: object) -> Array | None:
     """Returns an array that replaces one from an `InputPool`, or None for any other. Nobody may use the old one."""
-    if not isinstance(array, np.ndarray) or type(lease := array.base) is not Lease:
+    lease = getattr(array, "base", None)
+    if not isinstance(array, np.ndarray) or not isinstance(lease, Lease):
         return None
     block = lease.block.view.block
     if not isinstance(getattr(lease, "pool", None), InputPool) or block is None or block.handle is None:

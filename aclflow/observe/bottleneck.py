@@ -129,7 +129,9 @@ def bottleneck(stats: Stats, since: Stats | None = None) -> Bottleneck:
             sum(bool(s.decoder and s.decoder.hardware == "used") for s in stats.sources.values())
             >= _MANY_STREAMS
         ):
-            words += " With so many streams, Python's GIL may be the real limit: try more processes (--processes)."
+            words += (
+                " With so many streams, Python's GIL may be the real limit: try more processes (--processes)."
+            )
         return Bottleneck("stage", words, name, is_trouble=(losing and not is_starting) or is_slow)
     spare = f", and its busiest stage works {busy:.0%} of the time" if shares else ""
     if is_live and not losing:
