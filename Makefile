@@ -4,7 +4,7 @@ VENV ?= .venv
 SOURCE ?= demo/scene.mp4
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint platforms bench reference
+.PHONY: demo test lint platforms manual bench reference
 
 demo: $(VENV)/ready $(if $(filter demo/scene.mp4,$(SOURCE)),demo/scene.mp4)
 	mkdir -p demo
@@ -27,6 +27,9 @@ lint: $(VENV)/ready-dev
 
 platforms: $(VENV)/ready-dev
 	$(BIN)/python -m tests.platforms $(PLATFORMS)
+
+manual: $(VENV)/ready-dev
+	$(BIN)/mkdocs build
 
 bench: $(VENV)/ready-dev
 	$(BIN)/pip install --quiet --editable '.[bench]'
