@@ -69,7 +69,7 @@ class Machine(NamedTuple):
             "PATH": "/usr/bin",
             "HOME": str(CACHE / "home"),
             "LANG": "C.UTF-8",
-            "PYTHONPATH": f"{REPOSITORY}:{self.wheels}",
+            "PYTHONPATH": f"{REPOSITORY}:{Path(__file__).with_name('site')}:{self.wheels}",
             "OCL_ICD_VENDORS": str(self.root / "etc/OpenCL/vendors"),
             **variables,
         }

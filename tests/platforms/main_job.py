@@ -33,14 +33,14 @@ class MainJob:
     def __init__(self, folder):
         self._folder = folder
         _make_clip(folder / "clip.mp4")
-        output_of([sys.executable, *self._arguments("cpu", "expected")], cwd=REPOSITORY)
+        output_of([sys.executable, "-c", _COMMAND, *self._arguments("cpu", "expected")], cwd=REPOSITORY)
         self._results, self._pictures = self._read("expected")
         if not any(result["crossings"] for result in self._results):
             raise CheckError("nothing is counted in the clip, so equal results would prove nothing")
 
     def _arguments(self, device, name):
         stem = self._folder / name
-        words = ["-c", _COMMAND, "run", "count", self._folder / "clip.mp4", "--device", device]
+        words = ["run", "count", self._folder / "clip.mp4", "--device", device]
         settings = [f"--set={setting}" for setting in _SETTINGS]
         return [*words, *settings, "--results", f"{stem}.jsonl", "--output", f"{stem}.mp4"]
 
@@ -68,6 +68,8 @@ class MainJob:
         options = [] if device == "gles" else ["-S"]
         ended = machine.python(
             *options,
+            "-c",
+            f"import sitecustomize; {_COMMAND}",  # -S leaves it out
             *self._arguments(device, device),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
