@@ -88,7 +88,7 @@ def least():
     backend = Least(catalog.resolve(require("gles"))._index, "the least Mali", 100)
     backend.name = "least"
     add_backend(backend)
-    assert catalog.resolve("least").target == Target("glsl")
+    assert catalog.resolve("least").target == Target("glsl", item_operations=256, few_registers=True)
     return "least"
 
 

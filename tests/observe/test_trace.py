@@ -196,4 +196,4 @@ def test_the_library_speaks_only_through_logging():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Call) and ast.unparse(node.func) in ("print", "warn", "warnings.warn")
     }
-    assert speakers == {"devices/probe_process.py", "io/video/rtsp_relay.py"}  # answers of child processes
+    assert speakers == {"devices/probe_process.py"}  # the answer of a child process

@@ -22,6 +22,7 @@ from .tools import CACHE, DATA, REPOSITORY, cached_folder, output_of
 
 PYTHON = "3.13"
 PROCESSOR = "cortex-a76"  # that of the Raspberry Pi 5, and the fast cores of the RK3588
+SITE = Path(__file__).with_name("site")
 LIBRARIES = "usr/lib/aarch64-linux-gnu"
 _EMULATOR = ["qemu-user", "proot", f"python{PYTHON}-minimal", f"libpython{PYTHON}-stdlib"]
 _SYSTEM = ["python3", "dash", "libc-bin", "pocl-opencl-icd", "libegl1", "libegl-mesa0", "libgles2"]
@@ -69,7 +70,7 @@ class Machine(NamedTuple):
             "PATH": "/usr/bin",
             "HOME": str(CACHE / "home"),
             "LANG": "C.UTF-8",
-            "PYTHONPATH": f"{REPOSITORY}:{Path(__file__).with_name('site')}:{self.wheels}",
+            "PYTHONPATH": f"{REPOSITORY}:{SITE}:{self.wheels}",
             "OCL_ICD_VENDORS": str(self.root / "etc/OpenCL/vendors"),
             **variables,
         }

@@ -69,7 +69,7 @@ class MainJob:
         ended = machine.python(
             *options,
             "-c",
-            f"import sitecustomize; {_COMMAND}",  # -S leaves it out
+            f"import sitecustomize; {_COMMAND}",  # -S would leave it out
             *self._arguments(device, device),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -1,6 +1,7 @@
 """The checks of other platforms fail when they should. Nothing here downloads or emulates."""
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import sys
 import pytest
 
 from tests.platforms import __main__ as command
-from tests.platforms import aarch64, tools, wheels
+from tests.platforms import aarch64, arm, tools, wheels
 from tests.platforms.main_job import MainJob
 from tests.platforms.tools import CheckError, Row
 
@@ -52,7 +53,8 @@ def test_every_area_of_the_sample_still_has_its_files():
 def test_the_main_job_notices_one_changed_box(data, tmp_path):
     class Machine:
         def python(self, _, *arguments, **options):
-            ended = subprocess.run([sys.executable, *arguments], cwd=tools.REPOSITORY, **options)
+            environment = {**os.environ, "PYTHONPATH": str(arm.SITE)}
+            ended = subprocess.run([sys.executable, *arguments], env=environment, **options)
             results = list(map(json.loads, (tmp_path / "cpu.jsonl").read_text().splitlines()))
             results[-1]["boxes"][0]["x"] += 1
             (tmp_path / "cpu.jsonl").write_text("\n".join(map(json.dumps, results)))

@@ -17,6 +17,7 @@ from aclflow.compiler.memory import Lifetime, MemoryManager
 from aclflow.devices.backend import PAGE, page_aligned
 from aclflow.graph.spec import plain_spec
 from aclflow.ir.tensor import Plane, Storage, serials
+from aclflow.observe.latencies import Latencies
 from tests.support import device_stats, finish, noise
 
 IMAGE = noise((200, 300))
@@ -72,7 +73,17 @@ def test_a_steady_stream_allocates_nothing(device):
 
 
 def test_the_runtime_keeps_nothing_for_each_frame(monkeypatch):
-    monkeypatch.setattr("aclflow.runtime.scheduler._LATENCY_SAMPLES", 64)
+    class Discarded(Latencies):
+        """The real class keeps each latency for up to a second, which could be the whole of this test."""
+
+        def __init__(self, now):
+            super().__init__(now)
+            self.add = lambda seconds: None
+
+        def tick(self, now):
+            pass
+
+    monkeypatch.setattr("aclflow.runtime.scheduler.Latencies", Discarded)
     with Graph(out=n.add(n.frames(itertools.repeat(IMAGE[:4, :4])), 1)).run("cpu") as run:
         list(itertools.islice(run, 500))
         tracemalloc.start()

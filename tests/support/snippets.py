@@ -110,6 +110,9 @@ def shell(line):
             if "--cluster" in arguments:
                 parse(words)
                 del arguments[(at := arguments.index("--cluster")) : at + 2]
+            if "--hardware" in arguments:  # It would warn that this machine has no decoder.
+                parse(words)
+                arguments.remove("--hardware")
             assert not COMMAND.main(arguments, standalone_mode=False)
         case ["python", script]:
             run_script(script)
