@@ -1,6 +1,8 @@
 """The IDF1 of `track` beside ByteTrack's, on the same synthetic detections: python benchmarks/tracking.py [WORD ...]
 
-It needs the package `trackers`. Words choose the scenes whose names contain them. `track` always has its defaults.
+Words choose the scenes whose names contain them. `track` always has its defaults.
+
+It needs the package `trackers`. Install that in a separate environment, because it replaces the tests' build of OpenCV.
 "Tuned" is the best of several settings of ByteTrack for each kind of scene, chosen on the very scenes that are scored.
 """
 
