@@ -1,7 +1,8 @@
 """Keeps the cache folder within its size limit, by removing what was used least recently.
 
 Only entries with the names that aclflow and PoCL give them are counted or removed, and no link is followed. So the
-tuning file, and anything else that a user keeps there, is left alone.
+tuning file, and anything else that a user keeps there, is left alone. So are the small records of models' addresses,
+without which a cached model could not be found offline.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ _BLOCK_BYTES = 4096  # the least room that a file takes
 _HASH, _REMOVED = "[0-9a-f]{32}", ".removed"
 # Each gives the names of the folders that lead to a kind of entry, and then the entry's own.
 _ENTRIES = (
-    ("addresses|devices|opencl|placement", rf"{_HASH}(\.{_HASH})?"),
+    ("devices|opencl|placement", rf"{_HASH}(\.{_HASH})?"),
     ("models", ".+", r"[0-9a-f]{40}-[0-9a-f]{8}(\.draft)?"),
     ("pocl", "[A-P]{2}", "[A-P]{30,}"),
     ("pocl", r"tempfile_\w{6}(\.\w+)*"),
@@ -85,6 +86,7 @@ def hold(folder: Path) -> None:
 
 def _let_go(folder: Path, marker: Path, owner: int) -> None:
     if os.getpid() == owner:
+        mark_used(folder)
         with suppress(OSError):
             if lock := _held.pop(folder, None):
                 lock.release()
@@ -100,6 +102,7 @@ def _is_held(folder: Path) -> bool:
         try:
             with FileLock(marker, blocking=False):
                 pass
+            mark_used(folder)  # A process was using it when it was killed, perhaps by a restart just now.
             marker.unlink(missing_ok=True)
         except Timeout:
             is_held = True

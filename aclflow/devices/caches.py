@@ -42,7 +42,7 @@ def read_cached(subject: str, facts: object) -> bytes:
 def write_cached(subject: str, facts: object, data: bytes) -> None:
     """Caches `data` atomically, so that other processes see all of it or none, and need no lock.
 
-    A new `subject` must be added to the entries that `cache_limit` knows.
+    For the size limit to cover a new `subject`, add it to the entries that `cache_limit` knows.
     """
     path = _path(subject, facts)
     draft = path.with_suffix(f".{uuid.uuid4().hex}")

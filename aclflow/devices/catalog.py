@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import TypeAlias
@@ -153,11 +153,16 @@ def _of_kind(kind: str, *, fresh: bool = False) -> list[Entry]:
         return _entries[kind] or [Entry(kind, "", _LAST_RANK, f"no device was found; {_ADVICE[kind]}")]
 
 
+def _in_order(entries: Iterable[Entry]) -> list[Entry]:
+    """Sorts devices with the fastest first. Of two CPU drivers, one that needs tiles is many times slower."""
+    return sorted(entries, key=lambda entry: (entry.rank, entry.needs_tiles))
+
+
 def inventory(*, fresh: bool = False) -> list[Entry]:
     """Returns every device, working or not, the fastest first."""
     for kind in _kinds():
         _try_rest(kind, fresh=fresh)
-    return sorted((entry for kind in _kinds() for entry in _of_kind(kind)), key=lambda e: e.rank)
+    return _in_order(entry for kind in _kinds() for entry in _of_kind(kind))
 
 
 def available_devices() -> list[str]:
@@ -222,7 +227,7 @@ def resolve(device: str, failed: Collection[str] = ()) -> Backend:
             problem = entries[0].problem or f"use {one_of(repr(entry.name) for entry in entries)}"
             raise DeviceError(f"there is no device {device!r}; {problem}")
         entries = named
-    return _first_working(sorted(entries, key=lambda entry: entry.rank))
+    return _first_working(_in_order(entries))
 
 
 def next_after(backend: Backend, failed: Collection[str] = ()) -> Backend | None:
@@ -230,4 +235,6 @@ def next_after(backend: Backend, failed: Collection[str] = ()) -> Backend | None
     if backend.name == "cpu":
         return None
     between = [entry for entry in _of_kind("cl") if backend.rank < entry.rank < RANK_NUMPY]
-    return _first_working([*(entry for entry in between if entry.name not in failed), *_of_kind("cpu")])
+    return _first_working(
+        [*_in_order(entry for entry in between if entry.name not in failed), *_of_kind("cpu")]
+    )

@@ -77,7 +77,8 @@ class AppendLog:
                 self._repair = None
             if self._rotation is not None and (parts := list(parts)):
                 held, now = file.seek(0, os.SEEK_END), time.time()
-                if held and self._rotation.is_due(self._written_at, now, held + sum(map(len, parts))):
+                is_due = self._rotation.is_due(self._written_at, now, held + sum(map(len, parts)))
+                if held and (is_due or self._output.is_overdue):
                     file = self._output.rotate()
                 self._written_at = now
             if not self._output.is_stream:

@@ -80,7 +80,7 @@ class OutputFile:
         self.status: os.stat_result | None = None  # set on closing a file that was started
         self._target = path.absolute() if self.is_stream else Path(os.path.realpath(path))
         self._file: FileIO | None = None
-        self._is_new = self._is_overdue = False
+        self._is_new = self.is_overdue = False
         self.earlier: FileIO | None = None  # another run's content, which is to be checked and added to
         if not self.is_stream:
             file = self._lock()
@@ -178,16 +178,16 @@ class OutputFile:
     def rotate(self) -> FileIO:
         """Renames the file to `name.N.ext`, with a number above all that are in use, and returns a new one.
 
-        On Windows it returns the same file for as long as another program has that open.
+        On Windows it returns the same file for as long as another program has that open, and sets `is_overdue`.
         """
         try:
             self._begin_anew("rotation needs a folder in which files can be made", in_order=True)
-            self._is_overdue = False
+            self.is_overdue = False
         except _InUse:
             self._lock()
-            if not self._is_overdue:
+            if not self.is_overdue:
                 _log.warning("%r is rotated once no other program has it open", str(self.path))
-            self._is_overdue = True
+            self.is_overdue = True
         return self.start()
 
     def _begin_anew(self, advice: str, *, in_order: bool) -> list[Path]:

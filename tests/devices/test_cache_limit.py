@@ -110,7 +110,23 @@ def test_a_model_stays_while_another_process_holds_it_or_builds_it(root):
         cache_limit.trim(root)
     assert model.exists() and draft.exists()
     cache_limit.trim(root)
+    assert model.exists() and not draft.exists()  # It was in use until its process was killed.
+    age(model, 9)
+    cache_limit.trim(root)
     assert not [each for each in model.parent.iterdir() if each.suffix != ".lock"]
+
+
+def test_a_model_counts_as_used_until_its_process_ends_and_its_address_stays(root):
+    model, address = put(root / MODEL, inside="b.onnx"), put(root / "addresses" / ("a" * 32))
+    script = (
+        "import sys, pathlib, aclflow.devices.cache_limit as c; c.hold(pathlib.Path(sys.argv[1])); input('1')"
+    )
+    with subprocess.Popen([sys.executable, "-c", script, model], stdin=-1, stdout=-1) as user:
+        assert user.stdout.read(1) == b"1"
+        age(model, 30)
+        user.communicate(b"\n")
+    cache_limit.trim(root)
+    assert model.exists() and address.exists()
 
 
 def test_several_trims_at_once_remove_no_more_than_one(root, monkeypatch):

@@ -224,6 +224,15 @@ def test_two_processes_fill_one_cache_and_a_third_finds_it_damaged(run_with_cach
     run_with_caches(tmp_path)
 
 
+def test_damage_is_also_removed_from_pocls_own_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(pocl_cache, "_folder", lambda: tmp_path / "aclflow")
+    (program := tmp_path / "pocl/kcache/AB/CDEF/program.bc").parent.mkdir(parents=True)
+    program.write_bytes(b"BC\xc0\xde" + bytes(10))
+    pocl_cache.remove_damaged()
+    assert not program.exists()
+
+
 CTRL_C = """
 import os, signal, threading, time, aclflow
 os.setsid()

@@ -1,6 +1,7 @@
 """GPUs that share the host's memory: frames and results are used in place, by the rules of mapping."""
 
 import numpy as np
+import pyopencl as cl
 import pytest
 
 import aclflow
@@ -106,6 +107,26 @@ def test_merged_sources_and_networks(mapping):
 def test_random_graphs_keep_the_rules(number):
     require("cl")
     oracle.check(numbered(number)._replace(device="checked_cl"))
+
+
+def test_a_block_that_is_freed_is_unmapped_without_waiting_for_another_run():
+    flushed = []
+
+    class Queue(cl.CommandQueue):
+        def flush(self):
+            flushed.append(True)
+
+    context = catalog.resolve(require("cl"))._context
+    allocator, queue = MappedAllocator(context, 1 << 20), Queue(context)
+    block = allocator._pinned(4096)
+    allocator.unmap(queue, block)
+    allocator.map(queue, block, cl.map_flags.READ).wait()
+    buffer, view = block.handle.buffer, block.memory[8:]
+    del block
+    assert (buffer.map_count, flushed) == (1, [])
+    del view
+    queue.finish()
+    assert (buffer.map_count, flushed) == (0, [True])
 
 
 def test_a_gpu_maps_memory_only_if_it_shares_the_hosts(monkeypatch):

@@ -102,6 +102,14 @@ def test_a_cpu_driver_that_cannot_compile_strips_gets_tiles(machine, fault, has_
     assert machine.tried.count("processor") == 3
 
 
+def test_a_cpu_driver_with_strips_is_preferred_to_one_that_needs_tiles(machine, monkeypatch):
+    slow = probe.ProbedDevice(0, "slow", RANK_OPENCL_CPU, None, needs_tiles=True)
+    devices = [slow, slow._replace(number=1, description="fast", needs_tiles=False)]
+    monkeypatch.setattr(catalog, "probe_devices", lambda *_, **__: devices)
+    assert catalog.resolve("auto").name == catalog.resolve("cl").name == "cl:1"
+    assert catalog.available_devices() == ["cl:1", "cl:0", "cpu"]
+
+
 def test_a_cpu_driver_that_fails_once_keeps_strips(machine):
     machine.strip_faults = [SystemExit()]
     assert not catalog.resolve("cl:0").needs_tiles

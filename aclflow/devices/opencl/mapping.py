@@ -7,7 +7,9 @@ unmapped. OpenCL lets a kernel read a buffer that is mapped only for reading, an
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,18 @@ from .memory import DriverBlock, Memory, OpenCLAllocator, serials
 _READ, _OVERWRITE = cl.map_flags.READ, cl.map_flags.WRITE_INVALIDATE_REGION
 _READ_WRITE = cl.map_flags.READ | cl.map_flags.WRITE
 _UNMAPPED = np.empty(0, np.uint8)
+_finalizers: dict[int, weakref.finalize[Any, Any]] = {}  # by the id of each mapped array
+
+
+def _free(key: int, mapping: Any, queue: Any) -> None:
+    """Unmaps the memory of an array that has died.
+
+    pyopencl would queue that without flushing, so a driver could keep the memory until the next run.
+    """
+    del _finalizers[key]
+    with suppress(cl.Error):
+        mapping.release(queue)
+        queue.flush()
 
 
 class MappedAllocator(OpenCLAllocator, MappingAllocator):
@@ -56,10 +70,15 @@ class MappedAllocator(OpenCLAllocator, MappingAllocator):
             block.memory, block.address = _UNMAPPED, 0
 
     def _enqueue_map(self, queue: Any, buffer: Any, access: int) -> Any:
-        return cl.enqueue_map_buffer(queue, buffer, access, 0, (buffer.size,), np.uint8, is_blocking=False)
+        shape = (buffer.size,)
+        memory, event = cl.enqueue_map_buffer(queue, buffer, access, 0, shape, np.uint8, is_blocking=False)
+        finalizer = _finalizers[id(memory)] = weakref.finalize(memory, _free, id(memory), memory.base, queue)
+        finalizer.atexit = False
+        return memory, event
 
     def _enqueue_unmap(self, queue: Any, memory: Any) -> None:
         memory.base.release(queue)
+        _finalizers.pop(id(memory)).detach()
 
 
 def _results(jobs: Sequence[Job]) -> Iterator[tuple[MappedAllocator, DriverBlock]]:

@@ -111,7 +111,12 @@ def _is_whole_bitcode(data: bytes) -> bool:
 def remove_damaged() -> None:
     """Removes the kernels that were cut short or overwritten, as by a power cut. PoCL compiles them again."""
     tests = {".so": _is_whole_library, ".bc": _is_whole_bitcode}
-    for program in (*_folder().glob("??/*/program.bc"), *_folder().glob("kcache/??/*/program.bc")):
+    # PoCL keeps to its own default if the application has used OpenCL before aclflow does.
+    default = Path(
+        os.environ.get("XDG_CACHE_HOME") or f"{os.environ.get('HOME', '')}/.cache", "pocl", "kcache"
+    )
+    folders = _folder(), _folder() / "kcache", default
+    for program in (each for folder in folders for each in folder.glob("??/*/program.bc")):
         for path in (program, *program.parent.glob("*/*/*.so")):
             with suppress(OSError):
                 if not tests[path.suffix](path.read_bytes()):

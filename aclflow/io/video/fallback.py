@@ -42,6 +42,9 @@ class FallbackCodec:
             frames = software.decode(packet)
             if frames and frames[0].key_frame and (aspect := software.sample_aspect_ratio):
                 self._stream.codec_context.sample_aspect_ratio = aspect  # Pictures take theirs from there.
+            # Hardware may have given frames that software still held back when it took over.
+            if self._given and (frames := self._without_given(frames)):
+                self._given.clear()
             return frames
         if packet is not None:
             is_start = packet.is_keyframe and len(self._latest) >= self._delay
@@ -82,13 +85,20 @@ class FallbackCodec:
         self._on_failure(reason)
         software = self._software = copy_of(self._stream).codec_context
         software.thread_type = "SLICE"  # Threads that take whole frames can lose the last ones of a stream.
-        packets, given, missing = [*self._earlier, *self._latest, *[None] * is_last], self._given, []
+        packets, frames = [*self._earlier, *self._latest, *[None] * is_last], []
         self._earlier, self._latest = [], []
         for packet in packets:
             with suppress(av.FFmpegError):  # The hardware decoder has had the damage counted.
-                for frame in software.decode(packet):
-                    if frame.pts in given:  # Frames without stamps are thereby counted.
-                        given.remove(frame.pts)
-                    else:
-                        missing.append(frame)
+                frames += self._without_given(software.decode(packet))
+        if frames:
+            self._given.clear()
+        return frames
+
+    def _without_given(self, frames: list[av.VideoFrame]) -> list[av.VideoFrame]:
+        missing = []
+        for frame in frames:
+            if frame.pts in self._given:  # Frames without stamps are thereby counted.
+                self._given.remove(frame.pts)
+            else:
+                missing.append(frame)
         return missing

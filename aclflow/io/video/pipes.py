@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from io import FileIO
+from typing import ClassVar
 
 from ...system.polling import EVENT_READ, Poller
 from ...system.workers import Workers
@@ -34,13 +36,25 @@ class _PolledReader:
 class _ThreadedReader:
     """Does the same by waiting on a thread, since Windows cannot poll a pipe and macOS misses a named one's end.
 
-    After `read` has returned None, it must be called with the same count. The thread ends when its call returns.
+    A read that is waiting cannot be cancelled, and would take the bytes of the pipe's next reader. So a reader that
+    is closed while it waits is kept, and `open` returns it for the same pipe.
     """
 
-    def __init__(self, target: str) -> None:
-        self._target, self._thread = target, Workers("pipe")
+    _waiting: ClassVar[dict[object, _ThreadedReader]] = {}
+    _lock = threading.RLock()
+
+    def __init__(self, target: str, identity: object) -> None:
+        self._target, self._identity, self._thread = target, identity, Workers("pipe")
         self._file: FileIO | None = None
         self._reading: Future[bytes] | None = None
+        self._unread, self._has_read = b"", False
+
+    @classmethod
+    def open(cls, target: str) -> _ThreadedReader:
+        status = os.stat(0 if target == STANDARD_INPUT else target)  # noqa: PTH116
+        identity = status.st_dev, status.st_ino
+        with cls._lock:
+            return cls._waiting.pop(identity, None) or cls(target, identity)
 
     def _read(self, count: int) -> bytes:
         if self._file is None:  # Opening a named pipe waits for its writer.
@@ -48,26 +62,44 @@ class _ThreadedReader:
         return self._file.read(count)
 
     def read(self, count: int) -> bytes | None:
-        reading = self._reading = self._reading or self._thread.submit(self._read, count)
-        if not wait([reading], _POLL_SECONDS).done:
-            return None
-        self._reading = None
-        return reading.result()
-
-    def _close(self) -> None:
-        if self._file is not None:
-            self._file.close()
+        if not self._unread:
+            reading = self._reading = self._reading or self._thread.submit(self._read, count)
+            if not wait([reading], _POLL_SECONDS).done:
+                return None
+            self._reading, self._has_read = None, True
+            self._unread = reading.result()
+        data, self._unread = self._unread[:count], self._unread[count:]
+        return data
 
     def close(self) -> None:
-        self._thread.post(self._close)  # On Windows, closing waits for a read that is under way.
+        with self._lock:
+            if (reading := self._reading) and self._waiting.setdefault(self._identity, self) is self:
+                reading.add_done_callback(self._drop_unless_needed)
+            else:
+                self._end()
+
+    def _drop_unless_needed(self, reading: Future[bytes]) -> None:
+        """Ends a kept reader unless it has bytes for the next. A named pipe's next reader wants a whole stream."""
+        is_wanted = self._target == STANDARD_INPUT or not self._has_read
+        with self._lock:
+            is_kept = self._waiting.get(self._identity) is self and self._reading is reading
+            if is_kept and not (is_wanted and reading.exception() is None and reading.result()):
+                self._waiting.pop(self._identity)._end()
+
+    def _end(self) -> None:
+        self._thread.post(self._close_file)  # On Windows, closing waits for a read that is under way.
         self._thread.shut_down()
+
+    def _close_file(self) -> None:
+        if self._file is not None:
+            self._file.close()
 
 
 def _reader_of(target: str) -> _PolledReader | _ThreadedReader:
     if sys.platform == "linux":
         is_named = target != STANDARD_INPUT
         return _PolledReader(os.open(target, os.O_RDONLY | os.O_NONBLOCK) if is_named else os.dup(0))
-    return _ThreadedReader(target)
+    return _ThreadedReader.open(target)
 
 
 class Pipe:

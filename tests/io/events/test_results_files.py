@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import msgpack
@@ -11,7 +12,7 @@ import pytest
 
 from aclflow import Graph, GraphError, SinkError
 from aclflow import nodes as n
-from aclflow.io import append_log
+from aclflow.io import append_log, output_file
 from tests.support import finish
 
 
@@ -42,6 +43,21 @@ def test_files_rotate_at_multiples_of_the_period(tmp_path, monkeypatch):
     monkeypatch.setattr(append_log, "time", SimpleNamespace(time=clock.__next__))
     write(tmp_path / "r.jsonl", range(6), rotate_seconds=3600)
     assert contents(tmp_path) == {"r.1.jsonl": [0, 1], "r.2.jsonl": [2, 3], "r.3.jsonl": [4], "r.jsonl": [5]}
+
+
+def test_a_rotation_that_windows_refuses_is_tried_again(tmp_path, monkeypatch):
+    refusals, replace = [PermissionError()] * 2, Path.replace
+
+    def replace_once_closed(path, target):
+        if refusals:
+            raise refusals.pop()
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", replace_once_closed)
+    monkeypatch.setattr(output_file, "CAN_MOVE_OPEN_FILES", False)
+    monkeypatch.setattr(append_log, "time", SimpleNamespace(time=iter(range(3599, 3604)).__next__))
+    write(tmp_path / "r.jsonl", range(5), rotate_seconds=3600)
+    assert contents(tmp_path) == {"r.1.jsonl": [0, 1, 2], "r.jsonl": [3, 4]}
 
 
 @pytest.mark.parametrize("if_exists", ["keep", "append"])
