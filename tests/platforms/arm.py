@@ -72,6 +72,8 @@ class Machine(NamedTuple):
             "LANG": "C.UTF-8",
             "PYTHONPATH": f"{REPOSITORY}:{SITE}:{self.wheels}",
             "OCL_ICD_VENDORS": str(self.root / "etc/OpenCL/vendors"),
+            # With several threads, proot often fails the call with which PoCL starts its linker.
+            "POCL_CPU_MAX_CU_COUNT": "1",
             **variables,
         }
 

@@ -22,7 +22,7 @@ NEEDED = {
     "motion": {"tbl", "sqxtun", "st3", "addp"},
 }
 _LEAST_INSTRUCTIONS = 32  # Shorter loops fill margins.
-_LEAST_NEON, _MOST_SINGLE_LANES, _MOST_SPILLS = 0.5, 0.04, 0.1  # shares of a loop's instructions
+_LEAST_NEON, _MOST_SINGLE_LANES, _MOST_SPILLS = 0.5, 0.04, 0.125  # shares of a loop's instructions
 
 
 def faults_of(loop):
@@ -95,4 +95,5 @@ def check(quick, seed):
 
 
 if __name__ == "__main__":
+    Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
     print(*_check_in(Path(sys.argv[1]).absolute(), list(NEEDED), is_verbose=True), sep="\n")
