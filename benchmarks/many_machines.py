@@ -81,15 +81,6 @@ def callers_cost(address):
     )
 
 
-def rereading(path):
-    before = time.process_time()
-    with Graph(time=n.time(n.video(path))).run("cpu") as run:
-        frames = sum(1 for _ in run)
-    print(
-        f"decoding alone, as when a file resumes: {(time.process_time() - before) / frames * 1e3:.1f} ms a frame"
-    )
-
-
 def recovery(nodes):
     cameras = [n.pattern(width=320, height=180, fps=10, live=True, pace=True) for _ in range(6)]
     faults = ("killed", nodes.kill, nodes.nodes[1]), ("frozen", nodes.freeze, nodes.nodes[2])
@@ -108,13 +99,12 @@ def recovery(nodes):
             )
 
 
-def main(frames=200):
+def main(frames=900):
     with tempfile.TemporaryDirectory() as folder, local_cluster(3) as nodes:
         path = Path(folder, "street.mp4")
         with Graph(n.write_video(n.pattern(width=1920, height=1080, count=frames), path)).run() as run:
             run.wait()
         costs(nodes.address, path)
-        rereading(path)
         callers_cost(nodes.address)
         recovery(nodes)
 
