@@ -27,6 +27,7 @@ TRACK = np.dtype(
         ("residual", "f4", 2),
         ("extent", "f4", 2),
         ("extent_variance", "f4", 2),
+        ("extent_trend", "f4", 2),  # how far its latest boxes' extents were above its own, on average
         ("unseen", "f4"),  # seconds since it was last seen
         ("agility", "i4"),  # the logarithm of the variance that its velocity gains in a second, over its area
         ("missed", "i4"),  # the source's frames since it was last seen
@@ -50,6 +51,9 @@ GROWTH = 0.2  # the usual change of size in a second, as a share
 LEAST_JITTER, LEAST_SPREAD, FIRST_SPREAD = 1e-4, 1e-3, 0.09
 SWERVE_COST = 3 * BIT  # of leaving the predicted path
 ALIGNED = 0.65
+CLEAR_TREND = 0.1  # a track grows or shrinks if its extent's trend is more than this share of the extent
+LEAVING_SLOPE = 4.0  # a track that leaves moves this many times as fast along the shrinking axis as across it
+FASTEST_SHRINKING = 4.0  # as a multiple of the centre's speed; any more is not due to motion
 REACH = 100.0  # a box is not considered beyond this many variances, unless it overlaps
 
 
@@ -93,8 +97,19 @@ def predicted(tracks: Array, seconds: Array) -> Array:
     return ahead
 
 
+def is_growing(tracks: Array) -> Array:
+    """Returns which tracks grow along an axis, as objects do that enter the picture."""
+    return np.asarray((tracks["extent_trend"] > CLEAR_TREND * tracks["extent"]).any(1))
+
+
+def is_leaving(tracks: Array) -> Array:
+    """Returns which tracks shrink along their direction of travel, as objects do that leave the picture."""
+    speed, shrinks = abs(tracks["velocity"]), tracks["extent_trend"] < -CLEAR_TREND * tracks["extent"]
+    return np.asarray((shrinks & (speed > LEAVING_SLOPE * speed[:, ::-1])).any(1))
+
+
 def _extent_spread(ahead: Array) -> Array:
-    grown = ahead["extent"] * (GROWTH * ahead["unseen"][:, None])
+    grown = ahead["extent"] * (GROWTH * ahead["unseen"][:, None]) + np.maximum(ahead["extent_trend"], 0)
     return np.asarray(ahead["extent_variance"] + areas(ahead["extent"]) * LEAST_SPREAD + grown * grown)
 
 
@@ -182,6 +197,8 @@ def corrected(ahead: Array, centres: Array, extents: Array, is_strong: Array, se
     tracks["residual"] = np.where(sightings > 1, residual, 0)
 
     change = extents - ahead["extent"]
+    explained = np.maximum(change, -FASTEST_SHRINKING * abs(ahead["velocity"]) * t)
+    tracks["extent_trend"] += 0.3 * (explained - ahead["extent_trend"])
     sample = np.minimum(change * change, 9 * _extent_spread(ahead))
     tracks["extent_variance"] += rate * (sample - ahead["extent_variance"])
     share = np.maximum(reciprocal((sightings + 1).astype(np.float32)), 0.3)

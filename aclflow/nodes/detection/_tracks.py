@@ -21,6 +21,8 @@ from ._track_motion import (
     TRACK,
     areas,
     corrected,
+    is_growing,
+    is_leaving,
     logarithm,
     near_pairs,
     power,
@@ -60,10 +62,11 @@ LEAST_EXTENT, MOST_COORDINATE = 1e-3, 1e6
 BASE_GAIN = -2 * BIT
 WEAK_COST, TENTATIVE_COST, CLASS_COST = 2 * BIT, 1 * BIT, 1 * BIT
 UNPROVEN_COST = 4 * BIT  # for a track that has an id and no velocity yet, where a mistake would show at once
+LEAVING_COST = 4 * BIT  # for a track that is leaving, since the box may be of an object that enters there
 PRIORITY = 4 * BIT  # of a confirmed track, where a tentative one wants the same box
 TURNOVER, SPARE_TRACKS = 96, 10  # the weight of the arrivals for each track, and tracks added to their count
 RETURN_WEIGHT, LEAST_ABSENCE = 4, 3  # a track that returns after missing 3 frames cancels 4 arrivals
-# The most that FAIR_OVERLAP rises to: for a track just seen that is new or aligned with the box, and for any other.
+# The most that FAIR_OVERLAP rises to: for a track just seen that is new, growing or aligned, and for any other.
 LIKELY_OVERLAP, AMPLE_OVERLAP = STEPS // 5, STEPS // 2
 LEAST_BIRTHS = STEPS // 32
 FAIR_OVERLAP = (
@@ -166,9 +169,11 @@ class _Step:
         has_left = (np.minimum(missed + 1, 256) * turnover) >> 4
         cost += logarithm(BIT + has_left) - 8 * BIT
         overlap = (shared * reciprocal(united) * STEPS).astype(np.int32)
-        is_likely = (missed < LEAST_ABSENCE) & (is_aligned | (sightings < 3))
+        is_likely = (missed < LEAST_ABSENCE) & (is_aligned | (sightings < 3) | is_growing(self.old)[track])
         ample = np.where(is_likely, LIKELY_OVERLAP, AMPLE_OVERLAP)
-        surplus = overlap - np.minimum(FAIR_OVERLAP + 8 * has_left, ample)
+        leaves = is_leaving(self.old)[track] & (missed < LEAST_ABSENCE)
+        cost += LEAVING_COST * leaves
+        surplus = overlap - np.where(leaves, AMPLE_OVERLAP, np.minimum(FAIR_OVERLAP + 8 * has_left, ample))
         surplus -= CLUTTERED_OVERLAP * (~is_strong & self.is_cluttered)
         reach = 0 if self.looks is None else LOOK_REACH
         gain = np.where(surplus > 0, np.maximum(BASE_GAIN - cost, 0) + 1 + (surplus >> 3), BASE_GAIN - cost)

@@ -60,6 +60,19 @@ def test_a_moving_box_is_found_again_within_patience(device, gap, expected):
     assert ids(frames, device, patience=Param(4))[-1] == [expected]
 
 
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (1, 0, 3, 2)], ids=["sideways", "upwards"])
+def test_a_car_that_enters_beside_one_that_has_just_left_gets_its_own_id(device, axes):
+    def car(left, top, height):
+        box = np.array([max(left, 0), top, 100 + min(left, 0), height])
+        return np.array([(*box[list(axes)], 0, 0.9, -1)], DETECTION)
+
+    leaving = [car(left, 100, 60) for left in range(200, -70, -15)]
+    entering = [car(left, 130, 66) for left in range(-60, 60, 15)]
+    frames = leaving + entering
+    times = [index / 30 for index in range(len(frames))]
+    assert ids(frames, device, times) == [[1]] * len(leaving) + [[2]] * len(entering)
+
+
 def test_the_best_whole_assignment_wins_over_the_best_pair(device):
     frames = [frame((0, 0), (14, 0)), frame((6, 0), (-8, 0))]
     assert ids(frames, device, min_overlap=0.1) == [[1, 2], [2, 1]]
