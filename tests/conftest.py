@@ -39,7 +39,8 @@ os.environ["ACLFLOW_TUNING_FILE"] = str(ROOT / "tests" / "absent.json")  # not t
 
 
 # Compiling is most of the suite's time, so a driver runs one in this many of a test's cases.
-ROTATIONS = {"cl": 2, "gles": 3}
+# The tests that are marked `rotated` are one set of cases, whatever their devices.
+ROTATIONS = {"cl": 2, "gles": 3, "rotated": 3}
 
 
 def pytest_configure():
@@ -55,12 +56,16 @@ def pytest_report_header():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Marks as heavy the drivers' cases whose turn it is not."""
+    """Marks as heavy the cases whose turn it is not."""
     cases = defaultdict(list)
     for item in items:
         parameters = getattr(getattr(item, "callspec", None), "params", {})
         kind = str(parameters.get("device", parameters.get("driver")))
-        if kind in ROTATIONS and not item.get_closest_marker("heavy"):
+        if item.get_closest_marker("heavy") or kind == "cpu":
+            continue
+        if item.get_closest_marker("rotated"):
+            cases["", "rotated"].append(item)
+        elif kind in ROTATIONS:
             cases[item.nodeid.partition("[")[0], kind].append(item)
     for (test, kind), group in cases.items():
         for item in set(group) - set(rotation.share(group, ROTATIONS[kind], test)):

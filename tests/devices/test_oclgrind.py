@@ -67,6 +67,7 @@ def test_faulty_kernels_are_caught_and_some_of_aclflows_pass(simulate):
     assert {"tiles", "runs.merge_runs", "track.assign_boxes"} <= ran
 
 
+@pytest.mark.rotated
 def test_the_kernels_for_matrix_units_pass(simulate):
     assert simulate("tiles", *MATRIX_CASES) == ({}, ONLY_WITH_MATRIX_UNITS)
 

@@ -107,6 +107,7 @@ def test_resnet_knows_the_cat(resnet, device):
 @pytest.mark.parametrize(
     "name", ["version-RFB-320", pytest.param("version-slim-320_simplified", marks=pytest.mark.heavy)]
 )
+@pytest.mark.rotated
 def test_ultraface_gives_the_same_boxes_on_matrix_units(name, data):
     frames = n.every(n.video(data / "video" / "book.mkv"), 60)
     model = data / "models" / f"{name}.onnx"
@@ -133,6 +134,7 @@ def test_ultraface_gives_the_same_boxes_on_matrix_units(name, data):
             np.testing.assert_allclose(ours[field], theirs[field], rtol=0, atol=tolerance)
 
 
+@pytest.mark.rotated
 def test_resnet_gives_the_same_classes_on_matrix_units(resnet):
     arrays = [photo(name, 128, 160) for name in ("chelsea", "coffee")]
     results, plan = by_aclflow(resnet, *arrays, device=twin(require("cl"), matrix_units=True), float16=True)

@@ -79,6 +79,7 @@ class RandomNetwork:
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.rotated
 def test_random_networks_agree_with_numpy(seed, monkeypatch):
     monkeypatch.setattr(tiles, "TILES", [tiles.WarpTile(2, 2, 2)])  # Each tile is a kernel to compile.
     shape = 1 + seed % 2, CHANNELS[seed % 5], 4, 8

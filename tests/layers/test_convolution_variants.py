@@ -96,6 +96,7 @@ def test_integers_are_exact_and_int64_is_checked(device):
     ("taps", "filters", "groups"),
     [(2, 32, 1), *(pytest.param(*each, marks=pytest.mark.heavy) for each in [(3, 16, 2), (2, 5, 1)])],
 )
+@pytest.mark.rotated
 def test_the_phases_run_on_matrix_units(taps, filters, groups):
     half = np.float16
     x, w = normal(2, 32, 3, 5, dtype=half), normal(32, filters, taps, taps, dtype=half)

@@ -71,6 +71,7 @@ def test_convolutions_match_scipy(units):
 
 @pytest.mark.parametrize("tile", [TILES[0], TILES[-1]], ids=str)
 @pytest.mark.parametrize("name", ["part blocks", "first layer", "patches", "small groups", "depthwise"])
+@pytest.mark.rotated
 def test_an_infinity_or_a_nan_reaches_only_the_outputs_that_read_it(name, tile, units, monkeypatch):
     monkeypatch.setattr(tiles, "TILES", [tile])
     x_shape, w_shape, window = CONVOLUTIONS[name]
@@ -86,6 +87,7 @@ def test_an_infinity_or_a_nan_reaches_only_the_outputs_that_read_it(name, tile, 
 
 
 @pytest.mark.parametrize("tile", TILES, ids=str)
+@pytest.mark.rotated
 def test_every_tile_gives_the_same_bits(tile, units, monkeypatch):
     x, w = normal(3, 40, 9, 15, dtype=HALF), normal(150, 40, 3, 3, dtype=HALF)
     usual = on_units(lambda s: nn.convolution(s, w, padding=1), x, device=units)
@@ -135,6 +137,7 @@ def test_a_matrix_at_any_offset(units):
         ("int8", "uint8", (5, 0, 0)),
     ],
 )
+@pytest.mark.rotated
 def test_8_bit_products_are_exact(values, weights, zero_points, units):
     for name in ("whole blocks", "part blocks", "first layer", "depthwise"):
         x_shape, w_shape, window = CONVOLUTIONS[name]
@@ -176,6 +179,7 @@ def every_blocked_layer():
     return net.model(features=net.Relu(net.conv(net.doubled(x), 21)))
 
 
+@pytest.mark.rotated
 def test_layout_changes_only_at_the_edges(units, tmp_path):
     path = saved(every_blocked_layer(), tmp_path)
     arrays = (
@@ -201,6 +205,7 @@ def test_layout_changes_only_at_the_edges(units, tmp_path):
     ],
     ids=["vit", "yolov8", "yolov5", "mobilenet"],
 )
+@pytest.mark.rotated
 def test_whole_networks_agree_with_onnx_runtime(make, units, tmp_path):
     path, arrays = (
         saved(make(), tmp_path),
@@ -214,6 +219,7 @@ def test_whole_networks_agree_with_onnx_runtime(make, units, tmp_path):
 @pytest.mark.parametrize(
     ("form", "activations"), [("QDQ", "QInt8"), ("QOperator", "QUInt8"), ("dynamic", None)]
 )
+@pytest.mark.rotated
 def test_8_bit_models_use_8_bit_products(form, activations, units, tmp_path):
     net = models.Builder()
     x = net.Relu(net.conv("image", 16, 3, 2, norm=None))

@@ -257,6 +257,7 @@ def test_a_nan_in_kernels_and_layers(device):
         same(result, values)
 
 
+@pytest.mark.rotated
 def test_a_nan_spoils_only_the_sums_that_weigh_it(device):
     image, weights = noise((40, 70), "float32"), noise((13, 13), "float32", 1) / 1e4
     image[20, 30] = np.nan

@@ -220,6 +220,7 @@ def test_embeddings_tell_apart_those_who_turn_back_while_hidden(device, length):
     assert with_looks(frames, looks, device)[-3:] == [[1, 2]] * 3
 
 
+@pytest.mark.rotated
 def test_a_crowd_with_embeddings_gets_the_same_ids_on_every_device(driver):
     frames, random = shots(replace(SCENES["crowd"], frames=25, false=0), 0), np.random.default_rng(0)
     people, boxes = random.normal(size=(70, 16)), [each.boxes for each in frames]

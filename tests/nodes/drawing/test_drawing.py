@@ -117,6 +117,7 @@ def crowd(count, shape):
     return boxes
 
 
+@pytest.mark.rotated
 def test_overlapping_labels_are_the_same_on_every_device(driver):
     def build(s, boxes):
         return n.draw_boxes(s, boxes, color="track", labels=["car", "bus"], scores=True, text_scale=3)

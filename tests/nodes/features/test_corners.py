@@ -101,6 +101,7 @@ def test_harris_equals_opencv(device, dtype, sizes):
             assert np.abs(corners["strength"] - expected).max(initial=0) <= 1e-5 * abs(response.max())
 
 
+@pytest.mark.rotated
 def test_harris_keeps_the_strongest_of_a_4k_picture(device):
     image = cv2.GaussianBlur(noise((2160, 3840)), (5, 5), 0)
 

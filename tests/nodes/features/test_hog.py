@@ -182,6 +182,7 @@ def test_opencvs_weights_find_a_person(device, hog, data):
     assert top <= 3 < 383 <= top + height
 
 
+@pytest.mark.rotated
 def test_a_list_of_models_gives_what_each_gives_alone(device):
     models = [model(1), model(2, **ODD, window_stride=(4, 10)), model(3).weights, model(4, window=(64, 256))]
     options = {"scale_step": 1.2, **EVERY_WINDOW}
@@ -282,6 +283,7 @@ def test_threshold_overlap_and_weights_may_be_params(device):
         ),  # most weights
     ],
 )
+@pytest.mark.rotated
 def test_drivers_agree_with_numpy_at_the_limits(driver, shape, settings):
     ours, image = model(**settings), texture(shape)
     options = EVERY_WINDOW | {"scale_step": 4, "capacity": 1 << 18}
@@ -292,6 +294,7 @@ def test_drivers_agree_with_numpy_at_the_limits(driver, shape, settings):
     same(found["score"], expected["score"], 0.001)
 
 
+@pytest.mark.rotated
 def test_every_window_contends(device):
     options = {"threshold": -1e9, "capacity": 5000, "levels": 2}
     contenders, left = apply(
@@ -306,6 +309,7 @@ def test_every_window_contends(device):
     assert left.tolist() == contenders.tolist()
 
 
+@pytest.mark.rotated
 def test_scales_share_their_kernels(driver):
     with mock.patch.object(render, "_dispatch", wraps=render._dispatch) as dispatch:
         apply(lambda s: n.hog_detect(s, model(), scale_step=1.02), noise((307, 401)), device=driver)

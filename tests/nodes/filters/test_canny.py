@@ -64,6 +64,7 @@ def test_a_constant_border_makes_an_edge(device):
     same(edges, cv2.Canny(dx, dy, 40, 130))
 
 
+@pytest.mark.rotated
 def test_a_weak_chain_is_followed_across_a_4k_picture(device):
     image = winding_road(2160, 3840)
     expected = cv2.Canny(image, 40, 130)
