@@ -57,6 +57,11 @@ class Clip:
             on_closed=self._on_closed,
         )
 
+    def holds(self, buffer: PacketBuffer, until: float) -> bool:
+        """Returns whether the clip reaches as far as the time `until` of this buffer, or else to the buffer's end."""
+        last = min(until, buffer.latest) if buffer.ended else until
+        return buffer is self.buffer and last <= self.until + _ROUNDING
+
     def reserve(self) -> None:
         """Creates the clip's file, unless that has been tried. Any thread that may wait for the disk can call it."""
         with self._reserving:
@@ -154,6 +159,7 @@ class _ClipRecorder(Recorder):
         self._connections: deque[PacketCursor] = deque(maxlen=_MOST_CONNECTIONS)
         self._start: PacketCursor | None = None
         self._clips: deque[Clip] = deque()
+        self._timed_out: Clip | None = None  # a clip that was ended because no more frames were expected
         self._deciding, self._decided_at = threading.Lock(), 0.0
         self._buffer: PacketBuffer | None = None  # of the last frame, as are the next three
         self._size, self._time, self._index = (0, 0), 0.0, -1
@@ -212,7 +218,7 @@ class _ClipRecorder(Recorder):
     def _restart(self, ref: PacketRef) -> None:
         """Takes the first frame of a connection, or of a size."""
         old, is_resized = self._buffer, ref.buffer is self._buffer
-        self._buffer, self._size = ref.buffer, ref.picture_size
+        self._buffer, self._size, self._timed_out = ref.buffer, ref.picture_size, None
         if self.packets.is_separate:
             if old is not None and not is_resized:  # The recorded stream goes on, and so does its clip.
                 self._until += old.origin - ref.buffer.origin
@@ -246,6 +252,8 @@ class _ClipRecorder(Recorder):
         clip, is_wanted = self._open_clip, now <= self._until + _ROUNDING
         is_down = start.buffer.ended and now + shift > start.buffer.latest + _OVERRUN_SECONDS
         if clip is None and is_wanted and start.buffer.has_key_frame and not is_down:
+            if (saved := self._timed_out) and saved.holds(start.buffer, self._until + shift):
+                return saved  # The graph had only stalled, and a new clip would repeat this one.
             if first >= now - self.sink.before:
                 start.skip_to(first + shift + _ROUNDING)
             event = FrameInfo(frame.source, frame.index, frame.time, None, frame.epoch, False)
@@ -263,7 +271,7 @@ class _ClipRecorder(Recorder):
                 self._end_clip()
                 self.is_released = True
             if self._buffer is not None and self._buffer.ended:
-                self._start = None
+                self._start = self._timed_out = None
                 self._connections.clear()
 
     def _write(self, *, is_closing: bool) -> None:
@@ -275,6 +283,7 @@ class _ClipRecorder(Recorder):
             if clip and clip.is_held and clip.buffer.drops and idle > _STALL_SECONDS and not is_blind:
                 clip.until = max(clip.until, clip.buffer.latest)
             if is_closing or (is_disconnected and idle > _IDLE_SECONDS + self._seconds_left(clip)):
+                self._timed_out = clip or self._timed_out
                 self._end_clip()
             work = [
                 (

@@ -5,6 +5,7 @@ import re
 import struct
 import subprocess
 import sys
+import threading
 from unittest import mock
 
 import av
@@ -20,6 +21,7 @@ from aclflow.io.video import packet_buffer
 from aclflow.io.video.encoding import Encoding
 from aclflow.io.video.reader import VideoReader
 from aclflow.io.video.writer import VideoWriters
+from aclflow.nodes.sinks.recording import clip_path
 from tests.io.video.test_reader import thread_count
 from tests.support import finish, noise
 from tests.support.cameras import wait_until
@@ -114,6 +116,46 @@ def test_a_clip_has_the_frames_before_the_first_that_was_admitted(tmp_path, out,
     )
     run_behind(make(tmp_path / "a.mp4", range(40)), out, 0)
     assert clips(out) == {"a.mp4": span(0, 39)}
+
+
+@pytest.mark.parametrize(
+    ("events", "after", "expected"),
+    [
+        pytest.param([1], 10, {"1.mp4": span(0, 29)}, id="the late frames follow the event"),
+        pytest.param([1, 3], 10, {"1.mp4": span(0, 29)}, id="the clip already holds a late event"),
+        pytest.param(
+            [1, *span(3, 29)], 1, {"1.mp4": span(0, 11), "3.mp4": span(0, 29)}, id="late events need more"
+        ),
+    ],
+)
+def test_frames_that_reach_the_graph_after_their_clip_was_saved_do_not_repeat_it(
+    tmp_path, out, monkeypatch, events, after, expected
+):
+    """The graph stalls at frame 3 until the camera has gone, and the sink has stopped waiting for it."""
+    read, saved, paths = VideoReader.read, [], []
+    is_stalled = threading.Event()
+
+    def read_in_step(self):
+        for index, frame in enumerate(read(self)):
+            wait_until(is_stalled.is_set if index > 3 else lambda index=index: len(paths) == index)
+            yield frame
+
+    def fires(picture):
+        if (number := number_of(picture)) == 3:
+            with mock.patch("aclflow.io.recording.clips._IDLE_SECONDS", 0):
+                is_stalled.set()
+                wait_until(lambda: saved)
+        return number in events
+
+    monkeypatch.setattr(VideoReader, "read", read_in_step)
+    monkeypatch.setattr("aclflow.io.recording.clips._IDLE_SECONDS", 3600)
+    video = n.video(make(tmp_path / "a.mp4", range(30)), live=True)
+    sink = n.write_clips(video, n.map(fires, video), out / "{index}.mp4", after=after, on_saved=saved.append)
+    with Graph(sink, path=clip_path(sink)).run("cpu") as run:
+        for frame in run:
+            paths.append(frame["path"])
+    assert clips(out) == expected
+    assert set(paths[3:]) == {str(out / max(expected))}
 
 
 def test_packets_are_kept_within_a_limit(tmp_path, out, monkeypatch, caplog):
