@@ -23,6 +23,8 @@ NEEDED = {
 }
 _LEAST_INSTRUCTIONS = 32  # Shorter loops fill margins.
 _LEAST_NEON, _MOST_SINGLE_LANES, _MOST_SPILLS = 0.5, 0.04, 0.125  # shares of a loop's instructions
+# Under proot and qemu, execve now and then fails with EFAULT, in any program. Only that failure is tried again.
+_LINKER_DID_NOT_START, _ATTEMPTS = "unable to execute command", 6
 
 
 def faults_of(loop):
@@ -68,8 +70,17 @@ def _check_in(folder, names, is_verbose=False):
 
     def run(name):
         options = {"variables": {"POCL_CACHE_DIR": str(folder / name)}, "capture_output": True, "text": True}
-        if (ended := machine.python("-m", on_neon.__name__, folder, name, **options)).returncode:
-            raise CheckError(f"{name} failed on aarch64\n{ended.stderr[-4000:]}")
+        for _ in range(_ATTEMPTS):
+            if not (ended := machine.python("-m", on_neon.__name__, folder, name, **options)).returncode:
+                return
+            if _LINKER_DID_NOT_START not in ended.stderr:
+                break
+            print(f"{name}: the emulator failed to start the linker")
+            for unfinished in (folder / name).glob(
+                "*.so"
+            ):  # Finished kernels are in subfolders, and are reused.
+                unfinished.unlink()
+        raise CheckError(f"{name} failed on aarch64\n{ended.stderr[-4000:]}")
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(run, names))
