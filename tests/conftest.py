@@ -56,7 +56,7 @@ def pytest_report_header():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Marks as heavy the cases whose turn it is not."""
+    """Marks as heavy the cases whose turn it is not. A case on `cpu` compiles nothing, so it always runs."""
     cases = defaultdict(list)
     for item in items:
         parameters = getattr(getattr(item, "callspec", None), "params", {})

@@ -76,9 +76,8 @@ def _check_in(folder, names, is_verbose=False):
             if _LINKER_DID_NOT_START not in ended.stderr:
                 break
             print(f"{name}: the emulator failed to start the linker")
-            for unfinished in (folder / name).glob(
-                "*.so"
-            ):  # Finished kernels are in subfolders, and are reused.
+            # Finished kernels are in subfolders, and the next attempt reuses them.
+            for unfinished in (folder / name).glob("*.so"):
                 unfinished.unlink()
         raise CheckError(f"{name} failed on aarch64\n{ended.stderr[-4000:]}")
 

@@ -58,7 +58,10 @@ class Clip:
         )
 
     def holds(self, buffer: PacketBuffer, until: float) -> bool:
-        """Returns whether the clip reaches as far as the time `until` of this buffer, or else to the buffer's end."""
+        """Returns whether the clip is cut from this buffer, and lasts at least until the time `until`.
+
+        If the buffer ended before that time, the clip only has to reach the buffer's last frame.
+        """
         last = min(until, buffer.latest) if buffer.ended else until
         return buffer is self.buffer and last <= self.until + _ROUNDING
 
