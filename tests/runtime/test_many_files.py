@@ -14,6 +14,7 @@ import pytest
 from aclflow import Graph
 from aclflow import nodes as n
 from aclflow.runtime.sources import threads
+from aclflow.system.workers import Workers
 from tests.runtime.test_blocked_sinks import get
 from tests.support import footage
 from tests.support.faults import nothing_leaked
@@ -102,7 +103,11 @@ def test_a_waiting_file_is_healthy_and_can_be_removed_without_being_opened(clip,
         assert states(run) == {"ended": 40}
 
 
-def test_endless_sources_starve_no_file(clip):
+def test_endless_sources_starve_no_file(clip, monkeypatch):
+    """Readers share one thread, a frame to a turn, so that the count does not depend on the machine's pauses."""
+    monkeypatch.setattr(threads, "Workers", lambda name, count=1: Workers(name))
+    for turn in "_SHORT_TURN", "_LONG_TURN":
+        monkeypatch.setattr(f"aclflow.runtime.sources.reader.{turn}", 0)
     endless = {f"endless{number}": n.pattern(width=64, height=48) for number in range(20)}
     files = {f"file{number}": n.video(clip) for number in range(30)}
     with Graph(picture=n.merge(endless | files)).run("cpu") as run:
