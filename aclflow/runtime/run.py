@@ -90,7 +90,8 @@ class Run:
         page = self._opening_page()
         try:
             with page:
-                self._start(CallerLoop.current())
+                self._start(caller := CallerLoop.current())
+                caller.poll_signals_until(self._executor.finished.done)
                 await self._executor.started.wait()
                 self._raise_failure_to_start()
         except BaseException as error:

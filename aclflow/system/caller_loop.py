@@ -18,7 +18,7 @@ import trio
 
 from ..graph.errors import SourceError
 from ..graph.protocols import SourceContext
-from .waking import Notifier, completed
+from .waking import SIGNAL_POLL_SECONDS, Notifier, completed
 
 
 class CallerLoop(ABC):
@@ -107,6 +107,10 @@ class CallerLoop(ABC):
             with suppress(RuntimeError):
                 self._schedule(lambda: self._cancels.get(future, lambda: None)())
 
+    @abstractmethod
+    def poll_signals_until(self, is_done: Callable[[], bool]) -> None:
+        """Keeps the loop from sleeping through Ctrl-C, until `is_done` returns true. Call it on the loop's thread."""
+
     async def unwound(self) -> None:
         """Waits until all that was cancelled has ended."""
         await self._endings.until(lambda: not self._cancels)
@@ -147,6 +151,9 @@ class _TrioLoop(CallerLoop):
     def __init__(self) -> None:
         super().__init__(trio.lowlevel.current_trio_token().run_sync_soon)
 
+    def poll_signals_until(self, is_done: Callable[[], bool]) -> None:
+        """Does nothing, since every signal wakes trio."""
+
     def _start(self, work: Awaitable[Any], future: Future[Any]) -> Callable[[], object]:
         scope = trio.CancelScope()
 
@@ -170,6 +177,10 @@ class _AsyncioLoop(CallerLoop):
 
         self._loop = asyncio.get_running_loop()
         super().__init__(self._loop.call_soon_threadsafe)
+
+    def poll_signals_until(self, is_done: Callable[[], bool]) -> None:
+        if not is_done():
+            self._loop.call_later(SIGNAL_POLL_SECONDS, self.poll_signals_until, is_done)
 
     def _start(self, work: Awaitable[Any], future: Future[Any]) -> Callable[[], object]:
         task = self._loop.create_task(self._settle(work, future), context=self._context.copy())

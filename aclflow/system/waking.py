@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -13,8 +12,9 @@ from typing import Any, Protocol
 import sniffio
 import trio
 
-# Ctrl-C does not end the wait for a lock on Windows, so there Python must get a turn to raise it.
-_LONGEST_WAIT = 0.1 if sys.platform == "win32" else None
+# Python handles a signal only once the main thread runs. Ctrl-C does not wake that thread on Windows, nor elsewhere if
+# it reaches another thread or comes just as a wait begins. A wait therefore wakes by itself at this interval.
+SIGNAL_POLL_SECONDS = 0.1
 
 
 class Work(Protocol):
@@ -103,7 +103,7 @@ class Notifier:
             self._sleepers.append(wake := partial(wakes.put, None))
             try:
                 if not ready():
-                    wakes.get(timeout=_LONGEST_WAIT)
+                    wakes.get(timeout=SIGNAL_POLL_SECONDS)
             except Empty:
                 pass
             finally:

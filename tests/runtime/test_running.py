@@ -269,13 +269,18 @@ async def test_leaving_cancels_async_sources_and_functions():
     assert run_threads() == []
 
 
+@pytest.mark.parametrize("receiver", ["process", "thread"])
 @pytest.mark.parametrize("front", ["blocking", "trio", "asyncio"])
-def test_ctrl_c_ends_a_run_and_finishes_its_file(tmp_path, front, every_device):
+def test_ctrl_c_ends_a_run_and_finishes_its_file(tmp_path, front, receiver, every_device):
+    """The system may give the signal to any thread, and that does not wake the main one."""
     script = """
-import asyncio, sys, threading, numpy as np, trio
+import asyncio, os, signal, sys, threading, time, numpy as np, trio
 from aclflow import Graph, nodes as n
 def camera():
     yield from [np.zeros((48, 64), "uint8")] * 5
+    if os.read(0, 1):
+        time.sleep(0.1)  # The main thread goes to sleep.
+        signal.raise_signal(signal.SIGINT)
     threading.Event().wait()
 graph = Graph(n.write_video(n.frames(camera()), sys.argv[1]))
 async def main():
@@ -289,10 +294,16 @@ if sys.argv[2] == "blocking":
 trio.run(main) if sys.argv[2] == "trio" else asyncio.run(main())
 """
     command = [sys.executable, "-c", script, tmp_path / "out.mp4", front]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        assert [process.stdout.readline() for _ in range(5)][-1] == "4\n"
-        process.send_signal(signal.SIGINT)
-        assert process.communicate(timeout=60)[1].splitlines()[-1] == "KeyboardInterrupt"
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, **pipes, text=True) as process:
+        try:
+            assert [process.stdout.readline() for _ in range(5)][-1] == "4\n"
+            if receiver == "process":
+                process.send_signal(signal.SIGINT)
+            errors = process.communicate("\n" if receiver == "thread" else "", timeout=60)[1]
+        finally:
+            process.kill()  # Otherwise a run that misses the signal would hang the whole suite.
+    assert errors.splitlines()[-1] == "KeyboardInterrupt"
     with av.open(tmp_path / "out.mp4") as container:
         assert len(list(container.decode(video=0))) == 5
 
