@@ -13,7 +13,7 @@ import uuid
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from paho.mqtt.client import CallbackAPIVersion, Client
+from paho.mqtt.client import MQTT_ERR_SUCCESS, CallbackAPIVersion, Client
 
 from tests.support.cameras import PATIENCE, wait_until
 from tests.support.environment import missing
@@ -57,8 +57,13 @@ class Mosquitto:
             client.loop_stop()
 
     def start(self):
+        """Returns once the broker answers a client. It listens earlier, but can then still lose a SIGTERM."""
         self._process = subprocess.Popen([self._program, "-c", self._config], stderr=subprocess.DEVNULL)
         wait_until(self._is_listening)
+        probe = Client(CallbackAPIVersion.VERSION2)
+        probe.connect("127.0.0.1", self._open_port)
+        wait_until(lambda: probe.loop() == MQTT_ERR_SUCCESS and probe.is_connected())
+        probe.disconnect()
 
     def _is_listening(self):
         assert self._process.poll() is None
@@ -72,7 +77,10 @@ class Mosquitto:
         """Ends the broker, which saves its subscriptions for the next `start`."""
         self.signal(signal.SIGCONT)
         self._process.terminate()
-        self._process.wait()
+        try:
+            self._process.wait(PATIENCE)
+        finally:
+            self._process.kill()
 
     def subscribe(self):
         """Returns a list that gains every message, also those that come just after a restart."""
