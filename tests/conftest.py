@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
@@ -93,6 +94,21 @@ def data():
     if not folder.is_dir():
         missing(f"there is no test data at {folder}; set ACLFLOW_TEST_DATA")
     return folder
+
+
+@pytest.fixture
+def run_threads():
+    """Gives a function that lists, by name, the live threads of this test's runs.
+
+    It leaves out threads of earlier tests, and those of drivers, which last as long as their devices.
+    """
+    earlier = set(threading.enumerate())
+
+    def names():
+        new = (thread.name for thread in threading.enumerate() if thread not in earlier)
+        return [name for name in new if name.startswith("aclflow") and not name.startswith("aclflow driver")]
+
+    return names
 
 
 @pytest.fixture(scope="session")

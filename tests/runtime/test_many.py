@@ -44,10 +44,6 @@ def by_source(frames, read):
     return found
 
 
-def readers():
-    return sum(thread.name == "aclflow frames" for thread in threading.enumerate())
-
-
 def feed(read, label="feed", **options):
     return named_output(add_node(Read(GeneratorSource.factory(read), label, **options)), "x")
 
@@ -285,8 +281,8 @@ class Log(Sink):
         pass
 
 
-def test_sources_that_come_and_go_leave_nothing_behind(device):
-    merged, log, before = n.merge({}), Log(), readers()
+def test_sources_that_come_and_go_leave_nothing_behind(device, run_threads):
+    merged, log = n.merge({}), Log()
     alive = weakref.WeakSet()
 
     def tally():
@@ -310,7 +306,7 @@ def test_sources_that_come_and_go_leave_nothing_behind(device):
         assert run.stats().sources == {}
         run.add_source("last", n.frames([]))
         list(run)
-        until(lambda: readers() == before)
+        until(lambda: "aclflow frames" not in run_threads())
         assert not alive
         assert not run._executor._context.pools._pools
     assert max(held[6:]) <= max(held[:6]) + 4 * 150 * 128

@@ -31,10 +31,6 @@ def clip(tmp_path_factory):
     return footage.make(tmp_path_factory.mktemp("clip") / "clip.mp4", range(6))
 
 
-def own_threads():
-    return sum(thread.name.startswith("aclflow") for thread in threading.enumerate())
-
-
 def descriptors():
     return len(os.listdir("/proc/self/fd"))  # noqa: PTH208
 
@@ -43,28 +39,29 @@ def states(run):
     return Counter(source.state for source in run.stats().sources.values())
 
 
-def test_two_hundred_files_share_a_few_threads_and_descriptors(clip):
+def test_two_hundred_files_share_a_few_threads_and_descriptors(clip, run_threads):
     source = n.merge({f"file{number}": n.video(clip) for number in range(200)})
     with nothing_leaked():
         before, most_open, most_threads, numbers = descriptors(), 0, 0, {}
         with Graph(picture=source).run("cpu") as run:
             for frame in run:
                 numbers.setdefault(frame.source, []).append(footage.number_of(frame["picture"]))
-                most_open, most_threads = max(most_open, descriptors()), max(most_threads, own_threads())
+                most_open = max(most_open, descriptors())
+                most_threads = max(most_threads, len(run_threads()))
     assert list(numbers.values()) == [list(range(6))] * 200
-    assert most_open - before < 32 and most_threads < 12
+    assert most_open - before < 32 and 0 < most_threads < 12
 
 
-def test_paced_files_are_all_open_at_once_and_share_the_pool(clip):
+def test_paced_files_are_all_open_at_once_and_share_the_pool(clip, run_threads):
     source = n.merge({f"file{number}": n.video(clip, pace=True) for number in range(100)})
     with Graph(time=n.time(source)).run("cpu") as run:
         # No result is taken yet, so few files can end, and one that waited for its turn would wait for ever.
         until(lambda: (now := states(run))["running"] > 50 and now["running"] + now["ended"] == 100)
-        assert own_threads() < 12
+        assert 0 < len(run_threads()) < 12
         assert len(list(run)) == 600
 
 
-def test_live_sources_are_all_open_at_once_with_one_thread_each():
+def test_live_sources_are_all_open_at_once_with_one_thread_each(run_threads):
     everyone, over = threading.Barrier(201), threading.Event()
 
     def camera():
@@ -76,7 +73,7 @@ def test_live_sources_are_all_open_at_once_with_one_thread_each():
     with nothing_leaked(), Graph(number=source).run("cpu") as run:
         everyone.wait(PATIENCE)
         assert len({frame.source for frame in itertools.islice(run, 200)}) == 200
-        assert own_threads() < 212
+        assert 200 <= len(run_threads()) < 212
         over.set()
 
 

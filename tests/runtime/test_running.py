@@ -30,17 +30,13 @@ def plus_one(source):
     return Graph(image=n.add(source, 1))
 
 
-def run_threads():
-    return [t.name for t in threading.enumerate() if t.name.startswith("aclflow") and "driver" not in t.name]
-
-
 async def collect(graph, device="cpu"):
     async with graph.run(device) as run:
         return [frame async for frame in run]
 
 
 @pytest.mark.parametrize("front", ["blocking", "trio", "asyncio"])
-def test_every_front_end_gives_every_frame_in_order(device, front):
+def test_every_front_end_gives_every_frame_in_order(device, front, run_threads):
     graph = plus_one(n.frames(numbered(40)))
     if front == "blocking":
         frames = finish(graph, device)[0]
@@ -193,7 +189,7 @@ async def test_wait_drains_sinks(tmp_path):
     assert run.stats().frames == 30
 
 
-def test_leaving_early_finishes_files_and_closes_the_generator(tmp_path, device):
+def test_leaving_early_finishes_files_and_closes_the_generator(tmp_path, device, run_threads):
     closed = []
 
     def endless():
@@ -213,7 +209,7 @@ def test_leaving_early_finishes_files_and_closes_the_generator(tmp_path, device)
 @pytest.fixture
 def silent():
     """A source that gives one frame and then blocks until the test is over."""
-    over = threading.Event()
+    over, earlier = threading.Event(), set(threading.enumerate())
 
     def camera():
         yield noise(SHAPE)
@@ -221,12 +217,12 @@ def silent():
 
     yield plus_one(n.frames(camera()))
     over.set()
-    for thread in threading.enumerate():
+    for thread in set(threading.enumerate()) - earlier:
         if thread.name == "aclflow frames":
             thread.join()
 
 
-async def test_trio_cancels_a_run_on_a_silent_source(silent):
+async def test_trio_cancels_a_run_on_a_silent_source(silent, run_threads):
     with trio.CancelScope() as scope:
         async with silent.run("cpu") as run:
             async for _ in run:
@@ -235,7 +231,7 @@ async def test_trio_cancels_a_run_on_a_silent_source(silent):
     assert run_threads() == ["aclflow frames"]
 
 
-def test_asyncio_cancels_a_run_on_a_silent_source(silent):
+def test_asyncio_cancels_a_run_on_a_silent_source(silent, run_threads):
     async def main():
         async with silent.run("cpu") as run:
             async for _ in run:
@@ -246,7 +242,7 @@ def test_asyncio_cancels_a_run_on_a_silent_source(silent):
     assert run_threads() == ["aclflow frames"]
 
 
-async def test_leaving_cancels_async_sources_and_functions():
+async def test_leaving_cancels_async_sources_and_functions(run_threads):
     unwound, entered = set(), trio.Event()
 
     async def forever(name):
