@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
 
 import pytest
@@ -49,7 +50,7 @@ def test_two_hundred_files_share_a_few_threads_and_descriptors(clip, run_threads
                 most_open = max(most_open, descriptors())
                 most_threads = max(most_threads, len(run_threads()))
     assert list(numbers.values()) == [list(range(6))] * 200
-    assert most_open - before < 32 and 0 < most_threads < 12
+    assert most_open - before < 32 and 0 < most_threads < 10
 
 
 def test_paced_files_are_all_open_at_once_and_share_the_pool(clip, run_threads):
@@ -57,7 +58,7 @@ def test_paced_files_are_all_open_at_once_and_share_the_pool(clip, run_threads):
     with Graph(time=n.time(source)).run("cpu") as run:
         # No result is taken yet, so few files can end, and one that waited for its turn would wait for ever.
         until(lambda: (now := states(run))["running"] > 50 and now["running"] + now["ended"] == 100)
-        assert 0 < len(run_threads()) < 12
+        assert 0 < len(run_threads()) < 10
         assert len(list(run)) == 600
 
 
@@ -73,7 +74,7 @@ def test_live_sources_are_all_open_at_once_with_one_thread_each(run_threads):
     with nothing_leaked(), Graph(number=source).run("cpu") as run:
         everyone.wait(PATIENCE)
         assert len({frame.source for frame in itertools.islice(run, 200)}) == 200
-        assert 200 <= len(run_threads()) < 212
+        assert 200 <= len(run_threads()) < 210
         over.set()
 
 
@@ -100,13 +101,28 @@ def test_a_waiting_file_is_healthy_and_can_be_removed_without_being_opened(clip,
         assert states(run) == {"ended": 40}
 
 
-def test_endless_sources_starve_no_file(clip, monkeypatch):
+@pytest.fixture
+def endless_and_files(clip):
+    endless = {f"endless{number}": n.pattern(width=64, height=48) for number in range(20)}
+    return endless, {f"file{number}": n.video(clip) for number in range(30)}
+
+
+def test_every_file_ends_beside_endless_sources(endless_and_files):
+    """With the default threads and turns, the number of frames that this takes depends on the machine."""
+    endless, files = endless_and_files
+    counts, deadline = Counter(), time.monotonic() + PATIENCE
+    with Graph(picture=n.merge(endless | files)).run("cpu") as run:
+        while not (all(counts[name] == 6 for name in files) and all(counts[name] for name in endless)):
+            assert time.monotonic() < deadline, counts
+            counts[next(run).source] += 1
+
+
+def test_endless_sources_starve_no_file(endless_and_files, monkeypatch):
     """Readers share one thread, a frame to a turn, so that the count does not depend on the machine's pauses."""
     monkeypatch.setattr(threads, "Workers", lambda name, count=1: Workers(name))
     for turn in "_SHORT_TURN", "_LONG_TURN":
         monkeypatch.setattr(f"aclflow.runtime.sources.reader.{turn}", 0)
-    endless = {f"endless{number}": n.pattern(width=64, height=48) for number in range(20)}
-    files = {f"file{number}": n.video(clip) for number in range(30)}
+    endless, files = endless_and_files
     with Graph(picture=n.merge(endless | files)).run("cpu") as run:
         counts = Counter(frame.source for frame in itertools.islice(run, 1500))
     assert all(counts[name] == 6 for name in files) and all(counts[name] for name in endless)
