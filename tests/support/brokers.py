@@ -13,15 +13,11 @@ import uuid
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from local_rtsp import free_port
 from paho.mqtt.client import MQTT_ERR_SUCCESS, CallbackAPIVersion, Client
 
 from tests.support.cameras import PATIENCE, wait_until
 from tests.support.environment import missing
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class Received(NamedTuple):

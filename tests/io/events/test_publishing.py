@@ -13,13 +13,14 @@ from contextlib import contextmanager
 
 import pytest
 import trustme
+from local_rtsp import free_port
 
 import aclflow
 from aclflow import Graph, GraphError, Item, SinkError
 from aclflow import nodes as n
 from aclflow.io.events import http, mqtt, outbox
 from tests.support import finish
-from tests.support.brokers import Mosquitto, free_port, webhook
+from tests.support.brokers import Mosquitto, webhook
 from tests.support.cameras import PATIENCE, wait_until
 
 SECRET = "hunter2"
